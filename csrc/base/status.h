@@ -1,0 +1,32 @@
+/* How C functions report failure: a status to check, and a message that the caller owns. */
+#ifndef GW_BASE_STATUS_H
+#define GW_BASE_STATUS_H
+
+typedef enum {
+    GW_OK = 0,
+    GW_FORMAT,   /* The bytes break a rule of the format. */
+    GW_LIMIT,    /* The bytes are well formed, and ask for more than the limits allow. */
+    GW_MEMORY,   /* An allocation failed. */
+    GW_CALLBACK, /* A function supplied by the caller failed, and holds the details itself. */
+} gw_status;
+
+typedef struct {
+    char message[384];
+} gw_error;
+
+#define GW_CHECKED __attribute__((warn_unused_result))
+
+void gw_set_message(gw_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Formats the message and yields `status`. A macro, so that analysers see which status it is. */
+#define GW_FAIL(error, status, ...) (gw_set_message((error), __VA_ARGS__), (status))
+
+#define GW_TRY(expression)                                                                         \
+    do {                                                                                           \
+        const gw_status gw_try_status = (expression);                                              \
+        if (gw_try_status != GW_OK) {                                                              \
+            return gw_try_status;                                                                  \
+        }                                                                                          \
+    } while (0)
+
+#endif

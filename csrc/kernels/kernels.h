@@ -1,0 +1,23 @@
+/* Byte-level kernels. Each picks the fastest implementation that this processor runs. */
+#ifndef GW_KERNELS_KERNELS_H
+#define GW_KERNELS_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Continues the CRC32C `crc` (0 to begin) over `size` bytes. */
+uint32_t gw_crc32c(uint32_t crc, const void *data, size_t size);
+
+/* Copies `size` bytes, and continues `crc` over them in the same pass. */
+uint32_t gw_copy_crc32c(uint32_t crc, void *target, const void *source, size_t size);
+
+/* Sets bit i of `mask` (least significant first, (count + 7) / 8 bytes, spare bits zero) where
+ * element i has a non-zero byte. `width` is the element's size: 1, 2, 4, 8 or 16. */
+void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width);
+
+/* Writes the element `one` where `mask` has a bit, and zeros elsewhere. */
+void gw_mask_expand(void *elements, const uint8_t *mask, const void *one, size_t count,
+                    size_t width);
+
+#endif
