@@ -1,0 +1,91 @@
+#include "kernels/kernels.h"
+
+#include "kernels/crc32c.h"
+#include "kernels/table.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+enum {
+    MAX_TABLES = 4
+};
+
+static gw_kernel_table tables[MAX_TABLES];
+static size_t table_count;
+
+/* Adds a table that starts as a copy of the last one. */
+static inline void add_table(const char *name, void (*improve)(gw_kernel_table *)) {
+    gw_kernel_table *table = &tables[table_count];
+    *table = tables[table_count - 1];
+    table->name = name;
+    improve(table);
+    table_count++;
+}
+
+#if defined(__x86_64__)
+static void add_processor_tables(void) {
+    unsigned unused = 0;
+    unsigned basic = 0;
+    unsigned extended = 0;
+    __get_cpuid(1, &unused, &unused, &basic, &unused);
+    __get_cpuid_count(7, 0, &unused, &unused, &extended, &unused);
+    if (!(basic & bit_SSE4_2)) {
+        return;
+    }
+    add_table("sse4.2", gw_use_sse42);
+    /* Unlike CPUID, the builtin also checks that the system saves the wide registers. */
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !(basic & bit_F16C) || !(basic & bit_POPCNT)) {
+        return;
+    }
+    add_table("avx2", gw_use_avx2);
+    if ((basic & bit_PCLMUL) && (extended & bit_VPCLMULQDQ)) {
+        add_table("avx2+vpclmul", gw_use_vpclmul);
+    }
+}
+#elif defined(__aarch64__)
+static void add_processor_tables(void) {
+    add_table("neon", gw_use_neon);
+    if (getauxval(AT_HWCAP) & HWCAP_CRC32) {
+        add_table("neon+crc", gw_use_arm_crc);
+    }
+}
+#else
+static void add_processor_tables(void) {
+}
+#endif
+
+__attribute__((constructor)) static void choose_kernels(void) {
+    gw_crc32c_build_tables();
+    tables[0] = gw_scalar_kernels;
+    table_count = 1;
+    add_processor_tables();
+}
+
+const gw_kernel_table *gw_kernels_at(size_t index) {
+    return index < table_count ? &tables[index] : NULL;
+}
+
+const gw_kernel_table *gw_kernels(void) {
+    return &tables[table_count - 1];
+}
+
+uint32_t gw_crc32c(uint32_t crc, const void *data, size_t size) {
+    return ~gw_kernels()->crc32c(~crc, NULL, data, size);
+}
+
+uint32_t gw_copy_crc32c(uint32_t crc, void *target, const void *source, size_t size) {
+    return ~gw_kernels()->crc32c(~crc, target, source, size);
+}
+
+void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width) {
+    gw_kernels()->mask_of(mask, elements, count, width);
+}
+
+void gw_mask_expand(void *elements, const uint8_t *mask, const void *one, size_t count,
+                    size_t width) {
+    gw_kernels()->mask_expand(elements, mask, one, count, width);
+}
