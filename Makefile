@@ -1,0 +1,79 @@
+# Each target sets up what it needs in .venv. `make help` lists the targets.
+# To use a virtual environment of your own and install nothing: make test USE_VENV=path/to/it
+
+PYTHON ?= python3
+WORKERS ?= 2
+WARNINGS := -Wall -Wextra -Wshadow -Werror
+
+EXTENSION := python/gradwire/_C.abi3.so
+C_FILES := $(shell find csrc tests -name '*.[ch]')
+
+ifdef USE_VENV
+BIN := $(USE_VENV)/bin
+COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace
+export PYTHONPATH := $(CURDIR)/python
+else
+BIN := .venv/bin
+COMPILE := $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+RUN_SETUP := .venv/run.installed
+DEV_SETUP := .venv/dev.installed
+endif
+
+PYTEST := $(BIN)/python -m pytest
+PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+
+.DEFAULT_GOAL := build
+.DELETE_ON_ERROR:
+.PHONY: help build demo test test-slow lint lint-python lint-c format benchmark clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+build: $(EXTENSION) ## Compile the extension in place
+
+demo: build ## Send AlexNet's activation to a second process and compare gradients
+	$(BIN)/python -m gradwire demo
+
+test: $(DEV_SETUP) build ## Run the default suite; ARGS goes to pytest
+	$(PYTEST) -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-slow: $(DEV_SETUP) build ## Run the tests that take minutes or several GiB
+	$(PYTEST) -m slow $(ARGS)
+
+lint: lint-python lint-c ## Run the formatters' checks, the linters and the type checker
+
+lint-python: $(DEV_SETUP)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+lint-c: $(DEV_SETUP)
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(WORKERS) -I FILE \
+	    $(BIN)/clang-tidy --quiet FILE -- -std=c11 $(WARNINGS) -Icsrc -isystem $(PYTHON_HEADERS) \
+	    -DPy_LIMITED_API=0x030B0000 -D_GNU_SOURCE=1
+
+format: $(DEV_SETUP) ## Rewrite the sources in the project's style
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
+
+benchmark: $(DEV_SETUP) build ## Time gradwire beside its peers; ARGS names the benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean: ## Remove what was built, and keep .venv
+	rm -rf build dist python/*.egg-info $(EXTENSION)
+
+# The folders are prerequisites too, so that removing a source file rebuilds.
+$(EXTENSION): $(shell find csrc) setup.py pyproject.toml $(RUN_SETUP)
+	CFLAGS="$(WARNINGS) $(CFLAGS)" $(COMPILE)
+	touch $@
+
+.venv/run.installed: requirements/run.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --requirement $<
+	touch $@
+
+.venv/dev.installed: requirements/dev.txt requirements/test.txt .venv/run.installed
+	.venv/bin/pip install --quiet --requirement $<
+	touch $@

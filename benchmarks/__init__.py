@@ -1,0 +1,1 @@
+"""gradwire beside its peers. Run all with `python -m benchmarks`, or name some."""

@@ -1,0 +1,8 @@
+"""`python -m gradwire`, the same as the `gradwire` command."""
+
+import sys
+
+from gradwire.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
