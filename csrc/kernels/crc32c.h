@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#define GW_INLINE static inline __attribute__((always_inline))
+#include "kernels/table.h"
 
 void gw_crc32c_build_tables(void);
 

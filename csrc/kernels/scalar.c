@@ -1,36 +1,78 @@
 /* The reference: plain C that defines what every other implementation must produce. */
-#include <stdbool.h>
-#include <string.h>
-
+#include "base/checked.h"
 #include "kernels/crc32c.h"
+#include "kernels/element.h"
 #include "kernels/table.h"
 
-static bool is_nonzero(const uint8_t *element, size_t width) {
-    uint8_t bits = 0;
-    for (size_t byte = 0; byte < width; byte++) {
-        bits |= element[byte];
-    }
-    return bits != 0;
-}
-
-static bool has_bit(const uint8_t *mask, size_t index) {
-    return (mask[index / 8] >> (index % 8)) & 1;
-}
-
 static void mask_of(uint8_t *mask, const uint8_t *elements, size_t count, size_t width) {
-    for (size_t index = 0; index < count; index++) {
-        const unsigned earlier = index % 8 == 0 ? 0 : mask[index / 8];
-        const unsigned bit = is_nonzero(elements + index * width, width);
-        mask[index / 8] = (uint8_t)(earlier | bit << (index % 8));
+    for (size_t index = 0; 8 * index < count; index++) {
+        mask[index] = gw_mask_byte(elements, index, count, width);
     }
 }
 
 static void mask_expand(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
                         size_t width) {
     for (size_t index = 0; index < count; index++) {
-        const uint8_t keep = has_bit(mask, index) ? 0xFF : 0;
+        const uint8_t keep = gw_mask_bit(mask, index) ? 0xFF : 0;
         for (size_t byte = 0; byte < width; byte++) {
             elements[index * width + byte] = one[byte] & keep;
+        }
+    }
+}
+
+/* Moves `index` forward to a set bit, and says whether there is one. */
+static bool find_bit(const uint8_t *mask, size_t count, size_t *index) {
+    size_t at = *index;
+    while (at < count && !gw_mask_bit(mask, at)) {
+        at = mask[at / 8] == 0 ? (at | 7) + 1 : at + 1;
+    }
+    *index = at;
+    return at < count;
+}
+
+static void pack(uint8_t *values, size_t kept, const uint8_t *mask, const uint8_t *elements,
+                 size_t count, size_t width) {
+    size_t index = 0;
+    for (size_t taken = 0; taken < kept && find_bit(mask, count, &index); taken++, index++) {
+        memcpy(values + taken * width, elements + index * width, width);
+    }
+}
+
+static void unpack(uint8_t *elements, const uint8_t *mask, const uint8_t *values, size_t kept,
+                   size_t count, size_t width) {
+    memset(elements, 0, count * width);
+    size_t index = 0;
+    for (size_t taken = 0; taken < kept && find_bit(mask, count, &index); taken++, index++) {
+        memcpy(elements + index * width, values + taken * width, width);
+    }
+}
+
+static void cast(uint8_t *target, gw_dtype target_dtype, const uint8_t *source,
+                 gw_dtype source_dtype, size_t count) {
+    for (size_t index = 0; index < count; index++) {
+        gw_store_float(target, index, target_dtype, gw_load_float(source, index, source_dtype));
+    }
+}
+
+static void quantize(uint8_t *groups, const uint8_t *elements, gw_dtype dtype, size_t count) {
+    for (size_t first = 0; first < count; first += GW_GROUP_ELEMENTS) {
+        const size_t end = gw_min(first + GW_GROUP_ELEMENTS, count);
+        const float step = gw_step_of_group(elements, first, end, dtype);
+        memcpy(groups, &step, GW_STEP_BYTES);
+        groups += GW_STEP_BYTES;
+        for (size_t index = first; index < end; index++) {
+            *groups++ = (uint8_t)gw_quantize_element(gw_load_float(elements, index, dtype), step);
+        }
+    }
+}
+
+static void dequantize(uint8_t *elements, gw_dtype dtype, const uint8_t *groups, size_t count) {
+    for (size_t first = 0; first < count; first += GW_GROUP_ELEMENTS) {
+        const size_t end = gw_min(first + GW_GROUP_ELEMENTS, count);
+        const float step = gw_read_step(groups);
+        groups += GW_STEP_BYTES;
+        for (size_t index = first; index < end; index++) {
+            gw_store_float(elements, index, dtype, gw_dequantize_element((int8_t)*groups++, step));
         }
     }
 }
@@ -40,4 +82,9 @@ const gw_kernel_table gw_scalar_kernels = {
     .crc32c = gw_crc32c_scalar,
     .mask_of = mask_of,
     .mask_expand = mask_expand,
+    .pack = pack,
+    .unpack = unpack,
+    .cast = cast,
+    .quantize = quantize,
+    .dequantize = dequantize,
 };

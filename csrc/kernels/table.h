@@ -1,17 +1,40 @@
-/* The dispatch table. Every implementation gives the same bytes as the scalar one. */
+/* The dispatch table. Every implementation gives the same bytes as the scalar one, takes pointers
+ * of any alignment, and touches no byte outside the sizes that it is given. */
 #ifndef GW_KERNELS_TABLE_H
 #define GW_KERNELS_TABLE_H
 
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/dtype.h"
+
+/* For loops that take a width, a dtype or a function, and must be compiled once for each. */
+#define GW_INLINE static inline __attribute__((always_inline))
+
 typedef struct {
     const char *name;
     /* Advances the CRC register, and copies to `target` unless that is NULL. */
     uint32_t (*crc32c)(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);
+
+    /* See kernels.h. */
     void (*mask_of)(uint8_t *mask, const uint8_t *elements, size_t count, size_t width);
     void (*mask_expand)(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
                         size_t width);
+
+    /* Gathers the elements that have a bit in `mask`. `kept` is the number of such bits, and
+     * bounds what is written to `values` whatever the mask holds. */
+    void (*pack)(uint8_t *values, size_t kept, const uint8_t *mask, const uint8_t *elements,
+                 size_t count, size_t width);
+    /* The reverse, with zeros where there is no bit. `kept` bounds what is read. */
+    void (*unpack)(uint8_t *elements, const uint8_t *mask, const uint8_t *values, size_t kept,
+                   size_t count, size_t width);
+
+    /* Casts by way of float32. Dtypes here are float16, bfloat16, float32 and float64. */
+    void (*cast)(uint8_t *target, gw_dtype target_dtype, const uint8_t *source,
+                 gw_dtype source_dtype, size_t count);
+    /* Between elements and the int8 codec's groups, of which the last may be short. */
+    void (*quantize)(uint8_t *groups, const uint8_t *elements, gw_dtype dtype, size_t count);
+    void (*dequantize)(uint8_t *elements, gw_dtype dtype, const uint8_t *groups, size_t count);
 } gw_kernel_table;
 
 extern const gw_kernel_table gw_scalar_kernels;

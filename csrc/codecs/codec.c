@@ -1,0 +1,134 @@
+#include "codecs/codec.h"
+
+#include <inttypes.h>
+
+#include "base/checked.h"
+#include "kernels/element.h"
+#include "kernels/table.h"
+
+_Static_assert(GW_RUN_ALIGNMENT % GW_GROUP_ELEMENTS == 0, "a run holds whole groups");
+
+const char *gw_codec_name(gw_codec codec) {
+    static const char *const names[GW_CODEC_COUNT] = {"raw",  "sparse", "zstd",
+                                                      "fp16", "bf16",   "int8"};
+    return names[codec];
+}
+
+bool gw_codec_is_lossy(gw_codec codec) {
+    return codec == GW_CODEC_FP16 || codec == GW_CODEC_BF16 || codec == GW_CODEC_INT8;
+}
+
+bool gw_codec_takes(gw_codec codec, gw_dtype dtype) {
+    const bool is_wide = dtype == GW_FLOAT32 || dtype == GW_FLOAT64;
+    if (codec == GW_CODEC_INT8) {
+        return is_wide || dtype == GW_FLOAT16 || dtype == GW_BFLOAT16;
+    }
+    return is_wide || !gw_codec_is_lossy(codec);
+}
+
+gw_dtype gw_cast_dtype(gw_codec codec) {
+    return codec == GW_CODEC_FP16 ? GW_FLOAT16 : GW_BFLOAT16;
+}
+
+uint64_t gw_mask_size(gw_coding coding) {
+    if (coding.codec != GW_CODEC_SPARSE) {
+        return 0;
+    }
+    return gw_round_up((coding.count + 7) / 8, GW_MASK_ALIGNMENT);
+}
+
+uint64_t gw_mask_count(const uint8_t *mask, uint64_t count) {
+    uint64_t total = 0;
+    uint64_t index = 0;
+    for (; count - index >= 64; index += 64) {
+        uint64_t word;
+        memcpy(&word, mask + index / 8, sizeof word);
+        total += gw_count_bits(word);
+    }
+    for (; index < count; index++) {
+        total += gw_mask_bit(mask, index);
+    }
+    return total;
+}
+
+uint64_t gw_run_size(gw_coding run, const uint8_t *mask) {
+    switch (run.codec) {
+    case GW_CODEC_SPARSE:
+        return gw_mask_count(mask, run.count) * gw_dtype_size(run.dtype);
+    case GW_CODEC_FP16:
+    case GW_CODEC_BF16:
+        return 2 * run.count;
+    case GW_CODEC_INT8:
+        return run.count + (run.count + GW_GROUP_ELEMENTS - 1) / GW_GROUP_ELEMENTS * GW_STEP_BYTES;
+    default:
+        return run.count * gw_dtype_size(run.dtype);
+    }
+}
+
+void gw_encode_run(gw_coding run, uint8_t *coded, uint64_t size, const uint8_t *mask,
+                   const uint8_t *elements) {
+    const uint64_t width = gw_dtype_size(run.dtype);
+    if (run.codec == GW_CODEC_SPARSE) {
+        gw_kernels()->pack(coded, size / width, mask, elements, run.count, width);
+    } else if (run.codec == GW_CODEC_INT8) {
+        gw_kernels()->quantize(coded, elements, run.dtype, run.count);
+    } else {
+        gw_kernels()->cast(coded, gw_cast_dtype(run.codec), elements, run.dtype, run.count);
+    }
+}
+
+void gw_decode_run(gw_coding run, uint8_t *elements, const uint8_t *mask, const uint8_t *coded,
+                   uint64_t size) {
+    const uint64_t width = gw_dtype_size(run.dtype);
+    if (run.codec == GW_CODEC_SPARSE) {
+        gw_kernels()->unpack(elements, mask, coded, size / width, run.count, width);
+    } else if (run.codec == GW_CODEC_INT8) {
+        gw_kernels()->dequantize(elements, run.dtype, coded, run.count);
+    } else {
+        gw_kernels()->cast(elements, run.dtype, coded, gw_cast_dtype(run.codec), run.count);
+    }
+}
+
+gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_error *error) {
+    const char *name = gw_codec_name(coding.codec);
+    if (!gw_codec_takes(coding.codec, coding.dtype)) {
+        return GW_FAIL(error, GW_FORMAT, "the %s codec cannot store %s", name,
+                       gw_dtype_name(coding.dtype));
+    }
+    uint64_t least = 1;
+    uint64_t most = GW_MAX_SIZE;
+    if (coding.codec == GW_CODEC_SPARSE) {
+        least = gw_mask_size(coding);
+        most = least + coding.count * gw_dtype_size(coding.dtype);
+    } else if (coding.codec != GW_CODEC_ZSTD) {
+        least = most = gw_run_size(coding, NULL);
+    }
+    if (stored_size < least || stored_size > most) {
+        return GW_FAIL(error, GW_FORMAT,
+                       "a %s block of %" PRIu64 " %s elements cannot have %" PRIu64 " bytes", name,
+                       coding.count, gw_dtype_name(coding.dtype), stored_size);
+    }
+    return GW_OK;
+}
+
+gw_status gw_check_mask(gw_coding coding, const uint8_t *mask, uint64_t stored_size,
+                        gw_error *error) {
+    if (coding.codec != GW_CODEC_SPARSE) {
+        return GW_OK;
+    }
+    const uint64_t mask_size = gw_mask_size(coding);
+    for (uint64_t index = coding.count; index / 8 < mask_size; index++) {
+        if (gw_mask_bit(mask, index)) {
+            return GW_FAIL(error, GW_FORMAT,
+                           "a sparse block's mask has a bit past its last element");
+        }
+    }
+    const uint64_t expected = gw_run_size(coding, mask);
+    if (expected != stored_size - mask_size) {
+        return GW_FAIL(error, GW_FORMAT,
+                       "a sparse block's mask calls for %" PRIu64
+                       " bytes of values, and it has %" PRIu64,
+                       expected, stored_size - mask_size);
+    }
+    return GW_OK;
+}

@@ -1,0 +1,71 @@
+/* How the elements of a data block are stored. docs/format.md specifies the bytes.
+ *
+ * A coded block is a mask, which only "sparse" has, and then the coded elements. Those can be made
+ * and read in independent runs that each start at a multiple of GW_RUN_ALIGNMENT elements, which is
+ * how streams and threads divide a block. zstd is a number here; its coding is not in C. */
+#ifndef GW_CODECS_CODEC_H
+#define GW_CODECS_CODEC_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/dtype.h"
+#include "base/status.h"
+
+typedef enum {
+    GW_CODEC_RAW,
+    GW_CODEC_SPARSE,
+    GW_CODEC_ZSTD,
+    GW_CODEC_FP16,
+    GW_CODEC_BF16,
+    GW_CODEC_INT8,
+    GW_CODEC_COUNT
+} gw_codec;
+
+_Static_assert(GW_CODEC_INT8 == 5, "codec numbers are part of the format");
+
+enum {
+    GW_RUN_ALIGNMENT = 128,
+    GW_MASK_ALIGNMENT = 16
+};
+
+/* `count` elements of `dtype`, which take at most GW_MAX_SIZE bytes, stored with `codec`. */
+typedef struct {
+    gw_codec codec;
+    gw_dtype dtype;
+    uint64_t count;
+} gw_coding;
+
+const char *gw_codec_name(gw_codec codec);
+bool gw_codec_is_lossy(gw_codec codec);
+
+/* Whether the format lets `codec` store `dtype`. */
+bool gw_codec_takes(gw_codec codec, gw_dtype dtype);
+
+/* The dtype that "fp16" or "bf16" stores. */
+gw_dtype gw_cast_dtype(gw_codec codec);
+
+/* The size of the block's mask, padding included. */
+uint64_t gw_mask_size(gw_coding coding);
+
+/* The number of set bits among the first `count` of a mask. */
+uint64_t gw_mask_count(const uint8_t *mask, uint64_t count);
+
+/* The size of a run, whose part of the mask starts at `mask`. Only "sparse" reads that. */
+uint64_t gw_run_size(gw_coding run, const uint8_t *mask);
+
+/* `size` is what gw_run_size gave, and bounds the access to `coded`. */
+void gw_encode_run(gw_coding run, uint8_t *coded, uint64_t size, const uint8_t *mask,
+                   const uint8_t *elements);
+void gw_decode_run(gw_coding run, uint8_t *elements, const uint8_t *mask, const uint8_t *coded,
+                   uint64_t size);
+
+/* Checks what can be known of a block before its bytes are read. */
+GW_CHECKED gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_error *error);
+
+/* Checks a block's mask against its size, after gw_check_coding. Every block that passes both can
+ * be decoded. */
+GW_CHECKED gw_status gw_check_mask(gw_coding coding, const uint8_t *mask, uint64_t stored_size,
+                                   gw_error *error);
+
+#endif
