@@ -6,7 +6,7 @@ WORKERS ?= 2
 WARNINGS := -Wall -Wextra -Wshadow -Werror
 
 EXTENSION := python/gradwire/_C.abi3.so
-C_FILES := $(shell find csrc tests -name '*.[ch]')
+C_FILES := $(shell find csrc tests -name '*.[ch]' -o -name '*.cu')
 
 ifdef USE_VENV
 BIN := $(USE_VENV)/bin
@@ -24,7 +24,7 @@ PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-slow lint lint-python lint-c format benchmark clean
+.PHONY: help build demo test test-slow test-emulated lint lint-python lint-c format benchmark clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -39,6 +39,10 @@ test: $(DEV_SETUP) build ## Run the default suite; ARGS goes to pytest
 
 test-slow: $(DEV_SETUP) build ## Run the tests that take minutes or several GiB
 	$(PYTEST) -m slow $(ARGS)
+
+# On Debian: apt-get install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+test-emulated: $(DEV_SETUP) ## Run the kernels' tests on Arm and older x86 processors, under qemu
+	$(PYTEST) -m emulated tests/codecs/test_kernels.py $(ARGS)
 
 lint: lint-python lint-c ## Run the formatters' checks, the linters and the type checker
 

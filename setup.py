@@ -14,7 +14,7 @@ setup(
         Extension(
             "gradwire._C",
             sources=sources("*.c"),
-            depends=sources("*.h"),
+            depends=sources("*.h") + sources("*.cu"),
             include_dirs=["csrc"],
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1")],
             extra_compile_args=["-std=c11", "-O2", "-ffp-contract=off", "-fvisibility=hidden"],

@@ -8,6 +8,7 @@ typedef enum {
     GW_LIMIT,    /* The bytes are well formed, and ask for more than the limits allow. */
     GW_MEMORY,   /* An allocation failed. */
     GW_CALLBACK, /* A function supplied by the caller failed, and holds the details itself. */
+    GW_DEVICE,   /* The GPU's driver or compiler failed. */
 } gw_status;
 
 typedef struct {

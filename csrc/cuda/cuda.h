@@ -1,0 +1,62 @@
+/* Moves and codes tensors that live on an NVIDIA GPU. The driver and NVRTC are found at run time,
+ * so building needs no CUDA. All work is queued on the stream given, behind what is already there.
+ * Every function may be called from any thread, except as noted. */
+#ifndef GW_CUDA_CUDA_H
+#define GW_CUDA_CUDA_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/status.h"
+#include "codecs/codec.h"
+
+/* A GPU's primary context, which torch uses too, with its pinned buffers and kernels. */
+typedef struct gw_device gw_device;
+
+typedef struct {
+    gw_device *device;
+    void *stream; /* A CUstream. NULL is the default stream. */
+} gw_queue;
+
+/* `driver` is the path of libcuda. */
+GW_CHECKED gw_status gw_device_open(const char *driver, int ordinal, gw_device **device,
+                                    gw_error *error);
+void gw_device_close(gw_device *device);
+
+/* Takes or fills the next `size` bytes of a transfer, which are valid only during the call. */
+typedef gw_status (*gw_chunk_handler)(void *context, uint8_t *chunk, size_t size);
+
+/* Both go through pinned chunks: one crosses the bus while `handle` works on another. Nothing is in
+ * flight when they return, even with an error. */
+GW_CHECKED gw_status gw_download(gw_queue queue, const uint8_t *source, uint64_t size,
+                                 gw_chunk_handler handle, void *context, gw_error *error);
+GW_CHECKED gw_status gw_upload(gw_queue queue, uint8_t *target, uint64_t size,
+                               gw_chunk_handler handle, void *context, gw_error *error);
+
+/* The same, with host memory at the other end. */
+GW_CHECKED gw_status gw_copy_to_host(gw_queue queue, void *target, const uint8_t *source,
+                                     uint64_t size, gw_error *error);
+GW_CHECKED gw_status gw_copy_to_device(gw_queue queue, uint8_t *target, const void *source,
+                                       uint64_t size, gw_error *error);
+
+/* Compiles the kernels with the NVRTC library at `nvrtc`. One thread calls it, once, before any
+ * calls the functions below. */
+GW_CHECKED gw_status gw_device_load_kernels(gw_device *device, const char *nvrtc, gw_error *error);
+
+/* The bytes of device memory that coding needs: the block at its start, then working space. */
+uint64_t gw_device_workspace(gw_coding coding);
+
+/* Leaves the block of `*size` bytes at the start of `workspace`, which is aligned to 16 bytes. */
+GW_CHECKED gw_status gw_device_encode(gw_queue queue, gw_coding coding, uint8_t *workspace,
+                                      const uint8_t *elements, uint64_t *size, gw_error *error);
+
+/* Decodes the block at the start of `workspace`, which has passed gw_check_coding. It returns when
+ * the work is queued. */
+GW_CHECKED gw_status gw_device_decode(gw_queue queue, gw_coding coding, uint8_t *elements,
+                                      uint8_t *workspace, uint64_t size, gw_error *error);
+
+/* Each runs samples on the device, and fails with GW_DEVICE unless they give the host's bytes. */
+GW_CHECKED gw_status gw_check_transfers(gw_queue queue, gw_error *error);
+GW_CHECKED gw_status gw_check_kernels(gw_queue queue, gw_error *error);
+
+#endif

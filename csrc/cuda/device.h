@@ -1,0 +1,103 @@
+/* The inside of gw_device, and the part of the CUDA driver API that it uses. Handles are opaque
+ * pointers, and a device address has the size and calling convention of a pointer. */
+#ifndef GW_CUDA_DEVICE_H
+#define GW_CUDA_DEVICE_H
+
+#include <pthread.h>
+
+#include "cuda/cuda.h"
+#include "cuda/threads.h"
+
+/* X(member, symbol, parameters). Each returns a CUresult, which is 0 for success. */
+#define GW_DRIVER_FUNCTIONS(X)                                                                     \
+    X(initialize, cuInit, (unsigned flags))                                                        \
+    X(error_text, cuGetErrorString, (int result, const char **text))                               \
+    X(get_device, cuDeviceGet, (int *device, int ordinal))                                         \
+    X(get_attribute, cuDeviceGetAttribute, (int *value, int attribute, int device))                \
+    X(retain_context, cuDevicePrimaryCtxRetain, (void **context, int device))                      \
+    X(release_context, cuDevicePrimaryCtxRelease_v2, (int device))                                 \
+    X(push_context, cuCtxPushCurrent_v2, (void *context))                                          \
+    X(pop_context, cuCtxPopCurrent_v2, (void **context))                                           \
+    X(allocate, cuMemAlloc_v2, (uint8_t **address, size_t size))                                   \
+    X(free, cuMemFree_v2, (uint8_t *address))                                                      \
+    X(allocate_pinned, cuMemHostAlloc, (void **address, size_t size, unsigned flags))              \
+    X(free_pinned, cuMemFreeHost, (void *address))                                                 \
+    X(download, cuMemcpyDtoHAsync_v2,                                                              \
+      (void *target, const uint8_t *source, size_t size, void *stream))                            \
+    X(upload, cuMemcpyHtoDAsync_v2,                                                                \
+      (uint8_t *target, const void *source, size_t size, void *stream))                            \
+    X(create_event, cuEventCreate, (void **event, unsigned flags))                                 \
+    X(destroy_event, cuEventDestroy_v2, (void *event))                                             \
+    X(record_event, cuEventRecord, (void *event, void *stream))                                    \
+    X(wait_for_event, cuEventSynchronize, (void *event))                                           \
+    X(wait_for_stream, cuStreamSynchronize, (void *stream))                                        \
+    X(load_module, cuModuleLoadData, (void **module, const void *image))                           \
+    X(unload_module, cuModuleUnload, (void *module))                                               \
+    X(get_kernel, cuModuleGetFunction, (void **kernel, void *module, const char *name))            \
+    X(launch, cuLaunchKernel,                                                                      \
+      (void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,          \
+       unsigned block_y, unsigned block_z, unsigned shared_size, void *stream, void **arguments,   \
+       void **extra))
+
+enum {
+    GW_CAPABILITY_MAJOR = 75, /* CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR */
+    GW_CAPABILITY_MINOR = 76,
+    GW_EVENT_WITHOUT_TIMING = 2, /* CU_EVENT_DISABLE_TIMING */
+};
+
+#define GW_KERNEL_CONSTANT(name) name##_kernel,
+typedef enum {
+    GW_DEVICE_KERNELS(GW_KERNEL_CONSTANT) GW_KERNEL_COUNT
+} gw_kernel;
+
+enum {
+    GW_PINNED_SIZE = 2 << 20,
+    GW_RING_CHUNKS = 3
+};
+
+/* The pinned chunks of one transfer. Each event follows the latest copy of its chunk. */
+typedef struct gw_ring {
+    uint8_t *memory;
+    void *events[GW_RING_CHUNKS];
+    struct gw_ring *next;
+} gw_ring;
+
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are a name and a parameter list. */
+#define GW_FUNCTION_MEMBER(member, symbol, parameters) int(*member) parameters;
+#define GW_SYMBOL_NAME(member, symbol, parameters) #symbol,
+
+struct gw_device {
+    struct {
+        GW_DRIVER_FUNCTIONS(GW_FUNCTION_MEMBER)
+    } driver;
+    int handle;
+    void *context;
+    void *module;
+    void *kernels[GW_KERNEL_COUNT];
+    pthread_mutex_t rings_lock;
+    gw_ring *idle_rings;
+    size_t idle_count;
+};
+
+/* Looks `count` symbols up in the library at `path`, which then stays loaded. */
+GW_CHECKED gw_status gw_load_symbols(const char *path, const char *const *names, size_t count,
+                                     void *functions, gw_error *error);
+
+/* The halves of GW_DRIVER. */
+gw_status gw_enter_context(gw_device *device, gw_error *error);
+gw_status gw_leave_context(gw_device *device, int result, const char *action, gw_error *error);
+
+/* Calls the driver in the device's context, and then restores the thread's own. The context is
+ * entered for each call because handlers run between them, and may select another device. */
+#define GW_DRIVER(device, error, function, ...)                                                    \
+    (gw_enter_context((device), (error)) != GW_OK                                                  \
+         ? GW_DEVICE                                                                               \
+         : gw_leave_context((device), (device)->driver.function(__VA_ARGS__), #function, (error)))
+
+void gw_free_ring(gw_device *device, gw_ring *ring);
+
+/* Compiles for a compute capability such as 90. The caller frees `*image`. */
+GW_CHECKED gw_status gw_compile_kernels(const char *nvrtc, int capability, void **image,
+                                        gw_error *error);
+
+#endif
