@@ -47,6 +47,7 @@ GW_INLINE uint32_t gw_crc32c_in_lanes(uint32_t state, uint8_t *target, const uin
         uint64_t third = 0;
 #pragma GCC unroll 4
         for (size_t at = 0; at < lane; at += 8) {
+            gw_read_ahead(source + done + 3 * at, 24);
             first = add_word(first, gw_load64(source + done + at));
             second = add_word(second, gw_load64(source + done + lane + at));
             third = add_word(third, gw_load64(source + done + 2 * lane + at));

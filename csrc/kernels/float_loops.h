@@ -34,6 +34,7 @@ GW_INLINE size_t width_of(gw_dtype dtype) {
 TARGET GW_INLINE void cast_loop(uint8_t *target, const uint8_t *source, size_t count,
                                 gw_dtype source_dtype, gw_dtype target_dtype) {
     for (; count >= LANES; count -= LANES) {
+        gw_read_ahead(source, LANES * width_of(source_dtype));
         store_floats(target, target_dtype, load_floats(source, source_dtype));
         source += LANES * width_of(source_dtype);
         target += LANES * width_of(target_dtype);
@@ -83,6 +84,7 @@ TARGET GW_INLINE void dequantize_group(uint8_t *elements, const uint8_t *group, 
 TARGET GW_INLINE void quantize_loop(uint8_t *groups, const uint8_t *elements, size_t count,
                                     gw_dtype dtype) {
     for (; count >= GW_GROUP_ELEMENTS; count -= GW_GROUP_ELEMENTS) {
+        gw_read_ahead(elements, GW_GROUP_ELEMENTS * width_of(dtype));
         quantize_group(groups, elements, dtype);
         groups += GW_GROUP_BYTES;
         elements += GW_GROUP_ELEMENTS * width_of(dtype);
@@ -93,6 +95,7 @@ TARGET GW_INLINE void quantize_loop(uint8_t *groups, const uint8_t *elements, si
 TARGET GW_INLINE void dequantize_loop(uint8_t *elements, const uint8_t *groups, size_t count,
                                       gw_dtype dtype) {
     for (; count >= GW_GROUP_ELEMENTS; count -= GW_GROUP_ELEMENTS) {
+        gw_read_ahead(groups, GW_GROUP_BYTES);
         dequantize_group(elements, groups, dtype);
         groups += GW_GROUP_BYTES;
         elements += GW_GROUP_ELEMENTS * width_of(dtype);

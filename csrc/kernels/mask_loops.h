@@ -103,6 +103,7 @@ TARGET GW_INLINE void pack_loop(uint8_t *values, size_t kept, const uint8_t *mas
     size_t index = 0;
     size_t used = 0;
     for (; index < count / 8 && used + 8 * width <= kept * width; index++) {
+        gw_read_ahead(elements + 8 * index * width, 8 * width);
         used += pack_eight(values + used, mask[index], elements + 8 * index * width, width);
     }
     gw_scalar_kernels.pack(values + used, kept - used / width, mask + index,

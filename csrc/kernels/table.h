@@ -11,6 +11,15 @@
 /* For loops that take a width, a dtype or a function, and must be compiled once for each. */
 #define GW_INLINE static inline __attribute__((always_inline))
 
+/* A processor's own prefetcher stops at each 4 KiB page, so a loop over a tensor asks for the
+ * `size` bytes that it will reach soon. Past the tensor's end, that is harmless. */
+GW_INLINE void gw_read_ahead(const uint8_t *position, size_t size) {
+#pragma GCC unroll 16
+    for (size_t line = 0; line < size; line += 64) {
+        __builtin_prefetch(position + 2048 + line);
+    }
+}
+
 typedef struct {
     const char *name;
     /* Advances the CRC register, and copies to `target` unless that is NULL. */

@@ -48,6 +48,7 @@ TARGET GW_INLINE uint32_t fold_all(uint32_t state, uint8_t *target, const uint8_
     sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, state));
     size_t done = STRIDE;
     for (; size - done >= STRIDE; done += STRIDE) {
+        gw_read_ahead(source + done, STRIDE);
 #pragma GCC unroll 4
         for (size_t lane = 0; lane < 4; lane++) {
             sums[lane] = fold(sums[lane], by_stride, take(target, source, done + lane * VECTOR));
