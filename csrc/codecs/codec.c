@@ -37,24 +37,10 @@ uint64_t gw_mask_size(gw_coding coding) {
     return gw_round_up((coding.count + 7) / 8, GW_MASK_ALIGNMENT);
 }
 
-uint64_t gw_mask_count(const uint8_t *mask, uint64_t count) {
-    uint64_t total = 0;
-    uint64_t index = 0;
-    for (; count - index >= 64; index += 64) {
-        uint64_t word;
-        memcpy(&word, mask + index / 8, sizeof word);
-        total += gw_count_bits(word);
-    }
-    for (; index < count; index++) {
-        total += gw_mask_bit(mask, index);
-    }
-    return total;
-}
-
 uint64_t gw_run_size(gw_coding run, const uint8_t *mask) {
     switch (run.codec) {
     case GW_CODEC_SPARSE:
-        return gw_mask_count(mask, run.count) * gw_dtype_size(run.dtype);
+        return gw_kernels()->count_bits(mask, run.count) * gw_dtype_size(run.dtype);
     case GW_CODEC_FP16:
     case GW_CODEC_BF16:
         return 2 * run.count;

@@ -48,13 +48,10 @@ gw_dtype gw_cast_dtype(gw_codec codec);
 /* The size of the block's mask, padding included. */
 uint64_t gw_mask_size(gw_coding coding);
 
-/* The number of set bits among the first `count` of a mask. */
-uint64_t gw_mask_count(const uint8_t *mask, uint64_t count);
-
 /* The size of a run, whose part of the mask starts at `mask`. Only "sparse" reads that. */
 uint64_t gw_run_size(gw_coding run, const uint8_t *mask);
 
-/* `size` is what gw_run_size gave, and bounds the access to `coded`. */
+/* `size` bounds the access to `coded`. It is what gw_run_size gave, or more when decoding. */
 void gw_encode_run(gw_coding run, uint8_t *coded, uint64_t size, const uint8_t *mask,
                    const uint8_t *elements);
 void gw_decode_run(gw_coding run, uint8_t *elements, const uint8_t *mask, const uint8_t *coded,

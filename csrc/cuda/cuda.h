@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/status.h"
+#include "base/callbacks.h"
 #include "codecs/codec.h"
 
 /* A GPU's primary context, which torch uses too, with its pinned buffers and kernels. */
@@ -23,15 +23,12 @@ GW_CHECKED gw_status gw_device_open(const char *driver, int ordinal, gw_device *
                                     gw_error *error);
 void gw_device_close(gw_device *device);
 
-/* Takes or fills the next `size` bytes of a transfer, which are valid only during the call. */
-typedef gw_status (*gw_chunk_handler)(void *context, uint8_t *chunk, size_t size);
-
 /* Both go through pinned chunks: one crosses the bus while `handle` works on another. Nothing is in
  * flight when they return, even with an error. */
 GW_CHECKED gw_status gw_download(gw_queue queue, const uint8_t *source, uint64_t size,
-                                 gw_chunk_handler handle, void *context, gw_error *error);
+                                 gw_piece_handler handle, void *context, gw_error *error);
 GW_CHECKED gw_status gw_upload(gw_queue queue, uint8_t *target, uint64_t size,
-                               gw_chunk_handler handle, void *context, gw_error *error);
+                               gw_piece_handler handle, void *context, gw_error *error);
 
 /* The same, with host memory at the other end. */
 GW_CHECKED gw_status gw_copy_to_host(gw_queue queue, void *target, const uint8_t *source,

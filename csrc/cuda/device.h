@@ -51,7 +51,7 @@ typedef enum {
 } gw_kernel;
 
 enum {
-    GW_PINNED_SIZE = 2 << 20,
+    GW_PINNED_SIZE = 1 << 20,
     GW_RING_CHUNKS = 3
 };
 
@@ -76,7 +76,6 @@ struct gw_device {
     void *kernels[GW_KERNEL_COUNT];
     pthread_mutex_t rings_lock;
     gw_ring *idle_rings;
-    size_t idle_count;
 };
 
 /* Looks `count` symbols up in the library at `path`, which then stays loaded. */

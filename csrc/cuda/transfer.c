@@ -4,18 +4,13 @@
 #include "base/checked.h"
 #include "cuda/device.h"
 
-/* Pinning memory takes milliseconds, so rings are kept, up to this many. */
-enum {
-    MAX_IDLE_RINGS = 8
-};
-
 typedef struct {
     gw_device *device;
     void *stream;
     gw_ring *ring;
     uint8_t *address;
     uint64_t size;
-    gw_chunk_handler handle;
+    gw_piece_handler handle;
     void *context;
     gw_error *error;
 } transfer;
@@ -46,7 +41,6 @@ static gw_status take_ring(gw_device *device, gw_ring **taken, gw_error *error) 
     gw_ring *ring = device->idle_rings;
     if (ring != NULL) {
         device->idle_rings = ring->next;
-        device->idle_count--;
     }
     pthread_mutex_unlock(&device->rings_lock);
     if (ring == NULL) {
@@ -64,18 +58,13 @@ static gw_status take_ring(gw_device *device, gw_ring **taken, gw_error *error) 
     return GW_OK;
 }
 
+/* Rings are kept as long as the device: pinning takes milliseconds, and a handler's caller may
+ * still hold a view of a chunk. There are as many as there have been transfers at once. */
 static void return_ring(gw_device *device, gw_ring *ring) {
     pthread_mutex_lock(&device->rings_lock);
-    const bool has_room = device->idle_count < MAX_IDLE_RINGS;
-    if (has_room) {
-        ring->next = device->idle_rings;
-        device->idle_rings = ring;
-        device->idle_count++;
-    }
+    ring->next = device->idle_rings;
+    device->idle_rings = ring;
     pthread_mutex_unlock(&device->rings_lock);
-    if (!has_room) {
-        gw_free_ring(device, ring);
-    }
 }
 
 static uint8_t *pinned_of(const transfer *self, uint64_t chunk) {
@@ -127,7 +116,7 @@ static gw_status upload_chunks(const transfer *self) {
 }
 
 static gw_status run(gw_status (*move_chunks)(const transfer *), gw_queue queue, uint8_t *address,
-                     uint64_t size, gw_chunk_handler handle, void *context, gw_error *error) {
+                     uint64_t size, gw_piece_handler handle, void *context, gw_error *error) {
     if (size == 0) {
         return GW_OK;
     }
@@ -144,12 +133,12 @@ static gw_status run(gw_status (*move_chunks)(const transfer *), gw_queue queue,
     return status;
 }
 
-gw_status gw_download(gw_queue queue, const uint8_t *source, uint64_t size, gw_chunk_handler handle,
+gw_status gw_download(gw_queue queue, const uint8_t *source, uint64_t size, gw_piece_handler handle,
                       void *context, gw_error *error) {
     return run(download_chunks, queue, (uint8_t *)source, size, handle, context, error);
 }
 
-gw_status gw_upload(gw_queue queue, uint8_t *target, uint64_t size, gw_chunk_handler handle,
+gw_status gw_upload(gw_queue queue, uint8_t *target, uint64_t size, gw_piece_handler handle,
                     void *context, gw_error *error) {
     return run(upload_chunks, queue, target, size, handle, context, error);
 }

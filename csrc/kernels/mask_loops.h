@@ -138,6 +138,17 @@ TARGET static void mask_expand(uint8_t *elements, const uint8_t *mask, const uin
     FOR_WIDTH(width, mask_expand_loop, elements, mask, one, count);
 }
 
+TARGET static size_t count_bits(const uint8_t *mask, size_t count) {
+    size_t total = 0;
+#pragma GCC unroll 4
+    for (; count >= 64; count -= 64, mask += 8) {
+        uint64_t word;
+        memcpy(&word, mask, sizeof word);
+        total += (size_t)__builtin_popcountll(word);
+    }
+    return total + gw_scalar_kernels.count_bits(mask, count);
+}
+
 TARGET static void pack(uint8_t *values, size_t kept, const uint8_t *mask, const uint8_t *elements,
                         size_t count, size_t width) {
     FOR_WIDTH(width, pack_loop, values, kept, mask, elements, count);
@@ -152,6 +163,7 @@ static void use_mask_loops(gw_kernel_table *table) {
     build_orders();
     table->mask_of = mask_of;
     table->mask_expand = mask_expand;
+    table->count_bits = count_bits;
     table->pack = pack;
     table->unpack = unpack;
 }

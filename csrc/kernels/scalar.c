@@ -20,6 +20,17 @@ static void mask_expand(uint8_t *elements, const uint8_t *mask, const uint8_t *o
     }
 }
 
+static size_t count_bits(const uint8_t *mask, size_t count) {
+    size_t total = 0;
+    for (size_t index = 0; index < count / 8; index++) {
+        total += gw_count_bits(mask[index]);
+    }
+    for (size_t index = count - count % 8; index < count; index++) {
+        total += gw_mask_bit(mask, index);
+    }
+    return total;
+}
+
 /* Moves `index` forward to a set bit, and says whether there is one. */
 static bool find_bit(const uint8_t *mask, size_t count, size_t *index) {
     size_t at = *index;
@@ -82,6 +93,7 @@ const gw_kernel_table gw_scalar_kernels = {
     .crc32c = gw_crc32c_scalar,
     .mask_of = mask_of,
     .mask_expand = mask_expand,
+    .count_bits = count_bits,
     .pack = pack,
     .unpack = unpack,
     .cast = cast,

@@ -30,6 +30,8 @@ typedef struct {
     void (*mask_expand)(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
                         size_t width);
 
+    /* The number of set bits among the first `count` of a mask. */
+    size_t (*count_bits)(const uint8_t *mask, size_t count);
     /* Gathers the elements that have a bit in `mask`. `kept` is the number of such bits, and
      * bounds what is written to `values` whatever the mask holds. */
     void (*pack)(uint8_t *values, size_t kept, const uint8_t *mask, const uint8_t *elements,

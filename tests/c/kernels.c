@@ -98,6 +98,10 @@ static void check_masks(size_t count, size_t width, unsigned percent) {
     COMPARE(mask_size, mask_of(output, elements, count, width), MASK_CASE);
     memcpy(mask, expected, mask_size);
 
+    for (size_t at = 0; gw_kernels_at(at) != NULL; at++) {
+        CHECK(gw_kernels_at(at)->count_bits(mask, count) == kept, "table %zu, %zu bits", at, count);
+    }
+
     uint8_t one[16];
     fill_random(one, width);
     COMPARE(size, mask_expand(output, mask, one, count, width), MASK_CASE);
