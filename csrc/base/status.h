@@ -22,6 +22,8 @@ void gw_set_message(gw_error *error, const char *format, ...) __attribute__((for
 /* Formats the message and yields `status`. A macro, so that analysers see which status it is. */
 #define GW_FAIL(error, status, ...) (gw_set_message((error), __VA_ARGS__), (status))
 
+#define GW_OUT_OF_MEMORY(error) GW_FAIL(error, GW_MEMORY, "out of memory")
+
 #define GW_TRY(expression)                                                                         \
     do {                                                                                           \
         const gw_status gw_try_status = (expression);                                              \

@@ -1,0 +1,32 @@
+/* Growable arrays. A zeroed array is empty; growing one moves its items. */
+#ifndef GW_BASE_ARRAY_H
+#define GW_BASE_ARRAY_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+/* The index that refers to nothing. */
+#define GW_NO_INDEX UINT32_MAX
+
+#define GW_ARRAY(type)                                                                             \
+    struct {                                                                                       \
+        type *items;                                                                               \
+        size_t count;                                                                              \
+        size_t capacity;                                                                           \
+    }
+
+void *gw_array_extend(void *items, size_t *count, size_t *capacity, size_t item_size, size_t extra);
+
+/* Appends `extra` zeroed items and yields the first, or NULL when memory runs out. */
+#define GW_EXTEND(array, extra)                                                                    \
+    ((__typeof__((array).items))gw_array_extend((void *)&(array).items, &(array).count,            \
+                                                &(array).capacity, sizeof *(array).items,          \
+                                                (extra)))
+
+#define GW_PUSH(array) GW_EXTEND(array, 1)
+
+#define GW_RELEASE(array)                                                                          \
+    (free((void *)(array).items), (array).items = NULL, (array).count = (array).capacity = 0)
+
+#endif

@@ -1,0 +1,29 @@
+/* A hash table from non-zero 64-bit keys, such as addresses, to indices. Zeroed, it is empty. */
+#ifndef GW_BASE_MAP_H
+#define GW_BASE_MAP_H
+
+#include "base/array.h"
+#include "base/status.h"
+
+#include <stdbool.h>
+
+typedef struct {
+    uint64_t key;
+    uint32_t index;
+} gw_map_slot;
+
+typedef struct {
+    gw_map_slot *slots;
+    size_t count;
+    size_t capacity;
+} gw_map;
+
+/* GW_NO_INDEX if the key is absent. */
+uint32_t gw_map_get(const gw_map *map, uint64_t key);
+
+/* Adds or replaces. False when memory runs out. */
+GW_CHECKED bool gw_map_put(gw_map *map, uint64_t key, uint32_t index);
+
+void gw_map_release(gw_map *map);
+
+#endif

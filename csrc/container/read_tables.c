@@ -1,0 +1,230 @@
+#include "base/checked.h"
+#include "base/cursor.h"
+#include "container/pattern.h"
+#include "container/tables.h"
+
+#define MALFORMED(error, what, index, problem)                                                     \
+    GW_FAIL(error, GW_FORMAT, "malformed message: " what " %zu " problem, (size_t)(index))
+
+#define UNREADABLE "is cut short or has a field out of range"
+
+/* An array of rows that are read one by one, each costing more memory than bytes. */
+static gw_status take_row_count(gw_cursor *cursor, const gw_limits *limits, uint32_t *count,
+                                gw_error *error) {
+    *count = gw_take_count(cursor);
+    return GW_CHECK_LIMIT(limits, tensors, *count, error);
+}
+
+static gw_status check_end(const gw_cursor *cursor, const char *table, gw_error *error) {
+    if (cursor->failed || cursor->left > 0) {
+        return GW_FAIL(error, GW_FORMAT,
+                       "malformed message: the table of %s does not fill its section", table);
+    }
+    return GW_OK;
+}
+
+static gw_status take_numbers(gw_tables *tables, gw_cursor *cursor, uint64_t count,
+                              uint32_t *first, gw_error *error) {
+    *first = (uint32_t)tables->numbers.count;
+    int64_t *numbers = GW_EXTEND(tables->numbers, count);
+    if (numbers == NULL) {
+        return GW_OUT_OF_MEMORY(error);
+    }
+    for (uint64_t i = 0; i < count; i++) {
+        numbers[i] = (int64_t)gw_take_below(cursor, INT64_MAX);
+    }
+    return GW_OK;
+}
+
+static gw_status read_block(gw_tables *tables, gw_cursor *cursor, uint64_t storage_size,
+                            gw_error *error) {
+    const size_t index = tables->blocks.count;
+    gw_block *block = GW_PUSH(tables->blocks);
+    if (block == NULL) {
+        return GW_OUT_OF_MEMORY(error);
+    }
+    block->role = (gw_role)gw_take_below(cursor, GW_ROLE_COUNT);
+    block->dtype = (gw_dtype)gw_take_below(cursor, GW_DTYPE_COUNT);
+    block->codec = (uint32_t)gw_take_below(cursor, GW_NO_INDEX);
+    block->stored_size = gw_take_below(cursor, GW_MAX_SIZE);
+    block->offset = gw_take_below(cursor, GW_MAX_SIZE);
+    block->pattern.run = gw_take_below(cursor, GW_MAX_SIZE);
+    block->pattern.axis_count = (uint32_t)gw_take_below(cursor, GW_MAX_AXES + 1);
+    GW_TRY(take_numbers(tables, cursor, 2 * (uint64_t)block->pattern.axis_count,
+                        &block->pattern.axes, error));
+    if (cursor->failed) {
+        return MALFORMED(error, "block", index, UNREADABLE);
+    }
+    uint64_t extent = 0;
+    if (!gw_pattern_measure(tables, &block->pattern, &block->size, &extent) ||
+        block->offset + extent > storage_size) {
+        return MALFORMED(error, "block", index, "is empty or reaches outside its storage");
+    }
+    if (block->codec != GW_CODEC_RAW) {
+        return MALFORMED(error, "block", index, "has an unknown codec");
+    }
+    if (block->stored_size != block->size) {
+        return MALFORMED(error, "block", index, "has the wrong size for its shape");
+    }
+    return GW_OK;
+}
+
+static gw_status read_storage(gw_tables *tables, gw_cursor *cursor, size_t index,
+                              const gw_limits *limits, gw_error *error) {
+    gw_storage *storage = &tables->storages.items[index];
+    storage->size = gw_take_below(cursor, GW_MAX_SIZE);
+    storage->device = gw_take_bytes(cursor);
+    storage->first_block = (uint32_t)tables->blocks.count;
+    storage->block_count = gw_take_count(cursor);
+    if (cursor->failed) {
+        return MALFORMED(error, "storage", index, UNREADABLE);
+    }
+    GW_TRY(GW_CHECK_LIMIT(limits, tensors, tables->blocks.count + storage->block_count, error));
+    uint64_t filled = 0;
+    for (uint32_t i = 0; i < storage->block_count; i++) {
+        GW_TRY(read_block(tables, cursor, storage->size, error));
+        filled += tables->blocks.items[storage->first_block + i].size;
+        if (filled > storage->size) {
+            return MALFORMED(error, "storage", index, "is smaller than its blocks");
+        }
+    }
+    return GW_OK;
+}
+
+gw_status gw_read_storages(gw_tables *tables, gw_bytes section, const gw_limits *limits,
+                           gw_error *error) {
+    gw_cursor cursor = gw_cursor_over(section);
+    uint32_t count = 0;
+    GW_TRY(take_row_count(&cursor, limits, &count, error));
+    if (GW_EXTEND(tables->storages, count) == NULL) {
+        return GW_OUT_OF_MEMORY(error);
+    }
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++) {
+        GW_TRY(read_storage(tables, &cursor, i, limits, error));
+        total = gw_min(total + tables->storages.items[i].size, GW_MAX_SIZE);
+        GW_TRY(GW_CHECK_LIMIT(limits, tensor_bytes, total, error));
+    }
+    return check_end(&cursor, "storages", error);
+}
+
+static bool fits_its_storage(const gw_tables *tables, const gw_tensor *tensor) {
+    uint64_t extent = 0;
+    uint64_t start = 0;
+    return gw_tensor_extent(tables, tensor, &extent) &&
+           gw_multiply(tensor->offset, gw_dtype_size(tensor->dtype), &start) &&
+           start + extent <= tables->storages.items[tensor->storage].size;
+}
+
+static bool flags_agree(const gw_tensor *tensor) {
+    const uint32_t of_leaves = GW_TENSOR_REQUIRES_GRAD | GW_TENSOR_PARAMETER;
+    const uint32_t of_history = GW_TENSOR_RETAINS_GRAD | GW_TENSOR_FROZEN;
+    const uint32_t of_strided = GW_TENSOR_HAS_BASE | GW_TENSOR_HAS_ANCHOR | GW_TENSOR_FROZEN |
+                                GW_TENSOR_CONJUGATE | GW_TENSOR_NEGATIVE;
+    uint32_t forbidden = (tensor->flags & GW_TENSOR_HISTORY) ? of_leaves : of_history;
+    forbidden |= tensor->layout == GW_STRIDED ? GW_TENSOR_COALESCED : of_strided;
+    forbidden |= (tensor->flags & of_leaves) ? GW_TENSOR_HAS_BASE : 0;
+    return (tensor->flags & forbidden) == 0;
+}
+
+static uint32_t take_link(gw_cursor *cursor, const gw_tensor *tensor, uint32_t flag,
+                          size_t tensor_count) {
+    return (tensor->flags & flag) ? (uint32_t)gw_take_below(cursor, tensor_count) : GW_NO_INDEX;
+}
+
+static gw_status read_tensor(gw_tables *tables, gw_cursor *cursor, size_t index, gw_error *error) {
+    gw_tensor *tensor = &tables->tensors.items[index];
+    tensor->flags = (uint32_t)gw_take_below(cursor, GW_TENSOR_FLAG_LIMIT);
+    tensor->dtype = (gw_dtype)gw_take_below(cursor, GW_DTYPE_COUNT);
+    tensor->layout = (gw_layout)gw_take_below(cursor, GW_LAYOUT_COUNT);
+    tensor->rank = gw_take_count(cursor);
+    const bool strided = tensor->layout == GW_STRIDED;
+    GW_TRY(take_numbers(tables, cursor, (uint64_t)tensor->rank * (strided ? 2 : 1), &tensor->sizes,
+                        error));
+    if (strided) {
+        tensor->storage = (uint32_t)gw_take_below(cursor, tables->storages.count);
+        tensor->offset = gw_take_below(cursor, GW_MAX_SIZE);
+    }
+    for (unsigned i = 0; i < gw_layout_parts(tensor->layout); i++) {
+        tensor->parts[i] = (uint32_t)gw_take_below(cursor, index);
+    }
+    tensor->grad = take_link(cursor, tensor, GW_TENSOR_HAS_GRAD, tables->tensors.count);
+    tensor->base = take_link(cursor, tensor, GW_TENSOR_HAS_BASE, tables->tensors.count);
+    tensor->anchor = take_link(cursor, tensor, GW_TENSOR_HAS_ANCHOR, tables->tensors.count);
+    if (cursor->failed) {
+        return MALFORMED(error, "tensor", index, UNREADABLE);
+    }
+    if (!flags_agree(tensor)) {
+        return MALFORMED(error, "tensor", index, "has flags that contradict each other");
+    }
+    if (strided && !fits_its_storage(tables, tensor)) {
+        return MALFORMED(error, "tensor", index, "reaches outside its storage");
+    }
+    return GW_OK;
+}
+
+/* A base or an anchor lies in the same storage, and ends the chain. */
+static bool link_holds(const gw_tables *tables, const gw_tensor *tensor, uint32_t flag,
+                       uint32_t target) {
+    if (!(tensor->flags & flag)) {
+        return true;
+    }
+    const gw_tensor *other = &tables->tensors.items[target];
+    return other->layout == GW_STRIDED && other->storage == tensor->storage &&
+           !(other->flags & flag);
+}
+
+static gw_status check_links(const gw_tables *tables, size_t index, gw_error *error) {
+    const gw_tensor *tensor = &tables->tensors.items[index];
+    if (!link_holds(tables, tensor, GW_TENSOR_HAS_BASE, tensor->base) ||
+        !link_holds(tables, tensor, GW_TENSOR_HAS_ANCHOR, tensor->anchor)) {
+        return MALFORMED(error, "tensor", index, "has a base or anchor that is not its own");
+    }
+    for (unsigned i = 0; i < gw_layout_parts(tensor->layout); i++) {
+        if (tables->tensors.items[tensor->parts[i]].layout != GW_STRIDED) {
+            return MALFORMED(error, "tensor", index, "has a sparse part");
+        }
+    }
+    return GW_OK;
+}
+
+gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const gw_limits *limits,
+                          gw_error *error) {
+    gw_cursor cursor = gw_cursor_over(section);
+    uint32_t count = 0;
+    GW_TRY(take_row_count(&cursor, limits, &count, error));
+    if (GW_EXTEND(tables->tensors, count) == NULL) {
+        return GW_OUT_OF_MEMORY(error);
+    }
+    for (size_t i = 0; i < count; i++) {
+        GW_TRY(read_tensor(tables, &cursor, i, error));
+    }
+    for (size_t i = 0; i < count; i++) {
+        GW_TRY(check_links(tables, i, error));
+    }
+    return check_end(&cursor, "tensors", error);
+}
+
+gw_status gw_read_names(gw_tables *tables, gw_bytes section, const gw_limits *limits,
+                        gw_error *error) {
+    gw_cursor cursor = gw_cursor_over(section);
+    uint32_t count = 0;
+    GW_TRY(take_row_count(&cursor, limits, &count, error));
+    if (GW_EXTEND(tables->names, count) == NULL) {
+        return GW_OUT_OF_MEMORY(error);
+    }
+    for (size_t i = 0; i < count; i++) {
+        gw_name *name = &tables->names.items[i];
+        name->tensor = (uint32_t)gw_take_below(&cursor, tables->tensors.count);
+        name->flags = (uint32_t)gw_take_below(&cursor, GW_NAME_FLAG_LIMIT);
+        name->name = gw_take_bytes(&cursor);
+        name->digest = gw_take_bytes(&cursor);
+        if (cursor.failed) {
+            return MALFORMED(error, "name", i, UNREADABLE);
+        }
+        if (tables->tensors.items[name->tensor].flags & GW_TENSOR_HISTORY) {
+            return MALFORMED(error, "name", i, "is not that of a leaf");
+        }
+    }
+    return check_end(&cursor, "names", error);
+}

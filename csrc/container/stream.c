@@ -1,0 +1,78 @@
+#include "container/stream.h"
+
+#include "base/checked.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum {
+    LARGE = GW_STAGE_SIZE / 2
+};
+
+static gw_status write_all(gw_stream *stream, const uint8_t *data, size_t size, gw_error *error) {
+    for (size_t done = 0, moved = 0; done < size; done += moved) {
+        GW_TRY(stream->move(stream->context, (uint8_t *)data + done, size - done, &moved));
+        if (moved == 0) {
+            return GW_FAIL(error, GW_FORMAT,
+                           "the file took no more bytes, so what it holds is truncated");
+        }
+    }
+    return GW_OK;
+}
+
+gw_status gw_stream_flush(gw_stream *stream, gw_error *error) {
+    const size_t size = stream->staged_end;
+    stream->staged_end = 0;
+    return write_all(stream, stream->stage, size, error);
+}
+
+gw_status gw_stream_write(gw_stream *stream, const uint8_t *data, size_t size, gw_error *error) {
+    if (size >= LARGE || size > GW_STAGE_SIZE - stream->staged_end) {
+        GW_TRY(gw_stream_flush(stream, error));
+    }
+    if (size >= LARGE) {
+        return write_all(stream, data, size, error);
+    }
+    memcpy(stream->stage + stream->staged_end, data, size);
+    stream->staged_end += size;
+    return GW_OK;
+}
+
+gw_status gw_stream_read_some(gw_stream *stream, uint8_t *data, size_t size, size_t *received) {
+    *received = 0;
+    while (*received < size) {
+        const size_t wanted = size - *received;
+        size_t moved = 0;
+        if (stream->staged_start == stream->staged_end && wanted >= LARGE) {
+            GW_TRY(stream->move(stream->context, data + *received, wanted, &moved));
+        } else {
+            if (stream->staged_start == stream->staged_end) {
+                stream->staged_start = 0;
+                stream->staged_end = 0;
+                GW_TRY(stream->move(stream->context, stream->stage,
+                                    gw_min(GW_STAGE_SIZE, stream->size - stream->position),
+                                    &stream->staged_end));
+            }
+            moved = gw_min(wanted, stream->staged_end - stream->staged_start);
+            memcpy(data + *received, stream->stage + stream->staged_start, moved);
+            stream->staged_start += moved;
+        }
+        if (moved == 0) {
+            break;
+        }
+        *received += moved;
+        stream->position += moved;
+    }
+    return GW_OK;
+}
+
+gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error *error) {
+    size_t received = 0;
+    GW_TRY(gw_stream_read_some(stream, data, size, &received));
+    if (received < size) {
+        return GW_FAIL(error, GW_FORMAT,
+                       "the message is truncated: %" PRIu64 " of its %" PRIu64 " bytes are here",
+                       stream->position, stream->size);
+    }
+    return GW_OK;
+}

@@ -1,0 +1,39 @@
+/* Exact reads and writes through a caller's function. Small ones are gathered, to spare calls;
+ * large ones go straight to or from their memory. */
+#ifndef GW_CONTAINER_STREAM_H
+#define GW_CONTAINER_STREAM_H
+
+#include "base/status.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    GW_STAGE_SIZE = 1 << 16
+};
+
+/* Moves up to `size` bytes and says how many. Moving none means the end of the stream. */
+typedef gw_status (*gw_move_function)(void *context, uint8_t *memory, size_t size, size_t *moved);
+
+/* A stream is either read or written. Set the first four fields, and zero the rest. */
+typedef struct {
+    gw_move_function move;
+    void *context;
+    uint8_t *stage; /* GW_STAGE_SIZE bytes. */
+    uint64_t size;  /* Reading never goes past this position. */
+    uint64_t position;
+    size_t staged_start;
+    size_t staged_end;
+} gw_stream;
+
+GW_CHECKED gw_status gw_stream_write(gw_stream *stream, const uint8_t *data, size_t size,
+                                     gw_error *error);
+GW_CHECKED gw_status gw_stream_flush(gw_stream *stream, gw_error *error);
+
+/* Reads `size` bytes, or as many as come before the stream ends. */
+GW_CHECKED gw_status gw_stream_read_some(gw_stream *stream, uint8_t *data, size_t size,
+                                         size_t *received);
+
+GW_CHECKED gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error *error);
+
+#endif

@@ -1,0 +1,61 @@
+/* The op record: a flat list of ops over numbered values. See docs/format.md. */
+#ifndef GW_RECORD_PROGRAM_H
+#define GW_RECORD_PROGRAM_H
+
+#include "base/array.h"
+#include "record/term.h"
+
+enum {
+    GW_OP_GRAD_ON = 1, /* With neither of these two, an op runs in its caller's grad mode. */
+    GW_OP_GRAD_OFF = 2,
+    GW_OP_GIVEN = 4,    /* Its results are given: running it only makes its autograd node. */
+    GW_OP_VIEW = 8,     /* Its given results become autograd views of its input. */
+    GW_OP_KEYWORDS = 16, /* It has keyword arguments. */
+    GW_OP_HISTORY = 32, /* A byte for each result says whether it requires grad. */
+    GW_OP_FLAG_LIMIT = 64,
+};
+
+/* All bytes are borrowed from the encoded program. */
+typedef struct {
+    uint32_t name;
+    uint32_t flags;
+    uint32_t result_count;
+    gw_bytes terms; /* The arguments, then the keywords and the given results if flagged. */
+    const uint8_t *history;
+} gw_op;
+
+/* A program that the verifier has accepted. It borrows the bytes that it was read from. */
+typedef struct {
+    uint32_t parameter_count;
+    GW_ARRAY(gw_bytes) names;
+    GW_ARRAY(gw_op) ops;
+    gw_bytes outputs; /* One term. */
+    /* For each value, the end of the last token that refers to it, or NULL if none does. */
+    GW_ARRAY(const uint8_t *) last_uses;
+} gw_program;
+
+void gw_program_release(gw_program *program);
+
+/* A program being written. Zero it, then set `parameter_count` and `value_count` alike. */
+typedef struct {
+    uint32_t parameter_count;
+    uint32_t value_count;
+    uint32_t op_count;
+    uint32_t name_count;
+    gw_buffer names;
+    gw_buffer ops;
+} gw_builder;
+
+uint32_t gw_builder_add_name(gw_builder *builder, gw_bytes name);
+
+/* Between these two, the caller puts the op's terms into `builder->ops`. `history` is NULL unless
+ * the op is flagged GW_OP_HISTORY. The second returns the number of the op's first result. */
+void gw_builder_begin_op(gw_builder *builder, uint32_t name, uint32_t flags);
+uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count, const uint8_t *history);
+
+/* Writes the program up to its outputs, a term that the caller appends. */
+void gw_builder_finish(const gw_builder *builder, gw_buffer *encoded);
+
+void gw_builder_release(gw_builder *builder);
+
+#endif

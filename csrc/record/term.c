@@ -1,0 +1,92 @@
+#include "record/term.h"
+
+typedef enum {
+    NOTHING,
+    NUMBER,
+    COUNT,
+    ONE_DOUBLE,
+    TWO_DOUBLES,
+    SIZED_BYTES,
+} payload;
+
+static const payload payloads[GW_TERM_TAG_COUNT] = {
+    [GW_TERM_INTEGER] = NUMBER,
+    [GW_TERM_TENSOR] = NUMBER,
+    [GW_TERM_VALUE] = NUMBER,
+    [GW_TERM_DTYPE] = NUMBER,
+    [GW_TERM_LAYOUT] = NUMBER,
+    [GW_TERM_MEMORY_FORMAT] = NUMBER,
+    [GW_TERM_FLOAT] = ONE_DOUBLE,
+    [GW_TERM_COMPLEX] = TWO_DOUBLES,
+    [GW_TERM_BIG_INTEGER] = SIZED_BYTES,
+    [GW_TERM_STRING] = SIZED_BYTES,
+    [GW_TERM_BYTES] = SIZED_BYTES,
+    [GW_TERM_DEVICE] = SIZED_BYTES,
+    [GW_TERM_PROGRAM] = SIZED_BYTES,
+    [GW_TERM_LIST] = COUNT,
+    [GW_TERM_TUPLE] = COUNT,
+    [GW_TERM_SET] = COUNT,
+    [GW_TERM_FROZENSET] = COUNT,
+    [GW_TERM_DICT] = COUNT,
+    [GW_TERM_OBJECT] = SIZED_BYTES,
+};
+
+gw_token gw_take_token(gw_cursor *cursor) {
+    gw_token token = {.tag = (gw_tag)gw_take_below(cursor, GW_TERM_TAG_COUNT)};
+    switch (payloads[token.tag]) {
+    case NOTHING:
+        break;
+    case NUMBER:
+        token.number = gw_take_number(cursor);
+        break;
+    case COUNT:
+        token.number = gw_take_count(cursor);
+        break;
+    case ONE_DOUBLE:
+        token.bytes = gw_take_raw(cursor, sizeof(double));
+        break;
+    case TWO_DOUBLES:
+        token.bytes = gw_take_raw(cursor, 2 * sizeof(double));
+        break;
+    case SIZED_BYTES:
+        token.bytes = gw_take_bytes(cursor);
+        break;
+    }
+    return token;
+}
+
+uint64_t gw_token_children(const gw_token *token) {
+    if (token->tag == GW_TERM_OBJECT) {
+        return 1;
+    }
+    if (token->tag == GW_TERM_DICT) {
+        return 2 * token->number;
+    }
+    return payloads[token->tag] == COUNT ? token->number : 0;
+}
+
+void gw_skip_term(gw_cursor *cursor) {
+    for (uint64_t pending = 1; pending > 0; pending--) {
+        const gw_token token = gw_take_token(cursor);
+        pending += gw_token_children(&token);
+    }
+}
+
+void gw_put_token(gw_buffer *buffer, gw_token token) {
+    gw_put_number(buffer, token.tag);
+    switch (payloads[token.tag]) {
+    case NOTHING:
+        break;
+    case NUMBER:
+    case COUNT:
+        gw_put_number(buffer, token.number);
+        break;
+    case ONE_DOUBLE:
+    case TWO_DOUBLES:
+        gw_put_raw(buffer, token.bytes.data, token.bytes.size);
+        break;
+    case SIZED_BYTES:
+        gw_put_bytes(buffer, token.bytes);
+        break;
+    }
+}
