@@ -2,6 +2,7 @@
 #ifndef GW_BASE_DTYPE_H
 #define GW_BASE_DTYPE_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* X(constant, torch's name, bytes an element) */
@@ -58,5 +59,8 @@ _Static_assert(GW_BFLOAT16 == 12 && GW_INT7 == 40, "dtype numbers are part of th
 
 const char *gw_dtype_name(gw_dtype dtype);
 uint32_t gw_dtype_size(gw_dtype dtype);
+
+/* Whether it is a floating-point or a complex type. */
+bool gw_dtype_is_differentiable(gw_dtype dtype);
 
 #endif

@@ -18,6 +18,14 @@ typedef struct {
     size_t capacity;
 } gw_map;
 
+/* Makes one key of two numbers, with the finaliser of SplitMix64. It is never 0 or 1. */
+static inline uint64_t gw_mix(uint64_t left, uint64_t right) {
+    uint64_t key = left + ((right + 1) * UINT64_C(0x9E3779B97F4A7C15));
+    key = (key ^ (key >> 30)) * UINT64_C(0xBF58476D1CE4E5B9);
+    key = (key ^ (key >> 27)) * UINT64_C(0x94D049BB133111EB);
+    return (key ^ (key >> 31)) | 2;
+}
+
 /* GW_NO_INDEX if the key is absent. */
 uint32_t gw_map_get(const gw_map *map, uint64_t key);
 

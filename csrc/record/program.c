@@ -16,11 +16,8 @@ void gw_builder_begin_op(gw_builder *builder, uint32_t name, uint32_t flags) {
     gw_put_number(&builder->ops, flags);
 }
 
-uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count, const uint8_t *history) {
+uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count) {
     gw_put_number(&builder->ops, result_count);
-    if (history != NULL) {
-        gw_put_raw(&builder->ops, history, result_count);
-    }
     builder->op_count++;
     builder->value_count += result_count;
     return builder->value_count - result_count;

@@ -11,8 +11,7 @@ enum {
     GW_OP_GIVEN = 4,    /* Its results are given: running it only makes its autograd node. */
     GW_OP_VIEW = 8,     /* Its given results become autograd views of its input. */
     GW_OP_KEYWORDS = 16, /* It has keyword arguments. */
-    GW_OP_HISTORY = 32, /* A byte for each result says whether it requires grad. */
-    GW_OP_FLAG_LIMIT = 64,
+    GW_OP_FLAG_LIMIT = 32,
 };
 
 /* All bytes are borrowed from the encoded program. */
@@ -21,7 +20,6 @@ typedef struct {
     uint32_t flags;
     uint32_t result_count;
     gw_bytes terms; /* The arguments, then the keywords and the given results if flagged. */
-    const uint8_t *history;
 } gw_op;
 
 /* A program that the verifier has accepted. It borrows the bytes that it was read from. */
@@ -48,10 +46,10 @@ typedef struct {
 
 uint32_t gw_builder_add_name(gw_builder *builder, gw_bytes name);
 
-/* Between these two, the caller puts the op's terms into `builder->ops`. `history` is NULL unless
- * the op is flagged GW_OP_HISTORY. The second returns the number of the op's first result. */
+/* Between these two, the caller puts the op's terms into `builder->ops`. The second returns
+ * the number of the op's first result. */
 void gw_builder_begin_op(gw_builder *builder, uint32_t name, uint32_t flags);
-uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count, const uint8_t *history);
+uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count);
 
 /* Writes the program up to its outputs, a term that the caller appends. */
 void gw_builder_finish(const gw_builder *builder, gw_buffer *encoded);

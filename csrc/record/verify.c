@@ -138,9 +138,6 @@ static gw_status verify_op(gw_verifier *verifier, gw_cursor *cursor, scope insid
     }
     op->terms.size = (size_t)(cursor->next - op->terms.data);
     op->result_count = (uint32_t)gw_take_below(cursor, GW_NO_INDEX);
-    if (op->flags & GW_OP_HISTORY) {
-        op->history = gw_take_raw(cursor, op->result_count).data;
-    }
     if (cursor->failed) {
         return GW_FAIL(verifier->error, GW_FORMAT,
                        "malformed message: an op's results are cut short");
