@@ -7,7 +7,8 @@
 #include <stdint.h>
 
 _Static_assert(sizeof(size_t) == 8, "gradwire needs a 64-bit platform");
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "gradwire needs a little-endian platform");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "gradwire needs a little-endian platform");
 
 #define GW_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 

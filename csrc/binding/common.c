@@ -39,6 +39,9 @@ int gw_raise(gw_status status, const gw_error *error) {
     case GW_MEMORY:
         PyErr_NoMemory();
         break;
+    case GW_DEVICE:
+        PyErr_SetString(PyExc_RuntimeError, error->message);
+        break;
     case GW_CALLBACK:
         break;
     }

@@ -133,8 +133,8 @@ static int find_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     gw_view view;
     const char *problem = NULL;
     GW_CHECK(gw_try_view(tensor, &view, &problem));
-    const bool is_held = view.address != 0 &&
-                         gw_map_get(&self->memories, view.storage_address) != GW_NO_INDEX;
+    const bool is_held =
+        view.address != 0 && gw_map_get(&self->memories, view.storage_address) != GW_NO_INDEX;
     const int is_leaf = is_held ? gw_to_truth(GW_GET(tensor, is_leaf)) : 0;
     return is_leaf > 0 ? gw_add_leaf(self, tensor, row) : is_leaf;
 }

@@ -92,7 +92,7 @@ PyObject *gw_call_given(const gw_given_call *call) {
     return gw_steal(&result);
 }
 
-PyObject *gw_py_call_given(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *py_call_given(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_given_call call = {0};
     if (!PyArg_ParseTuple(arguments, "OO!O", &call.overload, &PyTuple_Type, &call.arguments,
                           &call.results) ||
@@ -113,5 +113,7 @@ int gw_given_init(PyObject *module) {
     static PyType_Spec spec = {"gradwire._C._GivenMode", sizeof(mode_object), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     mode_type = gw_add_type(module, &spec);
-    return mode_type == NULL ? -1 : 0;
+    GW_REQUIRE(mode_type);
+    static PyMethodDef functions[] = {{"call_given", py_call_given, METH_VARARGS, NULL}, {0}};
+    return PyModule_AddFunctions(module, functions);
 }

@@ -18,7 +18,4 @@ int gw_given_init(PyObject *module);
 
 PyObject *gw_call_given(const gw_given_call *call);
 
-/* _C.call_given(overload, args, results) */
-PyObject *gw_py_call_given(PyObject *module, PyObject *arguments);
-
 #endif

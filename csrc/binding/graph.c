@@ -53,8 +53,8 @@ int gw_blame_node(const gw_graph *graph, uint32_t node) {
         return -1;
     }
     GW_OWNED *cause = gw_take_exception();
-    return gw_raise_object(
-        PyObject_CallMethod(graph->policy, "explain", "OO", graph->nodes.items[node].object, cause));
+    return gw_raise_object(PyObject_CallMethod(graph->policy, "explain", "OO",
+                                               graph->nodes.items[node].object, cause));
 }
 
 static void release_graph(gw_graph *graph) {

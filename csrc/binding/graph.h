@@ -31,7 +31,7 @@ enum {
 };
 
 enum {
-    GW_READING_GIVEN = 1, /* Otherwise it is run, and its results are the node's outputs. */
+    GW_READING_GIVEN = 1,    /* Otherwise it is run, and its results are the node's outputs. */
     GW_READING_VIEW = 2,     /* It can make an autograd view of its first edge. */
     GW_READING_IN_PLACE = 4, /* Its result is its first argument. */
 };
@@ -90,7 +90,7 @@ typedef struct {
 typedef struct {
     gw_encoder *encoder;
     PyObject *policy;
-    PyObject *plans; /* From a node's type to how it is read. */
+    PyObject *plans;       /* From a node's type to how it is read. */
     gw_recorder *recorder; /* May be NULL. */
     PyObject *problem;     /* Why the recorder will not do, or NULL. */
 
@@ -102,7 +102,7 @@ typedef struct {
     GW_ARRAY(gw_splice) splices;
 
     GW_ARRAY(gw_scheduled) schedule; /* The lifted nodes, in order. */
-    size_t scheduled;            /* How many of them have been emitted. */
+    size_t scheduled;                /* How many of them have been emitted. */
     GW_ARRAY(uint32_t) stack;
     uint32_t *replayed_edges; /* For each of the recorder's edges: a value that has it. */
     gw_op_writer ops;
@@ -110,7 +110,8 @@ typedef struct {
 
 /* A tensor in a reading. With `edge`, it is the input on that edge of the node; with `output`, it
  * is that output; with neither, it has no history. `value` is the tensor that the node saved for
- * it. Without one, it is zeros, with these `sizes` (if it has no history), `strides` and `dtype`. */
+ * it. Without one, it is zeros, with these `sizes` (if it has no history), `strides` and `dtype`.
+ */
 typedef struct {
     PyObject_HEAD
     int edge;

@@ -40,8 +40,8 @@ static int constant_term(gw_graph *graph, PyObject *tensor, gw_token *term) {
 /* Zeros with the shape, dtype and device that gradients on this edge have. */
 static int zeros_term(gw_graph *graph, gw_edge edge, PyObject *strides, gw_token *term) {
     const gw_node *node = &graph->nodes.items[edge.node];
-    GW_OWNED *all = node->metadata != NULL ? Py_NewRef(node->metadata)
-                                           : GW_GET(node->object, _input_metadata);
+    GW_OWNED *all =
+        node->metadata != NULL ? Py_NewRef(node->metadata) : GW_GET(node->object, _input_metadata);
     GW_REQUIRE(all);
     GW_OWNED *metadata = PySequence_GetItem(all, edge.output);
     GW_REQUIRE(metadata);
@@ -150,7 +150,8 @@ static int resolve_input(gw_graph *graph, uint32_t index, gw_operand *operand) {
         }
         GW_CHECK(constant_term(graph, operand->value, &values));
     } else {
-        const int fits = operand->strides == Py_None ? 1 : has_strides(graph, edge, operand->strides);
+        const int fits =
+            operand->strides == Py_None ? 1 : has_strides(graph, edge, operand->strides);
         if (fits != 0) {
             return fits;
         }
@@ -299,7 +300,8 @@ int gw_schedule_nodes(gw_graph *graph) {
         }
     }
     if (graph->schedule.count > 1) {
-        qsort(graph->schedule.items, graph->schedule.count, sizeof(gw_scheduled), compare_scheduled);
+        qsort(graph->schedule.items, graph->schedule.count, sizeof(gw_scheduled),
+              compare_scheduled);
     }
     return 0;
 }

@@ -74,9 +74,10 @@ int gw_check_packing(gw_graph *graph, uint32_t index) {
             continue;
         }
         GW_REQUIRE(hook);
-        const int exact = hook == Py_None
-                              ? 1
-                              : gw_to_truth(PyObject_CallMethod(graph->policy, "is_exact", "(O)", hook));
+        const int exact =
+            hook == Py_None
+                ? 1
+                : gw_to_truth(PyObject_CallMethod(graph->policy, "is_exact", "(O)", hook));
         if (exact <= 0) {
             return exact < 0 ? -1 : gw_give_up_record(graph, "a hook packed a saved tensor");
         }
@@ -212,7 +213,8 @@ static PyObject *split_keywords(PyObject *values, PyObject *names) {
     const Py_ssize_t first = PyList_Size(values) - count;
     GW_OWNED *keywords = count == 0 ? Py_NewRef(Py_None) : PyDict_New();
     for (Py_ssize_t i = 0; keywords != NULL && i < count; i++) {
-        if (PyDict_SetItem(keywords, PyTuple_GetItem(names, i), PyList_GetItem(values, first + i))) {
+        if (PyDict_SetItem(keywords, PyTuple_GetItem(names, i),
+                           PyList_GetItem(values, first + i))) {
             return NULL;
         }
     }
@@ -226,8 +228,9 @@ static PyObject *split_keywords(PyObject *values, PyObject *names) {
 static PyObject *read_by_plan(gw_graph *graph, uint32_t index, PyObject *plan) {
     const gw_node *node = &graph->nodes.items[index];
     const uint32_t single_edges = (uint32_t)PyLong_AsLong(PyTuple_GetItem(plan, PLAN_SINGLE_EDGES));
-    reader read = {graph, index, node->object, false, 0,
-                   node->edge_count > single_edges ? node->edge_count - single_edges : 0};
+    reader read = {
+        graph, index, node->object,
+        false, 0,     node->edge_count > single_edges ? node->edge_count - single_edges : 0};
     GW_OWNED *values = read_items(&read, PyTuple_GetItem(plan, PLAN_ARGUMENTS), node->edge_count);
     GW_OWNED *keywords =
         values == NULL ? NULL : split_keywords(values, PyTuple_GetItem(plan, PLAN_KEYWORDS));
@@ -258,7 +261,8 @@ static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
             return NULL;
         }
     }
-    return used == NULL ? NULL : PyObject_CallMethod(graph->policy, "trace", "OO", node->object, used);
+    return used == NULL ? NULL
+                        : PyObject_CallMethod(graph->policy, "trace", "OO", node->object, used);
 }
 
 int gw_read_node(gw_graph *graph, uint32_t index) {
@@ -268,7 +272,8 @@ int gw_read_node(gw_graph *graph, uint32_t index) {
     GW_REQUIRE(entry);
     PyObject *plan = PyTuple_GetItem(entry, 0);
     GW_REQUIRE(plan);
-    GW_REQUIRE(node->reading = plan == Py_None ? Py_NewRef(plan) : read_by_plan(graph, index, plan));
+    GW_REQUIRE(node->reading =
+                   plan == Py_None ? Py_NewRef(plan) : read_by_plan(graph, index, plan));
     if (node->reading == Py_None) {
         gw_replace(&node->reading, read_by_tracing(graph, index));
         GW_REQUIRE(node->reading);

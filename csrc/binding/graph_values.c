@@ -83,8 +83,10 @@ static int claim_for_consumer(gw_graph *graph, uint32_t node, gw_operand *operan
         }
         return 0;
     }
-    const bool hollow = output->row != GW_NO_INDEX && graph->encoder->sources.items[output->row].hollow;
-    const int takes = hollow ? gw_same_memory(output->values, operand->value) : output->values == NULL;
+    const bool hollow =
+        output->row != GW_NO_INDEX && graph->encoder->sources.items[output->row].hollow;
+    const int takes =
+        hollow ? gw_same_memory(output->values, operand->value) : output->values == NULL;
     if (takes > 0) {
         gw_replace(&output->values, Py_NewRef(operand->value));
         output->row = GW_NO_INDEX;

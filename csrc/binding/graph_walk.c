@@ -18,7 +18,8 @@ static uint64_t order_of(const gw_graph *graph, uint64_t sequence) {
             high = middle;
         }
     }
-    const bool is_inside = low < graph->splices.count && graph->splices.items[low].start <= sequence;
+    const bool is_inside =
+        low < graph->splices.count && graph->splices.items[low].start <= sequence;
     return is_inside ? graph->splices.items[low].order : sequence;
 }
 
@@ -73,7 +74,8 @@ static int add_leaf(gw_graph *graph, gw_node *node) {
     GW_REQUIRE(leaf);
     GW_CHECK(gw_add_leaf(graph->encoder, leaf, &node->row));
     if (!(graph->encoder->tables.tensors.items[node->row].flags & GW_TENSOR_REQUIRES_GRAD)) {
-        PyErr_SetString(gw_graph_error, "its leaf was frozen or changed in place after the forward");
+        PyErr_SetString(gw_graph_error,
+                        "its leaf was frozen or changed in place after the forward");
         return -1;
     }
     return 0;
@@ -96,7 +98,8 @@ static int add_outputs(gw_graph *graph, gw_node *node) {
 static int classify(gw_graph *graph, uint32_t index) {
     gw_node *node = &graph->nodes.items[index];
     if (gw_may_have_hooks(node->object)) {
-        GW_CHECK(gw_discard(PyObject_CallMethod(graph->policy, "check_hooks", "(O)", node->object)));
+        GW_CHECK(
+            gw_discard(PyObject_CallMethod(graph->policy, "check_hooks", "(O)", node->object)));
     }
     if (gw_is_accumulator(node->object)) {
         return add_leaf(graph, node);
@@ -155,7 +158,8 @@ static int find_edge(gw_graph *graph, PyObject *object, uint32_t output, gw_edge
 }
 
 gw_edge gw_known_edge(const gw_graph *graph, gw_key node, uint32_t output) {
-    const uint32_t index = node == GW_NO_EDGE ? GW_NO_INDEX : gw_map_get(&graph->node_indices, node);
+    const uint32_t index =
+        node == GW_NO_EDGE ? GW_NO_INDEX : gw_map_get(&graph->node_indices, node);
     const gw_edge edge = edge_at(graph, index, output);
     const gw_output *lifted = gw_edge_output(graph, edge);
     return lifted == NULL || lifted->used ? edge : no_edge;

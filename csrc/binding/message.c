@@ -125,7 +125,8 @@ static PyObject *decode(gw_bytes term, PyObject *tensors, PyObject *context) {
     if (term.size == 0) {
         Py_RETURN_NONE;
     }
-    gw_term_reader reader = {.cursor = gw_cursor_over(term), .tensors = tensors, .context = context};
+    gw_term_reader reader = {
+        .cursor = gw_cursor_over(term), .tensors = tensors, .context = context};
     return gw_read_term(&reader);
 }
 

@@ -24,10 +24,10 @@ PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
         const bool is_sparse = tensor->layout != GW_STRIDED;
         if ((everything == Py_True || metadata->in_object[i]) &&
             ((tensor->flags & ~done_in_c) || is_sparse) &&
-            gw_append(rows, Py_BuildValue("nIlllO", (Py_ssize_t)i, tensor->flags,
-                                          link_of(tensor->grad), link_of(tensor->base),
-                                          link_of(tensor->anchor),
-                                          is_sparse ? Py_True : Py_False)) < 0) {
+            gw_append(rows,
+                      Py_BuildValue("nIlllO", (Py_ssize_t)i, tensor->flags, link_of(tensor->grad),
+                                    link_of(tensor->base), link_of(tensor->anchor),
+                                    is_sparse ? Py_True : Py_False)) < 0) {
             return NULL;
         }
     }

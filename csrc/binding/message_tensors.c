@@ -11,7 +11,7 @@
 /* Where one storage goes. */
 typedef struct {
     uint32_t user_count;
-    uint32_t user;    /* One of the tensors that need it. */
+    uint32_t user; /* One of the tensors that need it. */
     PyObject *device;
     PyObject *holder; /* That tensor itself if `direct`, and otherwise a tensor of bytes. */
     uint8_t *memory;  /* NULL if nothing is to be copied. */
@@ -105,8 +105,8 @@ static PyObject *allocate(const reading *read, const gw_storage *storage, landin
 static int prepare_storage(reading *read, const gw_storage *storage, landing *land) {
     const gw_block *whole = whole_block(read->tables, storage);
     if (read->mapped && whole != NULL && gw_block_is_plain(whole)) {
-        const uint64_t start = GW_HEADER_SIZE + read->message->header.metadata_size +
-                               whole->position - whole->offset;
+        const uint64_t start =
+            GW_HEADER_SIZE + read->message->header.metadata_size + whole->position - whole->offset;
         land->holder =
             PyObject_CallFunction(gw_torch.map_bytes, "OKK", read->message->source,
                                   (unsigned long long)start, (unsigned long long)storage->size);
@@ -219,7 +219,8 @@ PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
     read.wanted = calloc(tables->tensors.count + 1, sizeof *read.wanted);
     read.landings = calloc(tables->storages.count + 1, sizeof *read.landings);
     read.packed = (uint8_t **)calloc(tables->blocks.count + 1, sizeof *read.packed);
-    GW_OWNED *tensors = read.wanted && read.landings && read.packed ? PyList_New(0) : PyErr_NoMemory();
+    GW_OWNED *tensors =
+        read.wanted && read.landings && read.packed ? PyList_New(0) : PyErr_NoMemory();
     const bool done = tensors != NULL && read_tensors(&read, everything, tensors) == 0;
     for (size_t i = 0; read.landings != NULL && i < tables->storages.count; i++) {
         Py_XDECREF(read.landings[i].device);

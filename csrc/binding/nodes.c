@@ -32,7 +32,8 @@ static PyObject *set_node_layout(PyObject *Py_UNUSED(module), PyObject *argument
 }
 
 int gw_nodes_init(PyObject *module) {
-    static PyMethodDef functions[] = {{"set_node_layout", set_node_layout, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {{"set_node_layout", set_node_layout, METH_VARARGS, NULL},
+                                      {0}};
     return PyModule_AddFunctions(module, functions);
 }
 
@@ -101,7 +102,8 @@ int gw_split_edge(PyObject *pair, PyObject **node, uint32_t *output) {
 PyObject *gw_edge_of(PyObject *tensor, uint32_t *output) {
     GW_OWNED *node = GW_GET(tensor, grad_fn);
     int64_t number = 0;
-    if (node == NULL || (node != Py_None && gw_to_integer(GW_GET(tensor, output_nr), &number) < 0)) {
+    if (node == NULL ||
+        (node != Py_None && gw_to_integer(GW_GET(tensor, output_nr), &number) < 0)) {
         return NULL;
     }
     *output = (uint32_t)number;

@@ -123,7 +123,7 @@ static int write_op(gw_op_writer *ops, PyObject *op) {
         return -1;
     }
     GW_REQUIRE(PyArg_ParseTuple(op, "UO!O!I|I", &name, &PyTuple_Type, &arguments, &PyDict_Type,
-                              &keywords, &result_count, &flags));
+                                &keywords, &result_count, &flags));
     const bool has_keywords = PyDict_Size(keywords) > 0;
     GW_CHECK(gw_begin_op(ops, name, flags | (has_keywords ? GW_OP_KEYWORDS : 0)));
     gw_term_writer writer = {.out = &ops->builder.ops, .put_other = put_value};

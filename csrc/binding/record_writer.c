@@ -21,7 +21,8 @@ static PyObject *tensor_at(const writer *self, uint32_t row) {
 
 static uint32_t known_slot(const writer *self, PyObject *tensor) {
     const uint32_t slot = gw_find_slot(self->recorder, tensor);
-    const bool known = slot != GW_NO_INDEX && self->recorder->slots.items[slot].value != GW_NO_INDEX;
+    const bool known =
+        slot != GW_NO_INDEX && self->recorder->slots.items[slot].value != GW_NO_INDEX;
     return known ? slot : GW_NO_INDEX;
 }
 
@@ -155,7 +156,8 @@ static int check_later_writes(writer *self) {
             overwritten |= version >= 0 && version != slot->version;
         }
     }
-    return overwritten ? gw_give_up_record(self->graph, "a tensor was overwritten after its use") : 0;
+    return overwritten ? gw_give_up_record(self->graph, "a tensor was overwritten after its use")
+                       : 0;
 }
 
 static int check_unchanged(const writer *self, const gw_value *input) {
@@ -217,7 +219,8 @@ static int emit_ops(writer *self) {
             GW_CHECK(op->name == NULL ? emit_rebinding(self, op)
                                       : gw_copy_op(&self->selection, op, &self->graph->ops));
         }
-        for (; edge < recorder->edges.count && recorder->edges.items[edge].position == i + 1; edge++) {
+        for (; edge < recorder->edges.count && recorder->edges.items[edge].position == i + 1;
+             edge++) {
             GW_CHECK(self->needs_edge[edge] ? keep_edge(self, edge) : 0);
         }
     }

@@ -173,7 +173,8 @@ int gw_recorder_init(PyObject *module) {
         {0},
     };
     static PyType_Spec spec = {"gradwire._C.Recorder", sizeof(gw_recorder), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+                               slots};
     gw_recorder_type = gw_add_type(module, &spec);
     return gw_recorder_type == NULL ? -1 : 0;
 }

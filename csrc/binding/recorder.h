@@ -15,10 +15,10 @@
 
 /* What gradwire.capture.op_traits says of an overload. */
 enum {
-    GW_TRAIT_OPAQUE = 1,     /* Not logged: its results are inputs to whatever uses them. */
-    GW_TRAIT_VIEW = 2,       /* Its results lie in its first argument. */
-    GW_TRAIT_DETACH = 4,     /* They may have a version counter of their own, as `.data` has. */
-    GW_TRAIT_SPOILS = 8,     /* It changes tensors in a way that cannot be replayed. */
+    GW_TRAIT_OPAQUE = 1,      /* Not logged: its results are inputs to whatever uses them. */
+    GW_TRAIT_VIEW = 2,        /* Its results lie in its first argument. */
+    GW_TRAIT_DETACH = 4,      /* They may have a version counter of their own, as `.data` has. */
+    GW_TRAIT_SPOILS = 8,      /* It changes tensors in a way that cannot be replayed. */
     GW_TRAIT_STATISTICS = 16, /* What it writes are running statistics, and only when training. */
     GW_TRAIT_READS_DATA = 32, /* It gives Python, or a shape, the values of its arguments. */
 };

@@ -58,7 +58,8 @@ int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments) {
 
 /* In a trace, only logged ops may touch what depends on the gradient. */
 static int refuse_if_traced(const call *op, const char *what) {
-    const int traced = op->recorder->tracing ? gw_uses_traced_tensor(op->recorder, op->arguments) : 0;
+    const int traced =
+        op->recorder->tracing ? gw_uses_traced_tensor(op->recorder, op->arguments) : 0;
     if (traced > 0) {
         PyErr_Format(gw_graph_error, "it %s (%U)", what, op->kind.name);
     }
@@ -76,7 +77,8 @@ static int copy_statistics(call *op, Py_ssize_t position) {
     }
     gw_view view;
     GW_CHECK(gw_view_of(tensor, &view));
-    if (view.address != 0 && gw_map_get(&self->input_memories, view.storage_address) != GW_NO_INDEX) {
+    if (view.address != 0 &&
+        gw_map_get(&self->input_memories, view.storage_address) != GW_NO_INDEX) {
         return 0;
     }
     GW_OWNED *items = PySequence_List(op->arguments);
@@ -155,7 +157,8 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
         const int replayed = gw_base_is_replayed(op->recorder, slot, tensor);
         GW_CHECK(replayed);
         /* The node under a CopySlices cannot be asked later what hooks packed its tensors. */
-        const int packed = gw_to_truth(PyObject_CallMethod(op->recorder->policy, "is_packing", NULL));
+        const int packed =
+            gw_to_truth(PyObject_CallMethod(op->recorder->policy, "is_packing", NULL));
         GW_CHECK(packed);
         if (!replayed || packed) {
             PyErr_SetString(gw_graph_error, "an op wrote to a view whose history it cannot follow");

@@ -66,8 +66,8 @@ PyObject *gw_fingerprint(PyObject *tensor) {
 }
 
 static int find_input_memory(gw_recorder *self, const gw_view *view, uint32_t *memory) {
-    *memory = view->address == 0 ? GW_NO_INDEX
-                                 : gw_map_get(&self->input_memories, view->storage_address);
+    *memory =
+        view->address == 0 ? GW_NO_INDEX : gw_map_get(&self->input_memories, view->storage_address);
     if (*memory == GW_NO_INDEX) {
         GW_CHECK(gw_new_memory(self, memory));
         return view->address == 0

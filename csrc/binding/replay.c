@@ -23,7 +23,8 @@ PyObject *gw_resolve_ops(const gw_program *program, PyObject *context) {
             return NULL;
         }
     }
-    return names == NULL ? NULL : PyObject_CallMethodObjArgs(context, gw_names.resolve, names, NULL);
+    return names == NULL ? NULL
+                         : PyObject_CallMethodObjArgs(context, gw_names.resolve, names, NULL);
 }
 
 int gw_flatten(PyObject *nested, gw_objects *flat) {
@@ -38,7 +39,8 @@ int gw_flatten(PyObject *nested, gw_objects *flat) {
     }
     const Py_ssize_t count = is_list ? PyList_Size(nested) : PyTuple_Size(nested);
     for (Py_ssize_t i = 0; i < count; i++) {
-        GW_CHECK(gw_flatten(is_list ? PyList_GetItem(nested, i) : PyTuple_GetItem(nested, i), flat));
+        GW_CHECK(
+            gw_flatten(is_list ? PyList_GetItem(nested, i) : PyTuple_GetItem(nested, i), flat));
     }
     return 0;
 }
@@ -85,8 +87,9 @@ static int run_op(replay *run, const gw_op *op) {
 
     gw_set_grad_enabled((op->flags & GW_OP_GRAD_ON) ||
                         (run->caller_grad && !(op->flags & GW_OP_GRAD_OFF)));
+    const bool is_given = given != NULL && call.overload != Py_None;
     GW_OWNED *result =
-        given != NULL ? gw_call_given(&call) : PyObject_Call(call.function, arguments, keywords);
+        is_given ? gw_call_given(&call) : PyObject_Call(call.function, arguments, keywords);
     GW_REQUIRE(result);
     return keep_results(run, op, result);
 }

@@ -8,8 +8,9 @@ int gw_selection_init(gw_selection *self, const gw_recorder *recorder) {
         .needs_op = calloc(recorder->ops.count + 1, sizeof(bool)),
         .terms = calloc(recorder->values.count + 1, sizeof(gw_token)),
     };
-    return self->needs_value && self->needs_memory && self->needs_op && self->terms ? 0
-                                                                                    : gw_no_memory();
+    return self->needs_value && self->needs_memory && self->needs_op && self->terms
+               ? 0
+               : gw_no_memory();
 }
 
 void gw_selection_release(gw_selection *self) {

@@ -26,7 +26,7 @@ struct gw_term_writer {
 int gw_write_term(gw_term_writer *writer, PyObject *value);
 
 typedef struct {
-    gw_cursor cursor; /* Over terms that the verifier has accepted. */
+    gw_cursor cursor;  /* Over terms that the verifier has accepted. */
     PyObject *tensors; /* A list, for GW_TERM_TENSOR. */
     /* The gradwire.replay.Context that rebuilds objects, places devices and resolves ops. */
     PyObject *context;

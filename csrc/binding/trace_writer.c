@@ -21,7 +21,8 @@ static int number_parameters(gw_selection *selection, gw_builder *builder, PyObj
     for (uint32_t i = 0; i < self->values.count; i++) {
         PyObject *constant = selection->needs_value[i] ? self->values.items[i].tensor : NULL;
         if (i < self->parameter_count || constant != NULL) {
-            selection->terms[i] = (gw_token){.tag = GW_TERM_VALUE, .number = builder->value_count++};
+            selection->terms[i] =
+                (gw_token){.tag = GW_TERM_VALUE, .number = builder->value_count++};
             GW_CHECK(constant == NULL ? 0 : PyList_Append(constants, constant));
         }
     }
@@ -51,7 +52,8 @@ PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
     if (self->problem != NULL || !self->tracing) {
         return PyErr_Format(gw_graph_error, "%S", self->problem != NULL ? self->problem : Py_None);
     }
-    gw_term_writer output_writer = {.out = &self->scratch, .put_other = put_tensor, .context = self};
+    gw_term_writer output_writer = {
+        .out = &self->scratch, .put_other = put_tensor, .context = self};
     self->scratch.size = 0;
     GW_OWNED *constants = gw_write_term(&output_writer, outputs) < 0 ? NULL : PyList_New(0);
     if (constants == NULL) {

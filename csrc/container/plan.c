@@ -179,7 +179,8 @@ static gw_status add_storage(planner *plan, uint64_t size, uint32_t tensor) {
 static gw_status plan_group(planner *plan, region *group, size_t count) {
     const uint64_t storage_address = plan->sources[group->tensor].storage_address;
     const bool absolute = plan->keep_alignment || storage_address % WIDEST_ELEMENT != 0;
-    plan->origin = group->start - ((group->start - (absolute ? 0 : storage_address)) % GW_ALIGNMENT);
+    plan->origin =
+        group->start - ((group->start - (absolute ? 0 : storage_address)) % GW_ALIGNMENT);
     uint64_t end = 0;
     for (size_t i = 0; i < count; i++) {
         gw_tensor *tensor = &plan->tables->tensors.items[group[i].tensor];

@@ -23,8 +23,8 @@ static gw_status check_end(const gw_cursor *cursor, const char *table, gw_error 
     return GW_OK;
 }
 
-static gw_status take_numbers(gw_tables *tables, gw_cursor *cursor, uint64_t count,
-                              uint32_t *first, gw_error *error) {
+static gw_status take_numbers(gw_tables *tables, gw_cursor *cursor, uint64_t count, uint32_t *first,
+                              gw_error *error) {
     *first = (uint32_t)tables->numbers.count;
     int64_t *numbers = GW_EXTEND(tables->numbers, count);
     if (numbers == NULL) {

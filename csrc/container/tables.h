@@ -10,6 +10,7 @@
 #include "base/dtype.h"
 #include "base/layout.h"
 #include "base/limits.h"
+#include "codecs/codec.h"
 
 /* What a block's bytes disclose. Where tensors share bytes, the lowest role names them. */
 typedef enum {
@@ -23,10 +24,6 @@ typedef enum {
 } gw_role;
 
 _Static_assert(GW_ROLE_DRAW == 5, "roles are part of the format");
-
-enum {
-    GW_CODEC_RAW = 0
-};
 
 enum {
     GW_TENSOR_REQUIRES_GRAD = 1 << 0, /* A leaf that requires grad. */

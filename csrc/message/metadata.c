@@ -60,7 +60,8 @@ static gw_status mark_dependencies(gw_metadata *metadata, gw_error *error) {
         const gw_tensor *tensor = &tables->tensors.items[pending[--count]];
         const uint32_t links[] = {tensor->grad,     tensor->base,     tensor->anchor,
                                   tensor->parts[0], tensor->parts[1], tensor->parts[2]};
-        const size_t link_count = GW_COUNT_OF(links) - GW_MAX_PARTS + gw_layout_parts(tensor->layout);
+        const size_t link_count =
+            GW_COUNT_OF(links) - GW_MAX_PARTS + gw_layout_parts(tensor->layout);
         for (size_t i = 0; i < link_count; i++) {
             if (links[i] != GW_NO_INDEX && !metadata->in_object[links[i]]) {
                 metadata->in_object[links[i]] = true;

@@ -8,8 +8,8 @@
 enum {
     GW_OP_GRAD_ON = 1, /* With neither of these two, an op runs in its caller's grad mode. */
     GW_OP_GRAD_OFF = 2,
-    GW_OP_GIVEN = 4,    /* Its results are given: running it only makes its autograd node. */
-    GW_OP_VIEW = 8,     /* Its given results become autograd views of its input. */
+    GW_OP_GIVEN = 4,     /* Its results are given: running it only makes its autograd node. */
+    GW_OP_VIEW = 8,      /* Its given results become autograd views of its input. */
     GW_OP_KEYWORDS = 16, /* It has keyword arguments. */
     GW_OP_FLAG_LIMIT = 32,
 };

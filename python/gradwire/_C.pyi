@@ -1,0 +1,130 @@
+"""The extension module. It is internal: the public API is what `gradwire` itself exports."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from gradwire.limits import Limits
+
+@final
+class Encoder:
+    """One message on its way out. Tensors are known by their rows in its table."""
+
+    def __new__(cls, grads: bool) -> Encoder: ...
+    def omit_grads(self, tensors: Iterable[Tensor], /) -> None: ...
+    def add_object(self, obj: Any, reduce: Callable[[Any], Any], path: list[Any], /) -> None:
+        """After a failure, `path` holds the keys that lead to the culprit, the innermost first."""
+    def add_notes(self, notes: Any, /) -> None:
+        """Plain values for the optional section that readers may skip."""
+    def tensors(self, flags: int, /) -> dict[int, Tensor]:
+        """Those with any of the flags, or with 0, those of the object and their `.grad`s."""
+    def roots_share(self) -> bool:
+        """False if no two tensors of the object share a storage."""
+    def add_base(self, base: Tensor, /) -> int: ...
+    def link_view(self, row: int, base: int, frozen: bool, /) -> None: ...
+    def find_leaf(self, tensor: Tensor, /) -> int | None:
+        """Its row, if the object holds it or the graph uses its memory."""
+    def add_name(self, row: int, name: str, flags: int, digest: bytes, /) -> None: ...
+    def seal(self, message_id: bytes, signed: bool, /) -> int:
+        """Ends the adding, and returns the message's size."""
+    def to_bytes(self, signer: Any, /) -> bytes: ...
+    def write(self, file: Any, signer: Any, /) -> None: ...
+
+@final
+class Message:
+    """A message whose header and metadata are verified. Its data can be read once."""
+
+    def __new__(cls, source: Any, limits: Limits, size: int = -1) -> Message:
+        """`source` is a buffer, or has `readinto` and, if `size` is given, that many bytes."""
+    @property
+    def id(self) -> bytes: ...
+    @property
+    def route(self) -> str | None:
+        """How its graph was made: "lifted" or "recorded"."""
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Of its storages, its tensors and its graph's ops."""
+    def verify(self) -> None:
+        """Checks the data, and keeps none of it."""
+    def read_tensors(self, everything: bool, context: Any, mapped: bool, /) -> list[Any]:
+        """Plain tensors by row. None for those that are sparse, by reference or not needed."""
+    def flagged(self, everything: bool, /) -> list[tuple[Any, ...]]:
+        """`tables.FlaggedRow`s."""
+    def tensor(self, row: int, /) -> tuple[Any, ...]:
+        """A `tables.TensorRow`."""
+    def storage(self, index: int, /) -> tuple[int, str, list[tuple[str, int, int, int]]]:
+        """Its size, its device, and each block's role, codec, size and stored size."""
+    def names(self) -> list[tuple[Any, ...]]:
+        """`tables.NameRow`s."""
+    def replay(self, tensors: list[Any], context: Any, /) -> dict[int, Any]:
+        """Runs the graph, and returns what takes the place of each root."""
+    def decode_object(self, tensors: list[Any], context: Any, /) -> Any: ...
+    def decode_notes(self, context: Any, /) -> Any: ...
+
+@final
+class Value:
+    """A program's parameter or result, by number."""
+
+    def __new__(cls, index: int) -> Value: ...
+    @property
+    def index(self) -> int: ...
+
+@final
+class Program:
+    """A verified op record, with its ops resolved through a `replay.context.Context`."""
+
+    def __new__(
+        cls, parameter_count: int, ops: Iterable[tuple[Any, ...]], outputs: Any, context: Any
+    ) -> Program:
+        """An op is (name, args, kwargs, result count), and optionally its flags."""
+    @property
+    def encoded(self) -> bytes: ...
+    @property
+    def parameter_count(self) -> int: ...
+    def run(self, parameters: Sequence[Any], /) -> Any: ...
+    def __deepcopy__(self, memo: Any, /) -> Program: ...
+
+class Recorder:
+    """A dispatch mode that logs ops. With `tracing`, it logs a function of some parameters."""
+
+    def __init__(self, policy: Any, tracing: bool) -> None: ...
+    @property
+    def problem(self) -> BaseException | None:
+        """Why the log is of no use."""
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
+    def stop(self) -> None: ...
+    def add_parameter(self, tensor: Tensor, /) -> None: ...
+    def is_traced(self, tensors: Any, /) -> bool:
+        """Whether any of them depends on a parameter."""
+    def to_program(self, outputs: Any, context: Any, /) -> tuple[Program, list[Tensor]]:
+        """The program takes the parameters, and then the constants returned with it."""
+
+@final
+class Operand:
+    """A tensor in a lifted node's op. See csrc/binding/graph.h."""
+
+    def __new__(cls, *, edge: int = -1, output: int = -1) -> Operand: ...
+    @property
+    def edge(self) -> int: ...
+    @property
+    def output(self) -> int: ...
+    value: Tensor | None
+    sizes: Sequence[int] | None
+    strides: tuple[int, ...] | None
+    dtype: torch.dtype | None
+
+def write_graph(encoder: Encoder, policy: Any, recorder: Recorder | None, /) -> str | None:
+    """Adds the graph under the encoder's tensors, or says why the recorder will not do."""
+
+def call_given(overload: Any, args: tuple[Any, ...], results: Any, /) -> Any:
+    """Makes an op's autograd node over results that are already known."""
+
+def read_header(data: Any, /) -> tuple[int, bool, tuple[int, int]]:
+    """A message's size, whether it is signed, and its format version."""
+
+def set_node_layout(native: int, python: int, hooks: tuple[int, ...], custom: type, /) -> None: ...
+def memory_of(tensor: Tensor, /) -> memoryview: ...
+def pack_mask(mask: Tensor, values: Tensor, /) -> None: ...
+def expand_mask(values: Tensor, mask: Tensor, one: Tensor, /) -> None: ...

@@ -1,0 +1,56 @@
+"""Send a PyTorch tensor to another process with its backward graph."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkError, LinkTimeout
+from gradwire.limits import Limits
+
+if TYPE_CHECKING:
+    from gradwire.capture.record import Record, record
+    from gradwire.collectors import leaves
+    from gradwire.messages import dumps, load, loads, save
+    from gradwire.parcel import Parcel
+    from gradwire.replies import backward, dumps_grads
+
+__all__ = [
+    "Error",
+    "FormatError",
+    "GraphError",
+    "LimitError",
+    "Limits",
+    "LinkError",
+    "LinkTimeout",
+    "Parcel",
+    "Record",
+    "backward",
+    "dumps",
+    "dumps_grads",
+    "leaves",
+    "load",
+    "loads",
+    "record",
+    "save",
+]
+
+# These are imported at first use, so that reading a file's metadata does not import torch.
+_EXPORTS = {
+    "capture.record": ("Record", "record"),
+    "collectors": ("leaves",),
+    "messages": ("dumps", "load", "loads", "save"),
+    "parcel": ("Parcel",),
+    "replies": ("backward", "dumps_grads"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _EXPORTS.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"gradwire.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'gradwire' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

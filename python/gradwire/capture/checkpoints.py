@@ -1,0 +1,101 @@
+"""Both kinds of activation checkpointing. What they would recompute is recomputed, and sent."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import checkpoint
+
+from gradwire import _torch
+from gradwire.errors import GraphError
+
+
+def is_exact(unpack_hook: Any) -> bool:
+    """Whether a hook is one of torch's own that give back just what was saved."""
+    name = getattr(unpack_hook, "__qualname__", "")
+    return name.startswith(("_checkpoint_hook.", "_recomputation_hook.", "save_on_cpu."))
+
+
+def check_repeatable(unpack_hook: Any) -> None:
+    """A checkpoint with a context of its own can recompute only once, in its real backward."""
+    if not getattr(unpack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
+        return
+    frame = inspect.getclosurevars(unpack_hook).nonlocals["frame"]
+    cells = zip(
+        frame.recompute_fn.__code__.co_freevars, frame.recompute_fn.__closure__, strict=True
+    )
+    if not isinstance(dict(cells)["recompute_context"].cell_contents, nullcontext):
+        raise GraphError(
+            "it is inside a checkpoint with context_fn or debug, which recomputes once"
+        )
+
+
+@contextmanager
+def sharing_recomputation(group: object) -> Iterator[None]:
+    """Within one group, each checkpoint recomputes once, and each tensor can be unpacked once."""
+    outer = _torch.get_execution_group()
+    _torch.set_execution_group(group)
+    try:
+        yield
+    finally:
+        _torch.set_execution_group(outer)
+
+
+def is_reentrant(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is checkpoint.CheckpointFunction
+
+
+class _DeadEnd(torch.autograd.Function):
+    """For an output that got a node only because a checkpoint returned it."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, differentiable: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def _call_again(node: Any, inputs: list[Any]) -> Any:
+    with ExitStack() as stack:
+        if node.preserve_rng_state:
+            torch.set_rng_state(node.fwd_cpu_state)
+            if node.had_device_in_fwd:
+                checkpoint.set_device_states(
+                    node.fwd_devices, node.fwd_device_states, device_type=node.device_type
+                )
+        if torch.amp.is_autocast_available(node.device_type):
+            stack.enter_context(torch.autocast(node.device_type, **node.device_autocast_kwargs))
+        stack.enter_context(torch.autocast("cpu", **node.cpu_autocast_kwargs))
+        # With a hook, the lifter asks for each saved tensor, and can copy one that is a buffer.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
+        return node.run_function(*inputs)
+
+
+def recompute(node: Any) -> list[Tensor | None]:
+    """A reentrant checkpoint's outputs, with the graph that its backward would build.
+
+    An alias at each end sums gradients where the checkpoint's own node does.
+    """
+    inputs = list(node.inputs)
+    for position, tensor in zip(node.tensor_indices, node.saved_tensors, strict=True):
+        inputs[position] = torch.ops.aten.alias(tensor)
+    differentiable = next(
+        item for item in inputs if isinstance(item, Tensor) and item.requires_grad
+    )
+    outputs = _call_again(node, inputs)
+    results: list[Tensor | None] = []
+    for output in outputs if isinstance(outputs, tuple) else (outputs,):
+        if not isinstance(output, Tensor) or not (
+            output.is_floating_point() or output.is_complex()
+        ):
+            results.append(None)
+        elif output.requires_grad:
+            results.append(torch.ops.aten.alias(output))
+        else:
+            results.append(_DeadEnd.apply(output, differentiable))
+    return results

@@ -1,0 +1,75 @@
+"""Runs a user's code again without changing the user's state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire import _torch
+from gradwire.capture.op_traits import written_arguments
+
+
+def _storage_of(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if _torch.has_storage(tensor) else None
+
+
+def _tensors_in(nested: Any) -> list[Tensor]:
+    items = nested if isinstance(nested, list | tuple) else [nested]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+class StateGuard(_torch.TorchDispatchMode):
+    """Notes what ops overwrite, such as running statistics, so that `restore` can put it back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: set[int | None] = {None}
+        self._overwritten: set[int | None] = set()
+        self._copies: list[tuple[Tensor, Tensor, int]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first op would import torch._dynamo, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for position, name in written_arguments(func).items():
+            for tensor in _tensors_in(args[position] if position < len(args) else kwargs.get(name)):
+                if _storage_of(tensor) not in self._made:
+                    self._overwritten.add(_storage_of(tensor))
+                    self._copies.append((tensor, tensor.clone(), tensor._version))
+        for item in (*args, *kwargs.values()):
+            if isinstance(item, torch.Generator):
+                self._generators.append((item, item.get_state()))
+        result = func(*args, **kwargs)
+        inputs = {
+            _storage_of(tensor)
+            for item in (*args, *kwargs.values())
+            for tensor in _tensors_in(item)
+        }
+        self._made.update({*map(_storage_of, _tensors_in(result))} - inputs)
+        return result
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        with torch.random.fork_rng(devices), self:
+            yield
+
+    def as_it_is_now(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy if `restore` is going to change it."""
+        return _torch.snapshot(tensor) if _storage_of(tensor) in self._overwritten else tensor
+
+    def restore(self) -> None:
+        while self._copies:
+            tensor, values, version = self._copies.pop()
+            tensor.detach().copy_(values)
+            _torch.set_versions((tensor,), (version,))
+        while self._generators:
+            generator, state = self._generators.pop()
+            generator.set_state(state)
+        self._overwritten.clear()

@@ -1,0 +1,162 @@
+"""Reads what Python cannot ask an autograd node: its hooks, and whether it materializes gradients.
+
+The hooks of an intermediate tensor live in its node, with no accessor. Running the engine to see
+whether one fires would run it, costs 40 us a node, and misses C callables. So the offsets of those
+fields are found once, by experiment: register a hook on a node of our own, and see which words
+change. Every read during the experiment goes through the kernel, so a wrong guess cannot crash,
+and a torch in which the experiment fails gets a GraphError. Nothing is ever written.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from gradwire import _C, _torch
+from gradwire.errors import GraphError
+
+_WORD = 8
+_NODE_WORDS = 64
+
+
+class _HookKind(NamedTuple):
+    vector: int
+    """The offset in a node of its std::vector of hooks."""
+    vtable: int
+    """Marks the hooks that hold a dict of Python callables in their second word."""
+
+
+class _Layout(NamedTuple):
+    node_in_native: int
+    node_in_python: int
+    materialize: int
+    hooks: tuple[_HookKind, ...]
+
+
+class _Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+
+def _try_read(address: int, size: int) -> bytes:
+    """Zeros where the memory is not mapped."""
+    reader, writer = os.pipe()
+    try:
+        os.write(writer, (ctypes.c_char * size).from_address(address))
+        return os.read(reader, size).ljust(size, b"\0")
+    except OSError:
+        return bytes(size)
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def _try_words(address: int, count: int) -> list[int]:
+    return memoryview(_try_read(address, count * _WORD)).cast("Q").tolist() if address else []
+
+
+def _register_on_tensor(tensor: Any) -> Any:
+    return tensor.register_hook(print)
+
+
+def _register_before_node(tensor: Any) -> Any:
+    return tensor.grad_fn.register_prehook(print)
+
+
+def _register_after_node(tensor: Any) -> Any:
+    return tensor.grad_fn.register_hook(print)
+
+
+def _find_hooks(tensor: Any, address: int, register: Callable[[Any], Any]) -> _HookKind | None:
+    before = _try_words(address, _NODE_WORDS)
+    hooks = register(tensor).hooks_dict_ref()
+    after = _try_words(address, _NODE_WORDS)
+    for index in range(len(after) - 1):
+        if before[index] == 0 and after[index] and after[index + 1] == after[index] + _WORD:
+            hook = _try_words(_try_words(after[index], 1)[0], 2)
+            if hook and hook[1] == id(hooks):
+                return _HookKind(index * _WORD, hook[0])
+    return None
+
+
+def _find_node(make: Callable[[], Any], size: int) -> tuple[int, tuple[_HookKind, ...]]:
+    """Tries each word of a node's Python object as the pointer to the node."""
+    registrations = (_register_on_tensor, _register_before_node, _register_after_node)
+    for offset in range(object.__basicsize__, size, _WORD):
+        tensor = make()
+        node = tensor.grad_fn
+        address = _try_words(id(node) + offset, 1)[0]
+        kinds = [_find_hooks(tensor, address, register) for register in registrations]
+        if all(kinds):
+            return offset, tuple(kind for kind in kinds if kind)
+    raise LookupError("no word points to a node")
+
+
+def _find_materialize(node: Any) -> int:
+    size = _torch.PythonNode.__basicsize__
+    before = _try_read(id(node), size)
+    node.set_materialize_grads(False)
+    after = _try_read(id(node), size)
+    offsets = range(object.__basicsize__, size)
+    return [offset for offset in offsets if (before[offset], after[offset]) == (1, 0)][0]  # noqa: RUF015
+
+
+def _experiment() -> _Layout:
+    leaf = torch.zeros((), device=_torch.CPU, requires_grad=True)
+    native_size = type(leaf.clone().grad_fn).__basicsize__
+    node_in_native, hooks = _find_node(leaf.clone, native_size)
+    python_size = _torch.PythonNode.__basicsize__
+    node_in_python, python_hooks = _find_node(lambda: _Probe.apply(leaf), python_size)
+    if hooks != python_hooks:
+        raise LookupError("the two kinds of node differ")
+    probed = _Probe.apply(leaf)
+    return _Layout(node_in_native, node_in_python, _find_materialize(probed.grad_fn), hooks)
+
+
+@cache
+def calibrate() -> _Layout:
+    try:
+        with _torch.unobserved(), _torch.building_graph():
+            layout = _experiment()
+            # Python sees every C++ node without a type of its own as this one.
+            leaf = torch.zeros((), device=_torch.CPU, requires_grad=True)
+            custom_cpp_type = type(_torch.delayed_error(leaf).grad_fn)
+    except LookupError as error:
+        raise GraphError(
+            f"gradwire cannot find the hooks of a graph in torch {torch.__version__}, so only cuts "
+            "(graph=False) can travel; upgrade gradwire"
+        ) from error
+    vectors = tuple(kind.vector for kind in layout.hooks)
+    _C.set_node_layout(layout.node_in_native, layout.node_in_python, vectors, custom_cpp_type)
+    return layout
+
+
+def _word(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def hooks_of(node: Any) -> list[object]:
+    """The hooks that would run with a node. One written in C++ is given as None."""
+    layout = calibrate()
+    is_python = isinstance(node, _torch.PythonNode)
+    address = _word(id(node) + (layout.node_in_python if is_python else layout.node_in_native))
+    found: list[object] = []
+    for kind in layout.hooks if address else ():
+        for item in range(
+            _word(address + kind.vector), _word(address + kind.vector + _WORD), _WORD
+        ):
+            hook = _word(item)
+            if _word(hook) == kind.vtable:
+                found.extend(ctypes.py_object.from_address(hook + _WORD).value.values())
+            else:
+                found.append(None)
+    return found
+
+
+def materializes_gradients(node: Any) -> bool:
+    """Whether a Python node's backward gets zeros, and not None, for an unused output."""
+    return ctypes.c_bool.from_address(id(node) + calibrate().materialize).value

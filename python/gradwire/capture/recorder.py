@@ -1,0 +1,28 @@
+"""The C recorder as a dispatch mode."""
+
+from typing import Any
+
+from gradwire import _C, _torch
+from gradwire.capture import checkpoints, node_layout, op_traits
+
+
+class _Policy:
+    def __init__(self, tracing: bool) -> None:
+        self._tracing = tracing
+
+    def traits(self, overload: Any) -> op_traits.Traits:
+        return op_traits.traits(overload, self._tracing)
+
+    def is_packing(self) -> bool:
+        """Whether hooks that may change saved tensors are on."""
+        hooks = _torch.saved_tensor_hooks(True)
+        return hooks is not None and not checkpoints.is_exact(hooks[1])
+
+
+class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, *, tracing: bool = False) -> None:
+        node_layout.calibrate()
+        _C.Recorder.__init__(self, _Policy(tracing), tracing)
+        _torch.TorchDispatchMode.__init__(self)

@@ -1,0 +1,187 @@
+"""Records the backward of a node that cannot be rebuilt, so that ops travel and code does not.
+
+A trace is trusted only after it has given the node's own results on other random gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradwire import _C
+from gradwire.capture.adjustments import Reading
+from gradwire.capture.calling import Gradients, NodeCall
+from gradwire.capture.recorder import Recorder
+from gradwire.errors import GraphError
+from gradwire.replay.context import Context
+from gradwire.replay.traced import Backward
+
+Trace = tuple[_C.Program, list[Tensor]]
+Arrange = Callable[[Tensor], Tensor]
+
+_ESCAPES = {"__array__", "__dlpack__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
+_ENGINE_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+class _Escapes(TorchFunctionMode):
+    """Refuses what a backward can do with a gradient that no dispatch mode sees."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if func in _ENGINE_CALLS:
+            raise GraphError("its backward runs another backward")
+        if name in _ESCAPES and self._recorder.is_traced(args):
+            through = "NumPy" if name in ("numpy", "__array__") else f"{name}()"
+            raise GraphError(f"its backward reads the gradient through {through}")
+        if name == "__set__" and func.__self__ in (Tensor.grad, Tensor.data):
+            raise GraphError("its backward assigns to a tensor's .grad or .data")
+        return func(*args, **(kwargs or {}))
+
+
+class _AnyOp(Context):
+    """The sender trusts its own ops."""
+
+    def _permits(self, name: str) -> bool:
+        return True
+
+
+def _reversed_with_gaps(values: Tensor) -> Tensor:
+    order = list(reversed(range(values.dim())))
+    return _with_gaps(values.permute(order)).permute(order)
+
+
+def _with_gaps(values: Tensor) -> Tensor:
+    room = values.new_empty([size + 1 for size in values.shape] + [2])
+    return room[(*map(slice, values.shape), 0)].copy_(values)
+
+
+def _same(expected: Tensor | None, actual: Tensor | None) -> bool:
+    if expected is None or actual is None:
+        return expected is actual
+    if (expected.shape, expected.dtype, expected.layout) != (
+        actual.shape,
+        actual.dtype,
+        actual.layout,
+    ):
+        return False
+    if expected.is_meta:
+        return True
+    # Other devices sum in an order that changes from run to run.
+    tolerance = 0.0 if expected.is_cpu else torch.finfo(expected.dtype).eps ** 0.5
+    expected, actual = expected.to_dense(), actual.to_dense()
+    return torch.allclose(expected, actual, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def _all_same(expected: Gradients, actual: Gradients) -> bool:
+    return all(_same(*pair) for pair in zip(expected, actual, strict=True))
+
+
+class _Tracer:
+    def __init__(self, call: NodeCall) -> None:
+        self._call = call
+        self._generator = torch.Generator().manual_seed(0)
+
+    def _random(self, like: Any) -> Tensor:
+        wide = torch.complex128 if like.dtype.is_complex else torch.float64
+        wide = torch.float32 if like.dtype.itemsize <= 4 and not like.dtype.is_complex else wide
+        values = torch.randn(like.shape, dtype=wide, generator=self._generator, device="cpu")
+        return values.to(like.device, like.dtype)
+
+    def _stand_ins(self) -> list[Tensor]:
+        return [self._random(output) for output in self._call.outputs]
+
+    def trace(self, arrange: Arrange, arrange_check: Arrange) -> Trace:
+        gradients = [arrange(values) for values in self._stand_ins()]
+        recorder = Recorder(tracing=True)
+        for gradient in gradients:
+            recorder.add_parameter(gradient)
+        with recorder, _Escapes(recorder):
+            results = self._call(gradients)
+        program, constants = recorder.to_program(results, _AnyOp())
+        values = self._stand_ins()
+        expected = self._call([arrange_check(item.clone()) for item in values])
+        if not _all_same(expected, program.run([*map(arrange_check, values), *constants])):
+            raise GraphError(
+                "a trace of its backward gives other gradients than the backward itself: it runs "
+                "compiled kernels, uses raw pointers or keeps state"
+            )
+        return program, constants
+
+    def sources(self, trace: Trace) -> list[list[int] | None]:
+        """Which inputs get None, and not zeros, when some outputs have no gradient."""
+        program, constants = trace
+        count = len(self._call.outputs)
+        if self._call.materializes:
+            return [None] * len(self._call.edges)
+        sources: list[list[int] | None] = [[] for _ in self._call.edges]
+        for only in [*range(count), None]:
+            values = self._stand_ins()
+            filled = [item if at == only else item.zero_() for at, item in enumerate(values)]
+            try:
+                results = self._call(
+                    [item.clone() if at == only else None for at, item in enumerate(values)]
+                )
+            except Exception:
+                # It would fail at home too, so there is no gradient to differ from.
+                results = (
+                    [None] * len(sources) if only is None else program.run([*filled, *constants])
+                )
+            else:
+                replayed = program.run([*filled, *constants])
+                pairs = zip(results, replayed, strict=True)
+                if not all(result is None or _same(result, other) for result, other in pairs):
+                    raise GraphError("its backward treats an unused output otherwise than zeros")
+            for position, result in enumerate(results):
+                if result is not None:
+                    sources[position] = None if only is None else [*(sources[position] or ()), only]
+        return sources
+
+    def differentiates_twice(self, trace: Trace) -> bool:
+        """A trace's constants have no history, so it does only if theirs does not matter."""
+        program, constants = trace
+        if any(constant.requires_grad for constant in constants):
+            return False
+        values = [item.requires_grad_() for item in self._stand_ins()]
+        try:
+            with torch.enable_grad():
+                state = self._generator.get_state()
+                expected = self._pull_back(self._call([item.clone() for item in values]), values)
+                self._generator.set_state(state)
+                results = program.run([*(item.clone() for item in values), *constants])
+                return _all_same(expected, self._pull_back(results, values))
+        except Exception:
+            return False
+
+    def _pull_back(self, results: Gradients, inputs: list[Tensor]) -> Gradients:
+        outputs = [result for result in results if result is not None and result.requires_grad]
+        if not outputs:
+            return [None] * len(inputs)
+        return torch.autograd.grad(
+            outputs, inputs, [*map(self._random, outputs)], allow_unused=True
+        )
+
+
+def _operands(key: str, positions: Sequence[int]) -> list[_C.Operand]:
+    return [_C.Operand(**{key: position}) for position in positions]
+
+
+def trace_node(name: str, call: NodeCall, used: list[int]) -> Reading:
+    tracer = _Tracer(call)
+    with torch.no_grad():
+        contiguous = tracer.trace(Tensor.contiguous, Tensor.contiguous)
+        strided: tuple[_C.Program | None, list[Tensor]] = None, []
+        try:
+            strided = tracer.trace(_reversed_with_gaps, _with_gaps)
+        except Exception:
+            pass  # The backward depends on its gradient's strides, so it gets contiguous ones.
+        sources = tracer.sources(contiguous)
+        twice = tracer.differentiates_twice(contiguous)
+    outputs = _operands("output", used)
+    backward = tuple(Backward(name, *contiguous, *strided, sources, twice))
+    return "gw::traced", (_operands("edge", call.edges), outputs, backward), None, outputs, 0

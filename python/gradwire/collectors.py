@@ -1,0 +1,160 @@
+"""Collects the gradients that reach a loaded message's leaves, apart from their `.grad`.
+
+The state hangs on the leaves and nodes themselves, so it lives exactly as long as they do.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from gradwire import _torch
+from gradwire.capture.hooks import Observer
+from gradwire.walking import tensors_in
+
+_KEY: Any = "gradwire"
+
+
+class Arrival:
+    """One loaded message."""
+
+    def __init__(self, message_id: bytes, names: dict[int, list[str]]) -> None:
+        self.message_id = message_id
+        self.names = names
+        self.problem: str | None = None
+        """Why no reply can be made."""
+        self._sums: dict[int, Tensor] = {}
+        # The engine sums each backward's parts before it adds them to the earlier ones.
+        self._parts: dict[int, tuple[int, Tensor]] = {}
+
+    def add(self, row: int, gradient: Tensor) -> None:
+        gradient = gradient.detach()
+        task, part = self._parts.get(row, (None, None))
+        if part is not None and task == _torch.current_task():
+            self._parts[row] = task, _sum(part, gradient)
+        else:
+            self._finish_part(row)
+            self._parts[row] = _torch.current_task(), gradient.clone()
+
+    def _finish_part(self, row: int) -> None:
+        if row in self._parts:
+            _, part = self._parts.pop(row)
+            self._sums[row] = _sum(self._sums[row], part) if row in self._sums else part
+
+    def gradients(self) -> dict[int, Tensor]:
+        for row in list(self._parts):
+            self._finish_part(row)
+        return dict(sorted(self._sums.items()))
+
+    def clear(self) -> None:
+        self._sums.clear()
+
+
+def _sum(total: Tensor, part: Tensor) -> Tensor:
+    # A dense tensor cannot be added to a sparse one, only the other way round.
+    return part + total if total.is_sparse and not part.is_sparse else total + part
+
+
+class _LeafTag(Observer):
+    """The first hook of a leaf that loading made. All that reaches it belongs to the message."""
+
+    def __init__(self, arrival: Arrival, row: int) -> None:
+        self.arrival = arrival
+        self.row = row
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        # A hook on the accumulator sees the work of later tensor hooks, and not autograd.grad.
+        # Accumulators come and go, so each is given one when its turn comes.
+        node = _torch.current_node()
+        if isinstance(node, _torch.AccumulateGrad) and _KEY not in node.metadata:
+            node.metadata[_KEY] = None
+            node.register_prehook(_Collect(self.arrival, self.row))
+
+
+class _Collect(_LeafTag):
+    def __call__(self, gradients: Any) -> None:
+        if gradients[0] is not None:
+            self.arrival.add(self.row, gradients[0])
+
+
+class _Tap(Observer):
+    """On a node with edges to the reader's own leaves, which other graphs reach as well."""
+
+    def __init__(self, arrival: Arrival, edges: list[tuple[int, int, Any]]) -> None:
+        self.arrival = arrival
+        self.edges = edges
+
+    def __call__(self, gradients: Any, _: object) -> None:
+        for position, row, accumulator in self.edges:
+            if gradients[position] is not None and _accumulates(accumulator):
+                self.arrival.add(row, gradients[position])
+
+
+def _accumulates(accumulator: Any) -> bool:
+    try:
+        return bool(_torch.will_execute(accumulator))
+    except RuntimeError:
+        return False  # It is an input of autograd.grad.
+
+
+def nodes_under(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    pending: list[Any] = list(
+        {tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None}
+    )
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+
+
+def tag_leaf(arrival: Arrival, row: int, leaf: Tensor) -> None:
+    leaf._backward_hooks = OrderedDict({_KEY: _LeafTag(arrival, row)})
+
+
+def tap_bound_leaves(arrival: Arrival, bound: dict[int, Tensor], roots: Iterable[Tensor]) -> None:
+    rows = {id(leaf): row for row, leaf in bound.items()}
+    for node in nodes_under(roots):
+        edges = [
+            (position, rows[id(following.variable)], following)
+            for position, (following, _) in enumerate(node.next_functions)
+            if isinstance(following, _torch.AccumulateGrad) and id(following.variable) in rows
+        ]
+        if edges:
+            node.metadata[_KEY] = tap = _Tap(arrival, edges)
+            node.register_hook(tap)
+
+
+def loaded_leaves(tensors: list[Tensor]) -> Iterator[tuple[Arrival, int, Tensor, bool]]:
+    """Each loaded leaf that the tensors reach: its message, its row, itself, and if it is bound."""
+    found = [tensor for tensor in tensors if tensor.is_leaf]
+    for node in nodes_under(tensors):
+        if isinstance(node, _torch.AccumulateGrad):
+            found.append(node.variable)
+        elif _torch.AccumulateGrad in (type(following) for following, _ in node.next_functions):
+            tap = node.metadata.get(_KEY)
+            for _, row, accumulator in tap.edges if tap else ():
+                yield tap.arrival, row, accumulator.variable, True
+    for leaf in found:
+        if tag := (leaf._backward_hooks or {}).get(_KEY):
+            yield tag.arrival, tag.row, leaf, False
+
+
+def leaves(obj: Any) -> dict[str, Tensor]:
+    """The leaves that a loaded object's gradients reach, by name.
+
+    One that its sender did not name is called `leaf` and a number. Across a cut, the leaves are
+    stand-ins for the tensors that were cut.
+    """
+    result: dict[str, Tensor] = {}
+    found = loaded_leaves(tensors_in(obj))
+    for arrival, row, leaf, _ in sorted(found, key=lambda item: item[1]):
+        for name in arrival.names.get(row) or [f"leaf{row}"]:
+            # Tensors from several messages may use the same name.
+            while result.setdefault(name, leaf) is not leaf:
+                name += "'"
+    return dict(sorted(result.items(), key=lambda item: item[0].startswith("leaf")))

@@ -1,0 +1,28 @@
+"""Caps on what a message may ask of its reader."""
+
+from typing import NamedTuple
+
+
+class Limits(NamedTuple):
+    """Pass `limits=Limits(ops=...)` to change some caps and keep the others.
+
+    The extension reads the first five fields by position.
+    """
+
+    message_bytes: int = 1 << 38
+    """The size of the message itself."""
+
+    tensor_bytes: int = 1 << 38
+    """The memory of its tensors, once decoded."""
+
+    nesting: int = 300
+    """The depth of its containers."""
+
+    tensors: int = 2_000_000
+    """The number of its tensors."""
+
+    ops: int = 2_000_000
+    """The number of ops in all its programs."""
+
+
+DEFAULT_LIMITS = Limits()

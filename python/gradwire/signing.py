@@ -1,0 +1,36 @@
+"""Signatures: HMAC-SHA256 over every byte of a message that comes before the signature."""
+
+import hmac
+
+from gradwire import _C
+from gradwire.errors import FormatError
+
+Key = bytes | bytearray | str
+
+_SIGNATURE_SIZE = 32
+_CHECKSUM_SIZE = 4
+
+
+def signer(key: Key | None) -> hmac.HMAC | None:
+    return None if key is None else _start(key)
+
+
+def _start(key: Key) -> hmac.HMAC:
+    if not isinstance(key, Key):
+        raise TypeError(f"key must be bytes or str, not {type(key).__name__}")
+    if not key:
+        raise ValueError("key must not be empty")
+    return hmac.new(key.encode() if isinstance(key, str) else key, digestmod="sha256")
+
+
+def check_signature(message: memoryview, key: Key) -> None:
+    expected = _start(key)
+    size, is_signed, _ = _C.read_header(message)
+    if not is_signed:
+        raise FormatError("the message has no signature, and key= demands one")
+    if len(message) < size:
+        raise FormatError(f"the message is truncated: {len(message)} of its {size} bytes are here")
+    end = size - _CHECKSUM_SIZE
+    expected.update(message[: end - _SIGNATURE_SIZE])
+    if not hmac.compare_digest(expected.digest(), message[end - _SIGNATURE_SIZE : end]):
+        raise FormatError("the message's signature is wrong: it is damaged, or has another key")
