@@ -32,7 +32,7 @@ class Arrival:
         gradient = gradient.detach()
         task, part = self._parts.get(row, (None, None))
         if part is not None and task == _torch.current_task():
-            self._parts[row] = task, _sum(part, gradient)
+            self._parts[row] = _torch.current_task(), _sum(part, gradient)
         else:
             self._finish_part(row)
             self._parts[row] = _torch.current_task(), gradient.clone()
@@ -140,7 +140,7 @@ def loaded_leaves(tensors: list[Tensor]) -> Iterator[tuple[Arrival, int, Tensor,
             for _, row, accumulator in tap.edges if tap else ():
                 yield tap.arrival, row, accumulator.variable, True
     for leaf in found:
-        if tag := (leaf._backward_hooks or {}).get(_KEY):
+        if isinstance(tag := (leaf._backward_hooks or {}).get(_KEY), _LeafTag):
             yield tag.arrival, tag.row, leaf, False
 
 

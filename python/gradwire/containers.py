@@ -24,6 +24,11 @@ from gradwire.errors import Error, FormatError, GraphError
 
 _FACTORIES = {factory.__name__: factory for factory in (dict, float, int, list, set, str, tuple)}
 _BASES = (dict, list, tuple, set, frozenset)
+_SCALARS: dict[type, Callable[[Any], Any]] = {
+    int: int.__int__,
+    float: float.__float__,
+    str: "".join,
+}
 
 
 def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]:
@@ -134,9 +139,9 @@ def reduce(value: Any) -> Any:
     for base in _BASES:
         if isinstance(value, base):
             return "subclass", class_name(cls), base(value)
-    for base, convert in ((int, int.__int__), (float, float.__float__), (str, "".join)):
-        if isinstance(value, base):
-            return convert(value)  # type: ignore[operator]
+    for scalar, convert in _SCALARS.items():
+        if isinstance(value, scalar):
+            return convert(value)
     advice = "send its state_dict()" if hasattr(value, "state_dict") else "send plain values"
     raise GraphError(
         f"a value of type {class_name(cls)} cannot travel; {advice}, or register the class as a "

@@ -18,7 +18,7 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     reach = sum(
         (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
-    start = tensor.storage_offset()
+    start = int(tensor.storage_offset())
     return start * tensor.element_size(), (start + reach + 1) * tensor.element_size()
 
 

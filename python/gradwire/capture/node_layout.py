@@ -151,7 +151,8 @@ def hooks_of(node: Any) -> list[object]:
         ):
             hook = _word(item)
             if _word(hook) == kind.vtable:
-                found.extend(ctypes.py_object.from_address(hook + _WORD).value.values())
+                by_handle: Any = ctypes.py_object.from_address(hook + _WORD).value
+                found.extend(by_handle.values())
             else:
                 found.append(None)
     return found

@@ -4,6 +4,7 @@ A trace is trusted only after it has given the node's own results on other rando
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def _reversed_with_gaps(values: Tensor) -> Tensor:
 
 def _with_gaps(values: Tensor) -> Tensor:
     room = values.new_empty([size + 1 for size in values.shape] + [2])
-    return room[(*map(slice, values.shape), 0)].copy_(values)
+    return room.as_strided(values.shape, room.stride()[:-1]).copy_(values)
 
 
 def _same(expected: Tensor | None, actual: Tensor | None) -> bool:
@@ -176,10 +177,9 @@ def trace_node(name: str, call: NodeCall, used: list[int]) -> Reading:
     with torch.no_grad():
         contiguous = tracer.trace(Tensor.contiguous, Tensor.contiguous)
         strided: tuple[_C.Program | None, list[Tensor]] = None, []
-        try:
+        # A backward that depends on its gradient's strides will get contiguous ones.
+        with suppress(Exception):
             strided = tracer.trace(_reversed_with_gaps, _with_gaps)
-        except Exception:
-            pass  # The backward depends on its gradient's strides, so it gets contiguous ones.
         sources = tracer.sources(contiguous)
         twice = tracer.differentiates_twice(contiguous)
     outputs = _operands("output", used)

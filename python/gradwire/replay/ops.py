@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradwire import _torch
 from gradwire.replay.builtins import BUILTINS, DISPATCHED_BY
 
 # The function to call, and the overload that it dispatches.
@@ -47,7 +48,7 @@ def _zero_filled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
         result = function(*args, **kwargs)
         if result.layout == torch.strided:
-            result.untyped_storage().fill_(0)
+            _torch.storage_bytes(result).zero_()
         return result
 
     return allocate
