@@ -58,10 +58,32 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
 /* Interned once, for attribute look-ups on hot paths. */
 #define GW_NAMES(X)                                                                                \
     X(_base)                                                                                       \
-    X(_op) X(_input_metadata) X(_is_zerotensor) X(_sequence_nr) X(_version) X(detach) X(device)    \
-        X(dtype) X(grad) X(grad_fn) X(is_conj) X(is_leaf) X(is_neg) X(is_nested) X(layout)         \
-            X(next_functions) X(output_nr) X(readinto) X(rebuild) X(requires_grad) X(resolve)      \
-                X(retains_grad) X(shape) X(unpack_hook) X(variable) X(write)
+    X(_input_metadata)                                                                             \
+    X(_is_zerotensor)                                                                              \
+    X(_op)                                                                                         \
+    X(_sequence_nr)                                                                                \
+    X(_version)                                                                                    \
+    X(detach)                                                                                      \
+    X(device)                                                                                      \
+    X(dtype)                                                                                       \
+    X(grad)                                                                                        \
+    X(grad_fn)                                                                                     \
+    X(is_conj)                                                                                     \
+    X(is_leaf)                                                                                     \
+    X(is_neg)                                                                                      \
+    X(is_nested)                                                                                   \
+    X(layout)                                                                                      \
+    X(next_functions)                                                                              \
+    X(output_nr)                                                                                   \
+    X(readinto)                                                                                    \
+    X(rebuild)                                                                                     \
+    X(requires_grad)                                                                               \
+    X(resolve)                                                                                     \
+    X(retains_grad)                                                                                \
+    X(shape)                                                                                       \
+    X(unpack_hook)                                                                                 \
+    X(variable)                                                                                    \
+    X(write)
 
 #define GW_DECLARE_NAME(name) PyObject *name;
 extern struct gw_names {

@@ -12,11 +12,31 @@
 
 /* The names that gradwire._torch must define. */
 #define GW_TORCH_OBJECTS(X)                                                                        \
+    X(AccumulateGrad)                                                                              \
+    X(aligned_copy)                                                                                \
+    X(allocate)                                                                                    \
+    X(as_number)                                                                                   \
+    X(CPU)                                                                                         \
+    X(Device)                                                                                      \
+    X(download)                                                                                    \
+    X(empty_strided)                                                                               \
+    X(exclude_key)                                                                                 \
+    X(fingerprint)                                                                                 \
+    X(has_storage)                                                                                 \
+    X(map_bytes)                                                                                   \
+    X(MEMORY_FORMATS)                                                                              \
+    X(Parameter)                                                                                   \
+    X(pop_mode)                                                                                    \
+    X(push_mode)                                                                                   \
+    X(PythonNode)                                                                                  \
+    X(sequence_number)                                                                             \
+    X(Size)                                                                                        \
+    X(snapshot)                                                                                    \
+    X(sparse_parts)                                                                                \
     X(Tensor)                                                                                      \
-    X(Parameter) X(Size) X(Device) X(CPU) X(MEMORY_FORMATS) X(AccumulateGrad) X(PythonNode)        \
-        X(aligned_copy) X(allocate) X(as_number) X(VIEW_KEY) X(exclude_key) X(push_mode)           \
-            X(pop_mode) X(download) X(empty_strided) X(fingerprint) X(has_storage) X(map_bytes)    \
-                X(sequence_number) X(snapshot) X(sparse_parts) X(upload) X(view_bytes)
+    X(upload)                                                                                      \
+    X(view_bytes)                                                                                  \
+    X(VIEW_KEY)
 
 extern struct gw_torch {
     GW_TORCH_OBJECTS(GW_DECLARE_NAME)
