@@ -44,6 +44,14 @@ test-slow: $(DEV_SETUP) build ## Run the tests that take minutes or several GiB
 test-emulated: $(DEV_SETUP) ## Run the kernels' tests on Arm and older x86 processors, under qemu
 	$(PYTEST) -m emulated tests/codecs/test_kernels.py $(ARGS)
 
+.PHONY: test-examples test-namespaces
+test-examples: $(DEV_SETUP) build ## Install what examples/ need, and run them
+	$(BIN)/pip install --quiet ray scikit-learn
+	$(PYTEST) -m examples tests/link $(ARGS)
+
+test-namespaces: $(DEV_SETUP) build ## Cut the network between two namespaces; needs root and iproute2
+	$(PYTEST) -m namespaces tests/link $(ARGS)
+
 lint: lint-python lint-c ## Run the formatters' checks, the linters and the type checker
 
 lint-python: $(DEV_SETUP)

@@ -9,6 +9,8 @@ typedef enum {
     GW_MEMORY,   /* An allocation failed. */
     GW_CALLBACK, /* A function supplied by the caller failed, and holds the details itself. */
     GW_DEVICE,   /* The GPU's driver or compiler failed. */
+    GW_CLOSED,   /* A connection has ended. */
+    GW_TIMEOUT,  /* A peer kept a frame waiting for too long. */
 } gw_status;
 
 typedef struct {

@@ -4,6 +4,8 @@ struct gw_names gw_names;
 PyObject *gw_format_error;
 PyObject *gw_limit_error;
 PyObject *gw_graph_error;
+static PyObject *link_error;
+static PyObject *link_timeout;
 
 int gw_common_init(void) {
 #define DESCRIBE_NAME(name) {&gw_names.name, #name},
@@ -23,6 +25,10 @@ int gw_common_init(void) {
     GW_REQUIRE(gw_limit_error);
     gw_graph_error = PyObject_GetAttrString(errors, "GraphError");
     GW_REQUIRE(gw_graph_error);
+    link_error = PyObject_GetAttrString(errors, "LinkError");
+    GW_REQUIRE(link_error);
+    link_timeout = PyObject_GetAttrString(errors, "LinkTimeout");
+    GW_REQUIRE(link_timeout);
     return 0;
 }
 
@@ -41,6 +47,12 @@ int gw_raise(gw_status status, const gw_error *error) {
         break;
     case GW_DEVICE:
         PyErr_SetString(PyExc_RuntimeError, error->message);
+        break;
+    case GW_CLOSED:
+        PyErr_SetString(link_error, error->message);
+        break;
+    case GW_TIMEOUT:
+        PyErr_SetString(link_timeout, error->message);
         break;
     case GW_CALLBACK:
         break;

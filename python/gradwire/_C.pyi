@@ -64,6 +64,25 @@ class Message:
     def decode_notes(self, context: Any, /) -> Any: ...
 
 @final
+class Channel:
+    """Link frames over a socket's descriptor or, with -1, over `stream`; see link/streams.py.
+
+    One thread may send while another receives.
+    """
+
+    def __init__(
+        self, stream: Any, descriptor: int, timeout: float, max_body_size: int
+    ) -> None: ...
+    def send(self, kind: int, flags: int, number: int, fields: bytes, body: bytes | int, /) -> None:
+        """The body is bytes, or a size for `write` to fill."""
+    def write(self, buffer: Any, /) -> int: ...
+    def receive(self, seconds: float, /) -> tuple[int, int, int, bytes, bytes | int] | None:
+        """What `send` took, or None if no frame began. A large body is a size, for `readinto`."""
+    def readinto(self, buffer: Any, /) -> int: ...
+    def set_max_body_size(self, size: int, /) -> None: ...
+    def close(self) -> None:
+        """Ends the waits of other threads, and closes the stream after the last of them."""
+
 class Value:
     """A program's parameter or result, by number."""
 

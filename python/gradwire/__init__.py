@@ -9,6 +9,9 @@ from gradwire.limits import Limits
 if TYPE_CHECKING:
     from gradwire.capture.record import Record, record
     from gradwire.collectors import leaves
+    from gradwire.link.links import Link, Listener, Ticket, connect, listen
+    from gradwire.link.remote import Remote
+    from gradwire.link.server import serve
     from gradwire.messages import dumps, load, loads, save
     from gradwire.parcel import Parcel
     from gradwire.replies import backward, dumps_grads
@@ -19,24 +22,34 @@ __all__ = [
     "GraphError",
     "LimitError",
     "Limits",
+    "Link",
     "LinkError",
     "LinkTimeout",
+    "Listener",
     "Parcel",
     "Record",
+    "Remote",
+    "Ticket",
     "backward",
+    "connect",
     "dumps",
     "dumps_grads",
     "leaves",
+    "listen",
     "load",
     "loads",
     "record",
     "save",
+    "serve",
 ]
 
 # These are imported at first use, so that reading a file's metadata does not import torch.
 _EXPORTS = {
     "capture.record": ("Record", "record"),
     "collectors": ("leaves",),
+    "link.links": ("Link", "Listener", "Ticket", "connect", "listen"),
+    "link.remote": ("Remote",),
+    "link.server": ("serve",),
     "messages": ("dumps", "load", "loads", "save"),
     "parcel": ("Parcel",),
     "replies": ("backward", "dumps_grads"),

@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -36,6 +36,7 @@ try:
     exclude_key = _private._dispatch_tls_set_dispatch_key_excluded
     get_execution_group = _private._get_graph_exec_group
     has_storage = _private._has_storage
+    keeps_graph = _private._autograd._get_current_graph_task_keep_graph
     make_subclass = Tensor._make_subclass
     mode_count = _private._len_torch_dispatch_stack
     pop_mode = _private._pop_torch_dispatch_stack
@@ -46,6 +47,8 @@ try:
     set_execution_group = _private._set_graph_exec_group
     set_versions = _private._autograd._unsafe_set_version_counter
     will_execute = _private._will_engine_execute_node
+    _engine = torch.autograd.Variable._execution_engine
+    _run_engine = torch.autograd.graph._engine_run_backward
     _set_conjugate = _private._set_conj
     _set_negative = _private._set_neg
     _without_autocast = _private._DisableAutocast
@@ -86,6 +89,26 @@ _check_tensor_layout()
 
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def call_after_task(callback: Callable[[], None]) -> None:
+    """Runs it when the backward pass that is running has succeeded."""
+    _engine.queue_callback(callback)
+
+
+def run_backward(
+    roots: Sequence[Any], gradients: Sequence[Tensor], keep: bool, inputs: Sequence[Tensor]
+) -> None:
+    """`torch.autograd.backward` for checked arguments, without its 20 microseconds of Python."""
+    _run_engine(
+        tuple(roots),
+        tuple(gradients),
+        keep,
+        False,
+        tuple(inputs),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
 
 
 def delayed_error(tensor: Tensor) -> Any:

@@ -4,7 +4,7 @@ The state hangs on the leaves and nodes themselves, so it lives exactly as long 
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +24,8 @@ class Arrival:
         self.names = names
         self.problem: str | None = None
         """Why no reply can be made."""
+        self.listener: Callable[[Arrival], None] | None = None
+        """Called inside a backward pass, after each gradient that it adds."""
         self._sums: dict[int, Tensor] = {}
         # The engine sums each backward's parts before it adds them to the earlier ones.
         self._parts: dict[int, tuple[int, Tensor]] = {}
@@ -36,6 +38,8 @@ class Arrival:
         else:
             self._finish_part(row)
             self._parts[row] = _torch.current_task(), gradient.clone()
+        if self.listener is not None:
+            self.listener(self)
 
     def _finish_part(self, row: int) -> None:
         if row in self._parts:

@@ -165,7 +165,7 @@ class _Assembly:
 
     def restore_grads(self) -> None:
         for row, flags, grad, *_ in self._rows:
-            if flags & tables.RETAINS_GRAD:
+            if flags & tables.RETAINS_GRAD and self._tensors[row].requires_grad:
                 self._tensors[row].retain_grad()
             if grad != tables.NO_ROW and row not in self._bound:
                 self._tensors[row].grad = self._tensors[grad]

@@ -24,5 +24,11 @@ class Limits(NamedTuple):
     ops: int = 2_000_000
     """The number of ops in all its programs."""
 
+    connections: int = 64
+    """The number of peers that a server or a listener has at once."""
+
+    pending: int = 1024
+    """The number of graphs held for one client, and of messages that a link reads ahead."""
+
 
 DEFAULT_LIMITS = Limits()

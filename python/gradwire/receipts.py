@@ -31,7 +31,7 @@ _receipts: dict[bytes, Receipt] = {}
 _ids: dict[tuple[Any, ...], bytes] = {}
 
 
-def _edge_of(tensor: Tensor) -> GradientEdge | None:
+def edge_of(tensor: Tensor) -> GradientEdge | None:
     if tensor.grad_fn is None:
         return None
     if not isinstance(tensor.grad_fn, _torch.PythonNode):
@@ -58,7 +58,7 @@ def issue(targets: dict[int, Tensor], roots: dict[int, Tensor]) -> bytes:
     kept = [root for root in roots.values() if root.requires_grad]
     _receipts[message_id] = Receipt(
         {
-            row: Target(weakref.ref(item), _edge_of(item), item.shape, item.dtype, item.device)
+            row: Target(weakref.ref(item), edge_of(item), item.shape, item.dtype, item.device)
             for row, item in targets.items()
         },
         frozenset(map(id, kept)),

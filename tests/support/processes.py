@@ -12,9 +12,12 @@ import traceback
 import torch
 
 # The fork server is a new interpreter that imports these and runs nothing. Its children share no
-# object with the test, and start in milliseconds where importing torch takes seconds.
+# object with the test, and start in milliseconds where importing torch takes seconds. Making an
+# optimizer imports torch._dynamo, which takes as long.
 FORK_SERVER = multiprocessing.get_context("forkserver")
-FORK_SERVER.set_forkserver_preload(["torch", "numpy", "pytest", "gradwire.messages"])
+FORK_SERVER.set_forkserver_preload(
+    ["torch", "numpy", "pytest", "gradwire.messages", "torch._dynamo"]
+)
 
 
 def in_fresh_process(function, *args, timeout=120, **kwargs):

@@ -1,0 +1,36 @@
+/* The head of a link frame: 32 bytes, and then fields. docs/link-protocol.md is its specification.
+ */
+#ifndef GW_LINK_FRAME_H
+#define GW_LINK_FRAME_H
+
+#include "base/status.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define GW_FRAME_HEADER_SIZE 32
+#define GW_FRAME_MAX_FIELDS UINT16_MAX
+
+typedef struct {
+    uint8_t kind;
+    uint8_t flags;
+    uint16_t fields_size;
+    uint64_t id;
+    uint64_t body_size;
+    uint32_t fields_crc;
+} gw_frame;
+
+/* Writes the header, and takes `fields_crc` from `fields` rather than from `frame`. */
+void gw_frame_write(uint8_t header[GW_FRAME_HEADER_SIZE], const gw_frame *frame,
+                    const void *fields);
+
+/* Refuses bytes that no frame starts with, however few have come. */
+GW_CHECKED gw_status gw_frame_check_start(const uint8_t *bytes, size_t size, gw_error *error);
+
+GW_CHECKED gw_status gw_frame_parse(gw_frame *frame, const uint8_t header[GW_FRAME_HEADER_SIZE],
+                                    uint64_t max_body_size, gw_error *error);
+
+GW_CHECKED gw_status gw_frame_check_fields(const gw_frame *frame, const void *fields,
+                                           gw_error *error);
+
+#endif

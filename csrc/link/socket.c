@@ -1,0 +1,64 @@
+#include "link/transport.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+
+static gw_status fail_with_errno(gw_error *error) {
+    return GW_FAIL(error, GW_CLOSED, "the connection failed (%s)", strerror(errno));
+}
+
+static gw_status account(ssize_t result, size_t *moved, gw_error *error) {
+    *moved = result > 0 ? (size_t)result : 0;
+    if (result < 0 && errno != EAGAIN && errno != EINTR) {
+        return fail_with_errno(error);
+    }
+    return GW_OK;
+}
+
+static gw_status read_socket(void *context, void *target, size_t size, bool wait, size_t *moved,
+                             gw_error *error) {
+    const ssize_t result = recv(*(const int *)context, target, size, wait ? 0 : MSG_DONTWAIT);
+    if (result == 0) {
+        return GW_FAIL(error, GW_CLOSED, "the connection was closed");
+    }
+    return account(result, moved, error);
+}
+
+static gw_status write_socket(void *context, struct iovec *spans, size_t count, size_t *moved,
+                              gw_error *error) {
+    const struct msghdr message = {.msg_iov = spans, .msg_iovlen = count};
+    return account(sendmsg(*(const int *)context, &message, MSG_DONTWAIT | MSG_NOSIGNAL), moved,
+                   error);
+}
+
+static gw_status wait_for_socket(void *context, bool or_readable, gw_error *error) {
+    struct pollfd watched = {
+        .fd = *(const int *)context,
+        .events = or_readable ? POLLOUT | POLLIN : POLLOUT,
+    };
+    if (poll(&watched, 1, GW_TRANSPORT_SLICE_MS) < 0 && errno != EINTR) {
+        return fail_with_errno(error);
+    }
+    return GW_OK;
+}
+
+gw_status gw_socket_transport(gw_transport *stream, int *descriptor, gw_error *error) {
+    /* A blocking socket with a short timeout waits and reads in one system call. */
+    const struct timeval slice = {.tv_usec = GW_TRANSPORT_SLICE_MS * 1000L};
+    const int flags = fcntl(*descriptor, F_GETFL);
+    if (flags < 0 || fcntl(*descriptor, F_SETFL, flags & ~O_NONBLOCK) < 0 ||
+        setsockopt(*descriptor, SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice) < 0) {
+        return fail_with_errno(error);
+    }
+    *stream = (gw_transport){
+        .context = descriptor,
+        .read = read_socket,
+        .write = write_socket,
+        .wait_writable = wait_for_socket,
+    };
+    return GW_OK;
+}

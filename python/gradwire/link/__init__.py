@@ -1,0 +1,1 @@
+"""Split training: links that carry cuts and their gradients, and modules served over them."""

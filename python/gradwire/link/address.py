@@ -1,0 +1,53 @@
+"""Where a link listens or connects."""
+
+import dataclasses
+import ipaddress
+import os
+import socket
+from typing import Any
+
+from gradwire.errors import LinkError
+
+AddressLike = str | int | tuple[str, int] | os.PathLike[str]
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """A TCP host and port, or the path of a Unix socket when `port` is None."""
+
+    host: str
+    port: int | None
+
+    def __str__(self) -> str:
+        if self.port is None:
+            return f"unix:{self.host}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def resolve(self, *, has_token: bool) -> list[tuple[socket.AddressFamily, Any]]:
+        """The socket addresses to try. Without a token, all must be on this machine."""
+        if self.port is None:
+            return [(socket.AF_UNIX, self.host)]
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        if not has_token and not all(ipaddress.ip_address(row[4][0]).is_loopback for row in found):
+            raise LinkError(f"{self} is not a loopback address: pass the same token= on both sides")
+        return [(row[0], row[4]) for row in found]
+
+
+def parse_address(address: AddressLike) -> Address:
+    if isinstance(address, os.PathLike):
+        return Address(os.fspath(address), None)
+    if isinstance(address, str):
+        if "/" in address.removeprefix("tcp://") or address.startswith("unix:"):
+            path = address.removeprefix("unix://").removeprefix("unix:")
+            if path and "://" not in path:
+                return Address(path, None)
+        host, _, port = address.removeprefix("tcp://").rpartition(":")
+    elif isinstance(address, tuple) and len(address) == 2:
+        host, port = address[0], str(address[1])
+    else:
+        host, port = "", str(address)
+    if not (port.isdecimal() and int(port) <= 65535 and isinstance(host, str) and "/" not in host):
+        raise ValueError(f'an address is "host:port", a port or "unix:path", not {address!r}')
+    return Address(host.removeprefix("[").removesuffix("]") or LOOPBACK, int(port))

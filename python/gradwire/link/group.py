@@ -1,0 +1,214 @@
+"""A byte stream to another rank of a torch.distributed job.
+
+A wait in gloo ignores Ctrl-C, and when it times out it breaks every connection of its group. So a
+link has a gloo group of its own, for two, and threads do the waiting. The user's group only names
+the ranks and lends its store: its collectives never queue behind a link, or fail with one.
+"""
+
+import collections
+import contextlib
+import datetime
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+# torch's annotations lack parts of torch.distributed.Store.
+Store = Any
+
+# A packet is its payload's size in 8 bytes, and then the payload. An empty one ends the stream.
+_PREFIX = 8
+_PAYLOAD = 1 << 20
+# How many packets may wait in each direction.
+_WINDOW = 16
+_DATA_TAG, _UNUSED_TAG = 0, 1
+# The threads wait until the stream is aborted; the channel keeps the deadlines.
+_UNTIL_ABORTED = datetime.timedelta(days=3650)
+
+
+class _Packet:
+    def __init__(self, capacity: int) -> None:
+        self.memory = memoryview(bytearray(_PREFIX + capacity))
+        self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
+
+
+def pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]:
+    """A store that only the next link with global `rank` uses, and this side's place, 0 or 1."""
+    if not dist.is_initialized():
+        raise ValueError("call torch.distributed.init_process_group before Link.from_group")
+    group = group or dist.group.WORLD
+    assert group is not None
+    own, members = dist.get_rank(), dist.get_process_group_ranks(group)
+    if rank == own or rank not in members:
+        raise ValueError(f"rank {own} cannot link to rank {rank} in a group of ranks {members}")
+    # A store has one socket, on which a wait for this peer would hold up everyone else.
+    shared: Store = group.get_group_store()
+    store = shared.clone()
+    number = store.add(f"gradwire/count/{own}/{rank}", 1)
+    prefix = f"gradwire/{min(own, rank)}/{max(own, rank)}/{number}"
+    return PrefixStore(prefix, store), int(own > rank)
+
+
+class GroupStream:
+    descriptor = -1
+
+    def __init__(self, store: Store, place: int, timeout: float) -> None:
+        self._peer = 1 - place
+        self._timeout = timeout
+        self._process = os.getpid()
+        self._group: Any = None
+        self._changed = threading.Condition()
+        self._ending: str | None = None
+        self._aborted = False
+        self._outgoing: queue.SimpleQueue[tuple[_Packet, int] | None] = queue.SimpleQueue()
+        self._unsent = 0
+        self._incoming: collections.deque[tuple[_Packet, memoryview]] = collections.deque()
+        self._spare: list[_Packet] = []
+        self._receiver = threading.Thread(
+            target=self._run, args=(self._receive_packets,), name="gradwire-receive", daemon=True
+        )
+        self._sender = threading.Thread(
+            target=self._run,
+            args=(lambda: self._send_packets(store, place),),
+            name="gradwire-send",
+            daemon=True,
+        )
+        self._sender.start()
+
+    def read(self, target: memoryview) -> int:
+        with self._changed:
+            if not self._incoming:
+                self._check()
+                return 0
+            packet, unread = self._incoming[0]
+        moved = min(len(target), len(unread))
+        target[:moved] = unread[:moved]
+        with self._changed:
+            self._incoming[0] = packet, unread[moved:]
+            if moved == len(unread):
+                self._incoming.popleft()
+                self._spare.append(packet)
+                self._changed.notify_all()
+        return moved
+
+    def write(self, source: memoryview) -> int:
+        with self._changed:
+            self._check()
+            if self._unsent >= _WINDOW:
+                return 0
+            self._unsent += 1
+            packet = self._take_packet()
+        moved = min(len(source), _PAYLOAD)
+        packet.memory[:_PREFIX] = moved.to_bytes(_PREFIX, "little")
+        packet.memory[_PREFIX : _PREFIX + moved] = source[:moved]
+        self._outgoing.put((packet, moved))
+        return moved
+
+    def wait(self, readable: bool, writable: bool, seconds: float) -> None:
+        with self._changed:
+            ready = (readable and self._incoming) or (writable and self._unsent < _WINDOW)
+            if not ready and self._ending is None:
+                self._changed.wait(seconds)
+
+    def abort(self) -> None:
+        if self._process != os.getpid():
+            return
+        with self._changed:
+            self._aborted = True
+            group = self._group
+        self._end("the link was closed")
+        self._outgoing.put(None)
+        if group is not None:
+            # Only a wait that times out makes gloo drop its connection and wake the other waits.
+            with contextlib.suppress(RuntimeError):
+                never = group.recv([torch.empty(1)], self._peer, _UNUSED_TAG)
+                never.wait(datetime.timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        if self._process != os.getpid():
+            return
+        threads = {self._sender, self._receiver}
+        try:
+            # The garbage collector may close a link from one of its own threads.
+            if threading.current_thread() not in threads:
+                self._deliver()
+        finally:
+            self.abort()
+        # A thread that came back from gloo while the interpreter exits would abort the process.
+        for thread in threads - {threading.current_thread()}:
+            if thread.is_alive():
+                thread.join(1.0)
+
+    def _deliver(self) -> None:
+        """The peer answers the empty packet by dropping the connection, having read all before."""
+        with self._changed:
+            self._unsent += 1
+            packet = self._take_packet()
+            packet.memory[:_PREFIX] = bytes(_PREFIX)
+            self._outgoing.put((packet, 0))
+            self._changed.wait_for(lambda: self._ending is not None, self._timeout)
+
+    def _check(self) -> None:
+        if self._ending is not None:
+            raise ConnectionError(self._ending)
+
+    def _take_packet(self) -> _Packet:
+        return self._spare.pop() if self._spare else _Packet(_PAYLOAD)
+
+    def _end(self, reason: str) -> None:
+        with self._changed:
+            self._ending = self._ending or reason
+            self._changed.notify_all()
+
+    def _run(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except Exception as error:
+            self._end(f"the connection failed ({error})")
+            self.abort()
+
+    def _join_peer(self, store: Store, place: int) -> None:
+        # Polling leaves this thread free to end, which a wait inside the store would not.
+        store.set(f"present/{place}", "")
+        while not store.check([f"present/{self._peer}"]):
+            time.sleep(0.01)
+            self._check()
+        timeout = datetime.timedelta(seconds=max(self._timeout, 10.0))
+        group = dist.ProcessGroupGloo(store, place, 2, timeout)
+        with self._changed:
+            self._group = group
+            self._check()
+
+    def _send_packets(self, store: Store, place: int) -> None:
+        self._join_peer(store, place)
+        self._receiver.start()
+        while (item := self._outgoing.get()) is not None:
+            packet, size = item
+            sending = self._group.send([packet.tensor[: _PREFIX + size]], self._peer, _DATA_TAG)
+            sending.wait(_UNTIL_ABORTED)
+            with self._changed:
+                self._unsent -= 1
+                self._spare.append(packet)
+                self._changed.notify_all()
+
+    def _receive_packets(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: len(self._incoming) < _WINDOW or self._aborted)
+                self._check()
+                packet = self._take_packet()
+            self._group.recv([packet.tensor], self._peer, _DATA_TAG).wait(_UNTIL_ABORTED)
+            size = int.from_bytes(packet.memory[:_PREFIX], "little")
+            if size == 0:
+                self._end("the connection was closed")
+                self.abort()
+                return
+            with self._changed:
+                self._incoming.append((packet, packet.memory[_PREFIX : _PREFIX + size]))
+                self._changed.notify_all()

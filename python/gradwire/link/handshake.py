@@ -1,0 +1,95 @@
+"""Opens a connection: versions, roles, and proof that both sides hold the token."""
+
+import hmac
+import secrets
+import time
+
+from gradwire.errors import LinkError, LinkTimeout
+from gradwire.link import protocol
+from gradwire.link.connection import Connection
+from gradwire.link.settings import Settings
+
+LINK, REMOTE = "link", "remote"
+_ENDS = {LINK: ("connect", "listen"), REMOTE: ("Remote", "serve")}
+
+
+class Busy(LinkError):
+    """The listener has no room now, and may have later."""
+
+
+def say_hello(connection: Connection, settings: Settings, **more: object) -> bytes:
+    fields = protocol.pack_json(
+        versions=protocol.VERSIONS,
+        timeout=settings.timeout,
+        max_size=settings.limits.message_bytes,
+        **more,
+    )
+    connection.send(protocol.HELLO, fields=fields)
+    return fields
+
+
+def _introduce(connection: Connection, settings: Settings, service: str) -> bytes:
+    nonce = secrets.token_hex(16) if settings.token else None
+    return say_hello(connection, settings, service=service, nonce=nonce)
+
+
+def expect(connection: Connection, kind: int, deadline: float) -> bytes:
+    frame = connection.receive(max(deadline - time.monotonic(), 1e-3))
+    if frame is None:
+        raise LinkTimeout(f"{connection.peer} did not answer the handshake in time")
+    if frame[0] == protocol.FAILURE:
+        members = protocol.unpack_json(frame[3])
+        refusal = Busy if members.get("retry") else LinkError
+        raise refusal(f"{connection.peer} refused the connection: {members.get('message')}")
+    if frame[0] != kind:
+        raise connection.violated(frame)
+    return frame[3]
+
+
+def _proof(token: bytes, side: bytes, first: bytes, second: bytes) -> bytes:
+    """Covers both HELLOs, so that it is good for one connection and nothing in them can change."""
+    transcript = b"gradwire link " + side + len(first).to_bytes(2, "little") + first + second
+    return hmac.digest(token, transcript, "sha256")
+
+
+def greet(connection: Connection, settings: Settings, service: str, deadline: float) -> None:
+    """The side that connected."""
+    own = _introduce(connection, settings, service)
+    other = expect(connection, protocol.HELLO, deadline)
+    if token := settings.token:
+        connection.send(protocol.PROOF, fields=_proof(token, b"connector", own, other))
+        proof = expect(connection, protocol.PROOF, deadline)
+        if not hmac.compare_digest(proof, _proof(token, b"listener", own, other)):
+            raise LinkError(f"{connection.peer} does not hold the token")
+    connection.accept_bodies(settings.limits.message_bytes)
+
+
+class Admission:
+    """The side that listened. It gives no proof before it has one, so strangers learn nothing."""
+
+    def __init__(
+        self, connection: Connection, settings: Settings, service: str, deadline: float
+    ) -> None:
+        """Runs the handshake up to, and not including, the frame that lets the peer in."""
+        self._connection, self._settings, self._service = connection, settings, service
+        self._proof: bytes | None = None
+        other = expect(connection, protocol.HELLO, deadline)
+        members = protocol.unpack_json(other)
+        if members.get("service") != service:
+            caller, listener = _ENDS[service]
+            raise LinkError(f"the address belongs to {listener}(), so reach it with {caller}()")
+        if bool(members.get("nonce")) != bool(settings.token):
+            raise LinkError("only one side has a token=")
+        if token := settings.token:
+            own = _introduce(connection, settings, service)
+            proof = expect(connection, protocol.PROOF, deadline)
+            if not hmac.compare_digest(proof, _proof(token, b"connector", other, own)):
+                raise LinkError("the token is wrong")
+            self._proof = _proof(token, b"listener", other, own)
+
+    def complete(self) -> None:
+        self._connection.accept_bodies(self._settings.limits.message_bytes)
+        if self._proof is None:
+            _introduce(self._connection, self._settings, self._service)
+        else:
+            self._connection.send(protocol.PROOF, fields=self._proof)

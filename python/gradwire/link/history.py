@@ -1,0 +1,132 @@
+"""Where a link meets autograd: the node under what arrives, and the backward from what was sent."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from gradwire import _torch, collectors, receipts
+from gradwire.errors import GraphError
+from gradwire.walking import tensors_in
+
+
+class Target(NamedTuple):
+    """Where a sent tensor's gradient goes. It keeps no values alive, and stays put when the
+    tensor is later changed in place."""
+
+    edge: GradientEdge
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+# All by row of the message. A tensor that got no gradient has no entry.
+Targets = dict[int, Target]
+Gradients = dict[int, Tensor]
+# Takes the gradients of a message's tensors, and whether the pass keeps its graph.
+Deliver = Callable[[Gradients, bool], None]
+
+
+def targets_of(tensors: dict[int, Tensor]) -> Targets:
+    return {
+        row: Target(_edge_of(tensor), tensor.shape, tensor.dtype, tensor.device)
+        for row, tensor in tensors.items()
+    }
+
+
+def _edge_of(tensor: Tensor) -> GradientEdge:
+    if (edge := receipts.edge_of(tensor)) is not None:
+        return edge
+    with _torch.building_graph():
+        return get_gradient_edge(tensor)
+
+
+def by_row(rows: Iterable[int], gradients: Iterable[Tensor | None]) -> Gradients:
+    return {row: each for row, each in zip(rows, gradients, strict=True) if each is not None}
+
+
+def make_anchor() -> torch.Tensor:
+    """A leaf that stands for the peer's leaves. It never gets a gradient."""
+    with torch.inference_mode(False):
+        return torch.empty(0, device="cpu", requires_grad=True)
+
+
+_SENDERS_LEAVES = make_anchor()
+
+
+def reaches_anchor(node: Any) -> bool:
+    """Whether the running pass would accumulate into the peer's leaves, as `autograd.grad` and
+    `backward(inputs=...)` would not. The anchor is the node's first input."""
+    if _torch.current_node() is not node:
+        raise GraphError(
+            "this graph continues in another process, so only backward() can run it, and it "
+            "cannot travel: send a cut"
+        )
+    if torch.is_grad_enabled():
+        raise GraphError("create_graph=True (double backward) cannot cross a link")
+    return bool(_torch.will_execute(node.next_functions[0][0]))
+
+
+class Received(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, deliver: Deliver, tensors: dict[int, Tensor], anchor: Tensor) -> Any:
+        ctx.deliver, ctx.rows = deliver, tuple(tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(tensors.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if reaches_anchor(ctx):
+            ctx.deliver(by_row(ctx.rows, gradients), _torch.keeps_graph())
+        return None, None, None
+
+
+def attach(deliver: Deliver, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Puts one node under all the tensors of a cut, so that one pass makes one reply."""
+    return dict(zip(tensors, Received.apply(deliver, tensors, _SENDERS_LEAVES), strict=True))
+
+
+def watch_leaves(deliver: Deliver, received: Any) -> None:
+    """For a message that came with its graph: delivers its leaves' gradients after each pass."""
+    tasks: set[int] = set()
+
+    def on_gradient(arrival: collectors.Arrival) -> None:
+        task, keep_graph = _torch.current_task(), _torch.keeps_graph()
+
+        def after_pass() -> None:
+            tasks.discard(task)
+            if arrival.problem is not None:
+                raise GraphError(f"no gradient can go back: {arrival.problem}")
+            gradients = arrival.gradients()
+            arrival.clear()
+            deliver(gradients, keep_graph)
+
+        if task not in tasks:
+            if tasks:
+                raise GraphError("an earlier backward through this message did not finish")
+            tasks.add(task)
+            _torch.call_after_task(after_pass)
+
+    for arrival, *_ in collectors.loaded_leaves(tensors_in(received)):
+        arrival.listener = on_gradient
+
+
+def run_backward(
+    targets: Targets,
+    gradients: Gradients,
+    retain_graph: bool,
+    *,
+    loss: Tensor | None = None,
+    inputs_only: bool = False,
+) -> None:
+    """One pass from the targets that have a gradient. `inputs_only` runs just what leads to
+    received tensors."""
+    roots: list[Any] = [targets[row].edge for row in gradients]
+    seeds = list(gradients.values())
+    if loss is not None:
+        roots.append(loss)
+        seeds.append(torch.ones_like(loss))
+    if roots:
+        _torch.run_backward(roots, seeds, retain_graph, (_SENDERS_LEAVES,) if inputs_only else ())

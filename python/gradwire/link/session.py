@@ -1,0 +1,78 @@
+"""A client's connection to a server: one request at a time, and signs of life between them."""
+
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from gradwire.errors import LinkTimeout
+from gradwire.link import handshake, protocol
+from gradwire.link.connection import Body, Connection
+from gradwire.link.protocol import Frame
+
+T = TypeVar("T")
+
+
+def _beat(reference: "weakref.ref[Connection]", interval: float, done: threading.Event) -> None:
+    """Lets the server tell a slow or idle client, whose graphs it keeps, from a frozen one."""
+    while not done.wait(interval):
+        connection = reference()
+        if connection is None or connection.closed:
+            return
+        connection.post(protocol.HEARTBEAT)
+        del connection
+
+
+class Session:
+    def __init__(self, connection: Connection) -> None:
+        if connection.peer_timeout is None:
+            handshake.expect(connection, protocol.HELLO, time.monotonic() + connection.timeout)
+        assert connection.peer_timeout is not None
+        self.connection = connection
+        self.numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        done = threading.Event()
+        weakref.finalize(self, done.set)
+        beat = (weakref.ref(connection), max(connection.peer_timeout / 4, 0.01), done)
+        threading.Thread(target=_beat, args=beat, name="gradwire-heartbeat", daemon=True).start()
+
+    def request(
+        self,
+        kind: int,
+        number: int,
+        flags: int,
+        fields: bytes,
+        body: Body,
+        accept: Callable[[Frame], T],
+    ) -> T:
+        """Returns what `accept` makes of the reply. Only an error of the server's own leaves the
+        connection open: after any other, a late reply could be taken for the next one."""
+        connection = self.connection
+        if not self._lock.acquire(timeout=connection.timeout):
+            raise LinkTimeout(f"another thread kept {connection.peer} for {connection.timeout:g} s")
+        try:
+            frame = self._exchange(kind, number, flags, fields, body)
+            if frame[0] == protocol.FAILURE:
+                raise protocol.unpack_failure(frame[3], connection.peer)
+            return accept(frame)
+        finally:
+            self._lock.release()
+
+    def _exchange(self, kind: int, number: int, flags: int, fields: bytes, body: Body) -> Frame:
+        connection = self.connection
+        connection.check_size(body)
+        try:
+            connection.send(kind, number, flags, fields, body)
+            frame = connection.receive(connection.timeout)
+            if frame is None:
+                raise LinkTimeout(f"{connection.peer} did not answer in {connection.timeout:g} s")
+            if frame[0] == protocol.FAILURE and frame[2] == 0:
+                raise connection.failed_by_peer(frame)
+            if frame[0] not in (protocol.REPLY, protocol.FAILURE) or frame[2] != number:
+                raise connection.violated(frame)
+        except BaseException as error:
+            connection.abort(f"the connection was lost to {type(error).__name__}: {error}")
+            raise
+        return frame

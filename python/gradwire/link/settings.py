@@ -1,0 +1,99 @@
+"""The options that links, servers and remotes share, checked once."""
+
+import dataclasses
+import math
+import ssl
+from collections.abc import Collection
+from typing import Any, NoReturn, TypedDict
+
+import torch
+
+from gradwire import encoding
+from gradwire.errors import GraphError
+from gradwire.limits import Limits
+from gradwire.replay.context import Context, MapLocation
+
+# What a peer may make this process allocate for one message, unless `limits=` says otherwise.
+_DEFAULT_LIMITS = Limits(message_bytes=4 << 30, tensor_bytes=8 << 30)
+
+
+class _WithoutPrograms(Context):
+    def resolve(self, names: list[str]) -> NoReturn:
+        raise GraphError("the message holds a program, such as a stage: it needs accept_graph=True")
+
+
+class Options(TypedDict, total=False):
+    timeout: float
+    token: str | bytes | None
+    tls: ssl.SSLContext | bool | None
+    codec: str | None
+    limits: Limits | None
+    accept_graph: bool
+    allow: Collection[Any]
+    map_location: MapLocation
+
+
+def check_seconds(seconds: object, name: str = "timeout") -> float:
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number of seconds, not {seconds!r}")
+    # Locks and sockets refuse a wait of centuries.
+    return min(float(seconds), 1e6)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    timeout: float
+    token: bytes | None = dataclasses.field(repr=False)
+    tls: ssl.SSLContext | None
+    codec: str | None
+    limits: Limits
+    accept_graph: bool
+    allow: tuple[Any, ...]
+    map_location: MapLocation
+    _contexts: dict[Any, Context] = dataclasses.field(default_factory=dict, repr=False)
+
+    def make_context(self, map_location: MapLocation, allow: Collection[Any]) -> Context:
+        return (Context if self.accept_graph else _WithoutPrograms)(map_location, allow)
+
+    def context_on(self, device: torch.device | None, always: bool = False) -> Context:
+        """Puts tensors on `device`, unless it is not `always` and the user has said where."""
+        if self.map_location is not None and not always:
+            device = None
+        if (context := self._contexts.get(device)) is None:
+            context = self.make_context(device or self.map_location, self.allow)
+            self._contexts[device] = context
+        return context
+
+    def __deepcopy__(self, memo: object) -> "Settings":
+        return self
+
+
+def make_settings(
+    *,
+    timeout: float = 60,
+    token: str | bytes | None = None,
+    tls: ssl.SSLContext | bool | None = None,
+    codec: str | None = None,
+    limits: Limits | None = None,
+    accept_graph: bool = False,
+    allow: Collection[Any] = (),
+    map_location: MapLocation = None,
+) -> Settings:
+    if token is not None and not (isinstance(token, str | bytes) and token):
+        raise ValueError("token must be a non-empty str or bytes")
+    if not isinstance(tls, ssl.SSLContext | bool | None):
+        raise TypeError(f"tls must be an ssl.SSLContext or True, not {type(tls).__name__}")
+    if not isinstance(limits, Limits | None):
+        raise TypeError(f"limits must be a gradwire.Limits, not {type(limits).__name__}")
+    # A codec that is unknown or not installed fails here, and not in the middle of a step.
+    encoding.encode(None, codec=codec)
+    return Settings(
+        timeout=check_seconds(timeout),
+        token=token.encode() if isinstance(token, str) else token,
+        tls=ssl.create_default_context() if tls is True else tls or None,
+        codec=codec,
+        limits=limits or _DEFAULT_LIMITS,
+        accept_graph=accept_graph,
+        allow=tuple(allow),
+        map_location=map_location,
+    )

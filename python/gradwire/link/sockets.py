@@ -1,0 +1,226 @@
+"""Makes connections over TCP and Unix sockets, from either end."""
+
+import contextlib
+import errno
+import logging
+import os
+import queue
+import socket
+import ssl
+import stat
+import threading
+import time
+import weakref
+from typing import Any
+
+from gradwire.errors import Error, LinkError, LinkTimeout
+from gradwire.link import handshake
+from gradwire.link.address import Address
+from gradwire.link.connection import Connection
+from gradwire.link.settings import Settings
+from gradwire.link.streams import SocketStream, TlsStream
+
+logger = logging.getLogger("gradwire.link")
+
+# What a peer that has not proved itself can hold: one of so many threads, for so many seconds.
+_MOST_HANDSHAKES = 128
+_HANDSHAKE_SECONDS = 10.0
+
+
+def _wrap(
+    connected: socket.socket, peer: str, settings: Settings, deadline: float, **tls_options: Any
+) -> Connection:
+    if connected.family != socket.AF_UNIX:
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if settings.tls is None:
+        return Connection(SocketStream(connected, settings.timeout), peer, settings.timeout)
+    connected.settimeout(max(deadline - time.monotonic(), 1e-3))
+    secured = settings.tls.wrap_socket(connected, **tls_options)
+    return Connection(TlsStream(secured, settings.timeout), peer, settings.timeout)
+
+
+def _reach(address: Address, settings: Settings, deadline: float) -> socket.socket:
+    targets = address.resolve(has_token=settings.token is not None)
+    failure = OSError()
+    for index, (family, target) in enumerate(targets):
+        with contextlib.ExitStack() as unless_connected:
+            try:
+                attempt = unless_connected.enter_context(socket.socket(family))
+                # An address that swallows packets must leave time for the others.
+                attempt.settimeout(max(deadline - time.monotonic(), 1e-3) / (len(targets) - index))
+                attempt.connect(target)
+                # TCP can join a socket to itself while it retries a free local port.
+                if family != socket.AF_UNIX and attempt.getsockname() == attempt.getpeername():
+                    raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
+            except OSError as error:
+                failure = error
+            else:
+                unless_connected.pop_all()
+                return attempt
+    raise failure
+
+
+def _open(address: Address, settings: Settings, service: str, deadline: float) -> Connection:
+    connected = _reach(address, settings, deadline)
+    host = "localhost" if address.port is None else address.host
+    try:
+        connection = _wrap(connected, str(address), settings, deadline, server_hostname=host)
+    except (ssl.SSLError, ConnectionError) as error:
+        connected.close()
+        raise LinkError(f"TLS with {address} failed (has it tls= too?): {error}") from None
+    try:
+        handshake.greet(connection, settings, service, deadline)
+    except BaseException as error:
+        cut_off = connection.closed and isinstance(error, LinkError)
+        connection.abort("the handshake failed")
+        if cut_off:
+            raise LinkError(f"{error}, in the handshake: do both sides agree on tls=?") from None
+        raise
+    return connection
+
+
+def dial(address: Address, settings: Settings, service: str) -> Connection:
+    """Retries until the timeout while nobody listens, or the listener is full."""
+    deadline = time.monotonic() + settings.timeout
+    pause = 0.005
+    while True:
+        try:
+            return _open(address, settings, service, deadline)
+        except (OSError, handshake.Busy) as error:
+            if time.monotonic() + pause >= deadline:
+                raise LinkTimeout(
+                    f"could not connect to {address} in {settings.timeout:g} s: {error}"
+                ) from None
+        time.sleep(pause)
+        pause = min(2 * pause, 0.2)
+
+
+def _remove_if_stale(path: str) -> None:
+    """A process that was killed leaves its socket's file behind."""
+    with contextlib.suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1.0)
+        if stat.S_ISSOCK(os.stat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            os.unlink(path)
+
+
+def _bind(address: Address, settings: Settings) -> socket.socket:
+    targets = address.resolve(has_token=settings.token is not None)
+    family, target = min(targets, key=lambda found: found[0] != socket.AF_INET)
+    if family != socket.AF_UNIX:
+        return socket.create_server(target, family=family, backlog=socket.SOMAXCONN)
+    _remove_if_stale(target)
+    with contextlib.ExitStack() as unless_bound:
+        bound = unless_bound.enter_context(socket.socket(family))
+        bound.bind(target)
+        os.chmod(target, 0o600)
+        bound.listen(socket.SOMAXCONN)
+        unless_bound.pop_all()
+    return bound
+
+
+class Acceptor:
+    """Listens, and greets each peer in a thread of its own, so that none can hold up the next."""
+
+    def __init__(self, address: Address, settings: Settings, service: str) -> None:
+        if settings.tls is not None and settings.tls.protocol == ssl.PROTOCOL_TLS_CLIENT:
+            raise ValueError("a listener's tls= is a server's SSLContext, with its certificate")
+        try:
+            self._socket = _bind(address, settings)
+        except OSError as error:
+            raise LinkError(f"cannot listen on {address}: {error}") from None
+        if address.port is not None:
+            address = Address(address.host, self._socket.getsockname()[1])
+        self.address = address
+        self._path = os.path.abspath(address.host) if address.port is None else None
+        self._settings, self._service = settings, service
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._closed = False
+        self._greeting: list[socket.socket] = []
+        self._admitted: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._ready: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
+        threading.Thread(target=self._accept_all, name="gradwire-accept", daemon=True).start()
+
+    def take(self, seconds: float) -> Connection | None:
+        try:
+            connection = self._ready.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        if connection is None:
+            self._ready.put(None)
+            raise LinkError(f"the listener on {self.address} is closed")
+        return connection
+
+    def close(self) -> None:
+        if self._closed or self._process != os.getpid():
+            return
+        self._closed = True
+        # Shutting down wakes the threads, which close what they wait on.
+        for waited_on in [self._socket, *self._greeting]:
+            _shut_down(waited_on)
+        if self._path is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(self._path)
+        with contextlib.suppress(queue.Empty):
+            while connection := self._ready.get_nowait():
+                connection.abort("the listener is closed")
+        self._ready.put(None)
+
+    def _accept_all(self) -> None:
+        with self._socket:
+            while not self._closed:
+                try:
+                    self._accept_one()
+                except (OSError, RuntimeError) as error:
+                    # Descriptors or threads have run out, for now.
+                    if not self._closed:
+                        logger.warning("could not accept on %s: %s", self.address, error)
+                        time.sleep(0.1)
+
+    def _accept_one(self) -> None:
+        connected, origin = self._socket.accept()
+        peer = str(Address(*origin[:2])) if origin else f"a client of {self.address}"
+        threading.Thread(
+            target=self._greet, args=(connected, peer), name="gradwire-greet", daemon=True
+        ).start()
+
+    def _greet(self, connected: socket.socket, peer: str) -> None:
+        deadline = time.monotonic() + min(self._settings.timeout, _HANDSHAKE_SECONDS)
+        try:
+            # TLS takes the socket over, so eviction needs a handle of its own.
+            with connected.dup() as handle:
+                with self._lock:
+                    self._greeting.append(handle)
+                    if len(self._greeting) > _MOST_HANDSHAKES:
+                        _shut_down(self._greeting.pop(0))
+                try:
+                    connection = _wrap(connected, peer, self._settings, deadline, server_side=True)
+                    self._admit(connection, deadline)
+                finally:
+                    with self._lock, contextlib.suppress(ValueError):
+                        self._greeting.remove(handle)
+        except (OSError, Error) as error:
+            connected.close()
+            logger.info("turned %s away: %s", peer, error)
+        else:
+            self._ready.put(connection)
+            if self._closed:
+                connection.abort("the listener is closed")
+
+    def _admit(self, connection: Connection, deadline: float) -> None:
+        try:
+            admission = handshake.Admission(connection, self._settings, self._service, deadline)
+            most = self._settings.limits.connections
+            with self._lock:
+                if sum(not other.closed for other in self._admitted) >= most:
+                    raise handshake.Busy(f"it has {most} connections, all that its limits= allow")
+                self._admitted.add(connection)
+            admission.complete()
+        except Error as error:
+            connection.refuse(error, retry=isinstance(error, handshake.Busy))
+            raise
+
+
+def _shut_down(connected: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connected.shutdown(socket.SHUT_RDWR)

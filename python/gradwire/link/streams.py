@@ -1,0 +1,100 @@
+"""The byte streams of sockets, plain and under TLS. `_C.Channel` frames them."""
+
+import array
+import contextlib
+import fcntl
+import os
+import select
+import socket
+import ssl
+import termios
+import threading
+import time
+from typing import Protocol
+
+# The most that is handed to TLS in one call: it holds the lock that reading needs too.
+_TLS_PIECE = 256 * 1024
+
+
+class Stream(Protocol):
+    """What a connection needs of any transport.
+
+    With `descriptor` at -1, the channel also calls `read(view)` and `write(view)`, which never wait
+    and return how many bytes moved, and `wait(readable, writable, seconds)`. They raise OSError
+    once the stream has ended.
+    """
+
+    descriptor: int
+
+    def abort(self) -> None:
+        """Gives up on undelivered bytes and lets the peer know. Safe from any thread."""
+
+    def close(self) -> None:
+        """Delivers what was written, for no longer than the timeout, and frees everything."""
+
+
+class SocketStream:
+    def __init__(self, connected: socket.socket, timeout: float) -> None:
+        self.descriptor = connected.fileno()
+        self._socket = connected
+        self._linger = timeout if connected.family != socket.AF_UNIX else 0.0
+        self._process = os.getpid()
+
+    def abort(self) -> None:
+        self._linger = 0.0
+        self._shut_down()
+
+    def close(self) -> None:
+        try:
+            if self._process == os.getpid():
+                self._deliver()
+        finally:
+            self._shut_down()
+            self._socket.close()
+
+    def _shut_down(self) -> None:
+        # Forked children, such as a DataLoader's, share the socket. They must not end it, nor
+        # keep it open once this process is done with it.
+        if self._process == os.getpid():
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def _deliver(self) -> None:
+        """Waits for acknowledgements: TCP drops unsent bytes if more come in after a close."""
+        deadline = time.monotonic() + self._linger
+        unsent = array.array("i", [0])
+        failure = select.poll()
+        failure.register(self._socket, 0)
+        while time.monotonic() < deadline:
+            fcntl.ioctl(self._socket, termios.TIOCOUTQ, unsent)
+            if unsent[0] == 0 or failure.poll(1):
+                return
+
+
+class TlsStream(SocketStream):
+    """OpenSSL allows one call at a time on a connection, so waits happen outside it."""
+
+    def __init__(self, connected: ssl.SSLSocket, timeout: float) -> None:
+        super().__init__(connected, timeout)
+        connected.setblocking(False)
+        self.descriptor = -1
+        self._tls = connected
+        self._lock = threading.Lock()
+
+    def read(self, target: memoryview) -> int:
+        moved = 0
+        with self._lock, contextlib.suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            moved = self._tls.recv_into(target[:_TLS_PIECE])
+            if moved == 0:
+                raise ConnectionError("the connection was closed")
+        return moved
+
+    def write(self, source: memoryview) -> int:
+        with self._lock, contextlib.suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            return self._tls.send(source[:_TLS_PIECE])
+        return 0
+
+    def wait(self, readable: bool, writable: bool, seconds: float) -> None:
+        watched = select.poll()
+        watched.register(self._tls, select.POLLIN * readable | select.POLLOUT * writable)
+        watched.poll(seconds * 1000)

@@ -1,0 +1,426 @@
+"""`Remote` and `serve`, against the same modules run in one piece."""
+
+import copy
+import gc
+import pickle
+import time
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradwire as gw
+from support.compare import assert_bit_equal, gradients_of
+from support.links import Calling, eventually, in_thread, serving, sgd, weights_of
+
+
+def block():
+    return nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
+
+
+def twins(module):
+    return module, copy.deepcopy(module)
+
+
+def batch():
+    return torch.randn(5, 4)
+
+
+def local_step(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def test_training_matches_one_process_with_one_forward_a_step():
+    front, whole_front = twins(nn.Linear(4, 4))
+    back, whole_back = twins(block())
+    whole = nn.Sequential(whole_front, whole_back)
+    optimizer, whole_optimizer = sgd(front), sgd(whole)
+    with serving(back, optimizer=sgd(back)) as address:
+        model = nn.Sequential(front, gw.Remote(address))
+        for rows in (5, 2, 9):
+            x = torch.randn(rows, 4)
+            local_step(optimizer, model(x).square().sum())
+            local_step(whole_optimizer, whole(x).square().sum())
+            assert weights_of(nn.Sequential(front, back)) == weights_of(whole)
+    assert back[2].num_batches_tracked == 3
+
+
+def test_arguments_keywords_and_the_loss_on_the_server():
+    def forward(self, h, extra, *, labels, scale):
+        logits = self.layer(h) * scale
+        loss = nn.functional.cross_entropy(logits, labels)
+        return {"loss": loss, "guess": logits.argmax(1), "unused": self.spare(extra["x"]), "n": 1}
+
+    back, whole = twins(Calling(forward, layer=nn.Linear(4, 3), spare=nn.Linear(4, 1)))
+    h, extra = batch().requires_grad_(), batch().requires_grad_()
+    options = {"labels": torch.randint(3, (5,)), "scale": 0.5}
+    expected = whole(h, {"x": extra}, **options)
+    expected["loss"].backward()
+    expected_gradient, h.grad = h.grad, None
+    with serving(back) as address:
+        result = gw.Remote(address)(h, {"x": extra}, **options)
+        assert_bit_equal(result, expected)
+        result["loss"].backward()
+    assert_bit_equal([h.grad, extra.grad], [expected_gradient, None])
+    assert_bit_equal(gradients_of(back), gradients_of(whole))
+
+
+def test_an_absent_front_still_trains_the_server():
+    back, whole = twins(nn.Embedding(7, 3))
+    tokens = torch.tensor([1, 5, 1])
+    with serving(back, optimizer=sgd(back)) as address:
+        gw.Remote(address)(tokens).relu_().sum().backward()
+    local_step(sgd(whole), whole(tokens).relu_().sum())
+    assert weights_of(back) == weights_of(whole)
+
+
+def test_an_output_requires_grad_only_if_the_served_one_does():
+    with serving(nn.Linear(4, 4).requires_grad_(False)) as address:
+        remote = gw.Remote(address)
+        assert not remote(batch()).requires_grad
+        assert remote(batch().requires_grad_()).requires_grad
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_keeps_nothing(mode):
+    with serving(
+        lambda x: (x * 2, torch.is_grad_enabled()), limits=gw.Limits(pending=1)
+    ) as address:
+        remote, x = gw.Remote(address), batch().requires_grad_()
+        with mode():
+            results = [remote(x) for _ in range(3)]
+        assert all(not y.requires_grad and not grad_mode for y, grad_mode in results)
+
+
+def test_modes_follow_the_caller_and_frozen_layers_stay_frozen():
+    back = Calling(lambda self: (self.training, self.frozen.training), frozen=nn.Dropout().eval())
+    with serving(back) as address:
+        remote = gw.Remote(address)
+        assert remote() == (True, False)
+        assert remote.eval()() == (False, False)
+        assert remote.train()() == (True, False)
+
+
+def test_autocast_follows_the_caller():
+    back, x = nn.Linear(4, 4), batch()
+    with serving(back) as address, torch.autocast("cpu", torch.bfloat16):
+        assert_bit_equal(gw.Remote(address)(x), back(x))
+
+
+@pytest.mark.parametrize("remotes", [1, 2])
+def test_two_calls_in_one_pass_make_one_step(remotes):
+    back, whole = twins(nn.Linear(4, 4))
+    optimizer = sgd(whole)
+    with serving(back, optimizer=sgd(back), patience=60) as address:
+        both = [gw.Remote(address) for _ in range(remotes)]
+        for _ in range(2):
+            x = batch()
+            both[0](both[-1](x).sin()).sum().backward()
+            local_step(optimizer, whole(whole(x).sin()).sum())
+    assert weights_of(back) == weights_of(whole)
+
+
+@pytest.mark.parametrize("how", ["grad", "inputs"])
+def test_asking_only_for_input_gradients_neither_steps_nor_accumulates(how):
+    middle, last = nn.Linear(4, 4), nn.Linear(4, 4)
+    whole = copy.deepcopy(nn.Sequential(middle, last))
+    x = batch().requires_grad_()
+    expected = torch.autograd.grad(whole(x).sum(), x)[0]
+    with (
+        serving(last, optimizer=sgd(last)) as far,
+        serving(nn.Sequential(middle, gw.Remote(far)), optimizer=sgd(middle)) as near,
+    ):
+        y = gw.Remote(near)(x)
+        if how == "grad":
+            x.grad = torch.autograd.grad(y.sum(), x, retain_graph=True)[0]
+        else:
+            y.sum().backward(inputs=[x], retain_graph=True)
+        assert_bit_equal(x.grad, expected)
+        assert weights_of(nn.Sequential(middle, last)) == weights_of(whole)
+        y.square().sum().backward()
+    local_step(sgd(whole), whole(x).square().sum())
+    assert weights_of(nn.Sequential(middle, last)) == weights_of(whole)
+
+
+def test_a_chain_steps_once_for_two_calls():
+    middle, last = nn.Linear(4, 4), nn.Linear(4, 4)
+    whole, x = copy.deepcopy(nn.Sequential(middle, last)), batch()
+    with (
+        serving(last, optimizer=sgd(last)) as far,
+        serving(nn.Sequential(middle, gw.Remote(far)), optimizer=sgd(middle)) as near,
+    ):
+        remote = gw.Remote(near)
+        remote(remote(x)).sum().backward()
+    local_step(sgd(whole), whole(whole(x)).sum())
+    assert weights_of(nn.Sequential(middle, last)) == weights_of(whole)
+
+
+@pytest.fixture
+def manual_chain():
+    middle, last = nn.Linear(4, 4), nn.Linear(4, 4)
+    with serving(last, optimizer=sgd(last), step="manual") as far:
+        relay = nn.Sequential(middle, gw.Remote(far))
+        with serving(relay, optimizer=sgd(middle), step="manual") as near:
+            yield near, *twins(nn.Sequential(middle, last))
+
+
+def test_accumulation_and_loss_scaling_down_a_chain(manual_chain):
+    address, served, whole = manual_chain
+    remote, optimizer = gw.Remote(address), sgd(whole)
+    remote(batch()).sum().backward()
+    remote.zero_grad()
+    for _ in range(2):
+        for x in (batch(), batch(), batch()):
+            (remote(x).square().sum() * 1024).backward()
+            whole(x).square().sum().backward()
+        assert remote.step(grad_scale=1024) is True
+        optimizer.step()
+        optimizer.zero_grad()
+        assert weights_of(served) == weights_of(whole)
+
+
+@pytest.mark.parametrize("overflowing", [0, 1])
+def test_an_overflow_anywhere_skips_the_step_everywhere(manual_chain, overflowing):
+    address, served, whole = manual_chain
+    remote, x = gw.Remote(address), batch()
+    with served[overflowing].bias.register_hook(lambda gradient: gradient * torch.inf):
+        remote(x).sum().backward()
+    assert remote.step(grad_scale=2.0) is False
+    assert weights_of(served) == weights_of(whole)
+    remote(x).sum().backward()
+    remote.step()
+    local_step(sgd(whole), whole(x).sum())
+    assert weights_of(served) == weights_of(whole)
+
+
+def test_clients_accumulate_apart_and_stale_gradients_are_refused(manual_chain):
+    address, served, whole = manual_chain
+    first, second, x = gw.Remote(address), gw.Remote(address), batch()
+    first(x).sum().backward()
+    second(batch()).sum().backward()
+    first(x * 2).sum().backward()
+    first.step()
+    with pytest.raises(gw.GraphError, match="another client's step"):
+        second.step()
+    whole(x).sum().backward()
+    local_step(sgd(whole), whole(x * 2).sum())
+    assert weights_of(served) == weights_of(whole)
+
+
+def test_gradients_lost_with_a_connection_fail_the_step(manual_chain):
+    address, served, whole = manual_chain
+    remote, x = gw.Remote(address), batch()
+    remote(batch()).sum().backward()
+    remote.close()
+    remote(batch()).sum().backward()
+    with pytest.raises(gw.LinkError):
+        remote.step()
+    remote(x).sum().backward()
+    remote.step()
+    local_step(sgd(whole), whole(x).sum())
+    assert weights_of(served) == weights_of(whole)
+
+
+def test_step_is_an_error_when_the_server_steps_by_itself():
+    back = nn.Linear(4, 4)
+    with serving(back, optimizer=sgd(back)) as address, pytest.raises(gw.LinkError, match="manual"):
+        gw.Remote(address).step()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_backward_against_changed_weights_is_an_error(fused):
+    back = nn.Linear(4, 4)
+    with serving(back, optimizer=sgd(back, fused=fused)) as address:
+        first, second = gw.Remote(address), gw.Remote(address)
+        early, late = first(batch()), second(batch())
+        early.sum().backward()
+        after_one_step = weights_of(back)
+        with pytest.raises(gw.GraphError, match="weights have changed"):
+            late.sum().backward()
+        assert weights_of(back) == after_one_step
+        pending = second(batch())
+        nn.init.zeros_(back.bias)
+        with pytest.raises(gw.GraphError, match="weights have changed"):
+            pending.sum().backward()
+        second(batch()).sum().backward()
+
+
+def test_concurrent_clients_take_turns():
+    order = []
+
+    def forward(self, x):
+        order.append(x)
+        return self.layer(x)
+
+    def train(address):
+        remote = gw.Remote(address)
+        for _ in range(15):
+            y = remote(batch())
+            time.sleep(0.001)
+            y.square().mean().backward()
+
+    back, whole = twins(nn.Linear(4, 4))
+    with serving(Calling(forward, layer=back), optimizer=sgd(back), patience=30) as address:
+        for job in [in_thread(train, address) for _ in range(3)]:
+            job.result()
+    optimizer = sgd(whole)
+    for x in order:
+        local_step(optimizer, whole(x).square().mean())
+    assert len(order) == 45
+    assert weights_of(back) == weights_of(whole)
+
+
+def test_a_quiet_client_loses_its_turn():
+    back = nn.Linear(4, 4)
+    with serving(back, optimizer=sgd(back), patience=0.05) as address:
+        pending = gw.Remote(address)(batch())
+        in_thread(lambda: gw.Remote(address)(batch()).sum().backward()).result(10)
+        with pytest.raises(gw.GraphError, match="weights have changed"):
+            pending.sum().backward()
+
+
+def fail(gradient):
+    raise ValueError("a bad gradient")
+
+
+@pytest.mark.parametrize("where", ["client", "server"])
+@pytest.mark.parametrize("step", ["auto", "manual"])
+def test_a_pass_that_fails_part_way_is_never_applied(step, where):
+    back, whole = twins(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    with serving(back, optimizer=sgd(back), step=step) as address:
+        remote, x = gw.Remote(address), batch().requires_grad_()
+        with (
+            (x if where == "client" else back[0].weight).register_hook(fail),
+            pytest.raises((ValueError, gw.LinkError), match="a bad gradient"),
+        ):
+            remote(x).sum().backward()
+        if step == "manual":
+            with pytest.raises(gw.GraphError, match="failed part-way"):
+                remote.step()
+        remote(x).sum().backward()
+        if step == "manual":
+            remote.step()
+    local_step(sgd(whole), whole(x).sum())
+    assert weights_of(back) == weights_of(whole)
+
+
+def test_an_exception_reaches_the_client_and_the_server_goes_on():
+    with serving(nn.Linear(4, 4)) as far, serving(gw.Remote(far)) as near:
+        remote = gw.Remote(near)
+        pending = remote(batch())
+        with pytest.raises(gw.LinkError, match="RuntimeError: mat1 and mat2 shapes"):
+            remote(torch.ones(1, 3))
+        pending.sum().backward()
+
+
+def test_a_second_backward_needs_retain_graph():
+    back, whole = twins(nn.Linear(4, 4))
+    x = batch()
+    with serving(back) as address:
+        y, expected = gw.Remote(address)(x), whole(x)
+        for each in (y, expected):
+            each.sum().backward(retain_graph=True)
+            (each * 2).sum().backward()
+        with pytest.raises(gw.GraphError, match="retain_graph"):
+            y.sum().backward()
+    assert_bit_equal(gradients_of(back), gradients_of(whole))
+
+
+def test_double_backward_raises():
+    with serving(nn.Tanh()) as address:
+        x = batch().requires_grad_()
+        with pytest.raises(gw.GraphError, match="double backward"):
+            torch.autograd.grad(gw.Remote(address)(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_works_inside_the_server_and_is_refused_around_it(reentrant):
+    def forward(self, x):
+        return checkpoint(self.layer, x, use_reentrant=reentrant)
+
+    back, whole = twins(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    x = batch().requires_grad_()
+    with serving(Calling(forward, layer=back), optimizer=sgd(back)) as address:
+        remote = gw.Remote(address)
+        remote(x).sum().backward()
+        with pytest.raises(gw.GraphError, match="checkpointing"):
+            checkpoint(lambda h: remote(h).sin(), x, use_reentrant=reentrant).sum().backward()
+    local_step(sgd(whole), whole(x).sum())
+    assert weights_of(back) == weights_of(whole)
+
+
+def test_history_kept_between_calls_is_an_error_not_a_lost_gradient():
+    def forward(self, x):
+        self.state = self.state + x
+        return self.state
+
+    with serving(Calling(forward, state=0)) as address:
+        remote = gw.Remote(address)
+        remote(batch().requires_grad_())
+        with pytest.raises(gw.GraphError, match="detach what it keeps"):
+            remote(batch().requires_grad_()).sum().backward()
+
+
+def test_a_dropped_output_frees_the_server_s_graph():
+    held = weakref.WeakSet()
+
+    def forward(x):
+        held.add(saved := torch.randn(4))
+        return x * saved
+
+    with serving(forward, limits=gw.Limits(pending=2)) as address:
+        remote, x = gw.Remote(address), batch().requires_grad_()
+        outputs = [remote(x), remote(x)]
+        with pytest.raises(gw.LimitError, match="holds 2 graphs"):
+            remote(x)
+        assert len(held) == 2
+        del outputs
+        eventually(lambda: not held)
+        remote(x).sum().backward()
+
+
+def test_a_pending_graph_outlives_its_remote_and_the_server_s_timeout():
+    x = batch().requires_grad_()
+    with serving(nn.Tanh(), timeout=1.0) as address:
+        y = gw.Remote(address)(x)
+        gc.collect()
+        time.sleep(1.5)
+        y.sum().backward()
+    assert_bit_equal(x.grad, torch.autograd.grad(x.tanh().sum(), x)[0])
+
+
+def test_copies_are_new_clients_and_hold_no_state():
+    with serving(nn.Tanh(), token="secret") as address:
+        remote, x = gw.Remote(address, token="secret"), batch()
+        remote(x)
+        for other in (copy.deepcopy(remote), pickle.loads(pickle.dumps(remote))):
+            assert_bit_equal(other(x), x.tanh())
+    assert not remote.state_dict()
+    assert repr(remote) == f"Remote('{address}')"
+
+
+def test_a_compiled_model_calls_its_remote():
+    front, whole = twins(nn.Linear(4, 4))
+    x = batch()
+    with serving(nn.Tanh()) as address:
+        torch.compile(nn.Sequential(front, gw.Remote(address)), backend="eager")(x).sum().backward()
+    whole(x).tanh().sum().backward()
+    assert_bit_equal(gradients_of(front), gradients_of(whole))
+
+
+def test_the_client_may_start_first_and_reconnects(tmp_path):
+    remote, x = gw.Remote(tmp_path / "socket"), batch()
+    early = in_thread(remote, x)
+    time.sleep(0.05)
+    with serving(nn.Tanh(), tmp_path / "socket"):
+        assert_bit_equal(early.result(), x.tanh())
+    assert not (tmp_path / "socket").exists()
+    with serving(nn.ReLU(), tmp_path / "socket"):
+        with pytest.raises(gw.LinkError):
+            remote(x)
+        assert_bit_equal(remote(x), x.relu())
