@@ -24,7 +24,7 @@ PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-slow test-emulated lint lint-python lint-c format benchmark clean
+.PHONY: help build demo test test-slow test-emulated test-gpu lint lint-python lint-c format benchmark clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -51,6 +51,10 @@ test-examples: $(DEV_SETUP) build ## Install what examples/ need, and run them
 
 test-namespaces: $(DEV_SETUP) build ## Cut the network between two namespaces; needs root and iproute2
 	$(PYTEST) -m namespaces tests/link $(ARGS)
+
+test-gpu: $(DEV_SETUP) build ## Run the tests and the benchmark that need an NVIDIA GPU
+	$(PYTEST) -m gpu tests/cuda $(ARGS)
+	$(BIN)/python -m benchmarks gpu
 
 lint: lint-python lint-c ## Run the formatters' checks, the linters and the type checker
 

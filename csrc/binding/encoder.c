@@ -32,6 +32,10 @@ static void encoder_dealloc(PyObject *object) {
     GW_RELEASE(self->entries);
     GW_RELEASE(self->sources);
     GW_RELEASE(self->spans);
+    for (size_t i = 0; i < self->supplies.count; i++) {
+        gw_coder_release(&self->supplies.items[i].coder);
+    }
+    GW_RELEASE(self->supplies);
     gw_map_release(&self->identities);
     gw_map_release(&self->constants);
     gw_map_release(&self->memories);

@@ -6,7 +6,9 @@
 #include "binding/common.h"
 
 #include "base/map.h"
+#include "binding/devices.h"
 #include "binding/files.h"
+#include "codecs/block.h"
 #include "container/data.h"
 #include "container/header.h"
 #include "container/plan.h"
@@ -16,6 +18,12 @@ typedef struct {
     PyObject *memory; /* The tensor that holds its bytes, if that is another one. */
     bool is_root;     /* It arrives in the object, as itself. */
 } gw_entry;
+
+/* What the relay of a block's span works from. */
+typedef struct {
+    gw_coder coder;
+    gw_queue queue;
+} gw_supply;
 
 typedef struct {
     PyObject_HEAD
@@ -37,8 +45,9 @@ typedef struct {
 
     /* Set by sealing. */
     gw_header header;
-    gw_buffer head; /* The header and the metadata. */
-    GW_ARRAY(gw_span) spans;
+    gw_buffer head;          /* The header and the metadata. */
+    GW_ARRAY(gw_span) spans; /* These two have an item for each block. */
+    GW_ARRAY(gw_supply) supplies;
     uint8_t *trailer;
     gw_file file;
 } gw_encoder;
@@ -62,6 +71,9 @@ int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row);
 /* Zeros, which cost no bytes. `strides` may be None for a single expanded element. */
 int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
                  PyObject *device, uint32_t *row);
+
+/* Gives each block its codec, its stored size and its span, all but the span's place. */
+int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec);
 
 /* Methods, from encoder_output.c. */
 PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments);

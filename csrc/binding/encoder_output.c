@@ -2,70 +2,16 @@
 #include "binding/encoder.h"
 
 #include "binding/torch.h"
-#include "container/pattern.h"
 #include "message/metadata.h"
 
 #include <string.h>
 
-/* Consumes `holder`, and keeps it as long as the encoder. */
-static int keep(gw_encoder *self, PyObject *holder) {
-    return gw_append(self->kept, holder);
-}
-
-static int gather_block(gw_encoder *self, const gw_block *block, gw_span *span) {
-    PyObject *packed = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)block->size);
-    GW_CHECK(keep(self, packed));
-    uint8_t *target = (uint8_t *)PyByteArray_AsString(packed);
-    gw_prefer_huge_pages(target, block->size);
-    PyThreadState *thread = gw_release_gil_for(block->size);
-    gw_pattern_gather(&self->tables, &block->pattern, span->memory, target);
-    gw_restore_gil(thread);
-    span->memory = target;
-    return 0;
-}
-
-static int download_block(gw_encoder *self, const gw_block *block, const gw_origin *origin,
-                          gw_span *span) {
-    const gw_entry *entry = &self->entries.items[origin->tensor];
-    GW_OWNED *axes = gw_tuple_of(&self->tables.numbers.items[block->pattern.axes],
-                                 2 * (size_t)block->pattern.axis_count);
-    GW_REQUIRE(axes);
-    PyObject *packed = PyObject_CallFunction(
-        gw_torch.download, "OKKO", entry->memory != NULL ? entry->memory : entry->tensor,
-        (unsigned long long)(origin->address - self->sources.items[origin->tensor].storage_address),
-        (unsigned long long)block->pattern.run, axes);
-    GW_CHECK(keep(self, packed));
-    gw_view view;
-    GW_CHECK(gw_view_of(packed, &view));
-    span->memory = gw_memory_at(view.address);
-    return 0;
-}
-
-/* Finds each block's stored bytes in host memory. */
-static int prepare_spans(gw_encoder *self, const gw_origins *origins) {
-    if (GW_EXTEND(self->spans, origins->count) == NULL) {
-        return gw_no_memory();
-    }
-    for (size_t i = 0; i < origins->count; i++) {
-        const gw_block *block = &self->tables.blocks.items[i];
-        const gw_origin *origin = &origins->items[i];
-        gw_span *span = &self->spans.items[i];
-        span->memory = gw_memory_at(origin->address);
-        if (self->sources.items[origin->tensor].device.size > 0) {
-            GW_CHECK(download_block(self, block, origin, span));
-        } else if (block->pattern.axis_count > 0) {
-            GW_CHECK(gather_block(self, block, span));
-        }
-    }
-    return 0;
-}
-
-static int lay_out_data(gw_encoder *self) {
+static int lay_out_data(gw_encoder *self, gw_codec codec) {
     gw_error error;
     gw_origins origins = {0};
     const gw_status status =
         gw_plan(&self->tables, self->sources.items, self->graph.size > 0, &origins, &error);
-    const int result = gw_raise(status, &error) < 0 ? -1 : prepare_spans(self, &origins);
+    const int result = gw_raise(status, &error) < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
     GW_RELEASE(origins);
     GW_CHECK(result);
     if (!gw_place_blocks(&self->tables, &self->header.data_size)) {
@@ -78,10 +24,10 @@ static int lay_out_data(gw_encoder *self) {
     return 0;
 }
 
-static int seal(gw_encoder *self) {
+static int seal(gw_encoder *self, gw_codec codec) {
     static const uint8_t room_for_header[GW_HEADER_SIZE];
     gw_put_raw(&self->head, room_for_header, sizeof room_for_header);
-    GW_CHECK(lay_out_data(self));
+    GW_CHECK(lay_out_data(self, codec));
     const gw_sections sections = {gw_buffer_bytes(&self->object), gw_buffer_bytes(&self->graph),
                                   gw_buffer_bytes(&self->notes)};
     gw_metadata_write(&self->tables, &sections, &self->header, &self->head);
@@ -98,8 +44,12 @@ PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
     const char *id = NULL;
     Py_ssize_t id_size = 0;
     int is_signed = 0;
-    if (!PyArg_ParseTuple(arguments, "y#p", &id, &id_size, &is_signed)) {
+    unsigned codec = GW_CODEC_RAW;
+    if (!PyArg_ParseTuple(arguments, "y#pI", &id, &id_size, &is_signed, &codec)) {
         return NULL;
+    }
+    if (codec >= GW_CODEC_COUNT) {
+        return PyErr_Format(PyExc_ValueError, "no codec has the number %u", codec);
     }
     if (id_size != GW_ID_SIZE || self->head.size > 0) {
         return PyErr_Format(PyExc_ValueError, "an encoder is sealed once, with an id of %d bytes",
@@ -107,7 +57,9 @@ PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
     }
     self->header = (gw_header){.minor = GW_FORMAT_MINOR, .is_signed = is_signed};
     memcpy(self->header.id, id, GW_ID_SIZE);
-    return seal(self) < 0 ? NULL : PyLong_FromUnsignedLongLong(gw_message_size(&self->header));
+    return seal(self, (gw_codec)codec) < 0
+               ? NULL
+               : PyLong_FromUnsignedLongLong(gw_message_size(&self->header));
 }
 
 static int check_ready(const gw_encoder *self, PyObject *signer) {
@@ -139,11 +91,14 @@ static int fill(const gw_encoder *self, PyObject *bytes, PyObject *signer) {
     uint8_t *start = (uint8_t *)PyBytes_AsString(bytes);
     uint8_t *trailer = start + self->head.size + self->header.data_size;
     const gw_data data = data_of(self, trailer);
-    PyThreadState *thread = gw_release_gil_for(data.size);
+    gw_error error;
+    PyThreadState *thread = gw_release_gil_to_move(&data, false);
     gw_prefer_huge_pages(start, gw_message_size(&self->header));
     memcpy(start, self->head.data, self->head.size);
-    gw_data_store(&data, start + self->head.size, gw_torch_parallel_for);
+    const gw_status status =
+        gw_data_store(&data, start + self->head.size, gw_torch_parallel_for, &error);
     gw_restore_gil(thread);
+    GW_CHECK(gw_raise(status, &error));
     if (signer != Py_None) {
         const size_t size = (size_t)(trailer - start) + gw_signature_offset(&self->header);
         GW_OWNED *signed_part = gw_window(bytes, start, size, false);
@@ -169,7 +124,10 @@ static gw_status write_message(gw_encoder *self, PyObject *signer, gw_error *err
     const gw_data data = data_of(self, self->trailer);
     const uint64_t checksums_size = gw_signature_offset(&self->header);
     GW_TRY(gw_stream_write(stream, self->head.data, self->head.size, error));
-    GW_TRY(gw_data_write(&data, stream, error));
+    PyThreadState *thread = gw_release_gil_to_move(&data, true);
+    const gw_status status = gw_data_write(&data, stream, error);
+    gw_restore_gil(thread);
+    GW_TRY(status);
     GW_TRY(gw_stream_write(stream, self->trailer, checksums_size, error));
     if (signer != NULL) {
         GW_TRY(gw_stream_flush(stream, error));

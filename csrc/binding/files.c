@@ -82,11 +82,17 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
 }
 
 static gw_status move_in(void *context, uint8_t *memory, size_t size, size_t *moved) {
-    return read_into(context, memory, size, moved) < 0 ? GW_CALLBACK : GW_OK;
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    const int result = read_into(context, memory, size, moved);
+    PyGILState_Release(gil);
+    return result < 0 ? GW_CALLBACK : GW_OK;
 }
 
 static gw_status move_out(void *context, uint8_t *memory, size_t size, size_t *moved) {
-    return write_from(context, memory, size, moved) < 0 ? GW_CALLBACK : GW_OK;
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    const int result = write_from(context, memory, size, moved);
+    PyGILState_Release(gil);
+    return result < 0 ? GW_CALLBACK : GW_OK;
 }
 
 int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner) {

@@ -88,18 +88,24 @@ static void message_dealloc(PyObject *object) {
     gw_free_instance(object);
 }
 
+const uint8_t *gw_message_region(const gw_message *self) {
+    return is_buffer(self)
+               ? (const uint8_t *)self->buffer.buf + GW_HEADER_SIZE + self->header.metadata_size
+               : NULL;
+}
+
 static gw_status fetch(gw_message *self, const gw_data *data, gw_error *error) {
     const uint64_t trailer_size = gw_trailer_size(&self->header);
-    if (is_buffer(self)) {
-        const uint8_t *region =
-            (const uint8_t *)self->buffer.buf + GW_HEADER_SIZE + self->header.metadata_size;
-        const gw_parallel_for parallel_for = gw_torch_is_loaded() ? gw_torch_parallel_for : NULL;
-        PyThreadState *thread = gw_release_gil_for(data->size);
-        gw_data_fetch(data, region, parallel_for);
-        gw_restore_gil(thread);
+    const uint8_t *region = gw_message_region(self);
+    const gw_parallel_for parallel_for = gw_torch_is_loaded() ? gw_torch_parallel_for : NULL;
+    PyThreadState *thread = gw_release_gil_to_move(data, region == NULL);
+    const gw_status status = region != NULL ? gw_data_fetch(data, region, parallel_for, error)
+                                            : gw_data_read(data, &self->file.stream, error);
+    gw_restore_gil(thread);
+    GW_TRY(status);
+    if (region != NULL) {
         memcpy(self->trailer, region + data->size, trailer_size);
     } else {
-        GW_TRY(gw_data_read(data, &self->file.stream, error));
         GW_TRY(gw_stream_read(&self->file.stream, self->trailer, trailer_size, error));
     }
     return gw_trailer_check(&self->header, self->trailer, data->checksums, error);

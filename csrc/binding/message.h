@@ -5,6 +5,7 @@
 
 #include "binding/common.h"
 
+#include "binding/devices.h"
 #include "binding/files.h"
 #include "container/data.h"
 #include "message/metadata.h"
@@ -26,6 +27,19 @@ int gw_message_init(PyObject *module);
 
 /* Reads the data region into `spans`, and checks all of it. */
 int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count);
+
+/* The data region if the source is a buffer, and otherwise NULL. */
+const uint8_t *gw_message_region(const gw_message *self);
+
+/* Host memory that lasts as long as the message. */
+uint8_t *gw_message_scratch(gw_message *self, uint64_t size);
+
+/* Both put a block that is not plain at `target`, its place in its storage. The second takes a
+ * block without gaps, and decodes it on a device. */
+int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stored,
+                    uint8_t *target);
+int gw_unpack_block_on(PyObject *device, gw_queue queue, const gw_block *block,
+                       const uint8_t *stored, uint8_t *target);
 
 PyObject *gw_device_name(const gw_storage *storage);
 

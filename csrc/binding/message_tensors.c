@@ -4,7 +4,6 @@
 #include "base/checked.h"
 #include "binding/terms.h"
 #include "binding/torch.h"
-#include "container/pattern.h"
 
 #include <string.h>
 
@@ -16,6 +15,7 @@ typedef struct {
     PyObject *holder; /* That tensor itself if `direct`, and otherwise a tensor of bytes. */
     uint8_t *memory;  /* NULL if nothing is to be copied. */
     bool direct;
+    gw_queue queue; /* It has a device if the holder and its memory are already there. */
 } landing;
 
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
     bool mapped;
     bool *wanted; /* For each tensor. */
     landing *landings;
-    uint8_t **packed; /* For each block that is not plain: where it waits to be unpacked. */
+    const uint8_t **packed; /* For each block that is not plain: where it waits to be unpacked. */
     GW_ARRAY(gw_span) spans;
 } reading;
 
@@ -104,6 +104,15 @@ static PyObject *allocate(const reading *read, const gw_storage *storage, landin
 
 static int prepare_storage(reading *read, const gw_storage *storage, landing *land) {
     const gw_block *whole = whole_block(read->tables, storage);
+    if (whole != NULL && land->device != gw_torch.CPU) {
+        const int has_queue = gw_find_queue(land->device, whole->codec, &land->queue);
+        GW_CHECK(has_queue);
+        if (has_queue) {
+            land->holder =
+                gw_allocate_on(land->device, storage->size, whole->offset, &land->memory);
+            return land->holder == NULL ? -1 : 0;
+        }
+    }
     if (read->mapped && whole != NULL && gw_block_is_plain(whole)) {
         const uint64_t start =
             GW_HEADER_SIZE + read->message->header.metadata_size + whole->position - whole->offset;
@@ -129,17 +138,24 @@ static int prepare_storage(reading *read, const gw_storage *storage, landing *la
 }
 
 static int add_spans(reading *read, const gw_storage *storage, const landing *land) {
+    const uint8_t *region = gw_message_region(read->message);
     for (uint32_t i = storage->first_block; i < storage->first_block + storage->block_count; i++) {
         const gw_block *block = &read->tables->blocks.items[i];
+        if (!gw_block_is_plain(block) && region != NULL) {
+            read->packed[i] = region + block->position;
+            continue;
+        }
         gw_span *span = GW_PUSH(read->spans);
         if (span == NULL) {
             return gw_no_memory();
         }
-        *span = (gw_span){block->position, block->stored_size, land->memory + block->offset};
+        *span = (gw_span){block->position, block->stored_size, land->memory + block->offset, NULL,
+                          &land->queue};
         if (!gw_block_is_plain(block)) {
-            PyObject *packed = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)span->size);
-            GW_CHECK(gw_append(read->message->kept, packed));
-            span->memory = read->packed[i] = (uint8_t *)PyByteArray_AsString(packed);
+            GW_REQUIRE(span->memory = gw_message_scratch(read->message, span->size));
+            read->packed[i] = span->memory;
+        } else if (land->queue.device != NULL) {
+            span->relay = gw_relay_upload;
         }
     }
     return 0;
@@ -165,13 +181,14 @@ static int finish_storage(reading *read, const gw_storage *storage, landing *lan
     for (uint32_t i = storage->first_block; i < storage->first_block + storage->block_count; i++) {
         const gw_block *block = &read->tables->blocks.items[i];
         if (read->packed[i] != NULL) {
-            PyThreadState *thread = gw_release_gil_for(block->size);
-            gw_pattern_scatter(read->tables, &block->pattern, read->packed[i],
-                               land->memory + block->offset);
-            gw_restore_gil(thread);
+            uint8_t *target = land->memory + block->offset;
+            GW_CHECK(land->queue.device == NULL
+                         ? gw_unpack_block(read->message, block, read->packed[i], target)
+                         : gw_unpack_block_on(land->device, land->queue, block, read->packed[i],
+                                              target));
         }
     }
-    if (land->holder != NULL && land->device != gw_torch.CPU) {
+    if (land->holder != NULL && land->device != gw_torch.CPU && land->queue.device == NULL) {
         gw_replace(&land->holder, GW_CALL(gw_torch.upload, land->holder, land->device));
         GW_REQUIRE(land->holder);
     }
@@ -218,7 +235,7 @@ PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
     read.mapped = mapped;
     read.wanted = calloc(tables->tensors.count + 1, sizeof *read.wanted);
     read.landings = calloc(tables->storages.count + 1, sizeof *read.landings);
-    read.packed = (uint8_t **)calloc(tables->blocks.count + 1, sizeof *read.packed);
+    read.packed = (const uint8_t **)calloc(tables->blocks.count + 1, sizeof *read.packed);
     GW_OWNED *tensors =
         read.wanted && read.landings && read.packed ? PyList_New(0) : PyErr_NoMemory();
     const bool done = tensors != NULL && read_tensors(&read, everything, tensors) == 0;

@@ -18,7 +18,8 @@
     X(as_number)                                                                                   \
     X(CPU)                                                                                         \
     X(Device)                                                                                      \
-    X(download)                                                                                    \
+    X(allocate_on) \
+    X(pack_block)                                                                                  \
     X(empty_strided)                                                                               \
     X(exclude_key)                                                                                 \
     X(fingerprint)                                                                                 \

@@ -4,6 +4,7 @@
 #include "container/header.h"
 #include "kernels/kernels.h"
 
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -24,31 +25,69 @@ typedef struct {
     direction direction;
     uint8_t *region;   /* To store and fetch. */
     gw_stream *stream; /* To write and read. */
-    gw_error *error;
+    gw_error *error;   /* Of the first thread to fail, as is the status. */
+    _Atomic gw_status status;
 } transfer;
 
-/* Moves one piece, which is a gap if its memory is NULL, and continues `checksum` over it. */
-static gw_status move_piece(const transfer *job, gw_span piece, uint32_t *checksum) {
-    static const uint8_t zeros[GAP_PIECE_SIZE];
-    uint8_t discarded[GAP_PIECE_SIZE];
-    const uint8_t *source = piece.memory == NULL ? zeros : piece.memory;
-    uint8_t *target = piece.memory == NULL ? discarded : piece.memory;
+/* One thread's way through a range of chunks. */
+typedef struct {
+    const transfer *job;
+    uint64_t position;
+    uint32_t checksum; /* Of the current chunk, up to the position. */
+    gw_error error;
+} walk;
+
+/* `memory` is NULL for bytes that are fetched only to be checksummed. */
+static gw_status move_within_chunk(walk *self, uint8_t *memory, size_t size) {
+    const transfer *job = self->job;
     switch (job->direction) {
     case STORE:
-        *checksum = gw_copy_crc32c(*checksum, job->region + piece.position, source, piece.size);
+        self->checksum = gw_copy_crc32c(self->checksum, job->region + self->position, memory, size);
         break;
     case FETCH:
-        source = job->region + piece.position;
-        *checksum = piece.memory == NULL ? gw_crc32c(*checksum, source, piece.size)
-                                         : gw_copy_crc32c(*checksum, target, source, piece.size);
+        self->checksum =
+            memory == NULL
+                ? gw_crc32c(self->checksum, job->region + self->position, size)
+                : gw_copy_crc32c(self->checksum, memory, job->region + self->position, size);
         break;
     case WRITE:
-        *checksum = gw_crc32c(*checksum, source, piece.size);
-        return gw_stream_write(job->stream, source, piece.size, job->error);
+        self->checksum = gw_crc32c(self->checksum, memory, size);
+        return gw_stream_write(job->stream, memory, size, &self->error);
     case READ:
-        GW_TRY(gw_stream_read(job->stream, target, piece.size, job->error));
-        *checksum = gw_crc32c(*checksum, target, piece.size);
+        GW_TRY(gw_stream_read(job->stream, memory, size, &self->error));
+        self->checksum = gw_crc32c(self->checksum, memory, size);
         break;
+    }
+    return GW_OK;
+}
+
+static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
+    walk *self = context;
+    const gw_data *data = self->job->data;
+    for (size_t done = 0; done < size;) {
+        const uint64_t chunk = self->position / GW_CHUNK_SIZE;
+        const uint64_t chunk_end = gw_min((chunk + 1) * GW_CHUNK_SIZE, data->size);
+        const size_t part = gw_min(size - done, chunk_end - self->position);
+        GW_TRY(move_within_chunk(self, memory == NULL ? NULL : memory + done, part));
+        done += part;
+        self->position += part;
+        if (self->position == chunk_end) {
+            memcpy(data->checksums + (chunk * GW_CHECKSUM_SIZE), &self->checksum, GW_CHECKSUM_SIZE);
+            self->checksum = 0;
+        }
+    }
+    return GW_OK;
+}
+
+static gw_status move_gap(walk *self, uint64_t end) {
+    static const uint8_t zeros[GAP_PIECE_SIZE];
+    uint8_t discarded[GAP_PIECE_SIZE];
+    if (self->job->direction == FETCH && self->position < end) {
+        return move_piece(self, NULL, end - self->position);
+    }
+    uint8_t *memory = self->job->direction == READ ? discarded : (uint8_t *)zeros;
+    while (self->position < end) {
+        GW_TRY(move_piece(self, memory, gw_min(end - self->position, GAP_PIECE_SIZE)));
     }
     return GW_OK;
 }
@@ -66,68 +105,66 @@ static size_t first_span_ending_after(const gw_data *data, uint64_t position) {
     return low;
 }
 
-static gw_status move_chunk(const transfer *job, uint64_t chunk) {
-    const gw_data *data = job->data;
-    gw_span piece = {.position = chunk * GW_CHUNK_SIZE};
-    const uint64_t end = gw_min(piece.position + GW_CHUNK_SIZE, data->size);
-    size_t next = first_span_ending_after(data, piece.position);
-    uint32_t checksum = 0;
-    for (; piece.position < end; piece.position += piece.size) {
-        const uint64_t start = next < data->span_count ? data->spans[next].position : end;
-        if (piece.position < start) {
-            const uint64_t gap = gw_min(start, end) - piece.position;
-            piece.memory = NULL;
-            piece.size = job->direction == FETCH ? gap : gw_min(gap, GAP_PIECE_SIZE);
-        } else {
-            const gw_span *span = &data->spans[next++];
-            piece.memory = span->memory + (piece.position - start);
-            piece.size = gw_min(start + span->size, end) - piece.position;
-        }
-        GW_TRY(move_piece(job, piece, &checksum));
+static gw_status move_until(walk *self, uint64_t end) {
+    const gw_data *data = self->job->data;
+    for (size_t next = first_span_ending_after(data, self->position);
+         next < data->span_count && data->spans[next].position < end; next++) {
+        const gw_span *span = &data->spans[next];
+        GW_TRY(move_gap(self, span->position));
+        const uint64_t offset = self->position - span->position;
+        const uint64_t size = gw_min(span->size - offset, end - self->position);
+        GW_TRY(span->relay == NULL
+                   ? move_piece(self, span->memory + offset, size)
+                   : span->relay(span, offset, size, move_piece, self, &self->error));
     }
-    memcpy(data->checksums + (chunk * GW_CHECKSUM_SIZE), &checksum, GW_CHECKSUM_SIZE);
-    return GW_OK;
+    return move_gap(self, end);
 }
 
-static gw_status move_chunks(const transfer *job, uint64_t begin, uint64_t end) {
-    for (uint64_t chunk = begin; chunk < end; chunk++) {
-        GW_TRY(move_chunk(job, chunk));
-    }
-    return GW_OK;
-}
-
-static uint64_t chunk_count(const gw_data *data) {
-    return gw_round_up(data->size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE;
-}
-
-/* Only a stream can fail. */
-static void copy_chunks(int64_t begin, int64_t end, void *job) {
-    (void)move_chunks(job, (uint64_t)begin, (uint64_t)end);
-}
-
-static void copy(transfer job, gw_parallel_for parallel_for) {
-    const int64_t count = (int64_t)chunk_count(job.data);
-    if (parallel_for != NULL && count > 1) {
-        parallel_for(count, copy_chunks, &job);
-    } else {
-        copy_chunks(0, count, &job);
+static void move_chunks(int64_t begin, int64_t end, void *context) {
+    transfer *job = context;
+    walk self;
+    self.job = job;
+    self.position = (uint64_t)begin * GW_CHUNK_SIZE;
+    self.checksum = 0;
+    const gw_status status =
+        move_until(&self, gw_min((uint64_t)end * GW_CHUNK_SIZE, job->data->size));
+    gw_status none_yet = GW_OK;
+    if (status != GW_OK && atomic_compare_exchange_strong(&job->status, &none_yet, status)) {
+        *job->error = self.error;
     }
 }
 
-void gw_data_store(const gw_data *data, uint8_t *region, gw_parallel_for parallel_for) {
-    copy((transfer){.data = data, .direction = STORE, .region = region}, parallel_for);
+static gw_status run(transfer *job, gw_parallel_for parallel_for) {
+    const uint64_t chunk_count = gw_round_up(job->data->size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE;
+    gw_run_tasks(parallel_for, chunk_count, move_chunks, job);
+    return job->status;
 }
 
-void gw_data_fetch(const gw_data *data, const uint8_t *region, gw_parallel_for parallel_for) {
-    copy((transfer){.data = data, .direction = FETCH, .region = (uint8_t *)region}, parallel_for);
+gw_status gw_data_store(const gw_data *data, uint8_t *region, gw_parallel_for parallel_for,
+                        gw_error *error) {
+    return run(&(transfer){data, STORE, region, NULL, error, GW_OK}, parallel_for);
+}
+
+gw_status gw_data_fetch(const gw_data *data, const uint8_t *region, gw_parallel_for parallel_for,
+                        gw_error *error) {
+    return run(&(transfer){data, FETCH, (uint8_t *)region, NULL, error, GW_OK}, parallel_for);
 }
 
 gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error) {
-    return move_chunks(&(transfer){data, WRITE, NULL, stream, error}, 0, chunk_count(data));
+    return run(&(transfer){data, WRITE, NULL, stream, error, GW_OK}, NULL);
 }
 
 gw_status gw_data_read(const gw_data *data, gw_stream *stream, gw_error *error) {
-    return move_chunks(&(transfer){data, READ, NULL, stream, error}, 0, chunk_count(data));
+    return run(&(transfer){data, READ, NULL, stream, error, GW_OK}, NULL);
+}
+
+bool gw_data_has_relays(const gw_data *data) {
+    for (size_t i = 0; i < data->span_count; i++) {
+        if (data->spans[i].relay != NULL) {
+            return true;
+        }
+    }
+    return false;
 }
 
 void gw_prefer_huge_pages(void *memory, size_t size) {

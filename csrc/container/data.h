@@ -3,14 +3,26 @@
 #ifndef GW_CONTAINER_DATA_H
 #define GW_CONTAINER_DATA_H
 
+#include "base/callbacks.h"
 #include "container/stream.h"
 
-/* Bytes of the data region, and where they are or go in memory. */
-typedef struct {
+#include <stdbool.h>
+
+typedef struct gw_span gw_span;
+
+/* Passes `size` bytes of a span, from `offset`, through `handle` in order. */
+typedef gw_status (*gw_relay)(const gw_span *span, uint64_t offset, uint64_t size,
+                              gw_piece_handler handle, void *context, gw_error *error);
+
+/* Bytes of the data region, and where they are or go in memory. Those that do not lie in host
+ * memory as they are, being coded on the way or on a device, have a relay. */
+struct gw_span {
     uint64_t position;
     uint64_t size;
     uint8_t *memory;
-} gw_span;
+    gw_relay relay;
+    const void *context; /* The relay's. */
+};
 
 /* The bytes between spans are written as zeros, and are only checksummed when read. */
 typedef struct {
@@ -20,13 +32,13 @@ typedef struct {
     uint8_t *checksums; /* Gets four bytes for each chunk. */
 } gw_data;
 
-/* Calls `task` on ranges that make up [0, count), perhaps from several threads. */
-typedef void (*gw_task)(int64_t begin, int64_t end, void *context);
-typedef void (*gw_parallel_for)(int64_t count, gw_task task, void *context);
+bool gw_data_has_relays(const gw_data *data);
 
-/* `parallel_for` may be NULL. */
-void gw_data_store(const gw_data *data, uint8_t *region, gw_parallel_for parallel_for);
-void gw_data_fetch(const gw_data *data, const uint8_t *region, gw_parallel_for parallel_for);
+/* `parallel_for` may be NULL. Only a relay can fail. */
+GW_CHECKED gw_status gw_data_store(const gw_data *data, uint8_t *region,
+                                   gw_parallel_for parallel_for, gw_error *error);
+GW_CHECKED gw_status gw_data_fetch(const gw_data *data, const uint8_t *region,
+                                   gw_parallel_for parallel_for, gw_error *error);
 
 GW_CHECKED gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error);
 GW_CHECKED gw_status gw_data_read(const gw_data *data, gw_stream *stream, gw_error *error);

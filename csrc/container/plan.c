@@ -111,7 +111,8 @@ static void absorb(planner *plan, size_t index, const region *other) {
     }
 }
 
-/* One block from the first sent byte to the last, gaps included. */
+/* One block from the first sent byte to the last. Its gaps may hold anything, so it has no dtype.
+ */
 static gw_status add_one_block(planner *plan, const region *group, size_t count) {
     plan->tables->blocks.count = plan->first_block;
     plan->origins->count = plan->first_block;
@@ -123,6 +124,7 @@ static gw_status add_one_block(planner *plan, const region *group, size_t count)
             region whole = group[i];
             whole.pattern = (gw_pattern){.run = 1};
             GW_TRY(add_block(plan, &whole));
+            plan->tables->blocks.items[plan->first_block].dtype = GW_UINT8;
         }
         absorb(plan, plan->first_block, &group[i]);
     }

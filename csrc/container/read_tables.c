@@ -45,7 +45,7 @@ static gw_status read_block(gw_tables *tables, gw_cursor *cursor, uint64_t stora
     }
     block->role = (gw_role)gw_take_below(cursor, GW_ROLE_COUNT);
     block->dtype = (gw_dtype)gw_take_below(cursor, GW_DTYPE_COUNT);
-    block->codec = (uint32_t)gw_take_below(cursor, GW_NO_INDEX);
+    const uint64_t codec = gw_take_below(cursor, GW_NO_INDEX);
     block->stored_size = gw_take_below(cursor, GW_MAX_SIZE);
     block->offset = gw_take_below(cursor, GW_MAX_SIZE);
     block->pattern.run = gw_take_below(cursor, GW_MAX_SIZE);
@@ -60,13 +60,17 @@ static gw_status read_block(gw_tables *tables, gw_cursor *cursor, uint64_t stora
         block->offset + extent > storage_size) {
         return MALFORMED(error, "block", index, "is empty or reaches outside its storage");
     }
-    if (block->codec != GW_CODEC_RAW) {
+    if (codec >= GW_CODEC_COUNT) {
         return MALFORMED(error, "block", index, "has an unknown codec");
     }
-    if (block->stored_size != block->size) {
+    block->codec = (gw_codec)codec;
+    if (codec == GW_CODEC_RAW ? block->stored_size != block->size
+                              : block->size % gw_dtype_size(block->dtype) != 0) {
         return MALFORMED(error, "block", index, "has the wrong size for its shape");
     }
-    return GW_OK;
+    return codec == GW_CODEC_RAW
+               ? GW_OK
+               : gw_check_coding(gw_block_coding(block), block->stored_size, error);
 }
 
 static gw_status read_storage(gw_tables *tables, gw_cursor *cursor, size_t index,

@@ -68,7 +68,7 @@ typedef struct {
 typedef struct {
     gw_role role;
     gw_dtype dtype;
-    uint32_t codec;
+    gw_codec codec;
     uint64_t stored_size;
     uint64_t offset; /* In the storage. */
     gw_pattern pattern;
@@ -117,6 +117,10 @@ GW_CHECKED bool gw_place_blocks(gw_tables *tables, uint64_t *data_size);
 /* Whether a block's bytes are stored just as they lie in its storage. */
 static inline bool gw_block_is_plain(const gw_block *block) {
     return block->codec == GW_CODEC_RAW && block->pattern.axis_count == 0;
+}
+
+static inline gw_coding gw_block_coding(const gw_block *block) {
+    return (gw_coding){block->codec, block->dtype, block->size / gw_dtype_size(block->dtype)};
 }
 
 void gw_tables_release(gw_tables *tables);

@@ -26,9 +26,10 @@ static const char INTEGER_TYPES[] = "#pragma once\n"
                                     "typedef unsigned long long uint64_t;\n";
 
 static const char *const HEADER_NAMES[] = {"cuda/threads.h", "kernels/element.h", "base/dtype.h",
-                                           "stdint.h",       "string.h",          "math.h"};
+                                           "stdint.h",       "stdbool.h",         "string.h",
+                                           "math.h"};
 static const char *const HEADERS[] = {
-    gw_threads_source, gw_element_source, gw_dtype_source, INTEGER_TYPES, "", ""};
+    gw_threads_source, gw_element_source, gw_dtype_source, INTEGER_TYPES, "", "", ""};
 
 /* X(member, symbol, parameters). Each returns an nvrtcResult, which is 0 for success. */
 #define NVRTC_FUNCTIONS(X)                                                                         \

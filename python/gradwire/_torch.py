@@ -199,11 +199,18 @@ def storage_bytes(tensor: Tensor) -> Tensor:
     return without_lazy_flags(tensor).as_strided((count,), (1,), 0).view(torch.uint8)
 
 
-def download(tensor: Tensor, start: int, run: int, axes: tuple[int, ...]) -> Tensor:
-    """A block of a device's storage, packed in host memory."""
+def pack_block(tensor: Tensor, start: int, run: int, axes: tuple[int, ...]) -> Tensor:
+    """A block of a device's storage, packed, and still on the device."""
     sizes = (*axes[-2::-2], run)
     strides = (*axes[::-2], 1)
-    return storage_bytes(tensor).as_strided(sizes, strides, start).contiguous().cpu()
+    return storage_bytes(tensor).as_strided(sizes, strides, start).contiguous()
+
+
+def allocate_on(device: torch.device, size: int, zeros: int) -> Tensor:
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    if zeros:
+        memory[:zeros].zero_()
+    return memory
 
 
 def upload(memory: Tensor, device: torch.device) -> Tensor:

@@ -22,6 +22,7 @@ class Arrival:
     def __init__(self, message_id: bytes, names: dict[int, list[str]]) -> None:
         self.message_id = message_id
         self.names = names
+        self.is_cut = False
         self.problem: str | None = None
         """Why no reply can be made."""
         self.listener: Callable[[Arrival], None] | None = None

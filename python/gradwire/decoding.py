@@ -145,6 +145,8 @@ class _Assembly:
         return result
 
     def cut(self, join: Join | None) -> None:
+        if self._arrival is not None:
+            self._arrival.is_cut = True
         kinds = tables.HISTORY | (0 if join is None else tables.REQUIRES_GRAD)
         values = {row.row: self._tensors[row.row] for row in self._rows if row.flags & kinds}
         if join is None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from gradwire import _C, _torch, naming, receipts, signing, tables, views, walking
+from gradwire import _C, _torch, codecs, naming, receipts, signing, tables, views, walking
 from gradwire.capture import hooks as hook_checks
 from gradwire.capture.lifter import write_graph
 from gradwire.capture.record import Record
@@ -40,7 +40,7 @@ def _check_options(record: object, weights: str, hooks: str, codec: str | None) 
     if hooks not in ("error", "drop"):
         raise ValueError(f'hooks must be "error" or "drop", not {hooks!r}')
     if codec is not None:
-        raise ValueError(f"unknown codec {codec!r}")
+        codecs.check(codec)
 
 
 def _start(obj: Any, grads: bool, weights: list[Tensor]) -> _C.Encoder:
@@ -115,4 +115,5 @@ def encode(
             _check_leaves(encoder, named, check_hooks=graph and hooks == "error")
             if replies:
                 message_id = receipts.issue(targets, encoder.tensors(0))
-        return Outgoing(encoder, encoder.seal(message_id, key is not None), targets, key)
+        number = codecs.NAMES.index(codecs.lossless_part(codec) if graph else codec) if codec else 0
+        return Outgoing(encoder, encoder.seal(message_id, key is not None, number), targets, key)

@@ -1,17 +1,24 @@
 """`dumps`, `loads`, `save` and `load`."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from gradwire import files
+from gradwire import codecs, files
 from gradwire.capture.record import Record
 from gradwire.decoding import decode
 from gradwire.encoding import encode
 from gradwire.limits import Limits
 from gradwire.replay.context import DEFAULT_CONTEXT, Context, MapLocation
 from gradwire.signing import Key
+
+
+def _warn_if_unused(codec: object, graph: bool) -> None:
+    if graph and codec in codecs.LOSSY:
+        message = f"codec={codec!r} is lossy, and changes nothing unless graph=False makes a cut"
+        warnings.warn(message, stacklevel=3)
 
 
 def dumps(
@@ -38,12 +45,14 @@ def dumps(
         weights: "embed" sends the named weights; "ref" sends a digest of each.
         grads: Whether each `.grad` travels.
         hooks: "error" refuses a graph that has a hook; "drop" sends it without.
-        codec: Compresses tensor data.
+        codec: "sparse" or "zstd", which are lossless; or, for a cut, "fp16", "bf16" or "int8".
         key: Signs the message.
 
     Raises:
         GraphError: Something cannot travel. The error says what, and what would work.
     """
+    if codec is not None:
+        _warn_if_unused(codec, graph)
     return encode(
         obj,
         record=record,
@@ -96,6 +105,7 @@ def loads(
 
 def save(obj: Any, file: files.File, **options: Any) -> None:
     """Writes `dumps(obj, **options)` to a binary file object, or replaces a path atomically."""
+    _warn_if_unused(options.get("codec"), options.get("graph", True))
     outgoing = encode(obj, **options)
     with files.writing(file) as opened:
         outgoing.write(opened)

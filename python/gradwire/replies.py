@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import collectors, files, receipts, tables
+from gradwire import codecs, collectors, files, receipts, tables
 from gradwire.decoding import decode
 from gradwire.encoding import encode
 from gradwire.errors import GraphError
@@ -21,7 +21,7 @@ def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = No
     """The gradients that have reached a loaded object since it was loaded, or since the last reply.
 
     The sender passes the reply to `backward`. A leaf that no gradient has reached is left out, so
-    its `.grad` at home stays as it is.
+    its `.grad` at home stays as it is. A lossy `codec` applies only in the reply to a cut.
     """
     tensors = [tensor for tensor in tensors_in(received) if tensor.requires_grad]
     arrivals = {arrival for arrival, *_ in collectors.loaded_leaves(tensors)}
@@ -33,6 +33,7 @@ def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = No
     if arrival.problem is not None:
         raise GraphError(f"no reply can be made: {arrival.problem}")
     reply = {"reply_to": arrival.message_id, "gradients": arrival.gradients()}
+    codec = codec if arrival.is_cut else codecs.lossless_part(codec)
     data = encode(reply, graph=False, codec=codec, key=key).to_bytes()
     arrival.clear()
     return data

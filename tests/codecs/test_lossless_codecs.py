@@ -2,10 +2,10 @@ import io
 
 import pytest
 import torch
-from support.compare import assert_bit_equal, bits
-from support.processes import in_fresh_process
 
 import gradwire as gw
+from support.compare import assert_bit_equal, bits
+from support.processes import in_fresh_process
 
 pytestmark = pytest.mark.parametrize("codec", ["sparse", "zstd"])
 

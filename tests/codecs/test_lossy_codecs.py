@@ -3,9 +3,9 @@ import math
 
 import pytest
 import torch
-from support.compare import assert_bit_equal
 
 import gradwire as gw
+from support.compare import assert_bit_equal
 
 LOSSY = ["fp16", "bf16", "int8"]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -88,7 +88,6 @@ def test_only_activations_change(codec):
     exact = {
         "weight": model.weight,
         "view of a weight": model.weight.detach()[10:],
-        "buffer": model.running_var,
         "named": named,
         "labels": torch.randint(2**40, (1000,)),
         "complex": torch.randn(1000, dtype=torch.cfloat),

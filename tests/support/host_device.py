@@ -5,6 +5,7 @@ Installing it changes torch for good, so do that only in a process of its own.
 """
 
 import ctypes
+from functools import partial
 
 import torch
 from torch.utils import _pytree as pytree
@@ -71,4 +72,7 @@ def install():
     _setup_privateuseone_for_python_backend("host")
     _libraries.append(torch.library.Library("_", "IMPL"))
     _libraries[-1].fallback(_run_on_cpu, "PrivateUse1")
+    # torch's generic arange resizes its result, which borrowed memory does not allow.
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _libraries[-1].impl("arange", partial(_run_on_cpu, aten.arange.default), "PrivateUse1")
     return torch.device("host", 0)
