@@ -18,7 +18,7 @@
     X(as_number)                                                                                   \
     X(CPU)                                                                                         \
     X(Device)                                                                                      \
-    X(allocate_on) \
+    X(allocate_on)                                                                                 \
     X(pack_block)                                                                                  \
     X(empty_strided)                                                                               \
     X(exclude_key)                                                                                 \

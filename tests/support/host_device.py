@@ -57,6 +57,13 @@ def _run_on_cpu(op, *args, **kwargs):
     if op is aten._copy_from.default:
         _on_cpu(args[1]).copy_(_on_cpu(args[0]))
         return args[1]
+    # Python sees a number where torch has wrapped one in a tensor.
+    args = [
+        torch.tensor(value)
+        if type(value) in (int, float) and str(wanted.type) == "Tensor"
+        else value
+        for value, wanted in zip(args, op._schema.arguments, strict=False)
+    ]
     given, structure = pytree.tree_flatten((args, kwargs))
     aliases = [_on_cpu(value) for value in given]
     originals = {id(alias): value for alias, value in zip(aliases, given, strict=True)}
