@@ -8,6 +8,7 @@ from gradwire.limits import Limits
 
 if TYPE_CHECKING:
     from gradwire.capture.record import Record, record
+    from gradwire.checkpoints import load_checkpoint, save_checkpoint
     from gradwire.collectors import leaves
     from gradwire.link.links import Link, Listener, Ticket, connect, listen
     from gradwire.link.remote import Remote
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from gradwire.messages import dumps, load, loads, save
     from gradwire.parcel import Parcel
     from gradwire.replies import backward, dumps_grads
+    from gradwire.stages import Stage, merge, split, stage
 
 __all__ = [
     "Error",
@@ -29,6 +31,7 @@ __all__ = [
     "Parcel",
     "Record",
     "Remote",
+    "Stage",
     "Ticket",
     "backward",
     "connect",
@@ -37,15 +40,21 @@ __all__ = [
     "leaves",
     "listen",
     "load",
+    "load_checkpoint",
     "loads",
+    "merge",
     "record",
     "save",
+    "save_checkpoint",
     "serve",
+    "split",
+    "stage",
 ]
 
 # These are imported at first use, so that reading a file's metadata does not import torch.
 _EXPORTS = {
     "capture.record": ("Record", "record"),
+    "checkpoints": ("load_checkpoint", "save_checkpoint"),
     "collectors": ("leaves",),
     "link.links": ("Link", "Listener", "Ticket", "connect", "listen"),
     "link.remote": ("Remote",),
@@ -53,6 +62,7 @@ _EXPORTS = {
     "messages": ("dumps", "load", "loads", "save"),
     "parcel": ("Parcel",),
     "replies": ("backward", "dumps_grads"),
+    "stages": ("Stage", "merge", "split", "stage"),
 }
 
 if not TYPE_CHECKING:

@@ -8,9 +8,10 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor
@@ -277,3 +278,132 @@ def as_number(tensor: Tensor) -> object:
     if probe is not None and torch.result_type(tensor, probe) == probe.dtype:
         return tensor.item()
     return tensor
+
+
+def module_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """A module's own tables of parameters and of buffers, and its non-persistent buffers' names."""
+    return module._parameters, module._buffers, module._non_persistent_buffers_set
+
+
+def backward_hooks(owner: torch.nn.Module | torch.Tensor | None) -> list[Any]:
+    """The backward hooks on a module or a leaf; for None, those on every module."""
+    found: list[Any]
+    if owner is None:
+        hooks = torch.nn.modules.module
+        found = [hooks._global_backward_hooks, hooks._global_backward_pre_hooks]
+    elif isinstance(owner, torch.Tensor):
+        found = [owner._backward_hooks, owner._post_accumulate_grad_hooks]
+    else:
+        found = [owner._backward_hooks, owner._backward_pre_hooks]
+    return [getattr(hook, "hook", hook) for table in found for hook in (table or {}).values()]
+
+
+def same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors are views of one storage."""
+    return bool(_private._is_alias_of(first, second))
+
+
+@contextmanager
+def divert_function_apply(handler: Callable[..., Any]) -> Iterator[None]:
+    """Turns this thread's `SomeFunction.apply(*args)` into `handler(SomeFunction, *args)`.
+
+    Replacing `Function.apply` would miss aliases such as `quantize = Quantize.apply`, so this
+    stands in the way of the `super().apply` that it calls.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return handler(function, *args, **kwargs)
+        return super(base, function).apply(*args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def size_expression(size: Any) -> Any:
+    """The sympy expression of a symbolic size; an int stays one."""
+    return size if isinstance(size, int) else size.node.expr
+
+
+def size_guards(tensors: Sequence[Any]) -> list[Any]:
+    """The conditions on these fake tensors' sizes that their trace relied on, in sympy."""
+    sizes = (size for tensor in tensors for size in tensor.shape if not isinstance(size, int))
+    size = next(sizes, None)
+    if size is None:
+        return []
+    environment = size.node.shape_env
+    return [environment.replace(guard.expr) for guard in environment.guards]
+
+
+def is_op(function: Any) -> bool:
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def op_name(target: Any) -> str:
+    """A name such as "aten::add.Tensor" for what a node of an exported graph calls."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target.name())
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order::{target.name()}"
+    return getattr(target, "__qualname__", None) or repr(target)
+
+
+def without_out(op: Any) -> Any:
+    """For an overload with one `out=` argument, the one that returns a new tensor; else None."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        arguments = overload._schema.arguments
+        return [(each.name, str(each.type)) for each in arguments if not each.is_out]
+
+    if [each.name for each in op._schema.arguments if each.is_out] != ["out"]:
+        return None
+    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    plain = (other for other in others if not other._schema.is_mutable)
+    return next((other for other in plain if inputs(other) == inputs(op)), None)
+
+
+class OpEffects(NamedTuple):
+    writes: list[Any]  # The arguments that it changes,
+    views: list[Any]  # and those whose memory its results may share.
+    returns: bool
+    returns_self: bool  # Its result is its first argument, with the same shape.
+    random: bool
+
+
+def op_effects(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpEffects:
+    """What an overload's schema says that a call of it does."""
+    schema = op._schema
+    given = {**dict(zip((each.name for each in schema.arguments), args, strict=False)), **kwargs}
+    marked = [each for each in schema.arguments if each.alias_info and each.name in given]
+    writes = [given[each.name] for each in marked if each.alias_info.is_write]
+    in_place = bool(writes) and writes[0] is args[0] and len(schema.returns) == 1
+    return OpEffects(
+        writes,
+        [given[each.name] for each in marked],
+        bool(schema.returns),
+        in_place and bool(schema.returns[0].alias_info) and torch.Tag.inplace_view not in op.tags,
+        torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+def loads_itself(module: torch.nn.Module) -> bool:
+    """Whether `load_state_dict` runs code of this module's, beyond what torch.nn's layers have."""
+    kind = type(module)
+    methods = kind._load_from_state_dict, kind.load_state_dict, kind.set_extra_state
+    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) or any(
+        not method.__module__.startswith("torch.nn.modules.") for method in methods
+    )
+
+
+def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether an optimizer overrides `state_dict`, or has hooks on saving or loading it."""
+    return type(optimizer).state_dict is not torch.optim.Optimizer.state_dict or any(
+        hooks
+        for name, hooks in vars(optimizer).items()
+        if name.startswith("_optimizer_") and "state_dict" in name
+    )

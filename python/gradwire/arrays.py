@@ -1,9 +1,11 @@
-"""NumPy's arrays and scalars, whose bytes travel as a tensor."""
+"""NumPy's arrays and scalars, whose bytes travel as a tensor, and other libraries' arrays."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from gradwire.errors import GraphError
 
@@ -20,6 +22,31 @@ def reduce(value: Any) -> tuple[str, Any, torch.Tensor]:
     kind = "ndarray" if isinstance(value, numpy.ndarray) else "numpy_scalar"
     details = (numpy.lib.format.dtype_to_descr(array.dtype), array.shape, order)
     return kind, details, torch.from_numpy(data)
+
+
+def refuse_symbolic(value: Any) -> None:
+    """Explains a tensor that only stands for values to come. Imports neither library."""
+    if isinstance(value, getattr(sys.modules.get("keras"), "KerasTensor", ())):
+        raise GraphError(
+            "a symbolic Keras tensor has no values. Call the model on data to get an activation, "
+            "or save the block itself with gw.stage(keras.Model(inputs, outputs), example_args)"
+        )
+    tensorflow = sys.modules.get("tensorflow")
+    if tensorflow is not None and tensorflow.is_symbolic_tensor(value):
+        raise GraphError("a tensor inside tf.function has no values yet; send it from eager code")
+
+
+def from_other_library(value: Any) -> torch.Tensor | None:
+    """The values of a TensorFlow tensor or of any DLPack array; None for anything else."""
+    refuse_symbolic(value)
+    tensorflow = sys.modules.get("tensorflow")
+    try:
+        if tensorflow is not None and isinstance(value, tensorflow.Tensor | tensorflow.Variable):
+            capsule = tensorflow.experimental.dlpack.to_dlpack(tensorflow.convert_to_tensor(value))
+            return from_dlpack(capsule)
+        return from_dlpack(value) if hasattr(type(value), "__dlpack__") else None
+    except Exception as error:  # Each library has its own errors.
+        raise GraphError(f"this {type(value).__name__} gives no DLPack values: {error}") from error
 
 
 def _array(details: Any, data: torch.Tensor) -> Any:

@@ -127,6 +127,9 @@ def reduce(value: Any) -> Any:
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         return arrays.reduce(value)
+    stages = sys.modules.get("gradwire.stages")
+    if stages is not None and isinstance(value, stages.Stage):
+        return "stage", None, value.to_payload()
     if isinstance(value, enum.Enum):
         return "enum", class_name(cls), value.value
     if isinstance(value, tuple) and hasattr(cls, "_make"):
@@ -142,7 +145,11 @@ def reduce(value: Any) -> Any:
     for scalar, convert in _SCALARS.items():
         if isinstance(value, scalar):
             return convert(value)
+    if (tensor := arrays.from_other_library(value)) is not None:
+        return tensor
     advice = "send its state_dict()" if hasattr(value, "state_dict") else "send plain values"
+    if isinstance(value, torch.nn.Module):
+        advice = "make a stage of it with gw.stage, send its state_dict()"
     raise GraphError(
         f"a value of type {class_name(cls)} cannot travel; {advice}, or register the class as a "
         "pytree node"
@@ -194,6 +201,10 @@ _CLASS_BUILDERS: dict[str, Callable[[Any, Any, Any], Any]] = {
 def _rebuild(kind: str, details: Any, contents: Any, allowed: Mapping[str, type]) -> Any:
     if kind in _BUILDERS:
         return _BUILDERS[kind](details, contents)
+    if kind == "stage":
+        from gradwire.stages import Stage  # Only a message with a stage pays for this import.
+
+        return Stage.from_payload(contents)
     if kind not in _CLASS_BUILDERS:
         raise FormatError(f"the message holds a {kind!r}, which needs a newer gradwire")
     name, details = (details, None) if isinstance(details, str) else tuple.__iter__(details)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch, masks
+from gradwire.replay.symbolic import SYMBOLIC_BUILTINS
 from gradwire.replay.traced import traced
 
 aten = torch.ops.aten
@@ -66,7 +67,7 @@ with _torch.outside_inference():
 BUILTINS: dict[str, Callable[..., Any]] = {
     f"gw::{function.__name__}": function
     for function in (as_strided, attach, dropout, fill_mask, freeze, mask, traced)
-}
+} | SYMBOLIC_BUILTINS
 
 # For the builtins that can be given their results.
 DISPATCHED_BY = {"gw::as_strided": aten.as_strided.default}

@@ -1,0 +1,107 @@
+"""The things that a checkpoint saves, each of which is checked before any is restored."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors
+
+
+class Member:
+    """Any object with `state_dict` and `load_state_dict`; the base of the other kinds."""
+
+    kind = "object"
+
+    def __init__(self, name: str, live: Any) -> None:
+        self.name = name
+        self.live = live
+        self._state: Any = None
+
+    def save(self, encoder: Encoder) -> dict[str, Any]:
+        return {"kind": self.kind, "class": type(self.live).__name__, **self._save(encoder)}
+
+    def prepare(self, saved: dict[str, Any], decoder: Decoder) -> list[str]:
+        """Gets ready to restore, and returns what stands in the way. Changes nothing."""
+        # A model may come back as another class, such as a stage, so long as its names fit.
+        other_class = self.kind != "module" and saved["class"] != type(self.live).__name__
+        if other_class or saved["kind"] != self.kind:
+            return [f"the file has a {saved['class']}, not a {type(self.live).__name__}"]
+        problems = [*self._prepare(saved, decoder), *decoder.problems]
+        decoder.problems.clear()
+        return list(dict.fromkeys(problems))
+
+    def may_fail(self) -> bool:
+        """Whether `restore` runs code that `prepare` cannot vouch for."""
+        return True
+
+    def backup(self) -> Callable[[], object]:
+        """Returns what undoes `restore`."""
+        state = copy_tensors(self.live.state_dict())
+        return lambda: self._load(state)
+
+    def restore(self) -> None:
+        self._load(self._state)
+
+    def finish(self) -> None:
+        """The steps that cannot fail, which `backup` need not cover."""
+
+    def _load(self, state: Any) -> None:
+        self.live.load_state_dict(state)
+
+    def _save(self, encoder: Encoder) -> dict[str, Any]:
+        return {"state_dict": encoder.encode(self.live.state_dict(), self.name)}
+
+    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+        self._state = decoder.decode(saved["state_dict"])
+        yield from ()
+
+
+class GeneratorMember(Member):
+    kind = "generator"
+
+    def backup(self) -> Callable[[], object]:
+        state = self.live.get_state()
+        return lambda: self._load(state)
+
+    def _load(self, state: Any) -> None:
+        self.live.set_state(state.cpu())
+
+    def _save(self, encoder: Encoder) -> dict[str, Any]:
+        return {"state_dict": self.live.get_state()}
+
+
+def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
+    """Why a saved value cannot be copied into a live tensor."""
+    if not isinstance(saved, torch.Tensor):
+        yield f"{name} is not a tensor in the file"
+    elif live.is_meta:
+        yield f"{name} is on the meta device, which holds no values"
+    elif torch.nn.parameter.is_lazy(live):
+        return
+    elif saved.shape != live.shape:
+        yield f"{name} has shape {list(saved.shape)} in the file, and {list(live.shape)} here"
+    elif (saved.dtype, saved.layout) != (live.dtype, live.layout):
+        attribute = "dtype" if saved.dtype != live.dtype else "layout"
+        yield f"{name} is {getattr(saved, attribute)} in the file, {getattr(live, attribute)} here"
+
+
+def gradient_misfit(name: str, gradient: Any, live: torch.Tensor) -> Iterator[str]:
+    """The one way in which a gradient can fail to fit a tensor whose value fits."""
+    if gradient is not None and gradient.dtype != live.dtype == getattr(live, "grad_dtype", None):
+        yield f"the gradient of {name} is {gradient.dtype} in the file, and {live.dtype} here"
+
+
+def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    if gradient is not None and is_in_bucket(live.grad) and gradient.layout == torch.strided:
+        assert live.grad is not None
+        live.grad.detach().copy_(gradient)
+    else:
+        live.grad = None if gradient is None else gradient.to(live.device)
+
+
+def is_in_bucket(gradient: torch.Tensor | None) -> bool:
+    """Whether a gradient is part of a flat buffer, whose owner relies on its staying there."""
+    if gradient is None or gradient.layout != torch.strided:
+        return False
+    return gradient.untyped_storage().nbytes() > gradient.nbytes

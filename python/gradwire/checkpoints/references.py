@@ -1,0 +1,246 @@
+"""Writes a live module or parameter as its name, and reads the name back as the live object.
+
+A reference is a tuple that begins with TAG, so it can be a dict's key.
+"""
+
+import collections
+import copy
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire import _torch
+from gradwire._torch import pytree
+from gradwire.errors import GraphError
+
+TAG = "gradwire.reference"
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+_COLLECTIONS = (list, tuple, set, frozenset)
+
+
+class Opaque(GraphError):
+    """A value that is not data."""
+
+    def __init__(self, path: str, value: Any) -> None:
+        super().__init__(f"{path} is a {type(value).__name__}, which a checkpoint cannot hold")
+        self.value = value
+
+
+def optimizers_in(name: str, value: Any) -> Iterator[tuple[str, torch.optim.Optimizer]]:
+    """An optimizer, and those that it wraps."""
+    pending, seen = [(name, value)], set()
+    for path, each in pending:
+        if isinstance(each, torch.optim.Optimizer) and id(each) not in seen:
+            seen.add(id(each))
+            yield path, each
+            pending += [(f"{path}.{key}", inner) for key, inner in vars(each).items()]
+
+
+class LiveObjects:
+    """The modules, tensors, optimizers and groups of a run, by the references to them."""
+
+    def __init__(self, members: Mapping[str, Any]) -> None:
+        self.objects: dict[tuple[Any, ...], Any] = {}
+        for owner, member in members.items():
+            if isinstance(member, nn.Module):
+                for path, module in member.named_modules(remove_duplicate=False):
+                    self.objects["module", owner, path] = module
+                    parameters, buffers, _ = _torch.module_tensors(module)
+                    for key, tensor in (*parameters.items(), *buffers.items()):
+                        if tensor is not None:
+                            self.objects["tensor", owner, f"{path}.{key}".lstrip(".")] = tensor
+        # Of an object's several names, the first is used.
+        self.references = {id(each): key for key, each in reversed(self.objects.items())}
+        for owner, member in members.items():
+            for name, optimizer in optimizers_in(owner, member):
+                self._add(("optimizer", name), optimizer)
+                for index, group in enumerate(optimizer.param_groups):
+                    self._add(("group", name, index), group)
+                    for position, parameter in enumerate(group["params"]):
+                        self._add(("loose", name, index, position), parameter)
+
+    def _add(self, reference: tuple[Any, ...], value: Any) -> None:
+        self.objects[reference] = value
+        self.references.setdefault(id(value), reference)
+
+    @functools.cached_property
+    def by_memory(self) -> dict[Any, tuple[Any, ...]]:
+        return {
+            key: reference
+            for reference, value in reversed(self.objects.items())
+            if isinstance(value, torch.Tensor) and (key := memory_of(value))
+        }
+
+
+def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """What tensors that share memory have in common."""
+    if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, nn.Parameter):
+        return None
+    address = tensor.untyped_storage().data_ptr()
+    return (tensor.device, tensor.dtype, address) if address else None
+
+
+class Encoder:
+    def __init__(self, live: LiveObjects) -> None:
+        self.live = live
+        self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor without its history. One tensor stays one."""
+        if tensor.grad_fn is None:
+            return tensor
+        return self._detached.setdefault(id(tensor), (tensor, tensor.detach()))[1]
+
+    def encode(self, value: Any, path: str, *, internal: bool = False) -> Any:
+        """`internal` is for an optimizer's insides, which will be put back as they are.
+
+        There a view of a weight stays one, and a class that is not data raises Opaque.
+        """
+        if type(value) in PLAIN:
+            return value
+
+        def encode(item: Any, key: Any = None) -> Any:
+            if type(item) in PLAIN:
+                return item
+            label = repr(key) if type(key) in PLAIN else type(key).__name__
+            return self.encode(item, f"{path}[{label}]", internal=internal)
+
+        reference = self.live.references.get(id(value))
+        if reference and (internal or isinstance(value, nn.Module | nn.Parameter)):
+            return TAG, *reference
+        if isinstance(value, torch.Tensor):
+            return (internal and self._as_view(value)) or self.values_of(value)
+        if isinstance(value, nn.Module):
+            if internal:
+                raise Opaque(path, value)
+            return value
+        if isinstance(value, torch.Generator):
+            return TAG, "generator", str(value.device), value.get_state()
+        if _is_tagged(value):
+            return TAG, "tuple", tuple(map(encode, value))
+        if internal and not _is_data(value):
+            raise Opaque(path, value)
+        return _rebuild(value, encode)
+
+    def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
+        reference = self.live.by_memory.get(memory_of(tensor))
+        if reference is None:
+            return None
+        owner = self.live.objects[reference]
+        offset = tensor.storage_offset() - owner.storage_offset()
+        return TAG, "view", reference, owner.stride(), offset, tuple(tensor.shape), tensor.stride()
+
+
+class Group(dict[str, Any]):
+    """A parameter group. `Optimizer.load_state_dict` would deep-copy the modules in a plain one."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return dict(self)
+
+
+class Decoder:
+    def __init__(self, live: LiveObjects) -> None:
+        self.live = live
+        self.problems: list[str] = []
+
+    def decode(self, value: Any, *, required: bool = True) -> Any:
+        """Notes a problem for each reference to nothing, or if not `required` gives None."""
+        if type(value) in PLAIN:
+            return value
+
+        def decode(item: Any, key: Any = None) -> Any:
+            return self.decode(item, required=required)
+
+        if not _is_tagged(value):
+            return _rebuild(value, decode)
+        _, kind, *details = value
+        if kind == "generator":
+            return torch.Generator(details[0]).set_state(details[1].cpu())
+        if kind == "tuple":
+            return tuple(map(decode, details[0]))
+        if kind == "view":
+            return self._view(*details)
+        found = self.live.objects.get(value[1:])
+        if found is None and required:
+            self.problems.append(f"refers to {describe(value[1:])}, which this run lacks")
+        return found
+
+    def _view(
+        self, reference: Any, owner_strides: Any, offset: int, shape: Any, strides: Any
+    ) -> torch.Tensor | None:
+        owner = self.decode((TAG, *reference))
+        if owner is None:
+            return None
+        try:
+            if owner.stride() == owner_strides:
+                view: torch.Tensor = owner.detach().as_strided(
+                    shape, strides, owner.storage_offset() + offset
+                )
+                return view
+        except RuntimeError:
+            pass
+        self.problems.append(f"holds a view of {describe(reference)}, whose layout has changed")
+        return None
+
+
+def describe(reference: tuple[Any, ...]) -> str:
+    kind, owner, *details = reference
+    if kind == "loose":
+        return f"parameter {details[1]} of group {details[0]} of {owner}"
+    return ".".join(str(part) for part in (owner, *details) if part != "")
+
+
+def copy_tensors(value: Any, key: Any = None) -> Any:
+    """A copy of nested data, in which modules and parameters are the same objects."""
+    if isinstance(value, torch.Tensor):
+        return value if isinstance(value, nn.Parameter) else value.detach().clone()
+    return _rebuild(value, copy_tensors)
+
+
+def protect_groups(value: Any, key: Any = None) -> Any:
+    """Makes a Group of each parameter group in a state dict."""
+    if type(value) is dict and "params" in value:
+        return Group(value)
+    return _rebuild(value, protect_groups)
+
+
+def _is_tagged(value: Any) -> bool:
+    return type(value) is tuple and len(value) > 0 and type(value[0]) is str and value[0] == TAG
+
+
+def _is_data(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+        return True
+    return type(value) in (*_DICTS, *_COLLECTIONS, collections.deque)
+
+
+def _rebuild(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    """A container of the same class with converted items; anything else as it is."""
+    if type(value) in _DICTS:
+        rebuilt = copy.copy(value)  # Keeps a default factory, and a state dict's versions.
+        rebuilt.clear()
+        for key, item in value.items():
+            rebuilt[convert(key, None)] = convert(item, key)
+        return rebuilt
+    if type(value) in _COLLECTIONS:
+        return type(value)(convert(item, index) for index, item in enumerate(value))
+    if isinstance(value, (torch.Tensor, nn.Module, *PLAIN)):
+        return value
+    items, structure = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
+    if not structure.is_leaf():
+        return structure.unflatten([convert(item, index) for index, item in enumerate(items)])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        duplicate = copy.copy(value)
+        for field in dataclasses.fields(value):
+            converted = convert(getattr(value, field.name), field.name)
+            object.__setattr__(duplicate, field.name, converted)
+        return duplicate
+    return value

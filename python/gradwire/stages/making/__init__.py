@@ -1,0 +1,1 @@
+"""Turns a module into stages. `build` directs the steps."""

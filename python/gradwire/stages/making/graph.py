@@ -1,0 +1,162 @@
+"""The form in which a traced program is edited, between torch.export and the op record."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+
+@dataclasses.dataclass(eq=False)
+class Variable:
+    """A tensor, if it has a shape; otherwise a number or a setting."""
+
+    dtype: torch.dtype | None = None
+    shape: tuple[Any, ...] | None = None  # Integers and sympy expressions.
+    size: Any = None  # A symbolic number's expression.
+    formula: Op | None = None  # How to compute it wherever it is needed, in place of passing it.
+    # Names for it, each with the part of the model from which on it applies.
+    labels: list[tuple[int, str]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    no_grad: bool = False
+    # Device type (None for the stage's own), dtype and whether enabled; the innermost is last.
+    autocasts: tuple[tuple[str | None, torch.dtype, bool], ...] = ()
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    name: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    results: list[Variable] = dataclasses.field(default_factory=list)
+    context: Context = Context()
+    scope: str = ""  # The path of the module that ran it.
+    part: int = 0  # How many cuts lie before it.
+    writes: list[Variable] = dataclasses.field(default_factory=list)
+    views: list[Variable] = dataclasses.field(default_factory=list)  # What results may alias.
+    random: bool = False
+    function: Function | None = None
+
+    def reads(self) -> Iterator[Variable]:
+        return variables_in([self.args, list(self.kwargs.values())])
+
+
+@dataclasses.dataclass
+class Block:
+    parameters: list[Variable]
+    ops: list[Op]
+    outputs: list[Any]
+
+
+@dataclasses.dataclass
+class Function:
+    """A custom autograd.Function; see the format's "function" region."""
+
+    name: str
+    forward: Block
+    backward: Block
+    differentiable: list[int]
+    dirty: dict[int, int]
+
+
+# The stage's device and dtype at the time of the call.
+DEVICE = Variable()
+DTYPE = Variable()
+
+
+@dataclasses.dataclass
+class Graph:
+    """The whole model in one mode, for one family of input shapes."""
+
+    dtype: torch.dtype
+    inputs: list[Variable] = dataclasses.field(default_factory=list)
+    state: dict[Variable, str] = dataclasses.field(default_factory=dict)
+    constants: dict[Variable, torch.Tensor] = dataclasses.field(default_factory=dict)
+    guards: list[Op] = dataclasses.field(default_factory=list)
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    outputs: Any = None  # What the model returns, with variables for tensors.
+    updates: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    cuts: dict[str, list[Variable]] = dataclasses.field(default_factory=dict)  # In order.
+    dtype_refusal: str | None = None
+
+    def is_ambient(self, variable: Variable) -> bool:
+        """Whether every stage can have it without being handed it."""
+        return variable in self.state or variable in self.constants or variable in (DEVICE, DTYPE)
+
+
+def variables_in(value: Any) -> Iterator[Variable]:
+    if isinstance(value, Variable):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from variables_in(item)
+
+
+def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """Applies `replace` to each item of nested lists."""
+    if isinstance(value, list | tuple):
+        return [substitute(item, replace) for item in value]
+    return replace(value)
+
+
+def computed(name: str, *args: Any, **attributes: Any) -> Variable:
+    """A variable whose formula is one op."""
+    variable = Variable(**attributes)
+    variable.formula = Op(name, args, results=[variable])
+    return variable
+
+
+def close(
+    given: Sequence[Variable], ops: Sequence[Op], outputs: Sequence[Any]
+) -> tuple[list[Op], list[Variable]]:
+    """Returns `ops` with the formulas that they need, and what must be passed in beside `given`.
+
+    A size is read from a tensor that is at hand anyway, so that a cut hands on no more than it
+    must.
+    """
+    known: set[Variable] = set()
+    sources: dict[Any, tuple[Variable, int]] = {}
+    closed: list[Op] = []
+    missing: list[Variable] = []
+
+    def learn(variable: Variable) -> None:
+        known.add(variable)
+        for dimension, size in enumerate(variable.shape or ()):
+            sources.setdefault(size, (variable, dimension))
+
+    def provide(variable: Variable) -> None:
+        if variable in known:
+            return
+        formula = variable.formula
+        if formula is not None and variable.size is not None and variable.size in sources:
+            formula = Op("aten::sym_size.int", sources[variable.size], results=[variable])
+        if formula is None or (
+            formula.name.startswith("aten::sym_") and formula.args[0] not in known
+        ):
+            missing.append(variable)
+        else:
+            for operand in formula.reads():
+                provide(operand)
+            closed.append(formula)
+        learn(variable)
+
+    for variable in given:
+        learn(variable)
+    made = {result for op in ops for result in op.results}
+    for variable in [*(read for op in ops for read in op.reads()), *variables_in(outputs)]:
+        if variable.formula is None and variable not in made:
+            provide(variable)
+    for op in ops:
+        for variable in op.reads():
+            provide(variable)
+        closed.append(op)
+        for result in op.results:
+            learn(result)
+    for variable in variables_in(outputs):
+        provide(variable)
+    return closed, missing

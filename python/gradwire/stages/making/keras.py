@@ -1,0 +1,51 @@
+"""What Keras 3 layers need beyond being torch modules. Keras itself is never imported here."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gradwire.errors import GraphError
+
+
+class KerasLayers:
+    """The Keras layers in a module, which usually has none."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        layer_class = getattr(sys.modules.get("keras"), "Layer", ())
+        outermost = [each for each in module.modules() if isinstance(each, layer_class)]
+        self._root: Any = module if isinstance(module, layer_class) else None
+        self.layers: list[Any] = list(
+            {id(layer): layer for each in outermost for layer in _nested(each)}.values()
+        )
+        self.variables = [variable for layer in self.layers for variable in layer.variables]
+        for layer in outermost:
+            if not getattr(layer, "built", True):
+                raise GraphError(f"the Keras layer {layer.name} is not built: call it once first")
+        # Keras runs a frozen block as in inference. Its stage can be unfrozen, so it gets both
+        # programs and starts in eval mode.
+        self.frozen = self._root is not None and not self._root.trainable
+
+    def weights(self) -> Iterator[tuple[torch.Tensor, tuple[dict[str, Any], str], bool]]:
+        """Each variable's tensor, where Keras keeps it, and whether gradients can ever train it.
+
+        Keras makes a Parameter of moving statistics too, and a stage makes buffers of those.
+        """
+        learned = {id(each) for layer in self.layers for each in layer._trainable_variables}
+        for variable in self.variables:
+            yield variable._value, (vars(variable), "_value"), id(variable) in learned
+
+    def prepare(self) -> None:
+        """Makes temporary changes for a run."""
+        if self.frozen:
+            for layer in self.layers:
+                vars(layer)["_trainable"] = True
+
+    def call_options(self) -> dict[str, Any]:
+        """Keras takes its mode from an argument, where torch has a flag."""
+        return {} if self._root is None else {"training": self._root.training}
+
+
+def _nested(layer: Any) -> Any:
+    return layer._flatten_layers()

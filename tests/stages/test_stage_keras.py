@@ -1,0 +1,97 @@
+"""Keras 3 on its torch backend."""
+
+import os
+
+import pytest
+import torch
+
+import gradwire as gw
+from support.compare import assert_bit_equal, backpropagate
+from support.processes import in_fresh_process
+
+os.environ["KERAS_BACKEND"] = "torch"
+
+
+@pytest.fixture(scope="module")
+def keras():
+    import keras
+
+    return keras
+
+
+def convolution_block(keras, channels, *more):
+    layers = keras.layers
+    return keras.Sequential(
+        [
+            keras.Input((8, 8, channels)),
+            layers.Conv2D(4, 3, padding="same"),
+            layers.BatchNormalization(),
+            layers.ReLU(),
+            *more,
+        ]
+    )
+
+
+def train(forward, parameters, batches):
+    optimizer = torch.optim.SGD(parameters, lr=0.1)
+    torch.manual_seed(1)
+    for batch in batches:
+        optimizer.zero_grad()
+        backpropagate(forward(batch))
+        optimizer.step()
+
+
+def unfreeze_and_train(directory, batches):
+    first, second = (gw.load(directory / name) for name in ("first.gw", "second.gw"))
+    frozen_output = first(batches[0])
+    model = torch.nn.Sequential(first, second).requires_grad_().train()
+    train(model, model.parameters(), batches)
+    return frozen_output, gw.merge([first]), gw.merge([second])
+
+
+def test_a_block_is_frozen_moved_unfrozen_and_trained_with_another(keras, tmp_path):
+    layers = keras.layers
+    first = convolution_block(keras, 3)
+    second = convolution_block(keras, 4, layers.Dropout(0.5), layers.Flatten(), layers.Dense(2))
+    first.trainable = False
+    gw.save(gw.stage(first, (torch.randn(2, 8, 8, 3),)), tmp_path / "first.gw")
+    gw.save(gw.stage(second, (torch.randn(2, 8, 8, 4),)), tmp_path / "second.gw")
+    assert not first.trainable_weights
+    batches = [torch.randn(size, 8, 8, 3) for size in (5, 1, 3)]
+
+    frozen_output, *trained = in_fresh_process(unfreeze_and_train, tmp_path, batches)
+
+    assert not frozen_output.requires_grad
+    assert_bit_equal(frozen_output, first(batches[0]))
+    first.trainable = True
+    weights = [weight.value for weight in first.trainable_weights + second.trainable_weights]
+    train(lambda x: second(first(x, training=True), training=True), weights, batches)
+    for block, state in zip((first, second), trained, strict=True):
+        assert_bit_equal(state, dict(block.state_dict()))
+        block.load_state_dict(state)
+
+
+def gradients_at_the_receiver(message):
+    activation = gw.loads(message)
+    backpropagate(activation)
+    return {name: leaf.grad for name, leaf in gw.leaves(activation).items()}
+
+
+def test_an_activation_crosses_with_its_graph(keras):
+    block = convolution_block(keras, 3)
+    with gw.record(block) as record:
+        activation = block(torch.randn(2, 8, 8, 3), training=True)
+    message = gw.dumps(activation, record=record, model=block)
+    received = in_fresh_process(gradients_at_the_receiver, message)
+    backpropagate(activation)
+    expected = {name: each.grad for name, each in block.named_parameters() if each.requires_grad}
+    assert len(expected) == 4
+    assert_bit_equal(received, expected)
+
+
+def test_a_symbolic_tensor_is_explained(keras):
+    symbolic = keras.layers.ReLU()(keras.Input((4,)))
+    with pytest.raises(gw.GraphError, match=r"obj\['h'\].*no values.*gw\.stage"):
+        gw.dumps({"h": symbolic})
+    with pytest.raises(gw.GraphError, match="no values"):
+        gw.stage(convolution_block(keras, 3), (symbolic,))
