@@ -73,6 +73,7 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
     X(is_neg)                                                                                      \
     X(is_nested)                                                                                   \
     X(layout)                                                                                      \
+    X(metadata)                                                                                    \
     X(next_functions)                                                                              \
     X(output_nr)                                                                                   \
     X(readinto)                                                                                    \

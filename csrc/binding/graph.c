@@ -57,6 +57,21 @@ int gw_blame_node(const gw_graph *graph, uint32_t node) {
                                                graph->nodes.items[node].object, cause));
 }
 
+/* Fills the list up to the latest op: those that gradwire adds by itself come from None. */
+static int pad_sources(gw_graph *graph) {
+    while (graph->sources != Py_None && PyList_Size(graph->sources) < graph->ops.builder.op_count) {
+        GW_CHECK(PyList_Append(graph->sources, Py_None));
+    }
+    return 0;
+}
+
+int gw_note_source(gw_graph *graph, PyObject *source) {
+    GW_OWNED *owned = source;
+    GW_REQUIRE(owned);
+    GW_CHECK(pad_sources(graph));
+    return graph->sources == Py_None ? 0 : PyList_Append(graph->sources, owned);
+}
+
 static void release_graph(gw_graph *graph) {
     for (size_t i = 0; i < graph->nodes.count; i++) {
         Py_XDECREF(graph->nodes.items[i].object);
@@ -118,14 +133,15 @@ static int write_graph(gw_graph *graph) {
     GW_CHECK(gw_assign_values(graph));
     GW_CHECK(gw_schedule_nodes(graph));
     GW_CHECK(graph->recorder != NULL ? gw_emit_record(graph) : emit_lifted(graph));
+    GW_CHECK(pad_sources(graph));
     return write_section(graph);
 }
 
 static PyObject *py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_graph graph = {0};
     PyObject *recorder = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!OO", gw_encoder_type, &graph.encoder, &graph.policy,
-                          &recorder)) {
+    if (!PyArg_ParseTuple(arguments, "O!OOO", gw_encoder_type, &graph.encoder, &graph.policy,
+                          &recorder, &graph.sources)) {
         return NULL;
     }
     if (recorder != Py_None) {

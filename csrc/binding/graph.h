@@ -92,6 +92,7 @@ typedef struct {
     PyObject *policy;
     PyObject *plans;       /* From a node's type to how it is read. */
     gw_recorder *recorder; /* May be NULL. */
+    PyObject *sources;     /* None, or a list that gets what each op came from. */
     PyObject *problem;     /* Why the recorder will not do, or NULL. */
 
     GW_ARRAY(gw_node) nodes;
@@ -134,6 +135,9 @@ int gw_give_up_record(gw_graph *graph, const char *problem);
 
 /* Lets the policy turn the exception into one that names the node. Returns -1. */
 int gw_blame_node(const gw_graph *graph, uint32_t node);
+
+/* Says where the op about to be written comes from. Consumes `source`, which may be NULL. */
+int gw_note_source(gw_graph *graph, PyObject *source);
 
 static inline gw_edge gw_node_edge(const gw_graph *graph, uint32_t node, uint32_t position) {
     return graph->edges.items[graph->nodes.items[node].first_edge + position];

@@ -227,6 +227,7 @@ static int emit_op(gw_graph *graph, uint32_t index) {
     const uint32_t flags = GW_OP_GRAD_ON | (given ? GW_OP_GIVEN : 0) |
                            (node->makes_views ? GW_OP_VIEW : 0) |
                            (keywords != Py_None ? GW_OP_KEYWORDS : 0);
+    GW_CHECK(gw_note_source(graph, Py_NewRef(node->object)));
     GW_CHECK(gw_begin_op(&graph->ops, PyTuple_GetItem(node->reading, GW_READING_NAME), flags));
     gw_term_writer writer = {
         .out = &graph->ops.builder.ops, .put_other = put_operand, .context = graph};

@@ -1,5 +1,6 @@
 #include "binding/message.h"
 
+#include "binding/listing.h"
 #include "binding/replay.h"
 #include "binding/terms.h"
 #include "binding/torch.h"
@@ -145,15 +146,12 @@ static PyObject *message_decode_object(PyObject *object, PyObject *arguments) {
     return decode(((gw_message *)object)->metadata.sections.object, tensors, context);
 }
 
-static PyObject *message_decode_notes(PyObject *object, PyObject *context) {
-    return decode(((gw_message *)object)->metadata.sections.notes, NULL, context);
-}
-
 static PyObject *message_replay(PyObject *object, PyObject *arguments) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
     PyObject *tensors = NULL;
     PyObject *context = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O", &PyList_Type, &tensors, &context) ||
+    PyObject *ends = Py_None;
+    if (!PyArg_ParseTuple(arguments, "O!O|O", &PyList_Type, &tensors, &context, &ends) ||
         gw_torch_load() < 0) {
         return NULL;
     }
@@ -165,7 +163,8 @@ static PyObject *message_replay(PyObject *object, PyObject *arguments) {
     if (parameters == NULL) {
         return NULL;
     }
-    return gw_replay(&metadata->graph, functions, parameters, tensors, context);
+    return gw_replay(&metadata->graph, functions, parameters, tensors, context,
+                     ends == Py_None ? NULL : ends);
 }
 
 static PyObject *message_id(PyObject *object, void *Py_UNUSED(closure)) {
@@ -215,7 +214,7 @@ int gw_message_init(PyObject *module) {
         {"names", gw_message_names, METH_NOARGS, NULL},
         {"replay", message_replay, METH_VARARGS, NULL},
         {"decode_object", message_decode_object, METH_VARARGS, NULL},
-        {"decode_notes", message_decode_notes, METH_O, NULL},
+        {"listing", gw_message_listing, METH_VARARGS, NULL},
         {0},
     };
     static PyGetSetDef properties[] = {

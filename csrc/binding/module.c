@@ -3,14 +3,16 @@
 #include "binding/channel.h"
 #include "binding/given.h"
 #include "binding/graph.h"
+#include "binding/journal.h"
+#include "binding/listing.h"
 #include "binding/message.h"
 
 PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython finds it by name. */
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gradwire._C",
                                             .m_size = -1};
     int (*const parts[])(PyObject *) = {
-        gw_bytes_of_init, gw_channel_init, gw_devices_init,  gw_encoder_init,
-        gw_files_init,    gw_given_init,   gw_graph_init,    gw_message_init,
+        gw_bytes_of_init, gw_channel_init, gw_devices_init,  gw_encoder_init, gw_files_init,
+        gw_given_init,    gw_graph_init,   gw_journal_init,  gw_listing_init, gw_message_init,
         gw_nodes_init,    gw_program_init, gw_recorder_init,
     };
     GW_OWNED *module = gw_common_init() < 0 ? NULL : PyModule_Create(&definition);

@@ -181,7 +181,7 @@ static PyObject *program_run(PyObject *object, PyObject *inputs) {
     if (parameters == NULL) {
         return NULL;
     }
-    return gw_replay(&self->program, self->functions, parameters, NULL, self->context);
+    return gw_replay(&self->program, self->functions, parameters, NULL, self->context, NULL);
 }
 
 /* A program never changes, so a copy of its owner may share it. */

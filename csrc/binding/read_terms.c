@@ -110,8 +110,16 @@ static bool needs_torch(gw_tag tag) {
            tag == GW_TERM_DEVICE || tag == GW_TERM_PROGRAM;
 }
 
+static bool is_special(gw_tag tag) {
+    return needs_torch(tag) || tag == GW_TERM_TENSOR || tag == GW_TERM_VALUE ||
+           tag == GW_TERM_OBJECT;
+}
+
 PyObject *gw_read_term(gw_term_reader *reader) {
     const gw_token token = gw_take_token(&reader->cursor);
+    if (reader->read_special != NULL && is_special(token.tag)) {
+        return reader->read_special(reader, &token);
+    }
     if (needs_torch(token.tag) && gw_torch_load() < 0) {
         return NULL;
     }

@@ -216,6 +216,9 @@ static int emit_ops(writer *self) {
         const gw_logged_op *op = &recorder->ops.items[i];
         if (self->selection.needs_op[i]) {
             GW_CHECK(gw_emit_nodes_before(self->graph, op->sequence));
+            if (op->name != NULL && op->entry > 0) {
+                GW_CHECK(gw_note_source(self->graph, PyLong_FromUnsignedLong(op->entry - 1)));
+            }
             GW_CHECK(op->name == NULL ? emit_rebinding(self, op)
                                       : gw_copy_op(&self->selection, op, &self->graph->ops));
         }

@@ -61,6 +61,7 @@ static void recorder_dealloc(PyObject *object) {
     PyObject_GC_UnTrack(object);
     recorder_clear(object);
     Py_XDECREF(self->policy);
+    Py_XDECREF(self->journal);
     for (size_t i = 0; i < self->kinds.count; i++) {
         Py_DECREF(self->kinds.items[i].overload);
         Py_DECREF(self->kinds.items[i].description);
@@ -151,7 +152,7 @@ static PyObject *recorder_is_traced(PyObject *self, PyObject *tensors) {
 
 int gw_recorder_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__torch_dispatch__", gw_recorder_dispatch, METH_VARARGS, NULL},
+        {"__torch_dispatch__", gw_journal_dispatch, METH_VARARGS, NULL},
         {"stop", recorder_stop, METH_NOARGS, NULL},
         {"add_parameter", recorder_add_parameter, METH_O, NULL},
         {"is_traced", recorder_is_traced, METH_O, NULL},
@@ -159,6 +160,7 @@ int gw_recorder_init(PyObject *module) {
         {0},
     };
     static PyMemberDef members[] = {
+        {"journal", T_OBJECT, offsetof(gw_recorder, journal), 0, NULL},
         {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY, NULL},
         {0},
     };

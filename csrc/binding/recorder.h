@@ -80,6 +80,7 @@ typedef struct {
     uint64_t sequence; /* The number of the first node made after the op's own. */
     gw_key node;       /* GW_NO_EDGE to detach. */
     uint32_t output;
+    uint32_t entry; /* Its index in the journal plus 1, or 0. */
 } gw_logged_op;
 
 /* An edge that replay makes by itself: `value` has it once `position` ops have run. */
@@ -96,7 +97,8 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     PyObject *policy;
-    bool tracing; /* It records one node's backward, as a function of some parameters. */
+    PyObject *journal; /* A Journal that hears of each op too, or NULL. */
+    bool tracing;      /* It records one node's backward, as a function of some parameters. */
     bool stopped;
     PyObject *problem; /* Why the record is spoiled, or NULL. */
     uint32_t parameter_count;
@@ -134,6 +136,9 @@ int gw_spoil(gw_recorder *self);
 
 /* -1 if the tensor is gone, or has no version. */
 int gw_slot_version(const gw_slot *slot, int64_t *version);
+
+/* From journal_ops.c: gw_recorder_dispatch, with the journal around it. */
+PyObject *gw_journal_dispatch(PyObject *object, PyObject *packed);
 
 /* From recorder_ops.c. */
 

@@ -105,7 +105,7 @@ static int explain_failure(const replay *run, size_t index) {
         PyObject_CallMethod(run->reader.context, "explain", "nOO", (Py_ssize_t)index, text, cause));
 }
 
-static int run_ops(replay *run) {
+static int run_ops(replay *run, PyObject *ends) {
     const gw_program *program = run->reader.program;
     for (size_t i = 0; i < program->ops.count; i++) {
         if (i % OPS_BETWEEN_SIGNAL_CHECKS == 0) {
@@ -114,12 +114,13 @@ static int run_ops(replay *run) {
         if (run_op(run, &program->ops.items[i]) < 0) {
             return explain_failure(run, i);
         }
+        GW_CHECK(ends == NULL ? 0 : gw_append(ends, PyObject_CallNoArgs(gw_torch.sequence_number)));
     }
     return 0;
 }
 
 PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
-                    PyObject *tensors, PyObject *context) {
+                    PyObject *tensors, PyObject *context, PyObject *ends) {
     if (PyTuple_Size(parameters) != program->parameter_count) {
         return PyErr_Format(gw_graph_error, "the program takes %u values, and was given %zd",
                             program->parameter_count, PyTuple_Size(parameters));
@@ -137,7 +138,7 @@ PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *pa
     for (uint32_t i = 0; i < program->parameter_count; i++) {
         values[i] = Py_NewRef(PyTuple_GetItem(parameters, i));
     }
-    const int result = run_ops(&run);
+    const int result = run_ops(&run, ends);
     gw_set_grad_enabled(run.caller_grad);
     run.reader.cursor = gw_cursor_over(program->outputs);
     PyObject *outputs = result < 0 ? NULL : gw_read_term(&run.reader);

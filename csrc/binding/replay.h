@@ -12,9 +12,10 @@
 PyObject *gw_resolve_ops(const gw_program *program, PyObject *context);
 
 /* Returns the program's outputs. `parameters` is a tuple. `tensors` is the list of a message's
- * tensors, or NULL for a program that refers to none. */
+ * tensors, or NULL for a program that refers to none. Unless `ends` is NULL, it is a list that gets
+ * autograd's next sequence number after each op. */
 PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
-                    PyObject *tensors, PyObject *context);
+                    PyObject *tensors, PyObject *context, PyObject *ends);
 
 /* Appends the items of nested tuples and lists to `flat`, which borrows them. */
 typedef GW_ARRAY(PyObject *) gw_objects;

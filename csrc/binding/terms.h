@@ -25,7 +25,7 @@ struct gw_term_writer {
 
 int gw_write_term(gw_term_writer *writer, PyObject *value);
 
-typedef struct {
+typedef struct gw_term_reader {
     gw_cursor cursor;  /* Over terms that the verifier has accepted. */
     PyObject *tensors; /* A list, for GW_TERM_TENSOR. */
     /* The gradwire.replay.Context that rebuilds objects, places devices and resolves ops. */
@@ -33,6 +33,8 @@ typedef struct {
     /* Inside a running program: its values, each dropped at its last use. */
     const gw_program *program;
     PyObject **values;
+    /* If set, it reads each term that is more than plain data, and torch is not needed. */
+    PyObject *(*read_special)(struct gw_term_reader *reader, const gw_token *token);
 } gw_term_reader;
 
 PyObject *gw_read_term(gw_term_reader *reader);

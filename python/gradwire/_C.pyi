@@ -58,10 +58,16 @@ class Message:
         """Its size, its device, and each block's role, codec, size and stored size."""
     def names(self) -> list[tuple[Any, ...]]:
         """`tables.NameRow`s."""
-    def replay(self, tensors: list[Any], context: Any, /) -> dict[int, Any]:
-        """Runs the graph, and returns what takes the place of each root."""
+    def replay(
+        self, tensors: list[Any], context: Any, ends: list[int] | None = None, /
+    ) -> dict[int, Any]:
+        """Runs the graph, and returns what takes the place of each root.
+
+        `ends` gets autograd's next sequence number after each op.
+        """
     def decode_object(self, tensors: list[Any], context: Any, /) -> Any: ...
-    def decode_notes(self, context: Any, /) -> Any: ...
+    def listing(self, section: int, make: Callable[[str, Any], Any], /) -> Any:
+        """The object, the notes or the graph as plain data, or None. See `list_program`."""
 
 @final
 class Channel:
@@ -105,9 +111,35 @@ class Program:
     def run(self, parameters: Sequence[Any], /) -> Any: ...
     def __deepcopy__(self, memo: Any, /) -> Program: ...
 
+class Journal:
+    """Every op of a pass, with its shapes and its module call. See csrc/binding/journal.h."""
+
+    def __init__(
+        self, modules: list[Any], values: bool, key: str, detach: Any, in_task: Any, reduce: Any, /
+    ) -> None: ...
+    @property
+    def calls(self) -> list[tuple[int, int, list[int], list[int]]]:
+        """Each one's module, its parent call, and the values that it took and returned."""
+    @property
+    def shapes(self) -> list[tuple[str, tuple[int, ...] | None]]: ...
+    def enter(self, module: Any, args: Any, /) -> None: ...
+    def leave(self, module: Any, args: Any, kwargs: Any, output: Any = None, /) -> None: ...
+    def flush(self) -> None:
+        """Marks the nodes that have been made since the latest op began."""
+    def stop(self) -> None: ...
+    def tensor(self, value: int, /) -> Tensor | None:
+        """None once it is gone."""
+    def value_shapes(self) -> list[int]:
+        """Each value's index in `shapes`, or -1 for a result that is no tensor."""
+    def ops(self) -> list[tuple[Any, int, int, int, int, int]]:
+        """Each one's overload, call, kind, first result, result count and written base."""
+    def arguments(self, make: Callable[[str, Any], Any], /) -> list[list[Any]]:
+        """Each op's terms, as `list_program` gives them."""
+
 class Recorder:
     """A dispatch mode that logs ops. With `tracing`, it logs a function of some parameters."""
 
+    journal: Journal | None
     def __init__(self, policy: Any, tracing: bool) -> None: ...
     @property
     def problem(self) -> BaseException | None:
@@ -134,8 +166,21 @@ class Operand:
     strides: tuple[int, ...] | None
     dtype: torch.dtype | None
 
-def write_graph(encoder: Encoder, policy: Any, recorder: Recorder | None, /) -> str | None:
-    """Adds the graph under the encoder's tensors, or says why the recorder will not do."""
+def write_graph(
+    encoder: Encoder, policy: Any, recorder: Recorder | None, sources: list[Any] | None, /
+) -> str | None:
+    """Adds the graph under the encoder's tensors, or says why the recorder will not do.
+
+    `sources` gets, for each op written, its node, its index in the recorder's journal, or None.
+    """
+
+def list_program(encoded: bytes, make: Callable[[str, Any], Any], /) -> Any:
+    """A program as plain data: (parameter count, [(name, flags, result count, terms)], [outputs]).
+
+    An op's terms are its arguments, and then its keywords and given results if it has them. Dtypes,
+    layouts and devices are their names. The rest is what `make` returns for ("tensor", row),
+    ("value", index), ("program", listing) or ("object", (kind, payload)).
+    """
 
 def call_given(overload: Any, args: tuple[Any, ...], results: Any, /) -> Any:
     """Makes an op's autograd node over results that are already known."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gradwire.link.remote import Remote
     from gradwire.link.server import serve
     from gradwire.messages import dumps, load, loads, save
+    from gradwire.origins import module_of
     from gradwire.parcel import Parcel
     from gradwire.replies import backward, dumps_grads
     from gradwire.stages import Stage, merge, split, stage
@@ -43,6 +44,7 @@ __all__ = [
     "load_checkpoint",
     "loads",
     "merge",
+    "module_of",
     "record",
     "save",
     "save_checkpoint",
@@ -60,6 +62,7 @@ _EXPORTS = {
     "link.remote": ("Remote",),
     "link.server": ("serve",),
     "messages": ("dumps", "load", "loads", "save"),
+    "origins": ("module_of",),
     "parcel": ("Parcel",),
     "replies": ("backward", "dumps_grads"),
     "stages": ("Stage", "merge", "split", "stage"),

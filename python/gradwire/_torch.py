@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -119,6 +120,55 @@ def delayed_error(tensor: Tensor) -> Any:
 
 def constant_named(name: str) -> object:
     return getattr(torch, name, None)
+
+
+def hook_all_modules(before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
+    """Hooks that leave each module as it is, so that it can be copied. Returns their remover."""
+    registry = torch.nn.modules.module
+    first = registry.register_module_forward_pre_hook(before)
+    second = registry.register_module_forward_hook(after, with_kwargs=True, always_call=True)
+
+    def remove() -> None:
+        first.remove()
+        second.remove()
+        # The handle leaves this entry behind, and torch would go on believing in a global hook.
+        registry._global_forward_hooks_with_kwargs.pop(second.id, None)
+
+    return remove
+
+
+def sequence_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+@lru_cache(maxsize=1024)
+def _saved_fields(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors_of(node: Any) -> dict[str, list[Tensor]]:
+    """What a node still keeps for backward, by field. A field that a hook packed is empty."""
+    found: dict[str, list[Tensor]] = {}
+    for field in _saved_fields(type(node)):  # type: ignore[arg-type]
+        name = field.removeprefix("_raw_saved_")
+        try:
+            raw = getattr(node, field)
+            raws = raw if isinstance(raw, tuple) else (raw,)
+            if any(item is not None and item.unpack_hook is not None for item in raws):
+                found[name] = []
+                continue
+            saved = getattr(
+                node,
+                "saved_tensors"
+                if name == "tensors" and isinstance(node, PythonNode)
+                else f"_saved_{name}",
+            )
+        except RuntimeError:
+            continue  # A backward has freed it, or an op has overwritten it.
+        items = saved if isinstance(saved, tuple) else (saved,)
+        if tensors := [item for item in items if item is not None]:
+            found[name] = tensors
+    return found
 
 
 def unobserved() -> AbstractContextManager[object]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire import _C, _torch, collectors, tables, views
+from gradwire import _C, _torch, annotating, collectors, origins, outline, tables, views
 from gradwire.errors import FormatError, GraphError
 from gradwire.naming import Binder
 from gradwire.replay.agreement import check_agreement
@@ -113,13 +113,15 @@ class _Assembly:
             if requires_grad:
                 self._tag(row, self._tensors[row].requires_grad_())
 
-    def replay(self) -> None:
+    def replay(self, model: nn.Module | None) -> None:
         # A weight that its sender had frozen gets no gradient through the message.
         trainable = {row.row for row in self._rows if row.flags & tables.REQUIRES_GRAD}
         inputs = list(self._tensors)
         for row in self._bound.keys() - trainable:
             inputs[row] = inputs[row].detach()
-        self._replayed = self._message.replay(inputs, self._context)
+        notes = outline.read_notes(self._message)
+        ends: list[int] | None = [] if notes and notes.outline.calls else None
+        self._replayed = self._message.replay(inputs, self._context, ends)
         with_history = {row.row for row in self._rows if row.flags & tables.HISTORY}
         for row, result in self._replayed.items():
             if not isinstance(result, Tensor) or (row in with_history and result.grad_fn is None):
@@ -127,6 +129,9 @@ class _Assembly:
             if self._message.route == "recorded":
                 check_agreement(self._tensors[row], result)
             self._tensors[row] = result if row in with_history else result.detach()
+        origins.remember(model)
+        if notes and ends:
+            annotating.mark_loaded(notes, ends, self._replayed.values(), model)
         bound = {row: self._bound[row] for row in self._bound.keys() & trainable}
         if self._arrival is not None and bound:
             collectors.tap_bound_leaves(self._arrival, bound, self._replayed.values())
@@ -196,7 +201,7 @@ def decode(
                     assembly.bind(binder, replays)
                     assembly.make_leaves()
                     if replays:
-                        assembly.replay()
+                        assembly.replay(model)
                     else:
                         assembly.cut(join)
                     assembly.restore_views()

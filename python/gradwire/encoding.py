@@ -104,6 +104,7 @@ def encode(
                     use_record=use_record,
                     drops_hooks=hooks == "drop",
                     name_of=partial(_name_in, named),
+                    model=model,
                 ):
                     break
                 encoder = _start(obj, grads, omitted)

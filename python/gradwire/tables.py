@@ -16,6 +16,11 @@ COALESCED: Final = 1 << 10
 FROM_MODEL: Final = 1
 ALIAS: Final = 2
 
+# The sections that `_C.Message.listing` gives.
+OBJECT_SECTION: Final = 6
+GRAPH_SECTION: Final = 10
+NOTES_SECTION: Final = 11
+
 NO_ROW: Final = -1
 NO_ID: Final = bytes(16)
 

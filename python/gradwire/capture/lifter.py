@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import GraphExecGroup
 
-from gradwire import _C, _torch
+from gradwire import _C, _torch, annotating, origins
 from gradwire.capture import checkpoints, hooks, node_layout
 from gradwire.capture.adjustments import Reading
 from gradwire.capture.calling import NodeCall
@@ -121,16 +121,21 @@ def write_graph(
     use_record: bool,
     drops_hooks: bool,
     name_of: Callable[[Tensor], str | None],
+    model: nn.Module | None,
 ) -> bool:
     """False if the record cannot explain the graph. The encoder is then of no further use."""
     node_layout.calibrate()
     policy = _Policy(drops_hooks, name_of, recorded=record is not None)
+    wants_notes = record is not None or origins.any_node_has_a_module()
+    sources: list[Any] | None = [] if wants_notes else None
     with _torch.building_graph():
         try:
             recorder = record.recorder if record is not None and use_record else None
-            problem = _C.write_graph(encoder, policy, recorder)
+            problem = _C.write_graph(encoder, policy, recorder, sources)
         finally:
             policy.finish_reading()
     if problem is not None:
         _log.info("sending the graph with its saved tensors, not the record, because %s", problem)
+    elif sources:
+        annotating.add_notes(encoder, sources, record.journal if record else None, model)
     return problem is None

@@ -5,28 +5,41 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from gradwire import origins
+from gradwire.capture.journal import Journal
 from gradwire.capture.recorder import Recorder
 
 
 class Record:
-    """The ops of a forward pass, for `dumps(record=...)`.
+    """The ops of a forward pass, for `dumps(record=...)` and `describe`.
 
-    It holds the pass's inputs and random draws, and none of its intermediate results.
+    It holds the pass's inputs and random draws. Only with `values=True` does it hold any of its
+    intermediate results.
     """
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, values: bool) -> None:
         self.model = model
+        # The journal knows modules by their addresses, so none may go away while it listens.
+        self._modules = [] if model is None else list(model.named_modules())
         self.recorder = Recorder()
+        self.recorder.journal = self.journal = Journal(self._modules, values)
+        if model is not None:
+            origins.remember(model, self.journal)
 
 
 @contextmanager
 def record(model: nn.Module | None = None, *, values: bool = False) -> Iterator[Record]:
-    """Records the ops that this thread runs inside the `with` block."""
+    """Records the ops that this thread runs inside the `with` block.
+
+    Args:
+        model: Notes which of its modules ran each op, for `module_of` and `describe`.
+        values: Keeps a copy of each activation, and of its gradient, for `describe`.
+    """
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    result = Record(model)
+    result = Record(model, values)
     try:
-        with result.recorder:
+        with result.journal.listening(), result.recorder:
             yield result
     finally:
         result.recorder.stop()
