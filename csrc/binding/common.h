@@ -79,10 +79,12 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
     X(readinto)                                                                                    \
     X(rebuild)                                                                                     \
     X(requires_grad)                                                                               \
+    X(resizable)                                                                                   \
     X(resolve)                                                                                     \
     X(retains_grad)                                                                                \
     X(shape)                                                                                       \
     X(unpack_hook)                                                                                 \
+    X(untyped_storage)                                                                             \
     X(variable)                                                                                    \
     X(write)
 

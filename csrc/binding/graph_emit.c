@@ -167,6 +167,14 @@ static int resolve_operand(gw_graph *graph, uint32_t node, gw_operand *operand) 
     if (operand->output >= 0) {
         return output_term(graph, (gw_edge){node, (uint32_t)operand->output}, &operand->term);
     }
+    const gw_node *owner = &graph->nodes.items[node];
+    PyObject *arguments = PyTuple_GetItem(owner->reading, GW_READING_ARGUMENTS);
+    if ((owner->reading_flags & GW_READING_IN_PLACE) &&
+        PyTuple_GetItem(arguments, 0) == (PyObject *)operand) {
+        /* It becomes the op's result, so it has to be a tensor of its own. */
+        GW_CHECK(output_term(graph, (gw_edge){node, 0}, &operand->term));
+        return gw_emit_builtin(graph, "aten::detach", operand->term, NULL, &operand->term);
+    }
     return blank_term(graph, operand, &operand->term);
 }
 

@@ -161,9 +161,7 @@ static int check_later_writes(writer *self) {
 }
 
 static int check_unchanged(const writer *self, const gw_value *input) {
-    GW_OWNED *fingerprint = gw_fingerprint(input->tensor);
-    GW_REQUIRE(fingerprint);
-    const int same = PyObject_RichCompareBool(fingerprint, input->fingerprint, Py_EQ);
+    const int same = gw_input_is_unchanged(input);
     if (same != 0) {
         return same;
     }

@@ -109,6 +109,11 @@ static int stop(gw_recorder *self) {
     GW_CHECK(gw_settle(self));
     for (size_t i = 0; i < self->slots.count; i++) {
         GW_CHECK(gw_slot_version(&self->slots.items[i], &self->slots.items[i].version));
+        GW_OWNED *tensor = gw_slot_tensor(&self->slots.items[i]);
+        GW_REQUIRE(tensor);
+        if (tensor != Py_None && self->slots.items[i].value != GW_NO_INDEX) {
+            GW_CHECK(gw_check_foreign_writes(self, (uint32_t)i, tensor, true));
+        }
     }
     return 0;
 }

@@ -21,6 +21,7 @@ enum {
     GW_TRAIT_SPOILS = 8,      /* It changes tensors in a way that cannot be replayed. */
     GW_TRAIT_STATISTICS = 16, /* What it writes are running statistics, and only when training. */
     GW_TRAIT_READS_DATA = 32, /* It gives Python, or a shape, the values of its arguments. */
+    GW_TRAIT_SELECTS = 64,    /* But not those of its first argument. */
 };
 
 typedef struct {
@@ -40,7 +41,8 @@ typedef struct {
     bool shared;    /* More than one input lies in it. */
     bool written;
     bool has_leaf;
-    bool traced; /* In a trace: it depends on a parameter. */
+    bool detached; /* It may have been handed to NumPy, which begins with a detach. */
+    bool traced;   /* In a trace: it depends on a parameter. */
 } gw_memory;
 
 typedef struct {
@@ -163,8 +165,12 @@ int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *
 /* Before an op writes to a tensor. */
 int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph);
 
-/* Something that differs if the tensor's values or its place in memory do. */
-PyObject *gw_fingerprint(PyObject *tensor);
+/* Spoils the record if NumPy may have written to the slot's memory. `finally` is for the end of the
+ * recording, when even a large input is worth a second checksum. */
+int gw_check_foreign_writes(const gw_recorder *self, uint32_t slot, PyObject *tensor, bool finally);
+
+/* 1 if an input still has the values that it was recorded with. */
+int gw_input_is_unchanged(const gw_value *input);
 
 /* From recorder_edges.c. */
 

@@ -57,9 +57,13 @@ int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments) {
 }
 
 /* In a trace, only logged ops may touch what depends on the gradient. */
-static int refuse_if_traced(const call *op, const char *what) {
-    const int traced =
-        op->recorder->tracing ? gw_uses_traced_tensor(op->recorder, op->arguments) : 0;
+static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const char *what) {
+    if (!op->recorder->tracing) {
+        return 0;
+    }
+    GW_OWNED *arguments = PyTuple_GetSlice(op->arguments, first_argument, PY_SSIZE_T_MAX);
+    GW_REQUIRE(arguments);
+    const int traced = gw_uses_traced_tensor(op->recorder, arguments);
     if (traced > 0) {
         PyErr_Format(gw_graph_error, "it %s (%U)", what, op->kind.name);
     }
@@ -232,6 +236,7 @@ static int add_result(const call *op, PyObject *result, bool traced) {
     GW_CHECK(gw_new_value(self, memory, &value));
     GW_CHECK(gw_new_slot(self, result, &index));
     self->memories.items[memory].traced |= traced;
+    self->memories.items[memory].detached |= (op->kind.traits & GW_TRAIT_DETACH) != 0;
     gw_slot *slot = &self->slots.items[index];
     slot->value = value;
     slot->signature = gw_view_signature(&view);
@@ -325,14 +330,15 @@ static int before_op(call *op) {
     self->argument_memories.count = 0;
     /* In a backward, grad mode is on only where a checkpoint recomputes what it did not save. */
     if (self->tracing && gw_grad_is_enabled()) {
-        return refuse_if_traced(op, "builds a graph on the gradient");
+        return refuse_if_traced(op, 0, "builds a graph on the gradient");
     }
     if (op->kind.traits & GW_TRAIT_SPOILS) {
         PyErr_Format(gw_graph_error, "it runs %U, which cannot be replayed", op->kind.name);
         return -1;
     }
     if (op->kind.traits & GW_TRAIT_READS_DATA) {
-        GW_CHECK(refuse_if_traced(op, "depends on the gradient's values"));
+        const Py_ssize_t first = (op->kind.traits & GW_TRAIT_SELECTS) ? 1 : 0;
+        GW_CHECK(refuse_if_traced(op, first, "depends on the gradient's values"));
     }
     if (op->kind.traits & GW_TRAIT_OPAQUE) {
         return 0;

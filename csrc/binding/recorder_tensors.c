@@ -4,6 +4,10 @@
 #include "binding/torch.h"
 #include "kernels/kernels.h"
 
+enum {
+    CHEAP_TO_CHECK = 1 << 20
+};
+
 static int spoil(const char *problem) {
     PyErr_SetString(gw_graph_error, problem);
     return -1;
@@ -48,7 +52,7 @@ int gw_new_value(gw_recorder *self, uint32_t memory, uint32_t *value) {
 
 /* Version counters miss writes through `.data`, NumPy and fused optimizers. A copy would double the
  * weights, and a copy-on-write clone moves the original's memory under whoever points at it. */
-PyObject *gw_fingerprint(PyObject *tensor) {
+static PyObject *fingerprint_of(PyObject *tensor) {
     gw_view view;
     if (gw_view_of(tensor, &view) < 0) {
         return NULL;
@@ -63,6 +67,42 @@ PyObject *gw_fingerprint(PyObject *tensor) {
         gw_restore_gil(thread);
     }
     return PyLong_FromUnsignedLongLong(gw_mix(gw_view_signature(&view), checksum));
+}
+
+int gw_input_is_unchanged(const gw_value *input) {
+    GW_OWNED *fingerprint = fingerprint_of(input->tensor);
+    return fingerprint == NULL ? -1
+                               : PyObject_RichCompareBool(fingerprint, input->fingerprint, Py_EQ);
+}
+
+/* torch marks a storage as not resizable when it shares the storage with NumPy. */
+static int is_private(PyObject *tensor) {
+    gw_view view;
+    GW_CHECK(gw_view_of(tensor, &view));
+    if (view.address == 0) {
+        return 1;
+    }
+    GW_OWNED *storage = GW_CALL_METHOD(tensor, untyped_storage);
+    return storage == NULL ? -1 : gw_to_truth(GW_CALL_METHOD(storage, resizable));
+}
+
+int gw_check_foreign_writes(const gw_recorder *self, uint32_t slot, PyObject *tensor,
+                            bool finally) {
+    const gw_value *value = &self->values.items[self->slots.items[slot].value];
+    const gw_memory *memory = &self->memories.items[value->memory];
+    const gw_value *input =
+        memory->input == GW_NO_INDEX || memory->written ? NULL : &self->values.items[memory->input];
+    if (self->tracing || (input == NULL ? !memory->detached : input->is_leaf)) {
+        return 0;
+    }
+    int unchanged = is_private(tensor);
+    if (unchanged == 0 && input != NULL) {
+        gw_view view;
+        GW_CHECK(gw_view_of(input->tensor, &view));
+        const bool checks = finally ? value == input : view.extent <= CHEAP_TO_CHECK;
+        unchanged = checks ? gw_input_is_unchanged(input) : 1;
+    }
+    return unchanged == 0 ? spoil("NumPy may have written to a tensor") : unchanged;
 }
 
 static int find_input_memory(gw_recorder *self, const gw_view *view, uint32_t *memory) {
@@ -103,7 +143,7 @@ static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor, const 
     input->is_leaf = is_leaf;
     input->role = slot->is_draw ? GW_ROLE_DRAW : GW_ROLE_INPUT;
     if (!self->tracing) {
-        GW_REQUIRE(input->fingerprint = gw_fingerprint(tensor));
+        GW_REQUIRE(input->fingerprint = fingerprint_of(tensor));
     }
     return 0;
 }
@@ -118,7 +158,7 @@ static int give_value(gw_recorder *self, uint32_t index, PyObject *tensor, const
     if (slot->value == GW_NO_INDEX || (is_leaf && slot->edge != seen->edge)) {
         return add_input(self, index, tensor, view, is_leaf);
     }
-    return 0;
+    return self->stopped ? 0 : gw_check_foreign_writes(self, index, tensor, false);
 }
 
 static int note_argument(gw_recorder *self, uint32_t slot, const gw_view *view, gw_key edge) {

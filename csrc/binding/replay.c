@@ -65,6 +65,20 @@ static int keep_results(replay *run, const gw_op *op, PyObject *result) {
     return 0;
 }
 
+static PyObject *call_op(const gw_given_call *call) {
+    if (call->results == NULL) {
+        return PyObject_Call(call->function, call->arguments, call->keywords);
+    }
+    if (call->overload != Py_None) {
+        return gw_call_given(call);
+    }
+    GW_OWNED *keywords = call->keywords == NULL ? PyDict_New() : Py_NewRef(call->keywords);
+    if (keywords == NULL || PyDict_SetItemString(keywords, "given", call->results) < 0) {
+        return NULL;
+    }
+    return PyObject_Call(call->function, call->arguments, keywords);
+}
+
 static int run_op(replay *run, const gw_op *op) {
     PyObject *pair = PyTuple_GetItem(run->functions, op->name);
     GW_REQUIRE(pair);
@@ -87,9 +101,7 @@ static int run_op(replay *run, const gw_op *op) {
 
     gw_set_grad_enabled((op->flags & GW_OP_GRAD_ON) ||
                         (run->caller_grad && !(op->flags & GW_OP_GRAD_OFF)));
-    const bool is_given = given != NULL && call.overload != Py_None;
-    GW_OWNED *result =
-        is_given ? gw_call_given(&call) : PyObject_Call(call.function, arguments, keywords);
+    GW_OWNED *result = call_op(&call);
     GW_REQUIRE(result);
     return keep_results(run, op, result);
 }

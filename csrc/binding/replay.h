@@ -8,7 +8,7 @@
 
 /* Looks up all of a program's ops before any runs. Returns a tuple that has, for each name, a pair
  * of the function to call and the overload that the function dispatches. Where the overload
- * is None, the function computes its results even if they are given. */
+ * is None, the function takes any given results as the keyword `given`. */
 PyObject *gw_resolve_ops(const gw_program *program, PyObject *context);
 
 /* Returns the program's outputs. `parameters` is a tuple. `tensors` is the list of a message's

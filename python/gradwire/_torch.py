@@ -118,6 +118,13 @@ def delayed_error(tensor: Tensor) -> Any:
     return _private._functions.DelayedError("", 1)(tensor)
 
 
+def has_kernel(op: str, device_type: str) -> bool:
+    """Whether an op runs on this kind of device, for dense tensors or for sparse ones."""
+    key = _private._dispatch_key_for_device(device_type)
+    keys = [key, f"Sparse{key}", f"SparseCsr{key}"] if key in ("CPU", "CUDA") else [key]
+    return any(_private._dispatch_has_computed_kernel_for_dispatch_key(op, item) for item in keys)
+
+
 def constant_named(name: str) -> object:
     return getattr(torch, name, None)
 

@@ -126,8 +126,7 @@ class _Assembly:
         for row, result in self._replayed.items():
             if not isinstance(result, Tensor) or (row in with_history and result.grad_fn is None):
                 raise GraphError("replaying the graph did not give a tensor its history")
-            if self._message.route == "recorded":
-                check_agreement(self._tensors[row], result)
+            check_agreement(self._tensors[row], result)
             self._tensors[row] = result if row in with_history else result.detach()
         origins.remember(model)
         if notes and ends:

@@ -4,6 +4,20 @@ import pickle
 from typing import Any, SupportsIndex
 
 from gradwire.messages import dumps, loads
+from gradwire.walking import classes_in
+
+
+def _has_name(cls: type) -> bool:
+    try:
+        pickle.dumps(cls)
+    except (AttributeError, pickle.PicklingError):
+        return False
+    return True
+
+
+def _unpickle(message: Any, classes: list[type]) -> Any:
+    """Stored pickles call this by name."""
+    return loads(message, allow=classes)
 
 
 class Parcel:
@@ -13,7 +27,7 @@ class Parcel:
     The options are those of `dumps`.
     """
 
-    __slots__ = ("_message",)
+    __slots__ = ("_classes", "_message")
 
     def __init__(self, obj: Any, **options: Any) -> None:
         if options.get("key") is not None:
@@ -21,14 +35,17 @@ class Parcel:
         if options.get("weights") == "ref":
             raise ValueError('a Parcel takes no weights="ref": unpickling has no model to bind')
         self._message = dumps(obj, **options)
+        # A pickle imports by name anyway, so the object keeps the classes that pickle can name.
+        self._classes = [cls for cls in classes_in(obj) if _has_name(cls)]
 
     def open(self) -> Any:
         """What unpickling would give, for a parcel that never left its process."""
-        return loads(self._message)
+        return loads(self._message, allow=self._classes)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         out_of_band = protocol.__index__() >= 5
-        return loads, (pickle.PickleBuffer(self._message) if out_of_band else self._message,)
+        message = pickle.PickleBuffer(self._message) if out_of_band else self._message
+        return _unpickle, (message, self._classes)
 
     def __repr__(self) -> str:
         return f"<gradwire.Parcel of {len(self._message)} bytes>"

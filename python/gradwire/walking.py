@@ -1,5 +1,6 @@
 """The walk over an object, with the path to whatever in it cannot travel."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +11,12 @@ from gradwire.errors import GraphError
 _LONGEST_PATH = 12
 
 
-def add_object(encoder: _C.Encoder, obj: Any) -> None:
+def add_object(
+    encoder: _C.Encoder, obj: Any, reduce: Callable[[Any], Any] = containers.reduce
+) -> None:
     keys: list[Any] = []
     try:
-        encoder.add_object(obj, containers.reduce, keys)
+        encoder.add_object(obj, reduce, keys)
     except GraphError as error:
         path = "".join(f"[{key!r}]" for key in keys[: -_LONGEST_PATH - 1 : -1])
         more = "..." if len(keys) > _LONGEST_PATH else ""
@@ -25,3 +28,15 @@ def tensors_in(obj: Any) -> list[Tensor]:
     encoder = _C.Encoder(grads=False)
     add_object(encoder, obj)
     return list(encoder.tensors(0).values())
+
+
+def classes_in(obj: Any) -> set[type]:
+    """The classes of an object's values that have no tag of their own in the format."""
+    classes: set[type] = set()
+
+    def note(value: Any) -> Any:
+        classes.add(type(value))
+        return containers.reduce(value)
+
+    add_object(_C.Encoder(grads=False), obj, note)
+    return classes

@@ -1,6 +1,5 @@
 """Both kinds of activation checkpointing. What they would recompute is recomputed, and sent."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -19,18 +18,31 @@ def is_exact(unpack_hook: Any) -> bool:
     return name.startswith(("_checkpoint_hook.", "_recomputation_hook.", "save_on_cpu."))
 
 
-def check_repeatable(unpack_hook: Any) -> None:
-    """A checkpoint with a context of its own can recompute only once, in its real backward."""
+def _cell(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)]
+
+
+@contextmanager
+def repeatable(unpack_hook: Any) -> Iterator[None]:
+    """Lets a checkpoint recompute now, and still in its real backward.
+
+    A selective checkpoint would use up the results that it kept, so for now it recomputes those
+    too. Any other context of the user's may be good for only one use.
+    """
     if not getattr(unpack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
+        yield
         return
-    frame = inspect.getclosurevars(unpack_hook).nonlocals["frame"]
-    cells = zip(
-        frame.recompute_fn.__code__.co_freevars, frame.recompute_fn.__closure__, strict=True
-    )
-    if not isinstance(dict(cells)["recompute_context"].cell_contents, nullcontext):
-        raise GraphError(
-            "it is inside a checkpoint with context_fn or debug, which recomputes once"
-        )
+    if unpack_hook.__name__ != "unpack_hook":
+        unpack_hook = _cell(unpack_hook, "unpack_hook").cell_contents
+    cell = _cell(_cell(unpack_hook, "frame").cell_contents.recompute_fn, "recompute_context")
+    context = cell.cell_contents
+    if not isinstance(context, nullcontext | checkpoint._CachedTorchDispatchMode):
+        raise GraphError("it is inside a checkpoint with context_fn or debug, which runs only once")
+    cell.cell_contents = nullcontext()
+    try:
+        yield
+    finally:
+        cell.cell_contents = context
 
 
 @contextmanager

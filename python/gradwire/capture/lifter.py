@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,7 +36,6 @@ class _Policy:
         self._recorded = recorded
         self._guard = StateGuard()
         self._group = GraphExecGroup()
-        self._checked_hooks: set[object] = set()
         self._explained: GraphError | None = None
         self._spliced: list[object] = []
 
@@ -51,10 +51,11 @@ class _Policy:
         """Reads saved tensors whose hooks may run the user's forward again."""
         raws = node._raw_saved_tensors if hook is None else ()
         found = {raw.unpack_hook for raw in raws if raw is not None} if hook is None else {hook}
-        for item in found - self._checked_hooks:
-            checkpoints.check_repeatable(item)
-            self._checked_hooks.add(item)
-        with checkpoints.sharing_recomputation(self._group), self._guard.watching():
+        with ExitStack() as stack:
+            for item in found - {None}:
+                stack.enter_context(checkpoints.repeatable(item))
+            stack.enter_context(checkpoints.sharing_recomputation(self._group))
+            stack.enter_context(self._guard.watching())
             saved = getattr(node, field)
         current = self._guard.as_it_is_now
         if isinstance(saved, tuple):

@@ -11,7 +11,7 @@ from gradwire import masks
 from gradwire.errors import GraphError
 from gradwire.replay.ops import is_allowed
 
-OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA = (1 << bit for bit in range(6))
+OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA, SELECTS = (1 << bit for bit in range(7))
 
 # What to log in an op's place: a name, arguments, keywords, and the random draws among those.
 # None logs nothing, so that the op's results are stored wherever they are needed.
@@ -27,6 +27,7 @@ _UNDECLARED_WRITERS = {
     "aten::miopen_batch_norm",
     "aten::native_batch_norm",
 }
+_DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -136,11 +137,8 @@ def traits(overload: Any, tracing: bool) -> Traits:
     function = overload._op
     written = {} if name == "aten::record_stream" else written_arguments(overload)
     is_view = not written and any(result.alias_info for result in schema.returns)
-    reads_data = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
-        *overload.tags
-    }
-    # Indexing has a shape that depends on its masks only, and the trace is verified.
-    flags = READS_DATA if reads_data and name != "aten::index.Tensor" else 0
+    flags = READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
+    flags |= SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
     # Collectives write to their arguments without saying so.
     changes = bool(written) or schema.name.endswith("_")
     if not changes and not any("Tensor" in str(result.type) for result in schema.returns):

@@ -62,7 +62,7 @@ def _with_gaps(values: Tensor) -> Tensor:
     return room.as_strided(values.shape, room.stride()[:-1]).copy_(values)
 
 
-def _same(expected: Tensor | None, actual: Tensor | None) -> bool:
+def _same(expected: Tensor | None, actual: Tensor | None, exactly: bool = True) -> bool:
     if expected is None or actual is None:
         return expected is actual
     if (expected.shape, expected.dtype, expected.layout) != (
@@ -74,13 +74,13 @@ def _same(expected: Tensor | None, actual: Tensor | None) -> bool:
     if expected.is_meta:
         return True
     # Other devices sum in an order that changes from run to run.
-    tolerance = 0.0 if expected.is_cpu else torch.finfo(expected.dtype).eps ** 0.5
+    tolerance = 0.0 if exactly and expected.is_cpu else torch.finfo(expected.dtype).eps ** 0.5
     expected, actual = expected.to_dense(), actual.to_dense()
     return torch.allclose(expected, actual, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _all_same(expected: Gradients, actual: Gradients) -> bool:
-    return all(_same(*pair) for pair in zip(expected, actual, strict=True))
+def _all_same(expected: Gradients, actual: Gradients, exactly: bool = True) -> bool:
+    return all(_same(*pair, exactly) for pair in zip(expected, actual, strict=True))
 
 
 class _Tracer:
@@ -113,6 +113,21 @@ class _Tracer:
                 "compiled kernels, uses raw pointers or keeps state"
             )
         return program, constants
+
+    def trace_strided(self, contiguous: Trace) -> tuple[_C.Program | None, list[Tensor]]:
+        """A trace for any strides. Without one, gradients will be made contiguous."""
+        with suppress(Exception):
+            return self.trace(_reversed_with_gaps, _with_gaps)
+        program, constants = contiguous
+        for arrange in (_reversed_with_gaps, _with_gaps):
+            values = self._stand_ins()
+            try:
+                expected = self._call([arrange(item) for item in values])
+            except Exception:
+                continue  # It would fail at home too, so there is no gradient to differ from.
+            if not _all_same(expected, program.run([*values, *constants]), exactly=False):
+                raise GraphError("its backward depends on the strides of its gradient")
+        return None, []
 
     def sources(self, trace: Trace) -> list[list[int] | None]:
         """Which inputs get None, and not zeros, when some outputs have no gradient."""
@@ -176,10 +191,7 @@ def trace_node(name: str, call: NodeCall, used: list[int]) -> Reading:
     tracer = _Tracer(call)
     with torch.no_grad():
         contiguous = tracer.trace(Tensor.contiguous, Tensor.contiguous)
-        strided: tuple[_C.Program | None, list[Tensor]] = None, []
-        # A backward that depends on its gradient's strides will get contiguous ones.
-        with suppress(Exception):
-            strided = tracer.trace(_reversed_with_gaps, _with_gaps)
+        strided = tracer.trace_strided(contiguous)
         sources = tracer.sources(contiguous)
         twice = tracer.differentiates_twice(contiguous)
     outputs = _operands("output", used)

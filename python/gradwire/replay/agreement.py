@@ -1,4 +1,4 @@
-"""Compares what a record's replay computed with what its sender had."""
+"""Compares what replaying a graph gave with what its sender had."""
 
 import warnings
 
@@ -24,13 +24,21 @@ def _relative_difference(sent: Tensor, replayed: Tensor) -> float:
     return difference and difference / max(sent[finite].abs().max().item(), 1e-300)
 
 
+def _are_one(sent: Tensor, replayed: Tensor) -> bool:
+    """A lifted node is given the very tensor that was sent."""
+    same_flags = (sent.is_conj(), sent.is_neg()) == (replayed.is_conj(), replayed.is_neg())
+    return sent.layout == torch.strided and same_flags and sent.is_set_to(replayed)
+
+
 def check_agreement(sent: Tensor, replayed: Tensor) -> None:
     if (sent.shape, sent.dtype, sent.layout) != (replayed.shape, replayed.dtype, replayed.layout):
         raise GraphError(
             f"replaying the record gave {replayed.dtype} of shape {list(replayed.shape)}, but "
             f"{sent.dtype} of shape {list(sent.shape)} was sent; is the default dtype the same?"
         )
-    if sent.is_meta or torch.equal(_torch.value_bytes(sent), _torch.value_bytes(replayed)):
+    if sent.is_meta or _are_one(sent, replayed):
+        return
+    if torch.equal(_torch.value_bytes(sent), _torch.value_bytes(replayed)):
         return
     difference = _relative_difference(sent, replayed)
     # Rounding, however it adds up, leaves half of the digits alone.

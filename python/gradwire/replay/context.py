@@ -7,7 +7,7 @@ import torch
 
 from gradwire import _torch, containers
 from gradwire.errors import Error, FormatError, GraphError
-from gradwire.replay import ops
+from gradwire.replay import ops, portable
 
 Place = torch.device | str | int
 MapLocation = Place | Mapping[Any, Place] | Callable[[torch.device], Place | None] | None
@@ -78,10 +78,13 @@ class Context:
         return ops.is_allowed(name) or name in self._ops or name.partition(".")[0] in self._ops
 
     def _find(self, name: str) -> ops.Resolved | None:
-        if ops.is_allowed(name):
-            return ops.resolve_allowed(name)
-        overload = ops.find_overload(name)
-        return None if overload is None else (overload, overload)
+        if not ops.is_allowed(name):
+            overload = ops.find_overload(name)
+            return None if overload is None else (overload, overload)
+        resolved = ops.resolve_allowed(name)
+        if resolved is None or self._map_location is None or not name.startswith("aten::"):
+            return resolved
+        return portable.after_moves(resolved, self._devices)
 
     def explain(self, index: int, name: str, cause: BaseException) -> BaseException:
         """The exception to raise for an op that failed."""
