@@ -108,13 +108,14 @@ def encode(
                 ):
                     break
                 encoder = _start(obj, grads, omitted)
-        if named:
-            naming.name_leaves(encoder, named, by_reference)
         targets = encoder.tensors(_DIFFERENTIABLE)
         message_id = tables.NO_ID
         if targets:
             _check_leaves(encoder, named, check_hooks=graph and hooks == "error")
             if replies:
                 message_id = receipts.issue(targets, encoder.tensors(0))
+        # This may add weights that the graph holds and no gradient reaches.
+        if named:
+            naming.name_leaves(encoder, named, by_reference)
         number = codecs.NAMES.index(codecs.lossless_part(codec) if graph else codec) if codec else 0
         return Outgoing(encoder, encoder.seal(message_id, key is not None, number), targets, key)
