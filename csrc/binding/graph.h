@@ -45,6 +45,7 @@ typedef struct {
     uint32_t first_edge;
     uint32_t edge_count;
     uint32_t row; /* A leaf's. */
+    bool frozen;  /* The leaf has stopped requiring grad, so its accumulator does nothing. */
 
     /* Only for a lifted node: */
     PyObject *metadata; /* Of each output: its shape, dtype and device. */
@@ -59,6 +60,7 @@ typedef struct {
 
 typedef struct {
     bool used;
+    bool consumed;     /* Another node has an edge to it. */
     PyObject *values;  /* The tensor whose memory it is given, or NULL for zeros. */
     uint32_t row;      /* That tensor's row, if it is known already. */
     PyObject *strides; /* For zeros: the strides that a consumer noted, or NULL. */

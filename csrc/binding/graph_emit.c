@@ -87,7 +87,7 @@ static int edge_term(gw_graph *graph, gw_edge edge, gw_token *term) {
     const gw_node *node = &graph->nodes.items[edge.node];
     if (node->kind == GW_NODE_LEAF) {
         *term = tensor_term(node->row);
-        return 0;
+        return node->frozen ? gw_emit_builtin(graph, "gw::dead_end", *term, NULL, term) : 0;
     }
     if (node->kind == GW_NODE_LIFTED) {
         *term = value_term(gw_edge_output(graph, edge)->value);

@@ -265,6 +265,15 @@ static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
                         : PyObject_CallMethod(graph->policy, "trace", "OO", node->object, used);
 }
 
+static bool has_edges(const gw_graph *graph, uint32_t index) {
+    for (uint32_t i = 0; i < graph->nodes.items[index].edge_count; i++) {
+        if (gw_node_edge(graph, index, i).node != GW_NO_INDEX) {
+            return true;
+        }
+    }
+    return false;
+}
+
 int gw_read_node(gw_graph *graph, uint32_t index) {
     gw_node *node = &graph->nodes.items[index];
     GW_CHECK(PyErr_CheckSignals());
@@ -272,8 +281,8 @@ int gw_read_node(gw_graph *graph, uint32_t index) {
     GW_REQUIRE(entry);
     PyObject *plan = PyTuple_GetItem(entry, 0);
     GW_REQUIRE(plan);
-    GW_REQUIRE(node->reading =
-                   plan == Py_None ? Py_NewRef(plan) : read_by_plan(graph, index, plan));
+    const bool is_native = plan != Py_None && has_edges(graph, index);
+    GW_REQUIRE(node->reading = is_native ? read_by_plan(graph, index, plan) : Py_NewRef(Py_None));
     if (node->reading == Py_None) {
         gw_replace(&node->reading, read_by_tracing(graph, index));
         GW_REQUIRE(node->reading);

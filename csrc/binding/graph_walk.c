@@ -38,6 +38,10 @@ static int add_edges(gw_graph *graph, uint32_t node, PyObject *pairs) {
         GW_CHECK(gw_split_edge(PyTuple_GetItem(pairs, i), &next, &output));
         GW_CHECK(find_edge(graph, next, output, &edge));
         graph->edges.items[first + i] = edge;
+        gw_output *consumed = gw_edge_output(graph, edge);
+        if (consumed != NULL) {
+            consumed->consumed = true;
+        }
     }
     graph->nodes.items[node].first_edge = first;
     graph->nodes.items[node].edge_count = (uint32_t)count;
@@ -73,10 +77,14 @@ static int add_leaf(gw_graph *graph, gw_node *node) {
     GW_OWNED *leaf = GW_GET(node->object, variable);
     GW_REQUIRE(leaf);
     GW_CHECK(gw_add_leaf(graph->encoder, leaf, &node->row));
-    if (!(graph->encoder->tables.tensors.items[node->row].flags & GW_TENSOR_REQUIRES_GRAD)) {
-        PyErr_SetString(gw_graph_error,
-                        "its leaf was frozen or changed in place after the forward");
+    const uint32_t flags = graph->encoder->tables.tensors.items[node->row].flags;
+    if (flags & GW_TENSOR_HISTORY) {
+        PyErr_SetString(gw_graph_error, "an in-place op has given its leaf a history");
         return -1;
+    }
+    node->frozen = !(flags & GW_TENSOR_REQUIRES_GRAD);
+    if (node->frozen && graph->recorder != NULL) {
+        return gw_give_up_record(graph, "a leaf was frozen after its use");
     }
     return 0;
 }

@@ -27,12 +27,18 @@ static uint32_t known_slot(const writer *self, PyObject *tensor) {
 }
 
 /* A root counts as one more use of its tensor. */
-static int add_root_slot(writer *self, uint32_t row) {
+static int add_root_slot(writer *self, const gw_root *root) {
+    const uint32_t row = root->row;
     PyObject *tensor = tensor_at(self, row);
     GW_APPEND(slot, self->root_slots)
     *slot = known_slot(self, tensor);
     if (*slot == GW_NO_INDEX) {
         return 0;
+    }
+    /* A view's new node that lifted nodes lead to has its place among those, not in replay. */
+    const gw_output *output = gw_edge_output(self->graph, root->edge);
+    if (output != NULL && output->consumed) {
+        self->recorder->slots.items[*slot].edge = GW_UNKNOWN_EDGE;
     }
     if (gw_use_tensor(self->recorder, tensor, true, slot) < 0) {
         GW_CHECK(gw_spoil(self->recorder));
@@ -64,7 +70,7 @@ static int add_aliases(writer *self) {
         }
         GW_APPEND(root, graph->roots)
         *root = (gw_root){.row = row, .edge = {GW_NO_INDEX, 0}};
-        GW_CHECK(add_root_slot(self, row));
+        GW_CHECK(add_root_slot(self, root));
     }
     return 0;
 }
@@ -72,7 +78,7 @@ static int add_aliases(writer *self) {
 static int choose_roots(writer *self) {
     gw_graph *graph = self->graph;
     for (size_t i = 0; i < graph->roots.count; i++) {
-        GW_CHECK(add_root_slot(self, graph->roots.items[i].row));
+        GW_CHECK(add_root_slot(self, &graph->roots.items[i]));
     }
     GW_CHECK(add_aliases(self));
     for (size_t i = 0; i < graph->roots.count; i++) {

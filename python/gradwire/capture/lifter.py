@@ -15,7 +15,7 @@ from gradwire.capture.calling import NodeCall
 from gradwire.capture.guard import StateGuard
 from gradwire.capture.plans import PLANS
 from gradwire.capture.record import Record
-from gradwire.capture.tracing import trace_node
+from gradwire.capture.tracing import dead_end, trace_node
 from gradwire.errors import GraphError
 
 _log = logging.getLogger("gradwire")
@@ -73,6 +73,8 @@ class _Policy:
         )
 
     def trace(self, node: Any, used: list[int]) -> Reading:
+        if all(following is None for following, _ in node.next_functions):
+            return dead_end(used)
         call = NodeCall(node, used, self.unpack)
         with self._guard.watching():
             return trace_node(node.name(), call, used)

@@ -52,14 +52,14 @@ class _AnyOp(Context):
         return True
 
 
+def _with_gaps(values: Tensor, step: int = 2) -> Tensor:
+    room = values.new_empty([size + 1 for size in values.shape] + [step])
+    return room.as_strided(values.shape, room.stride()[:-1]).copy_(values)
+
+
 def _reversed_with_gaps(values: Tensor) -> Tensor:
     order = list(reversed(range(values.dim())))
-    return _with_gaps(values.permute(order)).permute(order)
-
-
-def _with_gaps(values: Tensor) -> Tensor:
-    room = values.new_empty([size + 1 for size in values.shape] + [2])
-    return room.as_strided(values.shape, room.stride()[:-1]).copy_(values)
+    return _with_gaps(values.permute(order), step=3).permute(order)
 
 
 def _same(expected: Tensor | None, actual: Tensor | None, exactly: bool = True) -> bool:
@@ -185,6 +185,12 @@ class _Tracer:
 
 def _operands(key: str, positions: Sequence[int]) -> list[_C.Operand]:
     return [_C.Operand(**{key: position}) for position in positions]
+
+
+def dead_end(used: list[int]) -> Reading:
+    """For a node that has lost all its edges, as a view does whose base is detached in place."""
+    outputs = _operands("output", used)
+    return "gw::dead_end", tuple(outputs), None, outputs, 0
 
 
 def trace_node(name: str, call: NodeCall, used: list[int]) -> Reading:

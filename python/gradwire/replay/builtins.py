@@ -35,6 +35,14 @@ def freeze(tensor: Tensor) -> Tensor:
     return view
 
 
+def dead_end(*tensors: Tensor) -> list[Tensor]:
+    """The same tensors with a history that leads to no leaf of the message."""
+    return [
+        _C.call_given(aten.clone.default, (tensor.detach().requires_grad_(),), tensor)
+        for tensor in tensors
+    ]
+
+
 def as_strided(tensor: Tensor, sizes: list[int], strides: list[int], offset: int) -> Tensor:
     """aten::as_strided, with an offset from the input's first element and not its storage's."""
     return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
@@ -66,7 +74,7 @@ with _torch.outside_inference():
 
 BUILTINS: dict[str, Callable[..., Any]] = {
     f"gw::{function.__name__}": function
-    for function in (as_strided, attach, dropout, fill_mask, freeze, mask, traced)
+    for function in (as_strided, attach, dead_end, dropout, fill_mask, freeze, mask, traced)
 } | SYMBOLIC_BUILTINS
 
 # For the builtins that can be given their results.
