@@ -41,11 +41,11 @@ class Context:
             raise FormatError(f"the message names a device, {name!r}, that torch lacks") from error
         target: Any = self._map_location
         if isinstance(target, Mapping):
-            target = {torch.device(old): new for old, new in target.items()}.get(source)
+            target = {_device(old): new for old, new in target.items()}.get(source)
         elif callable(target):
             target = target(source)
         # A meta tensor has no values to put anywhere else.
-        device = source if target is None or source.type == "meta" else torch.device(target)
+        device = source if target is None or source.type == "meta" else _device(target)
         if device.type == "cpu":
             return _torch.CPU
         try:
@@ -93,6 +93,13 @@ class Context:
         error = GraphError(f"op {index} of the graph, {name}, failed: {cause}")
         error.__cause__ = cause
         return error
+
+
+def _device(place: Place) -> torch.device:
+    try:
+        return torch.device(place)
+    except RuntimeError as error:
+        raise ValueError(f"map_location names {place!r}, which is not a device") from error
 
 
 def _op_name(op: Any) -> str:
