@@ -29,35 +29,40 @@ Contender = Callable[[], object] | Prepared
 
 
 def best_times(
-    contenders: Mapping[str, Contender], *, rounds: int = 15, calls: int = 1
+    contenders: Mapping[str, Contender],
+    *,
+    rounds: int = 15,
+    calls: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Each contender's best time for one call, in seconds, after a round of warming up.
 
-    A turn is `calls` calls in a row: raise it for calls of a few microseconds.
+    A turn is `calls` calls in a row: raise it for calls of a few microseconds. For work on one
+    thread that never waits, `clock=time.process_time` leaves out the time of other processes.
     """
     names = list(contenders)
     for name in names:
-        _time_turn(contenders[name], 1)
+        _time_turn(contenders[name], 1, clock)
     best = dict.fromkeys(names, float("inf"))
     for number in range(rounds):
         # Rotate, so that nobody always inherits the same rival's caches and free lists.
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            best[name] = min(best[name], _time_turn(contenders[name], calls))
+            best[name] = min(best[name], _time_turn(contenders[name], calls, clock))
     return best
 
 
-def _time_turn(contender: Contender, calls: int) -> float:
+def _time_turn(contender: Contender, calls: int, clock: Callable[[], float]) -> float:
     if isinstance(contender, Prepared):
         run, inputs = contender.run, [(contender.prepare(),) for _ in range(calls)]
     else:
         run, inputs = contender, [()] * calls
     gc.disable()
     try:
-        start = time.perf_counter()
+        start = clock()
         for arguments in inputs:
             result = run(*arguments)
-        elapsed = time.perf_counter() - start
+        elapsed = clock() - start
         del result  # Freeing the last result is not part of the call.
     finally:
         gc.enable()
