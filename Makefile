@@ -3,6 +3,7 @@
 
 PYTHON ?= python3
 WORKERS ?= 2
+TORCH_VENVS ?= .venv-torch-2.11.0 .venv-torch-2.13.0 .venv-torch-2.14.1
 WARNINGS := -Wall -Wextra -Wshadow -Werror
 
 EXTENSION := python/gradwire/_C.abi3.so
@@ -24,7 +25,8 @@ PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: help build demo test test-slow test-emulated test-gpu lint lint-python lint-c format benchmark clean
+.PHONY: help build demo lint lint-python lint-c format benchmark clean
+.PHONY: test test-slow test-pretrained test-install test-versions test-emulated test-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -55,6 +57,21 @@ test-namespaces: $(DEV_SETUP) build ## Cut the network between two namespaces; n
 test-gpu: $(DEV_SETUP) build ## Run the tests and the benchmark that need an NVIDIA GPU
 	$(PYTEST) -m gpu tests/cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu
+
+test-pretrained: $(DEV_SETUP) build ## Send published models; downloads about 750 MB
+	$(PYTEST) -m pretrained $(ARGS)
+
+test-install: $(DEV_SETUP) build ## Install from a wheel and from a git URL, and run the demo
+	$(PYTEST) -m install $(ARGS)
+
+test-versions: export PYTHONPATH := $(CURDIR)/build/versions/site
+test-versions: $(DEV_SETUP) $(TORCH_VENVS) ## Run one wheel on each torch, and cross-load files
+	rm -rf build/versions
+	$(BIN)/python -m build --outdir build/versions
+	$(BIN)/pip install --quiet --no-deps --target build/versions/site build/versions/*.whl
+	set -e; for action in write read; do for venv in $(TORCH_VENVS); do \
+	    $$venv/bin/python tests/distribution/cross_load.py $$action build/versions/files; done; done
+	set -e; for venv in $(TORCH_VENVS); do $$venv/bin/python -m pytest -n $(WORKERS) $(ARGS); done
 
 lint: lint-python lint-c ## Run the formatters' checks, the linters and the type checker
 
@@ -92,4 +109,9 @@ $(EXTENSION): $(shell find csrc) setup.py pyproject.toml $(RUN_SETUP)
 
 .venv/dev.installed: requirements/dev.txt requirements/test.txt .venv/run.installed
 	.venv/bin/pip install --quiet --requirement $<
+	touch $@
+
+.venv-torch-%: requirements/test.txt
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==$* --requirement $< || { rm -rf $@; false; }
 	touch $@

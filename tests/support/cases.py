@@ -146,7 +146,7 @@ def case_custom_function():
     return forward, {**_params(proj=proj), "x": x}
 
 
-def _checkpointed_batchnorm(reentrant):
+def checkpointed_batchnorm(reentrant):
     torch.manual_seed(13)
     block = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.SiLU())
     x = _leaf(5, 3)
@@ -160,7 +160,7 @@ def _checkpointed_batchnorm(reentrant):
 def case_checkpoint_batchnorm():
     """https://github.com/pytorch/pytorch/issues/96136
     A checkpointed block updates running statistics; a replay must not update them again."""
-    return _checkpointed_batchnorm(False)
+    return checkpointed_batchnorm(False)
 
 
 def case_dropout_masks():

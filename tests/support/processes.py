@@ -27,13 +27,13 @@ def in_fresh_process(function, *args, timeout=120, **kwargs):
     graphs. An exception is raised again here; a crash or a timeout fails the test.
     """
     results, child_end = FORK_SERVER.Pipe(duplex=False)
-    call = _pack((function, args, kwargs))
+    call = pack((function, args, kwargs))
     process = FORK_SERVER.Process(target=_run, args=(call, os.getcwd(), child_end))
     process.start()
     child_end.close()
     try:
         assert results.poll(timeout), f"the process gave no result in {timeout} s"
-        result, error = _unpack(results.recv_bytes())
+        result, error = unpack(results.recv_bytes())
     except EOFError:
         process.join(timeout)
         raise AssertionError(f"the process died with status {process.exitcode}") from None
@@ -61,21 +61,21 @@ def _run(call, directory, results):
     os.chdir(directory)
     torch.seed()
     try:
-        function, args, kwargs = _unpack(call)
-        reply = _pack((function(*args, **kwargs), None))
+        function, args, kwargs = unpack(call)
+        reply = pack((function(*args, **kwargs), None))
     except BaseException as error:  # pytest's own failures are not Exceptions
         if not isinstance(error, Exception):
             error = AssertionError(repr(error))
         error.add_note(f"In the other process:\n{traceback.format_exc()}")
-        reply = _pack((None, error))
+        reply = pack((None, error))
     results.send_bytes(reply)
 
 
-def _pack(value):
+def pack(value):
     file = io.BytesIO()
     torch.save(value, file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return file.getvalue()
 
 
-def _unpack(data):
+def unpack(data):
     return torch.load(io.BytesIO(data), weights_only=False)

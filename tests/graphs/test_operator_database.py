@@ -1,0 +1,53 @@
+"""PyTorch's own samples of its operators and modules, by both routes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support.processes import run_python
+
+SURVEY = Path(__file__).with_name("operator_survey.py")
+MANUAL = Path(__file__).parents[2] / "docs" / "operators.md"
+
+
+def check(folder, suite, *options, operators):
+    """No operator is wrong, crashes or raises a stray error, and the manual lists the others."""
+    done = run_python(SURVEY, suite, *options, "--json", folder / "found.json", timeout=3600)
+    print(done.stdout)
+    shares = []
+    for findings in json.loads((folder / "found.json").read_text()).values():
+        assert len(findings) >= operators, "the survey has lost operators"
+        unequal = {name: found for name, found in findings.items() if found["verdict"] != "equal"}
+        for name, found in unequal.items():
+            assert found["verdict"] in ("refused", "rounding"), f"{name}: {found}"
+            assert f"`{name}`" in MANUAL.read_text(), f"the manual does not list {name}: {found}"
+        shares.append(1 - len(unequal) / len(findings))
+    return min(shares)
+
+
+def test_a_few_samples_of_each_operator(tmp_path):
+    assert check(tmp_path, "float32", "--samples", 3, operators=520) >= 0.99
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_all_samples_of_each_operator(tmp_path):
+    assert check(tmp_path, "float32", operators=520) >= 0.99
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("suite", "operators"),
+    [
+        ("float64", 520),
+        ("bfloat16", 400),
+        ("complex64", 270),
+        ("in-place", 120),
+        ("double-backward", 260),
+        ("modules", 100),
+    ],
+)
+def test_other_dtypes_variants_and_orders(suite, operators, tmp_path):
+    assert check(tmp_path, suite, operators=operators) >= 0.97
