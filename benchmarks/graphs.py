@@ -13,7 +13,6 @@ import gradwire as gw
 from benchmarks.harness import Prepared, best_times, print_times
 from tests.support.models import resnet18, tiny_ops
 
-
 cpu_times = functools.partial(best_times, clock=time.process_time)
 
 
