@@ -20,14 +20,19 @@ FUNCTIONS = str(PACKAGED / "ATen/native/native_functions.yaml")
 TAGS = str(PACKAGED / "ATen/native/tags.yaml")
 
 # Ops that reach files, the terminal, global state, raw storage or autograd's own bookkeeping,
-# and families whose tensors cannot travel.
+# families whose tensors cannot travel, and unchecked helpers that no graph needs.
 FORBIDDEN = re.compile(
     r"""from_file | _print | _backward | set | set_data | data | _?resize.* | _?copy_from.*
     | sparse_resize.* | requires_grad | retain_grad | record_stream | detach_ | _?pin_memory
     | _cufft.* | _test_.* | _foobar | _fw_primal.* | _make_dual.* | _unpack_dual | _lazy_clone
     | .*nested.* | .*jagged.* | .*quantized.* | quantize_.* | fbgemm.* | q_.* | to_mkldnn.*
     | mkldnn_(?!rnn_layer).* | _mkldnn.* | _fused_(adam|adamw|adagrad|sgd) | _amp_.* | _nnpack.*
-    | _cudnn_rnn_flatten_weight | _cudnn_init_dropout_state | _triton.* | _cslt.*""",
+    | _cudnn_rnn_flatten_weight | _cudnn_init_dropout_state | _triton.* | _cslt.*
+    | _(add|remove)_batch_dim | _propagate_xla_data | _new_zeros_with_same_feature_meta | _to_cpu
+    | _sobol_engine.* | _cumm(ax|in)_helper | _convert_indices_from.* | slice_inverse | int_repr
+    | _sparse_compressed_tensor_with_dims | _fill_mem_eff_dropout_mask | _wrapped_linear_prepack
+    | _rowwise_prune | choose_qparams_optimized | _saturate_weight_to_fp16 | _dyn_quant.*
+    | to_padded_tensor""",
     re.VERBOSE,
 )
 FORBIDDEN_TYPES = re.compile(r"Storage|Stream|Dimname|QScheme")

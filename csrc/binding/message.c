@@ -50,6 +50,7 @@ static int open_message(gw_message *self, PyObject *source, PyObject *limits_obj
     gw_limits limits;
     GW_CHECK(gw_limits_from(limits_object, &limits));
     self->source = Py_NewRef(source);
+    self->limits = Py_NewRef(limits_object);
     GW_REQUIRE(self->kept = PyList_New(0));
     if (PyObject_CheckBuffer(source)) {
         GW_CHECK(PyObject_GetBuffer(source, &self->buffer, PyBUF_SIMPLE));
@@ -85,6 +86,7 @@ static void message_dealloc(PyObject *object) {
     free(self->metadata_bytes);
     free(self->trailer);
     Py_XDECREF(self->source);
+    Py_XDECREF(self->limits);
     Py_XDECREF(self->kept);
     gw_free_instance(object);
 }
@@ -167,6 +169,10 @@ static PyObject *message_replay(PyObject *object, PyObject *arguments) {
                      ends == Py_None ? NULL : ends);
 }
 
+static PyObject *message_limits(PyObject *object, void *Py_UNUSED(closure)) {
+    return Py_NewRef(((gw_message *)object)->limits);
+}
+
 static PyObject *message_id(PyObject *object, void *Py_UNUSED(closure)) {
     return gw_bytes_from((gw_bytes){((gw_message *)object)->header.id, GW_ID_SIZE});
 }
@@ -218,6 +224,7 @@ int gw_message_init(PyObject *module) {
         {0},
     };
     static PyGetSetDef properties[] = {
+        {"limits", message_limits, NULL, NULL, NULL},
         {"id", message_id, NULL, NULL, NULL},
         {"route", message_route, NULL, NULL, NULL},
         {"counts", message_counts, NULL, NULL, NULL},

@@ -13,6 +13,7 @@
 typedef struct {
     PyObject_HEAD
     PyObject *source;
+    PyObject *limits;
     Py_buffer buffer; /* Of the source, if it is one. */
     gw_file file;     /* Otherwise. */
     bool consumed;    /* The data has been read from the file. */

@@ -8,6 +8,14 @@ enum {
     OPS_BETWEEN_SIGNAL_CHECKS = 64
 };
 
+/* The fields of gradwire.replay.ops.Resolved. */
+enum {
+    RESOLVED_FUNCTION,
+    RESOLVED_OVERLOAD,
+    RESOLVED_CHECK_COMPUTED,
+    RESOLVED_CHECK_GIVEN,
+};
+
 typedef struct {
     gw_term_reader reader;
     PyObject *functions;
@@ -79,13 +87,24 @@ static PyObject *call_op(const gw_given_call *call) {
     return PyObject_Call(call->function, call->arguments, keywords);
 }
 
+static int check_call(PyObject *resolved, const gw_given_call *call) {
+    PyObject *check = PyTuple_GetItem(resolved, call->results == NULL ? RESOLVED_CHECK_COMPUTED
+                                                                      : RESOLVED_CHECK_GIVEN);
+    GW_REQUIRE(check);
+    if (check == Py_None) {
+        return 0;
+    }
+    return gw_discard(GW_CALL(check, call->arguments, call->keywords ? call->keywords : Py_None,
+                              call->results ? call->results : Py_None));
+}
+
 static int run_op(replay *run, const gw_op *op) {
-    PyObject *pair = PyTuple_GetItem(run->functions, op->name);
-    GW_REQUIRE(pair);
+    PyObject *resolved = PyTuple_GetItem(run->functions, op->name);
+    GW_REQUIRE(resolved);
     gw_given_call call = {.makes_views = op->flags & GW_OP_VIEW};
-    call.overload = PyTuple_GetItem(pair, 1);
+    call.overload = PyTuple_GetItem(resolved, RESOLVED_OVERLOAD);
     GW_REQUIRE(call.overload);
-    call.function = PyTuple_GetItem(pair, 0);
+    call.function = PyTuple_GetItem(resolved, RESOLVED_FUNCTION);
 
     run->reader.cursor = gw_cursor_over(op->terms);
     GW_OWNED *arguments = call.arguments = gw_read_term(&run->reader);
@@ -101,6 +120,7 @@ static int run_op(replay *run, const gw_op *op) {
 
     gw_set_grad_enabled((op->flags & GW_OP_GRAD_ON) ||
                         (run->caller_grad && !(op->flags & GW_OP_GRAD_OFF)));
+    GW_CHECK(check_call(resolved, &call));
     GW_OWNED *result = call_op(&call);
     GW_REQUIRE(result);
     return keep_results(run, op, result);

@@ -120,6 +120,18 @@ static bool fits_its_storage(const gw_tables *tables, const gw_tensor *tensor) {
            start + extent <= tables->storages.items[tensor->storage].size;
 }
 
+/* With strides of zero, a tensor fits its storage however many elements it has. */
+static bool can_be_counted(const gw_tables *tables, const gw_tensor *tensor) {
+    int64_t count = 1;
+    for (uint32_t i = 0; i < tensor->rank; i++) {
+        const int64_t size = tables->numbers.items[tensor->sizes + i];
+        if (size > 0 && __builtin_mul_overflow(count, size, &count)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool flags_agree(const gw_tensor *tensor) {
     const uint32_t of_leaves = GW_TENSOR_REQUIRES_GRAD | GW_TENSOR_PARAMETER;
     const uint32_t of_history = GW_TENSOR_RETAINS_GRAD | GW_TENSOR_FROZEN;
@@ -163,6 +175,9 @@ static gw_status read_tensor(gw_tables *tables, gw_cursor *cursor, size_t index,
     }
     if (strided && !fits_its_storage(tables, tensor)) {
         return MALFORMED(error, "tensor", index, "reaches outside its storage");
+    }
+    if (!can_be_counted(tables, tensor)) {
+        return MALFORMED(error, "tensor", index, "has 2^63 elements or more");
     }
     return GW_OK;
 }

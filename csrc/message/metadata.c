@@ -165,6 +165,18 @@ static gw_status read_sections(gw_cursor *cursor, gw_metadata *metadata, gw_veri
     return GW_OK;
 }
 
+/* A later minor version may use numbers that this one takes for mistakes. */
+static gw_status blame_version(const gw_header *header, gw_status status, gw_error *error) {
+    if (status != GW_FORMAT || header->minor <= GW_FORMAT_MINOR) {
+        return status;
+    }
+    const gw_error cause = *error;
+    return GW_FAIL(error, GW_FORMAT,
+                   "the message uses a feature of format version %d.%u; upgrade to a newer "
+                   "gradwire (to this one, it is: %.240s)",
+                   GW_FORMAT_MAJOR, header->minor, cause.message);
+}
+
 gw_status gw_metadata_read(const gw_header *header, const uint8_t *bytes, const gw_limits *limits,
                            gw_metadata *metadata, gw_error *error) {
     if (gw_crc32c(0, bytes, header->metadata_size) != header->metadata_checksum) {
@@ -172,7 +184,7 @@ gw_status gw_metadata_read(const gw_header *header, const uint8_t *bytes, const 
     }
     gw_cursor cursor = gw_cursor_over((gw_bytes){bytes, header->metadata_size});
     gw_verifier verifier = {.limits = limits, .error = error};
-    GW_TRY(read_sections(&cursor, metadata, &verifier));
+    GW_TRY(blame_version(header, read_sections(&cursor, metadata, &verifier), error));
     if (metadata->sections.object.size == 0) {
         return GW_FAIL(error, GW_FORMAT, "malformed message: it has no object");
     }

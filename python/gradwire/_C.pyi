@@ -39,6 +39,8 @@ class Message:
     def __new__(cls, source: Any, limits: Limits, size: int = -1) -> Message:
         """`source` is a buffer, or has `readinto` and, if `size` is given, that many bytes."""
     @property
+    def limits(self) -> Limits: ...
+    @property
     def id(self) -> bytes: ...
     @property
     def route(self) -> str | None:

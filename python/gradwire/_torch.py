@@ -289,6 +289,15 @@ def sparse_parts(tensor: Tensor) -> tuple[Size, tuple[Tensor, ...], bool]:
     return tensor.shape, (tensor.ccol_indices(), tensor.row_indices(), tensor.values()), False
 
 
+def validate_sparse(tensor: Tensor) -> None:
+    """Raises RuntimeError if its indices break torch's invariants."""
+    shape, parts, coalesced = sparse_parts(tensor)
+    if tensor.layout == torch.sparse_coo:
+        torch.ops.aten._validate_sparse_coo_tensor_args(*parts, shape, coalesced)
+    else:
+        torch.ops.aten._validate_sparse_compressed_tensor_args(*parts, shape, tensor.layout)
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy with the same strides."""
     if tensor.layout != torch.strided:

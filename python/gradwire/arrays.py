@@ -57,8 +57,8 @@ def _array(details: Any, data: torch.Tensor) -> Any:
 
     description, shape, order = details
     dtype = numpy.lib.format.descr_to_dtype(description)
-    if dtype.hasobject:
-        raise ValueError("its dtype holds Python objects")
+    if dtype.hasobject or type(shape) is not tuple:
+        raise ValueError("its dtype holds Python objects, or its shape is no tuple")
     return numpy.ndarray(shape, dtype, buffer=data.cpu().numpy(), order=order)
 
 

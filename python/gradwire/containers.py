@@ -67,12 +67,12 @@ _STANDARD: dict[type, tuple[str, Callable[[Any], tuple[Any, Any]], Callable[[Any
     deque: (
         "deque",
         lambda value: (value.maxlen, list(value)),
-        lambda cap, items: deque(list.copy(items), cap),
+        lambda cap, items: deque(items, cap),
     ),
     torch.Size: (
         "size",
         lambda value: (None, list(value)),
-        lambda _, sizes: torch.Size(list.copy(sizes)),
+        lambda _, sizes: torch.Size(sizes),
     ),
     bytearray: (
         "bytearray",
@@ -219,9 +219,16 @@ def _rebuild(kind: str, details: Any, contents: Any, allowed: Mapping[str, type]
     return contents if cls is None else _CLASS_BUILDERS[kind](cls, details, contents)
 
 
+# These builders walk their contents. A range or an expanded tensor in their place would take a few
+# bytes to send, and all memory to walk.
+_WALKED = {"ordered_dict", "default_dict", "counter", "deque", "size", *_CLASS_BUILDERS} - {"enum"}
+
+
 def rebuild(kind: str, payload: Any, allowed: Mapping[str, type]) -> Any:
     try:
         details, contents = tuple.__iter__(payload)
+        if kind in _WALKED and type(contents) not in _BASES:
+            raise TypeError(f"it holds a {type(contents).__name__}")
         return _rebuild(kind, details, contents, allowed)
     except (Error, MemoryError):
         raise

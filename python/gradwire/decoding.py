@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch, annotating, collectors, origins, outline, tables, views
 from gradwire.errors import FormatError, GraphError
+from gradwire.limits import check_limit
 from gradwire.naming import Binder
 from gradwire.replay.agreement import check_agreement
+from gradwire.replay.budget import held_to
 from gradwire.replay.context import Context
 
 Join = Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
@@ -86,6 +88,9 @@ class _Assembly:
     def _sparse(self, row: int) -> Tensor:
         sent = self._describe(row)
         *indices, values = (self._tensors[part] for part in sent.parts)
+        # Checking the indices walks all of them, and an expanded tensor has more than its memory.
+        walked = sum(part.numel() * part.element_size() for part in (*indices, values))
+        check_limit(self._message.limits, "tensor_bytes", walked)
         check = not values.is_meta
         if sent.layout == "sparse_coo":
             coalesced = bool(sent.flags & tables.COALESCED)
@@ -121,7 +126,8 @@ class _Assembly:
             inputs[row] = inputs[row].detach()
         notes = outline.read_notes(self._message)
         ends: list[int] | None = [] if notes and notes.outline.calls else None
-        self._replayed = self._message.replay(inputs, self._context, ends)
+        with held_to(self._message.limits):
+            self._replayed = self._message.replay(inputs, self._context, ends)
         with_history = {row.row for row in self._rows if row.flags & tables.HISTORY}
         for row, result in self._replayed.items():
             if not isinstance(result, Tensor) or (row in with_history and result.grad_fn is None):

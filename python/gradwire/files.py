@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from gradwire import _C, signing
-from gradwire.errors import LimitError
-from gradwire.limits import DEFAULT_LIMITS, Limits
+from gradwire.limits import DEFAULT_LIMITS, Limits, check_limit
 
 Path = str | bytes | os.PathLike[str]
 File = Path | IO[bytes]
@@ -102,11 +101,7 @@ def _read_whole(file: IO[bytes], limits: Limits, to_end: bool) -> bytearray:
     data = bytearray()
     _read_up_to(file, data, _HEADER_SIZE)
     size = _C.read_header(data)[0]
-    if size > limits.message_bytes:
-        raise LimitError(
-            f"the message needs message_bytes={size}, and the limit is {limits.message_bytes}; "
-            "if you trust it, raise the limit with limits=gradwire.Limits(message_bytes=...)"
-        )
+    check_limit(limits, "message_bytes", size)
     _read_up_to(file, data, size + to_end)
     return data
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from gradwire.errors import LimitError
+
 
 class Limits(NamedTuple):
     """Pass `limits=Limits(ops=...)` to change some caps and keep the others.
@@ -30,5 +32,18 @@ class Limits(NamedTuple):
     pending: int = 1024
     """The number of graphs held for one client, and of messages that a link reads ahead."""
 
+    replay_bytes: int | None = None
+    """The memory that a graph's ops may allocate in all, as it is loaded. A cap makes each op
+    slower. With None, the only cap is what the allocator gives."""
+
 
 DEFAULT_LIMITS = Limits()
+
+
+def check_limit(limits: Limits, name: str, needed: int) -> None:
+    limit = getattr(limits, name)
+    if needed > limit:
+        raise LimitError(
+            f"the message needs {name}={needed} or more, and the limit is {limit}; if you trust "
+            f"it, raise the limit with limits=gradwire.Limits({name}=...)"
+        )

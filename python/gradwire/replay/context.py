@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradwire import _torch, containers
-from gradwire.errors import Error, FormatError, GraphError
+from gradwire.errors import Error, FormatError, GraphError, LimitError
 from gradwire.replay import ops, portable
 
 Place = torch.device | str | int
@@ -80,7 +80,7 @@ class Context:
     def _find(self, name: str) -> ops.Resolved | None:
         if not ops.is_allowed(name):
             overload = ops.find_overload(name)
-            return None if overload is None else (overload, overload)
+            return None if overload is None else ops.Resolved(overload, overload)
         resolved = ops.resolve_allowed(name)
         if resolved is None or self._map_location is None or not name.startswith("aten::"):
             return resolved
@@ -88,9 +88,12 @@ class Context:
 
     def explain(self, index: int, name: str, cause: BaseException) -> BaseException:
         """The exception to raise for an op that failed."""
-        if isinstance(cause, Error | MemoryError | Warning) or not isinstance(cause, Exception):
+        passing = Error | MemoryError | torch.OutOfMemoryError | Warning
+        if isinstance(cause, passing) or not isinstance(cause, Exception):
             return cause
-        error = GraphError(f"op {index} of the graph, {name}, failed: {cause}")
+        # The CPU's allocator has no exception type of its own.
+        kind = LimitError if "can't allocate memory" in str(cause) else GraphError
+        error = kind(f"op {index} of the graph, {name}, failed: {cause}")
         error.__cause__ = cause
         return error
 

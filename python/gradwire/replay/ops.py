@@ -1,17 +1,30 @@
 """Finds the function for an op's name, if a message may run it."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gradwire import _torch
+from gradwire.replay import checks
 from gradwire.replay.builtins import BUILTINS, DISPATCHED_BY
 
-# The function to call, and the overload that it dispatches.
-Resolved = tuple[Callable[..., Any], Any]
+# It takes an op's arguments, its keyword arguments and its given results. The last two may be None.
+BoundCheck = Callable[[tuple[Any, ...], dict[str, Any] | None, Any], None]
+
+
+class Resolved(NamedTuple):
+    """The replay loop reads the fields by position."""
+
+    function: Callable[..., Any]
+    overload: Any
+    """What the function dispatches, if it can be given its results."""
+    check_computed: BoundCheck | None = None
+    check_given: BoundCheck | None = None
+
 
 _UNINITIALISED = {
     "aten::empty.memory_format",
@@ -21,6 +34,8 @@ _UNINITIALISED = {
     "aten::new_empty",
     "aten::new_empty_strided",
 }
+# These keep indices without reading them, and later kernels trust what they kept.
+_SPARSE_CONSTRUCTORS = re.compile(r"aten::(_?sparse_(coo|[bc]s[cr]|compressed)_tensor|_coalesced)")
 
 
 @cache
@@ -54,12 +69,39 @@ def _zero_filled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     return allocate
 
 
+def _validated(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
+        result = function(*args, **kwargs)
+        if not result.is_meta:
+            _torch.validate_sparse(result)
+        return result
+
+    return construct
+
+
+def _by_name(check: checks.Check | None, overload: Any) -> BoundCheck | None:
+    if check is None:
+        return None
+    schema = overload._schema.arguments
+    names = [item.name for item in schema]
+    defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
+
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any] | None, results: Any) -> None:
+        check(**defaults | dict(zip(names, args, strict=False)) | (kwargs or {}), results=results)
+
+    return run
+
+
 @cache
 def resolve_allowed(name: str) -> Resolved | None:
     """None if this torch lacks the op."""
-    if name in BUILTINS:
-        return BUILTINS[name], DISPATCHED_BY.get(name)
-    overload = find_overload(name)
+    overload = DISPATCHED_BY.get(name) if name in BUILTINS else find_overload(name)
     if overload is None:
-        return None
-    return _zero_filled(overload._op) if name in _UNINITIALISED else overload._op, overload
+        return Resolved(BUILTINS[name], None) if name in BUILTINS else None
+    function = BUILTINS.get(name, overload._op)
+    if name in _UNINITIALISED:
+        function = _zero_filled(function)
+    elif _SPARSE_CONSTRUCTORS.match(name):
+        function = _validated(function)
+    computed, given = checks.COMPUTED.get(name), checks.GIVEN.get(name)
+    return Resolved(function, overload, _by_name(computed, overload), _by_name(given, overload))

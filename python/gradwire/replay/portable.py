@@ -177,13 +177,13 @@ def _both_matter(result: Tensor | None, values: Any) -> bool:
 
 def after_moves(resolved: Resolved, places: Mapping[str, torch.device]) -> Resolved:
     """The op, or its equivalent. `places` says where each device's tensors have gone."""
-    overload = resolved[1]
+    overload = resolved.overload
     name = overload.name()
     left = {
         torch.device(old).type for old, new in places.items() if torch.device(old).type != new.type
     }
     if name in EQUIVALENTS and EQUIVALENTS[name].device_type in left:
-        return stand_in(overload), None
+        return resolved._replace(function=stand_in(overload), overload=None)
     kinds = sorted({device.type for device in places.values()})
     if left and "meta" not in kinds and not any(_torch.has_kernel(name, kind) for kind in kinds):
         raise GraphError(
