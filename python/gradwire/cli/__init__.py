@@ -16,6 +16,7 @@ from gradwire.errors import Error
 
 COMMANDS = [
     "demo",
+    "serve",
     "convert",
 ]
 
