@@ -54,6 +54,13 @@ test-examples: $(DEV_SETUP) build ## Install what examples/ need, and run them
 test-namespaces: $(DEV_SETUP) build ## Cut the network between two namespaces; needs root and iproute2
 	$(PYTEST) -m namespaces tests/link $(ARGS)
 
+# In a folder of its own, because it is large and pins the versions of other packages.
+.PHONY: test-tensorflow
+test-tensorflow: $(DEV_SETUP) build ## Install TensorFlow apart from the rest, and run its tests
+	test -d build/tensorflow || $(BIN)/pip install --quiet --target build/tensorflow tensorflow
+	PYTHONPATH=$(CURDIR)/python:$(CURDIR)/build/tensorflow \
+	    $(PYTEST) -m tensorflow tests/stages/test_tensorflow.py $(ARGS)
+
 test-gpu: $(DEV_SETUP) build ## Run the tests and the benchmark that need an NVIDIA GPU
 	$(PYTEST) -m gpu tests/cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu

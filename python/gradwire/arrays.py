@@ -36,17 +36,41 @@ def refuse_symbolic(value: Any) -> None:
         raise GraphError("a tensor inside tf.function has no values yet; send it from eager code")
 
 
+def _from_tensorflow(value: Any) -> torch.Tensor:
+    """By way of NumPy, because TensorFlow's DLPack export aborts the process on a string tensor."""
+    import numpy
+
+    array = numpy.asarray(value.numpy())
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(numpy.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _from_dlpack(value: Any) -> torch.Tensor:
+    """torch aborts the process on a negative stride, so the strides are looked at first."""
+    try:
+        import numpy
+
+        strides = numpy.from_dlpack(value).strides
+    except Exception:  # There is no NumPy, or it lacks this device or dtype.
+        strides = getattr(value, "strides", None) or ()
+    if any(stride < 0 for stride in strides):
+        raise ValueError("it has a negative stride; send a copy")
+    return from_dlpack(value)
+
+
 def from_other_library(value: Any) -> torch.Tensor | None:
     """The values of a TensorFlow tensor or of any DLPack array; None for anything else."""
     refuse_symbolic(value)
     tensorflow = sys.modules.get("tensorflow")
     try:
         if tensorflow is not None and isinstance(value, tensorflow.Tensor | tensorflow.Variable):
-            capsule = tensorflow.experimental.dlpack.to_dlpack(tensorflow.convert_to_tensor(value))
-            return from_dlpack(capsule)
-        return from_dlpack(value) if hasattr(type(value), "__dlpack__") else None
+            return _from_tensorflow(value)
+        return _from_dlpack(value) if hasattr(type(value), "__dlpack__") else None
     except Exception as error:  # Each library has its own errors.
-        raise GraphError(f"this {type(value).__name__} gives no DLPack values: {error}") from error
+        raise GraphError(
+            f"this {type(value).__name__} has no values that a tensor can hold: {error}"
+        ) from error
 
 
 def _array(details: Any, data: torch.Tensor) -> Any:

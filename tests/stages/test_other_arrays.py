@@ -29,8 +29,12 @@ def test_a_dlpack_array_arrives_as_a_tensor():
 
 
 def test_a_dlpack_array_that_gives_no_values_is_named():
-    with pytest.raises(gw.GraphError, match=r"obj\[0\].*Foreign gives no DLPack values"):
+    with pytest.raises(
+        gw.GraphError, match=r"obj\[0\].*Foreign has no values that a tensor can hold"
+    ):
         gw.dumps([Foreign(numpy.array(["text"]))])
+    with pytest.raises(gw.GraphError, match="negative stride"):
+        gw.dumps(Foreign(numpy.arange(4)[::-1]))
 
 
 def test_a_module_is_pointed_to_stages():

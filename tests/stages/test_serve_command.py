@@ -123,7 +123,14 @@ def test_a_server_without_an_optimizer_returns_gradients_and_survives_bad_input(
         assert_bit_equal(*(torch.autograd.grad(each(x).sum(), x) for each in (remote, model)))
 
 
-@pytest.mark.filterwarnings("ignore:tied across a cut")
+@pytest.fixture(scope="module")
+def tied_stage():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    with pytest.warns(UserWarning, match="tied across a cut"):
+        return gw.split(model, torch.randn(3, 4), after=["0"])[0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -137,11 +144,9 @@ def test_a_server_without_an_optimizer_returns_gradients_and_survives_bad_input(
         ("stage.gw --device nonsense", "nonsense"),
     ],
 )
-def test_bad_files_and_options(arguments, message, tmp_path, monkeypatch, capsys):
+def test_bad_files_and_options(arguments, message, tied_stage, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    model[1].weight = model[0].weight
-    gw.save(gw.split(model, torch.randn(3, 4), after=["0"])[0], "stage.gw")
+    gw.save(tied_stage, "stage.gw")
     gw.save(torch.ones(1), "tensor.gw")
     assert main(["serve", *arguments.split()]) == 1
     assert re.search(message, capsys.readouterr().err)

@@ -31,7 +31,7 @@ def test_tensors_without_values_are_explained(tf):
         tf.function(gw.dumps, autograph=False)(tf.ones(2))
     with pytest.raises(gw.GraphError, match=r"symbolic Keras tensor has no values.*gw\.stage"):
         gw.dumps(tf.keras.Input((4,)))
-    with pytest.raises(gw.GraphError, match="gives no DLPack values"):
+    with pytest.raises(gw.GraphError, match="has no values that a tensor can hold"):
         gw.dumps(tf.constant("text"))
 
 

@@ -23,9 +23,9 @@ _LIBRARIES = tuple(
 def user_line(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
     """The innermost line outside torch and gradwire, of `frames` or of the current stack."""
     for frame in reversed(list(traceback.extract_stack() if frames is None else frames)):
-        if not frame.filename.startswith((*_LIBRARIES, "<frozen")):
+        if not frame.filename.startswith((*_LIBRARIES, "<frozen", "<string>")):
             return f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
-    return "an unknown line"
+    return "a line inside torch"
 
 
 def call_name(function: Callable[..., Any]) -> str:
