@@ -23,7 +23,8 @@ static PyObject *mode_dispatch(PyObject *object, PyObject *packed) {
     }
     /* Autograd itself detaches and clones what it saves. */
     if (overload != self->overload) {
-        GW_OWNED *function = GW_GET(overload, _op);
+        GW_OWNED *function =
+            overload == gw_torch.DETACH ? GW_GET(gw_torch.Tensor, detach) : GW_GET(overload, _op);
         return function == NULL ? NULL : PyObject_Call(function, arguments, keywords);
     }
     self->overload = NULL;

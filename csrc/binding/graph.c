@@ -121,6 +121,9 @@ static int write_graph(gw_graph *graph) {
         GW_CHECK(gw_spoil(graph->recorder));
         return gw_give_up_record(graph, "its last op cannot be followed");
     }
+    if (graph->recorder != NULL) {
+        graph->recorder->settled = GW_NO_INDEX;
+    }
     GW_CHECK(gw_walk_graph(graph));
     for (uint32_t i = 0; i < graph->nodes.count; i++) {
         const gw_node_kind kind = graph->nodes.items[i].kind;

@@ -148,6 +148,12 @@ static int check_later_writes(writer *self) {
         overwritten |= !self->selection.needs_op[i] &&
                        gw_writes_needed_memory(&self->selection, &recorder->ops.items[i]);
     }
+    for (size_t i = 0; i < recorder->memories.count; i++) {
+        const gw_memory *memory = &recorder->memories.items[i];
+        /* An input that no op wrote to has a fingerprint to vouch for it. */
+        overwritten |= self->selection.needs_memory[i] && memory->exposed &&
+                       (memory->input == GW_NO_INDEX || memory->written);
+    }
     for (size_t i = 0; recorder->stopped && i < recorder->slots.count; i++) {
         const gw_slot *slot = &recorder->slots.items[i];
         if (slot->value == GW_NO_INDEX) {
@@ -162,8 +168,10 @@ static int check_later_writes(writer *self) {
             overwritten |= version >= 0 && version != slot->version;
         }
     }
-    return overwritten ? gw_give_up_record(self->graph, "a tensor was overwritten after its use")
-                       : 0;
+    return overwritten
+               ? gw_give_up_record(self->graph,
+                                   "a tensor was overwritten after its use, or shared with NumPy")
+               : 0;
 }
 
 static int check_unchanged(const writer *self, const gw_value *input) {
@@ -243,9 +251,6 @@ static int emit_roots(writer *self) {
             continue;
         }
         root->term = self->selection.terms[self->recorder->slots.items[slot].value];
-        if (root->term.tag != GW_TERM_VALUE) {
-            GW_CHECK(gw_emit_builtin(self->graph, "aten::detach", root->term, NULL, &root->term));
-        }
     }
     return 0;
 }

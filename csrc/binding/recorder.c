@@ -14,10 +14,12 @@ static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywor
     GW_REQUIRE(PyArg_ParseTupleAndKeywords(arguments, keywords, "Op", names, &policy, &tracing));
     gw_replace(&self->policy, Py_NewRef(policy));
     self->tracing = tracing;
+    self->settled = GW_NO_INDEX;
     return gw_torch_load();
 }
 
 static void release_inputs(gw_recorder *self) {
+    Py_CLEAR(self->detached_storage);
     for (size_t i = 0; i < self->values.count; i++) {
         Py_CLEAR(self->values.items[i].tensor);
         Py_CLEAR(self->values.items[i].fingerprint);
@@ -109,10 +111,8 @@ static int stop(gw_recorder *self) {
     GW_CHECK(gw_settle(self));
     for (size_t i = 0; i < self->slots.count; i++) {
         GW_CHECK(gw_slot_version(&self->slots.items[i], &self->slots.items[i].version));
-        GW_OWNED *tensor = gw_slot_tensor(&self->slots.items[i]);
-        GW_REQUIRE(tensor);
-        if (tensor != Py_None && self->slots.items[i].value != GW_NO_INDEX) {
-            GW_CHECK(gw_check_foreign_writes(self, (uint32_t)i, tensor, true));
+        if (self->slots.items[i].value != GW_NO_INDEX) {
+            GW_CHECK(gw_check_shared_input(self, (uint32_t)i, true));
         }
     }
     return 0;
@@ -140,7 +140,7 @@ static int add_parameter(gw_recorder *self, PyObject *tensor) {
     GW_CHECK(gw_new_slot(self, tensor, &slot));
     GW_CHECK(gw_new_memory(self, &memory));
     GW_CHECK(gw_new_value(self, memory, &self->slots.items[slot].value));
-    self->slots.items[slot].signature = gw_view_signature(&view);
+    gw_note_view(&self->slots.items[slot], &view);
     self->memories.items[memory].traced = true;
     self->parameter_count++;
     return 0;

@@ -11,6 +11,7 @@
 
 #include "binding/nodes.h"
 #include "binding/replay.h"
+#include "binding/torch.h"
 #include "container/tables.h"
 
 /* What gradwire.capture.op_traits says of an overload. */
@@ -22,6 +23,7 @@ enum {
     GW_TRAIT_STATISTICS = 16, /* What it writes are running statistics, and only when training. */
     GW_TRAIT_READS_DATA = 32, /* It gives Python, or a shape, the values of its arguments. */
     GW_TRAIT_SELECTS = 64,    /* But not those of its first argument. */
+    GW_TRAIT_SAVES_RESULT = 128, /* Its node saves its first result. */
 };
 
 typedef struct {
@@ -41,8 +43,8 @@ typedef struct {
     bool shared;    /* More than one input lies in it. */
     bool written;
     bool has_leaf;
-    bool detached; /* It may have been handed to NumPy, which begins with a detach. */
-    bool traced;   /* In a trace: it depends on a parameter. */
+    bool exposed; /* NumPy has it, and may write to it unseen. */
+    bool traced;  /* In a trace: it depends on a parameter. */
 } gw_memory;
 
 typedef struct {
@@ -60,6 +62,8 @@ typedef struct {
     PyObject *reference; /* Weak. */
     uint32_t value;      /* GW_NO_INDEX until a logged op touches it. */
     uint64_t signature;
+    gw_dtype dtype;
+    bool is_strided; /* And it has a value, so it has been viewed. */
     int64_t version; /* When the recording stopped. */
     gw_key edge;     /* The edge that replay gives it. */
     /* Rebinding makes a new tensor in replay, of which the earlier views are not views. */
@@ -68,6 +72,7 @@ typedef struct {
     uint32_t base_generation;
     bool detached;
     bool is_draw;
+    bool awaits_saving; /* Its node is about to save it, which the mode sees as a detach. */
 } gw_slot;
 
 typedef struct {
@@ -124,6 +129,11 @@ typedef struct {
     GW_ARRAY(gw_argument_memory) argument_memories;
     GW_ARRAY(uint32_t) unsettled;
     bool writes_in_place;
+    PyObject *detached_storage; /* If it was a detach, which is how handing to NumPy begins. */
+    uint32_t detached_memory;
+    bool rebound; /* One of its arguments. */
+    /* During one callback: the slot that was settled last. Its edge need not be read again. */
+    uint32_t settled;
     gw_buffer scratch;
     gw_objects flat;
 } gw_recorder;
@@ -155,6 +165,7 @@ int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
 PyObject *gw_slot_tensor(const gw_slot *slot);
 uint32_t gw_find_slot(const gw_recorder *self, PyObject *tensor);
 int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot);
+void gw_note_view(gw_slot *slot, const gw_view *view);
 int gw_new_memory(gw_recorder *self, uint32_t *memory);
 int gw_new_value(gw_recorder *self, uint32_t memory, uint32_t *value);
 
@@ -165,9 +176,12 @@ int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *
 /* Before an op writes to a tensor. */
 int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph);
 
-/* Spoils the record if NumPy may have written to the slot's memory. `finally` is for the end of the
- * recording, when even a large input is worth a second checksum. */
-int gw_check_foreign_writes(const gw_recorder *self, uint32_t slot, PyObject *tensor, bool finally);
+/* Notes whether the latest op's result went to NumPy. */
+int gw_check_exposure(gw_recorder *self);
+
+/* Spoils the record if the slot is in an input that NumPy shares, and has changed. `finally` is for
+ * the end of the recording, when even a large input is worth a second checksum. */
+int gw_check_shared_input(const gw_recorder *self, uint32_t slot, bool finally);
 
 /* 1 if an input still has the values that it was recorded with. */
 int gw_input_is_unchanged(const gw_value *input);

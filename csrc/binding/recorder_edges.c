@@ -40,6 +40,7 @@ int gw_observe(PyObject *tensor, gw_observation *seen) {
 /* Replay gives the slot's value this very edge, by itself, at this point. */
 static int accept_edge(gw_recorder *self, uint32_t slot, const gw_observation *seen) {
     self->slots.items[slot].edge = seen->edge;
+    self->settled = slot;
     GW_CHECK(gw_remember(&self->nodes, seen->node_key, 0));
     GW_CHECK(gw_remember(&self->edge_indices, seen->edge, (uint32_t)self->edges.count));
     GW_APPEND(edge, self->edges)
@@ -93,6 +94,7 @@ static int rebind(gw_recorder *self, uint32_t index, const gw_observation *seen)
     slot->edge = seen->edge;
     slot->base = GW_NO_INDEX;
     slot->generation++;
+    self->rebound = true;
     return self->terms.failed ? gw_no_memory() : 0;
 }
 
@@ -129,6 +131,10 @@ static int made_by_latest_op(const gw_recorder *self, const gw_observation *seen
     }
     if (gw_map_get(&self->nodes, seen->node_key) != GW_NO_INDEX) {
         return !self->writes_in_place;
+    }
+    /* A copy that a fallback made has no history, and so has been rebound. */
+    if (!self->writes_in_place && !self->rebound) {
+        return 1;
     }
     GW_OWNED *pairs = GW_GET(seen->node, next_functions);
     GW_REQUIRE(pairs);
@@ -196,6 +202,8 @@ static int settle_slot(gw_recorder *self, uint32_t slot) {
 int gw_settle(gw_recorder *self) {
     const size_t count = self->unsettled.count;
     self->unsettled.count = 0;
+    self->settled = GW_NO_INDEX;
+    GW_CHECK(gw_check_exposure(self));
     for (size_t i = 0; i < count; i++) {
         GW_CHECK(settle_slot(self, self->unsettled.items[i]));
     }

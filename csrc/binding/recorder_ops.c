@@ -141,7 +141,7 @@ static int for_each_written(const call *op, int (*step)(const call *, uint32_t, 
 static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
     gw_view view;
     GW_CHECK(gw_view_of(tensor, &view));
-    op->recorder->slots.items[slot].signature = gw_view_signature(&view);
+    gw_note_view(&op->recorder->slots.items[slot], &view);
     return 0;
 }
 
@@ -217,7 +217,7 @@ static void link_view(const call *op, gw_slot *slot) {
     }
 }
 
-static int add_result(const call *op, PyObject *result, bool traced) {
+static int add_result(const call *op, PyObject *result, bool traced, bool saves) {
     gw_recorder *self = op->recorder;
     uint32_t value = 0;
     if (!gw_is_tensor(result)) {
@@ -226,6 +226,7 @@ static int add_result(const call *op, PyObject *result, bool traced) {
     }
     uint32_t index = gw_find_slot(self, result);
     if (index != GW_NO_INDEX && self->slots.items[index].value != GW_NO_INDEX) {
+        self->slots.items[index].awaits_saving = saves && self->argument_edges.count > 0;
         uint32_t *known = &self->slots.items[index].value;
         return gw_new_value(self, self->values.items[*known].memory, known);
     }
@@ -236,10 +237,14 @@ static int add_result(const call *op, PyObject *result, bool traced) {
     GW_CHECK(gw_new_value(self, memory, &value));
     GW_CHECK(gw_new_slot(self, result, &index));
     self->memories.items[memory].traced |= traced;
-    self->memories.items[memory].detached |= (op->kind.traits & GW_TRAIT_DETACH) != 0;
+    if ((op->kind.traits & GW_TRAIT_DETACH) && view.address != 0 && !self->tracing) {
+        GW_REQUIRE(self->detached_storage = GW_CALL_METHOD(result, untyped_storage));
+        self->detached_memory = memory;
+    }
     gw_slot *slot = &self->slots.items[index];
     slot->value = value;
-    slot->signature = gw_view_signature(&view);
+    gw_note_view(slot, &view);
+    slot->awaits_saving = saves && self->argument_edges.count > 0;
     if (op->kind.traits & GW_TRAIT_VIEW) {
         link_view(op, slot);
     }
@@ -272,7 +277,8 @@ static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject 
     self->flat.count = 0;
     GW_CHECK(result == Py_None ? 0 : gw_flatten(result, &self->flat));
     for (size_t i = 0; i < self->flat.count; i++) {
-        GW_CHECK(add_result(op, self->flat.items[i], traced));
+        const bool saves = i == 0 && (op->kind.traits & GW_TRAIT_SAVES_RESULT);
+        GW_CHECK(add_result(op, self->flat.items[i], traced, saves));
     }
     const uint32_t grad_mode = gw_grad_is_enabled() ? GW_OP_GRAD_ON : GW_OP_GRAD_OFF;
     GW_APPEND(logged, self->ops)
@@ -322,10 +328,27 @@ static int log_substitute(const call *op, PyObject *result) {
     return log_op(op, name, arguments, new_keywords, result);
 }
 
+/* Autograd's own copy of a result that it saves is of no interest until a backward unpacks it. */
+static bool is_saving(const call *op) {
+    gw_recorder *self = op->recorder;
+    if (!(op->kind.traits & GW_TRAIT_DETACH) || self->unsettled.count == 0) {
+        return false;
+    }
+    const uint32_t index = self->unsettled.items[0];
+    const bool saving = self->slots.items[index].awaits_saving &&
+                        gw_find_slot(self, PyTuple_GetItem(op->arguments, 0)) == index;
+    self->slots.items[index].awaits_saving = false;
+    return saving;
+}
+
 /* Returns 1 if the op is to be logged once it has run. */
 static int before_op(call *op) {
     gw_recorder *self = op->recorder;
+    if (is_saving(op)) {
+        return 0;
+    }
     GW_CHECK(gw_settle(self));
+    self->rebound = false;
     self->argument_edges.count = 0;
     self->argument_memories.count = 0;
     /* In a backward, grad mode is on only where a checkpoint recomputes what it did not save. */

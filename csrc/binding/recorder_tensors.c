@@ -36,6 +36,12 @@ int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot) {
     return gw_remember(&self->slot_indices, (uintptr_t)tensor, *slot);
 }
 
+void gw_note_view(gw_slot *slot, const gw_view *view) {
+    slot->signature = gw_view_signature(view);
+    slot->dtype = view->dtype;
+    slot->is_strided = view->layout == GW_STRIDED;
+}
+
 int gw_new_memory(gw_recorder *self, uint32_t *memory) {
     *memory = (uint32_t)self->memories.count;
     GW_APPEND(item, self->memories)
@@ -76,33 +82,38 @@ int gw_input_is_unchanged(const gw_value *input) {
 }
 
 /* torch marks a storage as not resizable when it shares the storage with NumPy. */
-static int is_private(PyObject *tensor) {
-    gw_view view;
-    GW_CHECK(gw_view_of(tensor, &view));
-    if (view.address == 0) {
-        return 1;
-    }
-    GW_OWNED *storage = GW_CALL_METHOD(tensor, untyped_storage);
-    return storage == NULL ? -1 : gw_to_truth(GW_CALL_METHOD(storage, resizable));
+static int is_private(PyObject *storage) {
+    GW_OWNED *owned = storage;
+    return owned == NULL ? -1 : gw_to_truth(GW_CALL_METHOD(owned, resizable));
 }
 
-int gw_check_foreign_writes(const gw_recorder *self, uint32_t slot, PyObject *tensor,
-                            bool finally) {
+int gw_check_exposure(gw_recorder *self) {
+    if (self->detached_storage != NULL) {
+        const int private_storage = is_private(gw_steal(&self->detached_storage));
+        GW_CHECK(private_storage);
+        self->memories.items[self->detached_memory].exposed |= !private_storage;
+    }
+    return 0;
+}
+
+int gw_check_shared_input(const gw_recorder *self, uint32_t slot, bool finally) {
     const gw_value *value = &self->values.items[self->slots.items[slot].value];
     const gw_memory *memory = &self->memories.items[value->memory];
-    const gw_value *input =
-        memory->input == GW_NO_INDEX || memory->written ? NULL : &self->values.items[memory->input];
-    if (self->tracing || (input == NULL ? !memory->detached : input->is_leaf)) {
+    if (self->tracing || memory->input == GW_NO_INDEX || memory->written) {
         return 0;
     }
-    int unchanged = is_private(tensor);
-    if (unchanged == 0 && input != NULL) {
-        gw_view view;
-        GW_CHECK(gw_view_of(input->tensor, &view));
-        const bool checks = finally ? value == input : view.extent <= CHEAP_TO_CHECK;
-        unchanged = checks ? gw_input_is_unchanged(input) : 1;
+    const gw_value *input = &self->values.items[memory->input];
+    if (input->is_leaf || (finally && value != input)) {
+        return 0;
     }
-    return unchanged == 0 ? spoil("NumPy may have written to a tensor") : unchanged;
+    gw_view view;
+    GW_CHECK(gw_view_of(input->tensor, &view));
+    if (view.address == 0 || (!finally && view.extent > CHEAP_TO_CHECK)) {
+        return 0;
+    }
+    int unchanged = is_private(GW_CALL_METHOD(input->tensor, untyped_storage));
+    unchanged = unchanged == 0 ? gw_input_is_unchanged(input) : unchanged;
+    return unchanged == 0 ? spoil("an input was changed through NumPy") : unchanged;
 }
 
 static int find_input_memory(gw_recorder *self, const gw_view *view, uint32_t *memory) {
@@ -134,7 +145,7 @@ static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor, const 
     self->memories.items[memory].input = value;
     self->memories.items[memory].has_leaf |= is_leaf;
     slot->value = value;
-    slot->signature = gw_view_signature(view);
+    gw_note_view(slot, view);
     slot->edge = is_leaf ? gw_leaf_key(tensor) : GW_NO_EDGE;
     slot->base = GW_NO_INDEX;
     slot->generation++;
@@ -158,7 +169,7 @@ static int give_value(gw_recorder *self, uint32_t index, PyObject *tensor, const
     if (slot->value == GW_NO_INDEX || (is_leaf && slot->edge != seen->edge)) {
         return add_input(self, index, tensor, view, is_leaf);
     }
-    return self->stopped ? 0 : gw_check_foreign_writes(self, index, tensor, false);
+    return self->stopped ? 0 : gw_check_shared_input(self, index, false);
 }
 
 static int note_argument(gw_recorder *self, uint32_t slot, const gw_view *view, gw_key edge) {
@@ -173,13 +184,17 @@ static int note_argument(gw_recorder *self, uint32_t slot, const gw_view *view, 
 }
 
 int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *slot) {
+    *slot = gw_find_slot(self, tensor);
+    GW_CHECK(*slot == GW_NO_INDEX ? gw_new_slot(self, tensor, slot) : 0);
+    const gw_slot *known = &self->slots.items[*slot];
+    gw_view view = {.dtype = known->dtype};
+    GW_CHECK(known->is_strided ? gw_view_again(tensor, &view) : gw_view_of(tensor, &view));
+    if (*slot == self->settled && known->signature == gw_view_signature(&view)) {
+        return note_argument(self, *slot, &view, in_graph ? known->edge : GW_NO_EDGE);
+    }
     gw_observation seen = {0};
     GW_CHECK(in_graph ? gw_observe(tensor, &seen) : 0);
     GW_OWNED *node = seen.node;
-    gw_view view;
-    GW_CHECK(gw_view_of(tensor, &view));
-    *slot = gw_find_slot(self, tensor);
-    GW_CHECK(*slot == GW_NO_INDEX ? gw_new_slot(self, tensor, slot) : 0);
     GW_CHECK(give_value(self, *slot, tensor, &view, &seen));
     if (in_graph && self->slots.items[*slot].edge != seen.edge) {
         GW_CHECK(gw_reconcile(self, *slot, tensor, &seen));

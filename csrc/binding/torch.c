@@ -239,6 +239,19 @@ int gw_try_view(PyObject *tensor, gw_view *view, const char **problem) {
     return view_memory(tensor, device_type == library.meta_device(), view, problem);
 }
 
+int gw_view_again(PyObject *tensor, gw_view *view) {
+    int32_t device_type = 0;
+    const char *problem = NULL;
+    *view = (gw_view){.dtype = view->dtype};
+    if (library.device_type(handle_of(tensor), &device_type) != 0 ||
+        view_memory(tensor, device_type == library.meta_device(), view, &problem) <= 0) {
+        PyErr_Clear();
+        return gw_view_of(tensor, view);
+    }
+    view->on_cpu = device_type == library.cpu_device();
+    return 0;
+}
+
 int gw_view_of(PyObject *tensor, gw_view *view) {
     const char *problem = NULL;
     const int readable = gw_try_view(tensor, view, &problem);

@@ -17,6 +17,7 @@
     X(allocate)                                                                                    \
     X(as_number)                                                                                   \
     X(CPU)                                                                                         \
+    X(DETACH)                                                                                      \
     X(Device)                                                                                      \
     X(allocate_on)                                                                                 \
     X(pack_block)                                                                                  \
@@ -74,7 +75,10 @@ typedef struct {
 /* 1 if gradwire can read the tensor. Otherwise 0, and `problem` says what it is instead. */
 int gw_try_view(PyObject *tensor, gw_view *view, const char **problem);
 
-/* The same, but a tensor that cannot be read is a GraphError. */
+/* Quicker, for a strided tensor that has been viewed before. `view` holds its dtype. */
+int gw_view_again(PyObject *tensor, gw_view *view);
+
+/* The same as gw_try_view, but a tensor that cannot be read is a GraphError. */
 int gw_view_of(PyObject *tensor, gw_view *view);
 
 /* A hash of its address, dtype, sizes and strides. */

@@ -92,8 +92,9 @@ static bool outputs_are_tensors(const gw_metadata *metadata) {
     for (uint64_t i = 0; i < dict.number; i++) {
         const gw_token key = gw_take_token(&cursor);
         const uint64_t index = (uint64_t)gw_unzigzag(key.number);
+        const gw_tag result = gw_take_token(&cursor).tag;
         if (key.tag != GW_TERM_INTEGER || index >= metadata->tables.tensors.count ||
-            gw_take_token(&cursor).tag != GW_TERM_VALUE) {
+            (result != GW_TERM_VALUE && result != GW_TERM_TENSOR)) {
             return false;
         }
     }

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ try:
     AccumulateGrad = _private._functions.AccumulateGrad
     CreationMeta = _private._autograd.CreationMeta
     PythonNode = _private._FunctionBase
+    TensorBase = _private.TensorBase
     VIEW_KEY = _private.DispatchKey.ADInplaceOrView
     creation_meta = _private._autograd._get_creation_meta
     current_node = _private._current_autograd_node
@@ -52,6 +53,8 @@ try:
     _engine = torch.autograd.Variable._execution_engine
     _run_engine = torch.autograd.graph._engine_run_backward
     _set_conjugate = _private._set_conj
+    _autocasts = _private._is_any_autocast_enabled
+    _set_grad_enabled = _private._set_grad_enabled
     _set_negative = _private._set_neg
     _without_autocast = _private._DisableAutocast
 except (AttributeError, ImportError) as missing:
@@ -60,6 +63,7 @@ except (AttributeError, ImportError) as missing:
 __all__ = ["Parameter", "Size", "Tensor", "TorchDispatchMode", "pytree"]
 
 CPU = torch.device("cpu")
+DETACH = torch.ops.aten.detach.default
 Device = torch.device
 MEMORY_FORMATS = (
     torch.contiguous_format,
@@ -187,14 +191,20 @@ def outside_inference() -> AbstractContextManager[object]:
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
 
 
-@contextmanager
-def building_graph() -> Iterator[None]:
+class building_graph:
     """Lets ops make their autograd nodes, with no casts, whatever the caller has turned on."""
-    with ExitStack() as stack:
-        stack.enter_context(outside_inference())
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(_without_autocast())
-        yield
+
+    def __enter__(self) -> None:
+        self._grad_was_enabled = torch.is_grad_enabled()
+        self._guards = [outside_inference(), _without_autocast() if _autocasts() else _NOTHING]
+        for guard in self._guards:
+            guard.__enter__()
+        _set_grad_enabled(True)
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        _set_grad_enabled(self._grad_was_enabled)
 
 
 def _out_of_memory(size: int) -> LimitError:

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from gradwire import masks
+from gradwire.capture.plans import saves_result
 from gradwire.errors import GraphError
-from gradwire.replay.ops import is_allowed
+from gradwire.replay.ops import is_allowed, quickest_call
 
-OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA, SELECTS = (1 << bit for bit in range(7))
+OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA, SELECTS, SAVES_RESULT = (
+    1 << bit for bit in range(8)
+)
 
 # What to log in an op's place: a name, arguments, keywords, and the random draws among those.
 # None logs nothing, so that the op's results are stored wherever they are needed.
@@ -134,7 +137,7 @@ def traits(overload: Any, tracing: bool) -> Traits:
     if schema is None:
         # A higher-order op, such as torch.cond.
         return Traits(overload, name, SPOILS)
-    function = overload._op
+    function = quickest_call(overload)
     written = {} if name == "aten::record_stream" else written_arguments(overload)
     is_view = not written and any(result.alias_info for result in schema.returns)
     flags = READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
@@ -148,6 +151,7 @@ def traits(overload: Any, tracing: bool) -> Traits:
     if not (is_allowed(name) or (tracing and is_custom)):
         return Traits(function, name, SPOILS if changes or is_view or tracing else OPAQUE)
     flags |= (VIEW if is_view else 0) | (DETACH if name == "aten::detach" else 0)
+    flags |= SAVES_RESULT if saves_result(name) else 0
     training = -1
     if written and all(argument in _STATISTICS for argument in written.values()):
         flags |= STATISTICS

@@ -61,6 +61,18 @@ def _table() -> dict[str, list[list[str]]]:
     return table
 
 
+@cache
+def _result_savers() -> frozenset[str]:
+    rows = (row for rows in _table().values() for row in rows)
+    return frozenset(f"aten::{op}" for op, _, _, fields in rows if "result" in fields.split(","))
+
+
+def saves_result(name: str) -> bool:
+    """Whether the node of an op with one result, or of its in-place twin, saves that result."""
+    packet, dot, variant = name.partition(".")
+    return packet.removesuffix("_") + dot + variant in _result_savers()
+
+
 def _field(name: str, fields: set[str], prefix: str = "_saved_") -> str | None:
     return prefix + name if name in fields else None
 

@@ -26,6 +26,7 @@ class Resolved(NamedTuple):
     check_given: BoundCheck | None = None
 
 
+_ARITHMETIC = {"add.Tensor", "div.Tensor", "mul.Tensor", "sub.Tensor"}
 _UNINITIALISED = {
     "aten::empty.memory_format",
     "aten::empty_like",
@@ -57,6 +58,18 @@ def find_overload(name: str) -> Any:
     except (AttributeError, RuntimeError, TypeError):
         return None
     return found if hasattr(found, "_schema") else None
+
+
+def quickest_call(overload: Any) -> Callable[..., Any]:
+    """torch's own bindings take a microsecond less than an overload's, where they mean the same."""
+    function: Callable[..., Any] = overload._op
+    name = overload.name().removeprefix("aten::")
+    is_unary = len(overload._schema.arguments) == 1 and torch.Tag.pointwise in overload.tags
+    if name in _ARITHMETIC:
+        function = getattr(torch, name.removesuffix(".Tensor"))
+    elif is_unary or name in ("detach", "t"):
+        function = vars(_torch.TensorBase).get(name, function)
+    return function
 
 
 def _zero_filled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -98,7 +111,7 @@ def resolve_allowed(name: str) -> Resolved | None:
     overload = DISPATCHED_BY.get(name) if name in BUILTINS else find_overload(name)
     if overload is None:
         return Resolved(BUILTINS[name], None) if name in BUILTINS else None
-    function = BUILTINS.get(name, overload._op)
+    function = BUILTINS.get(name) or quickest_call(overload)
     if name in _UNINITIALISED:
         function = _zero_filled(function)
     elif _SPARSE_CONSTRUCTORS.match(name):
