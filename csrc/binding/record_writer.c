@@ -179,6 +179,15 @@ static int check_unchanged(const writer *self, const gw_value *input) {
     if (same != 0) {
         return same;
     }
+    /* Autograd knows whether it needs a batch that was refilled in place. Of other writes it knows
+     * nothing, and the reader of a weight expects the one that was used. */
+    int64_t version = 0;
+    GW_CHECK(gw_version_of(input->tensor, &version));
+    const bool is_weight =
+        input->is_leaf || (PyObject *)Py_TYPE(input->tensor) == gw_torch.Parameter;
+    if (version != input->version && !is_weight) {
+        return gw_give_up_record(self->graph, "an input was overwritten after the recording");
+    }
     return gw_raise_object(
         PyObject_CallMethod(self->graph->policy, "explain_change", "(O)", input->tensor));
 }

@@ -96,9 +96,12 @@ static void recorder_dealloc(PyObject *object) {
 }
 
 int gw_slot_version(const gw_slot *slot, int64_t *version) {
-    *version = -1;
     GW_OWNED *tensor = gw_slot_tensor(slot);
-    GW_REQUIRE(tensor);
+    return tensor == NULL ? -1 : gw_version_of(tensor, version);
+}
+
+int gw_version_of(PyObject *tensor, int64_t *version) {
+    *version = -1;
     if (tensor != Py_None && gw_to_integer(GW_GET(tensor, _version), version) < 0) {
         /* An inference tensor has no version, and no history either. */
         GW_REQUIRE(PyErr_ExceptionMatches(PyExc_RuntimeError));

@@ -52,6 +52,7 @@ typedef struct {
     /* Only for an input: */
     PyObject *tensor;
     PyObject *fingerprint;
+    int64_t version;
     PyObject *snapshot; /* Its values from before an op overwrote them. */
     gw_role role;
     bool is_leaf;
@@ -146,7 +147,8 @@ int gw_recorder_init(PyObject *module);
  * is a GraphError. */
 int gw_spoil(gw_recorder *self);
 
-/* -1 if the tensor is gone, or has no version. */
+/* -1 if the tensor is None, or has no version. */
+int gw_version_of(PyObject *tensor, int64_t *version);
 int gw_slot_version(const gw_slot *slot, int64_t *version);
 
 /* From journal_ops.c: gw_recorder_dispatch, with the journal around it. */

@@ -155,6 +155,7 @@ static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor, const 
     input->role = slot->is_draw ? GW_ROLE_DRAW : GW_ROLE_INPUT;
     if (!self->tracing) {
         GW_REQUIRE(input->fingerprint = fingerprint_of(tensor));
+        GW_CHECK(gw_version_of(tensor, &input->version));
     }
     return 0;
 }

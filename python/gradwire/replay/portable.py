@@ -40,9 +40,14 @@ def _attention(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
         enable_gqa=query.shape[1] != key.shape[1],
     )
     # The ops that follow were recorded for the fused kernels' layout, which is the query's.
-    if query.stride(1) < query.stride(2):
-        return [output.transpose(1, 2).contiguous().transpose(1, 2)]
-    return [output.contiguous()]
+    order = [*sorted(range(query.dim() - 1), key=query.stride, reverse=True), query.dim() - 1]
+    laid_out = output.permute(order).contiguous()
+    return [laid_out.permute([order.index(axis) for axis in range(query.dim())])]
+
+
+def _efficient_attention(arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
+    """This kernel's output always has the sequence outside the heads."""
+    return [_attention(arguments, given)[0].transpose(1, 2).contiguous().transpose(1, 2)]
 
 
 def _batch_norm(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
@@ -134,7 +139,7 @@ EQUIVALENTS = {
     "aten::_cudnn_rnn": Equivalent("cuda", _recurrent),
     "aten::_fused_rms_norm": Equivalent("cuda", _rms_norm),
     "aten::_scaled_dot_product_cudnn_attention": Equivalent("cuda", _attention),
-    "aten::_scaled_dot_product_efficient_attention": Equivalent("cuda", _attention),
+    "aten::_scaled_dot_product_efficient_attention": Equivalent("cuda", _efficient_attention),
     "aten::_scaled_dot_product_flash_attention": Equivalent("cuda", _attention),
     "aten::_scaled_dot_product_flash_attention_for_cpu": Equivalent("cpu", _attention),
     "aten::_thnn_fused_gru_cell": Equivalent("cuda", _gru_cell),
