@@ -12,9 +12,14 @@ import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PLOTS_VARIABLE = "GRADWIRE_BENCHMARK_PLOTS"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Prepared:
 
 
 Contender = Callable[[], object] | Prepared
+Clock = Callable[[], float]
 
 
 def best_times(
@@ -33,12 +39,12 @@ def best_times(
     *,
     rounds: int = 15,
     calls: int = 1,
-    clock: Callable[[], float] = time.perf_counter,
+    clock: Clock = time.perf_counter,
 ) -> dict[str, float]:
     """Each contender's best time for one call, in seconds, after a round of warming up.
 
-    A turn is `calls` calls in a row: raise it for calls of a few microseconds. For work on one
-    thread that never waits, `clock=time.process_time` leaves out the time of other processes.
+    A turn is `calls` calls in a row: raise it for calls of a few microseconds. For work that stays
+    on one thread and never waits, `time.thread_time` as the clock leaves out other processes.
     """
     names = list(contenders)
     for name in names:
@@ -52,7 +58,7 @@ def best_times(
     return best
 
 
-def _time_turn(contender: Contender, calls: int, clock: Callable[[], float]) -> float:
+def _time_turn(contender: Contender, calls: int, clock: Clock) -> float:
     if isinstance(contender, Prepared):
         run, inputs = contender.run, [(contender.prepare(),) for _ in range(calls)]
     else:
@@ -85,6 +91,48 @@ def print_times(title: str, times: Mapping[str, float], *, baseline: str) -> Non
     print_table(title, ["", "ms", f"time / {baseline}"], rows)
 
 
+def plot_bars(title: str, unit: str, groups: Mapping[str, Mapping[str, float]]) -> "Figure":
+    """A panel of bars for each group, each on its own scale. The first bar stands out."""
+    from matplotlib.figure import Figure
+
+    columns = min(len(groups), 2)
+    rows = -(-len(groups) // columns)
+    bars = max(map(len, groups.values()))
+    figure = Figure(figsize=(9, 0.4 + rows * (0.8 + 0.25 * bars)), layout="constrained")
+    figure.suptitle(f"{title} ({unit})")
+    for number, (label, values) in enumerate(groups.items(), start=1):
+        panel = figure.add_subplot(rows, columns, number, title=label)
+        colours = ["tab:blue"] + ["tab:gray"] * (len(values) - 1)
+        drawn = panel.barh(list(values), list(values.values()), color=colours)
+        panel.bar_label(drawn, fmt=lambda value: f"{float(f'{value:.3g}'):g}", padding=3)
+        panel.invert_yaxis()
+        panel.margins(x=0.18)
+        panel.xaxis.set_visible(False)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
+
+
+def plot_times(title: str, groups: Mapping[str, Mapping[str, float]]) -> "Figure":
+    scaled = {
+        label: {name: seconds * 1e3 for name, seconds in times.items()}
+        for label, times in groups.items()
+    }
+    return plot_bars(title, "ms, less is better", scaled)
+
+
+def print_plot(name: str, draw: Callable[[], "Figure"]) -> None:
+    """Saves a plot and prints its link, if this run is writing the docs."""
+    if (folder := os.environ.get(PLOTS_VARIABLE)) is None:
+        return
+    import matplotlib
+
+    figure = draw()
+    # Text stays text and ids are repeatable, so that the files are small and compare well.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+        figure.savefig(Path(folder, f"{name}.svg"), metadata={"Date": None})
+    print(f"\n![{figure.get_suptitle()}]({Path(folder).name}/{name}.svg)")
+
+
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
@@ -93,6 +141,5 @@ def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores; "
-        f"Python {platform.python_version()}, torch {torch.__version__}, "
-        f"threads: {torch.get_num_threads()}"
+        f"Python {platform.python_version()}, torch {torch.__version__}"
     )
