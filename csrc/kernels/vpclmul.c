@@ -14,6 +14,7 @@ enum {
 };
 
 /* Multipliers that move the two halves of a 16-byte lane forward by a fixed distance. */
+static uint64_t by_two_strides[2];
 static uint64_t by_stride[2];
 static uint64_t by_vector[2];
 
@@ -37,6 +38,21 @@ TARGET GW_INLINE __m256i take(uint8_t *target, const uint8_t *source, size_t off
     return bytes;
 }
 
+/* Takes two strides. The CRC instruction has an execution unit of its own, so it reduces the first
+ * stride to a register, which joins the start of the second. */
+TARGET GW_INLINE void fold_with_both_units(__m256i sums[4], const uint8_t *source) {
+    uint64_t crc = 0;
+#pragma GCC unroll 16
+    for (size_t offset = 0; offset < STRIDE; offset += 8) {
+        crc = _mm_crc32_u64(crc, gw_load64(source + offset));
+    }
+#pragma GCC unroll 4
+    for (size_t lane = 0; lane < 4; lane++) {
+        sums[lane] = fold(sums[lane], by_two_strides, take(NULL, source, STRIDE + lane * VECTOR));
+    }
+    sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, (int64_t)crc));
+}
+
 /* `size` is a multiple of VECTOR, and at least STRIDE. */
 TARGET GW_INLINE uint32_t fold_all(uint32_t state, uint8_t *target, const uint8_t *source,
                                    size_t size) {
@@ -47,6 +63,11 @@ TARGET GW_INLINE uint32_t fold_all(uint32_t state, uint8_t *target, const uint8_
     }
     sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, state));
     size_t done = STRIDE;
+    for (const size_t pair = (size_t)2 * STRIDE; target == NULL && size - done >= pair;
+         done += pair) {
+        gw_read_ahead(source + done, pair);
+        fold_with_both_units(sums, source + done);
+    }
     for (; size - done >= STRIDE; done += STRIDE) {
         gw_read_ahead(source + done, STRIDE);
 #pragma GCC unroll 4
@@ -82,6 +103,7 @@ TARGET static uint32_t crc32c(uint32_t state, uint8_t *target, const uint8_t *so
 }
 
 void gw_use_vpclmul(gw_kernel_table *table) {
+    set_distance(by_two_strides, (size_t)2 * STRIDE);
     set_distance(by_stride, STRIDE);
     set_distance(by_vector, VECTOR);
     table->crc32c = crc32c;
