@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 #include "binding/torch.h"
+#include "container/pages.h"
 #include "container/pattern.h"
 
 /* One block, while its span is being found. */

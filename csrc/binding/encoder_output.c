@@ -2,6 +2,7 @@
 #include "binding/encoder.h"
 
 #include "binding/torch.h"
+#include "container/pages.h"
 #include "message/metadata.h"
 
 #include <string.h>

@@ -4,6 +4,7 @@
 #include "binding/replay.h"
 #include "binding/terms.h"
 #include "binding/torch.h"
+#include "container/pages.h"
 
 #include <string.h>
 
@@ -22,6 +23,7 @@ static gw_status read_header(gw_message *self, int64_t available, gw_error *erro
     }
     GW_TRY(gw_header_read(start, &self->header, error));
     self->file.stream.size = gw_message_size(&self->header);
+    self->is_all_here = available >= 0;
     return available < 0 ? GW_OK : gw_header_check_size(&self->header, (uint64_t)available, error);
 }
 
@@ -102,6 +104,9 @@ static gw_status fetch(gw_message *self, const gw_data *data, gw_error *error) {
     const uint8_t *region = gw_message_region(self);
     const gw_parallel_for parallel_for = gw_torch_is_loaded() ? gw_torch_parallel_for : NULL;
     PyThreadState *thread = gw_release_gil_to_move(data, region == NULL);
+    if (self->is_all_here) {
+        gw_prefer_huge_pages_under(data);
+    }
     const gw_status status = region != NULL ? gw_data_fetch(data, region, parallel_for, error)
                                             : gw_data_read(data, &self->file.stream, error);
     gw_restore_gil(thread);

@@ -3,6 +3,7 @@
 
 #include "binding/torch.h"
 #include "codecs/block.h"
+#include "container/pages.h"
 #include "container/pattern.h"
 
 static int decompress(gw_message *self, const gw_block *block, const uint8_t *stored,

@@ -4,6 +4,7 @@
 #include "base/checked.h"
 #include "binding/terms.h"
 #include "binding/torch.h"
+#include "container/pages.h"
 
 #include <string.h>
 

@@ -6,10 +6,8 @@
 
 #include <stdatomic.h>
 #include <string.h>
-#include <sys/mman.h>
 
 enum {
-    HUGE_PAGE_SIZE = 2 << 20,
     GAP_PIECE_SIZE = 4096,
 };
 
@@ -165,18 +163,4 @@ bool gw_data_has_relays(const gw_data *data) {
         }
     }
     return false;
-}
-
-void gw_prefer_huge_pages(void *memory, size_t size) {
-#ifdef MADV_HUGEPAGE
-    const size_t lead = gw_round_up((uintptr_t)memory, HUGE_PAGE_SIZE) - (uintptr_t)memory;
-    if (size >= lead + HUGE_PAGE_SIZE) {
-        /* Advice only: the copy is right without it. */
-        (void)madvise((char *)memory + lead, (size - lead) / HUGE_PAGE_SIZE * HUGE_PAGE_SIZE,
-                      MADV_HUGEPAGE);
-    }
-#else
-    (void)memory;
-    (void)size;
-#endif
 }

@@ -43,8 +43,4 @@ GW_CHECKED gw_status gw_data_fetch(const gw_data *data, const uint8_t *region,
 GW_CHECKED gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error);
 GW_CHECKED gw_status gw_data_read(const gw_data *data, gw_stream *stream, gw_error *error);
 
-/* Asks for huge pages under memory that is about to be filled: page faults are most of a large
- * copy's cost. */
-void gw_prefer_huge_pages(void *memory, size_t size);
-
 #endif

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -80,7 +80,15 @@ LIBRARY_PATH = os.fsencode(
 )
 
 _LAZY_ZEROS_FROM = 1 << 20
-_NOTHING = nullcontext()
+
+
+class _Nothing:
+    """`nullcontext` with builtins for methods: its two Python calls are 5% of a small `loads`."""
+
+    __enter__ = __exit__ = staticmethod("".format)
+
+
+_NOTHING: Any = _Nothing()
 
 
 def _check_tensor_layout() -> None:
