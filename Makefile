@@ -98,7 +98,7 @@ format: $(DEV_SETUP) ## Rewrite the sources in the project's style
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(C_FILES)
 
-benchmark: $(DEV_SETUP) build ## Time gradwire beside its peers; ARGS names the benchmarks
+benchmark: $(DEV_SETUP) build ## Time gradwire beside its peers; ARGS=--write updates the docs
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean: ## Remove what was built, and keep .venv

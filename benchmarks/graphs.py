@@ -10,15 +10,26 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from benchmarks.harness import Prepared, best_times, print_times
+from benchmarks.harness import (
+    Prepared,
+    best_times,
+    plot_times,
+    print_plot,
+    print_table,
+    print_times,
+)
 from tests.support.models import resnet18, tiny_ops
 
 cpu_times = functools.partial(best_times, clock=time.process_time)
 
 
 class TinyOps(nn.Module):
+    def __init__(self, count: int = 1000) -> None:
+        super().__init__()
+        self.count = count
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return tiny_ops(x, 1000)
+        return tiny_ops(x, self.count)
 
 
 def recorded(model: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, "gw.Record"]:
@@ -39,24 +50,63 @@ def recording(title: str, model: nn.Module, x: torch.Tensor, rounds: int) -> Non
     print_times(f"Forward: {title}", cpu_times(contenders, rounds=rounds), baseline="eager")
 
 
-def crossing(title: str, model: nn.Module, x: torch.Tensor, rounds: int) -> None:
-    def by_record() -> object:
-        y, record = recorded(model, x)
-        return gw.loads(gw.dumps(y, record=record))
+def by_record(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    y, record = recorded(model, x)
+    return gw.loads(gw.dumps(y, record=record))
 
-    def by_trace() -> object:
-        file = io.BytesIO()
-        torch.jit.save(torch.jit.trace(model, x, check_trace=False), file)
-        file.seek(0)
-        return torch.jit.load(file)
 
-    contenders = {
-        "gradwire, no record": lambda: gw.loads(gw.dumps(model(x))),
-        "gradwire, record": by_record,
-        "torch.jit": by_trace,
-    }
+def by_saved_tensors(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return gw.loads(gw.dumps(model(x)))
+
+
+def by_trace(model: nn.Module, x: torch.Tensor) -> object:
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(model, x, check_trace=False), file)
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+def by_export(model: nn.Module, x: torch.Tensor) -> object:
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(model, (x,)), file)
+    return torch.export.load(io.BytesIO(file.getvalue()))
+
+
+OUR_ROUTES = {"gradwire, record": by_record, "gradwire, no record": by_saved_tensors}
+
+
+def time_crossing(model: nn.Module, x: torch.Tensor, rounds: int) -> dict[str, float]:
+    routes = {**OUR_ROUTES, "torch.jit": by_trace}
+    contenders = {name: functools.partial(route, model, x) for name, route in routes.items()}
     times = cpu_times(contenders, rounds=rounds)
-    print_times(f"Forward, write and read: {title}", times, baseline="gradwire, no record")
+    # An export takes seconds, which a few rounds measure well enough.
+    return times | cpu_times({"torch.export": lambda: by_export(model, x)}, rounds=2)
+
+
+def crossing(title: str, model: nn.Module, x: torch.Tensor, rounds: int) -> None:
+    times = time_crossing(model, x, rounds)
+    print_times(f"Forward, write and read: {title}", times, baseline="gradwire, record")
+    if isinstance(model, TinyOps):
+        print_plot("graphs", lambda: plot_times("Forward, write and read", {title: times}))
+
+
+def microseconds_per_op(count: int, rounds: int) -> dict[str, float]:
+    model, x = TinyOps(count), torch.randn(4, requires_grad=True)
+    routes = {"eager forward": TinyOps.forward, **OUR_ROUTES}
+    contenders = {name: functools.partial(route, model, x) for name, route in routes.items()}
+    times = cpu_times(contenders, rounds=rounds)
+    return {name: seconds / count * 1e6 for name, seconds in times.items()}
+
+
+def scaling() -> None:
+    costs = {
+        count: microseconds_per_op(count, 5 if count > 1000 else 30)
+        for count in (1000, 10_000, 100_000)
+    }
+    print_table(
+        "Forward, write and read: µs for each op of a chain",
+        ["ops", *costs[1000]],
+        [[f"{count:,}", *(f"{cost:.1f}" for cost in row.values())] for count, row in costs.items()],
+    )
 
 
 def backward(title: str, model: nn.Module, x: torch.Tensor, rounds: int) -> None:
@@ -87,6 +137,7 @@ def main() -> None:
     for measure in recording, crossing, backward:
         measure("1000 tiny ops", TinyOps(), torch.randn(4, requires_grad=True), rounds=30)
         measure("ResNet-18, batch 2", resnet18(), torch.randn(2, 3, 224, 224), rounds=15)
+    scaling()
 
 
 if __name__ == "__main__":

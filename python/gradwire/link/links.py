@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 
 import torch
 
-from gradwire import decoding
+from gradwire import codecs, decoding
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
 from gradwire.link import cuts, handshake, history, protocol
 from gradwire.link.address import AddressLike, parse_address
@@ -109,7 +109,7 @@ class _Receipt:
     def __init__(self, connection: Connection, number: int, codec: str | None) -> None:
         self._connection = connection
         self._number = number
-        self._codec = codec
+        self.codec = codec
         self._open = True
 
     def deliver(self, gradients: Gradients, keep_graph: bool) -> None:
@@ -119,7 +119,7 @@ class _Receipt:
                 "through it twice, pass retain_graph=True the first time"
             )
         try:
-            body = cuts.encode_gradients(gradients, self._codec)
+            body = cuts.encode_gradients(gradients, self.codec)
             self._open = keep_graph
             flags = protocol.KEEP_GRAPH if keep_graph else 0
             self._connection.send(protocol.GRADIENT, self._number, flags, b"", body)
@@ -253,6 +253,7 @@ class Link:
             message, context, graph=graph, model=model, names=names, join=join
         )
         if replays and receipt is not None:
+            receipt.codec = codecs.lossless_part(receipt.codec)
             history.watch_leaves(receipt.deliver, received)
         return received
 
