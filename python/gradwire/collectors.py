@@ -121,6 +121,13 @@ def tag_leaf(arrival: Arrival, row: int, leaf: Tensor) -> None:
     leaf._backward_hooks = OrderedDict({_KEY: _LeafTag(arrival, row)})
 
 
+def untag_leaf(leaf: Tensor, problem: str) -> None:
+    """Spares a freshly loaded leaf the time and memory of collecting. No reply can then be made."""
+    if isinstance(tag := (leaf._backward_hooks or {}).get(_KEY), _LeafTag):
+        tag.arrival.problem = problem
+        leaf._backward_hooks = None
+
+
 def tap_bound_leaves(arrival: Arrival, bound: dict[int, Tensor], roots: Iterable[Tensor]) -> None:
     rows = {id(leaf): row for row, leaf in bound.items()}
     for node in nodes_under(roots):

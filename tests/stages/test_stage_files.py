@@ -97,6 +97,21 @@ def test_a_stages_activation_crosses_with_its_graph(model, stage):
     assert_bit_equal(gw.leaves(received)["0.weight"].grad, model[0].weight.grad)
 
 
+def test_a_reply_never_leaves_out_a_stages_gradients(stage):
+    x = torch.randn(3, 4, requires_grad=True)
+    received = gw.loads(gw.dumps((stage, x)))
+    received[0](received[1]).sum().backward()
+    with pytest.raises(gw.GraphError, match="holds a stage"):
+        gw.dumps_grads(received)
+    with pytest.raises(gw.GraphError):
+        gw.dumps_grads(received[0])
+
+
+def test_loaded_stages_can_be_joined_and_made_into_one(stage):
+    joined = nn.Sequential(gw.loads(gw.dumps(stage)), nn.Linear(3, 2))
+    assert_same_step(gw.stage(joined, torch.randn(3, 4)), joined, torch.randn(6, 4))
+
+
 def test_changes_that_a_stage_would_ignore_are_errors(stage):
     x = torch.randn(3, 4)
     norm = stage.get_submodule("1")

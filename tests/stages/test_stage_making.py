@@ -82,6 +82,15 @@ def test_a_batch_of_one_takes_its_own_path(forward):
     assert_same_step(stage, module, torch.randn(1, 4) * 1000)
 
 
+def test_sizes_that_differ_in_the_example_are_independent():
+    module = Lambda(lambda m, x, y: m.fc(x) @ y.t())
+    stage = gw.stage(module, (torch.randn(2, 4), torch.randn(3, 4)), free=(0,))
+    assert_same_step(stage, module, torch.randn(5, 4), torch.randn(1, 4))
+    stage = gw.stage(module, (torch.randn(2, 4), torch.randn(2, 4)), free=(0,))
+    with pytest.raises(gw.GraphError, match=r"expected shape \[.*=5, 4\], got \[1, 4\]"):
+        stage(torch.randn(5, 4), torch.randn(1, 4))
+
+
 def test_sizes_outside_the_trace_are_refused():
     stage = gw.stage(Lambda(lambda m, x: m.fc(x) if x.shape[0] < 8 else x), torch.randn(3, 4))
     assert stage(torch.randn(7, 4)).shape == (7, 4)
@@ -360,6 +369,8 @@ def test_bad_modules_and_arguments():
         gw.stage(MergesInEval(4, 4), x)
     with pytest.raises(gw.GraphError, match="not initialized"):
         gw.stage(nn.LazyLinear(4), x)
+    with pytest.raises(gw.GraphError, match="1 is a Remote"):
+        gw.stage(nn.Sequential(nn.ReLU(), gw.Remote("unix:never-connected")), x)
     with pytest.raises(TypeError, match="not from function"):
         gw.stage(lambda x: x, x)
     with pytest.raises(gw.GraphError, match="input is a ndarray"):

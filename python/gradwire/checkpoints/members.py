@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors
+from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors, protect_groups
 
 
 class Member:
@@ -47,7 +47,7 @@ class Member:
         """The steps that cannot fail, which `backup` need not cover."""
 
     def _load(self, state: Any) -> None:
-        self.live.load_state_dict(state)
+        self.live.load_state_dict(protect_groups(state))
 
     def _save(self, encoder: Encoder) -> dict[str, Any]:
         return {"state_dict": encoder.encode(self.live.state_dict(), self.name)}

@@ -28,7 +28,6 @@ from gradwire.checkpoints.references import (
     describe,
     memory_of,
     optimizers_in,
-    protect_groups,
 )
 
 
@@ -55,9 +54,6 @@ class OptimizerMember(Member):
         for live, value, gradient in self._loose:
             live.detach().copy_(value)
             set_gradient(live, gradient)
-
-    def _load(self, state: Any) -> None:
-        super()._load(protect_groups(state))
 
     def _save(self, encoder: Encoder) -> dict[str, Any]:
         references = encoder.live.references

@@ -6,11 +6,14 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
+from gradwire.collectors import untag_leaf
 from gradwire.errors import FormatError, GraphError
 from gradwire.parcel import Parcel
 from gradwire.stages.routes import Route, choose
 
 VERSION = 1
+
+_NO_REPLY = "the message holds a stage, whose gradients stay in its own .grad; send those back"
 
 
 class Part(nn.Module):
@@ -144,6 +147,8 @@ class Stage(nn.Module):
                     f"this stage has version {payload['version']!r}; upgrade gradwire to load it"
                 )
             plan, tensors = payload["plan"], dict(payload["tensors"])
+            for tensor in tensors.values():
+                untag_leaf(tensor, _NO_REPLY)
             for alias, name in plan["aliases"].items():
                 tensors[alias] = tensors[name]
             return cls(plan, tensors, payload["training"])

@@ -159,8 +159,9 @@ def _note_modules(subject: Subject, markers: Markers) -> None:
             tensors = [leaf for leaf in pytree.tree_leaves(output) if torch.is_tensor(leaf)]
             markers.note("leave", (path, calls[path]), tensors)
 
-        module.register_forward_pre_hook(enter, prepend=True)
-        module.register_forward_hook(leave)
+        # Through the base class, since the parts of a stage within the module refuse hooks.
+        torch.nn.Module.register_forward_pre_hook(module, enter, prepend=True)
+        torch.nn.Module.register_forward_hook(module, leave)
 
 
 def _separate(output: Any) -> tuple[Any, list[Any]]:

@@ -97,14 +97,15 @@ class Lowering:
         for index, dimension in sorted(self._example.free):
             symbol = _torch.size_expression(examples[index].shape[dimension])
             name = self._example.size_name((index, dimension))
-            self._sizes.declare(symbol, name, inputs[index], dimension)
+            size = self._example.tensors[index].shape[dimension]
+            self._sizes.declare(symbol, name, inputs[index], dimension, size)
         for variable, tensor in zip(inputs, examples, strict=True):
             variable.dtype, variable.shape = tensor.dtype, self._variable(tensor).shape
         for index, dimension in sorted(self._example.required):
-            size = (inputs[index].shape or ())[dimension]
-            if isinstance(size, int):
+            fixed = (inputs[index].shape or ())[dimension]
+            if isinstance(fixed, int):
                 raise GraphError(
-                    f"the module fixes {self._example.size_name((index, dimension))} at {size}, "
+                    f"the module fixes {self._example.size_name((index, dimension))} at {fixed}, "
                     "by a layer's size, a constant, len(), int() or a loop. Use .shape in place "
                     "of len(), or say with free= which sizes may change (free=() for none)"
                 )

@@ -84,13 +84,24 @@ class Sizes:
 
     def __init__(self) -> None:
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._declared: dict[tuple[int, int], sympy.Symbol] = {}
         self._variables: dict[Any, Variable] = {}
 
-    def declare(self, symbol: Any, name: str, tensor: Variable, dimension: int) -> None:
-        """Says that a symbol is one size of an input."""
-        if isinstance(symbol, sympy.Symbol) and symbol not in self._names:
-            size = self._names[symbol] = sympy.Symbol(name, integer=True, positive=True)
+    def declare(
+        self, symbol: Any, name: str, tensor: Variable, dimension: int, example_size: int
+    ) -> None:
+        """Says that a symbol is one size of an input.
+
+        Sizes that the example has equal in one dimension, as tokens and their mask, become one.
+        Each further size would double the combinations that must be tried at 1.
+        """
+        if not isinstance(symbol, sympy.Symbol) or symbol in self._names:
+            return
+        if (dimension, example_size) not in self._declared:
+            size = sympy.Symbol(name, integer=True, positive=True)
+            self._declared[dimension, example_size] = size
             self._variables[size] = computed("aten::sym_size.int", tensor, dimension, size=size)
+        self._names[symbol] = self._declared[dimension, example_size]
 
     def rename(self, expression: Any) -> Any:
         """An int for a fixed size, otherwise an expression in the declared names."""
@@ -99,7 +110,10 @@ class Sizes:
 
     def guards(self, conditions: Iterable[Any], inputs: list[Variable]) -> list[Op]:
         """Ops that fail unless the sizes are like those that the trace assumed."""
-        checks = {f"{size} > 0": computed("gw::greater", each, 0) for size, each in self._items()}
+        checks = {
+            f"{size} > 0": computed("gw::greater", self._variables[size], 0)
+            for size in self._declared.values()
+        }
         for condition in map(self.rename, conditions):
             if condition is not sympy.true:
                 checks[_text(condition)] = self._compute(condition)
@@ -113,9 +127,6 @@ class Sizes:
             Op("gw::require", [check, f"the stage was traced for sizes where {text}"])
             for text, check in checks.items()
         ]
-
-    def _items(self) -> list[tuple[Any, Variable]]:
-        return [(size, self._variables[size]) for size in self._names.values()]
 
     def _compute(self, expression: Any) -> Any:
         if expression in (sympy.true, sympy.false):

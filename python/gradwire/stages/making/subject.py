@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from gradwire import _torch
+from gradwire.capture.hooks import Observer
 from gradwire.errors import GraphError
+from gradwire.link.remote import Remote
 from gradwire.stages.making.keras import KerasLayers
 from gradwire.stages.making.watch import ForbidWrites
 
@@ -45,6 +47,9 @@ class Subject:
             )
         self.module = module
         self.modules = dict(module.named_modules(remove_duplicate=False))
+        for path, each in self.modules.items():
+            if isinstance(each, Remote):  # The trial runs below would train its server on noise.
+                raise GraphError(f"{path or 'the module'} is a Remote, which no stage can hold")
         self.keras = KerasLayers(module)
         self.order: list[str] = []  # Every name, in the order of the module's state dict.
         self.slots = self._find_slots()
@@ -202,6 +207,7 @@ def _refuse_backward_hooks(modules: dict[str, nn.Module], slots: dict[str, Slot]
         f"{getattr(hook, '__qualname__', None) or repr(hook)} on {name}"
         for name, owner in owners.items()
         for hook in _torch.backward_hooks(owner)
+        if not isinstance(hook, Observer)
     ]
     if found:
         raise GraphError(
