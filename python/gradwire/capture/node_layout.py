@@ -83,15 +83,21 @@ def _find_hooks(tensor: Any, address: int, register: Callable[[Any], Any]) -> _H
     return None
 
 
-def _find_node(make: Callable[[], Any], size: int) -> tuple[int, tuple[_HookKind, ...]]:
-    """Tries each word of a node's Python object as the pointer to the node."""
+def _find_node(
+    make: Callable[[], Any], size: int, known: tuple[_HookKind, ...] = ()
+) -> tuple[int, tuple[_HookKind, ...]]:
+    """Tries each word of a node's Python object as the pointer to the node.
+
+    A word that points to the node's neighbour on the heap finds the hooks too, at other offsets
+    than the `known` ones.
+    """
     registrations = (_register_on_tensor, _register_before_node, _register_after_node)
     for offset in range(object.__basicsize__, size, _WORD):
         tensor = make()
         node = tensor.grad_fn
         address = _try_words(id(node) + offset, 1)[0]
         kinds = [_find_hooks(tensor, address, register) for register in registrations]
-        if all(kinds):
+        if all(kinds) and known in ((), tuple(kinds)):
             return offset, tuple(kind for kind in kinds if kind)
     raise LookupError("no word points to a node")
 
@@ -110,9 +116,7 @@ def _experiment() -> _Layout:
     native_size = type(leaf.clone().grad_fn).__basicsize__
     node_in_native, hooks = _find_node(leaf.clone, native_size)
     python_size = _torch.PythonNode.__basicsize__
-    node_in_python, python_hooks = _find_node(lambda: _Probe.apply(leaf), python_size)
-    if hooks != python_hooks:
-        raise LookupError("the two kinds of node differ")
+    node_in_python, _ = _find_node(lambda: _Probe.apply(leaf), python_size, hooks)
     probed = _Probe.apply(leaf)
     return _Layout(node_in_native, node_in_python, _find_materialize(probed.grad_fn), hooks)
 
