@@ -230,6 +230,7 @@ def test_a_backward_that_cannot_be_traced_is_refused_by_name(route, program):
     {
         "nested_backward": nested_backward,
         "dlpack": lambda gradient, x: torch.from_dlpack(gradient.contiguous()) * 2,
+        "depends_on_strides": lambda gradient, x: gradient * sum(gradient.stride()),
         "raw_layout": lambda gradient, x: gradient.as_strided((4, 4), (0, 0)),
     }
 )

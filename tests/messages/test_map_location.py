@@ -6,7 +6,7 @@ from torch import nn
 
 import gradwire as gw
 from support.compare import assert_bit_equal
-from support.models import Lstm, small_network
+from support.models import Lstm, small_network, transformer_encoder
 from support.routes import both_routes, both_routes_and_cut, leaf, observe, send
 
 
@@ -43,8 +43,9 @@ class Factories(nn.Linear):
         (small_network, (6, 4)),
         (lambda: Factories(4, 4), (6, 4)),
         (Lstm, (2, 3, 16)),
+        (lambda: transformer_encoder(layers=1).eval(), (2, 3, 32)),
     ],
-    ids=["batch_norm_and_dropout", "factories", "lstm"],
+    ids=["batch_norm_and_dropout", "factories", "lstm", "fused_attention"],
 )
 def test_a_graph_moves_whole(route, build, shape):
     model = build()
