@@ -46,6 +46,11 @@ test-slow: $(DEV_SETUP) build ## Run the tests that take minutes or several GiB
 test-emulated: $(DEV_SETUP) ## Run the kernels' tests on Arm and older x86 processors, under qemu
 	$(PYTEST) -m emulated tests/codecs/test_kernels.py $(ARGS)
 
+.PHONY: test-browser
+# On Debian: apt-get install chromium chromium-driver graphviz
+test-browser: $(DEV_SETUP) build ## Try the page of a description in Chromium
+	$(PYTEST) -m browser tests/describe/test_page_in_browser.py $(ARGS)
+
 .PHONY: test-examples test-namespaces
 test-examples: $(DEV_SETUP) build ## Install what examples/ need, and run them
 	$(BIN)/pip install --quiet ray scikit-learn

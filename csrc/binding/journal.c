@@ -107,7 +107,8 @@ static int enter(gw_journal *self, uint32_t module, PyObject *arguments) {
     GW_OWNED *inputs = PyList_New(0);
     GW_REQUIRE(inputs);
     GW_CHECK(collect_values(self, arguments, inputs, 0));
-    GW_CHECK(gw_append(self->calls, Py_BuildValue("IiO[]", module, self->call, inputs)));
+    GW_CHECK(gw_append(self->calls, Py_BuildValue("IiO[]n", module, self->call, inputs,
+                                                  (Py_ssize_t)self->ops.count)));
     self->call = (int32_t)PyList_Size(self->calls) - 1;
     return 0;
 }

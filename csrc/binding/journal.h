@@ -51,7 +51,7 @@ typedef struct {
     PyObject *reduce;  /* Makes plain any argument that has no tag. */
 
     gw_map module_indices;
-    PyObject *calls; /* A list of [module, parent call, input values, output values]. */
+    PyObject *calls; /* A list of (module, parent, input values, output values, ops before). */
     int32_t call;
 
     GW_ARRAY(gw_journal_value) values;

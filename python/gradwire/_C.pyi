@@ -120,8 +120,8 @@ class Journal:
         self, modules: list[Any], values: bool, key: str, detach: Any, in_task: Any, reduce: Any, /
     ) -> None: ...
     @property
-    def calls(self) -> list[tuple[int, int, list[int], list[int]]]:
-        """Each one's module, its parent call, and the values that it took and returned."""
+    def calls(self) -> list[tuple[int, int, list[int], list[int], int]]:
+        """Each one's module, parent, input values, output values, and the ops before it."""
     @property
     def shapes(self) -> list[tuple[str, tuple[int, ...] | None]]: ...
     def enter(self, module: Any, args: Any, /) -> None: ...

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gradwire.capture.record import Record, record
     from gradwire.checkpoints import load_checkpoint, save_checkpoint
     from gradwire.collectors import leaves
+    from gradwire.description import Description, describe
     from gradwire.link.links import Link, Listener, Ticket, connect, listen
     from gradwire.link.remote import Remote
     from gradwire.link.server import serve
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from gradwire.stages import Stage, merge, split, stage
 
 __all__ = [
+    "Description",
     "Error",
     "FormatError",
     "GraphError",
@@ -36,6 +38,7 @@ __all__ = [
     "Ticket",
     "backward",
     "connect",
+    "describe",
     "dumps",
     "dumps_grads",
     "leaves",
@@ -58,6 +61,7 @@ _EXPORTS = {
     "capture.record": ("Record", "record"),
     "checkpoints": ("load_checkpoint", "save_checkpoint"),
     "collectors": ("leaves",),
+    "description": ("Description", "describe"),
     "link.links": ("Link", "Listener", "Ticket", "connect", "listen"),
     "link.remote": ("Remote",),
     "link.server": ("serve",),

@@ -156,6 +156,11 @@ def hook_all_modules(before: Callable[..., None], after: Callable[..., None]) ->
     return remove
 
 
+def outputs_of(node: Any) -> Any:
+    """The shape and dtype of each of a node's outputs."""
+    return node._input_metadata
+
+
 def sequence_of(node: Any) -> int:
     return int(node._sequence_nr())
 

@@ -170,3 +170,9 @@ def leaves(obj: Any) -> dict[str, Tensor]:
             while result.setdefault(name, leaf) is not leaf:
                 name += "'"
     return dict(sorted(result.items(), key=lambda item: item[0].startswith("leaf")))
+
+
+def sent_name(leaf: Tensor) -> str | None:
+    """What the sender called a leaf that loading made."""
+    tag: Any = (leaf._backward_hooks or {}).get(_KEY)
+    return None if tag is None else next(iter(tag.arrival.names.get(tag.row, ())), None)

@@ -146,3 +146,11 @@ def reading(
         yield _open(
             opened, status.st_size if stat.S_ISREG(status.st_mode) else -1, mapped, key, limits
         )
+
+
+def write_all(file: File, data: bytes) -> None:
+    """For what is not a message. A raw file may take only a part of the data at a time."""
+    with writing(file) as opened:
+        left = memoryview(data)
+        while left:
+            left = left[opened.write(left) or len(left) :]

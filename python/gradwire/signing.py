@@ -32,5 +32,29 @@ def check_signature(message: memoryview, key: Key) -> None:
         raise FormatError(f"the message is truncated: {len(message)} of its {size} bytes are here")
     end = size - _CHECKSUM_SIZE
     expected.update(message[: end - _SIGNATURE_SIZE])
-    if not hmac.compare_digest(expected.digest(), message[end - _SIGNATURE_SIZE : end]):
+    _compare(expected, message[end - _SIGNATURE_SIZE : end])
+
+
+def _compare(expected: hmac.HMAC, signature: bytes | memoryview) -> None:
+    if not hmac.compare_digest(expected.digest(), signature):
         raise FormatError("the message's signature is wrong: it is damaged, or has another key")
+
+
+class SignatureCheck:
+    """Checks a message that passes by in pieces, without keeping it."""
+
+    def __init__(self, key: Key) -> None:
+        self._expected = _start(key)
+        self._end = b""
+
+    def update(self, piece: memoryview) -> None:
+        held = _SIGNATURE_SIZE + _CHECKSUM_SIZE
+        if len(piece) < held:
+            piece = memoryview(self._end + piece)
+        else:
+            self._expected.update(self._end)
+        self._expected.update(piece[:-held])
+        self._end = bytes(piece[-held:])
+
+    def finish(self) -> None:
+        _compare(self._expected, self._end[:_SIGNATURE_SIZE])

@@ -16,6 +16,10 @@ COALESCED: Final = 1 << 10
 FROM_MODEL: Final = 1
 ALIAS: Final = 2
 
+# An op's flags.
+OP_GIVEN: Final = 4
+OP_KEYWORDS: Final = 16
+
 # The sections that `_C.Message.listing` gives.
 OBJECT_SECTION: Final = 6
 GRAPH_SECTION: Final = 10

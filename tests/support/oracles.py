@@ -1,12 +1,14 @@
 """What plain hooks see of a model, to compare descriptions with."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
+
+import gradwire as gw
 
 from .models import resnet18, small_decoder, transformer_encoder
 
@@ -106,3 +108,16 @@ def expected_paths(model, x):
         else [path for start, path in marks if start <= node._sequence_nr()][-1]
         for node in nodes_under(output)
     ]
+
+
+HOSTILE_NAME = '</script><img src=x onerror="alert(1)">"];x->y\\N&lt;$data\x1b[2J\u202e\n'
+
+
+def hostile_message():
+    """Its module, that module's class, its setting and its parameters all have HOSTILE_NAME."""
+    layer = type(HOSTILE_NAME, (nn.Linear,), {"__constants__": ["note"]})(2, 2)
+    layer.note = HOSTILE_NAME[:40]
+    model = nn.Sequential(OrderedDict({HOSTILE_NAME: layer}))
+    with gw.record(model) as record:
+        output = model(torch.ones(1, 2))
+    return gw.dumps({HOSTILE_NAME: output}, record=record, model=model)

@@ -84,7 +84,7 @@ class Journal(_C.Journal):
         shapes = self.value_shapes()
         numbers: Counter[int] = Counter()
         calls = []
-        for module, parent, inputs, outputs in self.calls:
+        for module, parent, inputs, outputs, _ in self.calls:
             numbers[module] += 1
             ports = [shapes[value] for value in inputs], [shapes[value] for value in outputs]
             calls.append(CallRow(module, parent, numbers[module], *ports))

@@ -73,6 +73,16 @@ def saves_result(name: str) -> bool:
     return packet.removesuffix("_") + dot + variant in _result_savers()
 
 
+@cache
+def kept_arguments() -> dict[str, set[str]]:
+    """For an op, such as "aten::view": what its node keeps. The lifter makes up the rest."""
+    kept: dict[str, set[str]] = {}
+    for rows in _table().values():
+        for op, _, _, fields in rows:
+            kept.setdefault(f"aten::{op}", set()).update(fields.split(","))
+    return kept
+
+
 def _field(name: str, fields: set[str], prefix: str = "_saved_") -> str | None:
     return prefix + name if name in fields else None
 

@@ -13,10 +13,14 @@ import sys
 from collections.abc import Sequence
 
 from gradwire.errors import Error
+from gradwire.text import printable
 
 COMMANDS = [
     "demo",
     "serve",
+    "inspect",
+    "verify",
+    "graph",
     "convert",
 ]
 
@@ -32,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
-        print(f"gradwire {arguments.command}: {error}", file=sys.stderr)
+        print(printable(f"gradwire {arguments.command}: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -7,10 +7,10 @@ GRADWIRE_KEY is set, a gradwire source must be signed with it, and a gradwire ta
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
+from gradwire.cli.reading import key_from_environment
 from gradwire.errors import Error
 
 _SUFFIXES = {
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.usage_error("the target is the source")
     from gradwire.checkpoints import convert
 
-    key = os.environb.get(b"GRADWIRE_KEY") or None
+    key = key_from_environment()
     losses = convert.Losses()
     source_format, content = convert.read(source, losses, key)
     if source_format == target_format:

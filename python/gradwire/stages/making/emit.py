@@ -101,13 +101,24 @@ def _body(block: Block, outer: Context = _PLAIN) -> dict[str, Any]:
         records.append((op.name, tuple(args), kwargs, len(op.results)))
         indices.update(zip(op.results, itertools.count(count), strict=False))
         count += len(op.results)
+    shapes: dict[tuple[Any, ...] | None, int] = {}
+    result_shapes = [
+        shapes.setdefault(_shape_of(each), len(shapes)) for op, _ in steps for each in op.results
+    ]
     # The module runs these ops here anyway. Whoever loads the stage decides for themselves.
     reader = ReaderContext(allow=[op.name for op, _ in steps])
     return {
         "program": _C.Program(parameter_count, records, refer(block.outputs), reader),
         "regions": regions,
         "scopes": [op.scope for op, _ in steps],
+        "shapes": list(shapes),
+        "results": result_shapes,
     }
+
+
+def _shape_of(variable: Variable) -> tuple[Any, ...] | None:
+    pattern = pattern_of(variable)
+    return (pattern["dtype"], *pattern["shape"]) if pattern["kind"] == "tensor" else None
 
 
 def _context_of(op: Op, outer: Context) -> Context:

@@ -1,0 +1,48 @@
+"""What the commands that read a message share."""
+
+import io
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gradwire import _C
+from gradwire.limits import DEFAULT_LIMITS
+
+_HEADER_SIZE = 64
+_PIECE_SIZE = 1 << 24
+
+
+def key_from_environment() -> bytes | None:
+    return os.environb.get(b"GRADWIRE_KEY") or None
+
+
+class Source:
+    """A file that remembers its header, and tells a listener what is read from it."""
+
+    def __init__(self, file: io.RawIOBase) -> None:
+        self._file = file
+        status = os.fstat(file.fileno())
+        self.size = status.st_size if stat.S_ISREG(status.st_mode) else -1
+        self.header = b""
+        self.listeners: list[Callable[[memoryview], object]] = []
+
+    def readinto(self, buffer: memoryview) -> int:
+        count = self._file.readinto(buffer[:_PIECE_SIZE]) or 0
+        self.header += buffer[: min(count, _HEADER_SIZE - len(self.header))]
+        for listener in self.listeners:
+            listener(buffer[:count])
+        return count
+
+    def read_metadata(self) -> _C.Message:
+        return _C.Message(self, DEFAULT_LIMITS, self.size)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[Source]:
+    """The path - is standard input."""
+    target: Any = sys.stdin.fileno() if path == "-" else path
+    with io.FileIO(target, closefd=path != "-") as file:
+        yield Source(file)

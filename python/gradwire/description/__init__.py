@@ -1,0 +1,70 @@
+"""One description of a network, from a tensor, a record, a stage or a file.
+
+Each module of `sources` fills a `network.Network`, `analysis` completes it, and `views` show it.
+"""
+
+import mmap
+import os
+from typing import Any
+
+from torch import nn
+
+from gradwire import files
+from gradwire.capture.record import Record
+from gradwire.description.description import Description
+from gradwire.description.sources.message import read_message
+from gradwire.description.sources.nodes import read_nodes
+from gradwire.description.sources.record import read_record
+from gradwire.description.sources.stage import read_stages
+from gradwire.errors import GraphError
+from gradwire.limits import Limits
+from gradwire.signing import Key
+from gradwire.stages import Stage
+from gradwire.walking import tensors_in
+
+__all__ = ["Description", "describe"]
+
+
+def describe(
+    source: Any,
+    *,
+    model: nn.Module | None = None,
+    key: Key | None = None,
+    limits: Limits | None = None,
+) -> Description:
+    """Joins a network's topology, modules, shapes, settings and values in one description.
+
+    Args:
+        source: A record; a tensor, or any nesting of tensors; a stage, or a list of them; or a
+            message, as a path, a binary file or bytes. No op of a stage or a message is run.
+        model: For tensors that were computed with no record: names their parameters, and the
+            modules that those reveal.
+        key, limits: For a message, as in `load`.
+    """
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if isinstance(source, Record):
+        return Description(read_record(source))
+    if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
+        return Description(read_message(files.from_buffer(source, key, limits)))
+    if isinstance(source, str | os.PathLike) or hasattr(source, "read"):
+        with files.reading(source, key=key, limits=limits) as message:
+            return Description(read_message(message))
+    parts: list[Any] = (
+        list(source) if isinstance(source, list | tuple | nn.Sequential) else [source]
+    )
+    if parts and all(isinstance(part, Stage) for part in parts):
+        return Description(read_stages(parts))
+    if isinstance(source, nn.Module):
+        raise TypeError(
+            "a module has no topology until it runs: call it inside "
+            "`with gradwire.record(model) as record:`, and describe the record"
+        )
+    problem = f"describe takes a tensor, a record, a stage or a file, not {type(source).__name__}"
+    try:
+        tensors = tensors_in(source)
+    except GraphError as error:
+        raise TypeError(problem) from error
+    if not tensors:
+        raise TypeError(problem)
+    return Description(read_nodes(tensors, model))

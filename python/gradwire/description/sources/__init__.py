@@ -1,0 +1,1 @@
+"""Each kind of thing that can be described, read into a Network."""

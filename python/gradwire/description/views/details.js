@@ -1,0 +1,115 @@
+// The side panel: the selected item, or with none, the findings and the cuts.
+const MOST_ROWS = 200;
+
+function table(rows) {
+  const cells = (row) => row.map((cell) => html("td", {}, cell));
+  const more = rows.length > MOST_ROWS ? [[`${rows.length - MOST_ROWS} more`, ""]] : [];
+  const shown = [...rows.slice(0, MOST_ROWS), ...more];
+  return html("table", {}, shown.map((row) => html("tr", {}, cells(row))));
+}
+
+function section(title, rows) {
+  const shown = rows.filter(Boolean);
+  return shown.length ? [html("h3", {}, title), table(shown)] : [];
+}
+
+function link(key, text, kind = "") {
+  return html("button", { class: `link ${kind}`, click: () => reveal(key) }, text);
+}
+
+// Heights are square roots, or the zeros after a ReLU would flatten every other bar.
+function histogram(counts, kind) {
+  const tallest = Math.max(...counts, 1);
+  const bars = counts.map((count, x) => {
+    const height = Math.sqrt(count / tallest);
+    const title = svg("title", {}, count.toLocaleString("en"));
+    return svg("rect", { x, y: 1 - height, width: 0.88, height }, title);
+  });
+  const viewBox = `0 0 ${counts.length} 1`;
+  return svg("svg", { class: `histogram ${kind}`, viewBox, preserveAspectRatio: "none" }, bars);
+}
+
+function distribution(title, kind, found) {
+  if (!found) return [];
+  const parts = [html("h3", {}, title)];
+  if (found.histogram) {
+    const zeros = `${((100 * found.zeros) / found.count).toFixed(0)}% zero`;
+    const measures = ["mean", "std", "norm"].map((name) => `${name} ${numberText(found[name])}`);
+    const ends = [found.min, found.max].map((end) => html("span", {}, numberText(end)));
+    parts.push(histogram(found.histogram, kind), html("div", { class: "range" }, ends));
+    parts.push(html("p", {}, [...measures, zeros].join(", ")));
+  }
+  if (found.nans || found.infinities) {
+    parts.push(html("p", { class: "alarm" }, `${found.nans} NaN, ${found.infinities} infinite`));
+  }
+  return parts;
+}
+
+function tensorRows(row, side) {
+  return row[`${side}_shapes`].map((shape, at) => {
+    const value = data.values[row[`${side}s`][at]];
+    const text = `${shapeText(shape)} ${row[`${side}_dtypes`][at] ?? ""}`;
+    return [value?.name ? link(`v${value.index}`, value.name) : side, text];
+  });
+}
+
+function itemDetails(key) {
+  const row = rowOf(key);
+  const kind = { m: row.class, o: row.node, v: row.role }[key[0]] ?? "";
+  const [around] = callsAround(key);
+  const size = (title, bytes) => bytes !== null && bytes !== undefined && [title, sizeText(bytes)];
+  const weights = (row.weights ?? []).map((index) => data.values[index]);
+  const findings = data.findings.filter((finding) => keysOf(finding).includes(key));
+  return [
+    html("h2", {}, nameOf(key)),
+    html("p", { class: "faint" }, kind, around ? [" in ", link(around, nameOf(around))] : []),
+    findings.slice(0, 5).map((finding) => html("p", { class: "alarm" }, finding.text)),
+    table(
+      [
+        ...(key[0] === "v"
+          ? [["shape", `${shapeText(row.shape)} ${row.dtype ?? ""}`], size("size", row.bytes)]
+          : [...tensorRows(row, "input"), ...tensorRows(row, "output")]),
+        row.parameter_count > 0 && ["parameters", row.parameter_count.toLocaleString("en")],
+        size("saved for backward", row.saved_bytes),
+        size("a cut after it sends", row.cut_bytes),
+      ].filter(Boolean),
+    ),
+    distribution(key[0] === "v" ? "Values" : "Activation", "activation", row.activation),
+    distribution("Gradient", "gradient", row.gradient),
+    section(
+      "Parameters",
+      weights.map((value) => [link(`v${value.index}`, nameOf(`v${value.index}`)), shapeText(value.shape)]),
+    ),
+    section(
+      "Settings",
+      Object.entries(row.settings ?? {}).map(([name, value]) => [name, JSON.stringify(value)]),
+    ),
+  ];
+}
+
+function overview() {
+  const findings = data.findings.map((finding) =>
+    html("p", {}, link(keysOf(finding)[0], finding.text, "alarm")),
+  );
+  const outermost = data.cuts.filter((cut, at) => {
+    const next = data.cuts[at + 1];
+    return !next || data.modules[cut.module].parent !== next.module || next.bytes !== cut.bytes;
+  });
+  const shown = outermost.filter((cut) => document.getElementById(`m${cut.module}`));
+  return [
+    html("h2", {}, "Overview"),
+    html("p", { class: "faint" }, "Select a box for its details. Press + to look inside it."),
+    data.notes.map((note) => html("p", {}, note)),
+    findings.length ? [html("h3", {}, "Findings"), ...findings.slice(0, MOST_ROWS)] : [],
+    section(
+      "What a cut would send",
+      shown.map((cut) => [link(`m${cut.module}`, `after ${cut.after}`), sizeText(cut.bytes)]),
+    ),
+  ];
+}
+
+function showDetails() {
+  const panel = document.getElementById("details");
+  panel.replaceChildren();
+  fill(panel, {}, state.selected === null ? overview() : itemDetails(state.selected));
+}

@@ -1,0 +1,123 @@
+"""Puts the boxes of a directed graph in rows, with Graphviz's `dot` where that is installed."""
+
+import shutil
+import subprocess
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+_MOST_EDGES = 600
+"""Beyond this, `dot` takes too long."""
+_SECONDS = 60
+_LANES = 8
+_BOX = 'node [shape=box, fixedsize=true, width=1.6, height=0.4, label=""]'
+
+
+class Graph(NamedTuple):
+    """Its boxes are numbered in the order of execution, and nameless, so equal graphs recur."""
+
+    size: int
+    edges: tuple[tuple[int, int], ...]
+    has_ports: bool
+    """The first box is the way in, and the last is the way out."""
+
+
+class Placement(NamedTuple):
+    """The page knows the sizes of the boxes, and moves them apart to fit."""
+
+    rows: list[int]
+    columns: list[float]
+    """In points."""
+    routes: list[list[float]]
+    """For each edge: its column in each row that it passes, or one column for all of them."""
+
+
+def place(graphs: Iterable[Graph]) -> dict[Graph, Placement]:
+    distinct = list(dict.fromkeys(graphs))
+    small = [graph for graph in distinct if 0 < len(graph.edges) <= _MOST_EDGES >= graph.size]
+    placed = dict(zip(small, map(_read_plain, small, _run_dot(small)), strict=False))
+    return {graph: placed.get(graph) or _in_one_column(graph) for graph in distinct}
+
+
+def _in_one_column(graph: Graph) -> Placement:
+    routes = [
+        [90.0 + 8 * (start % _LANES)] if end - start > 1 else [] for start, end in graph.edges
+    ]
+    return Placement(list(range(graph.size)), [0.0] * graph.size, routes)
+
+
+def _trunk(graph: Graph) -> dict[int, int]:
+    """The longest path, which is to be drawn straight: for each of its boxes, the one before."""
+    lengths = [0] * graph.size
+    before: dict[int, int] = {}
+    for start, end in sorted(graph.edges):
+        if start < end and lengths[start] >= lengths[end]:
+            lengths[end], before[end] = lengths[start] + 1, start
+    box = max(range(graph.size), key=lengths.__getitem__)
+    trunk = {}
+    while box in before:
+        trunk[box] = before[box]
+        box = before[box]
+    return trunk
+
+
+def _source(graph: Graph) -> str:
+    trunk = _trunk(graph)
+    lines = [_BOX, *map(str, range(graph.size))]
+    lines += [
+        f"{start} -> {end} [weight={8 if trunk.get(end) == start else 1}]"
+        for start, end in graph.edges
+    ]
+    if graph.has_ports:
+        lines += ["{rank=source 0}", f"{{rank=sink {graph.size - 1}}}"]
+    return "digraph { splines=polyline\n" + "\n".join(lines) + "\n}\n"
+
+
+def _run_dot(graphs: list[Graph]) -> list[str]:
+    """Empty if there is no `dot`, or it fails."""
+    program = shutil.which("dot")
+    if program is None or not graphs:
+        return []
+    source = "".join(map(_source, graphs))
+    try:
+        done = subprocess.run(
+            [program, "-Tplain"],
+            input=source,
+            capture_output=True,
+            text=True,
+            timeout=_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return done.stdout.split("stop\n")[:-1]
+
+
+def _crossing(points: list[tuple[float, float]], height: float) -> float:
+    for (x0, y0), (x1, y1) in pairwise(points):
+        if y0 != y1 and min(y0, y1) <= height <= max(y0, y1):
+            return x0 + (x1 - x0) * (height - y0) / (y1 - y0)
+    return points[0][0]
+
+
+def _read_plain(graph: Graph, text: str) -> Placement:
+    centres: dict[int, tuple[float, float]] = {}
+    lines: dict[tuple[int, int], list[tuple[float, float]]] = {}
+    for kind, *fields in map(str.split, text.replace("\\\n", "").splitlines()):
+        if kind == "node":
+            centres[int(fields[0])] = float(fields[1]) * 72, float(fields[2])
+        elif kind == "edge":
+            numbers = list(map(float, fields[3 : 3 + 2 * int(fields[2])]))
+            points = zip((x * 72 for x in numbers[::2]), numbers[1::2], strict=True)
+            lines[int(fields[0]), int(fields[1])] = list(points)
+    heights = sorted({y for _, y in centres.values()}, reverse=True)
+    row_at = {height: row for row, height in enumerate(heights)}
+    rows = [row_at[centres[box][1]] for box in range(graph.size)]
+    routes: list[list[float]] = [
+        [
+            round(_crossing(lines[start, end], height))
+            for height in heights[rows[start] + 1 : rows[end]]
+        ]
+        for start, end in graph.edges
+    ]
+    return Placement(rows, [round(centres[box][0]) for box in range(graph.size)], routes)

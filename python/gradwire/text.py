@@ -1,0 +1,42 @@
+"""Text for people, made of names that may come from an untrusted file. This needs no torch."""
+
+from collections.abc import Iterable, Sequence
+
+_WIDEST_PADDING = 60
+
+
+def printable(text: str) -> str:
+    """Escapes whatever would move a terminal's cursor, or hide or reorder text."""
+    if text.isprintable():
+        return text
+    return "".join(item if item.isprintable() else ascii(item)[1:-1] for item in text)
+
+
+def size_text(size: int | None) -> str:
+    if size is None:
+        return ""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >> power:
+            return f"{min(size, 1 << 100) / (1 << power):.1f} {unit}"
+    return f"{size} B"
+
+
+def shape_text(shape: Iterable[int | str] | None) -> str:
+    return "?" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    """Columns with no content are left out. A title that starts with > is aligned right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    columns = []
+    for index, title in enumerate(header):
+        column = [title.lstrip(">"), *(row[index] for row in cells)]
+        if any(column[1:]):
+            width = min(max(map(len, column)), _WIDEST_PADDING)
+            align = str.rjust if title.startswith(">") else str.ljust
+            columns.append([align(cell, width) for cell in column])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
