@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import gradwire
 from support.processes import run_python
 
 ROOT = Path(__file__).parent.parent
@@ -72,3 +73,8 @@ def test_links_lead_to_files():
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
         for target in LINK.findall(prose):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_api_page_has_every_public_name():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    assert set(gradwire.__all__) <= words
