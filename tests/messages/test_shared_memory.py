@@ -176,6 +176,7 @@ def test_writing_to_a_root_that_its_node_saved_raises_as_it_does_at_home(route):
         "saved_input": lambda h: (h.sin(), h),
         "view_of_saved_input": lambda h: (h.sin(), h[1:]),
         "base_of_saved_view": lambda h: (h[1:].sin(), h),
+        "detached_saved_input": lambda h: (h.sin(), h.detach()),
     }
 )
 def test_writing_to_a_tensor_that_another_node_saved_raises_as_it_does_at_home(route, program):
