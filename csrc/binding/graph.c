@@ -117,7 +117,7 @@ static int write_section(const gw_graph *graph) {
 
 static int write_graph(gw_graph *graph) {
     GW_REQUIRE(graph->plans = PyObject_GetAttrString(graph->policy, "plans"));
-    if (graph->recorder != NULL && gw_settle(graph->recorder) < 0) {
+    if (graph->recorder != NULL && gw_settle(graph->recorder, false) < 0) {
         GW_CHECK(gw_spoil(graph->recorder));
         return gw_give_up_record(graph, "its last op cannot be followed");
     }

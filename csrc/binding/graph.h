@@ -177,9 +177,11 @@ int gw_assign_values(gw_graph *graph);
 typedef int (*gw_operand_visitor)(gw_graph *graph, uint32_t node, gw_operand *operand);
 int gw_visit_operands(gw_graph *graph, uint32_t node, PyObject *nested, gw_operand_visitor visit);
 
-/* From graph_emit.c. */
+/* From graph_schedule.c. */
 
 int gw_schedule_nodes(gw_graph *graph);
+
+/* From graph_emit.c. */
 
 /* Emits the lifted nodes that were made before the node with this sequence number. */
 int gw_emit_nodes_before(gw_graph *graph, uint64_t sequence);

@@ -286,35 +286,6 @@ int gw_emit_edge(gw_graph *graph, gw_edge edge, gw_token *term) {
     return emit_node(graph, edge.node) < 0 ? -1 : edge_term(graph, edge, term);
 }
 
-static int compare_scheduled(const void *left_pointer, const void *right_pointer) {
-    const gw_scheduled *left = left_pointer;
-    const gw_scheduled *right = right_pointer;
-    if (left->order != right->order) {
-        return left->order < right->order ? -1 : 1;
-    }
-    if (left->sequence != right->sequence) {
-        return left->sequence < right->sequence ? -1 : 1;
-    }
-    return (left->node < right->node) - (left->node > right->node);
-}
-
-/* The engine runs the newest ready node first, so the order of making decides the order in which
- * gradients are summed, and with it their bits. */
-int gw_schedule_nodes(gw_graph *graph) {
-    for (uint32_t i = 0; i < graph->nodes.count; i++) {
-        const gw_node *node = &graph->nodes.items[i];
-        if (node->kind == GW_NODE_LIFTED) {
-            GW_APPEND(item, graph->schedule)
-            *item = (gw_scheduled){node->order, node->sequence, i};
-        }
-    }
-    if (graph->schedule.count > 1) {
-        qsort(graph->schedule.items, graph->schedule.count, sizeof(gw_scheduled),
-              compare_scheduled);
-    }
-    return 0;
-}
-
 int gw_emit_nodes_before(gw_graph *graph, uint64_t sequence) {
     for (; graph->scheduled < graph->schedule.count; graph->scheduled++) {
         const gw_scheduled *next = &graph->schedule.items[graph->scheduled];

@@ -32,6 +32,7 @@ typedef struct {
     uint32_t first_result;
     uint32_t result_count;
     uint32_t written_base; /* The value of the base whose view it wrote to, or GW_NO_INDEX. */
+    bool wrote_view;
 } gw_journal_op;
 
 /* The node with one sequence number. */

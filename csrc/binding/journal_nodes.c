@@ -117,7 +117,9 @@ int gw_journal_claim(gw_journal *self, uint32_t value) {
 int gw_journal_settle(gw_journal *self) {
     while (self->settled < self->ops.count) {
         const gw_journal_op op = self->ops.items[self->settled++];
-        for (uint32_t i = 0; op.overload != self->detach && i < op.result_count; i++) {
+        /* Autograd may hold that view's lock just now. Its node is found from later ones. */
+        for (uint32_t i = op.wrote_view ? 1 : 0; op.overload != self->detach && i < op.result_count;
+             i++) {
             GW_CHECK(claim(self, op.first_result + i, &op));
         }
     }

@@ -132,6 +132,7 @@ static int begin_op(gw_journal *self, gw_journal_op *op, PyObject *arguments, Py
 static int renew_base(gw_journal *self, gw_journal_op *op, PyObject *tensor) {
     GW_OWNED *base = GW_GET(tensor, _base);
     GW_REQUIRE(base);
+    op->wrote_view = base != Py_None;
     op->written_base = base == Py_None ? GW_NO_INDEX : find_value(self, base);
     return op->written_base == GW_NO_INDEX ? 0 : add_value(self, base);
 }

@@ -170,7 +170,8 @@ static int check_later_writes(writer *self) {
     }
     return overwritten
                ? gw_give_up_record(self->graph,
-                                   "a tensor was overwritten after its use, or shared with NumPy")
+                                   "a tensor was overwritten after its use or through .data, "
+                                   "or shared with NumPy")
                : 0;
 }
 

@@ -111,7 +111,7 @@ int gw_version_of(PyObject *tensor, int64_t *version) {
 }
 
 static int stop(gw_recorder *self) {
-    GW_CHECK(gw_settle(self));
+    GW_CHECK(gw_settle(self, false));
     for (size_t i = 0; i < self->slots.count; i++) {
         GW_CHECK(gw_slot_version(&self->slots.items[i], &self->slots.items[i].version));
         if (self->slots.items[i].value != GW_NO_INDEX) {

@@ -24,6 +24,9 @@ enum {
     GW_TRAIT_READS_DATA = 32, /* It gives Python, or a shape, the values of its arguments. */
     GW_TRAIT_SELECTS = 64,    /* But not those of its first argument. */
     GW_TRAIT_SAVES_RESULT = 128, /* Its node saves its first result. */
+    GW_TRAIT_ALLOCATES = 256,    /* Its result is uninitialised. */
+    GW_TRAIT_BLIND = 512,        /* It does not compute with the values of its first argument. */
+    GW_TRAIT_WRITES_OUT = 1024,  /* It is logged as an op that has just its `out` as an argument. */
 };
 
 typedef struct {
@@ -43,7 +46,8 @@ typedef struct {
     bool shared;    /* More than one input lies in it. */
     bool written;
     bool has_leaf;
-    bool exposed; /* NumPy has it, and may write to it unseen. */
+    bool blank;   /* It was allocated uninitialised. */
+    bool exposed; /* Its version counter may miss a write, by NumPy or through `.data`. */
     bool traced;  /* In a trace: it depends on a parameter. */
 } gw_memory;
 
@@ -135,6 +139,7 @@ typedef struct {
     bool rebound; /* One of its arguments. */
     /* During one callback: the slot that was settled last. Its edge need not be read again. */
     uint32_t settled;
+    const PyObject *unread; /* During one callback: the argument whose values do not matter. */
     gw_buffer scratch;
     gw_objects flat;
 } gw_recorder;
@@ -205,8 +210,9 @@ int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_ob
 /* 1 if replay makes the tensor a view of the same base, with the same history, as it really is. */
 int gw_base_is_replayed(const gw_recorder *self, uint32_t slot, PyObject *tensor);
 
-/* Notes the edges that autograd gave the latest op's results. */
-int gw_settle(gw_recorder *self);
+/* Notes the edges that autograd gave the latest op's results. `before_view` says that the op about
+ * to run makes a view. */
+int gw_settle(gw_recorder *self, bool before_view);
 
 /* From trace_writer.c: Recorder.to_program(outputs, context) */
 PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments);

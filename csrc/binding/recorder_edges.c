@@ -177,7 +177,7 @@ static int settle_tensor(gw_recorder *self, uint32_t slot, PyObject *tensor) {
     return 0;
 }
 
-static int settle_slot(gw_recorder *self, uint32_t slot) {
+static int settle_slot(gw_recorder *self, uint32_t slot, bool before_view) {
     GW_OWNED *tensor = gw_slot_tensor(&self->slots.items[slot]);
     GW_REQUIRE(tensor);
     const uint32_t base_slot = self->slots.items[slot].base;
@@ -190,7 +190,9 @@ static int settle_slot(gw_recorder *self, uint32_t slot) {
     const int natural = base == Py_None ? 0 : settle_tensor(self, base_slot, base);
     GW_CHECK(natural);
     self->slots.items[slot].edge = natural ? GW_NO_EDGE : GW_UNKNOWN_EDGE;
-    if (!natural || tensor == Py_None) {
+    /* Autograd renews a view such as `z.real` by running its ops again, and holds the view's lock
+     * meanwhile. Asking for its node then would never return, so that waits for its next use. */
+    if (!natural || tensor == Py_None || before_view) {
         return 0;
     }
     gw_observation seen;
@@ -199,13 +201,13 @@ static int settle_slot(gw_recorder *self, uint32_t slot) {
     return node != NULL && gw_is_native(node) ? accept_edge(self, slot, &seen) : 0;
 }
 
-int gw_settle(gw_recorder *self) {
+int gw_settle(gw_recorder *self, bool before_view) {
     const size_t count = self->unsettled.count;
     self->unsettled.count = 0;
     self->settled = GW_NO_INDEX;
     GW_CHECK(gw_check_exposure(self));
     for (size_t i = 0; i < count; i++) {
-        GW_CHECK(settle_slot(self, self->unsettled.items[i]));
+        GW_CHECK(settle_slot(self, self->unsettled.items[i], before_view));
     }
     return 0;
 }

@@ -141,7 +141,12 @@ static int for_each_written(const call *op, int (*step)(const call *, uint32_t, 
 static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
     gw_view view;
     GW_CHECK(gw_view_of(tensor, &view));
-    gw_note_view(&op->recorder->slots.items[slot], &view);
+    gw_slot *known = &op->recorder->slots.items[slot];
+    if ((op->kind.traits & GW_TRAIT_WRITES_OUT) && known->signature != gw_view_signature(&view)) {
+        PyErr_SetString(gw_graph_error, "an op resized the tensor given as its out=");
+        return -1;
+    }
+    gw_note_view(known, &view);
     return 0;
 }
 
@@ -237,6 +242,7 @@ static int add_result(const call *op, PyObject *result, bool traced, bool saves)
     GW_CHECK(gw_new_value(self, memory, &value));
     GW_CHECK(gw_new_slot(self, result, &index));
     self->memories.items[memory].traced |= traced;
+    self->memories.items[memory].blank |= (op->kind.traits & GW_TRAIT_ALLOCATES) != 0;
     if ((op->kind.traits & GW_TRAIT_DETACH) && view.address != 0 && !self->tracing) {
         GW_REQUIRE(self->detached_storage = GW_CALL_METHOD(result, untyped_storage));
         self->detached_memory = memory;
@@ -347,7 +353,7 @@ static int before_op(call *op) {
     if (is_saving(op)) {
         return 0;
     }
-    GW_CHECK(gw_settle(self));
+    GW_CHECK(gw_settle(self, op->kind.traits & GW_TRAIT_VIEW));
     self->rebound = false;
     self->argument_edges.count = 0;
     self->argument_memories.count = 0;
@@ -365,6 +371,15 @@ static int before_op(call *op) {
     }
     if (op->kind.traits & GW_TRAIT_OPAQUE) {
         return 0;
+    }
+    if (op->kind.traits & GW_TRAIT_WRITES_OUT) {
+        GW_OWNED *out = PyMapping_GetItemString(op->keywords, "out");
+        GW_REQUIRE(out);
+        gw_replace(&op->arguments, PyTuple_Pack(1, out));
+        GW_REQUIRE(op->arguments);
+    }
+    if (op->kind.traits & GW_TRAIT_BLIND) {
+        self->unread = PyTuple_GetItem(op->arguments, 0);
     }
     op->in_graph = gw_grad_is_enabled() && !(op->kind.traits & GW_TRAIT_DETACH);
     op->first_write = (uint32_t)self->writes.count;
@@ -400,8 +415,7 @@ PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed) {
         return NULL;
     }
     GW_OWNED *result = PyObject_Call(op.kind.function, arguments, op.keywords);
-    if (result != NULL && logs > 0 && after_op(&op, result) < 0 && gw_spoil(self) < 0) {
-        return NULL;
-    }
-    return gw_steal(&result);
+    const bool failed = result != NULL && logs > 0 && after_op(&op, result) < 0;
+    self->unread = NULL;
+    return failed && gw_spoil(self) < 0 ? NULL : gw_steal(&result);
 }

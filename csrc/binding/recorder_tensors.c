@@ -160,6 +160,13 @@ static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor, const 
     return 0;
 }
 
+/* Whatever is read from memory that no op has filled was put there through a raw pointer. ATen does
+ * so with lists of integers, and extensions with their results. */
+static bool was_filled_unseen(const gw_recorder *self, const gw_slot *slot, PyObject *tensor) {
+    const gw_memory *memory = &self->memories.items[self->values.items[slot->value].memory];
+    return memory->blank && !memory->written && tensor != self->unread;
+}
+
 static int give_value(gw_recorder *self, uint32_t index, PyObject *tensor, const gw_view *view,
                       const gw_observation *seen) {
     const gw_slot *slot = &self->slots.items[index];
@@ -167,7 +174,8 @@ static int give_value(gw_recorder *self, uint32_t index, PyObject *tensor, const
     if (slot->value != GW_NO_INDEX && slot->signature != gw_view_signature(view)) {
         return spoil("a tensor was given other memory, as by an assignment to .data");
     }
-    if (slot->value == GW_NO_INDEX || (is_leaf && slot->edge != seen->edge)) {
+    if (slot->value == GW_NO_INDEX || (is_leaf && slot->edge != seen->edge) ||
+        was_filled_unseen(self, slot, tensor)) {
         return add_input(self, index, tensor, view, is_leaf);
     }
     return self->stopped ? 0 : gw_check_shared_input(self, index, false);
@@ -190,7 +198,8 @@ int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *
     const gw_slot *known = &self->slots.items[*slot];
     gw_view view = {.dtype = known->dtype};
     GW_CHECK(known->is_strided ? gw_view_again(tensor, &view) : gw_view_of(tensor, &view));
-    if (*slot == self->settled && known->signature == gw_view_signature(&view)) {
+    if (*slot == self->settled && known->signature == gw_view_signature(&view) &&
+        !was_filled_unseen(self, known, tensor)) {
         return note_argument(self, *slot, &view, in_graph ? known->edge : GW_NO_EDGE);
     }
     gw_observation seen = {0};
@@ -211,9 +220,7 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph) {
     if (self->tracing && memory->input != GW_NO_INDEX) {
         return spoil("it writes to a tensor that it did not make");
     }
-    if (!self->tracing && self->slots.items[slot].detached) {
-        return spoil("an op wrote through .data or detach()");
-    }
+    memory->exposed |= self->slots.items[slot].detached;
     if (memory->has_leaf || memory->shared) {
         return spoil("an op overwrote a leaf, or memory that two inputs share");
     }

@@ -280,6 +280,12 @@ def storage_bytes(tensor: Tensor) -> Tensor:
     return without_lazy_flags(tensor).as_strided((count,), (1,), 0).view(torch.uint8)
 
 
+def clear_storage(tensor: Tensor) -> None:
+    """Zeros new memory, unseen by any mode: a traced backward may be being traced again."""
+    with unobserved(), _private.DisableTorchFunction():
+        storage_bytes(tensor).zero_()
+
+
 def pack_block(tensor: Tensor, start: int, run: int, axes: tuple[int, ...]) -> Tensor:
     """A block of a device's storage, packed, and still on the device."""
     sizes = (*axes[-2::-2], run)

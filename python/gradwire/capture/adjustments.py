@@ -85,12 +85,23 @@ def _dense_product(node: Any, reading: Reading) -> Reading | None:
     return reading
 
 
+def _index_put(node: Any, reading: Reading) -> Reading:
+    """The backward puts zeros like the values, so these need to broadcast and have the dtype."""
+    values = reading[1][2]
+    if values.edge < 0:
+        values.sizes, values.dtype = (), node._input_metadata[0].dtype
+    return reading
+
+
 ADJUSTMENTS: dict[str, Callable[[Any, Reading], Reading | None]] = {
+    "aten::_index_put_impl_": _index_put,
     "aten::_softmax_backward_data": _softmax_backward,
+    "aten::_unsafe_index_put": _index_put,
     "aten::addmm": _dense_product,
     "aten::as_strided": _as_strided,
     "aten::block_diag": _sizes_of_blanks,
     "aten::cat": _sizes_of_blanks,
+    "aten::index_put": _index_put,
     "aten::mm": _dense_product,
     "aten::native_dropout": _native_dropout,
 }

@@ -1,5 +1,6 @@
 """What the C recorder needs to know about each overload. See csrc/binding/recorder.h."""
 
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ from torch import Tensor
 from gradwire import masks
 from gradwire.capture.plans import saves_result
 from gradwire.errors import GraphError
-from gradwire.replay.ops import is_allowed, quickest_call
+from gradwire.replay.ops import UNINITIALISED, is_allowed, quickest_call
 
 OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA, SELECTS, SAVES_RESULT = (
     1 << bit for bit in range(8)
 )
+ALLOCATES, BLIND, WRITES_OUT = (1 << bit for bit in range(8, 11))
 
 # What to log in an op's place: a name, arguments, keywords, and the random draws among those.
 # None logs nothing, so that the op's results are stored wherever they are needed.
@@ -31,6 +33,8 @@ _UNDECLARED_WRITERS = {
     "aten::native_batch_norm",
 }
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# These take only the shape of their first argument, or overwrite it.
+_BLIND = re.compile(r"aten::(new_\w+|\w+_like|(index_)?(copy|fill|put)_|zero_|masked_fill_)")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -118,6 +122,28 @@ def _explicit_dtype(
     return name, args, {**kwargs, "dtype": result.dtype}, ()
 
 
+def _store_out(args: tuple[Any, ...], _: object, result: Tensor) -> Logged:
+    """No message may run an `out=` overload. None has a derivative, so its result will do."""
+    return "aten::copy_", (args[0], result.detach().clone()), {}, ()
+
+
+def _writes_only_out(overload: Any) -> bool:
+    arguments = overload._schema.arguments
+    written = [arguments[position] for position in written_arguments(overload)]
+    described = [(item.name, item.is_out, str(item.type)) for item in written]
+    return overload.namespace == "aten" and described == [("out", True, "Tensor")]
+
+
+def _filling_flags(overload: Any, is_view: bool) -> int:
+    arguments = overload._schema.arguments
+    draws_in_place = torch.Tag.nondeterministic_seeded in overload.tags and (
+        0 in written_arguments(overload)
+    )
+    is_blind = is_view or draws_in_place or _BLIND.fullmatch(overload._schema.name)
+    flags = BLIND if is_blind and arguments else 0
+    return flags | (ALLOCATES if overload.name() in UNINITIALISED else 0)
+
+
 def _substitute(overload: Any, tracing: bool) -> Substitute | None:
     arguments = overload._schema.arguments
     if torch.Tag.nondeterministic_seeded in overload.tags:
@@ -146,12 +172,15 @@ def traits(overload: Any, tracing: bool) -> Traits:
     changes = bool(written) or schema.name.endswith("_")
     if not changes and not any("Tensor" in str(result.type) for result in schema.returns):
         return Traits(function, name, flags | OPAQUE)
+    if not tracing and _writes_only_out(overload):
+        return Traits(function, name, WRITES_OUT | BLIND, written=1, substitute=_store_out)
     # A backward cannot do without its custom ops, so its reader has to allow them.
     is_custom = overload.namespace != "aten" and not changes
     if not (is_allowed(name) or (tracing and is_custom)):
         return Traits(function, name, SPOILS if changes or is_view or tracing else OPAQUE)
     flags |= (VIEW if is_view else 0) | (DETACH if name == "aten::detach" else 0)
     flags |= SAVES_RESULT if saves_result(name) else 0
+    flags |= 0 if tracing else _filling_flags(overload, is_view)
     training = -1
     if written and all(argument in _STATISTICS for argument in written.values()):
         flags |= STATISTICS

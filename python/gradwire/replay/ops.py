@@ -27,7 +27,7 @@ class Resolved(NamedTuple):
 
 
 _ARITHMETIC = {"add.Tensor", "div.Tensor", "mul.Tensor", "sub.Tensor"}
-_UNINITIALISED = {
+UNINITIALISED = {
     "aten::empty.memory_format",
     "aten::empty_like",
     "aten::empty_permuted",
@@ -76,7 +76,7 @@ def _zero_filled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
         result = function(*args, **kwargs)
         if result.layout == torch.strided:
-            _torch.storage_bytes(result).zero_()
+            _torch.clear_storage(result)
         return result
 
     return allocate
@@ -112,7 +112,7 @@ def resolve_allowed(name: str) -> Resolved | None:
     if overload is None:
         return Resolved(BUILTINS[name], None) if name in BUILTINS else None
     function = BUILTINS.get(name) or quickest_call(overload)
-    if name in _UNINITIALISED:
+    if name in UNINITIALISED:
         function = _zero_filled(function)
     elif _SPARSE_CONSTRUCTORS.match(name):
         function = _validated(function)
