@@ -24,9 +24,8 @@ from torch.distributed import pipelining, rpc
 import gradwire as gw
 from benchmarks.harness import Prepared, best_times, print_times
 
-# Bytes of activation, and steps in a turn.
-SIZES = {"16 KiB": (16 << 10, 100), "16 MiB": (16 << 20, 3)}
-ROUNDS = 30
+# Bytes of activation, steps in a turn, and rounds.
+SIZES = {"16 KiB": (16 << 10, 10, 200), "16 MiB": (16 << 20, 1, 30)}
 
 Step = Callable[[], object]
 
@@ -143,7 +142,7 @@ class Ends:
 
 def run_back(folder: Path, pipe: Connection) -> None:
     with contextlib.closing(Ends(1, folder, pipe)) as ends:
-        for size, _ in SIZES.values():
+        for size, *_ in SIZES.values():
             steps = ends.steps(size)
             while name := pipe.recv():
                 steps[name]()
@@ -151,7 +150,9 @@ def run_back(folder: Path, pipe: Connection) -> None:
                     steps[name]()
 
 
-def time_steps(steps: dict[str, Step], count: int, pipe: Connection) -> dict[str, float]:
+def time_steps(
+    steps: dict[str, Step], count: int, rounds: int, pipe: Connection
+) -> dict[str, float]:
     def contender(name: str) -> Prepared:
         def warm_up() -> None:
             pipe.send(name)
@@ -164,7 +165,7 @@ def time_steps(steps: dict[str, Step], count: int, pipe: Connection) -> dict[str
 
         return Prepared(warm_up, run)
 
-    times = best_times({name: contender(name) for name in steps}, rounds=ROUNDS)
+    times = best_times({name: contender(name) for name in steps}, rounds=rounds)
     pipe.send(None)
     return {name: seconds / count for name, seconds in times.items()}
 
@@ -176,8 +177,8 @@ def main() -> None:
         back = processes.Process(target=run_back, args=(Path(folder), far), daemon=True)
         back.start()
         with contextlib.closing(Ends(0, Path(folder), pipe)) as ends:
-            for label, (size, count) in SIZES.items():
-                times = time_steps(ends.steps(size), count, pipe)
+            for label, (size, count, rounds) in SIZES.items():
+                times = time_steps(ends.steps(size), count, rounds, pipe)
                 print_times(f"One step, {label} each way", times, baseline="raw socket")
                 print(f"\nRPC / Link: {times['RPC'] / times['Link']:.2f}")
         back.join()

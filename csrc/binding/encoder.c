@@ -62,12 +62,21 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     return 1;
 }
 
+int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path) {
+    gw_term_writer writer = {.out = &self->object,
+                             .put_other = put_tensor,
+                             .context = self,
+                             .reduce = reduce,
+                             .path = path};
+    return gw_write_term(&writer, value);
+}
+
 static PyObject *encoder_add_object(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
-    gw_term_writer writer = {.out = &self->object, .put_other = put_tensor, .context = self};
     PyObject *value = NULL;
-    if (!PyArg_ParseTuple(arguments, "OOO!", &value, &writer.reduce, &PyList_Type, &writer.path) ||
-        gw_write_term(&writer, value) < 0) {
+    PyObject *reduce = NULL;
+    PyObject *path = NULL;
+    if (!PyArg_ParseTuple(arguments, "OOO!", &value, &reduce, &PyList_Type, &path) ||
+        gw_add_object((gw_encoder *)object, value, reduce, path) < 0) {
         return NULL;
     }
     Py_RETURN_NONE;
@@ -111,6 +120,16 @@ static int check_row(const gw_encoder *self, unsigned row) {
 static PyObject *encoder_add_base(PyObject *object, PyObject *tensor) {
     uint32_t row = 0;
     return gw_add_base((gw_encoder *)object, tensor, &row) < 0 ? NULL : PyLong_FromLong(row);
+}
+
+static PyObject *encoder_leave_out(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    unsigned row = 0;
+    if (!PyArg_ParseTuple(arguments, "I", &row) || check_row(self, row) < 0) {
+        return NULL;
+    }
+    self->sources.items[row].hollow = true;
+    Py_RETURN_NONE;
 }
 
 static PyObject *encoder_link_view(PyObject *object, PyObject *arguments) {
@@ -209,6 +228,7 @@ int gw_encoder_init(PyObject *module) {
         {"tensors", encoder_tensors, METH_O, NULL},
         {"roots_share", encoder_roots_share, METH_NOARGS, NULL},
         {"add_base", encoder_add_base, METH_O, NULL},
+        {"leave_out", encoder_leave_out, METH_VARARGS, NULL},
         {"link_view", encoder_link_view, METH_VARARGS, NULL},
         {"find_leaf", encoder_find_leaf, METH_O, NULL},
         {"add_name", encoder_add_name, METH_VARARGS, NULL},

@@ -56,6 +56,12 @@ extern PyTypeObject *gw_encoder_type;
 
 int gw_encoder_init(PyObject *module);
 
+/* The message's object. On failure, the list `path` holds the keys that lead to the culprit. */
+int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path);
+
+/* Ends the message, whose header the caller has begun. */
+int gw_seal(gw_encoder *self, gw_codec codec);
+
 /* A tensor of the object, with its .grad. Each of these gives the tensor's row, old or new. */
 int gw_add_root(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row);
 

@@ -25,7 +25,7 @@ static int lay_out_data(gw_encoder *self, gw_codec codec) {
     return 0;
 }
 
-static int seal(gw_encoder *self, gw_codec codec) {
+int gw_seal(gw_encoder *self, gw_codec codec) {
     static const uint8_t room_for_header[GW_HEADER_SIZE];
     gw_put_raw(&self->head, room_for_header, sizeof room_for_header);
     GW_CHECK(lay_out_data(self, codec));
@@ -58,7 +58,7 @@ PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
     }
     self->header = (gw_header){.minor = GW_FORMAT_MINOR, .is_signed = is_signed};
     memcpy(self->header.id, id, GW_ID_SIZE);
-    return seal(self, (gw_codec)codec) < 0
+    return gw_seal(self, (gw_codec)codec) < 0
                ? NULL
                : PyLong_FromUnsignedLongLong(gw_message_size(&self->header));
 }

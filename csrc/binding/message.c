@@ -1,6 +1,7 @@
 #include "binding/message.h"
 
 #include "binding/listing.h"
+#include "binding/plain_cuts.h"
 #include "binding/replay.h"
 #include "binding/terms.h"
 #include "binding/torch.h"
@@ -144,13 +145,17 @@ static PyObject *decode(gw_bytes term, PyObject *tensors, PyObject *context) {
     return gw_read_term(&reader);
 }
 
+PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *context) {
+    return decode(self->metadata.sections.object, tensors, context);
+}
+
 static PyObject *message_decode_object(PyObject *object, PyObject *arguments) {
     PyObject *tensors = NULL;
     PyObject *context = NULL;
     if (!PyArg_ParseTuple(arguments, "O!O", &PyList_Type, &tensors, &context)) {
         return NULL;
     }
-    return decode(((gw_message *)object)->metadata.sections.object, tensors, context);
+    return gw_decode_object((gw_message *)object, tensors, context);
 }
 
 static PyObject *message_replay(PyObject *object, PyObject *arguments) {
@@ -219,6 +224,7 @@ int gw_message_init(PyObject *module) {
     static PyMethodDef methods[] = {
         {"verify", message_verify, METH_NOARGS, NULL},
         {"read_tensors", gw_message_read_tensors, METH_VARARGS, NULL},
+        {"read_plain_cut", gw_message_read_plain_cut, METH_VARARGS, NULL},
         {"flagged", gw_message_flagged, METH_O, NULL},
         {"tensor", gw_message_tensor, METH_O, NULL},
         {"storage", gw_message_storage, METH_O, NULL},

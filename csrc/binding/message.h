@@ -43,6 +43,8 @@ int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stor
 int gw_unpack_block_on(PyObject *device, gw_queue queue, const gw_block *block,
                        const uint8_t *stored, uint8_t *target);
 
+PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *context);
+
 PyObject *gw_device_name(const gw_storage *storage);
 
 /* Methods, from message_tensors.c and message_tables.c. */

@@ -114,6 +114,11 @@ static int prepare_storage(reading *read, const gw_storage *storage, landing *la
             return land->holder == NULL ? -1 : 0;
         }
     }
+    if (storage->block_count == 0 && land->device != gw_torch.CPU) {
+        land->holder = PyObject_CallFunction(
+            gw_torch.allocate, "KOO", (unsigned long long)storage->size, Py_True, land->device);
+        return land->holder == NULL ? -1 : 0;
+    }
     if (read->mapped && whole != NULL && gw_block_is_plain(whole)) {
         const uint64_t start =
             GW_HEADER_SIZE + read->message->header.metadata_size + whole->position - whole->offset;

@@ -23,6 +23,8 @@ class Encoder:
     def roots_share(self) -> bool:
         """False if no two tensors of the object share a storage."""
     def add_base(self, base: Tensor, /) -> int: ...
+    def leave_out(self, row: int, /) -> None:
+        """Sends the place of a strided tensor, and not its values."""
     def link_view(self, row: int, base: int, frozen: bool, /) -> None: ...
     def find_leaf(self, tensor: Tensor, /) -> int | None:
         """Its row, if the object holds it or the graph uses its memory."""
@@ -52,6 +54,9 @@ class Message:
         """Checks the data, and keeps none of it."""
     def read_tensors(self, everything: bool, context: Any, mapped: bool, /) -> list[Any]:
         """Plain tensors by row. None for those that are sparse, by reference or not needed."""
+    def read_plain_cut(self, context: Any, join: Any, /) -> tuple[Any] | None:
+        """The object, or None, with nothing read, if it is no plain cut. `join` is as for
+        `decoding.decode`; with None, nothing requires grad."""
     def flagged(self, everything: bool, /) -> list[tuple[Any, ...]]:
         """`tables.FlaggedRow`s."""
     def tensor(self, row: int, /) -> tuple[Any, ...]:
@@ -183,6 +188,11 @@ def list_program(encoded: bytes, make: Callable[[str, Any], Any], /) -> Any:
     layouts and devices are their names. The rest is what `make` returns for ("tensor", row),
     ("value", index), ("program", listing) or ("object", (kind, payload)).
     """
+
+def write_plain_cut(
+    obj: Any, reduce: Any, most_bytes: int, /
+) -> tuple[bytes | Encoder, int, dict[int, Tensor]] | None:
+    """The message, its size and its differentiable tensors by row; None if it is no plain cut."""
 
 def call_given(overload: Any, args: tuple[Any, ...], results: Any, /) -> Any:
     """Makes an op's autograd node over results that are already known."""

@@ -105,6 +105,13 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that prepares for torch.func."""
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Any] = base.apply
+    return apply
+
+
 def call_after_task(callback: Callable[[], None]) -> None:
     """Runs it when the backward pass that is running has succeeded."""
     _engine.queue_callback(callback)
@@ -231,12 +238,12 @@ def empty_strided(dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int
         raise _out_of_memory(Size(sizes).numel() * dtype.itemsize) from error
 
 
-def allocate(size: int, zeroed: bool) -> Tensor:
-    """Bytes in host memory. Large zeros take no memory until they are touched."""
+def allocate(size: int, zeroed: bool, device: torch.device = CPU) -> Tensor:
+    """Bytes. Large zeros on the host take no memory until they are touched."""
     try:
-        if zeroed and size >= _LAZY_ZEROS_FROM:
+        if zeroed and size >= _LAZY_ZEROS_FROM and device is CPU:
             return map_bytes(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), 0, size)
-        return (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=CPU)
+        return (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
     except (OSError, RuntimeError) as error:
         raise _out_of_memory(size) from error
 

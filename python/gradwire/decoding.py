@@ -18,6 +18,9 @@ Join = Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
 """Gives a history to the differentiable tensors of a cut, by row. The results must share the
 memory and version counters of the tensors given, as `detach()` does."""
 
+Fill = Callable[[list[Any]], None]
+"""Writes the values that travelled apart from a message into its tensors, by row."""
+
 
 class _Assembly:
     """Turns a message's plain tensors into what they were. Each step relies on the one before."""
@@ -192,11 +195,14 @@ def decode(
     names: Mapping[str, Tensor] | None = None,
     mapped: bool = False,
     join: Join | None = None,
+    fill: Fill | None = None,
 ) -> Any:
     """`join`, if given, takes the place of the stand-in leaves under a cut."""
     replays = graph and message.route is not None
     with _torch.unobserved(), _torch.outside_inference():
         tensors = message.read_tensors(replays, context, mapped)
+        if fill is not None:
+            fill(tensors)
         flagged = message.flagged(replays)
         if flagged or replays or message.names():
             assembly = _Assembly(message, tensors, flagged, context)

@@ -1,6 +1,6 @@
 """From an object to a sealed message, ready to be written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,8 +84,12 @@ def encode(
     codec: str | None = None,
     key: signing.Key | None = None,
     replies: bool = True,
+    set_aside: Callable[[_C.Encoder], None] | None = None,
 ) -> Outgoing:
-    """The options are those of `dumps`. Without `replies`, `dumps_grads` cannot answer it."""
+    """The options are those of `dumps`. Without `replies`, `dumps_grads` cannot answer it.
+
+    `set_aside` may leave out the values of tensors that travel another way.
+    """
     _check_options(record, weights, hooks, codec)
     named = {} if model is None and names is None else naming.collect_names(model, names)
     by_reference = weights == "ref"
@@ -117,5 +121,7 @@ def encode(
         # This may add weights that the graph holds and no gradient reaches.
         if named:
             naming.name_leaves(encoder, named, by_reference)
+        if set_aside is not None:
+            set_aside(encoder)
         number = codecs.NAMES.index(codecs.lossless_part(codec) if graph else codec) if codec else 0
         return Outgoing(encoder, encoder.seal(message_id, key is not None, number), targets, key)

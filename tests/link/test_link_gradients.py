@@ -293,7 +293,7 @@ def test_a_sender_that_drops_its_tickets_hoards_nothing(pair):
         near.send(leaf(2) * 2)
         far.recv().sum().backward()
     eventually(lambda: near.send(0) and not near._mailboxes._abandoned)
-    assert list(near._mailboxes._boxes) == [None]
+    assert len(near._mailboxes._boxes) == 2
 
 
 @pytest.mark.filterwarnings("ignore:This process")

@@ -7,7 +7,6 @@ import socket
 import ssl
 import stat
 import subprocess
-import threading
 
 import pytest
 import torch
@@ -17,7 +16,17 @@ import gradwire as gw
 from gradwire.link import protocol
 from gradwire.link.address import Address, parse_address
 from support.compare import assert_bit_equal
-from support.links import encode_frame, hello, in_thread, linked, raw_socket, read_frame, serving
+from support.links import (
+    Calling,
+    encode_frame,
+    hello,
+    in_thread,
+    linked,
+    raw_socket,
+    read_frame,
+    serving,
+    tapped,
+)
 
 
 @pytest.mark.parametrize(
@@ -97,29 +106,6 @@ def test_tokens_must_match(server, client, message):
         with pytest.raises(gw.LinkError, match=message):
             gw.Remote(address, token=client)(1)
         assert gw.Remote(address, token=server)(1) == 1
-
-
-@contextlib.contextmanager
-def tapped(address):
-    """Relays one connection to `address`. Yields its own address, and the bytes sent each way."""
-    sent, received = bytearray(), bytearray()
-
-    def copy(source, target, log):
-        with contextlib.suppress(OSError):
-            while data := source.recv(65536):
-                log += data
-                target.sendall(data)
-            target.shutdown(socket.SHUT_WR)
-
-    def relay():
-        with entrance.accept()[0] as near, raw_socket(address) as far:
-            back = in_thread(copy, far, near, received)
-            copy(near, far, sent)
-            back.result()
-
-    with socket.create_server(("127.0.0.1", 0)) as entrance:
-        threading.Thread(target=relay, daemon=True).start()
-        yield entrance.getsockname(), sent, received
 
 
 def test_the_token_never_crosses_and_a_recording_is_no_use():
@@ -218,6 +204,17 @@ def test_a_message_over_the_peer_s_limit_is_never_sent():
         with pytest.raises(gw.LimitError, match="allow 4096"):
             remote(2000)
         assert remote(2).tolist() == [1, 1]
+
+
+def test_a_slow_reader_gets_the_weights_of_one_moment():
+    back = Calling(lambda self: self.weight, weight=nn.Parameter(torch.zeros(8_000_000)))
+    with serving(back) as address, raw_socket(address) as slow:
+        slow.sendall(hello("remote"))
+        read_frame(slow)
+        slow.sendall(encode_frame(protocol.CALL, 0, 1, bytes(16), gw.dumps(((), {}))))
+        slow.recv(1, socket.MSG_PEEK)
+        nn.init.ones_(back.weight)
+        assert not gw.loads(read_frame(slow)[4]).any()
 
 
 def test_a_full_server_makes_a_client_wait():

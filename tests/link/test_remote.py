@@ -249,7 +249,27 @@ def test_a_backward_against_changed_weights_is_an_error(fused):
         second(batch()).sum().backward()
 
 
-def test_concurrent_clients_take_turns():
+def test_statistics_that_another_client_moved_are_an_error():
+    with serving(nn.BatchNorm1d(4)) as address:
+        pending = gw.Remote(address).eval()(batch().requires_grad_())
+        with torch.no_grad():
+            gw.Remote(address)(batch())
+        with pytest.raises(gw.GraphError, match="have changed"):
+            pending.sum().backward()
+
+
+def test_zero_grad_reaches_the_end_of_a_chain_before_it_returns():
+    last = nn.Linear(4, 4)
+    with serving(last) as far, serving(gw.Remote(far)) as near:
+        remote = gw.Remote(near)
+        remote(batch()).sum().backward()
+        assert last.weight.grad is not None
+        remote.zero_grad()
+        assert last.weight.grad is None
+
+
+@pytest.mark.parametrize("relayed", [False, True])
+def test_concurrent_clients_take_turns(relayed):
     order = []
 
     def forward(self, x):
@@ -264,8 +284,11 @@ def test_concurrent_clients_take_turns():
             y.square().mean().backward()
 
     back, whole = twins(nn.Linear(4, 4))
-    with serving(Calling(forward, layer=back), optimizer=sgd(back), patience=30) as address:
-        for job in [in_thread(train, address) for _ in range(3)]:
+    with (
+        serving(Calling(forward, layer=back), optimizer=sgd(back), patience=30) as address,
+        serving(gw.Remote(address), patience=30) as relay,
+    ):
+        for job in [in_thread(train, relay if relayed else address) for _ in range(3)]:
             job.result()
     optimizer = sgd(whole)
     for x in order:

@@ -130,13 +130,13 @@ def read_frame(connected):
 
 
 def _read_exactly(connected, size):
-    data = b""
+    data = bytearray()
     while len(data) < size:
         piece = connected.recv(size - len(data))
         if not piece:
             raise EOFError
         data += piece
-    return data
+    return bytes(data)
 
 
 def hello(service, **changes):
@@ -176,3 +176,28 @@ class Calling(torch.nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def tapped(address):
+    """Relays one connection to `address`. Yields its own address, and the bytes sent each way."""
+    sent, received = bytearray(), bytearray()
+
+    def copy(source, target, log):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                log += data
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def relay():
+        with entrance.accept()[0] as near, raw_socket(address) as far:
+            back = in_thread(copy, far, near, received)
+            copy(near, far, sent)
+            back.result()
+
+    with socket.create_server(("127.0.0.1", 0)) as entrance:
+        entrance.settimeout(PATIENCE)
+        relaying = in_thread(relay)
+        yield entrance.getsockname(), sent, received
+        relaying.result(PATIENCE)

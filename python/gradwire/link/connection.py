@@ -8,29 +8,18 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradwire import _C
 from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
 from gradwire.link import protocol
-from gradwire.link.protocol import Frame
+from gradwire.link.protocol import Body, Frame, TwoParts
 from gradwire.link.streams import Stream
 
+if TYPE_CHECKING:
+    from gradwire.link.lanes import Lanes
+
 T = TypeVar("T")
-
-Source = bytes | mmap.mmap | _C.Channel
-
-
-class StreamedBody(Protocol):
-    """A body too large to be worth copying into one piece."""
-
-    @property
-    def size(self) -> int: ...
-
-    def write(self, file: _C.Channel, /) -> None: ...
-
-
-Body = bytes | StreamedBody
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -47,7 +36,9 @@ os.register_at_fork(after_in_child=_disown_after_fork)
 class Connection:
     """Any thread may send. Its user sees to it that one thread receives at a time."""
 
-    def __init__(self, stream: Stream, peer: str, timeout: float) -> None:
+    def __init__(
+        self, stream: Stream, peer: str, timeout: float, lanes: "Lanes | None" = None
+    ) -> None:
         self.peer = peer
         self.timeout = timeout
         # These two come with the peer's HELLO.
@@ -55,6 +46,7 @@ class Connection:
         self.peer_max_size = 1 << 63
         self.said_goodbye = False
         self._stream = stream
+        self._lanes = lanes
         # No body is accepted before the handshake has ended.
         self._channel = _C.Channel(stream, stream.descriptor, timeout, 0)
         self._close_channel = weakref.finalize(self, self._channel.close)
@@ -72,7 +64,8 @@ class Connection:
     def accept_bodies(self, max_size: int) -> None:
         self._channel.set_max_body_size(max_size)
 
-    def note_hello(self, members: dict[str, Any]) -> None:
+    def note_hello(self, fields: bytes) -> None:
+        members = protocol.unpack_json(fields)
         versions, timeout, size = (members.get(key) for key in ("versions", "timeout", "max_size"))
         if not isinstance(versions, list) or not any(v in versions for v in protocol.VERSIONS):
             raise LinkError(
@@ -93,8 +86,9 @@ class Connection:
     def send(
         self, kind: int, number: int = 0, flags: int = 0, fields: bytes = b"", body: Body = b""
     ) -> None:
-        self.check_size(body)
-        if not self._writing.acquire(timeout=self.timeout):
+        if not isinstance(body, bytes) or len(body) > self.peer_max_size:
+            self.check_size(body)
+        if not self._writing.acquire(True, self.timeout):
             raise LinkTimeout(f"another thread kept the link to {self.peer} for {self.timeout:g} s")
         try:
             if self._posted:
@@ -133,6 +127,12 @@ class Connection:
         try:
             if isinstance(body, bytes):
                 self._channel.send(kind, flags, number, fields, body)
+            elif isinstance(body, TwoParts):
+                assert self._lanes is not None
+                self._lanes.send(body.memory)
+                rows = b"".join(map(protocol.ROW.pack, body.rows))
+                self._channel.send(protocol.DEVICE_MEMORY, 0, 0, rows, b"")
+                self._channel.send(kind, flags, number, fields, bytes(body.message))
             else:
                 self._channel.send(kind, flags, number, fields, body.size)
                 body.write(self._channel)
@@ -153,8 +153,10 @@ class Connection:
         while True:
             try:
                 frame = self._channel.receive(seconds)
-                if frame is None or protocol.GOODBYE < frame[0] < protocol.FIRST_OPTIONAL:
+                if frame is None or protocol.GOODBYE < frame[0] < protocol.DEVICE_MEMORY:
                     return frame
+                if frame[0] == protocol.DEVICE_MEMORY and self._lanes is not None:
+                    return self._receive_two_parts(self._lanes, frame[3])
                 if not self._absorb(frame):
                     return frame
             except BaseException as error:
@@ -162,22 +164,36 @@ class Connection:
             if (seconds := deadline - time.monotonic()) <= 0:
                 return None
 
+    def _receive_two_parts(self, lanes: "Lanes", fields: bytes) -> Frame:
+        rows = [row for (row,) in protocol.ROW.iter_unpack(fields)]
+        memory, frame = lanes.receive(), self._channel.receive(self.timeout)
+        if frame is None:
+            raise LinkTimeout(f"the peer stopped sending for {self.timeout:g} s inside a message")
+        body = frame[4]
+        return (
+            *frame[:4],
+            TwoParts(self._read(body) if isinstance(body, int) else body, rows, memory),
+        )
+
+    def _read(self, size: int) -> mmap.mmap:
+        # Its pages are taken as the bytes come, and not on the peer's word.
+        body = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        self._channel.readinto(body)
+        return body
+
     def _absorb(self, frame: Frame) -> bool:
         """Acts on a frame that is about the connection itself, and says whether it was."""
-        kind, _, _, fields, _ = frame
+        kind = frame[0]
         if kind == protocol.GOODBYE:
             self.said_goodbye = True
             raise LinkError("the peer closed the link")
-        if kind == protocol.HELLO and self.peer_timeout is None:
-            self.note_hello(protocol.unpack_json(fields))
-            return False
         return kind > protocol.HEARTBEAT
 
-    def read_body(self, frame: Frame, decode: Callable[[Source], T]) -> T:
-        """Decodes the body of a frame. A body that fails to decode leaves the connection open."""
+    def read_body(self, frame: Frame, decode: Callable[..., T], *arguments: Any) -> T:
+        """Returns `decode(source, *arguments)`. If that fails, the connection stays open."""
         body = frame[4]
         try:
-            return decode(self._channel if isinstance(body, int) else body)
+            return decode(self._channel if isinstance(body, int) else body, *arguments)
         except BaseException as error:
             if isinstance(error, LinkError) or not isinstance(error, Exception):
                 raise self._broken_by(error) from error.__cause__
@@ -188,9 +204,7 @@ class Connection:
         if not isinstance(frame[4], int):
             return frame
         try:
-            # Its pages are taken as the bytes come, and not on the peer's word.
-            body = mmap.mmap(-1, frame[4], access=mmap.ACCESS_COPY)
-            self._channel.readinto(body)
+            body = self._read(frame[4])
         except BaseException as error:
             raise self._broken_by(error) from error.__cause__
         return (*frame[:4], body)
@@ -199,6 +213,17 @@ class Connection:
         message = str(protocol.unpack_failure(frame[3], self.peer))
         self.abort(message)
         return LinkError(message)
+
+    def note_aside(self, frame: Frame) -> None:
+        """For a frame that its receiver does not act on. Over a process group, nobody waits for
+        the peer's HELLO, so it comes by here."""
+        if frame[0] == protocol.HELLO and self.peer_timeout is None:
+            try:
+                self.note_hello(frame[3])
+            except LinkError as error:
+                raise self._broken_by(error) from None
+        elif frame[0] != protocol.HEARTBEAT:
+            raise self.violated(frame)
 
     def violated(self, frame: Frame) -> BaseException:
         return self._broken_by(LinkError(f"it sent an unexpected frame of kind {frame[0]}"))

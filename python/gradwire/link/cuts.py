@@ -1,63 +1,79 @@
 """The bodies of frames: objects and their gradients, as messages."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire import _C, _torch, decoding, encoding
+from gradwire import _C, _torch, containers, decoding, encoding
 from gradwire.errors import FormatError, GraphError
-from gradwire.link.connection import Body, Source
+from gradwire.link import packing
 from gradwire.link.history import Gradients, Targets
+from gradwire.link.protocol import Body, Source, TwoParts
 from gradwire.link.settings import Settings
+from gradwire.replay.context import Context
 
 # Up to this size, one copy and one system call are quicker than streaming.
 _SMALL = 64 * 1024
 
-
-def encode(obj: Any, codec: str | None, **options: Any) -> tuple[Body, dict[int, Tensor]]:
-    """The body, and by row the tensors whose gradients may come back. It is a cut, with no
-    `.grad`, unless the options of `dumps` say otherwise."""
-    options = {"graph": False, "grads": False, "replies": False, **options}
-    outgoing = encoding.encode(obj, codec=codec, **options)
-    return outgoing.to_bytes() if outgoing.size <= _SMALL else outgoing, outgoing.targets
+REFUSED_GRAPH = "the message holds a graph, which is a program: a Link needs accept_graph=True"
 
 
-def open_message(source: Source, settings: Settings) -> _C.Message:
-    return _C.Message(source, settings.limits)
+def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[int, Tensor]]:
+    """A cut's body, and by row the tensors whose gradients may come back."""
+    device = settings.lane_device
+    if not (codec or device or _torch.mode_count() or _torch.in_forward_mode()):
+        plain = _C.write_plain_cut(obj, containers.reduce, _SMALL)
+        if plain is not None:
+            body, size, targets = plain
+            if isinstance(body, bytes):
+                return body, targets
+            return encoding.Outgoing(body, size, targets, None), targets
+    aside = packing.Aside(None if codec else device)
+    outgoing = encoding.encode(
+        obj, graph=False, grads=False, codec=codec, replies=False, set_aside=aside.take
+    )
+    if not aside.tensors:
+        return outgoing, outgoing.targets
+    parts = TwoParts(outgoing.to_bytes(), list(aside.tensors), packing.pack(aside.tensors.values()))
+    return parts, outgoing.targets
 
 
-def decode(join: decoding.Join, settings: Settings, device: torch.device, source: Source) -> Any:
-    """A cut, whose tensors go to `device` unless the settings say where."""
-    message = open_message(source, settings)
+def decode(source: Source, settings: Settings, context: Context, join: decoding.Join | None) -> Any:
+    """A cut. Without `join`, nothing in it requires grad."""
+    fill = None
+    if isinstance(source, TwoParts):
+        fill = partial(packing.unpack, source.memory, source.rows)
+        source = source.message
+    message = _C.Message(source, settings.limits)
+    if not (fill or _torch.mode_count()) and (plain := message.read_plain_cut(context, join)):
+        return plain[0]
     if message.route is not None:
-        raise GraphError("calls and their results are cuts, and this one holds a graph")
-    return decoding.decode(message, settings.context_on(device), join=join)
+        raise GraphError(REFUSED_GRAPH)
+    return decoding.decode(message, context, join=join or dict, fill=fill)
 
 
-def decode_gradients(targets: Targets, settings: Settings, source: Source) -> Gradients:
-    device = next(iter(targets.values())).device if targets else _torch.CPU
-    context = settings.context_on(device, always=True)
-    gradients = decoding.decode(open_message(source, settings), context, graph=False, join=dict)
+def decode_gradients(source: Source, settings: Settings, targets: Targets) -> Gradients:
+    device = _torch.CPU
+    for target in targets.values():
+        device = target.device
+    gradients = decode(source, settings, settings.context_for_gradients(device), None)
     if not isinstance(gradients, dict):
         raise FormatError("the peer's gradients are not a dict")
     for row, gradient in gradients.items():
-        target = targets.get(row)
+        place = targets.get(row)
         if (
-            target is None
+            place is None
             or not isinstance(gradient, Tensor)
-            or gradient.shape != target.shape
-            or gradient.dtype != target.dtype
+            or gradient.shape != place.shape
+            or gradient.dtype != place.dtype
         ):
             raise GraphError("the peer sent a gradient that fits no tensor of its message")
-        if target.device != device:
-            gradients[row] = gradient.to(target.device)
+        if place.device != device:
+            gradients[row] = gradient.to(place.device)
     return gradients
-
-
-def encode_gradients(gradients: Mapping[int, Tensor], codec: str | None) -> Body:
-    return encode(gradients, codec)[0]
 
 
 def device_of(values: Iterable[Any]) -> torch.device:

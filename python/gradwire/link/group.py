@@ -19,8 +19,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-# torch's annotations lack parts of torch.distributed.Store.
-Store = Any
+from gradwire.link import handshake, lanes
+from gradwire.link.connection import Connection
+from gradwire.link.lanes import UNTIL_ABORTED, Lanes, Store
+from gradwire.link.settings import Settings
 
 # A packet is its payload's size in 8 bytes, and then the payload. An empty one ends the stream.
 _PREFIX = 8
@@ -28,8 +30,6 @@ _PAYLOAD = 1 << 20
 # How many packets may wait in each direction.
 _WINDOW = 16
 _DATA_TAG, _UNUSED_TAG = 0, 1
-# The threads wait until the stream is aborted; the channel keeps the deadlines.
-_UNTIL_ABORTED = datetime.timedelta(days=3650)
 
 
 class _Packet:
@@ -38,7 +38,24 @@ class _Packet:
         self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
 
 
-def pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]:
+def connect_to_rank(
+    rank: int, group: dist.ProcessGroup | None, settings: Settings
+) -> tuple[Connection, Settings]:
+    if settings.token or settings.tls:
+        raise TypeError("token= and tls= do not apply to a process group")
+    store, place = _pair_store(rank, group)
+    device_lanes = None
+    if backend := lanes.backend_of(group):
+        device_lanes = Lanes(backend, store, place, settings.timeout, settings.limits.message_bytes)
+        settings = settings.with_lanes(backend.device)
+    stream = GroupStream(store, place, settings.timeout, device_lanes)
+    connection = Connection(stream, f"rank {rank}", settings.timeout, device_lanes)
+    connection.accept_bodies(settings.limits.message_bytes)
+    handshake.say_hello(connection, settings)
+    return connection, settings
+
+
+def _pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]:
     """A store that only the next link with global `rank` uses, and this side's place, 0 or 1."""
     if not dist.is_initialized():
         raise ValueError("call torch.distributed.init_process_group before Link.from_group")
@@ -58,7 +75,10 @@ def pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]:
 class GroupStream:
     descriptor = -1
 
-    def __init__(self, store: Store, place: int, timeout: float) -> None:
+    def __init__(
+        self, store: Store, place: int, timeout: float, device_lanes: Lanes | None
+    ) -> None:
+        self._lanes = device_lanes
         self._peer = 1 - place
         self._timeout = timeout
         self._process = os.getpid()
@@ -70,16 +90,8 @@ class GroupStream:
         self._unsent = 0
         self._incoming: collections.deque[tuple[_Packet, memoryview]] = collections.deque()
         self._spare: list[_Packet] = []
-        self._receiver = threading.Thread(
-            target=self._run, args=(self._receive_packets,), name="gradwire-receive", daemon=True
-        )
-        self._sender = threading.Thread(
-            target=self._run,
-            args=(lambda: self._send_packets(store, place),),
-            name="gradwire-send",
-            daemon=True,
-        )
-        self._sender.start()
+        self._threads: list[threading.Thread] = []
+        self._start(self._send_packets, store, place)
 
     def read(self, target: memoryview) -> int:
         with self._changed:
@@ -124,6 +136,8 @@ class GroupStream:
             group = self._group
         self._end("the link was closed")
         self._outgoing.put(None)
+        if self._lanes is not None:
+            self._lanes.abort()
         if group is not None:
             # Only a wait that times out makes gloo drop its connection and wake the other waits.
             with contextlib.suppress(RuntimeError):
@@ -133,20 +147,21 @@ class GroupStream:
     def close(self) -> None:
         if self._process != os.getpid():
             return
-        threads = {self._sender, self._receiver}
         try:
             # The garbage collector may close a link from one of its own threads.
-            if threading.current_thread() not in threads:
+            if threading.current_thread() not in self._threads:
                 self._deliver()
         finally:
             self.abort()
         # A thread that came back from gloo while the interpreter exits would abort the process.
-        for thread in threads - {threading.current_thread()}:
-            if thread.is_alive():
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(1.0)
 
     def _deliver(self) -> None:
         """The peer answers the empty packet by dropping the connection, having read all before."""
+        if self._lanes is not None:
+            self._lanes.drain()
         with self._changed:
             self._unsent += 1
             packet = self._take_packet()
@@ -166,12 +181,17 @@ class GroupStream:
             self._ending = self._ending or reason
             self._changed.notify_all()
 
-    def _run(self, loop: Callable[[], None]) -> None:
-        try:
-            loop()
-        except Exception as error:
-            self._end(f"the connection failed ({error})")
-            self.abort()
+    def _start(self, loop: Callable[..., None], *arguments: Any) -> None:
+        def run() -> None:
+            try:
+                loop(*arguments)
+            except Exception as error:
+                self._end(f"the connection failed ({error})")
+                self.abort()
+
+        thread = threading.Thread(target=run, name="gradwire-group", daemon=True)
+        self._threads.append(thread)
+        thread.start()
 
     def _join_peer(self, store: Store, place: int) -> None:
         # Polling leaves this thread free to end, which a wait inside the store would not.
@@ -187,11 +207,14 @@ class GroupStream:
 
     def _send_packets(self, store: Store, place: int) -> None:
         self._join_peer(store, place)
-        self._receiver.start()
+        self._start(self._receive_packets)
+        if self._lanes is not None:
+            self._start(self._lanes.run_sender, self._group)
+            self._start(self._lanes.run_receiver, self._group)
         while (item := self._outgoing.get()) is not None:
             packet, size = item
             sending = self._group.send([packet.tensor[: _PREFIX + size]], self._peer, _DATA_TAG)
-            sending.wait(_UNTIL_ABORTED)
+            sending.wait(UNTIL_ABORTED)
             with self._changed:
                 self._unsent -= 1
                 self._spare.append(packet)
@@ -203,7 +226,7 @@ class GroupStream:
                 self._changed.wait_for(lambda: len(self._incoming) < _WINDOW or self._aborted)
                 self._check()
                 packet = self._take_packet()
-            self._group.recv([packet.tensor], self._peer, _DATA_TAG).wait(_UNTIL_ABORTED)
+            self._group.recv([packet.tensor], self._peer, _DATA_TAG).wait(UNTIL_ABORTED)
             size = int.from_bytes(packet.memory[:_PREFIX], "little")
             if size == 0:
                 self._end("the connection was closed")

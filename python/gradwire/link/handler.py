@@ -1,14 +1,13 @@
 """Serves the requests of one connection, and frees what it leaves behind."""
 
-import functools
 import logging
 import threading
 import time
 
 from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkTimeout
 from gradwire.link import cuts, protocol
-from gradwire.link.connection import Body, Connection
-from gradwire.link.protocol import Frame
+from gradwire.link.connection import Connection
+from gradwire.link.protocol import Body, Frame
 from gradwire.link.served import HeldCall, Served
 
 logger = logging.getLogger("gradwire.link")
@@ -54,8 +53,6 @@ class Handler:
 
     def _handle(self, frame: Frame) -> None:
         kind, flags, number = frame[:3]
-        if kind in (protocol.HELLO, protocol.HEARTBEAT):
-            return
         if kind == protocol.RELEASE:
             self._free_call(number)
         elif kind == protocol.DISCARD and flags & protocol.NO_REPLY:
@@ -63,7 +60,7 @@ class Handler:
         elif protocol.CALL <= kind <= protocol.DISCARD:
             self._answer(frame)
         else:
-            raise self._connection.violated(frame)
+            self._connection.note_aside(frame)
 
     def _answer(self, frame: Frame) -> None:
         connection, number = self._connection, frame[2]
@@ -105,10 +102,10 @@ class Handler:
                 f"the server holds {len(self._calls)} graphs for this client, all that its limits= "
                 "allow: run backward, drop the outputs, or call under torch.no_grad()"
             )
-        decode = functools.partial(
-            cuts.decode, call.inputs.join if grad_mode else dict, self._settings, served.device
+        context, join = self._settings.context_on(served.device), call.inputs.join
+        arguments = self._connection.read_body(
+            frame, cuts.decode, self._settings, context, join if grad_mode else None
         )
-        arguments = self._connection.read_body(frame, decode)
         match arguments:
             case (tuple() as args, dict() as kwargs):
                 pass
@@ -136,14 +133,15 @@ class Handler:
         served.turns.resume(call.caller)
         try:
             numbers = () if flags & protocol.INPUTS_ONLY else self._note_accounts(fields)
-            decode = functools.partial(cuts.decode_gradients, call.targets, self._settings)
-            gradients = self._connection.read_body(frame, decode)
+            gradients = self._connection.read_body(
+                frame, cuts.decode_gradients, self._settings, call.targets
+            )
             found = served.backward(call, gradients, keep_graph, numbers)
         finally:
             served.turns.pause(call.caller)
             if not keep_graph:
                 self._free_call(number)
-        return cuts.encode_gradients(found, self._settings.codec)
+        return cuts.encode(found, self._settings, self._settings.codec)[0]
 
     def _note_accounts(self, fields: bytes) -> tuple[int, ...]:
         numbers = protocol.unpack(protocol.BACKWARD_FIELDS, fields)

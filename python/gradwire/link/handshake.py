@@ -43,6 +43,8 @@ def expect(connection: Connection, kind: int, deadline: float) -> bytes:
         raise refusal(f"{connection.peer} refused the connection: {members.get('message')}")
     if frame[0] != kind:
         raise connection.violated(frame)
+    if kind == protocol.HELLO:
+        connection.note_hello(frame[3])
     return frame[3]
 
 

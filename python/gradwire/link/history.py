@@ -47,26 +47,28 @@ def by_row(rows: Iterable[int], gradients: Iterable[Tensor | None]) -> Gradients
     return {row: each for row, each in zip(rows, gradients, strict=True) if each is not None}
 
 
-def make_anchor() -> torch.Tensor:
+class Anchor:
     """A leaf that stands for the peer's leaves. It never gets a gradient."""
-    with torch.inference_mode(False):
-        return torch.empty(0, device="cpu", requires_grad=True)
+
+    def __init__(self) -> None:
+        with _torch.unobserved(), _torch.building_graph():
+            self.leaf = torch.empty(0, device="cpu", requires_grad=True)
+            self._node = get_gradient_edge(self.leaf).node
+
+    def is_reached_from(self, node: Any) -> bool:
+        """Whether the running pass would accumulate into the peer's leaves, as `autograd.grad` and
+        `backward(inputs=...)` would not. It raises if `node` may not send a gradient at all."""
+        if _torch.current_node() is not node:
+            raise GraphError(
+                "this graph continues in another process, so only backward() can run it, and it "
+                "cannot travel: send a cut"
+            )
+        if torch.is_grad_enabled():
+            raise GraphError("create_graph=True (double backward) cannot cross a link")
+        return bool(_torch.will_execute(self._node))
 
 
-_SENDERS_LEAVES = make_anchor()
-
-
-def reaches_anchor(node: Any) -> bool:
-    """Whether the running pass would accumulate into the peer's leaves, as `autograd.grad` and
-    `backward(inputs=...)` would not. The anchor is the node's first input."""
-    if _torch.current_node() is not node:
-        raise GraphError(
-            "this graph continues in another process, so only backward() can run it, and it "
-            "cannot travel: send a cut"
-        )
-    if torch.is_grad_enabled():
-        raise GraphError("create_graph=True (double backward) cannot cross a link")
-    return bool(_torch.will_execute(node.next_functions[0][0]))
+_SENDERS_LEAVES = Anchor()
 
 
 class Received(torch.autograd.Function):
@@ -78,14 +80,17 @@ class Received(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if reaches_anchor(ctx):
+        if _SENDERS_LEAVES.is_reached_from(ctx):
             ctx.deliver(by_row(ctx.rows, gradients), _torch.keeps_graph())
         return None, None, None
 
 
+_receive = _torch.bare_apply(Received)
+
+
 def attach(deliver: Deliver, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     """Puts one node under all the tensors of a cut, so that one pass makes one reply."""
-    return dict(zip(tensors, Received.apply(deliver, tensors, _SENDERS_LEAVES), strict=True))
+    return dict(zip(tensors, _receive(deliver, tensors, _SENDERS_LEAVES.leaf), strict=True))
 
 
 def watch_leaves(deliver: Deliver, received: Any) -> None:
@@ -129,4 +134,6 @@ def run_backward(
         roots.append(loss)
         seeds.append(torch.ones_like(loss))
     if roots:
-        _torch.run_backward(roots, seeds, retain_graph, (_SENDERS_LEAVES,) if inputs_only else ())
+        _torch.run_backward(
+            roots, seeds, retain_graph, (_SENDERS_LEAVES.leaf,) if inputs_only else ()
+        )

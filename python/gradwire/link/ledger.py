@@ -18,7 +18,6 @@ class Account(Group):
         # The ledger's step count when the first gradient came, or None if none has.
         self.steps: int | None = None
         self.whole = True
-        self.caller = 0
         # Of a pass: the account of the client that it belongs to.
         self.client: Account | None = None
         self.stored: dict[torch.Tensor, torch.Tensor | None] = {}
@@ -50,11 +49,11 @@ class Ledger:
 
     def credit(self, this_pass: Account, client: Account, caller: int) -> None:
         """Directs the coming backward into the account that the next step will apply."""
+        account = client if self._manual else this_pass
+        self._turns.resume(caller, account)
         if self._optimizer is not None:
-            account = client if self._manual else this_pass
             if account.steps is None:
-                account.steps, account.caller = self.steps, caller
-            self._turns.resume(caller, account)
+                account.steps = self.steps
             self._make_current(account)
 
     def settle(self, kind: int, number: int, flags: int, fields: bytes) -> int:

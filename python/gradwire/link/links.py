@@ -7,21 +7,21 @@ import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import torch
 
-from gradwire import codecs, decoding
+from gradwire import _C, codecs, decoding, encoding
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
 from gradwire.link import cuts, handshake, history, protocol
 from gradwire.link.address import AddressLike, parse_address
-from gradwire.link.connection import Connection, Source
+from gradwire.link.connection import Connection
 from gradwire.link.history import Gradients, Targets
 from gradwire.link.mailboxes import Mailboxes
-from gradwire.link.protocol import Frame
+from gradwire.link.protocol import Body, Frame, Source, TwoParts
 from gradwire.link.settings import Options, Settings, check_seconds, make_settings
 from gradwire.link.sockets import Acceptor, dial
-from gradwire.replay.context import MapLocation
+from gradwire.replay.context import Context, MapLocation
 
 
 class Ticket:
@@ -92,8 +92,9 @@ class Ticket:
         if frame[0] == protocol.FAILURE:
             raise protocol.unpack_failure(frame[3], link._connection.peer)
         if frame[0] == protocol.GRADIENT:
-            decode = functools.partial(cuts.decode_gradients, targets, link._settings)
-            self._passes.append(link._connection.read_body(frame, decode))
+            self._passes.append(
+                link._connection.read_body(frame, cuts.decode_gradients, link._settings, targets)
+            )
         self._complete = protocol.is_last_answer(frame)
         self._targets = targets
         return True
@@ -106,11 +107,16 @@ class Ticket:
 class _Receipt:
     """The way home for a received message's gradients. Its autograd node keeps it alive."""
 
-    def __init__(self, connection: Connection, number: int, codec: str | None) -> None:
+    def __init__(
+        self, connection: Connection, number: int, settings: Settings, register: "Receipts"
+    ) -> None:
         self._connection = connection
         self._number = number
-        self.codec = codec
+        self._settings = settings
+        self.codec = settings.codec
         self._open = True
+        self._register = register
+        register[number] = weakref.ref(self)
 
     def deliver(self, gradients: Gradients, keep_graph: bool) -> None:
         if not self._open:
@@ -119,7 +125,7 @@ class _Receipt:
                 "through it twice, pass retain_graph=True the first time"
             )
         try:
-            body = cuts.encode_gradients(gradients, self.codec)
+            body, _ = cuts.encode(gradients, self._settings, self.codec)
             self._open = keep_graph
             flags = protocol.KEEP_GRAPH if keep_graph else 0
             self._connection.send(protocol.GRADIENT, self._number, flags, b"", body)
@@ -137,7 +143,20 @@ class _Receipt:
             self._open = False
             self._connection.post(protocol.RELEASE, self._number)
 
-    __del__ = release
+    def __del__(self) -> None:
+        self._register.pop(self._number, None)
+        self.release()
+
+
+Receipts = dict[int, "weakref.ref[_Receipt]"]
+
+
+class LoadsOptions(TypedDict, total=False):
+    graph: bool
+    model: torch.nn.Module | None
+    names: Mapping[str, torch.Tensor] | None
+    map_location: MapLocation
+    allow: Collection[Any]
 
 
 class Link:
@@ -152,7 +171,7 @@ class Link:
         self._settings = settings
         self._mailboxes = Mailboxes(connection, settings.limits.pending)
         self._numbers = itertools.count(1)
-        self._receipts: weakref.WeakValueDictionary[int, _Receipt] = weakref.WeakValueDictionary()
+        self._receipts: Receipts = {}
 
     @classmethod
     def from_group(
@@ -165,16 +184,9 @@ class Link:
 
         It returns at once, so the order of the calls does not matter.
         """
-        from gradwire.link.group import GroupStream, pair_store
+        from gradwire.link.group import connect_to_rank
 
-        settings = make_settings(**options)
-        if settings.token or settings.tls:
-            raise TypeError("token= and tls= do not apply to a process group")
-        stream = GroupStream(*pair_store(rank, group), settings.timeout)
-        connection = Connection(stream, f"rank {rank}", settings.timeout)
-        connection.accept_bodies(settings.limits.message_bytes)
-        handshake.say_hello(connection, settings)
-        return cls(connection, settings)
+        return cls(*connect_to_rank(rank, group, make_settings(**options)))
 
     @property
     def peer(self) -> str:
@@ -186,39 +198,62 @@ class Link:
 
     def send(self, obj: Any, *, graph: bool = False, **dumps_options: Any) -> Ticket:
         """Sends `obj`, whose tensors may be changed once this returns."""
-        if "key" in dumps_options:
-            raise TypeError("a link does not sign messages: use token= and tls=")
-        dumps_options.setdefault("codec", self._settings.codec)
-        body, tensors = cuts.encode(obj, graph=graph, replies=graph, **dumps_options)
-        self._mailboxes.tidy()
-        number = next(self._numbers)
-        ticket = Ticket(self, number, history.targets_of(tensors))
-        flags = protocol.WANTS_GRADIENT if tensors else 0
+        if graph or dumps_options:
+            body, tensors = self._encode(obj, graph, dumps_options)
+        else:
+            body, tensors = cuts.encode(obj, self._settings, self._settings.codec)
+        number, mailboxes = next(self._numbers), self._mailboxes
         if tensors:
-            self._mailboxes.open_box(number)
-        self._connection.send(protocol.MESSAGE, number, flags, b"", body)
+            mailboxes.open_box(number)
+        try:
+            self._connection.send(
+                protocol.MESSAGE, number, protocol.WANTS_GRADIENT if tensors else 0, b"", body
+            )
+            # While the peer is already at work.
+            ticket = Ticket(self, number, history.targets_of(tensors))
+        except BaseException:
+            mailboxes.close_box(number)
+            raise
+        mailboxes.tidy()
         return ticket
 
-    def recv(self, *, timeout: float | None = None, **loads_options: Any) -> Any:
+    def _encode(
+        self, obj: Any, graph: bool, options: dict[str, Any]
+    ) -> tuple[Body, dict[int, torch.Tensor]]:
+        if "key" in options:
+            raise TypeError("a link does not sign messages: use token= and tls=")
+        options = {"codec": self._settings.codec, "grads": False, **options}
+        outgoing = encoding.encode(obj, graph=graph, replies=graph, **options)
+        return outgoing, outgoing.targets
+
+    def recv(self, *, timeout: float | None = None, **loads_options: Unpack[LoadsOptions]) -> Any:
         """The next message. A backward pass that reaches it sends its gradient home."""
-        seconds = self._seconds(timeout)
-        accept = functools.partial(self._accept, loads_options)
+        settings, seconds = self._settings, self._seconds(timeout)
+        if unknown := loads_options.keys() - LoadsOptions.__annotations__.keys():
+            raise TypeError(f"recv does not take {', '.join(unknown)}")
+        context = settings.context_on(None)
+        if "map_location" in loads_options or "allow" in loads_options:
+            places = loads_options.pop("map_location", settings.map_location)
+            context = settings.make_context(
+                places, [*settings.allow, *loads_options.pop("allow", ())]
+            )
+        accept = functools.partial(self._accept, context, loads_options)
         received = self._mailboxes.take(None, time.monotonic() + seconds, accept)
         if received is None:
             raise LinkTimeout(f"{self.peer} sent no message in {seconds:g} s")
         return received[0]
 
-    def _accept(self, loads_options: dict[str, Any], frame: Frame) -> tuple[Any] | None:
-        kind, flags, number, _, _ = frame
-        assert kind == protocol.MESSAGE
-        receipt = None
+    def _accept(self, context: Context, options: LoadsOptions, frame: Frame) -> tuple[Any]:
+        _, flags, number, _, _ = frame
+        connection, settings = self._connection, self._settings
+        receipt = join = None
         if flags & protocol.WANTS_GRADIENT:
-            receipt = self._receipts[number] = _Receipt(
-                self._connection, number, self._settings.codec
-            )
-        decode = functools.partial(self._decode, receipt, **loads_options)
+            receipt = _Receipt(connection, number, settings, self._receipts)
+            join = functools.partial(history.attach, receipt.deliver)
         try:
-            return (self._connection.read_body(frame, decode),)
+            if (options or settings.accept_graph) and not isinstance(frame[4], TwoParts):
+                return (connection.read_body(frame, self._decode, context, options, receipt, join),)
+            return (connection.read_body(frame, cuts.decode, settings, context, join),)
         except Exception as error:
             if receipt is not None:
                 receipt.fail(error)
@@ -226,32 +261,18 @@ class Link:
 
     def _decode(
         self,
-        receipt: _Receipt | None,
         source: Source,
-        *,
-        graph: bool = True,
-        model: torch.nn.Module | None = None,
-        names: Mapping[str, torch.Tensor] | None = None,
-        map_location: MapLocation = None,
-        allow: Collection[Any] = (),
+        context: Context,
+        options: Any,
+        receipt: _Receipt | None,
+        join: decoding.Join | None,
     ) -> Any:
-        settings = self._settings
-        context = settings.context_on(None)
-        if map_location is not None or allow:
-            place = settings.map_location if map_location is None else map_location
-            context = settings.make_context(place, [*settings.allow, *allow])
-        message = cuts.open_message(source, settings)
-        replays = graph and message.route is not None
-        if replays and not settings.accept_graph:
-            raise GraphError(
-                "the message holds a graph, which is a program: it needs accept_graph=True"
-            )
-        join: decoding.Join = (
-            dict if receipt is None else functools.partial(history.attach, receipt.deliver)
-        )
-        received = decoding.decode(
-            message, context, graph=graph, model=model, names=names, join=join
-        )
+        """For a message that may hold a graph, or names to bind."""
+        message = _C.Message(source, self._settings.limits)
+        replays = options.get("graph", True) and message.route is not None
+        if replays and not self._settings.accept_graph:
+            raise GraphError(cuts.REFUSED_GRAPH)
+        received = decoding.decode(message, context, join=join or dict, **options)
         if replays and receipt is not None:
             receipt.codec = codecs.lossless_part(receipt.codec)
             history.watch_leaves(receipt.deliver, received)
@@ -262,8 +283,9 @@ class Link:
 
         A message that nothing refers to is released by itself.
         """
-        for receipt in list(self._receipts.values()):
-            receipt.release()
+        for reference in self._receipts.copy().values():
+            if (receipt := reference()) is not None:
+                receipt.release()
 
     def close(self) -> None:
         self._connection.close()

@@ -5,12 +5,13 @@ waits reads: its own frame straight from the stream, and those of others into th
 """
 
 import collections
+import contextlib
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from gradwire.errors import LimitError
+from gradwire.errors import Error, LimitError
 from gradwire.link import protocol
 from gradwire.link.connection import Connection
 from gradwire.link.protocol import Frame
@@ -18,6 +19,8 @@ from gradwire.link.protocol import Frame
 T = TypeVar("T")
 Box = collections.deque[Frame]
 
+# No frame has this number, so its box stays empty.
+_NOBODY = -1
 _ANSWERS = (protocol.GRADIENT, protocol.RELEASE, protocol.FAILURE)
 
 
@@ -27,7 +30,7 @@ class Mailboxes:
     def __init__(self, connection: Connection, capacity: int) -> None:
         self._connection = connection
         self._capacity = capacity
-        self._boxes: dict[int | None, Box] = {None: collections.deque()}
+        self._boxes: dict[int | None, Box] = {None: Box(), _NOBODY: Box()}
         self._abandoned: set[int] = set()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -49,13 +52,13 @@ class Mailboxes:
     def tidy(self) -> None:
         """Discards the answers that nobody waits for, which a side that only sends would hoard."""
         if self._abandoned:
-            self._take(collections.deque(), 0.0, bool)
+            # A failure is remembered by the connection, for the next wait to report.
+            with contextlib.suppress(Error):
+                self.take(_NOBODY, 0.0, bool)
 
     def take(self, name: int | None, deadline: float, accept: Callable[[Frame], T]) -> T | None:
         """Gives a box's next frame to `accept`, or returns None at the deadline."""
-        return self._take(self._boxes[name], deadline, accept)
-
-    def _take(self, box: Box, deadline: float, accept: Callable[[Frame], T]) -> T | None:
+        box = self._boxes[name]
         with self._lock:
             while self._reading and not box:
                 self._followers += 1
@@ -105,9 +108,8 @@ class Mailboxes:
             if self._abandoned and protocol.is_last_answer(frame):
                 self._abandoned.discard(number)
             return self._boxes.get(number)
-        if kind in (protocol.HELLO, protocol.HEARTBEAT):
-            return None
-        raise self._connection.violated(frame)
+        self._connection.note_aside(frame)
+        return None
 
     def _file(self, box: Box, frame: Frame) -> None:
         if len(box) >= self._capacity:

@@ -49,6 +49,16 @@ class Group:
         for session in sessions:
             session.connection.post(protocol.DISCARD, self.number, protocol.NO_REPLY)
 
+    def clear(self) -> None:
+        """`discard`, for a user who waits until it is done."""
+        try:
+            for session in list(self.sessions):
+                if not session.connection.closed:
+                    session.request(protocol.DISCARD, self.number, 0, b"", b"", bool)
+                del self.sessions[session]
+        finally:
+            self.discard()
+
     def settle(self, kind: int, flags: int = 0, fields: bytes = b"") -> int:
         """Sends END_PASS or STEP, and returns the replies' flags together.
 

@@ -3,8 +3,11 @@
 import json
 import mmap
 import struct
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
+
+from gradwire import _C
 from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkError, LinkTimeout
 
 VERSIONS = [1]
@@ -15,8 +18,10 @@ HELLO, PROOF, FAILURE, GOODBYE = 1, 2, 3, 4
 MESSAGE, GRADIENT, RELEASE = 5, 6, 7
 # and between a Remote and its server, which also uses RELEASE.
 CALL, BACKWARD, END_PASS, STEP, DISCARD, REPLY = 8, 9, 10, 11, 12, 13
+# Between ranks with NCCL, before the frame whose tensors it holds.
+DEVICE_MEMORY = 14
 # A receiver skips the kinds from here on unless it knows them.
-FIRST_OPTIONAL = HEARTBEAT = 128
+HEARTBEAT = 128
 
 # Flags of MESSAGE.
 WANTS_GRADIENT = 1
@@ -35,8 +40,35 @@ CALL_FIELDS = struct.Struct("<Qd")  # caller, seconds that it will wait
 BACKWARD_FIELDS = struct.Struct("<QQ")  # pass, client
 STEP_FIELDS = struct.Struct("<d")  # gradient scale
 
-# kind, flags, id, fields, and the body or, if it has yet to be read, its size
-Frame = tuple[int, int, int, bytes, bytes | mmap.mmap | int]
+ROW = struct.Struct("<I")  # The fields of DEVICE_MEMORY are rows.
+MOST_ROWS = 65535 // ROW.size
+
+
+class Streamed(Protocol):
+    """A body too large to be worth copying into one piece."""
+
+    @property
+    def size(self) -> int: ...
+
+    def write(self, file: _C.Channel, /) -> None: ...
+
+
+class TwoParts(NamedTuple):
+    """A message, and the values of some of its rows in device memory."""
+
+    message: bytes | mmap.mmap
+    rows: list[int]
+    memory: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.message) + len(self.memory)
+
+
+Body = bytes | Streamed | TwoParts
+Source = bytes | mmap.mmap | _C.Channel | TwoParts
+# kind, flags, number, fields, and the body or, if it has yet to be read, its size
+Frame = tuple[int, int, int, bytes, bytes | mmap.mmap | TwoParts | int]
 
 _ERRORS = {kind.__name__: kind for kind in (FormatError, GraphError, LimitError, LinkTimeout)}
 _LONGEST_MESSAGE = 4000

@@ -22,7 +22,7 @@ from gradwire.link.sockets import dial
 
 # It makes an output require grad when no input does, and stands for the server's parameters: the
 # engine runs its node in exactly the passes that would accumulate into them.
-_PARAMETERS = history.make_anchor()
+_PARAMETERS = history.Anchor()
 
 _AUTOCAST_FLAGS = {
     torch.float16: protocol.AUTOCAST_FLOAT16,
@@ -47,13 +47,13 @@ class _Call:
     def accept(self, inputs: dict[int, Tensor], device: torch.device, frame: Frame) -> Any:
         def join(outputs: dict[int, Tensor]) -> dict[int, Tensor]:
             self._targets = history.targets_of(inputs)
-            joined = _RemoteCall.apply(self, outputs, _PARAMETERS, *inputs.values())
+            joined = _RemoteCall.apply(self, outputs, _PARAMETERS.leaf, *inputs.values())
             return dict(zip(outputs, joined, strict=True))
 
-        decode = functools.partial(
-            cuts.decode, join if self._held else dict, self._settings, device
+        context = self._settings.context_on(device)
+        return self._session.connection.read_body(
+            frame, cuts.decode, self._settings, context, join if self._held else None
         )
-        return self._session.connection.read_body(frame, decode)
 
     def backward(self, gradients: Gradients, accumulates: bool) -> list[Tensor | None]:
         if not self._held:
@@ -61,7 +61,7 @@ class _Call:
                 "the server has freed this call's graph: to run backward through it twice, pass "
                 "retain_graph=True the first time"
             )
-        body = cuts.encode_gradients(gradients, self._settings.codec)
+        body, _ = cuts.encode(gradients, self._settings, self._settings.codec)
         keep_graph = _torch.keeps_graph()
         flags, fields = protocol.KEEP_GRAPH if keep_graph else 0, b""
         if accumulates:
@@ -78,8 +78,9 @@ class _Call:
         return [found.get(row) for row in self._targets]
 
     def _accept_gradients(self, frame: Frame) -> Gradients:
-        decode = functools.partial(cuts.decode_gradients, self._targets, self._settings)
-        return self._session.connection.read_body(frame, decode)
+        return self._session.connection.read_body(
+            frame, cuts.decode_gradients, self._settings, self._targets
+        )
 
     def __del__(self) -> None:
         if self._held:
@@ -95,7 +96,7 @@ class _RemoteCall(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        accumulates = history.reaches_anchor(ctx)
+        accumulates = _PARAMETERS.is_reached_from(ctx)
         return (
             None,
             None,
@@ -138,7 +139,7 @@ class Remote(torch.nn.Module):
                 "does: the server's forward would run twice, with other random draws"
             )
         settings = self._settings
-        body, inputs = cuts.encode((args, kwargs), settings.codec)
+        body, inputs = cuts.encode((args, kwargs), settings, settings.codec)
         device = cuts.device_of((*args, *kwargs.values(), *inputs.values()))
         grad_mode = torch.is_grad_enabled()
         flags = protocol.GRAD_MODE * grad_mode | protocol.TRAINING * self.training
@@ -179,10 +180,7 @@ class Remote(torch.nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Makes the servers of the chain forget the gradients that this client has not applied."""
-        client = self._client.restart()
-        for session in client.sessions:
-            if not session.connection.closed:
-                session.request(protocol.DISCARD, client.number, 0, b"", b"", bool)
+        self._client.restart().clear()
 
     def close(self) -> None:
         """Ends the connection, and with it the pending graphs. A later call connects again."""

@@ -7,13 +7,20 @@ from typing import Any
 
 import torch
 
+from gradwire import _torch
+from gradwire.encoding import Outgoing
 from gradwire.errors import GraphError, LinkTimeout
 from gradwire.link import cuts, history, passes, protocol
-from gradwire.link.connection import Body
 from gradwire.link.history import Gradients, Targets
 from gradwire.link.ledger import Account, Ledger
+from gradwire.link.protocol import Body
+from gradwire.link.remote import Remote
 from gradwire.link.settings import Settings
 from gradwire.link.turns import Turns
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if _torch.has_storage(tensor) else 0
 
 
 class Inputs:
@@ -41,7 +48,7 @@ class HeldCall:
         self.flags = flags
         self.inputs = Inputs()
         self.targets: Targets = {}
-        self.weights = (0, 0)
+        self.state: tuple[int, ...] = ()
 
 
 class Served:
@@ -61,7 +68,10 @@ class Served:
         self._parameters = [*module.parameters()] if isinstance(module, torch.nn.Module) else found
         self.device = cuts.device_of(self._parameters)
         self.settings = settings
-        self.turns = Turns(0.0 if optimizer is None else patience)
+        self._has_buffers = any(True for layer in self._layers[:1] for _ in layer.buffers())
+        self._training_calls = 0
+        trains = optimizer is not None or any(isinstance(layer, Remote) for layer in self._layers)
+        self.turns = Turns(patience if trains else 0.0)
         self.ledger = Ledger(optimizer, manual, self.turns)
         self._owns_gradients = optimizer is not None
         self._relay = passes.Relay()
@@ -82,6 +92,7 @@ class Served:
     def forward(self, call: HeldCall, args: Sequence[Any], kwargs: dict[str, Any]) -> Body:
         with self.locked(), torch.set_grad_enabled(bool(call.flags & protocol.GRAD_MODE)):
             self._set_mode(call)
+            self._training_calls += bool(call.flags & protocol.TRAINING)
             self._relay.caller = call.caller
             passes.this_thread.relay = self._relay
             try:
@@ -89,19 +100,19 @@ class Served:
                     result = self._module(*args, **kwargs)
             finally:
                 passes.this_thread.relay = None
-            body, outputs = cuts.encode(result, self.settings.codec)
+            body, outputs = cuts.encode(result, self.settings, self.settings.codec)
             if call.flags & protocol.GRAD_MODE:
-                call.targets, call.weights = history.targets_of(outputs), self._weights()
-            return body
+                call.targets, call.state = history.targets_of(outputs), self._state(call)
+            return self._owned(body)
 
     def backward(
         self, call: HeldCall, gradients: Gradients, keep_graph: bool, numbers: Sequence[int]
     ) -> Gradients:
         """Without the numbers of a pass and a client, no parameter accumulates anything."""
         with self.locked():
-            if call.weights != self._weights():
+            if call.state != self._state(call):
                 raise GraphError(
-                    "the server's weights have changed since this call's forward, by a step of "
+                    "the server's weights have changed since this call's forward, as by a step of "
                     "this client's or another's: run the forward again"
                 )
             # Activation checkpointing runs parts of the forward again.
@@ -137,14 +148,34 @@ class Served:
 
     def zero_grad(self, number: int) -> None:
         with self.locked():
-            self.ledger.discard(number)
             if not self._owns_gradients:
                 for parameter in self._parameters:
                     parameter.grad = None
+            try:
+                if account := self.ledger.accounts.get(number):
+                    account.clear()
+            finally:
+                self.ledger.discard(number)
 
-    def _weights(self) -> tuple[int, int]:
-        """Fused optimizers move no version counter, and other writers count no step."""
-        return self.ledger.steps, sum([parameter._version for parameter in self._parameters])
+    def _state(self, call: HeldCall) -> tuple[int, ...]:
+        """What must not change between a forward and its backward.
+
+        Fused optimizers move no version counter, and other writers count no step. Nor does a
+        training forward move the counters of the statistics that an evaluating backward reads.
+        """
+        versions = sum([parameter._version for parameter in self._parameters])
+        reads_statistics = self._has_buffers and not call.flags & protocol.TRAINING
+        return self.ledger.steps, versions, self._training_calls * reads_statistics
+
+    def _owned(self, body: Body) -> Body:
+        """A large body is sent from its tensors' memory after the lock is gone, when another
+        client may be changing the module's own."""
+        if isinstance(body, Outgoing):
+            buffers = self._layers[0].buffers() if self._layers else ()
+            own = {_memory_of(tensor) for tensor in (*self._parameters, *buffers)}
+            if any(_memory_of(tensor) in own for tensor in body.encoder.tensors(0).values()):
+                return body.to_bytes()
+        return body
 
     def _set_mode(self, call: HeldCall) -> None:
         training = bool(call.flags & protocol.TRAINING)

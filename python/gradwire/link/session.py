@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from gradwire.errors import LinkTimeout
 from gradwire.link import handshake, protocol
-from gradwire.link.connection import Body, Connection
-from gradwire.link.protocol import Frame
+from gradwire.link.connection import Connection
+from gradwire.link.protocol import Body, Frame
 
 T = TypeVar("T")
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import ssl
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NoReturn, TypedDict
 
 import torch
@@ -33,6 +34,10 @@ class Options(TypedDict, total=False):
     map_location: MapLocation
 
 
+def _own_device(own: torch.device, sent: torch.device) -> torch.device:
+    return own if sent.type == own.type else sent
+
+
 def check_seconds(seconds: object, name: str = "timeout") -> float:
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
         raise ValueError(f"{name} must be a positive, finite number of seconds, not {seconds!r}")
@@ -50,19 +55,29 @@ class Settings:
     accept_graph: bool
     allow: tuple[Any, ...]
     map_location: MapLocation
+    # Tensors on this device go by NCCL.
+    lane_device: torch.device | None = None
     _contexts: dict[Any, Context] = dataclasses.field(default_factory=dict, repr=False)
 
     def make_context(self, map_location: MapLocation, allow: Collection[Any]) -> Context:
         return (Context if self.accept_graph else _WithoutPrograms)(map_location, allow)
 
-    def context_on(self, device: torch.device | None, always: bool = False) -> Context:
-        """Puts tensors on `device`, unless it is not `always` and the user has said where."""
-        if self.map_location is not None and not always:
-            device = None
+    def context_on(self, device: torch.device | None) -> Context:
+        """Puts tensors on `device`, unless the user has said where."""
+        return self.context_for_gradients(device if self.map_location is None else None)
+
+    def context_for_gradients(self, device: torch.device | None) -> Context:
         if (context := self._contexts.get(device)) is None:
             context = self.make_context(device or self.map_location, self.allow)
             self._contexts[device] = context
         return context
+
+    def with_lanes(self, device: torch.device) -> "Settings":
+        """The peer's GPU is another than this process's, which is where its tensors should go."""
+        places = self.map_location
+        if places is None:
+            places = partial(_own_device, device)
+        return dataclasses.replace(self, lane_device=device, map_location=places, _contexts={})
 
     def __deepcopy__(self, memo: object) -> "Settings":
         return self

@@ -79,7 +79,8 @@ class TlsStream(SocketStream):
         connected.setblocking(False)
         self.descriptor = -1
         self._tls = connected
-        self._lock = threading.Lock()
+        # A finalizer may write while its own thread is between two calls.
+        self._lock = threading.RLock()
 
     def read(self, target: memoryview) -> int:
         moved = 0

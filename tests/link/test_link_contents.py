@@ -1,0 +1,193 @@
+"""Links that carry more than a plain cut: graphs, programs, coded values and device memory."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradwire as gw
+from gradwire.link import lanes
+from support import host_device
+from support.compare import assert_bit_equal, backpropagate, gradients_of
+from support.links import Peer, join_group, linked, serving
+from support.models import small_network
+from support.processes import in_fresh_process
+
+
+def test_a_graph_is_refused_and_both_sides_hear_why():
+    with linked() as (near, far):
+        ticket = near.send(nn.Linear(2, 2)(torch.ones(2)), graph=True)
+        for wait in (far.recv, ticket.backward):
+            with pytest.raises(gw.GraphError, match="accept_graph=True"):
+                wait()
+        near.send("still open")
+        assert far.recv() == "still open"
+
+
+def test_a_program_is_refused_unless_accepted():
+    x = torch.randn(2, 3)
+    stage = gw.stage(nn.Linear(3, 2), (x,))
+    with serving(lambda module, x: module(x)) as address:  # noqa: SIM117
+        with pytest.raises(gw.GraphError, match="accept_graph=True"):
+            gw.Remote(address)(stage, x)
+    with linked(accept_graph=True) as (near, far):
+        near.send(stage)
+        assert_bit_equal(far.recv()(x), stage(x))
+
+
+@pytest.mark.parametrize("passes", [0, 1, 2])
+def test_an_accepted_graph_sends_its_leaves_gradients_home(passes):
+    front, x = small_network(), torch.randn(6, 4)
+    h = front(x)
+    for _ in range(passes):
+        backpropagate(h, retain_graph=True)
+    expected = gradients_of(front)
+    front.zero_grad()
+    with linked(accept_graph=True) as (near, far):
+        ticket = near.send(h, graph=True, model=front)
+        received = far.recv()
+        assert received.grad_fn.name() == h.grad_fn.name()
+        for number in range(passes):
+            backpropagate(received, retain_graph=number < passes - 1)
+        del received
+        assert ticket.backward() is (passes > 0)
+    assert_bit_equal(gradients_of(front), expected)
+
+
+def test_a_record_with_weights_by_reference():
+    front, x = small_network(), torch.randn(6, 4)
+    bound = copy.deepcopy(front)
+    with gw.record(front) as record:
+        h = front(x)
+    with linked(accept_graph=True) as (near, far):
+        ticket = near.send(h, graph=True, record=record, model=front, weights="ref")
+        backpropagate(far.recv(model=bound))
+        ticket.backward()
+    found = gradients_of(front)
+    front.zero_grad()
+    backpropagate(h)
+    assert_bit_equal([found, gradients_of(bound)], [gradients_of(front)] * 2)
+
+
+def test_a_graph_that_continues_across_a_link_cannot_travel():
+    x = torch.ones(2, requires_grad=True)
+    with linked() as (near, far):
+        ticket = near.send(x * 2)
+        h = far.recv().sin()
+        with pytest.raises(gw.GraphError, match="another process"):
+            gw.dumps(h)
+        h.sum().backward()
+        ticket.backward()
+    assert_bit_equal(x.grad, 2 * (2 * x).cos())
+
+
+def test_leaves_parameters_and_retained_gradients_go_home():
+    weight, x = nn.Parameter(torch.randn(3)), torch.randn(3, requires_grad=True)
+    h = x * 2
+    h.retain_grad()
+    with serving(lambda a, b, c: (a * b * c).sum()) as address:
+        gw.Remote(address)(weight, x, h).backward()
+        with torch.no_grad():
+            assert not gw.Remote(address)(weight, x, h).requires_grad
+    assert_bit_equal([weight.grad, h.grad], [x * h, weight * x])
+    torch.testing.assert_close(x.grad, 4 * weight * x)
+
+
+def test_a_sparse_gradient_comes_home_sparse():
+    table = torch.randn(9, 2, requires_grad=True)
+    with serving(lambda t: nn.functional.embedding(torch.tensor([4]), t, sparse=True)) as address:
+        gw.Remote(address)(table).sum().backward()
+    assert table.grad.is_sparse
+    assert table.grad.to_dense().sum(1).tolist() == [0, 0, 0, 0, 2, 0, 0, 0, 0]
+
+
+@dataclasses.dataclass
+class Batch:
+    h: torch.Tensor
+
+
+def test_classes_are_rebuilt_only_when_allowed():
+    with linked() as (near, far):
+        for _ in range(2):
+            near.send(Batch(torch.ones(1)))
+        assert isinstance(far.recv(), dict)
+        with pytest.raises(TypeError, match="does not take key"):
+            far.recv(key="secret")
+        assert isinstance(far.recv(allow=[Batch]), Batch)
+
+
+def test_what_cannot_travel_is_named_and_costs_nothing():
+    with linked() as (near, far):
+        with pytest.raises(gw.GraphError, match=r"obj\['bad'\]"):
+            near.send({"bad": object()})
+        near.send(1)
+        assert far.recv() == 1
+
+
+@pytest.mark.parametrize("size", [300, 100_000])
+@pytest.mark.parametrize("codec", ["sparse", "zstd", "bf16"])
+def test_codecs_work_in_both_directions(codec, size):
+    def coded(tensor):
+        return tensor.bfloat16().float() if codec == "bf16" else tensor
+
+    x, weight = torch.randn(size, requires_grad=True), torch.randn(size)
+    with serving(lambda h: h * weight, codec=codec) as address:
+        y = gw.Remote(address, codec=codec)(x.relu())
+        assert_bit_equal(y, coded(coded(x.relu()) * weight))
+        y.backward(weight)
+    assert_bit_equal(x.grad, torch.where(x > 0, coded(coded(weight) * weight), 0))
+
+
+def train_on_a_device():
+    host_device.install()
+    back = nn.Linear(3, 2)
+    x = torch.randn(4, 3, requires_grad=True)
+    expected = torch.autograd.grad(back(x).sum(), x)[0]
+    on_device = x.detach().to("host").requires_grad_()
+    with serving(back) as address:
+        y = gw.Remote(address)(on_device)
+        y.backward(torch.ones(4, 2).to("host"))
+    assert (y.device.type, on_device.grad.device.type) == ("host", "host")
+    assert_bit_equal(on_device.grad.cpu(), expected)
+
+
+def test_tensors_land_on_the_device_of_whoever_uses_them():
+    in_fresh_process(train_on_a_device)
+
+
+def awkward_message(x):
+    h = x * 2
+    return [h[:4], h[2:], x.sin().T, x[0].expand(3, 5), torch.arange(3), x[:0], x[1].sum(), "text"]
+
+
+def awkward_loss(message):
+    message[0].mul_(3)
+    return sum((each * each).sum() for each in message[:-1])
+
+
+def run_with_lanes(pipe, rank, folder):
+    """gloo and the CPU stand in for NCCL and a GPU."""
+    join_group(rank, 2, folder / "store")
+    lanes.backend_of = lambda _: lanes.Backend(torch.device("cpu"), dist.ProcessGroupGloo)
+    carried, send = [], lanes.Lanes.send
+    lanes.Lanes.send = lambda self, memory: carried.append(len(memory)) or send(self, memory)
+    inputs = [torch.randn(rows, 5, requires_grad=True) for rows in (6, 50_000, 7)]
+    with gw.Link.from_group(1 - rank) as link:
+        tickets = [link.send(awkward_message(x)) for x in inputs]
+        for message in reversed([link.recv() for _ in inputs]):
+            assert [each.stride() for each in message[2:4]] == [(1, 5), (0, 1)]
+            awkward_loss(message).backward()
+        for ticket, x in zip(tickets, inputs, strict=True):
+            ticket.backward()
+            expected = torch.autograd.grad(awkward_loss(awkward_message(x)), x)[0]
+            torch.testing.assert_close(x.grad, expected)
+    pipe.send(len(carried))
+
+
+def test_device_memory_goes_by_its_own_lanes(tmp_path):
+    with Peer(run_with_lanes, 0, tmp_path) as first, Peer(run_with_lanes, 1, tmp_path) as second:
+        assert (first.hear(), second.hear()) == (6, 6)
+        assert (first.exit_status(), second.exit_status()) == (0, 0)
