@@ -39,6 +39,29 @@ demo: build ## Send AlexNet's activation to a second process and compare gradien
 test: $(DEV_SETUP) build ## Run the default suite; ARGS goes to pytest
 	$(PYTEST) -n $(WORKERS) --dist worksteal $(ARGS)
 
+.PHONY: test-sanitized fuzz
+SANITIZED := build/sanitized
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+WRAPPED := -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free
+SANITIZED_TESTS := tests/robustness tests/compatibility tests/messages tests/codecs/test_coded_blocks.py \
+    tests/graphs/test_native_programs.py tests/graphs/test_custom_functions.py tests/link/test_link_framing.py
+
+# Python and torch are not instrumented, so the runtime is preloaded, and libstdc++ with it for
+# torch's exceptions. They do not free all at exit, so the tests count leaks themselves.
+test-sanitized: $(DEV_SETUP) ## Run the extension's tests under ASan and UBSan, and fail its allocations
+	mkdir -p $(SANITIZED)
+	$(CC) -fPIC -c tests/c/failing_allocator.c -o $(SANITIZED)/failing_allocator.o
+	CFLAGS="-g $(SANITIZERS)" LDFLAGS="$(SANITIZERS) $(WRAPPED) $(SANITIZED)/failing_allocator.o" \
+	    $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/site
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" PYTHONMALLOC=malloc \
+	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 \
+	    PYTHONPATH=$(CURDIR)/$(SANITIZED)/site $(PYTEST) -n $(WORKERS) --dist worksteal --capture=sys \
+	    -m "not (slow or unsanitized)" $(SANITIZED_TESTS) $(ARGS)
+
+# On Debian: apt-get install clang libclang-rt-dev
+fuzz: $(DEV_SETUP) ## Run each libFuzzer target for ten minutes; needs clang
+	$(BIN)/python tests/fuzz/fuzz_targets.py $(ARGS)
+
 test-slow: $(DEV_SETUP) build ## Run the tests that take minutes or several GiB
 	$(PYTEST) -m slow $(ARGS)
 

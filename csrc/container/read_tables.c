@@ -140,6 +140,8 @@ static bool flags_agree(const gw_tensor *tensor) {
     uint32_t forbidden = (tensor->flags & GW_TENSOR_HISTORY) ? of_leaves : of_history;
     forbidden |= tensor->layout == GW_STRIDED ? GW_TENSOR_COALESCED : of_strided;
     forbidden |= (tensor->flags & of_leaves) ? GW_TENSOR_HAS_BASE : 0;
+    const bool is_complex = tensor->dtype >= GW_COMPLEX32 && tensor->dtype <= GW_COMPLEX128;
+    forbidden |= is_complex ? 0 : GW_TENSOR_CONJUGATE;
     return (tensor->flags & forbidden) == 0;
 }
 

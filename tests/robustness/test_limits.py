@@ -14,6 +14,8 @@ from support.compare import assert_bit_equal
 from support.processes import in_fresh_process
 from support.specification import Encoded, Op, Writer, numbers, tagged, value
 
+pytestmark = pytest.mark.unsanitized
+
 SPARE_MEMORY = 1 << 29
 SPARE_SECONDS = 20
 HUGE = 1 << 40
@@ -123,6 +125,12 @@ def test_a_container_is_not_built_from_a_value_that_only_claims_to_be_long(make)
     writer = Writer()
     pairs = writer.view(writer.storage(4), [HUGE, 2], [0, 0])
     assert_refused(writer.message(make(pairs)), gw.FormatError, "cannot be rebuilt")
+
+
+def test_nor_is_a_stage():
+    plan = {"aliases": {}, "arguments": ENDLESS}
+    stage = tagged("stage", None, {"version": 1, "tensors": {}, "training": [], "plan": plan})
+    assert_refused(Writer().message(stage), gw.FormatError, "arguments are not a list")
 
 
 def vector(size, *shape):

@@ -74,6 +74,7 @@ WRONG = {
     "empty overflow": (lambda: viewing([2**62, 2**62, 0], [1, 1, 1]), "malformed"),
     "unknown flag": (lambda: viewing([4], [1], flags=2**20), "out of range"),
     "leaf with history": (lambda: viewing([4], [1], flags=3), "contradict"),
+    "real conjugate": (lambda: viewing([4], [1], flags=256), "contradict"),
     "retaining leaf": (lambda: viewing([4], [1], flags=RETAINS_GRAD), "contradict"),
     "its own base": (lambda: viewing([4], [1], flags=HAS_BASE, links=[0]), "base"),
     "its own grad": (lambda: viewing([4], [1], flags=1 | HAS_GRAD, links=[0]), "malformed"),

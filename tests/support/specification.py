@@ -143,6 +143,24 @@ def unseal(message):
     return message[64 : 64 + metadata_size], message[64 + metadata_size :][:data_size]
 
 
+def sections_of(metadata):
+    def number():
+        nonlocal position
+        total = shift = 0
+        while True:
+            byte, position = metadata[position], position + 1
+            total, shift = total | (byte & 0x7F) << shift, shift + 7
+            if byte < 0x80:
+                return total
+
+    sections, position = {}, 0
+    while position < len(metadata) and metadata[position]:
+        tag, size = number(), number()
+        sections[tag] = metadata[position : position + size]
+        position += size
+    return sections
+
+
 class Writer:
     """Each method that adds a tensor returns the term that refers to it."""
 

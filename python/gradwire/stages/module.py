@@ -9,6 +9,7 @@ from torch import nn
 from gradwire.collectors import untag_leaf
 from gradwire.errors import FormatError, GraphError
 from gradwire.parcel import Parcel
+from gradwire.stages.regions import listed
 from gradwire.stages.routes import Route, choose
 
 VERSION = 1
@@ -44,9 +45,9 @@ class _Plan:
 
     def __init__(self, payload: dict[str, Any]) -> None:
         self.payload = payload
-        self.arguments: list[str] = list(payload["arguments"])
-        self.tied: dict[str, list[str]] = dict(payload["tied"])
-        self.paths: list[str] = list(payload["modules"])
+        self.arguments: list[str] = list(listed(payload, "arguments"))
+        self.tied: dict[str, list[str]] = dict(listed(payload, "tied"))
+        self.paths: list[str] = list(listed(payload, "modules"))
         index_of = {path: index for index, path in enumerate(self.paths)}
 
         def place(name: str) -> tuple[int, str]:
@@ -54,12 +55,12 @@ class _Plan:
             return index_of[parent], child
 
         self.children = [place(path) for path in self.paths[1:]]
-        self.parameters = {name: place(name) for name in payload["parameters"]}
-        self.buffers = {name: place(name) for name in payload["buffers"]}
+        self.parameters = {name: place(name) for name in listed(payload, "parameters")}
+        self.buffers = {name: place(name) for name in listed(payload, "buffers")}
         self.aliases: dict[str, str] = payload["aliases"]
         self.modes = [
-            (list(mode["training"]), [Route(route) for route in mode["routes"]])
-            for mode in payload["modes"]
+            (list(listed(mode, "training")), [Route(route) for route in listed(mode, "routes")])
+            for mode in listed(payload, "modes")
         ]
         if len(self.modes) < 2 or any(len(flags) != len(self.paths) for flags, _ in self.modes):
             raise FormatError("a stage's modes do not fit its modules")
@@ -142,16 +143,16 @@ class Stage(nn.Module):
     @classmethod
     def from_payload(cls, payload: Any) -> Self:
         try:
-            if payload["version"] != VERSION:
+            if type(payload["version"]) is not int or payload["version"] != VERSION:
                 raise FormatError(
                     f"this stage has version {payload['version']!r}; upgrade gradwire to load it"
                 )
-            plan, tensors = payload["plan"], dict(payload["tensors"])
+            plan, tensors = payload["plan"], dict(listed(payload, "tensors"))
             for tensor in tensors.values():
                 untag_leaf(tensor, _NO_REPLY)
             for alias, name in plan["aliases"].items():
                 tensors[alias] = tensors[name]
-            return cls(plan, tensors, payload["training"])
+            return cls(plan, tensors, listed(payload, "training"))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FormatError(f"the message holds a malformed stage: {error!r}") from error
 

@@ -15,12 +15,19 @@ from gradwire.errors import FormatError, GraphError
 from gradwire.replay.symbolic import Region
 
 
+def listed(payload: dict[str, Any], key: str) -> Any:
+    """A field to walk while loading. A range or an expanded tensor there could fill the memory."""
+    if type(payload[key]) not in (list, tuple, dict):
+        raise FormatError(f"a stage's {key} are not a list or a dict")
+    return payload[key]
+
+
 class Body:
     def __init__(self, payload: dict[str, Any]) -> None:
         self._program = payload["program"]
         if not isinstance(self._program, _C.Program):
             raise FormatError("a stage's body has no program")
-        self._regions = [_REGIONS[region["kind"]](region) for region in payload["regions"]]
+        self._regions = [_REGIONS[region["kind"]](region) for region in listed(payload, "regions")]
 
     def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
         try:

@@ -23,7 +23,7 @@ import gradwire as gw
 from support.compare import assert_bit_equal
 from support.links import encode_frame, hello, in_thread, raw_socket, read_frame, serving, tapped
 
-RECORDED = Path(__file__).with_name("exchanges_v1.json")
+RECORDED = Path(__file__).parent / "version1" / "exchanges.json"
 TOKEN, NONCE = "recorded", "00" * 16
 # Every value is a small integer, so no processor rounds differently.
 X = [[1.0, 2.0], [3.0, -4.0]]
