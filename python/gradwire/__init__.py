@@ -7,6 +7,7 @@ from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkErro
 from gradwire.limits import Limits
 
 if TYPE_CHECKING:
+    from gradwire.capture.origins import module_of
     from gradwire.capture.record import Record, record
     from gradwire.checkpoints import load_checkpoint, save_checkpoint
     from gradwire.collectors import leaves
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from gradwire.link.remote import Remote
     from gradwire.link.server import serve
     from gradwire.messages import dumps, load, loads, save
-    from gradwire.origins import module_of
     from gradwire.parcel import Parcel
     from gradwire.replies import backward, dumps_grads
     from gradwire.stages import Stage, merge, split, stage
@@ -58,6 +58,7 @@ __all__ = [
 
 # These are imported at first use, so that reading a file's metadata does not import torch.
 _EXPORTS = {
+    "capture.origins": ("module_of",),
     "capture.record": ("Record", "record"),
     "checkpoints": ("load_checkpoint", "save_checkpoint"),
     "collectors": ("leaves",),
@@ -66,7 +67,6 @@ _EXPORTS = {
     "link.remote": ("Remote",),
     "link.server": ("serve",),
     "messages": ("dumps", "load", "loads", "save"),
-    "origins": ("module_of",),
     "parcel": ("Parcel",),
     "replies": ("backward", "dumps_grads"),
     "stages": ("Stage", "merge", "split", "stage"),

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire import _C, _torch, annotating, collectors, origins, outline, tables, views
+from gradwire import _C, _torch, collectors, tables, views
+from gradwire.capture import annotating, origins, outline
 from gradwire.errors import FormatError, GraphError
 from gradwire.limits import check_limit
 from gradwire.naming import Binder

@@ -76,7 +76,8 @@ def test_inspect_and_verify_do_not_import_torch(command):
     )
     script = (
         "import sys; from gradwire.cli import main\n"
-        "for name in ('a.gw', 'b.gw'): assert main(['inspect', name]) == main(['verify', name]) == 0\n"
+        "for name in ('a.gw', 'b.gw'):\n"
+        "    assert main(['inspect', name]) == main(['verify', name]) == 0\n"
         "assert 'torch' not in sys.modules"
     )
     assert "Stages   obj[0]" in run_python("-c", script).stdout

@@ -1,1 +1,1 @@
-"""The two routes from a live graph to an op record: the recorder and the lifter."""
+"""From a live graph to an op record, by the recorder or the lifter, with the module of each op."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire.capture import observations
+from gradwire.capture.outline import CallRow, ModuleRow, Outline, Shape
 from gradwire.capture.settings import settings_of
-from gradwire.outline import CallRow, ModuleRow, Outline, Shape
 
 ORIGIN_KEY = "gradwire.origin"
 """In a node's metadata: a Journal or an Outline, and the index of a call in it."""

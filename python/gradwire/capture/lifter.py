@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import GraphExecGroup
 
-from gradwire import _C, _torch, annotating, origins
-from gradwire.capture import checkpoints, hooks, node_layout
+from gradwire import _C, _torch
+from gradwire.capture import annotating, checkpoints, hooks, node_layout, origins
 from gradwire.capture.adjustments import Reading
 from gradwire.capture.calling import NodeCall
 from gradwire.capture.guard import StateGuard

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from gradwire import origins
+from gradwire.capture import origins
 from gradwire.capture.journal import Journal
 from gradwire.capture.recorder import Recorder
 

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from gradwire.errors import Error
-from gradwire.text import printable
+from gradwire.inspection.text import printable
 
 COMMANDS = [
     "demo",

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradwire.cli.reading import opened
-from gradwire.summary import ROLES, summarize
-from gradwire.text import count_text, printable, shape_text, size_text, table_lines
+from gradwire.inspection.summary import ROLES, summarize
+from gradwire.inspection.text import count_text, printable, shape_text, size_text, table_lines
 
 _MOST_ROWS = 20
 _GRAPHS = {

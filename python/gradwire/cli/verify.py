@@ -14,8 +14,8 @@ from typing import Any
 from gradwire import _C
 from gradwire.cli.reading import Source, key_from_environment, opened
 from gradwire.errors import Error, FormatError
+from gradwire.inspection.text import printable
 from gradwire.signing import SignatureCheck
-from gradwire.text import printable
 
 _PROGRESS_FROM = 1 << 26
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire.capture.outline import NO_CALL, Outline
 from gradwire.description.statistics import Statistics, statistics_of
-from gradwire.listings import as_json
-from gradwire.outline import NO_CALL, Outline
+from gradwire.inspection.listings import as_json
 
 INPUT, PARAMETER, BUFFER = "input", "parameter", "buffer"
 CONSTANT, ACTIVATION = "constant", "activation"

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from gradwire.description.network import Value
-from gradwire.listings import Term, as_json
+from gradwire.inspection.listings import Term, as_json
 from gradwire.replay.ops import find_overload, is_allowed
 
 Resolve = Callable[[Term], Value | None]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from gradwire import _C, listings, tables
+from gradwire import _C, tables
+from gradwire.capture.outline import NO_CALL, NO_RESULTS, Notes, read_notes
 from gradwire.capture.plans import kept_arguments
 from gradwire.description.network import (
     ACTIVATION,
@@ -22,8 +23,8 @@ from gradwire.description.sources.arguments import (
     terms_in,
 )
 from gradwire.errors import FormatError
-from gradwire.listings import Term
-from gradwire.outline import NO_CALL, NO_RESULTS, Notes, read_notes
+from gradwire.inspection import listings
+from gradwire.inspection.listings import Term
 
 # These only change what a tensor is to autograd.
 _PASSING = {"gw::attach", "gw::freeze"}

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradwire import _torch, collectors, origins
-from gradwire.annotating import Excerpt
+from gradwire import _torch, collectors
+from gradwire.capture import origins
+from gradwire.capture.annotating import Excerpt
 from gradwire.capture.journal import Journal
 from gradwire.capture.observations import observations_of
+from gradwire.capture.outline import NO_CALL
 from gradwire.capture.plans import PLANS, Source
 from gradwire.capture.settings import settings_of
 from gradwire.description.network import PARAMETER, Network, Op, Value
 from gradwire.description.sources.arguments import short_name
 from gradwire.description.sources.live import Names, observe
-from gradwire.listings import as_json
-from gradwire.outline import NO_CALL
+from gradwire.inspection.listings import as_json
 
 
 class _Layout(NamedTuple):

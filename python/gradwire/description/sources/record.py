@@ -8,7 +8,7 @@ from gradwire.capture.record import Record
 from gradwire.description.network import INPUT, PARAMETER, Network, Op, Value, value_with
 from gradwire.description.sources.arguments import flattened, names_in, part_arguments, short_name
 from gradwire.description.sources.live import Names, observe
-from gradwire.listings import Term
+from gradwire.inspection.listings import Term
 
 # Autograd and some kernels run these for their own ends. They count only if their result is used.
 _INCIDENTAL = {"detach", "empty"}

@@ -14,7 +14,7 @@ from gradwire.description.sources.arguments import (
     short_name,
     terms_in,
 )
-from gradwire.listings import Term
+from gradwire.inspection.listings import Term
 from gradwire.stages import Stage
 
 _NEVER_CALLED = {"ModuleDict", "ModuleList"}

@@ -2,7 +2,7 @@
 
 from gradwire.description.network import INPUT, Call, Network, Op
 from gradwire.description.views.table import settings_text
-from gradwire.text import printable, shape_text
+from gradwire.inspection.text import printable, shape_text
 
 _LONGEST_LINE = 200
 _PREAMBLE = [

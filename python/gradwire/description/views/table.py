@@ -6,7 +6,7 @@ from typing import Any
 from gradwire.description.findings import Finding
 from gradwire.description.network import PARAMETER, Call, Network, Op, Value
 from gradwire.description.views.data import totals_of
-from gradwire.text import count_text, printable, shape_text, size_text, table_lines
+from gradwire.inspection.text import count_text, printable, shape_text, size_text, table_lines
 
 _HEADER = (
     "Module",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gradwire import _torch
 from gradwire.capture import journal
-from gradwire.outline import NO_CALL, Outline
+from gradwire.capture.outline import NO_CALL, Outline
 
 Tree = journal.Journal | Outline
 

@@ -1,4 +1,4 @@
-"""What `_C.Message.listing` gives for the terms that are not plain data. This needs no torch."""
+"""What `_C.Message.listing` gives for the terms that are not plain data."""
 
 import math
 from collections.abc import Iterator

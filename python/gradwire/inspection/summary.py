@@ -1,9 +1,11 @@
-"""What a message holds and discloses, from its metadata alone. This needs no torch."""
+"""What a message holds and discloses, from its metadata alone."""
 
 from collections import Counter
 from typing import Any
 
-from gradwire import _C, codecs, listings, outline, tables
+from gradwire import _C, codecs, tables
+from gradwire.capture import outline
+from gradwire.inspection import listings
 
 ROLES = {
     "value": "the tensors of the object",

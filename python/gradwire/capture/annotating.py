@@ -7,9 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradwire import _C, _torch, collectors, origins
+from gradwire import _C, _torch, collectors
+from gradwire.capture import origins
 from gradwire.capture.journal import ORIGIN_KEY, Journal
-from gradwire.outline import NO_CALL, NO_RESULTS, CallRow, Notes, Outline, Shape, write_notes
+from gradwire.capture.outline import (
+    NO_CALL,
+    NO_RESULTS,
+    CallRow,
+    Notes,
+    Outline,
+    Shape,
+    write_notes,
+)
 
 
 class Excerpt:

@@ -1,4 +1,4 @@
-"""Text for people, made of names that may come from an untrusted file. This needs no torch."""
+"""Text for people, made of names that may come from an untrusted file."""
 
 from collections.abc import Iterable, Sequence
 
