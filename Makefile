@@ -116,15 +116,15 @@ lint-python: $(DEV_SETUP)
 	$(BIN)/mypy
 
 lint-c: $(DEV_SETUP)
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(WORKERS) -I FILE \
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(WORKERS) -I FILE \
 	    $(BIN)/clang-tidy --quiet FILE -- -std=c11 $(WARNINGS) -Icsrc -isystem $(PYTHON_HEADERS) \
 	    -DPy_LIMITED_API=0x030B0000 -D_GNU_SOURCE=1
 
 format: $(DEV_SETUP) ## Rewrite the sources in the project's style
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(C_FILES)
+	@$(BIN)/clang-format -i $(C_FILES)
 
 benchmark: $(DEV_SETUP) build ## Time gradwire beside its peers; ARGS=--write updates the docs
 	$(BIN)/pip install --quiet scikit-learn

@@ -98,13 +98,18 @@ int gw_torch_load(void) {
     }
     GW_OWNED *bridge = PyImport_ImportModule("gradwire._torch");
     GW_REQUIRE(bridge);
-#define DESCRIBE_OBJECT(name) {&gw_torch.name, #name},
+    GW_OWNED *storages = PyImport_ImportModule("gradwire.storages");
+    GW_REQUIRE(storages);
+#define FROM_BRIDGE(name) {&gw_torch.name, bridge, #name},
+#define FROM_STORAGES(name) {&gw_torch.name, storages, #name},
     const struct {
         PyObject **place;
+        PyObject *module;
         const char *name;
-    } objects[] = {GW_TORCH_OBJECTS(DESCRIBE_OBJECT)};
+    } objects[] = {GW_TORCH_OBJECTS(FROM_BRIDGE) GW_STORAGE_FUNCTIONS(FROM_STORAGES)};
     for (size_t i = 0; i < GW_COUNT_OF(objects); i++) {
-        GW_CHECK(load_object(objects[i].place, PyObject_GetAttrString(bridge, objects[i].name)));
+        GW_CHECK(load_object(objects[i].place,
+                             PyObject_GetAttrString(objects[i].module, objects[i].name)));
     }
     GW_CHECK(load_tables(bridge));
     GW_CHECK(load_library(bridge));

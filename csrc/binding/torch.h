@@ -13,19 +13,12 @@
 /* The names that gradwire._torch must define. */
 #define GW_TORCH_OBJECTS(X)                                                                        \
     X(AccumulateGrad)                                                                              \
-    X(aligned_copy)                                                                                \
-    X(allocate)                                                                                    \
     X(as_number)                                                                                   \
     X(CPU)                                                                                         \
     X(DETACH)                                                                                      \
     X(Device)                                                                                      \
-    X(allocate_on)                                                                                 \
-    X(pack_block)                                                                                  \
-    X(empty_strided)                                                                               \
     X(exclude_key)                                                                                 \
-    X(fingerprint)                                                                                 \
     X(has_storage)                                                                                 \
-    X(map_bytes)                                                                                   \
     X(MEMORY_FORMATS)                                                                              \
     X(Parameter)                                                                                   \
     X(pop_mode)                                                                                    \
@@ -33,15 +26,26 @@
     X(PythonNode)                                                                                  \
     X(sequence_number)                                                                             \
     X(Size)                                                                                        \
+    X(Tensor)                                                                                      \
+    X(VIEW_KEY)
+
+/* And those of gradwire.storages. */
+#define GW_STORAGE_FUNCTIONS(X)                                                                    \
+    X(aligned_copy)                                                                                \
+    X(allocate)                                                                                    \
+    X(allocate_on)                                                                                 \
+    X(empty_strided)                                                                               \
+    X(fingerprint)                                                                                 \
+    X(map_bytes)                                                                                   \
+    X(pack_block)                                                                                  \
     X(snapshot)                                                                                    \
     X(sparse_parts)                                                                                \
-    X(Tensor)                                                                                      \
     X(upload)                                                                                      \
-    X(view_bytes)                                                                                  \
-    X(VIEW_KEY)
+    X(view_bytes)
 
 extern struct gw_torch {
     GW_TORCH_OBJECTS(GW_DECLARE_NAME)
+    GW_STORAGE_FUNCTIONS(GW_DECLARE_NAME)
     PyObject *dtypes[GW_DTYPE_COUNT]; /* None for one that this torch lacks. */
     PyObject *layouts[GW_LAYOUT_COUNT];
     PyObject *memory_formats[GW_MEMORY_FORMAT_COUNT];

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire import _C, _torch, collectors, tables, views
+from gradwire import _C, _torch, collectors, storages, tables, views
 from gradwire.capture import annotating, origins, outline
 from gradwire.errors import FormatError, GraphError
 from gradwire.limits import check_limit
@@ -87,7 +87,7 @@ class _Assembly:
         start = (own.storage_offset() - anchor.offset) * own.element_size()
         offset = start // dtype.itemsize + sent.offset
         geometry = (dtype, sent.sizes, sent.strides)
-        return _torch.view_bytes(_torch.storage_bytes(own), geometry, offset, sent.flags)
+        return storages.view_bytes(storages.storage_bytes(own), geometry, offset, sent.flags)
 
     def _sparse(self, row: int) -> Tensor:
         sent = self._describe(row)

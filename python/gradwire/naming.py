@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradwire import _C, _torch, tables
+from gradwire import _C, storages, tables
 from gradwire.errors import GraphError
 
 
@@ -44,7 +44,7 @@ def collect_names(model: nn.Module | None, names: Mapping[str, Tensor] | None) -
 def _digest(tensor: Tensor) -> bytes:
     if tensor.is_meta:
         raise GraphError("a meta tensor has no values to refer to")
-    return hashlib.sha256(_C.memory_of(_torch.value_bytes(tensor).cpu())).digest()
+    return hashlib.sha256(_C.memory_of(storages.value_bytes(tensor).cpu())).digest()
 
 
 def name_leaves(encoder: _C.Encoder, named: dict[str, Named], by_reference: bool) -> None:
@@ -119,7 +119,7 @@ class Binder:
             if values is None:
                 same = _digest(own) == entry.digest
             else:
-                same = torch.equal(_torch.value_bytes(own), _torch.value_bytes(values))
+                same = torch.equal(storages.value_bytes(own), storages.value_bytes(values))
             problem = None if same else "has different values here than those that were sent"
         if problem is not None:
             raise GraphError(f"{entry.name!r} {problem}")

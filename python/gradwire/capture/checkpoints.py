@@ -36,7 +36,7 @@ def repeatable(unpack_hook: Any) -> Iterator[None]:
         unpack_hook = _cell(unpack_hook, "unpack_hook").cell_contents
     cell = _cell(_cell(unpack_hook, "frame").cell_contents.recompute_fn, "recompute_context")
     context = cell.cell_contents
-    if not isinstance(context, nullcontext | checkpoint._CachedTorchDispatchMode):
+    if not isinstance(context, nullcontext | _torch.SelectiveRecompute):
         raise GraphError("it is inside a checkpoint with context_fn or debug, which runs only once")
     cell.cell_contents = nullcontext()
     try:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _torch
+from gradwire import _torch, storages
 from gradwire.capture.op_traits import written_arguments
 
 
@@ -62,7 +62,7 @@ class StateGuard(_torch.TorchDispatchMode):
 
     def as_it_is_now(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy if `restore` is going to change it."""
-        return _torch.snapshot(tensor) if _storage_of(tensor) in self._overwritten else tensor
+        return storages.snapshot(tensor) if _storage_of(tensor) in self._overwritten else tensor
 
     def restore(self) -> None:
         while self._copies:

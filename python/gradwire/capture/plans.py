@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradwire import _torch
 from gradwire.capture.adjustments import ADJUSTMENTS, GIVEN, IN_PLACE, VIEW, Reading
 from gradwire.replay.ops import find_overload
 
@@ -161,7 +162,7 @@ def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]
 
 def _find_plan(node_type: type) -> Plan | None:
     """None for a node that the table lacks, or whose fields differ: it has to be traced."""
-    if getattr(torch._C._functions, node_type.__name__, None) is not node_type:
+    if not _torch.is_native_node(node_type):
         return None
     fields = {name.removeprefix("_saved_") for name in dir(node_type) if name.startswith("_saved_")}
     for op, edges, differentiable, known_fields in _table().get(node_type.__name__, ()):

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from gradwire import _torch
+from gradwire import storages
 from gradwire.errors import GraphError
 
 
@@ -38,7 +38,7 @@ def check_agreement(sent: Tensor, replayed: Tensor) -> None:
         )
     if sent.is_meta or _are_one(sent, replayed):
         return
-    if torch.equal(_torch.value_bytes(sent), _torch.value_bytes(replayed)):
+    if torch.equal(storages.value_bytes(sent), storages.value_bytes(replayed)):
         return
     difference = _relative_difference(sent, replayed)
     # Rounding, however it adds up, leaves half of the digits alone.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _torch
+from gradwire import _torch, storages
 from gradwire._torch import pytree
 from gradwire.limits import Limits, check_limit
 
@@ -21,7 +21,7 @@ def _on_meta(value: Any) -> Any:
 
 def _size(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
-        return sum(map(_size, _torch.sparse_parts(tensor)[1]))
+        return sum(map(_size, storages.sparse_parts(tensor)[1]))
     return max(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 

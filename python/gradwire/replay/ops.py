@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradwire import _torch
+from gradwire import _torch, storages
 from gradwire.replay import checks
 from gradwire.replay.builtins import BUILTINS, DISPATCHED_BY
 
@@ -76,7 +76,7 @@ def _zero_filled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.T
     def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
         result = function(*args, **kwargs)
         if result.layout == torch.strided:
-            _torch.clear_storage(result)
+            storages.clear_storage(result)
         return result
 
     return allocate
@@ -86,7 +86,7 @@ def _validated(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
     def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
         result = function(*args, **kwargs)
         if not result.is_meta:
-            _torch.validate_sparse(result)
+            storages.validate_sparse(result)
         return result
 
     return construct
