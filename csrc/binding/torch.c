@@ -5,6 +5,7 @@
 #include "container/tables.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <string.h>
 
 struct gw_torch gw_torch;
@@ -310,9 +311,20 @@ void gw_set_grad_enabled(bool enabled) {
     library.set_grad_enabled(enabled);
 }
 
+/* OpenMP's threads do not survive a fork, and the child would wait for them for ever. */
+static bool forked;
+
+static void note_fork(void) {
+    forked = true;
+}
+
+int gw_torch_init(PyObject *Py_UNUSED(module)) {
+    return pthread_atfork(NULL, NULL, note_fork) == 0 ? 0 : gw_no_memory();
+}
+
 void gw_torch_parallel_for(int64_t count, gw_task task, void *context) {
     /* Two chunks make a huge page, which two threads should not fault in together. */
-    if (library.parallel_for(0, count, 2, task, context) != 0) {
+    if (forked || library.parallel_for(0, count, 2, task, context) != 0) {
         task(0, count, context);
     }
 }

@@ -97,7 +97,9 @@ int gw_same_memory(PyObject *left, PyObject *right);
 bool gw_grad_is_enabled(void);
 void gw_set_grad_enabled(bool enabled);
 
-/* Runs on torch's own threads. */
+int gw_torch_init(PyObject *module);
+
+/* Runs on torch's own threads, except in the child of a fork. */
 void gw_torch_parallel_for(int64_t count, gw_task task, void *context);
 
 #endif

@@ -66,9 +66,9 @@ static const char *diagnose(gw_bytes bytes) {
     if (HAS_AT(bytes, 4, "\0\0\0\0{")) {
         return "not a gradwire message: this is a safetensors file; read it with safetensors";
     }
-    /* Re-encoding turns the first byte into two or three, after a byte order mark perhaps. */
-    for (size_t offset = 1; offset <= 6; offset++) {
-        if (HAS_AT(bytes, offset, "GWR")) {
+    /* Re-encoding drops the first byte or widens it, after a byte order mark perhaps. */
+    for (size_t offset = 0; offset <= 6; offset++) {
+        if (HAS_AT(bytes, offset, "GWR") || HAS_AT(bytes, offset, "G\0W\0R")) {
             return "the message is damaged, as by a text-mode transfer: its line endings or its "
                    "encoding were changed; copy it again as binary";
         }

@@ -92,7 +92,12 @@ class _ReadInto:
 
 
 def _read_up_to(file: IO[bytes], data: bytearray, size: int) -> None:
-    while len(data) < size and (piece := file.read(min(size - len(data), _PIECE_SIZE))):
+    while len(data) < size:
+        piece: bytes | None = file.read(min(size - len(data), _PIECE_SIZE))
+        if piece is None:
+            raise BlockingIOError("the file is non-blocking, and is not ready")
+        if not piece:
+            return
         data += piece
 
 

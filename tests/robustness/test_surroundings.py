@@ -84,7 +84,7 @@ def test_ctrl_c_ends_a_wait_for_a_pipe(reads):
 def interrupt_a_long_replay():
     writer = spec.Writer()
     square = writer.tensor(torch.ones(256, 256), spec.REQUIRES_GRAD)
-    slow = spec.Op("aten::matrix_power", (square, 2**30 - 1), results=0, flags=spec.GRAD_OFF)
+    slow = spec.Op("aten::matrix_power", (square, 2**30 - 1), flags=spec.GRAD_OFF)
     message = writer.graph([slow] * 20_000)
     gw.loads(gw.dumps(leaf(2).exp()))
     interrupt_soon()
