@@ -11,6 +11,14 @@
 #include "base/limits.h"
 #include "base/map.h"
 
+/* From 3.12 on, the headers' own versions add no reference, which 3.11 needs. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+
 static inline void gw_release_reference(PyObject **reference) {
     Py_XDECREF(*reference);
 }
