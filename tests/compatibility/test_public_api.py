@@ -1,6 +1,7 @@
 """The public API only grows. public_api.txt pins it; as a program, this prints the present one."""
 
 import inspect
+from functools import cached_property
 from pathlib import Path
 
 import gradwire as gw
@@ -24,7 +25,7 @@ def describe_class(name, cls):
         is_constructor = attribute == "__init__" and name in CONSTRUCTED
         if attribute.startswith("_") and not is_constructor and attribute != "__enter__":
             continue
-        if isinstance(member, property):
+        if isinstance(member, property | cached_property):
             yield f"{name}.{attribute}"
         elif inspect.isroutine(getattr(cls, attribute)):
             yield f"{name}.{attribute}{signature(getattr(cls, attribute))}"
