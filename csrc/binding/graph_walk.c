@@ -1,6 +1,7 @@
 /* Finds the nodes of a graph, without recursion. */
 #include "binding/graph.h"
 
+#include "binding/freeing.h"
 #include "binding/torch.h"
 
 static const gw_edge no_edge = {GW_NO_INDEX, 0};
@@ -149,6 +150,7 @@ static int find_edge(gw_graph *graph, PyObject *object, uint32_t output, gw_edge
                           .order = order_of(graph, sequence),
                           .sequence = sequence};
         GW_CHECK(gw_remember(&graph->node_indices, key, index));
+        GW_CHECK(index < GW_SHALLOW_GRAPH ? 0 : gw_free_in_steps(object));
         if (classify(graph, index) < 0) {
             return gw_blame_node(graph, index);
         }

@@ -4,6 +4,7 @@
  * made a node, however late it is found. */
 #include "binding/journal.h"
 
+#include "binding/freeing.h"
 #include "binding/nodes.h"
 #include "binding/torch.h"
 
@@ -38,6 +39,7 @@ static int mark(gw_journal *self, PyObject *node) {
     }
     self->nodes.items[index].claimed = true;
     self->claimed++;
+    GW_CHECK(gw_free_in_steps(node));
     GW_OWNED *metadata = GW_GET(node, metadata);
     GW_REQUIRE(metadata);
     /* A graph that was loaded in the meantime keeps the marks that it came with. */

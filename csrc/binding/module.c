@@ -1,6 +1,7 @@
 /* gradwire._C. Its functions and types are documented in python/gradwire/_C.pyi. */
 #include "binding/bytes_of.h"
 #include "binding/channel.h"
+#include "binding/freeing.h"
 #include "binding/given.h"
 #include "binding/graph.h"
 #include "binding/journal.h"
@@ -13,9 +14,10 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gradwire._C",
                                             .m_size = -1};
     int (*const parts[])(PyObject *) = {
-        gw_bytes_of_init, gw_channel_init, gw_plain_cuts_init, gw_devices_init,  gw_encoder_init,
-        gw_files_init,    gw_given_init,   gw_graph_init,      gw_journal_init,  gw_listing_init,
-        gw_message_init,  gw_nodes_init,   gw_program_init,    gw_recorder_init, gw_torch_init,
+        gw_bytes_of_init, gw_channel_init, gw_plain_cuts_init, gw_devices_init,
+        gw_encoder_init,  gw_files_init,   gw_freeing_init,    gw_given_init,
+        gw_graph_init,    gw_journal_init, gw_listing_init,    gw_message_init,
+        gw_nodes_init,    gw_program_init, gw_recorder_init,   gw_torch_init,
     };
     GW_OWNED *module = gw_common_init() < 0 ? NULL : PyModule_Create(&definition);
     for (size_t i = 0; module != NULL && i < sizeof parts / sizeof parts[0]; i++) {

@@ -1,6 +1,7 @@
 /* How the recorder keeps replay's gradient edges equal to the real ones. */
 #include "binding/recorder.h"
 
+#include "binding/freeing.h"
 #include "binding/torch.h"
 
 static int key_of_edge(PyObject *node, uint32_t output, gw_key *node_key, gw_key *edge) {
@@ -33,6 +34,7 @@ int gw_observe(PyObject *tensor, gw_observation *seen) {
         return 0;
     }
     GW_CHECK(key_of_edge(node, seen->output, &seen->node_key, &seen->edge));
+    GW_CHECK(gw_free_in_steps(node));
     seen->node = gw_steal(&node);
     return 0;
 }

@@ -200,6 +200,11 @@ def call_given(overload: Any, args: tuple[Any, ...], results: Any, /) -> Any:
 def read_header(data: Any, /) -> tuple[int, bool, tuple[int, int]]:
     """A message's size, whether it is signed, and its format version."""
 
+SHALLOW_GRAPH: int
+
+def free_in_steps(node: object, /) -> None:
+    """For each node of a walk, past the first SHALLOW_GRAPH. csrc/binding/freeing.h says why."""
+
 def set_node_layout(native: int, python: int, hooks: tuple[int, ...], custom: type, /) -> None: ...
 def memory_of(tensor: Tensor, /) -> memoryview: ...
 def open_device(driver: bytes, ordinal: int, stream: int, /) -> object:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire.capture.hooks import Observer
 from gradwire.walking import tensors_in
 
@@ -110,6 +110,8 @@ def nodes_under(tensors: Iterable[Tensor]) -> Iterator[Any]:
     seen = set(pending)
     while pending:
         node = pending.pop()
+        if len(seen) > _C.SHALLOW_GRAPH:
+            _C.free_in_steps(node)
         yield node
         for following, _ in node.next_functions:
             if following is not None and following not in seen:
