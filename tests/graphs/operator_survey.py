@@ -197,10 +197,10 @@ class Worker:
             raise
 
 
-def survey(suite_name, route, limit, pattern):
-    """Each differentiable operator's verdict, the detail of its worst sample, and sample count."""
-    sender, receiver, findings = Worker(), Worker(), {}
-    for name in filter(re.compile(pattern).search, entries_of(SUITES[suite_name])):
+def survey(suite_name, route, limit, names):
+    """Yields each differentiable operator, with the verdict and detail of its worst sample."""
+    sender, receiver = Worker(), Worker()
+    for name in names:
         try:
             trials = sender.call(send_samples, suite_name, name, route, limit)
             results = receiver.call(receive_samples, trials, SUITES[suite_name].order)
@@ -209,8 +209,7 @@ def survey(suite_name, route, limit, pattern):
         if results:
             verdict, detail, number = max(results, key=lambda result: VERDICTS.index(result[0]))
             detail = f"sample {number}: {detail}"
-            findings[name] = {"verdict": verdict, "detail": detail, "samples": len(results)}
-    return findings
+            yield name, {"verdict": verdict, "detail": detail, "samples": len(results)}
 
 
 def report(title, findings):
@@ -223,22 +222,36 @@ def report(title, findings):
             print(f"  {finding['verdict']} {name}, {' '.join(finding['detail'].split())[:300]}")
 
 
+def write_whole(path, text):
+    """A run that is killed leaves a file that the next one can resume from."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(text)
+    partial.replace(path)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--route", choices=ROUTES, help="default: both")
     parser.add_argument("--samples", type=int, help="at most this many an operator (default: all)")
     parser.add_argument("--only", default="", help="a regular expression for operator names")
-    parser.add_argument("--json", type=pathlib.Path, help="write the findings here")
+    parser.add_argument(
+        "--json", type=pathlib.Path, help="keep the findings here, and skip those that are equal"
+    )
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    findings = {}
+    path = arguments.json
+    findings = json.loads(path.read_text()) if path and path.exists() else {}
+    names = list(filter(re.compile(arguments.only).search, entries_of(SUITES[arguments.suite])))
     for route in [arguments.route] if arguments.route else ROUTES:
-        findings[route] = survey(arguments.suite, route, arguments.samples, arguments.only)
-        report(f"{arguments.suite}, {route}", findings[route])
-    if arguments.json:
-        arguments.json.write_text(json.dumps(findings))
+        known = findings.setdefault(route, {})
+        pending = [name for name in names if known.get(name, {}).get("verdict") != "equal"]
+        for name, finding in survey(arguments.suite, route, arguments.samples, pending):
+            known[name] = finding
+            if path:
+                write_whole(path, json.dumps(findings))
+        report(f"{arguments.suite}, {route}", known)
 
 
 if __name__ == "__main__":
