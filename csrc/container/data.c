@@ -9,6 +9,9 @@
 
 enum {
     GAP_PIECE_SIZE = 4096,
+    /* A file that is written in aligned pieces of this size gets huge pages in the page cache,
+     * where the file system has them, and is then quicker to map. */
+    WRITE_SIZE = 2 << 20,
 };
 
 typedef enum {
@@ -50,7 +53,7 @@ static gw_status move_within_chunk(walk *self, uint8_t *memory, size_t size) {
         break;
     case WRITE:
         self->checksum = gw_crc32c(self->checksum, memory, size);
-        return gw_stream_write(job->stream, memory, size, &self->error);
+        break;
     case READ:
         GW_TRY(gw_stream_read(job->stream, memory, size, &self->error));
         self->checksum = gw_crc32c(self->checksum, memory, size);
@@ -59,8 +62,7 @@ static gw_status move_within_chunk(walk *self, uint8_t *memory, size_t size) {
     return GW_OK;
 }
 
-static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
-    walk *self = context;
+static gw_status move_across_chunks(walk *self, uint8_t *memory, size_t size) {
     const gw_data *data = self->job->data;
     for (size_t done = 0; done < size;) {
         const uint64_t chunk = self->position / GW_CHUNK_SIZE;
@@ -73,6 +75,20 @@ static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
             memcpy(data->checksums + (chunk * GW_CHECKSUM_SIZE), &self->checksum, GW_CHECKSUM_SIZE);
             self->checksum = 0;
         }
+    }
+    return GW_OK;
+}
+
+static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
+    walk *self = context;
+    if (self->job->direction != WRITE) {
+        return move_across_chunks(self, memory, size);
+    }
+    gw_stream *stream = self->job->stream;
+    for (size_t done = 0, part = 0; done < size; done += part) {
+        part = gw_min(size - done, WRITE_SIZE - (stream->position % WRITE_SIZE));
+        GW_TRY(move_across_chunks(self, memory + done, part));
+        GW_TRY(gw_stream_write(stream, memory + done, part, &self->error));
     }
     return GW_OK;
 }

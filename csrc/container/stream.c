@@ -27,6 +27,7 @@ gw_status gw_stream_flush(gw_stream *stream, gw_error *error) {
 }
 
 gw_status gw_stream_write(gw_stream *stream, const uint8_t *data, size_t size, gw_error *error) {
+    stream->position += size;
     if (size >= LARGE || size > GW_STAGE_SIZE - stream->staged_end) {
         GW_TRY(gw_stream_flush(stream, error));
     }

@@ -1,5 +1,6 @@
 """The codecs' names, and zstd, which the extension calls. The others are in csrc/codecs."""
 
+from contextlib import closing
 from types import ModuleType
 
 from gradwire.errors import Error, FormatError
@@ -46,7 +47,8 @@ def decompress(stored: memoryview, target: memoryview) -> None:
     zstandard = _zstandard()
     try:
         decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_LARGEST_WINDOW)
-        with decompressor.stream_reader(stored, read_across_frames=True) as reader:
+        # The reader's own __exit__ leaks a reference.
+        with closing(decompressor.stream_reader(stored, read_across_frames=True)) as reader:
             filled = 0
             while filled < len(target) and (size := reader.readinto(target[filled:])):
                 filled += size
