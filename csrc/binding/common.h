@@ -71,6 +71,7 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
     X(_op)                                                                                         \
     X(_sequence_nr)                                                                                \
     X(_version)                                                                                    \
+    X(cpu)                                                                                         \
     X(detach)                                                                                      \
     X(device)                                                                                      \
     X(dtype)                                                                                       \

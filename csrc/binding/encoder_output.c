@@ -72,7 +72,8 @@ static int check_ready(const gw_encoder *self, PyObject *signer) {
 }
 
 static gw_data data_of(const gw_encoder *self, uint8_t *checksums) {
-    return (gw_data){self->spans.items, self->spans.count, self->header.data_size, checksums};
+    return (gw_data){self->spans.items, self->spans.count, self->header.data_size, checksums,
+                     false};
 }
 
 /* The signer has seen every byte before the signature. */

@@ -100,14 +100,12 @@ const uint8_t *gw_message_region(const gw_message *self) {
                : NULL;
 }
 
-static gw_status fetch(gw_message *self, const gw_data *data, gw_error *error) {
+static gw_status fetch(gw_message *self, gw_data *data, gw_error *error) {
     const uint64_t trailer_size = gw_trailer_size(&self->header);
     const uint8_t *region = gw_message_region(self);
     const gw_parallel_for parallel_for = gw_torch_is_loaded() ? gw_torch_parallel_for : NULL;
     PyThreadState *thread = gw_release_gil_to_move(data, region == NULL);
-    if (self->is_all_here) {
-        gw_prefer_huge_pages_under(data);
-    }
+    data->is_cold = self->is_all_here && gw_prefer_huge_pages_under(data);
     const gw_status status = region != NULL ? gw_data_fetch(data, region, parallel_for, error)
                                             : gw_data_read(data, &self->file.stream, error);
     gw_restore_gil(thread);
@@ -126,8 +124,8 @@ int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count) 
         return -1;
     }
     self->consumed = true;
-    const gw_data data = {spans, span_count, self->header.data_size,
-                          self->trailer + gw_trailer_size(&self->header)};
+    gw_data data = {spans, span_count, self->header.data_size,
+                    self->trailer + gw_trailer_size(&self->header), false};
     gw_error error;
     return gw_raise(fetch(self, &data, &error), &error);
 }

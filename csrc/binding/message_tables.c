@@ -90,5 +90,5 @@ PyObject *gw_message_names(PyObject *object, PyObject *Py_UNUSED(none)) {
 }
 
 PyObject *gw_device_name(const gw_storage *storage) {
-    return storage->device.size == 0 ? PyUnicode_FromString("cpu") : gw_text_from(storage->device);
+    return storage->device.size == 0 ? Py_NewRef(gw_names.cpu) : gw_text_from(storage->device);
 }

@@ -239,9 +239,9 @@ PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
         return NULL;
     }
     read.mapped = mapped;
-    read.wanted = calloc(tables->tensors.count + 1, sizeof *read.wanted);
-    read.landings = calloc(tables->storages.count + 1, sizeof *read.landings);
-    read.packed = (const uint8_t **)calloc(tables->blocks.count + 1, sizeof *read.packed);
+    read.wanted = PyMem_Calloc(tables->tensors.count + 1, sizeof *read.wanted);
+    read.landings = PyMem_Calloc(tables->storages.count + 1, sizeof *read.landings);
+    read.packed = (const uint8_t **)PyMem_Calloc(tables->blocks.count + 1, sizeof *read.packed);
     GW_OWNED *tensors =
         read.wanted && read.landings && read.packed ? PyList_New(0) : PyErr_NoMemory();
     const bool done = tensors != NULL && read_tensors(&read, everything, tensors) == 0;
@@ -249,9 +249,9 @@ PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
         Py_XDECREF(read.landings[i].device);
         Py_XDECREF(read.landings[i].holder);
     }
-    free(read.wanted);
-    free(read.landings);
-    free((void *)read.packed);
+    PyMem_Free(read.wanted);
+    PyMem_Free(read.landings);
+    PyMem_Free((void *)read.packed);
     GW_RELEASE(read.spans);
     return done ? gw_steal(&tensors) : NULL;
 }

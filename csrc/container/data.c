@@ -46,10 +46,10 @@ static gw_status move_within_chunk(walk *self, uint8_t *memory, size_t size) {
         self->checksum = gw_copy_crc32c(self->checksum, job->region + self->position, memory, size);
         break;
     case FETCH:
-        self->checksum =
-            memory == NULL
-                ? gw_crc32c(self->checksum, job->region + self->position, size)
-                : gw_copy_crc32c(self->checksum, memory, job->region + self->position, size);
+        self->checksum = memory == NULL
+                             ? gw_crc32c(self->checksum, job->region + self->position, size)
+                             : (job->data->is_cold ? gw_copy_crc32c_uncached : gw_copy_crc32c)(
+                                   self->checksum, memory, job->region + self->position, size);
         break;
     case WRITE:
         self->checksum = gw_crc32c(self->checksum, memory, size);

@@ -30,6 +30,7 @@ typedef struct {
     size_t span_count;
     uint64_t size;
     uint8_t *checksums; /* Gets four bytes for each chunk. */
+    bool is_cold;       /* For fetching: the spans are not in the cache, and would not fit. */
 } gw_data;
 
 bool gw_data_has_relays(const gw_data *data);

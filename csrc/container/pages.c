@@ -19,6 +19,7 @@ enum {
     HUGE_PAGE_SIZE = 2 << 20,
     /* Spans this close count as one range. What lies between belongs to the heap. */
     LARGEST_GAP = 64 << 10,
+    LARGER_THAN_CACHE = 32 << 20,
 };
 
 typedef struct {
@@ -81,13 +82,16 @@ static bool may_collapse(void) {
     return is_read && strstr(setting, "[never]") == NULL;
 }
 
-static void prepare(range memory, bool collapses) {
+/* Returns how much of the range's huge pages the process had touched. */
+static size_t prepare(range memory, bool collapses) {
+    size_t reused = 0;
     const range huge = pages_within(memory, HUGE_PAGE_SIZE);
     advise(huge, MADV_HUGEPAGE);
     for (uint8_t *start = huge.start; start < huge.end; start += HUGE_PAGE_SIZE) {
         /* Where malloc has written a header, the kernel has already chosen small pages. */
         const range page = {start, start + HUGE_PAGE_SIZE};
         const size_t touched = touched_size(page);
+        reused += touched;
         if (touched > 0 && touched < HUGE_PAGE_SIZE / 2 &&
             (!collapses || madvise(start, HUGE_PAGE_SIZE, ADVICE_COLLAPSE) != 0)) {
             advise(page, ADVICE_POPULATE);
@@ -95,6 +99,7 @@ static void prepare(range memory, bool collapses) {
     }
     populate((range){memory.start, huge.start});
     populate((range){huge.end, memory.end});
+    return reused;
 }
 
 static int compare_starts(const void *left, const void *right) {
@@ -103,11 +108,11 @@ static int compare_starts(const void *left, const void *right) {
     return (first > second) - (first < second);
 }
 
-void gw_prefer_huge_pages_under(const gw_data *data) {
+bool gw_prefer_huge_pages_under(const gw_data *data) {
     range *ranges =
         data->size < HUGE_PAGE_SIZE ? NULL : calloc(data->span_count + 1, sizeof *ranges);
     if (ranges == NULL) {
-        return;
+        return false;
     }
     size_t count = 0;
     for (size_t i = 0; i < data->span_count; i++) {
@@ -118,13 +123,15 @@ void gw_prefer_huge_pages_under(const gw_data *data) {
     }
     qsort(ranges, count, sizeof *ranges, compare_starts);
     const bool collapses = count > 1 && may_collapse();
+    size_t reused = 0;
     for (size_t next = 0; next < count;) {
         range joined = ranges[next++];
         for (; next < count && (uintptr_t)ranges[next].start <= (uintptr_t)joined.end + LARGEST_GAP;
              next++) {
             joined.end = ranges[next].end;
         }
-        prepare(joined, collapses);
+        reused += prepare(joined, collapses);
     }
     free(ranges);
+    return reused >= LARGER_THAN_CACHE && reused >= data->size / 2;
 }

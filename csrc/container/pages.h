@@ -9,7 +9,10 @@ void gw_prefer_huge_pages(void *memory, size_t size);
 
 /* For spans in many allocations. Most tensors of a model are smaller than a huge page, but malloc
  * puts them side by side, so that together they fill some. This commits memory at once, so
- * it is not for sizes that a peer has only claimed. */
-void gw_prefer_huge_pages_under(const gw_data *data);
+ * it is not for sizes that a peer has only claimed.
+ *
+ * Returns whether the spans are cold: large, and mostly memory that malloc has used before. Fresh
+ * pages are not, since the kernel zeroes each through the cache just before it is filled. */
+bool gw_prefer_huge_pages_under(const gw_data *data);
 
 #endif

@@ -81,6 +81,12 @@ uint32_t gw_copy_crc32c(uint32_t crc, void *target, const void *source, size_t s
     return ~gw_kernels()->crc32c(~crc, target, source, size);
 }
 
+uint32_t gw_copy_crc32c_uncached(uint32_t crc, void *target, const void *source, size_t size) {
+    const gw_kernel_table *table = gw_kernels();
+    return table->crc32c_uncached != NULL ? ~table->crc32c_uncached(~crc, target, source, size)
+                                          : gw_copy_crc32c(crc, target, source, size);
+}
+
 void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width) {
     gw_kernels()->mask_of(mask, elements, count, width);
 }

@@ -12,6 +12,10 @@ uint32_t gw_crc32c(uint32_t crc, const void *data, size_t size);
 /* Copies `size` bytes, and continues `crc` over them in the same pass. */
 uint32_t gw_copy_crc32c(uint32_t crc, void *target, const void *source, size_t size);
 
+/* The same for a target that is not in the cache, and too large to stay there. It spares the
+ * processor from reading the target before writing it. */
+uint32_t gw_copy_crc32c_uncached(uint32_t crc, void *target, const void *source, size_t size);
+
 /* Sets bit i of `mask` (least significant first, (count + 7) / 8 bytes, spare bits zero) where
  * element i has a non-zero byte. `width` is the element's size: 1, 2, 4, 8 or 16. */
 void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width);

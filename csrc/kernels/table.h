@@ -24,6 +24,9 @@ typedef struct {
     const char *name;
     /* Advances the CRC register, and copies to `target` unless that is NULL. */
     uint32_t (*crc32c)(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);
+    /* The same, with stores that pass the cache by. NULL where there are none. */
+    uint32_t (*crc32c_uncached)(uint32_t state, uint8_t *target, const uint8_t *source,
+                                size_t size);
 
     /* See kernels.h. */
     void (*mask_of)(uint8_t *mask, const uint8_t *elements, size_t count, size_t width);

@@ -11,7 +11,15 @@
 enum {
     VECTOR = 32,
     STRIDE = 4 * VECTOR,
+    CACHE_LINE = 64,
+    SMALLEST_UNCACHED = 1024,
 };
+
+typedef enum {
+    NO_STORE,
+    CACHED,
+    UNCACHED, /* To an aligned target. */
+} store;
 
 /* Multipliers that move the two halves of a 16-byte lane forward by a fixed distance. */
 static uint64_t by_two_strides[2];
@@ -30,10 +38,12 @@ TARGET GW_INLINE __m256i fold(__m256i sum, const uint64_t multipliers[2], __m256
     return _mm256_xor_si256(_mm256_xor_si256(low, next), high);
 }
 
-TARGET GW_INLINE __m256i take(uint8_t *target, const uint8_t *source, size_t offset) {
+TARGET GW_INLINE __m256i take(store how, uint8_t *target, const uint8_t *source, size_t offset) {
     const __m256i bytes = _mm256_loadu_si256((const void *)(source + offset));
-    if (target != NULL) {
+    if (how == CACHED) {
         _mm256_storeu_si256((void *)(target + offset), bytes);
+    } else if (how == UNCACHED) {
+        _mm256_stream_si256((void *)(target + offset), bytes);
     }
     return bytes;
 }
@@ -48,22 +58,23 @@ TARGET GW_INLINE void fold_with_both_units(__m256i sums[4], const uint8_t *sourc
     }
 #pragma GCC unroll 4
     for (size_t lane = 0; lane < 4; lane++) {
-        sums[lane] = fold(sums[lane], by_two_strides, take(NULL, source, STRIDE + lane * VECTOR));
+        sums[lane] =
+            fold(sums[lane], by_two_strides, take(NO_STORE, NULL, source, STRIDE + lane * VECTOR));
     }
     sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, (int64_t)crc));
 }
 
 /* `size` is a multiple of VECTOR, and at least STRIDE. */
-TARGET GW_INLINE uint32_t fold_all(uint32_t state, uint8_t *target, const uint8_t *source,
-                                   size_t size) {
+TARGET GW_INLINE uint32_t fold_all(uint32_t state, store how, uint8_t *target,
+                                   const uint8_t *source, size_t size) {
     __m256i sums[4];
 #pragma GCC unroll 4
     for (size_t lane = 0; lane < 4; lane++) {
-        sums[lane] = take(target, source, lane * VECTOR);
+        sums[lane] = take(how, target, source, lane * VECTOR);
     }
     sums[0] = _mm256_xor_si256(sums[0], _mm256_set_epi64x(0, 0, 0, state));
     size_t done = STRIDE;
-    for (const size_t pair = (size_t)2 * STRIDE; target == NULL && size - done >= pair;
+    for (const size_t pair = (size_t)2 * STRIDE; how == NO_STORE && size - done >= pair;
          done += pair) {
         gw_read_ahead(source + done, pair);
         fold_with_both_units(sums, source + done);
@@ -72,13 +83,14 @@ TARGET GW_INLINE uint32_t fold_all(uint32_t state, uint8_t *target, const uint8_
         gw_read_ahead(source + done, STRIDE);
 #pragma GCC unroll 4
         for (size_t lane = 0; lane < 4; lane++) {
-            sums[lane] = fold(sums[lane], by_stride, take(target, source, done + lane * VECTOR));
+            sums[lane] =
+                fold(sums[lane], by_stride, take(how, target, source, done + lane * VECTOR));
         }
     }
     __m256i sum =
         fold(fold(fold(sums[0], by_vector, sums[1]), by_vector, sums[2]), by_vector, sums[3]);
     for (; done < size; done += VECTOR) {
-        sum = fold(sum, by_vector, take(target, source, done));
+        sum = fold(sum, by_vector, take(how, target, source, done));
     }
     uint64_t words[4];
     _mm256_storeu_si256((void *)words, sum);
@@ -95,11 +107,24 @@ TARGET static uint32_t crc32c(uint32_t state, uint8_t *target, const uint8_t *so
     }
     const size_t body = size - size % VECTOR;
     if (target == NULL) {
-        return gw_crc32c_sse42(fold_all(state, NULL, source, body), NULL, source + body,
+        return gw_crc32c_sse42(fold_all(state, NO_STORE, NULL, source, body), NULL, source + body,
                                size - body);
     }
-    state = fold_all(state, target, source, body);
+    state = fold_all(state, CACHED, target, source, body);
     return gw_crc32c_sse42(state, target + body, source + body, size - body);
+}
+
+TARGET static uint32_t crc32c_uncached(uint32_t state, uint8_t *target, const uint8_t *source,
+                                       size_t size) {
+    if (size < SMALLEST_UNCACHED) {
+        return crc32c(state, target, source, size);
+    }
+    const size_t lead = -(uintptr_t)target % CACHE_LINE;
+    const size_t end = size - ((size - lead) % CACHE_LINE);
+    state = gw_crc32c_sse42(state, target, source, lead);
+    state = fold_all(state, UNCACHED, target + lead, source + lead, end - lead);
+    _mm_sfence();
+    return gw_crc32c_sse42(state, target + end, source + end, size - end);
 }
 
 void gw_use_vpclmul(gw_kernel_table *table) {
@@ -107,5 +132,6 @@ void gw_use_vpclmul(gw_kernel_table *table) {
     set_distance(by_stride, STRIDE);
     set_distance(by_vector, VECTOR);
     table->crc32c = crc32c;
+    table->crc32c_uncached = crc32c_uncached;
 }
 #endif

@@ -67,6 +67,11 @@ static void test_crc32c(void) {
             CHECK(table->crc32c(state, target, source, size) == crc, "%s, %zu", table->name, size);
             CHECK(memcmp(target, source, size) == 0, "%s, %zu", table->name, size);
         }
+        /* The target ends where it may, so that its last bytes are a part of a cache line too. */
+        target -= random_word() % 64 % (CAPACITY - size);
+        memset(target, 0, size);
+        CHECK(~gw_copy_crc32c_uncached(~state, target, source, size) == crc, "uncached, %zu", size);
+        CHECK(memcmp(target, source, size) == 0, "uncached, %zu", size);
     }
 }
 
