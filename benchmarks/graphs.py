@@ -5,9 +5,11 @@ import io
 import time
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradwire as gw
 from benchmarks.harness import (
@@ -37,13 +39,29 @@ def recorded(model: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, "gw.Recor
         return model(x), record
 
 
+class EmptyMode(TorchDispatchMode):
+    """What PyTorch charges for showing ops to anyone."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op._op(*args, **(kwargs or {}))
+
+
 def recording(title: str, model: nn.Module, x: torch.Tensor, rounds: int) -> None:
     def with_modules() -> object:
         with gw.record(model) as record:
             return model(x), record
 
+    def in_empty_mode() -> object:
+        with EmptyMode():
+            return model(x)
+
     contenders = {
         "eager": lambda: model(x),
+        "an empty dispatch mode": in_empty_mode,
         "record()": lambda: recorded(model, x),
         "record(model)": with_modules,
     }
@@ -136,7 +154,9 @@ def main() -> None:
     warnings.filterwarnings("ignore", message=".*torch.jit.*deprecated")
     for measure in recording, crossing, backward:
         measure("1000 tiny ops", TinyOps(), torch.randn(4, requires_grad=True), rounds=30)
-        measure("ResNet-18, batch 2", resnet18(), torch.randn(2, 3, 224, 224), rounds=15)
+        measure("ResNet-18, batch 8", resnet18(), torch.randn(8, 3, 224, 224), rounds=12)
+        if measure is recording:
+            measure("ResNet-18, batch 32", resnet18(), torch.randn(32, 3, 224, 224), rounds=8)
     scaling()
 
 

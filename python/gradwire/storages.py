@@ -125,8 +125,8 @@ def validate_sparse(tensor: Tensor) -> None:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy with the same strides."""
-    if tensor.layout != torch.strided:
-        return tensor.detach().clone()
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return (tensor.detach() if tensor.requires_grad else tensor).clone()
     try:
         return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
     except RuntimeError as error:
