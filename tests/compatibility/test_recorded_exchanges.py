@@ -85,9 +85,10 @@ SIDES = {"remote": (remote_connector, remote_listener), "link": (link_connector,
 
 @contextlib.contextmanager
 def fixed_randomness():
+    """The numbers are counted apart from `secrets`, on which NumPy draws as it is imported."""
     with (
         mock.patch("secrets.token_hex", return_value=NONCE),
-        mock.patch("secrets.randbits", side_effect=itertools.count(1000)),
+        mock.patch("gradwire.link.passes.random_number", side_effect=itertools.count(1001)),
     ):
         yield
 
@@ -165,6 +166,16 @@ def test_what_a_later_release_may_add_is_ignored():
         connected.sendall(encode_frame(200, 1, 2, b"fields", bytes(100_000)))
         connected.sendall(encode_frame(8, 128, 1, bytes(16) + b"more", gw.dumps(((5,), {}))))
         assert gw.loads(read_frame(connected)[4]) == 5
+
+
+def test_a_client_passes_over_what_a_later_server_may_send():
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        listening.settimeout(30)
+        calling = in_thread(gw.Remote(listening.getsockname()))
+        with listening.accept()[0] as connected:
+            connected.sendall(hello("remote") + encode_frame(128) + encode_frame(200))
+            connected.sendall(encode_frame(13, 128, 1, b"more", gw.dumps(5)))
+            assert calling.result(30) == 5
 
 
 def test_no_version_in_common_is_a_clear_error():

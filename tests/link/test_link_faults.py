@@ -16,6 +16,7 @@ import gradwire as gw
 from gradwire.link import protocol
 from gradwire.link.connection import Connection
 from support.links import (
+    PATIENCE,
     Peer,
     eventually,
     join_group,
@@ -32,12 +33,17 @@ SLACK = 5
 FATES = pytest.mark.parametrize("fate", ["killed", "frozen"])
 
 
+def timeout_for(fate):
+    """A death is noticed with no timeout, and a short one could beat a slow peer to it."""
+    return TIMEOUT if fate == "frozen" else PATIENCE
+
+
 @contextlib.contextmanager
 def fails_in_time(fate):
     start = time.monotonic()
     with pytest.raises(gw.LinkTimeout if fate == "frozen" else gw.LinkError) as caught:
         yield
-    assert time.monotonic() - start < TIMEOUT + SLACK
+    assert time.monotonic() - start < timeout_for(fate) + SLACK
     assert fate == "frozen" or not isinstance(caught.value, gw.LinkTimeout)
 
 
@@ -88,7 +94,7 @@ def wait_until_struck(peer):
 @pytest.mark.parametrize("phase", ["forward", "reply", "between", "backward", "step"])
 def test_a_server_that_stops(phase, fate):
     with Peer(doomed_server, phase, fate) as server:
-        remote = gw.Remote(server.hear(), timeout=TIMEOUT)
+        remote = gw.Remote(server.hear(), timeout=timeout_for(fate))
         with fails_in_time(fate):
             y = remote(torch.randn(2, 4))
             if phase == "between":
@@ -143,7 +149,7 @@ def test_the_far_end_of_a_chain_stops_and_the_middle_goes_on(fate):
     middle = nn.Linear(4, 4)
     before = weights_of(middle)
     with Peer(doomed_server, "step", fate) as last:
-        far = gw.Remote(last.hear(), timeout=TIMEOUT)
+        far = gw.Remote(last.hear(), timeout=timeout_for(fate))
         relay = lambda x, onward: far(middle(x)) if onward else middle(x)  # noqa: E731
         with serving(relay, optimizer=sgd(middle)) as address:
             remote = gw.Remote(address)
@@ -180,7 +186,7 @@ def doomed_peer(pipe, transport, folder, phase, fate):
 
 
 def surviving_peer(pipe, transport, folder, phase, fate):
-    link = open_link(0, transport, folder, TIMEOUT)
+    link = open_link(0, transport, folder, timeout_for(fate))
     pipe.send(None)
     x = torch.ones(10_000_000 if phase == "sending" else 4, requires_grad=True)
     with fails_in_time(fate):

@@ -94,7 +94,8 @@ def join_group(rank, size, path):
 
 
 def strike_self(fate):
-    os.kill(os.getpid(), {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}[fate])
+    """A signal to the process may go to another thread, and let this one run on for a while."""
+    signal.raise_signal({"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}[fate])
 
 
 def encode_frame(kind, flags=0, number=0, fields=b"", body=b"", *, body_size=None):
