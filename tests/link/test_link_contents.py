@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 
 import pytest
 import torch
@@ -72,6 +73,19 @@ def test_a_record_with_weights_by_reference():
     assert_bit_equal([found, gradients_of(bound)], [gradients_of(front)] * 2)
 
 
+def test_a_cut_never_takes_over_the_receiver_s_own_weight():
+    front = nn.Linear(2, 2)
+    own = copy.deepcopy(front)
+    with linked() as (near, far):
+        ticket = near.send([front.weight, front(torch.ones(2))], model=front)
+        for wait in (lambda: far.recv(model=own), ticket.backward):
+            with pytest.raises(gw.GraphError, match="'weight' is both in the cut and bound"):
+                wait()
+        del ticket
+        assert not near._mailboxes._abandoned
+    assert own.weight.is_leaf
+
+
 def test_a_graph_that_continues_across_a_link_cannot_travel():
     x = torch.ones(2, requires_grad=True)
     with linked() as (near, far):
@@ -123,6 +137,8 @@ def test_what_cannot_travel_is_named_and_costs_nothing():
     with linked() as (near, far):
         with pytest.raises(gw.GraphError, match=r"obj\['bad'\]"):
             near.send({"bad": object()})
+        with pytest.raises(TypeError, match="send does not take replies"):
+            near.send(0, replies=False)
         near.send(1)
         assert far.recv() == 1
 
@@ -168,10 +184,14 @@ def awkward_loss(message):
     return sum((each * each).sum() for each in message[:-1])
 
 
-def run_with_lanes(pipe, rank, folder):
+def join_with_lanes(rank, folder):
     """gloo and the CPU stand in for NCCL and a GPU."""
     join_group(rank, 2, folder / "store")
     lanes.backend_of = lambda _: lanes.Backend(torch.device("cpu"), dist.ProcessGroupGloo)
+
+
+def run_with_lanes(pipe, rank, folder):
+    join_with_lanes(rank, folder)
     carried, send = [], lanes.Lanes.send
     lanes.Lanes.send = lambda self, memory: carried.append(len(memory)) or send(self, memory)
     inputs = [torch.randn(rows, 5, requires_grad=True) for rows in (6, 50_000, 7)]
@@ -190,4 +210,53 @@ def run_with_lanes(pipe, rank, folder):
 def test_device_memory_goes_by_its_own_lanes(tmp_path):
     with Peer(run_with_lanes, 0, tmp_path) as first, Peer(run_with_lanes, 1, tmp_path) as second:
         assert (first.hear(), second.hear()) == (6, 6)
+        assert (first.exit_status(), second.exit_status()) == (0, 0)
+
+
+def values_for_lanes():
+    torch.manual_seed(0)
+    waves, grid = torch.randn(3, dtype=torch.complex128), torch.randn(4, 6)
+    return {
+        "odd sizes": [torch.ones(3, dtype=torch.bool), torch.tensor(7, dtype=torch.int16), waves],
+        "lazy": [waves.conj(), (waves * 2).conj().imag],
+        "gaps and overlaps": [grid[:, ::2], grid.unfold(1, 3, 1), grid.view(torch.int32)[1]],
+        "others": [grid.bfloat16(), grid.relu().to_sparse()],
+    }
+
+
+def send_and_close_at_once(pipe, rank, folder):
+    join_with_lanes(rank, folder)
+    with gw.Link.from_group(1 - rank) as link:
+        if rank == 0:
+            link.send(values_for_lanes())
+        else:
+            # The last transfer ends after the stream does.
+            lanes.Lanes._synchronize = lambda _: time.sleep(0.3)
+            assert_bit_equal(list(link), [values_for_lanes()])
+
+
+def test_lanes_deliver_any_values_before_a_close(tmp_path):
+    run = send_and_close_at_once
+    with Peer(run, 0, tmp_path) as first, Peer(run, 1, tmp_path) as second:
+        assert (first.exit_status(), second.exit_status()) == (0, 0)
+
+
+def answer_before_anyone_reads(pipe, rank, folder):
+    join_with_lanes(rank, folder)
+    x = torch.ones(2, requires_grad=True)
+    with gw.Link.from_group(1 - rank, timeout=20) as link:
+        if rank == 0:
+            tickets = [link.send(x * 2) for _ in range(150)]
+            dist.barrier()
+            assert all(ticket.backward() for ticket in tickets)
+            assert x.grad.tolist() == [300, 300]
+        else:
+            for _ in range(150):
+                link.recv().sum().backward()
+            dist.barrier()
+
+
+def test_many_small_answers_may_wait_over_a_group(tmp_path):
+    run = answer_before_anyone_reads
+    with Peer(run, 0, tmp_path) as first, Peer(run, 1, tmp_path) as second:
         assert (first.exit_status(), second.exit_status()) == (0, 0)

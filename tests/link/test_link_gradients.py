@@ -322,3 +322,27 @@ def test_closing_ends_another_thread_s_wait(pair):
     pair[0].close()
     with pytest.raises(gw.LinkError, match="closed"):
         waiting.result(5)
+
+
+@pytest.mark.parametrize("loss", [torch.tensor(1.0), torch.ones(2, requires_grad=True), 1.0])
+def test_a_bad_local_loss_does_not_spend_the_ticket(pair, loss):
+    near, far = pair
+    x = leaf(3)
+    ticket = near.send(x * 2)
+    far.recv().sum().backward()
+    with pytest.raises((TypeError, ValueError), match="loss must be"):
+        ticket.backward(loss)
+    assert ticket.backward()
+    assert_bit_equal(x.grad, torch.full((3,), 2.0))
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_a_message_received_in_inference_mode_keeps_its_way_home(pair, grad_mode):
+    near, far = pair
+    x = leaf(3)
+    ticket = near.send(x * 1)
+    with torch.inference_mode(), torch.set_grad_enabled(grad_mode):
+        h = far.recv()
+    h.sin().sum().backward()
+    assert ticket.backward()
+    assert_bit_equal(x.grad, x.cos())

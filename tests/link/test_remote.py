@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import multiprocessing
+import os
 import pickle
 import time
 import weakref
@@ -13,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from support.compare import assert_bit_equal, gradients_of
-from support.links import Calling, eventually, in_thread, serving, sgd, weights_of
+from support.links import PATIENCE, Calling, eventually, in_thread, linked, serving, sgd, weights_of
+from support.processes import in_fresh_process
 
 
 def block():
@@ -447,3 +450,85 @@ def test_the_client_may_start_first_and_reconnects(tmp_path):
         with pytest.raises(gw.LinkError):
             remote(x)
         assert_bit_equal(remote(x), x.relu())
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def test_an_unused_argument_gets_none_through_custom_functions():
+    def back(used, unused, shared):
+        return used * 3, unused + shared
+
+    def gradients(module):
+        leaves = [torch.ones(2, requires_grad=True) for _ in range(3)]
+        used, unused, shared = map(Doubled.apply, leaves)
+        for _ in range(30):
+            unused = Doubled.apply(unused.sin() + unused.cos()) + shared
+        (module(used, unused, shared)[0] + shared).sum().backward()
+        return [leaf.grad for leaf in leaves]
+
+    with serving(back) as address:
+        assert_bit_equal(gradients(gw.Remote(address)), gradients(back))
+
+
+def test_an_unused_argument_from_a_reentrant_checkpoint_is_an_error():
+    x = batch().requires_grad_()
+    with serving(lambda used, unused: used * 2) as address:
+        y = gw.Remote(address)(x, checkpoint(torch.sin, x, use_reentrant=True))
+        with pytest.raises(gw.GraphError, match="use_reentrant=False"):
+            y.sum().backward()
+
+
+def train_beside_a_forked_child():
+    back, whole = twins(nn.Linear(4, 4))
+    near, far = multiprocessing.Pipe()
+    with serving(back, optimizer=sgd(back), step="manual", patience=0) as address:
+        remote, x = gw.Remote(address), batch()
+        if (child := os.fork()) == 0:
+            try:
+                remote(x * 2).sum().backward()
+                far.send("accumulated")
+                far.poll(PATIENCE)
+            finally:
+                os._exit(0)
+        assert near.poll(PATIENCE)
+        remote(x).sum().backward()
+        remote.step()
+        near.send("stepped")
+        os.waitpid(child, 0)
+    local_step(sgd(whole), whole(x).sum())
+    assert weights_of(back) == weights_of(whole)
+
+
+def test_a_forked_child_is_another_client():
+    in_fresh_process(train_beside_a_forked_child)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_remote_cannot_be_traced():
+    with torch.no_grad(), pytest.raises(gw.GraphError, match="cannot be traced"):
+        torch.jit.trace(gw.Remote(0), batch())
+
+
+def test_what_returns_under_no_grad_has_no_gradient_to_lose():
+    back = nn.Linear(4, 4)
+    with serving(lambda x: (back.weight, x)) as address, torch.no_grad():
+        weight, shape = gw.Remote(address)(torch.empty(3, device="meta"))
+    assert not weight.requires_grad
+    assert shape.is_meta
+
+
+def test_a_remote_over_a_link_may_idle_before_its_first_call():
+    with linked(far={"timeout": 1.0}) as (near, far):
+        remote, server = gw.Remote(near), in_thread(gw.serve, lambda: "served", far)
+        time.sleep(1.5)
+        assert remote() == "served"
+        remote.close()
+        server.result(PATIENCE)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import mmap
 import os
 import threading
@@ -45,6 +46,7 @@ class Connection:
         self.peer_timeout: float | None = None
         self.peer_max_size = 1 << 63
         self.said_goodbye = False
+        self.last_heartbeat = -math.inf
         self._stream = stream
         self._lanes = lanes
         # No body is accepted before the handshake has ended.
@@ -165,6 +167,8 @@ class Connection:
                 return None
 
     def _receive_two_parts(self, lanes: "Lanes", fields: bytes) -> Frame:
+        if len(fields) % protocol.ROW.size:
+            raise LinkError("the fields of a DEVICE_MEMORY frame are not whole rows")
         rows = [row for (row,) in protocol.ROW.iter_unpack(fields)]
         memory, frame = lanes.receive(), self._channel.receive(self.timeout)
         if frame is None:
@@ -187,7 +191,9 @@ class Connection:
         if kind == protocol.GOODBYE:
             self.said_goodbye = True
             raise LinkError("the peer closed the link")
-        return kind > protocol.HEARTBEAT
+        if kind == protocol.HEARTBEAT:
+            self.last_heartbeat = time.monotonic()
+        return kind >= protocol.HEARTBEAT
 
     def read_body(self, frame: Frame, decode: Callable[..., T], *arguments: Any) -> T:
         """Returns `decode(source, *arguments)`. If that fails, the connection stays open."""
@@ -217,13 +223,12 @@ class Connection:
     def note_aside(self, frame: Frame) -> None:
         """For a frame that its receiver does not act on. Over a process group, nobody waits for
         the peer's HELLO, so it comes by here."""
-        if frame[0] == protocol.HELLO and self.peer_timeout is None:
-            try:
-                self.note_hello(frame[3])
-            except LinkError as error:
-                raise self._broken_by(error) from None
-        elif frame[0] != protocol.HEARTBEAT:
+        if frame[0] != protocol.HELLO or self.peer_timeout is not None:
             raise self.violated(frame)
+        try:
+            self.note_hello(frame[3])
+        except LinkError as error:
+            raise self._broken_by(error) from None
 
     def violated(self, frame: Frame) -> BaseException:
         return self._broken_by(LinkError(f"it sent an unexpected frame of kind {frame[0]}"))

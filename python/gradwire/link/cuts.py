@@ -48,11 +48,17 @@ def decode(source: Source, settings: Settings, context: Context, join: decoding.
         fill = partial(packing.unpack, source.memory, source.rows)
         source = source.message
     message = _C.Message(source, settings.limits)
-    if not (fill or _torch.mode_count()) and (plain := message.read_plain_cut(context, join)):
+    is_special = fill or _torch.mode_count() or torch.is_inference_mode_enabled()
+    if not is_special and (plain := message.read_plain_cut(context, join)):
         return plain[0]
     if message.route is not None:
         raise GraphError(REFUSED_GRAPH)
-    return decoding.decode(message, context, join=join or dict, fill=fill)
+    return decoding.decode(message, context, join=join or without_history, fill=fill)
+
+
+def without_history(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    """The `join` for tensors whose gradients have no way home."""
+    return {row: tensor.requires_grad_(False) for row, tensor in tensors.items()}
 
 
 def decode_gradients(source: Source, settings: Settings, targets: Targets) -> Gradients:

@@ -29,6 +29,8 @@ _PREFIX = 8
 _PAYLOAD = 1 << 20
 # How many packets may wait in each direction.
 _WINDOW = 16
+# A payload up to this size joins the packet before it, so that small frames do not fill the window.
+_SMALL = 64 << 10
 _DATA_TAG, _UNUSED_TAG = 0, 1
 
 
@@ -36,6 +38,8 @@ class _Packet:
     def __init__(self, capacity: int) -> None:
         self.memory = memoryview(bytearray(_PREFIX + capacity))
         self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
+        # Of a received packet: memory[start:end] has yet to be read.
+        self.start = self.end = 0
 
 
 def connect_to_rank(
@@ -46,7 +50,7 @@ def connect_to_rank(
     store, place = _pair_store(rank, group)
     device_lanes = None
     if backend := lanes.backend_of(group):
-        device_lanes = Lanes(backend, store, place, settings.timeout, settings.limits.message_bytes)
+        device_lanes = Lanes(backend, store, place, settings.timeout, settings.limits)
         settings = settings.with_lanes(backend.device)
     stream = GroupStream(store, place, settings.timeout, device_lanes)
     connection = Connection(stream, f"rank {rank}", settings.timeout, device_lanes)
@@ -88,7 +92,7 @@ class GroupStream:
         self._aborted = False
         self._outgoing: queue.SimpleQueue[tuple[_Packet, int] | None] = queue.SimpleQueue()
         self._unsent = 0
-        self._incoming: collections.deque[tuple[_Packet, memoryview]] = collections.deque()
+        self._incoming: collections.deque[_Packet] = collections.deque()
         self._spare: list[_Packet] = []
         self._threads: list[threading.Thread] = []
         self._start(self._send_packets, store, place)
@@ -98,12 +102,11 @@ class GroupStream:
             if not self._incoming:
                 self._check()
                 return 0
-            packet, unread = self._incoming[0]
-        moved = min(len(target), len(unread))
-        target[:moved] = unread[:moved]
-        with self._changed:
-            self._incoming[0] = packet, unread[moved:]
-            if moved == len(unread):
+            packet = self._incoming[0]
+            moved = min(len(target), packet.end - packet.start)
+            target[:moved] = packet.memory[packet.start : packet.start + moved]
+            packet.start += moved
+            if packet.start == packet.end:
                 self._incoming.popleft()
                 self._spare.append(packet)
                 self._changed.notify_all()
@@ -229,9 +232,23 @@ class GroupStream:
             self._group.recv([packet.tensor], self._peer, _DATA_TAG).wait(UNTIL_ABORTED)
             size = int.from_bytes(packet.memory[:_PREFIX], "little")
             if size == 0:
+                if self._lanes is not None:
+                    self._lanes.finish_receiving()
                 self._end("the connection was closed")
                 self.abort()
                 return
-            with self._changed:
-                self._incoming.append((packet, packet.memory[_PREFIX : _PREFIX + size]))
-                self._changed.notify_all()
+            self._file(packet, size)
+
+    def _file(self, packet: _Packet, size: int) -> None:
+        if size > _PAYLOAD:
+            raise ConnectionError(f"a packet claims {size} bytes")
+        with self._changed:
+            last = self._incoming[-1] if self._incoming else None
+            if last is not None and size <= min(_SMALL, len(last.memory) - last.end):
+                last.memory[last.end : last.end + size] = packet.memory[_PREFIX : _PREFIX + size]
+                last.end += size
+                self._spare.append(packet)
+            else:
+                packet.start, packet.end = _PREFIX, _PREFIX + size
+                self._incoming.append(packet)
+            self._changed.notify_all()

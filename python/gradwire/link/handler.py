@@ -41,11 +41,12 @@ class Handler:
             self._free_everything()
 
     def _next_frame(self, stop: threading.Event) -> Frame | None:
-        deadline = time.monotonic() + self._settings.timeout
+        start = time.monotonic()
         while not stop.is_set():
             if frame := self._connection.receive(STOP_POLL_SECONDS):
                 return frame
-            if time.monotonic() >= deadline:
+            silence = time.monotonic() - max(start, self._connection.last_heartbeat)
+            if silence >= self._settings.timeout:
                 error = LinkTimeout(f"the client was silent for {self._settings.timeout:g} s")
                 self._connection.refuse(error)
                 raise error

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from gradwire.errors import LimitError, LinkError, LinkTimeout
+from gradwire.limits import Limits
 
 # torch's annotations lack parts of torch.distributed.Store.
 Store = Any
@@ -25,8 +26,8 @@ Store = Any
 UNTIL_ABORTED = datetime.timedelta(days=3650)
 
 _SIZE_TAG = 2
-# How many transfers may wait in each direction.
-_WINDOW = 64
+# How many transfers may wait to leave.
+_SEND_WINDOW = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,17 +45,20 @@ def backend_of(group: dist.ProcessGroup | None) -> Backend | None:
 
 class Lanes:
     def __init__(
-        self, backend: Backend, store: Store, place: int, timeout: float, max_size: int
+        self, backend: Backend, store: Store, place: int, timeout: float, limits: Limits
     ) -> None:
         self.device = backend.device
         self._backend, self._store, self._place = backend, store, place
-        self._timeout, self._max_size = timeout, max_size
+        self._timeout, self._max_size = timeout, limits.message_bytes
         self._groups: dict[int, Any] = {}
         self._outgoing: queue.SimpleQueue[torch.Tensor | None] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[torch.Tensor | None] = queue.SimpleQueue()
+        self._aborted = False
         self._sent_all = threading.Event()
-        self._send_room = threading.Semaphore(_WINDOW)
-        self._receive_room = threading.Semaphore(_WINDOW)
+        self._received_all = threading.Event()
+        self._send_room = threading.Semaphore(_SEND_WINDOW)
+        # One more, for the size that ends the lane.
+        self._receive_room = threading.Semaphore(limits.pending + 1)
 
     def send(self, memory: torch.Tensor) -> None:
         """Queues a tensor of bytes, which nobody may change."""
@@ -78,24 +82,33 @@ class Lanes:
         self._outgoing.put(None)
         self._sent_all.wait(self._timeout)
 
+    def finish_receiving(self) -> None:
+        """The end of the stream can overtake the last transfer, which an abort would then lose."""
+        self._received_all.wait(self._timeout)
+
     def run_sender(self, control: Any) -> None:
+        def announce(size: int) -> None:
+            control.send([torch.tensor([size], device="cpu")], peer, _SIZE_TAG).wait(UNTIL_ABORTED)
+
         peer = 1 - self._place
-        try:
-            while (memory := self._outgoing.get()) is not None:
-                control.send([torch.tensor([len(memory)], device="cpu")], peer, _SIZE_TAG).wait(
-                    UNTIL_ABORTED
-                )
-                self._lane_from(self._place).send([memory], peer, 0).wait()
-                self._synchronize()
-                del memory
-                self._send_room.release()
-        finally:
-            self._sent_all.set()
+        self._take_own_stream()
+        while (memory := self._outgoing.get()) is not None:
+            announce(len(memory))
+            self._lane_from(self._place).send([memory], peer, 0).wait()
+            self._synchronize()
+            del memory
+            self._send_room.release()
+        if not self._aborted:
+            announce(0)
+        self._sent_all.set()
 
     def run_receiver(self, control: Any) -> None:
         peer, size = 1 - self._place, torch.zeros(1, dtype=torch.int64, device="cpu")
-        while self._receive_room.acquire():
+        self._take_own_stream()
+        while self._receive_room.acquire() and not self._aborted:
             control.recv([size], peer, _SIZE_TAG).wait(UNTIL_ABORTED)
+            if int(size) == 0:
+                break
             if not 0 < int(size) <= self._max_size:
                 raise LimitError(f"{int(size)} bytes of device memory pass the limits=")
             memory = torch.empty(int(size), dtype=torch.uint8, device=self.device)
@@ -103,9 +116,12 @@ class Lanes:
             self._synchronize()
             self._incoming.put(memory)
             del memory
+        self._received_all.set()
 
     def abort(self) -> None:
+        self._aborted = True
         self._sent_all.set()
+        self._received_all.set()
         self._outgoing.put(None)
         self._incoming.put(None)
         self._send_room.release()
@@ -114,12 +130,15 @@ class Lanes:
             with contextlib.suppress(RuntimeError):
                 group.abort()
 
+    def _take_own_stream(self) -> None:
+        """Before the thread allocates: memory freed on the user's stream may still be in use."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            torch.cuda.set_stream(torch.cuda.Stream(self.device))
+
     def _lane_from(self, sender: int) -> Any:
         """Made at first use, on the thread that uses it."""
         if sender not in self._groups:
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
-                torch.cuda.set_stream(torch.cuda.Stream(self.device))
             store = PrefixStore(f"lane{sender}", self._store.clone())
             self._groups[sender] = self._backend.make_group(store, self._place, 2, UNTIL_ABORTED)
         return self._groups[sender]

@@ -11,10 +11,11 @@ from typing import Any, Self, TypedDict, Unpack
 
 import torch
 
-from gradwire import _C, codecs, decoding, encoding
+from gradwire import _C, codecs, decoding, encoding, naming
+from gradwire.capture.record import Record
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
 from gradwire.link import cuts, handshake, history, protocol
-from gradwire.link.address import AddressLike, parse_address
+from gradwire.link.address import Address, AddressLike, parse_address
 from gradwire.link.connection import Connection
 from gradwire.link.history import Gradients, Targets
 from gradwire.link.mailboxes import Mailboxes
@@ -53,6 +54,8 @@ class Ticket:
             raise TypeError(
                 "loss must be a tensor of one element; the gradient comes from the peer"
             )
+        if loss is not None and not (loss.requires_grad and loss.is_floating_point()):
+            raise ValueError("loss must be real, and require grad")
         if not self._complete:
             self._collect(self._link._seconds(timeout))
         targets, passes = self._targets, self._passes
@@ -81,21 +84,21 @@ class Ticket:
                     else f"in {seconds:g} s {connection.peer} neither sent a gradient nor dropped "
                     "the message"
                 )
-        self._complete = True
-        mailboxes.close_box(self._number)
 
     def _accept(self, frame: Frame) -> bool:
         link, targets = self._link, self._targets
         assert targets is not None
         # Until the frame has been taken in whole, the ticket counts as spent.
         self._targets = None
+        if protocol.is_last_answer(frame):
+            self._complete = True
+            link._mailboxes.close_box(self._number)
         if frame[0] == protocol.FAILURE:
             raise protocol.unpack_failure(frame[3], link._connection.peer)
         if frame[0] == protocol.GRADIENT:
             self._passes.append(
                 link._connection.read_body(frame, cuts.decode_gradients, link._settings, targets)
             )
-        self._complete = protocol.is_last_answer(frame)
         self._targets = targets
         return True
 
@@ -151,6 +154,35 @@ class _Receipt:
 Receipts = dict[int, "weakref.ref[_Receipt]"]
 
 
+def _join_unbound(
+    join: decoding.Join, own: Mapping[str, naming.Named], tensors: dict[int, torch.Tensor]
+) -> Mapping[int, torch.Tensor]:
+    """A join changes the history of its tensors, so none may be the receiver's own."""
+    joined = set(map(id, tensors.values()))
+    for name, item in own.items():
+        if id(item.tensor) in joined:
+            raise GraphError(
+                f"{name!r} is both in the cut and bound, so its gradient from this message cannot "
+                "be told from any other: receive it without model= and names="
+            )
+    return join(tensors)
+
+
+def _check_names(method: str, options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"{method} does not take {', '.join(sorted(unknown))}")
+
+
+class DumpsOptions(TypedDict, total=False):
+    record: Record | None
+    model: torch.nn.Module | None
+    names: Mapping[str, torch.Tensor] | None
+    weights: str
+    grads: bool
+    hooks: str
+    codec: str | None
+
+
 class LoadsOptions(TypedDict, total=False):
     graph: bool
     model: torch.nn.Module | None
@@ -196,7 +228,9 @@ class Link:
     def closed(self) -> bool:
         return self._connection.closed
 
-    def send(self, obj: Any, *, graph: bool = False, **dumps_options: Any) -> Ticket:
+    def send(
+        self, obj: Any, *, graph: bool = False, **dumps_options: Unpack[DumpsOptions]
+    ) -> Ticket:
         """Sends `obj`, whose tensors may be changed once this returns."""
         if graph or dumps_options:
             body, tensors = self._encode(obj, graph, dumps_options)
@@ -218,10 +252,11 @@ class Link:
         return ticket
 
     def _encode(
-        self, obj: Any, graph: bool, options: dict[str, Any]
+        self, obj: Any, graph: bool, options: DumpsOptions
     ) -> tuple[Body, dict[int, torch.Tensor]]:
         if "key" in options:
             raise TypeError("a link does not sign messages: use token= and tls=")
+        _check_names("send", options, DumpsOptions)
         options = {"codec": self._settings.codec, "grads": False, **options}
         outgoing = encoding.encode(obj, graph=graph, replies=graph, **options)
         return outgoing, outgoing.targets
@@ -229,8 +264,8 @@ class Link:
     def recv(self, *, timeout: float | None = None, **loads_options: Unpack[LoadsOptions]) -> Any:
         """The next message. A backward pass that reaches it sends its gradient home."""
         settings, seconds = self._settings, self._seconds(timeout)
-        if unknown := loads_options.keys() - LoadsOptions.__annotations__.keys():
-            raise TypeError(f"recv does not take {', '.join(unknown)}")
+        if loads_options:
+            _check_names("recv", loads_options, LoadsOptions)
         context = settings.context_on(None)
         if "map_location" in loads_options or "allow" in loads_options:
             places = loads_options.pop("map_location", settings.map_location)
@@ -272,7 +307,11 @@ class Link:
         replays = options.get("graph", True) and message.route is not None
         if replays and not self._settings.accept_graph:
             raise GraphError(cuts.REFUSED_GRAPH)
-        received = decoding.decode(message, context, join=join or dict, **options)
+        join = join or cuts.without_history
+        if not replays and options.keys() & {"model", "names"}:
+            own = naming.collect_names(options.get("model"), options.get("names"))
+            join = functools.partial(_join_unbound, join, own)
+        received = decoding.decode(message, context, join=join, **options)
         if replays and receipt is not None:
             receipt.codec = codecs.lossless_part(receipt.codec)
             history.watch_leaves(receipt.deliver, received)
@@ -289,12 +328,6 @@ class Link:
 
     def close(self) -> None:
         self._connection.close()
-
-    def hand_over(self, options: Options) -> tuple[Connection, Settings]:
-        """For `serve` and `Remote`, which are the link's only user from then on."""
-        if options:
-            raise TypeError(f"pass {', '.join(options)} where the Link is made")
-        return self._connection, self._settings
 
     def _seconds(self, timeout: float | None) -> float:
         return self._settings.timeout if timeout is None else check_seconds(timeout)
@@ -324,6 +357,17 @@ class Link:
 
     def __repr__(self) -> str:
         return f"<{'closed ' if self.closed else ''}gradwire.Link to {self.peer}>"
+
+
+def endpoint_of(
+    address: AddressLike | Link, options: Options
+) -> tuple[Address | Connection, Settings]:
+    """For `serve` and `Remote`. Given a link, they are its only user from then on."""
+    if not isinstance(address, Link):
+        return parse_address(address), make_settings(**options)
+    if options:
+        raise TypeError(f"pass {', '.join(options)} where the Link is made")
+    return address._connection, address._settings
 
 
 class Listener:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import os
 import threading
+import weakref
 from typing import Any, Self, Unpack
 
 import torch
@@ -10,14 +12,14 @@ from torch import Tensor
 
 from gradwire import _torch
 from gradwire.errors import GraphError, LinkError
-from gradwire.link import cuts, handshake, history, passes, protocol
-from gradwire.link.address import Address, AddressLike, parse_address
+from gradwire.link import cuts, handshake, history, passes, protocol, unused
+from gradwire.link.address import Address, AddressLike
 from gradwire.link.connection import Connection
 from gradwire.link.history import Gradients, Targets
-from gradwire.link.links import Link
+from gradwire.link.links import Link, endpoint_of
 from gradwire.link.protocol import Frame
 from gradwire.link.session import Session
-from gradwire.link.settings import Options, Settings, make_settings
+from gradwire.link.settings import Options, Settings
 from gradwire.link.sockets import dial
 
 # It makes an output require grad when no input does, and stands for the server's parameters: the
@@ -97,12 +99,12 @@ class _RemoteCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         accumulates = _PARAMETERS.is_reached_from(ctx)
-        return (
-            None,
-            None,
-            None,
-            *ctx.call.backward(history.by_row(ctx.rows, gradients), accumulates),
-        )
+        found = ctx.call.backward(history.by_row(ctx.rows, gradients), accumulates)
+        if any(gradient is None for gradient in found):
+            # The first edge is the one to the parameters.
+            edges = zip(ctx.next_functions[1:], found, strict=True)
+            unused.keep_none(node for (node, _), gradient in edges if gradient is None)
+        return None, None, None, *found
 
 
 class Remote(torch.nn.Module):
@@ -114,18 +116,15 @@ class Remote(torch.nn.Module):
 
     def __init__(self, address: AddressLike | Link, **options: Unpack[Options]) -> None:
         super().__init__()
-        self._target: Connection | Address
-        self._target, self._settings = (
-            address.hand_over(options)
-            if isinstance(address, Link)
-            else (parse_address(address), make_settings(**options))
-        )
+        self._target, self._settings = endpoint_of(address, options)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._session: Session | None = None
+        # A link's server is already listening for signs of life.
+        self._session = Session(self._target) if isinstance(self._target, Connection) else None
         self._connecting = threading.Lock()
         self._client = passes.Group(passes.random_number())
+        _remotes.add(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -138,12 +137,14 @@ class Remote(torch.nn.Module):
                 "a Remote cannot be called during a backward pass, as activation checkpointing "
                 "does: the server's forward would run twice, with other random draws"
             )
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise GraphError("a Remote cannot be traced: its result would become a constant")
         settings = self._settings
         body, inputs = cuts.encode((args, kwargs), settings, settings.codec)
         device = cuts.device_of((*args, *kwargs.values(), *inputs.values()))
         grad_mode = torch.is_grad_enabled()
         flags = protocol.GRAD_MODE * grad_mode | protocol.TRAINING * self.training
-        if torch.is_autocast_enabled(device.type):
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             flags |= _AUTOCAST_FLAGS.get(torch.get_autocast_dtype(device.type), 0)
         session = self._connect()
         call = _Call(session, self._client, settings, held=grad_mode)
@@ -154,13 +155,11 @@ class Remote(torch.nn.Module):
     def _connect(self) -> Session:
         # Whoever holds the lock gives up within the timeout.
         with self._connecting:
-            if self._session is None or self._session.connection.closed:
-                target = self._target
-                if isinstance(target, Connection):
-                    self._session = Session(target)
-                else:
-                    self._session = Session(dial(target, self._settings, handshake.REMOTE))
-            return self._session
+            target, session = self._target, self._session
+            if isinstance(target, Address) and (session is None or session.connection.closed):
+                self._session = session = Session(dial(target, self._settings, handshake.REMOTE))
+            assert session is not None
+            return session
 
     def step(self, grad_scale: float = 1.0) -> bool:
         """Makes the `step="manual"` servers of the chain apply and zero this client's gradients.
@@ -184,9 +183,7 @@ class Remote(torch.nn.Module):
 
     def close(self) -> None:
         """Ends the connection, and with it the pending graphs. A later call connects again."""
-        if isinstance(self._target, Connection):
-            self._target.close()
-        elif self._session is not None:
+        if self._session is not None:
             self._session.connection.close()
 
     def __enter__(self) -> Self:
@@ -209,3 +206,16 @@ class Remote(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._start_afresh()
+
+
+_remotes: weakref.WeakSet[Remote] = weakref.WeakSet()
+
+
+def _renew_after_fork() -> None:
+    """A child is another client: under its parent's number, a server would sum their gradients."""
+    for remote in _remotes:
+        remote._connecting = threading.Lock()
+        remote._client.number = passes.random_number()
+
+
+os.register_at_fork(after_in_child=_renew_after_fork)

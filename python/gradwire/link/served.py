@@ -113,7 +113,8 @@ class Served:
             if call.state != self._state(call):
                 raise GraphError(
                     "the server's weights have changed since this call's forward, as by a step of "
-                    "this client's or another's: run the forward again"
+                    "this client's or another's, or by a later forward that updates weights or "
+                    "statistics: run the forward again"
                 )
             # Activation checkpointing runs parts of the forward again.
             self._set_mode(call)

@@ -12,12 +12,12 @@ import torch
 
 from gradwire.errors import Error
 from gradwire.link import handshake
-from gradwire.link.address import Address, AddressLike, parse_address
+from gradwire.link.address import Address, AddressLike
 from gradwire.link.connection import Connection
 from gradwire.link.handler import STOP_POLL_SECONDS, Handler
-from gradwire.link.links import Link
+from gradwire.link.links import Link, endpoint_of
 from gradwire.link.served import Served
-from gradwire.link.settings import Options, check_seconds, make_settings
+from gradwire.link.settings import Options, check_seconds
 from gradwire.link.sockets import Acceptor
 
 logger = logging.getLogger("gradwire.link")
@@ -43,16 +43,14 @@ def serve(
     In place of an address it takes a `Link`, with that link's options, and serves it until the
     peer closes it.
     """
-    if not callable(module):
-        raise TypeError(f"serve takes a module or a function, not {type(module).__name__}")
+    if not callable(module) or isinstance(module, type):
+        raise TypeError(f"serve takes a module or a function, not {module!r}")
     if step not in ("auto", "manual"):
         raise ValueError(f'step must be "auto" or "manual", not {step!r}')
-    target, settings = (
-        address.hand_over(options)
-        if isinstance(address, Link)
-        else (parse_address(address), make_settings(**options))
-    )
-    patience = patience and check_seconds(patience, "patience")
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
+    target, settings = endpoint_of(address, options)
+    patience = 0.0 if patience == 0 else check_seconds(patience, "patience")
     served = Served(module, optimizer, step == "manual", patience, settings)
     stop = stop or threading.Event()
     with _stopping_on_sigterm(stop):
@@ -76,6 +74,8 @@ def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
 
 
 def _serve_client(served: Served, connection: Connection, stop: threading.Event) -> None:
+    # Until its first parallel op, a new thread's matrix products ignore torch.set_num_threads.
+    torch.init_num_threads()
     try:
         Handler(served, connection).run(stop)
     except Error as error:

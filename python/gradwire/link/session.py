@@ -1,5 +1,7 @@
 """A client's connection to a server: one request at a time, and signs of life between them."""
 
+import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -7,36 +9,55 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from gradwire.errors import LinkTimeout
+from gradwire.errors import Error, LinkTimeout
 from gradwire.link import handshake, protocol
 from gradwire.link.connection import Connection
 from gradwire.link.protocol import Body, Frame
 
 T = TypeVar("T")
 
+_SHORTEST_PAUSE = 0.01
 
-def _beat(reference: "weakref.ref[Connection]", interval: float, done: threading.Event) -> None:
+
+def _keep_beating(reference: "weakref.ref[Session]", done: threading.Event) -> None:
     """Lets the server tell a slow or idle client, whose graphs it keeps, from a frozen one."""
-    while not done.wait(interval):
-        connection = reference()
-        if connection is None or connection.closed:
+    pause = _SHORTEST_PAUSE
+    while not done.wait(pause):
+        session = reference()
+        if session is None or session.connection.closed:
             return
-        connection.post(protocol.HEARTBEAT)
-        del connection
+        pause = session.beat()
+        del session
 
 
 class Session:
     def __init__(self, connection: Connection) -> None:
-        if connection.peer_timeout is None:
-            handshake.expect(connection, protocol.HELLO, time.monotonic() + connection.timeout)
-        assert connection.peer_timeout is not None
         self.connection = connection
         self.numbers = itertools.count(1)
         self._lock = threading.Lock()
+        self._last_beat = time.monotonic()
         done = threading.Event()
         weakref.finalize(self, done.set)
-        beat = (weakref.ref(connection), max(connection.peer_timeout / 4, 0.01), done)
-        threading.Thread(target=_beat, args=beat, name="gradwire-heartbeat", daemon=True).start()
+        beating = functools.partial(_keep_beating, weakref.ref(self), done)
+        threading.Thread(target=beating, name="gradwire-heartbeat", daemon=True).start()
+
+    def beat(self) -> float:
+        """Sends a heartbeat if one is due, and returns the seconds until it should be called again.
+
+        The server's timeout comes with its HELLO, which over a process group may be yet to come.
+        """
+        connection = self.connection
+        if connection.peer_timeout is None:
+            with self._lock, contextlib.suppress(Error):
+                if connection.peer_timeout is None and (frame := connection.receive(0.0)):
+                    connection.note_aside(frame)
+            return _SHORTEST_PAUSE
+        interval = max(connection.peer_timeout / 4, _SHORTEST_PAUSE)
+        if (left := self._last_beat + interval - time.monotonic()) > 0:
+            return left
+        connection.post(protocol.HEARTBEAT)
+        self._last_beat = time.monotonic()
+        return interval
 
     def request(
         self,
@@ -62,6 +83,8 @@ class Session:
 
     def _exchange(self, kind: int, number: int, flags: int, fields: bytes, body: Body) -> Frame:
         connection = self.connection
+        if connection.peer_timeout is None:
+            handshake.expect(connection, protocol.HELLO, time.monotonic() + connection.timeout)
         connection.check_size(body)
         try:
             connection.send(kind, number, flags, fields, body)

@@ -1,0 +1,65 @@
+"""Keeps the gradient of an unused argument None, all the way to the leaves.
+
+A Remote's node has an edge to every argument, so the engine also runs the nodes before one that the
+loss does not depend on. In one process they would not run. PyTorch's own pass the None on, but a
+custom Function turns it into zeros, on which momentum and weight decay would act.
+"""
+
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from gradwire import _torch
+from gradwire.capture.checkpoints import is_reentrant
+from gradwire.errors import GraphError
+
+Slots = tuple[Tensor | None, ...]
+
+
+def keep_none(nodes: Iterable[Any]) -> None:
+    """For the running pass: those of `nodes` that get no gradient give none, and so on down."""
+    watch = _Watch()
+    watch.add(nodes)
+    _torch.call_after_task(watch.end)
+
+
+class _Watch:
+    """Only the engine's list of callbacks holds it, so its hooks also go if the pass fails."""
+
+    def __init__(self) -> None:
+        self._handles: dict[Any, Any] = {}
+
+    def add(self, nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            if node is None or node in self._handles or isinstance(node, _torch.AccumulateGrad):
+                continue
+            if is_reentrant(node):
+                self._handles[node] = node.register_prehook(_refuse_if_unused)
+            else:
+                self._handles[node] = node.register_hook(partial(_after_node, weakref.ref(self)))
+
+    def end(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    __del__ = end
+
+
+def _after_node(reference: "weakref.ref[_Watch]", given: Slots, received: Slots) -> Slots | None:
+    watch = reference()
+    if watch is None or any(gradient is not None for gradient in received):
+        return None
+    watch.add(following for following, _ in _torch.current_node().next_functions)
+    return (None,) * len(given)
+
+
+def _refuse_if_unused(received: Slots) -> None:
+    """It accumulates in a pass of its own, so its zeros cannot be taken back."""
+    if all(gradient is None for gradient in received):
+        raise GraphError(
+            "a reentrant checkpoint made an argument of a Remote that the loss does not depend on, "
+            "and would give zeros in place of None: detach it, or pass use_reentrant=False"
+        )
