@@ -6,11 +6,13 @@ noise only ever adds. Trust the ratios of one run, and not the times.
 
 import dataclasses
 import gc
+import multiprocessing
 import os
 import platform
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +75,22 @@ def _time_turn(contender: Contender, calls: int, clock: Clock) -> float:
     finally:
         gc.enable()
     return elapsed / calls
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _resident(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def with_peak_memory(call: Callable[[], Any]) -> tuple[Any, int]:
+    """The call's result, and how far it raised the process's resident memory, in bytes."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmRSS")
+    return call(), _resident("VmHWM") - before
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,13 +1,10 @@
 """Tensors to bytes and files, and back. Only gradwire checks what it reads."""
 
 import io
-import multiprocessing
 import os
 import pickle
-import re
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from time import thread_time
@@ -21,10 +18,12 @@ from benchmarks.harness import (
     Contender,
     Prepared,
     best_times,
+    in_new_process,
     milliseconds,
     plot_times,
     print_plot,
     print_table,
+    with_peak_memory,
 )
 from benchmarks.workloads import Tensors, huge_page_copy, one_tensor, resnet50_weights, size_of
 
@@ -112,10 +111,6 @@ def time_files(tensors: Tensors, folder: Path, rounds: int = 9) -> dict[str, Tim
     }
 
 
-def resident(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
-
-
 def peak_memory(workload: str, folder: Path) -> dict[str, float]:
     """How far each call raises the process's resident memory, as a share of the tensors' size."""
     gw.save(gw.loads(gw.dumps(one_tensor(4096))), folder / "x.gw")
@@ -127,10 +122,9 @@ def peak_memory(workload: str, folder: Path) -> dict[str, float]:
         "load": lambda: gw.load(folder / "x.gw"),
     }
     for name, call in calls.items():
-        Path("/proc/self/clear_refs").write_text("5")
-        before = resident("VmRSS")
-        results[name] = call()  # Kept, so that the next call cannot reuse its memory.
-        peaks[name] = (resident("VmHWM") - before) / size_of(tensors)
+        # The result is kept, so that the next call cannot reuse its memory.
+        results[name], peak = with_peak_memory(call)
+        peaks[name] = peak / size_of(tensors)
     return peaks
 
 
@@ -142,11 +136,6 @@ def time_torch_load_with_huge_pages(workload: str) -> Times:
         {name: partial(load, dump(tensors)) for name, (dump, load) in chosen.items()},
         clock=thread_time,
     )
-
-
-def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def with_ratio(times: Times, name: str) -> list[str]:
