@@ -150,6 +150,9 @@ static int check_later_writes(writer *self) {
     }
     for (size_t i = 0; i < recorder->memories.count; i++) {
         const gw_memory *memory = &recorder->memories.items[i];
+        if (self->selection.needs_memory[i] && memory->is_redone) {
+            return gw_give_up_record(self->graph, "a checkpoint changed the state that it reads");
+        }
         /* An input that no op wrote to has a fingerprint to vouch for it. */
         overwritten |= self->selection.needs_memory[i] && memory->exposed &&
                        (memory->input == GW_NO_INDEX || memory->written);

@@ -158,9 +158,28 @@ static PyObject *recorder_is_traced(PyObject *self, PyObject *tensors) {
     return traced < 0 ? NULL : PyBool_FromLong(traced);
 }
 
+/* Inside a compiled function, torch would compile the Python that the recorder calls. */
+static PyObject *dispatch_uncompiled(PyObject *self, PyObject *packed) {
+    GW_OWNED *hook = GW_CALL(gw_torch.set_frame_hook, Py_None);
+    GW_OWNED *result = hook == NULL ? NULL : gw_journal_dispatch(self, packed);
+    if (hook == NULL || hook == Py_None) {
+        return gw_steal(&result);
+    }
+    PyObject *exception = result == NULL ? gw_take_exception() : NULL;
+    const bool restored = gw_discard(GW_CALL(gw_torch.set_frame_hook, hook)) == 0;
+    gw_raise_object(exception);
+    return restored ? gw_steal(&result) : NULL;
+}
+
+static PyObject *recorder_spoil(PyObject *self, PyObject *reason) {
+    PyErr_SetObject(gw_graph_error, reason);
+    return gw_spoil((gw_recorder *)self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 int gw_recorder_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__torch_dispatch__", gw_journal_dispatch, METH_VARARGS, NULL},
+        {"__torch_dispatch__", dispatch_uncompiled, METH_VARARGS, NULL},
+        {"spoil", recorder_spoil, METH_O, NULL},
         {"stop", recorder_stop, METH_NOARGS, NULL},
         {"add_parameter", recorder_add_parameter, METH_O, NULL},
         {"is_traced", recorder_is_traced, METH_O, NULL},

@@ -46,9 +46,10 @@ typedef struct {
     bool shared;    /* More than one input lies in it. */
     bool written;
     bool has_leaf;
-    bool blank;   /* It was allocated uninitialised. */
-    bool exposed; /* Its version counter may miss a write, by NumPy or through `.data`. */
-    bool traced;  /* In a trace: it depends on a parameter. */
+    bool blank;     /* It was allocated uninitialised. */
+    bool exposed;   /* Its version counter may miss a write, by NumPy or through `.data`. */
+    bool is_redone; /* An input that a checkpoint wrote to, and so will find changed. */
+    bool traced;    /* In a trace: it depends on a parameter. */
 } gw_memory;
 
 typedef struct {

@@ -160,6 +160,12 @@ static int await_edge(const call *op, uint32_t slot) {
 
 /* An in-place op on a view rewrites the history of its base, so replay must have the same base. */
 static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
+    /* torch runs such an op on a plain copy, and the mode sees that being copied back. */
+    const int lazy = gw_lazy_flags(tensor);
+    if (lazy > 0) {
+        PyErr_SetString(gw_graph_error, "an op wrote to a conjugate or negative view");
+    }
+    GW_REQUIRE(lazy == 0);
     GW_OWNED *base = GW_GET(tensor, _base);
     GW_REQUIRE(base);
     if (base != Py_None) {

@@ -228,6 +228,11 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph) {
         gw_value *input = &self->values.items[memory->input];
         GW_REQUIRE(input->snapshot = GW_CALL(gw_torch.snapshot, input->tensor));
     }
+    if (memory->input != GW_NO_INDEX) {
+        const int redone = gw_to_truth(PyObject_CallMethod(self->policy, "is_checkpointing", NULL));
+        GW_CHECK(redone);
+        memory->is_redone |= redone;
+    }
     memory->written = true;
     GW_APPEND(write, self->writes)
     *write = index;

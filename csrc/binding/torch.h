@@ -25,6 +25,7 @@
     X(push_mode)                                                                                   \
     X(PythonNode)                                                                                  \
     X(sequence_number)                                                                             \
+    X(set_frame_hook)                                                                              \
     X(Size)                                                                                        \
     X(Tensor)                                                                                      \
     X(VIEW_KEY)

@@ -46,10 +46,13 @@ try:
     set_conjugate = _private._set_conj
     set_creation_meta = _private._autograd._set_creation_meta
     set_execution_group = _private._set_graph_exec_group
+    set_frame_hook = _private._dynamo.eval_frame.set_eval_frame
     set_negative = _private._set_neg
     set_versions = _private._autograd._unsafe_set_version_counter
     will_execute = _private._will_engine_execute_node
     _engine = torch.autograd.Variable._execution_engine
+    _frames = _private._dynamo.eval_frame
+    _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _run_engine = torch.autograd.graph._engine_run_backward
     _autocasts = _private._is_any_autocast_enabled
     _set_grad_enabled = _private._set_grad_enabled
@@ -98,6 +101,11 @@ _check_tensor_layout()
 
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keeps torch.compile out of a function and of all that it calls."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP_FRAMES)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

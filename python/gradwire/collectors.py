@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
@@ -38,7 +39,7 @@ class Arrival:
             self._parts[row] = _torch.current_task(), _sum(part, gradient)
         else:
             self._finish_part(row)
-            self._parts[row] = _torch.current_task(), gradient.clone()
+            self._parts[row] = _torch.current_task(), _copy(gradient)
         if self.listener is not None:
             self.listener(self)
 
@@ -54,6 +55,26 @@ class Arrival:
 
     def clear(self) -> None:
         self._sums.clear()
+
+
+def _copy(gradient: Tensor) -> Tensor:
+    """Kernels choose their path, and so their rounding, by whether a gradient has gaps or repeats.
+
+    The copy has them in the same places, but each gap is one element wide.
+    """
+    if gradient.layout != torch.strided or gradient.is_contiguous():
+        return gradient.clone()
+    distinct, strides = list(gradient.shape), list(gradient.stride())
+    old_extent = new_extent = 1
+    for axis in sorted(range(gradient.dim()), key=gradient.stride):
+        if strides[axis] == 0 or distinct[axis] == 1:
+            distinct[axis] = 1
+            continue
+        step = new_extent + (strides[axis] != old_extent)
+        old_extent, new_extent = strides[axis] * distinct[axis], step * distinct[axis]
+        strides[axis] = step
+    values = gradient[tuple(map(slice, distinct))]
+    return gradient.new_empty_strided(distinct, strides).copy_(values).expand(gradient.shape)
 
 
 def _sum(total: Tensor, part: Tensor) -> Tensor:

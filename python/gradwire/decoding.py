@@ -221,3 +221,6 @@ def decode(
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                 raise FormatError(f"malformed message: torch refuses a tensor: {error}") from error
         return message.decode_object(tensors, context)
+
+
+_torch.never_compile(decode)

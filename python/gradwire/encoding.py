@@ -125,3 +125,6 @@ def encode(
             set_aside(encoder)
         number = codecs.NAMES.index(codecs.lossless_part(codec) if graph else codec) if codec else 0
         return Outgoing(encoder, encoder.seal(message_id, key is not None, number), targets, key)
+
+
+_torch.never_compile(encode)

@@ -154,12 +154,11 @@ def send_samples(suite_name, name, route, limit):
 
 def judge(message, values, expected, order):
     outputs = gw.loads(message)
-    for found in map(difference, outputs, values):
-        if found:
-            return "wrong", f"value: {found}"
     actual = differentiate(outputs, gw.leaves(outputs), order)
     if actual.keys() != expected.keys():
         return "wrong", f"gradients for {sorted(actual)}, expected for {sorted(expected)}"
+    actual |= {f"value{index}": output for index, output in enumerate(outputs)}
+    expected |= {f"value{index}": value for index, value in enumerate(values)}
     for name in expected:
         if found := difference(actual[name], expected[name]):
             try:

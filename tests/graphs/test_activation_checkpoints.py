@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import gradwire as gw
 from support.models import small_network
-from support.routes import assert_crosses, both_routes, case_of, each_program, leaf
+from support.routes import assert_crosses, both_routes, case_of, each_program, leaf, send
 
 
 def under_autocast(model, x, **options):
@@ -59,6 +59,60 @@ def test_a_checkpointed_block_crosses(route, reentrant, program):
         return lambda: program(model, x, use_reentrant=reentrant), leaves
 
     assert_crosses(route, case)
+
+
+class PrivateNoise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(3)
+
+    def forward(self, x):
+        return x * torch.rand(4, generator=self.generator)
+
+
+class ReplacedBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(4))
+
+    def forward(self, x):
+        self.scale = self.scale * 0.9 + x.detach().abs().mean(0)
+        return x / self.scale
+
+
+@both_routes
+@pytest.mark.parametrize("reentrant", [False, True])
+@each_program(
+    {
+        "private_generator": PrivateNoise,
+        "replaced_buffer": ReplacedBuffer,
+        "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    }
+)
+def test_a_block_that_recomputes_other_values_gives_the_gradient_of_those(
+    route, reentrant, program
+):
+    def case():
+        block, x = nn.Sequential(program(), nn.Tanh()), leaf(6, 4)
+        leaves = {"x": x, **dict(block.named_parameters())}
+        return lambda: checkpoint(block, x, use_reentrant=reentrant), leaves
+
+    assert_crosses(route, case)
+
+
+@both_routes
+def test_a_checkpoint_that_keeps_no_random_state_gives_the_gradient_of_its_next_draw(route):
+    def program(x):
+        return checkpoint(nn.Dropout(), x, use_reentrant=False, preserve_rng_state=False)
+
+    assert_crosses(route, case_of(program))
+
+
+def test_dropout_and_batch_norm_in_a_checkpoint_keep_the_record(caplog):
+    model = small_network()
+    with caplog.at_level("INFO", "gradwire"):
+        send("recorded", lambda: checkpoint(model, leaf(6, 4), use_reentrant=False))
+    assert not caplog.records
 
 
 @both_routes

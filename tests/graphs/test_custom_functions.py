@@ -53,6 +53,7 @@ TRACEABLE = {
     "numpy_on_a_saved_tensor": lambda gradient, x: gradient * torch.tensor(x.detach().numpy()),
     "reshape": lambda gradient, x: gradient.reshape(-1).cumsum(0).view(4, 4),
     "contiguous": lambda gradient, x: gradient.contiguous().view(2, 8).flip(1).view(4, 4),
+    "out_argument": lambda gradient, x: torch.mm(gradient, x.detach(), out=torch.empty(4, 4)),
     "no_gradient": lambda gradient, x: None,
     "constant": lambda gradient, x: torch.ones(4, 4),
     "other_dtype": lambda gradient, x: gradient.double() / 3,
@@ -211,6 +212,7 @@ UNTRACEABLE = {
     "rare_branch_in_numpy": lambda gradient, x: gradient * int(gradient.numpy().max() < 1e6),
     "rare_branch_on_a_list": lambda gradient, x: gradient * int(gradient.tolist()[0][0] < 1e6),
     "shape_from_data": lambda gradient, x: gradient * len(gradient[gradient > 1e6]),
+    "resized_out": lambda gradient, x: torch.neg(gradient, out=torch.empty(0)),
     "random": lambda gradient, x: gradient + torch.randn(4, 4),
     "python_state": lambda gradient, x: gradient * next(CALLS),
 }

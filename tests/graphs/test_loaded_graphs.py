@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from support.compare import assert_bit_equal, backpropagate, cotangents
@@ -88,6 +89,72 @@ class Square(torch.autograd.Function):
         return 2 * gradient * ctx.saved_tensors[0]
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a @ b
+
+    @staticmethod
+    def backward(ctx, gradient):
+        a, b = ctx.saved_tensors
+        return gradient @ b.t(), a.t() @ gradient
+
+
+class TanhInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x.tanh_())
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (1 - ctx.saved_tensors[0].square())
+
+
+class ReturnsWhatItSaves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        power = x.exp()
+        ctx.save_for_backward(power)
+        return power + x, power
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first + (first + second) * ctx.saved_tensors[0]
+
+
+def square_with(backward):
+    """A program around `Square`, with `backward(gradient, x)` in place of its own."""
+    method = staticmethod(lambda ctx, gradient: backward(gradient, *ctx.saved_tensors))
+    function = type("OddSquare", (Square,), {"backward": method})
+    return lambda x, w: (x, w, function.apply(x * w))
+
+
+@both_routes
+@pytest.mark.parametrize("then", [second_derivatives, third_derivatives])
+@each_program(
+    {
+        "saved_input": lambda x, w: (x, w, Square.apply(x * w)),
+        "saved_leaves": lambda x, w: (x, w, Product.apply(Product.apply(x, w).tanh(), w)),
+        "one_input_twice": lambda x, w: (x, w, Product.apply(h := x * w, h)),
+        "saved_output": lambda x, w: (x, w, TanhInPlace.apply(x * w)),
+        "saved_output_that_is_unused": lambda x, w: (x, w, ReturnsWhatItSaves.apply(x * w)[0]),
+        "detached_in_the_backward": square_with(lambda gradient, x: gradient * x.detach() * x),
+        "checkpointed": lambda x, w: (x, w, checkpoint(Square.apply, x * w, use_reentrant=False)),
+    }
+)
+def test_higher_derivatives_through_a_custom_function(route, program, then):
+    assert_crosses(route, case_of(program), then)
+
+
+def partly_without_grad(gradient, x):
+    with torch.no_grad():
+        slope = 2 * x
+    return gradient * slope
+
+
 def assignment(x, w):
     h = x.exp()
     h = h * 2
@@ -98,7 +165,9 @@ def assignment(x, w):
 @both_routes
 @each_program(
     {
-        "custom_function": lambda x, w: (x, w, Square.apply(x * w)),
+        "no_grad_region": square_with(partly_without_grad),
+        "asks_for_the_mode": square_with(lambda gradient, x: gradient + torch.is_grad_enabled()),
+        "applies_a_function": square_with(lambda gradient, x: gradient * Square.apply(x)),
         "slice_assignment": assignment,
         "foreach": lambda x, w: (x, w, torch._foreach_mul([x, w], [w.exp(), x])[0]),
     }

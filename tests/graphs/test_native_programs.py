@@ -27,6 +27,8 @@ EXPRESSIONS = {
     "product_with_a_constant": lambda x: x.t() @ torch.randn(4, 4).t(),
     "in_place_only_node": lambda x: functional.leaky_relu_(x * 2, 0.2),
     "in_place_activations": lambda x: functional.hardtanh_(functional.elu_(x * 2) * 3) + 1,
+    "in_place_threshold": lambda x: functional.threshold(x * 2, 0.1, 20.0, inplace=True),
+    "in_place_polygamma": lambda x: (x.exp() + 1).polygamma_(1),
     "copy": lambda x, w: (x.double() * 2).copy_(w[0]),
     # Python numbers promote otherwise than 0-dim tensors.
     "number_with_bfloat16": lambda x: x.bfloat16() * 1.0001 / 3.3,
@@ -101,6 +103,18 @@ def view_after_its_base_changed(x, w):
     row = h[1]
     h.add_(w).mul_(3)
     return row
+
+
+def in_place_on_a_conjugate_view(x, w):
+    z = torch.complex(x, w)
+    z.conj().mul_(2j)
+    return z
+
+
+def in_place_on_a_negative_view(x, w):
+    z = torch.complex(x, w)
+    z.conj().imag.mul_(3)
+    return z
 
 
 def slice_assignment(x, w):
@@ -213,6 +227,8 @@ STATEMENTS = [
     outputs_in_reverse_order,
     in_place_on_a_view,
     view_after_its_base_changed,
+    in_place_on_a_conjugate_view,
+    in_place_on_a_negative_view,
     slice_assignment,
     index_assignment,
     input_that_the_forward_overwrites,
@@ -261,6 +277,11 @@ def test_a_layer_with_state_crosses(route, program):
         return lambda: layer(x), {"x": x, **dict(layer.named_parameters())}
 
     assert_crosses(route, case)
+
+
+@both_routes
+def test_a_lazy_layer_crosses_from_its_first_call(route):
+    assert_crosses(route, case_of(lambda x: nn.LazyLinear(3)(x).detach().sum() * x))
 
 
 @both_routes

@@ -131,6 +131,75 @@ def test_a_write_to_raw_memory_crosses_without_a_record_and_is_never_silent_with
     assert_crosses_or_is_refused("recorded", case_of(program))
 
 
+def out_into_new_memory(x):
+    return x * torch.add(x.detach(), 1, out=torch.empty(4, 4))
+
+
+def out_into_a_view(x):
+    table = torch.zeros(2, 4)
+    torch.sum(x.detach(), 0, out=table[1])
+    return x * table.sum(0)
+
+
+def out_over_its_own_input(x):
+    scale = x.detach() + 1
+    before = x + scale
+    torch.mul(scale, scale, out=scale)
+    return before * scale
+
+
+def out_over_an_activation(x):
+    h = x * 2
+    with torch.no_grad():
+        torch.cumsum(x, 0, out=h)
+    return h.sin()
+
+
+def fill_new_memory_through_a_pointer(x):
+    scale = torch.empty(4, 4)
+    ctypes.memmove(scale.data_ptr(), (source := x.detach() + 1).data_ptr(), source.nbytes)
+    return (x - x.detach()) * scale
+
+
+def fill_by_torch_itself(x):
+    return x.repeat_interleave(2, 0)[:4] * x.tensor_split(torch.tensor([1, 3]))[0]
+
+
+@each_program(
+    [
+        out_into_new_memory,
+        out_into_a_view,
+        out_over_its_own_input,
+        out_over_an_activation,
+        fill_new_memory_through_a_pointer,
+        fill_by_torch_itself,
+    ]
+)
+def test_a_record_follows_out_arguments_and_fills_of_new_memory(program, caplog):
+    with caplog.at_level("INFO", "gradwire"):
+        assert_crosses("recorded", case_of(program))
+    assert not caplog.records
+
+
+def fill_part_of_new_memory(x):
+    scale = torch.empty(4, 4)
+    scale[0] = 1
+    ctypes.memmove(scale[1:].data_ptr(), (source := x.detach() + 1).data_ptr(), 48)
+    return source * 0 + x * scale
+
+
+def fill_new_memory_through_a_view(x):
+    scale = torch.empty(16)
+    square = scale.view(4, 4)
+    ctypes.memmove(square.data_ptr(), (source := x.detach() + 1).data_ptr(), source.nbytes)
+    return x * square + x * scale[:4]
+
+
+@each_program([fill_part_of_new_memory, fill_new_memory_through_a_view])
+def test_other_fills_of_new_memory_are_never_silent(program):
+    assert_crosses_or_is_refused("recorded", case_of(program))
+
+
 @both_routes
 def test_a_leaf_made_during_the_forward_is_a_leaf(route):
     def case():

@@ -6,7 +6,7 @@ from torch import nn
 
 import gradwire as gw
 from support.compare import assert_bit_equal
-from support.routes import both_routes, capture, leaf, send
+from support.routes import both_routes, capture, each_program, leaf, send
 
 
 def raw(tensor):
@@ -74,3 +74,22 @@ def test_reading_values_alone_runs_no_op_of_the_message(route, weights):
         loaded = gw.loads(message, graph=False)
     assert_bit_equal(loaded, sent)
     assert not {event.name for event in profile.events()} & {"aten::addmm", "aten::erf"}
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.ELU(), nn.Softplus(), nn.GELU()], ids=repr)
+@each_program(
+    {
+        "gaps": lambda h: torch.cat([h, h.detach()], 1).sin().sum(),
+        "gaps_between_elements": lambda h: torch.stack([h, h.detach()], 2).sin().sum(),
+        "repeats": lambda h: h.sum(0).sin().sum(),
+        "transposed": lambda h: h.t().contiguous().sin().sum(),
+    }
+)
+def test_a_gradient_goes_home_in_the_layout_that_decides_its_rounding(activation, program):
+    x = leaf(41, 67)
+    (expected,) = torch.autograd.grad(program(activation(x)), x)
+    h, message = send("cut", lambda: activation(x))
+    loaded = gw.loads(message)
+    program(loaded).backward()
+    gw.backward(h, gw.dumps_grads(loaded))
+    assert_bit_equal(x.grad, expected)

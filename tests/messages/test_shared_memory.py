@@ -176,15 +176,31 @@ def test_writing_to_a_root_that_its_node_saved_raises_as_it_does_at_home(route):
         "saved_input": lambda h: (h.sin(), h),
         "view_of_saved_input": lambda h: (h.sin(), h[1:]),
         "base_of_saved_view": lambda h: (h[1:].sin(), h),
-        "detached_saved_input": lambda h: (h.sin(), h.detach()),
+        "detached_twin_of_saved_input": lambda h: (h.sin(), h, h.detach()),
     }
 )
 def test_writing_to_a_tensor_that_another_node_saved_raises_as_it_does_at_home(route, program):
     x = leaf(4)
-    result, saved = gw.loads(send(route, lambda: program(x * 2))[1])
+    result, *_, saved = gw.loads(send(route, lambda: program(x * 2))[1])
     saved.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+@both_routes
+def test_writing_to_a_detached_twin_of_a_saved_tensor_does_not_change_the_gradient(route):
+    x = leaf(4)
+    sent, message = send(route, lambda: ((h := x * 2).sin(), h.detach()), names={"x": x})
+    result, twin = gw.loads(message)
+    twin.add_(1)
+    if route == "saved":
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+    else:
+        # The record has recomputed what it saved, in memory of its own.
+        backpropagate(sent)
+        backpropagate(result)
+        assert_bit_equal(gradients_of(gw.leaves(result)), gradients_of({"x": x}))
 
 
 @both_routes

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from gradwire import _C, _torch
+from gradwire import _C
+from gradwire.capture.compiling import SideMode
 
 GIVEN, VIEW, IN_PLACE = 1, 2, 4
 
@@ -31,14 +32,10 @@ def _sizes_of_blanks(node: Any, reading: Reading) -> Reading:
     return reading
 
 
-class _OffsetLog(_torch.TorchDispatchMode):
+class _OffsetLog(SideMode):
     def __init__(self) -> None:
         super().__init__()
         self.offsets: list[int] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -22,6 +22,30 @@ def _cell(function: Any, name: str) -> Any:
     return function.__closure__[function.__code__.co_freevars.index(name)]
 
 
+def _recomputation(unpack_hook: Any) -> Any:
+    """The function that a non-reentrant checkpoint's hook would call, or None for another hook."""
+    if not getattr(unpack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
+        return None
+    if unpack_hook.__name__ != "unpack_hook":
+        unpack_hook = _cell(unpack_hook, "unpack_hook").cell_contents
+    return _cell(unpack_hook, "frame").cell_contents.recompute_fn
+
+
+def pending_recomputation() -> Any:
+    """The same for the checkpoint whose forward is running, if any."""
+    hooks = _torch.saved_tensor_hooks(True)
+    return None if hooks is None else _recomputation(hooks[1])
+
+
+def will_draw_anew(generator: torch.Generator | None) -> bool:
+    """Whether the backward is going to use other random numbers than those being drawn."""
+    recomputation = pending_recomputation()
+    return recomputation is not None and not (
+        generator in (None, torch.default_generator)
+        and _cell(recomputation, "preserve_rng_state").cell_contents
+    )
+
+
 @contextmanager
 def repeatable(unpack_hook: Any) -> Iterator[None]:
     """Lets a checkpoint recompute now, and still in its real backward.
@@ -29,12 +53,11 @@ def repeatable(unpack_hook: Any) -> Iterator[None]:
     A selective checkpoint would use up the results that it kept, so for now it recomputes those
     too. Any other context of the user's may be good for only one use.
     """
-    if not getattr(unpack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
+    recomputation = _recomputation(unpack_hook)
+    if recomputation is None:
         yield
         return
-    if unpack_hook.__name__ != "unpack_hook":
-        unpack_hook = _cell(unpack_hook, "unpack_hook").cell_contents
-    cell = _cell(_cell(unpack_hook, "frame").cell_contents.recompute_fn, "recompute_context")
+    cell = _cell(recomputation, "recompute_context")
     context = cell.cell_contents
     if not isinstance(context, nullcontext | _torch.SelectiveRecompute):
         raise GraphError("it is inside a checkpoint with context_fn or debug, which runs only once")

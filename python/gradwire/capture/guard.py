@@ -1,13 +1,16 @@
 """Runs a user's code again without changing the user's state."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from gradwire import _torch, storages
+from gradwire.capture.compiling import SideMode
 from gradwire.capture.op_traits import written_arguments
 
 
@@ -20,7 +23,7 @@ def _tensors_in(nested: Any) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
-class StateGuard(_torch.TorchDispatchMode):
+class StateGuard(SideMode):
     """Notes what ops overwrite, such as running statistics, so that `restore` can put it back."""
 
     def __init__(self) -> None:
@@ -29,11 +32,8 @@ class StateGuard(_torch.TorchDispatchMode):
         self._overwritten: set[int | None] = set()
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first op would import torch._dynamo, which takes seconds.
-        return False
+        self._buffers: list[tuple[dict[str, Any], str, Tensor | None]] = []
+        self._thread = threading.get_ident()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -54,10 +54,16 @@ class StateGuard(_torch.TorchDispatchMode):
         self._made.update({*map(_storage_of, _tensors_in(result))} - inputs)
         return result
 
+    def _note_assignment(self, module: nn.Module, name: str, _: object) -> None:
+        buffers = _torch.module_tensors(module)[1]
+        if name in buffers and threading.get_ident() == self._thread:
+            self._buffers.append((buffers, name, buffers[name]))
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        with torch.random.fork_rng(devices), self:
+        assignments = register_module_buffer_registration_hook(self._note_assignment)
+        with assignments, torch.random.fork_rng(devices), self:
             yield
 
     def as_it_is_now(self, tensor: Tensor) -> Tensor:
@@ -72,4 +78,7 @@ class StateGuard(_torch.TorchDispatchMode):
         while self._generators:
             generator, state = self._generators.pop()
             generator.set_state(state)
+        while self._buffers:
+            buffers, name, tensor = self._buffers.pop()
+            buffers[name] = tensor
         self._overwritten.clear()

@@ -28,7 +28,9 @@ class NodeKind(NamedTuple):
 
 
 def shape_of(tensor: Tensor) -> Shape:
-    sizes = None if tensor.is_nested else tuple(map(int, tensor.shape))
+    sizes = (
+        None if tensor.is_nested or nn.parameter.is_lazy(tensor) else tuple(map(int, tensor.shape))
+    )
     return str(tensor.dtype).removeprefix("torch."), sizes
 
 

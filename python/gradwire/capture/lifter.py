@@ -77,7 +77,7 @@ class _Policy:
             return dead_end(used)
         call = NodeCall(node, used, self.unpack)
         with self._guard.watching():
-            return trace_node(node.name(), call, used)
+            return trace_node(node.name(), call)
 
     def finish_reading(self) -> None:
         self._guard.restore()

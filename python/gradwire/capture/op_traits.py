@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwire import masks
+from gradwire.capture import checkpoints
 from gradwire.capture.plans import saves_result
 from gradwire.errors import GraphError
 from gradwire.replay.ops import UNINITIALISED, is_allowed, quickest_call
@@ -83,6 +84,8 @@ def _store_draws(
         return name, args, {key: item for key, item in kwargs.items() if key != "generator"}, ()
     if tracing:
         raise GraphError(f"it draws random numbers ({name})")
+    if checkpoints.will_draw_anew(_argument(overload, args, kwargs, "generator")):
+        raise GraphError("a checkpoint will draw other random numbers when it recomputes")
     if name == "aten::native_dropout":
         packed = masks.pack(result[1])
         return "gw::dropout", (args[0], args[1], packed), {}, (packed,)

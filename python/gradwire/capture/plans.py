@@ -167,7 +167,10 @@ def _find_plan(node_type: type) -> Plan | None:
     fields = {name.removeprefix("_saved_") for name in dir(node_type) if name.startswith("_saved_")}
     for op, edges, differentiable, known_fields in _table().get(node_type.__name__, ()):
         packet, dot, variant = f"aten::{op}".partition(".")
-        overload = find_overload((packet[:-1] if packet in _TWINS else packet) + dot + variant)
+        # An in-place op that is given its result would save that, where its node needs its input.
+        if packet in _TWINS or "self" in fields:
+            packet = packet.removesuffix("_")
+        overload = find_overload(packet + dot + variant)
         if overload is None or fields != set(known_fields.split(",")) - {""}:
             continue
         if set(edges.split(",")) <= {argument.name for argument in overload._schema.arguments}:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from gradwire.capture import origins
+from gradwire.capture import checkpoints, compiling, origins
 from gradwire.capture.journal import Journal
 from gradwire.capture.recorder import Recorder
 
@@ -26,6 +27,10 @@ class Record:
         if model is not None:
             origins.remember(model, self.journal)
 
+    def _note_assignment(self, _: nn.Module, name: str, __: object) -> None:
+        if checkpoints.pending_recomputation() is not None:
+            self.recorder.spoil(f"a checkpoint replaced the buffer {name!r}, which it may read")
+
 
 @contextmanager
 def record(model: nn.Module | None = None, *, values: bool = False) -> Iterator[Record]:
@@ -38,8 +43,9 @@ def record(model: nn.Module | None = None, *, values: bool = False) -> Iterator[
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     result = Record(model, values)
+    assignments = register_module_buffer_registration_hook(result._note_assignment)
     try:
-        with result.journal.listening(), result.recorder:
+        with assignments, compiling.eagerly, result.journal.listening(), result.recorder:
             yield result
     finally:
         result.recorder.stop()

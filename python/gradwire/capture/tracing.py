@@ -3,6 +3,7 @@
 A trace is trusted only after it has given the node's own results on other random gradients.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradwire import _C
+from gradwire import _C, _torch, collectors
 from gradwire.capture.adjustments import Reading
 from gradwire.capture.calling import Gradients, NodeCall
-from gradwire.capture.recorder import Recorder
+from gradwire.capture.compiling import SideMode
+from gradwire.capture.recorder import TraceRecorder
 from gradwire.errors import GraphError
 from gradwire.replay.context import Context
-from gradwire.replay.traced import Backward
 
 Trace = tuple[_C.Program, list[Tensor]]
 Arrange = Callable[[Tensor], Tensor]
@@ -29,7 +30,7 @@ _ENGINE_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 class _Escapes(TorchFunctionMode):
     """Refuses what a backward can do with a gradient that no dispatch mode sees."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: TraceRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 
@@ -43,6 +44,21 @@ class _Escapes(TorchFunctionMode):
         if name == "__set__" and func.__self__ in (Tensor.grad, Tensor.data):
             raise GraphError("its backward assigns to a tensor's .grad or .data")
         return func(*args, **(kwargs or {}))
+
+
+class _WithoutOut(SideMode):
+    """No message may run an `out=` overload, so its plain twin and a copy are traced."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        plain = _torch.without_out(func) if "out" in kwargs else None
+        if plain is None:
+            return func(*args, **kwargs)
+        out = kwargs.pop("out")
+        result = plain(*args, **kwargs)
+        if result.shape != out.shape:
+            raise GraphError(f"{func.name()} resizes the tensor given as its out=")
+        return out.copy_(result)
 
 
 class _AnyOp(Context):
@@ -83,6 +99,11 @@ def _all_same(expected: Gradients, actual: Gradients, exactly: bool = True) -> b
     return all(_same(*pair, exactly) for pair in zip(expected, actual, strict=True))
 
 
+def _has_custom_node(results: Gradients) -> bool:
+    nodes = collectors.nodes_under(result for result in results if result is not None)
+    return any(isinstance(node, _torch.PythonNode) for node in nodes)
+
+
 class _Tracer:
     def __init__(self, call: NodeCall) -> None:
         self._call = call
@@ -99,10 +120,10 @@ class _Tracer:
 
     def trace(self, arrange: Arrange, arrange_check: Arrange) -> Trace:
         gradients = [arrange(values) for values in self._stand_ins()]
-        recorder = Recorder(tracing=True)
+        recorder = TraceRecorder()
         for gradient in gradients:
             recorder.add_parameter(gradient)
-        with recorder, _Escapes(recorder):
+        with recorder, _WithoutOut(), _Escapes(recorder):
             results = self._call(gradients)
         program, constants = recorder.to_program(results, _AnyOp())
         values = self._stand_ins()
@@ -159,18 +180,34 @@ class _Tracer:
         return sources
 
     def differentiates_twice(self, trace: Trace) -> bool:
-        """A trace's constants have no history, so it does only if theirs does not matter."""
+        """Whether its own derivatives, by the gradients and the saved tensors, are the node's."""
         program, constants = trace
-        if any(constant.requires_grad for constant in constants):
-            return False
+        # Twins without a history keep this backward out of the user's graph.
+        saved = self._call.saved
+        twins = {
+            id(tensor): tensor.detach().requires_grad_()
+            for tensor in saved
+            if tensor is not None and tensor.requires_grad
+        }
         values = [item.requires_grad_() for item in self._stand_ins()]
+        inputs = [*values, *twins.values()]
+
+        def swap(tensors: Sequence[Any]) -> list[Any]:
+            return [twins.get(id(tensor), tensor) for tensor in tensors]
+
         try:
             with torch.enable_grad():
+                expected = self._call([item.clone() for item in values], swap(saved))
+                # The trace holds only the forward of a Function that the backward applies.
+                if twins and _has_custom_node(expected):
+                    return False
+                results = program.run([*(item.clone() for item in values), *swap(constants)])
                 state = self._generator.get_state()
-                expected = self._pull_back(self._call([item.clone() for item in values]), values)
+                pulled = self._pull_back(expected, inputs)
                 self._generator.set_state(state)
-                results = program.run([*(item.clone() for item in values), *constants])
-                return _all_same(expected, self._pull_back(results, values))
+                return _all_same(
+                    [*expected, *pulled], [*results, *self._pull_back(results, inputs)]
+                )
         except Exception:
             return False
 
@@ -193,13 +230,45 @@ def dead_end(used: list[int]) -> Reading:
     return "gw::dead_end", tuple(outputs), None, outputs, 0
 
 
-def trace_node(name: str, call: NodeCall, used: list[int]) -> Reading:
+def _histories(call: NodeCall, outputs: list[_C.Operand]) -> dict[int, _C.Operand | int]:
+    """By id, what gives a saved tensor its history again: an edge, or an output's position."""
+    histories: dict[int, _C.Operand | int] = {}
+    edges = call.saved_inputs()
+    for tensor in call.saved:
+        if id(tensor) in edges:
+            histories[id(tensor)] = operand = _C.Operand(edge=edges[id(tensor)])
+            operand.value = tensor
+    for tensor in call.saved_outputs():
+        if tensor.output_nr in call.used:
+            histories[id(tensor)] = position = call.used.index(tensor.output_nr)
+            outputs[position].value = tensor
+    return histories
+
+
+def _trace(name: str, call: NodeCall) -> Reading:
     tracer = _Tracer(call)
+    outputs = _operands("output", call.used)
+    histories = _histories(call, outputs)
     with torch.no_grad():
         contiguous = tracer.trace(Tensor.contiguous, Tensor.contiguous)
         strided = tracer.trace_strided(contiguous)
         sources = tracer.sources(contiguous)
-        twice = tracer.differentiates_twice(contiguous)
-    outputs = _operands("output", used)
-    backward = tuple(Backward(name, *contiguous, *strided, sources, twice))
+        constants = [*contiguous[1], *strided[1]]
+        twice = all(id(item) in histories for item in constants if item.requires_grad)
+        twice = twice and tracer.differentiates_twice(contiguous)
+    traces: list[Any] = []
+    for program, constants in (contiguous, strided):
+        traces += program, [histories.get(id(item), item) if twice else item for item in constants]
+    backward = (name, *traces, sources, twice)
     return "gw::traced", (_operands("edge", call.edges), outputs, backward), None, outputs, 0
+
+
+def trace_node(name: str, call: NodeCall) -> Reading:
+    # A second derivative reaches the outputs that were saved, even if nothing else uses them.
+    unused = {tensor.output_nr for tensor in call.saved_outputs()}.difference(call.used)
+    if unused and call.materializes:
+        wider = copy.copy(call)
+        wider.used = sorted([*call.used, *unused])
+        with suppress(GraphError):
+            return _trace(name, wider)
+    return _trace(name, call)

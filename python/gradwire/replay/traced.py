@@ -12,14 +12,17 @@ from gradwire.errors import GraphError
 
 
 class Backward(NamedTuple):
-    """Each program takes a gradient for each output, and then its constants."""
+    """Each program takes a gradient for each output, and then its constants.
+
+    An integer among the constants stands for the node's own output at that position.
+    """
 
     name: str
     contiguous: _C.Program
-    contiguous_constants: Sequence[Tensor]
+    contiguous_constants: Sequence[Tensor | int]
     strided: _C.Program | None
     """For gradients of any strides. Without it, they are made contiguous."""
-    strided_constants: Sequence[Tensor]
+    strided_constants: Sequence[Tensor | int]
     sources: Sequence[Sequence[int] | None]
     """For each input: the outputs, one of which needs a gradient for it to get one. Or None."""
     twice: bool
@@ -40,12 +43,14 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: Backward, outputs: list[Tensor], *inputs: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*backward.contiguous_constants, *backward.strided_constants)
+        results = tuple(output.detach() for output in outputs)
+        constants = [*backward.contiguous_constants, *backward.strided_constants]
+        ctx.save_for_backward(*(results[at] if isinstance(at, int) else at for at in constants))
         # Only the saved tensors hold the constants, so that a backward frees them.
         blanks = [None] * len(backward.contiguous_constants)
         ctx.trace = backward._replace(contiguous_constants=blanks, strided_constants=())  # type: ignore[arg-type]
         ctx.outputs = [(output.shape, output.dtype, output.device) for output in outputs]
-        return tuple(output.detach() for output in outputs)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:

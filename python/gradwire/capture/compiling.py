@@ -1,0 +1,55 @@
+"""How gradwire's dispatch modes live with `torch.compile`."""
+
+import sys
+import threading
+from contextlib import ExitStack, suppress
+
+import torch
+
+from gradwire import _torch
+
+
+class SideMode(_torch.TorchDispatchMode):
+    """A mode under which compiled code stays compiled, and which is never compiled itself."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _torch.never_compile(cls.__torch_dispatch__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch's own way to the same end imports torch._dynamo, which takes seconds.
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class _Eagerly:
+    """Under a mode, a compiled function would fall back on eager code for the rest of its life.
+
+    The compiler's stance is that of the whole process, so the last record to end restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._records = 0
+        self._stance = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._records += 1
+            if self._records == 1 and "torch._dynamo" in sys.modules:
+                # torch refuses this inside a compiled function.
+                with suppress(RuntimeError):
+                    self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._records -= 1
+            if self._records == 0:
+                self._stance.close()
+
+
+eagerly = _Eagerly()
