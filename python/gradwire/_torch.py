@@ -386,3 +386,13 @@ def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
         for name, hooks in vars(optimizer).items()
         if name.startswith("_optimizer_") and "state_dict" in name
     )
+
+
+def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
+    """Whether `unscale_` has run for an optimizer that has not stepped yet."""
+    states = scaler._per_optimizer_states.values() if scaler.is_enabled() else ()
+    return any(state["stage"].name == "UNSCALED" for state in states)
+
+
+def device_type_of(scaler: torch.amp.GradScaler) -> str:
+    return scaler._device

@@ -79,6 +79,22 @@ def test_state_that_is_left_in_the_file_is_mentioned(tmp_path):
         gw.load_checkpoint(tmp_path / "run.gw", *run)
 
 
+def test_buffers_that_cannot_take_their_values(tmp_path):
+    def make(buffer, persistent):
+        model = nn.PReLU()
+        model.register_buffer("table", buffer, persistent=persistent)
+        return model
+
+    file, expanded = tmp_path / "run.gw", torch.zeros(1).expand(3)
+    gw.save_checkpoint(file, make(torch.ones(3), persistent=False))
+    for buffer in (None, torch.zeros(2), expanded):
+        with pytest.warns(UserWarning, match=r"model\.table was not restored"):
+            gw.load_checkpoint(file, make(buffer, persistent=False))
+    gw.save_checkpoint(file, make(torch.ones(3), persistent=True))
+    with pytest.raises(gw.GraphError, match=r"nothing was changed:\s+model: table is expanded"):
+        gw.load_checkpoint(file, make(expanded, persistent=True))
+
+
 class Fussy(nn.PReLU):
     note = "old"
 

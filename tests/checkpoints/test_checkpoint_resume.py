@@ -81,6 +81,59 @@ class LbfgsRun:
         return [self.optimizer.step(closure).item() for _ in range(start, stop)]
 
 
+class Combined(torch.optim.Optimizer):
+    """Holds optimizers in a list and code beside data, and its hook holds on to its state."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"rate": lambda count: 1 / count})
+        self.parts = [torch.optim.Adam([model.weight]), torch.optim.RMSprop([model.bias])]
+        state = self.state[model] = {"sizes": []}
+        sizes = state["sizes"]
+        handle = model.register_forward_hook(lambda _, args, output: sizes.append(output.norm()))
+        self.layers = {model: {"handle": handle, "steps": 0, "state": state}}
+
+    def step(self):
+        ((layer, notes),) = self.layers.items()
+        group = self.param_groups[0]
+        notes["steps"] += 1
+        group["count"] = group.get("count", 0) + notes["steps"]
+        notes["state"].setdefault("basis", torch.linalg.eigh(layer.weight.grad))
+        scale = self.state[layer]["basis"].eigenvalues[0] / sum(self.state[layer]["sizes"])
+        layer.bias.grad += scale.detach() * group["rate"](group["count"])
+        for part in self.parts:
+            part.step()
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    """Its state dict holds the scheduler that it defers to."""
+
+    def __init__(self, optimizer, after):
+        self.after = after
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [1e-3 * self.last_epoch * self.after.last_epoch]
+
+
+class CombinedRun:
+    def __init__(self):
+        self.model = nn.Linear(4, 4)
+        self.optimizer = Combined(self.model)
+        adam = self.optimizer.parts[0]
+        after = torch.optim.lr_scheduler.StepLR(adam, 3)
+        self.state = {"after": after, "warm": WarmUp(adam, after)}
+
+    def train(self, start, stop):
+        for number in range(start, stop):
+            self.model(torch.randn(3, 4)).square().mean().backward()
+            if number % 3 == 2:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                for scheduler in self.state.values():
+                    scheduler.step()
+        return type(self.optimizer.layers[self.model]["handle"]).__name__
+
+
 def finish(run, start):
     return run.train(start, 23), run.model.state_dict(), gradients_of(run.model)
 
@@ -91,13 +144,27 @@ def resume(make, file):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("make", [AdamRun, KfacRun, LbfgsRun])
+@pytest.mark.parametrize("make", [AdamRun, KfacRun, LbfgsRun, CombinedRun])
 def test_a_run_stopped_during_accumulation_resumes_bit_equal(make, tmp_path):
     run = make()
     run.train(0, 10)
     assert all(parameter.grad is not None for parameter in run.model.parameters())
     gw.save_checkpoint(tmp_path / "run.gw", run.model, run.optimizer, state=run.state, extra=10)
     assert_bit_equal(in_fresh_process(resume, make, tmp_path / "run.gw"), finish(run, 10))
+
+
+@pytest.mark.parametrize("make", [AdamRun, KfacRun, CombinedRun])
+@pytest.mark.parametrize("stop", [0, 10])
+def test_a_run_goes_back_to_an_earlier_checkpoint(make, stop, tmp_path):
+    run = make()
+    if stop:
+        run.train(0, stop)
+    gw.save_checkpoint(tmp_path / "run.gw", run.model, run.optimizer, state=run.state)
+    endings = []
+    for _ in range(3):
+        endings.append(gw.loads(gw.dumps(finish(run, stop), graph=False)))
+        gw.load_checkpoint(tmp_path / "run.gw", run.model, run.optimizer, state=run.state)
+    assert_bit_equal(endings[1:], endings[:2])
 
 
 def test_the_kfac_example_learns(capsys):
@@ -168,6 +235,15 @@ def test_an_optimizers_insides_come_back_as_they_were(tmp_path):
     assert restored.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
 
 
+def test_one_live_container_takes_two_that_have_parted(tmp_path):
+    models = nn.Linear(2, 2), nn.Linear(2, 2)
+    saved, restored = (torch.optim.SGD(model.parameters()) for model in models)
+    saved.first, saved.second = [1], [2]
+    restored.first = restored.second = []
+    round_trip(tmp_path, [models[0], saved], [models[1], restored])
+    assert (restored.first, restored.second) == ([1], [2])
+
+
 class WithOwnStateDict(torch.optim.SGD):
     def __init__(self, model, rank):
         super().__init__([{"params": model.parameters(), "layer": model}], momentum=0.9)
@@ -194,8 +270,8 @@ def test_an_optimizer_with_its_own_state_dict_decides_what_its_state_is(tmp_path
 def test_an_attribute_that_is_not_data_is_named(tmp_path):
     model = nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters())
-    optimizer.statistics = [object()]
-    with pytest.warns(UserWarning, match=r"optimizer\.statistics\[0\] is a object"):
+    optimizer.statistics = [nn.ReLU()]
+    with pytest.warns(UserWarning, match=r"optimizer\.statistics\[0\] is a ReLU"):
         gw.save_checkpoint(tmp_path / "run.gw", model, optimizer)
     del optimizer.statistics
     optimizer.state[model]["helper"] = object()
@@ -237,7 +313,34 @@ def test_a_stage_and_its_module_share_checkpoints(tmp_path):
 
 
 def test_a_lazy_module_takes_its_shape_from_the_file(tmp_path):
-    model, other = nn.Linear(3, 2), nn.LazyLinear(2)
-    model(torch.rand(3)).sum().backward()
+    model, other = (nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()) for _ in range(2))
+    model(torch.rand(4, 3)).square().sum().backward()
     round_trip(tmp_path, [model], [other])
     assert_bit_equal(gradients_of(other), gradients_of(model))
+    assert_bit_equal(other.state_dict(), model.state_dict())
+
+
+def test_a_fused_optimizer_resumes_in_another_memory_format(tmp_path):
+    models = [nn.Conv2d(3, 4, 3), nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)]
+    runs = [(model, torch.optim.Adam(model.parameters(), fused=True)) for model in models]
+    models[0](torch.randn(2, 3, 5, 5)).square().sum().backward()
+    runs[0][1].step()
+    round_trip(tmp_path, *runs)
+    for _, optimizer in runs:
+        optimizer.step()
+    torch.testing.assert_close(models[1].weight, models[0].weight)
+
+
+def test_a_scaler_is_saved_between_backward_and_step(tmp_path):
+    file, models = tmp_path / "run.gw", [nn.Linear(2, 2), nn.Linear(2, 2)]
+    runs = [(model, torch.optim.SGD(model.parameters())) for model in models]
+    scalers = [torch.amp.GradScaler("cpu"), torch.amp.GradScaler("cpu", init_scale=1.0)]
+    scalers[0].scale(models[0](torch.randn(2)).sum()).backward()
+    gw.save_checkpoint(file, *runs[0], state={"scaler": scalers[0]})
+    scalers[0].unscale_(runs[0][1])
+    with pytest.raises(gw.GraphError, match=r"state\.scaler has unscaled the gradients"):
+        gw.save_checkpoint(file, *runs[0], state={"scaler": scalers[0]})
+    gw.load_checkpoint(file, *runs[1], state={"scaler": scalers[1]})
+    for scaler, (_, optimizer) in zip(scalers, runs, strict=True):
+        scaler.step(optimizer)
+    assert_bit_equal(models[1].state_dict(), models[0].state_dict())

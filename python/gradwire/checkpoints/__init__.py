@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradwire.checkpoints.members import GeneratorMember, Member
+from gradwire.checkpoints.members import GeneratorMember, Member, ScalerMember
 from gradwire.checkpoints.modules import ModuleMember
 from gradwire.checkpoints.optimizers import OptimizerMember
 from gradwire.checkpoints.references import Decoder, Encoder, LiveObjects
@@ -85,9 +85,12 @@ def load_checkpoint(
         raise GraphError(
             "the checkpoint does not fit, and nothing was changed:\n  " + "\n  ".join(problems)
         )
-    if optimizer is not None and (unused := [name for name in saved if name not in members]):
-        warnings.warn(f"the checkpoint's {', '.join(unused)} was not restored", stacklevel=2)
     _restore(list(members.values()), generators)
+    unused = [name for member in members.values() for name in member.unrestored]
+    if optimizer is not None:
+        unused += [name for name in saved if name not in members]
+    if unused:
+        warnings.warn(f"the checkpoint's {', '.join(unused)} was not restored", stacklevel=2)
     return extra
 
 
@@ -100,6 +103,8 @@ def is_checkpoint(value: Any) -> bool:
 def _named_objects(model: Any, optimizer: Any, state: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if not isinstance(state, Mapping | None):
+        raise TypeError(f"state must map names to objects, not be a {type(state).__name__}")
     objects = {"model": model} if optimizer is None else {"model": model, "optimizer": optimizer}
     return objects | {f"state.{name}": value for name, value in (state or {}).items()}
 
@@ -111,6 +116,8 @@ def _member(name: str, value: Any) -> Member:
         return OptimizerMember(name, value)
     if isinstance(value, torch.Generator):
         return GeneratorMember(name, value)
+    if isinstance(value, torch.amp.GradScaler):
+        return ScalerMember(name, value)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Member(name, value)
     raise TypeError(

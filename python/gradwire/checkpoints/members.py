@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from gradwire import _torch
 from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors, protect_groups
+from gradwire.errors import GraphError
 
 
 class Member:
@@ -16,6 +18,7 @@ class Member:
     def __init__(self, name: str, live: Any) -> None:
         self.name = name
         self.live = live
+        self.unrestored: list[str] = []  # What the file holds, and restoring passed over.
         self._state: Any = None
 
     def save(self, encoder: Encoder) -> dict[str, Any]:
@@ -71,6 +74,30 @@ class GeneratorMember(Member):
         return {"state_dict": self.live.get_state()}
 
 
+class ScalerMember(Member):
+    """A GradScaler, which may be saved between a backward pass and its step."""
+
+    def finish(self) -> None:
+        # It makes its scale at first use, and would refuse to step on the restored gradients.
+        if self._device is not None:
+            self.live.scale(torch.zeros((), device=self._device))
+
+    def _save(self, encoder: Encoder) -> dict[str, Any]:
+        if _torch.has_unscaled(self.live):
+            raise GraphError(
+                f"{self.name} has unscaled the gradients, and a resumed run would unscale them "
+                "again. Save before unscale_(), or after step()"
+            )
+        return super()._save(encoder)
+
+    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+        tensors = (each for each in decoder.live.objects.values() if torch.is_tensor(each))
+        devices = (tensor.device for tensor in tensors)
+        kind = _torch.device_type_of(self.live)
+        self._device = next((device for device in devices if device.type == kind), None)
+        return super()._prepare(saved, decoder)
+
+
 def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
     """Why a saved value cannot be copied into a live tensor."""
     if not isinstance(saved, torch.Tensor):
@@ -84,6 +111,16 @@ def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
     elif (saved.dtype, saved.layout) != (live.dtype, live.layout):
         attribute = "dtype" if saved.dtype != live.dtype else "layout"
         yield f"{name} is {getattr(saved, attribute)} in the file, {getattr(live, attribute)} here"
+    elif _is_expanded(live):
+        yield f"{name} is expanded here, so it cannot be written to: clone it"
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or not tensor.numel():
+        return False
+    return any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def gradient_misfit(name: str, gradient: Any, live: torch.Tensor) -> Iterator[str]:
@@ -97,7 +134,16 @@ def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
         assert live.grad is not None
         live.grad.detach().copy_(gradient)
     else:
-        live.grad = None if gradient is None else gradient.to(live.device)
+        live.grad = None if gradient is None else laid_out_as(live, gradient.to(live.device))
+
+
+def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A fused optimizer walks a parameter, its gradient and its state with one set of strides."""
+    if tensor.shape != parameter.shape or {tensor.layout, parameter.layout} != {torch.strided}:
+        return tensor
+    if tensor.stride() == parameter.stride():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
 
 
 def is_in_bucket(gradient: torch.Tensor | None) -> bool:

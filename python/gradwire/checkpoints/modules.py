@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
 from gradwire.checkpoints.members import Member, gradient_misfit, misfit, set_gradient
@@ -26,8 +27,9 @@ class ModuleMember(Member):
         return bool(self._self_loading)
 
     def backup(self) -> Callable[[], object]:
-        state = _with_versions(copy_tensors(self._current), _versions(self._current))
-        return lambda: self._load(state)
+        values = {name: each for name, each in self._current.items() if not is_lazy(each)}
+        state = _with_versions(copy_tensors(values), _versions(self._current))
+        return lambda: self.live.load_state_dict(state, strict=False)
 
     def finish(self) -> None:
         tensors = self._tensors()
@@ -36,9 +38,12 @@ class ModuleMember(Member):
                 set_gradient(tensors[name], gradient)
         for name, saved in self._transient.items():
             live = tensors.get(name)
-            # These are often caches, which may be absent, of another size, or expanded.
-            fits = live is not None and not any(misfit(name, saved, live))
-            if live is not None and fits and not _equal(live, saved):
+            if live is not None and not live.is_meta and _equal(live, saved):
+                continue
+            # These are often caches, so one that does not fit is no reason to fail.
+            if live is None or any(misfit(name, saved, live)):
+                self.unrestored.append(f"{self.name}.{name}")
+            else:
                 live.detach().copy_(saved)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
@@ -47,7 +52,7 @@ class ModuleMember(Member):
 
     def _save(self, encoder: Encoder) -> dict[str, Any]:
         tensors = self._tensors()
-        if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
             raise ValueError(f"{', '.join(lazy)} is not initialized yet: run the model once first")
         return {
             "state_dict": encoder.encode(dict(self._current), self.name),

@@ -6,29 +6,31 @@ it has a `state_dict` of its own, which then says what its state is.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from gradwire import _torch
+from gradwire.checkpoints.filling import Filler
 from gradwire.checkpoints.members import (
     Member,
     gradient_misfit,
     is_in_bucket,
+    laid_out_as,
     misfit,
     set_gradient,
 )
 from gradwire.checkpoints.references import (
     Decoder,
     Encoder,
-    Opaque,
     describe,
+    is_data,
     memory_of,
     optimizers_in,
 )
+from gradwire.errors import GraphError
 
 
 class OptimizerMember(Member):
@@ -50,7 +52,7 @@ class OptimizerMember(Member):
 
     def finish(self) -> None:
         for name, insides in self._insides.items():
-            _put_back(self._optimizers[name], insides)
+            _put_back(self._optimizers[name], insides, self._filler)
         for live, value, gradient in self._loose:
             live.detach().copy_(value)
             set_gradient(live, gradient)
@@ -100,12 +102,10 @@ class OptimizerMember(Member):
         if self._has_own_state_dict:
             yield from super()._prepare(saved, decoder)
             return
-        for name, optimizer in self._optimizers.items():
-            insides = self._insides[name] = decoder.decode(saved["insides"][name])
-            _move_state(insides)
-            kept = _kept_attributes(optimizer, Encoder(decoder.live))
-            for key in kept & insides["attributes"].keys():
-                del insides["attributes"][key]
+        self._filler = Filler(decoder.live, _what_stays(self._optimizers.values()))
+        for name in self._optimizers:
+            self._insides[name] = decoder.decode(saved["insides"][name])
+            _move_state(self._insides[name])
 
 
 def _differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
@@ -125,44 +125,37 @@ def _differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
                 yield f"group {index} has its parameters in another order in the file"
 
 
-def _attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in vars(optimizer).items()
-        if key not in ("state", "param_groups") and not key.startswith("_optimizer_")
-    }
-
-
 def _insides(name: str, optimizer: torch.optim.Optimizer, encoder: Encoder) -> dict[str, Any]:
-    attributes = {}
-    for key, value in _attributes(optimizer).items():
-        try:
-            attributes[key] = encoder.encode(value, f"{name}.{key}", internal=True)
-        except Opaque as opaque:
-            is_code = callable(opaque.value) and not isinstance(opaque.value, nn.Module)
-            if not (is_code or isinstance(opaque.value, RemovableHandle)):
-                warnings.warn(f"{opaque}; {name}.{key} is left out", stacklevel=2)
+    state = encoder.encode(dict(optimizer.state), f"{name}.state", internal=True)
+    if encoder.left_out:  # A new run has settings and attributes of its own, but no state.
+        raise GraphError(f"{encoder.left_out[0]}. Give the optimizer a state_dict of its own")
     groups = [dict(group) for group in optimizer.param_groups]
-    return {
+    insides = {
         "groups": encoder.encode(groups, f"{name}.param_groups", internal=True),
-        "state": encoder.encode(dict(optimizer.state), f"{name}.state", internal=True),
-        "attributes": attributes,
+        "state": state,
+        "attributes": {
+            key: encoder.encode(value, f"{name}.{key}", internal=True)
+            for key, value in vars(optimizer).items()
+            if key not in ("state", "param_groups") and not key.startswith("_optimizer_")
+        },
     }
+    while encoder.left_out:
+        warnings.warn(f"{encoder.left_out.pop(0)}; it is left out", stacklevel=2)
+    return insides
 
 
-def _kept_attributes(optimizer: torch.optim.Optimizer, encoder: Encoder) -> set[str]:
-    """The live attributes that must stay: hooks' handles, and buffers that gradients live in."""
-    gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
-    buckets = {memory_of(gradient) for gradient in gradients if is_in_bucket(gradient)}
-    kept = set()
-    for key, value in _attributes(optimizer).items():
-        try:
-            encoder.encode(value, key, internal=True)
-        except Opaque:
-            kept.add(key)
-        if isinstance(value, torch.Tensor) and memory_of(value) in buckets:
-            kept.add(key)
-    return kept
+def _what_stays(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], bool]:
+    """Tells the live values that must stay: what is not data, and buffers that hold gradients."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    gradients = [parameter.grad for group in groups for parameter in group["params"]]
+    buckets = {memory_of(gradient) for gradient in gradients if is_in_bucket(gradient)} - {None}
+
+    def stays(value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return memory_of(value) in buckets and not is_in_bucket(value)
+        return not is_data(value)
+
+    return stays
 
 
 def _move_state(insides: dict[str, Any]) -> None:
@@ -185,22 +178,18 @@ def _move_state(insides: dict[str, Any]) -> None:
             for key, value in entries.items():
                 stays = key == "step" and id(owner) not in on_device
                 entries[key] = move(value, torch.device("cpu") if stays else tensor.device)
+                if id(owner) in on_device and isinstance(value, torch.Tensor):
+                    entries[key] = laid_out_as(tensor, entries[key])
 
 
-def _put_back(optimizer: torch.optim.Optimizer, insides: dict[str, Any]) -> None:
-    """Fills the live containers, since schedulers, wrappers and hooks hold on to them."""
+def _put_back(optimizer: torch.optim.Optimizer, insides: dict[str, Any], filler: Filler) -> None:
+    # A setting that the file predates keeps its default. What steps have added since must go.
+    defaults = getattr(optimizer, "defaults", {})
     for group, saved in zip(optimizer.param_groups, insides["groups"], strict=True):
-        group.update(saved, params=group["params"])
-    optimizer.state.clear()
-    optimizer.state.update(insides["state"])
-    for key, saved in insides["attributes"].items():
-        live = vars(optimizer).get(key)
-        if live is saved:
-            continue
-        if isinstance(live, dict) and isinstance(saved, dict):
-            live.clear()
-            live.update(saved)
-        elif isinstance(live, list) and isinstance(saved, list):
-            live[:] = saved
-        else:
-            vars(optimizer)[key] = saved
+        for key in group.keys() - saved.keys() - defaults.keys():
+            del group[key]
+        filler.update(group, saved)
+    for key in optimizer.state.keys() - insides["state"].keys():
+        del optimizer.state[key]
+    filler.update(optimizer.state, insides["state"])
+    filler.update(vars(optimizer), insides["attributes"])

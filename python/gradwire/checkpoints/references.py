@@ -7,44 +7,43 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from gradwire import _torch
 from gradwire._torch import pytree
-from gradwire.errors import GraphError
 
 TAG = "gradwire.reference"
+KEPT = object()  # Stands for a value that is not data, where the run keeps its own.
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 _COLLECTIONS = (list, tuple, set, frozenset)
-
-
-class Opaque(GraphError):
-    """A value that is not data."""
-
-    def __init__(self, path: str, value: Any) -> None:
-        super().__init__(f"{path} is a {type(value).__name__}, which a checkpoint cannot hold")
-        self.value = value
+_OTHER_DATA = (collections.deque, range, slice, torch.layout, torch.memory_format)
 
 
 def optimizers_in(name: str, value: Any) -> Iterator[tuple[str, torch.optim.Optimizer]]:
-    """An optimizer, and those that it wraps."""
+    """An optimizer, and those that it holds, directly or in a list, a tuple or a dict."""
     pending, seen = [(name, value)], set()
     for path, each in pending:
         if isinstance(each, torch.optim.Optimizer) and id(each) not in seen:
             seen.add(id(each))
             yield path, each
-            pending += [(f"{path}.{key}", inner) for key, inner in vars(each).items()]
+            for key, inner in vars(each).items():
+                pending.append((f"{path}.{key}", inner))
+                if isinstance(inner, list | tuple | dict):
+                    items = inner.values() if isinstance(inner, dict) else inner
+                    pending += [(f"{path}.{key}[{at}]", item) for at, item in enumerate(items)]
 
 
 class LiveObjects:
-    """The modules, tensors, optimizers and groups of a run, by the references to them."""
+    """A run's modules, tensors, optimizers, groups and members, by the references to them."""
 
     def __init__(self, members: Mapping[str, Any]) -> None:
         self.objects: dict[tuple[Any, ...], Any] = {}
@@ -65,6 +64,8 @@ class LiveObjects:
                     self._add(("group", name, index), group)
                     for position, parameter in enumerate(group["params"]):
                         self._add(("loose", name, index, position), parameter)
+        for owner, member in members.items():
+            self._add(("member", owner), member)
 
     def _add(self, reference: tuple[Any, ...], value: Any) -> None:
         self.objects[reference] = value
@@ -90,6 +91,7 @@ def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
 class Encoder:
     def __init__(self, live: LiveObjects) -> None:
         self.live = live
+        self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
         self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -101,7 +103,7 @@ class Encoder:
     def encode(self, value: Any, path: str, *, internal: bool = False) -> Any:
         """`internal` is for an optimizer's insides, which will be put back as they are.
 
-        There a view of a weight stays one, and a class that is not data raises Opaque.
+        There a view of a weight stays one, and what is not data is written as KEPT.
         """
         if type(value) in PLAIN:
             return value
@@ -113,20 +115,21 @@ class Encoder:
             return self.encode(item, f"{path}[{label}]", internal=internal)
 
         reference = self.live.references.get(id(value))
-        if reference and (internal or isinstance(value, nn.Module | nn.Parameter)):
+        if reference and (
+            internal or reference[0] == "member" or isinstance(value, nn.Module | nn.Parameter)
+        ):
             return TAG, *reference
         if isinstance(value, torch.Tensor):
             return (internal and self._as_view(value)) or self.values_of(value)
-        if isinstance(value, nn.Module):
-            if internal:
-                raise Opaque(path, value)
-            return value
         if isinstance(value, torch.Generator):
             return TAG, "generator", str(value.device), value.get_state()
         if _is_tagged(value):
             return TAG, "tuple", tuple(map(encode, value))
-        if internal and not _is_data(value):
-            raise Opaque(path, value)
+        if internal and not is_data(value):
+            if not _is_code(value):
+                kind = type(value).__name__
+                self.left_out.append(f"{path} is a {kind}, which a checkpoint cannot hold")
+            return TAG, "kept"
         return _rebuild(value, encode)
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
@@ -161,6 +164,8 @@ class Decoder:
         if not _is_tagged(value):
             return _rebuild(value, decode)
         _, kind, *details = value
+        if kind == "kept":
+            return KEPT
         if kind == "generator":
             return torch.Generator(details[0]).set_state(details[1].cpu())
         if kind == "tuple":
@@ -215,11 +220,20 @@ def _is_tagged(value: Any) -> bool:
     return type(value) is tuple and len(value) > 0 and type(value[0]) is str and value[0] == TAG
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
+    """Whether a value comes back from a file as what it was, with no `allow`."""
+    if isinstance(value, torch.Tensor | torch.Generator):
+        return True
+    if isinstance(value, tuple) and type(value) in pytree.SUPPORTED_NODES:  # Such as eigh's result.
+        return True
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         return True
-    return type(value) in (*_DICTS, *_COLLECTIONS, collections.deque)
+    return type(value) in (*PLAIN, *_DICTS, *_COLLECTIONS, *_OTHER_DATA)
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, type | functools.partial | RemovableHandle)
 
 
 def _rebuild(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
