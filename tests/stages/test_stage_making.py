@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 
 import pytest
 import torch
@@ -127,9 +128,24 @@ def written_through_views(module, x):
     return {"sum": first + second, "rest": [y, None, "text"]}
 
 
+def writes_through_data(module, x):
+    """autograd does not see these writes, so it lets the backward use the new values."""
+    y = module.fc(x)
+    module.fc.weight.data.clamp_(-0.3, 0.3)
+    module.fc.bias.data *= 0.5
+    return module.fc(y)
+
+
+def samples(module, x):
+    normal = torch.distributions.Normal(module.fc(x), x.exp())
+    return normal.log_prob(normal.rsample() * 2)
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        writes_through_data,
+        samples,
         scaled_by_sizes,
         frozen_half,
         with_autocast,
@@ -140,6 +156,29 @@ def written_through_views(module, x):
 )
 def test_forwards(forward):
     check_both_modes(Lambda(forward), (3, 4), (6, 4), (1, 4))
+
+
+class UsesLen(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).view(len(x), len("ab"), -1) / len(x)
+
+
+def test_len_leaves_the_batch_free():
+    check_both_modes(UsesLen(4, 4), (3, 4), (6, 4), (1, 4))
+    assert "len" not in globals()
+
+
+def test_a_transformer_takes_any_mask():
+    layer = nn.TransformerDecoderLayer(4, 2, 8, batch_first=True)
+    module = Lambda(
+        lambda m, x, mask: m.decoder(x, m.encoder(x, mask > 0), mask > 0),
+        encoder=transformer_encoder(4, 1),
+        decoder=nn.TransformerDecoder(layer, 1),
+    )
+    causal = torch.ones(3, 3, dtype=torch.long).triu(1)
+    stage = gw.stage(module, (torch.randn(2, 3, 4), causal), free=())
+    for mask in (causal, causal.t()):
+        assert_same_step(stage, module, torch.randn(2, 3, 4), mask, exact=False)
 
 
 def test_a_view_after_contiguous_takes_any_strides():
@@ -165,6 +204,18 @@ def test_state_that_the_forward_reassigns_is_carried(registered):
     for _ in range(3):
         stage = reloaded(stage)
         assert_same_step(stage, module, torch.randn(5, 4))
+
+
+def accumulates(module, x):
+    y = x + module.total.add_(module.fc.bias)
+    module.total.detach_()
+    return y
+
+
+def test_a_buffer_that_is_detached_in_place_keeps_no_history():
+    module = Lambda(accumulates)
+    module.register_buffer("total", torch.zeros(4))
+    check_both_modes(module, (3, 4), (2, 4))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -279,6 +330,30 @@ def remembers(module, x):
     return module.last
 
 
+def counts_in_an_object(module, x):
+    module.schedule.calls += 1
+    return module.fc(x) * min(1, module.schedule.calls // 100)
+
+
+def learns_from_its_first_batch(module, x):
+    if module.last is None:
+        module.last = x.detach().mean(0)
+    return module.fc(x - module.last)
+
+
+def grows(module, x):
+    scale = 2 if module.seen.shape[0] > 100 else 1
+    module.seen = torch.cat([module.seen, x.detach()])
+    return module.fc(x) * scale
+
+
+def hides_its_branch(module, x):
+    try:
+        return x if x.max() > 100 else module.fc(x)
+    except Exception:
+        return module.fc(x)
+
+
 def hooks_its_activation(module, x):
     y = module.fc(x)
     if y.requires_grad:
@@ -310,7 +385,7 @@ OUTSIDE = torch.ones(4, requires_grad=True)
     [
         (lambda m, x: m.fc(x) if x.sum() > 0 else x, r"depends on its data at .*x\.sum.*Remote"),
         (lambda m, x: torch.from_numpy(x.detach().numpy()), "cannot trace .*Remote"),
-        (lambda m, x: x.view(len(x), 2, 2), r"fixes .*shape\[0\] at 3"),
+        (lambda m, x: x.view(int(x.shape[0]), 2, 2), r"fixes .*shape\[0\] at 3"),
         (lambda m, x: x * OUTSIDE, "requires grad but is not one of the module's parameters"),
         (lambda m, x: x * m.listed[0], "reaches fc.bias through a list"),
         (lambda m, x: x * m.listed[1].add_(1), "neither a parameter nor a buffer"),
@@ -320,6 +395,11 @@ OUTSIDE = torch.ones(4, requires_grad=True)
         (draws_in_python, "Python's or NumPy's random generator"),
         (counts_calls, "each call changes calls"),
         (remembers, "differs from the module in train mode, in output in a second call"),
+        (counts_in_an_object, "each call changes schedule.calls"),
+        (learns_from_its_first_batch, "in a second call.*run it once first"),
+        (grows, r"changes the shape of seen from \[2, 4\]"),
+        (hides_its_branch, r"depends on its data at .*x\.max"),
+        (lambda m, x: m.norm(x), r"depends on its data at .* in norm \(BatchNorm1d\)"),
         (hooks_its_activation, "cannot carry the hook .*neg, registered at .*making.py"),
         (hooks_its_node, "cannot carry the hook on the grad_fn"),
         (saves_in_half_precision, "differs from the module .* the gradient of"),
@@ -328,12 +408,14 @@ OUTSIDE = torch.ones(4, requires_grad=True)
 )
 def test_what_a_stage_cannot_carry_is_refused(forward, message, capfd):
     module = Lambda(forward, calls=0, last=None, generator=torch.Generator())
+    module.schedule, module.seen = types.SimpleNamespace(calls=0), torch.zeros(2, 4)
+    module.norm = nn.BatchNorm1d(4, momentum=None)
     module.listed = [module.fc.bias, torch.zeros(4)]
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(gw.GraphError, match=message):
         gw.stage(module, torch.randn(3, 4))
     assert_bit_equal(module.state_dict(), before)
-    assert (module.calls, module.last) == (0, None)
+    assert (module.calls, module.schedule.calls, module.last) == (0, 0, None)
     assert capfd.readouterr().err == ""
 
 
@@ -363,6 +445,20 @@ class MergesInEval(nn.Linear):
         return super().train(mode)
 
 
+class FreezesInTrain(nn.Linear):
+    def train(self, mode=True):
+        self.bias.requires_grad_(False)
+        return super().train(mode)
+
+
+def test_a_train_method_that_freezes_weights_must_have_run():
+    module = FreezesInTrain(4, 4)
+    with pytest.raises(gw.GraphError, match=r"train\(\) changes requires_grad of bias"):
+        gw.stage(module, torch.randn(3, 4))
+    check_both_modes(module.train(), (3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_bad_modules_and_arguments():
     x = torch.randn(3, 4)
     with pytest.raises(gw.GraphError, match=r"train\(\) changes a tensor"):
@@ -371,6 +467,10 @@ def test_bad_modules_and_arguments():
         gw.stage(nn.LazyLinear(4), x)
     with pytest.raises(gw.GraphError, match="1 is a Remote"):
         gw.stage(nn.Sequential(nn.ReLU(), gw.Remote("unix:never-connected")), x)
+    with pytest.raises(gw.GraphError, match="0 is TorchScript"):
+        gw.stage(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), x)
+    with pytest.raises(RuntimeError, match=r"doubled in input.shape\[0\], hx.shape\[0\]"):
+        gw.stage(nn.GRU(4, 2, batch_first=True), (x[None], torch.zeros(1, 1, 2)))
     with pytest.raises(TypeError, match="not from function"):
         gw.stage(lambda x: x, x)
     with pytest.raises(gw.GraphError, match="input is a ndarray"):

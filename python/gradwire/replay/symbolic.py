@@ -40,6 +40,7 @@ SYMBOLIC_BUILTINS: dict[str, Callable[..., Any]] = {
     "gw::call": _call,
     "gw::ceiling": math.ceil,
     "gw::choose": lambda condition, first, second: first if condition else second,
+    "gw::data": operator.attrgetter("data"),
     "gw::divide": operator.truediv,
     "gw::equal": operator.eq,
     "gw::finfo": _finfo,

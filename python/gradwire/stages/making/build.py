@@ -44,7 +44,7 @@ def build_stages(
             _align_corners(study, found)
         graphs = [graph for mode in found.values() for graph in mode.graphs()]
         _check_cuts(graphs, list(cuts.values()))
-        _drop_unread_attributes(subject, graphs)
+        _settle_updates(subject, graphs)
 
         parts = {op: part for graph in graphs for op, part in place_exits(graph).items()}
         assembly = Assembly(study, list(found.values()), parts)
@@ -128,8 +128,11 @@ def _align_corners(study: Study, found: dict[Mode, ModeFindings]) -> None:
                 each.findings.corners[corner] = study.trace_corner(mode, corner)
 
 
-def _drop_unread_attributes(subject: Subject, graphs: list[Graph]) -> None:
-    """A tensor that the forward only stores, as weight_norm does its weight, is no state."""
+def _settle_updates(subject: Subject, graphs: list[Graph]) -> None:
+    """An attribute that the forward only stores, as weight_norm does its weight, is no state.
+
+    What it does read must keep its shape, which the programs hold as constants.
+    """
     read = {graph.state.get(each) for graph in graphs for op in graph.ops for each in op.reads()}
     for graph in graphs:
         graph.updates = {
@@ -137,6 +140,14 @@ def _drop_unread_attributes(subject: Subject, graphs: list[Graph]) -> None:
             for name, value in graph.updates.items()
             if name in read or subject.slots[name].kind is not Kind.ATTRIBUTE
         }
+        for name, value in graph.updates.items():
+            shape = subject.slots[name].tensor.shape
+            if name in read and value.shape != shape:
+                raise GraphError(
+                    f"the forward changes the shape of {name} from {list(shape)} to "
+                    f"{list(value.shape or ())}, and a stage's state has fixed shapes. Pass it as "
+                    "an argument and return it, or fix the sizes with free=()"
+                )
 
 
 def _keeps_draw_order(graph: Graph, parts: dict[Op, int]) -> bool:

@@ -12,6 +12,8 @@ import torch
 
 from gradwire._torch import pytree
 
+SECOND_CALL = "in a second call"
+
 Tensors = Mapping[str, torch.Tensor]
 # Takes the inputs, and returns the output and the state after it.
 Call = Callable[[Sequence[torch.Tensor]], tuple[Any, Tensors]]
@@ -26,11 +28,18 @@ class Outcome:
 
 
 def observe(call: Call, inputs: Tensors, state: Tensors, repeats: int) -> Outcome:
-    """Gradients are those of the first call. A second shows state that is kept in Python."""
+    """Gradients are those of the first call.
+
+    A second shows state that is kept in Python. Its floating inputs are halved, which keeps them in
+    the usual ranges and shows what the first call learned from its data.
+    """
     outcome = Outcome()
     leaves = {name: each for name, each in {**inputs, **state}.items() if each.requires_grad}
     for repeat in range(repeats):
-        copies = [tensor.clone() for tensor in inputs.values()]
+        copies = [
+            tensor / 2 if repeat and tensor.is_floating_point() else tensor.clone()
+            for tensor in inputs.values()
+        ]
         output, after = call(copies)
         named = {
             f"output{pytree.keystr(path)}": leaf
@@ -41,8 +50,9 @@ def observe(call: Call, inputs: Tensors, state: Tensors, repeats: int) -> Outcom
         named |= dict(zip(inputs, copies, strict=True))
         if repeat == repeats - 1:
             named |= after
+            named |= {f"the history of {name}": each.is_leaf for name, each in after.items()}
         for name, value in named.items():
-            description = f"{name} in a second call" if repeat else name
+            description = f"{name} {SECOND_CALL}" if repeat else name
             outcome.values[description] = value.detach() if torch.is_tensor(value) else value
     return outcome
 

@@ -24,6 +24,7 @@ class Example:
     tensors: list[torch.Tensor]
     free: frozenset[Place]
     required: frozenset[Place]  # The free sizes that the module must not fix.
+    doubled: list[str]  # The free sizes that the user's example has at 1.
 
     def call_arguments(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The example's args and kwargs, with other tensors in them."""
@@ -68,14 +69,18 @@ def make_example(
     else:
         owners = [argument for argument, _, _ in found]
         places = required = _named_places(free, positional, owners, tensors)
-    for index, dimension in places:
+    names = [name for _, name, _ in found]
+    doubled = []
+    for index, dimension in sorted(places):
         size = tensors[index].shape[dimension]
         if size == 0:
-            raise ValueError(f"the example's {found[index][1]} is empty")
+            raise ValueError(f"the example's {names[index]} is empty")
         if size == 1:  # torch.export takes a size of 1 for a constant.
             tensors[index] = torch.cat([tensors[index]] * 2, dimension)
-    names = [name for _, name, _ in found]
-    return Example(arguments, positional, names, tensors, frozenset(places), frozenset(required))
+            doubled.append(f"{names[index]}.shape[{dimension}]")
+    return Example(
+        arguments, positional, names, tensors, frozenset(places), frozenset(required), doubled
+    )
 
 
 def _positional_names(forward: Callable[..., Any], count: int) -> list[str]:

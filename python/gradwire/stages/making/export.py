@@ -18,6 +18,7 @@ from gradwire._torch import pytree
 from gradwire.errors import GraphError
 from gradwire.stages.making.example import LITERALS, Example
 from gradwire.stages.making.functions import FunctionTracer
+from gradwire.stages.making.idioms import traceable
 from gradwire.stages.making.markers import Event, Markers
 from gradwire.stages.making.subject import Mode, Subject
 from gradwire.stages.making.watch import USE_REMOTE, Watch, user_line
@@ -55,10 +56,18 @@ class _Rewrite(Watch):
         super().__init__()
         self._markers = markers
         self._functions = functions
+        self.undecided: Exception | None = None  # The forward may catch it, and take some branch.
 
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            return self._rewrite(name, function, args, kwargs)
+        except GuardOnDataDependentSymNode as error:
+            self.undecided = error
+            raise
+
+    def _rewrite(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if name == "data.__get__":
-            return args[0].detach()
+            return self._markers.fresh("data", args[0].detach())
         if name in _CONVERSIONS or (name == "type" and (len(args) > 1 or kwargs)):
             args = self._markers.fresh("same", args[0]), *args[1:]
             if name == "contiguous":  # The method leaves no op if the example needs none.
@@ -102,17 +111,21 @@ def export(
 ) -> Export:
     markers = Markers()
     found: dict[str, Any] = {}
+    running: list[str] = []
 
     def run(inputs: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[Any]:
         given = dict(zip(state, tensors, strict=True))
         markers.anchor = torch.empty(0)
         # A forward may change its input in place, which autograd forbids on a leaf.
         args, kwargs = example.call_arguments([markers.fresh("same", each) for each in inputs])
-        with subject.borrowed(given, mode):
-            _note_modules(subject, markers)
+        with subject.borrowed(given, mode), traceable(subject.module.modules()):
+            _note_modules(subject, markers, running)
             functions = FunctionTracer(markers)
-            with _Rewrite(markers, functions), _torch.divert_function_apply(functions.apply):
+            rewrite = _Rewrite(markers, functions)
+            with rewrite, _torch.divert_function_apply(functions.apply):
                 output = subject.call(args, kwargs)
+            if rewrite.undecided is not None:
+                raise rewrite.undecided
             now = subject.current_state(given)
         found["updated"] = [name for name in given if now[name] is not given[name]]
         found["output"], results = _separate(output)
@@ -134,6 +147,8 @@ def export(
         raise
     except Exception as error:
         where = user_line(traceback.extract_tb(error.__traceback__))
+        if running:
+            where += f", in {running[-1]}"
         if isinstance(error, GuardOnDataDependentSymNode):
             raise GraphError(
                 f"the module's control flow depends on its data at {where}, and a stage is one "
@@ -146,15 +161,17 @@ def export(
     return Export(program, markers.events, found["output"], found["updated"])
 
 
-def _note_modules(subject: Subject, markers: Markers) -> None:
-    """Adds hooks, which `Subject.borrowed` removes with all other changes."""
+def _note_modules(subject: Subject, markers: Markers, running: list[str]) -> None:
+    """Adds hooks, which `Subject.borrowed` removes. They list the calls under way in `running`."""
     calls: collections.Counter[str] = collections.Counter()
     for path, module in subject.module.named_modules():
 
         def enter(module: torch.nn.Module, args: Any, path: str = path) -> None:
+            running.append(f"{path or 'the model'} ({type(module).__name__})")
             markers.note("enter", path)
 
         def leave(module: torch.nn.Module, args: Any, output: Any, path: str = path) -> None:
+            running.pop()
             calls[path] += 1
             tensors = [leaf for leaf in pytree.tree_leaves(output) if torch.is_tensor(leaf)]
             markers.note("leave", (path, calls[path]), tensors)

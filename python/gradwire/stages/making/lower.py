@@ -89,7 +89,7 @@ class Lowering:
         graph.outputs = pytree.tree_map(
             lambda leaf: next(results) if leaf is RESULT else leaf, export.output
         )
-        graph.updates = dict(zip(export.updated, results, strict=True))
+        graph.updates |= dict(zip(export.updated, results, strict=True))
         return self._lowered
 
     def _declare_inputs(self, examples: list[torch.Tensor]) -> list[Variable]:
@@ -106,8 +106,8 @@ class Lowering:
             if isinstance(fixed, int):
                 raise GraphError(
                     f"the module fixes {self._example.size_name((index, dimension))} at {fixed}, "
-                    "by a layer's size, a constant, len(), int() or a loop. Use .shape in place "
-                    "of len(), or say with free= which sizes may change (free=() for none)"
+                    "by a layer's size, another argument, a loop, or int(), len() or math on it. "
+                    "Say with free= which sizes of each argument may change (free=() for none)"
                 )
         return inputs
 
@@ -174,7 +174,7 @@ class Lowering:
         if target is NOTE:
             return self._note(self._events[args[2]], args[1], context)
         if target is FRESH:
-            return self._fresh(self._events[args[2]], args[0], args[1])
+            return self._fresh(self._events[args[2]], args[0], args[1], context)
         if target in ARITHMETIC:
             size = self._variable(node.meta.get("val")).size
             return computed(ARITHMETIC[target], *args, size=size)
@@ -207,12 +207,22 @@ class Lowering:
         target = node.target
         # A file may hold neither of these forms, so each becomes its equivalent.
         if name == "aten::detach_":  # Export puts one after every torch.tensor(...).
-            target = torch.ops.aten.detach.default
-        elif (functional := _torch.without_out(target)) is not None:
+            detached = self._call_op(torch.ops.aten.detach.default, args, {}, example, context)
+            self._follow_detach(args[0], detached)
+            return detached
+        if (functional := _torch.without_out(target)) is not None:
             others = {key: value for key, value in kwargs.items() if key != "out"}
             result = self._call_op(functional, args, others, example, context)
             target, args, kwargs = torch.ops.aten.copy_.default, [kwargs["out"], result], {}
         return self._call_op(target, args, kwargs, example, context)
+
+    def _follow_detach(self, tensor: Variable, detached: Variable) -> None:
+        """A buffer that is detached in place must not bring its history to the next call."""
+        graph = self._graph
+        for variable, name in graph.state.items():
+            is_it = graph.updates.get(name, variable) is tensor
+            if is_it and self._subject.slots[name].kind is not Kind.PARAMETER:
+                graph.updates[name] = detached
 
     def _call_op(
         self, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any, context: Context
@@ -242,7 +252,13 @@ class Lowering:
         self._ops.append(op)
         self._lowered.every_op.append(op)
 
-    def _fresh(self, event: Event, like: Variable, causes: list[Variable]) -> Variable:
+    def _fresh(
+        self, event: Event, like: Variable, causes: list[Variable], context: Context
+    ) -> Variable:
+        if event.kind == "data":
+            data = Variable(like.dtype, like.shape)
+            self._add(Op("gw::data", [like], results=[data], views=[like]), context)
+            return data
         if event.kind == "same":
             return causes[0] if causes else like
         if event.kind == "resized":

@@ -44,7 +44,8 @@ class Markers:
         """A tensor that requires grad if `like` or one of `causes` does.
 
         Kinds: "same" and "resized" stand for the first cause, or without one for `like`;
-        "gradient" is a Function's incoming gradient, and "output" is its result.
+        "data" is its `.data`; "gradient" is a Function's incoming gradient, and "output" is its
+        result.
         """
         tensor: torch.Tensor = FRESH(like, list(causes), self._add(kind, None))
         return tensor

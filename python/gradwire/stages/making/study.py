@@ -10,7 +10,14 @@ import torch
 from gradwire.errors import GraphError
 from gradwire.randomness import random_states, restore_random_states
 from gradwire.stages.making import functions, precision
-from gradwire.stages.making.compare import Call, Outcome, Tensors, first_difference, observe
+from gradwire.stages.making.compare import (
+    SECOND_CALL,
+    Call,
+    Outcome,
+    Tensors,
+    first_difference,
+    observe,
+)
 from gradwire.stages.making.emit import pattern_of, route_payload
 from gradwire.stages.making.example import Example, Place
 from gradwire.stages.making.export import export
@@ -64,7 +71,15 @@ class Study:
         self._random_states = random_states()
 
     def find(self, mode: Mode) -> Findings:
-        run = self._first_run(mode)
+        try:
+            run = self._first_run(mode)
+        except Exception as error:
+            if self.example.doubled and not isinstance(error, GraphError):
+                error.add_note(
+                    f"The example was doubled in {', '.join(self.example.doubled)}, since a free "
+                    "size cannot be traced at 1. Give a larger one, or name the sizes with free="
+                )
+            raise
         general = self._trace(mode, self.example, run, repeats=2)
         findings = Findings(run, general, {})
         route = self._route(general, self.example)
@@ -133,10 +148,16 @@ class Study:
         difference = first_difference(actual, run.outcome)
         if difference is not None:
             described = {True: "in train mode", False: "in eval mode", None: "in its present mode"}
+            cause = (
+                "The module keeps state that a stage cannot. If it sets itself up from its first "
+                "batch, run it once first; otherwise use a buffer of a fixed shape"
+                if difference.endswith(SECOND_CALL)
+                else "The module does something that tracing cannot see, such as a C++ Function, "
+                f"saved-tensor hooks, seeding or changing requires_grad. {USE_REMOTE}"
+            )
             raise GraphError(
                 f"the traced program differs from the module {described[mode]}, in {difference}. "
-                "The module does something that tracing cannot see, such as keeping state in "
-                f"Python, a C++ Function or saved-tensor hooks. {USE_REMOTE}"
+                + cause
             )
 
     def _thaw(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import enum
 import math
+import sys
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from gradwire.capture.hooks import Observer
 from gradwire.errors import GraphError
 from gradwire.link.remote import Remote
 from gradwire.stages.making.keras import KerasLayers
-from gradwire.stages.making.watch import ForbidWrites
+from gradwire.stages.making.watch import USE_REMOTE, ForbidWrites
 
 
 class Kind(enum.Enum):
@@ -50,6 +52,11 @@ class Subject:
         for path, each in self.modules.items():
             if isinstance(each, Remote):  # The trial runs below would train its server on noise.
                 raise GraphError(f"{path or 'the module'} is a Remote, which no stage can hold")
+            if isinstance(each, torch.jit.ScriptModule):
+                raise GraphError(
+                    f"{path or 'the module'} is TorchScript, which cannot be traced. Use the "
+                    f"module that it was made from. {USE_REMOTE}"
+                )
         self.keras = KerasLayers(module)
         self.order: list[str] = []  # Every name, in the order of the module's state dict.
         self.slots = self._find_slots()
@@ -58,7 +65,13 @@ class Subject:
         self.reference = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
     def training_flags(self, mode: Mode) -> dict[str, bool]:
-        with self.borrowed(self.copy_state(), mode):
+        with self.borrowed(self.copy_state(), mode) as switched:
+            if switched:
+                raise GraphError(
+                    f"the module's {'train' if mode else 'eval'}() changes requires_grad of "
+                    f"{', '.join(switched)}, which a stage's cannot. If it only freezes them, "
+                    "call it once first"
+                )
             return {path: module.training for path, module in self.modules.items()}
 
     def copy_state(self) -> dict[str, torch.Tensor]:
@@ -81,9 +94,12 @@ class Subject:
         return state
 
     @contextlib.contextmanager
-    def borrowed(self, state: Mapping[str, torch.Tensor], mode: Mode) -> Iterator[None]:
-        """Puts `state` into the module, and undoes all changes to its attributes afterwards."""
-        owners = [*self.modules.values(), *self.keras.layers, *self.keras.variables]
+    def borrowed(self, state: Mapping[str, torch.Tensor], mode: Mode) -> Iterator[list[str]]:
+        """Puts `state` into the module, and undoes all changes to its attributes afterwards.
+
+        Yields the names whose requires_grad the change of mode would have switched.
+        """
+        owners = [*self._holders().values(), *self.keras.layers, *self.keras.variables]
         tables = [vars(owner) for owner in owners]
         containers = [
             value
@@ -97,14 +113,14 @@ class Subject:
                 for table, key in self.slots[name].homes:
                     table[key] = tensor
             self.keras.prepare()
+            wanted = {name: tensor.requires_grad for name, tensor in state.items()}
             if mode is not None:
-                wanted = [(tensor, tensor.requires_grad) for tensor in state.values()]
                 with ForbidWrites():
                     self.module.train(mode)
-                for tensor, requires_grad in wanted:
-                    if tensor.requires_grad != requires_grad:
-                        tensor.requires_grad_(requires_grad)
-            yield
+            switched = [name for name in state if state[name].requires_grad != wanted[name]]
+            for name in switched:
+                state[name].requires_grad_(wanted[name])
+            yield switched
         finally:
             for container, contents in snapshots:
                 _restore(container, contents)
@@ -126,16 +142,25 @@ class Subject:
         return state
 
     def plain_attributes(self) -> dict[str, Any]:
-        """The numbers that modules hold, directly or in a list or a dict."""
+        """The numbers that the holders have, directly or in a list or a dict."""
         found = {}
-        for path, module in self.modules.items():
-            for key, value in vars(module).items():
+        for path, holder in self._holders().items():
+            for key, value in vars(holder).items():
                 found[name := _join(path, key)] = value
                 if type(value) is list or isinstance(value, dict):
                     items = value.items() if isinstance(value, dict) else enumerate(value)
                     found |= {f"{name}[{index!r}]": item for index, item in items}
         numbers = {name: each for name, each in found.items() if type(each) in (bool, int, float)}
         return {name: number for name, number in numbers.items() if not math.isnan(number)}
+
+    def _holders(self) -> dict[str, Any]:
+        """The modules, and the plain objects that they hold, such as a schedule."""
+        return self.modules | {
+            _join(path, key): value
+            for path, module in self.modules.items()
+            for key, value in vars(module).items()
+            if _is_plain_object(value)
+        }
 
     def _find_slots(self) -> dict[str, Slot]:
         slots: dict[int, Slot] = {}
@@ -170,6 +195,14 @@ class Subject:
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Python's own objects, such as functions, queues and loggers, are no state of the model."""
+    if isinstance(value, type | torch.Tensor) or not hasattr(value, "__dict__"):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return type(value) is types.SimpleNamespace or package not in sys.stdlib_module_names
 
 
 def _contents(container: Any) -> list[Any]:

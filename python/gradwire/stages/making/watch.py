@@ -43,6 +43,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.calls: list[str] = []
         self.node_read_at: str | None = None
+        self._data: dict[int, tuple[Any, Any]] = {}  # A tensor and its `.data`, by the latter's id.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -55,6 +56,8 @@ class Watch(TorchFunctionMode):
                 "Write it as an autograd.Function, which a stage does carry"
             )
         if name == "data.__set__":
+            if self._data.get(id(args[1]), [None])[0] is args[0]:
+                return None  # The end of `weight.data *= mask`.
             raise GraphError(
                 f"a stage cannot carry the assignment to .data at {user_line()}. "
                 "Use copy_() under no_grad"
@@ -65,7 +68,10 @@ class Watch(TorchFunctionMode):
             self.node_read_at = user_line()
         if not name.endswith("__get__") and name not in ("size", "dim"):
             self.calls.append(name)
-        return self.run(name, func, args, kwargs or {})
+        result = self.run(name, func, args, kwargs or {})
+        if name == "data.__get__":
+            self._data[id(result)] = args[0], result
+        return result
 
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -85,7 +91,8 @@ def watched() -> Iterator[Watch]:
 def forbid_python_draws() -> Iterator[None]:
     before = python_states()
     yield
-    if any(python_states()[name] != state for name, state in before.items()):
+    after = python_states()
+    if any(after[name] != state for name, state in before.items()):
         raise GraphError(
             "the module draws from Python's or NumPy's random generator, and a stage would repeat "
             "one draw for ever. Draw with torch"
