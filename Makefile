@@ -127,7 +127,7 @@ format: $(DEV_SETUP) ## Rewrite the sources in the project's style
 	@$(BIN)/clang-format -i $(C_FILES)
 
 benchmark: $(DEV_SETUP) build ## Time gradwire beside its peers; ARGS=--write updates the docs
-	$(BIN)/pip install --quiet scikit-learn
+	$(BIN)/pip install --quiet scikit-learn torchlens $$($(BIN)/pip freeze | grep '^torch==')
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean: ## Remove what was built, and keep .venv

@@ -77,6 +77,32 @@ static void journal_dealloc(PyObject *object) {
     gw_free_instance(object);
 }
 
+/* A new list of what a container or a dataclass holds. It is empty for anything else. */
+static PyObject *members_of(PyObject *object) {
+    if (PyDict_Check(object)) {
+        return PyDict_Values(object);
+    }
+    if (PyTuple_Check(object) || PyList_Check(object)) {
+        return PySequence_List(object);
+    }
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (!PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_HEAPTYPE) ||
+        !PyObject_HasAttrString(type, "__dataclass_fields__")) {
+        return PyList_New(0);
+    }
+    GW_OWNED *fields = PyObject_GetAttrString(type, "__dataclass_fields__");
+    GW_OWNED *members = fields == NULL ? NULL : PySequence_List(fields);
+    for (Py_ssize_t i = 0; members != NULL && i < PyList_Size(members); i++) {
+        PyObject *member = PyObject_GetAttr(object, PyList_GetItem(members, i));
+        if (member == NULL) {
+            PyErr_Clear(); /* A field need not be set. Its name stays, which is no tensor. */
+        } else if (PyList_SetItem(members, i, member) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&members);
+}
+
 /* Appends the value of each tensor in `nested` to the list `found`. */
 static int collect_values(gw_journal *self, PyObject *nested, PyObject *found, int depth) {
     if (gw_is_tensor(nested)) {
@@ -86,11 +112,10 @@ static int collect_values(gw_journal *self, PyObject *nested, PyObject *found, i
         GW_CHECK(may_be_unseen ? gw_journal_claim(self, value) : 0);
         return gw_append(found, PyLong_FromUnsignedLong(value));
     }
-    const bool is_dict = PyDict_Check(nested);
-    if (depth == MAX_DEPTH || !(is_dict || PyTuple_Check(nested) || PyList_Check(nested))) {
+    if (depth == MAX_DEPTH) {
         return 0;
     }
-    GW_OWNED *items = is_dict ? PyDict_Values(nested) : PySequence_List(nested);
+    GW_OWNED *items = members_of(nested);
     GW_REQUIRE(items);
     for (Py_ssize_t i = 0; i < PyList_Size(items); i++) {
         GW_CHECK(collect_values(self, PyList_GetItem(items, i), found, depth + 1));

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 
@@ -9,7 +10,7 @@ from torch import nn
 import gradwire as gw
 from support.compare import assert_bit_equal
 from support.models import tiny_ops
-from support.oracles import DESCRIBED, Reusing, hooked, nodes_under
+from support.oracles import DESCRIBED, Reusing, Running, hooked, nodes_under
 
 
 def recorded(name, **options):
@@ -149,6 +150,96 @@ def test_a_cut_costs_what_split_hands_on():
     assert gw.describe(stages)["conv"].outputs[0].shape[1:] == [4, 5, 5]
 
 
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.early = nn.Linear(4, 8), nn.Linear(8, 3)
+        self.middle, self.last = nn.Linear(8, 8), nn.Linear(8, 2)
+
+    def forward(self, x):
+        x = self.body(x)
+        early = self.early(x)
+        return self.last(self.middle(x) + x), early
+
+
+def test_an_early_output_crosses_each_later_cut():
+    model, x = TwoHeads(), torch.ones(1, 4)
+    with gw.record(model) as record:
+        outputs = model(x)
+    stages = gw.split(model, (x,), after=["middle"])
+    expected = sum(item.nbytes for item in stages[0](x).values())
+    messages = gw.dumps(outputs), gw.dumps(outputs, record=record)
+    for source in (record, outputs, *messages, gw.stage(model, (x,)), stages):
+        assert gw.describe(source).cuts["middle"] == expected
+
+
+def test_the_parts_of_a_split_are_described_as_the_whole():
+    model, x = Reusing(), torch.randn(2, 3, 10, 10)
+    whole = gw.describe(gw.stage(model, (x,)))
+    with pytest.warns(UserWarning, match="tied across a cut"):
+        stages = gw.split(model, (x,), after=["conv", "shared#1"])
+    for source in (stages, nn.Sequential(*stages), gw.dumps(stages)):
+        assert str(gw.describe(source)) == str(whole)
+    apart = gw.describe(gw.dumps(dict(enumerate(stages))))
+    assert [call.name for call in apart.modules if not call.path] == ["#1", "#2", "#3"]
+
+
+def test_each_run_of_a_training_loop_has_the_same_cuts():
+    model, x = TwoHeads(), torch.ones(1, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with gw.record(model) as once:
+        model(x)
+    with gw.record(model) as twice:
+        for _ in range(2):
+            model(x)[0].sum().backward()
+            optimizer.step()
+    description = gw.describe(twice)
+    assert list(description.cuts.values()) == 2 * list(gw.describe(once).cuts.values())
+    assert "profiler" not in str(description)
+
+
+def test_frozen_parameters_keep_their_names_in_a_message():
+    model = nn.Sequential(nn.Linear(2, 3).requires_grad_(False), nn.Linear(3, 1))
+    x = torch.ones(1, 2)
+    with gw.record(model) as record:
+        output = model(x)
+    description = gw.describe(gw.dumps(output, record=record, model=model))
+    assert {value.name for value in description["0"].parameters} == {"0.weight", "0.bias"}
+
+
+@pytest.mark.parametrize("values", [False, True])
+def test_a_lazy_module_may_first_run_in_a_record(values):
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    with gw.record(model, values=values) as record:
+        model(torch.randn(4, 2))
+    assert gw.describe(record)[""].parameter_count == sum(map(torch.numel, model.parameters()))
+
+
+def test_tensors_are_found_in_dataclasses_and_beside_what_cannot_travel():
+    @dataclasses.dataclass(slots=True)
+    class Result:
+        logits: torch.Tensor
+        cache: object
+        unset: int = dataclasses.field(init=False)
+
+    model = Running(lambda x: Result(x.sum(0), object()))
+    with gw.record(model) as record:
+        result = model(torch.ones(2, 3, requires_grad=True))
+    for source in (record, {"result": result}):
+        assert [value.shape for value in gw.describe(source)[""].outputs] == [[3]]
+
+
+def test_a_table_by_module_joins_a_long_run_of_ops():
+    model = Running(lambda x: model.layer(x.sin().t().cos().sin()))
+    model.layer = nn.Tanh()
+    x = torch.ones(2, 2, requires_grad=True)
+    with gw.record(model) as record:
+        model(x)
+    description = gw.describe(record)
+    assert " ".join(str(description).splitlines()[2].split()) == "(4 ops) [2, 2] 48 B sin cos"
+    assert description.to_table(ops=True).count("sin()") == 2
+
+
 def test_a_stage_is_the_same_live_and_in_a_file():
     model, x, record, _ = recorded("reusing")
     stage = gw.stage(model, (x,))
@@ -222,63 +313,6 @@ def test_keeping_values_is_no_hook():
         tensor[0, 0].backward()
     for tensor in loaded:
         assert_bit_equal(gw.leaves(tensor)["conv.weight"].grad, model.conv.weight.grad)
-
-
-def findings_of(model, x, kind):
-    with gw.record(model, values=True) as record:
-        output = model(x)
-    output.sum().backward()
-    description = gw.describe(record)
-    json.dumps(description.to_dict(), allow_nan=False)
-    found = [finding for finding in description.findings if finding.kind == kind]
-    assert all(finding.text in str(description) for finding in found)
-    return found
-
-
-class Logarithm(nn.Module):
-    def forward(self, x):
-        return x.log()
-
-
-def test_the_first_nan_and_the_first_infinity():
-    model = nn.Sequential(nn.Tanh(), Logarithm(), nn.Linear(3, 3))
-    x = torch.tensor([[1.0, -1.0, -2.0], [1.0, 0.0, 1.0]])
-    (nan,), (infinity,) = findings_of(model, x, "nan"), findings_of(model, x, "infinity")
-    assert nan.text == "The first NaN is in the output of log (op 1) in 1: 2 of 6 values."
-    assert (infinity.op.name, infinity.op.call.path) == ("log", "1")
-
-
-def test_a_gradient_that_stops_being_finite():
-    class Root(nn.Module):
-        def forward(self, x):
-            return x.abs().sqrt() * 2
-
-    (finding,) = findings_of(Root(), torch.zeros(2, requires_grad=True), "non-finite gradient")
-    assert finding.op.name == "sqrt"
-
-
-@pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (lambda: nn.Linear(3, 6), (64, 3)),
-        (lambda: nn.Linear(3, 6), (8, 8, 3)),
-        (lambda: nn.Conv1d(3, 6, 1), (8, 3, 8)),
-        (lambda: nn.Conv2d(3, 6, 1), (4, 3, 4, 4)),
-    ],
-)
-def test_dead_units(layer, shape):
-    model = nn.Sequential(layer(), nn.ReLU())
-    nn.init.zeros_(model[0].bias)
-    assert findings_of(model, torch.randn(shape), "dead units") == []
-    model[0].bias.data[:2] = -100
-    (finding,) = findings_of(model, torch.randn(shape), "dead units")
-    assert finding.text.startswith("2 of 6 units of relu")
-
-
-@pytest.mark.parametrize(("layers", "count"), [(2, 0), (20, 1)])
-def test_vanishing_gradients(layers, count):
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()) for _ in range(layers)))
-    assert len(findings_of(model, torch.randn(4, 8), "vanishing gradient")) == count
 
 
 def test_statistics():

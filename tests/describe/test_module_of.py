@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import sys
 import threading
 import weakref
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from support.oracles import DESCRIBED, Reusing, expected_paths, nodes_under
+from support.oracles import DESCRIBED, Reusing, Running, expected_paths, nodes_under
 from support.processes import in_fresh_process
 
 
@@ -93,15 +94,6 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
-
-
-class Running(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def write_to_a_view(x):
@@ -209,3 +201,19 @@ def test_without_a_record_parameters_tell_what_they_can():
 def test_a_tensor_is_no_node():
     with pytest.raises(TypeError, match=r"such as tensor\.grad_fn, not Tensor"):
         gw.module_of(torch.ones(1))
+
+
+def test_calls_may_nest_more_deeply_than_a_message_says():
+    model = nn.Sequential(nn.Linear(2, 2))
+    inner = model[0]
+    for _ in range(300):
+        model = nn.Sequential(model)
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(10_000)
+    try:
+        with gw.record(model):
+            output = model(torch.ones(1, 2))
+        loaded = gw.loads(gw.dumps(output, model=model), model=model)
+    finally:
+        sys.setrecursionlimit(limit)
+    assert gw.module_of(loaded.grad_fn) is inner

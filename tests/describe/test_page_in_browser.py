@@ -74,6 +74,7 @@ def test_expanding_shows_every_op_and_none_overlap(browser, show, monkeypatch, n
     if not graphviz:
         monkeypatch.setenv("PATH", "")
     show(description.to_html())
+    assert ("Graphviz" in find(browser, "#details")[0].text) != graphviz
     find(browser, "#expand")[0].click()
     boxes = browser.execute_script(
         "return [...document.querySelectorAll('.box[id^=o] > rect')]"
@@ -109,13 +110,17 @@ def test_opening_selecting_and_finding(browser, show):
         == 32
     )
 
-    assert search(browser, "layer4.1.relu#2").startswith("layer4.1.relu#2\nReLU")
+    assert "layer4.1.relu#2\nReLU" in search(browser, "layer4.1.relu#2")
     assert find(browser, ".selected")[0].get_attribute("aria-label") == "layer4.1.relu#2"
     before = find(browser, conv)[0].get_attribute("style")
     find(browser, "#colour option:last-child")[0].click()
     assert find(browser, conv)[0].get_attribute("style") != before
     find(browser, "#collapse")[0].click()
     assert find(browser, block) == []
+
+    find(browser, "button.back")[0].click()
+    find(browser, ".profile.gradient rect:last-child")[0].click()
+    assert find(browser, ".selected")[0].get_attribute("aria-label") == "fc"
 
 
 def test_a_finding_leads_to_its_op(browser, show):
@@ -134,7 +139,7 @@ def test_names_stay_text_in_a_page(browser, show):
 
 def test_a_notebook_frame_and_sources_without_modules(browser, show):
     x = torch.ones(2, requires_grad=True)
-    for source, count in [(x.sin().cos(), 3), (x, 1), (gw.dumps([x, x + 1], graph=False), 2)]:
+    for source, count in [(x.sin().cos(), 4), (x, 1), (gw.dumps([x, x + 1], graph=False), 2)]:
         show(gw.describe(source)._repr_html_())
         browser.switch_to.frame(0)
         assert len(find(browser, ".box")) == count

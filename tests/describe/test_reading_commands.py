@@ -59,6 +59,19 @@ def test_inspect_accounts_for_every_byte(command, tmp_path, route, options, expe
     assert ("digest only" in text) == ("weights" in options)
 
 
+@pytest.mark.parametrize("recorded", [False, True])
+def test_inspect_names_frozen_weights_and_gradients(command, recorded):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 8, bias=False).requires_grad_(False))
+    x = torch.ones(1, 4)
+    with gw.record(model) as record:
+        output = model(x)
+    output.sum().backward(retain_graph=True)
+    gw.save(output, "a.gw", record=record if recorded else None, model=model)
+    rows = [" ".join(line.split()) for line in command("inspect", "a.gw").out.splitlines()]
+    assert "1.weight weight [8, 4] float32 128 B" in rows
+    assert "0.bias.grad gradient [4] float32 16 B" in rows
+
+
 def test_inspect_reads_no_data(command, monkeypatch):
     gw.save(torch.zeros(1 << 22), "a.gw")
     counts, read = [], reading.Source.readinto
@@ -157,10 +170,14 @@ def test_without_graphviz_a_page_is_made_and_a_picture_is_not(command, monkeypat
     save_network("a.gw")
     monkeypatch.setenv("PATH", "")
     assert "needs Graphviz" in command("graph", "a.gw", "-o", "a.svg", status=1).err
-    assert command("graph", "a.gw", "--format", "html").out.startswith("<!doctype html>")
+    page = command("graph", "a.gw", "--format", "html").out
+    assert page.startswith("<!doctype html>")
+    assert "Graphviz's dot was missing" in page
 
 
-@pytest.mark.parametrize("arguments", [["-o", "a.xyz"], ["-o", "a.gw", "--json"]])
+@pytest.mark.parametrize(
+    "arguments", [["-o", "a.xyz"], ["-o", "a.gw", "--json"], ["--depth", "-1"]]
+)
 def test_graph_refuses_wrong_usage(command, arguments):
     save_network("a.gw")
     with pytest.raises(SystemExit, match="2"):

@@ -28,6 +28,15 @@ class Reusing(nn.Module):
         return self.head(self.shared(torch.tanh(self.shared(x))) + x)
 
 
+class Running(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 DESCRIBED = {
     "resnet18": (lambda: resnet18(10, width=4), lambda: torch.randn(2, 3, 64, 64)),
     "transformer": (transformer_encoder, lambda: torch.randn(2, 7, 32)),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire.capture import observations
-from gradwire.capture.outline import CallRow, ModuleRow, Outline, Shape
+from gradwire.capture.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, Shape
 from gradwire.capture.settings import settings_of
 
 ORIGIN_KEY = "gradwire.origin"
@@ -28,9 +28,8 @@ class NodeKind(NamedTuple):
 
 
 def shape_of(tensor: Tensor) -> Shape:
-    sizes = (
-        None if tensor.is_nested or nn.parameter.is_lazy(tensor) else tuple(map(int, tensor.shape))
-    )
+    has_sizes = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
+    sizes = tuple(map(int, tensor.shape)) if has_sizes else None
     return str(tensor.dtype).removeprefix("torch."), sizes
 
 
@@ -85,8 +84,12 @@ class Journal(_C.Journal):
             return self._outline
         shapes = self.value_shapes()
         numbers: Counter[int] = Counter()
-        calls = []
+        calls: list[CallRow] = []
+        depths = {NO_CALL: 0}
         for module, parent, inputs, outputs, _ in self.calls:
+            # A recursive model may go deeper than a message may. Such calls become siblings.
+            parent = calls[parent].parent if depths[parent] == MAX_DEPTH else parent
+            depths[len(calls)] = depths[parent] + 1
             numbers[module] += 1
             ports = [shapes[value] for value in inputs], [shapes[value] for value in outputs]
             calls.append(CallRow(module, parent, numbers[module], *ports))
@@ -110,7 +113,7 @@ class Journal(_C.Journal):
 
     def _keep(self, value: int) -> None:
         tensor = self.tensor(value)
-        if tensor is not None:
+        if tensor is not None and not nn.parameter.is_lazy(tensor):
             self.observations[value] = observations.Observation(observations.copy_of(tensor))
 
     def _keep_input(self, value: int) -> None:

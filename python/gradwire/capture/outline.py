@@ -14,15 +14,15 @@ if TYPE_CHECKING:
 
 NO_CALL = -1
 NO_RESULTS = -1
+MAX_DEPTH = 256
 
 _NOTE = "outline"
-_MAX_DEPTH = 256
 # Far more than any model needs, and little enough that a short note cannot fill the memory.
 _BYTES_ALLOWED = 1 << 24
 _BYTES_ALLOWED_FOR_AN_OP = 1 << 9
 
 Shape = tuple[str, tuple[int, ...] | None]
-"""A dtype and sizes. A nested tensor has no sizes."""
+"""A dtype and sizes. A nested tensor has no sizes, nor has a lazy module's parameter."""
 
 
 class ModuleRow(NamedTuple):
@@ -117,7 +117,7 @@ def _check_outline(outline: Outline) -> None:
     _check_numbers("a call's shape", ports, 0, len(outline.shapes))
     depths = {NO_CALL: 0}
     for index, call in enumerate(calls):
-        if type(call.parent) is not int or depths.get(call.parent, _MAX_DEPTH) >= _MAX_DEPTH:
+        if type(call.parent) is not int or depths.get(call.parent, MAX_DEPTH) >= MAX_DEPTH:
             raise ValueError("a call comes before its parent, or is nested too deeply")
         depths[index] = depths[call.parent] + 1
 

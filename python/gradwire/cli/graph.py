@@ -27,7 +27,9 @@ _SECONDS_TO_DRAW = 300
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="a gradwire file, or - for standard input")
-    parser.add_argument("-o", "--output", type=Path, help="(default: standard output)")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="the file to write (default: standard output)"
+    )
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--format", choices=_FORMATS, help="whatever the suffix (default: txt)")
     formats.add_argument(
@@ -43,6 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     kind = arguments.format or ("txt" if output is None else output.suffix[1:].lower())
     if kind not in _FORMATS:
         arguments.usage_error(f"{output} ends in none of {', '.join(_FORMATS)}: give --format")
+    if arguments.depth is not None and arguments.depth < 0:
+        arguments.usage_error("--depth cannot be negative")
     is_piped = arguments.file == "-"
     if output is not None and output.exists() and not is_piped and output.samefile(arguments.file):
         arguments.usage_error("the output is the file itself")

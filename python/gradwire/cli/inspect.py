@@ -6,6 +6,7 @@ Use verify to check the data and the signature.
 
 import argparse
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ _GRAPHS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="a gradwire file, or - for standard input")
-    parser.add_argument("--all", action="store_true", help="list every tensor, op and module")
+    parser.add_argument("--all", action="store_true", help="list every tensor, op and class")
     parser.add_argument("--json", action="store_true", help="print all of it as JSON")
 
 
@@ -47,12 +48,21 @@ def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str
     yield "Stages", listed(summary["stages"])
     yield "Codecs", listed(summary["codecs"])
     yield "Ops", listed([f"{count} {name}" for name, count in summary["ops"].items()])
-    yield "Modules", listed([item["path"] or item["class"] for item in summary["modules"]])
+    classes = Counter(item["class"] for item in summary["modules"])
+    yield "Modules", listed([f"{count} {name}" for name, count in classes.most_common()])
 
 
-def _tensor_row(tensor: dict[str, Any]) -> list[str]:
+def _titles(tensors: list[dict[str, Any]]) -> dict[int, str]:
+    titles = {item["row"]: item["name"] or item["path"] for item in tensors}
+    for item in tensors:
+        if owner := titles.get(item["grad_of"]):
+            titles[item["row"]] = titles[item["row"]] or f"{owner}.grad"
+    return {row: title or f"row {row}" for row, title in titles.items()}
+
+
+def _tensor_row(tensor: dict[str, Any], title: str) -> list[str]:
     return [
-        tensor["name"] or tensor["path"] or f"row {tensor['row']}",
+        title,
         "digest only" if tensor["by_reference"] else ", ".join(tensor["roles"]),
         shape_text(tensor["shape"]),
         tensor["dtype"],
@@ -63,7 +73,10 @@ def _tensor_row(tensor: dict[str, Any]) -> list[str]:
 
 def _lines(summary: dict[str, Any], most: int | None) -> Iterator[str]:
     yield from (f"{title:9}{text}" for title, text in _facts(summary, most) if text)
-    meanings = {**ROLES, "metadata": "shapes, names, ops, plain values, checksums and padding"}
+    meanings = {
+        **ROLES,
+        "metadata": "shapes, names, ops, layer settings, plain values and checksums",
+    }
     shares = (
         [role, size_text(size), f"{size / summary['size']:.1%}", meanings[role]]
         for role, size in summary["bytes"].items()
@@ -74,6 +87,8 @@ def _lines(summary: dict[str, Any], most: int | None) -> Iterator[str]:
     if tensors:
         yield ""
         header = ("Tensor", "Role", "Shape", "Dtype", "Device", ">Size")
-        yield from table_lines(header, map(_tensor_row, tensors[:most]))
+        titles = _titles(tensors)
+        rows = (_tensor_row(item, titles[item["row"]]) for item in tensors[:most])
+        yield from table_lines(header, rows)
     if most is not None and len(tensors) > most:
         yield f"and {count_text(len(tensors) - most, 'more tensor')}; --all lists them"

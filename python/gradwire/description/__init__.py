@@ -3,24 +3,24 @@
 Each module of `sources` fills a `network.Network`, `analysis` completes it, and `views` show it.
 """
 
+import dataclasses
 import mmap
 import os
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from gradwire import files
+from gradwire import _torch, files
 from gradwire.capture.record import Record
 from gradwire.description.description import Description
 from gradwire.description.sources.message import read_message
 from gradwire.description.sources.nodes import read_nodes
 from gradwire.description.sources.record import read_record
 from gradwire.description.sources.stage import read_stages
-from gradwire.errors import GraphError
 from gradwire.limits import Limits
 from gradwire.signing import Key
 from gradwire.stages import Stage
-from gradwire.walking import tensors_in
 
 __all__ = ["Description", "describe"]
 
@@ -35,8 +35,8 @@ def describe(
     """Joins a network's topology, modules, shapes, settings and values in one description.
 
     Args:
-        source: A record; a tensor, or any nesting of tensors; a stage, or a list of them; or a
-            message, as a path, a binary file or bytes. No op of a stage or a message is run.
+        source: A record; a tensor, or any nesting of tensors; a stage, or a sequence of them;
+            or a message, as a path, a binary file or bytes. No op of a stage or a message is run.
         model: For tensors that were computed with no record: names their parameters, and the
             modules that those reveal.
         key, limits: For a message, as in `load`.
@@ -60,11 +60,19 @@ def describe(
             "a module has no topology until it runs: call it inside "
             "`with gradwire.record(model) as record:`, and describe the record"
         )
-    problem = f"describe takes a tensor, a record, a stage or a file, not {type(source).__name__}"
-    try:
-        tensors = tensors_in(source)
-    except GraphError as error:
-        raise TypeError(problem) from error
+    tensors = list(_tensors_in(source))
     if not tensors:
-        raise TypeError(problem)
+        raise TypeError(
+            f"describe takes a tensor, a record, a stage or a file, not {type(source).__name__}"
+        )
     return Description(read_nodes(tensors, model))
+
+
+def _tensors_in(nested: Any) -> Iterator[Tensor]:
+    """Unlike the walk of `dumps`, this passes over what cannot travel, such as a model's cache."""
+    for item in _torch.pytree.tree_leaves(nested):
+        if isinstance(item, Tensor):
+            yield item
+        elif dataclasses.is_dataclass(item):
+            fields = dataclasses.fields(item)
+            yield from _tensors_in([getattr(item, field.name, None) for field in fields])

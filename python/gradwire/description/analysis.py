@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 from gradwire.description.network import (
     BUFFER,
@@ -43,10 +43,14 @@ def _find_constants(network: Network) -> None:
 
 
 def weights_behind(network: Network) -> dict[Value, Value]:
-    """For each parameter or buffer, and each mere rearrangement of one: that tensor."""
+    """For each parameter or buffer, and each rearrangement or update of one: that tensor."""
     weights = {value: value for value in network.values if value.role in (PARAMETER, BUFFER)}
     for op in network.ops:
-        if op.name in REARRANGING and op.inputs and op.inputs[0] in weights:
+        if (
+            op.inputs
+            and op.inputs[0] in weights
+            and (op.name in REARRANGING or op.name[-1:] == "_")
+        ):
             weights.update(dict.fromkeys(op.outputs, weights[op.inputs[0]]))
     return weights
 
@@ -154,25 +158,38 @@ def _bytes_of(value: Value) -> int | None:
 
 
 def _price_cuts(network: Network, weights: dict[Value, Value]) -> None:
-    """A value crosses each cut between its making and its last use. Weights stay where they are."""
-    first: dict[Value, int] = {}
-    last: dict[Value, int] = {}
+    """Each run of the model is priced by itself, whatever ran before and after it."""
+    if not network.calls:
+        return
+    runs: dict[Call | None, Call | None] = {None: None}
     for call in network.calls:
-        for value in call.inputs if call.start is not None else ():
-            first.setdefault(value, call.start or 0)
-    for op in network.ops:
+        is_run = call.parent is None and not call.path and not call.inferred
+        runs[call] = call if is_run else runs[call.parent]
+    last_uses = {value: op.index for op in network.ops for value in op.inputs}
+    last_uses |= dict.fromkeys(network.outputs, len(network.ops))
+    prices: list[int | None] = []
+    for run, ops in groupby(network.ops, lambda op: runs[op.call]):
+        prices += _prices(list(ops), set(run.inputs if run else ()), last_uses, weights)
+    for call in network.calls:
+        call.cut_bytes = None if call.end is None else prices[call.end - 1]
+
+
+def _prices(
+    ops: list[Op], given: set[Value], last_uses: dict[Value, int], weights: dict[Value, Value]
+) -> list[int | None]:
+    """The bytes that cross after each op: what is made or given before it, and used later."""
+    spans: dict[Value, tuple[int, int]] = {}
+    for at, op in enumerate(ops):
         for value in op.inputs:
-            first[value] = min(first.get(value, op.index), op.index)
-            last[value] = op.index
-    sizes, unsized = [0] * (len(network.ops) + 1), [0] * (len(network.ops) + 1)
-    for value, end in last.items():
-        if value in weights or (value.producer is None and value.role != INPUT):
-            continue
-        start = first[value] if value.producer is None else value.producer.index
-        changes, amount = (unsized, 1) if (size := _bytes_of(value)) is None else (sizes, size)
-        changes[start] += amount
-        changes[end] -= amount
-    sizes, unsized = list(accumulate(sizes)), list(accumulate(unsized))
-    for call in network.calls:
-        if call.end is not None and call.end < len(network.ops) and not unsized[call.end - 1]:
-            call.cut_bytes = sizes[call.end - 1]
+            if value.role == INPUT or (value.producer and value.producer.index < ops[0].index):
+                spans[value] = spans.get(value, (0 if value in given else at,))[0], at
+        for value in op.outputs:
+            spans[value] = at, min(last_uses.get(value, op.index) - ops[0].index, len(ops))
+    sizes, unsized = [0] * (len(ops) + 1), [0] * (len(ops) + 1)
+    for value, (start, end) in spans.items():
+        if start < end and value not in weights:
+            changes, amount = (unsized, 1) if (size := _bytes_of(value)) is None else (sizes, size)
+            changes[start] += amount
+            changes[end] -= amount
+    totals = zip(accumulate(sizes[:-2]), accumulate(unsized[:-2]), strict=True)
+    return [*(None if unknown else size for size, unknown in totals), None]

@@ -15,10 +15,15 @@ from gradwire.description.statistics import Statistics, statistics_of
 from gradwire.inspection.listings import as_json
 
 INPUT, PARAMETER, BUFFER = "input", "parameter", "buffer"
-CONSTANT, ACTIVATION = "constant", "activation"
+CONSTANT, ACTIVATION, VALUE = "constant", "activation", "value"
 
 # Through these, a weight is still that weight.
 REARRANGING = {"_to_copy", "expand", "permute", "t", "transpose", "unsqueeze", "view"}
+# These compute nothing, so the views play them down.
+MINOR = REARRANGING | {
+    *("_unsafe_view", "alias", "clone", "contiguous", "detach", "lift_fresh", "reshape"),
+    *("select", "slice", "squeeze"),
+}
 
 
 @dataclass(eq=False)
@@ -133,6 +138,8 @@ class Network:
     """Each after those that it depends on."""
     calls: list[Call] = field(default_factory=list)
     """Each after its parent."""
+    outputs: list[Value] = field(default_factory=list)
+    """What the model returned, or the tensors that were asked about."""
     contents: list[Call | Op] = field(default_factory=list)
     """What lies in no call."""
     notes: list[str] = field(default_factory=list)

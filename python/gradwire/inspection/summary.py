@@ -21,10 +21,15 @@ def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, A
     names: dict[int, tables.NameRow] = {}
     for entry in map(tables.NameRow._make, message.names()):
         names.setdefault(entry.row, entry)
+    flagged = list(map(tables.FlaggedRow._make, message.flagged(True)))
+    anchored = {item.row for item in flagged if item.anchor != tables.NO_ROW}
+    owners = {item.grad: item.row for item in flagged if item.grad != tables.NO_ROW}
     rows = []
     counted: set[int] = set()
     for row in range(message.counts[1]):
         sent, named = tables.TensorRow(*message.tensor(row)), names.get(row)
+        if row in anchored and not (named or sent.in_object):
+            continue  # It is a view of a leaf, which has a row of its own.
         _, device, blocks = (0, None, []) if sent.storage < 0 else message.storage(sent.storage)
         if not (blocks or named or sent.in_object):
             continue  # It is zeros that stand in for what no gradient needs.
@@ -33,6 +38,7 @@ def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, A
                 "row": row,
                 "path": paths.get(row),
                 "name": None if named is None else named.name,
+                "grad_of": owners.get(row),
                 "shape": list(sent.sizes),
                 "dtype": sent.dtype,
                 "layout": sent.layout,
@@ -76,5 +82,8 @@ def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
         "decoded_bytes": decoded,
         "tensors": _tensor_rows(message, paths),
         "ops": dict(ops.most_common()),
-        "modules": [{"path": module.path, "class": module.class_name} for module in modules],
+        "modules": [
+            {"path": path, "class": class_name, "settings": listings.as_json(settings)}
+            for path, class_name, settings, _ in modules
+        ],
     }

@@ -6,9 +6,9 @@ from gradwire import _C, tables
 from gradwire.capture.outline import NO_CALL, NO_RESULTS, Notes, read_notes
 from gradwire.capture.plans import kept_arguments
 from gradwire.description.network import (
-    ACTIVATION,
     INPUT,
     PARAMETER,
+    VALUE,
     Network,
     Op,
     Value,
@@ -39,6 +39,8 @@ class _Rows:
         self._names: dict[int, str] = {}
         for entry in map(tables.NameRow._make, message.names()):
             self._names.setdefault(entry.row, entry.name)
+        flagged = map(tables.FlaggedRow._make, message.flagged(True))
+        self._anchors = {item.row: item.anchor for item in flagged if item.anchor != tables.NO_ROW}
         self._values: dict[int, Value | None] = {}
         self._counted: set[int] = set()
 
@@ -51,6 +53,7 @@ class _Rows:
 
     def value(self, row: int, name: str | None = None) -> Value | None:
         """None for the zeros that stand in where no gradient needs a tensor's values."""
+        row = self._anchors.get(row, row)  # A frozen weight is used through a view of it.
         if row not in self._values:
             sent, name = self._row(row), self._names.get(row, name)
             value = value_with(
@@ -84,7 +87,7 @@ class _Graph:
         self._values: list[Value | None] = []
         self._attached = 0
 
-    def _resolve(self, term: Term) -> Value | None:
+    def resolve(self, term: Term) -> Value | None:
         if term.kind == "value":
             return self._values[int(term.details)]
         return self._rows.value(term.details) if term.kind == "tensor" else None
@@ -111,7 +114,7 @@ class _Graph:
     def add_op(self, index: int, name: str, flags: int, count: int, terms: list[Any]) -> None:
         args = terms[0]
         if name in _PASSING and count == 1:
-            self._values.append(self._resolve(args[0]))
+            self._values.append(self.resolve(args[0]))
             self._attached += self._rows.saved_bytes(args)
             return
         kwargs = terms[1] if flags & tables.OP_KEYWORDS else {}
@@ -120,7 +123,7 @@ class _Graph:
         title = short_name(name)
         if name == "gw::traced":
             title, given, args = str(args[2][0])[:200], args[1], args[:1]
-        values, settings = part_arguments(argument_names(name), args, kwargs, self._resolve)
+        values, settings = part_arguments(argument_names(name), args, kwargs, self.resolve)
         if flags & tables.OP_GIVEN:
             kept = kept_arguments().get(name, ())
             settings = {key: item for key, item in settings.items() if key in kept}
@@ -142,21 +145,26 @@ def _read_graph(message: _C.Message, network: Network) -> None:
     if notes is not None:
         network.add_outline(notes.outline)
     graph = _Graph(message, network, notes)
-    for index, op in enumerate(message.listing(tables.GRAPH_SECTION, Term)[1]):
+    _, ops, outputs = message.listing(tables.GRAPH_SECTION, Term)
+    for index, op in enumerate(ops):
         graph.add_op(index, *op)
+    results = (graph.resolve(term) for term in terms_in(outputs) if term.kind == "value")
+    network.outputs += filter(None, results)
 
 
 def _read_object(message: _C.Message, network: Network) -> None:
-    found = list(listings.walk(listings.object_of(message)))
+    obj = listings.object_of(message)
+    found = list(listings.walk(obj))
     rows = _Rows(message, network)
     stages = [listings.contents_of(term) for _, term in found if listings.is_stage(term)]
+    reader = stage.Reader(network, rows.shape, lambda term: term.details)
     for payload in stages:
-        stage.add_stage(network, payload, rows.shape, lambda term: term.details)
+        reader.add_stage(payload, follows=isinstance(obj, list | tuple))
     if not stages:
         for path, term in found:
             value = rows.value(term.details, path) if term.kind == "tensor" else None
             if value is not None and value.role == INPUT:
-                value.role = ACTIVATION
+                value.role = VALUE
         network.notes.append("The message holds values only, and no graph.")
 
 

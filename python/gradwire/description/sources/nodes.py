@@ -94,7 +94,7 @@ class _Reader:
     def parameters(self) -> set[int]:
         return set(self._leaves)
 
-    def _edge(self, node: Any, output: int) -> Value:
+    def edge(self, node: Any, output: int) -> Value:
         if isinstance(node, _torch.AccumulateGrad):
             return self.leaf(node.variable)
         return self._outputs[node][output]
@@ -110,7 +110,7 @@ class _Reader:
         node_type: Any = type(node)
         layout = _layout(node_type)
         edges = node.next_functions
-        inputs = [self._edge(*edge) for edge in edges if edge[0] is not None]
+        inputs = [self.edge(*edge) for edge in edges if edge[0] is not None]
         settings = {
             field.removeprefix("_saved_"): as_json(_signed(setting))
             for field in layout.settings
@@ -182,6 +182,8 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
         for tensor in tensors:
             if tensor.grad_fn is None:
                 reader.leaf(tensor)
+            else:
+                network.outputs.append(reader.edge(tensor.grad_fn, tensor.output_nr))
     if None in calls:
         _name_modules(network, models, reader.parameters())
     if not nodes:

@@ -52,7 +52,8 @@ class _Reader:
             if tensor is not None:
                 sizes = value.shape
                 value = self._names.value_of(tensor, bool(self._journal.observations))
-                value.shape = sizes  # An op such as `t_` may have changed it since.
+                # An op such as `t_` may have changed it since. A lazy parameter had none yet.
+                value.shape = value.shape if sizes is None else sizes
             observe(value, self._journal.observations.get(index))
             self._values[index] = self.network.add_value(value)
         return self._values[index]
@@ -120,13 +121,15 @@ def read_record(record: Record) -> Network:
     with _torch.unobserved():
         for row, terms in zip(journal.ops(), journal.arguments(refer), strict=True):
             starts.append(len(network.ops))
-            if _signature(row[0]).name not in _INCIDENTAL or row[3] in used:
+            name = _signature(row[0]).name
+            if not name.startswith("profiler::") and (name not in _INCIDENTAL or row[3] in used):
                 reader.add_op(row, terms)
         starts.append(len(network.ops))
         for call, (_, _, inputs, outputs, start) in zip(network.calls, journal.calls, strict=True):
             call.inputs = list(map(reader.value, inputs))
             call.outputs = list(map(reader.value, outputs))
             call.start = starts[start]
+            network.outputs += call.outputs if call.parent is None and not call.path else []
     if journal.modules and network.ops and not journal.calls:
         network.notes.append(
             "No module of the model was called: use model(x), not model.forward(x)."

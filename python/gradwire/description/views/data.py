@@ -125,6 +125,7 @@ def to_dict(network: Network, findings: list[Finding], tensors: bool) -> Row:
             for value in dict.fromkeys(op.inputs)
             if value.producer is not None
         ],
+        "outputs": [value.index for value in network.outputs],
         "cuts": [
             {"after": call.name, "module": call.index, "bytes": call.cut_bytes}
             for call in cuts_of(network)

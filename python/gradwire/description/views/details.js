@@ -1,4 +1,4 @@
-// The side panel: the selected item, or with none, the findings and the cuts.
+// The side panel: the selected item, or with none, the findings, the profiles and the cuts.
 const MOST_ROWS = 200;
 
 function table(rows) {
@@ -17,16 +17,23 @@ function link(key, text, kind = "") {
   return html("button", { class: `link ${kind}`, click: () => reveal(key) }, text);
 }
 
+function chart(kind, bars, labels) {
+  const viewBox = `0 0 ${bars.length} 1`;
+  return [
+    svg("svg", { class: `chart ${kind}`, viewBox, preserveAspectRatio: "none" }, bars),
+    html("div", { class: "range" }, labels.map((label) => html("span", {}, label))),
+  ];
+}
+
 // Heights are square roots, or the zeros after a ReLU would flatten every other bar.
-function histogram(counts, kind) {
+function histogram({ histogram: counts, min, max }, kind) {
   const tallest = Math.max(...counts, 1);
   const bars = counts.map((count, x) => {
     const height = Math.sqrt(count / tallest);
     const title = svg("title", {}, count.toLocaleString("en"));
     return svg("rect", { x, y: 1 - height, width: 0.88, height }, title);
   });
-  const viewBox = `0 0 ${counts.length} 1`;
-  return svg("svg", { class: `histogram ${kind}`, viewBox, preserveAspectRatio: "none" }, bars);
+  return chart(`histogram ${kind}`, bars, [numberText(min), "square-root scale", numberText(max)]);
 }
 
 function distribution(title, kind, found) {
@@ -35,8 +42,7 @@ function distribution(title, kind, found) {
   if (found.histogram) {
     const zeros = `${((100 * found.zeros) / found.count).toFixed(0)}% zero`;
     const measures = ["mean", "std", "norm"].map((name) => `${name} ${numberText(found[name])}`);
-    const ends = [found.min, found.max].map((end) => html("span", {}, numberText(end)));
-    parts.push(histogram(found.histogram, kind), html("div", { class: "range" }, ends));
+    parts.push(...histogram(found, kind));
     parts.push(html("p", {}, [...measures, zeros].join(", ")));
   }
   if (found.nans || found.infinities) {
@@ -61,6 +67,7 @@ function itemDetails(key) {
   const weights = (row.weights ?? []).map((index) => data.values[index]);
   const findings = data.findings.filter((finding) => keysOf(finding).includes(key));
   return [
+    html("button", { class: "link back", click: () => select(null) }, "Overview"),
     html("h2", {}, nameOf(key)),
     html("p", { class: "faint" }, kind, around ? [" in ", link(around, nameOf(around))] : []),
     findings.slice(0, 5).map((finding) => html("p", { class: "alarm" }, finding.text)),
@@ -87,6 +94,30 @@ function itemDetails(key) {
   ];
 }
 
+// A bar for each layer in the order of execution, on a log scale.
+function profile(title, kind, read) {
+  const layers = data.modules.filter((row) => row.is_layer && read(row) > 0);
+  if (layers.length < 2) return [];
+  const sizes = layers.map(read).sort((a, b) => a - b);
+  const [low, high] = [Math.log10(sizes[0]) - 0.5, Math.log10(sizes.at(-1))];
+  const bars = layers.map((row, x) => {
+    const key = `m${row.index}`;
+    const height = (Math.log10(read(row)) - low) / (high - low);
+    const tip = svg("title", {}, `${nameOf(key)}: ${numberText(read(row))}`);
+    return svg("rect", { x, y: 1 - height, width: 0.88, height, click: () => reveal(key) }, tip);
+  });
+  const scale = `${numberText(sizes[0])} to ${numberText(sizes.at(-1))}, log scale`;
+  return [html("h3", {}, title), ...chart(`profile ${kind}`, bars, ["first", scale, "last"])];
+}
+
+function cutRows(cuts) {
+  const most = cuts.reduce((size, cut) => Math.max(size, cut.bytes), 1);
+  return cuts.map((cut) => [
+    link(`m${cut.module}`, `after ${cut.after}`),
+    html("div", { class: "amount", style: `--share: ${(100 * cut.bytes) / most}%` }, sizeText(cut.bytes)),
+  ]);
+}
+
 function overview() {
   const findings = data.findings.map((finding) =>
     html("p", {}, link(keysOf(finding)[0], finding.text, "alarm")),
@@ -98,13 +129,12 @@ function overview() {
   const shown = outermost.filter((cut) => document.getElementById(`m${cut.module}`));
   return [
     html("h2", {}, "Overview"),
-    html("p", { class: "faint" }, "Select a box for its details. Press + to look inside it."),
+    html("p", { class: "faint" }, "Select a box for details, or + to look inside."),
     data.notes.map((note) => html("p", {}, note)),
     findings.length ? [html("h3", {}, "Findings"), ...findings.slice(0, MOST_ROWS)] : [],
-    section(
-      "What a cut would send",
-      shown.map((cut) => [link(`m${cut.module}`, `after ${cut.after}`), sizeText(cut.bytes)]),
-    ),
+    profile("Activation std by layer", "activation", MEASURES["Activation std"]),
+    profile("Gradient norm by layer", "gradient", MEASURES["Gradient norm"]),
+    section("What a cut would send", cutRows(shown)),
   ];
 }
 

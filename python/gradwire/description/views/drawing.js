@@ -30,6 +30,10 @@ function linesOf(key) {
 function measure(key) {
   if (key === "in" || key === "out") return { key, left: 0, right: 0, height: 0, exit: 0 };
   const lines = linesOf(key);
+  if (isMinor(key)) {
+    const half = widthOf(`${lines.name}  ${lines.under}`, "11px") / 2 + 10;
+    return { key, lines, left: half, right: half, height: 18, exit: 0 };
+  }
   const toggle = key in data.levels ? 24 : 0;
   const title = widthOf(lines.name, "600 12px") + widthOf(lines.kind, "12px") + toggle + 20;
   if (!state.open.has(key)) {
@@ -147,10 +151,25 @@ function drawToggle(box) {
   );
 }
 
+function drawContents({ key, lines, inner, left }) {
+  const x = 10 - left;
+  if (isMinor(key)) return svg("text", { class: "under", x, y: 13 }, `${lines.name}  ${lines.under}`);
+  return [
+    inner
+      ? svg("g", { transform: `translate(${-inner.boxes[0].x},${HEADING})` }, drawLevel(inner))
+      : svg("text", { class: "under", x, y: 31 }, lines.under),
+    svg("text", { x, y: 16 }, svg("tspan", { class: "name" }, lines.name), lines.kind),
+  ];
+}
+
 function drawBox(box) {
-  const { key, lines, inner } = box;
-  const x = 10 - box.left;
-  const marks = { open: inner, input: key[0] === "v", flagged: !inner && flagged.has(key) };
+  const { key, inner } = box;
+  const marks = {
+    open: inner,
+    value: key[0] === "v",
+    minor: isMinor(key),
+    flagged: !inner && flagged.has(key),
+  };
   const classes = Object.keys(marks).filter((name) => marks[name]);
   return svg(
     "g",
@@ -165,10 +184,7 @@ function drawBox(box) {
       ...listenersOf(key),
     },
     svg("rect", { x: -box.left, width: box.left + box.right, height: box.height, rx: 7 }),
-    inner
-      ? svg("g", { transform: `translate(${-inner.boxes[0].x},${HEADING})` }, drawLevel(inner))
-      : svg("text", { class: "under", x, y: 31 }, lines.under),
-    svg("text", { x, y: 16 }, svg("tspan", { class: "name" }, lines.name), lines.kind),
+    drawContents(box),
     key in data.levels && drawToggle(box),
   );
 }

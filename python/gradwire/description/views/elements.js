@@ -37,8 +37,12 @@ function callsAround(key) {
 
 function nameOf(key) {
   const row = rowOf(key);
-  if (key[0] === "v") return row.name ?? row.role;
+  if (key[0] === "v") return row.name ?? (row.producer === null ? row.role : "output");
   return key[0] === "o" || row.path ? row.name + (row.inferred ? "?" : "") : `(model)${row.name}`;
+}
+
+function isMinor(key) {
+  return key[0] === "o" && data.minor.includes(rowOf(key).name);
 }
 
 function shapeText(shape) {

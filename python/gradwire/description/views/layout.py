@@ -32,11 +32,20 @@ class Placement(NamedTuple):
     """For each edge: its column in each row that it passes, or one column for all of them."""
 
 
-def place(graphs: Iterable[Graph]) -> dict[Graph, Placement]:
+def place(graphs: Iterable[Graph]) -> tuple[dict[Graph, Placement], list[str]]:
+    """Also returns what the reader is to be told, if some graphs had to be put in one column."""
     distinct = list(dict.fromkeys(graphs))
     small = [graph for graph in distinct if 0 < len(graph.edges) <= _MOST_EDGES >= graph.size]
     placed = dict(zip(small, map(_read_plain, small, _run_dot(small)), strict=False))
-    return {graph: placed.get(graph) or _in_one_column(graph) for graph in distinct}
+    notes = []
+    if len(placed) < len(small):
+        notes.append(
+            "The boxes are in one column, because Graphviz's dot was missing or failed when this "
+            "page was made. With Graphviz installed, branches lie side by side."
+        )
+    elif any(graph.edges and graph not in placed for graph in distinct):
+        notes.append(f"Where a box holds over {_MOST_EDGES} edges, its parts are in one column.")
+    return {graph: placed.get(graph) or _in_one_column(graph) for graph in distinct}, notes
 
 
 def _in_one_column(graph: Graph) -> Placement:

@@ -58,8 +58,14 @@ function redraw() {
 
 function toggle(key) {
   if (!(key in data.levels)) return;
+  const place = () => document.querySelector(`#${key} > rect`).getBoundingClientRect();
+  const before = place();
   if (!state.open.delete(key)) state.open.add(key);
   redraw();
+  // Its neighbours have moved, and it stays where the reader is looking.
+  const after = place();
+  const shift = (after.left + after.right - before.left - before.right) / 2;
+  document.getElementById("view").scrollBy(shift, after.top - before.top);
   document.getElementById(key).focus({ preventScroll: true });
 }
 
@@ -131,7 +137,7 @@ function control(id, listeners, ...children) {
 
 document.title = (data.modules[0]?.path === "" && data.modules[0].class) || "Network";
 control("title", {}, document.title);
-control("summary", {}, data.summary);
+control("summary", { title: data.summary }, data.summary);
 control("view", { click: () => select(null) });
 control("expand", { click: () => openUpTo(MOST_BOXES, true) });
 control("collapse", { click: () => openUpTo(0, false) });
@@ -146,7 +152,9 @@ control(
       drawGraph();
     },
   },
-  ["Class", ...ranges.keys()].map((name) => html("option", {}, name)),
+  ["Class", ...ranges.keys()].map((name) =>
+    html("option", { value: name }, `Colour: ${name.toLowerCase()}`),
+  ),
 );
 openUpTo(BOXES_AT_FIRST, false);
 document.querySelector(".box")?.scrollIntoView({ block: "nearest", inline: "center" });

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from gradwire.description.analysis import enclosing
-from gradwire.description.network import INPUT, Call, Network, Op, Value
+from gradwire.description.network import INPUT, MINOR, PARAMETER, Call, Network, Op, Value
 from gradwire.description.views import layout
 from gradwire.description.views.table import summary_text
 
@@ -42,30 +42,36 @@ def _way_up(item: Op | Value) -> list[tuple[Call | None, str]]:
 
 
 def _levels(network: Network) -> dict[Call | None, _Level]:
-    shown = [value for value in network.values if value.role == INPUT or not network.ops]
-    levels: dict[Call | None, _Level] = {None: _Level(network.contents, list(map(_key, shown)), [])}
+    given = [_key(value) for value in network.values if value.role == INPUT or not network.ops]
+    outputs = [value for value in dict.fromkeys(network.outputs) if value.producer is not None]
+    levels: dict[Call | None, _Level] = {
+        None: _Level(network.contents, given, list(map(_key, outputs)))
+    }
     levels |= {call: _Level(call.contents, [_IN], [_OUT]) for call in network.calls if call.end}
-    for op in network.ops:
-        for value in op.inputs:
-            if value.producer is None and value.role != INPUT:
-                continue
-            starts, ends = _way_up(value.producer or value), _way_up(op)
-            while starts[-1] == ends[-1]:
-                del starts[-1], ends[-1]
-            levels[ends[-1][0]].edges[starts.pop()[1], ends.pop()[1]] = None
-            for call, key in starts:
-                levels[call].edges[key, _OUT] = None
-            for call, key in ends:
-                levels[call].edges[_IN, key] = None
+    uses: list[tuple[Value, Op | Value]] = [
+        (value, op) for op in network.ops for value in op.inputs
+    ]
+    for value, user in (*uses, *zip(outputs, outputs, strict=True)):
+        if value.producer is None and value.role != INPUT:
+            continue
+        starts, ends = _way_up(value.producer or value), _way_up(user)
+        while starts[-1] == ends[-1]:
+            del starts[-1], ends[-1]
+        levels[ends[-1][0]].edges[starts.pop()[1], ends.pop()[1]] = None
+        for call, key in starts:
+            levels[call].edges[key, _OUT] = None
+        for call, key in ends:
+            levels[call].edges[_IN, key] = None
     return levels
 
 
 def _laid_out(network: Network) -> dict[str, Any]:
     levels = _levels(network)
     graphs = {call: level.graph() for call, level in levels.items()}
-    placements = layout.place(graphs.values())
+    placements, notes = layout.place(graphs.values())
     numbers = {graph: number for number, graph in enumerate(placements)}
     return {
+        "notes": [*network.notes, *notes],
         "placements": [
             {"edges": graph.edges, **placement._asdict()} for graph, placement in placements.items()
         ],
@@ -85,8 +91,10 @@ def _read(name: str) -> str:
 
 def to_html(network: Network, data: dict[str, Any]) -> str:
     for call, row in zip(network.calls, data["modules"], strict=True):
-        row["weights"] = [value.index for value in call.parameters] if call.is_layer else []
-    data |= {"summary": summary_text(network), **_laid_out(network)}
+        used = (value for item in call.contents if isinstance(item, Op) for value in item.inputs)
+        row["weights"] = list({value.index: None for value in used if value.role == PARAMETER})
+        row["is_layer"] = call.is_layer
+    data |= {"summary": summary_text(network), "minor": sorted(MINOR), **_laid_out(network)}
     script = '"use strict";\n' + "".join(map(_read, _SCRIPTS))
     return Template(_read("page.html")).substitute(
         style=_read("page.css"),

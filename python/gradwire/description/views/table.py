@@ -1,10 +1,13 @@
 """A network as a table for the terminal."""
 
+import textwrap
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from gradwire.description.findings import Finding
-from gradwire.description.network import PARAMETER, Call, Network, Op, Value
+from gradwire.description.network import MINOR, PARAMETER, Call, Network, Op, Value
+from gradwire.description.statistics import Statistics
 from gradwire.description.views.data import totals_of
 from gradwire.inspection.text import count_text, printable, shape_text, size_text, table_lines
 
@@ -21,6 +24,9 @@ _HEADER = (
     "Settings",
 )
 _MOST_FINDINGS = 12
+_LONGEST_RUN = 3
+"""Of a module's own ops, in a table by module. More become one row."""
+_WIDEST_RUN = 80
 
 # The table leaves out what shapes show, and what nearly every layer has.
 _SHOWN_ELSEWHERE = {"in_channels", "out_channels", "in_features", "out_features", "num_features"}
@@ -51,18 +57,17 @@ def settings_text(settings: dict[str, Any]) -> str:
     return " ".join(shown)
 
 
-def _number(number: float | None) -> str:
+def _measure(statistics: Statistics | None, name: str) -> str:
+    if statistics is not None and statistics.nans:
+        return "nan"
+    number = getattr(statistics, name, None)
     return "" if number is None else f"{number:.3g}"
 
 
-def _measures(value: Value | None) -> list[str]:
-    activation = value.activation_statistics if value else None
-    gradient = value.gradient_statistics if value else None
-    return [
-        _number(activation.mean if activation else None),
-        _number(activation.std if activation else None),
-        _number(gradient.norm if gradient else None),
-    ]
+def _measures(outputs: list[Value]) -> list[str]:
+    activation = outputs[0].activation_statistics if outputs else None
+    gradient = outputs[0].gradient_statistics if outputs else None
+    return [_measure(activation, "mean"), _measure(activation, "std"), _measure(gradient, "norm")]
 
 
 def _output_text(outputs: list[Value]) -> str:
@@ -74,37 +79,54 @@ def _output_text(outputs: list[Value]) -> str:
 
 
 def _row(item: Call | Op, level: int) -> list[str]:
-    if isinstance(item, Call):
-        name, kind = item.label + ("?" if item.inferred else ""), item.class_name or ""
-        if item.parent is not None and item.parent.path:
-            name = name.removeprefix(f"{item.parent.path}.")
-        count, cut = item.parameter_count, item.cut_bytes
-    else:
-        name, kind, cut = f"{item.name}()", item.node or "", None
-        count = sum(value.count or 0 for value in item.inputs if value.role == PARAMETER)
+    if isinstance(item, Op):
+        return _ops_row([item], level)
+    name = item.label + ("?" if item.inferred else "")
+    if item.parent is not None and item.parent.path:
+        name = name.removeprefix(f"{item.parent.path}.")
     return [
         "  " * level + name,
-        kind,
-        _output_text(item.outputs),
-        f"{count:,}" if count else "",
-        size_text(item.saved_bytes or None),
-        size_text(cut),
-        *_measures(item.outputs[0] if item.outputs else None),
+        item.class_name or "",
+        *_amounts(item.outputs, item.parameter_count, item.saved_bytes, item.cut_bytes),
         settings_text(item.settings),
+    ]
+
+
+def _ops_row(run: list[Op], level: int) -> list[str]:
+    last = run[-1]
+    parameters = {value for op in run for value in op.inputs if value.role == PARAMETER}
+    count = sum(value.count or 0 for value in parameters)
+    amounts = _amounts(last.outputs, count, sum(op.saved_bytes or 0 for op in run), None)
+    if len(run) == 1:
+        title = "  " * level + f"{last.name}()"
+        return [title, last.node or "", *amounts, settings_text(last.settings)]
+    names = dict.fromkeys(op.name for op in run if op.name not in MINOR)
+    listed = textwrap.shorten(" ".join(names), _WIDEST_RUN, placeholder=" ...")
+    return ["  " * level + f"({len(run):,} ops)", "", *amounts, listed]
+
+
+def _amounts(outputs: list[Value], count: int, saved: int | None, cut: int | None) -> list[str]:
+    return [
+        _output_text(outputs),
+        f"{count:,}" if count else "",
+        size_text(saved or None),
+        size_text(cut),
+        *_measures(outputs),
     ]
 
 
 def _rows(
     contents: list[Call | Op], level: int, ops: bool, depth: int | None
 ) -> Iterator[list[str]]:
-    for item in contents:
-        yield _row(item, level)
-        if (
-            isinstance(item, Call)
-            and (ops or not item.is_layer)
-            and (depth is None or level < depth)
-        ):
-            yield from _rows(item.contents, level + 1, ops, depth)
+    for is_op, group in groupby(contents, lambda item: isinstance(item, Op)):
+        items: list[Any] = list(group)
+        if is_op and level and not ops and len(items) > _LONGEST_RUN:
+            yield _ops_row(items, level)
+            continue
+        for item in items:
+            yield _row(item, level)
+            if not is_op and (ops or not item.is_layer) and (depth is None or level < depth):
+                yield from _rows(item.contents, level + 1, ops, depth)
 
 
 def summary_text(network: Network) -> str:
@@ -129,9 +151,7 @@ def to_table(network: Network, findings: list[Finding], ops: bool, depth: int | 
         )
         lines = table_lines(("Name", "Role", "Shape", ">Size"), rows)
     remarks = [summary_text(network), *network.notes]
-    # Dead units may be many, and must not crowd out the rest.
-    ordered = sorted(findings, key=lambda finding: finding.kind == "dead units")
-    remarks += [finding.text for finding in ordered[:_MOST_FINDINGS]]
-    if len(ordered) > _MOST_FINDINGS:
-        remarks.append(f"{len(ordered) - _MOST_FINDINGS:,} more are in .findings.")
+    remarks += [finding.text for finding in findings[:_MOST_FINDINGS]]
+    if len(findings) > _MOST_FINDINGS:
+        remarks.append(f"{len(findings) - _MOST_FINDINGS:,} more are in .findings.")
     return "\n".join([*lines, "", *map(printable, remarks)]).lstrip("\n")
