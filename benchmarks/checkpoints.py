@@ -1,18 +1,15 @@
 """A ResNet-50 checkpoint with Adam's state, beside torch.save."""
 
 import os
-import re
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 from transformers import ResNetConfig, ResNetForImageClassification
 
 import gradwire as gw
-from benchmarks.harness import best_times, print_table, print_times
+from benchmarks.harness import best_times, print_table, print_times, with_peak_memory
 
 
 def save_with_torch(file: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -43,19 +40,6 @@ def load_with_torch(file: Path, model: nn.Module, optimizer: torch.optim.Optimiz
     torch.set_rng_state(state["random"])
 
 
-def peak_extra_memory(run: Callable[[], Any]) -> int:
-    """How far the resident size rises above where it began, in bytes."""
-
-    def status(field: str) -> int:
-        found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-        return int(found[1]) * 1024 if found else 0
-
-    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's high-water mark.
-    before = status("VmRSS")
-    run()
-    return status("VmHWM") - before
-
-
 def main() -> None:
     model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
     optimizer = torch.optim.Adam(model.parameters())
@@ -69,7 +53,7 @@ def main() -> None:
             "torch.save, fsync, rename": lambda: save_safely_with_torch(safe, model, optimizer),
         }
         # The first save of the process, before any freed memory is there to be used again.
-        peak = peak_extra_memory(savers["save_checkpoint"])
+        peak = with_peak_memory(savers["save_checkpoint"])[1]
         size = ours.stat().st_size
         row = f"{size / 2**20:.0f}", f"{peak / 2**20:.1f}", f"{peak / size:.1%}"
         print_table("Saving: peak extra memory", ["file, MiB", "peak, MiB", "share"], [row])
