@@ -129,7 +129,7 @@ def reduce(value: Any) -> Any:
         return arrays.reduce(value)
     stages = sys.modules.get("gradwire.stages")
     if stages is not None and isinstance(value, stages.Stage):
-        return "stage", None, value.to_payload()
+        return "stage", None, value._to_payload()
     if isinstance(value, enum.Enum):
         return "enum", class_name(cls), value.value
     if isinstance(value, tuple) and hasattr(cls, "_make"):
@@ -204,7 +204,7 @@ def _rebuild(kind: str, details: Any, contents: Any, allowed: Mapping[str, type]
     if kind == "stage":
         from gradwire.stages import Stage  # Only a message with a stage pays for this import.
 
-        return Stage.from_payload(contents)
+        return Stage._from_payload(contents)
     if kind not in _CLASS_BUILDERS:
         raise FormatError(f"the message holds a {kind!r}, which needs a newer gradwire")
     name, details = (details, None) if isinstance(details, str) else tuple.__iter__(details)

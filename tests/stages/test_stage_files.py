@@ -142,9 +142,9 @@ def test_ties_inside_a_stage_hold():
 
 
 def test_a_malformed_or_newer_payload_is_a_format_error(stage):
-    payload = stage.to_payload()
+    payload = stage._to_payload()
     with pytest.raises(gw.FormatError, match="version 2; upgrade"):
-        gw.Stage.from_payload(payload | {"version": 2})
+        gw.Stage._from_payload(payload | {"version": 2})
     damaged = [payload | {key: value} for key in payload for value in (None, 5, {}, "text")]
     damaged += [
         payload | {"plan": payload["plan"] | {key: value}}
@@ -153,4 +153,4 @@ def test_a_malformed_or_newer_payload_is_a_format_error(stage):
     ]
     for each in damaged:
         with pytest.raises(gw.FormatError):
-            gw.Stage.from_payload(each)
+            gw.Stage._from_payload(each)

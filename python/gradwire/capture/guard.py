@@ -79,6 +79,6 @@ class StateGuard(SideMode):
             generator, state = self._generators.pop()
             generator.set_state(state)
         while self._buffers:
-            buffers, name, tensor = self._buffers.pop()
-            buffers[name] = tensor
+            buffers, name, buffer = self._buffers.pop()
+            buffers[name] = buffer
         self._overwritten.clear()

@@ -84,14 +84,13 @@ def _recurrent(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
     state = [arguments["hx"], arguments["cx"]] if network is aten.lstm else arguments["hx"]
     has_biases = arguments["weight_stride0"] >= 4
     options = (has_biases, arguments["num_layers"], 0, True, arguments["bidirectional"])
-    results: Sequence[Tensor]
     if arguments["batch_sizes"]:
         sizes = torch.tensor(arguments["batch_sizes"], device="cpu")
         results = network.data(arguments["input"], sizes, state, arguments["weight"], *options)
     else:
         options += (arguments["batch_first"],)  # type: ignore[assignment]
         results = network.input(arguments["input"], state, arguments["weight"], *options)
-    return results
+    return tuple(results)
 
 
 def _gates(arguments: dict[str, Any], side: str) -> Tensor:

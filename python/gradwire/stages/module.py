@@ -126,7 +126,7 @@ class Stage(nn.Module):
     def extra_repr(self) -> str:
         return f"of {self._plan.payload['modules']['']}"
 
-    def to_payload(self) -> dict[str, Any]:
+    def _to_payload(self) -> dict[str, Any]:
         """The stage as plain data, tensors and programs."""
         parts = self._parts()
         return {
@@ -141,7 +141,7 @@ class Stage(nn.Module):
         }
 
     @classmethod
-    def from_payload(cls, payload: Any) -> Self:
+    def _from_payload(cls, payload: Any) -> Self:
         try:
             if type(payload["version"]) is not int or payload["version"] != VERSION:
                 raise FormatError(

@@ -148,7 +148,8 @@ def _read_graph(message: _C.Message, network: Network) -> None:
     _, ops, outputs = message.listing(tables.GRAPH_SECTION, Term)
     for index, op in enumerate(ops):
         graph.add_op(index, *op)
-    results = (graph.resolve(term) for term in terms_in(outputs) if term.kind == "value")
+    terms = terms_in([*outputs[0].values()])
+    results = (graph.resolve(term) for term in terms if term.kind == "value")
     network.outputs += filter(None, results)
 
 

@@ -165,5 +165,5 @@ def read_stages(stages: Iterable[Stage]) -> Network:
     network = Network("stage")
     reader = Reader(network, shape_of, lambda program: _C.list_program(program.encoded, Term))
     for stage in stages:
-        reader.add_stage(stage.to_payload(), follows=True)
+        reader.add_stage(stage._to_payload(), follows=True)
     return network
