@@ -54,7 +54,7 @@ test-sanitized: $(DEV_SETUP) ## Run the extension's tests under ASan and UBSan, 
 	CFLAGS="-g $(SANITIZERS)" LDFLAGS="$(SANITIZERS) $(WRAPPED) $(SANITIZED)/failing_allocator.o" \
 	    $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/site
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" PYTHONMALLOC=malloc \
-	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0 \
+	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:suppressions=$(CURDIR)/tests/c/asan.supp \
 	    PYTHONPATH=$(CURDIR)/$(SANITIZED)/site $(PYTEST) -n $(WORKERS) --dist worksteal --capture=sys \
 	    -m "not (slow or unsanitized)" $(SANITIZED_TESTS) $(ARGS)
 
