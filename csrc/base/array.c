@@ -19,10 +19,11 @@ void *gw_array_extend(void *items, size_t *count, size_t *capacity, size_t item_
     const size_t needed = *count + extra;
     if (needed > *capacity || memory == NULL) {
         const size_t grown = gw_max(needed, gw_max(*capacity * 2, FIRST_CAPACITY));
-        memory = realloc(memory, grown * item_size);
-        if (memory == NULL) {
+        char *moved = realloc(memory, grown * item_size);
+        if (moved == NULL) {
             return NULL;
         }
+        memory = moved;
         memcpy(items, (const void *)&memory, sizeof memory);
         *capacity = grown;
     }

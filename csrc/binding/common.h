@@ -58,7 +58,7 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
 
 /* Declares `item` as a new zeroed item at the end of a GW_ARRAY. */
 #define GW_APPEND(item, array)                                                                     \
-    __typeof__((array).items) item = GW_PUSH(array);                                               \
+    __typeof__((array).items)(item) = GW_PUSH(array);                                              \
     if ((item) == NULL) {                                                                          \
         return gw_no_memory();                                                                     \
     }

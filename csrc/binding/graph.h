@@ -163,10 +163,10 @@ gw_edge gw_known_edge(const gw_graph *graph, gw_key node, uint32_t output);
 
 /* From graph_read.c. */
 
-int gw_read_node(gw_graph *graph, uint32_t node);
+int gw_read_node(gw_graph *graph, uint32_t index);
 
 /* Gives up the record if a hook packed one of this recorded node's saved tensors lossily. */
-int gw_check_packing(gw_graph *graph, uint32_t node);
+int gw_check_packing(gw_graph *graph, uint32_t index);
 
 /* From graph_values.c. */
 

@@ -242,9 +242,9 @@ PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
     read.wanted = PyMem_Calloc(tables->tensors.count + 1, sizeof *read.wanted);
     read.landings = PyMem_Calloc(tables->storages.count + 1, sizeof *read.landings);
     read.packed = (const uint8_t **)PyMem_Calloc(tables->blocks.count + 1, sizeof *read.packed);
-    GW_OWNED *tensors =
-        read.wanted && read.landings && read.packed ? PyList_New(0) : PyErr_NoMemory();
-    const bool done = tensors != NULL && read_tensors(&read, everything, tensors) == 0;
+    const bool has_room = read.wanted && read.landings && read.packed;
+    GW_OWNED *tensors = has_room ? PyList_New(0) : PyErr_NoMemory();
+    const bool done = has_room && tensors != NULL && read_tensors(&read, everything, tensors) == 0;
     for (size_t i = 0; read.landings != NULL && i < tables->storages.count; i++) {
         Py_XDECREF(read.landings[i].device);
         Py_XDECREF(read.landings[i].holder);

@@ -81,7 +81,7 @@ static int choose_roots(writer *self) {
         GW_CHECK(add_root_slot(self, &graph->roots.items[i]));
     }
     GW_CHECK(add_aliases(self));
-    for (size_t i = 0; i < graph->roots.count; i++) {
+    for (size_t i = 0; i < self->root_slots.count; i++) {
         const gw_root *root = &graph->roots.items[i];
         const uint32_t slot = self->root_slots.items[i];
         int holds = !root->needs_base;

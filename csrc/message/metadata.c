@@ -65,6 +65,7 @@ static gw_status mark_dependencies(gw_metadata *metadata, gw_error *error) {
         for (size_t i = 0; i < link_count; i++) {
             if (links[i] != GW_NO_INDEX && !metadata->in_object[links[i]]) {
                 metadata->in_object[links[i]] = true;
+                /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): a row is added only once. */
                 pending[count++] = links[i];
             }
         }

@@ -51,6 +51,7 @@ try:
     set_versions = _private._autograd._unsafe_set_version_counter
     will_execute = _private._will_engine_execute_node
     _engine = torch.autograd.Variable._execution_engine
+    _LAZY_KEYS = [_private.DispatchKey.Conjugate, _private.DispatchKey.Negative]
     _frames = _private._dynamo.eval_frame
     _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _run_engine = torch.autograd.graph._engine_run_backward
@@ -106,6 +107,17 @@ def in_forward_mode() -> bool:
 def never_compile(function: Callable[..., Any]) -> None:
     """Keeps torch.compile out of a function and of all that it calls."""
     _frames.set_code_exec_strategy(function.__code__, _SKIP_FRAMES)
+
+
+def run_from_mode(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls an op from `__torch_dispatch__`, with the result that it has under no mode.
+
+    torch stops resolving conjugate and negative views until the handler returns. A kernel that
+    makes one for its own use, as that of `linalg.pinv` does, would read it as if it were plain.
+    """
+    for key in _LAZY_KEYS:
+        exclude_key(key, False)
+    return op(*args, **kwargs)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -14,7 +14,10 @@ void *__real_realloc(void *memory, size_t size);
 void __real_free(void *memory);
 
 static bool fails(void) {
-    return allocations_until_failure > 0 && --allocations_until_failure == 0;
+    if (allocations_until_failure <= 0) {
+        return false;
+    }
+    return --allocations_until_failure == 0;
 }
 
 static void *counted(void *memory) {

@@ -114,6 +114,14 @@ def differentiate(outputs, leaves, order):
     return {name: gradient.detach().clone() for name, gradient in gradients.items()}
 
 
+def is_close(actual, expected):
+    try:
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
 def verdict_of(error):
     verdict = "refused" if isinstance(error, gw.GraphError) else "error"
     return verdict, f"{type(error).__name__}: {error}"
@@ -130,6 +138,7 @@ def send_samples(suite_name, name, route, limit):
     for number, (function, args, kwargs) in samples:
 
         def run(route, function=function, args=args, kwargs=kwargs):
+            torch.manual_seed(1)
             forward, leaves = with_new_leaves(function, args, kwargs)
             outputs, options = capture(route, forward)
             if isinstance(function, torch.nn.Module):
@@ -144,7 +153,11 @@ def send_samples(suite_name, name, route, limit):
             continue
         try:
             if route != "saved":
+                unrecorded = expected
                 outputs, leaves, options, expected = run(route)
+                if not is_close(expected, unrecorded):
+                    trials.append((number, ("wrong", "recording changed it"), None, None))
+                    continue
             message = gw.dumps(outputs, names=leaves, **options)
             trials.append((number, message, [output.detach() for output in outputs], expected))
         except Exception as error:
@@ -161,11 +174,7 @@ def judge(message, values, expected, order):
     expected |= {f"value{index}": value for index, value in enumerate(values)}
     for name in expected:
         if found := difference(actual[name], expected[name]):
-            try:
-                torch.testing.assert_close(actual, expected, equal_nan=True)
-            except AssertionError:
-                return "wrong", f"{name}: {found}"
-            return "rounding", name
+            return "rounding" if is_close(actual, expected) else "wrong", f"{name}: {found}"
     return "equal", ""
 
 

@@ -45,7 +45,7 @@ class StateGuard(SideMode):
         for item in (*args, *kwargs.values()):
             if isinstance(item, torch.Generator):
                 self._generators.append((item, item.get_state()))
-        result = func(*args, **kwargs)
+        result = _torch.run_from_mode(func, *args, **kwargs)
         inputs = {
             _storage_of(tensor)
             for item in (*args, *kwargs.values())

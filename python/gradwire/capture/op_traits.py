@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire import masks
+from gradwire import _torch, masks
 from gradwire.capture import checkpoints
 from gradwire.capture.plans import saves_result
 from gradwire.errors import GraphError
@@ -166,9 +166,11 @@ def traits(overload: Any, tracing: bool) -> Traits:
     if schema is None:
         # A higher-order op, such as torch.cond.
         return Traits(overload, name, SPOILS)
-    function = quickest_call(overload)
     written = {} if name == "aten::record_stream" else written_arguments(overload)
     is_view = not written and any(result.alias_info for result in schema.returns)
+    function = quickest_call(overload)
+    if overload.namespace != "aten" or not (is_view or torch.Tag.pointwise in overload.tags):
+        function = partial(_torch.run_from_mode, function)
     flags = READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
     flags |= SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
     # Collectives write to their arguments without saying so.

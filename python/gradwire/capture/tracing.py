@@ -53,9 +53,9 @@ class _WithoutOut(SideMode):
         kwargs = kwargs or {}
         plain = _torch.without_out(func) if "out" in kwargs else None
         if plain is None:
-            return func(*args, **kwargs)
+            return _torch.run_from_mode(func, *args, **kwargs)
         out = kwargs.pop("out")
-        result = plain(*args, **kwargs)
+        result = _torch.run_from_mode(plain, *args, **kwargs)
         if result.shape != out.shape:
             raise GraphError(f"{func.name()} resizes the tensor given as its out=")
         return out.copy_(result)

@@ -66,9 +66,9 @@ class _Budget(_torch.TorchDispatchMode):
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
                 self._check(tensor.numel() * tensor.element_size())
         if aliases:
-            return func(*args, **kwargs)
+            return _torch.run_from_mode(func, *args, **kwargs)
         self._check(self._spent + _predict(func, args, kwargs))
-        results = func(*args, **kwargs)
+        results = _torch.run_from_mode(func, *args, **kwargs)
         self._spent += sum(_sizes(results))
         self._check(self._spent)
         return results
