@@ -154,7 +154,8 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
         gw_torch_load() < 0) {
         return NULL;
     }
-    gw_op_writer writer = {.builder = {.parameter_count = parameter_count, .value_count = parameter_count}};
+    gw_op_writer writer = {
+        .builder = {.parameter_count = parameter_count, .value_count = parameter_count}};
     gw_buffer encoded_outputs = {0};
     gw_term_writer output_writer = {.out = &encoded_outputs, .put_other = put_value};
     PyObject *program = NULL;

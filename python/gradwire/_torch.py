@@ -25,11 +25,13 @@ try:
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
     from torch.utils.checkpoint import _CachedTorchDispatchMode as SelectiveRecompute
 
+    _keys = _private.DispatchKey.__members__
     AccumulateGrad = _private._functions.AccumulateGrad
     CreationMeta = _private._autograd.CreationMeta
+    LAZY_KEYS = _keys["Conjugate"], _keys["Negative"]
     PythonNode = _private._FunctionBase
     TensorBase = _private.TensorBase
-    VIEW_KEY = _private.DispatchKey.ADInplaceOrView
+    VIEW_KEY = _keys["ADInplaceOrView"]
     creation_meta = _private._autograd._get_creation_meta
     current_node = _private._current_autograd_node
     current_task = _private._current_graph_task_id
@@ -51,7 +53,8 @@ try:
     set_versions = _private._autograd._unsafe_set_version_counter
     will_execute = _private._will_engine_execute_node
     _engine = torch.autograd.Variable._execution_engine
-    _LAZY_KEYS = [_private.DispatchKey.Conjugate, _private.DispatchKey.Negative]
+    _AUTOCAST_KEYS = [key for name, key in _keys.items() if name.startswith("Autocast")]
+    _state_on_entry = _private._RestorePythonTLSSnapshot
     _frames = _private._dynamo.eval_frame
     _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _run_engine = torch.autograd.graph._engine_run_backward
@@ -109,15 +112,15 @@ def never_compile(function: Callable[..., Any]) -> None:
     _frames.set_code_exec_strategy(function.__code__, _SKIP_FRAMES)
 
 
-def run_from_mode(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls an op from `__torch_dispatch__`, with the result that it has under no mode.
+def autocast_keys_on_entry() -> list[Any]:
+    """Inside `__torch_dispatch__`: autocast's keys that were on where the op was called."""
+    with _state_on_entry():
+        excluded = _private._dispatch_tls_local_exclude_set()
+    return [key for key in _AUTOCAST_KEYS if not excluded.has(key)]
 
-    torch stops resolving conjugate and negative views until the handler returns. A kernel that
-    makes one for its own use, as that of `linalg.pinv` does, would read it as if it were plain.
-    """
-    for key in _LAZY_KEYS:
-        exclude_key(key, False)
-    return op(*args, **kwargs)
+
+def has_autocast_rule(op: str, key: Any) -> bool:
+    return bool(_private._dispatch_has_kernel_for_dispatch_key(op, key))
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
-from gradwire import _torch, storages
+from gradwire import _torch, redispatching, storages
 from gradwire.capture.compiling import SideMode
 from gradwire.capture.op_traits import written_arguments
+from gradwire.errors import GraphError
 
 
 def _storage_of(tensor: Tensor) -> int | None:
@@ -37,6 +38,8 @@ class StateGuard(SideMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if redispatching.loses_autocast(func.name()):
+            raise GraphError(f"{func.name()} cannot be run again as autocast would run it")
         for position, name in written_arguments(func).items():
             for tensor in _tensors_in(args[position] if position < len(args) else kwargs.get(name)):
                 if _storage_of(tensor) not in self._made:
@@ -45,7 +48,7 @@ class StateGuard(SideMode):
         for item in (*args, *kwargs.values()):
             if isinstance(item, torch.Generator):
                 self._generators.append((item, item.get_state()))
-        result = _torch.run_from_mode(func, *args, **kwargs)
+        result = redispatching.run(func, *args, **kwargs)
         inputs = {
             _storage_of(tensor)
             for item in (*args, *kwargs.values())

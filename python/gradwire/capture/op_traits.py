@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire import _torch, masks
+from gradwire import masks, redispatching
 from gradwire.capture import checkpoints
 from gradwire.capture.plans import saves_result
 from gradwire.errors import GraphError
@@ -125,6 +125,14 @@ def _explicit_dtype(
     return name, args, {**kwargs, "dtype": result.dtype}, ()
 
 
+def _unless_recomputed(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], _: object
+) -> Logged:
+    if redispatching.loses_autocast(name) and checkpoints.pending_recomputation() is not None:
+        raise GraphError(f"a checkpoint will recompute {name} in another precision")
+    return name, args, kwargs, ()
+
+
 def _store_out(args: tuple[Any, ...], _: object, result: Tensor) -> Logged:
     """No message may run an `out=` overload. None has a derivative, so its result will do."""
     return "aten::copy_", (args[0], result.detach().clone()), {}, ()
@@ -153,6 +161,8 @@ def _substitute(overload: Any, tracing: bool) -> Substitute | None:
         return partial(_store_draws, overload, tracing)
     if overload.name() == "aten::as_strided":
         return partial(_relative_offset, tracing)
+    if overload.name() in redispatching.AUTOCAST_INSIDE:
+        return partial(_unless_recomputed, overload.name())
     is_factory = not any("Tensor" in str(argument.type) for argument in arguments)
     if is_factory and any(item.name == "dtype" and item.kwarg_only for item in arguments):
         return partial(_explicit_dtype, overload.name())
@@ -168,9 +178,8 @@ def traits(overload: Any, tracing: bool) -> Traits:
         return Traits(overload, name, SPOILS)
     written = {} if name == "aten::record_stream" else written_arguments(overload)
     is_view = not written and any(result.alias_info for result in schema.returns)
-    function = quickest_call(overload)
-    if overload.namespace != "aten" or not (is_view or torch.Tag.pointwise in overload.tags):
-        function = partial(_torch.run_from_mode, function)
+    is_simple = overload.namespace == "aten" and (is_view or torch.Tag.pointwise in overload.tags)
+    function = quickest_call(overload) if is_simple else partial(redispatching.run, overload)
     flags = READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
     flags |= SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
     # Collectives write to their arguments without saying so.

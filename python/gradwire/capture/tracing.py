@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradwire import _C, _torch, collectors
+from gradwire import _C, _torch, collectors, redispatching
 from gradwire.capture.adjustments import Reading
 from gradwire.capture.calling import Gradients, NodeCall
 from gradwire.capture.compiling import SideMode
@@ -53,9 +53,9 @@ class _WithoutOut(SideMode):
         kwargs = kwargs or {}
         plain = _torch.without_out(func) if "out" in kwargs else None
         if plain is None:
-            return _torch.run_from_mode(func, *args, **kwargs)
+            return redispatching.run(func, *args, **kwargs)
         out = kwargs.pop("out")
-        result = _torch.run_from_mode(plain, *args, **kwargs)
+        result = redispatching.run(plain, *args, **kwargs)
         if result.shape != out.shape:
             raise GraphError(f"{func.name()} resizes the tensor given as its out=")
         return out.copy_(result)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _torch, storages
+from gradwire import _torch, redispatching, storages
 from gradwire._torch import pytree
 from gradwire.limits import Limits, check_limit
 
@@ -66,9 +66,9 @@ class _Budget(_torch.TorchDispatchMode):
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
                 self._check(tensor.numel() * tensor.element_size())
         if aliases:
-            return _torch.run_from_mode(func, *args, **kwargs)
+            return redispatching.run(func, *args, **kwargs)
         self._check(self._spent + _predict(func, args, kwargs))
-        results = _torch.run_from_mode(func, *args, **kwargs)
+        results = redispatching.run(func, *args, **kwargs)
         self._spent += sum(_sizes(results))
         self._check(self._spent)
         return results

@@ -1,0 +1,38 @@
+"""Runs an op from a dispatch mode's handler, with the result that it has under no mode.
+
+Until a handler returns, torch neither resolves conjugate and negative views nor autocasts. Both
+have been done to the op's arguments by then, but some kernels call further ops.
+"""
+
+from typing import Any
+
+from gradwire import _torch
+
+# ATen's ops whose kernels call one that autocast would cast. Whether it would here cannot be told:
+# a composite op above them, such as `pinverse`, may have switched it off.
+AUTOCAST_INSIDE = {
+    "aten::_trilinear",
+    "aten::affine_grid_generator",
+    "aten::linalg_pinv.atol_rtol_tensor",
+}
+
+
+def run(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for key in _torch.LAZY_KEYS:
+        _torch.exclude_key(key, False)
+    if overload.namespace in ("aten", "prim"):
+        return overload(*args, **kwargs)
+    keys = _torch.autocast_keys_on_entry()
+    keys = [key for key in keys if not _torch.has_autocast_rule(overload.name(), key)]
+    try:
+        for key in keys:
+            _torch.exclude_key(key, False)
+        return overload(*args, **kwargs)
+    finally:
+        for key in keys:
+            _torch.exclude_key(key, True)
+
+
+def loses_autocast(name: str) -> bool:
+    """Whether `run` may compute this op in a higher precision than it has under no mode."""
+    return name in AUTOCAST_INSIDE and bool(_torch.autocast_keys_on_entry())
