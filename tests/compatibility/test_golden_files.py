@@ -74,6 +74,7 @@ def test_a_change_to_any_byte_and_any_truncation_is_refused(name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @each_file
 def test_every_change_to_every_byte_is_refused(name):
     message = golden(name)
