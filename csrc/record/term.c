@@ -65,13 +65,6 @@ uint64_t gw_token_children(const gw_token *token) {
     return payloads[token->tag] == COUNT ? token->number : 0;
 }
 
-void gw_skip_term(gw_cursor *cursor) {
-    for (uint64_t pending = 1; pending > 0; pending--) {
-        const gw_token token = gw_take_token(cursor);
-        pending += gw_token_children(&token);
-    }
-}
-
 void gw_put_token(gw_buffer *buffer, gw_token token) {
     gw_put_number(buffer, token.tag);
     switch (payloads[token.tag]) {

@@ -54,9 +54,6 @@ gw_token gw_take_token(gw_cursor *cursor);
 /* How many terms follow the token as its children. */
 uint64_t gw_token_children(const gw_token *token);
 
-/* Steps over one verified term. */
-void gw_skip_term(gw_cursor *cursor);
-
 void gw_put_token(gw_buffer *buffer, gw_token token);
 
 /* A token of a tag that has a number or a count, or nothing. */

@@ -32,6 +32,7 @@ try:
     PythonNode = _private._FunctionBase
     TensorBase = _private.TensorBase
     VIEW_KEY = _keys["ADInplaceOrView"]
+    autocasts = _private._is_any_autocast_enabled
     creation_meta = _private._autograd._get_creation_meta
     current_node = _private._current_autograd_node
     current_task = _private._current_graph_task_id
@@ -52,15 +53,14 @@ try:
     set_negative = _private._set_neg
     set_versions = _private._autograd._unsafe_set_version_counter
     will_execute = _private._will_engine_execute_node
+    without_autocast = _private._DisableAutocast
     _engine = torch.autograd.Variable._execution_engine
     _AUTOCAST_KEYS = [key for name, key in _keys.items() if name.startswith("Autocast")]
     _state_on_entry = _private._RestorePythonTLSSnapshot
     _frames = _private._dynamo.eval_frame
     _SKIP_FRAMES = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _run_engine = torch.autograd.graph._engine_run_backward
-    _autocasts = _private._is_any_autocast_enabled
     _set_grad_enabled = _private._set_grad_enabled
-    _without_autocast = _private._DisableAutocast
 except (AttributeError, ImportError) as missing:
     raise ImportError(f"{_UNSUPPORTED}: {missing}") from missing
 
@@ -234,7 +234,7 @@ class building_graph:
 
     def __enter__(self) -> None:
         self._grad_was_enabled = torch.is_grad_enabled()
-        self._guards = [outside_inference(), _without_autocast() if _autocasts() else _NOTHING]
+        self._guards = [outside_inference(), without_autocast() if autocasts() else _NOTHING]
         for guard in self._guards:
             guard.__enter__()
         _set_grad_enabled(True)

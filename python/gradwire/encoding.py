@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from gradwire import _C, _torch, codecs, naming, receipts, signing, tables, views, walking
+from gradwire import _C, _torch, codecs, files, naming, receipts, signing, tables, views, walking
 from gradwire.capture import hooks as hook_checks
 from gradwire.capture.lifter import write_graph
 from gradwire.capture.record import Record
@@ -30,6 +30,10 @@ class Outgoing(NamedTuple):
 
     def write(self, file: Any) -> None:
         self.encoder.write(file, signing.signer(self.key))
+
+    def save(self, file: files.File) -> None:
+        with files.writing(file) as opened:
+            self.write(opened)
 
 
 def _check_options(record: object, weights: str, hooks: str, codec: str | None) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from gradwire import _C, signing
-from gradwire.limits import DEFAULT_LIMITS, Limits, check_limit
+from gradwire.limits import DEFAULT_LIMITS, Limits, check_limit, checked
 
 Path = str | bytes | os.PathLike[str]
 File = Path | IO[bytes]
@@ -38,8 +38,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
         mode = None
-    if mode is not None and not stat.S_ISREG(mode):
-        # A pipe or a device cannot be replaced, and holds nothing to lose.
+    if not os.path.basename(path) or (mode is not None and not stat.S_ISREG(mode)):
+        # A pipe or a device cannot be replaced, and holds nothing to lose. A folder fails here.
         with open(path, "wb", buffering=0) as file:
             yield file
         return
@@ -76,7 +76,7 @@ def from_buffer(data: Any, key: signing.Key | None, limits: Limits | None) -> _C
         data = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
     if key is not None:
         signing.check_signature(memoryview(data), key)
-    return _C.Message(data, DEFAULT_LIMITS if limits is None else limits)
+    return _C.Message(data, DEFAULT_LIMITS if limits is None else checked(limits))
 
 
 class _ReadInto:
@@ -140,7 +140,7 @@ def reading(
     limits: Limits | None = None,
 ) -> Iterator[_C.Message]:
     """The message in a path, or the next one in a file object. Its data is yet to be read."""
-    limits = DEFAULT_LIMITS if limits is None else limits
+    limits = checked(limits)
     if isinstance(file, bytes) and b"\0" in file:
         raise TypeError("load takes a path or a file; to read a message's bytes, use loads")
     if not _is_path(file, "read"):

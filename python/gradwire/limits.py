@@ -40,6 +40,19 @@ class Limits(NamedTuple):
 DEFAULT_LIMITS = Limits()
 
 
+def checked(limits: Limits | None, default: Limits = DEFAULT_LIMITS) -> Limits:
+    if limits is None or limits is default:
+        return default
+    if not isinstance(limits, Limits):
+        raise TypeError(f"limits must be a gradwire.Limits, not {type(limits).__name__}")
+    for name, limit in zip(limits._fields, limits, strict=True):
+        if not (isinstance(limit, int) or (limit is None and name == "replay_bytes")):
+            raise TypeError(f"the limit {name} must be an int, not {type(limit).__name__}")
+        if limit and limit < 0:
+            raise ValueError(f"the limit {name} must not be negative")
+    return limits
+
+
 def check_limit(limits: Limits, name: str, needed: int) -> None:
     limit = getattr(limits, name)
     if needed > limit:

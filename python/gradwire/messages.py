@@ -105,10 +105,10 @@ def loads(
 
 def save(obj: Any, file: files.File, **options: Any) -> None:
     """Writes `dumps(obj, **options)` to a binary file object, or replaces a path atomically."""
+    if unknown := options.keys() - (dumps.__kwdefaults__ or {}).keys():
+        raise TypeError(f"save does not take {', '.join(sorted(unknown))}")
     _warn_if_unused(options.get("codec"), options.get("graph", True))
-    outgoing = encode(obj, **options)
-    with files.writing(file) as opened:
-        outgoing.write(opened)
+    encode(obj, **options).save(file)
 
 
 def load(

@@ -17,6 +17,23 @@ AUTOCAST_INSIDE = {
 }
 
 
+class SideMode(_torch.TorchDispatchMode):
+    """A mode under which compiled code stays compiled, and which is never compiled itself."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _torch.never_compile(cls.__torch_dispatch__)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch's own way to the same end imports torch._dynamo, which takes seconds.
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 def run(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
     for key in _torch.LAZY_KEYS:
         _torch.exclude_key(key, False)

@@ -344,3 +344,13 @@ def test_a_scaler_is_saved_between_backward_and_step(tmp_path):
     for scaler, (_, optimizer) in zip(scalers, runs, strict=True):
         scaler.step(optimizer)
     assert_bit_equal(models[1].state_dict(), models[0].state_dict())
+
+
+def test_a_deque_comes_back_with_the_bound_that_it_had(tmp_path):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.losses = collections.deque([1, 2, 3], maxlen=5)
+    gw.save_checkpoint(tmp_path / "run.gw", model, optimizer)
+    optimizer.losses = collections.deque(maxlen=2)
+    gw.load_checkpoint(tmp_path / "run.gw", model, optimizer)
+    assert (list(optimizer.losses), optimizer.losses.maxlen) == ([1, 2, 3], 5)

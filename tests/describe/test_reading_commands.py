@@ -135,6 +135,8 @@ def test_signatures(command, monkeypatch):
     assert "signature valid" in command("verify", "signed.gw").out
     assert "Tanh" in command("graph", "signed.gw").out
     assert "no signature" in command("verify", "plain.gw", status=1).err
+    monkeypatch.setenv("GRADWIRE_KEY", "")
+    assert "is empty" in command("verify", "plain.gw", status=1).err
     monkeypatch.setenv("GRADWIRE_KEY", "other")
     for name in ("verify", "graph"):
         assert "signature is wrong" in command(name, "signed.gw", status=1).err

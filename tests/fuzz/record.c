@@ -45,9 +45,6 @@ static void walk_whole_term(const walk *state, gw_bytes bytes, unsigned depth) {
     gw_cursor cursor = gw_cursor_over(bytes);
     walk_term(state, &cursor, depth);
     EXPECT(cursor.left == 0);
-    cursor = gw_cursor_over(bytes);
-    gw_skip_term(&cursor);
-    EXPECT(cursor.left == 0 && !cursor.failed);
 }
 
 static void walk_op(walk *state, const gw_op *op, unsigned depth) {

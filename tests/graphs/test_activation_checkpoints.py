@@ -80,10 +80,24 @@ class ReplacedBuffer(nn.Module):
         return x / self.scale
 
 
+class ReplacedData(ReplacedBuffer):
+    def forward(self, x):
+        self.scale.data = self.scale * 0.9 + x.detach().abs().mean(0)
+        return x / self.scale.clone()
+
+
+class ShrinkingWeight(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data * 0.5
+        return super().forward(x)
+
+
 @both_routes
 @pytest.mark.parametrize("reentrant", [False, True])
 @each_program(
     {
+        "replaced_data": ReplacedData,
+        "replaced_data_of_a_weight": lambda: ShrinkingWeight(4, 4),
         "private_generator": PrivateNoise,
         "replaced_buffer": ReplacedBuffer,
         "spectral_norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),

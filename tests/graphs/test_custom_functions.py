@@ -211,6 +211,10 @@ UNTRACEABLE = {
     "rare_branch": lambda gradient, x: gradient * 0 if gradient.norm() > 1e6 else gradient,
     "rare_branch_in_numpy": lambda gradient, x: gradient * int(gradient.numpy().max() < 1e6),
     "rare_branch_on_a_list": lambda gradient, x: gradient * int(gradient.tolist()[0][0] < 1e6),
+    "list_of_tensors": lambda gradient, x: gradient / torch.tensor([gradient.norm()]).clamp(1e30),
+    "new_tensor": lambda gradient, x: gradient / x.new_tensor([[gradient.norm()]]).clamp(1e30),
+    "legacy_constructor": lambda gradient, x: gradient / torch.Tensor([gradient.max()]).clamp(1e30),
+    "rare_branch_on_text": lambda gradient, x: gradient * ("e+" in str(gradient.max())),
     "shape_from_data": lambda gradient, x: gradient * len(gradient[gradient > 1e6]),
     "resized_out": lambda gradient, x: torch.neg(gradient, out=torch.empty(0)),
     "random": lambda gradient, x: gradient + torch.randn(4, 4),
@@ -277,3 +281,17 @@ def test_no_code_travels(route):
     _, message = send(route, lambda: InPlace.apply(x * 2))
     assert InPlace.backward.__code__.co_code not in message
     assert __name__.encode() not in message
+
+
+def backpropagate_under_autocast(y):
+    with torch.autocast("cpu"):
+        backpropagate(y)
+
+
+@both_routes
+def test_a_backward_under_autocast_crosses_unless_autocast_would_change_it(route):
+    assert_crosses(route, with_backward(torch.mul), backpropagate_under_autocast)
+    exact = torch.autocast("cpu", enabled=False)(lambda gradient, x: gradient @ x)
+    loaded = gw.loads(send(route, with_backward(exact)()[0])[1])
+    with pytest.raises(gw.GraphError, match=r"Handwritten.*outside the autocast block"):
+        backpropagate_under_autocast(loaded)

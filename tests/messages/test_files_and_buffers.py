@@ -212,3 +212,11 @@ def test_a_mapped_file_can_be_replaced_even_by_its_own_content(tmp_path):
     gw.save("short", path)
     path.unlink()
     assert_bit_equal(loaded, tensor)
+
+
+def test_a_wrong_call_of_save_writes_nothing(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        gw.save(1, f"{tmp_path}/folder/")
+    with pytest.raises(TypeError, match="save does not take replies"):
+        gw.save(1, tmp_path / "file", replies=False)
+    assert not list(tmp_path.iterdir())

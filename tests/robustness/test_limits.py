@@ -190,7 +190,10 @@ def test_given_ops_cost_no_replay_memory():
     assert gw.loads(message, limits=gw.Limits(replay_bytes=0)).grad_fn.name() == "SinBackward0"
 
 
-@pytest.mark.parametrize("limits", [{"ops": 1}, gw.Limits(ops=-1), gw.Limits(tensors=1.5)])
+@pytest.mark.parametrize(
+    "limits",
+    [{"ops": 1}, (9,) * 5, gw.Limits(ops=-1), gw.Limits(tensors=1.5), gw.Limits(replay_bytes="1")],
+)
 def test_wrong_limits_are_named(limits):
     with pytest.raises((TypeError, ValueError), match="limit"):
         gw.loads(gw.dumps(1), limits=limits)

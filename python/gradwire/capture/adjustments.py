@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from gradwire import _C
-from gradwire.capture.compiling import SideMode
+from gradwire import _C, redispatching
 
 GIVEN, VIEW, IN_PLACE = 1, 2, 4
 
@@ -32,7 +31,7 @@ def _sizes_of_blanks(node: Any, reading: Reading) -> Reading:
     return reading
 
 
-class _OffsetLog(SideMode):
+class _OffsetLog(redispatching.SideMode):
     def __init__(self) -> None:
         super().__init__()
         self.offsets: list[int] = []

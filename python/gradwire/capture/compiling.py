@@ -1,29 +1,10 @@
-"""How gradwire's dispatch modes live with `torch.compile`."""
+"""Keeps `torch.compile` eager while a record is open."""
 
 import sys
 import threading
 from contextlib import ExitStack, suppress
 
 import torch
-
-from gradwire import _torch
-
-
-class SideMode(_torch.TorchDispatchMode):
-    """A mode under which compiled code stays compiled, and which is never compiled itself."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        _torch.never_compile(cls.__torch_dispatch__)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # torch's own way to the same end imports torch._dynamo, which takes seconds.
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
 
 class _Eagerly:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from gradwire import _torch, redispatching, storages
-from gradwire.capture.compiling import SideMode
 from gradwire.capture.op_traits import written_arguments
 from gradwire.errors import GraphError
 
@@ -24,7 +23,7 @@ def _tensors_in(nested: Any) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
-class StateGuard(SideMode):
+class StateGuard(redispatching.SideMode):
     """Notes what ops overwrite, such as running statistics, so that `restore` can put it back."""
 
     def __init__(self) -> None:
@@ -34,6 +33,8 @@ class StateGuard(SideMode):
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self._buffers: list[tuple[dict[str, Any], str, Tensor | None]] = []
+        self._sources: dict[int, tuple[Tensor, Tensor]] = {}
+        """By id, each tensor that an op has read, with its `.data` at that time."""
         self._thread = threading.get_ident()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,12 +49,12 @@ class StateGuard(SideMode):
         for item in (*args, *kwargs.values()):
             if isinstance(item, torch.Generator):
                 self._generators.append((item, item.get_state()))
+        tensors = [tensor for item in (*args, *kwargs.values()) for tensor in _tensors_in(item)]
+        for tensor in tensors:
+            if id(tensor) not in self._sources and _storage_of(tensor) not in self._made:
+                self._sources[id(tensor)] = tensor, tensor.data
         result = redispatching.run(func, *args, **kwargs)
-        inputs = {
-            _storage_of(tensor)
-            for item in (*args, *kwargs.values())
-            for tensor in _tensors_in(item)
-        }
+        inputs = set(map(_storage_of, tensors))
         self._made.update({*map(_storage_of, _tensors_in(result))} - inputs)
         return result
 
@@ -74,6 +75,10 @@ class StateGuard(SideMode):
         return storages.snapshot(tensor) if _storage_of(tensor) in self._overwritten else tensor
 
     def restore(self) -> None:
+        while self._sources:
+            tensor, data = self._sources.popitem()[1]
+            if _storage_of(tensor) != _storage_of(data):
+                tensor.data = data
         while self._copies:
             tensor, values, version = self._copies.pop()
             tensor.detach().copy_(values)

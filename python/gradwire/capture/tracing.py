@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from gradwire import _C, _torch, collectors, redispatching
 from gradwire.capture.adjustments import Reading
 from gradwire.capture.calling import Gradients, NodeCall
-from gradwire.capture.compiling import SideMode
 from gradwire.capture.recorder import TraceRecorder
 from gradwire.errors import GraphError
 from gradwire.replay.context import Context
@@ -24,6 +23,9 @@ Trace = tuple[_C.Program, list[Tensor]]
 Arrange = Callable[[Tensor], Tensor]
 
 _ESCAPES = {"__array__", "__dlpack__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
+# A constructor reads the tensors in a list as numbers, and hides that from dispatch modes.
+_CONSTRUCTORS = {"as_tensor", "asarray", "new", "new_tensor", "sparse_coo_tensor", "tensor"}
+_NUMBERS = {"__bool__", "__complex__", "__float__", "__index__", "__int__"}
 _ENGINE_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -41,12 +43,16 @@ class _Escapes(TorchFunctionMode):
         if name in _ESCAPES and self._recorder.is_traced(args):
             through = "NumPy" if name in ("numpy", "__array__") else f"{name}()"
             raise GraphError(f"its backward reads the gradient through {through}")
+        lists = [item for item in (*args, *(kwargs or {}).values()) if type(item) in (list, tuple)]
+        numbers = args if name in _NUMBERS else lists if name in _CONSTRUCTORS else None
+        if numbers and self._recorder.is_traced(numbers):
+            raise GraphError(f"it depends on the gradient's values, as numbers for {name}()")
         if name == "__set__" and func.__self__ in (Tensor.grad, Tensor.data):
             raise GraphError("its backward assigns to a tensor's .grad or .data")
         return func(*args, **(kwargs or {}))
 
 
-class _WithoutOut(SideMode):
+class _WithoutOut(redispatching.SideMode):
     """No message may run an `out=` overload, so its plain twin and a copy are traced."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,14 +132,18 @@ class _Tracer:
         with recorder, _WithoutOut(), _Escapes(recorder):
             results = self._call(gradients)
         program, constants = recorder.to_program(results, _AnyOp())
+        self.check((program, constants), arrange_check)
+        return program, constants
+
+    def check(self, trace: Trace, arrange: Arrange) -> None:
+        program, constants = trace
         values = self._stand_ins()
-        expected = self._call([arrange_check(item.clone()) for item in values])
-        if not _all_same(expected, program.run([*map(arrange_check, values), *constants])):
+        expected = self._call([arrange(item.clone()) for item in values])
+        if not _all_same(expected, program.run([*map(arrange, values), *constants])):
             raise GraphError(
                 "a trace of its backward gives other gradients than the backward itself: it runs "
                 "compiled kernels, uses raw pointers or keeps state"
             )
-        return program, constants
 
     def trace_strided(self, contiguous: Trace) -> tuple[_C.Program | None, list[Tensor]]:
         """A trace for any strides. Without one, gradients will be made contiguous."""
@@ -251,6 +261,8 @@ def _trace(name: str, call: NodeCall) -> Reading:
     histories = _histories(call, outputs)
     with torch.no_grad():
         contiguous = tracer.trace(Tensor.contiguous, Tensor.contiguous)
+        # Code that clips or skips, unseen, does so only for extreme gradients.
+        tracer.check(contiguous, lambda values: values * torch.finfo(values.dtype).max ** 0.4)
         strided = tracer.trace_strided(contiguous)
         sources = tracer.sources(contiguous)
         constants = [*contiguous[1], *strided[1]]

@@ -11,8 +11,9 @@ from gradwire.checkpoints.members import GeneratorMember, Member, ScalerMember
 from gradwire.checkpoints.modules import ModuleMember
 from gradwire.checkpoints.optimizers import OptimizerMember
 from gradwire.checkpoints.references import Decoder, Encoder, LiveObjects
+from gradwire.encoding import encode
 from gradwire.errors import FormatError, GraphError
-from gradwire.messages import load, save
+from gradwire.messages import load
 from gradwire.randomness import random_states, restore_random_states
 
 __all__ = ["is_checkpoint", "load_checkpoint", "save_checkpoint"]
@@ -45,7 +46,7 @@ def save_checkpoint(
         "random": random_states(),
         "extra": encoder.encode(extra, "extra"),
     }
-    save(checkpoint, file, graph=False, key=key, replies=False)
+    encode(checkpoint, graph=False, key=key, replies=False).save(file)
 
 
 def load_checkpoint(

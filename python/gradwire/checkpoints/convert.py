@@ -13,9 +13,10 @@ import torch
 
 from gradwire.checkpoints import is_checkpoint
 from gradwire.checkpoints.references import PLAIN, memory_of
+from gradwire.encoding import encode
 from gradwire.errors import Error, FormatError
 from gradwire.files import replacing
-from gradwire.messages import load, save
+from gradwire.messages import load
 from gradwire.stages import Stage
 
 # What torch.load reads with weights_only=True, beside tensors and containers.
@@ -84,7 +85,7 @@ def fit(content: Any, target_format: str, losses: Losses) -> Any:
 
 def write(content: Any, target: Path, target_format: str, key: bytes | None) -> None:
     if target_format == "gradwire":
-        save(content, target, key=key, replies=False)
+        encode(content, key=key, replies=False).save(target)
         return
     # A raw file may take only part of a write, which neither library checks.
     with replacing(target) as file, open(file.fileno(), "wb", closefd=False) as buffered:

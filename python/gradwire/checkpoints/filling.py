@@ -40,7 +40,8 @@ class Filler:
             return live
         # One live container can hold only one of two that the file has apart.
         taken = id(live) in self._filled or id(live) in self._objects.references
-        if taken or type(live) is not type(saved):
+        same_bound = getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
+        if taken or type(live) is not type(saved) or not same_bound:
             live = saved.copy()
             live.clear()
         self._filled[id(live)] = live, saved

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradwire import _C
+from gradwire.errors import Error
 from gradwire.limits import DEFAULT_LIMITS
 
 _HEADER_SIZE = 64
@@ -16,7 +17,10 @@ _PIECE_SIZE = 1 << 24
 
 
 def key_from_environment() -> bytes | None:
-    return os.environb.get(b"GRADWIRE_KEY") or None
+    key = os.environb.get(b"GRADWIRE_KEY")
+    if key == b"":
+        raise Error("GRADWIRE_KEY is empty: give it the key, or unset it to check no signature")
+    return key
 
 
 class Source:

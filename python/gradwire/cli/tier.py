@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import gradwire as gw
+from gradwire.cli.reading import key_from_environment
 from gradwire.stages import Stage
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -30,7 +31,7 @@ class Tier(torch.nn.Module):
 
 
 def serve_tier(arguments: argparse.Namespace) -> None:
-    key = os.environb.get(b"GRADWIRE_KEY") or None
+    key = key_from_environment()
     try:
         device = arguments.device and torch.device(arguments.device)
     except RuntimeError:

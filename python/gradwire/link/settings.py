@@ -11,7 +11,7 @@ import torch
 
 from gradwire import encoding
 from gradwire.errors import GraphError
-from gradwire.limits import Limits
+from gradwire.limits import Limits, checked
 from gradwire.replay.context import Context, MapLocation
 
 # What a peer may make this process allocate for one message, unless `limits=` says otherwise.
@@ -98,8 +98,6 @@ def make_settings(
         raise ValueError("token must be a non-empty str or bytes")
     if not isinstance(tls, ssl.SSLContext | bool | None):
         raise TypeError(f"tls must be an ssl.SSLContext or True, not {type(tls).__name__}")
-    if not isinstance(limits, Limits | None):
-        raise TypeError(f"limits must be a gradwire.Limits, not {type(limits).__name__}")
     # A codec that is unknown or not installed fails here, and not in the middle of a step.
     encoding.encode(None, codec=codec)
     return Settings(
@@ -107,7 +105,7 @@ def make_settings(
         token=token.encode() if isinstance(token, str) else token,
         tls=ssl.create_default_context() if tls is True else tls or None,
         codec=codec,
-        limits=limits or _DEFAULT_LIMITS,
+        limits=checked(limits, _DEFAULT_LIMITS),
         accept_graph=accept_graph,
         allow=tuple(allow),
         map_location=map_location,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _torch, redispatching, storages
+from gradwire import redispatching, storages
 from gradwire._torch import pytree
 from gradwire.limits import Limits, check_limit
 
@@ -41,17 +41,13 @@ def _predict(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
         return 0
 
 
-class _Budget(_torch.TorchDispatchMode):
+class _Budget(redispatching.SideMode):
     """Sees each kernel that runs, also inside a builtin or a composite op."""
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
         self._limits = limits
         self._spent = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def _check(self, needed: int) -> None:
         check_limit(self._limits, "replay_bytes", needed)

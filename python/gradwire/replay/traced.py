@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire import _C
+from gradwire import _C, _torch
 from gradwire.errors import GraphError
 
 
@@ -39,6 +39,21 @@ def _run(backward: Backward, gradients: list[Tensor], constants: Sequence[Tensor
     return backward.contiguous.run([*map(Tensor.contiguous, gradients), *constants[:split]])
 
 
+def _run_uncast(backward: Backward, gradients: list[Tensor], constants: Sequence[Tensor]) -> Any:
+    """A trace does not show whether the backward would have followed its caller's autocast."""
+    cast = _run(backward, [gradient.clone() for gradient in gradients], constants)
+    with _torch.without_autocast():
+        results = _run(backward, gradients, constants)
+        try:
+            torch.testing.assert_close(cast, results, rtol=0, atol=0, equal_nan=True)
+        except AssertionError:
+            raise GraphError(
+                f"{backward.name} travelled as a trace of its backward, which autocast would "
+                "change: call backward() outside the autocast block"
+            ) from None
+    return results
+
+
 class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: Backward, outputs: list[Tensor], *inputs: Tensor) -> Any:
@@ -68,7 +83,8 @@ class _Traced(torch.autograd.Function):
             torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
             for gradient, (shape, dtype, device) in zip(given, ctx.outputs, strict=True)
         ]
-        results = _run(backward, gradients, ctx.saved_tensors)
+        run = _run_uncast if _torch.autocasts() else _run
+        results = run(backward, gradients, ctx.saved_tensors)
         reached = [
             sources is None or any(given[source] is not None for source in sources)
             for sources in backward.sources

@@ -68,7 +68,9 @@ class FunctionTracer:
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of `function.apply`."""
-        if self._inside:  # Autograd is off in a Function, so only the forward matters.
+        # Autograd is off in a Function, so only the forward matters. The same holds for the one
+        # with which torch 2.11 keeps a checkpoint's inputs.
+        if self._inside or function.__name__ == "_NoopSaveInputs":
             return _forward(function, _Context((False,) * len(args)), args, kwargs)
         try:
             with self.forwards_only():
