@@ -155,8 +155,6 @@ def main() -> None:
     for measure in recording, crossing, backward:
         measure("1000 tiny ops", TinyOps(), torch.randn(4, requires_grad=True), rounds=30)
         measure("ResNet-18, batch 8", resnet18(), torch.randn(8, 3, 224, 224), rounds=12)
-        if measure is recording:
-            measure("ResNet-18, batch 32", resnet18(), torch.randn(32, 3, 224, 224), rounds=8)
     scaling()
 
 
