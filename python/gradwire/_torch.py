@@ -7,9 +7,8 @@ csrc/binding/torch.h.
 import ctypes
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -75,6 +74,7 @@ MEMORY_FORMATS = (
     torch.channels_last,
     torch.channels_last_3d,
 )
+NODE_CLASS = "_backward_cls"  # What `Function.apply` looks up before it turns autograd off.
 LIBRARY_PATH = os.fsencode(
     os.path.join(
         os.path.dirname(torch.__file__),
@@ -295,28 +295,6 @@ def backward_hooks(owner: torch.nn.Module | torch.Tensor | None) -> list[Any]:
 def same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors are views of one storage."""
     return bool(_private._is_alias_of(first, second))
-
-
-@contextmanager
-def divert_function_apply(handler: Callable[..., Any]) -> Iterator[None]:
-    """Turns this thread's `SomeFunction.apply(*args)` into `handler(SomeFunction, *args)`.
-
-    Replacing `Function.apply` would miss aliases such as `quantize = Quantize.apply`, so this
-    stands in the way of the `super().apply` that it calls.
-    """
-    base: Any = torch.autograd.function._SingleLevelFunction
-    thread = threading.get_ident()
-
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            return handler(function, *args, **kwargs)
-        return super(base, function).apply(*args, **kwargs)
-
-    base.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        del base.apply
 
 
 def size_expression(size: Any) -> Any:

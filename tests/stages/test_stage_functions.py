@@ -71,6 +71,18 @@ class DoubleInPlace(Function):
         return gradient * 5
 
 
+class Borrows(Reverse):
+    """Calls another Function's methods as plain functions, and has a default argument."""
+
+    @staticmethod
+    def forward(x, weight=3):
+        return Reverse.forward(x, weight) * 2
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        Reverse.setup_context(ctx, inputs, output)
+
+
 class Noisy(Function):
     @staticmethod
     def forward(ctx, x):
@@ -97,6 +109,7 @@ class Product(Function):
 
 def several(module, x):
     product, label, order, sign, _ = Several.apply(module.fc(x), "label", module.fc.bias)
+    assert not sign.requires_grad
     return product.gather(-1, order) * sign * len(label)
 
 
@@ -117,7 +130,8 @@ def under_autocast(module, x):
         lambda m, x: straight_through(m.fc(x)).relu_().view(x.shape[0], 2, 2),
         lambda m, x: nn.functional.linear(x, straight_through(m.fc.weight * 3)),
         lambda m, x: Reverse.apply(m.fc(x), 0.5),
-        lambda m, x: Noisy.apply(m.fc(x)),
+        lambda m, x: Borrows.apply(m.fc(x)),
+        lambda m, x: m.fc(Noisy.apply(m.fc(x))),
         lambda m, x: Product.apply(m.fc.weight, m.fc.weight) + x.sum(),
         several,
         in_place,

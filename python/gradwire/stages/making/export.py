@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from gradwire import _torch
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
+from gradwire.stages.making.diverting import divert_functions
 from gradwire.stages.making.example import LITERALS, Example
 from gradwire.stages.making.functions import FunctionTracer
 from gradwire.stages.making.idioms import traceable
@@ -122,7 +123,7 @@ def export(
             _note_modules(subject, markers, running)
             functions = FunctionTracer(markers)
             rewrite = _Rewrite(markers, functions)
-            with rewrite, _torch.divert_function_apply(functions.apply):
+            with rewrite, divert_functions(functions.apply):
                 output = subject.call(args, kwargs)
             if rewrite.undecided is not None:
                 raise rewrite.undecided

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from gradwire.errors import GraphError
+from gradwire.stages.making.diverting import has_setup_context
 from gradwire.stages.making.graph import DEVICE, Block, Context, Function, Op, Variable, close
 from gradwire.stages.making.markers import Markers
 from gradwire.stages.making.watch import USE_REMOTE, user_line
@@ -66,15 +67,15 @@ class FunctionTracer:
         finally:
             self._inside = before
 
-    def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(self, function: Any, *args: Any) -> Any:
         """Takes the place of `function.apply`."""
         # Autograd is off in a Function, so only the forward matters. The same holds for the one
         # with which torch 2.11 keeps a checkpoint's inputs.
         if self._inside or function.__name__ == "_NoopSaveInputs":
-            return _forward(function, _Context((False,) * len(args)), args, kwargs)
+            return _forward(function, _Context((False,) * len(args)), args)
         try:
             with self.forwards_only():
-                return self._trace(function, args, kwargs)
+                return self._trace(function, args)
         except Exception as error:
             if function.__name__ == "CheckpointFunction":
                 advice = "Pass use_reentrant=False to checkpoint, or turn checkpointing off"
@@ -86,14 +87,14 @@ class FunctionTracer:
                 f"{str(error).partition(chr(10))[0].removesuffix('. ' + USE_REMOTE)}. {advice}"
             ) from error
 
-    def _trace(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _trace(self, function: Any, args: Sequence[Any]) -> Any:
         markers, traced = self._markers, Traced(function.__qualname__)
         inputs = _tensors(args)
         markers.note("forward", traced, inputs)
         args = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
         # Which gradients are needed is known only when the stage runs, so ask for all.
         context = _Context(tuple(map(_can_have_gradient, args)))
-        result = _forward(function, context, args, kwargs)
+        result = _forward(function, context, args)
         returned = result if isinstance(result, tuple) else (result,)
         outputs = _tensors(returned)
         for position, output in enumerate(outputs):
@@ -165,10 +166,10 @@ def fold(op: Op, call: Call) -> None:
     op.writes = [argument for each in written for argument in aliased.get(each, ())]
 
 
-def _forward(function: Any, context: _Context, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if function.setup_context is torch.autograd.Function.setup_context:
-        return function.forward(context, *args, **kwargs)
-    result = function.forward(*args, **kwargs)
+def _forward(function: Any, context: _Context, args: Sequence[Any]) -> Any:
+    if not has_setup_context(function):
+        return function.forward(context, *args)
+    result = function.forward(*args)
     function.setup_context(context, tuple(args), result)
     return result
 
