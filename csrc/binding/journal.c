@@ -2,6 +2,7 @@
 #include "binding/journal.h"
 
 #include "binding/listing.h"
+#include "binding/recorder.h"
 #include "binding/torch.h"
 
 #include <structmember.h>
@@ -182,12 +183,27 @@ static PyObject *journal_leave(PyObject *object, PyObject *packed) {
                                                                             : Py_NewRef(Py_None);
 }
 
+/* Asking a view whose base has changed for its node makes it a new one. That would come sooner than
+ * with no journal, and so change the order in which gradients are summed. */
+static int may_be_stale(const gw_journal *self, uint32_t value) {
+    GW_OWNED *tensor = PyObject_CallNoArgs(self->values.items[value].reference);
+    GW_REQUIRE(tensor);
+    int64_t version = 0;
+    GW_CHECK(gw_version_of(tensor, &version));
+    if (version <= 0) {
+        return 0;
+    }
+    GW_OWNED *base = GW_GET(tensor, _base);
+    return base == NULL ? -1 : base != Py_None;
+}
+
 static int flush(gw_journal *self) {
     GW_CHECK(catch_up(self));
     /* A custom Function's result that nothing has used yet. Only a tensor's latest value counts. */
     for (size_t i = 0; i < self->value_indices.capacity && self->claimed < self->nodes.count; i++) {
         const gw_map_slot slot = self->value_indices.slots[i];
-        GW_CHECK(slot.key == 0 ? 0 : gw_journal_claim(self, slot.index));
+        const int skipped = slot.key == 0 ? 1 : may_be_stale(self, slot.index);
+        GW_CHECK(skipped != 0 ? skipped : gw_journal_claim(self, slot.index));
     }
     return 0;
 }

@@ -126,6 +126,12 @@ static void select_ops(writer *self) {
             select_edge(self, gw_node_edge(graph, node, j));
         }
     }
+    /* Replay must ask for a view's new node where the sender did, even if that was for an op that
+     * is dropped. */
+    for (size_t i = 0; i < recorder->edges.count; i++) {
+        self->needs_edge[i] |=
+            gw_known_edge(graph, recorder->edges.items[i].renewed, 0).node != GW_NO_INDEX;
+    }
     size_t edge = recorder->edges.count;
     for (size_t position = recorder->ops.count; position > 0; position--) {
         for (; edge > 0 && recorder->edges.items[edge - 1].position == position; edge--) {
@@ -227,7 +233,9 @@ static int emit_rebinding(writer *self, const gw_logged_op *op) {
 
 /* A later in-place op may give the value another edge, so this one gets a tensor of its own. */
 static int keep_edge(writer *self, size_t index) {
-    const gw_token value = self->selection.terms[self->recorder->edges.items[index].value];
+    const gw_replayed_edge *edge = &self->recorder->edges.items[index];
+    GW_CHECK(edge->renewed != GW_NO_EDGE ? gw_emit_nodes_before(self->graph, edge->sequence) : 0);
+    const gw_token value = self->selection.terms[edge->value];
     gw_token kept;
     GW_CHECK(gw_emit_builtin(self->graph, "gw::attach", value, &value, &kept));
     self->graph->replayed_edges[index] = (uint32_t)kept.number;

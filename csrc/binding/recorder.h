@@ -100,6 +100,9 @@ typedef struct {
 typedef struct {
     uint32_t value;
     uint32_t position;
+    /* Only for the new node of a view whose base had changed, which exists once it is asked for: */
+    gw_key renewed;
+    uint64_t sequence;
 } gw_replayed_edge;
 
 typedef struct {
@@ -199,6 +202,7 @@ int gw_input_is_unchanged(const gw_value *input);
 typedef struct {
     PyObject *node; /* Owned. NULL for a leaf, or if there is no edge. */
     gw_key node_key;
+    uint64_t sequence;
     uint32_t output;
     gw_key edge;
 } gw_observation;

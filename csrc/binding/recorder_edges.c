@@ -4,17 +4,17 @@
 #include "binding/freeing.h"
 #include "binding/torch.h"
 
-static int key_of_edge(PyObject *node, uint32_t output, gw_key *node_key, gw_key *edge) {
+/* Fills in the keys for the output that `seen` names. */
+static int find_keys(PyObject *node, gw_observation *seen) {
     if (gw_is_accumulator(node)) {
         GW_OWNED *leaf = GW_GET(node, variable);
         GW_REQUIRE(leaf);
-        *edge = gw_leaf_key(leaf);
+        seen->edge = gw_leaf_key(leaf);
         return 0;
     }
-    uint64_t sequence = 0;
-    GW_CHECK(gw_node_sequence(node, &sequence));
-    *node_key = gw_node_key(node, sequence);
-    *edge = gw_edge_key(*node_key, output);
+    GW_CHECK(gw_node_sequence(node, &seen->sequence));
+    seen->node_key = gw_node_key(node, seen->sequence);
+    seen->edge = gw_edge_key(seen->node_key, seen->output);
     return 0;
 }
 
@@ -33,7 +33,7 @@ int gw_observe(PyObject *tensor, gw_observation *seen) {
         seen->edge = gw_leaf_key(tensor);
         return 0;
     }
-    GW_CHECK(key_of_edge(node, seen->output, &seen->node_key, &seen->edge));
+    GW_CHECK(find_keys(node, seen));
     GW_CHECK(gw_free_in_steps(node));
     seen->node = gw_steal(&node);
     return 0;
@@ -46,7 +46,8 @@ static int accept_edge(gw_recorder *self, uint32_t slot, const gw_observation *s
     GW_CHECK(gw_remember(&self->nodes, seen->node_key, 0));
     GW_CHECK(gw_remember(&self->edge_indices, seen->edge, (uint32_t)self->edges.count));
     GW_APPEND(edge, self->edges)
-    *edge = (gw_replayed_edge){self->slots.items[slot].value, (uint32_t)self->ops.count};
+    *edge = (gw_replayed_edge){.value = self->slots.items[slot].value,
+                               .position = (uint32_t)self->ops.count};
     return 0;
 }
 
@@ -100,16 +101,31 @@ static int rebind(gw_recorder *self, uint32_t index, const gw_observation *seen)
     return self->terms.failed ? gw_no_memory() : 0;
 }
 
+/* Whether a node was made after all that the log has so far. */
+static bool is_newest(const gw_recorder *self, uint64_t sequence) {
+    return (self->ops.count == 0 || sequence >= self->ops.items[self->ops.count - 1].sequence) &&
+           (self->edges.count == 0 ||
+            sequence >= self->edges.items[self->edges.count - 1].sequence);
+}
+
+/* Autograd makes a view a new node whenever its base has changed, and will in replay too. When it
+ * does decides the order of sums, so a node that was asked for earlier is left to the lifter. */
 int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_observation *seen) {
-    /* Autograd makes a view a new node whenever its base has changed, and will in replay too. */
-    if (seen->node != NULL && gw_is_native(seen->node) &&
-        self->slots.items[slot].edge != GW_UNKNOWN_EDGE) {
-        const int regenerated = gw_base_is_replayed(self, slot, tensor);
-        if (regenerated != 0) {
-            return regenerated < 0 ? -1 : accept_edge(self, slot, seen);
-        }
+    const gw_key old_edge = self->slots.items[slot].edge;
+    const bool may_renew =
+        seen->node != NULL && gw_is_native(seen->node) && old_edge != GW_UNKNOWN_EDGE;
+    const int renews = may_renew ? gw_base_is_replayed(self, slot, tensor) : 0;
+    GW_CHECK(renews);
+    if (renews && is_newest(self, seen->sequence)) {
+        GW_CHECK(accept_edge(self, slot, seen));
+        gw_replayed_edge *edge = &self->edges.items[self->edges.count - 1];
+        edge->renewed = seen->node_key;
+        edge->sequence = seen->sequence;
+        return 0;
     }
-    return rebind(self, slot, seen);
+    /* An op that writes to the view itself renews it at once. */
+    return renews && old_edge == GW_NO_EDGE ? accept_edge(self, slot, seen)
+                                            : rebind(self, slot, seen);
 }
 
 static bool is_argument_edge(const gw_recorder *self, gw_key edge, size_t *hint) {
@@ -143,15 +159,13 @@ static int made_by_latest_op(const gw_recorder *self, const gw_observation *seen
     size_t hint = 0;
     for (Py_ssize_t i = 0; i < PyTuple_Size(pairs); i++) {
         PyObject *next = NULL;
-        uint32_t output = 0;
-        gw_key node_key = 0;
-        gw_key edge = 0;
-        GW_CHECK(gw_split_edge(PyTuple_GetItem(pairs, i), &next, &output));
+        gw_observation input = {0};
+        GW_CHECK(gw_split_edge(PyTuple_GetItem(pairs, i), &next, &input.output));
         if (next == Py_None) {
             continue;
         }
-        GW_CHECK(key_of_edge(next, output, &node_key, &edge));
-        if (edge != old_edge && !is_argument_edge(self, edge, &hint)) {
+        GW_CHECK(find_keys(next, &input));
+        if (input.edge != old_edge && !is_argument_edge(self, input.edge, &hint)) {
             return 0;
         }
     }

@@ -95,6 +95,7 @@ CHANGES = [
     "{a}.detach_()",
     "with torch.no_grad(): {a}.add_(0.25)",
     "HalveInPlace.apply({a})",
+    "{a}.grad_fn",  # A view whose base has changed makes its new node when it is asked.
 ]
 
 

@@ -1,0 +1,56 @@
+"""A view whose base has changed gets its new node on demand, which decides the order of sums."""
+
+import gradwire as gw
+from support.compare import assert_bit_equal
+from support.routes import assert_crosses, both_routes, case_of, each_program, eager
+
+
+def prepare(x):
+    """A base, and two views that it has changed under. Many elements make any reordering show."""
+    base = x.repeat(8, 8)
+    first, second = base[:-1], base.view(-1)
+    base.sin_()
+    return base, first, second
+
+
+def total(base, first, second):
+    return base.cos().sum() + first.sin().sum() + second.tanh().sum() + base.exp().sum()
+
+
+def asked_by_an_op_that_is_dropped(x):
+    base, first, second = prepare(x)
+    first.max()
+    return total(base, first, second)
+
+
+def asked_by_the_user(x):
+    base, first, second = prepare(x)
+    assert second.grad_fn is not first.grad_fn
+    return total(base, first, second)
+
+
+def sent_without_another_use(x):
+    base, first, second = prepare(x)
+    second.max()
+    return first, second, base.cos().sum() + base.exp().sum()
+
+
+@both_routes
+@each_program([asked_by_an_op_that_is_dropped, asked_by_the_user, sent_without_another_use])
+def test_sums_keep_their_order(route, program):
+    assert_crosses(route, case_of(program))
+
+
+def test_the_end_of_a_record_renews_no_view():
+    def recorded(x):
+        with gw.record():
+            tensors = prepare(x)
+            tensors[0][0].mul_(2)
+        return total(*tensors)
+
+    def plain(x):
+        tensors = prepare(x)
+        tensors[0][0].mul_(2)
+        return total(*tensors)
+
+    assert_bit_equal(eager(case_of(recorded)), eager(case_of(plain)))
