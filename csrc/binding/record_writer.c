@@ -109,6 +109,14 @@ static void select_edge(writer *self, gw_edge edge) {
     }
 }
 
+/* Replay must ask for a view's new node where the sender did, even if that was for an op that is
+ * dropped. Until then, a view that had no history passes for a leaf, and no op may write to it. */
+static bool is_needed_renewal(const writer *self, const gw_replayed_edge *edge) {
+    return edge->renewed != GW_NO_EDGE &&
+           (self->selection.needs_value[edge->value] ||
+            gw_known_edge(self->graph, edge->renewed, 0).node != GW_NO_INDEX);
+}
+
 static void select_ops(writer *self) {
     const gw_graph *graph = self->graph;
     const gw_recorder *recorder = self->recorder;
@@ -126,17 +134,13 @@ static void select_ops(writer *self) {
             select_edge(self, gw_node_edge(graph, node, j));
         }
     }
-    /* Replay must ask for a view's new node where the sender did, even if that was for an op that
-     * is dropped. */
-    for (size_t i = 0; i < recorder->edges.count; i++) {
-        self->needs_edge[i] |=
-            gw_known_edge(graph, recorder->edges.items[i].renewed, 0).node != GW_NO_INDEX;
-    }
     size_t edge = recorder->edges.count;
     for (size_t position = recorder->ops.count; position > 0; position--) {
         for (; edge > 0 && recorder->edges.items[edge - 1].position == position; edge--) {
+            const gw_replayed_edge *replayed = &recorder->edges.items[edge - 1];
+            self->needs_edge[edge - 1] |= is_needed_renewal(self, replayed);
             if (self->needs_edge[edge - 1]) {
-                gw_select_value(&self->selection, recorder->edges.items[edge - 1].value);
+                gw_select_value(&self->selection, replayed->value);
             }
         }
         const gw_logged_op *op = &recorder->ops.items[position - 1];

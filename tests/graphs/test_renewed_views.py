@@ -41,6 +41,20 @@ def test_sums_keep_their_order(route, program):
     assert_crosses(route, case_of(program))
 
 
+def first_history_asked_by_an_op_that_is_dropped(x):
+    base = x.repeat(2, 2)
+    base.detach_()
+    view = base.t()
+    base[0] = x.mean()
+    view.clone()
+    return view.mul_(2).sin()
+
+
+@both_routes
+def test_a_view_that_gained_a_history_can_be_written_to(route):
+    assert_crosses(route, case_of(first_history_asked_by_an_op_that_is_dropped))
+
+
 def test_the_end_of_a_record_renews_no_view():
     def recorded(x):
         with gw.record():
