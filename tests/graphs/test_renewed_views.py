@@ -1,8 +1,20 @@
 """A view whose base has changed gets its new node on demand, which decides the order of sums."""
 
+import torch
+
 import gradwire as gw
 from support.compare import assert_bit_equal
-from support.routes import assert_crosses, both_routes, case_of, each_program, eager
+from support.processes import in_fresh_process
+from support.routes import (
+    assert_crosses,
+    both_routes,
+    case_of,
+    each_program,
+    eager,
+    observe,
+    receive,
+    send,
+)
 
 
 def prepare(x):
@@ -68,3 +80,18 @@ def test_the_end_of_a_record_renews_no_view():
         return total(*tensors)
 
     assert_bit_equal(eager(case_of(recorded)), eager(case_of(plain)))
+
+
+def test_a_view_that_only_the_record_asks_is_summed_alike_on_both_sides():
+    def program(x):
+        base, first, second = prepare(x)
+        torch.zeros_like(second)
+        return total(base, first, second)
+
+    expected = eager(case_of(program))
+    torch.manual_seed(0)
+    forward, leaves = case_of(program)()
+    result, message = send("recorded", forward, names=leaves)
+    sent = observe(result, leaves)
+    assert_bit_equal(in_fresh_process(receive, message), sent)
+    torch.testing.assert_close(sent["gradients"], expected["gradients"])
