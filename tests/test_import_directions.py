@@ -21,7 +21,17 @@ BELOW = {
 BELOW["binding"] = set(BELOW)
 
 # The packages that are built on messages, from the lowest. The rest of gradwire imports none.
-FEATURES = ["link", "stages", "checkpoints", "inspection", "description", "demo", "cli", "__main__"]
+FEATURES = [
+    "_link",
+    "link",
+    "stages",
+    "checkpoints",
+    "inspection",
+    "description",
+    "demo",
+    "cli",
+    "__main__",
+]
 # A stage can be a value in a message, and is imported when one arrives.
 UPWARD = {("gradwire.containers", "gradwire.stages")}
 

@@ -7,14 +7,14 @@ from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkErro
 from gradwire.limits import Limits
 
 if TYPE_CHECKING:
+    from gradwire._link.client.remote import Remote
+    from gradwire._link.links import Link, Listener, Ticket, connect, listen
+    from gradwire._link.server.serving import serve
     from gradwire.capture.origins import module_of
     from gradwire.capture.record import Record, record
     from gradwire.checkpoints import load_checkpoint, save_checkpoint
     from gradwire.collectors import leaves
     from gradwire.description import Description, describe
-    from gradwire.link.links import Link, Listener, Ticket, connect, listen
-    from gradwire.link.remote import Remote
-    from gradwire.link.server import serve
     from gradwire.messages import dumps, load, loads, save
     from gradwire.parcel import Parcel
     from gradwire.replies import backward, dumps_grads
@@ -63,9 +63,9 @@ _EXPORTS = {
     "checkpoints": ("load_checkpoint", "save_checkpoint"),
     "collectors": ("leaves",),
     "description": ("Description", "describe"),
-    "link.links": ("Link", "Listener", "Ticket", "connect", "listen"),
-    "link.remote": ("Remote",),
-    "link.server": ("serve",),
+    "_link.links": ("Link", "Listener", "Ticket", "connect", "listen"),
+    "_link.client.remote": ("Remote",),
+    "_link.server.serving": ("serve",),
     "messages": ("dumps", "load", "loads", "save"),
     "parcel": ("Parcel",),
     "replies": ("backward", "dumps_grads"),

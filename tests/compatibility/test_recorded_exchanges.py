@@ -88,7 +88,7 @@ def fixed_randomness():
     """The numbers are counted apart from `secrets`, on which NumPy draws as it is imported."""
     with (
         mock.patch("secrets.token_hex", return_value=NONCE),
-        mock.patch("gradwire.link.passes.random_number", side_effect=itertools.count(1001)),
+        mock.patch("gradwire._link.client.passes.random_number", side_effect=itertools.count(1001)),
     ):
         yield
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradwire as gw
-from gradwire.link import lanes
+from gradwire._link.transport import nccl as lanes
 from support import host_device
 from support.compare import assert_bit_equal, backpropagate, gradients_of
 from support.links import Peer, join_group, linked, serving

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.link import protocol
-from gradwire.link.connection import Connection
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.transport.connection import Connection
 from support.links import (
     PATIENCE,
     Peer,

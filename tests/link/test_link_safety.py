@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.link import protocol
-from gradwire.link.address import Address, parse_address
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.transport.address import Address, parse_address
 from support.compare import assert_bit_equal
 from support.links import (
     Calling,

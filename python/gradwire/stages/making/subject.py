@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from gradwire import _torch
+from gradwire._link.client.remote import Remote
 from gradwire.capture.hooks import Observer
 from gradwire.errors import GraphError
-from gradwire.link.remote import Remote
 from gradwire.stages.making.keras import KerasLayers
 from gradwire.stages.making.watch import USE_REMOTE, ForbidWrites
 

@@ -13,12 +13,12 @@ import time
 import weakref
 from typing import Any
 
+from gradwire._link.settings import Settings
+from gradwire._link.transport import handshake
+from gradwire._link.transport.address import Address
+from gradwire._link.transport.connection import Connection
+from gradwire._link.transport.streams import SocketStream, TlsStream
 from gradwire.errors import Error, LinkError, LinkTimeout
-from gradwire.link import handshake
-from gradwire.link.address import Address
-from gradwire.link.connection import Connection
-from gradwire.link.settings import Settings
-from gradwire.link.streams import SocketStream, TlsStream
 
 logger = logging.getLogger("gradwire.link")
 

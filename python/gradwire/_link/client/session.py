@@ -9,10 +9,11 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Body, Frame
+from gradwire._link.transport import handshake
+from gradwire._link.transport.connection import Connection
 from gradwire.errors import Error, LinkTimeout
-from gradwire.link import handshake, protocol
-from gradwire.link.connection import Connection
-from gradwire.link.protocol import Body, Frame
 
 T = TypeVar("T")
 

@@ -11,16 +11,20 @@ import torch
 from torch import Tensor
 
 from gradwire import _torch
+from gradwire._link import bodies as cuts
+from gradwire._link import history
+from gradwire._link.client import passes, unused
+from gradwire._link.client.session import Session
+from gradwire._link.history import Gradients, Targets
+from gradwire._link.links import Link, endpoint_of
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Frame
+from gradwire._link.settings import Options, Settings
+from gradwire._link.transport import handshake
+from gradwire._link.transport.address import Address, AddressLike
+from gradwire._link.transport.connection import Connection
+from gradwire._link.transport.sockets import dial
 from gradwire.errors import GraphError, LinkError
-from gradwire.link import cuts, handshake, history, passes, protocol, unused
-from gradwire.link.address import Address, AddressLike
-from gradwire.link.connection import Connection
-from gradwire.link.history import Gradients, Targets
-from gradwire.link.links import Link, endpoint_of
-from gradwire.link.protocol import Frame
-from gradwire.link.session import Session
-from gradwire.link.settings import Options, Settings
-from gradwire.link.sockets import dial
 
 # It makes an output require grad when no input does, and stands for the server's parameters: the
 # engine runs its node in exactly the passes that would accumulate into them.

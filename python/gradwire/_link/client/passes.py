@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Collection
 
 from gradwire import _torch
-from gradwire.link import protocol
-from gradwire.link.session import Session
+from gradwire._link.client.session import Session
+from gradwire._link.protocol import frames as protocol
 
 
 def random_number() -> int:

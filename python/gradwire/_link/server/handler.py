@@ -4,11 +4,12 @@ import logging
 import threading
 import time
 
+from gradwire._link import bodies as cuts
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Body, Frame
+from gradwire._link.server.executor import HeldCall, Served
+from gradwire._link.transport.connection import Connection
 from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkTimeout
-from gradwire.link import cuts, protocol
-from gradwire.link.connection import Connection
-from gradwire.link.protocol import Body, Frame
-from gradwire.link.served import HeldCall, Served
 
 logger = logging.getLogger("gradwire.link")
 

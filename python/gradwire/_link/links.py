@@ -12,16 +12,19 @@ from typing import Any, Self, TypedDict, Unpack
 import torch
 
 from gradwire import _C, codecs, decoding, encoding, naming
+from gradwire._link import bodies as cuts
+from gradwire._link import history
+from gradwire._link.history import Gradients, Targets
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Body, Frame, Source, TwoParts
+from gradwire._link.settings import Options, Settings, check_seconds, make_settings
+from gradwire._link.transport import handshake
+from gradwire._link.transport.address import Address, AddressLike, parse_address
+from gradwire._link.transport.connection import Connection
+from gradwire._link.transport.demultiplexer import Mailboxes
+from gradwire._link.transport.sockets import Acceptor, dial
 from gradwire.capture.record import Record
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
-from gradwire.link import cuts, handshake, history, protocol
-from gradwire.link.address import Address, AddressLike, parse_address
-from gradwire.link.connection import Connection
-from gradwire.link.history import Gradients, Targets
-from gradwire.link.mailboxes import Mailboxes
-from gradwire.link.protocol import Body, Frame, Source, TwoParts
-from gradwire.link.settings import Options, Settings, check_seconds, make_settings
-from gradwire.link.sockets import Acceptor, dial
 from gradwire.replay.context import Context, MapLocation
 
 
@@ -216,7 +219,7 @@ class Link:
 
         It returns at once, so the order of the calls does not matter.
         """
-        from gradwire.link.group import connect_to_rank
+        from gradwire._link.transport.group import connect_to_rank
 
         return cls(*connect_to_rank(rank, group, make_settings(**options)))
 

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradwire import _C
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Body, Frame, TwoParts
+from gradwire._link.transport.streams import Stream
 from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
-from gradwire.link import protocol
-from gradwire.link.protocol import Body, Frame, TwoParts
-from gradwire.link.streams import Stream
 
 if TYPE_CHECKING:
-    from gradwire.link.lanes import Lanes
+    from gradwire._link.transport.nccl import Lanes
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch, containers, decoding, encoding
+from gradwire._link.history import Gradients, Targets
+from gradwire._link.protocol.frames import Body, Source, TwoParts
+from gradwire._link.settings import Settings
+from gradwire._link.transport import packing
 from gradwire.errors import FormatError, GraphError
-from gradwire.link import packing
-from gradwire.link.history import Gradients, Targets
-from gradwire.link.protocol import Body, Source, TwoParts
-from gradwire.link.settings import Settings
 from gradwire.replay.context import Context
 
 # Up to this size, one copy and one system call are quicker than streaming.

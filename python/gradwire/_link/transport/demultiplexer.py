@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Frame
+from gradwire._link.transport.connection import Connection
 from gradwire.errors import Error, LimitError
-from gradwire.link import protocol
-from gradwire.link.connection import Connection
-from gradwire.link.protocol import Frame
 
 T = TypeVar("T")
 Box = collections.deque[Frame]

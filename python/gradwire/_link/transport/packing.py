@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
+from gradwire._link.protocol import frames as protocol
 from gradwire.errors import FormatError
-from gradwire.link import protocol
 
 _ALIGNMENT = 16
 

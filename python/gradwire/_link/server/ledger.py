@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
+from gradwire._link.client.passes import Group
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.server.turns import Turns
 from gradwire.errors import GraphError
-from gradwire.link import protocol
-from gradwire.link.passes import Group
-from gradwire.link.turns import Turns
 
 
 class Account(Group):

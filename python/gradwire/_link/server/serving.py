@@ -10,15 +10,15 @@ from typing import Any, Literal, Unpack
 
 import torch
 
+from gradwire._link.links import Link, endpoint_of
+from gradwire._link.server.executor import Served
+from gradwire._link.server.handler import STOP_POLL_SECONDS, Handler
+from gradwire._link.settings import Options, check_seconds
+from gradwire._link.transport import handshake
+from gradwire._link.transport.address import Address, AddressLike
+from gradwire._link.transport.connection import Connection
+from gradwire._link.transport.sockets import Acceptor
 from gradwire.errors import Error
-from gradwire.link import handshake
-from gradwire.link.address import Address, AddressLike
-from gradwire.link.connection import Connection
-from gradwire.link.handler import STOP_POLL_SECONDS, Handler
-from gradwire.link.links import Link, endpoint_of
-from gradwire.link.served import Served
-from gradwire.link.settings import Options, check_seconds
-from gradwire.link.sockets import Acceptor
 
 logger = logging.getLogger("gradwire.link")
 

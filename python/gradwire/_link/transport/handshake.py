@@ -4,10 +4,10 @@ import hmac
 import secrets
 import time
 
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.settings import Settings
+from gradwire._link.transport.connection import Connection
 from gradwire.errors import LinkError, LinkTimeout
-from gradwire.link import protocol
-from gradwire.link.connection import Connection
-from gradwire.link.settings import Settings
 
 LINK, REMOTE = "link", "remote"
 _ENDS = {LINK: ("connect", "listen"), REMOTE: ("Remote", "serve")}

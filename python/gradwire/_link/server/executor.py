@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 from gradwire import _torch
+from gradwire._link import bodies as cuts
+from gradwire._link import history
+from gradwire._link.client import passes
+from gradwire._link.client.remote import Remote
+from gradwire._link.history import Gradients, Targets
+from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Body
+from gradwire._link.server.ledger import Account, Ledger
+from gradwire._link.server.turns import Turns
+from gradwire._link.settings import Settings
 from gradwire.encoding import Outgoing
 from gradwire.errors import GraphError, LinkTimeout
-from gradwire.link import cuts, history, passes, protocol
-from gradwire.link.history import Gradients, Targets
-from gradwire.link.ledger import Account, Ledger
-from gradwire.link.protocol import Body
-from gradwire.link.remote import Remote
-from gradwire.link.settings import Settings
-from gradwire.link.turns import Turns
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

@@ -19,10 +19,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from gradwire.link import handshake, lanes
-from gradwire.link.connection import Connection
-from gradwire.link.lanes import UNTIL_ABORTED, Lanes, Store
-from gradwire.link.settings import Settings
+from gradwire._link.settings import Settings
+from gradwire._link.transport import handshake
+from gradwire._link.transport import nccl as lanes
+from gradwire._link.transport.connection import Connection
+from gradwire._link.transport.nccl import UNTIL_ABORTED, Lanes, Store
 
 # A packet is its payload's size in 8 bytes, and then the payload. An empty one ends the stream.
 _PREFIX = 8

@@ -1,0 +1,1 @@
+"""What a frame means, and the rules of a session. Nothing here reads, writes or waits."""

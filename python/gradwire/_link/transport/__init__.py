@@ -1,0 +1,1 @@
+"""How frames move: sockets, process groups, and the connection over either."""
