@@ -38,7 +38,7 @@ UPWARD = {("gradwire.containers", "gradwire.stages")}
 
 def test_c_includes_point_down():
     for path in (ROOT / "csrc").rglob("*.*"):
-        folder, text = path.parent.name, path.read_text()
+        folder, text = path.relative_to(ROOT / "csrc").parts[0], path.read_text()
         assert set(re.findall(r'#include "(\w+)/', text)) <= BELOW[folder] | {folder}, path
         assert folder == "binding" or "Python.h" not in text, path
 

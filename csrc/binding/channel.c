@@ -19,6 +19,8 @@ typedef struct {
     uint8_t *fields;
 } channel_object;
 
+static PyTypeObject *frame_type;
+
 static channel_object *owner_of(void *context) {
     return (channel_object *)((char *)context - offsetof(channel_object, descriptor));
 }
@@ -267,6 +269,27 @@ static gw_status read_exactly(channel_object *self, void *target, size_t size, g
     return status;
 }
 
+static PyObject *make_frame(const gw_frame *frame, const uint8_t *fields, PyObject *body) {
+    PyObject *const items[] = {
+        PyLong_FromLong(frame->kind),
+        PyLong_FromLong(frame->flags),
+        PyLong_FromUnsignedLongLong(frame->id),
+        gw_bytes_from((gw_bytes){fields, frame->fields_size}),
+        Py_NewRef(body),
+    };
+    GW_OWNED *result = PyStructSequence_New(frame_type);
+    bool whole = result != NULL;
+    for (size_t i = 0; i < GW_COUNT_OF(items); i++) {
+        whole = whole && items[i] != NULL;
+        if (result == NULL) {
+            Py_XDECREF(items[i]);
+        } else {
+            PyStructSequence_SetItem(result, (Py_ssize_t)i, items[i]);
+        }
+    }
+    return whole ? gw_steal(&result) : NULL;
+}
+
 static gw_status describe(channel_object *self, const gw_frame *frame, PyObject **result,
                           gw_error *error) {
     const bool with_body = frame->body_size <= INLINE_BODY_SIZE;
@@ -280,8 +303,7 @@ static gw_status describe(channel_object *self, const gw_frame *frame, PyObject 
         status = read_exactly(self, PyBytes_AsString(body), frame->body_size, error);
     }
     if (status == GW_OK) {
-        *result = Py_BuildValue("iiKy#O", frame->kind, frame->flags, (unsigned long long)frame->id,
-                                self->fields, (Py_ssize_t)frame->fields_size, body);
+        *result = make_frame(frame, self->fields, body);
         status = *result == NULL ? GW_CALLBACK : GW_OK;
     }
     Py_DECREF(body);
@@ -345,5 +367,12 @@ int gw_channel_init(PyObject *module) {
     };
     static PyType_Spec spec = {"gradwire._C.Channel", sizeof(channel_object), 0, Py_TPFLAGS_DEFAULT,
                                slots};
+    static PyStructSequence_Field fields[] = {
+        {"kind", NULL}, {"flags", NULL}, {"number", NULL}, {"fields", NULL}, {"body", NULL}, {0},
+    };
+    static PyStructSequence_Desc frame = {"gradwire._C.Frame", "A frame of a link, as received.",
+                                          fields, GW_COUNT_OF(fields) - 1};
+    GW_REQUIRE(frame_type = PyStructSequence_NewType(&frame));
+    GW_CHECK(PyModule_AddType(module, frame_type));
     return gw_add_type(module, &spec) == NULL ? -1 : 0;
 }

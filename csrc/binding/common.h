@@ -66,8 +66,10 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
 /* Interned once, for attribute look-ups on hot paths. */
 #define GW_NAMES(X)                                                                                \
     X(_base)                                                                                       \
+    X(_handle)                                                                                     \
     X(_input_metadata)                                                                             \
     X(_is_zerotensor)                                                                              \
+    X(_local_value)                                                                                \
     X(_op)                                                                                         \
     X(_sequence_nr)                                                                                \
     X(_version)                                                                                    \

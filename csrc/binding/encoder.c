@@ -56,6 +56,13 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     if (!gw_is_tensor(value)) {
         return 0;
     }
+    /* A subclass whose values are elsewhere, as a remote tensor's are, travels as those values. */
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    GW_OWNED *local = NULL;
+    if (type != gw_torch.Tensor && type != gw_torch.Parameter &&
+        PyObject_HasAttr(type, gw_names._local_value)) {
+        GW_REQUIRE(value = local = GW_CALL_METHOD(value, _local_value));
+    }
     uint32_t row = 0;
     GW_CHECK(gw_add_root(writer->context, value, GW_ROLE_VALUE, &row));
     gw_put_tagged(writer->out, GW_TERM_TENSOR, row);

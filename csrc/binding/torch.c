@@ -24,6 +24,7 @@ static struct {
     int32_t (*data)(void *handle, const void **data);
     int32_t (*cpu_device)(void);
     int32_t (*meta_device)(void);
+    int32_t (*strided_layout)(void);
     bool (*grad_is_enabled)(void);
     void (*set_grad_enabled)(bool enabled);
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, gw_task task, void *context);
@@ -45,6 +46,7 @@ static int load_library(PyObject *bridge) {
         {(void *)&library.data, "torch_get_const_data_ptr"},
         {(void *)&library.cpu_device, "aoti_torch_device_type_cpu"},
         {(void *)&library.meta_device, "aoti_torch_device_type_meta"},
+        {(void *)&library.strided_layout, "aoti_torch_layout_strided"},
         {(void *)&library.grad_is_enabled, "aoti_torch_grad_mode_is_enabled"},
         {(void *)&library.set_grad_enabled, "aoti_torch_grad_mode_set_enabled"},
         {(void *)&library.parallel_for, "torch_parallel_for"},
@@ -266,6 +268,31 @@ int gw_view_of(PyObject *tensor, gw_view *view) {
                      problem, Py_TYPE(tensor));
     }
     return readable > 0 ? 0 : -1;
+}
+
+int gw_put_geometry(gw_buffer *buffer, PyObject *tensor) {
+    void *handle = handle_of(tensor);
+    struct {
+        int32_t dtype;
+        int32_t layout;
+        int64_t rank;
+        int64_t offset;
+    } head = {0};
+    int64_t *sizes = NULL;
+    int64_t *strides = NULL;
+    bool failed = library.dtype(handle, &head.dtype) || library.layout(handle, &head.layout) ||
+                  library.rank(handle, &head.rank) || library.sizes(handle, &sizes);
+    if (!failed && head.layout == library.strided_layout()) {
+        failed = library.strides(handle, &strides) || library.storage_offset(handle, &head.offset);
+    }
+    if (failed) {
+        PyErr_SetString(gw_graph_error, "a tensor with no fixed shape cannot travel");
+        return -1;
+    }
+    gw_put_raw(buffer, &head, sizeof head);
+    gw_put_raw(buffer, sizes, (size_t)head.rank * sizeof *sizes);
+    gw_put_raw(buffer, strides, strides == NULL ? 0 : (size_t)head.rank * sizeof *strides);
+    return 0;
 }
 
 int gw_lazy_flags(PyObject *tensor) {

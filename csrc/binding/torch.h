@@ -89,6 +89,10 @@ int gw_view_of(PyObject *tensor, gw_view *view);
 /* A hash of its address, dtype, sizes and strides. */
 uint64_t gw_view_signature(const gw_view *view);
 
+/* Appends bytes that tell a tensor's dtype, layout, sizes, strides and offset from any other's. It
+ * may be of a subclass, and need have no memory. */
+int gw_put_geometry(gw_buffer *buffer, PyObject *tensor);
+
 /* GW_TENSOR_CONJUGATE and GW_TENSOR_NEGATIVE, as they apply. */
 int gw_lazy_flags(PyObject *tensor);
 

@@ -77,8 +77,25 @@ class Message:
         """The object, the notes or the graph as plain data, or None. See `list_program`."""
 
 @final
+class Frame:
+    """A frame of a link, as received."""
+
+    def __new__(cls, items: tuple[int, int, int, bytes, Any], /) -> Frame: ...
+    @property
+    def kind(self) -> int: ...
+    @property
+    def flags(self) -> int: ...
+    @property
+    def number(self) -> int: ...
+    @property
+    def fields(self) -> bytes: ...
+    @property
+    def body(self) -> Any:
+        """A `frames.Source`, or the size of a large body that has yet to be read."""
+
+@final
 class Channel:
-    """Link frames over a socket's descriptor or, with -1, over `stream`; see link/streams.py.
+    """Link frames over a socket's descriptor or, with -1, over `stream`; see `streams.Stream`.
 
     One thread may send while another receives.
     """
@@ -89,7 +106,7 @@ class Channel:
     def send(self, kind: int, flags: int, number: int, fields: bytes, body: bytes | int, /) -> None:
         """The body is bytes, or a size for `write` to fill."""
     def write(self, buffer: Any, /) -> int: ...
-    def receive(self, seconds: float, /) -> tuple[int, int, int, bytes, bytes | int] | None:
+    def receive(self, seconds: float, /) -> Frame | None:
         """What `send` took, or None if no frame began. A large body is a size, for `readinto`."""
     def readinto(self, buffer: Any, /) -> int: ...
     def set_max_body_size(self, size: int, /) -> None: ...
@@ -174,6 +191,51 @@ class Operand:
     strides: tuple[int, ...] | None
     dtype: torch.dtype | None
 
+@final
+class Handle:
+    """A server's tensor, which is released when this dies."""
+
+    @property
+    def server(self) -> Any: ...
+    @property
+    def number(self) -> int: ...
+    @property
+    def access(self) -> int: ...
+    @property
+    def is_weight(self) -> bool: ...
+
+@final
+class OpQueue:
+    """The ops that wait to be sent to one server. See csrc/binding/remote/remote.h."""
+
+    @property
+    def op_count(self) -> int: ...
+    @property
+    def released_count(self) -> int: ...
+    @property
+    def writes(self) -> bool: ...
+    def reserve(self, count: int, /) -> int:
+        """The first of so many new numbers for handles."""
+    def handle(self, server: object, number: int, access: int, /) -> Handle:
+        """For a tensor that the server has, or is about to make."""
+    def take(
+        self, context: Any, /
+    ) -> tuple[Program, list[int | Tensor], list[int], tuple[int, ...], list[int]]:
+        """The ops, their inputs, the handles of their outputs, the handles that have died, and
+        the outputs that are single numbers."""
+
+def dispatch_remote(func: Any, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
+def queue_op(queue: OpQueue, server: object, func: Any, args: Any, kwargs: Any, /) -> Any:
+    """The op's result, or NotImplemented if it has no plan. Tensors at home are not copied."""
+
+def set_remote_policy(
+    *,
+    tensor_class: type[Tensor],
+    make_tensor: Callable[..., Tensor],
+    make_plan: Callable[[Any, Any, Any], Any],
+    route: Callable[[Any, Any, Any], Any],
+    in_inference_mode: Callable[[], bool],
+) -> None: ...
 def write_graph(
     encoder: Encoder, policy: Any, recorder: Recorder | None, sources: list[Any] | None, /
 ) -> str | None:

@@ -8,7 +8,8 @@ from gradwire.limits import Limits
 
 if TYPE_CHECKING:
     from gradwire._link.client.remote import Remote
-    from gradwire._link.links import Link, Listener, Ticket, connect, listen
+    from gradwire._link.links import Link, Ticket
+    from gradwire._link.listening import Listener, connect, listen
     from gradwire._link.server.serving import serve
     from gradwire.capture.origins import module_of
     from gradwire.capture.record import Record, record
@@ -63,7 +64,8 @@ _EXPORTS = {
     "checkpoints": ("load_checkpoint", "save_checkpoint"),
     "collectors": ("leaves",),
     "description": ("Description", "describe"),
-    "_link.links": ("Link", "Listener", "Ticket", "connect", "listen"),
+    "_link.links": ("Link", "Ticket"),
+    "_link.listening": ("Listener", "connect", "listen"),
     "_link.client.remote": ("Remote",),
     "_link.server.serving": ("serve",),
     "messages": ("dumps", "load", "loads", "save"),

@@ -7,6 +7,7 @@ csrc/binding/torch.h.
 import ctypes
 import os
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
@@ -389,3 +390,107 @@ def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
 
 def device_type_of(scaler: torch.amp.GradScaler) -> str:
     return scaler._device
+
+
+# Remote tensors.
+
+make_wrapper = Tensor._make_wrapper_subclass
+NO_TORCH_FUNCTION = _private._disabled_torch_function_impl
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def allow_foreach(tensor_class: type) -> None:
+    """Optimizers and clipping pick foreach kernels only for the classes in these lists."""
+    from torch.optim import optimizer
+    from torch.utils import _foreach_utils
+
+    lists: list[list[Any]] = [
+        optimizer._foreach_supported_types,
+        _foreach_utils._foreach_supported_types,
+    ]
+    for each in lists:
+        each.append(tensor_class)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Of a COO tensor, coalesced or not. They share its memory."""
+    return tensor._values()
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Its own table, with a child that has two names under both."""
+    return module._modules
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the running pass needs the gradient that reaches a leaf's node."""
+    try:
+        return bool(will_execute(node))
+    except RuntimeError:
+        return True  # It refuses to answer exactly for the leaves given to `autograd.grad`.
+
+
+def run_grad(
+    roots: Sequence[Any], gradients: Sequence[Tensor], keep: bool, inputs: Sequence[Any]
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` for checked arguments."""
+    return _run_engine(
+        tuple(roots),
+        tuple(gradients),
+        keep,
+        False,
+        tuple(inputs),
+        allow_unreachable=True,
+        accumulate_grad=False,
+    )
+
+
+def loads_strictly() -> bool:
+    """The `strict` of the running `load_state_dict`, which tells each module True regardless."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is torch.nn.Module.load_state_dict.__code__:
+            return bool(frame.f_locals["strict"])
+    return True
+
+
+def _called_from(*packages: str) -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame, _ in frames)
+
+
+def in_data_parallel_setup() -> bool:
+    """Whether DistributedDataParallel or FSDP is among the callers. Neither has a hook for it."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    return _called_from("torch.nn.parallel.distributed", "torch.distributed.fsdp")
+
+
+def in_jit_setup() -> bool:
+    return _called_from("torch.jit._trace")
+
+
+def is_dispatched(name: str) -> bool:
+    """False for the overloads that only TorchScript has."""
+    return bool(_private._dispatch_has_kernel(name))
+
+
+def wrap_step(optimizer_class: type[Any], wrap: Callable[[Any], Any]) -> None:
+    """Wraps a class's own `step`, inside the wrapper that runs an optimizer's step hooks."""
+    step = vars(optimizer_class)["step"]
+    hooks = torch.optim.Optimizer.profile_hook_step
+    if step.__code__ is hooks(wrap).__code__:
+        optimizer_class.step = hooks(wrap(step.__wrapped__))
+        optimizer_class.step.hooked = True
+    else:
+        optimizer_class.step = wrap(step)

@@ -23,7 +23,7 @@ REFUSED_GRAPH = "the message holds a graph, which is a program: a Link needs acc
 
 def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[int, Tensor]]:
     """A cut's body, and by row the tensors whose gradients may come back."""
-    device = settings.lane_device
+    device = settings.nccl_device
     if not (codec or device or _torch.mode_count() or _torch.in_forward_mode()):
         plain = _C.write_plain_cut(obj, containers.reduce, _SMALL)
         if plain is not None:
@@ -62,10 +62,18 @@ def without_history(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
 
 
 def decode_gradients(source: Source, settings: Settings, targets: Targets) -> Gradients:
+    return checked_gradients(decode_near(source, settings, targets), targets)
+
+
+def decode_near(source: Source, settings: Settings, targets: Targets) -> Any:
+    """A body with gradients in it, which arrive on the device of their targets."""
     device = _torch.CPU
     for target in targets.values():
         device = target.device
-    gradients = decode(source, settings, settings.context_for_gradients(device), None)
+    return decode(source, settings, settings.context_for_gradients(device), None)
+
+
+def checked_gradients(gradients: Any, targets: Targets) -> Gradients:
     if not isinstance(gradients, dict):
         raise FormatError("the peer's gradients are not a dict")
     for row, gradient in gradients.items():
@@ -77,7 +85,7 @@ def decode_gradients(source: Source, settings: Settings, targets: Targets) -> Gr
             or gradient.dtype != place.dtype
         ):
             raise GraphError("the peer sent a gradient that fits no tensor of its message")
-        if place.device != device:
+        if place.device != gradient.device:
             gradients[row] = gradient.to(place.device)
     return gradients
 

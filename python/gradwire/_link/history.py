@@ -1,6 +1,6 @@
 """Where a link meets autograd: the node under what arrives, and the backward from what was sent."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ class Anchor:
             )
         if torch.is_grad_enabled():
             raise GraphError("create_graph=True (double backward) cannot cross a link")
-        return bool(_torch.will_execute(self._node))
+        return _torch.is_wanted(self._node)
 
 
 _SENDERS_LEAVES = Anchor()
@@ -124,16 +124,23 @@ def run_backward(
     retain_graph: bool,
     *,
     loss: Tensor | None = None,
-    inputs_only: bool = False,
 ) -> None:
-    """One pass from the targets that have a gradient. `inputs_only` runs just what leads to
-    received tensors."""
+    """One pass from the targets that have a gradient."""
     roots: list[Any] = [targets[row].edge for row in gradients]
     seeds = list(gradients.values())
     if loss is not None:
         roots.append(loss)
         seeds.append(torch.ones_like(loss))
     if roots:
-        _torch.run_backward(
-            roots, seeds, retain_graph, (_SENDERS_LEAVES.leaf,) if inputs_only else ()
-        )
+        _torch.run_backward(roots, seeds, retain_graph, ())
+
+
+def run_grad(
+    targets: Targets, gradients: Gradients, retain_graph: bool, leaves: list[Tensor]
+) -> Sequence[Tensor | None]:
+    """A pass that accumulates nothing. It runs just what leads to received tensors and to `leaves`,
+    whose gradients it returns."""
+    if not gradients:
+        return [None] * len(leaves)
+    roots, seeds = [targets[row].edge for row in gradients], list(gradients.values())
+    return _torch.run_grad(roots, seeds, retain_graph, [_SENDERS_LEAVES.leaf, *leaves])[1:]

@@ -12,17 +12,15 @@ from typing import Any, Self, TypedDict, Unpack
 import torch
 
 from gradwire import _C, codecs, decoding, encoding, naming
-from gradwire._link import bodies as cuts
-from gradwire._link import history
+from gradwire._link import bodies, history
 from gradwire._link.history import Gradients, Targets
-from gradwire._link.protocol import frames as protocol
-from gradwire._link.protocol.frames import Body, Frame, Source, TwoParts
+from gradwire._link.mailboxes import Mailboxes, is_last_answer
+from gradwire._link.protocol import frames
+from gradwire._link.protocol.frames import Body, Frame, Kind, Source, TwoParts
 from gradwire._link.settings import Options, Settings, check_seconds, make_settings
-from gradwire._link.transport import handshake
 from gradwire._link.transport.address import Address, AddressLike, parse_address
 from gradwire._link.transport.connection import Connection
-from gradwire._link.transport.demultiplexer import Mailboxes
-from gradwire._link.transport.sockets import Acceptor, dial
+from gradwire._link.transport.demultiplexer import FrameDemultiplexer
 from gradwire.capture.record import Record
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
 from gradwire.replay.context import Context, MapLocation
@@ -70,13 +68,13 @@ class Ticket:
 
     def _collect(self, seconds: float) -> None:
         """One pass of several would be a different gradient, so it waits for the last."""
-        connection, mailboxes = self._link._connection, self._link._mailboxes
+        connection, box = self._link._connection, self._link._mailboxes.answers[self._number]
         deadline = time.monotonic() + seconds
         while not self._complete:
             try:
-                arrived = mailboxes.take(self._number, deadline, self._accept)
+                arrived = self._link._frames.take(box, deadline, self._accept)
             except LinkError:
-                if self._passes and connection.said_goodbye and self._targets is not None:
+                if self._passes and connection.goodbye and self._targets is not None:
                     break
                 raise
             if not arrived:
@@ -93,14 +91,14 @@ class Ticket:
         assert targets is not None
         # Until the frame has been taken in whole, the ticket counts as spent.
         self._targets = None
-        if protocol.is_last_answer(frame):
+        if is_last_answer(frame):
             self._complete = True
             link._mailboxes.close_box(self._number)
-        if frame[0] == protocol.FAILURE:
-            raise protocol.unpack_failure(frame[3], link._connection.peer)
-        if frame[0] == protocol.GRADIENT:
+        if frame.kind == Kind.FAILURE:
+            raise frames.unpack_failure(frame.fields, link._connection.peer)
+        if frame.kind == Kind.GRADIENT:
             self._passes.append(
-                link._connection.read_body(frame, cuts.decode_gradients, link._settings, targets)
+                link._connection.read_body(frame, bodies.decode_gradients, link._settings, targets)
             )
         self._targets = targets
         return True
@@ -131,10 +129,10 @@ class _Receipt:
                 "through it twice, pass retain_graph=True the first time"
             )
         try:
-            body, _ = cuts.encode(gradients, self._settings, self.codec)
+            body, _ = bodies.encode(gradients, self._settings, self.codec)
             self._open = keep_graph
-            flags = protocol.KEEP_GRAPH if keep_graph else 0
-            self._connection.send(protocol.GRADIENT, self._number, flags, b"", body)
+            flags = frames.KEEP_GRAPH if keep_graph else 0
+            self._connection.send(Kind.GRADIENT, self._number, flags, b"", body)
         except Exception as error:
             self.fail(error)
             raise
@@ -142,12 +140,12 @@ class _Receipt:
     def fail(self, error: BaseException) -> None:
         self._open = False
         with contextlib.suppress(Error):
-            self._connection.send(protocol.FAILURE, self._number, 0, protocol.pack_failure(error))
+            self._connection.send(Kind.FAILURE, self._number, 0, frames.pack_failure(error))
 
     def release(self) -> None:
         if self._open:
             self._open = False
-            self._connection.post(protocol.RELEASE, self._number)
+            self._connection.post(Kind.RELEASE, self._number)
 
     def __del__(self) -> None:
         self._register.pop(self._number, None)
@@ -204,7 +202,8 @@ class Link:
     def __init__(self, connection: Connection, settings: Settings) -> None:
         self._connection = connection
         self._settings = settings
-        self._mailboxes = Mailboxes(connection, settings.limits.pending)
+        self._mailboxes = Mailboxes()
+        self._frames = FrameDemultiplexer(connection, self._mailboxes.sort, settings.limits.pending)
         self._numbers = itertools.count(1)
         self._receipts: Receipts = {}
 
@@ -238,20 +237,24 @@ class Link:
         if graph or dumps_options:
             body, tensors = self._encode(obj, graph, dumps_options)
         else:
-            body, tensors = cuts.encode(obj, self._settings, self._settings.codec)
+            body, tensors = bodies.encode(obj, self._settings, self._settings.codec)
         number, mailboxes = next(self._numbers), self._mailboxes
         if tensors:
             mailboxes.open_box(number)
         try:
             self._connection.send(
-                protocol.MESSAGE, number, protocol.WANTS_GRADIENT if tensors else 0, b"", body
+                Kind.MESSAGE, number, frames.WANTS_GRADIENT if tensors else 0, b"", body
             )
             # While the peer is already at work.
             ticket = Ticket(self, number, history.targets_of(tensors))
         except BaseException:
             mailboxes.close_box(number)
             raise
-        mailboxes.tidy()
+        if mailboxes.abandoned:
+            # A side that only sends would hoard the answers that nobody waits for. A failure is
+            # remembered by the connection, for the next wait to report.
+            with contextlib.suppress(Error):
+                self._frames.poll()
         return ticket
 
     def _encode(
@@ -276,22 +279,21 @@ class Link:
                 places, [*settings.allow, *loads_options.pop("allow", ())]
             )
         accept = functools.partial(self._accept, context, loads_options)
-        received = self._mailboxes.take(None, time.monotonic() + seconds, accept)
+        received = self._frames.take(self._mailboxes.messages, time.monotonic() + seconds, accept)
         if received is None:
             raise LinkTimeout(f"{self.peer} sent no message in {seconds:g} s")
         return received[0]
 
     def _accept(self, context: Context, options: LoadsOptions, frame: Frame) -> tuple[Any]:
-        _, flags, number, _, _ = frame
         connection, settings = self._connection, self._settings
         receipt = join = None
-        if flags & protocol.WANTS_GRADIENT:
-            receipt = _Receipt(connection, number, settings, self._receipts)
+        if frame.flags & frames.WANTS_GRADIENT:
+            receipt = _Receipt(connection, frame.number, settings, self._receipts)
             join = functools.partial(history.attach, receipt.deliver)
         try:
-            if (options or settings.accept_graph) and not isinstance(frame[4], TwoParts):
+            if (options or settings.accept_graph) and not isinstance(frame.body, TwoParts):
                 return (connection.read_body(frame, self._decode, context, options, receipt, join),)
-            return (connection.read_body(frame, cuts.decode, settings, context, join),)
+            return (connection.read_body(frame, bodies.decode, settings, context, join),)
         except Exception as error:
             if receipt is not None:
                 receipt.fail(error)
@@ -309,8 +311,8 @@ class Link:
         message = _C.Message(source, self._settings.limits)
         replays = options.get("graph", True) and message.route is not None
         if replays and not self._settings.accept_graph:
-            raise GraphError(cuts.REFUSED_GRAPH)
-        join = join or cuts.without_history
+            raise GraphError(bodies.REFUSED_GRAPH)
+        join = join or bodies.without_history
         if not replays and options.keys() & {"model", "names"}:
             own = naming.collect_names(options.get("model"), options.get("names"))
             join = functools.partial(_join_unbound, join, own)
@@ -330,6 +332,7 @@ class Link:
                 receipt.release()
 
     def close(self) -> None:
+        """Delivers what was sent, for as long as the peer reads, and otherwise raises."""
         self._connection.close()
 
     def _seconds(self, timeout: float | None) -> float:
@@ -341,7 +344,7 @@ class Link:
             try:
                 yield self.recv()
             except LinkError:
-                if self._connection.said_goodbye:
+                if self._connection.goodbye:
                     return
                 raise
 
@@ -371,42 +374,3 @@ def endpoint_of(
     if options:
         raise TypeError(f"pass {', '.join(options)} where the Link is made")
     return address._connection, address._settings
-
-
-class Listener:
-    """Accepts links. `address` is where, with the port filled in if it was 0."""
-
-    def __init__(self, acceptor: Acceptor, settings: Settings) -> None:
-        self.address = str(acceptor.address)
-        self._acceptor = acceptor
-        self._settings = settings
-        self._close = weakref.finalize(self, acceptor.close)
-
-    def accept(self, *, timeout: float | None = None) -> Link:
-        seconds = self._settings.timeout if timeout is None else check_seconds(timeout)
-        connection = self._acceptor.take(seconds)
-        if connection is None:
-            raise LinkTimeout(f"nobody connected to {self.address} in {seconds:g} s")
-        return Link(connection, self._settings)
-
-    def close(self) -> None:
-        """Stops listening. The links that were accepted stay open."""
-        self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-def connect(address: AddressLike, **options: Unpack[Options]) -> Link:
-    """Connects to a `listen`, retrying until the timeout."""
-    settings = make_settings(**options)
-    return Link(dial(parse_address(address), settings, handshake.LINK), settings)
-
-
-def listen(address: AddressLike = 0, **options: Unpack[Options]) -> Listener:
-    """Listens for `connect`s. A bare port is on loopback, and port 0 is any free one."""
-    settings = make_settings(**options)
-    return Listener(Acceptor(parse_address(address), settings, handshake.LINK), settings)

@@ -56,7 +56,7 @@ class Settings:
     allow: tuple[Any, ...]
     map_location: MapLocation
     # Tensors on this device go by NCCL.
-    lane_device: torch.device | None = None
+    nccl_device: torch.device | None = None
     _contexts: dict[Any, Context] = dataclasses.field(default_factory=dict, repr=False)
 
     def make_context(self, map_location: MapLocation, allow: Collection[Any]) -> Context:
@@ -72,15 +72,16 @@ class Settings:
             self._contexts[device] = context
         return context
 
-    def with_lanes(self, device: torch.device) -> "Settings":
+    def with_nccl(self, device: torch.device) -> "Settings":
         """The peer's GPU is another than this process's, which is where its tensors should go."""
         places = self.map_location
         if places is None:
             places = partial(_own_device, device)
-        return dataclasses.replace(self, lane_device=device, map_location=places, _contexts={})
+        return dataclasses.replace(self, nccl_device=device, map_location=places, _contexts={})
 
-    def __deepcopy__(self, memo: object) -> "Settings":
-        return self
+    def options(self) -> dict[str, Any]:
+        """What `make_settings` makes these of."""
+        return {name: getattr(self, name) for name in Options.__annotations__}
 
 
 def make_settings(

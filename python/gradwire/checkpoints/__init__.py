@@ -55,6 +55,7 @@ def load_checkpoint(
     optimizer: Any = None,
     *,
     state: Mapping[str, Any] | None = None,
+    strict: bool = True,
     map_location: Any = None,
     allow: Iterable[Any] = (),
     key: bytes | None = None,
@@ -63,9 +64,11 @@ def load_checkpoint(
     """Restores what `save_checkpoint` saved into these objects, and returns its `extra`.
 
     If the file does not fit them, a GraphError lists every difference and nothing is changed.
+    Without `strict`, a module's names that only one side has are passed over, and so is a
+    server's count of steps.
     """
     objects = _named_objects(model, optimizer, state)
-    members = {name: _member(name, each) for name, each in objects.items()}
+    members = {name: _member(name, each, strict) for name, each in objects.items()}
     checkpoint = load(
         file, graph=False, map_location=map_location, allow=allow, key=key, limits=limits
     )
@@ -110,9 +113,9 @@ def _named_objects(model: Any, optimizer: Any, state: Mapping[str, Any] | None) 
     return objects | {f"state.{name}": value for name, value in (state or {}).items()}
 
 
-def _member(name: str, value: Any) -> Member:
+def _member(name: str, value: Any, strict: bool = True) -> Member:
     if isinstance(value, torch.nn.Module):
-        return ModuleMember(name, value)
+        return ModuleMember(name, value, strict)
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerMember(name, value)
     if isinstance(value, torch.Generator):

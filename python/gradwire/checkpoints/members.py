@@ -6,7 +6,14 @@ from typing import Any
 import torch
 
 from gradwire import _torch
-from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors, protect_groups
+from gradwire.checkpoints import remotes
+from gradwire.checkpoints.references import (
+    Decoder,
+    Encoder,
+    copy_tensors,
+    memory_of,
+    protect_groups,
+)
 from gradwire.errors import GraphError
 
 
@@ -134,7 +141,8 @@ def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
         assert live.grad is not None
         live.grad.detach().copy_(gradient)
     else:
-        live.grad = None if gradient is None else laid_out_as(live, gradient.to(live.device))
+        gradient = None if gradient is None else laid_out_as(live, gradient.to(live.device))
+        live.grad = None if gradient is None else remotes.beside(live, gradient)
 
 
 def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -148,6 +156,6 @@ def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 def is_in_bucket(gradient: torch.Tensor | None) -> bool:
     """Whether a gradient is part of a flat buffer, whose owner relies on its staying there."""
-    if gradient is None or gradient.layout != torch.strided:
+    if gradient is None or memory_of(gradient) is None:
         return False
     return gradient.untyped_storage().nbytes() > gradient.nbytes

@@ -9,15 +9,18 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
+from gradwire._link.tensors.tensor import is_sealed
+from gradwire.checkpoints import remotes
 from gradwire.checkpoints.members import Member, gradient_misfit, misfit, set_gradient
-from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors
+from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors, protect_groups
 
 
 class ModuleMember(Member):
     kind = "module"
 
-    def __init__(self, name: str, live: nn.Module) -> None:
+    def __init__(self, name: str, live: nn.Module, strict: bool) -> None:
         super().__init__(name, live)
+        self._strict = strict
         self._current = live.state_dict()
         self._gradients: dict[str, Any] = {}
         self._transient: dict[str, torch.Tensor] = {}
@@ -30,6 +33,10 @@ class ModuleMember(Member):
         values = {name: each for name, each in self._current.items() if not is_lazy(each)}
         state = _with_versions(copy_tensors(values), _versions(self._current))
         return lambda: self.live.load_state_dict(state, strict=False)
+
+    def restore(self) -> None:
+        options = {} if self._strict else {"strict": False}
+        self.live.load_state_dict(protect_groups(self._state), **options)
 
     def finish(self) -> None:
         tensors = self._tensors()
@@ -54,6 +61,7 @@ class ModuleMember(Member):
         tensors = self._tensors()
         if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
             raise ValueError(f"{', '.join(lazy)} is not initialized yet: run the model once first")
+        remotes.check_no_step_is_due(tensors)
         return {
             "state_dict": encoder.encode(dict(self._current), self.name),
             "versions": _versions(self._current),
@@ -61,6 +69,7 @@ class ModuleMember(Member):
                 name: None if tensor.grad is None else encoder.values_of(tensor.grad)
                 for name, tensor in tensors.items()
                 if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+                if not is_sealed(tensor)
             },
             "transient": {name: tensors[name].detach() for name in self._transient_names()},
         }
@@ -80,8 +89,22 @@ class ModuleMember(Member):
             path for path, module in self.live.named_modules() if _torch.loads_itself(module)
         ]
         tensors = self._tensors()
-        yield from (f"{name} is missing from the file" for name in current if name not in state)
+        counts = remotes.step_counts(self.live)
+        if self._strict:
+            missing = (name for name in current if name not in state and name not in counts)
+            yield from (f"{name} is missing from the file" for name in missing)
+            yield from remotes.steps_misfit(counts, state)
+        else:
+            state = {name: each for name, each in state.items() if name in current}
+            self._state = _with_versions(state, saved["versions"])
+            self._gradients = {
+                name: each
+                for name, each in self._gradients.items()
+                if name in tensors and not is_sealed(tensors[name])
+            }
         for name, value in state.items():
+            if name in counts:
+                continue
             if name not in current:
                 yield f"{name} is in the file, but not here"
             elif isinstance(current[name], torch.Tensor) and not self._may_resize(name, tensors):

@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from gradwire import _torch
+from gradwire._link.client.optimizers import load_state
+from gradwire._link.tensors.tensor import is_sealed
 from gradwire.checkpoints.filling import Filler
 from gradwire.checkpoints.members import (
     Member,
@@ -53,6 +55,7 @@ class OptimizerMember(Member):
     def finish(self) -> None:
         for name, insides in self._insides.items():
             _put_back(self._optimizers[name], insides, self._filler)
+            load_state(self._optimizers[name])
         for live, value, gradient in self._loose:
             live.detach().copy_(value)
             set_gradient(live, gradient)
@@ -86,9 +89,18 @@ class OptimizerMember(Member):
         }
 
     def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
-        problems = list(
-            _differences(saved["parameters"], self._parameters(decoder.live.references))
-        )
+        here = self._parameters(decoder.live.references)
+        # A run whose optimizer did not hold a server's parameters has no places for them.
+        sealed = {key for key, each in decoder.live.objects.items() if is_sealed(each)}
+        in_file = {
+            each for groups in saved["parameters"].values() for group in groups for each in group
+        }
+        absent = sealed - in_file
+        here = {
+            name: [[each for each in group if each not in absent] for group in groups]
+            for name, groups in here.items()
+        }
+        problems = list(_differences(saved["parameters"], here))
         if ("state_dict" in saved) != self._has_own_state_dict:
             problems.append("it has a state_dict method or hook of its own on one side only")
         yield from problems
@@ -106,6 +118,11 @@ class OptimizerMember(Member):
         for name in self._optimizers:
             self._insides[name] = decoder.decode(saved["insides"][name])
             _move_state(self._insides[name])
+            groups = zip(
+                self._insides[name]["groups"], self._optimizers[name].param_groups, strict=True
+            )
+            for theirs, ours in groups if absent else ():
+                theirs["params"] = list(ours["params"])
 
 
 def _differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:

@@ -29,7 +29,7 @@ def _sizes(values: Any) -> list[int]:
     return [_size(value) for value in pytree.tree_leaves(values) if isinstance(value, Tensor)]
 
 
-def _predict(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+def predict_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """The bytes of an op's results, or 0 if they cannot be known without running it."""
     try:
         args, kwargs = pytree.tree_map(_on_meta, (args, kwargs))
@@ -63,7 +63,7 @@ class _Budget(redispatching.SideMode):
                 self._check(tensor.numel() * tensor.element_size())
         if aliases:
             return redispatching.run(func, *args, **kwargs)
-        self._check(self._spent + _predict(func, args, kwargs))
+        self._check(self._spent + predict_bytes(func, args, kwargs))
         results = redispatching.run(func, *args, **kwargs)
         self._spent += sum(_sizes(results))
         self._check(self._spent)

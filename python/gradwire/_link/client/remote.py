@@ -1,134 +1,89 @@
-"""A module whose forward and backward run on a server."""
+"""A module that stands for one on a server."""
 
-import functools
+import copy
 import math
-import os
 import threading
-import weakref
+import warnings
+from collections.abc import Iterator
 from typing import Any, Self, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwire import _torch
-from gradwire._link import bodies as cuts
-from gradwire._link import history
-from gradwire._link.client import passes, unused
-from gradwire._link.client.session import Session
-from gradwire._link.history import Gradients, Targets
+from gradwire._link.client import mirror, optimizers
+from gradwire._link.client.calls import RemoteCall
+from gradwire._link.client.manual_steps import PendingGradients
+from gradwire._link.client.mirror import Mirror as _Mirror
+from gradwire._link.client.modes import RemoteModes
+from gradwire._link.client.proxy import ServerProxy
 from gradwire._link.links import Link, endpoint_of
-from gradwire._link.protocol import frames as protocol
-from gradwire._link.protocol.frames import Frame
-from gradwire._link.settings import Options, Settings
-from gradwire._link.transport import handshake
-from gradwire._link.transport.address import Address, AddressLike
+from gradwire._link.protocol import requests
+from gradwire._link.protocol.description import Description, ModeChange, Training
+from gradwire._link.protocol.requests import CountFor
+from gradwire._link.settings import Options, make_settings
+from gradwire._link.tensors.tensor import WRAP_ONLY_THE_FRONT, RemoteTensor, is_sealed
+from gradwire._link.transport.address import AddressLike
 from gradwire._link.transport.connection import Connection
-from gradwire._link.transport.sockets import dial
 from gradwire.errors import GraphError, LinkError
 
-# It makes an output require grad when no input does, and stands for the server's parameters: the
-# engine runs its node in exactly the passes that would accumulate into them.
-_PARAMETERS = history.Anchor()
+# The entry of a state dict that stands for the weights that servers' own optimizers train.
+STEPS_KEY = "server_steps"
 
-_AUTOCAST_FLAGS = {
-    torch.float16: protocol.AUTOCAST_FLOAT16,
-    torch.bfloat16: protocol.AUTOCAST_BFLOAT16,
+_NOT_TRACEABLE = "a Remote cannot be traced: its result would become a constant"
+# What a Remote has of its own, and a copy makes anew.
+_LIVE = {"_server", "_modes", "_layer", "_info", "_own_class", "_mirrored"} | {
+    "_far_parameters",
+    "_pending",
+    "_frozen",
+    "_load_hook",
 }
+_mirror_lock = threading.RLock()
 
 
-class _Call:
-    """A graph that the server holds, for as long as this is alive."""
+class Remote(_Mirror):
+    """Stands for the module that `serve` runs at `address`.
 
-    def __init__(
-        self, session: Session, client: passes.Group, settings: Settings, held: bool
-    ) -> None:
-        self.number = next(session.numbers)
-        self._session = session
-        self._client = client
-        self._settings = settings
-        self._relay = passes.this_thread.relay
-        self._held = held
-        self._targets: Targets = {}
-
-    def accept(self, inputs: dict[int, Tensor], device: torch.device, frame: Frame) -> Any:
-        def join(outputs: dict[int, Tensor]) -> dict[int, Tensor]:
-            self._targets = history.targets_of(inputs)
-            joined = _RemoteCall.apply(self, outputs, _PARAMETERS.leaf, *inputs.values())
-            return dict(zip(outputs, joined, strict=True))
-
-        context = self._settings.context_on(device)
-        return self._session.connection.read_body(
-            frame, cuts.decode, self._settings, context, join if self._held else None
-        )
-
-    def backward(self, gradients: Gradients, accumulates: bool) -> list[Tensor | None]:
-        if not self._held:
-            raise GraphError(
-                "the server has freed this call's graph: to run backward through it twice, pass "
-                "retain_graph=True the first time"
-            )
-        body, _ = cuts.encode(gradients, self._settings, self._settings.codec)
-        keep_graph = _torch.keeps_graph()
-        flags, fields = protocol.KEEP_GRAPH if keep_graph else 0, b""
-        if accumulates:
-            groups = (self._relay and self._relay.groups) or (passes.current_pass(), self._client)
-            for group in groups:
-                group.add(self._session)
-            fields = protocol.BACKWARD_FIELDS.pack(*(group.number for group in groups))
-        else:
-            flags |= protocol.INPUTS_ONLY
-        found = self._session.request(
-            protocol.BACKWARD, self.number, flags, fields, body, self._accept_gradients
-        )
-        self._held = keep_graph
-        return [found.get(row) for row in self._targets]
-
-    def _accept_gradients(self, frame: Frame) -> Gradients:
-        return self._session.connection.read_body(
-            frame, cuts.decode_gradients, self._settings, self._targets
-        )
-
-    def __del__(self) -> None:
-        if self._held:
-            self._session.connection.post(protocol.RELEASE, self.number)
-
-
-class _RemoteCall(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: _Call, outputs: dict[int, Tensor], *inputs: Any) -> Any:
-        ctx.call, ctx.rows = call, tuple(outputs)
-        ctx.set_materialize_grads(False)
-        return tuple(outputs.values())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        accumulates = _PARAMETERS.is_reached_from(ctx)
-        found = ctx.call.backward(history.by_row(ctx.rows, gradients), accumulates)
-        if any(gradient is None for gradient in found):
-            # The first edge is the one to the parameters.
-            edges = zip(ctx.next_functions[1:], found, strict=True)
-            unused.keep_none(node for (node, _), gradient in edges if gradient is None)
-        return None, None, None, *found
-
-
-class Remote(torch.nn.Module):
-    """Stands in for the module that `serve` runs at `address`.
-
-    It connects at its first call, and again at the call after a lost connection. In place of an
-    address it takes a `Link`, with that link's options.
+    It connects at its first use, be that a call or a look at its parameters. In place of an address
+    it takes a `Link`, with that link's options.
     """
 
     def __init__(self, address: AddressLike | Link, **options: Unpack[Options]) -> None:
-        super().__init__()
-        self._target, self._settings = endpoint_of(address, options)
-        self._start_afresh()
+        server = ServerProxy(*endpoint_of(address, options))
+        self._set_up(server, RemoteModes(server), 0)
+        self._start()
 
-    def _start_afresh(self) -> None:
-        # A link's server is already listening for signs of life.
-        self._session = Session(self._target) if isinstance(self._target, Connection) else None
-        self._connecting = threading.Lock()
-        self._client = passes.Group(passes.random_number())
-        _remotes.add(self)
+    def _start(self) -> None:
+        self._own_class = type(self)
+        self._mirrored: Description | None = None
+        self._far_parameters: list[RemoteTensor] = []
+        self._pending = PendingGradients(0)
+        self._frozen = False
+        self._load_hook = self.register_load_state_dict_post_hook(_finish_loading).id
+
+    def _mirror(self) -> Description:
+        """Connects if it never has, and takes the served module's shape."""
+        description = self._server.description
+        if description is None:
+            if _torch.in_jit_setup():
+                raise GraphError(_NOT_TRACEABLE)
+            description = self._server.describe()
+        if description is not self._mirrored:
+            with _mirror_lock:
+                if description is not self._mirrored:
+                    self._take_shape(description)
+        return description
+
+    def _take_shape(self, description: Description) -> None:
+        if self._mirrored is None or not self._mirrored.has_same_tensors(description):
+            self._modes.changes = [each for each in self._modes.changes if each.layer == 0]
+            tensors = mirror.build(self, self._own_class, description)
+            self._far_parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
+            if self._far_parameters:
+                optimizers.follow(self._server, self._far_parameters)
+        self._mirrored = description
+
+    # Calls.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -142,28 +97,93 @@ class Remote(torch.nn.Module):
                 "does: the server's forward would run twice, with other random draws"
             )
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            raise GraphError("a Remote cannot be traced: its result would become a constant")
-        settings = self._settings
-        body, inputs = cuts.encode((args, kwargs), settings, settings.codec)
-        device = cuts.device_of((*args, *kwargs.values(), *inputs.values()))
-        grad_mode = torch.is_grad_enabled()
-        flags = protocol.GRAD_MODE * grad_mode | protocol.TRAINING * self.training
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            flags |= _AUTOCAST_FLAGS.get(torch.get_autocast_dtype(device.type), 0)
-        session = self._connect()
-        call = _Call(session, self._client, settings, held=grad_mode)
-        fields = protocol.CALL_FIELDS.pack(passes.current_caller(), settings.timeout)
-        accept = functools.partial(call.accept, inputs, device)
-        return session.request(protocol.CALL, call.number, flags, fields, body, accept)
+            raise GraphError(_NOT_TRACEABLE)
+        tensors, parameters = self._mirror().tensors, self._far_parameters
+        # The places of the parameters that the client has frozen or thawed.
+        freezing = [
+            each._handle.number
+            for each in parameters
+            if each.requires_grad != tensors[each._handle.number].requires_grad
+        ]
+        call = RemoteCall(self._server, None if self._frozen else self._pending, parameters)
+        return call.run(args, kwargs, self._modes.packed, freezing)
 
-    def _connect(self) -> Session:
-        # Whoever holds the lock gives up within the timeout.
-        with self._connecting:
-            target, session = self._target, self._session
-            if isinstance(target, Address) and (session is None or session.connection.closed):
-                self._session = session = Session(dial(target, self._settings, handshake.REMOTE))
-            assert session is not None
-            return session
+    # Whatever looks at a module's parts finds them.
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        if self._mirror().tensors and _torch.in_data_parallel_setup():
+            raise GraphError(
+                f"a Remote's parameters are on its server, which no rank can reduce or shard: "
+                f"{WRAP_ONLY_THE_FRONT}"
+            )
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        self._mirror()
+        yield from super().named_children()
+
+    def _named_members(self, *args: Any, **kwargs: Any) -> Any:
+        self._mirror()
+        return super()._named_members(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and vars(self).get("_mirrored", True) is None:
+            self._mirror()
+            return getattr(self, name)
+        return super().__getattr__(name)
+
+    def __getitem__(self, key: Any) -> Any:
+        """For a served Sequential, ModuleList or ModuleDict."""
+        self._mirror()
+        if type(self).__getitem__ is Remote.__getitem__:
+            raise TypeError(f"a served {self._mirror().layers[0].class_name} has no items")
+        return self[key]
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """It also reaches the served parameters that this Remote does not show."""
+        super().requires_grad_(requires_grad)
+        self._frozen = not (requires_grad or self._far_parameters)
+        return self
+
+    # Saving and loading.
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        description = self._mirror()
+        _check_regular(description)
+        if description.counts_steps:
+            counts = self._server.count_steps(CountFor.SAVING)
+            destination[prefix + STEPS_KEY] = torch.tensor(counts, dtype=torch.int64, device="cpu")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _steps_misfit(self, saved: Any) -> str | None:
+        """Why a saved count of steps does not fit the servers."""
+        counts = self._server.count_steps(CountFor.COMPARING)
+        saved = saved.tolist() if isinstance(saved, Tensor) else saved
+        if saved == counts or not self._mirror().counts_steps:
+            return None
+        return (
+            f"it was saved when the server at {self._server.peer} had made {saved} steps, and that "
+            f"has made {counts}. Resume the server from the same moment, or pass strict=False"
+        )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        description = self._mirror()
+        _check_regular(description)
+        saved = state_dict.pop(prefix + STEPS_KEY, None)
+        if saved is not None and (problem := self._steps_misfit(saved)):
+            if _torch.loads_strictly():
+                raise GraphError(f"the state dict does not fit: {problem}")
+            warnings.warn(f"the state dict is loaded, although {problem}", stacklevel=2)
+        has_count = saved is not None or not description.counts_steps
+        names = [name for name, each in self.named_parameters() if not is_sealed(each)]
+        has_weights = all(prefix + name in state_dict for name in names)
+        if (saved is not None or names) and has_count and has_weights:
+            self._server.count_steps(CountFor.ACCEPTING)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    # Steps by hand.
 
     def step(self, grad_scale: float = 1.0) -> bool:
         """Makes the `step="manual"` servers of the chain apply and zero this client's gradients.
@@ -174,21 +194,27 @@ class Remote(torch.nn.Module):
         grad_scale = float(grad_scale)
         if not 0 < grad_scale < math.inf:
             raise ValueError(f"grad_scale must be positive and finite, not {grad_scale}")
-        client = self._client.restart()
-        client.add(self._connect())
-        outcome = client.settle(protocol.STEP, 0, protocol.STEP_FIELDS.pack(grad_scale))
-        if outcome & protocol.AUTOMATIC and not outcome & protocol.MANUAL:
-            raise LinkError('the server steps after each backward: serve it with step="manual"')
-        return not outcome & protocol.OVERFLOW
+        if self._mirror().training in (Training.CLIENT, Training.AUTO):
+            raise LinkError(
+                "this server follows the step of the optimizer that holds the Remote's parameters. "
+                'For Remote.step(), serve it with step="manual"'
+            )
+        return not self._pending.apply(grad_scale) & requests.OVERFLOWED
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Makes the servers of the chain forget the gradients that this client has not applied."""
-        self._client.restart().clear()
+        """It also makes the servers forget the gradients that they hold for this client."""
+        if self._mirrored is not None:
+            super().zero_grad(set_to_none)
+        self._pending.clear()
+
+    # The end, and copies.
 
     def close(self) -> None:
-        """Ends the connection, and with it the pending graphs. A later call connects again."""
-        if self._session is not None:
-            self._session.connection.close()
+        """Waits for the last step, and ends the session with all that the server held for it.
+
+        A later call connects again.
+        """
+        self._server.close()
 
     def __enter__(self) -> Self:
         return self
@@ -197,29 +223,93 @@ class Remote(torch.nn.Module):
         self.close()
 
     def extra_repr(self) -> str:
-        target = self._target
-        return repr(target.peer if isinstance(target, Connection) else str(target))
+        return repr(self._server.peer)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Remote":
+        if not isinstance(self._server.target, Connection):
+            self._mirror()
+        copied: Remote = object.__new__(self._own_class)
+        memo[id(self)] = copied
+        state = self.__getstate__()
+        shared = {name: state.pop(name) for name in ("_address", "_options")}
+        copied.__setstate__(copy.deepcopy(state, memo) | shared)
+        return copied
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return object.__new__, (self._own_class,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a new client of the same server."""
-        if isinstance(self._target, Connection):
+        if isinstance(self._server.target, Connection):
             raise TypeError("a Remote over a Link cannot be copied or pickled")
-        live = ("_session", "_connecting", "_client")
-        return {name: value for name, value in super().__getstate__().items() if name not in live}
+        if self._server.description is not None and self._server.description.tensors:
+            raise GraphError(
+                "a copy of this Remote would share the server's weights with it. To keep the "
+                "weights, copy or save its state_dict(); for another client, make a new Remote"
+            )
+        info, state = self._info, nn.Module.__getstate__(self)
+        served = () if info is None else (*info.attributes, *info.children)
+        state = {name: each for name, each in state.items() if name not in {*_LIVE, *served}}
+        hooks = state["_load_state_dict_post_hooks"].copy()
+        del hooks[self._load_hook]
+        children = _torch.children_of(self).items()
+        return state | {
+            "_modules": {name: each for name, each in children if name not in served},
+            "_load_state_dict_post_hooks": hooks,
+            "_address": self._server.peer,
+            "_options": self._server.settings.options(),
+            "_mode_changes": [tuple(each) for each in self._modes.changes],
+            "_unseen_are_frozen": self._frozen,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._start_afresh()
+        state = _upgraded(dict(state))
+        Remote.__init__(self, state.pop("_address"), **state.pop("_options"))
+        changes = [ModeChange(*each) for each in state.pop("_mode_changes")]
+        frozen = state.pop("_unseen_are_frozen")
+        vars(self).update(state)
+        self._start()
+        self._modes.changes, self._frozen = changes, frozen
+        if any(each.layer for each in changes):
+            self._mirror()
+            self._modes.changes = changes
 
 
-_remotes: weakref.WeakSet[Remote] = weakref.WeakSet()
+def local_layers(root: nn.Module) -> dict[str, nn.Module]:
+    """As `named_modules`, but it stops at a Remote, whose server may not be up yet."""
+    found, seen = {}, set()
+    pending = [("", root)]
+    while pending:
+        path, layer = pending.pop()
+        if layer is not None and id(layer) not in seen:
+            seen.add(id(layer))
+            found[path] = layer
+            children = {} if isinstance(layer, Remote) else _torch.children_of(layer)
+            pending += [
+                (f"{path}.{name}".lstrip("."), children[name]) for name in reversed(children)
+            ]
+    return found
 
 
-def _renew_after_fork() -> None:
-    """A child is another client: under its parent's number, a server would sum their gradients."""
-    for remote in _remotes:
-        remote._connecting = threading.Lock()
-        remote._client.number = passes.random_number()
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of a Remote that release 1.0 pickled, in today's form."""
+    if "_target" in state:
+        state["_address"] = str(state.pop("_target"))
+        settings = vars(state.pop("_settings"))
+        state["_options"] = {name: settings[name] for name in make_settings().options()}
+        state["_mode_changes"] = [] if state.pop("training") else [(0, True, False)]
+        state["_unseen_are_frozen"] = False
+    return state
 
 
-os.register_at_fork(after_in_child=_renew_after_fork)
+def _check_regular(description: Description) -> None:
+    if description.irregular_keys:
+        raise GraphError(
+            "the served module's state dict is not just its parameters and buffers "
+            f"({', '.join(description.irregular_keys)}), so it can be saved and loaded only on its "
+            "server"
+        )
+
+
+def _finish_loading(remote: Remote, _: object) -> None:
+    remote._server.synchronize()

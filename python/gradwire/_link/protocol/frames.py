@@ -1,5 +1,6 @@
-"""The numbers and layouts of docs/link-protocol.md. Numbers are only ever appended."""
+"""The frames of docs/link-protocol.md: their kinds, flags and bodies."""
 
+import enum
 import json
 import mmap
 import struct
@@ -8,44 +9,45 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from gradwire import _C
+from gradwire._C import Frame
 from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkError, LinkTimeout
 
-VERSIONS = [1]
+__all__ = ["Frame"]
 
-# Kinds of frame, on any connection,
-HELLO, PROOF, FAILURE, GOODBYE = 1, 2, 3, 4
-# between links,
-MESSAGE, GRADIENT, RELEASE = 5, 6, 7
-# and between a Remote and its server, which also uses RELEASE.
-CALL, BACKWARD, END_PASS, STEP, DISCARD, REPLY = 8, 9, 10, 11, 12, 13
-# Between ranks with NCCL, before the frame whose tensors it holds.
-DEVICE_MEMORY = 14
-# A receiver skips the kinds from here on unless it knows them.
-HEARTBEAT = 128
+VERSION = 2
 
-# Flags of MESSAGE.
+
+class Kind(enum.IntEnum):
+    # On any connection.
+    HELLO = 1
+    PROOF = 2
+    FAILURE = 3
+    GOODBYE = 4
+    # Between links.
+    MESSAGE = 5
+    GRADIENT = 6
+    RELEASE = 7
+    # Between a Remote and its server. `requests` has the kinds from 16 on.
+    ATTACH = 8
+    ATTACHED = 9
+    REPLY = 10
+    # Between ranks with NCCL, before the frame whose tensors it holds.
+    TENSOR_BYTES = 14
+    # A receiver skips the kinds above this one.
+    HEARTBEAT = 128
+
+
+# The flag of a MESSAGE, of a GRADIENT, and of a server's HEARTBEAT.
 WANTS_GRADIENT = 1
-# Flags of GRADIENT and BACKWARD.
-KEEP_GRAPH, INPUTS_ONLY = 1, 2
-# Flags of CALL.
-GRAD_MODE, TRAINING, AUTOCAST_FLOAT16, AUTOCAST_BFLOAT16 = 1, 2, 4, 8
-# Flags of END_PASS and STEP.
-CHECK_ONLY = 1
-# Flags of DISCARD.
-NO_REPLY = 1
-# Flags of the REPLY to a STEP.
-MANUAL, AUTOMATIC, OVERFLOW = 1, 2, 4
+KEEP_GRAPH = 1
+QUEUE_MOVED = 1
 
-CALL_FIELDS = struct.Struct("<Qd")  # caller, seconds that it will wait
-BACKWARD_FIELDS = struct.Struct("<QQ")  # pass, client
-STEP_FIELDS = struct.Struct("<d")  # gradient scale
-
-ROW = struct.Struct("<I")  # The fields of DEVICE_MEMORY are rows.
+ROW = struct.Struct("<I")  # The fields of TENSOR_BYTES are rows.
 MOST_ROWS = 65535 // ROW.size
 
 
 class Streamed(Protocol):
-    """A body too large to be worth copying into one piece."""
+    """A body too large to be worth copying into one piece. It can be written more than once."""
 
     @property
     def size(self) -> int: ...
@@ -54,7 +56,7 @@ class Streamed(Protocol):
 
 
 class TwoParts(NamedTuple):
-    """A message, and the values of some of its rows in device memory."""
+    """A message, and the values of some of its rows, which a tensor transport carries."""
 
     message: bytes | mmap.mmap
     rows: list[int]
@@ -67,22 +69,17 @@ class TwoParts(NamedTuple):
 
 Body = bytes | Streamed | TwoParts
 Source = bytes | mmap.mmap | _C.Channel | TwoParts
-# kind, flags, number, fields, and the body or, if it has yet to be read, its size
-Frame = tuple[int, int, int, bytes, bytes | mmap.mmap | TwoParts | int]
 
 _ERRORS = {kind.__name__: kind for kind in (FormatError, GraphError, LimitError, LinkTimeout)}
 _LONGEST_MESSAGE = 4000
 
 
-def is_last_answer(frame: Frame) -> bool:
-    return frame[0] != GRADIENT or not frame[1] & KEEP_GRAPH
+def size_of(body: Body) -> int:
+    return len(body) if isinstance(body, bytes) else body.size
 
 
-def unpack(layout: struct.Struct, fields: bytes) -> tuple[Any, ...]:
-    """Reads the fields that this version knows, and ignores any that follow."""
-    if len(fields) < layout.size:
-        raise LinkError(f"a frame has {len(fields)} bytes of fields, and needs {layout.size}")
-    return layout.unpack_from(fields)
+def with_body(frame: Frame, body: mmap.mmap | TwoParts) -> Frame:
+    return Frame((frame.kind, frame.flags, frame.number, frame.fields, body))
 
 
 def pack_json(**members: object) -> bytes:

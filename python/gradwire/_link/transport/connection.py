@@ -2,25 +2,29 @@
 
 import collections
 import contextlib
-import math
 import mmap
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
 
 from gradwire import _C
-from gradwire._link.protocol import frames as protocol
-from gradwire._link.protocol.frames import Body, Frame, TwoParts
+from gradwire._link.protocol import frames
+from gradwire._link.protocol.frames import Body, Frame, Kind, TwoParts
 from gradwire._link.transport.streams import Stream
 from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
 
-if TYPE_CHECKING:
-    from gradwire._link.transport.nccl import Lanes
-
 T = TypeVar("T")
+
+# More than a frame's header and what TLS adds to it.
+_FRAME_OVERHEAD = 64
+# The kinds between these two need nothing of the connection, which is true of most frames.
+_GOODBYE, _TENSOR_BYTES = int(Kind.GOODBYE), int(Kind.TENSOR_BYTES)
+_MESSAGE, _HEARTBEAT = int(Kind.MESSAGE), int(Kind.HEARTBEAT)
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -34,26 +38,39 @@ def _disown_after_fork() -> None:
 os.register_at_fork(after_in_child=_disown_after_fork)
 
 
+class TensorTransport(Protocol):
+    """A way for the values of tensors to move beside the stream. With none, they go inline.
+
+    It carries runs of bytes, in order. `packing` makes such a run of a message's tensors.
+    """
+
+    def send(self, memory: Tensor, /) -> None:
+        """Queues a tensor of bytes, which nobody may change."""
+
+    def receive(self) -> Tensor:
+        """The next run, which the stream has announced."""
+
+
 class Connection:
     """Any thread may send. Its user sees to it that one thread receives at a time."""
 
     def __init__(
-        self, stream: Stream, peer: str, timeout: float, lanes: "Lanes | None" = None
+        self, stream: Stream, peer: str, timeout: float, tensors: TensorTransport | None = None
     ) -> None:
         self.peer = peer
         self.timeout = timeout
+        self.stream = stream
         # These two come with the peer's HELLO.
         self.peer_timeout: float | None = None
         self.peer_max_size = 1 << 63
-        self.said_goodbye = False
-        self.last_heartbeat = -math.inf
-        self._stream = stream
-        self._lanes = lanes
+        self.goodbye: Frame | None = None
+        self._tensors = tensors
         # No body is accepted before the handshake has ended.
         self._channel = _C.Channel(stream, stream.descriptor, timeout, 0)
         self._close_channel = weakref.finalize(self, self._channel.close)
         self._writing = threading.Lock()
         self._posted: collections.deque[tuple[int, int, int]] = collections.deque()
+        self._bytes_after_message = 1 << 63
         # Text, because an exception would keep its frames and their tensors alive.
         self._ending: str | None = None
         self._send_failure: str | None = None
@@ -67,35 +84,40 @@ class Connection:
         self._channel.set_max_body_size(max_size)
 
     def note_hello(self, fields: bytes) -> None:
-        members = protocol.unpack_json(fields)
+        members = frames.unpack_json(fields)
         versions, timeout, size = (members.get(key) for key in ("versions", "timeout", "max_size"))
-        if not isinstance(versions, list) or not any(v in versions for v in protocol.VERSIONS):
+        if not isinstance(versions, list) or frames.VERSION not in versions:
             raise LinkError(
-                f"one side speaks link protocol {protocol.VERSIONS}, and the other {versions}"
+                f"one side speaks link protocol {[frames.VERSION]}, and the other {versions}: "
+                "install the same release of gradwire on both"
             )
         if not (isinstance(timeout, int | float) and 0 < timeout <= 1e9 and isinstance(size, int)):
             raise LinkError("the HELLO frame lacks a valid timeout or max_size")
         self.peer_timeout, self.peer_max_size = timeout, size
 
-    def check_size(self, body: Body) -> None:
+    def check_size(self, body: Body) -> int:
         size = len(body) if isinstance(body, bytes) else body.size
         if size > self.peer_max_size:
             raise LimitError(
                 f"the message has {size} bytes, and the limits= of {self.peer} "
                 f"allow {self.peer_max_size}"
             )
+        return size
 
     def send(
         self, kind: int, number: int = 0, flags: int = 0, fields: bytes = b"", body: Body = b""
     ) -> None:
-        if not isinstance(body, bytes) or len(body) > self.peer_max_size:
-            self.check_size(body)
+        size = self.check_size(body)
         if not self._writing.acquire(True, self.timeout):
             raise LinkTimeout(f"another thread kept the link to {self.peer} for {self.timeout:g} s")
         try:
             if self._posted:
                 self._write_posted()
             self._write(kind, number, flags, fields, body)
+            if kind == _MESSAGE:
+                self._bytes_after_message = 0
+            else:
+                self._bytes_after_message += _FRAME_OVERHEAD + len(fields) + size + size // 256
         finally:
             self._writing.release()
         if self._posted:
@@ -122,6 +144,7 @@ class Connection:
     def _write_posted(self) -> None:
         while self._posted:
             self._write(*self._posted.popleft(), b"", b"")
+            self._bytes_after_message += _FRAME_OVERHEAD
 
     def _write(self, kind: int, number: int, flags: int, fields: bytes, body: Body) -> None:
         if failure := self._ending or self._send_failure:
@@ -130,10 +153,10 @@ class Connection:
             if isinstance(body, bytes):
                 self._channel.send(kind, flags, number, fields, body)
             elif isinstance(body, TwoParts):
-                assert self._lanes is not None
-                self._lanes.send(body.memory)
-                rows = b"".join(map(protocol.ROW.pack, body.rows))
-                self._channel.send(protocol.DEVICE_MEMORY, 0, 0, rows, b"")
+                assert self._tensors is not None
+                self._tensors.send(body.memory)
+                rows = b"".join(map(frames.ROW.pack, body.rows))
+                self._channel.send(Kind.TENSOR_BYTES, 0, 0, rows, b"")
                 self._channel.send(kind, flags, number, fields, bytes(body.message))
             else:
                 self._channel.send(kind, flags, number, fields, body.size)
@@ -155,29 +178,30 @@ class Connection:
         while True:
             try:
                 frame = self._channel.receive(seconds)
-                if frame is None or protocol.GOODBYE < frame[0] < protocol.DEVICE_MEMORY:
+                if frame is None or _GOODBYE < (kind := frame.kind) < _TENSOR_BYTES:
                     return frame
-                if frame[0] == protocol.DEVICE_MEMORY and self._lanes is not None:
-                    return self._receive_two_parts(self._lanes, frame[3])
-                if not self._absorb(frame):
+                if kind == _TENSOR_BYTES and self._tensors is not None:
+                    return self._receive_two_parts(self._tensors, frame.fields)
+                if kind == _GOODBYE:
+                    self.goodbye = frame
+                    reason = frame.fields.decode(errors="replace")
+                    raise LinkError(reason or "the peer closed the link")
+                if kind <= _HEARTBEAT:
                     return frame
             except BaseException as error:
                 raise self._broken_by(error) from error.__cause__
             if (seconds := deadline - time.monotonic()) <= 0:
                 return None
 
-    def _receive_two_parts(self, lanes: "Lanes", fields: bytes) -> Frame:
-        if len(fields) % protocol.ROW.size:
-            raise LinkError("the fields of a DEVICE_MEMORY frame are not whole rows")
-        rows = [row for (row,) in protocol.ROW.iter_unpack(fields)]
-        memory, frame = lanes.receive(), self._channel.receive(self.timeout)
+    def _receive_two_parts(self, tensors: TensorTransport, fields: bytes) -> Frame:
+        if len(fields) % frames.ROW.size:
+            raise LinkError("the fields of a TENSOR_BYTES frame are not whole rows")
+        rows = [row for (row,) in frames.ROW.iter_unpack(fields)]
+        memory, frame = tensors.receive(), self._channel.receive(self.timeout)
         if frame is None:
             raise LinkTimeout(f"the peer stopped sending for {self.timeout:g} s inside a message")
-        body = frame[4]
-        return (
-            *frame[:4],
-            TwoParts(self._read(body) if isinstance(body, int) else body, rows, memory),
-        )
+        message = self._read(frame.body) if isinstance(frame.body, int) else frame.body
+        return frames.with_body(frame, TwoParts(message, rows, memory))
 
     def _read(self, size: int) -> mmap.mmap:
         # Its pages are taken as the bytes come, and not on the peer's word.
@@ -185,21 +209,12 @@ class Connection:
         self._channel.readinto(body)
         return body
 
-    def _absorb(self, frame: Frame) -> bool:
-        """Acts on a frame that is about the connection itself, and says whether it was."""
-        kind = frame[0]
-        if kind == protocol.GOODBYE:
-            self.said_goodbye = True
-            raise LinkError("the peer closed the link")
-        if kind == protocol.HEARTBEAT:
-            self.last_heartbeat = time.monotonic()
-        return kind >= protocol.HEARTBEAT
-
     def read_body(self, frame: Frame, decode: Callable[..., T], *arguments: Any) -> T:
         """Returns `decode(source, *arguments)`. If that fails, the connection stays open."""
-        body = frame[4]
+        if not isinstance(frame.body, int):
+            return decode(frame.body, *arguments)
         try:
-            return decode(self._channel if isinstance(body, int) else body, *arguments)
+            return decode(self._channel, *arguments)
         except BaseException as error:
             if isinstance(error, LinkError) or not isinstance(error, Exception):
                 raise self._broken_by(error) from error.__cause__
@@ -207,31 +222,31 @@ class Connection:
 
     def detach(self, frame: Frame) -> Frame:
         """Reads the body of the frame just received, for it to be decoded later."""
-        if not isinstance(frame[4], int):
+        if not isinstance(frame.body, int):
             return frame
         try:
-            body = self._read(frame[4])
+            return frames.with_body(frame, self._read(frame.body))
         except BaseException as error:
             raise self._broken_by(error) from error.__cause__
-        return (*frame[:4], body)
-
-    def failed_by_peer(self, frame: Frame) -> LinkError:
-        message = str(protocol.unpack_failure(frame[3], self.peer))
-        self.abort(message)
-        return LinkError(message)
 
     def note_aside(self, frame: Frame) -> None:
-        """For a frame that its receiver does not act on. Over a process group, nobody waits for
+        """For a frame that its receiver does not wait for. Over a process group, nobody waits for
         the peer's HELLO, so it comes by here."""
-        if frame[0] != protocol.HELLO or self.peer_timeout is not None:
-            raise self.violated(frame)
+        if frame.kind == Kind.HEARTBEAT:
+            return
+        if frame.kind == Kind.FAILURE and frame.number == 0:
+            message = str(frames.unpack_failure(frame.fields, self.peer))
+            self.abort(message)
+            raise LinkError(message)
+        if frame.kind != Kind.HELLO or self.peer_timeout is not None:
+            raise self.violated(f"it sent an unexpected frame of kind {frame.kind}")
         try:
-            self.note_hello(frame[3])
+            self.note_hello(frame.fields)
         except LinkError as error:
             raise self._broken_by(error) from None
 
-    def violated(self, frame: Frame) -> BaseException:
-        return self._broken_by(LinkError(f"it sent an unexpected frame of kind {frame[0]}"))
+    def violated(self, how: str) -> BaseException:
+        return self._broken_by(LinkError(how))
 
     def _broken_by(self, error: BaseException) -> BaseException:
         """Ends the connection, whose place in the stream is lost, and returns what to raise."""
@@ -245,22 +260,40 @@ class Connection:
     def abort(self, reason: str) -> None:
         if self._ending is None:
             self._ending = reason
-            self._stream.abort()
+            self.stream.abort()
         self._close_channel()
 
-    def close(self, *, goodbye: bool = True) -> None:
-        """Delivers what was sent, and ends the connection."""
-        if self._ending is None:
-            if goodbye:
-                self.post(protocol.GOODBYE)
-            self._ending = self._ending or f"the link to {self.peer} is closed"
-        self._close_channel()
+    def close(self) -> None:
+        """Delivers what was sent for as long as the peer reads, or raises. Then ends."""
+        if self._ending is not None:
+            self._close_channel()
+            return
+        self.post(Kind.GOODBYE)
+        stalled, self._ending = self._ending, self._ending or f"the link to {self.peer} is closed"
+        try:
+            lost = 0 if stalled else self.stream.deliver()
+        except TimeoutError:
+            stalled = f"{self.peer} read nothing for {self.timeout:g} s"
+        finally:
+            self.stream.abort()
+            self._close_channel()
+        if stalled:
+            raise LinkTimeout(f"not all that was sent has been delivered: {stalled}")
+        # A peer that has left has no use for answers, but a message is news to it.
+        if lost > self._bytes_after_message:
+            raise LinkError(f"{self.peer} left before all that was sent had been delivered")
+
+    def end_with(self, kind: int, number: int = 0, fields: bytes = b"") -> None:
+        """Delivers a last frame, if the peer can still be told, and closes."""
+        try:
+            with contextlib.suppress(Error, OSError, ValueError):  # Another thread may close it.
+                self.send(kind, number, 0, fields)
+                self.stream.deliver()
+        finally:
+            self.abort(f"the link to {self.peer} is closed")
 
     def refuse(self, error: BaseException, **more: object) -> None:
-        """Tells the peer why the connection ends, if it can be told."""
-        with contextlib.suppress(Error):
-            self.send(protocol.FAILURE, fields=protocol.pack_failure(error, **more))
-        self.close(goodbye=False)
+        self.end_with(Kind.FAILURE, 0, frames.pack_failure(error, **more))
 
     def disown(self) -> None:
         self._ending = f"the link to {self.peer} belongs to the parent process"

@@ -20,10 +20,9 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from gradwire._link.settings import Settings
-from gradwire._link.transport import handshake
-from gradwire._link.transport import nccl as lanes
+from gradwire._link.transport import handshake, nccl
 from gradwire._link.transport.connection import Connection
-from gradwire._link.transport.nccl import UNTIL_ABORTED, Lanes, Store
+from gradwire._link.transport.nccl import UNTIL_ABORTED, NcclTransport, Store
 
 # A packet is its payload's size in 8 bytes, and then the payload. An empty one ends the stream.
 _PREFIX = 8
@@ -49,12 +48,12 @@ def connect_to_rank(
     if settings.token or settings.tls:
         raise TypeError("token= and tls= do not apply to a process group")
     store, place = _pair_store(rank, group)
-    device_lanes = None
-    if backend := lanes.backend_of(group):
-        device_lanes = Lanes(backend, store, place, settings.timeout, settings.limits)
-        settings = settings.with_lanes(backend.device)
-    stream = GroupStream(store, place, settings.timeout, device_lanes)
-    connection = Connection(stream, f"rank {rank}", settings.timeout, device_lanes)
+    tensors = None
+    if backend := nccl.backend_of(group):
+        tensors = NcclTransport(backend, store, place, settings.timeout, settings.limits)
+        settings = settings.with_nccl(backend.device)
+    stream = GroupStream(store, place, settings.timeout, tensors)
+    connection = Connection(stream, f"rank {rank}", settings.timeout, tensors)
     connection.accept_bodies(settings.limits.message_bytes)
     handshake.say_hello(connection, settings)
     return connection, settings
@@ -81,9 +80,9 @@ class GroupStream:
     descriptor = -1
 
     def __init__(
-        self, store: Store, place: int, timeout: float, device_lanes: Lanes | None
+        self, store: Store, place: int, timeout: float, tensors: NcclTransport | None
     ) -> None:
-        self._lanes = device_lanes
+        self._tensors = tensors
         self._peer = 1 - place
         self._timeout = timeout
         self._process = os.getpid()
@@ -92,7 +91,7 @@ class GroupStream:
         self._ending: str | None = None
         self._aborted = False
         self._outgoing: queue.SimpleQueue[tuple[_Packet, int] | None] = queue.SimpleQueue()
-        self._unsent = 0
+        self._unsent = self._unsent_bytes = 0
         self._incoming: collections.deque[_Packet] = collections.deque()
         self._spare: list[_Packet] = []
         self._threads: list[threading.Thread] = []
@@ -118,9 +117,10 @@ class GroupStream:
             self._check()
             if self._unsent >= _WINDOW:
                 return 0
+            moved = min(len(source), _PAYLOAD)
             self._unsent += 1
+            self._unsent_bytes += moved
             packet = self._take_packet()
-        moved = min(len(source), _PAYLOAD)
         packet.memory[:_PREFIX] = moved.to_bytes(_PREFIX, "little")
         packet.memory[_PREFIX : _PREFIX + moved] = source[:moved]
         self._outgoing.put((packet, moved))
@@ -132,6 +132,9 @@ class GroupStream:
             if not ready and self._ending is None:
                 self._changed.wait(seconds)
 
+    def sleep_when_idle(self, seconds: float) -> None:
+        """A server has only one such stream, and polls it."""
+
     def abort(self) -> None:
         if self._process != os.getpid():
             return
@@ -140,8 +143,8 @@ class GroupStream:
             group = self._group
         self._end("the link was closed")
         self._outgoing.put(None)
-        if self._lanes is not None:
-            self._lanes.abort()
+        if self._tensors is not None:
+            self._tensors.abort()
         if group is not None:
             # Only a wait that times out makes gloo drop its connection and wake the other waits.
             with contextlib.suppress(RuntimeError):
@@ -154,7 +157,8 @@ class GroupStream:
         try:
             # The garbage collector may close a link from one of its own threads.
             if threading.current_thread() not in self._threads:
-                self._deliver()
+                with contextlib.suppress(TimeoutError):
+                    self.deliver()
         finally:
             self.abort()
         # A thread that came back from gloo while the interpreter exits would abort the process.
@@ -162,16 +166,23 @@ class GroupStream:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(1.0)
 
-    def _deliver(self) -> None:
+    def deliver(self) -> int:
         """The peer answers the empty packet by dropping the connection, having read all before."""
-        if self._lanes is not None:
-            self._lanes.drain()
+        if self._aborted:
+            return self._unsent_bytes
+        if self._tensors is not None:
+            self._tensors.drain()
         with self._changed:
             self._unsent += 1
             packet = self._take_packet()
             packet.memory[:_PREFIX] = bytes(_PREFIX)
             self._outgoing.put((packet, 0))
-            self._changed.wait_for(lambda: self._ending is not None, self._timeout)
+            while self._ending is None:
+                unsent = self._unsent
+                self._changed.wait_for(lambda: self._ending is not None, self._timeout)
+                if self._ending is None and self._unsent == unsent:
+                    raise TimeoutError
+            return self._unsent_bytes
 
     def _check(self) -> None:
         if self._ending is not None:
@@ -212,15 +223,16 @@ class GroupStream:
     def _send_packets(self, store: Store, place: int) -> None:
         self._join_peer(store, place)
         self._start(self._receive_packets)
-        if self._lanes is not None:
-            self._start(self._lanes.run_sender, self._group)
-            self._start(self._lanes.run_receiver, self._group)
+        if self._tensors is not None:
+            self._start(self._tensors.run_sender, self._group)
+            self._start(self._tensors.run_receiver, self._group)
         while (item := self._outgoing.get()) is not None:
             packet, size = item
             sending = self._group.send([packet.tensor[: _PREFIX + size]], self._peer, _DATA_TAG)
             sending.wait(UNTIL_ABORTED)
             with self._changed:
                 self._unsent -= 1
+                self._unsent_bytes -= size
                 self._spare.append(packet)
                 self._changed.notify_all()
 
@@ -233,8 +245,8 @@ class GroupStream:
             self._group.recv([packet.tensor], self._peer, _DATA_TAG).wait(UNTIL_ABORTED)
             size = int.from_bytes(packet.memory[:_PREFIX], "little")
             if size == 0:
-                if self._lanes is not None:
-                    self._lanes.finish_receiving()
+                if self._tensors is not None:
+                    self._tensors.finish_receiving()
                 self._end("the connection was closed")
                 self.abort()
                 return

@@ -4,7 +4,8 @@ import hmac
 import secrets
 import time
 
-from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol import frames
+from gradwire._link.protocol.frames import Kind
 from gradwire._link.settings import Settings
 from gradwire._link.transport.connection import Connection
 from gradwire.errors import LinkError, LinkTimeout
@@ -17,14 +18,18 @@ class Busy(LinkError):
     """The listener has no room now, and may have later."""
 
 
+class CutOff(LinkError):
+    """The connection ended during the handshake."""
+
+
 def say_hello(connection: Connection, settings: Settings, **more: object) -> bytes:
-    fields = protocol.pack_json(
-        versions=protocol.VERSIONS,
+    fields = frames.pack_json(
+        versions=[frames.VERSION],
         timeout=settings.timeout,
         max_size=settings.limits.message_bytes,
         **more,
     )
-    connection.send(protocol.HELLO, fields=fields)
+    connection.send(Kind.HELLO, fields=fields)
     return fields
 
 
@@ -35,17 +40,19 @@ def _introduce(connection: Connection, settings: Settings, service: str) -> byte
 
 def expect(connection: Connection, kind: int, deadline: float) -> bytes:
     frame = connection.receive(max(deadline - time.monotonic(), 1e-3))
+    while frame is not None and frame.kind == Kind.HEARTBEAT:
+        frame = connection.receive(left) if (left := deadline - time.monotonic()) > 0 else None
     if frame is None:
         raise LinkTimeout(f"{connection.peer} did not answer the handshake in time")
-    if frame[0] == protocol.FAILURE:
-        members = protocol.unpack_json(frame[3])
+    if frame.kind == Kind.FAILURE:
+        members = frames.unpack_json(frame.fields)
         refusal = Busy if members.get("retry") else LinkError
         raise refusal(f"{connection.peer} refused the connection: {members.get('message')}")
-    if frame[0] != kind:
-        raise connection.violated(frame)
-    if kind == protocol.HELLO:
-        connection.note_hello(frame[3])
-    return frame[3]
+    if frame.kind != kind:
+        raise connection.violated(f"it sent an unexpected frame of kind {frame.kind}")
+    if kind == Kind.HELLO:
+        connection.note_hello(frame.fields)
+    return frame.fields
 
 
 def _proof(token: bytes, side: bytes, first: bytes, second: bytes) -> bytes:
@@ -57,10 +64,10 @@ def _proof(token: bytes, side: bytes, first: bytes, second: bytes) -> bytes:
 def greet(connection: Connection, settings: Settings, service: str, deadline: float) -> None:
     """The side that connected."""
     own = _introduce(connection, settings, service)
-    other = expect(connection, protocol.HELLO, deadline)
+    other = expect(connection, Kind.HELLO, deadline)
     if token := settings.token:
-        connection.send(protocol.PROOF, fields=_proof(token, b"connector", own, other))
-        proof = expect(connection, protocol.PROOF, deadline)
+        connection.send(Kind.PROOF, fields=_proof(token, b"connector", own, other))
+        proof = expect(connection, Kind.PROOF, deadline)
         if not hmac.compare_digest(proof, _proof(token, b"listener", own, other)):
             raise LinkError(f"{connection.peer} does not hold the token")
     connection.accept_bodies(settings.limits.message_bytes)
@@ -75,8 +82,8 @@ class Admission:
         """Runs the handshake up to, and not including, the frame that lets the peer in."""
         self._connection, self._settings, self._service = connection, settings, service
         self._proof: bytes | None = None
-        other = expect(connection, protocol.HELLO, deadline)
-        members = protocol.unpack_json(other)
+        other = expect(connection, Kind.HELLO, deadline)
+        members = frames.unpack_json(other)
         if members.get("service") != service:
             caller, listener = _ENDS[service]
             raise LinkError(f"the address belongs to {listener}(), so reach it with {caller}()")
@@ -84,7 +91,7 @@ class Admission:
             raise LinkError("only one side has a token=")
         if token := settings.token:
             own = _introduce(connection, settings, service)
-            proof = expect(connection, protocol.PROOF, deadline)
+            proof = expect(connection, Kind.PROOF, deadline)
             if not hmac.compare_digest(proof, _proof(token, b"connector", other, own)):
                 raise LinkError("the token is wrong")
             self._proof = _proof(token, b"listener", other, own)
@@ -94,4 +101,4 @@ class Admission:
         if self._proof is None:
             _introduce(self._connection, self._settings, self._service)
         else:
-            self._connection.send(protocol.PROOF, fields=self._proof)
+            self._connection.send(Kind.PROOF, fields=self._proof)

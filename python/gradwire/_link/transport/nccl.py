@@ -43,7 +43,9 @@ def backend_of(group: dist.ProcessGroup | None) -> Backend | None:
     return Backend(torch.device("cuda", torch.cuda.current_device()), dist.ProcessGroupNCCL)
 
 
-class Lanes:
+class NcclTransport:
+    """A `TensorTransport`."""
+
     def __init__(
         self, backend: Backend, store: Store, place: int, timeout: float, limits: Limits
     ) -> None:
@@ -61,7 +63,6 @@ class Lanes:
         self._receive_room = threading.Semaphore(limits.pending + 1)
 
     def send(self, memory: torch.Tensor) -> None:
-        """Queues a tensor of bytes, which nobody may change."""
         self._synchronize()
         if not self._send_room.acquire(timeout=self._timeout):
             raise LinkTimeout(f"the peer took no device memory for {self._timeout:g} s")
@@ -78,9 +79,12 @@ class Lanes:
         return memory
 
     def drain(self) -> None:
-        """Waits, for no longer than the timeout, until what was queued has left."""
+        """Waits until what was queued has left. If none leaves for the timeout, a TimeoutError."""
         self._outgoing.put(None)
-        self._sent_all.wait(self._timeout)
+        queued = self._outgoing.qsize()
+        while not self._sent_all.wait(self._timeout):
+            if queued == (queued := self._outgoing.qsize()):
+                raise TimeoutError
 
     def finish_receiving(self) -> None:
         """The end of the stream can overtake the last transfer, which an abort would then lose."""

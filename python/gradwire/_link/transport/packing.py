@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
-from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol import frames
 from gradwire.errors import FormatError
 
 _ALIGNMENT = 16
@@ -24,7 +24,7 @@ class Aside:
     def take(self, encoder: _C.Encoder) -> None:
         for row, tensor in encoder.tensors(0).items():
             fits = tensor.device == self._device and tensor.layout == torch.strided
-            if fits and tensor.numel() and len(self.tensors) < protocol.MOST_ROWS:
+            if fits and tensor.numel() and len(self.tensors) < frames.MOST_ROWS:
                 encoder.leave_out(row)
                 self.tensors[row] = tensor
 

@@ -4,14 +4,13 @@ import contextlib
 import errno
 import logging
 import os
-import queue
 import socket
 import ssl
 import stat
 import threading
 import time
-import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from gradwire._link.settings import Settings
 from gradwire._link.transport import handshake
@@ -20,11 +19,17 @@ from gradwire._link.transport.connection import Connection
 from gradwire._link.transport.streams import SocketStream, TlsStream
 from gradwire.errors import Error, LinkError, LinkTimeout
 
+T = TypeVar("T")
+# Takes a peer that has proved itself, and the deadline for the rest of its greeting. It completes
+# the admission, or raises.
+Admit = Callable[[Connection, handshake.Admission, float], None]
+
 logger = logging.getLogger("gradwire.link")
 
 # What a peer that has not proved itself can hold: one of so many threads, for so many seconds.
 _MOST_HANDSHAKES = 128
 _HANDSHAKE_SECONDS = 10.0
+_CUT_OFF = (ConnectionError, ssl.SSLEOFError)
 
 
 def _wrap(
@@ -60,32 +65,39 @@ def _reach(address: Address, settings: Settings, deadline: float) -> socket.sock
     raise failure
 
 
-def _open(address: Address, settings: Settings, service: str, deadline: float) -> Connection:
+def open_connection(
+    address: Address, settings: Settings, service: str, deadline: float
+) -> Connection:
+    """One attempt. It is an OSError if nobody listens."""
     connected = _reach(address, settings, deadline)
     host = "localhost" if address.port is None else address.host
     try:
         connection = _wrap(connected, str(address), settings, deadline, server_hostname=host)
     except (ssl.SSLError, ConnectionError) as error:
         connected.close()
-        raise LinkError(f"TLS with {address} failed (has it tls= too?): {error}") from None
+        failure = handshake.CutOff if isinstance(error, _CUT_OFF) else LinkError
+        raise failure(f"TLS with {address} failed (has it tls= too?): {error}") from None
     try:
         handshake.greet(connection, settings, service, deadline)
     except BaseException as error:
         cut_off = connection.closed and isinstance(error, LinkError)
         connection.abort("the handshake failed")
         if cut_off:
-            raise LinkError(f"{error}, in the handshake: do both sides agree on tls=?") from None
+            raise handshake.CutOff(
+                f"{error}, in the handshake: do both sides agree on tls=?"
+            ) from None
         raise
     return connection
 
 
-def dial(address: Address, settings: Settings, service: str) -> Connection:
-    """Retries until the timeout while nobody listens, or the listener is full."""
+def keep_trying(attempt: Callable[[float], T], address: Address, settings: Settings) -> T:
+    """Repeats `attempt(deadline)` until the timeout, while nobody listens or the listener is
+    full."""
     deadline = time.monotonic() + settings.timeout
     pause = 0.005
     while True:
         try:
-            return _open(address, settings, service, deadline)
+            return attempt(deadline)
         except (OSError, handshake.Busy) as error:
             if time.monotonic() + pause >= deadline:
                 raise LinkTimeout(
@@ -121,7 +133,7 @@ def _bind(address: Address, settings: Settings) -> socket.socket:
 class Acceptor:
     """Listens, and greets each peer in a thread of its own, so that none can hold up the next."""
 
-    def __init__(self, address: Address, settings: Settings, service: str) -> None:
+    def __init__(self, address: Address, settings: Settings, service: str, admit: Admit) -> None:
         if settings.tls is not None and settings.tls.protocol == ssl.PROTOCOL_TLS_CLIENT:
             raise ValueError("a listener's tls= is a server's SSLContext, with its certificate")
         try:
@@ -132,24 +144,12 @@ class Acceptor:
             address = Address(address.host, self._socket.getsockname()[1])
         self.address = address
         self._path = os.path.abspath(address.host) if address.port is None else None
-        self._settings, self._service = settings, service
+        self._settings, self._service, self._let_in = settings, service, admit
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
         self._greeting: list[socket.socket] = []
-        self._admitted: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._ready: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
         threading.Thread(target=self._accept_all, name="gradwire-accept", daemon=True).start()
-
-    def take(self, seconds: float) -> Connection | None:
-        try:
-            connection = self._ready.get(timeout=seconds)
-        except queue.Empty:
-            return None
-        if connection is None:
-            self._ready.put(None)
-            raise LinkError(f"the listener on {self.address} is closed")
-        return connection
 
     def close(self) -> None:
         if self._closed or self._process != os.getpid():
@@ -161,10 +161,6 @@ class Acceptor:
         if self._path is not None:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
-        with contextlib.suppress(queue.Empty):
-            while connection := self._ready.get_nowait():
-                connection.abort("the listener is closed")
-        self._ready.put(None)
 
     def _accept_all(self) -> None:
         with self._socket:
@@ -202,20 +198,11 @@ class Acceptor:
         except (OSError, Error) as error:
             connected.close()
             logger.info("turned %s away: %s", peer, error)
-        else:
-            self._ready.put(connection)
-            if self._closed:
-                connection.abort("the listener is closed")
 
     def _admit(self, connection: Connection, deadline: float) -> None:
         try:
             admission = handshake.Admission(connection, self._settings, self._service, deadline)
-            most = self._settings.limits.connections
-            with self._lock:
-                if sum(not other.closed for other in self._admitted) >= most:
-                    raise handshake.Busy(f"it has {most} connections, all that its limits= allow")
-                self._admitted.add(connection)
-            admission.complete()
+            self._let_in(connection, admission, deadline)
         except Error as error:
             connection.refuse(error, retry=isinstance(error, handshake.Busy))
             raise

@@ -7,6 +7,7 @@ import os
 import select
 import socket
 import ssl
+import struct
 import termios
 import threading
 import time
@@ -26,11 +27,20 @@ class Stream(Protocol):
 
     descriptor: int
 
+    def deliver(self) -> int:
+        """Waits until the peer has what was written, and returns how many bytes it left without.
+
+        It is a TimeoutError if the peer takes none for the timeout.
+        """
+
+    def sleep_when_idle(self, seconds: float) -> None:
+        """Lets a wait to read last this long before it looks at signals and deadlines."""
+
     def abort(self) -> None:
         """Gives up on undelivered bytes and lets the peer know. Safe from any thread."""
 
     def close(self) -> None:
-        """Delivers what was written, for no longer than the timeout, and frees everything."""
+        """Delivers what it can, unless aborted, and frees everything."""
 
 
 class SocketStream:
@@ -40,6 +50,10 @@ class SocketStream:
         self._linger = timeout if connected.family != socket.AF_UNIX else 0.0
         self._process = os.getpid()
 
+    def sleep_when_idle(self, seconds: float) -> None:
+        interval = struct.pack("ll", *divmod(int(seconds * 1e6) + 1, 1_000_000))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+
     def abort(self) -> None:
         self._linger = 0.0
         self._shut_down()
@@ -47,7 +61,8 @@ class SocketStream:
     def close(self) -> None:
         try:
             if self._process == os.getpid():
-                self._deliver()
+                with contextlib.suppress(TimeoutError):
+                    self.deliver()
         finally:
             self._shut_down()
             self._socket.close()
@@ -59,16 +74,22 @@ class SocketStream:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
-    def _deliver(self) -> None:
-        """Waits for acknowledgements: TCP drops unsent bytes if more come in after a close."""
-        deadline = time.monotonic() + self._linger
-        unsent = array.array("i", [0])
+    def deliver(self) -> int:
+        """TCP drops unsent bytes if more come in after a close. A Unix socket has none."""
+        if not self._linger:
+            return 0
+        unsent, least, deadline = array.array("i", [0]), 1 << 63, 0.0
         failure = select.poll()
         failure.register(self._socket, 0)
-        while time.monotonic() < deadline:
+        while True:
             fcntl.ioctl(self._socket, termios.TIOCOUTQ, unsent)
             if unsent[0] == 0 or failure.poll(1):
-                return
+                fcntl.ioctl(self._socket, termios.TIOCOUTQ, unsent)
+                return unsent[0]
+            if unsent[0] < least:
+                least, deadline = unsent[0], time.monotonic() + self._linger
+            elif time.monotonic() >= deadline:
+                raise TimeoutError
 
 
 class TlsStream(SocketStream):
@@ -81,6 +102,10 @@ class TlsStream(SocketStream):
         self._tls = connected
         # A finalizer may write while its own thread is between two calls.
         self._lock = threading.RLock()
+        self._idle_seconds = 0.0
+
+    def sleep_when_idle(self, seconds: float) -> None:
+        self._idle_seconds = seconds
 
     def read(self, target: memoryview) -> int:
         moved = 0
@@ -98,4 +123,4 @@ class TlsStream(SocketStream):
     def wait(self, readable: bool, writable: bool, seconds: float) -> None:
         watched = select.poll()
         watched.register(self._tls, select.POLLIN * readable | select.POLLOUT * writable)
-        watched.poll(seconds * 1000)
+        watched.poll(1000 * (seconds if writable else max(seconds, self._idle_seconds)))

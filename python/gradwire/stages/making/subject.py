@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from gradwire import _torch
-from gradwire._link.client.remote import Remote
+from gradwire._link.client.remote import Remote, local_layers
 from gradwire.capture.hooks import Observer
 from gradwire.errors import GraphError
 from gradwire.stages.making.keras import KerasLayers
@@ -48,10 +48,11 @@ class Subject:
                 "A Keras layer is one with KERAS_BACKEND=torch"
             )
         self.module = module
-        self.modules = dict(module.named_modules(remove_duplicate=False))
-        for path, each in self.modules.items():
+        for path, each in local_layers(module).items():
             if isinstance(each, Remote):  # The trial runs below would train its server on noise.
                 raise GraphError(f"{path or 'the module'} is a Remote, which no stage can hold")
+        self.modules = dict(module.named_modules(remove_duplicate=False))
+        for path, each in self.modules.items():
             if isinstance(each, torch.jit.ScriptModule):
                 raise GraphError(
                     f"{path or 'the module'} is TorchScript, which cannot be traced. Use the "

@@ -1,0 +1,302 @@
+/* The per-op callback of remote tensors. */
+#include "binding/remote/remote.h"
+
+#include "binding/remote/queue.h"
+#include "binding/terms.h"
+#include "binding/torch.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    /* Integers are part of a plan's key, and a step count may be among them. */
+    MOST_PLANS = 16384
+};
+
+/* What `set_remote_policy` was given, and the plans made so far by key. */
+static struct {
+    PyObject *tensor_class;
+    PyObject *make_tensor;
+    PyObject *make_plan;
+    PyObject *route;
+    PyObject *in_inference_mode;
+    PyObject *plans;
+} policy;
+
+/* A `plans.Plan`. Its objects are borrowed. */
+typedef struct {
+    PyObject *name; /* None if the result is the first argument under another name. */
+    int writes;
+    int makes_views;
+    PyObject *results;
+    PyObject *returns;
+} plan;
+
+/* One call of an op. */
+typedef struct {
+    PyObject *overload;
+    PyObject *arguments;
+    PyObject *keywords;
+    gw_queue *queue;
+    PyObject *server;
+    bool is_routed; /* Python has chosen the server, and has copied the tensors at home. */
+    bool needs_routing;
+    gw_buffer terms;
+    gw_buffer key;
+    GW_ARRAY(gw_remote_operand) operands; /* Their handles are owned. */
+    GW_ARRAY(gw_handle *) results;        /* Owned. */
+} op_call;
+
+static void release_call(op_call *call) {
+    for (size_t i = 0; i < call->operands.count; i++) {
+        Py_XDECREF((PyObject *)call->operands.items[i].handle);
+    }
+    for (size_t i = 0; i < call->results.count; i++) {
+        Py_XDECREF((PyObject *)call->results.items[i]);
+    }
+    GW_RELEASE(call->operands);
+    GW_RELEASE(call->results);
+    gw_buffer_release(&call->terms);
+    gw_buffer_release(&call->key);
+}
+
+/* Reading the arguments. */
+
+static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *operand) {
+    GW_OWNED *found = GW_GET(tensor, _handle);
+    GW_REQUIRE(found);
+    if (Py_TYPE(found) != gw_handle_type) {
+        PyErr_SetString(PyExc_TypeError, "a remote tensor's _handle has been replaced");
+        return -1;
+    }
+    const gw_handle *handle = operand->handle = (gw_handle *)gw_steal(&found);
+    if (call->queue == NULL) {
+        call->queue = handle->queue;
+        call->server = handle->server;
+    }
+    call->needs_routing |= handle->queue != call->queue;
+    gw_put_number(&call->key, handle->access);
+    return 0;
+}
+
+static int put_tensor(gw_term_writer *writer, PyObject *value) {
+    op_call *call = writer->context;
+    if (!gw_is_tensor(value)) {
+        return 0;
+    }
+    gw_put_tagged(writer->out, GW_TERM_VALUE, call->operands.count);
+    GW_APPEND(operand, call->operands);
+    if (PyObject_TypeCheck(value, (PyTypeObject *)policy.tensor_class)) {
+        GW_CHECK(note_remote(call, value, operand));
+    } else {
+        operand->upload = value;
+        call->needs_routing |= !call->is_routed;
+        gw_put_number(&call->key, 0);
+    }
+    return call->needs_routing || gw_put_geometry(&call->key, value) == 0 ? 1 : -1;
+}
+
+/* No result's geometry depends on a float, and a learning rate is new at each step. */
+static void finish_key(op_call *call) {
+    const uintptr_t overload = (uintptr_t)call->overload;
+    gw_put_number(&call->key, overload);
+    for (gw_cursor cursor = gw_cursor_over(gw_buffer_bytes(&call->terms)); cursor.left > 0;) {
+        const gw_token token = gw_take_token(&cursor);
+        if (token.tag == GW_TERM_FLOAT) {
+            double number = 0;
+            memcpy(&number, token.bytes.data, sizeof number);
+            gw_put_number(&call->key, token.tag);
+            gw_put_number(&call->key, isinf(number) != 0);
+        } else {
+            gw_put_token(&call->key, token);
+        }
+    }
+}
+
+static bool has_keywords(const op_call *call) {
+    return call->keywords != Py_None && PyDict_Size(call->keywords) > 0;
+}
+
+static int read_arguments(op_call *call) {
+    gw_term_writer writer = {.out = &call->terms, .put_other = put_tensor, .context = call};
+    if (gw_write_term(&writer, call->arguments) < 0 ||
+        (has_keywords(call) && gw_write_term(&writer, call->keywords) < 0)) {
+        /* An argument that cannot travel, such as a generator. */
+        GW_REQUIRE(PyErr_ExceptionMatches(gw_graph_error));
+        PyErr_Clear();
+        call->needs_routing = true;
+        return 0;
+    }
+    call->needs_routing |= call->queue == NULL;
+    finish_key(call);
+    return call->key.failed ? gw_no_memory() : 0;
+}
+
+/* None if the op cannot be queued. An overload lives for ever, so its address can be in a key. */
+static PyObject *find_plan(const op_call *call) {
+    GW_OWNED *key = gw_bytes_from(gw_buffer_bytes(&call->key));
+    if (key == NULL) {
+        return NULL;
+    }
+    GW_OWNED *found = Py_XNewRef(PyDict_GetItem(policy.plans, key));
+    if (found == NULL) {
+        if (PyDict_Size(policy.plans) >= MOST_PLANS) {
+            PyDict_Clear(policy.plans);
+        }
+        found = GW_CALL(policy.make_plan, call->overload, call->arguments, call->keywords);
+        if (found == NULL || PyDict_SetItem(policy.plans, key, found) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&found);
+}
+
+/* Making the results. */
+
+static PyObject *make_result(op_call *call, const plan *how, PyObject *result_plan) {
+    PyObject *geometry = NULL;
+    unsigned access = 0;
+    int is_prefetched = 0;
+    if (!PyArg_ParseTuple(result_plan, "O!Ip", &PyTuple_Type, &geometry, &access, &is_prefetched)) {
+        return NULL;
+    }
+    gw_handle **handle = GW_PUSH(call->results);
+    if (handle == NULL) {
+        return PyErr_NoMemory();
+    }
+    if (how->name == Py_None) {
+        *handle = (gw_handle *)Py_NewRef((PyObject *)call->operands.items[0].handle);
+    } else if ((*handle = gw_new_handle(call->queue, call->server, access)) == NULL) {
+        return NULL;
+    } else {
+        (*handle)->is_prefetched = is_prefetched;
+    }
+    GW_OWNED *tensor = PyObject_Call(policy.make_tensor, geometry, NULL);
+    if (tensor == NULL || PyObject_SetAttr(tensor, gw_names._handle, (PyObject *)*handle) < 0) {
+        return NULL;
+    }
+    return gw_steal(&tensor);
+}
+
+static PyObject *returned_by(const op_call *call, const plan *how, PyObject *tensors) {
+    if (PyLong_Check(how->returns)) {
+        return PyObject_GetItem(call->arguments, how->returns);
+    }
+    if (PyUnicode_Check(how->returns)) {
+        return PyObject_GetItem(call->keywords, how->returns);
+    }
+    return how->returns == Py_None ? Py_NewRef(Py_None) : GW_CALL(how->returns, tensors);
+}
+
+static PyObject *follow_plan(op_call *call, const plan *how) {
+    GW_OWNED *tensors = PyList_New(0);
+    for (Py_ssize_t i = 0; tensors != NULL && i < PyTuple_Size(how->results); i++) {
+        if (gw_append(tensors, make_result(call, how, PyTuple_GetItem(how->results, i))) < 0) {
+            return NULL;
+        }
+    }
+    const gw_remote_op op = {
+        .name = how->name,
+        .writes = how->writes,
+        .has_keywords = has_keywords(call),
+        .terms = gw_buffer_bytes(&call->terms),
+        .operands = call->operands.items,
+        .results = call->results.items,
+        .result_count = (uint32_t)call->results.count,
+    };
+    if (tensors == NULL || (how->name != Py_None && gw_queue_append(call->queue, &op) < 0)) {
+        return NULL;
+    }
+    return returned_by(call, how, tensors);
+}
+
+/* Returns the op's result, or NotImplemented if it has not been queued. */
+static PyObject *try_to_queue(op_call *call) {
+    if (read_arguments(call) < 0) {
+        return NULL;
+    }
+    GW_OWNED *found = call->needs_routing ? Py_NewRef(Py_None) : find_plan(call);
+    if (found == NULL || found == Py_None) {
+        return found == NULL ? NULL : Py_NewRef(Py_NotImplemented);
+    }
+    plan how;
+    if (!PyArg_ParseTuple(found, "OppO!O", &how.name, &how.writes, &how.makes_views, &PyTuple_Type,
+                          &how.results, &how.returns)) {
+        return NULL;
+    }
+    /* A view is an inference tensor only if its base is one, which routing sees to. */
+    const int in_inference = how.makes_views && !call->is_routed
+                                 ? gw_to_truth(PyObject_CallNoArgs(policy.in_inference_mode))
+                                 : 0;
+    if (in_inference != 0) {
+        return in_inference < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+    }
+    return follow_plan(call, &how);
+}
+
+static PyObject *queue_call(op_call call) {
+    if (policy.plans == NULL || (call.keywords != Py_None && !PyDict_Check(call.keywords))) {
+        PyErr_SetString(PyExc_TypeError, "no policy is set, or the keywords are not a dict");
+        return NULL;
+    }
+    PyObject *result = try_to_queue(&call);
+    release_call(&call);
+    return result;
+}
+
+static PyObject *dispatch_remote(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    op_call call = {.keywords = Py_None};
+    PyObject *types = NULL;
+    if (!PyArg_ParseTuple(arguments, "OOO!|O", &call.overload, &types, &PyTuple_Type,
+                          &call.arguments, &call.keywords)) {
+        return NULL;
+    }
+    GW_OWNED *result = queue_call(call);
+    return result != Py_NotImplemented
+               ? gw_steal(&result)
+               : GW_CALL(policy.route, call.overload, call.arguments, call.keywords);
+}
+
+static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    op_call call = {.is_routed = true};
+    PyObject *queue = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!OOO!O", gw_queue_type, &queue, &call.server, &call.overload,
+                          &PyTuple_Type, &call.arguments, &call.keywords)) {
+        return NULL;
+    }
+    call.queue = (gw_queue *)queue;
+    return queue_call(call);
+}
+
+static PyObject *set_remote_policy(PyObject *Py_UNUSED(module), PyObject *arguments,
+                                   PyObject *keywords) {
+    static char *names[] = {"tensor_class", "make_tensor",       "make_plan",
+                            "route",        "in_inference_mode", NULL};
+    __typeof__(policy) given = {0};
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OOOO", names, &PyType_Type,
+                                     &given.tensor_class, &given.make_tensor, &given.make_plan,
+                                     &given.route, &given.in_inference_mode) ||
+        gw_torch_load() < 0 || (given.plans = PyDict_New()) == NULL) {
+        return NULL;
+    }
+    gw_replace(&policy.tensor_class, Py_NewRef(given.tensor_class));
+    gw_replace(&policy.make_tensor, Py_NewRef(given.make_tensor));
+    gw_replace(&policy.make_plan, Py_NewRef(given.make_plan));
+    gw_replace(&policy.route, Py_NewRef(given.route));
+    gw_replace(&policy.in_inference_mode, Py_NewRef(given.in_inference_mode));
+    gw_replace(&policy.plans, given.plans);
+    Py_RETURN_NONE;
+}
+
+int gw_remote_init(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"dispatch_remote", dispatch_remote, METH_VARARGS,
+         "The __torch_dispatch__ of remote tensors."},
+        {"queue_op", queue_op, METH_VARARGS, "Queues an op for a server that routing has chosen."},
+        {"set_remote_policy", (PyCFunction)(void (*)(void))set_remote_policy,
+         METH_VARARGS | METH_KEYWORDS, "Gives the callback what it needs of Python."},
+        {0},
+    };
+    GW_CHECK(gw_queue_init(module));
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,169 @@
+"""A call to a server, and the autograd node that leads back to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire import _torch
+from gradwire._link import arguments, bodies, history
+from gradwire._link.client import manual_steps, optimizers, relay, unused
+from gradwire._link.client.manual_steps import PendingGradients
+from gradwire._link.client.proxy import ServerProxy
+from gradwire._link.client.session import ClientSession, Pending
+from gradwire._link.history import Gradients, Targets
+from gradwire._link.protocol import requests
+from gradwire._link.protocol.frames import Frame
+from gradwire._link.tensors.operators import Access
+from gradwire._link.tensors.tensor import RemoteTensor, geometry_of, is_sealed, make_remote
+from gradwire._link.transport.connection import Connection
+from gradwire.errors import FormatError, GraphError
+
+# It makes an output require grad when no input does, and stands for the parameters that the client
+# does not see: the engine runs its node in exactly the passes that would accumulate into them.
+_UNSEEN_PARAMETERS = history.Anchor()
+
+
+def _autocast_number(device: torch.device) -> int:
+    if not (_torch.autocasts() and torch.amp.is_autocast_available(device.type)):
+        return 0
+    dtype = torch.get_autocast_dtype(device.type)
+    is_on = torch.is_autocast_enabled(device.type) and dtype in requests.AUTOCAST_DTYPES
+    return requests.AUTOCAST_DTYPES.index(dtype) if is_on else 0
+
+
+class RemoteCall:
+    """Once it has run under grad mode, the server holds its graph for as long as this is alive."""
+
+    def __init__(
+        self, server: ServerProxy, pending: PendingGradients | None, parameters: list[RemoteTensor]
+    ) -> None:
+        """Without `pending`, the parameters that the client does not see are frozen."""
+        self._server = server
+        self._pending = pending
+        self._parameters = [each for each in parameters if each.requires_grad]
+        self._relay = relay.this_thread.relay
+        self._client = 0 if self._relay is None else self._relay.client
+        self._session: ClientSession | None = None
+        self._number = 0
+        self._held = False
+        self._targets: Targets = {}
+
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], modes: bytes, freezing: list[int]
+    ) -> Any:
+        server, settings = self._server, self._server.settings
+        body, inputs = bodies.encode((args, kwargs, modes, freezing), settings, settings.codec)
+        device = bodies.device_of((*args, *kwargs.values(), *inputs.values()))
+        self._held = grad_mode = torch.is_grad_enabled()
+        has_history = False
+
+        def join(outputs: dict[int, Tensor]) -> dict[int, Tensor]:
+            nonlocal has_history
+            has_history, self._targets = True, history.targets_of(inputs)
+            anchor = _UNSEEN_PARAMETERS.leaf
+            joined = _join(self, outputs, anchor, *inputs.values(), *self._parameters)
+            return dict(zip(outputs, joined, strict=True))
+
+        def accept(connection: Connection, frame: Frame) -> Any:
+            context = settings.context_on(device)
+            result = connection.read_body(
+                frame, bodies.decode, settings, context, join if grad_mode else None
+            )
+            self._held = has_history
+            if frame.flags & requests.ARGUMENTS_CHANGED:
+                return arguments.apply_changes((args, kwargs), result)
+            return result
+
+        if self._relay is not None:
+            self._relay.note_call(server)
+        caller = relay.own_caller() if self._relay is None else self._relay.caller
+        request = requests.Call(self._client, caller, grad_mode, _autocast_number(device))
+        return server.request(request, body, accept, on_submit=self._note_number)
+
+    def _note_number(self, session: ClientSession, pending: Pending) -> None:
+        self._session, self._number = session, pending.number
+
+    def backward(self, node: Any, gradients: Gradients) -> list[Tensor | None]:
+        """The gradients of the arguments, and then those of the parameters."""
+        accumulates = _UNSEEN_PARAMETERS.is_reached_from(node) and self._pending is not None
+        if not self._held:
+            raise GraphError(
+                "the server has freed this call's graph: to run backward through it twice, pass "
+                "retain_graph=True the first time"
+            )
+        server, wanted = self._server, self._parameters
+        if accumulates:
+            self._before_accumulating()
+        elif wanted:
+            edges = zip(wanted, node.next_functions[-len(wanted) :], strict=True)
+            wanted = [each for each, (leaf, _) in edges if _torch.is_wanted(leaf)]
+        places = [each._handle.number for each in wanted]
+        first = server.queue.reserve(max(places) + 1) if places else 0
+        # They exist before the request does, so that the server frees them whatever becomes of it.
+        handles = {
+            place: server.queue.handle(
+                server, first + place, Access.GRADIENT if is_sealed(each) else Access.OPEN
+            )
+            for place, each in zip(places, wanted, strict=True)
+        }
+        keep_graph = _torch.keeps_graph()
+        body, _ = bodies.encode((gradients, places), server.settings, server.settings.codec)
+        request = requests.Backward(self._client, self._number, first, keep_graph, accumulates)
+        found, kept = server.request(request, body, self._accept_gradients, session=self._session)
+        self._held = keep_graph
+        results = [found.get(row) for row in self._targets]
+        for parameter in self._parameters:
+            place = parameter._handle.number
+            gradient = kept.get(place)
+            if isinstance(gradient, tuple):
+                geometry = geometry_of(parameter.shape, gradient, 0, parameter.dtype)
+                gradient = make_remote(handles[place], geometry)
+            results.append(gradient)
+        return results
+
+    def _before_accumulating(self) -> None:
+        server, parameters = self._server, list[Tensor](self._parameters)
+        pending = None if self._relay is None else self._relay.note_backward(server, parameters)
+        if pending is None:
+            pending = self._pending
+            assert pending is not None
+            if parameters:
+                server.step_is_due = True
+                optimizers.check_that_one_holds(server, parameters)
+            if server.describe().steps_manually:
+                manual_steps.spoil_if_pass_fails(pending)
+        if not server.describe().tensors:
+            pending.servers.setdefault(server, self._session)
+
+    def _accept_gradients(self, connection: Connection, frame: Frame) -> tuple[Gradients, Any]:
+        """The second has, by place, the strides of a gradient that stays, or one that is sparse."""
+        match connection.read_body(frame, bodies.decode_near, self._server.settings, self._targets):
+            case (found, dict() as kept):
+                sparse = {at: each.cpu() for at, each in kept.items() if isinstance(each, Tensor)}
+                return bodies.checked_gradients(found, self._targets), kept | sparse
+        raise FormatError("the server's gradients are malformed")
+
+    def __del__(self) -> None:
+        if self._held and self._session is not None:
+            self._session.post(requests.Free(self._number))
+
+
+class _RemoteCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: RemoteCall, outputs: dict[int, Tensor], *inputs: Any) -> Any:
+        ctx.call, ctx.rows = call, tuple(outputs)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        found = ctx.call.backward(ctx, history.by_row(ctx.rows, gradients))
+        if any(gradient is None for gradient in found):
+            # The first edge is the anchor's.
+            edges = zip(ctx.next_functions[1:], found, strict=True)
+            unused.keep_none(node for (node, _), gradient in edges if gradient is None)
+        return None, None, None, *found
+
+
+_join = _torch.bare_apply(_RemoteCall)

@@ -1,0 +1,205 @@
+"""What a Remote asks of its server, and what the server says about itself in return.
+
+`client` names whose state a request is about. It is 0 for the Remote's own. A server in a chain has
+one Remote for all its clients, and gives each of them a number.
+"""
+
+import enum
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from gradwire._link.protocol import frames
+from gradwire._link.protocol.frames import Frame
+from gradwire.errors import LinkError
+
+# By the number that a Call has for them.
+AUTOCAST_DTYPES = (None, torch.float16, torch.bfloat16)
+
+
+class Sync(NamedTuple):
+    """Does nothing. Its reply says that the requests before it are done."""
+
+
+class Describe(NamedTuple):
+    """Asks for the served module's `Description`."""
+
+
+class Call(NamedTuple):
+    client: int
+    caller: int
+    """The thread at the head of the chain, which must never wait for its own turn."""
+    grad_mode: bool
+    autocast: int
+
+
+class Backward(NamedTuple):
+    client: int
+    call: int
+    """The number of the Call."""
+    first_handle: int
+    """The gradient of the description's tensor `i` gets the handle `first_handle + i`."""
+    keep_graph: bool
+    accumulates: bool
+    """False for `autograd.grad` and `backward(inputs=...)`."""
+
+
+class Free(NamedTuple):
+    """No backward will come for this call."""
+
+    call: int
+
+
+class StepPart(enum.IntEnum):
+    NONE = 0
+    UNFINISHED = 1
+    """The optimizer needs a value before it can go on."""
+    LAST = 2
+    FAILED = 3
+    """The optimizer raised. The step's writes to weights are to be undone."""
+
+
+class RunOps(NamedTuple):
+    step_part: int
+    matters: bool
+    """False if it only releases handles, which a lost session has done anyway."""
+
+
+class ApplyGradients(NamedTuple):
+    """`Remote.step`."""
+
+    client: int
+    grad_scale: float
+    check_only: bool
+
+
+class DiscardGradients(NamedTuple):
+    """`Remote.zero_grad`."""
+
+    client: int
+
+
+class ForgetClient(NamedTuple):
+    client: int
+
+
+class ReadModes(NamedTuple):
+    """Asks what each layer's `training` is after some changes of mode."""
+
+
+class CountFor(enum.IntEnum):
+    SAVING = 0
+    """A server that has lost steps is counted as it was."""
+    COMPARING = 1
+    ACCEPTING = 2
+    """The user has loaded a state, so a server that has lost steps may be used again."""
+
+
+class CountSteps(NamedTuple):
+    """Asks how often each optimizer of the chain has stepped."""
+
+    purpose: int
+
+
+Request = (
+    Sync
+    | Describe
+    | Call
+    | Backward
+    | Free
+    | RunOps
+    | ApplyGradients
+    | DiscardGradients
+    | ForgetClient
+    | ReadModes
+    | CountSteps
+)
+
+_LAYOUTS: dict[type[Any], tuple[int, struct.Struct]] = {
+    Sync: (16, struct.Struct("<")),
+    Describe: (17, struct.Struct("<")),
+    Call: (18, struct.Struct("<QQ?B")),
+    Backward: (19, struct.Struct("<QQQ??")),
+    Free: (20, struct.Struct("<Q")),
+    RunOps: (21, struct.Struct("<B?")),
+    ApplyGradients: (22, struct.Struct("<Qd?")),
+    DiscardGradients: (23, struct.Struct("<Q")),
+    ForgetClient: (24, struct.Struct("<Q")),
+    ReadModes: (25, struct.Struct("<")),
+    CountSteps: (26, struct.Struct("<B")),
+}
+_BY_KIND = {kind: (request, layout) for request, (kind, layout) in _LAYOUTS.items()}
+
+# The flags of a REPLY. About the session:
+HOLDS_STATE = 1
+HOLDS_BUFFERS = 2
+IS_WRITER = 4
+# about a Call:
+ARGUMENTS_CHANGED = 8
+# and about ApplyGradients:
+OVERFLOWED = 16
+
+# The fields of a REPLY: how many times the served weights have been changed.
+WEIGHTS_VERSION = struct.Struct("<Q")
+
+
+def pack_numbers(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
+
+
+def unpack_numbers(data: bytes, start: int = 0) -> tuple[int, ...]:
+    count, rest = divmod(len(data) - start, 8)
+    if rest or count < 0:
+        raise LinkError("a frame's fields have the wrong size")
+    return struct.unpack_from(f"<{count}Q", data, start)
+
+
+def pack(request: Request, acknowledged: Sequence[int]) -> tuple[int, bytes]:
+    """The kind and the fields of a request's frame."""
+    kind, layout = _LAYOUTS[type(request)]
+    return kind, layout.pack(*request) + pack_numbers(acknowledged)
+
+
+def unpack(frame: Frame) -> tuple[Request, tuple[int, ...]] | None:
+    """A request and the answers that it acknowledges, or None for another kind of frame."""
+    if frame.kind not in _BY_KIND:
+        return None
+    request, layout = _BY_KIND[frame.kind]
+    acknowledged = unpack_numbers(frame.fields, layout.size)
+    return request._make(layout.unpack_from(frame.fields)), acknowledged
+
+
+class Attach(NamedTuple):
+    """The first frame of a client on each connection."""
+
+    session: str
+    resumes: bool
+    unanswered: list  # type: ignore[type-arg]
+
+
+class Attached(NamedTuple):
+    known: bool
+    """False if the session to resume is not there."""
+    received: int
+    """The number of the last request that the server has."""
+    instance: str
+    """It is new each time that the server starts."""
+    first_version: int
+    """The weights' version when the server started."""
+
+
+_Greeting = TypeVar("_Greeting", Attach, Attached)
+
+
+def pack_greeting(greeting: Attach | Attached) -> bytes:
+    return frames.pack_json(**greeting._asdict())
+
+
+def unpack_greeting(kind: type[_Greeting], fields: bytes) -> _Greeting:
+    members = frames.unpack_json(fields)
+    for name, expected in kind.__annotations__.items():
+        if type(members.get(name)) is not expected:
+            raise LinkError(f"the {kind.__name__.upper()} frame lacks a valid {name}")
+    return kind._make(members[name] for name in kind._fields)

@@ -1,0 +1,243 @@
+"""One client's session: reads its requests, over one connection after another, and answers."""
+
+import collections
+import contextlib
+import functools
+import logging
+import threading
+import time
+from typing import Any, NamedTuple
+
+from gradwire._link.protocol import frames, requests
+from gradwire._link.protocol.frames import Body, Frame, Kind
+from gradwire._link.protocol.requests import Attach, Attached, Request
+from gradwire._link.protocol.sessions import ServerState
+from gradwire._link.server.executor import ModuleExecutor
+from gradwire._link.server.holdings import Holdings
+from gradwire._link.server.scheduler import Job, Scheduler
+from gradwire._link.server.turns import TurnRequest
+from gradwire._link.transport.connection import Connection
+from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
+
+logger = logging.getLogger("gradwire.link")
+
+# So much fits in a socket's buffers, and is sent without waiting for the client.
+_SENT_AT_ONCE = 64 << 10
+_REPLY = int(Kind.REPLY)
+
+
+class _Answer(NamedTuple):
+    kind: int
+    number: int
+    flags: int
+    fields: bytes
+    body: Body
+
+
+class ServerSession:
+    def __init__(self, executor: ModuleExecutor, scheduler: Scheduler) -> None:
+        self.holdings = Holdings()
+        self.connection: Connection | None = None
+        self.has_ended = False
+        # The server is stopping: it lets steps finish, and takes no new call.
+        self.is_closing = False
+        self.active_at = time.monotonic()
+        self.holds_state = False
+        self._executor, self._scheduler = executor, scheduler
+        self._peer, self._peer_max_size = "", 0
+        self._lock = threading.Lock()
+        self._state: ServerState[_Answer] = ServerState()
+        self._outbox: collections.deque[_Answer] = collections.deque()
+        self._flushing = threading.Lock()
+        self._is_reading = self._is_deaf = False
+        self._told_at, self._told_moves = 0.0, 0
+        # A request for ops that has failed. Those sent before the client knew may rest on it.
+        self._failed_ops = 0
+
+    @property
+    def is_at_work(self) -> bool:
+        return bool(
+            self._state.running or self._is_reading or self._outbox or self._flushing.locked()
+        )
+
+    # Connections.
+
+    def attach(self, connection: Connection, attach: Attach, instance: str) -> bool:
+        """Moves the session to this connection, unless it has ended."""
+        with self._lock:
+            if self.has_ended or self.holdings.displaced:
+                return False
+            first_version = self._executor.weights.first_version
+            attached = Attached(True, self._state.received, instance, first_version)
+            connection.send(Kind.ATTACHED, fields=requests.pack_greeting(attached))
+            old, self.connection = self.connection, connection
+            self._peer, self._peer_max_size = connection.peer, connection.peer_max_size
+            self._outbox = collections.deque(self._state.to_send_again(attach.unanswered))
+            self.holdings.is_connected, self.active_at = True, time.monotonic()
+        if old is not None:
+            old.abort("the client has moved to another connection")
+        return True
+
+    def detach(self, connection: Connection) -> None:
+        connection.abort("the server has ended the connection")
+        with self._lock:
+            if self.connection is connection:
+                self.connection, self.holdings.is_connected = None, False
+                self.active_at = time.monotonic()
+
+    def end(self, reason: str, *, only_if_idle: bool = False) -> threading.Thread | None:
+        """Frees what it holds. Returns the thread that is telling the client, if it can be told."""
+        with self._lock:
+            if self.has_ended or (only_if_idle and (self.is_at_work or self.holds_state)):
+                return None
+            connection, self.connection, self.has_ended = self.connection, None, True
+            self.holdings.is_connected = False
+            self._state.answers.clear()
+            goodbye = Kind.GOODBYE, self._state.received, reason.encode()
+        self._scheduler.enqueue(Job(functools.partial(self._executor.forget, self.holdings), bool))  # type: ignore[arg-type]
+        if connection is None or connection.closed:
+            return None
+        thread = threading.Thread(
+            target=connection.end_with, args=goodbye, name="gradwire-goodbye", daemon=True
+        )
+        thread.start()
+        return thread
+
+    # Reading.
+
+    def read_requests(self, connection: Connection, poll_seconds: float) -> None:
+        """Returns once the connection is of no more use, and raises if it was lost."""
+        timeout = self._executor.settings.timeout
+        self._flush(True)
+        heard_at = time.monotonic()
+        while not connection.closed:
+            try:
+                frame = connection.receive(poll_seconds)
+            except Error:
+                if connection.goodbye is not None:
+                    self.end("")
+                if self.has_ended:
+                    return
+                raise
+            if frame is not None:
+                self._handle(connection, frame)
+                del frame
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at >= timeout and self.connection is connection:
+                silence = f"the client was silent for {timeout:g} s"
+                if (thread := self.end(f"the server has ended the session: {silence}")) is not None:
+                    thread.join(poll_seconds)
+                raise LinkTimeout(silence)
+        if not self.has_ended:
+            raise LinkError(f"the connection to {connection.peer} has failed")
+
+    def _handle(self, connection: Connection, frame: Frame) -> None:
+        if (parsed := requests.unpack(frame)) is None:
+            if frame.kind == Kind.HEARTBEAT:
+                with self._lock:
+                    self._state.acknowledge(requests.unpack_numbers(frame.fields))
+                connection.post(Kind.HEARTBEAT)
+            connection.note_aside(frame)
+            return
+        request, acknowledged = parsed
+        is_call = isinstance(request, requests.Call)
+        self._is_deaf |= is_call and self.is_closing
+        if self._is_deaf:
+            return
+        number, failure = frame.number, None
+        body: Any = None
+        self._is_reading, self._told_at = True, time.monotonic()
+        try:
+            with self._lock:
+                self._state.acknowledge(acknowledged)
+            try:
+                body = self._executor.read(self.holdings, request, connection, frame)
+            except Exception as error:
+                if connection.closed:
+                    raise
+                failure = self._failure(number, error)
+            with self._lock:
+                if self.connection is not connection or not self._state.admit(number):
+                    return
+        finally:
+            self._is_reading = False
+        turn = client = None
+        if isinstance(request, requests.Call | requests.Backward | requests.RunOps):
+            client = self.holdings.name_of(getattr(request, "client", 0))
+        if isinstance(request, requests.Call) and client is not None:
+            if request.grad_mode and failure is None:
+                self.holdings.calls[number] = body[0]
+                turn = TurnRequest(client, request.caller, body[0])
+            else:
+                client = None
+        run = functools.partial(self._run, number, request, body, failure)
+        self._scheduler.submit(Job(run, self._flush, turn, client))
+
+    # Answering.
+
+    def _failure(self, number: int, error: BaseException) -> _Answer:
+        logger.warning(
+            "a request of %s failed: %s", self._peer, error, exc_info=not isinstance(error, Error)
+        )
+        return _Answer(Kind.FAILURE, number, 0, frames.pack_failure(error), b"")
+
+    def _run(self, number: int, request: Request, body: Any, answer: _Answer | None) -> None:
+        executor, is_ops = self._executor, isinstance(request, requests.RunOps)
+        self._told_moves = self._scheduler.moves
+        try:
+            if answer is None:
+                if is_ops and self._failed_ops in self._state.answers:
+                    raise LinkError("an earlier op on a remote tensor has failed")
+                flags, reply = executor.run(self.holdings, number, request, body)
+                if (size := frames.size_of(reply)) > self._peer_max_size:
+                    executor.run(self.holdings, number, requests.Free(number), None)
+                    raise LimitError(
+                        f"the answer has {size} bytes, and the client's limits= allow "
+                        f"{self._peer_max_size}"
+                    )
+                flags |= executor.flags_of(self.holdings)
+                version = requests.WEIGHTS_VERSION.pack(executor.weights.version)
+                answer = _Answer(_REPLY, number, flags, version, reply)
+        except Exception as error:
+            answer = self._failure(number, error)
+        if answer.kind != _REPLY:
+            self._failed_ops = number if is_ops else self._failed_ops
+        flags = answer.flags if answer.kind == _REPLY else executor.flags_of(self.holdings)
+        with self._lock:
+            self._state.note_answer(number, answer)
+            self._outbox.append(answer)
+            self.holds_state, self.active_at = bool(flags & requests.HOLDS_STATE), time.monotonic()
+
+    def _flush(self, may_wait: bool) -> None:
+        """Sends the answers in the order in which they were made. One that fails stays kept."""
+        if not may_wait:
+            kept = list(self._state.answers.values())
+            if sum(frames.size_of(each.body) + 64 for each in kept) > _SENT_AT_ONCE:
+                name = "gradwire-answer"
+                return threading.Thread(
+                    target=self._flush, args=(True,), name=name, daemon=True
+                ).start()
+        while self._outbox and self._flushing.acquire(blocking=False):
+            try:
+                with self._lock:
+                    connection = self.connection
+                    answer = self._outbox.popleft() if self._outbox else None
+                if connection is not None and answer is not None:
+                    with contextlib.suppress(Error):
+                        connection.send(*answer)
+            finally:
+                self._flushing.release()
+
+    def reassure(self, now: float) -> None:
+        """Tells a client that waits that the server is there, and whether its queue has moved."""
+        connection = self.connection
+        if connection is None or not (self._state.running or self._is_reading):
+            return
+        interval = min(connection.peer_timeout or 0, self._executor.settings.timeout / 2) / 3
+        if now - self._told_at >= interval:
+            scheduler = self._scheduler
+            has_moved = (
+                self._is_reading or scheduler.moves != self._told_moves or not scheduler.is_busy
+            )
+            self._told_at, self._told_moves = now, scheduler.moves
+            connection.post(Kind.HEARTBEAT, 0, frames.QUEUE_MOVED * has_moved)

@@ -1,0 +1,12 @@
+"""The names under which release 1.0 pickled a `Remote`, so that those files open."""
+
+import sys
+
+from gradwire._link.client.remote import Remote
+from gradwire._link.settings import Settings, _WithoutPrograms
+from gradwire._link.transport.address import Address
+
+__all__ = ["Address", "Remote", "Settings", "_WithoutPrograms"]
+
+for _name in ("address", "remote", "settings"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
