@@ -169,6 +169,7 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
         .timeout = timeout,
         .max_body_size = max_body_size,
         .interrupted = interrupted,
+        .may_spin = descriptor >= 0,
     };
     gw_error error;
     gw_status status = self->fields == NULL ? GW_MEMORY : gw_channel_open(&self->channel, &error);

@@ -2,6 +2,7 @@
 
 #include "base/checked.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -10,6 +11,10 @@
 #define BUFFER_SIZE ((size_t)128 * 1024)
 /* From this size on, copying a piece costs more than the system call that it would save. */
 #define DIRECT_SIZE ((size_t)32 * 1024)
+
+/* Waking a sleeping processor, whose caches have gone cold, takes about as long as a small step's
+ * own work. So while a peer keeps answering within this many seconds, the reader stays awake. */
+#define SPIN_SECONDS 500e-6
 
 _Static_assert(BUFFER_SIZE >= GW_FRAME_HEADER_SIZE + GW_FRAME_MAX_FIELDS, "a head must fit");
 
@@ -181,13 +186,22 @@ static gw_status next_head(gw_channel *channel, double seconds, bool *arrived, g
     GW_TRY(read_body(channel, NULL, channel->inbound.body_left, error));
     GW_TRY(take_head(channel, arrived, frame, fields, error));
     progress state = start_progress(seconds);
+    const double quick_until = state.deadline - seconds + SPIN_SECONDS;
+    bool spins = channel->may_spin && channel->inbound.came_quickly;
     while (!*arrived) {
         size_t moved = 0;
-        GW_TRY(fill(channel, 2 * DIRECT_SIZE, seconds > 0, &moved, error));
+        GW_TRY(fill(channel, 2 * DIRECT_SIZE, seconds > 0 && !spins, &moved, error));
         GW_TRY(take_head(channel, arrived, frame, fields, error));
         const double time = now();
+        if (seconds > 0) {
+            channel->inbound.came_quickly = time < quick_until;
+        }
         if (*arrived || time >= state.deadline) {
             break;
+        }
+        spins = spins && time < quick_until;
+        if (spins) {
+            (void)sched_yield();
         }
         GW_TRY(check_interrupt(channel, &state, time, error));
     }

@@ -24,6 +24,7 @@ typedef struct {
     size_t end;
     size_t capacity;
     uint64_t body_left;
+    bool came_quickly; /* The latest frame that was waited for. */
     bool ended;
     gw_error ending;
 } gw_inbound;
@@ -40,6 +41,7 @@ typedef struct {
     uint64_t max_body_size; /* Of a received frame. It also bounds what a sender reads ahead. */
     /* Called with the stream's context while waiting, unless NULL. A failure ends the wait. */
     gw_status (*interrupted)(void *context, gw_error *error);
+    bool may_spin; /* A read that finds nothing is cheap, and holds up no other thread. */
     gw_inbound inbound;
     gw_outbound outbound;
 } gw_channel;

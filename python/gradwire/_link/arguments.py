@@ -48,12 +48,6 @@ def _take_apart(value: Any) -> _Parts | None:
     return None
 
 
-def may_change(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return not (
-        _LEAVES.issuperset(map(type, args)) and _LEAVES.issuperset(map(type, kwargs.values()))
-    )
-
-
 class _Snapshot:
     """A value on the server, as it was before the call."""
 
@@ -112,11 +106,17 @@ def _same_keys(before: _Parts, after: _Parts) -> bool:
 
 
 class ArgumentSnapshot:
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._snapshot = _Snapshot((*args, *kwargs.values()))
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self._snapshot = _Snapshot(values)
 
     def changes(self) -> Any:
         return self._snapshot.changes(self._snapshot.value)
+
+
+def snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> ArgumentSnapshot | None:
+    """None if there is no container among them."""
+    values = (*args, *kwargs.values()) if kwargs else args
+    return None if _LEAVES.issuperset(map(type, values)) else ArgumentSnapshot(values)
 
 
 def apply_changes(arguments: tuple[tuple[Any, ...], dict[str, Any]], reply: Any) -> Any:

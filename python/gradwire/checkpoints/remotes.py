@@ -25,7 +25,7 @@ def step_counts(model: nn.Module) -> dict[str, Remote]:
 def steps_misfit(remotes: Mapping[str, Remote], state: Mapping[str, Any]) -> Iterator[str]:
     for name in remotes.keys() & state.keys():
         if problem := remotes[name]._steps_misfit(state[name]):
-            yield problem
+            yield f"{problem}, or pass strict=False"
 
 
 def check_no_step_is_due(tensors: Mapping[str, Tensor]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire._link import arguments, bodies, history
 from gradwire._link.client import manual_steps, optimizers, relay, unused
 from gradwire._link.client.manual_steps import PendingGradients
@@ -25,11 +25,25 @@ _UNSEEN_PARAMETERS = history.Anchor()
 
 
 def _autocast_number(device: torch.device) -> int:
-    if not (_torch.autocasts() and torch.amp.is_autocast_available(device.type)):
+    if not torch.amp.is_autocast_available(device.type):
         return 0
     dtype = torch.get_autocast_dtype(device.type)
     is_on = torch.is_autocast_enabled(device.type) and dtype in requests.AUTOCAST_DTYPES
     return requests.AUTOCAST_DTYPES.index(dtype) if is_on else 0
+
+
+def _new_handles(
+    server: ServerProxy, parameters: list[RemoteTensor]
+) -> tuple[int, dict[int, _C.Handle]]:
+    """The first number of a range, and by each parameter's place a handle for its gradient."""
+    places = {each._handle.number: is_sealed(each) for each in parameters}
+    first = server.queue.reserve(max(places) + 1)
+    return first, {
+        place: server.queue.handle(
+            server, first + place, Access.GRADIENT if sealed else Access.OPEN
+        )
+        for place, sealed in places.items()
+    }
 
 
 class RemoteCall:
@@ -46,7 +60,7 @@ class RemoteCall:
         self._client = 0 if self._relay is None else self._relay.client
         self._session: ClientSession | None = None
         self._number = 0
-        self._held = False
+        self._held = self._has_node = False
         self._targets: Targets = {}
 
     def run(
@@ -54,35 +68,45 @@ class RemoteCall:
     ) -> Any:
         server, settings = self._server, self._server.settings
         body, inputs = bodies.encode((args, kwargs, modes, freezing), settings, settings.codec)
-        device = bodies.device_of((*args, *kwargs.values(), *inputs.values()))
         self._held = grad_mode = torch.is_grad_enabled()
-        has_history = False
-
-        def join(outputs: dict[int, Tensor]) -> dict[int, Tensor]:
-            nonlocal has_history
-            has_history, self._targets = True, history.targets_of(inputs)
-            anchor = _UNSEEN_PARAMETERS.leaf
-            joined = _join(self, outputs, anchor, *inputs.values(), *self._parameters)
-            return dict(zip(outputs, joined, strict=True))
-
-        def accept(connection: Connection, frame: Frame) -> Any:
-            context = settings.context_on(device)
-            result = connection.read_body(
-                frame, bodies.decode, settings, context, join if grad_mode else None
-            )
-            self._held = has_history
-            if frame.flags & requests.ARGUMENTS_CHANGED:
-                return arguments.apply_changes((args, kwargs), result)
-            return result
-
-        if self._relay is not None:
+        self._sent = args, kwargs, inputs
+        if self._relay is None:
+            caller = relay.own_caller()
+        else:
+            caller = self._relay.caller
             self._relay.note_call(server)
-        caller = relay.own_caller() if self._relay is None else self._relay.caller
-        request = requests.Call(self._client, caller, grad_mode, _autocast_number(device))
-        return server.request(request, body, accept, on_submit=self._note_number)
+        autocast = _autocast_number(self._device()) if _torch.autocasts() else 0
+        request = requests.Call(self._client, caller, grad_mode, autocast)
+        try:
+            return server.request(request, body, self._accept_result, on_submit=self._prepare)
+        finally:
+            del self._sent
 
-    def _note_number(self, session: ClientSession, pending: Pending) -> None:
+    def _device(self) -> torch.device:
+        args, kwargs, inputs = self._sent
+        return bodies.device_of((*args, *kwargs.values(), *inputs.values()))
+
+    def _prepare(self, session: ClientSession, pending: Pending) -> None:
+        """While the server is already at work."""
         self._session, self._number = session, pending.number
+        self._context = self._server.settings.context_on(self._device())
+        if self._held:
+            self._targets = history.targets_of(self._sent[2])
+
+    def _accept_result(self, connection: Connection, frame: Frame) -> Any:
+        join = self._join if self._held else None
+        settings = self._server.settings
+        result = connection.read_body(frame, bodies.decode, settings, self._context, join)
+        self._held = self._has_node
+        if frame.flags & requests.ARGUMENTS_CHANGED:
+            return arguments.apply_changes(self._sent[:2], result)
+        return result
+
+    def _join(self, outputs: dict[int, Tensor]) -> dict[int, Tensor]:
+        inputs = self._sent[2].values()
+        joined = _apply(self, outputs, _UNSEEN_PARAMETERS.leaf, *inputs, *self._parameters)
+        self._has_node = True
+        return dict(zip(outputs, joined, strict=True))
 
     def backward(self, node: Any, gradients: Gradients) -> list[Tensor | None]:
         """The gradients of the arguments, and then those of the parameters."""
@@ -98,17 +122,10 @@ class RemoteCall:
         elif wanted:
             edges = zip(wanted, node.next_functions[-len(wanted) :], strict=True)
             wanted = [each for each, (leaf, _) in edges if _torch.is_wanted(leaf)]
-        places = [each._handle.number for each in wanted]
-        first = server.queue.reserve(max(places) + 1) if places else 0
         # They exist before the request does, so that the server frees them whatever becomes of it.
-        handles = {
-            place: server.queue.handle(
-                server, first + place, Access.GRADIENT if is_sealed(each) else Access.OPEN
-            )
-            for place, each in zip(places, wanted, strict=True)
-        }
+        first, handles = _new_handles(server, wanted) if wanted else (0, {})
         keep_graph = _torch.keeps_graph()
-        body, _ = bodies.encode((gradients, places), server.settings, server.settings.codec)
+        body, _ = bodies.encode((gradients, [*handles]), server.settings, server.settings.codec)
         request = requests.Backward(self._client, self._number, first, keep_graph, accumulates)
         found, kept = server.request(request, body, self._accept_gradients, session=self._session)
         self._held = keep_graph
@@ -119,11 +136,13 @@ class RemoteCall:
             if isinstance(gradient, tuple):
                 geometry = geometry_of(parameter.shape, gradient, 0, parameter.dtype)
                 gradient = make_remote(handles[place], geometry)
+            elif gradient is not None:
+                gradient = gradient.cpu()
             results.append(gradient)
         return results
 
     def _before_accumulating(self) -> None:
-        server, parameters = self._server, list[Tensor](self._parameters)
+        server, parameters, description = self._server, self._parameters, self._server.describe()
         pending = None if self._relay is None else self._relay.note_backward(server, parameters)
         if pending is None:
             pending = self._pending
@@ -131,18 +150,17 @@ class RemoteCall:
             if parameters:
                 server.step_is_due = True
                 optimizers.check_that_one_holds(server, parameters)
-            if server.describe().steps_manually:
+            if description.steps_manually:
                 manual_steps.spoil_if_pass_fails(pending)
-        if not server.describe().tensors:
+        if not description.tensors:
             pending.servers.setdefault(server, self._session)
 
     def _accept_gradients(self, connection: Connection, frame: Frame) -> tuple[Gradients, Any]:
         """The second has, by place, the strides of a gradient that stays, or one that is sparse."""
-        match connection.read_body(frame, bodies.decode_near, self._server.settings, self._targets):
-            case (found, dict() as kept):
-                sparse = {at: each.cpu() for at, each in kept.items() if isinstance(each, Tensor)}
-                return bodies.checked_gradients(found, self._targets), kept | sparse
-        raise FormatError("the server's gradients are malformed")
+        body = connection.read_body(frame, bodies.decode_near, self._server.settings, self._targets)
+        if type(body) is not tuple or len(body) != 2 or type(body[1]) is not dict:
+            raise FormatError("the server's gradients are malformed")
+        return bodies.checked_gradients(body[0], self._targets), body[1]
 
     def __del__(self) -> None:
         if self._held and self._session is not None:
@@ -166,4 +184,4 @@ class _RemoteCall(torch.autograd.Function):
         return None, None, None, *found
 
 
-_join = _torch.bare_apply(_RemoteCall)
+_apply = _torch.bare_apply(_RemoteCall)

@@ -18,7 +18,7 @@ import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ def _held_by(optimizer: Optimizer) -> Held:
     return held
 
 
-def check_that_one_holds(server: ServerProxy, parameters: list[Tensor]) -> None:
+def check_that_one_holds(server: ServerProxy, parameters: Sequence[Tensor]) -> None:
     """For a backward pass that is about to give these parameters gradients."""
     sealed = {id(each) for each in parameters if is_sealed(each)}
     if not sealed:

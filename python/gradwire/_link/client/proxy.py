@@ -62,7 +62,8 @@ class ServerProxy:
         # It keeps ops and requests in the order in which they were made.
         self._lock = threading.RLock()
         self._session: ClientSession | None = None
-        self._described: str | None = None
+        # The instance of the server that the description is of.
+        self._described: str | None = "none"
         self._closed_by_user = False
         self._changes = self._upload_bytes = 0
         self._singles: dict[int, Tensor] = {}
@@ -101,6 +102,9 @@ class ServerProxy:
         return self._session
 
     def _live_session(self) -> ClientSession:
+        session = self._session
+        if session and session.ending is None and self._described == self.status.instance:
+            return session
         for tries_left in reversed(range(_MOST_SESSIONS)):
             session = self._session
             if session is not None and session.ending is not None:
@@ -161,7 +165,7 @@ class ServerProxy:
                     used = session or self._live_session()
                     if self.status.lost_version is not None and isinstance(request, _USES_WEIGHTS):
                         raise self._lost_steps()
-                    is_ops = isinstance(request, requests.RunOps)
+                    is_ops = type(request) is requests.RunOps
                     if not is_ops and (self.queue.op_count or self.queue.released_count):
                         self._send_queue()
                         used = session or self._live_session()

@@ -3,6 +3,7 @@
 import os
 import secrets
 import threading
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -28,7 +29,7 @@ class Relay(Protocol):
     def note_call(self, below: ServerProxy, /) -> None: ...
 
     def note_backward(
-        self, below: ServerProxy, parameters: list[Tensor], /
+        self, below: ServerProxy, parameters: Sequence[Tensor], /
     ) -> PendingGradients | None:
         """Raises unless a step will reach these parameters, which are about to get gradients.
 

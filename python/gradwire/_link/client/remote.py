@@ -165,7 +165,7 @@ class Remote(_Mirror):
             return None
         return (
             f"it was saved when the server at {self._server.peer} had made {saved} steps, and that "
-            f"has made {counts}. Resume the server from the same moment, or pass strict=False"
+            f"has made {counts}. Resume the server from the same moment"
         )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -174,7 +174,7 @@ class Remote(_Mirror):
         saved = state_dict.pop(prefix + STEPS_KEY, None)
         if saved is not None and (problem := self._steps_misfit(saved)):
             if _torch.loads_strictly():
-                raise GraphError(f"the state dict does not fit: {problem}")
+                raise GraphError(f"the state dict does not fit: {problem}, or pass strict=False")
             warnings.warn(f"the state dict is loaded, although {problem}", stacklevel=2)
         has_count = saved is not None or not description.counts_steps
         names = [name for name, each in self.named_parameters() if not is_sealed(each)]

@@ -104,7 +104,8 @@ class ClientSession:
     def submit(self, request: Request, body: Body = b"", *, awaited: bool = True) -> Pending:
         """Sends a request. If it is `awaited`, the caller goes on to `wait`."""
         pending = Pending(request, body, Box() if awaited else None)
-        self._frames.connection.check_size(body)
+        if type(body) is not bytes or len(body) > self._frames.connection.peer_max_size:
+            self._frames.connection.check_size(body)
         if len(self._state.unanswered) >= MOST_UNANSWERED:
             raise LimitError(f"{MOST_UNANSWERED} requests to {self.peer} are unanswered")
         try:

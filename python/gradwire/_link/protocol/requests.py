@@ -145,15 +145,17 @@ OVERFLOWED = 16
 WEIGHTS_VERSION = struct.Struct("<Q")
 
 
+_NUMBER = struct.Struct("<Q")
+
+
 def pack_numbers(numbers: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(numbers)}Q", *numbers)
+    return b"".join(map(_NUMBER.pack, numbers))
 
 
-def unpack_numbers(data: bytes, start: int = 0) -> tuple[int, ...]:
-    count, rest = divmod(len(data) - start, 8)
-    if rest or count < 0:
+def unpack_numbers(data: bytes, start: int = 0) -> list[int]:
+    if len(data) < start or (len(data) - start) % _NUMBER.size:
         raise LinkError("a frame's fields have the wrong size")
-    return struct.unpack_from(f"<{count}Q", data, start)
+    return memoryview(data)[start:].cast("Q").tolist()
 
 
 def pack(request: Request, acknowledged: Sequence[int]) -> tuple[int, bytes]:
@@ -162,7 +164,7 @@ def pack(request: Request, acknowledged: Sequence[int]) -> tuple[int, bytes]:
     return kind, layout.pack(*request) + pack_numbers(acknowledged)
 
 
-def unpack(frame: Frame) -> tuple[Request, tuple[int, ...]] | None:
+def unpack(frame: Frame) -> tuple[Request, list[int]] | None:
     """A request and the answers that it acknowledges, or None for another kind of frame."""
     if frame.kind not in _BY_KIND:
         return None

@@ -82,9 +82,9 @@ class ServerState(Generic[T]):
         self.running -= 1
         self.answers[number] = answer
 
-    def acknowledge(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self.answers.pop(number, None)
+    def acknowledge(self, numbers: Iterable[int]) -> list[T | None]:
+        """Returns the answers that it has let go of."""
+        return [self.answers.pop(number, None) for number in numbers]
 
     def to_send_again(self, unanswered: Iterable[object]) -> list[T]:
         """What the client does not list, it has read."""

@@ -1,16 +1,18 @@
 """All that a server keeps for one session."""
 
 import secrets
+from collections.abc import Collection
 
 from torch import Tensor
 
 from gradwire._link import history
+from gradwire._link.client.manual_steps import PendingGradients
 from gradwire._link.history import Gradients, Targets
 from gradwire._link.protocol import requests
 from gradwire._link.server.buffers import OwnBuffers
 from gradwire._link.server.handles import HandleTable, OpRunner
-from gradwire._link.server.ledger import Account
-from gradwire.errors import GraphError
+from gradwire.errors import GraphError, LimitError
+from gradwire.limits import Limits
 
 
 class ArgumentGradients:
@@ -46,8 +48,24 @@ class SavedForward:
         self.state: tuple[int, ...] = ()
 
 
+class Account:
+    """What one client has accumulated, here and on the servers further down."""
+
+    def __init__(self, name: int) -> None:
+        self.below = PendingGradients(name)
+        # The server's count of steps when the first gradient came, or None if none has.
+        self.steps: int | None = None
+        self.stored: dict[Tensor, Tensor | None] = {}
+
+    @property
+    def awaits_step(self) -> bool:
+        below = self.below.servers
+        return self.steps is not None or any(each.describe().steps_manually for each in below)
+
+
 class Holdings:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._most_clients = 2 * limits.connections
         # Added to a request's `client`, it names that client here and to servers below.
         self.number = secrets.randbits(63)
         self.calls: dict[int, SavedForward] = {}
@@ -65,3 +83,8 @@ class Holdings:
 
     def name_of(self, client: int) -> int:
         return (self.number + client) % (1 << 64)
+
+    def check_room_for(self, client: int, table: Collection[int]) -> None:
+        """A server of a chain is one session, with an entry for each client of its own."""
+        if client not in table and len(table) >= self._most_clients:
+            raise LimitError("this session acts for more clients than the server's limits= allow")

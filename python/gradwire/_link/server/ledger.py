@@ -6,26 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire._link.client.manual_steps import PendingGradients
 from gradwire._link.protocol import requests
+from gradwire._link.server.holdings import Account, Holdings
 from gradwire._link.server.turns import Turns
 from gradwire._link.server.weights import ServedWeights
 from gradwire.errors import GraphError
-
-
-class Account:
-    """What one client has accumulated, here and on the servers further down."""
-
-    def __init__(self, name: int) -> None:
-        self.below = PendingGradients(name)
-        # The server's count of steps when the first gradient came, or None if none has.
-        self.steps: int | None = None
-        self.stored: dict[Tensor, Tensor | None] = {}
-
-    @property
-    def awaits_step(self) -> bool:
-        below = self.below.servers
-        return self.steps is not None or any(each.describe().steps_manually for each in below)
 
 
 class Ledger:
@@ -37,15 +22,34 @@ class Ledger:
         self._weights, self._turns = weights, turns
         self._current: Account | None = None
 
+    def account(self, holdings: Holdings, client: int) -> Account:
+        if client not in holdings.accounts:
+            holdings.check_room_for(client, holdings.accounts)
+            holdings.accounts[client] = Account(holdings.name_of(client))
+        return holdings.accounts[client]
+
     def credit(self, account: Account) -> None:
         """Directs the coming backward into the account."""
         if account.steps is None:
             account.steps = self._weights.steps
         self._make_current(account)
 
-    def apply(self, account: Account, grad_scale: float, check_only: bool) -> int:
-        """Checks here, steps further down, and only then steps here. Returns a reply's flags."""
-        is_due = account.steps is not None
+    def apply(self, holdings: Holdings, client: int, grad_scale: float, check_only: bool) -> int:
+        """Returns a reply's flags. The account ends, unless it has only been checked."""
+        if (account := holdings.accounts.get(client)) is None:
+            return 0
+        is_over = True
+        try:
+            outcome = self._apply(account, grad_scale, check_only)
+            is_over = not check_only
+            return outcome
+        finally:
+            if is_over:
+                self.discard(holdings, client, wait=False)
+
+    def _apply(self, account: Account, grad_scale: float, check_only: bool) -> int:
+        """Checks here, steps further down, and only then steps here."""
+        is_due = account.steps is not None and account.below.is_whole
         if is_due:
             if account.steps != self._weights.steps:
                 raise GraphError(
@@ -60,16 +64,23 @@ class Ledger:
             if grad_scale != 1.0:
                 for gradient in self._gradients():
                     gradient.div_(grad_scale)
+            self._current = None  # The step leaves no gradients.
             self._weights.step()
         return outcome
 
-    def close(self, account: Account) -> None:
-        account.below.drop()
+    def discard(self, holdings: Holdings, client: int, *, wait: bool) -> None:
+        """`wait` is until the servers below have done so too."""
+        if (account := holdings.accounts.pop(client, None)) is None:
+            return
         account.stored = {}
+        self._turns.drop(account)
         if account is self._current:
             self._current = None
             self._weights.clear_gradients()
-        self._turns.drop(account)
+        if wait:
+            account.below.clear()
+        else:
+            account.below.drop()
 
     def _make_current(self, account: Account) -> None:
         if account is not self._current:

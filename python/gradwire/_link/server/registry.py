@@ -101,7 +101,7 @@ class SessionRegistry:
 
     def serve_link(self, connection: Connection, stop: threading.Event) -> None:
         """Serves a Link's peer on this thread. It raises if the peer is lost, which is for good."""
-        heard_at = time.monotonic()
+        heard_at, session = time.monotonic(), None
         try:
             while not stop.is_set():
                 frame = connection.receive(TICK_SECONDS)
@@ -121,6 +121,8 @@ class SessionRegistry:
             if connection.goodbye is None:
                 raise
         finally:
+            if session is not None:
+                session.end("the server has stopped")
             connection.abort("the server has ended the connection")
 
     # As time passes.
@@ -161,7 +163,8 @@ class SessionRegistry:
             time.sleep(TICK_SECONDS / 10)
             for session in sessions:
                 session.reassure(now)
-                quiet_since = time.monotonic() if session.is_at_work else quiet_since
+                is_at_work = session.is_at_work and not session.has_ended
+                quiet_since = time.monotonic() if is_at_work else quiet_since
         goodbyes = [session.end("the server has stopped") for session in sessions]
         self._scheduler.close(max(deadline - time.monotonic(), TICK_SECONDS))
         for thread in filter(None, goodbyes):

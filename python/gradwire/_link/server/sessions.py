@@ -1,12 +1,11 @@
 """One client's session: reads its requests, over one connection after another, and answers."""
 
 import collections
-import contextlib
 import functools
 import logging
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradwire._link.protocol import frames, requests
 from gradwire._link.protocol.frames import Body, Frame, Kind
@@ -22,21 +21,17 @@ from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
 logger = logging.getLogger("gradwire.link")
 
 # So much fits in a socket's buffers, and is sent without waiting for the client.
-_SENT_AT_ONCE = 64 << 10
+_SENT_AT_ONCE = 32 << 10
 _REPLY = int(Kind.REPLY)
 
 
-class _Answer(NamedTuple):
-    kind: int
-    number: int
-    flags: int
-    fields: bytes
-    body: Body
+# What `Connection.send` takes: the kind, number, flags, fields and body of a frame.
+_Answer = tuple[int, int, int, bytes, Body]
 
 
 class ServerSession:
     def __init__(self, executor: ModuleExecutor, scheduler: Scheduler) -> None:
-        self.holdings = Holdings()
+        self.holdings = Holdings(executor.settings.limits)
         self.connection: Connection | None = None
         self.has_ended = False
         # The server is stopping: it lets steps finish, and takes no new call.
@@ -56,9 +51,8 @@ class ServerSession:
 
     @property
     def is_at_work(self) -> bool:
-        return bool(
-            self._state.running or self._is_reading or self._outbox or self._flushing.locked()
-        )
+        is_answering = self.connection is not None and (self._outbox or self._flushing.locked())
+        return bool(self._state.running or self._is_reading or is_answering)
 
     # Connections.
 
@@ -140,38 +134,40 @@ class ServerSession:
             connection.note_aside(frame)
             return
         request, acknowledged = parsed
-        is_call = isinstance(request, requests.Call)
-        self._is_deaf |= is_call and self.is_closing
-        if self._is_deaf:
-            return
-        number, failure = frame.number, None
+        if self.is_closing:
+            self._is_deaf |= type(request) is requests.Call
+            if self._is_deaf:
+                return
+        number, failure, holdings = frame.number, None, self.holdings
         body: Any = None
         self._is_reading, self._told_at = True, time.monotonic()
         try:
-            with self._lock:
-                self._state.acknowledge(acknowledged)
             try:
-                body = self._executor.read(self.holdings, request, connection, frame)
+                body = connection.read_body(frame, self._executor.decode, holdings, request)
             except Exception as error:
                 if connection.closed:
                     raise
                 failure = self._failure(number, error)
             with self._lock:
+                # They are freed after this request's answer has left.
+                read = self._state.acknowledge(acknowledged)
                 if self.connection is not connection or not self._state.admit(number):
                     return
         finally:
             self._is_reading = False
         turn = client = None
-        if isinstance(request, requests.Call | requests.Backward | requests.RunOps):
-            client = self.holdings.name_of(getattr(request, "client", 0))
-        if isinstance(request, requests.Call) and client is not None:
+        if type(request) is requests.Call:
             if request.grad_mode and failure is None:
-                self.holdings.calls[number] = body[0]
-                turn = TurnRequest(client, request.caller, body[0])
-            else:
-                client = None
+                holdings.calls[number], client = body.saved, holdings.name_of(request.client)
+                if self._executor.turns.are_taken:
+                    turn = TurnRequest(client, request.caller, body.saved)
+        elif type(request) is requests.Backward:
+            client = holdings.name_of(request.client)
+        elif type(request) is requests.RunOps:
+            client = holdings.number
         run = functools.partial(self._run, number, request, body, failure)
         self._scheduler.submit(Job(run, self._flush, turn, client))
+        del read
 
     # Answering.
 
@@ -179,52 +175,64 @@ class ServerSession:
         logger.warning(
             "a request of %s failed: %s", self._peer, error, exc_info=not isinstance(error, Error)
         )
-        return _Answer(Kind.FAILURE, number, 0, frames.pack_failure(error), b"")
+        return Kind.FAILURE, number, 0, frames.pack_failure(error), b""
 
     def _run(self, number: int, request: Request, body: Any, answer: _Answer | None) -> None:
-        executor, is_ops = self._executor, isinstance(request, requests.RunOps)
+        executor, holdings, after, interrupt = self._executor, self.holdings, None, None
         self._told_moves = self._scheduler.moves
         try:
             if answer is None:
-                if is_ops and self._failed_ops in self._state.answers:
+                if self._failed_ops in self._state.answers and type(request) is requests.RunOps:
                     raise LinkError("an earlier op on a remote tensor has failed")
-                flags, reply = executor.run(self.holdings, number, request, body)
-                if (size := frames.size_of(reply)) > self._peer_max_size:
-                    executor.run(self.holdings, number, requests.Free(number), None)
-                    raise LimitError(
-                        f"the answer has {size} bytes, and the client's limits= allow "
-                        f"{self._peer_max_size}"
-                    )
-                flags |= executor.flags_of(self.holdings)
+                flags, reply, after = executor.run(holdings, number, request, body)
+                size = len(reply) if type(reply) is bytes else frames.size_of(reply)
+                if size > self._peer_max_size:
+                    raise self._too_large(number, size)
+                flags |= executor.flags_of(holdings)
                 version = requests.WEIGHTS_VERSION.pack(executor.weights.version)
-                answer = _Answer(_REPLY, number, flags, version, reply)
-        except Exception as error:
+                answer = _REPLY, number, flags, version, reply
+        except BaseException as error:  # The module's `sys.exit` must not end this thread.
             answer = self._failure(number, error)
-        if answer.kind != _REPLY:
-            self._failed_ops = number if is_ops else self._failed_ops
-        flags = answer.flags if answer.kind == _REPLY else executor.flags_of(self.holdings)
+            interrupt = error if isinstance(error, KeyboardInterrupt) else None
+        if answer[0] != _REPLY:
+            self._failed_ops = number if type(request) is requests.RunOps else self._failed_ops
+            flags, size, after = executor.flags_of(holdings), _SENT_AT_ONCE, None
+        self.holds_state = bool(flags & requests.HOLDS_STATE)
         with self._lock:
             self._state.note_answer(number, answer)
             self._outbox.append(answer)
-            self.holds_state, self.active_at = bool(flags & requests.HOLDS_STATE), time.monotonic()
+        # The client has read all before it, so this one cannot keep the executor waiting.
+        if size < _SENT_AT_ONCE and len(self._state.answers) == 1:
+            self._flush(True)
+        self.active_at = time.monotonic()
+        if after is not None:
+            after()
+        if interrupt is not None:
+            raise interrupt
+
+    def _too_large(self, number: int, size: int) -> LimitError:
+        self._executor.run(self.holdings, number, requests.Free(number), None)
+        return LimitError(
+            f"the answer has {size} bytes, and the client's limits= allow {self._peer_max_size}"
+        )
 
     def _flush(self, may_wait: bool) -> None:
         """Sends the answers in the order in which they were made. One that fails stays kept."""
-        if not may_wait:
+        if self._outbox and not may_wait:
             kept = list(self._state.answers.values())
-            if sum(frames.size_of(each.body) + 64 for each in kept) > _SENT_AT_ONCE:
-                name = "gradwire-answer"
+            if sum(frames.size_of(each[-1]) + 64 for each in kept) > _SENT_AT_ONCE:
                 return threading.Thread(
-                    target=self._flush, args=(True,), name=name, daemon=True
+                    target=self._flush, args=(True,), name="gradwire-answer", daemon=True
                 ).start()
-        while self._outbox and self._flushing.acquire(blocking=False):
+        while self._outbox and self._flushing.acquire(False):
             try:
                 with self._lock:
                     connection = self.connection
                     answer = self._outbox.popleft() if self._outbox else None
                 if connection is not None and answer is not None:
-                    with contextlib.suppress(Error):
-                        connection.send(*answer)
+                    connection.send(*answer)
+            except Error:
+                pass  # The reader finds that the connection has failed.
             finally:
                 self._flushing.release()
 

@@ -39,6 +39,10 @@ class Turns(Generic[T]):
         self._wanted_since = self._active_at = -math.inf
 
     @property
+    def are_taken(self) -> bool:
+        return self._patience > 0
+
+    @property
     def has_waiters(self) -> bool:
         return bool(self._waiting)
 

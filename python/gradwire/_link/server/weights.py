@@ -69,8 +69,8 @@ class ServedWeights:
                 optimizer.step()
             finally:
                 self.is_stepping = False
+                self.clear_gradients()
             self.synchronize_below()
-            self.clear_gradients()
             self._after_step()
 
     def clear_gradients(self) -> None:

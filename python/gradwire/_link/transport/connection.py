@@ -107,7 +107,8 @@ class Connection:
     def send(
         self, kind: int, number: int = 0, flags: int = 0, fields: bytes = b"", body: Body = b""
     ) -> None:
-        size = self.check_size(body)
+        if type(body) is not bytes or (size := len(body)) > self.peer_max_size:
+            size = self.check_size(body)
         if not self._writing.acquire(True, self.timeout):
             raise LinkTimeout(f"another thread kept the link to {self.peer} for {self.timeout:g} s")
         try:
