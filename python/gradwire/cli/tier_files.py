@@ -29,6 +29,17 @@ def _say(text: str) -> None:
     print(printable(f"gradwire serve: {text}"), file=sys.stderr, flush=True)
 
 
+@contextlib.contextmanager
+def _naming_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (gw.FormatError, gw.GraphError) as error:
+        why = (
+            str(error).replace(":\n  ", ": ").replace("\n  ", "; ")
+        )  # A command's error is a line.
+        raise type(error)(f"{path} is in the way, and cannot be resumed from: {why}") from None
+
+
 class TierFiles:
     """It is made before anything is frozen, and writes the module's flags as they were then."""
 
@@ -48,7 +59,8 @@ class TierFiles:
         save, checkpoint, source = self._save, self._checkpoint, Path(self._arguments.source)
         saved = self._saved_weights(save) if save and save.exists() else None
         if checkpoint and checkpoint.exists():
-            self._load_checkpoint(checkpoint, optimizer)
+            with _naming_errors(checkpoint):
+                self._load_checkpoint(checkpoint, optimizer)
             is_later = save and saved and save.stat().st_mtime_ns > checkpoint.stat().st_mtime_ns
             if is_later and saved and not _same(saved, self._module.state_dict()):
                 raise gw.Error(
@@ -63,12 +75,8 @@ class TierFiles:
             _say(f"resuming from the weights in {save}")
 
     def _saved_weights(self, path: Path) -> dict[str, Any]:
-        try:
+        with _naming_errors(path):
             found = gw.load(path, map_location="cpu", key=self._key)
-        except gw.FormatError as error:
-            raise gw.FormatError(
-                f"{path} is in the way, and cannot be resumed from: {error}"
-            ) from None
         state = found.state_dict() if isinstance(found, Stage) else found
         if not isinstance(state, dict) or _shapes(state) != _shapes(self._module.state_dict()):
             raise gw.Error(
