@@ -32,6 +32,21 @@ FEATURES = [
     "cli",
     "__main__",
 ]
+# What each part of _link may import of the others.
+LINK_BELOW = {
+    "protocol": set(),
+    "settings": set(),
+    "history": set(),
+    "arguments": set(),
+    "tensors": set(),
+    "transport": {"protocol", "settings"},
+    "mailboxes": {"protocol", "transport"},
+    "bodies": {"protocol", "settings", "history", "transport"},
+    "links": {"protocol", "settings", "history", "transport", "mailboxes", "bodies"},
+    "listening": {"settings", "transport", "links"},
+}
+LINK_BELOW["client"] = set(LINK_BELOW)
+LINK_BELOW["server"] = set(LINK_BELOW)
 # A stage can be a value in a message, and is imported when one arrives.
 UPWARD = {("gradwire.containers", "gradwire.stages")}
 
@@ -85,3 +100,10 @@ def level(module):
 
 def test_no_module_imports_a_feature_above_it():
     assert [pair for pair in python_imports() if level(pair[0]) < level(pair[1])] == []
+
+
+def test_imports_inside_the_link_point_down():
+    inside = [pair for pair in python_imports() if all("._link." in name for name in pair)]
+    parts = {tuple(name.split(".")[2] for name in pair) for pair in inside}
+    assert ("server", "protocol") in parts
+    assert [(part, used) for part, used in parts if used not in {part, *LINK_BELOW[part]}] == []

@@ -13,9 +13,17 @@ def signature(function):
     return inspect.Signature([item.replace(annotation=item.empty) for item in parameters])
 
 
+def public_bases(cls):
+    """A base that gradwire does not export stands for its own bases. Its methods are listed."""
+    for base in cls.__bases__:
+        if base.__module__.startswith("gradwire.") and base.__name__ not in gw.__all__:
+            yield from (name for name in public_bases(base) if name != "object")
+        elif not base.__name__.startswith("_"):
+            yield base.__name__
+
+
 def describe_class(name, cls):
-    bases = [base.__name__ for base in cls.__bases__ if not base.__name__.startswith("_")]
-    yield f"class {name}({', '.join(bases)})"
+    yield f"class {name}({', '.join(public_bases(cls))})"
     if hasattr(cls, "_fields"):
         yield from (f"{name}.{field} = {cls._field_defaults[field]}" for field in cls._fields)
         return
