@@ -44,7 +44,8 @@ SANITIZED := build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 WRAPPED := -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free
 SANITIZED_TESTS := tests/robustness tests/compatibility tests/messages tests/codecs/test_coded_blocks.py \
-    tests/graphs/test_native_programs.py tests/graphs/test_custom_functions.py tests/link/test_link_framing.py
+    tests/graphs/test_native_programs.py tests/graphs/test_custom_functions.py tests/link/test_link_framing.py \
+    tests/link/test_remote_tensors.py tests/link/test_training_loops.py
 
 # Python and torch are not instrumented, so the runtime is preloaded, and libstdc++ with it for
 # torch's exceptions. They do not free all at exit, so the tests count leaks themselves.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradwire as gw
-from gradwire._link.transport import nccl as lanes
+from gradwire._link.transport import nccl
 from support import host_device
 from support.compare import assert_bit_equal, backpropagate, gradients_of
 from support.links import Peer, join_group, linked, serving
@@ -82,7 +82,7 @@ def test_a_cut_never_takes_over_the_receiver_s_own_weight():
             with pytest.raises(gw.GraphError, match="'weight' is both in the cut and bound"):
                 wait()
         del ticket
-        assert not near._mailboxes._abandoned
+        assert not near._mailboxes.abandoned
     assert own.weight.is_leaf
 
 
@@ -187,13 +187,13 @@ def awkward_loss(message):
 def join_with_lanes(rank, folder):
     """gloo and the CPU stand in for NCCL and a GPU."""
     join_group(rank, 2, folder / "store")
-    lanes.backend_of = lambda _: lanes.Backend(torch.device("cpu"), dist.ProcessGroupGloo)
+    nccl.backend_of = lambda _: nccl.Backend(torch.device("cpu"), dist.ProcessGroupGloo)
 
 
 def run_with_lanes(pipe, rank, folder):
     join_with_lanes(rank, folder)
-    carried, send = [], lanes.Lanes.send
-    lanes.Lanes.send = lambda self, memory: carried.append(len(memory)) or send(self, memory)
+    carried, send = [], nccl.NcclTransport.send
+    nccl.NcclTransport.send = lambda self, memory: carried.append(len(memory)) or send(self, memory)
     inputs = [torch.randn(rows, 5, requires_grad=True) for rows in (6, 50_000, 7)]
     with gw.Link.from_group(1 - rank) as link:
         tickets = [link.send(awkward_message(x)) for x in inputs]
@@ -231,7 +231,7 @@ def send_and_close_at_once(pipe, rank, folder):
             link.send(values_for_lanes())
         else:
             # The last transfer ends after the stream does.
-            lanes.Lanes._synchronize = lambda _: time.sleep(0.3)
+            nccl.NcclTransport._synchronize = lambda _: time.sleep(0.3)
             assert_bit_equal(list(link), [values_for_lanes()])
 
 

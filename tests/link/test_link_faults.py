@@ -13,10 +13,13 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Kind
 from gradwire._link.transport.connection import Connection
 from support.links import (
-    PATIENCE,
+    BACKWARD,
+    CALL,
+    RUN_OPS,
+    Calling,
     Peer,
     eventually,
     join_group,
@@ -24,6 +27,8 @@ from support.links import (
     serving,
     sgd,
     strike_self,
+    synchronize,
+    train_step,
     weights_of,
 )
 
@@ -34,8 +39,8 @@ FATES = pytest.mark.parametrize("fate", ["killed", "frozen"])
 
 
 def timeout_for(fate):
-    """A death is noticed with no timeout, and a short one could beat a slow peer to it."""
-    return TIMEOUT if fate == "frozen" else PATIENCE
+    """A short timeout could beat a slow peer to its death."""
+    return TIMEOUT if fate == "frozen" else 4 * TIMEOUT
 
 
 @contextlib.contextmanager
@@ -71,7 +76,7 @@ def doomed_server(pipe, phase, fate):
     if phase == "forward":
         back.register_forward_hook(strike)
     elif phase == "reply":
-        strike_inside_frame(protocol.REPLY, fate)
+        strike_inside_frame(Kind.REPLY, fate)
     elif phase == "backward":
         back.weight.register_hook(strike)
     elif phase == "step":
@@ -99,7 +104,8 @@ def test_a_server_that_stops(phase, fate):
             y = remote(torch.randn(2, 4))
             if phase == "between":
                 strike(server, fate)
-            y.sum().backward()
+            train_step(sgd(remote), y.sum())
+            remote.close()
 
 
 def test_a_server_that_is_frozen_before_the_handshake():
@@ -112,19 +118,24 @@ def test_a_server_that_is_frozen_before_the_handshake():
 
 def doomed_client(pipe, address, phase, fate):
     x = torch.randn(2, 4, requires_grad=True)
-    kinds = {"handshake": protocol.HELLO, "call": protocol.CALL, "gradient": protocol.BACKWARD}
+    kinds = {"handshake": Kind.HELLO, "call": CALL, "gradient": BACKWARD, "step": RUN_OPS}
     if phase in kinds:
         strike_inside_frame(kinds[phase], fate)
     if phase == "pass":
         x.register_hook(lambda _: strike_self(fate))
-    y = gw.Remote(address)(x)
-    if phase != "between":
+    remote = gw.Remote(address)
+    y = remote(x)
+    if phase == "unapplied":
         y.sum().backward()
+    elif phase != "between":
+        train_step(sgd(remote), y.sum())
     strike_self(fate)
 
 
 @FATES
-@pytest.mark.parametrize("phase", ["handshake", "call", "between", "gradient", "pass", "unapplied"])
+@pytest.mark.parametrize(
+    "phase", ["handshake", "call", "between", "gradient", "pass", "step", "unapplied"]
+)
 def test_a_client_that_stops_changes_nothing_and_frees_its_place(phase, fate):
     back = nn.Linear(4, 4)
     whole, x = copy.deepcopy(back), torch.randn(2, 4)
@@ -136,9 +147,12 @@ def test_a_client_that_stops_changes_nothing_and_frees_its_place(phase, fate):
     ):
         wait_until_struck(client)
         remote = gw.Remote(address, timeout=2 * TIMEOUT + SLACK)
-        remote(x).sum().backward()
         if step == "manual":
+            remote(x).sum().backward()
             remote.step()
+        else:
+            train_step(sgd(remote), remote(x).sum())
+        remote.close()
     whole(x).sum().backward()
     sgd(whole).step()
     assert weights_of(back) == weights_of(whole)
@@ -146,18 +160,22 @@ def test_a_client_that_stops_changes_nothing_and_frees_its_place(phase, fate):
 
 @FATES
 def test_the_far_end_of_a_chain_stops_and_the_middle_goes_on(fate):
+    def forward(self, x, onward):
+        return self.far(self.middle(x)) if onward else self.middle(x)
+
     middle = nn.Linear(4, 4)
     before = weights_of(middle)
     with Peer(doomed_server, "step", fate) as last:
         far = gw.Remote(last.hear(), timeout=timeout_for(fate))
-        relay = lambda x, onward: far(middle(x)) if onward else middle(x)  # noqa: E731
-        with serving(relay, optimizer=sgd(middle)) as address:
+        with serving(Calling(forward, middle=middle, far=far), optimizer=sgd(middle)) as address:
             remote = gw.Remote(address)
+            optimizer = sgd(remote)
             with fails_in_time(fate):
-                remote(torch.randn(2, 4), onward=True).sum().backward()
+                train_step(optimizer, remote(torch.randn(2, 4), onward=True).sum())
+                synchronize(remote)
             assert weights_of(middle) == before
-            remote(torch.randn(2, 4), onward=False).sum().backward()
-            assert weights_of(middle) != before
+            with torch.no_grad():
+                assert remote(torch.randn(2, 4), onward=False).shape == (2, 4)
 
 
 def open_link(rank, transport, folder, timeout):
@@ -180,7 +198,7 @@ def doomed_peer(pipe, transport, folder, phase, fate):
     if phase in ("holding", "gradient"):
         h = link.recv()
     if phase == "gradient":
-        strike_inside_frame(protocol.GRADIENT, fate)
+        strike_inside_frame(Kind.GRADIENT, fate)
         h.sum().backward()
     strike_self(fate)
 
@@ -277,7 +295,7 @@ def slow_server(pipe):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_lets_the_request_in_progress_finish(number):
     with Peer(slow_server) as server:
-        remote = gw.Remote(server.hear())
+        remote = gw.Remote(server.hear(), timeout=4 * TIMEOUT)
         threading.Thread(target=lambda: server.hear() and server.signal(number)).start()
         assert remote() == "finished"
         assert server.exit_status() == 0

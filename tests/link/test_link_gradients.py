@@ -292,8 +292,8 @@ def test_a_sender_that_drops_its_tickets_hoards_nothing(pair):
     for _ in range(50):
         near.send(leaf(2) * 2)
         far.recv().sum().backward()
-    eventually(lambda: near.send(0) and not near._mailboxes._abandoned)
-    assert len(near._mailboxes._boxes) == 2
+    eventually(lambda: near.send(0) and not near._mailboxes.abandoned)
+    assert not near._mailboxes.answers
 
 
 @pytest.mark.filterwarnings("ignore:This process")

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from support.links import Peer, eventually, sgd
+from support.links import Peer, eventually, sgd, train_step
 
 # An activation is 16 KiB, so one leaked in each hundred steps passes this.
 MOST_GROWTH = 1.5 * (1 << 20)
@@ -52,10 +53,15 @@ def report_usage(pipe):
     threading.Thread(target=answer, daemon=True).start()
 
 
-def run_server(pipe, step):
+def run_server(pipe, style):
     back = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
+    options = {"trainable": True}
+    if style != "trainable":
+        options = {"optimizer": sgd(back), "step": style}
     report_usage(pipe)
-    gw.serve(back, 0, optimizer=sgd(back), step=step, ready=pipe.send)
+    # A lost client is waited for until the timeout.
+    timeout = 1 if style == "manual" else 60
+    gw.serve(back, 0, ready=pipe.send, patience=0, timeout=timeout, **options)
 
 
 def run_listener(pipe):
@@ -82,15 +88,19 @@ def _no_collector():
 
 @pytest.mark.usefixtures("_no_collector")
 @pytest.mark.parametrize("steps", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("style", ["link", "remote"])
+@pytest.mark.parametrize("style", ["link", "auto", "trainable"])
 def test_steps(style, steps):
     x = torch.randn(64, 64, requires_grad=True)
-    with Peer(run_listener) if style == "link" else Peer(run_server, "auto") as peer:
+    with Peer(run_listener) if style == "link" else Peer(run_server, style) as peer:
         end = (gw.connect if style == "link" else gw.Remote)(peer.hear())
+        optimizer = None if style == "link" else sgd(end)
 
         def run(count):
             for _ in range(count):
-                (end.send(x * 2) if style == "link" else end(x * 2).mean()).backward()
+                if style == "link":
+                    end.send(x * 2).backward()
+                else:
+                    train_step(optimizer, end(x * 2).square().mean())
             return usage(), usage_of(peer)
 
         before, after = run(200), run(steps)
@@ -112,8 +122,11 @@ def test_abandoned_clients(clients):
                 remote(x).sum().backward()
                 pending = remote(x)
                 # Gone without a word, with a graph and unapplied gradients on the server.
-                remote._session.connection.abort("abandoned")
+                session = remote._server._session
+                session.disown()
+                session._frames.connection.abort("abandoned")
                 del pending
+            time.sleep(1.2)
             eventually(lambda: usage_of(server)["threads"] == idle["threads"])
             return usage_of(server)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from support.links import Peer, sgd
+from support.links import Peer, sgd, train_step
 
 pytestmark = pytest.mark.namespaces
 
@@ -58,7 +58,7 @@ def run_client(pipe, name):
     with pytest.raises(gw.LinkError, match="token="):
         gw.Remote(ADDRESS)(1)
     remote, x = gw.Remote(ADDRESS, token=TOKEN, timeout=TIMEOUT), torch.randn(2, 4)
-    y = remote(x)
+    optimizer, y = sgd(remote), remote(x)
     pipe.send("cut the cable")
     pipe.recv()
     start = time.monotonic()
@@ -69,7 +69,7 @@ def run_client(pipe, name):
     # The server has dropped the lost connection, or this one would find no room.
     again = remote(x)
     assert torch.equal(again, y)
-    again.sum().backward()
+    train_step(optimizer, again.sum())
     assert not torch.equal(remote(x), y)
 
 

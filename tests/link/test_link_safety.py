@@ -6,6 +6,7 @@ import random
 import socket
 import ssl
 import stat
+import struct
 import subprocess
 
 import pytest
@@ -13,20 +14,28 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._link.protocol import frames as protocol
+from gradwire._link.protocol.frames import Kind
 from gradwire._link.transport.address import Address, parse_address
 from support.compare import assert_bit_equal
 from support.links import (
+    BACKWARD,
+    CALL,
+    RUN_OPS,
     Calling,
+    attach,
     encode_frame,
     hello,
     in_thread,
     linked,
+    raw_session,
     raw_socket,
     read_frame,
     serving,
     tapped,
 )
+
+CALL_FIELDS = struct.pack("<QQ?B", 0, 1, False, 0)
+NO_ARGUMENTS = gw.dumps(((), {}, b"", []))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +126,7 @@ def test_the_token_never_crosses_and_a_recording_is_no_use():
         assert token not in sent + received
         with raw_socket(address) as again:
             again.sendall(sent)
-            assert read_frame(again)[0] == protocol.HELLO
+            assert read_frame(again)[0] == Kind.HELLO
             assert b"token is wrong" in read_frame(again)[3]
 
 
@@ -126,7 +135,7 @@ def test_the_listener_proves_itself_too():
         with impostor.accept()[0] as connected:
             read_frame(connected)
             connected.sendall(hello("link", nonce="00"))
-            connected.sendall(encode_frame(protocol.PROOF, fields=read_frame(connected)[3]))
+            connected.sendall(encode_frame(Kind.PROOF, fields=read_frame(connected)[3]))
             read_frame(connected)
 
     with socket.create_server(("127.0.0.1", 0)) as impostor:
@@ -208,10 +217,8 @@ def test_a_message_over_the_peer_s_limit_is_never_sent():
 
 def test_a_slow_reader_gets_the_weights_of_one_moment():
     back = Calling(lambda self: self.weight, weight=nn.Parameter(torch.zeros(8_000_000)))
-    with serving(back) as address, raw_socket(address) as slow:
-        slow.sendall(hello("remote"))
-        read_frame(slow)
-        slow.sendall(encode_frame(protocol.CALL, 0, 1, bytes(16), gw.dumps(((), {}))))
+    with serving(back) as address, raw_session(address) as slow:
+        slow.sendall(encode_frame(CALL, 0, 1, CALL_FIELDS, NO_ARGUMENTS))
         slow.recv(1, socket.MSG_PEEK)
         nn.init.ones_(back.weight)
         assert not gw.loads(read_frame(slow)[4]).any()
@@ -220,9 +227,10 @@ def test_a_slow_reader_gets_the_weights_of_one_moment():
 def test_a_full_server_makes_a_client_wait():
     with serving(nn.Identity(), limits=gw.Limits(connections=1)) as address:
         with gw.Remote(address) as first:
-            first(1)
+            pending = first(torch.ones(1, requires_grad=True))
             with pytest.raises(gw.LinkTimeout, match="1 connections"):
                 gw.Remote(address, timeout=1.0)(1)
+            pending.backward()
         assert gw.Remote(address)(2) == 2
 
 
@@ -245,18 +253,20 @@ def test_silent_strangers_hold_up_nobody():
         assert strangers[0].recv(1) == b""
 
 
-CALL_FIELDS = protocol.CALL_FIELDS.pack(1, 1.0)
 GARBAGE = {
     "text": b"GET / HTTP/1.1\r\n\r\n",
     "noise": random.Random(0).randbytes(5000),
-    "half a header": encode_frame(protocol.CALL)[:20],
-    "a bad checksum": encode_frame(protocol.CALL)[:-1] + b"?",
-    "damaged fields": encode_frame(protocol.CALL, fields=CALL_FIELDS)[:-1] + b"!",
-    "a huge body": encode_frame(protocol.CALL, body_size=1 << 62),
-    "half a body": encode_frame(protocol.CALL, 0, 1, CALL_FIELDS, b"abc", body_size=100_000),
+    "half a header": encode_frame(CALL)[:20],
+    "a bad checksum": encode_frame(CALL)[:-1] + b"?",
+    "damaged fields": encode_frame(CALL, fields=CALL_FIELDS)[:-1] + b"!",
+    "a huge body": encode_frame(CALL, body_size=1 << 62),
+    "half a body": encode_frame(CALL, 0, 1, CALL_FIELDS, b"abc", body_size=100_000),
+    "a request out of order": encode_frame(CALL, 0, 2, CALL_FIELDS, NO_ARGUMENTS),
+    "short fields": encode_frame(CALL, 0, 1, b"", NO_ARGUMENTS),
+    "an ATTACH with no session": encode_frame(Kind.ATTACH, fields=b"{}"),
     "an unknown kind": encode_frame(99),
-    "a link's frame": encode_frame(protocol.MESSAGE),
-    "a deep HELLO": encode_frame(protocol.HELLO, fields=b"[" * 5000),
+    "a link's frame": encode_frame(Kind.MESSAGE),
+    "a deep HELLO": encode_frame(Kind.HELLO, fields=b"[" * 5000),
     "a HELLO with no timeout": hello("remote", timeout="soon"),
 }
 
@@ -271,31 +281,37 @@ def assert_still_serving(address):
     assert gw.Remote(address)(torch.zeros(1)).tolist() == [0]
 
 
-@pytest.mark.parametrize("greeted", [False, True])
+@pytest.mark.parametrize("greetings", range(3))
 @pytest.mark.parametrize("name", GARBAGE)
-def test_garbage_ends_only_its_own_connection(server, name, greeted):
+def test_garbage_ends_only_its_own_connection(server, name, greetings):
     with raw_socket(server) as connected:
-        connected.sendall(hello("remote") * greeted + GARBAGE[name])
+        connected.sendall(b"".join([hello("remote"), attach(name)][:greetings]) + GARBAGE[name])
         while frame := read_frame(connected):
-            assert frame[0] in (protocol.HELLO, protocol.FAILURE)
+            assert frame[0] in (
+                Kind.HELLO,
+                Kind.ATTACHED,
+                Kind.FAILURE,
+                Kind.GOODBYE,
+                Kind.HEARTBEAT,
+            )
     assert_still_serving(server)
 
 
 def test_bad_requests_are_answered_with_their_error(server):
     requests = [
-        (protocol.CALL, CALL_FIELDS, b"not a message", "FormatError"),
-        (protocol.CALL, CALL_FIELDS, bytes(100_000), "FormatError"),
-        (protocol.CALL, CALL_FIELDS, gw.dumps([1, 2, 3]), "FormatError"),
-        (protocol.CALL, b"", gw.dumps(((), {})), "LinkError"),
-        (protocol.BACKWARD, bytes(16), b"", "GraphError"),
-        (protocol.STEP, b"", b"", "LinkError"),
+        (CALL, CALL_FIELDS, b"not a message", "FormatError"),
+        (CALL, CALL_FIELDS, bytes(100_000), "FormatError"),
+        (CALL, CALL_FIELDS, gw.dumps([1, 2, 3]), "FormatError"),
+        (CALL, CALL_FIELDS, gw.dumps(((), {}, b"mode", [])), "FormatError"),
+        (CALL, CALL_FIELDS, gw.dumps(((), {}, b"", [5])), "FormatError"),
+        (BACKWARD, bytes(26), b"", "FormatError"),
+        (BACKWARD, bytes(26), gw.dumps(({}, [])), "GraphError"),
+        (RUN_OPS, bytes(2), gw.dumps([1, 2, 3]), "FormatError"),
     ]
-    with raw_socket(server) as connected:
-        connected.sendall(hello("remote"))
-        read_frame(connected)
-        for kind, fields, body, error in requests:
-            connected.sendall(encode_frame(kind, 0, 7, fields, body))
+    with raw_session(server) as connected:
+        for number, (kind, fields, body, error) in enumerate(requests, start=1):
+            connected.sendall(encode_frame(kind, 0, number, fields, body))
             answer = read_frame(connected)
-            assert answer[:3] == (protocol.FAILURE, 0, 7)
+            assert answer[:3] == (Kind.FAILURE, 0, number)
             assert json.loads(answer[3])["error"] == error
     assert_still_serving(server)

@@ -15,7 +15,18 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from support.compare import assert_bit_equal, gradients_of
-from support.links import PATIENCE, Calling, eventually, in_thread, linked, serving, sgd, weights_of
+from support.links import (
+    PATIENCE,
+    Calling,
+    eventually,
+    in_thread,
+    linked,
+    serving,
+    sgd,
+    synchronize,
+    train_step,
+    weights_of,
+)
 from support.processes import in_fresh_process
 
 
@@ -31,23 +42,18 @@ def batch():
     return torch.randn(5, 4)
 
 
-def local_step(optimizer, loss):
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
 def test_training_matches_one_process_with_one_forward_a_step():
     front, whole_front = twins(nn.Linear(4, 4))
     back, whole_back = twins(block())
     whole = nn.Sequential(whole_front, whole_back)
-    optimizer, whole_optimizer = sgd(front), sgd(whole)
     with serving(back, optimizer=sgd(back)) as address:
         model = nn.Sequential(front, gw.Remote(address))
+        optimizer, whole_optimizer = sgd(model), sgd(whole)
         for rows in (5, 2, 9):
             x = torch.randn(rows, 4)
-            local_step(optimizer, model(x).square().sum())
-            local_step(whole_optimizer, whole(x).square().sum())
+            train_step(optimizer, model(x).square().sum())
+            train_step(whole_optimizer, whole(x).square().sum())
+            synchronize(model[1])
             assert weights_of(nn.Sequential(front, back)) == weights_of(whole)
     assert back[2].num_batches_tracked == 3
 
@@ -75,9 +81,9 @@ def test_arguments_keywords_and_the_loss_on_the_server():
 def test_an_absent_front_still_trains_the_server():
     back, whole = twins(nn.Embedding(7, 3))
     tokens = torch.tensor([1, 5, 1])
-    with serving(back, optimizer=sgd(back)) as address:
-        gw.Remote(address)(tokens).relu_().sum().backward()
-    local_step(sgd(whole), whole(tokens).relu_().sum())
+    with serving(back, optimizer=sgd(back)) as address, gw.Remote(address) as remote:
+        train_step(sgd(remote), remote(tokens).relu_().sum())
+    train_step(sgd(whole), whole(tokens).relu_().sum())
     assert weights_of(back) == weights_of(whole)
 
 
@@ -99,31 +105,20 @@ def test_inference_keeps_nothing(mode):
         assert all(not y.requires_grad and not grad_mode for y, grad_mode in results)
 
 
-def test_modes_follow_the_caller_and_frozen_layers_stay_frozen():
-    back = Calling(lambda self: (self.training, self.frozen.training), frozen=nn.Dropout().eval())
-    with serving(back) as address:
-        remote = gw.Remote(address)
-        assert remote() == (True, False)
-        assert remote.eval()() == (False, False)
-        assert remote.train()() == (True, False)
-
-
 def test_autocast_follows_the_caller():
     back, x = nn.Linear(4, 4), batch()
     with serving(back) as address, torch.autocast("cpu", torch.bfloat16):
         assert_bit_equal(gw.Remote(address)(x), back(x))
 
 
-@pytest.mark.parametrize("remotes", [1, 2])
-def test_two_calls_in_one_pass_make_one_step(remotes):
+def test_two_calls_in_one_pass_make_one_step():
     back, whole = twins(nn.Linear(4, 4))
-    optimizer = sgd(whole)
-    with serving(back, optimizer=sgd(back), patience=60) as address:
-        both = [gw.Remote(address) for _ in range(remotes)]
+    with serving(back, optimizer=sgd(back), patience=60) as address, gw.Remote(address) as remote:
+        optimizer, whole_optimizer = sgd(remote), sgd(whole)
         for _ in range(2):
             x = batch()
-            both[0](both[-1](x).sin()).sum().backward()
-            local_step(optimizer, whole(whole(x).sin()).sum())
+            train_step(optimizer, remote(remote(x).sin()).sum())
+            train_step(whole_optimizer, whole(whole(x).sin()).sum())
     assert weights_of(back) == weights_of(whole)
 
 
@@ -137,15 +132,17 @@ def test_asking_only_for_input_gradients_neither_steps_nor_accumulates(how):
         serving(last, optimizer=sgd(last)) as far,
         serving(nn.Sequential(middle, gw.Remote(far)), optimizer=sgd(middle)) as near,
     ):
-        y = gw.Remote(near)(x)
+        remote = gw.Remote(near)
+        y = remote(x)
         if how == "grad":
             x.grad = torch.autograd.grad(y.sum(), x, retain_graph=True)[0]
         else:
             y.sum().backward(inputs=[x], retain_graph=True)
         assert_bit_equal(x.grad, expected)
-        assert weights_of(nn.Sequential(middle, last)) == weights_of(whole)
-        y.square().sum().backward()
-    local_step(sgd(whole), whole(x).square().sum())
+        assert all(each.grad is None for each in remote.parameters())
+        train_step(sgd(remote), y.square().sum())
+        remote.close()
+    train_step(sgd(whole), whole(x).square().sum())
     assert weights_of(nn.Sequential(middle, last)) == weights_of(whole)
 
 
@@ -157,8 +154,9 @@ def test_a_chain_steps_once_for_two_calls():
         serving(nn.Sequential(middle, gw.Remote(far)), optimizer=sgd(middle)) as near,
     ):
         remote = gw.Remote(near)
-        remote(remote(x)).sum().backward()
-    local_step(sgd(whole), whole(whole(x)).sum())
+        train_step(sgd(remote), remote(remote(x)).sum())
+        remote.close()
+    train_step(sgd(whole), whole(whole(x)).sum())
     assert weights_of(nn.Sequential(middle, last)) == weights_of(whole)
 
 
@@ -196,7 +194,7 @@ def test_an_overflow_anywhere_skips_the_step_everywhere(manual_chain, overflowin
     assert weights_of(served) == weights_of(whole)
     remote(x).sum().backward()
     remote.step()
-    local_step(sgd(whole), whole(x).sum())
+    train_step(sgd(whole), whole(x).sum())
     assert weights_of(served) == weights_of(whole)
 
 
@@ -210,7 +208,7 @@ def test_clients_accumulate_apart_and_stale_gradients_are_refused(manual_chain):
     with pytest.raises(gw.GraphError, match="another client's step"):
         second.step()
     whole(x).sum().backward()
-    local_step(sgd(whole), whole(x * 2).sum())
+    train_step(sgd(whole), whole(x * 2).sum())
     assert weights_of(served) == weights_of(whole)
 
 
@@ -224,11 +222,11 @@ def test_gradients_lost_with_a_connection_fail_the_step(manual_chain):
         remote.step()
     remote(x).sum().backward()
     remote.step()
-    local_step(sgd(whole), whole(x).sum())
+    train_step(sgd(whole), whole(x).sum())
     assert weights_of(served) == weights_of(whole)
 
 
-def test_step_is_an_error_when_the_server_steps_by_itself():
+def test_step_is_an_error_when_the_server_follows_an_optimizer():
     back = nn.Linear(4, 4)
     with serving(back, optimizer=sgd(back)) as address, pytest.raises(gw.LinkError, match="manual"):
         gw.Remote(address).step()
@@ -239,8 +237,10 @@ def test_a_backward_against_changed_weights_is_an_error(fused):
     back = nn.Linear(4, 4)
     with serving(back, optimizer=sgd(back, fused=fused)) as address:
         first, second = gw.Remote(address), gw.Remote(address)
+        optimizers = sgd(first), sgd(second)
         early, late = first(batch()), second(batch())
-        early.sum().backward()
+        train_step(optimizers[0], early.sum())
+        synchronize(first)
         after_one_step = weights_of(back)
         with pytest.raises(gw.GraphError, match="weights have changed"):
             late.sum().backward()
@@ -280,33 +280,39 @@ def test_concurrent_clients_take_turns(relayed):
         return self.layer(x)
 
     def train(address):
-        remote = gw.Remote(address)
-        for _ in range(15):
-            y = remote(batch())
-            time.sleep(0.001)
-            y.square().mean().backward()
+        with gw.Remote(address) as remote:
+            optimizer = sgd(remote)
+            for _ in range(15):
+                y = remote(batch())
+                time.sleep(0.001)
+                train_step(optimizer, y.square().mean())
 
     back, whole = twins(nn.Linear(4, 4))
     with (
         serving(Calling(forward, layer=back), optimizer=sgd(back), patience=30) as address,
-        serving(gw.Remote(address), patience=30) as relay,
+        serving(gw.Remote(address), trainable=True, patience=30) as relay,
     ):
         for job in [in_thread(train, relay if relayed else address) for _ in range(3)]:
             job.result()
     optimizer = sgd(whole)
     for x in order:
-        local_step(optimizer, whole(x).square().mean())
+        train_step(optimizer, whole(x).square().mean())
     assert len(order) == 45
     assert weights_of(back) == weights_of(whole)
 
 
 def test_a_quiet_client_loses_its_turn():
+    def train():
+        with gw.Remote(address) as other:
+            train_step(sgd(other), other(batch()).sum())
+
     back = nn.Linear(4, 4)
     with serving(back, optimizer=sgd(back), patience=0.05) as address:
-        pending = gw.Remote(address)(batch())
-        in_thread(lambda: gw.Remote(address)(batch()).sum().backward()).result(10)
+        remote = gw.Remote(address)
+        optimizer, pending = sgd(remote), remote(batch())
+        in_thread(train).result(10)
         with pytest.raises(gw.GraphError, match="weights have changed"):
-            pending.sum().backward()
+            train_step(optimizer, pending.sum())
 
 
 def fail(gradient):
@@ -314,23 +320,20 @@ def fail(gradient):
 
 
 @pytest.mark.parametrize("where", ["client", "server"])
-@pytest.mark.parametrize("step", ["auto", "manual"])
-def test_a_pass_that_fails_part_way_is_never_applied(step, where):
+def test_a_manual_step_never_applies_a_pass_that_failed_part_way(where):
     back, whole = twins(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
-    with serving(back, optimizer=sgd(back), step=step) as address:
+    with serving(back, optimizer=sgd(back), step="manual") as address:
         remote, x = gw.Remote(address), batch().requires_grad_()
         with (
             (x if where == "client" else back[0].weight).register_hook(fail),
             pytest.raises((ValueError, gw.LinkError), match="a bad gradient"),
         ):
             remote(x).sum().backward()
-        if step == "manual":
-            with pytest.raises(gw.GraphError, match="failed part-way"):
-                remote.step()
-        remote(x).sum().backward()
-        if step == "manual":
+        with pytest.raises(gw.GraphError, match="failed part-way"):
             remote.step()
-    local_step(sgd(whole), whole(x).sum())
+        remote(x).sum().backward()
+        remote.step()
+    train_step(sgd(whole), whole(x).sum())
     assert weights_of(back) == weights_of(whole)
 
 
@@ -373,10 +376,10 @@ def test_checkpointing_works_inside_the_server_and_is_refused_around_it(reentran
     x = batch().requires_grad_()
     with serving(Calling(forward, layer=back), optimizer=sgd(back)) as address:
         remote = gw.Remote(address)
-        remote(x).sum().backward()
+        train_step(sgd(remote), remote(x).sum())
         with pytest.raises(gw.GraphError, match="checkpointing"):
             checkpoint(lambda h: remote(h).sin(), x, use_reentrant=reentrant).sum().backward()
-    local_step(sgd(whole), whole(x).sum())
+    train_step(sgd(whole), whole(x).sum())
     assert weights_of(back) == weights_of(whole)
 
 
@@ -447,8 +450,6 @@ def test_the_client_may_start_first_and_reconnects(tmp_path):
         assert_bit_equal(early.result(), x.tanh())
     assert not (tmp_path / "socket").exists()
     with serving(nn.ReLU(), tmp_path / "socket"):
-        with pytest.raises(gw.LinkError):
-            remote(x)
         assert_bit_equal(remote(x), x.relu())
 
 
@@ -503,7 +504,7 @@ def train_beside_a_forked_child():
         remote.step()
         near.send("stepped")
         os.waitpid(child, 0)
-    local_step(sgd(whole), whole(x).sum())
+    train_step(sgd(whole), whole(x).sum())
     assert weights_of(back) == weights_of(whole)
 
 

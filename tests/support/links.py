@@ -18,6 +18,8 @@ import gradwire as gw
 from support.processes import FORK_SERVER
 
 PATIENCE = 30
+# The kinds of some requests, from docs/link-protocol.md.
+CALL, BACKWARD, RUN_OPS = 18, 19, 21
 
 
 @contextlib.contextmanager
@@ -141,8 +143,22 @@ def _read_exactly(connected, size):
 
 
 def hello(service, **changes):
-    members = {"versions": [1], "timeout": 60, "max_size": 1 << 30, "service": service}
+    members = {"versions": [2], "timeout": 60, "max_size": 1 << 30, "service": service}
     return encode_frame(1, fields=json.dumps({**members, **changes}).encode())
+
+
+def attach(session="test", resumes=False, unanswered=()):
+    members = {"session": session, "resumes": resumes, "unanswered": list(unanswered)}
+    return encode_frame(8, fields=json.dumps(members).encode())
+
+
+@contextlib.contextmanager
+def raw_session(address):
+    """A socket over which the next frame is the first request."""
+    with raw_socket(address) as connected:
+        connected.sendall(hello("remote") + attach())
+        assert [read_frame(connected)[0] for _ in range(2)] == [1, 9]
+        yield connected
 
 
 def raw_socket(address):
@@ -159,6 +175,17 @@ def eventually(condition, seconds=PATIENCE):
 
 def sgd(module, **options):
     return torch.optim.SGD(module.parameters(), lr=0.1, momentum=0.9, **options)
+
+
+def train_step(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def synchronize(remote):
+    """A step is sent without waiting. This returns once the server has made it."""
+    remote._server.synchronize()
 
 
 def weights_of(module):

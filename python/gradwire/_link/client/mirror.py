@@ -72,15 +72,8 @@ class Mirror(nn.Module):
         return self
 
     def _check_change(self, name: str) -> None:
-        info = self._info
-        if info is not None:
-            tables = (info.attributes, info.children, info.parameters, info.buffers)
-            if any(name in table for table in tables):
-                _refuse(
-                    f"replacing {name}",
-                    "Write values with copy_() or load_state_dict(), change the module on its "
-                    f"server, and {WRAP_ONLY_THE_FRONT}",
-                )
+        if self._info is not None:
+            _check_replacement(self._info, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `layer.weight -= x` assigns what it has read.
@@ -132,6 +125,16 @@ class Mirror(nn.Module):
 
 def _refuse(what: str, remedy: str) -> NoReturn:
     raise GraphError(f"{what} would not reach the module that a Remote stands for. {remedy}")
+
+
+def _check_replacement(info: LayerInfo, name: str) -> None:
+    tables = (info.attributes, info.children, info.parameters, info.buffers)
+    if any(name in table for table in tables):
+        _refuse(
+            f"replacing {name}",
+            "Write values with copy_() or load_state_dict(), change the module on its server, and "
+            + WRAP_ONLY_THE_FRONT,
+        )
 
 
 class RemoteLayer(Mirror):
@@ -186,6 +189,8 @@ def _mixed_class(own: Any, torch_class: Any) -> Any:
 def build(root: Mirror, own_class: Any, description: Description) -> list[RemoteTensor]:
     """Makes `root` the mirror of a description. Returns the tensors, by their handles."""
     server = root._server
+    if root._info is None:
+        _check_early_changes(root, description.layers[0])
     try:
         tensors = [_make_tensor(server, description, at) for at in range(len(description.tensors))]
         classes = [_mixed_class(RemoteLayer, _torch_class(info)) for info in description.layers[1:]]
@@ -199,6 +204,13 @@ def build(root: Mirror, own_class: Any, description: Description) -> list[Remote
         raise FormatError(f"the server's description is malformed: {error!r}") from error
     object.__setattr__(root, "__class__", mixed)
     return tensors
+
+
+def _check_early_changes(root: Mirror, info: LayerInfo) -> None:
+    """Until it has connected, a Remote cannot tell that a name is the served module's."""
+    parameters, buffers, _ = _torch.module_tensors(root)
+    for name in (*vars(root), *_torch.children_of(root), *parameters, *buffers):
+        _check_replacement(info, name)
 
 
 def _make_tensor(server: ServerProxy, description: Description, place: int) -> Any:

@@ -14,7 +14,6 @@ from gradwire import _torch
 from gradwire._link.client import mirror, optimizers
 from gradwire._link.client.calls import RemoteCall
 from gradwire._link.client.manual_steps import PendingGradients
-from gradwire._link.client.mirror import Mirror as _Mirror
 from gradwire._link.client.modes import RemoteModes
 from gradwire._link.client.proxy import ServerProxy
 from gradwire._link.links import Link, endpoint_of
@@ -32,7 +31,13 @@ STEPS_KEY = "server_steps"
 
 _NOT_TRACEABLE = "a Remote cannot be traced: its result would become a constant"
 # What a Remote has of its own, and a copy makes anew.
-_LIVE = {"_server", "_modes", "_layer", "_info", "_own_class", "_mirrored"} | {
+_LIVE = {
+    "_server",
+    "_modes",
+    "_layer",
+    "_info",
+    "_own_class",
+    "_mirrored",
     "_far_parameters",
     "_pending",
     "_frozen",
@@ -41,7 +46,7 @@ _LIVE = {"_server", "_modes", "_layer", "_info", "_own_class", "_mirrored"} | {
 _mirror_lock = threading.RLock()
 
 
-class Remote(_Mirror):
+class Remote(mirror.Mirror):
     """Stands for the module that `serve` runs at `address`.
 
     It connects at its first use, be that a call or a look at its parameters. In place of an address

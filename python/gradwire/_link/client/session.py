@@ -288,7 +288,8 @@ class ClientSession:
             lost.connection.abort(str(cause))
             if goodbye is not None:
                 self._last_run = goodbye.number
-            if goodbye is not None or self._address is None:
+                return self._end(f"{self.peer}: {frames.reason_of(goodbye)}")
+            if self._address is None:
                 return self._end(str(cause))
             connection, attached = self._dial(True, deadline)
             if not attached.known:

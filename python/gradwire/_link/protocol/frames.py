@@ -82,6 +82,10 @@ def with_body(frame: Frame, body: mmap.mmap | TwoParts) -> Frame:
     return Frame((frame.kind, frame.flags, frame.number, frame.fields, body))
 
 
+def reason_of(goodbye: Frame) -> str:
+    return goodbye.fields.decode(errors="replace") or "the peer closed the link"
+
+
 def pack_json(**members: object) -> bytes:
     return json.dumps(members, separators=(",", ":")).encode()
 

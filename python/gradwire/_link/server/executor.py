@@ -78,7 +78,8 @@ class ModuleExecutor:
             case requests.Free(call):
                 self._calls.free(holdings, call)
             case requests.Describe():
-                description = self.served.describe(self.modes.flags(b""), self.modes.are_plain)
+                below, modes = self.served.describe_below(), self.modes
+                description = self.served.describe(below, modes.flags(b""), modes.are_plain)
                 return self._plain(description.to_plain())
             case requests.ReadModes():
                 return self._plain(bytes(self.modes.flags(body)))

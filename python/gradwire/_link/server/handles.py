@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _torch, storages
+from gradwire._link.protocol.description import Training
 from gradwire._link.tensors import operators
 from gradwire._link.tensors.operators import Access, SealedGradient, map_arguments, tensors_in
 from gradwire._link.tensors.tensor import RemoteTensor
@@ -23,6 +24,10 @@ from gradwire.replay.context import Context
 WEIGHTS_ALLOWANCE = 8
 
 _IRREGULAR = operators.FACTORIES | operators.JOINS | operators.PRODUCTS | operators.INDEXING
+_LISTED = {
+    Training.CLIENT: operators.OPEN_OPS,
+    Training.AUTO: operators.GRADIENT_OPS.union(operators.UPLOADS),
+}
 
 Held = Tensor | SealedGradient
 
@@ -97,17 +102,18 @@ class OpRunner(Context):
         self,
         table: HandleTable,
         device: torch.device,
-        is_open: bool,
+        training: Training,
         before_write: Callable[[Tensor], None],
     ) -> None:
         super().__init__(device)
-        self._table, self._is_open, self._before_write = table, is_open, before_write
+        self._table, self._before_write = table, before_write
+        self._is_open, self._listed = (
+            training == Training.CLIENT,
+            _LISTED.get(training, frozenset()),
+        )
 
     def resolve(self, names: list[str]) -> tuple[ops.Resolved, ...]:
-        listed = (
-            operators.OPEN_OPS if self._is_open else {*operators.GRADIENT_OPS, *operators.UPLOADS}
-        )
-        if refused := [name for name in names if name not in listed]:
+        if refused := [name for name in names if name not in self._listed]:
             raise GraphError(f"this server does not run {', '.join(map(repr, refused))}")
         return tuple(ops.Resolved(functools.partial(self._run, name), None) for name in names)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._link import bodies
 from gradwire._link.protocol import requests
-from gradwire._link.protocol.description import Training
 from gradwire._link.protocol.frames import Body, Source
 from gradwire._link.protocol.requests import StepPart
 from gradwire._link.server.handles import HandleTable, Held, OpRunner
@@ -113,9 +112,8 @@ class RemoteOps:
 
     def decode(self, source: Source, holdings: Holdings) -> _Batch:
         if holdings.runner is None:
-            is_open = self._served.training == Training.CLIENT
             table, device = self._table(holdings), self._served.device
-            holdings.runner = OpRunner(table, device, is_open, self._before_write)
+            holdings.runner = OpRunner(table, device, self._served.training, self._before_write)
         match bodies.decode(source, self._settings, holdings.runner, None):
             case (_C.Program(), list(), list(), tuple(), list(), list() | None) as parts:
                 return _Batch(*parts)

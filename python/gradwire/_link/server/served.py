@@ -83,6 +83,11 @@ class ServedModule:
 
     # The rest needs the servers below, and so waits for the first client.
 
+    def describe_below(self) -> list[Description]:
+        """Connects to them. No cached property may do that: in Python 3.11 its lock is shared with
+        every other server of this process, which may be the one below."""
+        return [remote._mirror() for remote in self.remotes]
+
     @functools.cached_property
     def layers(self) -> list[nn.Module]:
         return list(self.root.modules())
@@ -117,7 +122,9 @@ class ServedModule:
         """The ids of the parameters that a step will reach."""
         return {id(each.tensor) for each in self.shown}.union(map(id, self.optimized()))
 
-    def describe(self, modes: list[bool], plain_modes: bool) -> Description:
+    def describe(
+        self, below: list[Description], modes: list[bool], plain_modes: bool
+    ) -> Description:
         places = {id(each.current()): at for at, each in enumerate(self.shown)}
         indices = {id(layer): index for index, layer in enumerate(self.layers)}
         layers = [
@@ -130,7 +137,6 @@ class ServedModule:
         layers[0].parameters.update(
             {each.name: at for at, each in enumerate(self.shown) if at not in listed}
         )
-        below = [remote._mirror() for remote in self.remotes]
         dtypes = [each.dtype for each in self.own_parameters if each.is_floating_point()]
         dtypes += [dtype for each in below for dtype in each.float_dtypes]
         return Description(

@@ -20,6 +20,7 @@ from gradwire._link.tensors.tensor import (
     WRAP_ONLY_THE_FRONT,
     RemoteTensor,
     TensorServer,
+    check_readable,
     fetch,
     is_sealed,
 )
@@ -95,6 +96,8 @@ def _run(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     if is_whole and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if is_view or (torch.Tag.inplace_view in op.tags and _servers(written)):
+        if isinstance(args[0], RemoteTensor):
+            check_readable(args[0], op.name())
         raise GraphError(f"{op.name()} cannot be applied to a remote tensor: copy it with .cpu()")
     return _run_at_home(op, args, kwargs, tensors, written)
 

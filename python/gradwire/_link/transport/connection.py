@@ -185,8 +185,7 @@ class Connection:
                     return self._receive_two_parts(self._tensors, frame.fields)
                 if kind == _GOODBYE:
                     self.goodbye = frame
-                    reason = frame.fields.decode(errors="replace")
-                    raise LinkError(reason or "the peer closed the link")
+                    raise LinkError(frames.reason_of(frame))
                 if kind <= _HEARTBEAT:
                     return frame
             except BaseException as error:

@@ -1,0 +1,197 @@
+"""A server's own optimizer follows the client's step, alone and in chains, or there is an error."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+from torch import nn, optim
+
+import gradwire as gw
+from support.links import Peer, serving, sgd, synchronize, train_step, weights_of
+from support.processes import run_python
+from support.split_runs import small_halves, small_loss
+
+
+class Counting(optim.SGD):
+    def __init__(self, module):
+        super().__init__(module.parameters(), lr=0.1)
+        self.calls = []
+
+    def step(self):
+        self.calls.append("step")
+        super().step()
+
+    def zero_grad(self, set_to_none=True):
+        self.calls.append("zero_grad")
+        super().zero_grad(set_to_none)
+
+
+@pytest.fixture
+def split():
+    front, back = small_halves()
+    far = Counting(back)
+    with serving(back, optimizer=far) as address, gw.Remote(address) as remote:
+        yield nn.Sequential(front, remote), far
+
+
+def test_it_steps_once_for_each_outermost_step_and_then_clears_its_own_sums(split):
+    model, far = split
+    optimizer = Counting(model)
+    for _ in range(2):
+        train_step(optimizer, small_loss(model))
+    synchronize(model[1])
+    assert far.calls == ["step", "zero_grad"] * 2
+    assert model.state_dict()["1.server_steps"].tolist() == [2]
+
+
+def test_a_backward_with_no_optimizer_to_follow_is_an_error(split):
+    model, far = split
+    model.to("cpu")
+    front_only = sgd(model[0])
+    with pytest.raises(gw.GraphError, match=r"no optimizer holds.*model\.parameters\(\)"):
+        train_step(front_only, small_loss(model))
+    model[1].requires_grad_(False)
+    train_step(front_only, small_loss(model))
+    synchronize(model[1])
+    assert "step" not in far.calls
+
+
+def test_an_optimizer_that_holds_only_some_is_an_error(split):
+    model, _ = split
+    with pytest.raises(gw.GraphError, match="holds only some"):
+        train_step(sgd(model[1][1]), small_loss(model))
+
+
+def test_a_closure_that_is_evaluated_twice_is_an_error(split):
+    class Twice(optim.Optimizer):
+        def step(self, closure):
+            closure()
+            closure()
+
+    model, far = split
+    with pytest.raises(gw.GraphError, match="closure twice"):
+        Twice(model.parameters(), {}).step(lambda: small_loss(model).backward())
+    synchronize(model[1])
+    assert "step" not in far.calls
+
+
+def test_an_assigned_gradient_is_an_error(split):
+    model, _ = split
+    optimizer = sgd(model)
+    small_loss(model).backward()
+    model[1][1].bias.grad = torch.ones(8)
+    with pytest.raises(gw.GraphError, match="only the gradients that its backward gave"):
+        optimizer.step()
+
+
+def test_two_remotes_of_one_server_in_one_optimizer_are_an_error():
+    back = nn.Linear(4, 4)
+    with serving(back, optimizer=sgd(back)) as address:
+        model = nn.Sequential(gw.Remote(address), gw.Remote(address))
+        with pytest.raises(gw.GraphError, match="two Remotes of one server"):
+            train_step(sgd(model), model(torch.ones(4)).sum())
+
+
+def test_a_changed_learning_rate_is_reported_once(split):
+    model, _ = split
+    optimizer = sgd(model)
+    scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(4):
+            train_step(optimizer, small_loss(model))
+            scheduler.step()
+    assert ["whose rate applies" in str(each.message) for each in caught] == [True]
+
+
+def test_a_state_dict_fits_only_the_step_that_it_was_saved_at(split):
+    model, _ = split
+    saved = model.state_dict()
+    assert [*saved] == ["0.weight", "0.bias", "1.server_steps"]
+    model.load_state_dict(saved)
+    train_step(sgd(model), small_loss(model))
+    with pytest.raises(gw.GraphError, match=r"had made \[0\] steps, and that has made \[1\]"):
+        model.load_state_dict(saved)
+    with pytest.warns(UserWarning, match="had made"):
+        model.load_state_dict(saved, strict=False)
+
+
+KINDS = {
+    "trainable": lambda module: {"trainable": True},
+    "auto": lambda module: {"optimizer": sgd(module)},
+    "manual": lambda module: {"optimizer": sgd(module), "step": "manual"},
+    "fixed": lambda module: {},
+}
+
+
+@contextlib.contextmanager
+def chain(upper, lower):
+    torch.manual_seed(1)
+    middle, last = nn.Linear(4, 4), nn.Linear(4, 4)
+    with serving(last, **KINDS[lower](last)) as far, gw.Remote(far) as below:
+        relay = nn.Sequential(middle, below)
+        with serving(relay, **KINDS[upper](relay)) as near, gw.Remote(near) as remote:
+            yield remote, nn.Sequential(middle, last)
+
+
+@pytest.mark.parametrize("lower", ["trainable", "auto"])
+@pytest.mark.parametrize("upper", ["trainable", "auto"])
+def test_clipping_and_steps_pass_down_a_chain(upper, lower):
+    torch.manual_seed(1)
+    whole = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    with chain(upper, lower) as (remote, served):
+        for model in (remote, whole):
+            optimizer = sgd(model)
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(torch.ones(4)).square().sum().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+    assert weights_of(served) == weights_of(whole)
+
+
+@pytest.mark.parametrize(
+    ("upper", "lower"),
+    [("fixed", "auto"), ("fixed", "trainable"), ("auto", "manual"), ("trainable", "manual")],
+)
+def test_a_chain_that_would_leave_a_tier_unstepped_is_an_error(upper, lower):
+    with chain(upper, lower) as (remote, _):
+        model = nn.Sequential(nn.Linear(4, 4), remote)
+        with pytest.raises(gw.GraphError, match="leave a tier unstepped"):
+            train_step(sgd(model), model(torch.ones(4)).sum())
+
+
+def serve_failing_step(pipe):
+    back = nn.Linear(4, 4)
+    optimizer = sgd(back)
+    optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+    gw.serve(back, 0, optimizer=optimizer, ready=pipe.send)
+
+
+@pytest.mark.parametrize("then", [gw.Remote.close, lambda remote: remote(torch.ones(4))])
+def test_a_failed_step_is_reported_by_whatever_comes_next(then):
+    with Peer(serve_failing_step) as server:
+        remote = gw.Remote(server.hear())
+        train_step(sgd(remote), remote(torch.ones(4)).sum())
+        with pytest.raises(gw.LinkError, match="ZeroDivisionError"):
+            then(remote)
+
+
+LAST_STEP_AND_EXIT = """
+import sys, torch, gradwire
+remotes = [gradwire.Remote(address) for address in sys.argv[1:]]
+for remote in remotes:
+    optimizer = torch.optim.SGD(remote.parameters())
+    remote(torch.ones(4)).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_the_interpreter_s_exit_waits_for_the_last_step_and_reports_a_failure():
+    back = nn.Linear(4, 4)
+    far = Counting(back)
+    with serving(back, optimizer=far) as address, Peer(serve_failing_step) as failing:
+        done = run_python("-c", LAST_STEP_AND_EXIT, address, failing.hear(), check=False)
+        assert far.calls == ["step", "zero_grad"]
+    assert "ZeroDivisionError" in done.stderr
