@@ -5,13 +5,8 @@ The link is loopback through a relay that paces each direction. The network is a
 """
 
 import contextlib
-import multiprocessing
-import socket
-import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import torch
@@ -19,64 +14,16 @@ from torch import nn
 
 import gradwire as gw
 from benchmarks.harness import best_times, milliseconds, plot_times, print_plot, print_table
+from benchmarks.relays import Throttle
+from benchmarks.servers import running, serve_module
 
 CODECS = [None, "sparse", "zstd", "bf16", "int8"]
-PACKET_SIZE = 16 << 10
 
 
 class Step(NamedTuple):
     seconds: float
     size: int
     """Bytes on the wire, both ways together."""
-
-
-class Throttle:
-    """Relays one connection, and lets no byte arrive sooner than the rate allows."""
-
-    def __init__(self, address: str, bits_per_second: float) -> None:
-        host, _, port = address.rpartition(":")
-        self._target = host, int(port)
-        self._byte_time = 8 / bits_per_second
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self._sizes = [0, 0]
-        self.address = "{}:{}".format(*self._listener.getsockname())
-        threading.Thread(target=self._relay, daemon=True).start()
-
-    @property
-    def size(self) -> int:
-        return sum(self._sizes)
-
-    def _relay(self) -> None:
-        with (
-            self._listener,
-            self._listener.accept()[0] as near,
-            socket.create_connection(self._target) as far,
-        ):
-            back = threading.Thread(target=self._pump, args=(far, near, 1), daemon=True)
-            back.start()
-            self._pump(near, far, 0)
-            back.join()
-
-    def _pump(self, source: socket.socket, target: socket.socket, direction: int) -> None:
-        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with contextlib.suppress(OSError):
-            while packet := source.recv(PACKET_SIZE):
-                # One clock runs through a burst, so a late wake-up is made up for.
-                due = time.perf_counter()
-                while packet:
-                    due += len(packet) * self._byte_time
-                    time.sleep(max(0, due - time.perf_counter()))
-                    self._sizes[direction] += len(packet)
-                    target.sendall(packet)
-                    packet = _waiting_bytes(source)
-            target.shutdown(socket.SHUT_WR)
-
-
-def _waiting_bytes(source: socket.socket) -> bytes:
-    try:
-        return source.recv(PACKET_SIZE, socket.MSG_DONTWAIT)
-    except BlockingIOError:
-        return b""
 
 
 def make_front() -> nn.Module:
@@ -94,63 +41,38 @@ def make_back() -> nn.Module:
     return nn.Sequential(*layers)
 
 
-def serve_back(codecs: Sequence[str | None], pipe: Connection) -> None:
-    torch.set_num_threads(1)
-    for codec in codecs:
-        back, ready = make_back(), threading.Event()
-
-        def tell(address: str, ready: threading.Event = ready) -> None:
-            pipe.send(address)
-            ready.set()
-
-        options = {
-            "optimizer": torch.optim.SGD(back.parameters(), 0.01),
-            "codec": codec,
-            "ready": tell,
-        }
-        threading.Thread(target=gw.serve, args=(back, 0), kwargs=options, daemon=True).start()
-        ready.wait(60)
-    pipe.recv()
+def make_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, 0.01)
 
 
-@contextlib.contextmanager
-def servers(codecs: Sequence[str | None]) -> Iterator[list[str]]:
-    processes = multiprocessing.get_context("spawn")
-    pipe, far = processes.Pipe()
-    process = processes.Process(target=serve_back, args=(codecs, far), daemon=True)
-    process.start()
-    far.close()
-    try:
-        yield [pipe.recv() for _ in codecs]
-    finally:
-        process.kill()
-        process.join()
+def make_step(remote: gw.Remote, batch: int) -> Callable[[], None]:
+    images, labels = torch.randn(batch, 3, 32, 32), torch.randint(10, (batch,))
+    model = nn.Sequential(make_front(), remote)
+    optimizer = make_optimizer(model.parameters())
+
+    def step() -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    return step
 
 
 def time_steps(bits_per_second: float, batch: int, rounds: int) -> dict[str, Step]:
-    images, labels = torch.randn(batch, 3, 32, 32), torch.randint(10, (batch,))
-    front = make_front()
-    optimizer = torch.optim.SGD(front.parameters(), 0.01)
-
-    def step(remote: gw.Remote) -> None:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(remote(front(images)), labels).backward()
-        optimizer.step()
-
-    with servers(CODECS) as addresses:
-        throttles = {
-            codec: Throttle(address, bits_per_second)
-            for codec, address in zip(CODECS, addresses, strict=True)
-        }
-        steps = {
-            str(codec): partial(step, gw.Remote(throttle.address, codec=codec))
-            for codec, throttle in throttles.items()
-        }
-        times = best_times(steps, rounds=rounds)
-    return {
-        str(codec): Step(times[str(codec)], throttle.size // (rounds + 1))
-        for codec, throttle in throttles.items()
+    codecs = {str(codec): codec for codec in CODECS}
+    far_sides = {
+        name: partial(serve_module, make_back, make_optimizer, codec=codec)
+        for name, codec in codecs.items()
     }
+    with running(far_sides) as servers, contextlib.ExitStack() as stack:
+        throttles, steps = {}, {}
+        for name, codec in codecs.items():
+            throttles[name] = Throttle(servers[name].address, bits_per_second)
+            remote = stack.enter_context(gw.Remote(throttles[name].address, codec=codec))
+            torch.manual_seed(0)  # Every codec gets the same activations.
+            steps[name] = make_step(remote, batch)
+        times = best_times(steps, rounds=rounds)
+    return {name: Step(times[name], throttles[name].size // (rounds + 1)) for name in codecs}
 
 
 def main() -> None:
