@@ -169,6 +169,7 @@ def test_both_sides_resume_from_their_own_checkpoints(file, tmp_path):
         gw.save_checkpoint(file, model, optimizer)
     gw.save_checkpoint(far_file, first[1], far)
     saved = gw.load(file)["members"]["model"]
+    assert saved["state_dict"].pop("1.server_buffers").all()
     assert_bit_equal(
         saved["state_dict"], first[:1].state_dict() | {"1.server_steps": torch.tensor([3])}
     )
@@ -263,7 +264,7 @@ def test_gradients_that_are_not_due_are_no_obstacle(settle, steps, file):
 
 
 def test_loading_drops_the_gradients_that_the_server_has_yet_to_apply(file):
-    whole, served = make_whole(0), make_whole(0)
+    whole, served = make_whole(0).eval(), make_whole(0).eval()
     train(whole, adamw(whole.parameters()), [1])
     with with_own_optimizer(served) as model:
         gw.save_checkpoint(file, model, optimizer := adamw(model.parameters()))

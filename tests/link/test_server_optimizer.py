@@ -117,6 +117,34 @@ def test_a_state_dict_fits_only_the_step_that_it_was_saved_at(split):
         model.load_state_dict(saved, strict=False)
 
 
+def test_a_state_dict_does_not_fit_a_server_whose_statistics_have_moved():
+    back = nn.BatchNorm1d(4)
+    with serving(back, optimizer=sgd(back)) as address:
+        remote = gw.Remote(address)
+        saved = remote.state_dict()
+        remote.eval()(torch.randn(3, 4))
+        remote.load_state_dict(saved)
+        remote.train()(torch.randn(3, 4))
+        with pytest.raises(gw.GraphError, match="had other buffers"):
+            remote.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_gradients_that_a_checkpoint_could_not_hold_must_be_zeroed(split, set_to_none, tmp_path):
+    model, far = split
+    optimizer = sgd(model)
+    small_loss(model).backward()
+    optimizer.step()
+    gw.save_checkpoint(tmp_path / "file", model, optimizer)
+    gw.load_checkpoint(tmp_path / "file", model, optimizer)
+    with pytest.raises(gw.GraphError, match=r"call zero_grad\(\) after"):
+        small_loss(model).backward()
+    optimizer.zero_grad(set_to_none)
+    train_step(optimizer, small_loss(model))
+    synchronize(model[1])
+    assert far.calls.count("step") == 2
+
+
 KINDS = {
     "trainable": lambda module: {"trainable": True},
     "auto": lambda module: {"optimizer": sgd(module)},

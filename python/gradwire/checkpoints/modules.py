@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
 from gradwire._link.tensors.tensor import is_sealed
+from gradwire._link.tensors.withheld import WithheldGradient
 from gradwire.checkpoints import remotes
 from gradwire.checkpoints.members import Member, gradient_misfit, misfit, set_gradient
 from gradwire.checkpoints.references import Decoder, Encoder, copy_tensors, protect_groups
@@ -24,6 +25,7 @@ class ModuleMember(Member):
         self._current = live.state_dict()
         self._gradients: dict[str, Any] = {}
         self._transient: dict[str, torch.Tensor] = {}
+        self._withheld: dict[str, bool] = {}
         self._self_loading: list[str] = []
 
     def may_fail(self) -> bool:
@@ -43,6 +45,9 @@ class ModuleMember(Member):
         for name, gradient in self._gradients.items():
             if tensors[name].is_leaf:
                 set_gradient(tensors[name], gradient)
+        for name, is_zero in self._withheld.items():
+            if is_sealed(tensors.get(name)):
+                tensors[name].grad = WithheldGradient(tensors[name], is_zero)
         for name, saved in self._transient.items():
             live = tensors.get(name)
             if live is not None and not live.is_meta and _equal(live, saved):
@@ -61,7 +66,7 @@ class ModuleMember(Member):
         tensors = self._tensors()
         if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
             raise ValueError(f"{', '.join(lazy)} is not initialized yet: run the model once first")
-        remotes.check_no_step_is_due(tensors)
+        withheld = remotes.withheld_gradients(tensors)
         return {
             "state_dict": encoder.encode(dict(self._current), self.name),
             "versions": _versions(self._current),
@@ -72,6 +77,7 @@ class ModuleMember(Member):
                 if not is_sealed(tensor)
             },
             "transient": {name: tensors[name].detach() for name in self._transient_names()},
+            **({"withheld": withheld} if withheld else {}),
         }
 
     def _transient_names(self) -> Iterator[str]:
@@ -85,15 +91,17 @@ class ModuleMember(Member):
         state, current = decoder.decode(saved["state_dict"]), self._current
         self._state = _with_versions(state, saved["versions"])
         self._gradients, self._transient = saved["gradients"], saved["transient"]
+        self._withheld = dict(saved.get("withheld", {}))
         self._self_loading = [
             path for path, module in self.live.named_modules() if _torch.loads_itself(module)
         ]
         tensors = self._tensors()
-        counts = remotes.step_counts(self.live)
+        servers = remotes.by_prefix(self.live)
+        counts = remotes.progress_names(servers)
         if self._strict:
             missing = (name for name in current if name not in state and name not in counts)
             yield from (f"{name} is missing from the file" for name in missing)
-            yield from remotes.steps_misfit(counts, state)
+            yield from remotes.progress_misfit(servers, state)
         else:
             state = {name: each for name, each in state.items() if name in current}
             self._state = _with_versions(state, saved["versions"])

@@ -6,42 +6,50 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwire._link.client.remote import STEPS_KEY, Remote
+from gradwire._link.client import progress
+from gradwire._link.client.remote import Remote
 from gradwire._link.tensors import routing
 from gradwire._link.tensors.tensor import RemoteTensor, fetch, is_sealed
+from gradwire._link.tensors.withheld import WithheldGradient
 from gradwire.errors import GraphError
 
 
-def step_counts(model: nn.Module) -> dict[str, Remote]:
-    """Its Remotes, by the names that their counts of steps have in a state dict."""
+def by_prefix(model: nn.Module) -> dict[str, Remote]:
+    """Its Remotes, by what their entries in a state dict begin with."""
     modules = model.named_modules(remove_duplicate=False)
-    return {
-        f"{path}.{STEPS_KEY}".lstrip("."): module
-        for path, module in modules
-        if isinstance(module, Remote)
-    }
+    return {f"{path}.".lstrip("."): each for path, each in modules if isinstance(each, Remote)}
 
 
-def steps_misfit(remotes: Mapping[str, Remote], state: Mapping[str, Any]) -> Iterator[str]:
-    for name in remotes.keys() & state.keys():
-        if problem := remotes[name]._steps_misfit(state[name]):
+def progress_names(remotes: Mapping[str, Remote]) -> set[str]:
+    """The entries that say how far servers have trained. A file may lack them."""
+    return {prefix + key for prefix in remotes for key in progress.KEYS}
+
+
+def progress_misfit(remotes: Mapping[str, Remote], state: Mapping[str, Any]) -> Iterator[str]:
+    for prefix, remote in remotes.items():
+        if problem := progress.misfit(remote._server, state, prefix):
             yield f"{problem}, or pass strict=False"
 
 
-def check_no_step_is_due(tensors: Mapping[str, Tensor]) -> None:
-    """Gradients that a server's own optimizer has yet to apply cannot be read, and so not saved."""
-    due = {
-        name: each.grad
-        for name, each in tensors.items()
-        if isinstance(each, RemoteTensor) and is_sealed(each) and each._handle.server.step_is_due
+def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
+    """The gradients for servers' own optimizers, which cannot be read, and whether each is zero.
+
+    It raises if a step has yet to apply them.
+    """
+    held: dict[str, Any] = {name: each.grad for name, each in tensors.items() if is_sealed(each)}
+    present = {
+        name: each.norm(torch.inf) for name, each in held.items() if isinstance(each, RemoteTensor)
     }
-    norms = fetch([each.norm(torch.inf) for each in due.values() if each is not None])
+    norms = dict(zip(present, fetch([*present.values()]), strict=True))
+    due = {name: each for name, each in norms.items() if held[name]._handle.server.step_is_due}
     # Zeros add nothing, and an overflow means that the step will be skipped.
-    if any(norm > 0 for norm in norms) and all(norm.isfinite() for norm in norms):
+    if any(each > 0 for each in due.values()) and all(each.isfinite() for each in due.values()):
         raise GraphError(
             f"{next(iter(due))} has a gradient that its server's own optimizer has yet to apply, "
             "which a checkpoint cannot hold. Save after step(), or serve it with trainable=True"
         )
+    loaded = {name: each.is_zero for name, each in held.items() if type(each) is WithheldGradient}
+    return loaded | {name: bool(each == 0) for name, each in norms.items()}
 
 
 def beside(live: Tensor, saved: Tensor) -> Tensor:

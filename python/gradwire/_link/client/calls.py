@@ -14,6 +14,7 @@ from gradwire._link.client.session import ClientSession, Pending
 from gradwire._link.history import Gradients, Targets
 from gradwire._link.protocol import requests
 from gradwire._link.protocol.frames import Frame
+from gradwire._link.tensors import withheld
 from gradwire._link.tensors.operators import Access
 from gradwire._link.tensors.tensor import RemoteTensor, geometry_of, is_sealed, make_remote
 from gradwire._link.transport.connection import Connection
@@ -136,6 +137,10 @@ class RemoteCall:
             if isinstance(gradient, tuple):
                 geometry = geometry_of(parameter.shape, gradient, 0, parameter.dtype)
                 gradient = make_remote(handles[place], geometry)
+                if accumulates and type(old := parameter.grad) is withheld.WithheldGradient:
+                    if not old.is_zero:
+                        raise withheld.refusal()
+                    parameter.grad = None
             elif gradient is not None:
                 gradient = gradient.cpu()
             results.append(gradient)

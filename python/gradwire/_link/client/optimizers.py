@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from gradwire import _torch
 from gradwire._link.client import relay
 from gradwire._link.client.proxy import ServerProxy
-from gradwire._link.tensors import routing
+from gradwire._link.tensors import routing, withheld
 from gradwire._link.tensors.operators import Access
 from gradwire._link.tensors.tensor import RemoteTensor, is_sealed
 from gradwire.errors import Error, GraphError
@@ -214,6 +214,8 @@ def gradient_handles(server: ServerProxy, gradients: Mapping[Any, Tensor | None]
     """What `ServerProxy.step_server` takes, from a gradient for each sealed parameter."""
     numbers = [0] * len(server.describe().tensors)
     for parameter, gradient in gradients.items():
+        if isinstance(gradient, withheld.WithheldGradient):
+            raise withheld.refusal()
         if gradient is not None:
             handle = gradient._handle if isinstance(gradient, RemoteTensor) else None
             if handle is None or handle.access != Access.GRADIENT or handle.server is not server:

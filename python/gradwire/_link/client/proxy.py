@@ -311,19 +311,21 @@ class ServerProxy:
         self._send_queue(StepPart.LAST, gradients, wait)
         self._step_is_open = self.step_is_due = False
 
-    def count_steps(self, purpose: CountFor) -> list[int]:
-        """How often each optimizer of the chain has stepped."""
+    def count_steps(self, purpose: CountFor) -> list[tuple[int, int]]:
+        """For each optimizer of the chain, its steps and the checksum of its server's buffers."""
         if purpose != CountFor.SAVING:
             with self._lock:
                 self._forget_failed_step()
         counts = self.request(requests.CountSteps(purpose), accept=self.read)
-        if not isinstance(counts, list) or not all(type(each) is int for each in counts):
+        if not isinstance(counts, list) or not all(
+            type(each) is tuple and [*map(type, each)] == [int, int] for each in counts
+        ):
             raise FormatError(f"{self.peer} did not send its counts of steps")
         has_optimizer = self.describe().training in (Training.AUTO, Training.MANUAL)
         if purpose == CountFor.ACCEPTING:
             self.status.lost_version = None
         elif purpose == CountFor.SAVING and self.status.lost_version and has_optimizer:
-            counts[:1] = [self.status.lost_version]
+            counts[:1] = [(self.status.lost_version, 0)]
         return counts
 
     def _forget_failed_step(self) -> None:

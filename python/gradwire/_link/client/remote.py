@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any, Self, Unpack
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradwire import _torch
-from gradwire._link.client import mirror, optimizers
+from gradwire._link.client import mirror, optimizers, progress
 from gradwire._link.client.calls import RemoteCall
 from gradwire._link.client.manual_steps import PendingGradients
 from gradwire._link.client.modes import RemoteModes
@@ -25,9 +25,6 @@ from gradwire._link.tensors.tensor import WRAP_ONLY_THE_FRONT, RemoteTensor, is_
 from gradwire._link.transport.address import AddressLike
 from gradwire._link.transport.connection import Connection
 from gradwire.errors import GraphError, LinkError
-
-# The entry of a state dict that stands for the weights that servers' own optimizers train.
-STEPS_KEY = "server_steps"
 
 _NOT_TRACEABLE = "a Remote cannot be traced: its result would become a constant"
 # What a Remote has of its own, and a copy makes anew.
@@ -158,29 +155,18 @@ class Remote(mirror.Mirror):
         description = self._mirror()
         _check_regular(description)
         if description.counts_steps:
-            counts = self._server.count_steps(CountFor.SAVING)
-            destination[prefix + STEPS_KEY] = torch.tensor(counts, dtype=torch.int64, device="cpu")
+            entries = progress.entries(self._server)
+            destination.update({prefix + key: each for key, each in entries.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _steps_misfit(self, saved: Any) -> str | None:
-        """Why a saved count of steps does not fit the servers."""
-        counts = self._server.count_steps(CountFor.COMPARING)
-        saved = saved.tolist() if isinstance(saved, Tensor) else saved
-        if saved == counts or not self._mirror().counts_steps:
-            return None
-        return (
-            f"it was saved when the server at {self._server.peer} had made {saved} steps, and that "
-            f"has made {counts}. Resume the server from the same moment"
-        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         description = self._mirror()
         _check_regular(description)
-        saved = state_dict.pop(prefix + STEPS_KEY, None)
-        if saved is not None and (problem := self._steps_misfit(saved)):
+        if problem := progress.misfit(self._server, state_dict, prefix):
             if _torch.loads_strictly():
                 raise GraphError(f"the state dict does not fit: {problem}, or pass strict=False")
             warnings.warn(f"the state dict is loaded, although {problem}", stacklevel=2)
+        saved, _ = (state_dict.pop(prefix + key, None) for key in progress.KEYS)
         has_count = saved is not None or not description.counts_steps
         names = [name for name, each in self.named_parameters() if not is_sealed(each)]
         has_weights = all(prefix + name in state_dict for name in names)

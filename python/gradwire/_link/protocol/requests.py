@@ -98,7 +98,7 @@ class CountFor(enum.IntEnum):
 
 
 class CountSteps(NamedTuple):
-    """Asks how often each optimizer of the chain has stepped."""
+    """Asks how often each optimizer of the chain has stepped, and for its buffers' checksum."""
 
     purpose: int
 

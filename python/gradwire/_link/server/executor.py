@@ -99,8 +99,10 @@ class ModuleExecutor:
     def _plain(self, value: Any) -> Reply:
         return 0, bodies.encode(value, self.settings, None)[0], None
 
-    def _count_steps(self, purpose: requests.CountFor) -> list[int]:
-        counts = [] if self.served.optimizer is None else [self.weights.version]
+    def _count_steps(self, purpose: requests.CountFor) -> list[tuple[int, int]]:
+        counts = []
+        if self.served.optimizer is not None:
+            counts.append((self.weights.version, self.served.buffers_checksum()))
         for remote in self.served.remotes:
             counts += remote._server.count_steps(purpose)
         return counts

@@ -2,16 +2,18 @@
 
 import functools
 import inspect
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire._link import bodies
+from gradwire._link.client import progress
 from gradwire._link.client.mirror import PRIVATE_ATTRIBUTES, Mirror
-from gradwire._link.client.remote import STEPS_KEY, Remote, local_layers
+from gradwire._link.client.remote import Remote, local_layers
 from gradwire._link.protocol.description import Description, LayerInfo, TensorInfo, Training
 from gradwire._link.server import functions
 from gradwire._link.tensors.tensor import RemoteTensor, is_sealed
@@ -58,6 +60,16 @@ class ServedModule:
     def optimized(self) -> list[Tensor]:
         groups = [] if self.optimizer is None else self.optimizer.param_groups
         return [parameter for group in groups for parameter in group["params"]]
+
+    def buffers_checksum(self) -> int:
+        """Of those that a state dict of its own would hold. It is 0 if there are none."""
+        checksum = 0
+        for layer in self.own_layers:
+            _, buffers, transient = _torch.module_tensors(layer)
+            for name, each in buffers.items():
+                if type(each) is Tensor and each.layout == torch.strided and name not in transient:
+                    checksum = zlib.crc32(_C.memory_of(each.detach().cpu().contiguous()), checksum)
+        return checksum
 
     def _tied_across_cuts(self) -> Iterator[tuple[str, Tensor]]:
         trained = self.own_parameters if self.training == Training.CLIENT else self.optimized()
@@ -187,7 +199,9 @@ class ServedModule:
             for name, tensor in (*parameters.items(), *buffers.items()):
                 if tensor is not None and name not in transient and not is_sealed(tensor):
                     expected.add(f"{path}.{name}".lstrip("."))
-        keys = {key for key in self.root.state_dict() if key.rpartition(".")[2] != STEPS_KEY}
+        keys = {
+            key for key in self.root.state_dict() if key.rpartition(".")[2] not in progress.KEYS
+        }
         return sorted(keys ^ expected)[:10]
 
 
