@@ -44,7 +44,11 @@ def _edge_of(tensor: Tensor) -> GradientEdge:
 
 
 def by_row(rows: Iterable[int], gradients: Iterable[Tensor | None]) -> Gradients:
-    return {row: each for row, each in zip(rows, gradients, strict=True) if each is not None}
+    found = {}
+    for row, gradient in zip(rows, gradients, strict=True):
+        if gradient is not None:
+            found[row] = gradient
+    return found
 
 
 class Anchor:
@@ -126,7 +130,9 @@ def run_backward(
     loss: Tensor | None = None,
 ) -> None:
     """One pass from the targets that have a gradient."""
-    roots: list[Any] = [targets[row].edge for row in gradients]
+    roots: list[Any] = []
+    for row in gradients:
+        roots.append(targets[row].edge)
     seeds = list(gradients.values())
     if loss is not None:
         roots.append(loss)

@@ -1,5 +1,6 @@
 """A call to a server, and the autograd node that leads back to it."""
 
+from types import NoneType
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class RemoteCall:
         """Without `pending`, the parameters that the client does not see are frozen."""
         self._server = server
         self._pending = pending
-        self._parameters = [each for each in parameters if each.requires_grad]
+        self._parameters = parameters and [each for each in parameters if each.requires_grad]
         self._relay = relay.this_thread.relay
         self._client = 0 if self._relay is None else self._relay.client
         self._session: ClientSession | None = None
@@ -130,7 +131,7 @@ class RemoteCall:
         request = requests.Backward(self._client, self._number, first, keep_graph, accumulates)
         found, kept = server.request(request, body, self._accept_gradients, session=self._session)
         self._held = keep_graph
-        results = [found.get(row) for row in self._targets]
+        results: list[Tensor | None] = list(map(found.get, self._targets))
         for parameter in self._parameters:
             place = parameter._handle.number
             gradient = kept.get(place)
@@ -182,7 +183,7 @@ class _RemoteCall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         found = ctx.call.backward(ctx, history.by_row(ctx.rows, gradients))
-        if any(gradient is None for gradient in found):
+        if NoneType in map(type, found):
             # The first edge is the anchor's.
             edges = zip(ctx.next_functions[1:], found, strict=True)
             unused.keep_none(node for (node, _), gradient in edges if gradient is None)

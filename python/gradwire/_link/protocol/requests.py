@@ -5,8 +5,9 @@ one Remote for all its clients, and gives each of them a number.
 """
 
 import enum
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -117,18 +118,19 @@ Request = (
     | CountSteps
 )
 
-_LAYOUTS: dict[type[Any], tuple[int, struct.Struct]] = {
-    Sync: (16, struct.Struct("<")),
-    Describe: (17, struct.Struct("<")),
-    Call: (18, struct.Struct("<QQ?B")),
-    Backward: (19, struct.Struct("<QQQ??")),
-    Free: (20, struct.Struct("<Q")),
-    RunOps: (21, struct.Struct("<B?")),
-    ApplyGradients: (22, struct.Struct("<Qd?")),
-    DiscardGradients: (23, struct.Struct("<Q")),
-    ForgetClient: (24, struct.Struct("<Q")),
-    ReadModes: (25, struct.Struct("<")),
-    CountSteps: (26, struct.Struct("<B")),
+# The kind of each request's frame, and the format of its fields.
+_LAYOUTS: dict[type[Any], tuple[int, str]] = {
+    Sync: (16, "<"),
+    Describe: (17, "<"),
+    Call: (18, "<QQ?B"),
+    Backward: (19, "<QQQ??"),
+    Free: (20, "<Q"),
+    RunOps: (21, "<B?"),
+    ApplyGradients: (22, "<Qd?"),
+    DiscardGradients: (23, "<Q"),
+    ForgetClient: (24, "<Q"),
+    ReadModes: (25, "<"),
+    CountSteps: (26, "<B"),
 }
 _BY_KIND = {kind: (request, layout) for request, (kind, layout) in _LAYOUTS.items()}
 
@@ -145,32 +147,36 @@ OVERFLOWED = 16
 WEIGHTS_VERSION = struct.Struct("<Q")
 
 
-_NUMBER = struct.Struct("<Q")
-
-
 def pack_numbers(numbers: Sequence[int]) -> bytes:
-    return b"".join(map(_NUMBER.pack, numbers))
+    return struct.pack("<" + "Q" * len(numbers), *numbers)
 
 
-def unpack_numbers(data: bytes, start: int = 0) -> list[int]:
-    if len(data) < start or (len(data) - start) % _NUMBER.size:
+def unpack_numbers(data: bytes) -> tuple[int, ...]:
+    return _reader("<", len(data))(data)
+
+
+@functools.lru_cache(64)
+def _reader(layout: str, size: int) -> Callable[[bytes], tuple[Any, ...]]:
+    """For fields of this size, in which numbers follow the layout."""
+    count, rest = divmod(size - struct.calcsize(layout), 8)
+    if count < 0 or rest:
         raise LinkError("a frame's fields have the wrong size")
-    return memoryview(data)[start:].cast("Q").tolist()
+    return struct.Struct(f"{layout}{count}Q").unpack
 
 
 def pack(request: Request, acknowledged: Sequence[int]) -> tuple[int, bytes]:
     """The kind and the fields of a request's frame."""
     kind, layout = _LAYOUTS[type(request)]
-    return kind, layout.pack(*request) + pack_numbers(acknowledged)
+    return kind, struct.pack(layout + "Q" * len(acknowledged), *request, *acknowledged)
 
 
-def unpack(frame: Frame) -> tuple[Request, list[int]] | None:
+def unpack(frame: Frame) -> tuple[Request, tuple[int, ...]] | None:
     """A request and the answers that it acknowledges, or None for another kind of frame."""
     if frame.kind not in _BY_KIND:
         return None
     request, layout = _BY_KIND[frame.kind]
-    acknowledged = unpack_numbers(frame.fields, layout.size)
-    return request._make(layout.unpack_from(frame.fields)), acknowledged
+    values, count = _reader(layout, len(frame.fields))(frame.fields), len(request._fields)
+    return tuple.__new__(request, values[:count]), values[count:]
 
 
 class Attach(NamedTuple):

@@ -20,6 +20,7 @@ Nothing here has a socket, a clock or a thread. Requests and answers are whateve
 """
 
 import collections
+import itertools
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
@@ -50,7 +51,10 @@ class ClientState(Generic[T]):
             self._read.append(number)
 
     def take_acknowledgements(self) -> list[int]:
-        return [self._read.popleft() for _ in range(len(self._read))]
+        numbers = []
+        while self._read:
+            numbers.append(self._read.popleft())
+        return numbers
 
     def to_send_again(self, received: int) -> list[tuple[int, T]]:
         if received > self._issued:
@@ -84,7 +88,7 @@ class ServerState(Generic[T]):
 
     def acknowledge(self, numbers: Iterable[int]) -> list[T | None]:
         """Returns the answers that it has let go of."""
-        return [self.answers.pop(number, None) for number in numbers]
+        return list(map(self.answers.pop, numbers, itertools.repeat(None)))
 
     def to_send_again(self, unanswered: Iterable[object]) -> list[T]:
         """What the client does not list, it has read."""

@@ -21,7 +21,9 @@ class WithheldGradient(Tensor):
 
     @staticmethod
     def __new__(cls: Any, parameter: Tensor, is_zero: bool) -> Any:
-        made: Any = _torch.make_wrapper(cls, parameter.shape, dtype=parameter.dtype, device=_torch.CPU)
+        made: Any = _torch.make_wrapper(
+            cls, parameter.shape, dtype=parameter.dtype, device=_torch.CPU
+        )
         made.is_zero = is_zero
         return made
 
