@@ -43,8 +43,9 @@ test: $(DEV_SETUP) build ## Run the default suite; ARGS goes to pytest
 SANITIZED := build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 WRAPPED := -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free
-SANITIZED_TESTS := tests/robustness tests/compatibility tests/messages tests/codecs/test_coded_blocks.py \
-    tests/graphs/test_native_programs.py tests/graphs/test_custom_functions.py tests/link/test_link_framing.py \
+SANITIZED_TESTS := tests/robustness tests/compatibility tests/format tests/objects tests/messages \
+    tests/codecs/test_coded_blocks.py tests/capture/test_native_programs.py \
+    tests/capture/test_custom_functions.py tests/link/test_link_framing.py \
     tests/link/test_remote_tensors.py tests/link/test_training_loops.py
 
 # Python and torch are not instrumented, so the runtime is preloaded, and libstdc++ with it for

@@ -20,7 +20,7 @@ cpu_times = functools.partial(best_times, clock=time.process_time)
 # It reports what the command read from the file, and whether it imported torch.
 COUNTED_COMMAND = """
 import contextlib, io, sys
-from gradwire.cli import main, reading
+from gradwire._cli import main, reading
 counts, read = [], reading.Source.readinto
 reading.Source.readinto = lambda *arguments: counts.append(read(*arguments)) or counts[-1]
 with contextlib.redirect_stdout(io.StringIO()):

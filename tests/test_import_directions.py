@@ -48,7 +48,7 @@ LINK_BELOW = {
 LINK_BELOW["client"] = set(LINK_BELOW)
 LINK_BELOW["server"] = set(LINK_BELOW)
 # A stage can be a value in a message, and is imported when one arrives.
-UPWARD = {("gradwire.containers", "gradwire.stages")}
+UPWARD = {("gradwire._objects.containers", "gradwire._stages")}
 
 
 def test_c_includes_point_down():
@@ -90,7 +90,7 @@ def test_python_imports_have_no_cycle():
     order = graphlib.TopologicalSorter()
     for importer, imported in python_imports():
         order.add(importer, imported)
-    assert "gradwire.messages" in order.static_order()
+    assert "gradwire._messages.public" in order.static_order()
 
 
 def level(module):

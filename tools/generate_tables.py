@@ -39,7 +39,7 @@ FORBIDDEN_TYPES = re.compile(r"Storage|Stream|Dimname|QScheme")
 
 # Python cannot read these fields, but they follow from the tensor on the node's edge.
 DERIVED_FIELD = re.compile(r".*_(info|scalar_type|options|layout|args_scalartypes)")
-# gradwire.capture.adjustments finds out these ops' unreadable fields.
+# gradwire._capture.lifter.adjustments finds out these ops' unreadable fields.
 ADJUSTED = {"as_strided", "as_strided_", "cat", "block_diag", "native_dropout"}
 ADJUSTED |= {"_softmax_backward_data"}
 
@@ -97,5 +97,5 @@ def extend(path: Path, lines: set[str]) -> None:
 
 if __name__ == "__main__":
     allowed = allowed_ops()
-    extend(PACKAGE / "replay" / "allowed_ops.txt", allowed)
-    extend(PACKAGE / "capture" / "nodes.txt", node_lines(allowed))
+    extend(PACKAGE / "_replay" / "allowed_ops.txt", allowed)
+    extend(PACKAGE / "_capture" / "nodes.txt", node_lines(allowed))

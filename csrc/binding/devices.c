@@ -14,7 +14,7 @@ int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
     if (codec == GW_CODEC_ZSTD) {
         return 0;
     }
-    GW_OWNED *module = PyImport_ImportModule("gradwire.cuda");
+    GW_OWNED *module = PyImport_ImportModule("gradwire._format.devices");
     GW_REQUIRE(module);
     GW_OWNED *found = PyObject_CallMethod(module, "find_queue", "OO", device,
                                           codec == GW_CODEC_RAW ? Py_False : Py_True);

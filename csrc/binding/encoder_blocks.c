@@ -72,7 +72,7 @@ static int gather(const preparing *self) {
 }
 
 static int compress(const preparing *self) {
-    GW_OWNED *module = PyImport_ImportModule("gradwire.codecs");
+    GW_OWNED *module = PyImport_ImportModule("gradwire._format.codecs");
     GW_REQUIRE(module);
     GW_OWNED *raw =
         gw_window((PyObject *)self->encoder, self->span->memory, self->block->size, false);

@@ -1,9 +1,9 @@
-/* Reads one node back as an op, by the plan that gradwire.capture.plans made for its type. */
+/* Reads one node back as an op, by the plan that gradwire._capture.lifter.plans made for its type. */
 #include "binding/graph.h"
 
 #include "binding/torch.h"
 
-/* As gradwire.capture.plans.Source. */
+/* As gradwire._capture.lifter.plans.Source. */
 typedef enum {
     CONSTANT,
     FIELD,

@@ -8,7 +8,7 @@
 
 static int decompress(gw_message *self, const gw_block *block, const uint8_t *stored,
                       uint8_t *elements) {
-    GW_OWNED *module = PyImport_ImportModule("gradwire.codecs");
+    GW_OWNED *module = PyImport_ImportModule("gradwire._format.codecs");
     GW_REQUIRE(module);
     return gw_discard(PyObject_CallMethod(
         module, "decompress", "NN",

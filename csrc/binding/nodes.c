@@ -10,7 +10,7 @@ enum {
 };
 
 /* Python can see neither a node's address nor the hooks of the tensors that it made. These offsets
- * are found by experiment in gradwire.capture.node_layout, which also says why they are safe. */
+ * are found by experiment in gradwire._torch.node_layout, which also says why they are safe. */
 static struct {
     bool known;
     Py_ssize_t node_in_native;

@@ -8,7 +8,7 @@ enum {
     OPS_BETWEEN_SIGNAL_CHECKS = 64
 };
 
-/* The fields of gradwire.replay.ops.Resolved. */
+/* The fields of gradwire._replay.ops.Resolved. */
 enum {
     RESOLVED_FUNCTION,
     RESOLVED_OVERLOAD,

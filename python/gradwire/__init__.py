@@ -7,19 +7,19 @@ from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkErro
 from gradwire.limits import Limits
 
 if TYPE_CHECKING:
+    from gradwire._capture.modules.origins import module_of
+    from gradwire._capture.recorder.record import Record, record
+    from gradwire._checkpoints import load_checkpoint, save_checkpoint
+    from gradwire._describe import Description, describe
     from gradwire._link.client.remote import Remote
     from gradwire._link.links import Link, Ticket
     from gradwire._link.listening import Listener, connect, listen
     from gradwire._link.server.serving import serve
-    from gradwire.capture.origins import module_of
-    from gradwire.capture.record import Record, record
-    from gradwire.checkpoints import load_checkpoint, save_checkpoint
-    from gradwire.collectors import leaves
-    from gradwire.description import Description, describe
-    from gradwire.messages import dumps, load, loads, save
-    from gradwire.parcel import Parcel
-    from gradwire.replies import backward, dumps_grads
-    from gradwire.stages import Stage, merge, split, stage
+    from gradwire._messages.collectors import leaves
+    from gradwire._messages.parcel import Parcel
+    from gradwire._messages.public import dumps, load, loads, save
+    from gradwire._messages.replies import backward, dumps_grads
+    from gradwire._stages import Stage, merge, split, stage
 
 __all__ = [
     "Description",
@@ -57,21 +57,24 @@ __all__ = [
     "stage",
 ]
 
+# A pickle names modules, and stored ones must open wherever the code has moved since.
+__path__.append(f"{__path__[0]}/_pickled_names")
+
 # These are imported at first use, so that reading a file's metadata does not import torch.
 _EXPORTS = {
-    "capture.origins": ("module_of",),
-    "capture.record": ("Record", "record"),
-    "checkpoints": ("load_checkpoint", "save_checkpoint"),
-    "collectors": ("leaves",),
-    "description": ("Description", "describe"),
+    "_capture.modules.origins": ("module_of",),
+    "_capture.recorder.record": ("Record", "record"),
+    "_checkpoints": ("load_checkpoint", "save_checkpoint"),
+    "_messages.collectors": ("leaves",),
+    "_describe": ("Description", "describe"),
     "_link.links": ("Link", "Ticket"),
     "_link.listening": ("Listener", "connect", "listen"),
     "_link.client.remote": ("Remote",),
     "_link.server.serving": ("serve",),
-    "messages": ("dumps", "load", "loads", "save"),
-    "parcel": ("Parcel",),
-    "replies": ("backward", "dumps_grads"),
-    "stages": ("Stage", "merge", "split", "stage"),
+    "_messages.public": ("dumps", "load", "loads", "save"),
+    "_messages.parcel": ("Parcel",),
+    "_messages.replies": ("backward", "dumps_grads"),
+    "_stages": ("Stage", "merge", "split", "stage"),
 }
 
 if not TYPE_CHECKING:

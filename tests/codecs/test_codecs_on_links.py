@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire import codecs
+from gradwire._format import codecs
 from support.compare import assert_bit_equal
 from support.links import linked, serving
 

@@ -10,7 +10,7 @@ import torch
 import zstandard
 
 import gradwire as gw
-from gradwire import codecs
+from gradwire._format import codecs
 from support.compare import assert_bit_equal
 
 HEADER_SIZE = 64

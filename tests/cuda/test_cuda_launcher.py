@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from gradwire._nvrtc import find_nvrtc
+from gradwire._format.nvrtc import find_nvrtc
 from support.c_programs import build_program, run_program
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import gradwire as gw
-from gradwire import codecs, cuda
+from gradwire._format import codecs, devices
 from support import host_device
 from support.c_programs import build_program
 from support.compare import assert_bit_equal
@@ -202,12 +202,12 @@ def driver(tmp_path_factory):
 
 def variable(name, kind=ctypes.c_long):
     """One of those in tests/c/host_driver.h."""
-    return kind.in_dll(ctypes.CDLL(cuda.DRIVER), f"host_driver_{name}")
+    return kind.in_dll(ctypes.CDLL(devices.DRIVER), f"host_driver_{name}")
 
 
 def on_stand_in(check, driver):
-    cuda.DRIVER = driver
-    cuda.current_stream = lambda device: STREAM
+    devices.DRIVER = driver
+    devices.current_stream = lambda device: STREAM
     # The stand-in device's own ops do not go through the driver's queue, so they cannot wait.
     variable("eager", ctypes.c_int).value = 1
     warnings.simplefilter("error", RuntimeWarning)
@@ -239,12 +239,12 @@ def a_wrong_kernel_is_not_used(device):
 
 
 def a_missing_compiler_is_not_needed(device):
-    cuda.find_nvrtc = lambda version: "libabsent.so"
+    devices.find_nvrtc = lambda version: "libabsent.so"
     assert_falls_back(device, "kernels do not work.*libabsent.so")
 
 
 def a_missing_driver_is_not_needed(device):
-    cuda.DRIVER = "libabsent.so"
+    devices.DRIVER = "libabsent.so"
     assert_falls_back(device, "transfers do not work.*libabsent.so")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire.inspection.text import printable
+from gradwire._format.inspection.text import printable
 from support.oracles import DESCRIBED, HOSTILE_NAME, hostile_message
 
 pytestmark = pytest.mark.browser

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradwire as gw
-from gradwire.capture import annotating
+from gradwire._capture.modules import annotating
 from support.oracles import HOSTILE_NAME, hostile_message
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.path.insert(0, str(Path(__file__).parents[1] / "graphs"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "capture"))
 
 from test_custom_functions import TRACEABLE, with_backward
 from test_native_programs import PROGRAMS

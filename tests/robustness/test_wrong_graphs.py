@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import gradwire as gw
-from gradwire.replay import checks, ops
+from gradwire._replay import checks, ops
 from support.compare import assert_bit_equal
 from support.processes import in_fresh_process
 from support.specification import REQUIRES_GRAD, Op, Writer, value
@@ -72,7 +72,7 @@ def test_no_op_runs_before_all_are_resolved_and_all_refusals_are_named():
 
 
 def test_the_list_holds_no_op_that_writes_to_out_or_takes_a_storage_or_a_path():
-    lines = files("gradwire.replay").joinpath("allowed_ops.txt").read_text().splitlines()[1:]
+    lines = files("gradwire._replay").joinpath("allowed_ops.txt").read_text().splitlines()[1:]
     found = [overload for line in lines if (overload := ops.find_overload(f"aten::{line}"))]
     assert len(found) > 1500
     for overload in found:

@@ -16,7 +16,7 @@ import torch
 # optimizer imports torch._dynamo, which takes as long.
 FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(
-    ["torch", "numpy", "pytest", "gradwire.messages", "torch._dynamo"]
+    ["torch", "numpy", "pytest", "gradwire._messages.public", "torch._dynamo"]
 )
 
 

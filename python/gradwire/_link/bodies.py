@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _C, _torch, containers, decoding, encoding
+from gradwire import _C, _torch
 from gradwire._link.history import Gradients, Targets
 from gradwire._link.protocol.frames import Body, Source, TwoParts
 from gradwire._link.settings import Settings
 from gradwire._link.transport import packing
+from gradwire._messages import decoding, encoding
+from gradwire._objects import containers
+from gradwire._replay.context import Context
 from gradwire.errors import FormatError, GraphError
-from gradwire.replay.context import Context
 
 # Up to this size, one copy and one system call are quicker than streaming.
 _SMALL = 64 * 1024

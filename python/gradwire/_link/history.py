@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradwire import _torch, collectors, receipts
+from gradwire import _torch
+from gradwire._messages import collectors, receipts
+from gradwire._objects.walking import tensors_in
 from gradwire.errors import GraphError
-from gradwire.walking import tensors_in
 
 
 class Target(NamedTuple):

@@ -11,7 +11,9 @@ from typing import Any, Self, TypedDict, Unpack
 
 import torch
 
-from gradwire import _C, codecs, decoding, encoding, naming
+from gradwire import _C
+from gradwire._capture.recorder.record import Record
+from gradwire._format import codecs
 from gradwire._link import bodies, history
 from gradwire._link.history import Gradients, Targets
 from gradwire._link.mailboxes import Mailboxes, is_last_answer
@@ -21,9 +23,10 @@ from gradwire._link.settings import Options, Settings, check_seconds, make_setti
 from gradwire._link.transport.address import Address, AddressLike, parse_address
 from gradwire._link.transport.connection import Connection
 from gradwire._link.transport.demultiplexer import FrameDemultiplexer
-from gradwire.capture.record import Record
+from gradwire._messages import decoding, encoding
+from gradwire._objects import naming
+from gradwire._replay.context import Context, MapLocation
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
-from gradwire.replay.context import Context, MapLocation
 
 
 class Ticket:

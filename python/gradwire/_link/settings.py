@@ -9,10 +9,10 @@ from typing import Any, NoReturn, TypedDict
 
 import torch
 
-from gradwire import encoding
+from gradwire._messages import encoding
+from gradwire._replay.context import Context, MapLocation
 from gradwire.errors import GraphError
 from gradwire.limits import Limits, checked
-from gradwire.replay.context import Context, MapLocation
 
 # What a peer may make this process allocate for one message, unless `limits=` says otherwise.
 _DEFAULT_LIMITS = Limits(message_bytes=4 << 30, tensor_bytes=8 << 30)

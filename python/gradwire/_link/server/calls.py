@@ -23,7 +23,7 @@ from gradwire._link.server.served import ServedModule
 from gradwire._link.server.turns import Turns
 from gradwire._link.server.weights import ServedWeights
 from gradwire._link.settings import Settings
-from gradwire.encoding import Outgoing
+from gradwire._messages.encoding import Outgoing
 from gradwire.errors import FormatError, GraphError, LimitError
 
 # The flags and the body of a REPLY, and what is left to do once the client has been answered.

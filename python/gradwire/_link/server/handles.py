@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _torch, storages
+from gradwire import _torch
+from gradwire._format import storages
 from gradwire._link.protocol.description import Training
 from gradwire._link.tensors import operators
 from gradwire._link.tensors.operators import Access, SealedGradient, map_arguments, tensors_in
 from gradwire._link.tensors.tensor import RemoteTensor
+from gradwire._replay import budget, ops
+from gradwire._replay.context import Context
 from gradwire.errors import GraphError, LimitError, LinkError
 from gradwire.limits import Limits
-from gradwire.replay import budget, ops
-from gradwire.replay.context import Context
 
 # Beside `tensor_bytes`, a client may hold this many times the served weights: gradients, two or
 # three tensors of optimizer state, and a step's temporaries.

@@ -1,0 +1,7 @@
+"""The lifter: reads a backward graph back as the forward ops that would make the same nodes.
+
+The walk is C (csrc/binding/lifter), and `lifter` answers what it asks on the way. A native node is
+read by a plan (`plans`), and `adjustments` finds the fields that Python cannot read. Any other node
+is called on stand-in gradients (`calling`), and the ops of its backward travel (`tracing`). That
+runs the user's code, so `guard` undoes what it changes.
+"""

@@ -1,0 +1,104 @@
+"""Finds out the fields of native nodes that Python cannot read, mostly by calling the node."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradwire import _C
+from gradwire._torch import redispatching
+
+GIVEN, VIEW, IN_PLACE = 1, 2, 4
+
+# A lifted node as an op: its name, arguments, keywords, results and flags.
+Reading = tuple[str, tuple[Any, ...], dict[str, Any] | None, Any, int]
+
+
+def _call_on_meta(node: Any) -> Any:
+    output = node._input_metadata[0]
+    with torch.no_grad():
+        return node(torch.empty(output.shape, dtype=output.dtype, device="meta"))
+
+
+def _sizes_of_blanks(node: Any, reading: Reading) -> Reading:
+    """The sizes of all inputs of `cat` or `block_diag` decide where each gradient begins."""
+    operands = reading[1][0]
+    if any(operand.edge < 0 for operand in operands):
+        output = node._input_metadata[0]
+        with torch.no_grad():
+            gradients = node(torch.zeros((), dtype=output.dtype).expand(output.shape))
+        for operand, gradient in zip(operands, gradients, strict=True):
+            operand.sizes = gradient.shape
+    return reading
+
+
+class _OffsetLog(redispatching.SideMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.offsets: list[int] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.as_strided.default:
+            self.offsets.append(result.storage_offset())
+        return result
+
+
+def _as_strided(node: Any, reading: Reading) -> Reading | None:
+    """The backward views one buffer first as the output, and last as the input."""
+    _, (operand, sizes, strides, _), _, results, flags = reading
+    with _OffsetLog() as log:
+        gradient = _call_on_meta(node)
+    offset = log.offsets[0] - log.offsets[-1] if log.offsets else 0
+    if offset < 0:
+        return None
+    operand.strides = gradient.stride() if log.offsets else None
+    return "gw::as_strided", (operand, sizes, strides, offset), None, results, flags
+
+
+def _native_dropout(node: Any, reading: Reading) -> Reading:
+    """Outside training, the mask keeps everything and the backward does not scale."""
+    name, (operand, probability, _), keywords, results, flags = reading
+    train = True
+    if results[1].all():
+        with torch.no_grad():
+            ones = torch.ones_like(results[1], dtype=node._input_metadata[0].dtype)
+            train = not torch.equal(node(ones), ones)
+    return name, (operand, probability, train), keywords, results, flags
+
+
+def _softmax_backward(node: Any, reading: Reading) -> Reading:
+    name, arguments, keywords, results, flags = reading
+    return name, (*arguments[:3], node._input_metadata[0].dtype), keywords, results, flags
+
+
+def _dense_product(node: Any, reading: Reading) -> Reading | None:
+    """Only its lack of strides shows that an input which was not saved is sparse."""
+    for operand in reading[1]:
+        if isinstance(operand, _C.Operand) and operand.strides == ():
+            if operand.value is None:
+                return None
+            operand.strides = None
+    return reading
+
+
+def _index_put(node: Any, reading: Reading) -> Reading:
+    """The backward puts zeros like the values, so these need to broadcast and have the dtype."""
+    values = reading[1][2]
+    if values.edge < 0:
+        values.sizes, values.dtype = (), node._input_metadata[0].dtype
+    return reading
+
+
+ADJUSTMENTS: dict[str, Callable[[Any, Reading], Reading | None]] = {
+    "aten::_index_put_impl_": _index_put,
+    "aten::_softmax_backward_data": _softmax_backward,
+    "aten::_unsafe_index_put": _index_put,
+    "aten::addmm": _dense_product,
+    "aten::as_strided": _as_strided,
+    "aten::block_diag": _sizes_of_blanks,
+    "aten::cat": _sizes_of_blanks,
+    "aten::index_put": _index_put,
+    "aten::mm": _dense_product,
+    "aten::native_dropout": _native_dropout,
+}

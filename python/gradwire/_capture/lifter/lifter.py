@@ -1,0 +1,146 @@
+"""Writes a message's graph. The walk is C: this is what it asks of Python on the way."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import GraphExecGroup
+
+from gradwire import _C, _torch
+from gradwire._capture import hooks
+from gradwire._capture.lifter.adjustments import Reading
+from gradwire._capture.lifter.calling import NodeCall
+from gradwire._capture.lifter.guard import StateGuard
+from gradwire._capture.lifter.plans import PLANS
+from gradwire._capture.lifter.tracing import dead_end, trace_node
+from gradwire._capture.modules import annotating, origins
+from gradwire._capture.recorder.record import Record
+from gradwire._torch import checkpoints, node_layout
+from gradwire.errors import GraphError
+
+_log = logging.getLogger("gradwire")
+
+_CUT = "send a cut with graph=False"
+_RECORD = "compute it under gradwire.record() and pass record="
+
+
+class _Policy:
+    plans = PLANS
+    is_exact = staticmethod(checkpoints.is_exact)
+
+    def __init__(
+        self, drops_hooks: bool, name_of: Callable[[Tensor], str | None], recorded: bool
+    ) -> None:
+        self._drops_hooks = drops_hooks
+        self._name_of = name_of
+        self._recorded = recorded
+        self._guard = StateGuard()
+        self._group = GraphExecGroup()
+        self._explained: GraphError | None = None
+        self._spliced: list[object] = []
+
+    def check_hooks(self, node: Any) -> None:
+        try:
+            if not self._drops_hooks:
+                hooks.check_node(node)
+        except GraphError as error:
+            self._explained = error
+            raise
+
+    def unpack(self, node: Any, field: str, hook: object = None) -> Any:
+        """Reads saved tensors whose hooks may run the user's forward again."""
+        raws = node._raw_saved_tensors if hook is None else ()
+        found = {raw.unpack_hook for raw in raws if raw is not None} if hook is None else {hook}
+        with ExitStack() as stack:
+            for item in found - {None}:
+                stack.enter_context(checkpoints.repeatable(item))
+            stack.enter_context(checkpoints.sharing_recomputation(self._group))
+            stack.enter_context(self._guard.watching())
+            saved = getattr(node, field)
+        current = self._guard.as_it_is_now
+        if isinstance(saved, tuple):
+            return tuple(item if item is None else current(item) for item in saved)
+        return saved if saved is None else current(saved)
+
+    def splice(self, node: Any) -> tuple[tuple[Any, int], ...] | None:
+        if not checkpoints.is_reentrant(node):
+            return None
+        with checkpoints.sharing_recomputation(self._group), self._guard.watching():
+            outputs = checkpoints.recompute(node)
+        self._spliced.append(outputs)
+        return tuple(
+            (None, 0) if item is None else (item.grad_fn, item.output_nr) for item in outputs
+        )
+
+    def trace(self, node: Any, used: list[int]) -> Reading:
+        if all(following is None for following, _ in node.next_functions):
+            return dead_end(used)
+        call = NodeCall(node, used, self.unpack)
+        with self._guard.watching():
+            return trace_node(node.name(), call)
+
+    def finish_reading(self) -> None:
+        self._guard.restore()
+
+    def explain(self, node: Any, cause: BaseException) -> BaseException:
+        """The exception to raise for a node that cannot travel."""
+        if (
+            cause is self._explained
+            or isinstance(cause, MemoryError)
+            or not isinstance(cause, Exception)
+        ):
+            return cause
+        reason = str(cause) if isinstance(cause, GraphError) else f"{type(cause).__name__}: {cause}"
+        # A record would lift any other custom node too.
+        recordable = "Compiled" in node.name() or "context_fn" in reason
+        advice = _CUT
+        if "backward through the graph a second time" in reason:
+            reason = "a backward has already freed its saved tensors"
+            advice = f"pass retain_graph=True to that backward, or {_CUT}"
+            recordable = not isinstance(node, _torch.PythonNode)
+        elif "modified by an inplace operation" in reason:
+            reason = (
+                "a tensor that it saved has since been modified in place, as by an optimizer step"
+            )
+        if recordable and not self._recorded:
+            advice = f"{_RECORD}, or {advice}"
+        error = GraphError(f"the node {node.name()} cannot travel: {reason}; {advice}")
+        error.__cause__ = cause
+        self._explained = error
+        return error
+
+    def explain_change(self, tensor: Tensor) -> GraphError:
+        name = self._name_of(tensor) or f"an input of shape {list(tensor.shape)}"
+        return GraphError(
+            f"{name} has been modified since it was recorded, as by an optimizer step; call dumps "
+            f"before changing it, or {_CUT}"
+        )
+
+
+def write_graph(
+    encoder: _C.Encoder,
+    record: Record | None,
+    *,
+    use_record: bool,
+    drops_hooks: bool,
+    name_of: Callable[[Tensor], str | None],
+    model: nn.Module | None,
+) -> bool:
+    """False if the record cannot explain the graph. The encoder is then of no further use."""
+    node_layout.calibrate()
+    policy = _Policy(drops_hooks, name_of, recorded=record is not None)
+    wants_notes = record is not None or origins.any_node_has_a_module()
+    sources: list[Any] | None = [] if wants_notes else None
+    with _torch.building_graph():
+        try:
+            recorder = record.recorder if record is not None and use_record else None
+            problem = _C.write_graph(encoder, policy, recorder, sources)
+        finally:
+            policy.finish_reading()
+    if problem is not None:
+        _log.info("sending the graph with its saved tensors, not the record, because %s", problem)
+    elif sources:
+        annotating.add_notes(encoder, sources, record.journal if record else None, model)
+    return problem is None

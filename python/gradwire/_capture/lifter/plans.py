@@ -1,0 +1,191 @@
+"""How the C lifter reads each type of native node. See csrc/binding/graph_read.c."""
+
+import enum
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+
+from gradwire import _torch
+from gradwire._capture.lifter.adjustments import ADJUSTMENTS, GIVEN, IN_PLACE, VIEW, Reading
+from gradwire._replay.ops import find_overload
+
+# A view's shape comes from its output, so an in-place one is made again by its twin.
+_TWINS = {"aten::as_strided_", "aten::squeeze_", "aten::t_", "aten::transpose_", "aten::unsqueeze_"}
+# Autograd replays these views by their function, which needs real intermediate tensors.
+_REINTERPRETING = {"aten::_conj", "aten::_neg_view", "aten::view_as_complex", "aten::view_as_real"}
+_DUMMIES = {"bool": False, "float": 0.0, "int": 0, "number": 0, "str": ""}
+
+
+class Source(enum.IntEnum):
+    CONSTANT = 0
+    FIELD = 1
+    TENSOR = 2
+    OPTIONAL_TENSOR = 3
+    TENSOR_LIST = 4
+
+
+class Item(NamedTuple):
+    """An argument or a result. Fields are the names of the node's attributes, or None."""
+
+    source: Source
+    differentiable: bool = False
+    field: Any = None
+    """Or the constant itself."""
+    raw_field: str | None = None
+    sizes_field: str | None = None
+    strides_field: str | None = None
+
+
+class Plan(NamedTuple):
+    name: str
+    arguments: tuple[Item, ...]
+    keywords: tuple[str, ...]
+    """The names of the last arguments."""
+    results: tuple[Item, ...]
+    flags: int
+    single_edges: int
+    """The edges that do not belong to a list."""
+    adjust: Callable[[Any, Reading], Reading | None] | None
+
+
+@cache
+def _table() -> dict[str, list[list[str]]]:
+    """A node's name may mean different things in different versions of torch."""
+    table: dict[str, list[list[str]]] = {}
+    for line in files("gradwire._capture").joinpath("nodes.txt").read_text().splitlines():
+        if not line.startswith("#"):
+            name, *columns = line.split()
+            table.setdefault(name, []).append([*columns, ""][:4])
+    return table
+
+
+@cache
+def _result_savers() -> frozenset[str]:
+    rows = (row for rows in _table().values() for row in rows)
+    return frozenset(f"aten::{op}" for op, _, _, fields in rows if "result" in fields.split(","))
+
+
+def saves_result(name: str) -> bool:
+    """Whether the node of an op with one result, or of its in-place twin, saves that result."""
+    packet, dot, variant = name.partition(".")
+    return packet.removesuffix("_") + dot + variant in _result_savers()
+
+
+@cache
+def kept_arguments() -> dict[str, set[str]]:
+    """For an op, such as "aten::view": what its node keeps. The lifter makes up the rest."""
+    kept: dict[str, set[str]] = {}
+    for rows in _table().values():
+        for op, _, _, fields in rows:
+            kept.setdefault(f"aten::{op}", set()).update(fields.split(","))
+    return kept
+
+
+def _field(name: str, fields: set[str], prefix: str = "_saved_") -> str | None:
+    return prefix + name if name in fields else None
+
+
+def _tensor_item(source: Source, name: str, differentiable: bool, fields: set[str]) -> Item:
+    return Item(
+        source,
+        differentiable,
+        _field(name, fields),
+        _field(name, fields, "_raw_saved_"),
+        _field(f"{name}_sym_sizes", fields),
+        _field(f"{name}_sym_strides", fields),
+    )
+
+
+def _dummy(argument: Any) -> Any:
+    """For an argument that the node did not keep, and that no gradient depends on."""
+    kind = str(argument.type)
+    if argument.has_default_value() or kind.startswith("Optional"):
+        return argument.default_value
+    if kind.startswith("List"):
+        return [_DUMMIES[kind[5:-1]]] * (argument.N or 1)
+    return _DUMMIES[kind]
+
+
+def _argument_item(argument: Any, edges: list[str], fields: set[str]) -> Item:
+    kind = str(argument.type)
+    if "Tensor" in kind:
+        source = Source.OPTIONAL_TENSOR if kind.startswith("Optional") else Source.TENSOR
+        source = Source.TENSOR_LIST if kind.startswith("List") else source
+        return _tensor_item(source, argument.name, argument.name in edges, fields)
+    if argument.name in fields:
+        return Item(Source.FIELD, field=_field(argument.name, fields))
+    return Item(Source.CONSTANT, field=_dummy(argument))
+
+
+def _result_item(result: Any, name: str, differentiable: bool, fields: set[str]) -> Item:
+    kind = str(result.type)
+    if "Tensor" not in kind:
+        field = _field(name, fields)
+        return Item(Source.FIELD, field=field) if field else Item(Source.CONSTANT, field=0)
+    source = Source.TENSOR_LIST if kind.startswith("List") else Source.OPTIONAL_TENSOR
+    return _tensor_item(source, name, differentiable, fields)._replace(sizes_field=None)
+
+
+def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]) -> Plan:
+    schema = overload._schema
+    # Keyword arguments that the node did not keep are left to their defaults.
+    kept = [
+        argument
+        for argument in schema.arguments
+        if not argument.kwarg_only or argument.name in fields or not argument.has_default_value()
+    ]
+    arguments = tuple(_argument_item(argument, edges, fields) for argument in kept)
+    several = len(schema.returns) > 1
+    results = tuple(
+        _result_item(
+            result, result.name or f"result{index if several else ''}", flag == "1", fields
+        )
+        for index, (result, flag) in enumerate(zip(schema.returns, differentiable, strict=True))
+    )
+    alias = schema.returns[0].alias_info
+    flags = GIVEN
+    if alias is not None and schema.name not in _REINTERPRETING:
+        flags |= IN_PLACE if alias.is_write else VIEW
+    return Plan(
+        overload.name(),
+        arguments,
+        tuple(argument.name for argument in kept if argument.kwarg_only),
+        results,
+        flags,
+        sum(item.differentiable and item.source != Source.TENSOR_LIST for item in arguments),
+        ADJUSTMENTS.get(overload.name()),
+    )
+
+
+def _find_plan(node_type: type) -> Plan | None:
+    """None for a node that the table lacks, or whose fields differ: it has to be traced."""
+    if not _torch.is_native_node(node_type):
+        return None
+    fields = {name.removeprefix("_saved_") for name in dir(node_type) if name.startswith("_saved_")}
+    for op, edges, differentiable, known_fields in _table().get(node_type.__name__, ()):
+        packet, dot, variant = f"aten::{op}".partition(".")
+        # An in-place op that is given its result would save that, where its node needs its input.
+        if packet in _TWINS or "self" in fields:
+            packet = packet.removesuffix("_")
+        overload = find_overload(packet + dot + variant)
+        if overload is None or fields != set(known_fields.split(",")) - {""}:
+            continue
+        if set(edges.split(",")) <= {argument.name for argument in overload._schema.arguments}:
+            return _plan(overload, edges.split(","), differentiable, fields)
+    return None
+
+
+class _Plans(dict[type, tuple[Plan | None, tuple[str, ...]]]):
+    """For a node's type: its plan, and the fields that hold its saved tensors."""
+
+    def __missing__(self, node_type: type) -> tuple[Plan | None, tuple[str, ...]]:
+        if issubclass(node_type, torch.autograd.function.BackwardCFunction):
+            return None, ()
+        raw_fields = tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+        return self.setdefault(node_type, (_find_plan(node_type), raw_fields))
+
+
+PLANS = _Plans()

@@ -1,0 +1,130 @@
+"""Carries the module of each op, and the shapes of recorded ones, through a message."""
+
+import weakref
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradwire import _C, _torch
+from gradwire._capture.modules import origins
+from gradwire._capture.modules.journal import ORIGIN_KEY, Journal
+from gradwire._format.outline import (
+    NO_CALL,
+    NO_RESULTS,
+    CallRow,
+    Notes,
+    Outline,
+    Shape,
+    write_notes,
+)
+from gradwire._messages import collectors
+
+
+class Excerpt:
+    """The calls that some ops belong to, from any number of outlines, as one outline."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.outline = Outline([], [], [])
+        self.sources: list[tuple[origins.Tree, int]] = []
+        """Where each call came from."""
+        self._paths = None
+        if model is not None:
+            self._paths = {id(module): path for path, module in model.named_modules()}
+        self._outlines: dict[origins.Tree, Outline] = {}
+        self._calls: dict[tuple[origins.Tree, int], int] = {}
+        self._modules: dict[object, int] = {}
+        self._shapes: dict[Shape, int] = {}
+
+    def add_shape(self, shape: Shape) -> int:
+        if shape not in self._shapes:
+            self._shapes[shape] = len(self.outline.shapes)
+            self.outline.shapes.append(shape)
+        return self._shapes[shape]
+
+    def add_call(self, tree: origins.Tree, call: int) -> int:
+        if call == NO_CALL:
+            return NO_CALL
+        if (tree, call) not in self._calls:
+            if tree not in self._outlines:
+                self._outlines[tree] = tree.outline()
+            source = self._outlines[tree]
+            row = source.calls[call]
+            added = CallRow(
+                self._add_module(tree, call),
+                self.add_call(tree, row.parent),
+                row.number,
+                [self.add_shape(source.shapes[shape]) for shape in row.inputs],
+                [self.add_shape(source.shapes[shape]) for shape in row.outputs],
+            )
+            self._calls[tree, call] = len(self.outline.calls)
+            self.outline.calls.append(added)
+            self.sources.append((tree, call))
+        return self._calls[tree, call]
+
+    def _add_module(self, tree: origins.Tree, call: int) -> int:
+        source = self._outlines[tree]
+        index = source.calls[call].module
+        if (tree, index) not in self._modules:
+            row, module = source.modules[index], source.module_at(call)
+            if self._paths is not None:
+                path = self._paths.get(id(module))
+                row = row._replace(
+                    path=row.path if path is None else path, in_model=path is not None
+                )
+            elif tree is not next(iter(self._outlines)):
+                row = row._replace(in_model=False)
+            if module is not None:
+                self.outline.references[len(self.outline.modules)] = weakref.ref(module)
+            self._modules[tree, index] = len(self.outline.modules)
+            self.outline.modules.append(row)
+        return self._modules[tree, index]
+
+
+def add_notes(
+    encoder: _C.Encoder, sources: list[Any], journal: Journal | None, model: nn.Module | None
+) -> None:
+    """`sources` has, for each op of the graph, its index in the journal, its node, or None.
+
+    An op with no source is one of gradwire's own, and goes with the op before it.
+    """
+    excerpt = Excerpt(model)
+    results: dict[tuple[int, ...], int] = {}
+    op_calls, op_results = [], []
+    ops, shapes = ([], []) if journal is None else (journal.ops(), journal.value_shapes())
+    origins.flush()
+    call = NO_CALL
+    for source in sources:
+        result = NO_RESULTS
+        if journal is not None and type(source) is int:
+            _, made_in, _, first, count, _ = ops[source]
+            call = excerpt.add_call(journal, made_in)
+            result = results.setdefault(tuple(shapes[first : first + count]), len(results))
+        elif source is not None:
+            origin = origins.origin_of(source)
+            call = NO_CALL if origin is None else excerpt.add_call(*origin)
+        op_calls.append(call)
+        op_results.append(result)
+    if results or excerpt.outline.calls:
+        known = [] if journal is None else journal.shapes
+        rows = [[at if at < 0 else excerpt.add_shape(known[at]) for at in row] for row in results]
+        write_notes(encoder, Notes(excerpt.outline, op_calls, rows, op_results))
+
+
+def mark_loaded(
+    notes: Notes, ends: list[int], roots: Iterable[Tensor], model: nn.Module | None
+) -> None:
+    """`ends` has, for each op, the sequence number of the first node made after that op."""
+    outline = notes.outline
+    own = {} if model is None else dict(model.named_modules(remove_duplicate=False))
+    for index, row in enumerate(outline.modules):
+        if row.in_model and row.path in own:
+            outline.references[index] = weakref.ref(own[row.path])
+    origins.remember(None, outline)
+    # A view gets its node only when asked, which may be after the last op.
+    calls = [*notes.op_calls, notes.op_calls[-1]]
+    for node in collectors.nodes_under(roots):
+        if not isinstance(node, _torch.AccumulateGrad):
+            call = calls[bisect_right(ends, _torch.sequence_of(node))]
+            node.metadata[ORIGIN_KEY] = outline, call

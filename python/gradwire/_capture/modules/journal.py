@@ -1,0 +1,136 @@
+"""The journal of a recorded pass. See csrc/binding/journal.h: this is what it asks of Python."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _C, _torch
+from gradwire._capture.modules import observations
+from gradwire._capture.modules.settings import settings_of
+from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, Shape
+
+ORIGIN_KEY = "gradwire.origin"
+"""In a node's metadata: a Journal or an Outline, and the index of a call in it."""
+
+running: set["Journal"] = set()
+
+
+class NodeKind(NamedTuple):
+    name: str
+    saved: tuple[str, ...]
+    """The names of the op's arguments and results that the node keeps for backward."""
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    has_sizes = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
+    sizes = tuple(map(int, tensor.shape)) if has_sizes else None
+    return str(tensor.dtype).removeprefix("torch."), sizes
+
+
+def _class_name(value: object) -> str:
+    return type(value).__name__
+
+
+@cache
+def _effect(overload: Any) -> str:
+    """Whether an op's results have values of their own, those of its first argument, or none."""
+    schema = getattr(overload, "_schema", None)
+    if schema is None:
+        return "own"
+    if overload is torch.ops.aten.detach.default:
+        return "detach"
+    if "empty" in schema.name:
+        return "none"
+    aliases = [result.alias_info for result in schema.returns if result.alias_info]
+    return "view" if aliases and not aliases[0].is_write else "own"
+
+
+class Journal(_C.Journal):
+    _shape_of = staticmethod(shape_of)
+
+    def __init__(self, modules: list[tuple[str, nn.Module]], values: bool) -> None:
+        # A module may keep a tensor, whose node keeps this. No collector sees that cycle.
+        self.modules = [(path, type(item), weakref.ref(item)) for path, item in modules]
+        self.kinds: dict[int, NodeKind] = {}
+        self.observations: dict[int, observations.Observation] = {}
+        self._outline: Outline | None = None
+        detach = torch.ops.aten.detach.default
+        members = [item for _, item in modules]
+        super().__init__(members, values, ORIGIN_KEY, detach, _torch.current_task, _class_name)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        running.add(self)
+        remove = _torch.hook_all_modules(self.enter, self.leave) if self.modules else None
+        try:
+            yield
+        finally:
+            if remove is not None:
+                remove()
+            running.discard(self)
+            self.stop()
+
+    def module_at(self, call: int) -> nn.Module | None:
+        return self.modules[self.calls[call][0]][2]()
+
+    def outline(self) -> Outline:
+        if self._outline is not None:
+            return self._outline
+        shapes = self.value_shapes()
+        numbers: Counter[int] = Counter()
+        calls: list[CallRow] = []
+        depths = {NO_CALL: 0}
+        for module, parent, inputs, outputs, _ in self.calls:
+            # A recursive model may go deeper than a message may. Such calls become siblings.
+            parent = calls[parent].parent if depths[parent] == MAX_DEPTH else parent
+            depths[len(calls)] = depths[parent] + 1
+            numbers[module] += 1
+            ports = [shapes[value] for value in inputs], [shapes[value] for value in outputs]
+            calls.append(CallRow(module, parent, numbers[module], *ports))
+        rows = [
+            ModuleRow(path, cls.__name__, {} if (item := find()) is None else settings_of(item))
+            for path, cls, find in self.modules
+        ]
+        outline = Outline(rows, calls, self.shapes)
+        outline.references = {index: module[2] for index, module in enumerate(self.modules)}
+        if self not in running:
+            self._outline = outline
+        return outline
+
+    def _examine(self, kind: int, node: Any) -> bool:
+        """False if the node is not the op's own, so that the next op of this kind is asked."""
+        if isinstance(node, _torch.PythonNode) or "CopySlices" in node.name():
+            return False
+        with _torch.unobserved():
+            self.kinds[kind] = NodeKind(node.name(), tuple(_torch.saved_tensors_of(node)))
+        return True
+
+    def _keep(self, value: int) -> None:
+        tensor = self.tensor(value)
+        if tensor is not None and not nn.parameter.is_lazy(tensor):
+            self.observations[value] = observations.Observation(observations.copy_of(tensor))
+
+    def _keep_input(self, value: int) -> None:
+        if not isinstance(self.tensor(value), nn.Parameter):
+            self._keep(value)
+
+    def _keep_results(self, overload: Any, argument: int, first: int, count: int) -> None:
+        """Views of weights are left out, and so is memory that nothing has written to yet."""
+        effect = _effect(overload)
+        source = self.observations.get(argument)
+        if effect == "detach" and source is not None:
+            self.observations[first] = observations.Observation(source.activation)
+        elif effect == "own" or (effect == "view" and source is not None):
+            for value in range(first, first + count):
+                self._keep(value)
+
+    def _watch(self, value: int, node: Any) -> None:
+        tensor = self.tensor(value)
+        if tensor is not None and value in self.observations:
+            observations.watch(node, tensor.output_nr, self.observations[value])

@@ -1,0 +1,61 @@
+"""The activations and gradients that `record(values=True)` keeps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire import _torch
+from gradwire._capture.hooks import Observer
+
+_KEY = "gradwire.values"
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    with _torch.unobserved(), torch.no_grad():
+        return tensor.clone()
+
+
+class Observation:
+    """One tensor at one moment. Like `.grad`, its gradient is the sum over all backward passes."""
+
+    __slots__ = ("activation", "gradient")
+
+    def __init__(self, activation: Tensor) -> None:
+        self.activation = activation
+        self.gradient: Tensor | None = None
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        with _torch.unobserved(), torch.no_grad():
+            if self.gradient is None:
+                self.gradient = gradient.clone()
+            elif self.gradient.is_sparse:
+                self.gradient = gradient + self.gradient
+            else:
+                self.gradient = self.gradient + gradient
+
+
+class _Watcher(Observer):
+    """Runs before a node, and so after the hooks of the tensors that the node made."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[Observation, int] = {}
+
+    def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
+        for observation, output in self.outputs.items():
+            if (gradient := gradients[output]) is not None:
+                observation.add_gradient(gradient)
+
+
+def watch(node: Any, output: int, observation: Observation) -> None:
+    watcher = node.metadata.get(_KEY)
+    if watcher is None:
+        watcher = node.metadata[_KEY] = _Watcher()
+        node.register_prehook(watcher)
+    watcher.outputs[observation] = output
+
+
+def observations_of(node: Any) -> dict[int, Observation]:
+    """By the node's output."""
+    watcher = node.metadata.get(_KEY)
+    return {} if watcher is None else {at: item for item, at in watcher.outputs.items()}

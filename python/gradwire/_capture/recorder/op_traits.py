@@ -1,0 +1,204 @@
+"""What the C recorder needs to know about each overload. See csrc/binding/recorder.h."""
+
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire._capture.lifter.plans import saves_result
+from gradwire._format import masks
+from gradwire._replay.ops import UNINITIALISED, is_allowed, quickest_call
+from gradwire._torch import checkpoints, redispatching
+from gradwire.errors import GraphError
+
+OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA, SELECTS, SAVES_RESULT = (
+    1 << bit for bit in range(8)
+)
+ALLOCATES, BLIND, WRITES_OUT = (1 << bit for bit in range(8, 11))
+
+# What to log in an op's place: a name, arguments, keywords, and the random draws among those.
+# None logs nothing, so that the op's results are stored wherever they are needed.
+Logged = tuple[str, tuple[Any, ...], dict[str, Any], tuple[Tensor, ...]] | None
+Substitute = Callable[[tuple[Any, ...], dict[str, Any], Any], Logged]
+
+# These update running statistics, and their schemas do not say so.
+_UNDECLARED_WRITERS = {
+    "aten::batch_norm_gather_stats",
+    "aten::batch_norm_gather_stats_with_counts",
+    "aten::batch_norm_update_stats",
+    "aten::cudnn_batch_norm",
+    "aten::miopen_batch_norm",
+    "aten::native_batch_norm",
+}
+_DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# These take only the shape of their first argument, or overwrite it.
+_BLIND = re.compile(r"aten::(new_\w+|\w+_like|(index_)?(copy|fill|put)_|zero_|masked_fill_)")
+_STATISTICS = ("running_mean", "running_var")
+
+
+class Traits(NamedTuple):
+    function: Callable[..., Any]
+    name: str
+    flags: int
+    written: int = 0
+    """A bit for each positional argument that the op writes to."""
+    training: int = -1
+    """The position of the argument that, if false, means that it writes nothing."""
+    substitute: Substitute | None = None
+
+
+@cache
+def written_arguments(overload: Any) -> dict[int, str]:
+    """The positions and names of the arguments that an op may write to."""
+    undeclared = _STATISTICS if overload.name() in _UNDECLARED_WRITERS else ()
+    return {
+        position: argument.name
+        for position, argument in enumerate(overload._schema.arguments)
+        if argument.name in undeclared or (argument.alias_info and argument.alias_info.is_write)
+    }
+
+
+def _argument(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
+    for position, argument in enumerate(overload._schema.arguments):
+        if argument.name == name:
+            return (
+                args[position] if position < len(args) else kwargs.get(name, argument.default_value)
+            )
+    return None
+
+
+def _draws_nothing(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    argument = partial(_argument, overload, args, kwargs)
+    return 0 in map(argument, ("dropout_p", "dropout", "train", "training"))
+
+
+def _store_draws(
+    overload: Any, tracing: bool, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> Logged:
+    """Draws differ between devices and versions, so they travel, and no generator state does."""
+    name = overload.name()
+    if _draws_nothing(overload, args, kwargs):
+        return name, args, {key: item for key, item in kwargs.items() if key != "generator"}, ()
+    if tracing:
+        raise GraphError(f"it draws random numbers ({name})")
+    if checkpoints.will_draw_anew(_argument(overload, args, kwargs, "generator")):
+        raise GraphError("a checkpoint will draw other random numbers when it recomputes")
+    if name == "aten::native_dropout":
+        packed = masks.pack(result[1])
+        return "gw::dropout", (args[0], args[1], packed), {}, (packed,)
+    is_mask = name.startswith("aten::bernoulli")
+    written = written_arguments(overload)
+    if not written and is_mask:
+        packed = masks.pack(result)
+        return "gw::mask", (packed, result.shape, result.stride(), result.dtype), {}, (packed,)
+    if not written:
+        return None
+    if list(written) != [0]:
+        raise GraphError(f"it runs {name}, whose draws cannot be stored")
+    draw = masks.pack(result) if is_mask else result.detach().clone()
+    return "gw::fill_mask" if is_mask else "aten::copy_", (args[0], draw), {}, (draw,)
+
+
+def _last_offset(tensor: Tensor) -> int:
+    return sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _relative_offset(tracing: bool, args: tuple[Any, ...], _: object, result: Tensor) -> Logged:
+    """An input travels without the rest of its storage, so offsets into that mean nothing."""
+    tensor = args[0]
+    offset = result.storage_offset() - tensor.storage_offset()
+    inside = offset >= 0 and offset + _last_offset(result) <= _last_offset(tensor)
+    if result.numel() and not (inside and (tracing or _last_offset(tensor) < tensor.numel())):
+        raise GraphError("as_strided reaches memory outside of its input")
+    return "gw::as_strided", (tensor, args[1], args[2], offset), {}, ()
+
+
+def _explicit_dtype(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+) -> Logged:
+    """The reader may have another default dtype."""
+    return name, args, {**kwargs, "dtype": result.dtype}, ()
+
+
+def _unless_recomputed(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], _: object
+) -> Logged:
+    if redispatching.loses_autocast(name) and checkpoints.pending_recomputation() is not None:
+        raise GraphError(f"a checkpoint will recompute {name} in another precision")
+    return name, args, kwargs, ()
+
+
+def _store_out(args: tuple[Any, ...], _: object, result: Tensor) -> Logged:
+    """No message may run an `out=` overload. None has a derivative, so its result will do."""
+    return "aten::copy_", (args[0], result.detach().clone()), {}, ()
+
+
+def _writes_only_out(overload: Any) -> bool:
+    arguments = overload._schema.arguments
+    written = [arguments[position] for position in written_arguments(overload)]
+    described = [(item.name, item.is_out, str(item.type)) for item in written]
+    return overload.namespace == "aten" and described == [("out", True, "Tensor")]
+
+
+def _filling_flags(overload: Any, is_view: bool) -> int:
+    arguments = overload._schema.arguments
+    draws_in_place = torch.Tag.nondeterministic_seeded in overload.tags and (
+        0 in written_arguments(overload)
+    )
+    is_blind = is_view or draws_in_place or _BLIND.fullmatch(overload._schema.name)
+    flags = BLIND if is_blind and arguments else 0
+    return flags | (ALLOCATES if overload.name() in UNINITIALISED else 0)
+
+
+def _substitute(overload: Any, tracing: bool) -> Substitute | None:
+    arguments = overload._schema.arguments
+    if torch.Tag.nondeterministic_seeded in overload.tags:
+        return partial(_store_draws, overload, tracing)
+    if overload.name() == "aten::as_strided":
+        return partial(_relative_offset, tracing)
+    if overload.name() in redispatching.AUTOCAST_INSIDE:
+        return partial(_unless_recomputed, overload.name())
+    is_factory = not any("Tensor" in str(argument.type) for argument in arguments)
+    if is_factory and any(item.name == "dtype" and item.kwarg_only for item in arguments):
+        return partial(_explicit_dtype, overload.name())
+    return None
+
+
+@cache
+def traits(overload: Any, tracing: bool) -> Traits:
+    name = overload.name()
+    schema = getattr(overload, "_schema", None)
+    if schema is None:
+        # A higher-order op, such as torch.cond.
+        return Traits(overload, name, SPOILS)
+    written = {} if name == "aten::record_stream" else written_arguments(overload)
+    is_view = not written and any(result.alias_info for result in schema.returns)
+    is_simple = overload.namespace == "aten" and (is_view or torch.Tag.pointwise in overload.tags)
+    function = quickest_call(overload) if is_simple else partial(redispatching.run, overload)
+    flags = READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
+    flags |= SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
+    # Collectives write to their arguments without saying so.
+    changes = bool(written) or schema.name.endswith("_")
+    if not changes and not any("Tensor" in str(result.type) for result in schema.returns):
+        return Traits(function, name, flags | OPAQUE)
+    if not tracing and _writes_only_out(overload):
+        return Traits(function, name, WRITES_OUT | BLIND, written=1, substitute=_store_out)
+    # A backward cannot do without its custom ops, so its reader has to allow them.
+    is_custom = overload.namespace != "aten" and not changes
+    if not (is_allowed(name) or (tracing and is_custom)):
+        return Traits(function, name, SPOILS if changes or is_view or tracing else OPAQUE)
+    flags |= (VIEW if is_view else 0) | (DETACH if name == "aten::detach" else 0)
+    flags |= SAVES_RESULT if saves_result(name) else 0
+    flags |= 0 if tracing else _filling_flags(overload, is_view)
+    training = -1
+    if written and all(argument in _STATISTICS for argument in written.values()):
+        flags |= STATISTICS
+        names = [argument.name for argument in schema.arguments]
+        training = names.index("training") if "training" in names else -1
+    mask = sum(1 << position for position in written)
+    return Traits(function, name, flags, mask, training, _substitute(overload, tracing))

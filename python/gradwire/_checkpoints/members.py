@@ -1,0 +1,161 @@
+"""The things that a checkpoint saves, each of which is checked before any is restored."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gradwire import _torch
+from gradwire._checkpoints import remotes
+from gradwire._checkpoints.references import (
+    Decoder,
+    Encoder,
+    copy_tensors,
+    memory_of,
+    protect_groups,
+)
+from gradwire.errors import GraphError
+
+
+class Member:
+    """Any object with `state_dict` and `load_state_dict`; the base of the other kinds."""
+
+    kind = "object"
+
+    def __init__(self, name: str, live: Any) -> None:
+        self.name = name
+        self.live = live
+        self.unrestored: list[str] = []  # What the file holds, and restoring passed over.
+        self._state: Any = None
+
+    def save(self, encoder: Encoder) -> dict[str, Any]:
+        return {"kind": self.kind, "class": type(self.live).__name__, **self._save(encoder)}
+
+    def prepare(self, saved: dict[str, Any], decoder: Decoder) -> list[str]:
+        """Gets ready to restore, and returns what stands in the way. Changes nothing."""
+        # A model may come back as another class, such as a stage, so long as its names fit.
+        other_class = self.kind != "module" and saved["class"] != type(self.live).__name__
+        if other_class or saved["kind"] != self.kind:
+            return [f"the file has a {saved['class']}, not a {type(self.live).__name__}"]
+        problems = [*self._prepare(saved, decoder), *decoder.problems]
+        decoder.problems.clear()
+        return list(dict.fromkeys(problems))
+
+    def may_fail(self) -> bool:
+        """Whether `restore` runs code that `prepare` cannot vouch for."""
+        return True
+
+    def backup(self) -> Callable[[], object]:
+        """Returns what undoes `restore`."""
+        state = copy_tensors(self.live.state_dict())
+        return lambda: self._load(state)
+
+    def restore(self) -> None:
+        self._load(self._state)
+
+    def finish(self) -> None:
+        """The steps that cannot fail, which `backup` need not cover."""
+
+    def _load(self, state: Any) -> None:
+        self.live.load_state_dict(protect_groups(state))
+
+    def _save(self, encoder: Encoder) -> dict[str, Any]:
+        return {"state_dict": encoder.encode(self.live.state_dict(), self.name)}
+
+    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+        self._state = decoder.decode(saved["state_dict"])
+        yield from ()
+
+
+class GeneratorMember(Member):
+    kind = "generator"
+
+    def backup(self) -> Callable[[], object]:
+        state = self.live.get_state()
+        return lambda: self._load(state)
+
+    def _load(self, state: Any) -> None:
+        self.live.set_state(state.cpu())
+
+    def _save(self, encoder: Encoder) -> dict[str, Any]:
+        return {"state_dict": self.live.get_state()}
+
+
+class ScalerMember(Member):
+    """A GradScaler, which may be saved between a backward pass and its step."""
+
+    def finish(self) -> None:
+        # It makes its scale at first use, and would refuse to step on the restored gradients.
+        if self._device is not None:
+            self.live.scale(torch.zeros((), device=self._device))
+
+    def _save(self, encoder: Encoder) -> dict[str, Any]:
+        if _torch.has_unscaled(self.live):
+            raise GraphError(
+                f"{self.name} has unscaled the gradients, and a resumed run would unscale them "
+                "again. Save before unscale_(), or after step()"
+            )
+        return super()._save(encoder)
+
+    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+        tensors = (each for each in decoder.live.objects.values() if torch.is_tensor(each))
+        devices = (tensor.device for tensor in tensors)
+        kind = _torch.device_type_of(self.live)
+        self._device = next((device for device in devices if device.type == kind), None)
+        return super()._prepare(saved, decoder)
+
+
+def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
+    """Why a saved value cannot be copied into a live tensor."""
+    if not isinstance(saved, torch.Tensor):
+        yield f"{name} is not a tensor in the file"
+    elif live.is_meta:
+        yield f"{name} is on the meta device, which holds no values"
+    elif torch.nn.parameter.is_lazy(live):
+        return
+    elif saved.shape != live.shape:
+        yield f"{name} has shape {list(saved.shape)} in the file, and {list(live.shape)} here"
+    elif (saved.dtype, saved.layout) != (live.dtype, live.layout):
+        attribute = "dtype" if saved.dtype != live.dtype else "layout"
+        yield f"{name} is {getattr(saved, attribute)} in the file, {getattr(live, attribute)} here"
+    elif _is_expanded(live):
+        yield f"{name} is expanded here, so it cannot be written to: clone it"
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or not tensor.numel():
+        return False
+    return any(
+        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def gradient_misfit(name: str, gradient: Any, live: torch.Tensor) -> Iterator[str]:
+    """The one way in which a gradient can fail to fit a tensor whose value fits."""
+    if gradient is not None and gradient.dtype != live.dtype == getattr(live, "grad_dtype", None):
+        yield f"the gradient of {name} is {gradient.dtype} in the file, and {live.dtype} here"
+
+
+def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    if gradient is not None and is_in_bucket(live.grad) and gradient.layout == torch.strided:
+        assert live.grad is not None
+        live.grad.detach().copy_(gradient)
+    else:
+        gradient = None if gradient is None else laid_out_as(live, gradient.to(live.device))
+        live.grad = None if gradient is None else remotes.beside(live, gradient)
+
+
+def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A fused optimizer walks a parameter, its gradient and its state with one set of strides."""
+    if tensor.shape != parameter.shape or {tensor.layout, parameter.layout} != {torch.strided}:
+        return tensor
+    if tensor.stride() == parameter.stride():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
+
+
+def is_in_bucket(gradient: torch.Tensor | None) -> bool:
+    """Whether a gradient is part of a flat buffer, whose owner relies on its staying there."""
+    if gradient is None or memory_of(gradient) is None:
+        return False
+    return gradient.untyped_storage().nbytes() > gradient.nbytes

@@ -1,0 +1,212 @@
+"""An optimizer's groups, state and attributes.
+
+`Optimizer.load_state_dict` copies the modules in groups, casts state to the parameters' dtype and
+knows nothing of counters kept as attributes. So an optimizer is read and written directly, unless
+it has a `state_dict` of its own, which then says what its state is.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire import _torch
+from gradwire._checkpoints.filling import Filler
+from gradwire._checkpoints.members import (
+    Member,
+    gradient_misfit,
+    is_in_bucket,
+    laid_out_as,
+    misfit,
+    set_gradient,
+)
+from gradwire._checkpoints.references import (
+    Decoder,
+    Encoder,
+    describe,
+    is_data,
+    memory_of,
+    optimizers_in,
+)
+from gradwire._link.client.optimizers import load_state
+from gradwire._link.tensors.tensor import is_sealed
+from gradwire.errors import GraphError
+
+
+class OptimizerMember(Member):
+    kind = "optimizer"
+
+    def __init__(self, name: str, live: torch.optim.Optimizer) -> None:
+        super().__init__(name, live)
+        self._optimizers = dict(optimizers_in(name, live))
+        self._has_own_state_dict = _torch.has_own_state_dict(live)
+        self._insides: dict[str, dict[str, Any]] = {}
+        self._loose: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
+
+    def may_fail(self) -> bool:
+        return self._has_own_state_dict
+
+    def restore(self) -> None:
+        if self._has_own_state_dict:
+            super().restore()
+
+    def finish(self) -> None:
+        for name, insides in self._insides.items():
+            _put_back(self._optimizers[name], insides, self._filler)
+            load_state(self._optimizers[name])
+        for live, value, gradient in self._loose:
+            live.detach().copy_(value)
+            set_gradient(live, gradient)
+
+    def _save(self, encoder: Encoder) -> dict[str, Any]:
+        references = encoder.live.references
+        saved: dict[str, Any] = {
+            "parameters": self._parameters(references),
+            "loose": {
+                reference: (
+                    tensor.detach(),
+                    None if tensor.grad is None else encoder.values_of(tensor.grad),
+                )
+                for reference, tensor in encoder.live.objects.items()
+                if reference[0] == "loose"
+                and reference[1] in self._optimizers
+                and references[id(tensor)] == reference
+            },
+        }
+        if self._has_own_state_dict:
+            return saved | super()._save(encoder)
+        insides = {name: _insides(name, each, encoder) for name, each in self._optimizers.items()}
+        return saved | {"insides": insides}
+
+    def _parameters(self, references: dict[int, Any]) -> dict[str, list[list[Any]]]:
+        return {
+            name: [
+                [references[id(each)] for each in group["params"]] for group in each.param_groups
+            ]
+            for name, each in self._optimizers.items()
+        }
+
+    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+        here = self._parameters(decoder.live.references)
+        # A run whose optimizer did not hold a server's parameters has no places for them.
+        sealed = {key for key, each in decoder.live.objects.items() if is_sealed(each)}
+        in_file = {
+            each for groups in saved["parameters"].values() for group in groups for each in group
+        }
+        absent = sealed - in_file
+        here = {
+            name: [[each for each in group if each not in absent] for group in groups]
+            for name, groups in here.items()
+        }
+        problems = list(_differences(saved["parameters"], here))
+        if ("state_dict" in saved) != self._has_own_state_dict:
+            problems.append("it has a state_dict method or hook of its own on one side only")
+        yield from problems
+        if problems:
+            return
+        for reference, (value, gradient) in saved["loose"].items():
+            live = decoder.live.objects[reference]
+            yield from misfit(describe(reference), value, live)
+            yield from gradient_misfit(describe(reference), gradient, live)
+            self._loose.append((live, value, gradient))
+        if self._has_own_state_dict:
+            yield from super()._prepare(saved, decoder)
+            return
+        self._filler = Filler(decoder.live, _what_stays(self._optimizers.values()))
+        for name in self._optimizers:
+            self._insides[name] = decoder.decode(saved["insides"][name])
+            _move_state(self._insides[name])
+            groups = zip(
+                self._insides[name]["groups"], self._optimizers[name].param_groups, strict=True
+            )
+            for theirs, ours in groups if absent else ():
+                theirs["params"] = list(ours["params"])
+
+
+def _differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
+    if saved.keys() != live.keys():
+        yield f"the file has the optimizers {list(saved)}, and this run {list(live)}"
+        return
+    for name, groups in saved.items():
+        if len(groups) != len(live[name]):
+            yield f"it has {len(groups)} groups in the file, and {len(live[name])} here"
+        for index, (theirs, ours) in enumerate(zip(groups, live[name], strict=False)):
+            in_file, here = set(theirs), set(ours)
+            for reference in (each for each in theirs if each not in here):
+                yield f"group {index} has {describe(reference)} in the file, but not here"
+            for reference in (each for each in ours if each not in in_file):
+                yield f"group {index} has {describe(reference)} here, but not in the file"
+            if in_file == here and theirs != ours:
+                yield f"group {index} has its parameters in another order in the file"
+
+
+def _insides(name: str, optimizer: torch.optim.Optimizer, encoder: Encoder) -> dict[str, Any]:
+    state = encoder.encode(dict(optimizer.state), f"{name}.state", internal=True)
+    if encoder.left_out:  # A new run has settings and attributes of its own, but no state.
+        raise GraphError(f"{encoder.left_out[0]}. Give the optimizer a state_dict of its own")
+    groups = [dict(group) for group in optimizer.param_groups]
+    insides = {
+        "groups": encoder.encode(groups, f"{name}.param_groups", internal=True),
+        "state": state,
+        "attributes": {
+            key: encoder.encode(value, f"{name}.{key}", internal=True)
+            for key, value in vars(optimizer).items()
+            if key not in ("state", "param_groups") and not key.startswith("_optimizer_")
+        },
+    }
+    while encoder.left_out:
+        warnings.warn(f"{encoder.left_out.pop(0)}; it is left out", stacklevel=2)
+    return insides
+
+
+def _what_stays(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], bool]:
+    """Tells the live values that must stay: what is not data, and buffers that hold gradients."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    gradients = [parameter.grad for group in groups for parameter in group["params"]]
+    buckets = {memory_of(gradient) for gradient in gradients if is_in_bucket(gradient)} - {None}
+
+    def stays(value: Any) -> bool:
+        if isinstance(value, torch.Tensor):
+            return memory_of(value) in buckets and not is_in_bucket(value)
+        return not is_data(value)
+
+    return stays
+
+
+def _move_state(insides: dict[str, Any]) -> None:
+    """Puts state on its owner's device. Step counts stay on the CPU, as torch's optimizers need."""
+    on_device = {
+        id(parameter)
+        for group in insides["groups"]
+        if group.get("capturable") or group.get("fused")
+        for parameter in group["params"]
+    }
+
+    def move(value: Any, device: torch.device) -> Any:
+        if isinstance(value, list):
+            value[:] = [move(item, device) for item in value]
+        return value.to(device) if isinstance(value, torch.Tensor) else value
+
+    for owner, entries in insides["state"].items():
+        tensor = next(owner.parameters(), None) if isinstance(owner, nn.Module) else owner
+        if isinstance(tensor, torch.Tensor) and isinstance(entries, dict):
+            for key, value in entries.items():
+                stays = key == "step" and id(owner) not in on_device
+                entries[key] = move(value, torch.device("cpu") if stays else tensor.device)
+                if id(owner) in on_device and isinstance(value, torch.Tensor):
+                    entries[key] = laid_out_as(tensor, entries[key])
+
+
+def _put_back(optimizer: torch.optim.Optimizer, insides: dict[str, Any], filler: Filler) -> None:
+    # A setting that the file predates keeps its default. What steps have added since must go.
+    defaults = getattr(optimizer, "defaults", {})
+    for group, saved in zip(optimizer.param_groups, insides["groups"], strict=True):
+        for key in group.keys() - saved.keys() - defaults.keys():
+            del group[key]
+        filler.update(group, saved)
+    for key in optimizer.state.keys() - insides["state"].keys():
+        del optimizer.state[key]
+    filler.update(optimizer.state, insides["state"])
+    filler.update(vars(optimizer), insides["attributes"])

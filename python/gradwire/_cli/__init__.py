@@ -1,0 +1,60 @@
+"""The `gradwire` command.
+
+Each command is a module of this package, named in COMMANDS. Its docstring is its help,
+`configure(parser)` declares its arguments and `run(arguments)` returns the exit status. A command
+imports torch inside `run`, if at all, because that import takes seconds.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from gradwire._format.inspection.text import printable
+from gradwire.errors import Error
+
+COMMANDS = [
+    "demo",
+    "serve",
+    "inspect",
+    "verify",
+    "graph",
+    "convert",
+]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status: 0, 1 for a failure, 2 for wrong usage."""
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # A reader such as `head` has left. Python would flush once more on exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:
+        print(printable(f"gradwire {arguments.command}: {error}"), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gradwire",
+        description="Send a PyTorch tensor to another process with its backward graph.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        description = module.__doc__ or ""
+        command = commands.add_parser(
+            name, help=description.partition("\n")[0], description=description
+        )
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    return parser

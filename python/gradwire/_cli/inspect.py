@@ -1,0 +1,100 @@
+"""Show what a file holds, and which of its bytes disclose what.
+
+Only the metadata is read and checked, so this is quick on any size of file, and safe on any bytes.
+Use verify to check the data and the signature.
+"""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from gradwire._cli.reading import opened
+from gradwire._format.inspection.summary import ROLES, summarize
+from gradwire._format.inspection.text import (
+    count_text,
+    printable,
+    shape_text,
+    size_text,
+    table_lines,
+)
+
+_MOST_ROWS = 20
+_GRAPHS = {
+    None: "none: values only",
+    "lifted": "with its saved tensors",
+    "recorded": "as a record, which the reader computes again",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a gradwire file, or - for standard input")
+    parser.add_argument("--all", action="store_true", help="list every tensor, op and class")
+    parser.add_argument("--json", action="store_true", help="print all of it as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with opened(arguments.file) as source:
+        summary = summarize(source.read_metadata(), source.header)
+    if arguments.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print("\n".join(map(printable, _lines(summary, None if arguments.all else _MOST_ROWS))))
+    return 0
+
+
+def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str]]:
+    def listed(items: list[str]) -> str:
+        return ", ".join(items[:most]) + (", ..." if items[most or len(items) :] else "")
+
+    yield "Size", f"{size_text(summary['size'])}, format {summary['version']}"
+    yield "Signed", "yes, but not checked here" if summary["signed"] else "no"
+    yield "Graph", _GRAPHS[summary["graph"]]
+    yield "Stages", listed(summary["stages"])
+    yield "Codecs", listed(summary["codecs"])
+    yield "Ops", listed([f"{count} {name}" for name, count in summary["ops"].items()])
+    classes = Counter(item["class"] for item in summary["modules"])
+    yield "Modules", listed([f"{count} {name}" for name, count in classes.most_common()])
+
+
+def _titles(tensors: list[dict[str, Any]]) -> dict[int, str]:
+    titles = {item["row"]: item["name"] or item["path"] for item in tensors}
+    for item in tensors:
+        if owner := titles.get(item["grad_of"]):
+            titles[item["row"]] = titles[item["row"]] or f"{owner}.grad"
+    return {row: title or f"row {row}" for row, title in titles.items()}
+
+
+def _tensor_row(tensor: dict[str, Any], title: str) -> list[str]:
+    return [
+        title,
+        "digest only" if tensor["by_reference"] else ", ".join(tensor["roles"]),
+        shape_text(tensor["shape"]),
+        tensor["dtype"],
+        "" if tensor["device"] in ("cpu", None) else tensor["device"],
+        size_text(tensor["bytes"]),
+    ]
+
+
+def _lines(summary: dict[str, Any], most: int | None) -> Iterator[str]:
+    yield from (f"{title:9}{text}" for title, text in _facts(summary, most) if text)
+    meanings = {
+        **ROLES,
+        "metadata": "shapes, names, ops, layer settings, plain values and checksums",
+    }
+    shares = (
+        [role, size_text(size), f"{size / summary['size']:.1%}", meanings[role]]
+        for role, size in summary["bytes"].items()
+    )
+    yield ""
+    yield from table_lines(("Bytes of", ">Size", ">Share", "Meaning"), shares)
+    tensors = sorted(summary["tensors"], key=lambda item: (item["path"] is None, -item["bytes"]))
+    if tensors:
+        yield ""
+        header = ("Tensor", "Role", "Shape", "Dtype", "Device", ">Size")
+        titles = _titles(tensors)
+        rows = (_tensor_row(item, titles[item["row"]]) for item in tensors[:most])
+        yield from table_lines(header, rows)
+    if most is not None and len(tensors) > most:
+        yield f"and {count_text(len(tensors) - most, 'more tensor')}; --all lists them"

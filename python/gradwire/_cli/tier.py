@@ -1,0 +1,190 @@
+"""The part of `gradwire serve` that needs torch."""
+
+import argparse
+import contextlib
+import fnmatch
+import itertools
+import os
+import pkgutil
+import re
+import signal
+import ssl
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import gradwire as gw
+from gradwire._cli.reading import key_from_environment
+from gradwire._cli.tier_files import TierFiles, given_settings
+from gradwire._link.server.modes import pinned_layers
+from gradwire._stages import Stage
+
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+
+
+class Tier(nn.Module):
+    """A stage and the server after it. Unlike nn.Sequential it takes any arguments."""
+
+    def __init__(self, stage: nn.Module, following: nn.Module) -> None:
+        super().__init__()
+        self.stage = stage
+        self.following = following
+        self.training = stage.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.following(self.stage(*args, **kwargs))
+
+
+def serve_tier(arguments: argparse.Namespace) -> None:
+    key = key_from_environment()
+    module = _module(arguments, key)
+    files = TierFiles(module, arguments, key)
+    optimizer = _optimizer(module, arguments)
+    files.resume(optimizer)
+    steps = itertools.count(1)
+    listening = False
+
+    def ready(address: str) -> None:
+        nonlocal listening
+        listening = True
+        print(f"serving {arguments.source} at {address}", flush=True)
+
+    def stepped() -> None:
+        if arguments.save_every and next(steps) % arguments.save_every == 0:
+            files.write(optimizer)
+
+    options = {
+        "timeout": arguments.timeout,
+        "codec": arguments.codec,
+        "token": os.environ.get("GRADWIRE_TOKEN") or None,
+    }
+    with _stopping_on_signals() as stop:
+        try:
+            _check_pins(module, arguments.keep_eval)
+            is_chain = arguments.next is not None
+            gw.serve(
+                Tier(module, _following(arguments, options)) if is_chain else module,
+                arguments.address,
+                trainable=arguments.trainable,
+                optimizer=optimizer,
+                step=arguments.step,
+                keep_eval=[f"stage.{each}" if is_chain else each for each in arguments.keep_eval],
+                tls=_server_tls(arguments.certificate),
+                ready=ready,
+                stepped=stepped,
+                stop=stop,
+                **options,
+            )
+        except ValueError as error:  # An address or an option that the link refuses.
+            raise gw.Error(str(error)) from error
+        finally:
+            # A server that never started must not replace what an earlier one trained.
+            if listening:
+                files.write(optimizer)
+
+
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[threading.Event]:
+    """It lasts through the final write, since a closing terminal may signal more than once."""
+    stop = threading.Event()
+    with contextlib.ExitStack() as handlers:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            is_main = threading.current_thread() is threading.main_thread()
+            # Under nohup, SIGHUP stays ignored.
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda *_: stop.set())
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
+        yield stop
+
+
+def _module(arguments: argparse.Namespace, key: Any) -> nn.Module:
+    try:
+        device = arguments.device and torch.device(arguments.device)
+    except RuntimeError:
+        raise gw.Error(f"torch has no device {arguments.device!r}") from None
+    source = arguments.source
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed)
+    if _FACTORY.fullmatch(source) and not Path(source).exists():
+        made = _call_factory(source)
+        return made.to(device) if device else made
+    stage = gw.load(source, map_location=device or None, key=key)
+    if not isinstance(stage, Stage):
+        raise gw.FormatError(
+            f"{source} holds a {type(stage).__name__}, not a stage. "
+            "Write one with gw.save(gw.stage(module, example_args), file)"
+        )
+    return stage
+
+
+def _call_factory(name: str) -> nn.Module:
+    """An exception of the factory's own keeps its traceback."""
+    sys.path.insert(0, os.getcwd())  # As `python -m` does, and the installed command does not.
+    try:
+        factory = pkgutil.resolve_name(name)
+    except (AttributeError, ImportError) as error:
+        raise gw.Error(f"{name} is no file, and cannot be imported: {error}") from error
+    module = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+    if not isinstance(module, nn.Module):
+        raise gw.Error(f"{name} gives a {type(module).__name__}, not an nn.Module")
+    return module
+
+
+def _check_pins(module: nn.Module, patterns: list[str]) -> None:
+    """A stage has programs only for the mixes of modes that it was made with."""
+    pinned = pinned_layers(dict(module.named_modules()), patterns)
+    if pinned and isinstance(module, Stage):
+        modes = [part.training for part in module._parts()]
+        try:
+            module.train()
+            for layer in pinned:
+                layer.eval()
+            module._routes(module._parts())
+        finally:
+            module._set_training(modes)
+
+
+def _optimizer(module: nn.Module, arguments: argparse.Namespace) -> torch.optim.Optimizer | None:
+    """Freezes what will not be trained, which saves computing its gradient."""
+    named = dict(module.named_parameters(remove_duplicate=False))
+    for pattern in arguments.freeze:
+        if not (matches := fnmatch.filter(named, pattern)):
+            raise gw.Error(f"--freeze {pattern} matches no parameter of {arguments.source}")
+        for name in matches:
+            named[name].requires_grad_(False)
+    if not (arguments.optimizer or arguments.trainable):
+        module.requires_grad_(False)
+    tied_names = module.tied_names if isinstance(module, Stage) else {}
+    if tied := [name for name in tied_names if name in named and named[name].requires_grad]:
+        raise gw.GraphError(
+            f"{', '.join(tied)} is tied to a weight of another stage, and this server would see "
+            f"only part of its gradient. Pass --freeze {tied[0]}, and freeze it there too"
+        )
+    if arguments.optimizer is None:
+        return None
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise gw.Error(f"{arguments.source} has no parameter that requires grad, so none to train")
+    kind = _OPTIMIZERS[arguments.optimizer]
+    optimizer: torch.optim.Optimizer = kind(parameters, **given_settings(arguments))
+    return optimizer
+
+
+def _following(arguments: argparse.Namespace, options: dict[str, Any]) -> nn.Module:
+    authority = arguments.next_authority
+    tls = ssl.create_default_context(cafile=authority) if authority else None
+    return gw.Remote(arguments.next, tls=tls, **options)
+
+
+def _server_tls(certificate: str | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate)
+    return context

@@ -1,0 +1,147 @@
+"""The files of `gradwire serve`: what it resumes from, and what it writes."""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import gradwire as gw
+from gradwire._format.inspection.text import printable
+from gradwire._link.server.weights import STEP_COUNT
+from gradwire._stages import Stage
+
+Optimizer = torch.optim.Optimizer | None
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The optimizer's settings that have been given as flags."""
+    given = {name: getattr(arguments, name) for name in ("lr", "momentum", "weight_decay")}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _say(text: str) -> None:
+    print(printable(f"gradwire serve: {text}"), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _naming_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (gw.FormatError, gw.GraphError) as error:
+        why = (
+            str(error).replace(":\n  ", ": ").replace("\n  ", "; ")
+        )  # A command's error is a line.
+        raise type(error)(f"{path} is in the way, and cannot be resumed from: {why}") from None
+
+
+class TierFiles:
+    """It is made before anything is frozen, and writes the module's flags as they were then."""
+
+    def __init__(self, module: nn.Module, arguments: argparse.Namespace, key: Any) -> None:
+        self._module, self._arguments, self._key = module, arguments, key
+        self._save: Path | None = arguments.save
+        self._checkpoint: Path | None = arguments.checkpoint
+        self._flags = self._present_flags()
+        self._seed = arguments.seed
+        for path in filter(None, (self._save, self._checkpoint)):
+            if path.is_dir():
+                raise IsADirectoryError(f"{path} is a folder")
+            tempfile.TemporaryFile(dir=path.parent).close()  # Fail now, not after the training.
+
+    def resume(self, optimizer: Optimizer) -> None:
+        """Goes on from what an earlier run wrote, which `write` would otherwise replace."""
+        save, checkpoint, source = self._save, self._checkpoint, Path(self._arguments.source)
+        saved = self._saved_weights(save) if save and save.exists() else None
+        if checkpoint and checkpoint.exists():
+            with _naming_errors(checkpoint):
+                self._load_checkpoint(checkpoint, optimizer)
+            is_later = save and saved and save.stat().st_mtime_ns > checkpoint.stat().st_mtime_ns
+            if is_later and saved and not _same(saved, self._module.state_dict()):
+                raise gw.Error(
+                    f"{save} is newer than {checkpoint}, and has other weights. Move the one that "
+                    "is not to be resumed from"
+                )
+            _say(f"resuming from {checkpoint}")
+            if not (optimizer or self._arguments.trainable):
+                self._checkpoint = None  # Writing it would drop its optimizer.
+        elif save and saved is not None and not (source.exists() and save.samefile(source)):
+            self._module.load_state_dict(saved)
+            _say(f"resuming from the weights in {save}")
+
+    def _saved_weights(self, path: Path) -> dict[str, Any]:
+        with _naming_errors(path):
+            found = gw.load(path, map_location="cpu", key=self._key)
+        state = found.state_dict() if isinstance(found, Stage) else found
+        if not isinstance(state, dict) or _shapes(state) != _shapes(self._module.state_dict()):
+            raise gw.Error(
+                f"{path} holds something other than this module's weights: move it, or choose "
+                "another --save"
+            )
+        return state
+
+    def _load_checkpoint(self, path: Path, optimizer: Optimizer) -> None:
+        try:
+            extra = gw.load_checkpoint(path, self._module, optimizer, key=self._key)
+        except gw.GraphError:
+            # It raises again unless it is only the optimizer that does not fit.
+            extra = gw.load_checkpoint(path, self._module, key=self._key)
+            _say(f"{path} has no optimizer like that of these flags, so this one starts afresh")
+        extra = extra if isinstance(extra, dict) else {"seed": self._seed}
+        for group in optimizer.param_groups if optimizer else ():
+            group.update(given_settings(self._arguments))
+            group.setdefault(STEP_COUNT, extra.get("steps", 0))
+        # The same seed goes on with the draws that it began.
+        if self._seed is None:
+            self._seed = extra.get("seed")
+        elif self._seed != extra.get("seed"):
+            torch.manual_seed(self._seed)
+
+    def write(self, optimizer: Optimizer) -> None:
+        module = self._module
+        module.zero_grad()  # They are applied or abandoned, and a resumed run must not use them.
+        if self._checkpoint:
+            steps = optimizer.param_groups[0].get(STEP_COUNT, 0) if optimizer else 0
+            extra = {"seed": self._seed, "steps": steps}
+            gw.save_checkpoint(self._checkpoint, module, optimizer, extra=extra, key=self._key)
+        if self._save:
+            with self._as_it_came():
+                saved = module if isinstance(module, Stage) else module.state_dict()
+                gw.save(saved, self._save, key=self._key)
+
+    def _present_flags(self) -> tuple[list[bool], list[bool]]:
+        modes = [layer.training for layer in self._module.modules()]
+        return modes, [each.requires_grad for each in self._module.parameters()]
+
+    def _set_flags(self, modes: list[bool], trainable: list[bool]) -> None:
+        for layer, mode in zip(self._module.modules(), modes, strict=True):
+            layer.training = mode
+        for parameter, flag in zip(self._module.parameters(), trainable, strict=True):
+            parameter.requires_grad_(flag)
+
+    @contextlib.contextmanager
+    def _as_it_came(self) -> Iterator[None]:
+        """A client's modes, and what this run has frozen, are no part of the file."""
+        present = self._present_flags()
+        self._set_flags(*self._flags)
+        try:
+            yield
+        finally:
+            self._set_flags(*present)
+
+
+def _shapes(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: getattr(value, "shape", None) for name, value in state.items()}
+
+
+def _same(saved: dict[str, Any], live: dict[str, Any]) -> bool:
+    tensors = ((each, live[name]) for name, each in saved.items() if torch.is_tensor(each))
+    return all(
+        torch.isclose(first, second.cpu().to(first.dtype), 0, 0, equal_nan=True).all()
+        for first, second in tensors
+    )

@@ -1,0 +1,88 @@
+"""Check every byte of some files, and run nothing from them.
+
+If GRADWIRE_KEY is set, each file must be signed with it. The exit status is 1 if any file is
+damaged, wrongly signed or cannot be read. Large files show a progress bar if tqdm is installed.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gradwire import _C
+from gradwire._cli.reading import Source, key_from_environment, opened
+from gradwire._format.inspection.text import printable
+from gradwire._format.signing import SignatureCheck
+from gradwire.errors import Error, FormatError
+
+_PROGRESS_FROM = 1 << 26
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="file", help="or - for standard input")
+    parser.add_argument("--json", action="store_true", help="print a JSON list, with a row a file")
+    parser.add_argument(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        help="on standard error (default: for large files, on a terminal)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = []
+    for path in arguments.files:
+        row: dict[str, Any] = {"file": path, "ok": True, "signature": None, "error": None}
+        try:
+            row["signature"] = _verify(path, arguments.progress)
+        except (Error, OSError) as error:
+            row.update(ok=False, error=getattr(error, "strerror", None) or str(error))
+        rows.append(row)
+        if not arguments.json:
+            text = f"ok, signature {row['signature']}" if row["ok"] else row["error"]
+            print(printable(f"{path}: {text}"), file=sys.stdout if row["ok"] else sys.stderr)
+    if arguments.json:
+        print(json.dumps(rows, indent=2))
+    return 0 if all(row["ok"] for row in rows) else 1
+
+
+def _verify(path: str, progress: bool | None) -> str:
+    """Returns the state of the signature."""
+    key = key_from_environment()
+    check = None if key is None else SignatureCheck(key)
+    with opened(path) as source:
+        if check is not None:
+            source.listeners.append(check.update)
+        message = source.read_metadata()
+        size, signed, _ = _C.read_header(source.header)
+        if check is not None and not signed:
+            raise FormatError("the message has no signature, and GRADWIRE_KEY demands one")
+        if progress is None:
+            progress = size >= _PROGRESS_FROM and sys.stderr.isatty()
+        with _showing_progress(source, printable(path), size, progress):
+            message.verify()
+        if source.readinto(memoryview(bytearray(1))):
+            raise FormatError("more bytes follow the message")
+    if check is None:
+        return "unchecked" if signed else "absent"
+    check.finish()
+    return "valid"
+
+
+@contextmanager
+def _showing_progress(source: Source, title: str, size: int, wanted: bool) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
+    try:
+        from tqdm import tqdm  # type: ignore[import-untyped]
+    except ImportError:
+        print(f"{title}: reading {size:,} bytes; install tqdm to see progress", file=sys.stderr)
+        yield
+        return
+    with tqdm(
+        desc=title, total=size, unit="B", unit_scale=True, unit_divisor=1024, leave=False
+    ) as bar:
+        source.listeners.append(lambda piece: bar.update(len(piece)))
+        yield

@@ -1,0 +1,79 @@
+"""One description of a network, from a tensor, a record, a stage or a file.
+
+Each module of `sources` fills a `network.Network`, `analysis` completes it, and `views` show it.
+"""
+
+import dataclasses
+import mmap
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradwire import _torch
+from gradwire._capture.recorder.record import Record
+from gradwire._describe.description import Description
+from gradwire._describe.sources.message import read_message
+from gradwire._describe.sources.nodes import read_nodes
+from gradwire._describe.sources.record import read_record
+from gradwire._describe.sources.stage import read_stages
+from gradwire._format import files
+from gradwire._format.signing import Key
+from gradwire._stages import Stage
+from gradwire.limits import Limits
+
+__all__ = ["Description", "describe"]
+
+
+def describe(
+    source: Any,
+    *,
+    model: nn.Module | None = None,
+    key: Key | None = None,
+    limits: Limits | None = None,
+) -> Description:
+    """Joins a network's topology, modules, shapes, settings and values in one description.
+
+    Args:
+        source: A record; a tensor, or any nesting of tensors; a stage, or a sequence of them;
+            or a message, as a path, a binary file or bytes. No op of a stage or a message is run.
+        model: For tensors that were computed with no record: names their parameters, and the
+            modules that those reveal.
+        key, limits: For a message, as in `load`.
+    """
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if isinstance(source, Record):
+        return Description(read_record(source))
+    if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
+        return Description(read_message(files.from_buffer(source, key, limits)))
+    if isinstance(source, str | os.PathLike) or hasattr(source, "read"):
+        with files.reading(source, key=key, limits=limits) as message:
+            return Description(read_message(message))
+    parts: list[Any] = (
+        list(source) if isinstance(source, list | tuple | nn.Sequential) else [source]
+    )
+    if parts and all(isinstance(part, Stage) for part in parts):
+        return Description(read_stages(parts))
+    if isinstance(source, nn.Module):
+        raise TypeError(
+            "a module has no topology until it runs: call it inside "
+            "`with gradwire.record(model) as record:`, and describe the record"
+        )
+    tensors = list(_tensors_in(source))
+    if not tensors:
+        raise TypeError(
+            f"describe takes a tensor, a record, a stage or a file, not {type(source).__name__}"
+        )
+    return Description(read_nodes(tensors, model))
+
+
+def _tensors_in(nested: Any) -> Iterator[Tensor]:
+    """Unlike the walk of `dumps`, this passes over what cannot travel, such as a model's cache."""
+    for item in _torch.pytree.tree_leaves(nested):
+        if isinstance(item, Tensor):
+            yield item
+        elif dataclasses.is_dataclass(item):
+            fields = dataclasses.fields(item)
+            yield from _tensors_in([getattr(item, field.name, None) for field in fields])

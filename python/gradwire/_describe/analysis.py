@@ -1,0 +1,195 @@
+"""What follows from a network's ops: its tree, each call's totals, and the cost of each cut."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate, groupby
+
+from gradwire._describe.network import (
+    BUFFER,
+    CONSTANT,
+    INPUT,
+    PARAMETER,
+    REARRANGING,
+    Call,
+    Network,
+    Op,
+    Value,
+)
+
+_PRODUCT = re.compile(r"(?:(\d{1,18})\*)?[A-Za-z_][\w.\[\]']*(?:\*[A-Za-z_][\w.\[\]']*)*")
+
+
+def complete(network: Network) -> None:
+    _find_constants(network)
+    weights = weights_behind(network)
+    _infer_calls(network, weights)
+    _build_tree(network)
+    _find_settings(network)
+    _find_ports(network, weights)
+    _price_cuts(network, weights)
+
+
+def _find_constants(network: Network) -> None:
+    """What turns up inside a model that was not given it, as literals and saved masks do."""
+    roots = [call for call in network.calls if call.parent is None and call.inputs]
+    given = {(value.dtype, str(value.shape)) for call in roots for value in call.inputs}
+    for op in network.ops:
+        for value in op.inputs:
+            if value.role == INPUT and not value.name and not value.requires_grad:
+                is_foreign = given and op.call and (value.dtype, str(value.shape)) not in given
+                if is_foreign or op.name.startswith("lift_fresh"):
+                    value.role = CONSTANT
+
+
+def weights_behind(network: Network) -> dict[Value, Value]:
+    """For each parameter or buffer, and each rearrangement or update of one: that tensor."""
+    weights = {value: value for value in network.values if value.role in (PARAMETER, BUFFER)}
+    for op in network.ops:
+        if (
+            op.inputs
+            and op.inputs[0] in weights
+            and (op.name in REARRANGING or op.name[-1:] == "_")
+        ):
+            weights.update(dict.fromkeys(op.outputs, weights[op.inputs[0]]))
+    return weights
+
+
+def enclosing(call: Call | None) -> Iterator[Call]:
+    while call is not None:
+        yield call
+        call = call.parent
+
+
+def _infer_calls(network: Network, weights: dict[Value, Value]) -> None:
+    numbers: Counter[str] = Counter()
+    latest: Call | None = None
+    unknown = 0
+    for op in network.ops:
+        used = () if op.watched else (weights.get(value) for value in op.inputs)
+        paths = {item.name.rpartition(".")[0] for item in used if item and item.name}
+        if len(paths) != 1:
+            latest = None
+            unknown += not op.watched
+            continue
+        path = paths.pop()
+        if latest is None or latest.path != path:
+            numbers[path] += 1
+            class_name, settings = network.modules.get(path, (None, {}))
+            latest = Call(path, class_name, numbers[path], None, settings, inferred=True)
+            network.add_call(latest)
+        op.call = latest
+    if numbers:
+        network.notes.append("Modules marked ? are inferred from the parameters that ops use.")
+    if unknown:
+        network.notes.append(
+            f"The module is unknown for {unknown:,} of the {len(network.ops):,} ops, which did not "
+            "run under gradwire.record(model)."
+        )
+
+
+def _build_tree(network: Network) -> None:
+    used: set[tuple[Call, Value]] = set()
+    for op in network.ops:
+        (op.call or network).contents.append(op)
+        parameters = [value for value in op.inputs if value.role == PARAMETER]
+        for call in enclosing(op.call):
+            call.start = op.index if call.end is None else call.start
+            call.end = op.index + 1
+            if op.saved_bytes is not None:
+                call.saved_bytes = (call.saved_bytes or 0) + op.saved_bytes
+            for value in parameters:
+                if (call, value) not in used:
+                    used.add((call, value))
+                    call.parameters.append(value)
+    reused = {call.path for call in network.calls if call.number > 1}
+    for call in network.calls:
+        call.reused = call.path in reused
+        (call.parent or network).contents.append(call)
+    for contents in (network.contents, *(call.contents for call in network.calls)):
+        contents.sort(key=_position)
+
+
+def _position(item: Call | Op) -> tuple[int, bool]:
+    return (item.index, True) if isinstance(item, Op) else (item.start or 0, False)
+
+
+def _find_settings(network: Network) -> None:
+    """A kernel's size is its weight's, and a layer that nobody saw has the settings of its op."""
+    for op in network.ops:
+        if op.name.startswith("conv"):
+            for value in op.inputs:
+                if value.role == PARAMETER and value.shape is not None and value.shape[2:]:
+                    op.settings = {"kernel_size": value.shape[2:], **op.settings}
+    for call in network.calls:
+        if not call.settings and len(call.contents) == 1 and isinstance(call.contents[0], Op):
+            call.settings = call.contents[0].settings
+
+
+def _find_ports(network: Network, weights: dict[Value, Value]) -> None:
+    """Where nobody saw a call's arguments and results, they are what crosses its boundary."""
+    inputs: dict[Call, dict[Value, None]] = {
+        call: {} for call in network.calls if not call.inputs and not call.outputs
+    }
+    outputs: dict[Call, dict[Value, None]] = {call: {} for call in inputs}
+    for op in network.ops if inputs else ():
+        around = set(enclosing(op.call))
+        for value in (value for value in op.inputs if value not in weights):
+            made_in = set(enclosing(value.producer.call if value.producer else None))
+            for call in around - made_in:
+                inputs.get(call, {})[value] = None
+            for call in made_in - around:
+                outputs.get(call, {})[value] = None
+    for call in inputs:
+        last = [] if call.end is None else network.ops[call.end - 1].outputs[:1]
+        call.inputs, call.outputs = list(inputs[call]), list(outputs[call]) or last
+
+
+def _bytes_of(value: Value) -> int | None:
+    """Where a stage has free sizes, each is taken as 1."""
+    if value.bytes is not None or value.shape is None:
+        return value.bytes
+    shape = []
+    for size in value.shape:
+        if type(size) is not int and (product := _PRODUCT.fullmatch(size)):
+            size = int(product[1] or 1)
+        shape.append(size)
+    return Value(shape, value.dtype).bytes
+
+
+def _price_cuts(network: Network, weights: dict[Value, Value]) -> None:
+    """Each run of the model is priced by itself, whatever ran before and after it."""
+    if not network.calls:
+        return
+    runs: dict[Call | None, Call | None] = {None: None}
+    for call in network.calls:
+        is_run = call.parent is None and not call.path and not call.inferred
+        runs[call] = call if is_run else runs[call.parent]
+    last_uses = {value: op.index for op in network.ops for value in op.inputs}
+    last_uses |= dict.fromkeys(network.outputs, len(network.ops))
+    prices: list[int | None] = []
+    for run, ops in groupby(network.ops, lambda op: runs[op.call]):
+        prices += _prices(list(ops), set(run.inputs if run else ()), last_uses, weights)
+    for call in network.calls:
+        call.cut_bytes = None if call.end is None else prices[call.end - 1]
+
+
+def _prices(
+    ops: list[Op], given: set[Value], last_uses: dict[Value, int], weights: dict[Value, Value]
+) -> list[int | None]:
+    """The bytes that cross after each op: what is made or given before it, and used later."""
+    spans: dict[Value, tuple[int, int]] = {}
+    for at, op in enumerate(ops):
+        for value in op.inputs:
+            if value.role == INPUT or (value.producer and value.producer.index < ops[0].index):
+                spans[value] = spans.get(value, (0 if value in given else at,))[0], at
+        for value in op.outputs:
+            spans[value] = at, min(last_uses.get(value, op.index) - ops[0].index, len(ops))
+    sizes, unsized = [0] * (len(ops) + 1), [0] * (len(ops) + 1)
+    for value, (start, end) in spans.items():
+        if start < end and value not in weights:
+            changes, amount = (unsized, 1) if (size := _bytes_of(value)) is None else (sizes, size)
+            changes[start] += amount
+            changes[end] -= amount
+    totals = zip(accumulate(sizes[:-2]), accumulate(unsized[:-2]), strict=True)
+    return [*(None if unknown else size for size, unknown in totals), None]

@@ -1,0 +1,86 @@
+"""The Description that `describe` returns."""
+
+from functools import cached_property
+from typing import Any
+
+from gradwire._describe import analysis, findings
+from gradwire._describe.network import Call, Network, Op, Value
+from gradwire._describe.views import data, dot, page, table
+from gradwire._format import files
+
+
+class Description:
+    """A network by op and by module. `print` it, or let a notebook show it.
+
+    `description["layer1.0"]` is a module's first call, and `description["relu#2"]` its second.
+    """
+
+    def __init__(self, network: Network) -> None:
+        analysis.complete(network)
+        self._network = network
+
+    @property
+    def modules(self) -> list[Call]:
+        """Each call of a module."""
+        return self._network.calls
+
+    @property
+    def ops(self) -> list[Op]:
+        return self._network.ops
+
+    @property
+    def values(self) -> list[Value]:
+        """The inputs, weights and activations."""
+        return self._network.values
+
+    @property
+    def notes(self) -> list[str]:
+        """What the source could not tell."""
+        return self._network.notes
+
+    @cached_property
+    def findings(self) -> list[findings.Finding]:
+        """The first NaN and infinity, dead units and vanishing gradients, if values were kept."""
+        return findings.find(self._network)
+
+    @property
+    def cuts(self) -> dict[str, int]:
+        """For each name that `split(after=...)` takes, the bytes that would cross that cut."""
+        return {call.name: call.cut_bytes or 0 for call in data.cuts_of(self._network)}
+
+    @cached_property
+    def _calls(self) -> dict[str, Call]:
+        return {f"{call.path}#{call.number}": call for call in reversed(self.modules)}
+
+    def __getitem__(self, name: str) -> Call:
+        call = self._calls.get(name) or self._calls.get(f"{name}#1")
+        if call is None:
+            raise KeyError(f"no module call {name!r} is in the description")
+        return call
+
+    __iter__ = None
+
+    def to_table(self, *, ops: bool = False, depth: int | None = None) -> str:
+        """A row for each module call down to `depth`, or with `ops`, for each op too."""
+        return table.to_table(self._network, self.findings, ops, depth)
+
+    def to_dict(self, *, tensors: bool = False) -> dict[str, Any]:
+        """Lists of rows, for JSON and pandas. `tensors` adds the values themselves, as lists."""
+        return data.to_dict(self._network, self.findings, tensors)
+
+    def to_dot(self, *, ops: bool = False, depth: int | None = None) -> str:
+        """Graphviz source, with a box for each layer down to `depth`, or with `ops`, each op."""
+        return dot.to_dot(self._network, ops, depth)
+
+    def to_html(self, file: files.File | None = None) -> str:
+        """One page that needs no network. It is also written to `file`, if that is given."""
+        text = page.to_html(self._network, self.to_dict())
+        if file is not None:
+            files.write_all(file, text.encode())
+        return text
+
+    def __repr__(self) -> str:
+        return self.to_table()
+
+    def _repr_html_(self) -> str:
+        return page.in_frame(self.to_html())

@@ -1,0 +1,172 @@
+"""What is wrong with a network's values: NaNs, infinities, dead units and vanishing gradients."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradwire import _torch
+from gradwire._describe.analysis import weights_behind
+from gradwire._describe.network import CONSTANT, PARAMETER, Network, Op, Value
+from gradwire._describe.statistics import Statistics, numbers_of
+from gradwire._format.inspection.text import count_text
+
+_VANISHED = 1e-6
+"""Of the largest gradient nearer to the loss."""
+_FEWEST_SAMPLES = 8
+"""With fewer, a healthy unit is too often off for all of them."""
+_LAYER_OPS = 4
+"""How far before a rectifier its layer is looked for."""
+_MASKED = ("softmax", "logsumexp", "attention")
+"""Parts of the names of ops that take minus infinity to mean "leave this out"."""
+_FILLING = ("masked_fill", "where")
+"""These only choose among what they are given, which their nodes do not keep."""
+
+
+class Finding(NamedTuple):
+    kind: str
+    op: Op | None
+    value: Value
+    text: str
+
+
+def find(network: Network) -> list[Finding]:
+    if all(value.activation is None for value in network.values):
+        return []
+    with _torch.unobserved():
+        # Dead units may be many, and must not crowd out the rest.
+        checks = _first_non_finite, _first_non_finite_gradient, _vanishing, _dead_units
+        return [finding for check in checks for finding in check(network)]
+
+
+def _place(value: Value) -> str:
+    if value.producer is not None:
+        return f"the output of {value.producer.label}"
+    return f"the {value.role} {value.name or f'of shape {value.shape}'}"
+
+
+def _share(part: int, statistics: Statistics) -> str:
+    return f"{part:,} of {statistics.count:,} values"
+
+
+def _is_infinite(value: Value) -> bool:
+    return value.activation_statistics is not None and value.activation_statistics.infinities > 0
+
+
+def _is_minus_infinite(value: Value) -> bool:
+    """Whether it has infinities, and all of them negative."""
+    numbers = numbers_of(value.activation) if _is_infinite(value) else None
+    return numbers is not None and not bool(numbers.isposinf().any())
+
+
+def _is_given_mask(value: Value) -> bool:
+    """An infinite literal, or a tensor of nothing but zeros and minus infinity."""
+    statistics = value.activation_statistics
+    if statistics is None or value.producer is not None or not statistics.infinities:
+        return False
+    is_binary = statistics.zeros + statistics.infinities == statistics.count
+    return value.role == CONSTANT or (is_binary and _is_minus_infinite(value))
+
+
+def _masks(network: Network) -> set[Value]:
+    """The values whose infinities are meant: an op was given them, or a softmax makes them 0."""
+    masks = set(filter(_is_given_mask, network.values))
+    for op in reversed(network.ops):
+        if any(word in op.name for word in _MASKED) or masks.intersection(op.outputs):
+            masks.update(filter(_is_minus_infinite, op.inputs))
+    for op in network.ops:
+        is_told = any(item in ("inf", "-inf") for item in op.settings.values())
+        if is_told or op.name.startswith(_FILLING) or masks.intersection(op.inputs):
+            masks.update(filter(_is_infinite, op.outputs))
+    return masks
+
+
+def _first_non_finite(network: Network) -> Iterator[Finding]:
+    masks = _masks(network)
+    for kind, name, field in (("nan", "NaN", "nans"), ("infinity", "infinity", "infinities")):
+        for value in network.values:
+            statistics = value.activation_statistics
+            count = getattr(statistics, field, 0)
+            if statistics and count and (kind == "nan" or value not in masks):
+                text = f"The first {name} is in {_place(value)}: {_share(count, statistics)}."
+                yield Finding(kind, value.producer, value, text)
+                break
+
+
+def _first_non_finite_gradient(network: Network) -> Iterator[Finding]:
+    """Backward meets the ops in reverse, and a gradient is whole after its value's first user."""
+    users: dict[Value, list[Op]] = {}
+    for op in network.ops:
+        for value in dict.fromkeys(op.inputs):
+            users.setdefault(value, []).append(op)
+    for op in reversed(network.ops):
+        unused = (value for value in op.outputs if value not in users)
+        for value in (*unused, *(value for value in op.inputs if users[value][0] is op)):
+            statistics = value.gradient_statistics
+            if statistics and (count := statistics.nans + statistics.infinities):
+                text = (
+                    f"The first gradient that is not finite is that of {_place(value)}: "
+                    f"{_share(count, statistics)}. It comes from {_sources(users.get(value, []))}."
+                )
+                yield Finding("non-finite gradient", op, value, text)
+                return
+
+
+def _sources(users: list[Op]) -> str:
+    if not users:
+        return "outside the described ops, such as from the loss"
+    return users[0].label + (" or from a later use" if users[1:] else "")
+
+
+def _unit_dimension(op: Op, rank: int) -> int:
+    """Channels come second, and features last. In three dimensions the layer before decides."""
+    source: Op | None = op
+    for _ in range(_LAYER_OPS if rank == 3 else 0):
+        source = source.inputs[0].producer if source and source.inputs else None
+        if source is None or source.name.endswith("mm"):
+            break
+        if "conv" in source.name or "batch_norm" in source.name:
+            return 1
+    return 1 if rank > 3 else rank - 1
+
+
+def _is_rectifier(op: Op) -> bool:
+    """ReLU6 runs as a hardtanh."""
+    name = op.name.removesuffix("_")
+    return name == "relu" or (name == "hardtanh" and op.settings.get("min_val") == 0)
+
+
+def _dead_units(network: Network) -> Iterator[Finding]:
+    for op in network.ops:
+        numbers = numbers_of(op.outputs[0].activation) if _is_rectifier(op) else None
+        if numbers is None or numbers.dim() < 2 or numbers.numel() == 0:
+            continue
+        units = numbers.movedim(_unit_dimension(op, numbers.dim()), 0).flatten(1)
+        dead = int((units == 0).all(1).sum())
+        if dead and units.shape[1] >= _FEWEST_SAMPLES:
+            text = f"{dead:,} of {len(units):,} units of {op.label} are zero for the whole batch."
+            yield Finding("dead units", op, op.outputs[0], text)
+
+
+def _vanishing(network: Network) -> Iterator[Finding]:
+    """Only layers that train count: a side branch, such as a norm's scale, may well get little."""
+    weights = weights_behind(network)
+    trained = {
+        key for key, item in weights.items() if item.role == PARAMETER and item.requires_grad
+    }
+    largest = 0.0
+    faded: list[tuple[Op, Value, float]] = []
+    for op in reversed(network.ops):
+        for value in op.outputs[:1]:
+            statistics = value.gradient_statistics
+            if statistics is None or statistics.norm is None or value in weights:
+                continue
+            is_faint = statistics.norm < largest * _VANISHED and not statistics.nans
+            if is_faint and not trained.isdisjoint(op.inputs):
+                faded.append((op, value, statistics.norm / largest))
+            largest = max(largest, statistics.norm)
+    if faded:
+        op, value, ratio = faded[0]
+        text = (
+            f"The gradient vanishes at {_place(value)}: its norm is {ratio:.1g} of the largest "
+            f"after it. It is below {_VANISHED:.0e} of that at {count_text(len(faded), 'layer')}."
+        )
+        yield Finding("vanishing gradient", op, value, text)

@@ -1,0 +1,171 @@
+"""A message's metadata. No op of it is run, and none of its data is read."""
+
+from typing import Any
+
+from gradwire import _C
+from gradwire._capture.lifter.plans import kept_arguments
+from gradwire._describe.network import INPUT, PARAMETER, VALUE, Network, Op, Value, value_with
+from gradwire._describe.sources import stage
+from gradwire._describe.sources.arguments import (
+    argument_names,
+    flattened,
+    part_arguments,
+    short_name,
+    terms_in,
+)
+from gradwire._format import tables
+from gradwire._format.inspection import listings
+from gradwire._format.inspection.listings import Term
+from gradwire._format.outline import NO_CALL, NO_RESULTS, Notes, read_notes
+from gradwire.errors import FormatError
+
+# These only change what a tensor is to autograd.
+_PASSING = {"gw::attach", "gw::freeze"}
+
+
+class _Rows:
+    """A message's tensors, as values."""
+
+    def __init__(self, message: _C.Message, network: Network) -> None:
+        self._message = message
+        self._network = network
+        self._names: dict[int, str] = {}
+        for entry in map(tables.NameRow._make, message.names()):
+            self._names.setdefault(entry.row, entry.name)
+        flagged = map(tables.FlaggedRow._make, message.flagged(True))
+        self._anchors = {item.row: item.anchor for item in flagged if item.anchor != tables.NO_ROW}
+        self._values: dict[int, Value | None] = {}
+        self._counted: set[int] = set()
+
+    def _row(self, row: int) -> tables.TensorRow:
+        return tables.TensorRow(*self._message.tensor(row))
+
+    def shape(self, term: Term) -> tuple[str, Any]:
+        sent = self._row(term.details)
+        return sent.dtype, sent.sizes
+
+    def value(self, row: int, name: str | None = None) -> Value | None:
+        """None for the zeros that stand in where no gradient needs a tensor's values."""
+        row = self._anchors.get(row, row)  # A frozen weight is used through a view of it.
+        if row not in self._values:
+            sent, name = self._row(row), self._names.get(row, name)
+            value = value_with(
+                (sent.dtype, sent.sizes), PARAMETER if sent.flags & tables.PARAMETER else INPUT
+            )
+            value.name, value.requires_grad = name, bool(sent.flags & tables.REQUIRES_GRAD)
+            is_real = (
+                name or sent.flags or sent.storage < 0 or self._message.storage(sent.storage)[2]
+            )
+            self._values[row] = self._network.add_value(value) if is_real else None
+        return self._values[row]
+
+    def saved_bytes(self, terms: Any) -> int:
+        """The bytes of these tensors that are sent only for backward, and not yet counted."""
+        total = 0
+        for term in terms_in(terms):
+            storage = self._row(term.details).storage if term.kind == "tensor" else -1
+            if storage >= 0 and storage not in self._counted:
+                self._counted.add(storage)
+                blocks = self._message.storage(storage)[2]
+                total += sum(size for role, _, size, _ in blocks if role == "saved")
+        return total
+
+
+class _Graph:
+    def __init__(self, message: _C.Message, network: Network, notes: Notes | None) -> None:
+        self._network = network
+        self._notes = notes
+        self._lifted = message.route == "lifted"
+        self._rows = _Rows(message, network)
+        self._values: list[Value | None] = []
+        self._attached = 0
+
+    def resolve(self, term: Term) -> Value | None:
+        if term.kind == "value":
+            return self._values[int(term.details)]
+        return self._rows.value(term.details) if term.kind == "tensor" else None
+
+    def _results(
+        self, index: int, count: int, given: Any, first: Value | None
+    ) -> list[Value | None]:
+        """Shapes come from the notes if an op was recorded, and else from what it is given."""
+        notes = self._notes
+        shapes: list[Any] = []
+        if notes is not None and notes.op_results[index] != NO_RESULTS:
+            noted = notes.results[notes.op_results[index]][:count]
+            shapes = [None if shape < 0 else notes.outline.shapes[shape] for shape in noted]
+        elif given is None and first is not None:
+            shapes = [(first.dtype, first.shape)]
+        elif given != ():
+            items = given if isinstance(given, list | tuple) else [given]
+            for item in items:
+                tensors = [term for term in terms_in(item) if term.kind == "tensor"]
+                shapes += [self._rows.shape(term) for term in tensors] or [None]
+        shapes += [(None, None)] * (count - len(shapes))
+        return [None if shape is None else value_with(shape) for shape in shapes[:count]]
+
+    def add_op(self, index: int, name: str, flags: int, count: int, terms: list[Any]) -> None:
+        args = terms[0]
+        if name in _PASSING and count == 1:
+            self._values.append(self.resolve(args[0]))
+            self._attached += self._rows.saved_bytes(args)
+            return
+        kwargs = terms[1] if flags & tables.OP_KEYWORDS else {}
+        # None stands for the shape of the first argument.
+        given = terms[-1] if flags & tables.OP_GIVEN else None if name == "aten::detach" else ()
+        title = short_name(name)
+        if name == "gw::traced":
+            title, given, args = str(args[2][0])[:200], args[1], args[:1]
+        values, settings = part_arguments(argument_names(name), args, kwargs, self.resolve)
+        if flags & tables.OP_GIVEN:
+            kept = kept_arguments().get(name, ())
+            settings = {key: item for key, item in settings.items() if key in kept}
+        inputs = flattened(values)
+        results = self._results(index, count, given, inputs[0] if inputs else None)
+        self._values += results
+        call = NO_CALL if self._notes is None else self._notes.op_calls[index]
+        outputs = [value for value in results if value is not None]
+        op = Op(title, self._network.call_at(call), inputs, outputs, settings)
+        op.watched = self._notes is not None and bool(self._notes.outline.calls)
+        if self._lifted:
+            op.saved_bytes = self._attached + self._rows.saved_bytes(terms)
+        self._attached = 0
+        self._network.add_op(op)
+
+
+def _read_graph(message: _C.Message, network: Network) -> None:
+    notes = read_notes(message)
+    if notes is not None:
+        network.add_outline(notes.outline)
+    graph = _Graph(message, network, notes)
+    _, ops, outputs = message.listing(tables.GRAPH_SECTION, Term)
+    for index, op in enumerate(ops):
+        graph.add_op(index, *op)
+    terms = terms_in([*outputs[0].values()])
+    results = (graph.resolve(term) for term in terms if term.kind == "value")
+    network.outputs += filter(None, results)
+
+
+def _read_object(message: _C.Message, network: Network) -> None:
+    obj = listings.object_of(message)
+    found = list(listings.walk(obj))
+    rows = _Rows(message, network)
+    stages = [listings.contents_of(term) for _, term in found if listings.is_stage(term)]
+    reader = stage.Reader(network, rows.shape, lambda term: term.details)
+    for payload in stages:
+        reader.add_stage(payload, follows=isinstance(obj, list | tuple))
+    if not stages:
+        for path, term in found:
+            value = rows.value(term.details, path) if term.kind == "tensor" else None
+            if value is not None and value.role == INPUT:
+                value.role = VALUE
+        network.notes.append("The message holds values only, and no graph.")
+
+
+def read_message(message: _C.Message) -> Network:
+    network = Network("message")
+    try:
+        (_read_object if message.route is None else _read_graph)(message, network)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"malformed message: it cannot be described: {error!r}") from error
+    return network

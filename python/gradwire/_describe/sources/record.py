@@ -1,0 +1,137 @@
+"""A record: every op that ran, whether or not it made a node."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gradwire import _torch
+from gradwire._capture.recorder.record import Record
+from gradwire._describe.network import INPUT, PARAMETER, Network, Op, Value, value_with
+from gradwire._describe.sources.arguments import flattened, names_in, part_arguments, short_name
+from gradwire._describe.sources.live import Names, observe
+from gradwire._format.inspection.listings import Term
+
+# Autograd and some kernels run these for their own ends. They count only if their result is used.
+_INCIDENTAL = {"detach", "empty"}
+
+
+class _Signature(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    results: tuple[str, ...]
+    """As a node calls them."""
+    aliases: bool
+    """Its results lie in the memory of its first argument."""
+
+
+@lru_cache(maxsize=4096)
+def _signature(overload: Any) -> _Signature:
+    name = short_name(overload.name())
+    returns = overload._schema.returns if hasattr(overload, "_schema") else []
+    results = tuple(
+        item.name or f"result{at if len(returns) > 1 else ''}" for at, item in enumerate(returns)
+    )
+    aliases = name == "_unsafe_view" or any(item.alias_info for item in returns)
+    return _Signature(name, names_in(overload), results, aliases)
+
+
+class _Reader:
+    def __init__(self, record: Record) -> None:
+        self.network = Network("record")
+        self._journal = record.journal
+        self._names = Names([] if record.model is None else [record.model])
+        self._shapes = self._journal.value_shapes()
+        self._values: dict[int, Value] = {}
+        self._memories: dict[Value, Value] = {}
+        self._saved: set[Value] = set()
+
+    def value(self, index: int) -> Value:
+        """One that no op has made by now is an input."""
+        if index not in self._values:
+            tensor = self._journal.tensor(index)
+            value = value_with(self._journal.shapes[self._shapes[index]], INPUT)
+            if tensor is not None:
+                sizes = value.shape
+                value = self._names.value_of(tensor, bool(self._journal.observations))
+                # An op such as `t_` may have changed it since. A lazy parameter had none yet.
+                value.shape = value.shape if sizes is None else sizes
+            observe(value, self._journal.observations.get(index))
+            self._values[index] = self.network.add_value(value)
+        return self._values[index]
+
+    def _result(self, index: int, in_graph: bool) -> Value:
+        value = self._values[index] = value_with(self._journal.shapes[self._shapes[index]])
+        value.requires_grad = in_graph and (
+            "float" in (dtype := value.dtype or "") or "complex" in dtype
+        )
+        return observe(value, self._journal.observations.get(index))
+
+    def add_op(self, row: tuple[Any, ...], terms: list[Any]) -> None:
+        overload, call, kind_index, first, count, written_base = row
+        signature = _signature(overload)
+        values, settings = part_arguments(
+            signature.arguments,
+            terms[0],
+            terms[1] if len(terms) > 1 else {},
+            lambda term: self.value(term.details),
+        )
+        inputs = flattened(values)
+        if written_base >= 0:
+            inputs.append(self.value(written_base))
+        kind = self._journal.kinds.get(kind_index)
+        outputs = []
+        for at, index in enumerate(range(first, first + count)):
+            if self._shapes[index] >= 0:
+                outputs.append(self._result(index, kind_index >= 0))
+                if at < len(signature.results):
+                    values[signature.results[at]] = outputs[-1:]
+        if signature.aliases and inputs:
+            self._memories.update(dict.fromkeys(outputs, self._memory(inputs[0])))
+        op = Op(signature.name, self.network.call_at(call), inputs, outputs, settings)
+        op.watched = bool(self._journal.modules)
+        op.node = None if kind is None else kind.name
+        saved = () if kind is None else kind.saved
+        op.saved_bytes = sum(self._keep(value) for name in saved for value in values.get(name, ()))
+        self.network.add_op(op)
+
+    def _memory(self, value: Value) -> Value:
+        return self._memories.get(value, value)
+
+    def _keep(self, value: Value) -> int:
+        """The bytes that saving a value adds to those kept already."""
+        memory = self._memory(value)
+        if memory.role == PARAMETER or memory in self._saved:
+            return 0
+        self._saved.add(memory)
+        return memory.bytes or 0
+
+
+def read_record(record: Record) -> Network:
+    journal = record.journal
+    journal.flush()
+    reader = _Reader(record)
+    network = reader.network
+    network.add_outline(journal.outline())
+    used = {value for _, _, inputs, outputs, _ in journal.calls for value in (*inputs, *outputs)}
+
+    def refer(kind: str, value: int) -> Term:
+        used.add(value)
+        return Term(kind, value)
+
+    starts = []
+    with _torch.unobserved():
+        for row, terms in zip(journal.ops(), journal.arguments(refer), strict=True):
+            starts.append(len(network.ops))
+            name = _signature(row[0]).name
+            if not name.startswith("profiler::") and (name not in _INCIDENTAL or row[3] in used):
+                reader.add_op(row, terms)
+        starts.append(len(network.ops))
+        for call, (_, _, inputs, outputs, start) in zip(network.calls, journal.calls, strict=True):
+            call.inputs = list(map(reader.value, inputs))
+            call.outputs = list(map(reader.value, outputs))
+            call.start = starts[start]
+            network.outputs += call.outputs if call.parent is None and not call.path else []
+    if journal.modules and network.ops and not journal.calls:
+        network.notes.append(
+            "No module of the model was called: use model(x), not model.forward(x)."
+        )
+    return network

@@ -1,0 +1,169 @@
+"""A stage's program for its present mode and its most general inputs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from gradwire import _C
+from gradwire._capture.modules.journal import shape_of
+from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Call, Network, Op, Value
+from gradwire._describe.sources.arguments import (
+    argument_names,
+    flattened,
+    part_arguments,
+    short_name,
+    terms_in,
+)
+from gradwire._format.inspection.listings import Term
+from gradwire._format.outline import MAX_DEPTH
+from gradwire._stages import Stage
+
+_NEVER_CALLED = {"ModuleDict", "ModuleList"}
+_FREE_SIZES = "A cut is priced with each free size at 1, such as for a batch of one."
+
+
+def _value(dtype: Any, sizes: Iterable[Any], role: str | None = None, name: Any = None) -> Value:
+    shape = [size if type(size) is int and 0 <= size < 1 << 63 else str(size) for size in sizes]
+    value = Value(
+        shape, str(dtype).removeprefix("torch."), name=None if name is None else str(name)
+    )
+    value.role = role or value.role
+    return value
+
+
+def _items(nested: Any) -> Iterable[tuple[Any, Any]]:
+    return nested.items() if isinstance(nested, dict) else enumerate(nested)
+
+
+def _filled(outputs: Any, results: list[Value | None]) -> Any:
+    """What a stage returns, with a dict for each container."""
+    if isinstance(outputs, dict | list | tuple):
+        return {key: _filled(item, results) for key, item in _items(outputs)}
+    return results[outputs] if type(outputs) is int and outputs < len(results) else None
+
+
+def _fits(value: Any, expected: Value) -> bool:
+    def outline(item: Value) -> Any:
+        return item.dtype, [size if type(size) is int else None for size in item.shape or ()]
+
+    return isinstance(value, Value) and outline(value) == outline(expected)
+
+
+class Reader:
+    """The two functions read a tensor and a program of a payload, which is live or listed."""
+
+    def __init__(
+        self,
+        network: Network,
+        shape_of: Callable[[Any], tuple[str, Any]],
+        program_of: Callable[[Any], Any],
+    ) -> None:
+        self._network = network
+        self._shape_of = shape_of
+        self._program_of = program_of
+        self._classes: dict[str, str] = {}
+        self._open: list[Call] = []
+        self._numbers: Counter[str] = Counter()
+        self._weights: dict[str, Value] = {}
+        self._returned: Any = None
+
+    def add_stage(self, payload: dict[str, Any], follows: bool) -> None:
+        """A stage that `follows` takes what the one before it returned, where that fits."""
+        network, plan = self._network, payload["plan"]
+        modes = [mode for mode in plan["modes"] if mode["training"] == payload["training"]]
+        route = (modes or plan["modes"])[0]["routes"][-1]
+        if route.get("refusal") is not None:
+            network.notes.append(f"The stage cannot run in this mode: {route['refusal']}")
+            return
+        handed = dict.fromkeys(plan["arguments"][:1], self._returned if follows else None)
+        inputs = list(self._inputs(route["inputs"], "", handed))
+        taken = set(network.outputs).intersection(inputs)
+        # The parts of one model go on in its call, though not in that of the layer before the cut.
+        is_part = bool(taken) and self._classes[""] == plan["modules"][""]
+        del self._open[max(len(self._open) - 1, 1) if is_part else 0 :]
+        self._classes = plan["modules"]
+        self._weights = {key: item for key, item in self._weights.items() if key in plan["tied"]}
+        held = [
+            network.add_value(_value(*self._shape_of(tensor), BUFFER))
+            for tensor in route["constants"]
+        ]
+        parameters = set(plan["parameters"])
+        for name in route["reads"]:
+            if name not in self._weights:
+                role = PARAMETER if name in parameters else BUFFER
+                weight = _value(*self._shape_of(payload["tensors"][name]), role, name)
+                self._weights[name] = network.add_value(weight)
+            held.append(self._weights[name])
+        results = self._add_body(route["body"], [None, None, *held, *inputs])
+        self._returned = _filled(route["outputs"], results)
+        network.outputs = [value for value in network.outputs if value not in taken]
+        network.outputs += filter(None, results[len(route["updates"]) :])
+        if _FREE_SIZES not in network.notes:
+            network.notes.append(_FREE_SIZES)
+
+    def _call(self, scope: str) -> Call:
+        """A module's ops count as one call for as long as no other module's come between."""
+        parts = scope.split(".")[:MAX_DEPTH] if scope else []
+        paths = [".".join(parts[:length]) for length in range(len(parts) + 1)]
+        paths = [path for path in paths if self._classes.get(path) not in _NEVER_CALLED] or [""]
+        for depth, path in enumerate(paths):
+            if depth == len(self._open) or self._open[depth].path != path:
+                self._numbers[path] += 1
+                parent = self._open[depth - 1] if depth else None
+                call = Call(path, str(self._classes[path]), self._numbers[path], parent, {})
+                self._open[depth:] = [self._network.add_call(call)]
+        del self._open[len(paths) :]
+        return self._open[-1]
+
+    def _inputs(self, pattern: dict[str, Any], name: str, handed: Any) -> Iterator[Value | None]:
+        if pattern["kind"] == "tensor":
+            value = _value(pattern["dtype"], pattern["shape"], INPUT, name)
+            yield handed if _fits(handed, value) else self._network.add_value(value)
+        elif pattern["kind"] == "number":
+            yield None
+        elif pattern["kind"] != "constant":
+            for key, item in _items(pattern["items"]):
+                inner = handed.get(key) if isinstance(handed, dict) else None
+                yield from self._inputs(item, f"{name}[{key!r}]" if name else str(key), inner)
+
+    def _add_body(self, body: dict[str, Any], arguments: list[Value | None]) -> list[Value | None]:
+        _, ops, outputs = self._program_of(body["program"])
+        regions = body["regions"]
+        values: list[Value | None] = [*(None for _ in regions), *arguments]
+        shapes = iter(body.get("results", ()))
+
+        def resolve(term: Term) -> Value | None:
+            return values[int(term.details)] if term.kind == "value" else None
+
+        for (name, _, count, terms), scope in zip(ops, body["scopes"], strict=True):
+            args, kwargs = terms[0], terms[1] if len(terms) > 1 else {}
+            results = [self._result(body, next(shapes, None)) for _ in range(count)]
+            if name == "gw::call":
+                region, args = regions[args[0].details], args[1:]
+                if region["kind"] == "context":
+                    inner = [resolve(term) for term in terms_in(args)][1:]
+                    values += self._add_body(region["body"], inner)
+                    continue
+                name = str(region["name"])
+            values += results
+            # The rest compute or check sizes.
+            if made := [value for value in results if value is not None]:
+                inputs, settings = part_arguments(argument_names(name), args, kwargs, resolve)
+                op = Op(short_name(name), self._call(scope), flattened(inputs), made, settings)
+                self._network.add_op(op)
+        return [resolve(term) for term in terms_in(outputs)]
+
+    @staticmethod
+    def _result(body: dict[str, Any], index: int | None) -> Value | None:
+        if index is None:
+            return Value(None, None)
+        shape = body["shapes"][index]
+        return None if shape is None else _value(shape[0], shape[1:])
+
+
+def read_stages(stages: Iterable[Stage]) -> Network:
+    network = Network("stage")
+    reader = Reader(network, shape_of, lambda program: _C.list_program(program.encoded, Term))
+    for stage in stages:
+        reader.add_stage(stage._to_payload(), follows=True)
+    return network

@@ -1,0 +1,162 @@
+"""Paths, file objects and buffers as the sources and targets of messages. This needs no torch."""
+
+import io
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from gradwire import _C
+from gradwire._format import signing
+from gradwire.limits import DEFAULT_LIMITS, Limits, check_limit, checked
+
+Path = str | bytes | os.PathLike[str]
+File = Path | IO[bytes]
+
+_HEADER_SIZE = 64
+_PIECE_SIZE = 1 << 24
+
+
+def _expand(path: Path) -> str:
+    return os.path.expanduser(os.fsdecode(path))
+
+
+def _is_path(file: Any, method: str) -> bool:
+    if isinstance(file, str | bytes | os.PathLike):
+        return True
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise TypeError(f"expected a path or a file opened in binary mode, not {file!r}")
+    return False
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the path's place only once the block has written all of it."""
+    path = _expand(path)
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        mode = None
+    if not os.path.basename(path) or (mode is not None and not stat.S_ISREG(mode)):
+        # A pipe or a device cannot be replaced, and holds nothing to lose. A folder fails here.
+        with open(path, "wb", buffering=0) as file:
+            yield file
+        return
+    target = os.path.realpath(path)
+    temporary = os.path.join(os.path.dirname(target), f".gradwire-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "xb", buffering=0) as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), stat.S_IMODE(mode))
+            yield file
+        os.replace(temporary, target)
+    except BaseException as error:
+        with suppress(OSError):
+            os.unlink(temporary)
+        if isinstance(error, OSError) and error.filename == temporary:
+            error.filename = path
+        raise
+
+
+@contextmanager
+def writing(file: File) -> Iterator[Any]:
+    if _is_path(file, "write"):
+        with replacing(file) as opened:  # type: ignore[arg-type]
+            yield opened
+    else:
+        yield file
+
+
+def from_buffer(data: Any, key: signing.Key | None, limits: Limits | None) -> _C.Message:
+    if type(data) is not bytes:
+        if isinstance(data, str | os.PathLike):
+            raise TypeError("loads takes a message's bytes; to read a path, use load")
+        view = memoryview(data)
+        data = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
+    if key is not None:
+        signing.check_signature(memoryview(data), key)
+    return _C.Message(data, DEFAULT_LIMITS if limits is None else checked(limits))
+
+
+class _ReadInto:
+    """For a file object that has only `read`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def readinto(self, buffer: memoryview) -> int:
+        data = self._file.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _read_up_to(file: IO[bytes], data: bytearray, size: int) -> None:
+    while len(data) < size:
+        piece: bytes | None = file.read(min(size - len(data), _PIECE_SIZE))
+        if piece is None:
+            raise BlockingIOError("the file is non-blocking, and is not ready")
+        if not piece:
+            return
+        data += piece
+
+
+def _read_whole(file: IO[bytes], limits: Limits, to_end: bool) -> bytearray:
+    """A signature is checked before anything is decoded, so its message is read first."""
+    data = bytearray()
+    _read_up_to(file, data, _HEADER_SIZE)
+    size = _C.read_header(data)[0]
+    check_limit(limits, "message_bytes", size)
+    _read_up_to(file, data, size + to_end)
+    return data
+
+
+def _map(file: IO[bytes]) -> mmap.mmap | bytes:
+    try:
+        status = os.fstat(file.fileno())
+    except (AttributeError, io.UnsupportedOperation):
+        status = None
+    if status is None or not stat.S_ISREG(status.st_mode) or file.tell() != 0:
+        raise ValueError("mmap=True needs a regular file that holds just the message")
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if status.st_size else b""
+
+
+def _open(
+    file: Any, size: int, mapped: bool, key: signing.Key | None, limits: Limits
+) -> _C.Message:
+    if mapped:
+        return from_buffer(_map(file), key, limits)
+    if key is not None:
+        return from_buffer(_read_whole(file, limits, to_end=size >= 0), key, limits)
+    return _C.Message(file if hasattr(file, "readinto") else _ReadInto(file), limits, size)
+
+
+@contextmanager
+def reading(
+    file: File,
+    *,
+    mapped: bool = False,
+    key: signing.Key | None = None,
+    limits: Limits | None = None,
+) -> Iterator[_C.Message]:
+    """The message in a path, or the next one in a file object. Its data is yet to be read."""
+    limits = checked(limits)
+    if isinstance(file, bytes) and b"\0" in file:
+        raise TypeError("load takes a path or a file; to read a message's bytes, use loads")
+    if not _is_path(file, "read"):
+        yield _open(file, -1, mapped, key, limits)
+        return
+    with open(_expand(file), "rb", buffering=0) as opened:  # type: ignore[arg-type]
+        status = os.fstat(opened.fileno())
+        yield _open(
+            opened, status.st_size if stat.S_ISREG(status.st_mode) else -1, mapped, key, limits
+        )
+
+
+def write_all(file: File, data: bytes) -> None:
+    """For what is not a message. A raw file may take only a part of the data at a time."""
+    with writing(file) as opened:
+        left = memoryview(data)
+        while left:
+            left = left[opened.write(left) or len(left) :]

@@ -1,0 +1,89 @@
+"""What a message holds and discloses, from its metadata alone."""
+
+from collections import Counter
+from typing import Any
+
+from gradwire import _C
+from gradwire._format import codecs, outline, tables
+from gradwire._format.inspection import listings
+
+ROLES = {
+    "value": "the tensors of the object",
+    "gradient": "their .grad, and that of leaves",
+    "weight": "parameters",
+    "input": "what the recorded ops were given: data, labels and buffers",
+    "saved": "what autograd saved for backward: inputs and activations",
+    "draw": "random draws, such as dropout masks",
+}
+
+
+def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, Any]]:
+    names: dict[int, tables.NameRow] = {}
+    for entry in map(tables.NameRow._make, message.names()):
+        names.setdefault(entry.row, entry)
+    flagged = list(map(tables.FlaggedRow._make, message.flagged(True)))
+    anchored = {item.row for item in flagged if item.anchor != tables.NO_ROW}
+    owners = {item.grad: item.row for item in flagged if item.grad != tables.NO_ROW}
+    rows = []
+    counted: set[int] = set()
+    for row in range(message.counts[1]):
+        sent, named = tables.TensorRow(*message.tensor(row)), names.get(row)
+        if row in anchored and not (named or sent.in_object):
+            continue  # It is a view of a leaf, which has a row of its own.
+        _, device, blocks = (0, None, []) if sent.storage < 0 else message.storage(sent.storage)
+        if not (blocks or named or sent.in_object):
+            continue  # It is zeros that stand in for what no gradient needs.
+        rows.append(
+            {
+                "row": row,
+                "path": paths.get(row),
+                "name": None if named is None else named.name,
+                "grad_of": owners.get(row),
+                "shape": list(sent.sizes),
+                "dtype": sent.dtype,
+                "layout": sent.layout,
+                "device": device,
+                "requires_grad": bool(sent.flags & (tables.REQUIRES_GRAD | tables.HISTORY)),
+                "by_reference": named is not None and bool(named.digest),
+                "roles": sorted({role for role, *_ in blocks}),
+                # Tensors that share memory share its bytes, which the first one answers for.
+                "bytes": 0 if sent.storage in counted else sum(block[3] for block in blocks),
+            }
+        )
+        counted.add(sent.storage)
+    return rows
+
+
+def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
+    size, signed, version = _C.read_header(header)
+    stored, decoded = dict.fromkeys(ROLES, 0), dict.fromkeys(ROLES, 0)
+    used_codecs = set()
+    for storage in range(message.counts[0]):
+        for role, codec, block_size, stored_size in message.storage(storage)[2]:
+            stored[role] += stored_size
+            decoded[role] += block_size
+            used_codecs.add(codecs.NAMES[codec])
+    found = list(listings.walk(listings.object_of(message)))
+    paths = {term.details: path for path, term in reversed(found) if term.kind == "tensor"}
+    graph = message.listing(tables.GRAPH_SECTION, lambda *_: None)
+    programs = [term.details for _, term in found if term.kind == "program"]
+    ops = Counter(op[0] for program in [graph, *programs] if program for op in program[1])
+    notes = outline.read_notes(message)
+    modules = [] if notes is None else notes.outline.modules
+    return {
+        "size": size,
+        "version": "{}.{}".format(*version),
+        "signed": signed,
+        "id": None if message.id == tables.NO_ID else message.id.hex(),
+        "graph": message.route,
+        "stages": [path for path, term in found if listings.is_stage(term)],
+        "codecs": sorted(name for name in used_codecs if name is not None),
+        "bytes": {**stored, "metadata": size - sum(stored.values())},
+        "decoded_bytes": decoded,
+        "tensors": _tensor_rows(message, paths),
+        "ops": dict(ops.most_common()),
+        "modules": [
+            {"path": path, "class": class_name, "settings": listings.as_json(settings)}
+            for path, class_name, settings, _ in modules
+        ],
+    }

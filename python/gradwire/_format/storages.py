@@ -1,0 +1,153 @@
+"""Tensors as memory: allocating it, viewing it and reading its bytes.
+
+The extension calls these too, by the names in csrc/binding/torch.h.
+"""
+
+import mmap
+from typing import Any
+
+import torch
+from torch import Size, Tensor
+
+from gradwire import _torch
+from gradwire._format import tables
+from gradwire._torch import CPU
+from gradwire.errors import GraphError, LimitError
+
+_LAZY_ZEROS_FROM = 1 << 20
+
+
+def _out_of_memory(size: int) -> LimitError:
+    return LimitError(f"there is not enough memory for a tensor of {size} bytes")
+
+
+def empty_strided(dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    try:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=CPU)
+    except RuntimeError as error:
+        raise _out_of_memory(Size(sizes).numel() * dtype.itemsize) from error
+
+
+def allocate(size: int, zeroed: bool, device: torch.device = CPU) -> Tensor:
+    """Bytes. Large zeros on the host take no memory until they are touched."""
+    try:
+        if zeroed and size >= _LAZY_ZEROS_FROM and device is CPU:
+            return map_bytes(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), 0, size)
+        return (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
+    except (OSError, RuntimeError) as error:
+        raise _out_of_memory(size) from error
+
+
+def map_bytes(buffer: Any, start: int, size: int) -> Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8, offset=start, count=size)
+
+
+def view_bytes(
+    memory: Tensor,
+    geometry: tuple[torch.dtype, tuple[int, ...], tuple[int, ...]],
+    offset: int,
+    flags: int,
+) -> Tensor:
+    """A tensor in `memory` that shares its version counter, and is no autograd view."""
+    dtype, sizes, strides = geometry
+    spare = memory.numel() % dtype.itemsize
+    if memory.numel() < dtype.itemsize:
+        elements = memory.new_empty(0, dtype=dtype)
+    else:
+        elements = (memory[:-spare] if spare else memory).view(dtype)
+    tensor = elements.as_strided(sizes, strides, offset).detach()
+    if flags & tables.CONJUGATE:
+        _torch.set_conjugate(tensor, True)
+    if flags & tables.NEGATIVE:
+        _torch.set_negative(tensor, True)
+    return tensor
+
+
+def without_lazy_flags(tensor: Tensor) -> Tensor:
+    """The values as they lie in memory, with no conjugation or negation pending."""
+    tensor = tensor.detach()
+    _torch.set_conjugate(tensor, False)
+    _torch.set_negative(tensor, False)
+    return tensor
+
+
+def storage_bytes(tensor: Tensor) -> Tensor:
+    """All of a tensor's storage as bytes, sharing its version counter."""
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return without_lazy_flags(tensor).as_strided((count,), (1,), 0).view(torch.uint8)
+
+
+def clear_storage(tensor: Tensor) -> None:
+    """Zeros new memory, unseen by any mode: a traced backward may be being traced again."""
+    with _torch.unobserved(), _torch.without_function_modes():
+        storage_bytes(tensor).zero_()
+
+
+def pack_block(tensor: Tensor, start: int, run: int, axes: tuple[int, ...]) -> Tensor:
+    """A block of a device's storage, packed, and still on the device."""
+    sizes = (*axes[-2::-2], run)
+    strides = (*axes[::-2], 1)
+    return storage_bytes(tensor).as_strided(sizes, strides, start).contiguous()
+
+
+def allocate_on(device: torch.device, size: int, zeros: int) -> Tensor:
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    if zeros:
+        memory[:zeros].zero_()
+    return memory
+
+
+def upload(memory: Tensor, device: torch.device) -> Tensor:
+    return memory.to(device)
+
+
+def aligned_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Size, tuple[Tensor, ...], bool]:
+    """Its shape, its indices and values, and whether it is coalesced."""
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        return tensor.shape, (tensor._indices(), tensor._values()), tensor.is_coalesced()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.shape, (tensor.crow_indices(), tensor.col_indices(), tensor.values()), False
+    return tensor.shape, (tensor.ccol_indices(), tensor.row_indices(), tensor.values()), False
+
+
+def validate_sparse(tensor: Tensor) -> None:
+    """Raises RuntimeError if its indices break torch's invariants."""
+    shape, parts, coalesced = sparse_parts(tensor)
+    if tensor.layout == torch.sparse_coo:
+        torch.ops.aten._validate_sparse_coo_tensor_args(*parts, shape, coalesced)
+    else:
+        torch.ops.aten._validate_sparse_compressed_tensor_args(*parts, shape, tensor.layout)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy with the same strides."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return (tensor.detach() if tensor.requires_grad else tensor).clone()
+    try:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
+    except RuntimeError as error:
+        raise GraphError("an op wrote into a tensor whose elements overlap") from error
+
+
+def value_bytes(tensor: Tensor) -> Tensor:
+    """A tensor's values in row-major order, as bytes on its device."""
+    if tensor.layout != torch.strided:
+        return torch.cat([value_bytes(part) for part in sparse_parts(tensor)[1]])
+    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+
+
+def fingerprint(tensor: Tensor) -> tuple[object, ...]:
+    """For tensors that the extension cannot checksum. It does not wait for the device."""
+    if tensor.is_meta:
+        return (tensor.shape,)
+    data = value_bytes(tensor)
+    whole_words = data.numel() % 4 == 0 and data.storage_offset() % 4 == 0
+    words = data.view(torch.int32) if whole_words and data.numel() else data
+    version = None if tensor.is_inference() else tensor._version
+    return tensor.shape, version, words.sum(dtype=torch.int32)

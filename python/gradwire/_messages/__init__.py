@@ -1,0 +1,13 @@
+"""From an object to a message and back, and the way home for its gradients.
+
+`encoding` walks the object into the extension's encoder, has `_capture` add the graph if there is
+one, and seals the message. `decoding` reads the tensors, binds them, and then either replays the
+graph or puts stand-in leaves under a cut. `public` and `parcel` are the faces of those two.
+
+A message with differentiable tensors has a random id. Its sender keeps a receipt under that id
+(`receipts`), with the edge of each tensor. On the reader, `collectors` gathers what reaches the
+loaded leaves. `replies` turns that into a message, and at the sender into a backward pass.
+
+`_capture` is imported only when a graph or a hook needs it, so that plain tensors do not pay for
+it.
+"""

@@ -1,0 +1,229 @@
+"""From a verified message to its object."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _C, _torch
+from gradwire._capture.modules import annotating, origins
+from gradwire._format import outline, storages, tables
+from gradwire._messages import collectors
+from gradwire._objects import views
+from gradwire._objects.naming import Binder
+from gradwire._replay.agreement import check_agreement
+from gradwire._replay.budget import held_to
+from gradwire._replay.context import Context
+from gradwire.errors import FormatError, GraphError
+from gradwire.limits import check_limit
+
+Join = Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
+"""Gives a history to the differentiable tensors of a cut, by row. The results must share the
+memory and version counters of the tensors given, as `detach()` does."""
+
+Fill = Callable[[list[Any]], None]
+"""Writes the values that travelled apart from a message into its tensors, by row."""
+
+
+class _Assembly:
+    """Turns a message's plain tensors into what they were. Each step relies on the one before."""
+
+    def __init__(
+        self, message: _C.Message, tensors: list[Any], flagged: list[Any], context: Context
+    ) -> None:
+        self._message = message
+        self._tensors = tensors
+        self._rows = [tables.FlaggedRow(*row) for row in flagged]
+        self._context = context
+        self._bound: dict[int, Tensor] = {}
+        self._replayed: dict[int, Tensor] = {}
+        self._arrival: collectors.Arrival | None = None
+
+    def _describe(self, row: int) -> tables.TensorRow:
+        return tables.TensorRow(*self._message.tensor(row))
+
+    def bind(self, binder: Binder, everything: bool) -> None:
+        """Also makes the sparse tensors, whose parts may lie in bound ones."""
+        entries = [
+            (entry, self._describe(entry.row))
+            for entry in map(tables.NameRow._make, self._message.names())
+        ]
+        entries = [(entry, sent) for entry, sent in entries if everything or sent.in_object]
+        self._bound = binder.bound
+        for entry, sent in entries:
+            if sent.layout == "strided":
+                device = self._context.device(self._message.storage(sent.storage)[1])
+                binder.bind(entry, sent, self._tensors[entry.row], device)
+        by_reference = {entry.row for entry, _ in entries if entry.digest}
+        for flagged in self._rows:
+            if flagged.anchor in self._bound:
+                self._tensors[flagged.row] = self._anchored(flagged)
+            elif flagged.is_sparse and flagged.row not in by_reference:
+                self._tensors[flagged.row] = self._sparse(flagged.row)
+        for entry, sent in entries:
+            if sent.layout != "strided":
+                binder.bind(entry, sent, self._tensors[entry.row], None)
+        for row, own in self._bound.items():
+            self._tensors[row] = own
+        if self._message.id != tables.NO_ID:
+            names: dict[int, list[str]] = {}
+            for entry, _ in entries:
+                if not entry.flags & tables.ALIAS:
+                    names.setdefault(entry.row, []).append(entry.name)
+            self._arrival = collectors.Arrival(self._message.id, names)
+        weights = tables.PARAMETER | tables.REQUIRES_GRAD
+        if (
+            binder.asked
+            and not entries
+            and any(row.flags & weights == weights for row in self._rows)
+        ):
+            raise GraphError(
+                "the message names no leaf to bind; pass model= or names= to dumps too"
+            )
+
+    def _anchored(self, flagged: tables.FlaggedRow) -> Tensor:
+        """The same place in the reader's tensor, whose version counter then guards it."""
+        own = self._bound[flagged.anchor]
+        sent, anchor = self._describe(flagged.row), self._describe(flagged.anchor)
+        dtype = getattr(torch, sent.dtype)
+        start = (own.storage_offset() - anchor.offset) * own.element_size()
+        offset = start // dtype.itemsize + sent.offset
+        geometry = (dtype, sent.sizes, sent.strides)
+        return storages.view_bytes(storages.storage_bytes(own), geometry, offset, sent.flags)
+
+    def _sparse(self, row: int) -> Tensor:
+        sent = self._describe(row)
+        *indices, values = (self._tensors[part] for part in sent.parts)
+        # Checking the indices walks all of them, and an expanded tensor has more than its memory.
+        walked = sum(part.numel() * part.element_size() for part in (*indices, values))
+        check_limit(self._message.limits, "tensor_bytes", walked)
+        check = not values.is_meta
+        if sent.layout == "sparse_coo":
+            coalesced = bool(sent.flags & tables.COALESCED)
+            return torch.sparse_coo_tensor(
+                indices[0], values, sent.sizes, is_coalesced=coalesced, check_invariants=check
+            )
+        layout = getattr(torch, sent.layout)
+        return torch.sparse_compressed_tensor(
+            indices[0], indices[1], values, sent.sizes, layout=layout, check_invariants=check
+        )
+
+    def _tag(self, row: int, leaf: Tensor) -> None:
+        if self._arrival is not None:
+            collectors.tag_leaf(self._arrival, row, leaf)
+
+    def make_leaves(self) -> None:
+        for row, flags, *_ in self._rows:
+            requires_grad = bool(flags & tables.REQUIRES_GRAD)
+            if row in self._bound:
+                continue
+            if flags & tables.PARAMETER:
+                self._tensors[row] = _torch.make_subclass(
+                    nn.Parameter, self._tensors[row], requires_grad
+                )
+            if requires_grad:
+                self._tag(row, self._tensors[row].requires_grad_())
+
+    def replay(self, model: nn.Module | None) -> None:
+        # A weight that its sender had frozen gets no gradient through the message.
+        trainable = {row.row for row in self._rows if row.flags & tables.REQUIRES_GRAD}
+        inputs = list(self._tensors)
+        for row in self._bound.keys() - trainable:
+            inputs[row] = inputs[row].detach()
+        notes = outline.read_notes(self._message)
+        ends: list[int] | None = [] if notes and notes.outline.calls else None
+        with held_to(self._message.limits):
+            self._replayed = self._message.replay(inputs, self._context, ends)
+        with_history = {row.row for row in self._rows if row.flags & tables.HISTORY}
+        for row, result in self._replayed.items():
+            if not isinstance(result, Tensor) or (row in with_history and result.grad_fn is None):
+                raise GraphError("replaying the graph did not give a tensor its history")
+            check_agreement(self._tensors[row], result)
+            self._tensors[row] = result if row in with_history else result.detach()
+        origins.remember(model)
+        if notes and ends:
+            annotating.mark_loaded(notes, ends, self._replayed.values(), model)
+        bound = {row: self._bound[row] for row in self._bound.keys() & trainable}
+        if self._arrival is not None and bound:
+            collectors.tap_bound_leaves(self._arrival, bound, self._replayed.values())
+            for row in bound:
+                if self._describe(row).in_object:
+                    self._arrival.problem = (
+                        f"{self._arrival.names[row][0]!r} is both in the object and bound, so its "
+                        "gradient from this message cannot be told from any other"
+                    )
+
+    def _cut(self, row: int, values: Tensor) -> Tensor:
+        """A node over a stand-in leaf. Unlike the leaf or a view of it, it takes in-place ops."""
+        leaf = values.detach().requires_grad_()
+        self._tag(row, leaf)
+        result: Tensor = _C.call_given(torch.ops.aten.clone.default, (leaf,), values)
+        return result
+
+    def cut(self, join: Join | None) -> None:
+        if self._arrival is not None:
+            self._arrival.is_cut = True
+        kinds = tables.HISTORY | (0 if join is None else tables.REQUIRES_GRAD)
+        values = {row.row: self._tensors[row.row] for row in self._rows if row.flags & kinds}
+        if join is None:
+            joined: Mapping[int, Tensor] = {
+                row: self._cut(row, item) for row, item in values.items()
+            }
+        else:
+            joined = join(values) if values else {}
+        for row, tensor in joined.items():
+            self._tensors[row] = tensor
+
+    def restore_views(self) -> None:
+        for row, flags, _, base, *_ in self._rows:
+            frozen = bool(flags & tables.FROZEN)
+            if (base != tables.NO_ROW or frozen) and row not in self._replayed:
+                base_tensor = None if base == tables.NO_ROW else self._tensors[base]
+                self._tensors[row] = views.restore_view(self._tensors[row], base_tensor, frozen)
+
+    def restore_grads(self) -> None:
+        for row, flags, grad, *_ in self._rows:
+            if flags & tables.RETAINS_GRAD and self._tensors[row].requires_grad:
+                self._tensors[row].retain_grad()
+            if grad != tables.NO_ROW and row not in self._bound:
+                self._tensors[row].grad = self._tensors[grad]
+
+
+def decode(
+    message: _C.Message,
+    context: Context,
+    *,
+    graph: bool = True,
+    model: nn.Module | None = None,
+    names: Mapping[str, Tensor] | None = None,
+    mapped: bool = False,
+    join: Join | None = None,
+    fill: Fill | None = None,
+) -> Any:
+    """`join`, if given, takes the place of the stand-in leaves under a cut."""
+    replays = graph and message.route is not None
+    with _torch.unobserved(), _torch.outside_inference():
+        tensors = message.read_tensors(replays, context, mapped)
+        if fill is not None:
+            fill(tensors)
+        flagged = message.flagged(replays)
+        if flagged or replays or message.names():
+            assembly = _Assembly(message, tensors, flagged, context)
+            binder = Binder(model, names)
+            try:
+                with _torch.building_graph():
+                    assembly.bind(binder, replays)
+                    assembly.make_leaves()
+                    if replays:
+                        assembly.replay(model)
+                    else:
+                        assembly.cut(join)
+                    assembly.restore_views()
+                    assembly.restore_grads()
+            except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+                raise FormatError(f"malformed message: torch refuses a tensor: {error}") from error
+        return message.decode_object(tensors, context)
+
+
+_torch.never_compile(decode)

@@ -1,0 +1,137 @@
+"""From an object to a sealed message, ready to be written."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from gradwire import _C, _torch
+from gradwire._capture import hooks as hook_checks
+from gradwire._capture.lifter.lifter import write_graph
+from gradwire._capture.recorder.record import Record
+from gradwire._format import codecs, files, signing, tables
+from gradwire._messages import receipts
+from gradwire._objects import naming, views, walking
+from gradwire.errors import GraphError
+
+_DIFFERENTIABLE = tables.REQUIRES_GRAD | tables.HISTORY
+
+
+class Outgoing(NamedTuple):
+    """It borrows the memory of its tensors, so write it before they change."""
+
+    encoder: _C.Encoder
+    size: int
+    targets: dict[int, Tensor]
+    """By row: the tensors that the reader may have gradients for."""
+    key: signing.Key | None
+
+    def to_bytes(self) -> bytes:
+        return self.encoder.to_bytes(signing.signer(self.key))
+
+    def write(self, file: Any) -> None:
+        self.encoder.write(file, signing.signer(self.key))
+
+    def save(self, file: files.File) -> None:
+        with files.writing(file) as opened:
+            self.write(opened)
+
+
+def _check_options(record: object, weights: str, hooks: str, codec: str | None) -> None:
+    if record is not None and not isinstance(record, Record):
+        raise TypeError(f"record must be what `with record() as ...` yields, not {record!r}")
+    if weights not in ("embed", "ref"):
+        raise ValueError(f'weights must be "embed" or "ref", not {weights!r}')
+    if hooks not in ("error", "drop"):
+        raise ValueError(f'hooks must be "error" or "drop", not {hooks!r}')
+    if codec is not None:
+        codecs.check(codec)
+
+
+def _start(obj: Any, grads: bool, weights: list[Tensor]) -> _C.Encoder:
+    encoder = _C.Encoder(grads)
+    if weights:
+        encoder.omit_grads(weights)
+    walking.add_object(encoder, obj)
+    if encoder.roots_share():
+        views.link_views(encoder)
+    return encoder
+
+
+def _name_in(named: dict[str, naming.Named], tensor: Tensor) -> str | None:
+    return next((repr(name) for name, item in named.items() if item.tensor is tensor), None)
+
+
+def _check_leaves(encoder: _C.Encoder, named: dict[str, naming.Named], check_hooks: bool) -> None:
+    for leaf in encoder.tensors(tables.REQUIRES_GRAD).values():
+        if leaf.grad_dtype != leaf.dtype:
+            raise GraphError(f"a leaf whose grad_dtype is {leaf.grad_dtype} cannot travel")
+        if check_hooks:
+            hook_checks.check_leaf(leaf, partial(_name_in, named))
+
+
+def _check_tangents(encoder: _C.Encoder) -> None:
+    for tensor in encoder.tensors(0).values():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise GraphError("a forward-mode tangent cannot travel; send what unpack_dual returns")
+
+
+def encode(
+    obj: Any,
+    *,
+    record: Record | None = None,
+    graph: bool = True,
+    model: nn.Module | None = None,
+    names: Mapping[str, Tensor] | None = None,
+    weights: str = "embed",
+    grads: bool = True,
+    hooks: str = "error",
+    codec: str | None = None,
+    key: signing.Key | None = None,
+    replies: bool = True,
+    set_aside: Callable[[_C.Encoder], None] | None = None,
+) -> Outgoing:
+    """The options are those of `dumps`. Without `replies`, `dumps_grads` cannot answer it.
+
+    `set_aside` may leave out the values of tensors that travel another way.
+    """
+    _check_options(record, weights, hooks, codec)
+    named = {} if model is None and names is None else naming.collect_names(model, names)
+    by_reference = weights == "ref"
+    if by_reference and model is None and names is None:
+        raise GraphError('weights="ref" needs model= or names= to say which tensors are weights')
+    omitted = [item.tensor for item in named.values() if item.is_weight] if by_reference else []
+    with _torch.unobserved():
+        encoder = _start(obj, grads, omitted)
+        if _torch.in_forward_mode():
+            _check_tangents(encoder)
+        if graph and encoder.tensors(tables.HISTORY):
+            for use_record in (True, False):
+                if write_graph(
+                    encoder,
+                    record,
+                    use_record=use_record,
+                    drops_hooks=hooks == "drop",
+                    name_of=partial(_name_in, named),
+                    model=model,
+                ):
+                    break
+                encoder = _start(obj, grads, omitted)
+        targets = encoder.tensors(_DIFFERENTIABLE)
+        message_id = tables.NO_ID
+        if targets:
+            _check_leaves(encoder, named, check_hooks=graph and hooks == "error")
+            if replies:
+                message_id = receipts.issue(targets, encoder.tensors(0))
+        # This may add weights that the graph holds and no gradient reaches.
+        if named:
+            naming.name_leaves(encoder, named, by_reference)
+        if set_aside is not None:
+            set_aside(encoder)
+        number = codecs.NAMES.index(codecs.lossless_part(codec) if graph else codec) if codec else 0
+        return Outgoing(encoder, encoder.seal(message_id, key is not None, number), targets, key)
+
+
+_torch.never_compile(encode)

@@ -1,0 +1,133 @@
+"""`dumps`, `loads`, `save` and `load`."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradwire._capture.recorder.record import Record
+from gradwire._format import codecs, files
+from gradwire._format.signing import Key
+from gradwire._messages.decoding import decode
+from gradwire._messages.encoding import encode
+from gradwire._replay.context import DEFAULT_CONTEXT, Context, MapLocation
+from gradwire.limits import Limits
+
+
+def _warn_if_unused(codec: object, graph: bool) -> None:
+    if graph and codec in codecs.LOSSY:
+        message = f"codec={codec!r} is lossy, and changes nothing unless graph=False makes a cut"
+        warnings.warn(message, stacklevel=3)
+
+
+def dumps(
+    obj: Any,
+    *,
+    record: Record | None = None,
+    graph: bool = True,
+    model: nn.Module | None = None,
+    names: Mapping[str, Tensor] | None = None,
+    weights: str = "embed",
+    grads: bool = True,
+    hooks: str = "error",
+    codec: str | None = None,
+    key: Key | None = None,
+) -> bytes:
+    """Serializes tensors, in any nesting of plain values, with their backward graph.
+
+    The sender's graph, `.grad`, buffers and random state stay as they were.
+
+    Args:
+        record: Sends the forward ops of this record and their inputs, not the saved tensors.
+        graph: If false, makes a cut: only values travel, and gradients come back by `backward`.
+        model, names: Name the leaves, for `leaves` and for binding.
+        weights: "embed" sends the named weights; "ref" sends a digest of each.
+        grads: Whether each `.grad` travels.
+        hooks: "error" refuses a graph that has a hook; "drop" sends it without.
+        codec: "sparse" or "zstd", which are lossless; or, for a cut, "fp16", "bf16" or "int8".
+        key: Signs the message.
+
+    Raises:
+        GraphError: Something cannot travel. The error says what, and what would work.
+    """
+    if codec is not None:
+        _warn_if_unused(codec, graph)
+    return encode(
+        obj,
+        record=record,
+        graph=graph,
+        model=model,
+        names=names,
+        weights=weights,
+        grads=grads,
+        hooks=hooks,
+        codec=codec,
+        key=key,
+    ).to_bytes()
+
+
+def _context(map_location: MapLocation, allow: Iterable[Any]) -> Context:
+    return DEFAULT_CONTEXT if map_location is None and not allow else Context(map_location, allow)
+
+
+def loads(
+    data: Any,
+    *,
+    graph: bool = True,
+    model: nn.Module | None = None,
+    names: Mapping[str, Tensor] | None = None,
+    map_location: MapLocation = None,
+    allow: Iterable[Any] = (),
+    key: Key | None = None,
+    limits: Limits | None = None,
+) -> Any:
+    """Rebuilds the object in a message, which may be any buffer, with its backward graph.
+
+    A graph is a program, so load one only from a sender that you trust.
+
+    Args:
+        graph: If false, reads only the values, as a cut, and runs no op from the message.
+        model, names: Bind the named leaves to these tensors, which must hold the same bytes.
+        map_location: A device for all tensors, or a dict or function from device to device.
+        allow: Classes to rebuild, and ops to run beyond the built-in list.
+        key: Demands this signature before anything is decoded.
+        limits: Caps on what the message may ask for.
+
+    Raises:
+        FormatError: The bytes are damaged, truncated, wrongly signed or not a message.
+        LimitError: The message is beyond `limits`.
+        GraphError: The graph cannot be rebuilt here with the same gradients.
+    """
+    message = files.from_buffer(data, key, limits)
+    return decode(message, _context(map_location, allow), graph=graph, model=model, names=names)
+
+
+def save(obj: Any, file: files.File, **options: Any) -> None:
+    """Writes `dumps(obj, **options)` to a binary file object, or replaces a path atomically."""
+    if unknown := options.keys() - (dumps.__kwdefaults__ or {}).keys():
+        raise TypeError(f"save does not take {', '.join(sorted(unknown))}")
+    _warn_if_unused(options.get("codec"), options.get("graph", True))
+    encode(obj, **options).save(file)
+
+
+def load(
+    file: files.File,
+    *,
+    mmap: bool = False,
+    graph: bool = True,
+    model: nn.Module | None = None,
+    names: Mapping[str, Tensor] | None = None,
+    map_location: MapLocation = None,
+    allow: Iterable[Any] = (),
+    key: Key | None = None,
+    limits: Limits | None = None,
+) -> Any:
+    """`loads` for a path, or for the next message in a binary file object.
+
+    With `mmap`, the file is verified and its tensors are mapped copy-on-write. It may then be
+    replaced, as `save` does, but not changed in place.
+    """
+    context = _context(map_location, allow)
+    with files.reading(file, mapped=mmap, key=key, limits=limits) as message:
+        return decode(message, context, graph=graph, model=model, names=names, mapped=mmap)

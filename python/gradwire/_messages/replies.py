@@ -1,0 +1,104 @@
+"""The way home for gradients, over any transport."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire._format import codecs, files, tables
+from gradwire._format.signing import Key
+from gradwire._messages import collectors, receipts
+from gradwire._messages.decoding import decode
+from gradwire._messages.encoding import encode
+from gradwire._objects.walking import tensors_in
+from gradwire._replay.context import Context
+from gradwire.errors import GraphError
+from gradwire.limits import Limits
+
+_ON_HOST = Context("cpu")
+
+
+def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = None) -> bytes:
+    """The gradients that have reached a loaded object since it was loaded, or since the last reply.
+
+    The sender passes the reply to `backward`. A leaf that no gradient has reached is left out, so
+    its `.grad` at home stays as it is. A lossy `codec` applies only in the reply to a cut.
+    """
+    tensors = [tensor for tensor in tensors_in(received) if tensor.requires_grad]
+    arrivals = {arrival for arrival, *_ in collectors.loaded_leaves(tensors)}
+    if len(arrivals) > 1:
+        raise GraphError("these tensors come from several messages; make a reply for each")
+    if tensors and not arrivals:
+        raise GraphError("dumps_grads takes what loads returned, and these tensors were not loaded")
+    arrival = arrivals.pop() if arrivals else collectors.Arrival(tables.NO_ID, {})
+    if arrival.problem is not None:
+        raise GraphError(f"no reply can be made: {arrival.problem}")
+    reply = {"reply_to": arrival.message_id, "gradients": arrival.gradients()}
+    codec = codec if arrival.is_cut else codecs.lossless_part(codec)
+    data = encode(reply, graph=False, codec=codec, key=key).to_bytes()
+    arrival.clear()
+    return data
+
+
+def _read_reply(reply: Any, key: Key | None, limits: Limits | None) -> tuple[bytes, dict[Any, Any]]:
+    match decode(files.from_buffer(reply, key, limits), _ON_HOST, graph=False):
+        case {"reply_to": bytes(message_id), "gradients": dict(gradients)}:
+            return message_id, gradients
+    raise GraphError("this message is not a reply; make one with dumps_grads")
+
+
+def _answers(receipt: receipts.Receipt, sent: list[Tensor]) -> bool:
+    """The roots of a message are the tensors of its object, and their differentiable `.grad`s."""
+    known = {id(tensor) for tensor in sent if tensor.requires_grad or id(tensor) in receipt.roots}
+    grads = {id(tensor.grad) for tensor in sent if tensor.is_leaf or tensor.retains_grad}
+    return known <= receipt.roots <= known | grads
+
+
+def backward(
+    sent: Any,
+    reply: Any,
+    *,
+    retain_graph: bool = False,
+    key: Key | None = None,
+    limits: Limits | None = None,
+) -> None:
+    """Runs the backward of the object that was given to `dumps`, from the gradients in a reply.
+
+    Hooks and accumulation run as usual. A reply to another message is a `GraphError`.
+    """
+    message_id, gradients = _read_reply(reply, key, limits)
+    if isinstance(sent, bytes | bytearray | memoryview):
+        raise TypeError("backward takes the object that was given to dumps, not the message")
+    tensors = tensors_in(sent)
+    receipt = (
+        receipts.Receipt({}, frozenset(), [])
+        if message_id == tables.NO_ID
+        else receipts.find(message_id)
+    )
+    if receipt is None or not _answers(receipt, tensors):
+        raise GraphError("the reply is to another message than the one that sent these tensors")
+    outputs: list[Any] = []
+    placed: list[Tensor] = []
+    for row, gradient in gradients.items():
+        target = receipt.targets.get(row)
+        if (
+            target is None
+            or not isinstance(gradient, Tensor)
+            or (gradient.shape, gradient.dtype) != (target.shape, target.dtype)
+        ):
+            raise GraphError("the reply holds a gradient that fits no tensor of its message")
+        output = target.edge or target.tensor()
+        if output is not None and (target.edge is not None or output.requires_grad):  # type: ignore[union-attr]
+            outputs.append(output)
+            placed.append(gradient.detach().to(target.device))
+    if any(isinstance(output, Tensor) and id(output) not in receipt.roots for output in outputs):
+        _note_bypass(tensors)
+    if outputs:
+        torch.autograd.backward(outputs, placed, retain_graph=retain_graph)
+
+
+def _note_bypass(tensors: list[Tensor]) -> None:
+    """Gradients for the leaves under a graph skip its nodes, where bound leaves are collected."""
+    for arrival, _, _, is_bound in collectors.loaded_leaves(tensors):
+        if is_bound:
+            arrival.problem = "its graph was bound, and sent on; send it on as a cut instead"

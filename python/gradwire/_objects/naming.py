@@ -1,0 +1,128 @@
+"""Names a message's leaves, and binds them to the reader's own tensors."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _C
+from gradwire._format import storages, tables
+from gradwire.errors import GraphError
+
+
+class Named(NamedTuple):
+    tensor: Tensor
+    flags: int
+    is_weight: bool
+
+
+def collect_names(model: nn.Module | None, names: Mapping[str, Tensor] | None) -> dict[str, Named]:
+    found: dict[str, Named] = {}
+    if model is not None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+        seen = set()
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            alias = tables.ALIAS if id(parameter) in seen else 0
+            found[name] = Named(parameter, tables.FROM_MODEL | alias, True)
+            seen.add(id(parameter))
+    if names is not None and not isinstance(names, Mapping):
+        raise TypeError(f"names must map names to tensors, not be a {type(names).__name__}")
+    for name, tensor in (names or {}).items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise TypeError(f"names must map names to tensors, not {name!r} to {type(tensor)}")
+        if not tensor.is_leaf:
+            raise GraphError(f"names[{name!r}] has a grad_fn, and only leaves can be named")
+        if name in found and found[name].tensor is not tensor:
+            raise GraphError(f"model and names give the name {name!r} to different tensors")
+        is_weight = model is None or isinstance(tensor, nn.Parameter)
+        found.setdefault(name, Named(tensor, 0, is_weight))
+    return found
+
+
+def _digest(tensor: Tensor) -> bytes:
+    if tensor.is_meta:
+        raise GraphError("a meta tensor has no values to refer to")
+    return hashlib.sha256(_C.memory_of(storages.value_bytes(tensor).cpu())).digest()
+
+
+def name_leaves(encoder: _C.Encoder, named: dict[str, Named], by_reference: bool) -> None:
+    digests: dict[int, bytes] = {}
+    weights = {id(item.tensor) for item in named.values() if item.is_weight and by_reference}
+    for name, (tensor, flags, _) in named.items():
+        row = encoder.find_leaf(tensor)
+        if row is not None:
+            if row not in digests:
+                digests[row] = _digest(tensor) if id(tensor) in weights else b""
+            encoder.add_name(row, name, flags, digests[row])
+
+
+def _layout_of(sizes: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
+    """The strides that matter."""
+    return (
+        [] if 0 in sizes else [step for size, step in zip(sizes, strides, strict=False) if size > 1]
+    )
+
+
+def _difference(own: Tensor, sent: tables.TensorRow, device: torch.device | None) -> str | None:
+    dtype, layout = (str(item).removeprefix("torch.") for item in (own.dtype, own.layout))
+    if (dtype, layout, tuple(own.shape)) != (sent.dtype, sent.layout, sent.sizes):
+        return f"is {dtype} {list(own.shape)} here, but was sent as {sent.dtype} {list(sent.sizes)}"
+    if device is not None and own.device != device:
+        return f"is on {own.device}, but the message goes to {device}; pass map_location"
+    if layout == "strided" and _layout_of(sent.sizes, own.stride()) != _layout_of(
+        sent.sizes, sent.strides
+    ):
+        return f"has the strides {own.stride()} here, but was sent with {sent.strides}"
+    if sent.flags & tables.REQUIRES_GRAD and not own.requires_grad:
+        return "is frozen here, but required grad for its sender"
+    return None
+
+
+class Binder:
+    """Finds the reader's tensor for each name, and checks that it is the one that was sent."""
+
+    def __init__(self, model: nn.Module | None, names: Mapping[str, Tensor] | None) -> None:
+        self._own = collect_names(model, names)
+        self.asked = model is not None or names is not None
+        self._has_names = names is not None
+        self._rows: dict[int, tables.NameRow] = {}
+        self.bound: dict[int, Tensor] = {}
+
+    def find(self, entry: tables.NameRow, sent: tables.TensorRow) -> Tensor | None:
+        if entry.name in self._own:
+            return self._own[entry.name].tensor
+        from_model = entry.flags & tables.FROM_MODEL or sent.flags & tables.PARAMETER
+        expected = self.asked if from_model else self._has_names
+        if (expected or entry.digest) and not (
+            entry.flags & tables.ALIAS and entry.row in self.bound
+        ):
+            how = "was sent by reference" if entry.digest else "was sent"
+            raise GraphError(f"{entry.name!r} {how}, but is missing from model= and names= here")
+        return None
+
+    def bind(
+        self,
+        entry: tables.NameRow,
+        sent: tables.TensorRow,
+        values: Tensor | None,
+        device: torch.device | None,
+    ) -> None:
+        own = self.find(entry, sent)
+        if own is None or self.bound.get(entry.row) is own:
+            return
+        if entry.row in self.bound or id(own) in self._rows:
+            raise GraphError(f"{entry.name!r} is tied to another leaf on one side only")
+        problem = _difference(own, sent, device)
+        if problem is None and not own.is_meta:
+            if values is None:
+                same = _digest(own) == entry.digest
+            else:
+                same = torch.equal(storages.value_bytes(own), storages.value_bytes(values))
+            problem = None if same else "has different values here than those that were sent"
+        if problem is not None:
+            raise GraphError(f"{entry.name!r} {problem}")
+        self._rows[id(own)] = entry
+        self.bound[entry.row] = own

@@ -1,0 +1,56 @@
+"""Compares what replaying a graph gave with what its sender had."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from gradwire._format import storages
+from gradwire.errors import GraphError
+
+
+def _relative_difference(sent: Tensor, replayed: Tensor) -> float:
+    """The largest difference over the largest value. Infinite where they cannot be compared."""
+    if not (sent.is_floating_point() or sent.is_complex()):
+        return float("inf")
+    wide = torch.complex128 if sent.is_complex() else torch.float64
+    sent, replayed = (tensor.detach().to_dense().cpu().to(wide) for tensor in (sent, replayed))
+    finite = sent.isfinite()
+    if not torch.allclose(sent[~finite], replayed[~finite], equal_nan=True):
+        return float("inf")
+    if not finite.any():
+        return 0.0
+    difference = (sent[finite] - replayed[finite]).abs().max().nan_to_num(nan=float("inf")).item()
+    return difference and difference / max(sent[finite].abs().max().item(), 1e-300)
+
+
+def _are_one(sent: Tensor, replayed: Tensor) -> bool:
+    """A lifted node is given the very tensor that was sent."""
+    same_flags = (sent.is_conj(), sent.is_neg()) == (replayed.is_conj(), replayed.is_neg())
+    return sent.layout == torch.strided and same_flags and sent.is_set_to(replayed)
+
+
+def check_agreement(sent: Tensor, replayed: Tensor) -> None:
+    if (sent.shape, sent.dtype, sent.layout) != (replayed.shape, replayed.dtype, replayed.layout):
+        raise GraphError(
+            f"replaying the record gave {replayed.dtype} of shape {list(replayed.shape)}, but "
+            f"{sent.dtype} of shape {list(sent.shape)} was sent; is the default dtype the same?"
+        )
+    if sent.is_meta or _are_one(sent, replayed):
+        return
+    if torch.equal(storages.value_bytes(sent), storages.value_bytes(replayed)):
+        return
+    difference = _relative_difference(sent, replayed)
+    # Rounding, however it adds up, leaves half of the digits alone.
+    if difference == float("inf") or difference > torch.finfo(sent.dtype).eps ** 0.5:
+        raise GraphError(
+            f"replaying the record gave other values than were sent (they differ by "
+            f"{difference:.3g} of the largest): something that it could not see changed a tensor, "
+            "such as a write through NumPy; send the graph without record="
+        )
+    warnings.warn(
+        f"replaying the record gave values that differ by rounding ({difference:.3g} of the "
+        "largest) from those sent; the gradients will be those of this recomputation",
+        RuntimeWarning,
+        stacklevel=2,
+    )

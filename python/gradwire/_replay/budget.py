@@ -1,0 +1,74 @@
+"""Holds a graph's replay to `Limits.replay_bytes`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire._format import storages
+from gradwire._torch import pytree, redispatching
+from gradwire.limits import Limits, check_limit
+
+_META = torch.device("meta")
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
+    return _META if isinstance(value, torch.device) else value
+
+
+def _size(tensor: Tensor) -> int:
+    if tensor.layout != torch.strided:
+        return sum(map(_size, storages.sparse_parts(tensor)[1]))
+    return max(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
+
+
+def _sizes(values: Any) -> list[int]:
+    return [_size(value) for value in pytree.tree_leaves(values) if isinstance(value, Tensor)]
+
+
+def predict_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """The bytes of an op's results, or 0 if they cannot be known without running it."""
+    try:
+        args, kwargs = pytree.tree_map(_on_meta, (args, kwargs))
+        if any(item.name == "device" and item.kwarg_only for item in func._schema.arguments):
+            kwargs["device"] = _META
+        return sum(_sizes(func(*args, **kwargs)))
+    except Exception:
+        # The size depends on the data, the op has no meta kernel, or it is about to fail anyway.
+        return 0
+
+
+class _Budget(redispatching.SideMode):
+    """Sees each kernel that runs, also inside a builtin or a composite op."""
+
+    def __init__(self, limits: Limits) -> None:
+        super().__init__()
+        self._limits = limits
+        self._spent = 0
+
+    def _check(self, needed: int) -> None:
+        check_limit(self._limits, "replay_bytes", needed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        aliases = [result.alias_info for result in func._schema.returns if result.alias_info]
+        if aliases and not aliases[0].is_write:
+            return func(*args, **kwargs)
+        # An expanded input takes no memory, but a kernel may copy it, and must walk all of it.
+        for tensor in pytree.tree_leaves((args, kwargs)):
+            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+                self._check(tensor.numel() * tensor.element_size())
+        if aliases:
+            return redispatching.run(func, *args, **kwargs)
+        self._check(self._spent + predict_bytes(func, args, kwargs))
+        results = redispatching.run(func, *args, **kwargs)
+        self._spent += sum(_sizes(results))
+        self._check(self._spent)
+        return results
+
+
+def held_to(limits: Limits) -> AbstractContextManager[object]:
+    return nullcontext() if limits.replay_bytes is None else _Budget(limits)

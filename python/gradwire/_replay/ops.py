@@ -1,0 +1,121 @@
+"""Finds the function for an op's name, if a message may run it."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+
+from gradwire import _torch
+from gradwire._format import storages
+from gradwire._replay import checks
+from gradwire._replay.builtins import BUILTINS, DISPATCHED_BY
+
+# It takes an op's arguments, its keyword arguments and its given results. The last two may be None.
+BoundCheck = Callable[[tuple[Any, ...], dict[str, Any] | None, Any], None]
+
+
+class Resolved(NamedTuple):
+    """The replay loop reads the fields by position."""
+
+    function: Callable[..., Any]
+    overload: Any
+    """What the function dispatches, if it can be given its results."""
+    check_computed: BoundCheck | None = None
+    check_given: BoundCheck | None = None
+
+
+_ARITHMETIC = {"add.Tensor", "div.Tensor", "mul.Tensor", "sub.Tensor"}
+UNINITIALISED = {
+    "aten::empty.memory_format",
+    "aten::empty_like",
+    "aten::empty_permuted",
+    "aten::empty_strided",
+    "aten::new_empty",
+    "aten::new_empty_strided",
+}
+# These keep indices without reading them, and later kernels trust what they kept.
+_SPARSE_CONSTRUCTORS = re.compile(r"aten::(_?sparse_(coo|[bc]s[cr]|compressed)_tensor|_coalesced)")
+
+
+@cache
+def _allowed() -> frozenset[str]:
+    lines = files(__package__).joinpath("allowed_ops.txt").read_text().splitlines()
+    return frozenset(f"aten::{line}" for line in lines if not line.startswith("#"))
+
+
+def is_allowed(name: str) -> bool:
+    return name in BUILTINS or name in _allowed()
+
+
+def find_overload(name: str) -> Any:
+    """The registered op called `namespace::name.overload`, or None. Nothing is imported."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    try:
+        found = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    return found if hasattr(found, "_schema") else None
+
+
+def quickest_call(overload: Any) -> Callable[..., Any]:
+    """torch's own bindings take a microsecond less than an overload's, where they mean the same."""
+    function: Callable[..., Any] = overload._op
+    name = overload.name().removeprefix("aten::")
+    is_unary = len(overload._schema.arguments) == 1 and torch.Tag.pointwise in overload.tags
+    if name in _ARITHMETIC:
+        function = getattr(torch, name.removesuffix(".Tensor"))
+    elif is_unary or name in ("detach", "t"):
+        function = vars(_torch.TensorBase).get(name, function)
+    return function
+
+
+def _zero_filled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
+        result = function(*args, **kwargs)
+        if result.layout == torch.strided:
+            storages.clear_storage(result)
+        return result
+
+    return allocate
+
+
+def _validated(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
+        result = function(*args, **kwargs)
+        if not result.is_meta:
+            storages.validate_sparse(result)
+        return result
+
+    return construct
+
+
+def _by_name(check: checks.Check | None, overload: Any) -> BoundCheck | None:
+    if check is None:
+        return None
+    schema = overload._schema.arguments
+    names = [item.name for item in schema]
+    defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
+
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any] | None, results: Any) -> None:
+        check(**defaults | dict(zip(names, args, strict=False)) | (kwargs or {}), results=results)
+
+    return run
+
+
+@cache
+def resolve_allowed(name: str) -> Resolved | None:
+    """None if this torch lacks the op."""
+    overload = DISPATCHED_BY.get(name) if name in BUILTINS else find_overload(name)
+    if overload is None:
+        return Resolved(BUILTINS[name], None) if name in BUILTINS else None
+    function = BUILTINS.get(name) or quickest_call(overload)
+    if name in UNINITIALISED:
+        function = _zero_filled(function)
+    elif _SPARSE_CONSTRUCTORS.match(name):
+        function = _validated(function)
+    computed, given = checks.COMPUTED.get(name), checks.GIVEN.get(name)
+    return Resolved(function, overload, _by_name(computed, overload), _by_name(given, overload))

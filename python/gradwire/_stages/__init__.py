@@ -1,0 +1,83 @@
+"""Modules, and parts of modules, that load and train without their code.
+
+`module`, `routes`, `patterns` and `regions` run a stage. `making` builds one, and is imported only
+then, because torch.export takes seconds to import.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwire._stages.module import Stage
+from gradwire.errors import GraphError
+
+__all__ = ["Stage", "merge", "split", "stage"]
+
+Free = Sequence[int] | Mapping[int | str, Sequence[int]]
+
+
+def stage(
+    module: torch.nn.Module,
+    example_args: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    free: Free | None = None,
+) -> Stage:
+    """Returns a copy of `module` that `save` can write and that runs without its class.
+
+    `free` lists the dimensions of the tensor arguments whose sizes may change, for all of them or
+    by argument name or position. The default is the batch size. The module and the random state
+    are left as they were.
+    """
+    return split(module, example_args, example_kwargs, after=(), free=free)[0]
+
+
+def split(
+    model: torch.nn.Module,
+    example_args: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    after: Sequence[str],
+    free: Free | None = None,
+) -> list[Stage]:
+    """Cuts `model` where each module named in `after` returns; see `stage` for the rest.
+
+    `nn.Sequential(*stages)` computes the model. A stage hands on a tensor, or a dict where more
+    than one value crosses the cut. For a module that runs several times, "path#2" names its
+    second call.
+    """
+    from gradwire._stages.making.build import build_stages
+
+    return build_stages(model, example_args, example_kwargs or {}, after, free)
+
+
+def merge(stages: Iterable[Stage]) -> dict[str, torch.Tensor]:
+    """Returns the stages' weights and buffers as a state dict for the whole model.
+
+    Raises GraphError if the copies of a weight that is tied across a cut have drifted apart.
+    """
+    merged: dict[str, torch.Tensor] = {}
+    seen: dict[str, torch.Tensor] = {}
+    drifted = set()
+    for part in stages:
+        if not isinstance(part, Stage):
+            raise TypeError(f"merge takes stages, not {type(part).__name__}")
+        for name, value in part.state_dict().items():
+            merged[name] = value
+            aliases = part.tied_names.get(name, (name,))
+            other = seen.setdefault(aliases[0], value)
+            if other is not value and not _same_values(other, value):
+                drifted.add(" = ".join(aliases))
+    if drifted:
+        raise GraphError(
+            f"the stages hold different values for {', '.join(sorted(drifted))}. "
+            "Freeze what is tied across a cut, or copy one value over the others before merging"
+        )
+    return merged
+
+
+def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return torch.allclose(first, second.to(first.device), rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,206 @@
+"""Puts the pieces of every program, and the tensors that they use, together into stages."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from gradwire._stages.making.emit import pattern_of, route_payload
+from gradwire._stages.making.graph import Graph, Op, Variable
+from gradwire._stages.making.partition import Flow, Piece, partition
+from gradwire._stages.making.study import Corner, Findings, Study
+from gradwire._stages.making.subject import Kind
+from gradwire._stages.module import Stage
+from gradwire._stages.patterns import Pattern
+from gradwire.errors import GraphError
+
+# Where shapes alone cannot tell a later stage which program the first one chose, this key does.
+_CORNER_KEY = "sizes of 1"
+
+
+@dataclasses.dataclass
+class ModeFindings:
+    training: dict[str, bool]
+    findings: Findings
+
+    def graphs(self) -> list[Graph]:
+        corners = self.findings.corners.values()
+        return [self.findings.general, *(each for each in corners if isinstance(each, Graph))]
+
+
+class Assembly:
+    def __init__(self, study: Study, modes: list[ModeFindings], parts: dict[Op, int]) -> None:
+        self._study = study
+        self._subject = study.subject
+        self._modes = modes
+        self._graphs = [graph for mode in modes for graph in mode.graphs()]
+        self._count = len(self._graphs[0].cuts) + 1
+        self._pieces = {id(graph): partition(graph, parts, self._count) for graph in self._graphs}
+        for graph in self._graphs:
+            _refuse_remote_writes(graph, self._pieces[id(graph)])
+        self._scopes = [
+            {op.scope for pieces in self._pieces.values() for op in pieces[part].ops}
+            for part in range(self._count)
+        ]
+        self._names = self._share_names()
+        self._tagged = [part > 0 and self._needs_tag(part) for part in range(self._count)]
+
+    def tied(self) -> list[str]:
+        """The slots that more than one stage holds."""
+        slots = self._subject.slots
+        return [slot for slot in slots if sum(slot in names for names in self._names) > 1]
+
+    def stages(self, state: dict[str, torch.Tensor], training: dict[str, bool]) -> list[Stage]:
+        return [self._stage(part, state, training) for part in range(self._count)]
+
+    def _share_names(self) -> list[dict[str, list[str]]]:
+        """For each stage, the slots that it holds and its names for each."""
+        readers: dict[str, set[int]] = {slot: set() for slot in self._subject.slots}
+        writers: dict[str, set[int]] = {slot: set() for slot in self._subject.slots}
+        for graph in self._graphs:
+            for part, piece in enumerate(self._pieces[id(graph)]):
+                for variable in graph.state.keys() & piece.ambient:
+                    readers[graph.state[variable]].add(part)
+                for key in piece.updates:
+                    writers[key].add(part)
+        shares: list[dict[str, list[str]]] = [{} for _ in range(self._count)]
+        for key, slot in self._subject.slots.items():
+            holders = sorted(readers[key] | writers[key])
+            if writers[key] and len(holders) > 1:
+                raise GraphError(f"{key} is read on one side of a cut and replaced on the other")
+            if not holders and slot.kind is not Kind.ATTRIBUTE:
+                holders = [self._nearest(key)]  # Unused, but the merged state dict needs it.
+            for name in slot.names if holders else ():
+                home = [part for part in holders if _parent(name) in self._scopes[part]]
+                for part in home or holders[:1]:
+                    shares[part].setdefault(key, []).append(name)
+            for part in holders:
+                shares[part].setdefault(key, [key])
+        return shares
+
+    def _nearest(self, name: str) -> int:
+        """The last stage to run anything in the closest module around `name`."""
+        while name := _parent(name):
+            for part in reversed(range(self._count)):
+                if any(f"{scope}.".startswith(f"{name}.") for scope in self._scopes[part]):
+                    return part
+        return self._count - 1
+
+    def _ones(self, general: Graph, corner: Corner) -> frozenset[Any]:
+        return frozenset((general.inputs[index].shape or ())[axis] for index, axis in corner)
+
+    def _shows(self, general: Graph, corner: Corner, part: int) -> bool:
+        """Whether a stage's input has every size of the corner among its own."""
+        inputs = self._pieces[id(general)][part].inputs.values()
+        return self._ones(general, corner) <= {size for each in inputs for size in each.shape or ()}
+
+    def _needs_tag(self, part: int) -> bool:
+        def shapes(graph: Graph, ones: frozenset[Any]) -> list[Any]:
+            inputs = self._pieces[id(graph)][part].inputs
+            layouts = [pattern_of(inputs[key], ones).get("shape", ()) for key in sorted(inputs)]
+            return [[size if isinstance(size, int) else None for size in each] for each in layouts]
+
+        for mode in self._modes:
+            general = mode.findings.general
+            for corner, graph in mode.findings.corners.items():
+                if isinstance(graph, Graph) and (
+                    not self._shows(general, corner, part)
+                    or shapes(graph, frozenset()) != shapes(general, self._ones(general, corner))
+                ):
+                    return True
+        return False
+
+    def _inputs(self, part: int, piece: Piece, tag: str, ones: frozenset[Any]) -> Pattern:
+        items = {key: pattern_of(variable, ones) for key, variable in piece.inputs.items()}
+        if part == 0:
+            return self._study.example.pattern(list(items.values()))
+        if self._tagged[part]:
+            items[_CORNER_KEY] = {"kind": "constant", "value": tag}
+        only = self._only_tensor(part, piece.inputs)
+        value = {"kind": "dict", "items": items} if only is None else pattern_of(only, ones)
+        return {"kind": "dict", "items": {"input": value}}
+
+    def _only_tensor(self, part: int, crossing: dict[str, Variable]) -> Variable | None:
+        """What a stage is handed, if that is a bare tensor."""
+        values = list(crossing.values())
+        bare = len(values) == 1 and values[0].shape is not None and not self._tagged[part]
+        return values[0] if bare else None
+
+    def _route(self, part: int, graph: Graph, tag: str) -> dict[str, Any]:
+        piece = self._pieces[id(graph)][part]
+        outputs = piece.outputs
+        if part + 1 < self._count:
+            tags = {_CORNER_KEY: tag} if self._tagged[part + 1] else {}
+            outputs = self._only_tensor(part + 1, outputs) or outputs | tags
+        names = {slot: names[0] for slot, names in self._names[part].items()}
+        inputs = self._inputs(part, piece, tag, frozenset())
+        return route_payload(graph, piece, inputs, outputs, names)
+
+    def _routes(self, part: int, findings: Findings) -> list[dict[str, Any]]:
+        general = findings.general
+        piece = self._pieces[id(general)][part]
+        routes = []
+        for corner in sorted(findings.corners, key=len, reverse=True):
+            found, tag = findings.corners[corner], self._study.describe(corner)
+            refusal = f"when {tag}, the stage takes only the example's other sizes"
+            if isinstance(found, Graph):
+                routes.append(self._route(part, found, tag))
+            else:
+                refusal = found
+            # Whatever else has these sizes of 1 must not reach the general program.
+            if self._shows(general, corner, part):
+                inputs = self._inputs(part, piece, "", self._ones(general, corner))
+                routes.append({"inputs": inputs, "refusal": refusal})
+        return [*routes, self._route(part, general, "")]
+
+    def _stage(self, part: int, state: dict[str, torch.Tensor], training: dict[str, bool]) -> Stage:
+        subject, shares = self._subject, self._names[part]
+        slot_of = {name: slot for slot, names in shares.items() for name in names}
+        names = [name for name in subject.order if name in slot_of]
+        wanted = {""}
+        for path in [*self._scopes[part], *map(_parent, names)]:
+            while path not in wanted:
+                wanted.add(path)
+                path = _parent(path)
+        paths = [path for path in subject.modules if path in wanted]
+        slots = {name: subject.slots[slot_of[name]] for name in names}
+        tied = set(self.tied())
+        plan = {
+            "arguments": ["input"] if part else list(self._study.example.arguments),
+            "modules": {path: type(subject.modules[path]).__name__ for path in paths},
+            "parameters": [name for name in names if slots[name].kind is Kind.PARAMETER],
+            "buffers": {
+                name: slot.names[name]
+                for name, slot in slots.items()
+                if slot.kind is not Kind.PARAMETER
+            },
+            "aliases": {alias: first for first, *others in shares.values() for alias in others},
+            "tied": {name: list(slots[name].names) for name in names if slot_of[name] in tied},
+            "modes": [
+                {
+                    "training": [mode.training[path] for path in paths],
+                    "routes": self._routes(part, mode.findings),
+                }
+                for mode in self._modes
+            ],
+        }
+        tensors = {name: state[slot_of[name]] for name in names}
+        return Stage(plan, tensors, [training[path] for path in paths])
+
+
+def _refuse_remote_writes(graph: Graph, pieces: list[Piece]) -> None:
+    """Across processes, a write through a view of another stage's buffer would reach a copy."""
+    flow = Flow(graph)
+    owners = {flow.memory.find(variable): name for variable, name in graph.state.items()}
+    for piece in pieces[1:]:
+        handed = {flow.memory.find(variable) for variable in piece.inputs.values()}
+        for op in piece.ops:
+            for memory in handed & owners.keys() & set(map(flow.memory.find, op.writes)):
+                raise GraphError(
+                    f"{op.scope or 'the forward'} changes {owners[memory]} through a view made "
+                    "before the cut. Cut elsewhere"
+                )
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]

@@ -1,0 +1,161 @@
+"""The example arguments, and which of their sizes are free."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from gradwire._objects.arrays import refuse_symbolic
+from gradwire._stages.patterns import Pattern
+from gradwire.errors import GraphError
+
+Place = tuple[int, int]  # The number of a tensor among the arguments, and one of its dimensions.
+
+LITERALS = (type(None), bool, int, float, complex, str, bytes, torch.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    arguments: dict[str, Any]
+    positional: list[str]  # The names of those that the module is given by position.
+    names: list[str]  # For each tensor, in the order of the arguments.
+    tensors: list[torch.Tensor]
+    free: frozenset[Place]
+    required: frozenset[Place]  # The free sizes that the module must not fix.
+    doubled: list[str]  # The free sizes that the user's example has at 1.
+
+    def call_arguments(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The example's args and kwargs, with other tensors in them."""
+        kwargs = self.named_arguments(tensors)
+        return [kwargs.pop(name) for name in self.positional], kwargs
+
+    def named_arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        supply = iter(tensors)
+        return {name: _refill(value, supply) for name, value in self.arguments.items()}
+
+    def pattern(self, tensors: Sequence[Pattern]) -> Pattern:
+        return _pattern(self.arguments, iter(tensors))
+
+    def size_name(self, place: Place) -> str:
+        return f"{self.names[place[0]]}.shape[{place[1]}]"
+
+    def with_ones(self, places: frozenset[Place]) -> Self:
+        """The example with these sizes fixed at 1."""
+        tensors = list(self.tensors)
+        for index, dimension in places:
+            tensors[index] = tensors[index].narrow(dimension, 0, 1)
+        tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        return dataclasses.replace(
+            self, tensors=tensors, free=self.free - places, required=frozenset()
+        )
+
+
+def make_example(
+    forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], free: Any
+) -> Example:
+    args = tuple(args) if type(args) in (tuple, list) else (args,)
+    positional = _positional_names(forward, len(args))
+    arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
+    found = [
+        (argument, name, tensor)
+        for argument, value in arguments.items()
+        for name, tensor in _tensors_in(value, argument)
+    ]
+    tensors = [tensor.detach() for _, _, tensor in found]
+    if free is None:
+        places, required = _batch_places(tensors)
+    else:
+        owners = [argument for argument, _, _ in found]
+        places = required = _named_places(free, positional, owners, tensors)
+    names = [name for _, name, _ in found]
+    doubled = []
+    for index, dimension in sorted(places):
+        size = tensors[index].shape[dimension]
+        if size == 0:
+            raise ValueError(f"the example's {names[index]} is empty")
+        if size == 1:  # torch.export takes a size of 1 for a constant.
+            tensors[index] = torch.cat([tensors[index]] * 2, dimension)
+            doubled.append(f"{names[index]}.shape[{dimension}]")
+    return Example(
+        arguments, positional, names, tensors, frozenset(places), frozenset(required), doubled
+    )
+
+
+def _positional_names(forward: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())
+    except ValueError:  # A builtin has no signature.
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
+
+
+def _batch_places(tensors: list[torch.Tensor]) -> tuple[set[Place], set[Place]]:
+    """The first size of the first tensor, and the sizes in other tensors that may be the same."""
+    first = next((index for index, tensor in enumerate(tensors) if tensor.dim()), None)
+    if first is None:
+        return set(), set()
+    batch = tensors[first].shape[0]
+    places = {(first, 0)}
+    for index, tensor in enumerate(tensors[first + 1 :], first + 1):
+        if batch in tensor.shape[: 1 if batch == 1 else None]:
+            places.add((index, tensor.shape.index(batch)))
+    return places, {(first, 0)}
+
+
+def _named_places(
+    free: Any, positional: list[str], owners: list[str], tensors: list[torch.Tensor]
+) -> set[Place]:
+    places = set()
+    requests = free.items() if isinstance(free, Mapping) else [(None, free)]
+    for key, dimensions in requests:
+        name = positional[key] if isinstance(key, int) and key < len(positional) else key
+        for dimension in dimensions:
+            found = {
+                (index, dimension % tensor.dim())
+                for index, tensor in enumerate(tensors)
+                if name in (None, owners[index]) and -tensor.dim() <= dimension < tensor.dim()
+            }
+            if not found:
+                where = "the example" if key is None else f"the argument {key!r}"
+                raise ValueError(f"free= names dimension {dimension}, which {where} does not have")
+            places |= found
+    return places
+
+
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors_in(item, f"{name}[{key!r}]")
+    elif not isinstance(value, LITERALS):
+        refuse_symbolic(value)
+        raise GraphError(
+            f"{name} is a {type(value).__name__}. A stage takes torch tensors and plain values, "
+            "in lists, tuples and dicts"
+        )
+
+
+def _refill(value: Any, tensors: Iterator[Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return next(tensors)
+    if isinstance(value, Mapping):
+        return {key: _refill(item, tensors) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_refill(item, tensors) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return value
+
+
+def _pattern(value: Any, tensors: Iterator[Pattern]) -> Pattern:
+    if isinstance(value, torch.Tensor):
+        return next(tensors)
+    if isinstance(value, Mapping):
+        items = {key: _pattern(item, tensors) for key, item in value.items()}
+        return {"kind": "dict", "items": items}
+    if isinstance(value, list | tuple):
+        return {"kind": "list", "items": [_pattern(item, tensors) for item in value]}
+    return {"kind": "constant", "value": value}

@@ -1,0 +1,207 @@
+"""Runs torch.export on the module, with its tensors as inputs and markers in the trace."""
+
+import collections
+import contextlib
+import dataclasses
+import io
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from gradwire import _torch
+from gradwire._stages.making.diverting import divert_functions
+from gradwire._stages.making.example import LITERALS, Example
+from gradwire._stages.making.functions import FunctionTracer
+from gradwire._stages.making.idioms import traceable
+from gradwire._stages.making.markers import Event, Markers
+from gradwire._stages.making.subject import Mode, Subject
+from gradwire._stages.making.watch import USE_REMOTE, Watch, user_line
+from gradwire._torch import pytree
+from gradwire.errors import GraphError
+
+_SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# These return their argument when it needs no conversion, and the tracer then takes every later
+# use of the argument for a use of the result. That is wrong once the stage has another dtype.
+_CONVERSIONS = frozenset(
+    ["to", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous"]
+)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+@dataclasses.dataclass
+class Export:
+    """A program whose inputs are the example's tensors, then the state.
+
+    Its outputs are the symbolic leaves of `output`, then the new tensors for `updated`.
+    """
+
+    program: ExportedProgram
+    events: list[Event]
+    output: Any  # What the module returned, with RESULT for each symbolic leaf.
+    updated: list[str]
+
+
+RESULT = object()
+
+
+class _Rewrite(Watch):
+    """Puts calls that export would miss or misread into a form that it records."""
+
+    def __init__(self, markers: Markers, functions: FunctionTracer) -> None:
+        super().__init__()
+        self._markers = markers
+        self._functions = functions
+        self.undecided: Exception | None = None  # The forward may catch it, and take some branch.
+
+    def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            return self._rewrite(name, function, args, kwargs)
+        except GuardOnDataDependentSymNode as error:
+            self.undecided = error
+            raise
+
+    def _rewrite(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if name == "data.__get__":
+            return self._markers.fresh("data", args[0].detach())
+        if name in _CONVERSIONS or (name == "type" and (len(args) > 1 or kwargs)):
+            args = self._markers.fresh("same", args[0]), *args[1:]
+            if name == "contiguous":  # The method leaves no op if the example needs none.
+                function = torch.ops.aten.contiguous.default
+        if _torch.is_op(function):  # A custom op stays whole, with the backward it registered.
+            with self._functions.forwards_only():
+                return function(*args, **kwargs)
+        if function in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
+            return self._recurrent(function, *args)
+        return function(*args, **kwargs)
+
+    def _recurrent(self, function: Callable[..., Any], sequence: torch.Tensor, *rest: Any) -> Any:
+        """Export unrolls these ops to learn shapes, which fixes the length. Show it one step."""
+        time = 1 if rest[-1] else 0
+        shape = list(sequence.shape)
+        length, shape[time] = shape[time], 1
+        step = self._markers.fresh("same", sequence.new_empty(shape), [sequence])
+        output, *hidden = function(step, *rest)
+        shape = list(output.shape)
+        shape[time] = length
+        return self._markers.fresh("resized", output.new_empty(shape), [output]), *hidden
+
+
+class _Harness(torch.nn.Module):
+    """Holds no state, so that export lifts none, and the names and ties stay ours."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def forward(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> Any:
+        return self._run(inputs, state)
+
+
+def export(
+    subject: Subject,
+    mode: Mode,
+    example: Example,
+    inputs: Sequence[torch.Tensor],
+    state: Mapping[str, torch.Tensor],
+) -> Export:
+    markers = Markers()
+    found: dict[str, Any] = {}
+    running: list[str] = []
+
+    def run(inputs: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[Any]:
+        given = dict(zip(state, tensors, strict=True))
+        markers.anchor = torch.empty(0)
+        # A forward may change its input in place, which autograd forbids on a leaf.
+        args, kwargs = example.call_arguments([markers.fresh("same", each) for each in inputs])
+        with subject.borrowed(given, mode), traceable(subject.module.modules()):
+            _note_modules(subject, markers, running)
+            functions = FunctionTracer(markers)
+            rewrite = _Rewrite(markers, functions)
+            with rewrite, divert_functions(functions.apply):
+                output = subject.call(args, kwargs)
+            if rewrite.undecided is not None:
+                raise rewrite.undecided
+            now = subject.current_state(given)
+        found["updated"] = [name for name in given if now[name] is not given[name]]
+        found["output"], results = _separate(output)
+        return [*results, *(now[name] for name in found["updated"])]
+
+    free = [
+        {dimension: Dim.AUTO for index, dimension in example.free if index == number}
+        for number in range(len(inputs))
+    ]
+    try:
+        with _quiet():
+            program = torch.export.export(
+                _Harness(run),
+                (list(inputs), list(state.values())),
+                dynamic_shapes=(free, [None] * len(state)),
+                strict=False,
+            )
+    except GraphError:
+        raise
+    except Exception as error:
+        where = user_line(traceback.extract_tb(error.__traceback__))
+        if running:
+            where += f", in {running[-1]}"
+        if isinstance(error, GuardOnDataDependentSymNode):
+            raise GraphError(
+                f"the module's control flow depends on its data at {where}, and a stage is one "
+                f"fixed program. {USE_REMOTE}"
+            ) from error
+        reason = str(error).partition("\n")[0]
+        raise GraphError(
+            f"torch.export cannot trace {where}: {type(error).__name__}: {reason}. {USE_REMOTE}"
+        ) from error
+    return Export(program, markers.events, found["output"], found["updated"])
+
+
+def _note_modules(subject: Subject, markers: Markers, running: list[str]) -> None:
+    """Adds hooks, which `Subject.borrowed` removes. They list the calls under way in `running`."""
+    calls: collections.Counter[str] = collections.Counter()
+    for path, module in subject.module.named_modules():
+
+        def enter(module: torch.nn.Module, args: Any, path: str = path) -> None:
+            running.append(f"{path or 'the model'} ({type(module).__name__})")
+            markers.note("enter", path)
+
+        def leave(module: torch.nn.Module, args: Any, output: Any, path: str = path) -> None:
+            running.pop()
+            calls[path] += 1
+            tensors = [leaf for leaf in pytree.tree_leaves(output) if torch.is_tensor(leaf)]
+            markers.note("leave", (path, calls[path]), tensors)
+
+        # Through the base class, since the parts of a stage within the module refuse hooks.
+        torch.nn.Module.register_forward_pre_hook(module, enter, prepend=True)
+        torch.nn.Module.register_forward_hook(module, leave)
+
+
+def _separate(output: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = pytree.tree_flatten_with_path(output)
+    for path, leaf in leaves:
+        if not isinstance(leaf, (*_SYMBOLIC, *LITERALS)):
+            raise GraphError(
+                f"output{pytree.keystr(path)} is a {type(leaf).__name__}. A stage returns tensors "
+                "and plain values, in lists, tuples, dicts and registered pytree nodes"
+                + (". Pass use_cache=False" if type(leaf).__name__.endswith("Cache") else "")
+            )
+    marked = [RESULT if isinstance(leaf, _SYMBOLIC) else leaf for _, leaf in leaves]
+    return structure.unflatten(marked), [leaf for _, leaf in leaves if isinstance(leaf, _SYMBOLIC)]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """On a failure export prints its partial graph and logs advice about its own API."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,312 @@
+"""Lowers an exported program to a flat list of ATen ops."""
+
+import collections
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+
+from gradwire import _torch
+from gradwire._stages.making.example import LITERALS, Example
+from gradwire._stages.making.export import RESULT, Export
+from gradwire._stages.making.functions import Call
+from gradwire._stages.making.graph import (
+    DEVICE,
+    Context,
+    Graph,
+    Op,
+    Variable,
+    computed,
+    substitute,
+    variables_in,
+)
+from gradwire._stages.making.markers import FRESH, NOTE, Event
+from gradwire._stages.making.sizes import ARITHMETIC, Sizes
+from gradwire._stages.making.subject import Kind, Subject
+from gradwire._stages.making.watch import USE_REMOTE
+from gradwire._torch import pytree
+from gradwire.errors import GraphError
+
+# Export's reminders of the example's dtypes and devices, and hints for compilers and profilers.
+_DROPPED = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profiler::")
+_ARGUMENTS = (*LITERALS, Variable, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclasses.dataclass
+class Lowered:
+    graph: Graph
+    calls: dict[Op, Call]  # The custom Functions, not yet folded into their ops.
+    every_op: list[Op]  # With formulas and the insides of Functions, to compare two traces.
+
+
+class Lowering:
+    """Lowers one program. `cuts` maps a module's path and call number to the user's name for it."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        example: Example,
+        cuts: dict[tuple[str, int | None], str],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        self._subject = subject
+        self._example = example
+        self._cuts = cuts
+        self._device = device
+        self._graph = Graph(dtype)
+        self._lowered = Lowered(self._graph, {}, [])
+        self._sizes = Sizes()
+        self._events: list[Event] = []
+        self._scopes = [""]
+        self._ops = self._graph.ops  # Where ops go: a Function's two halves have their own lists.
+        self._call: Call | None = None
+        self._function_results: collections.deque[Variable] = collections.deque()
+
+    def run(self, export: Export) -> Lowered:
+        graph, program = self._graph, export.program
+        self._events = export.events
+        placeholders = program.graph.find_nodes(op="placeholder")
+        pairs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        given = [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+        examples = [node.meta["val"] for node in given[: len(self._example.tensors)]]
+        graph.inputs = self._declare_inputs(examples)
+        values = dict(zip(given, graph.inputs, strict=False))
+        for node, name in zip(given[len(examples) :], self._subject.slots, strict=True):
+            values[node] = self._variable(node.meta["val"])
+            graph.state[values[node]] = name
+        for node, spec in pairs:
+            if node not in values:
+                values[node] = self._constant(program.constants.get(spec.target or ""))
+        graph.guards = self._sizes.guards(_torch.size_guards(examples), graph.inputs)
+
+        arguments = [values[node] for node in placeholders]
+        results = iter(self._inline(program.graph_module, arguments, Context()))
+        graph.outputs = pytree.tree_map(
+            lambda leaf: next(results) if leaf is RESULT else leaf, export.output
+        )
+        graph.updates |= dict(zip(export.updated, results, strict=True))
+        return self._lowered
+
+    def _declare_inputs(self, examples: list[torch.Tensor]) -> list[Variable]:
+        inputs = [Variable(labels=[(0, name)]) for name in self._example.names]
+        for index, dimension in sorted(self._example.free):
+            symbol = _torch.size_expression(examples[index].shape[dimension])
+            name = self._example.size_name((index, dimension))
+            size = self._example.tensors[index].shape[dimension]
+            self._sizes.declare(symbol, name, inputs[index], dimension, size)
+        for variable, tensor in zip(inputs, examples, strict=True):
+            variable.dtype, variable.shape = tensor.dtype, self._variable(tensor).shape
+        for index, dimension in sorted(self._example.required):
+            fixed = (inputs[index].shape or ())[dimension]
+            if isinstance(fixed, int):
+                raise GraphError(
+                    f"the module fixes {self._example.size_name((index, dimension))} at {fixed}, "
+                    "by a layer's size, another argument, a loop, or int(), len() or math on it. "
+                    "Say with free= which sizes of each argument may change (free=() for none)"
+                )
+        return inputs
+
+    def _variable(self, example: Any) -> Variable:
+        if isinstance(example, torch.Tensor):
+            sizes = map(_torch.size_expression, example.shape)
+            return Variable(example.dtype, tuple(map(self._sizes.rename, sizes)))
+        if isinstance(example, torch.SymInt):
+            return Variable(size=self._sizes.rename(_torch.size_expression(example)))
+        return Variable()
+
+    def _constant(self, tensor: Any) -> Variable:
+        """A tensor that the forward wrote out, or reached other than as a module's attribute."""
+        if not isinstance(tensor, torch.Tensor):
+            raise GraphError(f"a stage cannot carry the module's {type(tensor).__name__}")
+        for name, slot in self._subject.slots.items():
+            if slot.kind is not Kind.ATTRIBUTE and _torch.same_memory(slot.tensor, tensor):
+                raise GraphError(
+                    f"the forward reaches {name} through a list, a closure or a view kept from "
+                    "before, where a stage would keep a stale copy. Read it from its module"
+                )
+        if tensor.requires_grad:
+            raise GraphError(
+                f"the forward uses a tensor of shape {list(tensor.shape)} that requires grad but "
+                "is not one of the module's parameters. Register it, or pass it as an argument"
+            )
+        stored = self._variable(tensor)
+        self._graph.constants[stored] = tensor
+        device = self._argument(tensor.device)
+        placed = computed(
+            "aten::to.device", stored, device, tensor.dtype, dtype=tensor.dtype, shape=stored.shape
+        )
+        assert placed.formula is not None
+        self._lowered.every_op.append(placed.formula)
+        return placed
+
+    def _argument(self, value: Any) -> Any:
+        if not isinstance(value, _ARGUMENTS):
+            raise GraphError(f"a stage cannot carry the {type(value).__name__} in {self._where()}")
+        return DEVICE if isinstance(value, torch.device) and value == self._device else value
+
+    def _where(self) -> str:
+        return self._scopes[-1] or "the model's forward"
+
+    def _inline(self, module: GraphModule, arguments: Sequence[Any], context: Context) -> Any:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+
+        def resolve(value: Any) -> Any:
+            return substitute(value, lambda item: values[item] if type(item) is Node else item)
+
+        for node in module.graph.nodes:
+            if node.op == "output":
+                return resolve(node.args[0])
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(module)
+            elif node.op != "placeholder":
+                kwargs = {key: resolve(value) for key, value in node.kwargs.items()}
+                values[node] = self._node(node, resolve(node.args), kwargs, context)
+
+    def _node(self, node: Node, args: list[Any], kwargs: dict[str, Any], context: Context) -> Any:
+        target: Any = node.target
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if target is NOTE:
+            return self._note(self._events[args[2]], args[1], context)
+        if target is FRESH:
+            return self._fresh(self._events[args[2]], args[0], args[1], context)
+        if target in ARITHMETIC:
+            size = self._variable(node.meta.get("val")).size
+            return computed(ARITHMETIC[target], *args, size=size)
+        name = _torch.op_name(target)
+        if name == "higher_order::wrap_with_set_grad_enabled":
+            enabled, body, *operands = args
+            return self._inline(body, operands, dataclasses.replace(context, no_grad=not enabled))
+        if name == "higher_order::wrap_with_autocast":
+            device_type, dtype, enabled, _, body, *operands = args
+            autocast = None if device_type == self._device.type else device_type, dtype, enabled
+            inner = dataclasses.replace(context, autocasts=(*context.autocasts, autocast))
+            return self._inline(body, operands, inner)
+        if name.startswith(_DROPPED):
+            return None
+        if name.startswith("higher_order::"):
+            raise GraphError(
+                f"{self._where()} uses {name.partition('::')[2]}, and a stage is one fixed "
+                f"program without control flow. {USE_REMOTE}"
+            )
+        if "::" not in name:
+            raise GraphError(f"{self._where()} calls {name}, which is no torch op. {USE_REMOTE}")
+        return self._op(node, name, args, kwargs, context)
+
+    def _op(
+        self, node: Node, name: str, args: list[Any], kwargs: dict[str, Any], context: Context
+    ) -> Any:
+        example = node.meta.get("val")
+        if name.startswith("aten::sym_"):
+            return computed(name, *args, size=self._variable(example).size)
+        target = node.target
+        # A file may hold neither of these forms, so each becomes its equivalent.
+        if name == "aten::detach_":  # Export puts one after every torch.tensor(...).
+            detached = self._call_op(torch.ops.aten.detach.default, args, {}, example, context)
+            self._follow_detach(args[0], detached)
+            return detached
+        if (functional := _torch.without_out(target)) is not None:
+            others = {key: value for key, value in kwargs.items() if key != "out"}
+            result = self._call_op(functional, args, others, example, context)
+            target, args, kwargs = torch.ops.aten.copy_.default, [kwargs["out"], result], {}
+        return self._call_op(target, args, kwargs, example, context)
+
+    def _follow_detach(self, tensor: Variable, detached: Variable) -> None:
+        """A buffer that is detached in place must not bring its history to the next call."""
+        graph = self._graph
+        for variable, name in graph.state.items():
+            is_it = graph.updates.get(name, variable) is tensor
+            if is_it and self._subject.slots[name].kind is not Kind.PARAMETER:
+                graph.updates[name] = detached
+
+    def _call_op(
+        self, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any, context: Context
+    ) -> Any:
+        name, effects = _torch.op_name(target), _torch.op_effects(target, args, kwargs)
+        nested = substitute(example, self._variable) if effects.returns else []
+        op = Op(
+            "gw::require" if name.startswith("aten::_assert_scalar") else name,
+            substitute(args, self._argument),
+            {key: substitute(value, self._argument) for key, value in kwargs.items()},
+            list(variables_in(nested)),
+            writes=list(variables_in(effects.writes)),
+            views=list(variables_in(effects.views)),
+            random=effects.random,
+        )
+        if "dropout" in name:  # When it is off it returns its input, which no schema says.
+            op.views = [args[0]]
+        self._add(op, context)
+        # An in-place op returns its first argument: one tensor must not cross a cut as two.
+        return args[0] if effects.returns_self else nested
+
+    def _add(self, op: Op, context: Context) -> None:
+        op.context, op.scope, op.part = context, self._scopes[-1], len(self._graph.cuts)
+        label = f"{op.scope}:{op.name.partition('::')[2].partition('.')[0]}".lstrip(":")
+        for result in op.results:
+            result.labels.append((op.part, label))
+        self._ops.append(op)
+        self._lowered.every_op.append(op)
+
+    def _fresh(
+        self, event: Event, like: Variable, causes: list[Variable], context: Context
+    ) -> Variable:
+        if event.kind == "data":
+            data = Variable(like.dtype, like.shape)
+            self._add(Op("gw::data", [like], results=[data], views=[like]), context)
+            return data
+        if event.kind == "same":
+            return causes[0] if causes else like
+        if event.kind == "resized":
+            causes[0].shape = like.shape
+            return causes[0]
+        if event.kind == "output":
+            return self._function_results.popleft()
+        assert self._call is not None
+        self._call.stand_ins.append(Variable(like.dtype, like.shape))
+        return self._call.stand_ins[-1]
+
+    def _note(self, event: Event, tensors: list[Any], context: Context) -> None:
+        if event.kind == "enter":
+            self._scopes.append(event.details)
+        elif event.kind == "leave":
+            self._scopes.pop()
+            path, number = event.details
+            self._leave(path, number, tensors)
+        elif event.kind == "forward":
+            self._call = Call(event.details, tensors)
+            self._ops = self._call.forward
+        elif event.kind == "backward":
+            assert self._call is not None
+            self._call.outputs = tensors
+            self._ops = self._call.backward
+        else:
+            assert self._call is not None
+            call, self._call, self._ops = self._call, None, self._graph.ops
+            call.gradients = tensors
+            results = [Variable(each.dtype, each.shape) for each in call.outputs]
+            op = Op("gw::call", [], results=results)
+            self._add(op, context)
+            self._lowered.calls[op] = call
+            dirty = call.traced.dirty
+            self._function_results.extend(
+                call.inputs[dirty[index]] if index in dirty else result
+                for index, result in enumerate(results)
+            )
+
+    def _leave(self, path: str, number: int, tensors: list[Variable]) -> None:
+        cuts = self._graph.cuts
+        for index, tensor in enumerate(tensors):
+            tensor.labels.append((len(cuts), f"{path}[{index}]" if len(tensors) > 1 else path))
+        name = self._cuts.get((path, number)) or self._cuts.get((path, None))
+        if name is None:
+            return
+        if name in cuts:
+            raise ValueError(f'{name} runs more than once: name one call, such as "{name}#1"')
+        if self._call is not None:
+            raise GraphError(f"{name} runs inside {self._call.traced.name}, where no cut can be")
+        cuts[name] = tensors

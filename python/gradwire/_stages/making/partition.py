@@ -1,0 +1,195 @@
+"""Decides which ops each stage runs, and what crosses each cut."""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from gradwire._stages.making.graph import Graph, Op, Variable, close, variables_in
+from gradwire._torch import pytree
+from gradwire.errors import GraphError
+
+
+@dataclasses.dataclass
+class Piece:
+    """One stage's share of a graph."""
+
+    inputs: dict[str, Variable]  # By their keys in the value handed on; the first has the model's.
+    ops: list[Op]
+    ambient: list[Variable]
+    updates: dict[str, Variable]
+    outputs: Any
+    exits: list[str]
+
+
+class _Groups:
+    """Disjoint sets."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Hashable, Hashable] = {}
+
+    def find(self, item: Hashable) -> Hashable:
+        while (parent := self._parents.get(item, item)) != item:
+            self._parents[item] = self._parents.get(parent, parent)
+            item = parent
+        return item
+
+    def join(self, items: Iterable[Hashable]) -> None:
+        roots = [self.find(item) for item in items]
+        for root in roots:
+            self._parents[root] = roots[0]
+
+
+class Flow:
+    """Which op makes each value, and which values may share memory."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.makers = {result: op for op in graph.ops for result in op.results}
+        self.memory = _Groups()
+        for op in graph.ops:
+            if op.views:
+                self.memory.join([*op.views, *op.results])
+        self.writers: dict[Hashable, list[Op]] = collections.defaultdict(list)
+        for op in graph.ops:
+            for variable in op.writes:
+                self.writers[self.memory.find(variable)].append(op)
+
+    def sources(self, variable: Variable) -> list[Op]:
+        """The ops that make or change a value."""
+        if variable.formula is not None:
+            return [op for operand in variable.formula.reads() for op in self.sources(operand)]
+        maker = [self.makers[variable]] if variable in self.makers else []
+        return [*maker, *self.writers.get(self.memory.find(variable), ())]
+
+    def needed_for(self, variables: Iterable[Variable]) -> set[Op]:
+        needed: set[Op] = set()
+        pending = list(variables)
+        while pending:
+            for op in self.sources(pending.pop()):
+                if op not in needed:
+                    needed.add(op)
+                    pending.extend(op.reads())
+        return needed
+
+
+def drop_unused(graph: Graph, learned: set[str]) -> None:
+    """Drops ops that nothing depends on, and state that no later call would read.
+
+    Ops on state outside `learned` stay, because batch_norm does not declare what it writes.
+    """
+    flow = Flow(graph)
+    stateful = {variable for variable, name in graph.state.items() if name not in learned}
+    kept = {
+        op
+        for op in graph.ops
+        if op.random or op.writes or not op.results or not stateful.isdisjoint(op.reads())
+    }
+    wanted = [*variables_in(pytree.tree_leaves(graph.outputs)), *graph.updates.values()]
+    kept |= flow.needed_for([*wanted, *(read for op in kept for read in op.reads())])
+    graph.ops = [op for op in graph.ops if op in kept]
+
+
+def place_exits(graph: Graph) -> dict[Op, int]:
+    """Returns each op's stage, with a side head moved to the stage whose values it reads.
+
+    The main outputs are those with the most layers before them, among those beyond the last cut.
+    A head that shares a module with other code stays where it ran, since moving it would tie
+    weights across a cut.
+    """
+    parts = {op: op.part for op in graph.ops}
+    outputs = list(variables_in(pytree.tree_leaves(graph.outputs)))
+    if not graph.cuts or len(outputs) < 2:
+        return parts
+    flow = Flow(graph)
+    trunk = flow.needed_for(
+        [*_main_outputs(graph, outputs), *variables_in([*graph.cuts.values()])]
+    ) | flow.needed_for(graph.updates.values())
+
+    heads = _Groups()
+    for op in graph.ops:
+        for variable in op.reads():
+            if variable in graph.state:
+                heads.join([op, graph.state[variable].rpartition(".")[0]])
+            elif op not in trunk:
+                heads.join([op, *(other for other in flow.sources(variable) if other not in trunk)])
+    members = collections.defaultdict(list)
+    for op in graph.ops:
+        members[heads.find(op)].append(op)
+    for head in members.values():
+        made = {result for op in head for result in op.results}
+        if made.isdisjoint(outputs) or not trunk.isdisjoint(head):
+            continue
+        if any(each not in made and each not in graph.state for op in head for each in op.writes):
+            continue
+        sources = (other for op in head for each in op.reads() for other in flow.sources(each))
+        earliest = max((other.part for other in sources if other in trunk), default=0)
+        parts.update({op: min(op.part, earliest) for op in head})
+    return parts
+
+
+def _main_outputs(graph: Graph, outputs: list[Variable]) -> list[Variable]:
+    beyond = set(list(graph.cuts.values())[-1])
+    depths: dict[Variable, int] = collections.defaultdict(int)
+    for op in graph.ops:
+        reads = list(op.reads())
+        is_layer = any(variable in graph.state for variable in reads)
+        depth = max((depths[variable] for variable in reads), default=0) + is_layer
+        changed = [each for each in (*op.results, *op.writes) if each not in graph.state]
+        depths.update(dict.fromkeys(changed, depth))
+        if not beyond.isdisjoint(reads):
+            beyond.update(changed)
+    candidates = [output for output in outputs if output in beyond] or outputs
+    deepest = max(depths[output] for output in candidates)
+    return [output for output in candidates if depths[output] == deepest]
+
+
+def partition(graph: Graph, parts: dict[Op, int], count: int) -> list[Piece]:
+    """Works from the last stage to the first: each returns what the next one lacks."""
+    made_in = {result: parts[op] for op in graph.ops for result in op.results}
+    output_names = {
+        leaf: f"output{pytree.keystr(path)}"
+        for path, leaf in pytree.tree_flatten_with_path(graph.outputs)[0]
+        if isinstance(leaf, Variable) and leaf in made_in
+    }
+    pieces: list[Piece] = []
+    outputs = graph.outputs
+    for part in reversed(range(count)):
+        ops = [op for op in graph.ops if parts[op] == part]
+        updates = {
+            name: value for name, value in graph.updates.items() if made_in.get(value, 0) == part
+        }
+        results = [*updates.values(), *pytree.tree_leaves(outputs)]
+        given = graph.inputs if part == 0 else []
+        _, missing = close(given, ops, results)
+        # A later stage checks the conditions that it can: it may be run in another mode.
+        guards = [op for op in graph.guards if not close([*given, *missing], [op], [])[1]]
+        ops, _ = close([*given, *missing], [*guards, *ops], results)
+        crossing = [variable for variable in missing if not graph.is_ambient(variable)]
+        if part == 0 and crossing:
+            label = crossing[0].labels[-1][1] if crossing[0].labels else "a value"
+            raise GraphError(f"{label} is made inside a custom Function and used outside it")
+        inputs = _name(crossing or given, part - 1, output_names)
+        exits = [] if part == count - 1 else list(outputs)
+        exits = [key for key in exits if outputs[key] in output_names]
+        exits = [key for key in exits if made_in[outputs[key]] == part]
+        ambient = [variable for variable in missing if graph.is_ambient(variable)]
+        pieces.insert(0, Piece(inputs, ops, ambient, updates, outputs, exits))
+        outputs = dict(sorted(inputs.items()))
+    return pieces
+
+
+def _name(
+    variables: list[Variable], part: int, output_names: dict[Variable, str]
+) -> dict[str, Variable]:
+    """Keys that say what each value is, and that the train and eval programs agree on."""
+    named: dict[str, Variable] = {}
+    for variable in variables:
+        labels = [label for since, label in variable.labels if since <= part]
+        fallback = variable.labels[0][1] if variable.labels else str(variable.size or "value")
+        key = base = output_names.get(variable) or (labels[-1] if labels else fallback)
+        number = 1
+        while key in named:
+            number += 1
+            key = f"{base}#{number}"
+        named[key] = variable
+    return named

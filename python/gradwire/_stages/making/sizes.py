@@ -1,0 +1,155 @@
+"""Symbolic sizes: their arithmetic as ops, and the conditions that a trace assumed of them."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+
+from gradwire._stages.making.graph import Op, Variable, computed
+from gradwire.errors import GraphError
+
+# What an exported graph calls on numbers.
+ARITHMETIC: dict[Any, str] = {
+    operator.add: "gw::add",
+    operator.sub: "gw::subtract",
+    operator.mul: "gw::multiply",
+    operator.truediv: "gw::divide",
+    operator.floordiv: "gw::floor_divide",
+    operator.mod: "gw::modulo",
+    operator.pow: "gw::power",
+    math.pow: "gw::power",
+    operator.neg: "gw::negate",
+    operator.abs: "gw::absolute",
+    operator.eq: "gw::equal",
+    operator.ne: "gw::not_equal",
+    operator.lt: "gw::less",
+    operator.le: "gw::less_equal",
+    operator.gt: "gw::greater",
+    operator.ge: "gw::greater_equal",
+    operator.and_: "gw::and",
+    operator.or_: "gw::or",
+    torch.sym_not: "gw::not",
+    torch.sym_ite: "gw::choose",
+    torch.sym_max: "gw::maximum",
+    torch.sym_min: "gw::minimum",
+    torch.sym_sum: "gw::sum",
+    torch.sym_float: "gw::float",
+    torch.sym_int: "gw::truncate",
+    math.trunc: "gw::truncate",
+    math.floor: "gw::floor",
+    math.ceil: "gw::ceiling",
+    round: "gw::round",
+    torch.sym_sqrt: "gw::square_root",
+}
+
+# The same, by the name of the sympy class in a guard.
+_BY_CLASS = {
+    name: f"gw::{builtin}"
+    for builtin, names in {
+        "add": "Add",
+        "multiply": "Mul",
+        "divide": "IntTrueDiv FloatTrueDiv",
+        "floor_divide": "FloorDiv CleanDiv",
+        "modulo": "Mod PythonMod",
+        "power": "Pow PowByNatural FloatPow",
+        "absolute": "Abs",
+        "equal": "Equality",
+        "not_equal": "Unequality",
+        "less": "StrictLessThan",
+        "less_equal": "LessThan",
+        "greater": "StrictGreaterThan",
+        "greater_equal": "GreaterThan",
+        "and": "And",
+        "or": "Or",
+        "not": "Not",
+        "maximum": "Max",
+        "minimum": "Min",
+        "float": "ToFloat",
+        "truncate": "TruncToInt",
+        "floor": "FloorToInt floor",
+        "ceiling": "CeilToInt ceiling",
+        "round": "RoundToInt",
+        "square_root": "OpaqueUnaryFn_sqrt",
+    }.items()
+    for name in names.split()
+}
+
+
+class Sizes:
+    """Gives the symbols of one trace names that the user knows, such as `x.shape[0]`."""
+
+    def __init__(self) -> None:
+        self._names: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._declared: dict[tuple[int, int], sympy.Symbol] = {}
+        self._variables: dict[Any, Variable] = {}
+
+    def declare(
+        self, symbol: Any, name: str, tensor: Variable, dimension: int, example_size: int
+    ) -> None:
+        """Says that a symbol is one size of an input.
+
+        Sizes that the example has equal in one dimension, as tokens and their mask, become one.
+        Each further size would double the combinations that must be tried at 1.
+        """
+        if not isinstance(symbol, sympy.Symbol) or symbol in self._names:
+            return
+        if (dimension, example_size) not in self._declared:
+            size = sympy.Symbol(name, integer=True, positive=True)
+            self._declared[dimension, example_size] = size
+            self._variables[size] = computed("aten::sym_size.int", tensor, dimension, size=size)
+        self._names[symbol] = self._declared[dimension, example_size]
+
+    def rename(self, expression: Any) -> Any:
+        """An int for a fixed size, otherwise an expression in the declared names."""
+        expression = sympy.sympify(expression)
+        return int(expression) if expression.is_Integer else expression.xreplace(self._names)
+
+    def guards(self, conditions: Iterable[Any], inputs: list[Variable]) -> list[Op]:
+        """Ops that fail unless the sizes are like those that the trace assumed."""
+        checks = {
+            f"{size} > 0": computed("gw::greater", self._variables[size], 0)
+            for size in self._declared.values()
+        }
+        for condition in map(self.rename, conditions):
+            if condition is not sympy.true:
+                checks[_text(condition)] = self._compute(condition)
+        for tensor in inputs:
+            for dimension, size in enumerate(tensor.shape or ()):
+                if not isinstance(size, int | sympy.Symbol):
+                    actual = computed("aten::sym_size.int", tensor, dimension)
+                    text = f"{tensor.labels[0][1]}.shape[{dimension}] == {size}"
+                    checks[text] = computed("gw::equal", actual, self._compute(size))
+        return [
+            Op("gw::require", [check, f"the stage was traced for sizes where {text}"])
+            for text, check in checks.items()
+        ]
+
+    def _compute(self, expression: Any) -> Any:
+        if expression in (sympy.true, sympy.false):
+            return bool(expression)
+        if expression.is_Number:
+            return int(expression) if expression.is_Integer else float(expression)
+        if expression not in self._variables:
+            name = _BY_CLASS.get(type(expression).__name__)
+            if name is None:
+                raise GraphError(
+                    f"the module's program depends on {expression}, which a stage cannot check. "
+                    "Make fewer sizes free"
+                )
+            first, *others = map(self._compute, expression.args)
+            self._variables[expression] = (
+                functools.reduce(functools.partial(computed, name), others, first)
+                if others
+                else computed(name, first)
+            )
+        return self._variables[expression]
+
+
+def _text(condition: Any) -> str:
+    if isinstance(condition, sympy.Eq | sympy.Ne):  # sympy prints these as calls.
+        return f"{condition.lhs} {condition.rel_op} {condition.rhs}"
+    return str(condition)

@@ -1,0 +1,277 @@
+"""Finds the programs that a module runs, and checks each against the module itself."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwire._objects.randomness import random_states, restore_random_states
+from gradwire._stages.making import functions, precision
+from gradwire._stages.making.compare import (
+    SECOND_CALL,
+    Call,
+    Outcome,
+    Tensors,
+    first_difference,
+    observe,
+)
+from gradwire._stages.making.emit import pattern_of, route_payload
+from gradwire._stages.making.example import Example, Place
+from gradwire._stages.making.export import export
+from gradwire._stages.making.graph import Graph
+from gradwire._stages.making.lower import Lowered, Lowering
+from gradwire._stages.making.partition import Flow, drop_unused, partition
+from gradwire._stages.making.subject import Kind, Mode, Subject
+from gradwire._stages.making.watch import USE_REMOTE, forbid_python_draws, watched
+from gradwire._stages.routes import Route, choose
+from gradwire.errors import GraphError
+
+# Each combination of free sizes is tried at 1, so their number must stay small.
+_MOST_FREE_SIZES = 6
+
+Corner = frozenset[Place]  # The free sizes that are 1.
+
+
+@dataclasses.dataclass
+class Run:
+    """A real run of the module."""
+
+    outcome: Outcome
+    calls: list[str]
+
+
+@dataclasses.dataclass
+class Findings:
+    """One mode's programs. torch.export's general program assumes that no free size is 1."""
+
+    run: Run
+    general: Graph
+    # For each corner that the general program does not serve: its own, or why there is none.
+    corners: dict[Corner, Graph | str]
+
+
+class Study:
+    def __init__(
+        self, subject: Subject, example: Example, cuts: dict[tuple[str, int | None], str]
+    ) -> None:
+        self.subject = subject
+        self.example = example
+        self._cuts = cuts
+        tensors = [*(slot.tensor for slot in subject.slots.values()), *example.tensors]
+        floating = [tensor for tensor in tensors if tensor.is_floating_point()]
+        reference = (floating or tensors or [torch.empty(0)])[0]
+        self._dtype = reference.dtype if floating else torch.get_default_dtype()
+        self._device = reference.device
+        if any(tensor.is_meta for tensor in tensors):
+            raise GraphError("a stage is checked on real values, and meta tensors have none")
+        # A stage can be unfrozen later, so it is made as if everything needed a gradient.
+        self._thawed = True
+        self._random_states = random_states()
+
+    def find(self, mode: Mode) -> Findings:
+        try:
+            run = self._first_run(mode)
+        except Exception as error:
+            if self.example.doubled and not isinstance(error, GraphError):
+                error.add_note(
+                    f"The example was doubled in {', '.join(self.example.doubled)}, since a free "
+                    "size cannot be traced at 1. Give a larger one, or name the sizes with free="
+                )
+            raise
+        general = self._trace(mode, self.example, run, repeats=2)
+        findings = Findings(run, general, {})
+        route = self._route(general, self.example)
+        for corner in self.corners_of(general):
+            example = self.example.with_ones(corner)
+            try:
+                small = self._run_module(mode, example, repeats=1)
+            except Exception as error:
+                findings.corners[corner] = self._refusal(corner, error)
+                continue
+            beyond_another = any(other < corner for other in findings.corners)
+            if (
+                beyond_another
+                or small.calls != run.calls
+                or not self._serves(route, example, small)
+            ):
+                findings.corners[corner] = self.trace_corner(mode, corner)
+        return findings
+
+    def corners_of(self, graph: Graph) -> list[Corner]:
+        """Every combination of the independent free sizes, smaller ones first."""
+        places: dict[Any, set[Place]] = {}
+        for index, dimension in sorted(self.example.free):
+            size = (graph.inputs[index].shape or ())[dimension]
+            if not isinstance(size, int):
+                places.setdefault(size, set()).add((index, dimension))
+        if len(places) > _MOST_FREE_SIZES:
+            raise ValueError(
+                f"the example has {len(places)} independent free sizes, and a stage can have "
+                f"{_MOST_FREE_SIZES}: name fewer with free="
+            )
+        return [
+            frozenset().union(*chosen)
+            for count in range(1, len(places) + 1)
+            for chosen in itertools.combinations(places.values(), count)
+        ]
+
+    def trace_corner(self, mode: Mode, corner: Corner) -> Graph | str:
+        example = self.example.with_ones(corner)
+        try:
+            return self._trace(mode, example, self._run_module(mode, example, 1), repeats=1)
+        except Exception as error:
+            return self._refusal(corner, error)
+
+    def describe(self, corner: Corner) -> str:
+        return " and ".join(f"{self.example.size_name(place)} is 1" for place in sorted(corner))
+
+    def observe(self, call: Call, example: Example, state: Tensors, repeats: int) -> Outcome:
+        restore_random_states(self._random_states)
+        return observe(call, self._inputs(example), state, repeats)
+
+    def _inputs(self, example: Example) -> dict[str, torch.Tensor]:
+        return {
+            name: self._thaw(tensor.clone())
+            for name, tensor in zip(example.names, example.tensors, strict=True)
+        }
+
+    def state(self) -> dict[str, torch.Tensor]:
+        state = self.subject.copy_state()
+        for name, slot in self.subject.slots.items():
+            if slot.kind is Kind.PARAMETER:
+                self._thaw(state[name])
+        return state
+
+    def require_same(self, actual: Outcome, run: Run, mode: Mode) -> None:
+        difference = first_difference(actual, run.outcome)
+        if difference is not None:
+            described = {True: "in train mode", False: "in eval mode", None: "in its present mode"}
+            cause = (
+                "The module keeps state that a stage cannot. If it sets itself up from its first "
+                "batch, run it once first; otherwise use a buffer of a fixed shape"
+                if difference.endswith(SECOND_CALL)
+                else "The module does something that tracing cannot see, such as a C++ Function, "
+                f"saved-tensor hooks, seeding or changing requires_grad. {USE_REMOTE}"
+            )
+            raise GraphError(
+                f"the traced program differs from the module {described[mode]}, in {difference}. "
+                + cause
+            )
+
+    def _thaw(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._thawed and (tensor.is_floating_point() or tensor.is_complex()):
+            tensor.requires_grad_()
+        return tensor
+
+    def _refusal(self, corner: Corner, error: Exception) -> str:
+        return f"the stage cannot run when {self.describe(corner)}: {error}"
+
+    def _first_run(self, mode: Mode) -> Run:
+        try:
+            return self._run_module(mode, self.example, repeats=2)
+        except RuntimeError:
+            # Some tensors cannot require grad: frozen ones that the forward writes to, for one.
+            if not self._thawed:
+                raise
+        self._thawed = False
+        return self._run_module(mode, self.example, repeats=2)
+
+    def _run_module(self, mode: Mode, example: Example, repeats: int) -> Run:
+        subject, state = self.subject, self.state()
+        calls: list[list[str]] = []
+
+        def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
+            args, kwargs = example.call_arguments(tensors)
+            before = subject.plain_attributes()
+            with watched() as watch:
+                output = subject.call(args, kwargs)
+            after = subject.plain_attributes()
+            changed = [name for name, value in before.items() if after.get(name) != value]
+            if calls and changed:  # The first call may fill caches.
+                raise GraphError(
+                    f"each call changes {', '.join(changed)}, which a stage would keep at one "
+                    "value. Hold it in a buffer"
+                )
+            calls.append(watch.calls)
+            return output, subject.current_state(state)
+
+        with subject.borrowed(state, mode), forbid_python_draws():
+            return Run(self.observe(call, example, state, repeats), calls[0])
+
+    def _trace(self, mode: Mode, example: Example, run: Run, repeats: int) -> Graph:
+        lowered = self._lower(mode, example, self._dtype)
+        graph = lowered.graph
+        if precision.mentions_dtype(lowered):
+            other = precision.other_dtype(self._dtype)
+            try:
+                precision.follow_dtype(lowered, self._lower(mode, example, other))
+            except GraphError:
+                graph.dtype_refusal = f"the module cannot be traced in {other}"
+        for op, call in lowered.calls.items():
+            functions.fold(op, call)
+        self._settle_state(graph)
+        route = self._route(graph, example)
+        try:
+            outcome = self._run_route(route, example, repeats)
+        except RuntimeError as error:
+            raise GraphError(f"the traced program fails where the module runs: {error}") from error
+        self.require_same(outcome, run, mode)
+        return graph
+
+    def _lower(self, mode: Mode, example: Example, dtype: torch.dtype) -> Lowered:
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            # Export reads no values, and would mistake shared memory for a tie.
+            empty = torch.empty_like(tensor, dtype=dtype if tensor.dtype == self._dtype else None)
+            if isinstance(tensor, torch.nn.Parameter):
+                return torch.nn.Parameter(empty, tensor.requires_grad)
+            return empty.requires_grad_(tensor.requires_grad)
+
+        inputs = [stand_in(tensor) for tensor in self._inputs(example).values()]
+        state = {name: stand_in(tensor) for name, tensor in self.state().items()}
+        exported = export(self.subject, mode, example, inputs, state)
+        return Lowering(self.subject, example, self._cuts, dtype, self._device).run(exported)
+
+    def _settle_state(self, graph: Graph) -> None:
+        slots = self.subject.slots
+        drop_unused(graph, {name for name, slot in slots.items() if slot.kind is Kind.PARAMETER})
+        flow = Flow(graph)
+        for op in graph.ops:
+            for variable in op.reads():
+                if variable.formula is not None and flow.writers.get(flow.memory.find(variable)):
+                    raise GraphError(
+                        f"{op.scope or 'the forward'} changes a tensor that is neither a "
+                        "parameter nor a buffer. Register it as a buffer"
+                    )
+                slot = slots.get(graph.state.get(variable, ""))
+                if slot and slot.kind is Kind.ATTRIBUTE and slot.tensor.requires_grad:
+                    raise GraphError(
+                        f"{graph.state[variable]} requires grad but is not a parameter. "
+                        "Register it as one, or detach it"
+                    )
+
+    def _route(self, graph: Graph, example: Example) -> Route:
+        """The whole graph as one route."""
+        (piece,) = partition(graph, dict.fromkeys(graph.ops, 0), 1)
+        inputs = example.pattern([pattern_of(variable) for variable in graph.inputs])
+        names = {name: name for name in self.subject.slots}
+        return Route(route_payload(graph, piece, inputs, piece.outputs, names))
+
+    def _run_route(self, route: Route, example: Example, repeats: int) -> Outcome:
+        state = self.state()
+        current = dict(state)
+
+        def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Mapping[str, torch.Tensor]]:
+            _, inputs = choose([route], example.named_arguments(tensors))
+            output, updates = route.run(current, inputs)
+            current.update(updates)
+            return output, current
+
+        return self.observe(call, example, state, repeats)
+
+    def _serves(self, route: Route, example: Example, run: Run) -> bool:
+        try:
+            return first_difference(self._run_route(route, example, 1), run.outcome) is None
+        except (GraphError, RuntimeError, IndexError, ValueError):
+            return False

@@ -1,0 +1,250 @@
+"""The user's module, run on borrowed tensors so that it ends as it began."""
+
+import contextlib
+import dataclasses
+import enum
+import math
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire import _torch
+from gradwire._capture.hooks import Observer
+from gradwire._link.client.remote import Remote, local_layers
+from gradwire._stages.making.keras import KerasLayers
+from gradwire._stages.making.watch import USE_REMOTE, ForbidWrites
+from gradwire.errors import GraphError
+
+
+class Kind(enum.Enum):
+    PARAMETER = enum.auto()
+    BUFFER = enum.auto()
+    ATTRIBUTE = enum.auto()  # A tensor that the module holds without registering it.
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """One of the module's tensors, under all its names."""
+
+    tensor: torch.Tensor
+    kind: Kind
+    names: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether in state_dict.
+    homes: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
+
+
+# What to pass to `train`, or None to leave each submodule's mode as it is.
+Mode = bool | None
+
+
+class Subject:
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"a stage is made from an nn.Module, not from {type(module).__name__}. "
+                "A Keras layer is one with KERAS_BACKEND=torch"
+            )
+        self.module = module
+        for path, each in local_layers(module).items():
+            if isinstance(each, Remote):  # The trial runs below would train its server on noise.
+                raise GraphError(f"{path or 'the module'} is a Remote, which no stage can hold")
+        self.modules = dict(module.named_modules(remove_duplicate=False))
+        for path, each in self.modules.items():
+            if isinstance(each, torch.jit.ScriptModule):
+                raise GraphError(
+                    f"{path or 'the module'} is TorchScript, which cannot be traced. Use the "
+                    f"module that it was made from. {USE_REMOTE}"
+                )
+        self.keras = KerasLayers(module)
+        self.order: list[str] = []  # Every name, in the order of the module's state dict.
+        self.slots = self._find_slots()
+        _refuse_backward_hooks(self.modules, self.slots)
+        tensors = [slot.tensor for slot in self.slots.values()]
+        self.reference = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+    def training_flags(self, mode: Mode) -> dict[str, bool]:
+        with self.borrowed(self.copy_state(), mode) as switched:
+            if switched:
+                raise GraphError(
+                    f"the module's {'train' if mode else 'eval'}() changes requires_grad of "
+                    f"{', '.join(switched)}, which a stage's cannot. If it only freezes them, "
+                    "call it once first"
+                )
+            return {path: module.training for path, module in self.modules.items()}
+
+    def copy_state(self) -> dict[str, torch.Tensor]:
+        """A copy of each slot's tensor, by its first name."""
+        copies: dict[Any, torch.Tensor] = {}
+        state: dict[str, torch.Tensor] = {}
+        for name, slot in self.slots.items():
+            tensor = slot.tensor.detach()
+            # Distinct parameters on the same memory are tied in all but their gradients.
+            key: Any = name
+            if tensor.layout == torch.strided and tensor.data_ptr():
+                key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if key not in copies:
+                copies[key] = tensor.clone()
+            if slot.kind is Kind.PARAMETER:
+                state[name] = nn.Parameter(copies[key], slot.tensor.requires_grad)
+            else:
+                wants_gradient = slot.tensor.requires_grad and slot.tensor.is_leaf
+                state[name] = copies[key].detach().requires_grad_(wants_gradient)
+        return state
+
+    @contextlib.contextmanager
+    def borrowed(self, state: Mapping[str, torch.Tensor], mode: Mode) -> Iterator[list[str]]:
+        """Puts `state` into the module, and undoes all changes to its attributes afterwards.
+
+        Yields the names whose requires_grad the change of mode would have switched.
+        """
+        owners = [*self._holders().values(), *self.keras.layers, *self.keras.variables]
+        tables = [vars(owner) for owner in owners]
+        containers = [
+            value
+            for table in tables
+            for value in table.values()
+            if isinstance(value, dict | list | set)
+        ]
+        snapshots = [(each, _contents(each)) for each in [*tables, *containers]]
+        try:
+            for name, tensor in state.items():
+                for table, key in self.slots[name].homes:
+                    table[key] = tensor
+            self.keras.prepare()
+            wanted = {name: tensor.requires_grad for name, tensor in state.items()}
+            if mode is not None:
+                with ForbidWrites():
+                    self.module.train(mode)
+            switched = [name for name in state if state[name].requires_grad != wanted[name]]
+            for name in switched:
+                state[name].requires_grad_(wanted[name])
+            yield switched
+        finally:
+            for container, contents in snapshots:
+                _restore(container, contents)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.module(*args, **{**self.keras.call_options(), **kwargs})
+
+    def current_state(self, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Inside `borrowed`: the tensor in each slot now."""
+        state = {}
+        for name, slot in self.slots.items():
+            values = [table.get(key) for table, key in slot.homes]
+            state[name] = values[0] if isinstance(values[0], torch.Tensor) else given[name]
+            reassigned = any(value is not given[name] for value in values)
+            if reassigned and slot.kind is Kind.PARAMETER:
+                raise GraphError(f"the module's forward replaces its parameter {name}")
+            if any(value is not values[0] for value in values):
+                raise GraphError(f"the module's forward unties {' and '.join(slot.names)}")
+        return state
+
+    def plain_attributes(self) -> dict[str, Any]:
+        """The numbers that the holders have, directly or in a list or a dict."""
+        found = {}
+        for path, holder in self._holders().items():
+            for key, value in vars(holder).items():
+                found[name := _join(path, key)] = value
+                if type(value) is list or isinstance(value, dict):
+                    items = value.items() if isinstance(value, dict) else enumerate(value)
+                    found |= {f"{name}[{index!r}]": item for index, item in items}
+        numbers = {name: each for name, each in found.items() if type(each) in (bool, int, float)}
+        return {name: number for name, number in numbers.items() if not math.isnan(number)}
+
+    def _holders(self) -> dict[str, Any]:
+        """The modules, and the plain objects that they hold, such as a schedule."""
+        return self.modules | {
+            _join(path, key): value
+            for path, module in self.modules.items()
+            for key, value in vars(module).items()
+            if _is_plain_object(value)
+        }
+
+    def _find_slots(self) -> dict[str, Slot]:
+        slots: dict[int, Slot] = {}
+        for path, module in self.modules.items():
+            parameters, buffers, transient = _torch.module_tensors(module)
+            tables: list[tuple[Kind, dict[str, Any]]] = [
+                (Kind.PARAMETER, parameters),
+                (Kind.BUFFER, buffers),
+                (Kind.ATTRIBUTE, vars(module)),
+            ]
+            for kind, table in tables:
+                for key, tensor in table.items():
+                    if not isinstance(tensor, torch.Tensor):
+                        continue
+                    name = _join(path, key)
+                    _check_plain(name, tensor)
+                    slot = slots.setdefault(id(tensor), Slot(tensor, kind))
+                    slot.homes.append((table, key))
+                    if kind is Kind.ATTRIBUTE and slot.kind is not Kind.ATTRIBUTE:
+                        continue
+                    if slot.kind is Kind.ATTRIBUTE and kind is not Kind.ATTRIBUTE:
+                        slot.kind, slot.names = kind, {}
+                    slot.names[name] = kind is not Kind.ATTRIBUTE and key not in transient
+                    self.order.append(name)
+        for tensor, home, learned in self.keras.weights():
+            if id(tensor) in slots:
+                slots[id(tensor)].homes.append(home)
+                if not learned:
+                    slots[id(tensor)].kind = Kind.BUFFER
+        return {next(iter(slot.names)): slot for slot in slots.values()}
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Python's own objects, such as functions, queues and loggers, are no state of the model."""
+    if isinstance(value, type | torch.Tensor) or not hasattr(value, "__dict__"):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return type(value) is types.SimpleNamespace or package not in sys.stdlib_module_names
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(container.items() if isinstance(container, dict) else container)
+
+
+def _restore(container: Any, contents: list[Any]) -> None:
+    now = _contents(container)
+    if isinstance(container, dict):
+        pairs = zip(now, contents, strict=False)
+        same = all(new[0] is old[0] and new[1] is old[1] for new, old in pairs)
+    else:
+        same = all(new is old for new, old in zip(now, contents, strict=False))
+    if same and len(now) == len(contents):
+        return  # Some containers are read-only, and others notice every write.
+    container.clear()
+    if isinstance(container, list):
+        container.extend(contents)
+    else:
+        container.update(dict(contents) if isinstance(container, dict) else contents)
+
+
+def _check_plain(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise GraphError(f"{name} is not initialized yet: run the module once first")
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        raise GraphError(f"{name} is a {type(tensor).__name__}, which a stage cannot hold")
+
+
+def _refuse_backward_hooks(modules: dict[str, nn.Module], slots: dict[str, Slot]) -> None:
+    owners: dict[str, Any] = {path or "the model": module for path, module in modules.items()}
+    owners |= {name: slot.tensor for name, slot in slots.items()}
+    owners["every module"] = None
+    found = [
+        f"{getattr(hook, '__qualname__', None) or repr(hook)} on {name}"
+        for name, owner in owners.items()
+        for hook in _torch.backward_hooks(owner)
+        if not isinstance(hook, Observer)
+    ]
+    if found:
+        raise GraphError(
+            f"a stage cannot carry a backward hook: {', '.join(found)}. Remove it, and register "
+            "it again on the stage or on its parameters; or write it as an autograd.Function"
+        )

@@ -1,0 +1,114 @@
+"""Watches a forward for what torch.export would lose without a word."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from gradwire._objects.randomness import python_states
+from gradwire.errors import GraphError
+
+USE_REMOTE = "Keep such a module's code, run it with gw.serve and call it through gw.Remote"
+
+_LIBRARIES = tuple(
+    f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2])
+)
+
+
+def user_line(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
+    """The innermost line outside torch and gradwire, of `frames` or of the current stack."""
+    for frame in reversed(list(traceback.extract_stack() if frames is None else frames)):
+        if not frame.filename.startswith((*_LIBRARIES, "<frozen", "<string>")):
+            return f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
+    return "a line inside torch"
+
+
+def call_name(function: Callable[..., Any]) -> str:
+    """A name such as "relu", or "data.__get__" for a property."""
+    name: str = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return f"{getattr(getattr(function, '__self__', None), '__name__', '')}.{name}"
+    return name
+
+
+class Watch(TorchFunctionMode):
+    """Refuses the calls that a trace cannot hold, and lists the others."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[str] = []
+        self.node_read_at: str | None = None
+        self._data: dict[int, tuple[Any, Any]] = {}  # A tensor and its `.data`, by the latter's id.
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = call_name(func)
+        if name in ("register_hook", "register_post_accumulate_grad_hook"):
+            hook = getattr(args[-1], "__qualname__", None) or repr(args[-1])
+            raise GraphError(
+                f"a stage cannot carry the hook {hook}, registered at {user_line()}. "
+                "Write it as an autograd.Function, which a stage does carry"
+            )
+        if name == "data.__set__":
+            if self._data.get(id(args[1]), [None])[0] is args[0]:
+                return None  # The end of `weight.data *= mask`.
+            raise GraphError(
+                f"a stage cannot carry the assignment to .data at {user_line()}. "
+                "Use copy_() under no_grad"
+            )
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            raise GraphError(f"the module runs autograd itself at {user_line()}. {USE_REMOTE}")
+        if name == "grad_fn.__get__":
+            self.node_read_at = user_line()
+        if not name.endswith("__get__") and name not in ("size", "dim"):
+            self.calls.append(name)
+        result = self.run(name, func, args, kwargs or {})
+        if name == "data.__get__":
+            self._data[id(result)] = args[0], result
+        return result
+
+    def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[Watch]:
+    """Runs a real forward under a Watch. A hook on a node leaves no torch call, only a handle."""
+    handle_count = RemovableHandle.next_id
+    with Watch() as watch:
+        yield watch
+    if watch.node_read_at and RemovableHandle.next_id != handle_count:
+        raise GraphError(f"a stage cannot carry the hook on the grad_fn at {watch.node_read_at}")
+
+
+@contextlib.contextmanager
+def forbid_python_draws() -> Iterator[None]:
+    before = python_states()
+    yield
+    after = python_states()
+    if any(after[name] != state for name, state in before.items()):
+        raise GraphError(
+            "the module draws from Python's or NumPy's random generator, and a stage would repeat "
+            "one draw for ever. Draw with torch"
+        )
+
+
+class ForbidWrites(TorchFunctionMode):
+    """For `train()`, which in some LoRA layers merges weights. A stage's only sets flags."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = call_name(func)
+        in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+        if in_place or name in ("data.__set__", "__setitem__"):
+            raise GraphError(
+                f"the module's train() changes a tensor at {user_line()}, which a stage's cannot"
+            )
+        return func(*args, **(kwargs or {}))

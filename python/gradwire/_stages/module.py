@@ -1,0 +1,225 @@
+"""The Stage module: a tree of weights with the model's names, and the programs that use them."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import nn
+
+from gradwire._messages.collectors import untag_leaf
+from gradwire._messages.parcel import Parcel
+from gradwire._stages.regions import listed
+from gradwire._stages.routes import Route, choose
+from gradwire.errors import FormatError, GraphError
+
+VERSION = 1
+
+_NO_REPLY = "the message holds a stage, whose gradients stay in its own .grad; send those back"
+
+
+class Part(nn.Module):
+    """Stands where a submodule stood. It holds that module's tensors and mode, and never runs."""
+
+    def __init__(self, class_name: str) -> None:
+        super().__init__()
+        self._class_name = class_name
+
+    def _get_name(self) -> str:
+        return f"Part[{self._class_name}]"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GraphError(
+            f"this {self._class_name} is part of a stage, which runs as one program: it cannot "
+            "be called or hooked by itself. Split the model there, and use that stage"
+        )
+
+    # A hook would never fire, and whatever relied on it would go wrong in silence.
+    forward = _refuse
+    register_forward_hook = register_forward_pre_hook = _refuse
+    register_backward_hook = _refuse
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse
+
+
+class _Plan:
+    """All that never changes in a stage, which its copies share."""
+
+    def __init__(self, payload: dict[str, Any]) -> None:
+        self.payload = payload
+        self.arguments: list[str] = list(listed(payload, "arguments"))
+        self.tied: dict[str, list[str]] = dict(listed(payload, "tied"))
+        self.paths: list[str] = list(listed(payload, "modules"))
+        index_of = {path: index for index, path in enumerate(self.paths)}
+
+        def place(name: str) -> tuple[int, str]:
+            parent, _, child = name.rpartition(".")
+            return index_of[parent], child
+
+        self.children = [place(path) for path in self.paths[1:]]
+        self.parameters = {name: place(name) for name in listed(payload, "parameters")}
+        self.buffers = {name: place(name) for name in listed(payload, "buffers")}
+        self.aliases: dict[str, str] = payload["aliases"]
+        self.modes = [
+            (list(listed(mode, "training")), [Route(route) for route in listed(mode, "routes")])
+            for mode in listed(payload, "modes")
+        ]
+        if len(self.modes) < 2 or any(len(flags) != len(self.paths) for flags, _ in self.modes):
+            raise FormatError("a stage's modes do not fit its modules")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Plan, (Parcel(self.payload),)
+
+
+class Stage(nn.Module):
+    """A module that runs without its class. `stage` and `split` make one; `load` returns one."""
+
+    def __init__(
+        self, plan: dict[str, Any], tensors: dict[str, torch.Tensor], training: list[bool]
+    ) -> None:
+        super().__init__()
+        self._plan = _Plan(plan)
+        parts: list[nn.Module] = [self]
+        for (parent, name), path in zip(self._plan.children, self._plan.paths[1:], strict=True):
+            parts.append(Part(plan["modules"][path]))
+            parts[parent]._modules[name] = parts[-1]
+        for name, (owner, key) in self._plan.parameters.items():
+            parameter = tensors[name]
+            if not isinstance(parameter, nn.Parameter):
+                raise FormatError(f"the stage's {name} is not a parameter")
+            parts[owner]._parameters[key] = parameter
+        for name, (owner, key) in self._plan.buffers.items():
+            parts[owner]._buffers[key] = tensors[name]
+            if not plan["buffers"][name]:
+                parts[owner]._non_persistent_buffers_set.add(key)
+        self._set_training(training)
+
+    @property
+    def tied_names(self) -> dict[str, list[str]]:
+        """For each tensor that another stage holds too, all its names in the whole model."""
+        return dict(self._plan.tied)
+
+    @property
+    def exit_keys(self) -> list[str]:
+        """The keys, in the dict handed on, of the model's outputs that this stage finishes."""
+        return list(self._routes(self._parts())[-1].exits)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        parts = self._parts()
+        route, inputs = choose(self._routes(parts), self._bind(args, kwargs))
+        output, updates = route.run(self._tensors(parts), inputs)
+        if updates:
+            for name, (owner, key) in self._plan.buffers.items():
+                first_name = self._plan.aliases.get(name, name)
+                if first_name in updates:
+                    parts[owner]._buffers[key] = updates[first_name]
+        return output
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets each part's mode as the model's own `train` did, frozen BatchNorm included."""
+        if not isinstance(mode, bool):
+            raise ValueError("training mode is expected to be boolean")
+        self._set_training(self._plan.modes[0 if mode else 1][0])
+        return self
+
+    def extra_repr(self) -> str:
+        return f"of {self._plan.payload['modules']['']}"
+
+    def _to_payload(self) -> dict[str, Any]:
+        """The stage as plain data, tensors and programs."""
+        parts = self._parts()
+        return {
+            "version": VERSION,
+            "plan": self._plan.payload,
+            # A buffer that the forward reassigns may have history, which is no part of the stage.
+            "tensors": {
+                name: tensor if tensor.is_leaf else tensor.detach()
+                for name, tensor in self._tensors(parts).items()
+            },
+            "training": [part.training for part in parts],
+        }
+
+    @classmethod
+    def _from_payload(cls, payload: Any) -> Self:
+        try:
+            if type(payload["version"]) is not int or payload["version"] != VERSION:
+                raise FormatError(
+                    f"this stage has version {payload['version']!r}; upgrade gradwire to load it"
+                )
+            plan, tensors = payload["plan"], dict(listed(payload, "tensors"))
+            for tensor in tensors.values():
+                untag_leaf(tensor, _NO_REPLY)
+            for alias, name in plan["aliases"].items():
+                tensors[alias] = tensors[name]
+            return cls(plan, tensors, listed(payload, "training"))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise FormatError(f"the message holds a malformed stage: {error!r}") from error
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        # torch converts a tied tensor once for each name, which can untie it.
+        parts = self._parts()
+        for alias, name in self._plan.aliases.items():
+            table, places = (
+                ("_parameters", self._plan.parameters)
+                if name in self._plan.parameters
+                else ("_buffers", self._plan.buffers)
+            )
+            (owner, key), (source, source_key) = places[alias], places[name]
+            getattr(parts[owner], table)[key] = getattr(parts[source], table)[source_key]
+        return self
+
+    def _parts(self) -> list[nn.Module]:
+        parts: list[nn.Module] = [self]
+        for parent, name in self._plan.children:
+            part = parts[parent]._modules.get(name)
+            if type(part) is not Part:
+                raise GraphError(
+                    f"{self._plan.paths[len(parts)]} was replaced, but a stage runs the program "
+                    "that it was made with. Split the model there, and replace that stage"
+                )
+            parts.append(part)
+        return parts
+
+    def _tensors(self, parts: list[nn.Module]) -> dict[str, torch.Tensor]:
+        plan = self._plan
+        tensors: dict[str, Any] = {}
+        try:
+            for name, (owner, key) in plan.parameters.items():
+                tensors[name] = parts[owner]._parameters[key]
+            for name, (owner, key) in plan.buffers.items():
+                tensors[name] = parts[owner]._buffers[key]
+        except KeyError:
+            raise GraphError(f"{name} was removed from the stage, which needs it") from None
+        for alias, name in plan.aliases.items():
+            if tensors.pop(alias) is not tensors[name]:
+                raise GraphError(f"{alias} and {name} were tied when the stage was made: tie them")
+        return tensors
+
+    def _set_training(self, flags: list[bool]) -> None:
+        for part, flag in zip(self._parts(), flags, strict=True):
+            if type(flag) is not bool:
+                raise FormatError("a stage's modes are not booleans")
+            vars(part)["training"] = flag  # Module.__setattr__ would double the time to load.
+
+    def _routes(self, parts: list[nn.Module]) -> list[Route]:
+        flags = [part.training for part in parts]
+        for training, routes in self._plan.modes:
+            if training == flags:
+                return routes
+        usual = self._plan.modes[0 if self.training else 1][0]
+        odd = [path for path, a, b in zip(self._plan.paths, flags, usual, strict=True) if a != b]
+        raise GraphError(
+            f"the stage has no program for this mix of train and eval modes ({', '.join(odd)}). "
+            "Call train() or eval() on the whole stage, or set the mix before making it"
+        )
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = self._plan.arguments
+        if len(args) == 1 < len(names) and not kwargs and isinstance(args[0], tuple):
+            args = args[0]  # nn.Sequential passes on a single value.
+        arguments = dict(zip(names, args, strict=False))
+        if len(args) > len(names) or not arguments.keys().isdisjoint(kwargs):
+            raise TypeError(f"the stage takes {', '.join(names)} by position, each once")
+        return arguments | kwargs

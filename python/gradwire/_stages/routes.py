@@ -1,0 +1,69 @@
+"""A route is one way through a stage: the program for one mode and one family of input shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from gradwire._stages.patterns import Mismatch, match
+from gradwire._stages.regions import Body
+from gradwire._torch import pytree
+from gradwire.errors import GraphError
+
+
+class Route:
+    def __init__(self, payload: dict[str, Any]) -> None:
+        self.inputs = payload["inputs"]
+        self.refusal: str | None = payload.get("refusal")
+        if self.refusal is not None:
+            return
+        self.exits: list[str] = payload["exits"]
+        self._body = Body(payload["body"])
+        self._reads: list[str] = payload["reads"]
+        self._updates: list[str] = payload["updates"]
+        self._constants: list[torch.Tensor] = payload["constants"]
+        self._literals: list[Any] = payload["literals"]
+        self._dtype: torch.dtype = payload["dtype"]
+        self._dtype_source: int | None = payload["dtype_source"]
+        self._dtype_refusal: str | None = payload["dtype_refusal"]
+        self._positions, self._structure = pytree.tree_flatten(payload["outputs"])
+
+    def run(
+        self, state: Mapping[str, torch.Tensor], inputs: Sequence[Any]
+    ) -> tuple[Any, dict[str, torch.Tensor]]:
+        """Returns the output, and the new tensor for each buffer that the module reassigns."""
+        values = [*(state[name] for name in self._reads), *inputs]
+        dtype, device = self._dtype, None
+        if self._dtype_source is not None:
+            source = values[self._dtype_source]
+            dtype, device = source.dtype, source.device
+            if self._dtype_refusal is not None and dtype != self._dtype:
+                raise GraphError(
+                    f"this stage runs in {self._dtype} only, because {self._dtype_refusal}. "
+                    f"Convert the module to {dtype} before making the stage"
+                )
+        if device is None:
+            devices = (value.device for value in values if isinstance(value, torch.Tensor))
+            device = next(devices, None) or torch.get_default_device()
+        results = self._body.run([device, dtype, *self._constants, *values])
+        updates = dict(zip(self._updates, results, strict=False))
+        results = [*results, *self._literals]
+        output = self._structure.unflatten([results[position] for position in self._positions])
+        return output, updates
+
+
+def choose(routes: Sequence[Route], arguments: Mapping[str, Any]) -> tuple[Route, list[Any]]:
+    """Returns the first route that takes these arguments, and its inputs among them."""
+    problem = "the stage has no program"
+    for route in routes:
+        inputs: list[Any] = []
+        try:
+            match(route.inputs, arguments, inputs, {})
+        except Mismatch as mismatch:
+            if route is routes[-1]:  # The most general one explains best what is expected.
+                problem = mismatch.describe()
+            continue
+        if route.refusal is not None:
+            raise GraphError(route.refusal)
+        return route, inputs
+    raise GraphError(problem)

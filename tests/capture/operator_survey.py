@@ -1,0 +1,266 @@
+"""Sends PyTorch's operator and module databases through both routes, and reports what happened.
+
+    python tests/capture/operator_survey.py float32 --samples 3 --only linalg
+
+One process makes the messages and another loads them; a crash of either is a finding. Importing the
+databases changes torch's global settings, so tests run this file as a script.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import functools
+import json
+import multiprocessing
+import pathlib
+import re
+import sys
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_modules import module_db
+from torch.utils import _pytree as pytree
+
+sys.path.insert(0, str(pathlib.Path(__file__).parent.parent))
+
+import gradwire as gw
+from support.compare import cotangents, difference, tensors_in
+from support.processes import pack, unpack
+from support.routes import ROUTES, capture
+
+Suite = collections.namedtuple("Suite", "dtype variant order", defaults=["function", 1])
+SUITES = {
+    "float32": Suite(torch.float32),
+    "float64": Suite(torch.float64),
+    "bfloat16": Suite(torch.bfloat16),
+    "complex64": Suite(torch.complex64),
+    "in-place": Suite(torch.float32, "in-place"),
+    "double-backward": Suite(torch.float64, order=2),
+    "modules": Suite(torch.float32, "module"),
+}
+# From best to worst. An operator gets the worst verdict of its samples.
+VERDICTS = ["equal", "rounding", "refused", "error", "wrong", "crashed"]
+
+
+@functools.cache
+def entries_of(suite):
+    if suite.variant == "module":
+        return {entry.formatted_name: entry for entry in module_db}
+    return {
+        entry.full_name: entry
+        for entry in op_db
+        if entry.supports_autograd
+        and suite.dtype in entry.supported_backward_dtypes("cpu")
+        and (suite.variant == "function" or entry.inplace_variant)
+        and (suite.order == 1 or entry.supports_gradgrad)
+    }
+
+
+def samples_of(entry, suite):
+    """Yields a callable and its arguments for each of the database's samples."""
+    if suite.variant == "module":
+        for training in (True, False) if entry.train_and_eval_differ else (True,):
+            for sample in entry.module_inputs_func(entry, "cpu", suite.dtype, True, training):
+                made, called = sample.constructor_input, sample.forward_input
+                module = entry.module_cls(*made.args, **made.kwargs).train(training)
+                yield module, called.args, called.kwargs
+        return
+
+    def in_place(first, *args, **kwargs):
+        return entry.inplace_variant(pytree.tree_map(torch.clone, first), *args, **kwargs)
+
+    for sample in entry.sample_inputs("cpu", suite.dtype, requires_grad=True):
+        function = in_place if suite.variant == "in-place" else entry
+        yield function, (sample.input, *sample.args), sample.kwargs
+
+
+def with_new_leaves(function, args, kwargs):
+    """A forward over leaves with the samples' values and strides, and those leaves by name."""
+    leaves = {}
+
+    def renew(tensor):
+        if not tensor.requires_grad:
+            return tensor
+        return leaves.setdefault(f"input{len(leaves)}", tensor.detach().requires_grad_())
+
+    args, kwargs = pytree.tree_map(
+        lambda item: renew(item) if isinstance(item, torch.Tensor) else item,
+        (args, kwargs),
+        is_leaf=lambda item: isinstance(item, torch.Size),
+    )
+    return lambda: tensors_in(function(*args, **kwargs)), leaves
+
+
+def differentiate(outputs, leaves, order):
+    """The derivatives of an order that are not None, by leaf name."""
+    gradients = {}
+    for remaining in reversed(range(order)):
+        outputs = [output for output in outputs if output.requires_grad]
+        if not outputs:
+            return {}
+        found = torch.autograd.grad(
+            outputs,
+            [leaves[name] for name in sorted(leaves)],
+            cotangents(outputs),
+            retain_graph=True,
+            create_graph=remaining > 0,
+            allow_unused=True,
+        )
+        named = zip(sorted(leaves), found, strict=True)
+        gradients = {name: gradient for name, gradient in named if gradient is not None}
+        outputs = gradients.values()
+    # A clone, because torch.save refuses the zero tensors that have no memory.
+    return {name: gradient.detach().clone() for name, gradient in gradients.items()}
+
+
+def is_close(actual, expected):
+    try:
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def verdict_of(error):
+    verdict = "refused" if isinstance(error, gw.GraphError) else "error"
+    return verdict, f"{type(error).__name__}: {error}"
+
+
+def send_samples(suite_name, name, route, limit):
+    """For each sample that eager PyTorch can differentiate: its message, or why there is none."""
+    suite = SUITES[suite_name]
+    torch.manual_seed(0)
+    samples = list(enumerate(samples_of(entries_of(suite)[name], suite)))
+    if limit and len(samples) > limit:
+        samples = [samples[(2 * step + 1) * len(samples) // (2 * limit)] for step in range(limit)]
+    trials = []
+    for number, (function, args, kwargs) in samples:
+
+        def run(route, function=function, args=args, kwargs=kwargs):
+            torch.manual_seed(1)
+            forward, leaves = with_new_leaves(function, args, kwargs)
+            outputs, options = capture(route, forward)
+            if isinstance(function, torch.nn.Module):
+                leaves.update(function.named_parameters())
+            return outputs, leaves, options, differentiate(outputs, leaves, suite.order)
+
+        try:
+            outputs, leaves, options, expected = run("saved")
+        except Exception:
+            continue  # Plain PyTorch has no gradient for this sample, so there is no oracle.
+        if not expected:
+            continue
+        try:
+            if route != "saved":
+                unrecorded = expected
+                outputs, leaves, options, expected = run(route)
+                if not is_close(expected, unrecorded):
+                    trials.append((number, ("wrong", "recording changed it"), None, None))
+                    continue
+            message = gw.dumps(outputs, names=leaves, **options)
+            trials.append((number, message, [output.detach() for output in outputs], expected))
+        except Exception as error:
+            trials.append((number, verdict_of(error), None, None))
+    return pack(trials)
+
+
+def judge(message, values, expected, order):
+    outputs = gw.loads(message)
+    actual = differentiate(outputs, gw.leaves(outputs), order)
+    if actual.keys() != expected.keys():
+        return "wrong", f"gradients for {sorted(actual)}, expected for {sorted(expected)}"
+    actual |= {f"value{index}": output for index, output in enumerate(outputs)}
+    expected |= {f"value{index}": value for index, value in enumerate(values)}
+    for name in expected:
+        if found := difference(actual[name], expected[name]):
+            return "rounding" if is_close(actual, expected) else "wrong", f"{name}: {found}"
+    return "equal", ""
+
+
+def receive_samples(trials, order):
+    results = []
+    for number, message, values, expected in unpack(trials):
+        try:
+            result = judge(message, values, expected, order) if expected else message
+        except Exception as error:
+            result = verdict_of(error)
+        results.append((*result, number))
+    return results
+
+
+class Worker:
+    """A process that is replaced when it dies."""
+
+    def __init__(self):
+        self.pool = None
+
+    def call(self, function, *args):
+        context = multiprocessing.get_context("fork")
+        self.pool = self.pool or concurrent.futures.ProcessPoolExecutor(1, context)
+        try:
+            return self.pool.submit(function, *args).result()
+        except concurrent.futures.BrokenExecutor:
+            self.pool = None
+            raise
+
+
+def survey(suite_name, route, limit, names):
+    """Yields each differentiable operator, with the verdict and detail of its worst sample."""
+    sender, receiver = Worker(), Worker()
+    for name in names:
+        try:
+            trials = sender.call(send_samples, suite_name, name, route, limit)
+            results = receiver.call(receive_samples, trials, SUITES[suite_name].order)
+        except concurrent.futures.BrokenExecutor:
+            results = [("crashed", "", None)]
+        if results:
+            verdict, detail, number = max(results, key=lambda result: VERDICTS.index(result[0]))
+            detail = f"sample {number}: {detail}"
+            yield name, {"verdict": verdict, "detail": detail, "samples": len(results)}
+
+
+def report(title, findings):
+    counts = collections.Counter(finding["verdict"] for finding in findings.values())
+    samples = sum(finding["samples"] for finding in findings.values())
+    summary = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
+    print(f"{title}: {len(findings)} operators, {samples} samples: {summary}", flush=True)
+    for name, finding in findings.items():
+        if finding["verdict"] != "equal":
+            print(f"  {finding['verdict']} {name}, {' '.join(finding['detail'].split())[:300]}")
+
+
+def write_whole(path, text):
+    """A run that is killed leaves a file that the next one can resume from."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--route", choices=ROUTES, help="default: both")
+    parser.add_argument("--samples", type=int, help="at most this many an operator (default: all)")
+    parser.add_argument("--only", default="", help="a regular expression for operator names")
+    parser.add_argument(
+        "--json", type=pathlib.Path, help="keep the findings here, and skip those that are equal"
+    )
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    path = arguments.json
+    findings = json.loads(path.read_text()) if path and path.exists() else {}
+    names = list(filter(re.compile(arguments.only).search, entries_of(SUITES[arguments.suite])))
+    for route in [arguments.route] if arguments.route else ROUTES:
+        known = findings.setdefault(route, {})
+        pending = [name for name in names if known.get(name, {}).get("verdict") != "equal"]
+        for name, finding in survey(arguments.suite, route, arguments.samples, pending):
+            known[name] = finding
+            if path:
+                write_whole(path, json.dumps(findings))
+        report(f"{arguments.suite}, {route}", known)
+
+
+if __name__ == "__main__":
+    main()

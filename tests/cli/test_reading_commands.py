@@ -1,0 +1,196 @@
+"""`gradwire inspect`, `verify` and `graph`."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import gradwire as gw
+from gradwire._cli import main, reading
+from gradwire._format.signing import SignatureCheck
+from support.oracles import hostile_message
+from support.processes import run_python
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GRADWIRE_KEY", raising=False)
+
+    def run(*arguments, status=0):
+        assert main(arguments) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def save_network(path, route="recorded", **options):
+    model = nn.Sequential(nn.Linear(16, 32, bias=False), nn.Tanh(), nn.Linear(32, 4, bias=False))
+    x = torch.randn(8, 16)
+    with gw.record(model) as record:
+        output = model(x)
+    record = record if route == "recorded" else None
+    gw.save({"logits": output}, path, record=record, model=model, graph=route != "cut", **options)
+
+
+@pytest.mark.parametrize(
+    ("route", "options", "expected"),
+    [
+        ("cut", {}, {"value": 128}),
+        ("lifted", {}, {"value": 128, "weight": 2560, "saved": 512 + 1024}),
+        ("recorded", {}, {"value": 128, "weight": 2560, "input": 512}),
+        ("recorded", {"weights": "ref"}, {"value": 128, "input": 512}),
+    ],
+)
+def test_inspect_accounts_for_every_byte(command, tmp_path, route, options, expected):
+    save_network("a.gw", route, **options)
+    summary = json.loads(command("inspect", "a.gw", "--json").out)
+    size = (tmp_path / "a.gw").stat().st_size
+    expected["metadata"] = size - sum(expected.values())
+    assert {role: count for role, count in summary["bytes"].items() if count} == expected
+    assert summary["graph"] == (None if route == "cut" else route)
+    assert sum(tensor["bytes"] for tensor in summary["tensors"]) == size - expected["metadata"]
+    text = command("inspect", "a.gw").out
+    assert "obj['logits']" in text
+    assert ("digest only" in text) == ("weights" in options)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_inspect_names_frozen_weights_and_gradients(command, recorded):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 8, bias=False).requires_grad_(False))
+    x = torch.ones(1, 4)
+    with gw.record(model) as record:
+        output = model(x)
+    output.sum().backward(retain_graph=True)
+    gw.save(output, "a.gw", record=record if recorded else None, model=model)
+    rows = [" ".join(line.split()) for line in command("inspect", "a.gw").out.splitlines()]
+    assert "1.weight weight [8, 4] float32 128 B" in rows
+    assert "0.bias.grad gradient [4] float32 16 B" in rows
+
+
+def test_inspect_reads_no_data(command, monkeypatch):
+    gw.save(torch.zeros(1 << 22), "a.gw")
+    counts, read = [], reading.Source.readinto
+    monkeypatch.setattr(
+        reading.Source, "readinto", lambda *a: counts.append(read(*a)) or counts[-1]
+    )
+    assert "16.0 MiB" in command("inspect", "a.gw").out
+    assert 0 < sum(counts) < 1 << 17
+
+
+def test_inspect_and_verify_do_not_import_torch(command):
+    save_network("a.gw")
+    gw.save(
+        [gw.stage(nn.Linear(2, 2), (torch.ones(2, 2),)), torch.int8, torch.device("cpu")], "b.gw"
+    )
+    script = (
+        "import sys; from gradwire._cli import main\n"
+        "for name in ('a.gw', 'b.gw'):\n"
+        "    assert main(['inspect', name]) == main(['verify', name]) == 0\n"
+        "assert 'torch' not in sys.modules"
+    )
+    assert "Stages   obj[0]" in run_python("-c", script).stdout
+
+
+def test_standard_input():
+    blob = gw.dumps(torch.ones(3))
+    for name, data, status in [
+        ("inspect", blob, 0),
+        ("verify", blob, 0),
+        ("verify", blob + b"x", 1),
+    ]:
+        arguments = [sys.executable, "-m", "gradwire", name, "-"]
+        done = subprocess.run(arguments, input=data, capture_output=True, timeout=60)
+        assert done.returncode == status, done.stderr
+
+
+def test_verify_reports_each_file(command, tmp_path):
+    blob = gw.dumps(torch.arange(1000))
+    contents = {
+        "good": blob,
+        "flipped": blob[:4000] + bytes([blob[4000] ^ 1]) + blob[4001:],
+        "short": blob[:-1],
+        "long": blob + b"\0",
+        "empty": b"",
+    }
+    for name, data in contents.items():
+        (tmp_path / name).write_bytes(data)
+    assert command("verify", "good").out == "good: ok, signature absent\n"
+    rows = json.loads(command("verify", *contents, "missing", ".", "--json", status=1).out)
+    assert [row["ok"] for row in rows] == [True] + [False] * 6
+    assert "checksum" in rows[1]["error"]
+    assert "100%" not in command("verify", "good", "--no-progress").err
+    assert "good:   0%" in command("verify", "good", "--progress").err
+
+
+def test_signatures(command, monkeypatch):
+    save_network("signed.gw", key="secret")
+    save_network("plain.gw")
+    assert "unchecked" in command("verify", "signed.gw").out
+    monkeypatch.setenv("GRADWIRE_KEY", "secret")
+    assert "signature valid" in command("verify", "signed.gw").out
+    assert "Tanh" in command("graph", "signed.gw").out
+    assert "no signature" in command("verify", "plain.gw", status=1).err
+    monkeypatch.setenv("GRADWIRE_KEY", "")
+    assert "is empty" in command("verify", "plain.gw", status=1).err
+    monkeypatch.setenv("GRADWIRE_KEY", "other")
+    for name in ("verify", "graph"):
+        assert "signature is wrong" in command(name, "signed.gw", status=1).err
+
+
+@pytest.mark.parametrize("size", [1, 35, 36, 37, 1000])
+def test_a_signature_is_checked_in_pieces_of_any_size(size):
+    file = io.BytesIO(gw.dumps(torch.ones(50), key="secret"))
+    right, wrong = SignatureCheck("secret"), SignatureCheck("other")
+    while piece := memoryview(file.read(size)):
+        right.update(piece)
+        wrong.update(piece)
+    right.finish()
+    with pytest.raises(gw.FormatError, match="signature is wrong"):
+        wrong.finish()
+
+
+def test_graph_writes_each_format_and_runs_no_op(command, tmp_path):
+    save_network("a.gw")
+    description = gw.describe("a.gw")
+    with gw.record() as record:
+        assert command("graph", "a.gw").out == f"{description}\n"
+        assert json.loads(command("graph", "a.gw", "--json").out) == description.to_dict()
+        command("graph", "a.gw", "-o", "a.dot", "--ops")
+        command("graph", "a.gw", "-o", "a.html")
+    assert gw.describe(record).ops == []
+    assert (tmp_path / "a.dot").read_text() == description.to_dot(ops=True)
+    assert (tmp_path / "a.html").read_text() == description.to_html()
+    assert "Tanh" not in command("graph", "a.gw", "--depth", "0").out
+
+
+def test_without_graphviz_a_page_is_made_and_a_picture_is_not(command, monkeypatch):
+    save_network("a.gw")
+    monkeypatch.setenv("PATH", "")
+    assert "needs Graphviz" in command("graph", "a.gw", "-o", "a.svg", status=1).err
+    page = command("graph", "a.gw", "--format", "html").out
+    assert page.startswith("<!doctype html>")
+    assert "Graphviz's dot was missing" in page
+
+
+@pytest.mark.parametrize(
+    "arguments", [["-o", "a.xyz"], ["-o", "a.gw", "--json"], ["--depth", "-1"]]
+)
+def test_graph_refuses_wrong_usage(command, arguments):
+    save_network("a.gw")
+    with pytest.raises(SystemExit, match="2"):
+        command("graph", "a.gw", *arguments)
+    command("verify", "a.gw")
+
+
+@pytest.mark.parametrize("name", ["inspect", "verify", "graph"])
+def test_other_files_get_one_line_and_names_stay_text(command, tmp_path, name):
+    (tmp_path / "other").write_bytes(b"x" * 100)
+    (tmp_path / "hostile").write_bytes(hostile_message())
+    for path in ("other", "missing"):
+        assert command(name, path, status=1).err.count("\n") == 1
+    assert command(name, "hostile").out.replace("\n", "").isprintable()
