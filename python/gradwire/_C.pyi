@@ -122,7 +122,7 @@ class Value:
 
 @final
 class Program:
-    """A verified op record, with its ops resolved through a `replay.context.Context`."""
+    """A verified op record, with its ops resolved through a `replay.context.LoadContext`."""
 
     def __new__(
         cls, parameter_count: int, ops: Iterable[tuple[Any, ...]], outputs: Any, context: Any

@@ -59,9 +59,9 @@ def run_server(pipe, style):
     if style != "trainable":
         options = {"optimizer": sgd(back), "step": style}
     report_usage(pipe)
-    # A lost client is waited for until the timeout.
-    timeout = 1 if style == "manual" else 60
-    gw.serve(back, 0, ready=pipe.send, patience=0, timeout=timeout, **options)
+    # Lost clients are waited for until the timeout, and no more of them than may be connected.
+    options |= {"timeout": 1 if style == "manual" else 60, "limits": gw.Limits(connections=4)}
+    gw.serve(back, 0, ready=pipe.send, patience=0, **options)
 
 
 def run_listener(pipe):

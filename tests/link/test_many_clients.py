@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._link.server.turns import TurnRequest, Turns
+from gradwire._link.server.turns import ClientScheduler, TurnRequest
 from support.links import CALL, PATIENCE, eventually, in_thread, linked, serving, sgd, train_step
 from support.relays import FrameRelay
 
@@ -69,7 +69,7 @@ def test_a_client_that_always_has_a_graph_pending_cannot_keep_its_turn():
 
 
 def test_turns_pass_in_order_of_arrival_and_end_with_patience():
-    turns = Turns(patience=1.0, timeout=60.0)
+    turns = ClientScheduler(patience=1.0, timeout=60.0)
     assert turns.admit(TurnRequest(1, 11, "a"), "first", now=0)
     assert turns.pass_on(0) == []
     assert not turns.admit(TurnRequest(2, 12, "b"), "second", now=0.1)

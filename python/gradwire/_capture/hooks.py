@@ -6,14 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gradwire import _torch
+from gradwire._objects.nodes import InternalHook
 from gradwire._torch import node_layout
 from gradwire.errors import GraphError
-
-
-class Observer:
-    """The base of gradwire's own hooks, which change no gradient and may stay behind."""
-
-    __torch_unserializable__ = True
 
 
 def _name_of(hook: Any) -> str:
@@ -30,7 +26,7 @@ def _name_of(hook: Any) -> str:
 
 
 def _refuse(hooks: Iterable[object], owner: str) -> None:
-    if names := [_name_of(hook) for hook in hooks if not isinstance(hook, Observer)]:
+    if names := [_name_of(hook) for hook in hooks if not isinstance(hook, InternalHook)]:
         raise GraphError(
             f"{owner} has a hook that cannot travel: {', '.join(names)}; send a cut with "
             'graph=False, so that it runs at home, or leave it out with hooks="drop"'
@@ -42,6 +38,6 @@ def check_node(node: Any) -> None:
 
 
 def check_leaf(leaf: Tensor, name_of: Callable[[Tensor], str | None]) -> None:
-    for hooks in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks):
-        if hooks and not all(isinstance(hook, Observer) for hook in hooks.values()):
+    for hooks in (_torch.leaf_hooks(leaf), _torch.post_accumulate_hooks(leaf)):
+        if hooks and not all(isinstance(hook, InternalHook) for hook in hooks.values()):
             _refuse(hooks.values(), f"the leaf {name_of(leaf) or f'of shape {list(leaf.shape)}'}")

@@ -4,12 +4,10 @@ A reference is a tuple that begins with TAG, so it can be a dict's key.
 """
 
 import collections
-import copy
-import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from gradwire import _torch
+from gradwire._objects.walking import map_children
 from gradwire._torch import pytree
 
 TAG = "gradwire.reference"
@@ -130,7 +129,7 @@ class Encoder:
                 kind = type(value).__name__
                 self.left_out.append(f"{path} is a {kind}, which a checkpoint cannot hold")
             return TAG, "kept"
-        return _rebuild(value, encode)
+        return map_children(encode, value)
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
         reference = self.live.by_memory.get(memory_of(tensor))
@@ -162,7 +161,7 @@ class Decoder:
             return self.decode(item, required=required)
 
         if not _is_tagged(value):
-            return _rebuild(value, decode)
+            return map_children(decode, value)
         _, kind, *details = value
         if kind == "kept":
             return KEPT
@@ -206,14 +205,14 @@ def copy_tensors(value: Any, key: Any = None) -> Any:
     """A copy of nested data, in which modules and parameters are the same objects."""
     if isinstance(value, torch.Tensor):
         return value if isinstance(value, nn.Parameter) else value.detach().clone()
-    return _rebuild(value, copy_tensors)
+    return map_children(copy_tensors, value)
 
 
 def protect_groups(value: Any, key: Any = None) -> Any:
     """Makes a Group of each parameter group in a state dict."""
     if type(value) is dict and "params" in value:
         return Group(value)
-    return _rebuild(value, protect_groups)
+    return map_children(protect_groups, value)
 
 
 def _is_tagged(value: Any) -> bool:
@@ -234,27 +233,3 @@ def is_data(value: Any) -> bool:
 
 def _is_code(value: Any) -> bool:
     return inspect.isroutine(value) or isinstance(value, type | functools.partial | RemovableHandle)
-
-
-def _rebuild(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
-    """A container of the same class with converted items; anything else as it is."""
-    if type(value) in _DICTS:
-        rebuilt = copy.copy(value)  # Keeps a default factory, and a state dict's versions.
-        rebuilt.clear()
-        for key, item in value.items():
-            rebuilt[convert(key, None)] = convert(item, key)
-        return rebuilt
-    if type(value) in _COLLECTIONS:
-        return type(value)(convert(item, index) for index, item in enumerate(value))
-    if isinstance(value, (torch.Tensor, nn.Module, *PLAIN)):
-        return value
-    items, structure = pytree.tree_flatten(value, is_leaf=lambda each: each is not value)
-    if not structure.is_leaf():
-        return structure.unflatten([convert(item, index) for index, item in enumerate(items)])
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        duplicate = copy.copy(value)
-        for field in dataclasses.fields(value):
-            converted = convert(getattr(value, field.name), field.name)
-            object.__setattr__(duplicate, field.name, converted)
-        return duplicate
-    return value

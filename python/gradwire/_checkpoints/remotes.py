@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradwire._link.client import progress
 from gradwire._link.client.remote import Remote
-from gradwire._link.tensors import routing
+from gradwire._link.tensors import placement
 from gradwire._link.tensors.tensor import RemoteTensor, fetch, is_sealed
 from gradwire._link.tensors.withheld import WithheldGradient
 from gradwire.errors import GraphError
@@ -55,5 +55,5 @@ def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
 def beside(live: Tensor, saved: Tensor) -> Tensor:
     """A saved gradient, in the place where its parameter's are."""
     if isinstance(live, RemoteTensor) and type(saved) is Tensor and saved.layout == torch.strided:
-        return routing.upload(live._handle.server, saved)
+        return placement.upload(live._handle.server, saved)
     return saved

@@ -3,15 +3,12 @@
 Each module of `sources` fills a `network.Network`, `analysis` completes it, and `views` show it.
 """
 
-import dataclasses
 import mmap
 import os
-from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from gradwire import _torch
 from gradwire._capture.recorder.record import Record
 from gradwire._describe.description import Description
 from gradwire._describe.sources.message import read_message
@@ -20,6 +17,7 @@ from gradwire._describe.sources.record import read_record
 from gradwire._describe.sources.stage import read_stages
 from gradwire._format import files
 from gradwire._format.signing import Key
+from gradwire._objects.walking import tensors_in
 from gradwire._stages import Stage
 from gradwire.limits import Limits
 
@@ -61,19 +59,9 @@ def describe(
             "a module has no topology until it runs: call it inside "
             "`with gradwire.record(model) as record:`, and describe the record"
         )
-    tensors = list(_tensors_in(source))
+    tensors = list(tensors_in(source))
     if not tensors:
         raise TypeError(
             f"describe takes a tensor, a record, a stage or a file, not {type(source).__name__}"
         )
     return Description(read_nodes(tensors, model))
-
-
-def _tensors_in(nested: Any) -> Iterator[Tensor]:
-    """Unlike the walk of `dumps`, this passes over what cannot travel, such as a model's cache."""
-    for item in _torch.pytree.tree_leaves(nested):
-        if isinstance(item, Tensor):
-            yield item
-        elif dataclasses.is_dataclass(item):
-            fields = dataclasses.fields(item)
-            yield from _tensors_in([getattr(item, field.name, None) for field in fields])

@@ -109,7 +109,11 @@ def sparse_parts(tensor: Tensor) -> tuple[Size, tuple[Tensor, ...], bool]:
     """Its shape, its indices and values, and whether it is coalesced."""
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
-        return tensor.shape, (tensor._indices(), tensor._values()), tensor.is_coalesced()
+        return (
+            tensor.shape,
+            (_torch.sparse_indices(tensor), _torch.sparse_values(tensor)),
+            tensor.is_coalesced(),
+        )
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return tensor.shape, (tensor.crow_indices(), tensor.col_indices(), tensor.values()), False
     return tensor.shape, (tensor.ccol_indices(), tensor.row_indices(), tensor.values()), False
@@ -149,5 +153,5 @@ def fingerprint(tensor: Tensor) -> tuple[object, ...]:
     data = value_bytes(tensor)
     whole_words = data.numel() % 4 == 0 and data.storage_offset() % 4 == 0
     words = data.view(torch.int32) if whole_words and data.numel() else data
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else _torch.version_of(tensor)
     return tensor.shape, version, words.sum(dtype=torch.int32)

@@ -13,8 +13,8 @@ from gradwire._link.protocol.frames import Body, Source, TwoParts
 from gradwire._link.settings import Settings
 from gradwire._link.transport import packing
 from gradwire._messages import decoding, encoding
-from gradwire._objects import containers
-from gradwire._replay.context import Context
+from gradwire._objects import registry
+from gradwire._replay.context import LoadContext
 from gradwire.errors import FormatError, GraphError
 
 # Up to this size, one copy and one system call are quicker than streaming.
@@ -26,8 +26,10 @@ REFUSED_GRAPH = "the message holds a graph, which is a program: a Link needs acc
 def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[int, Tensor]]:
     """A cut's body, and by row the tensors whose gradients may come back."""
     device = settings.nccl_device
+    # This is the encoder that `encoding.encode` drives, with the steps taken in C for a cut that
+    # needs no names, views or codec. Those steps in Python would double a small message's cost.
     if not (codec or device or _torch.mode_count() or _torch.in_forward_mode()):
-        plain = _C.write_plain_cut(obj, containers.reduce, _SMALL)
+        plain = _C.write_plain_cut(obj, registry.reduce, _SMALL)
         if plain is not None:
             body, size, targets = plain
             if isinstance(body, bytes):
@@ -43,7 +45,9 @@ def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[
     return parts, outgoing.targets
 
 
-def decode(source: Source, settings: Settings, context: Context, join: decoding.Join | None) -> Any:
+def decode(
+    source: Source, settings: Settings, context: LoadContext, join: decoding.Join | None
+) -> Any:
     """A cut. Without `join`, nothing in it requires grad."""
     fill = None
     if isinstance(source, TwoParts):

@@ -1,4 +1,11 @@
-"""Where a link meets autograd: the node under what arrives, and the backward from what was sent."""
+"""Where a link meets autograd: the node under what arrives, and the backward from what was sent.
+
+`_messages.replies` also returns gradients, and the two are apart for a reason. A reply is pulled:
+the user asks for it after any number of passes, so hooks on stand-in leaves keep sums, and the
+sender finds its tensors again by the message's id. A link pushes from inside each pass, so one node
+over all of a cut sends its gradients at once and keeps nothing, and a ticket holds the sender's
+edges.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradwire import _torch
 from gradwire._messages import collectors, receipts
-from gradwire._objects.walking import tensors_in
+from gradwire._objects.sending import sent_tensors
 from gradwire.errors import GraphError
 
 
@@ -102,15 +109,15 @@ def watch_leaves(deliver: Deliver, received: Any) -> None:
     """For a message that came with its graph: delivers its leaves' gradients after each pass."""
     tasks: set[int] = set()
 
-    def on_gradient(arrival: collectors.Arrival) -> None:
+    def on_gradient(collector: collectors.GradientCollector) -> None:
         task, keep_graph = _torch.current_task(), _torch.keeps_graph()
 
         def after_pass() -> None:
             tasks.discard(task)
-            if arrival.problem is not None:
-                raise GraphError(f"no gradient can go back: {arrival.problem}")
-            gradients = arrival.gradients()
-            arrival.clear()
+            if collector.problem is not None:
+                raise GraphError(f"no gradient can go back: {collector.problem}")
+            gradients = collector.gradients()
+            collector.clear()
             deliver(gradients, keep_graph)
 
         if task not in tasks:
@@ -119,8 +126,8 @@ def watch_leaves(deliver: Deliver, received: Any) -> None:
             tasks.add(task)
             _torch.call_after_task(after_pass)
 
-    for arrival, *_ in collectors.loaded_leaves(tensors_in(received)):
-        arrival.listener = on_gradient
+    for collector, *_ in collectors.loaded_leaves(sent_tensors(received)):
+        collector.listener = on_gradient
 
 
 def run_backward(
@@ -139,7 +146,7 @@ def run_backward(
         roots.append(loss)
         seeds.append(torch.ones_like(loss))
     if roots:
-        _torch.run_backward(roots, seeds, retain_graph, ())
+        _torch.run_backward(roots, seeds, retain_graph)
 
 
 def run_grad(
@@ -150,4 +157,6 @@ def run_grad(
     if not gradients:
         return [None] * len(leaves)
     roots, seeds = [targets[row].edge for row in gradients], list(gradients.values())
-    return _torch.run_grad(roots, seeds, retain_graph, [_SENDERS_LEAVES.leaf, *leaves])[1:]
+    return _torch.run_backward(
+        roots, seeds, retain_graph, [_SENDERS_LEAVES.leaf, *leaves], accumulate=False
+    )[1:]

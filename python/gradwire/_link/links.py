@@ -7,12 +7,11 @@ import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import torch
 
 from gradwire import _C
-from gradwire._capture.recorder.record import Record
 from gradwire._format import codecs
 from gradwire._link import bodies, history
 from gradwire._link.history import Gradients, Targets
@@ -25,8 +24,11 @@ from gradwire._link.transport.connection import Connection
 from gradwire._link.transport.demultiplexer import FrameDemultiplexer
 from gradwire._messages import decoding, encoding
 from gradwire._objects import naming
-from gradwire._replay.context import Context, MapLocation
+from gradwire._replay.context import LoadContext, MapLocation
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
+
+if TYPE_CHECKING:
+    from gradwire._capture.recorder.record import Record
 
 
 class Ticket:
@@ -111,11 +113,11 @@ class Ticket:
             self._link._mailboxes.abandon_box(self._number)
 
 
-class _Receipt:
+class _GradientSender:
     """The way home for a received message's gradients. Its autograd node keeps it alive."""
 
     def __init__(
-        self, connection: Connection, number: int, settings: Settings, register: "Receipts"
+        self, connection: Connection, number: int, settings: Settings, register: "GradientSenders"
     ) -> None:
         self._connection = connection
         self._number = number
@@ -155,7 +157,7 @@ class _Receipt:
         self.release()
 
 
-Receipts = dict[int, "weakref.ref[_Receipt]"]
+GradientSenders = dict[int, "weakref.ref[_GradientSender]"]
 
 
 def _join_unbound(
@@ -178,7 +180,7 @@ def _check_names(method: str, options: Mapping[str, object], known: type) -> Non
 
 
 class DumpsOptions(TypedDict, total=False):
-    record: Record | None
+    record: "Record | None"
     model: torch.nn.Module | None
     names: Mapping[str, torch.Tensor] | None
     weights: str
@@ -208,7 +210,7 @@ class Link:
         self._mailboxes = Mailboxes()
         self._frames = FrameDemultiplexer(connection, self._mailboxes.sort, settings.limits.pending)
         self._numbers = itertools.count(1)
-        self._receipts: Receipts = {}
+        self._senders: GradientSenders = {}
 
     @classmethod
     def from_group(
@@ -287,27 +289,27 @@ class Link:
             raise LinkTimeout(f"{self.peer} sent no message in {seconds:g} s")
         return received[0]
 
-    def _accept(self, context: Context, options: LoadsOptions, frame: Frame) -> tuple[Any]:
+    def _accept(self, context: LoadContext, options: LoadsOptions, frame: Frame) -> tuple[Any]:
         connection, settings = self._connection, self._settings
-        receipt = join = None
+        sender = join = None
         if frame.flags & frames.WANTS_GRADIENT:
-            receipt = _Receipt(connection, frame.number, settings, self._receipts)
-            join = functools.partial(history.attach, receipt.deliver)
+            sender = _GradientSender(connection, frame.number, settings, self._senders)
+            join = functools.partial(history.attach, sender.deliver)
         try:
             if (options or settings.accept_graph) and not isinstance(frame.body, TwoParts):
-                return (connection.read_body(frame, self._decode, context, options, receipt, join),)
+                return (connection.read_body(frame, self._decode, context, options, sender, join),)
             return (connection.read_body(frame, bodies.decode, settings, context, join),)
         except Exception as error:
-            if receipt is not None:
-                receipt.fail(error)
+            if sender is not None:
+                sender.fail(error)
             raise
 
     def _decode(
         self,
         source: Source,
-        context: Context,
+        context: LoadContext,
         options: Any,
-        receipt: _Receipt | None,
+        sender: _GradientSender | None,
         join: decoding.Join | None,
     ) -> Any:
         """For a message that may hold a graph, or names to bind."""
@@ -320,9 +322,9 @@ class Link:
             own = naming.collect_names(options.get("model"), options.get("names"))
             join = functools.partial(_join_unbound, join, own)
         received = decoding.decode(message, context, join=join, **options)
-        if replays and receipt is not None:
-            receipt.codec = codecs.lossless_part(receipt.codec)
-            history.watch_leaves(receipt.deliver, received)
+        if replays and sender is not None:
+            sender.codec = codecs.lossless_part(sender.codec)
+            history.watch_leaves(sender.deliver, received)
         return received
 
     def release(self) -> None:
@@ -330,9 +332,9 @@ class Link:
 
         A message that nothing refers to is released by itself.
         """
-        for reference in self._receipts.copy().values():
-            if (receipt := reference()) is not None:
-                receipt.release()
+        for reference in self._senders.copy().values():
+            if (sender := reference()) is not None:
+                sender.release()
 
     def close(self) -> None:
         """Delivers what was sent, for as long as the peer reads, and otherwise raises."""

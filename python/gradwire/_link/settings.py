@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypedDict
 import torch
 
 from gradwire._messages import encoding
-from gradwire._replay.context import Context, MapLocation
+from gradwire._replay.context import LoadContext, MapLocation
 from gradwire.errors import GraphError
 from gradwire.limits import Limits, checked
 
@@ -18,7 +18,7 @@ from gradwire.limits import Limits, checked
 _DEFAULT_LIMITS = Limits(message_bytes=4 << 30, tensor_bytes=8 << 30)
 
 
-class _WithoutPrograms(Context):
+class _WithoutPrograms(LoadContext):
     def resolve(self, names: list[str]) -> NoReturn:
         raise GraphError("the message holds a program, such as a stage: it needs accept_graph=True")
 
@@ -57,16 +57,16 @@ class Settings:
     map_location: MapLocation
     # Tensors on this device go by NCCL.
     nccl_device: torch.device | None = None
-    _contexts: dict[Any, Context] = dataclasses.field(default_factory=dict, repr=False)
+    _contexts: dict[Any, LoadContext] = dataclasses.field(default_factory=dict, repr=False)
 
-    def make_context(self, map_location: MapLocation, allow: Collection[Any]) -> Context:
-        return (Context if self.accept_graph else _WithoutPrograms)(map_location, allow)
+    def make_context(self, map_location: MapLocation, allow: Collection[Any]) -> LoadContext:
+        return (LoadContext if self.accept_graph else _WithoutPrograms)(map_location, allow)
 
-    def context_on(self, device: torch.device | None) -> Context:
+    def context_on(self, device: torch.device | None) -> LoadContext:
         """Puts tensors on `device`, unless the user has said where."""
         return self.context_for_gradients(device if self.map_location is None else None)
 
-    def context_for_gradients(self, device: torch.device | None) -> Context:
+    def context_for_gradients(self, device: torch.device | None) -> LoadContext:
         if (context := self._contexts.get(device)) is None:
             context = self.make_context(device or self.map_location, self.allow)
             self._contexts[device] = context

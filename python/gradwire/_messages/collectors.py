@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire import _C, _torch
-from gradwire._capture.hooks import Observer
-from gradwire._objects.walking import tensors_in
+from gradwire import _torch
+from gradwire._objects.nodes import InternalHook, nodes_under
+from gradwire._objects.sending import sent_tensors
 
 _KEY: Any = "gradwire"
 
 
-class Arrival:
+class GradientCollector:
     """One loaded message."""
 
     def __init__(self, message_id: bytes, names: dict[int, list[str]]) -> None:
@@ -26,7 +26,7 @@ class Arrival:
         self.is_cut = False
         self.problem: str | None = None
         """Why no reply can be made."""
-        self.listener: Callable[[Arrival], None] | None = None
+        self.listener: Callable[[GradientCollector], None] | None = None
         """Called inside a backward pass, after each gradient that it adds."""
         self._sums: dict[int, Tensor] = {}
         # The engine sums each backward's parts before it adds them to the earlier ones.
@@ -82,11 +82,11 @@ def _sum(total: Tensor, part: Tensor) -> Tensor:
     return part + total if total.is_sparse and not part.is_sparse else total + part
 
 
-class _LeafTag(Observer):
+class _LeafTag(InternalHook):
     """The first hook of a leaf that loading made. All that reaches it belongs to the message."""
 
-    def __init__(self, arrival: Arrival, row: int) -> None:
-        self.arrival = arrival
+    def __init__(self, collector: GradientCollector, row: int) -> None:
+        self.collector = collector
         self.row = row
 
     def __call__(self, gradient: Tensor | None) -> None:
@@ -95,26 +95,26 @@ class _LeafTag(Observer):
         node = _torch.current_node()
         if isinstance(node, _torch.AccumulateGrad) and _KEY not in node.metadata:
             node.metadata[_KEY] = None
-            node.register_prehook(_Collect(self.arrival, self.row))
+            node.register_prehook(_Collect(self.collector, self.row))
 
 
 class _Collect(_LeafTag):
     def __call__(self, gradients: Any) -> None:
         if gradients[0] is not None:
-            self.arrival.add(self.row, gradients[0])
+            self.collector.add(self.row, gradients[0])
 
 
-class _Tap(Observer):
+class _Tap(InternalHook):
     """On a node with edges to the reader's own leaves, which other graphs reach as well."""
 
-    def __init__(self, arrival: Arrival, edges: list[tuple[int, int, Any]]) -> None:
-        self.arrival = arrival
+    def __init__(self, collector: GradientCollector, edges: list[tuple[int, int, Any]]) -> None:
+        self.collector = collector
         self.edges = edges
 
     def __call__(self, gradients: Any, _: object) -> None:
         for position, row, accumulator in self.edges:
             if gradients[position] is not None and _accumulates(accumulator):
-                self.arrival.add(row, gradients[position])
+                self.collector.add(row, gradients[position])
 
 
 def _accumulates(accumulator: Any) -> bool:
@@ -124,34 +124,20 @@ def _accumulates(accumulator: Any) -> bool:
         return False  # It is an input of autograd.grad.
 
 
-def nodes_under(tensors: Iterable[Tensor]) -> Iterator[Any]:
-    pending: list[Any] = list(
-        {tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None}
-    )
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if len(seen) > _C.SHALLOW_GRAPH:
-            _C.free_in_steps(node)
-        yield node
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)
-
-
-def tag_leaf(arrival: Arrival, row: int, leaf: Tensor) -> None:
-    leaf._backward_hooks = OrderedDict({_KEY: _LeafTag(arrival, row)})
+def tag_leaf(collector: GradientCollector, row: int, leaf: Tensor) -> None:
+    _torch.set_leaf_hooks(leaf, OrderedDict({_KEY: _LeafTag(collector, row)}))
 
 
 def untag_leaf(leaf: Tensor, problem: str) -> None:
     """Spares a freshly loaded leaf the time and memory of collecting. No reply can then be made."""
-    if isinstance(tag := (leaf._backward_hooks or {}).get(_KEY), _LeafTag):
-        tag.arrival.problem = problem
-        leaf._backward_hooks = None
+    if isinstance(tag := _torch.leaf_hooks(leaf).get(_KEY), _LeafTag):
+        tag.collector.problem = problem
+        _torch.set_leaf_hooks(leaf, None)
 
 
-def tap_bound_leaves(arrival: Arrival, bound: dict[int, Tensor], roots: Iterable[Tensor]) -> None:
+def tap_bound_leaves(
+    collector: GradientCollector, bound: dict[int, Tensor], roots: Iterable[Tensor]
+) -> None:
     rows = {id(leaf): row for row, leaf in bound.items()}
     for node in nodes_under(roots):
         edges = [
@@ -160,11 +146,11 @@ def tap_bound_leaves(arrival: Arrival, bound: dict[int, Tensor], roots: Iterable
             if isinstance(following, _torch.AccumulateGrad) and id(following.variable) in rows
         ]
         if edges:
-            node.metadata[_KEY] = tap = _Tap(arrival, edges)
+            node.metadata[_KEY] = tap = _Tap(collector, edges)
             node.register_hook(tap)
 
 
-def loaded_leaves(tensors: list[Tensor]) -> Iterator[tuple[Arrival, int, Tensor, bool]]:
+def loaded_leaves(tensors: list[Tensor]) -> Iterator[tuple[GradientCollector, int, Tensor, bool]]:
     """Each loaded leaf that the tensors reach: its message, its row, itself, and if it is bound."""
     found = [tensor for tensor in tensors if tensor.is_leaf]
     for node in nodes_under(tensors):
@@ -173,10 +159,10 @@ def loaded_leaves(tensors: list[Tensor]) -> Iterator[tuple[Arrival, int, Tensor,
         elif _torch.AccumulateGrad in (type(following) for following, _ in node.next_functions):
             tap = node.metadata.get(_KEY)
             for _, row, accumulator in tap.edges if tap else ():
-                yield tap.arrival, row, accumulator.variable, True
+                yield tap.collector, row, accumulator.variable, True
     for leaf in found:
-        if isinstance(tag := (leaf._backward_hooks or {}).get(_KEY), _LeafTag):
-            yield tag.arrival, tag.row, leaf, False
+        if isinstance(tag := _torch.leaf_hooks(leaf).get(_KEY), _LeafTag):
+            yield tag.collector, tag.row, leaf, False
 
 
 def leaves(obj: Any) -> dict[str, Tensor]:
@@ -186,9 +172,9 @@ def leaves(obj: Any) -> dict[str, Tensor]:
     stand-ins for the tensors that were cut.
     """
     result: dict[str, Tensor] = {}
-    found = loaded_leaves(tensors_in(obj))
-    for arrival, row, leaf, _ in sorted(found, key=lambda item: item[1]):
-        for name in arrival.names.get(row) or [f"leaf{row}"]:
+    found = loaded_leaves(sent_tensors(obj))
+    for collector, row, leaf, _ in sorted(found, key=lambda item: item[1]):
+        for name in collector.names.get(row) or [f"leaf{row}"]:
             # Tensors from several messages may use the same name.
             while result.setdefault(name, leaf) is not leaf:
                 name += "'"
@@ -197,5 +183,5 @@ def leaves(obj: Any) -> dict[str, Tensor]:
 
 def sent_name(leaf: Tensor) -> str | None:
     """What the sender called a leaf that loading made."""
-    tag: Any = (leaf._backward_hooks or {}).get(_KEY)
-    return None if tag is None else next(iter(tag.arrival.names.get(tag.row, ())), None)
+    tag: Any = _torch.leaf_hooks(leaf).get(_KEY)
+    return None if tag is None else next(iter(tag.collector.names.get(tag.row, ())), None)

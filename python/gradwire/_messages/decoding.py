@@ -7,14 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
-from gradwire._capture.modules import annotating, origins
 from gradwire._format import outline, storages, tables
 from gradwire._messages import collectors
 from gradwire._objects import views
 from gradwire._objects.naming import Binder
-from gradwire._replay.agreement import check_agreement
-from gradwire._replay.budget import held_to
-from gradwire._replay.context import Context
+from gradwire._replay.context import LoadContext
 from gradwire.errors import FormatError, GraphError
 from gradwire.limits import check_limit
 
@@ -30,7 +27,7 @@ class _Assembly:
     """Turns a message's plain tensors into what they were. Each step relies on the one before."""
 
     def __init__(
-        self, message: _C.Message, tensors: list[Any], flagged: list[Any], context: Context
+        self, message: _C.Message, tensors: list[Any], flagged: list[Any], context: LoadContext
     ) -> None:
         self._message = message
         self._tensors = tensors
@@ -38,7 +35,7 @@ class _Assembly:
         self._context = context
         self._bound: dict[int, Tensor] = {}
         self._replayed: dict[int, Tensor] = {}
-        self._arrival: collectors.Arrival | None = None
+        self._collector: collectors.GradientCollector | None = None
 
     def _describe(self, row: int) -> tables.TensorRow:
         return tables.TensorRow(*self._message.tensor(row))
@@ -71,7 +68,7 @@ class _Assembly:
             for entry, _ in entries:
                 if not entry.flags & tables.ALIAS:
                     names.setdefault(entry.row, []).append(entry.name)
-            self._arrival = collectors.Arrival(self._message.id, names)
+            self._collector = collectors.GradientCollector(self._message.id, names)
         weights = tables.PARAMETER | tables.REQUIRES_GRAD
         if (
             binder.asked
@@ -110,8 +107,8 @@ class _Assembly:
         )
 
     def _tag(self, row: int, leaf: Tensor) -> None:
-        if self._arrival is not None:
-            collectors.tag_leaf(self._arrival, row, leaf)
+        if self._collector is not None:
+            collectors.tag_leaf(self._collector, row, leaf)
 
     def make_leaves(self) -> None:
         for row, flags, *_ in self._rows:
@@ -126,6 +123,10 @@ class _Assembly:
                 self._tag(row, self._tensors[row].requires_grad_())
 
     def replay(self, model: nn.Module | None) -> None:
+        from gradwire._capture.modules import annotating, origins
+        from gradwire._replay.agreement import check_agreement
+        from gradwire._replay.budget import held_to
+
         # A weight that its sender had frozen gets no gradient through the message.
         trainable = {row.row for row in self._rows if row.flags & tables.REQUIRES_GRAD}
         inputs = list(self._tensors)
@@ -145,13 +146,13 @@ class _Assembly:
         if notes and ends:
             annotating.mark_loaded(notes, ends, self._replayed.values(), model)
         bound = {row: self._bound[row] for row in self._bound.keys() & trainable}
-        if self._arrival is not None and bound:
-            collectors.tap_bound_leaves(self._arrival, bound, self._replayed.values())
+        if self._collector is not None and bound:
+            collectors.tap_bound_leaves(self._collector, bound, self._replayed.values())
             for row in bound:
                 if self._describe(row).in_object:
-                    self._arrival.problem = (
-                        f"{self._arrival.names[row][0]!r} is both in the object and bound, so its "
-                        "gradient from this message cannot be told from any other"
+                    self._collector.problem = (
+                        f"{self._collector.names[row][0]!r} is both in the object and bound, so "
+                        "its gradient from this message cannot be told from any other"
                     )
 
     def _cut(self, row: int, values: Tensor) -> Tensor:
@@ -162,8 +163,8 @@ class _Assembly:
         return result
 
     def cut(self, join: Join | None) -> None:
-        if self._arrival is not None:
-            self._arrival.is_cut = True
+        if self._collector is not None:
+            self._collector.is_cut = True
         kinds = tables.HISTORY | (0 if join is None else tables.REQUIRES_GRAD)
         values = {row.row: self._tensors[row.row] for row in self._rows if row.flags & kinds}
         if join is None:
@@ -192,7 +193,7 @@ class _Assembly:
 
 def decode(
     message: _C.Message,
-    context: Context,
+    context: LoadContext,
     *,
     graph: bool = True,
     model: nn.Module | None = None,

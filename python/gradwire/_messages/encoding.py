@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+import gradwire
 from gradwire import _C, _torch
-from gradwire._capture import hooks as hook_checks
-from gradwire._capture.lifter.lifter import write_graph
-from gradwire._capture.recorder.record import Record
 from gradwire._format import codecs, files, signing, tables
 from gradwire._messages import receipts
-from gradwire._objects import naming, views, walking
+from gradwire._objects import naming, sending, views
 from gradwire.errors import GraphError
+
+if TYPE_CHECKING:
+    from gradwire._capture.recorder.record import Record
 
 _DIFFERENTIABLE = tables.REQUIRES_GRAD | tables.HISTORY
 
@@ -40,7 +41,7 @@ class Outgoing(NamedTuple):
 
 
 def _check_options(record: object, weights: str, hooks: str, codec: str | None) -> None:
-    if record is not None and not isinstance(record, Record):
+    if record is not None and not isinstance(record, gradwire.Record):
         raise TypeError(f"record must be what `with record() as ...` yields, not {record!r}")
     if weights not in ("embed", "ref"):
         raise ValueError(f'weights must be "embed" or "ref", not {weights!r}')
@@ -54,7 +55,7 @@ def _start(obj: Any, grads: bool, weights: list[Tensor]) -> _C.Encoder:
     encoder = _C.Encoder(grads)
     if weights:
         encoder.omit_grads(weights)
-    walking.add_object(encoder, obj)
+    sending.add_object(encoder, obj)
     if encoder.roots_share():
         views.link_views(encoder)
     return encoder
@@ -68,8 +69,10 @@ def _check_leaves(encoder: _C.Encoder, named: dict[str, naming.Named], check_hoo
     for leaf in encoder.tensors(tables.REQUIRES_GRAD).values():
         if leaf.grad_dtype != leaf.dtype:
             raise GraphError(f"a leaf whose grad_dtype is {leaf.grad_dtype} cannot travel")
-        if check_hooks:
-            hook_checks.check_leaf(leaf, partial(_name_in, named))
+        if check_hooks and (_torch.leaf_hooks(leaf) or _torch.post_accumulate_hooks(leaf)):
+            from gradwire._capture.hooks import check_leaf
+
+            check_leaf(leaf, partial(_name_in, named))
 
 
 def _check_tangents(encoder: _C.Encoder) -> None:
@@ -81,7 +84,7 @@ def _check_tangents(encoder: _C.Encoder) -> None:
 def encode(
     obj: Any,
     *,
-    record: Record | None = None,
+    record: "Record | None" = None,
     graph: bool = True,
     model: nn.Module | None = None,
     names: Mapping[str, Tensor] | None = None,
@@ -108,6 +111,8 @@ def encode(
         if _torch.in_forward_mode():
             _check_tangents(encoder)
         if graph and encoder.tensors(tables.HISTORY):
+            from gradwire._capture.lifter.lifter import write_graph
+
             for use_record in (True, False):
                 if write_graph(
                     encoder,

@@ -4,7 +4,7 @@ import pickle
 from typing import Any, SupportsIndex
 
 from gradwire._messages.public import dumps, loads
-from gradwire._objects.walking import classes_in
+from gradwire._objects.sending import classes_in
 
 
 def _has_name(cls: type) -> bool:

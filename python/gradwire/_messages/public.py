@@ -2,17 +2,19 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from gradwire._capture.recorder.record import Record
 from gradwire._format import codecs, files
 from gradwire._format.signing import Key
 from gradwire._messages.decoding import decode
 from gradwire._messages.encoding import encode
-from gradwire._replay.context import DEFAULT_CONTEXT, Context, MapLocation
+from gradwire._replay.context import DEFAULT_CONTEXT, LoadContext, MapLocation
 from gradwire.limits import Limits
+
+if TYPE_CHECKING:
+    from gradwire._capture.recorder.record import Record
 
 
 def _warn_if_unused(codec: object, graph: bool) -> None:
@@ -24,7 +26,7 @@ def _warn_if_unused(codec: object, graph: bool) -> None:
 def dumps(
     obj: Any,
     *,
-    record: Record | None = None,
+    record: "Record | None" = None,
     graph: bool = True,
     model: nn.Module | None = None,
     names: Mapping[str, Tensor] | None = None,
@@ -67,8 +69,10 @@ def dumps(
     ).to_bytes()
 
 
-def _context(map_location: MapLocation, allow: Iterable[Any]) -> Context:
-    return DEFAULT_CONTEXT if map_location is None and not allow else Context(map_location, allow)
+def _context(map_location: MapLocation, allow: Iterable[Any]) -> LoadContext:
+    return (
+        DEFAULT_CONTEXT if map_location is None and not allow else LoadContext(map_location, allow)
+    )
 
 
 def loads(

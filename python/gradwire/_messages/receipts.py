@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from gradwire import _torch
 
 
-class Target(NamedTuple):
+class SentTensor(NamedTuple):
     tensor: "weakref.ref[Tensor]"
     edge: GradientEdge | None
     """Its edge when it was sent, which an in-place op may since have changed. None for a leaf."""
@@ -21,7 +21,7 @@ class Target(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    targets: dict[int, Target]
+    targets: dict[int, SentTensor]
     roots: frozenset[int]
     """The ids of the differentiable tensors of the object."""
     watchers: list[Any]
@@ -58,7 +58,7 @@ def issue(targets: dict[int, Tensor], roots: dict[int, Tensor]) -> bytes:
     kept = [root for root in roots.values() if root.requires_grad]
     _receipts[message_id] = Receipt(
         {
-            row: Target(weakref.ref(item), edge_of(item), item.shape, item.dtype, item.device)
+            row: SentTensor(weakref.ref(item), edge_of(item), item.shape, item.dtype, item.device)
             for row, item in targets.items()
         },
         frozenset(map(id, kept)),

@@ -10,12 +10,12 @@ from gradwire._format.signing import Key
 from gradwire._messages import collectors, receipts
 from gradwire._messages.decoding import decode
 from gradwire._messages.encoding import encode
-from gradwire._objects.walking import tensors_in
-from gradwire._replay.context import Context
+from gradwire._objects.sending import sent_tensors
+from gradwire._replay.context import LoadContext
 from gradwire.errors import GraphError
 from gradwire.limits import Limits
 
-_ON_HOST = Context("cpu")
+_ON_HOST = LoadContext("cpu")
 
 
 def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = None) -> bytes:
@@ -24,19 +24,19 @@ def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = No
     The sender passes the reply to `backward`. A leaf that no gradient has reached is left out, so
     its `.grad` at home stays as it is. A lossy `codec` applies only in the reply to a cut.
     """
-    tensors = [tensor for tensor in tensors_in(received) if tensor.requires_grad]
-    arrivals = {arrival for arrival, *_ in collectors.loaded_leaves(tensors)}
-    if len(arrivals) > 1:
+    tensors = [tensor for tensor in sent_tensors(received) if tensor.requires_grad]
+    found = {collector for collector, *_ in collectors.loaded_leaves(tensors)}
+    if len(found) > 1:
         raise GraphError("these tensors come from several messages; make a reply for each")
-    if tensors and not arrivals:
+    if tensors and not found:
         raise GraphError("dumps_grads takes what loads returned, and these tensors were not loaded")
-    arrival = arrivals.pop() if arrivals else collectors.Arrival(tables.NO_ID, {})
-    if arrival.problem is not None:
-        raise GraphError(f"no reply can be made: {arrival.problem}")
-    reply = {"reply_to": arrival.message_id, "gradients": arrival.gradients()}
-    codec = codec if arrival.is_cut else codecs.lossless_part(codec)
+    collector = found.pop() if found else collectors.GradientCollector(tables.NO_ID, {})
+    if collector.problem is not None:
+        raise GraphError(f"no reply can be made: {collector.problem}")
+    reply = {"reply_to": collector.message_id, "gradients": collector.gradients()}
+    codec = codec if collector.is_cut else codecs.lossless_part(codec)
     data = encode(reply, graph=False, codec=codec, key=key).to_bytes()
-    arrival.clear()
+    collector.clear()
     return data
 
 
@@ -69,7 +69,7 @@ def backward(
     message_id, gradients = _read_reply(reply, key, limits)
     if isinstance(sent, bytes | bytearray | memoryview):
         raise TypeError("backward takes the object that was given to dumps, not the message")
-    tensors = tensors_in(sent)
+    tensors = sent_tensors(sent)
     receipt = (
         receipts.Receipt({}, frozenset(), [])
         if message_id == tables.NO_ID
@@ -99,6 +99,6 @@ def backward(
 
 def _note_bypass(tensors: list[Tensor]) -> None:
     """Gradients for the leaves under a graph skip its nodes, where bound leaves are collected."""
-    for arrival, _, _, is_bound in collectors.loaded_leaves(tensors):
+    for collector, _, _, is_bound in collectors.loaded_leaves(tensors):
         if is_bound:
-            arrival.problem = "its graph was bound, and sent on; send it on as a cut instead"
+            collector.problem = "its graph was bound, and sent on; send it on as a cut instead"

@@ -1,9 +1,10 @@
 """The values that a message holds, apart from their bytes and their graph.
 
-The format has tags for tensors and for Python's basic types. Any other value travels as a *kind*,
-details and contents. `registry` is the one table of which class has which kind, and
-`standard_types`, `user_classes` and `arrays` are its entries. `walking` is the one walk over nested
-values, and `nodes` the one over an autograd graph.
+The format has tags for tensors and for Python's basic types. Any other value travels as a kind,
+details and contents (`kinds`). `registry` is the one table of which class has which kind, and
+`standard_types`, `user_classes` and `arrays` are its entries. `sending` hands an object to the
+encoder, which asks that table. `walking` is the one walk over nested values in Python, and `nodes`
+the one over a graph.
 
 `naming` gives a message's leaves their names and binds them to a reader's tensors, `views` keeps
 tensors that share memory as views of each other, and `randomness` makes values of random

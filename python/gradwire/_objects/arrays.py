@@ -1,16 +1,16 @@
 """NumPy's arrays and scalars, whose bytes travel as a tensor, and other libraries' arrays."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from gradwire._objects.kinds import Kind
 from gradwire.errors import GraphError
 
 
-def reduce(value: Any) -> tuple[str, Any, torch.Tensor]:
+def _take_apart(value: Any) -> tuple[Any, torch.Tensor]:
     import numpy
 
     if value.dtype.hasobject or isinstance(value, numpy.ma.MaskedArray):
@@ -19,9 +19,8 @@ def reduce(value: Any) -> tuple[str, Any, torch.Tensor]:
     order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     flat = array.ravel(order) if array.flags.writeable else array.flatten(order)
     data = flat.view(numpy.uint8) if flat.nbytes else numpy.empty(0, numpy.uint8)
-    kind = "ndarray" if isinstance(value, numpy.ndarray) else "numpy_scalar"
     details = (numpy.lib.format.dtype_to_descr(array.dtype), array.shape, order)
-    return kind, details, torch.from_numpy(data)
+    return details, torch.from_numpy(data)
 
 
 def refuse_symbolic(value: Any) -> None:
@@ -86,7 +85,14 @@ def _array(details: Any, data: torch.Tensor) -> Any:
     return numpy.ndarray(shape, dtype, buffer=data.cpu().numpy(), order=order)
 
 
-BUILDERS: dict[str, Callable[[Any, Any], Any]] = {
-    "ndarray": _array,
-    "numpy_scalar": lambda details, data: _array(details, data)[()],
-}
+_ARRAY, _SCALAR = KINDS = (
+    Kind("ndarray", _take_apart, _array),
+    Kind("numpy_scalar", _take_apart, lambda details, data: _array(details, data)[()]),
+)
+
+
+def kind_of(value: Any) -> Kind | None:
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(value, numpy.ndarray | numpy.generic):
+        return None
+    return _ARRAY if isinstance(value, numpy.ndarray) else _SCALAR

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._format import tables
-from gradwire._replay.builtins import freeze
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -65,14 +64,21 @@ def link_views(encoder: _C.Encoder) -> None:
     families: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
     for row, tensor in encoder.tensors(0).items():
         if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
-            base = tensor if tensor._base is None else tensor._base
+            base = _torch.base_of(tensor)
             if base.layout == torch.strided:
                 families[id(base)][row] = tensor
     bases: dict[int, int] = {}
     for members in families.values():
         for group in _overlapping(members) if len(members) > 1 else ():
             member = next(iter(group.values()))
-            _link_group(encoder, member if member._base is None else member._base, group, bases)
+            _link_group(encoder, _torch.base_of(member), group, bases)
+
+
+def freeze(tensor: Tensor) -> Tensor:
+    """A view that autograd lets no in-place op touch, nor its base while the view is in use."""
+    view: Tensor = torch.ops.aten.alias(tensor)
+    _torch.set_creation_meta(view, _torch.CreationMeta.IN_CUSTOM_FUNCTION)
+    return view
 
 
 class _ViewAcrossCut(torch.autograd.Function):

@@ -1,43 +1,137 @@
-"""The walk over an object, with the path to whatever in it cannot travel."""
+"""The one walk over nested values: finds what is inside them, and rebuilds them with other items.
 
-from collections.abc import Callable
-from typing import Any
+It knows the containers that a message can hold. Anything else is a leaf, whether it can travel or
+not.
+"""
 
+import collections
+import copy
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator
+from types import NoneType
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
 
-from gradwire import _C
-from gradwire._objects import containers
-from gradwire.errors import GraphError
+from gradwire._objects.user_classes import fields_of
+from gradwire._torch import pytree
 
-_LONGEST_PATH = 12
-
-
-def add_object(
-    encoder: _C.Encoder, obj: Any, reduce: Callable[[Any], Any] = containers.reduce
-) -> None:
-    keys: list[Any] = []
-    try:
-        encoder.add_object(obj, reduce, keys)
-    except GraphError as error:
-        path = "".join(f"[{key!r}]" for key in keys[: -_LONGEST_PATH - 1 : -1])
-        more = "..." if len(keys) > _LONGEST_PATH else ""
-        raise GraphError(f"obj{path}{more}: {error}") from error.__cause__
+LEAF_TYPES = frozenset(
+    {Tensor, torch.nn.Parameter, NoneType, bool, int, float, str, bytes, torch.dtype, torch.device}
+)
+"""The commonest, for a quick answer."""
 
 
-def tensors_in(obj: Any) -> list[Tensor]:
-    """The distinct tensors of an object, in the order in which they are sent."""
-    encoder = _C.Encoder(grads=False)
-    add_object(encoder, obj)
-    return list(encoder.tensors(0).values())
+class Shape(enum.IntEnum):
+    """The numbers cross a link."""
+
+    KEYED = 0
+    """A dict, or a dataclass, which is a dict for a reader without its class."""
+    LISTED = 1
+    FIXED = 2
+    """A tuple."""
+    UNORDERED = 3
+    """A set or a bytearray. It has keys and no items."""
+    NODE = 4
+    """Any other pytree node. Its context is in the place of keys."""
 
 
-def classes_in(obj: Any) -> set[type]:
-    """The classes of an object's values that have no tag of their own in the format."""
-    classes: set[type] = set()
+class Parts(NamedTuple):
+    shape: int
+    keys: Any
+    items: list[Any]
 
-    def note(value: Any) -> Any:
-        classes.add(type(value))
-        return containers.reduce(value)
 
-    add_object(_C.Encoder(grads=False), obj, note)
-    return classes
+def take_apart(value: Any) -> Parts | None:
+    """One level of a container, or None for a leaf."""
+    cls = type(value)
+    if cls in LEAF_TYPES:
+        return None
+    if isinstance(value, dict):
+        return Parts(Shape.KEYED, list(value), list(value.values()))
+    if isinstance(value, list | collections.deque):
+        return Parts(Shape.LISTED, None, list(value))
+    if isinstance(value, tuple):
+        return Parts(Shape.FIXED, None, list(value))
+    if isinstance(value, set | frozenset | bytearray):
+        return Parts(Shape.UNORDERED, (bytes if isinstance(value, bytearray) else set)(value), [])
+    if dataclasses.is_dataclass(cls):
+        fields = fields_of(value)
+        return Parts(Shape.KEYED, list(fields), list(fields.values()))
+    if cls in pytree.SUPPORTED_NODES:
+        items, context = pytree.SUPPORTED_NODES[cls].flatten_fn(value)
+        return Parts(Shape.NODE, context, list(items))
+    return None
+
+
+def refill(value: Any, parts: Parts) -> None:
+    """Gives a container other parts, in place. A tuple cannot take any, and stays as it is."""
+    if parts.shape == Shape.NODE:
+        vars(value).update(vars(with_parts(value, parts)))
+    elif isinstance(value, dict):
+        # Item by item, since a subclass may keep attributes in step, and forbid the rest.
+        old = list(value)
+        if list(map(id, old)) != list(map(id, parts.keys[: len(old)])):
+            value.clear()
+        for key, item in zip(parts.keys, parts.items, strict=True):
+            value[key] = item
+    elif parts.shape == Shape.KEYED:
+        for name, item in zip(parts.keys, parts.items, strict=True):
+            if not name.startswith("__"):
+                object.__setattr__(value, name, item)
+    elif parts.shape != Shape.FIXED:
+        value.clear()
+        add = value.update if isinstance(value, set) else value.extend
+        add(parts.items if parts.shape == Shape.LISTED else parts.keys)
+
+
+def with_parts(value: Any, parts: Parts) -> Any:
+    """A container like `value`, with other parts."""
+    cls = type(value)
+    if parts.shape == Shape.NODE:
+        return pytree.SUPPORTED_NODES[cls].unflatten_fn(parts.items, parts.keys)
+    if parts.shape == Shape.FIXED:
+        is_from_c = cls is torch.Size or hasattr(cls, "n_fields")
+        return cls(parts.items) if is_from_c else tuple.__new__(cls, parts.items)
+    if isinstance(value, frozenset):
+        return cls(parts.keys)
+    # A copy keeps what is no part, such as a default factory or a state dict's versions.
+    refill(duplicate := copy.copy(value), parts)
+    return duplicate
+
+
+def map_children(convert: Callable[[Any, Any], Any], value: Any) -> Any:
+    """A container with `convert(item, key)` for each item and `convert(key, None)` for each key of
+    a dict or member of a set. A leaf is returned as it is."""
+    if (parts := take_apart(value)) is None:
+        return value
+    keys = parts.keys
+    if isinstance(value, dict | set | frozenset):
+        keys = [convert(key, None) for key in keys]
+    labels = parts.keys if parts.shape == Shape.KEYED else range(len(parts.items))
+    return with_parts(value, Parts(parts.shape, keys, list(map(convert, parts.items, labels))))
+
+
+def map_instances(convert: Callable[[Any], Any], value: Any, cls: Any = Tensor) -> Any:
+    """The value with each instance of `cls` converted, at any depth."""
+    if isinstance(value, cls):
+        return convert(value)
+    if type(value) in (list, tuple):  # An op's arguments, which are the commonest by far.
+        return type(value)([map_instances(convert, item, cls) for item in value])
+    return map_children(lambda item, _: map_instances(convert, item, cls), value)
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    """In order, and as often as they occur. A container that occurs twice is entered once."""
+    pending, entered = [value], {}
+    while pending:
+        if isinstance(value := pending.pop(), Tensor):
+            yield value
+        elif type(value) not in LEAF_TYPES and id(value) not in entered:
+            entered[id(value)] = value
+            if type(value) in (list, tuple):
+                pending += reversed(value)
+            elif (parts := take_apart(value)) is not None:
+                pending += reversed(parts.items)

@@ -2,7 +2,7 @@
 
 import sys
 
-from gradwire._replay.context import Context
+from gradwire._replay.context import LoadContext as Context
 
 __all__ = ["Context"]
 

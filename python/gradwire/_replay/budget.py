@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire import _torch
 from gradwire._format import storages
-from gradwire._torch import pytree, redispatching
+from gradwire._objects.walking import map_instances, tensors_in
+from gradwire._torch import redispatching
 from gradwire.limits import Limits, check_limit
 
 _META = torch.device("meta")
@@ -16,7 +18,7 @@ _META = torch.device("meta")
 def _on_meta(value: Any) -> Any:
     if isinstance(value, Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
-    return _META if isinstance(value, torch.device) else value
+    return _META
 
 
 def _size(tensor: Tensor) -> int:
@@ -26,14 +28,16 @@ def _size(tensor: Tensor) -> int:
 
 
 def _sizes(values: Any) -> list[int]:
-    return [_size(value) for value in pytree.tree_leaves(values) if isinstance(value, Tensor)]
+    return list(map(_size, tensors_in(values)))
 
 
 def predict_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """The bytes of an op's results, or 0 if they cannot be known without running it."""
     try:
-        args, kwargs = pytree.tree_map(_on_meta, (args, kwargs))
-        if any(item.name == "device" and item.kwarg_only for item in func._schema.arguments):
+        args, kwargs = map_instances(_on_meta, (args, kwargs), Tensor | torch.device)
+        if any(
+            item.name == "device" and item.kwarg_only for item in _torch.schema_of(func).arguments
+        ):
             kwargs["device"] = _META
         return sum(_sizes(func(*args, **kwargs)))
     except Exception:
@@ -54,12 +58,14 @@ class _Budget(redispatching.SideMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        aliases = [result.alias_info for result in func._schema.returns if result.alias_info]
+        aliases = [
+            result.alias_info for result in _torch.schema_of(func).returns if result.alias_info
+        ]
         if aliases and not aliases[0].is_write:
             return func(*args, **kwargs)
         # An expanded input takes no memory, but a kernel may copy it, and must walk all of it.
-        for tensor in pytree.tree_leaves((args, kwargs)):
-            if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+        for tensor in tensors_in((args, kwargs)):
+            if tensor.layout == torch.strided:
                 self._check(tensor.numel() * tensor.element_size())
         if aliases:
             return redispatching.run(func, *args, **kwargs)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._format import masks
+from gradwire._objects.views import freeze
 from gradwire._replay.symbolic import SYMBOLIC_BUILTINS
 from gradwire._replay.traced import traced
 
@@ -22,18 +23,11 @@ def attach(handle: Tensor, values: Tensor) -> Tensor:
     values = values.detach()
     with torch.autograd.graph.saved_tensors_hooks(lambda _: values, lambda packed: packed):
         node = _C.call_given(aten.sin.default, (handle,), _STAND_IN).grad_fn
-    result: Tensor = node._saved_self
+    result: Tensor = _torch.saved_field(node, "self")
     if handle.is_leaf:
         # Nothing else would keep the leaf's accumulator alive until the result is used.
         result.__dict__["_accumulator"] = node.next_functions[0][0]
     return result
-
-
-def freeze(tensor: Tensor) -> Tensor:
-    """A view that autograd lets no in-place op touch, nor its base while the view is in use."""
-    view: Tensor = aten.alias(tensor)
-    _torch.set_creation_meta(view, _torch.CreationMeta.IN_CUSTOM_FUNCTION)
-    return view
 
 
 def dead_end(*tensors: Tensor) -> list[Tensor]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from gradwire import _torch
-from gradwire._objects import containers
+from gradwire._objects import registry
+from gradwire._objects.kinds import class_name
 from gradwire._replay import ops, portable
 from gradwire.errors import Error, FormatError, GraphError, LimitError
 
@@ -14,7 +15,7 @@ Place = torch.device | str | int
 MapLocation = Place | Mapping[Any, Place] | Callable[[torch.device], Place | None] | None
 
 
-class Context:
+class LoadContext:
     def __init__(self, map_location: MapLocation = None, allow: Iterable[Any] = ()) -> None:
         """`allow` holds classes to rebuild, and further ops to run, as objects or by name."""
         self._map_location = map_location
@@ -23,7 +24,7 @@ class Context:
         self._ops: set[str] = set()
         for item in [allow] if isinstance(allow, str | type) else allow:
             if isinstance(item, type):
-                self._classes[containers.class_name(item)] = item
+                self._classes[class_name(item)] = item
             else:
                 self._ops.add(_op_name(item))
 
@@ -58,7 +59,7 @@ class Context:
             ) from error
 
     def rebuild(self, kind: str, payload: Any) -> Any:
-        return containers.rebuild(kind, payload, self._classes)
+        return registry.rebuild(kind, payload, self._classes)
 
     def resolve(self, names: list[str]) -> tuple[ops.Resolved, ...]:
         """Looks up all of a program's ops, and reports all that it may not or cannot run."""
@@ -110,11 +111,9 @@ def _op_name(op: Any) -> str:
     if isinstance(op, str):
         name = op if "::" in op else op.replace(".", "::", 1)
         return name.removesuffix(".default")
-    # An overload, a packet of overloads, and what torch.library.custom_op returns.
-    for attribute in ("_name", "_qualified_op_name", "_qualname"):
-        if "::" in (name := getattr(op, attribute, "")):
-            return name
+    if (qualified := _torch.qualified_name(op)) is not None:
+        return qualified
     raise TypeError(f"allow= takes classes, ops and the names of ops, not {op!r}")
 
 
-DEFAULT_CONTEXT = Context()
+DEFAULT_CONTEXT = LoadContext()

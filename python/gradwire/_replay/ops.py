@@ -58,14 +58,16 @@ def find_overload(name: str) -> Any:
         found = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     except (AttributeError, RuntimeError, TypeError):
         return None
-    return found if hasattr(found, "_schema") else None
+    return found if _torch.schema_of(found) is not None else None
 
 
 def quickest_call(overload: Any) -> Callable[..., Any]:
     """torch's own bindings take a microsecond less than an overload's, where they mean the same."""
-    function: Callable[..., Any] = overload._op
+    function: Callable[..., Any] = _torch.bare_call(overload)
     name = overload.name().removeprefix("aten::")
-    is_unary = len(overload._schema.arguments) == 1 and torch.Tag.pointwise in overload.tags
+    is_unary = (
+        len(_torch.schema_of(overload).arguments) == 1 and torch.Tag.pointwise in overload.tags
+    )
     if name in _ARITHMETIC:
         function = getattr(torch, name.removesuffix(".Tensor"))
     elif is_unary or name in ("detach", "t"):
@@ -96,7 +98,7 @@ def _validated(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
 def _by_name(check: checks.Check | None, overload: Any) -> BoundCheck | None:
     if check is None:
         return None
-    schema = overload._schema.arguments
+    schema = _torch.schema_of(overload).arguments
     names = [item.name for item in schema]
     defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
 

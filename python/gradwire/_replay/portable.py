@@ -155,7 +155,7 @@ EQUIVALENTS = {
 def stand_in(overload: Any) -> Callable[..., Any]:
     """A function with the op's signature. Given results take the history of the computed ones."""
     compute = EQUIVALENTS[overload.name()].compute
-    schema = overload._schema
+    schema = _torch.schema_of(overload)
 
     def run(*args: Any, given: Any = None, **kwargs: Any) -> Any:
         arguments = {

@@ -8,6 +8,8 @@ from torch import nn
 
 from gradwire._messages.collectors import untag_leaf
 from gradwire._messages.parcel import Parcel
+from gradwire._objects import registry
+from gradwire._objects.kinds import Kind
 from gradwire._stages.regions import listed
 from gradwire._stages.routes import Route, choose
 from gradwire.errors import FormatError, GraphError
@@ -223,3 +225,13 @@ class Stage(nn.Module):
         if len(args) > len(names) or not arguments.keys().isdisjoint(kwargs):
             raise TypeError(f"the stage takes {', '.join(names)} by position, each once")
         return arguments | kwargs
+
+
+registry.add_kind(
+    Stage,
+    Kind(
+        "stage",
+        lambda stage: (None, stage._to_payload()),
+        lambda _, payload: Stage._from_payload(payload),
+    ),
+)

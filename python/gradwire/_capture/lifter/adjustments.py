@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradwire import _C
+from gradwire import _C, _torch
 from gradwire._torch import redispatching
 
 GIVEN, VIEW, IN_PLACE = 1, 2, 4
@@ -15,7 +15,7 @@ Reading = tuple[str, tuple[Any, ...], dict[str, Any] | None, Any, int]
 
 
 def _call_on_meta(node: Any) -> Any:
-    output = node._input_metadata[0]
+    output = _torch.outputs_of(node)[0]
     with torch.no_grad():
         return node(torch.empty(output.shape, dtype=output.dtype, device="meta"))
 
@@ -24,7 +24,7 @@ def _sizes_of_blanks(node: Any, reading: Reading) -> Reading:
     """The sizes of all inputs of `cat` or `block_diag` decide where each gradient begins."""
     operands = reading[1][0]
     if any(operand.edge < 0 for operand in operands):
-        output = node._input_metadata[0]
+        output = _torch.outputs_of(node)[0]
         with torch.no_grad():
             gradients = node(torch.zeros((), dtype=output.dtype).expand(output.shape))
         for operand, gradient in zip(operands, gradients, strict=True):
@@ -62,14 +62,14 @@ def _native_dropout(node: Any, reading: Reading) -> Reading:
     train = True
     if results[1].all():
         with torch.no_grad():
-            ones = torch.ones_like(results[1], dtype=node._input_metadata[0].dtype)
+            ones = torch.ones_like(results[1], dtype=_torch.outputs_of(node)[0].dtype)
             train = not torch.equal(node(ones), ones)
     return name, (operand, probability, train), keywords, results, flags
 
 
 def _softmax_backward(node: Any, reading: Reading) -> Reading:
     name, arguments, keywords, results, flags = reading
-    return name, (*arguments[:3], node._input_metadata[0].dtype), keywords, results, flags
+    return name, (*arguments[:3], _torch.outputs_of(node)[0].dtype), keywords, results, flags
 
 
 def _dense_product(node: Any, reading: Reading) -> Reading | None:
@@ -86,7 +86,7 @@ def _index_put(node: Any, reading: Reading) -> Reading:
     """The backward puts zeros like the values, so these need to broadcast and have the dtype."""
     values = reading[1][2]
     if values.edge < 0:
-        values.sizes, values.dtype = (), node._input_metadata[0].dtype
+        values.sizes, values.dtype = (), _torch.outputs_of(node)[0].dtype
     return reading
 
 

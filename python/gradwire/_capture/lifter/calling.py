@@ -35,14 +35,14 @@ class NodeCall:
     def __init__(self, node: Any, used: list[int], unpack: Callable[[Any, str], Any]) -> None:
         self._node = node
         self.used = used
-        self._metadata = node._input_metadata
+        self._metadata = _torch.outputs_of(node)
         self._is_python = isinstance(node, _torch.PythonNode)
         self.edges = [at for at, (edge, _) in enumerate(node.next_functions) if edge is not None]
         self.materializes = self._is_python and node_layout.materializes_gradients(node)
         self.saved: tuple[Tensor | None, ...] = ()
         """What a Python node saved. A call may be given other tensors in their places."""
         if self._is_python:
-            if getattr(node._forward_cls, "clear_saved_tensors_on_access", False):
+            if getattr(_torch.function_of(node), "clear_saved_tensors_on_access", False):
                 raise GraphError("it clears its saved tensors when they are read")
             self.saved = unpack(node, "saved_tensors")
 
@@ -81,7 +81,7 @@ class NodeCall:
                 gradients[index] = torch.zeros(
                     output.shape, dtype=output.dtype, device=output.device
                 )
-        if hasattr(self._node._forward_cls, "_aot_id"):
+        if _torch.is_compiled_node(self._node):
             # Compiled kernels may reuse the memory of saved tensors, unseen by any mode.
             saved = tuple(tensor if tensor is None else tensor.clone() for tensor in saved)
         results = type(self._node).apply(_ContextCopy(self._node, saved), *gradients)

@@ -12,17 +12,9 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from gradwire import _torch
 from gradwire._capture.recorder.op_traits import written_arguments
 from gradwire._format import storages
+from gradwire._objects.walking import tensors_in
 from gradwire._torch import redispatching
 from gradwire.errors import GraphError
-
-
-def _storage_of(tensor: Tensor) -> int | None:
-    return tensor.untyped_storage()._cdata if _torch.has_storage(tensor) else None
-
-
-def _tensors_in(nested: Any) -> list[Tensor]:
-    items = nested if isinstance(nested, list | tuple) else [nested]
-    return [item for item in items if isinstance(item, Tensor)]
 
 
 class StateGuard(redispatching.SideMode):
@@ -34,7 +26,7 @@ class StateGuard(redispatching.SideMode):
         self._overwritten: set[int | None] = set()
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self._buffers: list[tuple[dict[str, Any], str, Tensor | None]] = []
+        self._replaced_buffers: list[tuple[dict[str, Any], str, Tensor | None]] = []
         self._sources: dict[int, tuple[Tensor, Tensor]] = {}
         """By id, each tensor that an op has read, with its `.data` at that time."""
         self._thread = threading.get_ident()
@@ -44,26 +36,26 @@ class StateGuard(redispatching.SideMode):
         if redispatching.loses_autocast(func.name()):
             raise GraphError(f"{func.name()} cannot be run again as autocast would run it")
         for position, name in written_arguments(func).items():
-            for tensor in _tensors_in(args[position] if position < len(args) else kwargs.get(name)):
-                if _storage_of(tensor) not in self._made:
-                    self._overwritten.add(_storage_of(tensor))
-                    self._copies.append((tensor, tensor.clone(), tensor._version))
+            for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
+                if _torch.storage_id(tensor) not in self._made:
+                    self._overwritten.add(_torch.storage_id(tensor))
+                    self._copies.append((tensor, tensor.clone(), _torch.version_of(tensor)))
         for item in (*args, *kwargs.values()):
             if isinstance(item, torch.Generator):
                 self._generators.append((item, item.get_state()))
-        tensors = [tensor for item in (*args, *kwargs.values()) for tensor in _tensors_in(item)]
+        tensors = list(tensors_in((args, kwargs)))
         for tensor in tensors:
-            if id(tensor) not in self._sources and _storage_of(tensor) not in self._made:
+            if id(tensor) not in self._sources and _torch.storage_id(tensor) not in self._made:
                 self._sources[id(tensor)] = tensor, tensor.data
         result = redispatching.run(func, *args, **kwargs)
-        inputs = set(map(_storage_of, tensors))
-        self._made.update({*map(_storage_of, _tensors_in(result))} - inputs)
+        inputs = set(map(_torch.storage_id, tensors))
+        self._made.update({*map(_torch.storage_id, tensors_in(result))} - inputs)
         return result
 
     def _note_assignment(self, module: nn.Module, name: str, _: object) -> None:
         buffers = _torch.module_tensors(module)[1]
         if name in buffers and threading.get_ident() == self._thread:
-            self._buffers.append((buffers, name, buffers[name]))
+            self._replaced_buffers.append((buffers, name, buffers[name]))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -74,12 +66,14 @@ class StateGuard(redispatching.SideMode):
 
     def as_it_is_now(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy if `restore` is going to change it."""
-        return storages.snapshot(tensor) if _storage_of(tensor) in self._overwritten else tensor
+        return (
+            storages.snapshot(tensor) if _torch.storage_id(tensor) in self._overwritten else tensor
+        )
 
     def restore(self) -> None:
         while self._sources:
             tensor, data = self._sources.popitem()[1]
-            if _storage_of(tensor) != _storage_of(data):
+            if _torch.storage_id(tensor) != _torch.storage_id(data):
                 tensor.data = data
         while self._copies:
             tensor, values, version = self._copies.pop()
@@ -88,7 +82,7 @@ class StateGuard(redispatching.SideMode):
         while self._generators:
             generator, state = self._generators.pop()
             generator.set_state(state)
-        while self._buffers:
-            buffers, name, buffer = self._buffers.pop()
+        while self._replaced_buffers:
+            buffers, name, buffer = self._replaced_buffers.pop()
             buffers[name] = buffer
         self._overwritten.clear()

@@ -17,7 +17,7 @@ from gradwire._capture.lifter.plans import PLANS
 from gradwire._capture.lifter.tracing import dead_end, trace_node
 from gradwire._capture.modules import annotating, origins
 from gradwire._capture.recorder.record import Record
-from gradwire._torch import checkpoints, node_layout
+from gradwire._torch import activation_checkpoints, node_layout
 from gradwire.errors import GraphError
 
 _log = logging.getLogger("gradwire")
@@ -28,7 +28,7 @@ _RECORD = "compute it under gradwire.record() and pass record="
 
 class _Policy:
     plans = PLANS
-    is_exact = staticmethod(checkpoints.is_exact)
+    is_exact = staticmethod(activation_checkpoints.is_exact)
 
     def __init__(
         self, drops_hooks: bool, name_of: Callable[[Tensor], str | None], recorded: bool
@@ -51,12 +51,11 @@ class _Policy:
 
     def unpack(self, node: Any, field: str, hook: object = None) -> Any:
         """Reads saved tensors whose hooks may run the user's forward again."""
-        raws = node._raw_saved_tensors if hook is None else ()
-        found = {raw.unpack_hook for raw in raws if raw is not None} if hook is None else {hook}
+        found = _torch.unpack_hooks_of(node) if hook is None else {hook}
         with ExitStack() as stack:
             for item in found - {None}:
-                stack.enter_context(checkpoints.repeatable(item))
-            stack.enter_context(checkpoints.sharing_recomputation(self._group))
+                stack.enter_context(activation_checkpoints.repeatable(item))
+            stack.enter_context(activation_checkpoints.sharing_recomputation(self._group))
             stack.enter_context(self._guard.watching())
             saved = getattr(node, field)
         current = self._guard.as_it_is_now
@@ -65,10 +64,10 @@ class _Policy:
         return saved if saved is None else current(saved)
 
     def splice(self, node: Any) -> tuple[tuple[Any, int], ...] | None:
-        if not checkpoints.is_reentrant(node):
+        if not activation_checkpoints.is_reentrant(node):
             return None
-        with checkpoints.sharing_recomputation(self._group), self._guard.watching():
-            outputs = checkpoints.recompute(node)
+        with activation_checkpoints.sharing_recomputation(self._group), self._guard.watching():
+            outputs = activation_checkpoints.recompute(node)
         self._spliced.append(outputs)
         return tuple(
             (None, 0) if item is None else (item.grad_fn, item.output_nr) for item in outputs

@@ -2,14 +2,13 @@
 
 import enum
 from collections.abc import Callable
-from functools import cache
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 import torch
 
 from gradwire import _torch
 from gradwire._capture.lifter.adjustments import ADJUSTMENTS, GIVEN, IN_PLACE, VIEW, Reading
+from gradwire._capture.node_table import node_rows
 from gradwire._replay.ops import find_overload
 
 # A view's shape comes from its output, so an in-place one is made again by its twin.
@@ -39,7 +38,7 @@ class Item(NamedTuple):
     strides_field: str | None = None
 
 
-class Plan(NamedTuple):
+class NodePlan(NamedTuple):
     name: str
     arguments: tuple[Item, ...]
     keywords: tuple[str, ...]
@@ -51,40 +50,7 @@ class Plan(NamedTuple):
     adjust: Callable[[Any, Reading], Reading | None] | None
 
 
-@cache
-def _table() -> dict[str, list[list[str]]]:
-    """A node's name may mean different things in different versions of torch."""
-    table: dict[str, list[list[str]]] = {}
-    for line in files("gradwire._capture").joinpath("nodes.txt").read_text().splitlines():
-        if not line.startswith("#"):
-            name, *columns = line.split()
-            table.setdefault(name, []).append([*columns, ""][:4])
-    return table
-
-
-@cache
-def _result_savers() -> frozenset[str]:
-    rows = (row for rows in _table().values() for row in rows)
-    return frozenset(f"aten::{op}" for op, _, _, fields in rows if "result" in fields.split(","))
-
-
-def saves_result(name: str) -> bool:
-    """Whether the node of an op with one result, or of its in-place twin, saves that result."""
-    packet, dot, variant = name.partition(".")
-    return packet.removesuffix("_") + dot + variant in _result_savers()
-
-
-@cache
-def kept_arguments() -> dict[str, set[str]]:
-    """For an op, such as "aten::view": what its node keeps. The lifter makes up the rest."""
-    kept: dict[str, set[str]] = {}
-    for rows in _table().values():
-        for op, _, _, fields in rows:
-            kept.setdefault(f"aten::{op}", set()).update(fields.split(","))
-    return kept
-
-
-def _field(name: str, fields: set[str], prefix: str = "_saved_") -> str | None:
+def _field(name: str, fields: set[str], prefix: str = _torch.SAVED_PREFIX) -> str | None:
     return prefix + name if name in fields else None
 
 
@@ -93,7 +59,7 @@ def _tensor_item(source: Source, name: str, differentiable: bool, fields: set[st
         source,
         differentiable,
         _field(name, fields),
-        _field(name, fields, "_raw_saved_"),
+        _field(name, fields, _torch.RAW_SAVED_PREFIX),
         _field(f"{name}_sym_sizes", fields),
         _field(f"{name}_sym_strides", fields),
     )
@@ -129,8 +95,8 @@ def _result_item(result: Any, name: str, differentiable: bool, fields: set[str])
     return _tensor_item(source, name, differentiable, fields)._replace(sizes_field=None)
 
 
-def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]) -> Plan:
-    schema = overload._schema
+def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]) -> NodePlan:
+    schema = _torch.schema_of(overload)
     # Keyword arguments that the node did not keep are left to their defaults.
     kept = [
         argument
@@ -149,7 +115,7 @@ def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]
     flags = GIVEN
     if alias is not None and schema.name not in _REINTERPRETING:
         flags |= IN_PLACE if alias.is_write else VIEW
-    return Plan(
+    return NodePlan(
         overload.name(),
         arguments,
         tuple(argument.name for argument in kept if argument.kwarg_only),
@@ -160,12 +126,16 @@ def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]
     )
 
 
-def _find_plan(node_type: type) -> Plan | None:
+def _find_plan(node_type: type) -> NodePlan | None:
     """None for a node that the table lacks, or whose fields differ: it has to be traced."""
     if not _torch.is_native_node(node_type):
         return None
-    fields = {name.removeprefix("_saved_") for name in dir(node_type) if name.startswith("_saved_")}
-    for op, edges, differentiable, known_fields in _table().get(node_type.__name__, ()):
+    fields = {
+        name.removeprefix(_torch.SAVED_PREFIX)
+        for name in dir(node_type)
+        if name.startswith(_torch.SAVED_PREFIX)
+    }
+    for op, edges, differentiable, known_fields in node_rows().get(node_type.__name__, ()):
         packet, dot, variant = f"aten::{op}".partition(".")
         # An in-place op that is given its result would save that, where its node needs its input.
         if packet in _TWINS or "self" in fields:
@@ -173,18 +143,22 @@ def _find_plan(node_type: type) -> Plan | None:
         overload = find_overload(packet + dot + variant)
         if overload is None or fields != set(known_fields.split(",")) - {""}:
             continue
-        if set(edges.split(",")) <= {argument.name for argument in overload._schema.arguments}:
+        if set(edges.split(",")) <= {
+            argument.name for argument in _torch.schema_of(overload).arguments
+        }:
             return _plan(overload, edges.split(","), differentiable, fields)
     return None
 
 
-class _Plans(dict[type, tuple[Plan | None, tuple[str, ...]]]):
+class _Plans(dict[type, tuple[NodePlan | None, tuple[str, ...]]]):
     """For a node's type: its plan, and the fields that hold its saved tensors."""
 
-    def __missing__(self, node_type: type) -> tuple[Plan | None, tuple[str, ...]]:
+    def __missing__(self, node_type: type) -> tuple[NodePlan | None, tuple[str, ...]]:
         if issubclass(node_type, torch.autograd.function.BackwardCFunction):
             return None, ()
-        raw_fields = tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+        raw_fields = tuple(
+            name for name in dir(node_type) if name.startswith(_torch.RAW_SAVED_PREFIX)
+        )
         return self.setdefault(node_type, (_find_plan(node_type), raw_fields))
 
 

@@ -16,8 +16,8 @@ from gradwire import _C, _torch
 from gradwire._capture.lifter.adjustments import Reading
 from gradwire._capture.lifter.calling import Gradients, NodeCall
 from gradwire._capture.recorder.recorder import TraceRecorder
-from gradwire._messages import collectors
-from gradwire._replay.context import Context
+from gradwire._objects.nodes import nodes_under
+from gradwire._replay.context import LoadContext
 from gradwire._torch import redispatching
 from gradwire.errors import GraphError
 
@@ -69,7 +69,7 @@ class _WithoutOut(redispatching.SideMode):
         return out.copy_(result)
 
 
-class _AnyOp(Context):
+class _AnyOp(LoadContext):
     """The sender trusts its own ops."""
 
     def _permits(self, name: str) -> bool:
@@ -108,7 +108,7 @@ def _all_same(expected: Gradients, actual: Gradients, exactly: bool = True) -> b
 
 
 def _has_custom_node(results: Gradients) -> bool:
-    nodes = collectors.nodes_under(result for result in results if result is not None)
+    nodes = nodes_under(result for result in results if result is not None)
     return any(isinstance(node, _torch.PythonNode) for node in nodes)
 
 

@@ -19,7 +19,7 @@ from gradwire._format.outline import (
     Shape,
     write_notes,
 )
-from gradwire._messages import collectors
+from gradwire._objects.nodes import nodes_under
 
 
 class Excerpt:
@@ -34,7 +34,7 @@ class Excerpt:
             self._paths = {id(module): path for path, module in model.named_modules()}
         self._outlines: dict[origins.Tree, Outline] = {}
         self._calls: dict[tuple[origins.Tree, int], int] = {}
-        self._modules: dict[object, int] = {}
+        self._module_rows: dict[object, int] = {}
         self._shapes: dict[Shape, int] = {}
 
     def add_shape(self, shape: Shape) -> int:
@@ -66,7 +66,7 @@ class Excerpt:
     def _add_module(self, tree: origins.Tree, call: int) -> int:
         source = self._outlines[tree]
         index = source.calls[call].module
-        if (tree, index) not in self._modules:
+        if (tree, index) not in self._module_rows:
             row, module = source.modules[index], source.module_at(call)
             if self._paths is not None:
                 path = self._paths.get(id(module))
@@ -77,9 +77,9 @@ class Excerpt:
                 row = row._replace(in_model=False)
             if module is not None:
                 self.outline.references[len(self.outline.modules)] = weakref.ref(module)
-            self._modules[tree, index] = len(self.outline.modules)
+            self._module_rows[tree, index] = len(self.outline.modules)
             self.outline.modules.append(row)
-        return self._modules[tree, index]
+        return self._module_rows[tree, index]
 
 
 def add_notes(
@@ -124,7 +124,7 @@ def mark_loaded(
     origins.remember(None, outline)
     # A view gets its node only when asked, which may be after the last op.
     calls = [*notes.op_calls, notes.op_calls[-1]]
-    for node in collectors.nodes_under(roots):
+    for node in nodes_under(roots):
         if not isinstance(node, _torch.AccumulateGrad):
             call = calls[bisect_right(ends, _torch.sequence_of(node))]
             node.metadata[ORIGIN_KEY] = outline, call

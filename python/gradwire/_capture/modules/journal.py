@@ -40,7 +40,7 @@ def _class_name(value: object) -> str:
 @cache
 def _effect(overload: Any) -> str:
     """Whether an op's results have values of their own, those of its first argument, or none."""
-    schema = getattr(overload, "_schema", None)
+    schema = _torch.schema_of(overload)
     if schema is None:
         return "own"
     if overload is torch.ops.aten.detach.default:

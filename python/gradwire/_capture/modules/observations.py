@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _torch
-from gradwire._capture.hooks import Observer
+from gradwire._objects.nodes import InternalHook
 
 _KEY = "gradwire.values"
 
@@ -35,7 +35,7 @@ class Observation:
                 self.gradient = self.gradient + gradient
 
 
-class _Watcher(Observer):
+class _Watcher(InternalHook):
     """Runs before a node, and so after the hooks of the tensors that the node made."""
 
     def __init__(self) -> None:

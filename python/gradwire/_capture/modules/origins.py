@@ -66,7 +66,7 @@ def weights_of(node: Any) -> list[Tensor]:
 def _known_owner(leaf: Tensor) -> nn.Module | None:
     reference, name = _owners.get(id(leaf), (None, ""))
     owner = None if reference is None else reference()
-    return owner if owner is not None and owner._parameters.get(name) is leaf else None
+    return owner if owner is not None and _torch.parameter_table(owner).get(name) is leaf else None
 
 
 def _owner(leaf: Tensor) -> nn.Module | None:
@@ -74,7 +74,7 @@ def _owner(leaf: Tensor) -> nn.Module | None:
         found: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         for model in known_models():
             for module in model.modules():
-                for name, parameter in module._parameters.items():
+                for name, parameter in _torch.parameter_table(module).items():
                     found.setdefault(id(parameter), (weakref.ref(module), name))
         _owners.clear()
         _owners.update(found)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from gradwire import _torch
+
 _LONGEST = 64
 
 
@@ -41,6 +43,6 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
             found[name] = value
         elif _is_short(value, tuple | list) and all(map(_is_plain, value)):
             found[name] = list(value)
-        elif name == "bias" and name in module._parameters:
-            found[name] = module._parameters[name] is not None
+        elif name == "bias" and name in _torch.parameter_table(module):
+            found[name] = _torch.parameter_table(module)[name] is not None
     return found

@@ -1,10 +1,11 @@
 """Keeps `torch.compile` eager while a record is open."""
 
-import sys
 import threading
 from contextlib import ExitStack, suppress
 
 import torch
+
+from gradwire import _torch
 
 
 class _Eagerly:
@@ -21,7 +22,7 @@ class _Eagerly:
     def __enter__(self) -> None:
         with self._lock:
             self._records += 1
-            if self._records == 1 and "torch._dynamo" in sys.modules:
+            if self._records == 1 and _torch.compiler_is_loaded():
                 # torch refuses this inside a compiled function.
                 with suppress(RuntimeError):
                     self._stance.enter_context(torch.compiler.set_stance("force_eager"))

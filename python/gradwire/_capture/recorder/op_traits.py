@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradwire._capture.lifter.plans import saves_result
+from gradwire import _torch
+from gradwire._capture.node_table import saves_result
 from gradwire._format import masks
 from gradwire._replay.ops import UNINITIALISED, is_allowed, quickest_call
-from gradwire._torch import checkpoints, redispatching
+from gradwire._torch import activation_checkpoints, redispatching
 from gradwire.errors import GraphError
 
 OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA, SELECTS, SAVES_RESULT = (
@@ -56,13 +57,13 @@ def written_arguments(overload: Any) -> dict[int, str]:
     undeclared = _STATISTICS if overload.name() in _UNDECLARED_WRITERS else ()
     return {
         position: argument.name
-        for position, argument in enumerate(overload._schema.arguments)
+        for position, argument in enumerate(_torch.schema_of(overload).arguments)
         if argument.name in undeclared or (argument.alias_info and argument.alias_info.is_write)
     }
 
 
 def _argument(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
-    for position, argument in enumerate(overload._schema.arguments):
+    for position, argument in enumerate(_torch.schema_of(overload).arguments):
         if argument.name == name:
             return (
                 args[position] if position < len(args) else kwargs.get(name, argument.default_value)
@@ -84,7 +85,7 @@ def _store_draws(
         return name, args, {key: item for key, item in kwargs.items() if key != "generator"}, ()
     if tracing:
         raise GraphError(f"it draws random numbers ({name})")
-    if checkpoints.will_draw_anew(_argument(overload, args, kwargs, "generator")):
+    if activation_checkpoints.will_draw_anew(_argument(overload, args, kwargs, "generator")):
         raise GraphError("a checkpoint will draw other random numbers when it recomputes")
     if name == "aten::native_dropout":
         packed = masks.pack(result[1])
@@ -128,7 +129,10 @@ def _explicit_dtype(
 def _unless_recomputed(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], _: object
 ) -> Logged:
-    if redispatching.loses_autocast(name) and checkpoints.pending_recomputation() is not None:
+    if (
+        redispatching.loses_autocast(name)
+        and activation_checkpoints.pending_recomputation() is not None
+    ):
         raise GraphError(f"a checkpoint will recompute {name} in another precision")
     return name, args, kwargs, ()
 
@@ -139,24 +143,24 @@ def _store_out(args: tuple[Any, ...], _: object, result: Tensor) -> Logged:
 
 
 def _writes_only_out(overload: Any) -> bool:
-    arguments = overload._schema.arguments
+    arguments = _torch.schema_of(overload).arguments
     written = [arguments[position] for position in written_arguments(overload)]
     described = [(item.name, item.is_out, str(item.type)) for item in written]
     return overload.namespace == "aten" and described == [("out", True, "Tensor")]
 
 
 def _filling_flags(overload: Any, is_view: bool) -> int:
-    arguments = overload._schema.arguments
+    arguments = _torch.schema_of(overload).arguments
     draws_in_place = torch.Tag.nondeterministic_seeded in overload.tags and (
         0 in written_arguments(overload)
     )
-    is_blind = is_view or draws_in_place or _BLIND.fullmatch(overload._schema.name)
+    is_blind = is_view or draws_in_place or _BLIND.fullmatch(_torch.schema_of(overload).name)
     flags = BLIND if is_blind and arguments else 0
     return flags | (ALLOCATES if overload.name() in UNINITIALISED else 0)
 
 
 def _substitute(overload: Any, tracing: bool) -> Substitute | None:
-    arguments = overload._schema.arguments
+    arguments = _torch.schema_of(overload).arguments
     if torch.Tag.nondeterministic_seeded in overload.tags:
         return partial(_store_draws, overload, tracing)
     if overload.name() == "aten::as_strided":
@@ -172,7 +176,7 @@ def _substitute(overload: Any, tracing: bool) -> Substitute | None:
 @cache
 def traits(overload: Any, tracing: bool) -> Traits:
     name = overload.name()
-    schema = getattr(overload, "_schema", None)
+    schema = _torch.schema_of(overload)
     if schema is None:
         # A higher-order op, such as torch.cond.
         return Traits(overload, name, SPOILS)

@@ -10,7 +10,7 @@ from gradwire._capture.modules import origins
 from gradwire._capture.modules.journal import Journal
 from gradwire._capture.recorder import compiling
 from gradwire._capture.recorder.recorder import Recorder
-from gradwire._torch import checkpoints
+from gradwire._torch import activation_checkpoints
 
 
 class Record:
@@ -23,14 +23,14 @@ class Record:
     def __init__(self, model: nn.Module | None, values: bool) -> None:
         self.model = model
         # The journal knows modules by their addresses, so none may go away while it listens.
-        self._modules = [] if model is None else list(model.named_modules())
+        self._named_modules = [] if model is None else list(model.named_modules())
         self.recorder = Recorder()
-        self.recorder.journal = self.journal = Journal(self._modules, values)
+        self.recorder.journal = self.journal = Journal(self._named_modules, values)
         if model is not None:
             origins.remember(model, self.journal)
 
     def _note_assignment(self, _: nn.Module, name: str, __: object) -> None:
-        if checkpoints.pending_recomputation() is not None:
+        if activation_checkpoints.pending_recomputation() is not None:
             self.recorder.spoil(f"a checkpoint replaced the buffer {name!r}, which it may read")
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from gradwire import _C, _torch
 from gradwire._capture.recorder import op_traits
-from gradwire._torch import checkpoints, node_layout
+from gradwire._torch import activation_checkpoints, node_layout
 
 
 class _Policy:
@@ -17,11 +17,11 @@ class _Policy:
     def is_packing(self) -> bool:
         """Whether hooks that may change saved tensors are on."""
         hooks = _torch.saved_tensor_hooks(True)
-        return hooks is not None and not checkpoints.is_exact(hooks[1])
+        return hooks is not None and not activation_checkpoints.is_exact(hooks[1])
 
     def is_checkpointing(self) -> bool:
         """Whether a backward will run the present op again."""
-        return checkpoints.pending_recomputation() is not None
+        return activation_checkpoints.pending_recomputation() is not None
 
 
 class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]

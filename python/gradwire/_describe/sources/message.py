@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradwire import _C
-from gradwire._capture.lifter.plans import kept_arguments
+from gradwire._capture.node_table import kept_arguments
 from gradwire._describe.network import INPUT, PARAMETER, VALUE, Network, Op, Value, value_with
 from gradwire._describe.sources import stage
 from gradwire._describe.sources.arguments import (

@@ -18,7 +18,7 @@ from gradwire._describe.sources.arguments import short_name
 from gradwire._describe.sources.live import Names, observe
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.outline import NO_CALL
-from gradwire._messages import collectors
+from gradwire._objects.nodes import nodes_under
 
 
 class _Layout(NamedTuple):
@@ -57,11 +57,7 @@ def _storage_of(tensor: Tensor) -> tuple[int, int]:
 
 def _in_order(tensors: list[Tensor]) -> list[Any]:
     """Each node after those that it leads to, and otherwise in the order of their making."""
-    nodes = [
-        node
-        for node in collectors.nodes_under(tensors)
-        if not isinstance(node, _torch.AccumulateGrad)
-    ]
+    nodes = [node for node in nodes_under(tensors) if not isinstance(node, _torch.AccumulateGrad)]
     waiting = set(nodes)
     ordered = []
     for first in sorted(nodes, key=_torch.sequence_of):

@@ -57,7 +57,7 @@ class RemoteCall:
         """Without `pending`, the parameters that the client does not see are frozen."""
         self._server = server
         self._pending = pending
-        self._parameters = parameters and [each for each in parameters if each.requires_grad]
+        self._trained = parameters and [each for each in parameters if each.requires_grad]
         self._relay = relay.this_thread.relay
         self._client = 0 if self._relay is None else self._relay.client
         self._session: ClientSession | None = None
@@ -106,7 +106,7 @@ class RemoteCall:
 
     def _join(self, outputs: dict[int, Tensor]) -> dict[int, Tensor]:
         inputs = self._sent[2].values()
-        joined = _apply(self, outputs, _UNSEEN_PARAMETERS.leaf, *inputs, *self._parameters)
+        joined = _apply(self, outputs, _UNSEEN_PARAMETERS.leaf, *inputs, *self._trained)
         self._has_node = True
         return dict(zip(outputs, joined, strict=True))
 
@@ -118,7 +118,7 @@ class RemoteCall:
                 "the server has freed this call's graph: to run backward through it twice, pass "
                 "retain_graph=True the first time"
             )
-        server, wanted = self._server, self._parameters
+        server, wanted = self._server, self._trained
         if accumulates:
             self._before_accumulating()
         elif wanted:
@@ -132,7 +132,7 @@ class RemoteCall:
         found, kept = server.request(request, body, self._accept_gradients, session=self._session)
         self._held = keep_graph
         results: list[Tensor | None] = list(map(found.get, self._targets))
-        for parameter in self._parameters:
+        for parameter in self._trained:
             place = parameter._handle.number
             gradient = kept.get(place)
             if isinstance(gradient, tuple):
@@ -148,7 +148,7 @@ class RemoteCall:
         return results
 
     def _before_accumulating(self) -> None:
-        server, parameters, description = self._server, self._parameters, self._server.describe()
+        server, parameters, description = self._server, self._trained, self._server.describe()
         pending = None if self._relay is None else self._relay.note_backward(server, parameters)
         if pending is None:
             pending = self._pending
@@ -157,7 +157,7 @@ class RemoteCall:
                 server.step_is_due = True
                 optimizers.check_that_one_holds(server, parameters)
             if description.steps_manually:
-                manual_steps.spoil_if_pass_fails(pending)
+                manual_steps.invalidate_if_pass_fails(pending)
         if not description.tensors:
             pending.servers.setdefault(server, self._session)
 

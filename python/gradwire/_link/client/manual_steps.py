@@ -87,7 +87,7 @@ _running: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary(
 _running_lock = threading.Lock()
 
 
-def spoil_if_pass_fails(pending: PendingGradients) -> None:
+def invalidate_if_pass_fails(pending: PendingGradients) -> None:
     task = _torch.current_task()
     with _running_lock:
         found = _running.get(task)

@@ -26,7 +26,7 @@ _PROBE_DTYPES = (torch.float32, torch.float64)
 PRIVATE_ATTRIBUTES = ("_keys", "_size")
 
 
-class Mirror(nn.Module):
+class Mirror(_torch.OverridableModule):
     """What a Remote and its submodules have in common."""
 
     _server: ServerProxy
@@ -55,11 +55,11 @@ class Mirror(nn.Module):
         self._modes.add(ModeChange(self._layer, True, mode))
         return self
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+    def _convert_tensors(self, convert: Callable[..., Any], recurse: bool) -> None:
         """The server has chosen its device, so a move is no change. A cast cannot be made."""
         probes = [torch.empty((2, 2, 2, 2), dtype=dtype, device="cpu") for dtype in _PROBE_DTYPES]
         with torch.no_grad():
-            results = [(probe, fn(probe)) for probe in probes]
+            results = [(probe, convert(probe)) for probe in probes]
         casts = {new.dtype for old, new in results if new.dtype != old.dtype}
         reorders = any(new.stride() != old.stride() for old, new in results)
         if casts or reorders:
@@ -69,7 +69,6 @@ class Mirror(nn.Module):
                 _refuse(f"a cast to {casts.pop()}", "Convert the module before it is served")
             if reorders and any(each[1] != 1 for each in strides):
                 _refuse("a change of memory format", "Convert the module before it is served")
-        return self
 
     def _check_change(self, name: str) -> None:
         if self._info is not None:
@@ -77,7 +76,7 @@ class Mirror(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `layer.weight -= x` assigns what it has read.
-        if name == "training" or getattr(self, "_parameters", {}).get(name, self) is not value:
+        if name == "training" or _torch.parameter_table(self).get(name, self) is not value:
             self._check_change(name)
             nn.Module.__setattr__(self, name, value)
 
@@ -89,24 +88,16 @@ class Mirror(nn.Module):
         parameters, buffers, _ = _torch.module_tensors(self)
         return parameters | buffers
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+    def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_own_state(destination, prefix, keep_vars)
         for name, tensor in self._own_tensors().items():
             if is_sealed(tensor):
                 del destination[prefix + name]
             elif isinstance(entry := destination.get(prefix + name), RemoteTensor):
                 entry._lends_memory = not keep_vars
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
+    def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, strict, missing, unexpected, errors = rest
         sealed = {prefix + name for name, each in self._own_tensors().items() if is_sealed(each)}
         unexpected += sorted(sealed.intersection(state_dict))
         state_dict = {key: value for key, value in state_dict.items() if key not in sealed}
@@ -114,8 +105,8 @@ class Mirror(nn.Module):
         is_whole = self._server.describe().training == Training.CLIENT and not sealed
         load = type(self).__bases__[-1] if is_whole and self._has_torch_class() else nn.Module
         lacking: list[str] = []
-        load._load_from_state_dict(  # type: ignore[attr-defined]
-            self, state_dict, prefix, metadata, strict, lacking, unexpected, errors
+        _torch.load_own_tensors(
+            load, self, state_dict, prefix, metadata, strict, lacking, unexpected, errors
         )
         missing += [key for key in lacking if key not in sealed]
 
@@ -140,7 +131,7 @@ def _check_replacement(info: LayerInfo, name: str) -> None:
 class RemoteLayer(Mirror):
     """A submodule of a Remote."""
 
-    def _get_name(self) -> str:
+    def _name_to_display(self) -> str:
         return "RemoteLayer" if self._info is None else self._info.class_name
 
     def extra_repr(self) -> str:
@@ -148,8 +139,8 @@ class RemoteLayer(Mirror):
 
     def _refuse_use(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise GraphError(
-            f"this {self._get_name()} is part of a Remote, and runs on its server: it cannot be "
-            "called, hooked, copied or given new parts here. Do that to the served module"
+            f"this {self._name_to_display()} is part of a Remote, and runs on its server: it "
+            "cannot be called, hooked, copied or given new parts here. Do that to the served module"
         )
 
     # A hook would never fire, and whatever relied on it would go wrong in silence.

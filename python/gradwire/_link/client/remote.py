@@ -126,9 +126,8 @@ class Remote(mirror.Mirror):
         self._mirror()
         yield from super().named_children()
 
-    def _named_members(self, *args: Any, **kwargs: Any) -> Any:
+    def _before_listing_tensors(self) -> None:
         self._mirror()
-        return super()._named_members(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and vars(self).get("_mirrored", True) is None:
@@ -151,15 +150,15 @@ class Remote(mirror.Mirror):
 
     # Saving and loading.
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         description = self._mirror()
         _check_regular(description)
         if description.counts_steps:
             entries = progress.entries(self._server)
             destination.update({prefix + key: each for key, each in entries.items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        super()._save_own_state(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         description = self._mirror()
         _check_regular(description)
         if problem := progress.misfit(self._server, state_dict, prefix):
@@ -172,7 +171,7 @@ class Remote(mirror.Mirror):
         has_weights = all(prefix + name in state_dict for name in names)
         if (saved is not None or names) and has_count and has_weights:
             self._server.count_steps(CountFor.ACCEPTING)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_own_state(state_dict, prefix, *rest)
 
     # Steps by hand.
 
@@ -241,12 +240,12 @@ class Remote(mirror.Mirror):
         info, state = self._info, nn.Module.__getstate__(self)
         served = () if info is None else (*info.attributes, *info.children)
         state = {name: each for name, each in state.items() if name not in {*_LIVE, *served}}
-        hooks = state["_load_state_dict_post_hooks"].copy()
+        hooks = state[_torch.LOAD_HOOKS_KEY].copy()
         del hooks[self._load_hook]
         children = _torch.children_of(self).items()
         return state | {
-            "_modules": {name: each for name, each in children if name not in served},
-            "_load_state_dict_post_hooks": hooks,
+            _torch.CHILDREN_KEY: {name: each for name, each in children if name not in served},
+            _torch.LOAD_HOOKS_KEY: hooks,
             "_address": self._server.peer,
             "_options": self._server.settings.options(),
             "_mode_changes": [tuple(each) for each in self._modes.changes],

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwire import _torch
-from gradwire._torch.checkpoints import is_reentrant
+from gradwire._torch.activation_checkpoints import is_reentrant
 from gradwire.errors import GraphError
 
 Slots = tuple[Tensor | None, ...]

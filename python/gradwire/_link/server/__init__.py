@@ -1,6 +1,6 @@
 """`serve`: runs a module for Remotes.
 
-A thread for each connection reads requests (`sessions`) and hands them to the `Scheduler`, which
+A thread for each connection reads requests (`sessions`) and hands them to the `RequestQueue`, which
 runs one at a time. If nothing is ahead of a request, the thread that read it runs it. Training
 calls also wait for their client's turn (`turns`). The `ModuleExecutor` does what a request asks.
 

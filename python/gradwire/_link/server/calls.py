@@ -20,7 +20,7 @@ from gradwire._link.server.ledger import Ledger
 from gradwire._link.server.modes import ServedModes
 from gradwire._link.server.remote_ops import RemoteOps
 from gradwire._link.server.served import ServedModule
-from gradwire._link.server.turns import Turns
+from gradwire._link.server.turns import ClientScheduler
 from gradwire._link.server.weights import ServedWeights
 from gradwire._link.settings import Settings
 from gradwire._messages.encoding import Outgoing
@@ -47,7 +47,7 @@ class CallRunner:
         settings: Settings,
         modes: ServedModes,
         weights: ServedWeights,
-        turns: Turns[Any],
+        turns: ClientScheduler[Any],
         ledger: Ledger,
         ops: RemoteOps,
         relay: ChainRelay,
@@ -58,7 +58,7 @@ class CallRunner:
         self._is_open = served.training == Training.CLIENT
         self._is_manual = served.training == Training.MANUAL
         private = modes.served_in_eval() if served.training == Training.NOTHING else []
-        self._buffers = PrivateBuffers(private) or None
+        self._private_buffers = PrivateBuffers(private) or None
         self._with_shared_buffers = [
             layer
             for layer in served.own_layers
@@ -118,7 +118,7 @@ class CallRunner:
             self._note_statistics(saved)
         checks_modes = self._served.is_function and self._modes.asked is not None
         is_plain = request.grad_mode and torch.is_grad_enabled() and not request.autocast
-        if is_plain and not (checks_modes or saved.freezing or self._buffers):
+        if is_plain and not (checks_modes or saved.freezing or self._private_buffers):
             return self._run_module(body)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(request.grad_mode))
@@ -177,7 +177,7 @@ class CallRunner:
             self._modes.apply(saved.modes)
             self._relay.asker, self._relay.caller = request.client, saved.request.caller
             caught.expected = True
-            if saved.freezing or self._buffers:
+            if saved.freezing or self._private_buffers:
                 with self._as_client_has_it(holdings, saved):
                     found = self._differentiate(holdings, request, saved, gradients, body[1])
             else:
@@ -235,8 +235,8 @@ class CallRunner:
     def _as_client_has_it(
         self, holdings: Holdings, saved: SavedForward
     ) -> contextlib.AbstractContextManager[object]:
-        if self._buffers is not None:
-            return self._with_own_buffers(self._buffers, holdings, saved.request.client)
+        if self._private_buffers is not None:
+            return self._with_own_buffers(self._private_buffers, holdings, saved.request.client)
         return self._with_freezing(saved.freezing)
 
     @contextlib.contextmanager

@@ -18,7 +18,7 @@ from gradwire._link.server.ledger import Ledger
 from gradwire._link.server.modes import ServedModes
 from gradwire._link.server.remote_ops import RemoteOps
 from gradwire._link.server.served import ServedModule
-from gradwire._link.server.turns import Turns
+from gradwire._link.server.turns import ClientScheduler
 from gradwire._link.server.weights import ServedWeights
 from gradwire._link.settings import Settings
 from gradwire.errors import Error
@@ -37,7 +37,9 @@ class ModuleExecutor:
     ) -> None:
         self.served, self.settings = served, settings
         trains = served.training != Training.NOTHING or bool(served.remotes)
-        self.turns: Turns[Any] = Turns(patience if trains else 0.0, settings.timeout)
+        self.turns: ClientScheduler[Any] = ClientScheduler(
+            patience if trains else 0.0, settings.timeout
+        )
         self.modes = ServedModes(served, keep_eval)
         self.weights = weights = ServedWeights(served, self.turns, after_step)
         self._ledger = ledger = Ledger(weights, self.turns)

@@ -13,10 +13,11 @@ from gradwire import _torch
 from gradwire._format import storages
 from gradwire._link.protocol.description import Training
 from gradwire._link.tensors import operators
-from gradwire._link.tensors.operators import Access, SealedGradient, map_arguments, tensors_in
+from gradwire._link.tensors.operators import Access, SealedGradient
 from gradwire._link.tensors.tensor import RemoteTensor
+from gradwire._objects.walking import map_instances, tensors_in
 from gradwire._replay import budget, ops
-from gradwire._replay.context import Context
+from gradwire._replay.context import LoadContext
 from gradwire.errors import GraphError, LimitError, LinkError
 from gradwire.limits import Limits
 
@@ -96,7 +97,7 @@ def _refund(sizes: dict[int, tuple[Any, int]], total: list[int], key: int, _: ob
     total[0] -= sizes.pop(key)[1]
 
 
-class OpRunner(Context):
+class OpRunner(LoadContext):
     """The context of a client's op records. It resolves only listed ops, each behind its checks."""
 
     def __init__(
@@ -120,7 +121,7 @@ class OpRunner(Context):
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         sealed: list[SealedGradient] = []
-        plain = map_arguments(lambda each: sealed.append(each) or each.tensor, args, SealedGradient)  # type: ignore[func-returns-value]
+        plain = map_instances(lambda each: sealed.append(each) or each.tensor, args, SealedGradient)  # type: ignore[func-returns-value]
         if not sealed:
             if not (self._is_open or (name in operators.UPLOADS and args[0].numel() == 1)):
                 raise GraphError(f"this server runs {name} only on gradients")
@@ -145,7 +146,7 @@ class OpRunner(Context):
         op, table = _overload(name), self._table
         if name in operators.VIEWS:
             return op(*args, **kwargs)
-        tensors = list(tensors_in([args, list(kwargs.values())]))
+        tensors = list(tensors_in((args, kwargs)))
         for tensor in tensors:
             table.check_walk(tensor)
         if written := operators.written_by(op, args, kwargs):
@@ -161,7 +162,7 @@ class OpRunner(Context):
         elif name not in operators.REDUCTIONS:
             table.check_room(max((each.numel() * each.itemsize for each in tensors), default=0))
         result = op(*args, **kwargs)
-        for tensor in tensors_in([result]):
+        for tensor in tensors_in(result):
             table.charge(tensor)
             if name in ops.UNINITIALISED and type(tensor) is Tensor and not tensor.is_sparse:
                 storages.clear_storage(tensor)
@@ -185,7 +186,7 @@ def _check_fused(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """These kernels walk all their lists by the first one's sizes, through raw pointers."""
     lists = [each for each in args if isinstance(each, list) and each]
     has_steps = len(args) > 3  # All but SGD's end with a list of step counts.
-    singles = [*tensors_in(kwargs.values()), *(lists.pop() if has_steps and lists else ())]
+    singles = [*tensors_in(kwargs), *(lists.pop() if has_steps and lists else ())]
     fits = all(each.numel() == 1 for each in singles) and all(
         each.layout == torch.strided and each.numel() == row[0].numel() and _fills_its_span(each)
         for row in zip(*lists, strict=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwire._link.protocol import requests
 from gradwire._link.server.holdings import Account, Holdings
-from gradwire._link.server.turns import Turns
+from gradwire._link.server.turns import ClientScheduler
 from gradwire._link.server.weights import ServedWeights
 from gradwire.errors import GraphError
 
@@ -18,7 +18,7 @@ class Ledger:
     runs, with its hooks and any DistributedDataParallel, and a single client never pays for a
     swap."""
 
-    def __init__(self, weights: ServedWeights, turns: Turns[Any]) -> None:
+    def __init__(self, weights: ServedWeights, turns: ClientScheduler[Any]) -> None:
         self._weights, self._turns = weights, turns
         self._current: Account | None = None
 
@@ -40,14 +40,14 @@ class Ledger:
             return 0
         is_over = True
         try:
-            outcome = self._apply(account, grad_scale, check_only)
+            outcome = self._check_and_step(account, grad_scale, check_only)
             is_over = not check_only
             return outcome
         finally:
             if is_over:
                 self.discard(holdings, client, wait=False)
 
-    def _apply(self, account: Account, grad_scale: float, check_only: bool) -> int:
+    def _check_and_step(self, account: Account, grad_scale: float, check_only: bool) -> int:
         """Checks here, steps further down, and only then steps here."""
         is_due = account.steps is not None and account.below.is_whole
         if is_due:

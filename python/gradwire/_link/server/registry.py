@@ -11,7 +11,7 @@ from gradwire._link.protocol import requests
 from gradwire._link.protocol.frames import Kind
 from gradwire._link.protocol.requests import Attach, Attached
 from gradwire._link.server.executor import ModuleExecutor
-from gradwire._link.server.scheduler import Scheduler
+from gradwire._link.server.request_queue import RequestQueue
 from gradwire._link.server.sessions import ServerSession
 from gradwire._link.transport import handshake
 from gradwire._link.transport.connection import Connection
@@ -31,7 +31,7 @@ class SessionRegistry:
             executor.settings.timeout,
             executor.settings.limits.connections,
         )
-        self._scheduler = Scheduler(executor.turns, self._set_up_thread)
+        self._queue = RequestQueue(executor.turns, self._set_up_thread)
         self._instance = secrets.token_hex(16)
         self._lock = threading.Lock()
         self._sessions: dict[str, ServerSession] = {}
@@ -63,7 +63,7 @@ class SessionRegistry:
             if session is None and not attach.resumes:
                 self._make_room()
                 session = self._sessions[attach.session] = ServerSession(
-                    self._executor, self._scheduler
+                    self._executor, self._queue
                 )
             if session is not None and session.attach(connection, attach, self._instance):
                 return session
@@ -154,7 +154,7 @@ class SessionRegistry:
                 return
             self._is_closing = True
             sessions = list(self._sessions.values())
-        self._scheduler.end_turns()
+        self._queue.end_turns()
         for session in sessions:
             session.is_closing = True
         # A step that a client has just sent may not have been read yet.
@@ -166,6 +166,6 @@ class SessionRegistry:
                 is_at_work = session.is_at_work and not session.has_ended
                 quiet_since = time.monotonic() if is_at_work else quiet_since
         goodbyes = [session.end("the server has stopped") for session in sessions]
-        self._scheduler.close(max(deadline - time.monotonic(), TICK_SECONDS))
+        self._queue.close(max(deadline - time.monotonic(), TICK_SECONDS))
         for thread in filter(None, goodbyes):
             thread.join(min(max(deadline - time.monotonic(), 0), 1.0))

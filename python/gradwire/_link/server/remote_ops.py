@@ -14,7 +14,7 @@ from gradwire._link.protocol.requests import StepPart
 from gradwire._link.server.handles import HandleTable, Held, OpRunner
 from gradwire._link.server.holdings import Holdings
 from gradwire._link.server.served import ServedModule
-from gradwire._link.server.turns import Turns
+from gradwire._link.server.turns import ClientScheduler
 from gradwire._link.server.weights import ServedWeights
 from gradwire._link.settings import Settings
 from gradwire._link.tensors.operators import GRADIENT_OPS_IN_WORDS, SealedGradient
@@ -39,7 +39,11 @@ class _Batch(NamedTuple):
 
 class RemoteOps:
     def __init__(
-        self, served: ServedModule, settings: Settings, weights: ServedWeights, turns: Turns[Any]
+        self,
+        served: ServedModule,
+        settings: Settings,
+        weights: ServedWeights,
+        turns: ClientScheduler[Any],
     ) -> None:
         self._served, self._settings, self._weights, self._turns = served, settings, weights, turns
         # Whether the optimizer may have sums of its own from backward passes that no step followed.

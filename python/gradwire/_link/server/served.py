@@ -178,7 +178,7 @@ class ServedModule:
         attributes = {name: vars(layer).get(name, layer) for name in _setting_names(torch_class)}
         children = _torch.children_of(layer).items()
         return LayerInfo(
-            class_name=layer._get_name(),
+            class_name=_torch.display_name(layer),
             torch_class=torch_class.__name__,
             training=mode,
             attributes={name: each for name, each in attributes.items() if _is_plain(each)},

@@ -13,7 +13,7 @@ from gradwire._link.protocol.requests import Attach, Attached, Request
 from gradwire._link.protocol.sessions import ServerState
 from gradwire._link.server.executor import ModuleExecutor
 from gradwire._link.server.holdings import Holdings
-from gradwire._link.server.scheduler import Job, Scheduler
+from gradwire._link.server.request_queue import Job, RequestQueue
 from gradwire._link.server.turns import TurnRequest
 from gradwire._link.transport.connection import Connection
 from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
@@ -30,7 +30,7 @@ _Answer = tuple[int, int, int, bytes, Body]
 
 
 class ServerSession:
-    def __init__(self, executor: ModuleExecutor, scheduler: Scheduler) -> None:
+    def __init__(self, executor: ModuleExecutor, queue: RequestQueue) -> None:
         self.holdings = Holdings(executor.settings.limits)
         self.connection: Connection | None = None
         self.has_ended = False
@@ -38,7 +38,7 @@ class ServerSession:
         self.is_closing = False
         self.active_at = time.monotonic()
         self.holds_state = False
-        self._executor, self._scheduler = executor, scheduler
+        self._executor, self._queue = executor, queue
         self._peer, self._peer_max_size = "", 0
         self._lock = threading.Lock()
         self._state: ServerState[_Answer] = ServerState()
@@ -88,7 +88,7 @@ class ServerSession:
             self.holdings.is_connected = False
             self._state.answers.clear()
             goodbye = Kind.GOODBYE, self._state.received, reason.encode()
-        self._scheduler.enqueue(Job(functools.partial(self._executor.forget, self.holdings), bool))  # type: ignore[arg-type]
+        self._queue.enqueue(Job(functools.partial(self._executor.forget, self.holdings), bool))  # type: ignore[arg-type]
         if connection is None or connection.closed:
             return None
         thread = threading.Thread(
@@ -166,7 +166,7 @@ class ServerSession:
         elif type(request) is requests.RunOps:
             client = holdings.number
         run = functools.partial(self._run, number, request, body, failure)
-        self._scheduler.submit(Job(run, self._flush, turn, client))
+        self._queue.submit(Job(run, self._flush, turn, client))
         del read
 
     # Answering.
@@ -179,7 +179,7 @@ class ServerSession:
 
     def _run(self, number: int, request: Request, body: Any, answer: _Answer | None) -> None:
         executor, holdings, after, interrupt = self._executor, self.holdings, None, None
-        self._told_moves = self._scheduler.moves
+        self._told_moves = self._queue.moves
         try:
             if answer is None:
                 if self._failed_ops in self._state.answers and type(request) is requests.RunOps:
@@ -243,9 +243,7 @@ class ServerSession:
             return
         interval = min(connection.peer_timeout or 0, self._executor.settings.timeout / 2) / 3
         if now - self._told_at >= interval:
-            scheduler = self._scheduler
-            has_moved = (
-                self._is_reading or scheduler.moves != self._told_moves or not scheduler.is_busy
-            )
-            self._told_at, self._told_moves = now, scheduler.moves
+            queue = self._queue
+            has_moved = self._is_reading or queue.moves != self._told_moves or not queue.is_busy
+            self._told_at, self._told_moves = now, queue.moves
             connection.post(Kind.HEARTBEAT, 0, frames.QUEUE_MOVED * has_moved)

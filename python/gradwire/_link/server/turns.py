@@ -26,7 +26,7 @@ class TurnRequest(NamedTuple):
     claim: Hashable
 
 
-class Turns(Generic[T]):
+class ClientScheduler(Generic[T]):
     def __init__(self, patience: float, timeout: float) -> None:
         self._patience = patience
         self._longest = min(_LONGEST_TURN * patience, max(timeout / 2, patience))

@@ -10,7 +10,7 @@ from gradwire import _torch
 from gradwire._link.client import optimizers
 from gradwire._link.client.proxy import ServerProxy
 from gradwire._link.server.served import ServedModule
-from gradwire._link.server.turns import Turns
+from gradwire._link.server.turns import ClientScheduler
 from gradwire._link.tensors.tensor import RemoteTensor, is_sealed
 from gradwire.errors import GraphError
 
@@ -25,7 +25,7 @@ class Writer(Protocol):
 
 class ServedWeights:
     def __init__(
-        self, served: ServedModule, turns: Turns[Any], after_step: Callable[[], object]
+        self, served: ServedModule, turns: ClientScheduler[Any], after_step: Callable[[], object]
     ) -> None:
         self._served, self._turns, self._after_step = served, turns, after_step
         # How often they have changed since the server started.

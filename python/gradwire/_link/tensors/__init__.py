@@ -6,6 +6,6 @@ appends the op to the server's queue and returns new remote tensors at once. The
 op record when a value is needed, before a call, and at the end of an optimizer's step.
 
 `operators` lists what a server runs. `plans` tells the callback what an op's results will be like.
-`routing` takes what the callback cannot queue as it stands: ops with tensors at home, and ops that
-are not on the list, which fetch their arguments and run here.
+`placement` takes what the callback cannot queue as it stands: ops with tensors at home, and ops
+that are not on the list, which fetch their arguments and run here.
 """

@@ -3,13 +3,14 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradwire import _torch
+from gradwire._objects.walking import tensors_in
 
 
 class Access(enum.IntEnum):
@@ -69,28 +70,6 @@ OPEN_OPS = frozenset({UNSCALE}).union(
 
 # Their kernels write to these arguments, and their schemas do not say so.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
-
-
-def tensors_in(values: Any) -> Iterator[Any]:
-    """The tensors among an op's arguments, which nest only as lists and tuples."""
-    for value in values:
-        if isinstance(value, list | tuple):
-            yield from tensors_in(value)
-        elif isinstance(value, Tensor):
-            yield value
-
-
-def map_arguments(convert: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
-    """An op's arguments, keywords or results, with each instance of `kind` converted."""
-    if isinstance(value, kind):
-        return convert(value)
-    if isinstance(value, list):
-        return [map_arguments(convert, item, kind) for item in value]
-    if isinstance(value, tuple):
-        return tuple([map_arguments(convert, item, kind) for item in value])
-    if isinstance(value, dict):
-        return {name: map_arguments(convert, item, kind) for name, item in value.items()}
-    return value
 
 
 @functools.cache

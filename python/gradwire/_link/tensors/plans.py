@@ -9,8 +9,9 @@ from torch import Tensor
 
 from gradwire import _torch
 from gradwire._link.tensors import operators
-from gradwire._link.tensors.operators import Access, SealedGradient, map_arguments, tensors_in
+from gradwire._link.tensors.operators import Access, SealedGradient
 from gradwire._link.tensors.tensor import RemoteTensor, geometry_of
+from gradwire._objects.walking import map_instances, tensors_in
 
 _META = torch.device("meta")
 # The result is the same tensor under another name, so it shares the handle and nothing is queued.
@@ -24,7 +25,7 @@ class ResultPlan(NamedTuple):
     """It is a single number, such as a norm, of which clipping soon reads many."""
 
 
-class Plan(NamedTuple):
+class OpPlan(NamedTuple):
     """csrc/binding/remote/dispatch.c reads the fields by position."""
 
     name: str | None
@@ -39,11 +40,11 @@ class Plan(NamedTuple):
 _only: Callable[[list[Tensor]], Tensor] = operator.itemgetter(0)
 
 
-def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Plan | None:
+def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> OpPlan | None:
     """None if the server may not run the op, or its results cannot be foreseen."""
     name, kwargs = op.name(), kwargs or {}
     if name in ALIASES:
-        return Plan(None, False, True, (_result(args[0], args[0]._handle.access, False),), _only)
+        return OpPlan(None, False, True, (_result(args[0], args[0]._handle.access, False),), _only)
     access = _result_access(name, args, kwargs)
     if access is None or kwargs.get("pin_memory") or kwargs.get("device") not in (None, _torch.CPU):
         return None
@@ -55,7 +56,7 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> 
         position, keyword = places[0]
         returns = position if position < len(args) else keyword
     if name in operators.FUSED or name == operators.UNSCALE or (has_sparse and places):
-        return Plan(name, True, False, (), returns)
+        return OpPlan(name, True, False, (), returns)
     try:
         results = None if has_sparse else _run_on_meta(op, args, kwargs)
     except Exception:
@@ -64,11 +65,11 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> 
     if results is None:
         return None
     if places:
-        return Plan(name, True, False, (), returns)
+        return OpPlan(name, True, False, (), returns)
     is_view = name in operators.VIEWS
     made = tuple(_result(each, access, not is_view and each.dim() == 0) for each in results)
     is_list = str(schema.returns[0].type).startswith("List")
-    return Plan(name, False, is_view, made, list if is_list else _only)
+    return OpPlan(name, False, is_view, made, list if is_list else _only)
 
 
 def _result(like: Tensor, access: int, is_single: bool) -> ResultPlan:
@@ -77,14 +78,14 @@ def _result(like: Tensor, access: int, is_single: bool) -> ResultPlan:
 
 
 def _result_access(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Access | None:
-    tensors = tensors_in([args, list(kwargs.values())])
+    tensors = tensors_in((args, kwargs))
     accesses = {each._handle.access for each in tensors if isinstance(each, RemoteTensor)}
     if not accesses:
         return operators.UPLOADS.get(name)
     if Access.SEALED in accesses:
         return None
     if Access.GRADIENT in accesses:
-        return operators.gradient_result(name, *map_arguments(_seal, (args, kwargs), RemoteTensor))
+        return operators.gradient_result(name, *map_instances(_seal, (args, kwargs), RemoteTensor))
     return Access.OPEN if name in operators.OPEN_OPS and Access.SUMMARY not in accesses else None
 
 
@@ -102,11 +103,11 @@ def _on_meta(tensor: Tensor) -> Tensor:
 def _run_on_meta(op: Any, args: Any, kwargs: Any) -> list[Tensor] | None:
     """The results, or None if they are not all dense, or the op resizes an argument."""
     with _torch.unobserved():
-        args, kwargs = map_arguments(_on_meta, (args, kwargs))
+        args, kwargs = map_instances(_on_meta, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = _META
         written = list(tensors_in(operators.written_by(op, args, kwargs)))
         shapes = [each.shape for each in written]
-        results = list(tensors_in([op(*args, **kwargs)]))
+        results = list(tensors_in(op(*args, **kwargs)))
     is_regular = all(each.layout == torch.strided for each in results)
     return results if is_regular and shapes == [each.shape for each in written] else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _torch
-from gradwire._link.tensors.operators import tensors_in
+from gradwire._objects.walking import tensors_in
 from gradwire.errors import GraphError
 
 _ZEROING = ("aten::zero_", "aten::_foreach_zero_")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradwire import _C
-from gradwire._replay.context import Context as ReaderContext
+from gradwire._replay.context import LoadContext
 from gradwire._stages.making.graph import (
     DEVICE,
     DTYPE,
@@ -106,7 +106,7 @@ def _body(block: Block, outer: Context = _PLAIN) -> dict[str, Any]:
         shapes.setdefault(_shape_of(each), len(shapes)) for op, _ in steps for each in op.results
     ]
     # The module runs these ops here anyway. Whoever loads the stage decides for themselves.
-    reader = ReaderContext(allow=[op.name for op, _ in steps])
+    reader = LoadContext(allow=[op.name for op, _ in steps])
     return {
         "program": _C.Program(parameter_count, records, refer(block.outputs), reader),
         "regions": regions,

@@ -28,6 +28,7 @@ from gradwire._stages.making.markers import FRESH, NOTE, Event
 from gradwire._stages.making.sizes import ARITHMETIC, Sizes
 from gradwire._stages.making.subject import Kind, Subject
 from gradwire._stages.making.watch import USE_REMOTE
+from gradwire._torch import export as torch_export
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
 
@@ -82,7 +83,7 @@ class Lowering:
         for node, spec in pairs:
             if node not in values:
                 values[node] = self._constant(program.constants.get(spec.target or ""))
-        graph.guards = self._sizes.guards(_torch.size_guards(examples), graph.inputs)
+        graph.guards = self._sizes.guards(torch_export.size_guards(examples), graph.inputs)
 
         arguments = [values[node] for node in placeholders]
         results = iter(self._inline(program.graph_module, arguments, Context()))
@@ -95,7 +96,7 @@ class Lowering:
     def _declare_inputs(self, examples: list[torch.Tensor]) -> list[Variable]:
         inputs = [Variable(labels=[(0, name)]) for name in self._example.names]
         for index, dimension in sorted(self._example.free):
-            symbol = _torch.size_expression(examples[index].shape[dimension])
+            symbol = torch_export.size_expression(examples[index].shape[dimension])
             name = self._example.size_name((index, dimension))
             size = self._example.tensors[index].shape[dimension]
             self._sizes.declare(symbol, name, inputs[index], dimension, size)
@@ -113,10 +114,10 @@ class Lowering:
 
     def _variable(self, example: Any) -> Variable:
         if isinstance(example, torch.Tensor):
-            sizes = map(_torch.size_expression, example.shape)
+            sizes = map(torch_export.size_expression, example.shape)
             return Variable(example.dtype, tuple(map(self._sizes.rename, sizes)))
         if isinstance(example, torch.SymInt):
-            return Variable(size=self._sizes.rename(_torch.size_expression(example)))
+            return Variable(size=self._sizes.rename(torch_export.size_expression(example)))
         return Variable()
 
     def _constant(self, tensor: Any) -> Variable:

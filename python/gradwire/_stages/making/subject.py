@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from gradwire import _torch
-from gradwire._capture.hooks import Observer
 from gradwire._link.client.remote import Remote, local_layers
+from gradwire._objects.nodes import InternalHook
 from gradwire._stages.making.keras import KerasLayers
 from gradwire._stages.making.watch import USE_REMOTE, ForbidWrites
 from gradwire.errors import GraphError
@@ -241,7 +241,7 @@ def _refuse_backward_hooks(modules: dict[str, nn.Module], slots: dict[str, Slot]
         f"{getattr(hook, '__qualname__', None) or repr(hook)} on {name}"
         for name, owner in owners.items()
         for hook in _torch.backward_hooks(owner)
-        if not isinstance(hook, Observer)
+        if not isinstance(hook, InternalHook)
     ]
     if found:
         raise GraphError(

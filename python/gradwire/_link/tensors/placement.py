@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._link.tensors import operators
-from gradwire._link.tensors.operators import Access, map_arguments, tensors_in
+from gradwire._link.tensors.operators import Access
 from gradwire._link.tensors.plans import make_plan
 from gradwire._link.tensors.tensor import (
     WRAP_ONLY_THE_FRONT,
@@ -24,6 +24,7 @@ from gradwire._link.tensors.tensor import (
     fetch,
     is_sealed,
 )
+from gradwire._objects.walking import map_instances, tensors_in
 from gradwire.errors import GraphError
 
 _aten = torch.ops.aten
@@ -34,7 +35,7 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 
-def route(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:
+def place_and_run(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     kwargs = kwargs or {}
     if "c10d" in op.namespace:
         raise GraphError(
@@ -77,7 +78,7 @@ def _choose_server(tensors: list[Tensor], written: list[Tensor]) -> TensorServer
 
 
 def _run(op: Any, args: Arguments, kwargs: Keywords) -> Any:
-    tensors = list(tensors_in([args, list(kwargs.values())]))
+    tensors = list(tensors_in((args, kwargs)))
     written = list(tensors_in(operators.written_by(op, args, kwargs)))
     if not _servers(tensors):
         return op(*args, **kwargs)
@@ -124,7 +125,7 @@ def _queue(server: TensorServer, op: Any, args: Arguments, kwargs: Keywords) -> 
         size += tensor.nbytes if tensor.layout == torch.strided else 0
         return tensor.detach().to("cpu", copy=True)
 
-    result = _C.queue_op(server.queue, server, op, *map_arguments(bring, (args, kwargs)))
+    result = _C.queue_op(server.queue, server, op, *map_instances(bring, (args, kwargs)))
     if size and result is not NotImplemented:
         server.note_upload(size)
     return result
@@ -140,7 +141,7 @@ def _queue_with_writes(
     if op.name() not in operators.OPEN_OPS:
         return NotImplemented
     copies = {id(each): upload(server, each) for each in elsewhere}
-    result = _queue(server, op, *map_arguments(lambda x: copies.get(id(x), x), (args, kwargs)))
+    result = _queue(server, op, *map_instances(lambda x: copies.get(id(x), x), (args, kwargs)))
     if result is not NotImplemented:
         changed = fetch([copies[id(each)] for each in elsewhere])
         for tensor, values in zip(elsewhere, changed, strict=True):
@@ -156,7 +157,7 @@ def _run_at_home(
         blank = torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype)
         return op(blank, *args[1:], **kwargs)
     copies = dict(zip(map(id, tensors), fetch(tensors, op.name()), strict=True))
-    local_args, local_kwargs = map_arguments(lambda each: copies[id(each)], (args, kwargs))
+    local_args, local_kwargs = map_instances(lambda each: copies[id(each)], (args, kwargs))
     result = op(*local_args, **local_kwargs)
     originals = {}
     for tensor in written:
@@ -170,7 +171,7 @@ def _run_at_home(
             elif _queue(server, _aten.copy_.default, (tensor, values), {}) is NotImplemented:
                 raise GraphError(f"{op.name()} cannot write to this remote tensor")
     return (
-        map_arguments(lambda each: originals.get(id(each), each), result) if originals else result
+        map_instances(lambda each: originals.get(id(each), each), result) if originals else result
     )
 
 
@@ -221,7 +222,7 @@ _C.set_remote_policy(
     tensor_class=RemoteTensor,
     make_tensor=_torch.make_wrapper,
     make_plan=make_plan,
-    route=route,
+    route=place_and_run,
     in_inference_mode=torch.is_inference_mode_enabled,
 )
 _torch.allow_foreach(RemoteTensor)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradwire._link.server.turns import TurnRequest, Turns
+from gradwire._link.server.turns import ClientScheduler, TurnRequest
 
 # How often the patience of a quiet client is looked at, while others wait for its turn.
 _TURN_POLL_SECONDS = 0.02
@@ -23,12 +23,12 @@ class Job(NamedTuple):
     """Whose step it is part of."""
 
 
-class Scheduler:
+class RequestQueue:
     """A job that finds the executor free runs on the thread that brings it, which saves a
-    hand-over. The others run on the scheduler's own thread, so that no reader is ever kept from
+    hand-over. The others run on the queue's own thread, so that no reader is ever kept from
     reading."""
 
-    def __init__(self, turns: Turns[Job], set_up_thread: Callable[[], None]) -> None:
+    def __init__(self, turns: ClientScheduler[Job], set_up_thread: Callable[[], None]) -> None:
         # How many jobs have ended.
         self.moves = 0
         self.is_busy = False

@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from gradwire import _torch
+from gradwire._torch.lookup import private
 from gradwire.errors import GraphError
+
+_FEATURE = "graphs with activation checkpointing"
+_get_execution_group = private("_get_graph_exec_group", _FEATURE)
+_set_execution_group = private("_set_graph_exec_group", _FEATURE)
+_SelectiveRecompute = private("torch.utils.checkpoint:_CachedTorchDispatchMode", _FEATURE)
 
 
 def is_exact(unpack_hook: Any) -> bool:
@@ -59,7 +65,7 @@ def repeatable(unpack_hook: Any) -> Iterator[None]:
         return
     cell = _cell(recomputation, "recompute_context")
     context = cell.cell_contents
-    if not isinstance(context, nullcontext | _torch.SelectiveRecompute):
+    if not isinstance(context, (nullcontext, _SelectiveRecompute)):
         raise GraphError("it is inside a checkpoint with context_fn or debug, which runs only once")
     cell.cell_contents = nullcontext()
     try:
@@ -71,16 +77,16 @@ def repeatable(unpack_hook: Any) -> Iterator[None]:
 @contextmanager
 def sharing_recomputation(group: object) -> Iterator[None]:
     """Within one group, each checkpoint recomputes once, and each tensor can be unpacked once."""
-    outer = _torch.get_execution_group()
-    _torch.set_execution_group(group)
+    outer = _get_execution_group()
+    _set_execution_group(group)
     try:
         yield
     finally:
-        _torch.set_execution_group(outer)
+        _set_execution_group(outer)
 
 
 def is_reentrant(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) is checkpoint.CheckpointFunction
+    return _torch.function_of(node) is checkpoint.CheckpointFunction
 
 
 class _DeadEnd(torch.autograd.Function):

@@ -1,0 +1,36 @@
+"""How the values of a class travel: as the name of a kind, details and contents.
+
+The names are part of the format, and are listed in docs/format.md.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Kind(NamedTuple):
+    """For a class that gradwire knows, and so can always rebuild."""
+
+    name: str
+    take_apart: Callable[[Any], tuple[Any, Any]]
+    """Gives the details and the contents, which hold only values that can travel."""
+    build: Callable[[Any, Any], Any]
+    is_container: bool = False
+    """`build` iterates over the contents, so a reader first checks that they are a plain container.
+    A range or an expanded tensor would take a few bytes to send, and all memory to iterate over."""
+
+
+class Family(NamedTuple):
+    """For users' classes of one sort, such as dataclasses. The class's name travels too."""
+
+    name: str
+    includes: Callable[[type], bool]
+    take_apart: Callable[[Any], tuple[Any, Any]]
+    """Its details begin with `class_name`, or are just that."""
+    build: Callable[[Any, Any, Any], Any]
+    """Takes the reader's class, the rest of the details, and the contents."""
+    is_container: bool = True
+
+
+def class_name(cls: type) -> str:
+    # multiprocessing's children know their parent's main module by another name.
+    return f"{cls.__module__.replace('__mp_main__', '__main__')}.{cls.__qualname__}"

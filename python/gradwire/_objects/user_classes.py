@@ -1,0 +1,93 @@
+"""The families of users' classes that travel with no set-up.
+
+A reader that lacks the class gets the contents, as a plain value.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from gradwire._objects.kinds import Family, class_name
+from gradwire._torch import pytree
+from gradwire.errors import GraphError
+
+CONTAINERS = (dict, list, tuple, set, frozenset)
+
+
+def _check_fields(cls: type, known: list[str], sent: list[str]) -> None:
+    if known != sent:
+        raise GraphError(f"{class_name(cls)} has the fields {known} here, but was sent with {sent}")
+
+
+def _named_tuple(cls: Any, fields: list[str], items: tuple[Any, ...]) -> Any:
+    _check_fields(cls, list(cls._fields), fields)
+    return cls._make(items)
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Those of a dataclass that have been set."""
+    names = (field.name for field in dataclasses.fields(value))
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def _dataclass(cls: Any, _: None, items: dict[str, Any]) -> Any:
+    fields = [field.name for field in dataclasses.fields(cls) if field.init or field.name in items]
+    _check_fields(cls, sorted(fields), sorted(items))
+    # The fields already hold what __post_init__ made of them.
+    instance = object.__new__(cls)
+    for name, item in items.items():
+        object.__setattr__(instance, name, item)
+    return instance
+
+
+def _take_pytree_apart(value: Any) -> tuple[Any, Any]:
+    children, context = pytree.SUPPORTED_NODES[type(value)].flatten_fn(value)
+    contents: Any = tuple(children)
+    if isinstance(value, Mapping) and list(map(id, value.values())) == list(map(id, children)):
+        contents = dict(value)
+    return (class_name(type(value)), context), contents
+
+
+def _pytree(cls: type, context: Any, contents: Any) -> Any:
+    if cls not in pytree.SUPPORTED_NODES:
+        return contents
+    children = contents.values() if isinstance(contents, dict) else contents
+    return pytree.SUPPORTED_NODES[cls].unflatten_fn(list(children), context)
+
+
+def _take_subclass_apart(value: Any) -> tuple[str, Any]:
+    base = next(base for base in CONTAINERS if isinstance(value, base))
+    return class_name(type(value)), base(value)
+
+
+def _subclass(cls: Any, _: None, contents: Any) -> Any:
+    if not issubclass(cls, CONTAINERS):
+        return contents
+    return tuple.__new__(cls, contents) if issubclass(cls, tuple) else cls(contents)
+
+
+# A class belongs to the first that includes it.
+FAMILIES = (
+    Family(
+        "enum",
+        lambda cls: issubclass(cls, enum.Enum),
+        lambda value: (class_name(type(value)), value.value),
+        lambda cls, _, value: cls(value) if issubclass(cls, enum.Enum) else value,
+        is_container=False,
+    ),
+    Family(
+        "named_tuple",
+        lambda cls: issubclass(cls, tuple) and hasattr(cls, "_make"),
+        lambda value: ((class_name(type(value)), list(value._fields)), tuple(value)),
+        _named_tuple,
+    ),
+    Family(
+        "dataclass",
+        lambda cls: dataclasses.is_dataclass(cls) and not issubclass(cls, Mapping),
+        lambda value: (class_name(type(value)), fields_of(value)),
+        _dataclass,
+    ),
+    Family("pytree", lambda cls: cls in pytree.SUPPORTED_NODES, _take_pytree_apart, _pytree),
+    Family("subclass", lambda cls: issubclass(cls, CONTAINERS), _take_subclass_apart, _subclass),
+)

@@ -1,0 +1,46 @@
+"""Finds torch's private names. One that is missing fails only the feature that uses it."""
+
+import pkgutil
+from typing import Any, NoReturn
+
+import torch
+
+from gradwire.errors import Error
+
+
+class UnsupportedTorch(Error, ImportError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"gradwire does not work with torch {torch.__version__} here: {problem}. It needs "
+            "torch 2.11 or later; if this one is newer, upgrade gradwire"
+        )
+
+
+class _Missing:
+    """Stands for a name that this torch lacks, and raises at any use of it."""
+
+    def __init__(self, name: str, feature: str) -> None:
+        self._problem = f"{name} is missing, which it needs for {feature}"
+
+    def _fail(self, *args: object, **kwargs: object) -> NoReturn:
+        raise UnsupportedTorch(self._problem)
+
+    __call__ = __getattr__ = __instancecheck__ = __mro_entries__ = _fail
+
+
+def private(name: str, feature: str) -> Any:
+    """`name` is a module, a colon, and attributes, or else attributes of `torch._C`."""
+    name = name if ":" in name else f"torch:_C.{name}"
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return _Missing(name.replace(":", ".").rstrip("."), feature)
+
+
+class _NoContext:
+    """`nullcontext` with builtins for methods: its two Python calls are 5% of a small `loads`."""
+
+    __enter__ = __exit__ = staticmethod("".format)
+
+
+NO_CONTEXT: Any = _NoContext()

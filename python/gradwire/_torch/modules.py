@@ -1,0 +1,112 @@
+"""A module's own tables and hooks, and the private methods that a subclass must override."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+# Keys of a module's `__dict__`, and so of its pickled state.
+CHILDREN_KEY, LOAD_HOOKS_KEY = "_modules", "_load_state_dict_post_hooks"
+
+
+def module_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """A module's own tables of parameters and of buffers, and its non-persistent buffers' names."""
+    return module._parameters, module._buffers, module._non_persistent_buffers_set
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Its own table, with a child that has two names under both."""
+    return module._modules
+
+
+def hook_all_modules(before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
+    """Hooks that leave each module as it is, so that it can be copied. Returns their remover."""
+    registry = torch.nn.modules.module
+    first = registry.register_module_forward_pre_hook(before)
+    second = registry.register_module_forward_hook(after, with_kwargs=True, always_call=True)
+
+    def remove() -> None:
+        first.remove()
+        second.remove()
+        # The handle leaves this entry behind, and torch would go on believing in a global hook.
+        registry._global_forward_hooks_with_kwargs.pop(second.id, None)
+
+    return remove
+
+
+def backward_hooks(owner: torch.nn.Module | torch.Tensor | None) -> list[Any]:
+    """The backward hooks on a module or a leaf; for None, those on every module."""
+    found: list[Any]
+    if owner is None:
+        hooks = torch.nn.modules.module
+        found = [hooks._global_backward_hooks, hooks._global_backward_pre_hooks]
+    elif isinstance(owner, torch.Tensor):
+        found = [owner._backward_hooks, owner._post_accumulate_grad_hooks]
+    else:
+        found = [owner._backward_hooks, owner._backward_pre_hooks]
+    return [getattr(hook, "hook", hook) for table in found for hook in (table or {}).values()]
+
+
+def loads_itself(module: torch.nn.Module) -> bool:
+    """Whether `load_state_dict` runs code of this module's, beyond what torch.nn's layers have."""
+    kind = type(module)
+    methods = kind._load_from_state_dict, kind.load_state_dict, kind.set_extra_state
+    return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks) or any(
+        not method.__module__.startswith("torch.nn.modules.") for method in methods
+    )
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Its own, with a None for one such as an absent bias. It is empty before `__init__`."""
+    table: dict[str, Any] = vars(module).get("_parameters", {})
+    return table
+
+
+def display_name(module: nn.Module) -> str:
+    return str(module._get_name())
+
+
+def load_own_tensors(cls: type[nn.Module], module: nn.Module, *arguments: Any) -> None:
+    """Loads a module's part of a state dict as that class would, which may upgrade an old one."""
+    cls._load_from_state_dict(module, *arguments)
+
+
+class OverridableModule(nn.Module):
+    """What `.to()`, `state_dict()`, `parameters()` and `repr()` ask of each module of a tree.
+
+    torch has no public way to take part in these. Subclasses override the first five methods.
+    """
+
+    def _convert_tensors(self, convert: Callable[..., Any], recurse: bool) -> None:
+        super()._apply(convert, recurse)
+
+    def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+
+    def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The rest are the metadata, `strict`, and lists for missing keys, others and errors."""
+        nn.Module._load_from_state_dict(self, state_dict, prefix, *rest)
+
+    def _before_listing_tensors(self) -> None:
+        pass
+
+    def _name_to_display(self) -> str:
+        return type(self).__name__
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        self._convert_tensors(fn, recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._save_own_state(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._load_own_state(*arguments)
+
+    def _named_members(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_listing_tensors()
+        return super()._named_members(*args, **kwargs)
+
+    def _get_name(self) -> str:
+        return self._name_to_display()

@@ -1,0 +1,91 @@
+"""ATen's operators: their schemas, their kernels and their names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradwire._torch.lookup import private
+
+DETACH = torch.ops.aten.detach.default
+
+is_dispatched = private("_dispatch_has_kernel", "remote tensors")
+"""False for the overloads that only TorchScript has."""
+has_autocast_rule = private("_dispatch_has_kernel_for_dispatch_key", "recording")
+_key_for_device = private("_dispatch_key_for_device", "map_location")
+_has_computed_kernel = private("_dispatch_has_computed_kernel_for_dispatch_key", "map_location")
+
+
+def schema_of(op: Any) -> Any:
+    """None for what is no overload, such as a higher-order op."""
+    return getattr(op, "_schema", None)
+
+
+def bare_call(overload: Any) -> Callable[..., Any]:
+    """The overload without the Python around it."""
+    function: Callable[..., Any] = overload._op
+    return function
+
+
+def qualified_name(op: Any) -> str | None:
+    """Of an overload, a packet of overloads, or what `torch.library.custom_op` returns."""
+    names = (getattr(op, each, "") for each in ("_name", "_qualified_op_name", "_qualname"))
+    return next((name for name in names if "::" in name), None)
+
+
+def has_kernel(op: str, device_type: str) -> bool:
+    """Whether an op runs on this kind of device, for dense tensors or for sparse ones."""
+    key = _key_for_device(device_type)
+    keys = [key, f"Sparse{key}", f"SparseCsr{key}"] if key in ("CPU", "CUDA") else [key]
+    return any(_has_computed_kernel(op, item) for item in keys)
+
+
+def is_op(function: Any) -> bool:
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def op_name(target: Any) -> str:
+    """A name such as "aten::add.Tensor" for what a node of an exported graph calls."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target.name())
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order::{target.name()}"
+    return getattr(target, "__qualname__", None) or repr(target)
+
+
+def without_out(op: Any) -> Any:
+    """For an overload with one `out=` argument, the one that returns a new tensor; else None."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        arguments = overload._schema.arguments
+        return [(each.name, str(each.type)) for each in arguments if not each.is_out]
+
+    if [each.name for each in op._schema.arguments if each.is_out] != ["out"]:
+        return None
+    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    plain = (other for other in others if not other._schema.is_mutable)
+    return next((other for other in plain if inputs(other) == inputs(op)), None)
+
+
+class OpEffects(NamedTuple):
+    writes: list[Any]  # The arguments that it changes,
+    views: list[Any]  # and those whose memory its results may share.
+    returns: bool
+    returns_self: bool  # Its result is its first argument, with the same shape.
+    random: bool
+
+
+def op_effects(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpEffects:
+    """What an overload's schema says that a call of it does."""
+    schema = op._schema
+    given = {**dict(zip((each.name for each in schema.arguments), args, strict=False)), **kwargs}
+    marked = [each for each in schema.arguments if each.alias_info and each.name in given]
+    writes = [given[each.name] for each in marked if each.alias_info.is_write]
+    in_place = bool(writes) and writes[0] is args[0] and len(schema.returns) == 1
+    return OpEffects(
+        writes,
+        [given[each.name] for each in marked],
+        bool(schema.returns),
+        in_place and bool(schema.returns[0].alias_info) and torch.Tag.inplace_view not in op.tags,
+        torch.Tag.nondeterministic_seeded in op.tags,
+    )

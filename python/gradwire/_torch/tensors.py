@@ -1,0 +1,96 @@
+"""A tensor's insides: its memory, its version, and how it is a view of another."""
+
+import ctypes
+import os
+import sys
+
+import torch
+from torch import Tensor, nn
+
+from gradwire._torch.lookup import UnsupportedTorch, private
+
+CPU = torch.device("cpu")
+Device, Parameter, Size = torch.device, nn.Parameter, torch.Size
+MEMORY_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
+LIBRARY_PATH = os.fsencode(
+    os.path.join(
+        os.path.dirname(torch.__file__),
+        "lib",
+        "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so",
+    )
+)
+
+TensorBase = private("TensorBase", "graphs")
+has_storage = private("_has_storage", "tensors")
+make_subclass = private("torch:Tensor._make_subclass", "parameters")
+set_conjugate = private("_set_conj", "shared memory")
+set_negative = private("_set_neg", "shared memory")
+set_versions = private("_autograd._unsafe_set_version_counter", "tracing a backward")
+same_memory = private("_is_alias_of", "stages")
+CreationMeta = private("_autograd.CreationMeta", "views")
+creation_meta = private("_autograd._get_creation_meta", "views")
+set_creation_meta = private("_autograd._set_creation_meta", "views")
+
+make_wrapper = private("torch:Tensor._make_wrapper_subclass", "remote tensors")
+NO_TORCH_FUNCTION = private("_disabled_torch_function_impl", "remote tensors")
+
+
+def _check_tensor_layout() -> None:
+    """The extension hands libtorch the at::Tensor that begins a tensor's Python object."""
+    probe = torch.empty(0, device=CPU)
+    if ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value != probe._cdata:
+        raise UnsupportedTorch("its tensors have an unknown layout in memory")
+
+
+_check_tensor_layout()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int | None:
+    """What the tensors on one storage have in common."""
+    return tensor.untyped_storage()._cdata if has_storage(tensor) else None
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    """Of a COO tensor, coalesced or not. They share its memory."""
+    return tensor._indices()
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Of a COO tensor, coalesced or not. They share its memory."""
+    return tensor._values()
+
+
+# Beside each of these, a 0-dim tensor of the key's dtype promotes, and a Python number does not.
+_NARROW = {
+    torch.float64: torch.float32,
+    torch.int64: torch.int32,
+    torch.complex128: torch.complex64,
+}
+_NARROW_PROBES = {
+    wide: torch.zeros((), dtype=narrow, device=CPU) for wide, narrow in _NARROW.items()
+}
+
+
+def as_number(tensor: Tensor) -> object:
+    """The Python number that autograd wrapped in this 0-dim tensor, or else the tensor."""
+    probe = _NARROW_PROBES.get(tensor.dtype)
+    if probe is not None and torch.result_type(tensor, probe) == probe.dtype:
+        return tensor.item()
+    return tensor
+
+
+def constant_named(name: str) -> object:
+    return getattr(torch, name, None)
