@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -259,6 +260,21 @@ def interrupt_each_wait(pipe):
 def test_ctrl_c_ends_each_wait():
     with Peer(interrupt_each_wait) as peer:
         assert peer.hear() == "done"
+
+
+def test_ctrl_c_at_the_start_of_a_wait_leaves_the_remote_usable():
+    def interrupt(frame, event, _):
+        if event == "c_return" and frame.f_code.co_name == "take":
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    with serving(nn.Identity()) as address:
+        remote = gw.Remote(address, timeout=SLACK)
+        remote(1)
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            remote(2)
+        assert remote(3) == 3
 
 
 def wait_over_gloo(pipe, rank, folder):

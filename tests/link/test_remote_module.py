@@ -11,7 +11,16 @@ from torch import nn
 
 import gradwire as gw
 from support.compare import assert_bit_equal
-from support.links import Peer, join_group, serving, sgd, synchronize, train_step, weights_of
+from support.links import (
+    Calling,
+    Peer,
+    join_group,
+    serving,
+    sgd,
+    synchronize,
+    train_step,
+    weights_of,
+)
 from support.processes import in_fresh_process
 from support.split_runs import serving_for
 
@@ -105,6 +114,14 @@ REFUSED = {
     "replacing a layer": lambda remote: setattr(remote, "0", nn.Linear(4, 4)),
     "replacing a weight": lambda remote: setattr(remote[0], "bias", nn.Parameter(torch.ones(4))),
     "a setting": lambda remote: setattr(remote[1], "momentum", 0.5),
+    "appending": lambda remote: remote.append(nn.Softmax(1)),
+    "inserting": lambda remote: remote.insert(0, nn.Tanh()),
+    "deleting": lambda remote: remote.pop(1),
+    "add_module": lambda remote: remote.add_module("head", nn.Tanh()),
+    "functional_call": lambda remote: torch.func.functional_call(
+        remote, {"0.bias": torch.ones(4)}, torch.randn(3, 4)
+    ),
+    "becoming data": lambda remote: setattr(nn.Linear(4, 4).bias, "data", remote[0].bias.data),
     "a slice": lambda remote: remote[1:],
     "assigning data": lambda remote: setattr(remote[0].bias, "data", torch.ones(4)),
     "a pointer": lambda remote: remote[0].bias.data_ptr(),
@@ -127,6 +144,40 @@ def test_a_layer_that_was_replaced_before_connecting_raises_at_the_first_use(ope
     setattr(remote, "3", nn.Linear(4, 2))
     with pytest.raises(gw.GraphError, match="replacing 3"):
         remote(torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("reach", [lambda w: w.apply_(abs), torch.utils.dlpack.to_dlpack])
+def test_what_reaches_for_the_memory_of_a_weight_raises(open_pair, reach):
+    with pytest.raises(RuntimeError, match="data pointer"):
+        reach(open_pair[0][0].bias.data)
+
+
+@pytest.mark.parametrize("first", [None, torch.zeros(0)])
+def test_a_buffer_that_a_call_has_made_or_resized_is_never_saved_wrongly(first):
+    back = Calling(lambda self, x: setattr(self, "seen", x), layer=nn.Linear(1, 1))
+    back.register_buffer("seen", first)
+    with serving(back, trainable=True) as address:
+        remote = gw.Remote(address)
+        assert remote.state_dict().keys() == back.state_dict().keys()
+        remote(torch.ones(3))
+        with pytest.raises(gw.GraphError, match=r"first served with \(seen\)"):
+            remote.state_dict()
+
+
+@pytest.mark.parametrize("owner", ["client", "server"])
+def test_two_parameters_never_share_a_gradient(owner):
+    def make():
+        weights = {name: nn.Parameter(torch.ones(3)) for name in "ab"}
+        return Calling(lambda self, x: (self.a + self.b) * x, **weights)
+
+    back, whole = make(), make()
+    with serving_for(owner, back) as address, gw.Remote(address) as remote:
+        for model in (remote, whole):
+            optimizer = sgd(model)
+            model(torch.arange(3.0)).sum().backward(inputs=list(model.parameters()))
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+    assert weights_of(back) == weights_of(whole)
 
 
 def test_a_move_and_a_cast_to_its_own_dtype_change_nothing(open_pair):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-import gradwire
 from gradwire import _C, _torch
 from gradwire._format import codecs, files, signing, tables
 from gradwire._messages import receipts
@@ -41,8 +40,11 @@ class Outgoing(NamedTuple):
 
 
 def _check_options(record: object, weights: str, hooks: str, codec: str | None) -> None:
-    if record is not None and not isinstance(record, gradwire.Record):
-        raise TypeError(f"record must be what `with record() as ...` yields, not {record!r}")
+    if record is not None:
+        from gradwire._capture.recorder.record import Record
+
+        if not isinstance(record, Record):
+            raise TypeError(f"record must be what `with record() as ...` yields, not {record!r}")
     if weights not in ("embed", "ref"):
         raise ValueError(f'weights must be "embed" or "ref", not {weights!r}')
     if hooks not in ("error", "drop"):

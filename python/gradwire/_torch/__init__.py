@@ -21,5 +21,6 @@ from gradwire._torch.nodes import *
 from gradwire._torch.operators import *
 from gradwire._torch.optimizers import *
 from gradwire._torch.tensors import *
+from gradwire._torch.wrappers import *
 
 pytree = private("torch.utils._pytree:", "containers")

@@ -63,6 +63,13 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return table
 
 
+def replace_tables(module: nn.Module, make: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Those of its parameters, its buffers and its children, to which torch also writes
+    directly."""
+    for key in ("_parameters", "_buffers", CHILDREN_KEY):
+        vars(module)[key] = make(vars(module)[key])
+
+
 def display_name(module: nn.Module) -> str:
     return str(module._get_name())
 

@@ -36,9 +36,6 @@ CreationMeta = private("_autograd.CreationMeta", "views")
 creation_meta = private("_autograd._get_creation_meta", "views")
 set_creation_meta = private("_autograd._set_creation_meta", "views")
 
-make_wrapper = private("torch:Tensor._make_wrapper_subclass", "remote tensors")
-NO_TORCH_FUNCTION = private("_disabled_torch_function_impl", "remote tensors")
-
 
 def _check_tensor_layout() -> None:
     """The extension hands libtorch the at::Tensor that begins a tensor's Python object."""

@@ -128,6 +128,28 @@ def _check_replacement(info: LayerInfo, name: str) -> None:
         )
 
 
+class _ServedTable(dict[str, Any]):
+    """A layer's parameters, buffers or children. Containers and `functional_call` write to it."""
+
+    def __init__(self, entries: dict[str, Any], info: LayerInfo, may_grow: bool) -> None:
+        super().__init__(entries)
+        self._info, self._may_grow = info, may_grow
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if self.get(name, self) is not value:
+            _check_replacement(self._info, name)
+            if not self._may_grow:
+                _refuse(f"adding {name}", "Change the module on its server, or wrap the Remote")
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        _check_replacement(self._info, name)
+        super().__delitem__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class RemoteLayer(Mirror):
     """A submodule of a Remote."""
 
@@ -136,6 +158,15 @@ class RemoteLayer(Mirror):
 
     def extra_repr(self) -> str:
         return ""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(
+                f"this {self._name_to_display()} is part of a Remote, and its server does not show "
+                f"{name!r}. It shows torch's own settings, and all tensors with trainable=True"
+            ) from None
 
     def _refuse_use(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise GraphError(
@@ -174,6 +205,8 @@ def _mixed_class(own: Any, torch_class: Any) -> Any:
             return torch_class.__getitem__(self, key)
 
         members["__getitem__"] = item
+    if hasattr(torch_class, "flatten_parameters"):
+        members["flatten_parameters"] = lambda self: None  # It changes no value.
     return type(own.__name__, (own, torch_class), members)
 
 
@@ -213,6 +246,7 @@ def _make_tensor(server: ServerProxy, description: Description, place: int) -> A
 
 
 def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[Any]) -> None:
+    _torch.replace_tables(layer, dict)
     parameters, buffers, transient = _torch.module_tensors(layer)
     children = _torch.children_of(layer)
     for name in layer._info.children if layer._info else ():
@@ -228,3 +262,6 @@ def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[An
         if not (is_hidden or hasattr(type(layer), name)):
             vars(layer)[name] = value
     vars(layer)["_info"] = info
+    # A subclass of Remote may have parts of its own, but a container would be expected to run them.
+    may_grow = layer is layers[0] and not hasattr(_torch_class(info), "__getitem__")
+    _torch.replace_tables(layer, lambda entries: _ServedTable(entries, info, may_grow))

@@ -280,12 +280,12 @@ class _ServerStep:
         groups = [group for group in groups if any(map(is_sealed, group["params"]))]
         rates = [float(group.get("lr") or 0) for group in groups]
         _first_rates[self._optimizer] = first or rates
-        if first and rates[: len(first)] != first:
+        if (first and rates[: len(first)] != first) or 0 in rates or len(set(rates)) > 1:
             _first_rates[self._optimizer] = None
             warnings.warn(
-                "the learning rate of a Remote's parameters has changed here, but their server has "
-                "its own optimizer, whose rate applies. Schedule it there, or serve the module "
-                "with trainable=True",
+                "the learning rate of a Remote's parameters has been changed or set apart here, "
+                "but their server has its own optimizer, whose rate applies. Set it there, or "
+                "serve the module with trainable=True",
                 stacklevel=2,
             )
 

@@ -92,6 +92,13 @@ class ServerProxy:
         assert self.description is not None
         return self.description
 
+    def irregular_keys(self) -> list[str]:
+        """As of now, since a forward may have made or resized a buffer."""
+        description = self.describe()
+        if description.training == Training.CLIENT and any(x.buffers for x in description.layers):
+            description = Description.from_plain(self.request(requests.Describe(), b"", self.read))
+        return description.irregular_keys
+
     # Sessions.
 
     def _start_session(self) -> ClientSession:

@@ -152,7 +152,7 @@ class Remote(mirror.Mirror):
 
     def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         description = self._mirror()
-        _check_regular(description)
+        _check_regular(self._server)
         if description.counts_steps:
             entries = progress.entries(self._server)
             destination.update({prefix + key: each for key, each in entries.items()})
@@ -160,7 +160,7 @@ class Remote(mirror.Mirror):
 
     def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         description = self._mirror()
-        _check_regular(description)
+        _check_regular(self._server)
         if problem := progress.misfit(self._server, state_dict, prefix):
             if _torch.loads_strictly():
                 raise GraphError(f"the state dict does not fit: {problem}, or pass strict=False")
@@ -292,11 +292,11 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _check_regular(description: Description) -> None:
-    if description.irregular_keys:
+def _check_regular(server: ServerProxy) -> None:
+    if keys := server.irregular_keys():
         raise GraphError(
-            "the served module's state dict is not just its parameters and buffers "
-            f"({', '.join(description.irregular_keys)}), so it can be saved and loaded only on its "
+            "the served module's state dict is not just the parameters and buffers that it was "
+            f"first served with ({', '.join(keys)}), so it can be saved and loaded only on its "
             "server"
         )
 

@@ -97,6 +97,7 @@ class RemoteOps:
         """Returns the strides of each. An open sparse one has none, and goes home as it is."""
         table, kept = self._table(holdings), dict[int, tuple[int, ...] | Tensor]()
         seen_steps = self._weights.steps - holdings.own_steps
+        bases = set()
         for place, gradient in gradients.items():
             shown, is_dense = self._served.shown[place], gradient.layout == torch.strided
             if gradient.dtype != shown.tensor.dtype:
@@ -104,8 +105,11 @@ class RemoteOps:
             if not (is_dense or shown.sealed):
                 kept[place] = gradient
                 continue
-            if is_dense and gradient.storage_offset():
+            # `autograd.grad` gives both terms of a sum one tensor, and the client may write to
+            # each.
+            if is_dense and (gradient.storage_offset() or id(_torch.base_of(gradient)) in bases):
                 gradient = gradient.clone()
+            bases.add(id(_torch.base_of(gradient)))
             table.charge(gradient)
             held = SealedGradient(gradient, seen_steps) if shown.sealed else gradient
             table.keep(first_handle + place, held)

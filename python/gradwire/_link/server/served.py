@@ -29,10 +29,21 @@ class Shown(NamedTuple):
     tensor: Tensor
     buffer_of: tuple[dict[str, Any], str] | None
     sealed: bool
+    first_geometry: tuple[Any, ...]
+
+    def has_changed_shape(self) -> bool:
+        """Clients keep the shape that they were told, and a forward may give a buffer another."""
+        return self.buffer_of is not None and _geometry(self.current()) != self.first_geometry
 
     def current(self) -> Tensor:
         """A forward may assign a new tensor to a buffer."""
         return self.tensor if self.buffer_of is None else self.buffer_of[0][self.buffer_of[1]]
+
+
+def _geometry(tensor: Tensor | None) -> tuple[Any, ...]:
+    if tensor is None or tensor.layout != torch.strided:
+        return ()
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 class ServedModule:
@@ -118,10 +129,12 @@ class ServedModule:
                     if sealed or self.training == Training.CLIENT:
                         table = (buffers, name) if name in buffers else None
                         found[id(tensor)] = Shown(
-                            f"{path}.{name}".lstrip("."), tensor, table, sealed
+                            f"{path}.{name}".lstrip("."), tensor, table, sealed, _geometry(tensor)
                         )
         for number, key in enumerate(key for key in optimized if key not in found):
-            found[key] = Shown(f"parameter_{number}", optimized[key], None, True)
+            found[key] = Shown(
+                f"parameter_{number}", optimized[key], None, True, _geometry(optimized[key])
+            )
         return list(found.values())
 
     @functools.cached_property
@@ -138,6 +151,7 @@ class ServedModule:
         self, below: list[Description], modes: list[bool], plain_modes: bool
     ) -> Description:
         places = {id(each.current()): at for at, each in enumerate(self.shown)}
+        places.pop(id(None), None)
         indices = {id(layer): index for index, layer in enumerate(self.layers)}
         layers = [
             self._describe_layer(layer, mode, indices, places)
@@ -194,10 +208,11 @@ class ServedModule:
         if found := [key for each in below for key in each.irregular_keys]:
             return found
         expected = set()
+        usable = {id(each.current()) for each in self.shown if not each.has_changed_shape()}
         for path, layer in self.root.named_modules(remove_duplicate=False):
             parameters, buffers, transient = _torch.module_tensors(layer)
             for name, tensor in (*parameters.items(), *buffers.items()):
-                if tensor is not None and name not in transient and not is_sealed(tensor):
+                if id(tensor) in usable and name not in transient and not is_sealed(tensor):
                     expected.add(f"{path}.{name}".lstrip("."))
         keys = {
             key for key in self.root.state_dict() if key.rpartition(".")[2] not in progress.KEYS
@@ -206,17 +221,10 @@ class ServedModule:
 
 
 def _describe_tensor(shown: Shown, requires_grad: bool) -> TensorInfo:
-    tensor = shown.current()
-    if tensor.layout != torch.strided:
+    if not shown.first_geometry:
         raise GraphError(f"{shown.name} is sparse, and a Remote shows only dense weights")
-    return TensorInfo(
-        tuple(tensor.shape),
-        tensor.stride(),
-        tensor.dtype,
-        shown.buffer_of is None,
-        requires_grad,
-        shown.sealed,
-    )
+    sizes, strides, dtype = shown.first_geometry
+    return TensorInfo(sizes, strides, dtype, shown.buffer_of is None, requires_grad, shown.sealed)
 
 
 def _nearest_torch_class(layer: nn.Module) -> Any:

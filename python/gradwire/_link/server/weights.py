@@ -91,6 +91,10 @@ class ServedWeights:
         shown = self._served.shown[place]
         if shown.sealed:
             raise GraphError(f"{shown.name} is trained by this server, and not open to its clients")
+        if shown.has_changed_shape():
+            raise GraphError(
+                f"{shown.name} has changed its shape or dtype since it was first served"
+            )
         tensor: Any = shown.current().detach()
         tensor._served_place = place
         return tensor  # type: ignore[no-any-return]

@@ -218,6 +218,8 @@ def _gather(dense: Tensor, mask: Tensor) -> Tensor:
     )
 
 
+_torch.never_compile(make_plan)
+_torch.never_compile(place_and_run)
 _C.set_remote_policy(
     tensor_class=RemoteTensor,
     make_tensor=_torch.make_wrapper,

@@ -130,6 +130,16 @@ class RemoteTensor(Tensor):
             return f"RemoteTensor(size={tuple(self.shape)}, dtype={self.dtype})"
 
 
+def _check_data_assignment(target: Tensor, value: Tensor) -> None:
+    if isinstance(value, RemoteTensor) and not isinstance(target, RemoteTensor):
+        raise GraphError(
+            "a remote tensor has no memory here to become another's .data: assign its .cpu()"
+        )
+
+
+_torch.check_data_assignments(_check_data_assignment)
+
+
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: RemoteTensor) -> Tensor:

@@ -27,7 +27,7 @@ class FrameDemultiplexer:
         self._capacity = capacity
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._reading = False
+        self._reader: object = None
         self._followers = 0
 
     def poll(self) -> None:
@@ -36,31 +36,32 @@ class FrameDemultiplexer:
 
     def take(self, box: Box, deadline: float, accept: Callable[[Frame], T]) -> T | None:
         """Gives a box's next frame to `accept`, or returns None at the deadline."""
-        with self._lock:
-            while self._reading and not box:
-                self._followers += 1
-                try:
-                    if not self._changed.wait(deadline - time.monotonic()):
-                        return None
-                finally:
-                    self._followers -= 1
-            frame = box.popleft() if box else None
-            if frame is None:
-                self._reading = True
-        if frame is not None:
-            return accept(frame)
+        # Ctrl-C may come at any call, and must not leave the right to read with nobody.
+        me = object()
         try:
-            frame = self._read_for(box, deadline)
+            with self._lock:
+                while self._reader is not None and not box:
+                    self._followers += 1
+                    try:
+                        if not self._changed.wait(deadline - time.monotonic()):
+                            return None
+                    finally:
+                        self._followers -= 1
+                frame = box.popleft() if box else None
+                if frame is None:
+                    self._reader = me
+            frame = frame or self._read_for(box, deadline)
             return None if frame is None else accept(frame)
         finally:
-            with self._lock:
-                self._reading = False
-                if self._followers:
-                    self._changed.notify_all()
+            if self._reader is me:
+                self._reader = None
+                with self._lock:
+                    if self._followers:
+                        self._changed.notify_all()
 
     @property
     def is_reading(self) -> bool:
-        return self._reading
+        return self._reader is not None
 
     def _read_for(self, box: Box, deadline: float) -> Frame | None:
         connection = self.connection

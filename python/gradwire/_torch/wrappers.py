@@ -1,0 +1,37 @@
+"""Tensors that have a shape and no memory, and the places where torch would reach for it anyway."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire._torch.lookup import private
+
+NO_TORCH_FUNCTION = private("_disabled_torch_function_impl", "remote tensors")
+_make_wrapper = private("torch:Tensor._make_wrapper_subclass", "remote tensors")
+_forbid_pointer = private("_set_throw_on_mutable_data_ptr", "remote tensors")
+
+_libraries: list[torch.library.Library] = []
+
+
+def make_wrapper(*geometry: Any, **options: Any) -> Any:
+    """C++ that asks for its memory, as DLPack does, raises and does not get a null pointer."""
+    tensor = _make_wrapper(*geometry, **options)
+    _forbid_pointer(tensor)
+    return tensor
+
+
+def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Calls `check(target, value)` before `target.data = value`, if either is a tensor subclass.
+
+    The assignment asks no subclass, but it does ask the dispatcher whether the two are compatible.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def are_compatible(target: Tensor, value: Tensor) -> Any:
+        check(target, value)
+        return op.decompose(target, value)
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl(op, are_compatible, "PythonTLSSnapshot")
