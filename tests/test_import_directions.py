@@ -95,7 +95,7 @@ THEIRS = INHERITED | private_names_of(
     torch.optim.SGD([LEAF]),
     torch.ops.aten.add.Tensor,
     torch.autograd.function.BackwardCFunction,
-)
+) - {"_handle"}  # An overload has one, and so has a remote tensor.
 
 
 def own_names():
