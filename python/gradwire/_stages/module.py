@@ -11,7 +11,7 @@ from gradwire._messages.parcel import Parcel
 from gradwire._objects import registry
 from gradwire._objects.kinds import Kind
 from gradwire._stages.regions import listed
-from gradwire._stages.routes import Route, choose
+from gradwire._stages.variants import Route, choose
 from gradwire.errors import FormatError, GraphError
 
 VERSION = 1

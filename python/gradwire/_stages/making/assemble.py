@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from gradwire._stages.making.emit import pattern_of, route_payload
+from gradwire._stages.making.functional_module import Kind
 from gradwire._stages.making.graph import Graph, Op, Variable
 from gradwire._stages.making.partition import Flow, Piece, partition
-from gradwire._stages.making.study import Corner, Findings, Study
-from gradwire._stages.making.subject import Kind
+from gradwire._stages.making.specializer import Corner, Findings, Study
 from gradwire._stages.module import Stage
 from gradwire._stages.patterns import Pattern
 from gradwire.errors import GraphError

@@ -13,10 +13,10 @@ from gradwire._replay.ops import is_allowed
 from gradwire._stages.making.assemble import Assembly, ModeFindings
 from gradwire._stages.making.compare import Tensors
 from gradwire._stages.making.example import make_example
+from gradwire._stages.making.functional_module import Kind, Mode, Subject
 from gradwire._stages.making.graph import Graph, Op
 from gradwire._stages.making.partition import place_exits
-from gradwire._stages.making.study import Study
-from gradwire._stages.making.subject import Kind, Mode, Subject
+from gradwire._stages.making.specializer import Study
 from gradwire._stages.module import Stage
 from gradwire.errors import GraphError
 

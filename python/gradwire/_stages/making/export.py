@@ -14,12 +14,12 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from gradwire import _torch
-from gradwire._stages.making.diverting import divert_functions
 from gradwire._stages.making.example import LITERALS, Example
+from gradwire._stages.making.export_patches import traceable
+from gradwire._stages.making.function_patch import divert_functions
+from gradwire._stages.making.functional_module import Mode, Subject
 from gradwire._stages.making.functions import FunctionTracer
-from gradwire._stages.making.idioms import traceable
 from gradwire._stages.making.markers import Event, Markers
-from gradwire._stages.making.subject import Mode, Subject
 from gradwire._stages.making.watch import USE_REMOTE, Watch, user_line
 from gradwire._torch import pytree
 from gradwire.errors import GraphError

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradwire._stages.making.diverting import has_setup_context
+from gradwire._stages.making.function_patch import has_setup_context
 from gradwire._stages.making.graph import DEVICE, Block, Context, Function, Op, Variable, close
 from gradwire._stages.making.markers import Markers
 from gradwire._stages.making.watch import USE_REMOTE, user_line

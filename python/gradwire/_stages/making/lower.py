@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from gradwire import _torch
 from gradwire._stages.making.example import LITERALS, Example
 from gradwire._stages.making.export import RESULT, Export
+from gradwire._stages.making.functional_module import Kind, Subject
 from gradwire._stages.making.functions import Call
 from gradwire._stages.making.graph import (
     DEVICE,
@@ -26,7 +27,6 @@ from gradwire._stages.making.graph import (
 )
 from gradwire._stages.making.markers import FRESH, NOTE, Event
 from gradwire._stages.making.sizes import ARITHMETIC, Sizes
-from gradwire._stages.making.subject import Kind, Subject
 from gradwire._stages.making.watch import USE_REMOTE
 from gradwire._torch import export as torch_export
 from gradwire._torch import pytree

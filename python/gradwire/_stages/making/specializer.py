@@ -20,12 +20,12 @@ from gradwire._stages.making.compare import (
 from gradwire._stages.making.emit import pattern_of, route_payload
 from gradwire._stages.making.example import Example, Place
 from gradwire._stages.making.export import export
+from gradwire._stages.making.functional_module import Kind, Mode, Subject
 from gradwire._stages.making.graph import Graph
 from gradwire._stages.making.lower import Lowered, Lowering
 from gradwire._stages.making.partition import Flow, drop_unused, partition
-from gradwire._stages.making.subject import Kind, Mode, Subject
 from gradwire._stages.making.watch import USE_REMOTE, forbid_python_draws, watched
-from gradwire._stages.routes import Route, choose
+from gradwire._stages.variants import Route, choose
 from gradwire.errors import GraphError
 
 # Each combination of free sizes is tried at 1, so their number must stay small.
