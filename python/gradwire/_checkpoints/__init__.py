@@ -10,7 +10,7 @@ import torch
 from gradwire._checkpoints.members import GeneratorMember, Member, ScalerMember
 from gradwire._checkpoints.modules import ModuleMember
 from gradwire._checkpoints.optimizers import OptimizerMember
-from gradwire._checkpoints.references import Decoder, Encoder, LiveObjects
+from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder, ReferenceEncoder
 from gradwire._messages.encoding import encode
 from gradwire._messages.public import load
 from gradwire._objects.randomness import random_states, restore_random_states
@@ -38,7 +38,7 @@ def save_checkpoint(
     """
     objects = _named_objects(model, optimizer, state)
     members = {name: _member(name, each) for name, each in objects.items()}
-    encoder = Encoder(LiveObjects(objects))
+    encoder = ReferenceEncoder(LiveObjects(objects))
     checkpoint = {
         "format": FORMAT,
         "version": VERSION,
@@ -78,7 +78,7 @@ def load_checkpoint(
         raise FormatError(
             f"this checkpoint has version {checkpoint.get('version')!r}; upgrade gradwire"
         )
-    decoder = Decoder(LiveObjects(objects))
+    decoder = ReferenceDecoder(LiveObjects(objects))
     try:
         saved, generators = checkpoint["members"], checkpoint["random"]
         problems = _prepare(members, saved, decoder, whole=state is not None)
@@ -131,7 +131,7 @@ def _member(name: str, value: Any, strict: bool = True) -> Member:
 
 
 def _prepare(
-    members: dict[str, Member], saved: dict[str, Any], decoder: Decoder, *, whole: bool
+    members: dict[str, Member], saved: dict[str, Any], decoder: ReferenceDecoder, *, whole: bool
 ) -> list[str]:
     problems = []
     for name, member in members.items():

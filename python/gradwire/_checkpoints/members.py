@@ -8,8 +8,8 @@ import torch
 from gradwire import _torch
 from gradwire._checkpoints import remotes
 from gradwire._checkpoints.references import (
-    Decoder,
-    Encoder,
+    ReferenceDecoder,
+    ReferenceEncoder,
     copy_tensors,
     memory_of,
     protect_groups,
@@ -28,10 +28,10 @@ class Member:
         self.unrestored: list[str] = []  # What the file holds, and restoring passed over.
         self._state: Any = None
 
-    def save(self, encoder: Encoder) -> dict[str, Any]:
+    def save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         return {"kind": self.kind, "class": type(self.live).__name__, **self._save(encoder)}
 
-    def prepare(self, saved: dict[str, Any], decoder: Decoder) -> list[str]:
+    def prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> list[str]:
         """Gets ready to restore, and returns what stands in the way. Changes nothing."""
         # A model may come back as another class, such as a stage, so long as its names fit.
         other_class = self.kind != "module" and saved["class"] != type(self.live).__name__
@@ -59,10 +59,10 @@ class Member:
     def _load(self, state: Any) -> None:
         self.live.load_state_dict(protect_groups(state))
 
-    def _save(self, encoder: Encoder) -> dict[str, Any]:
+    def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         return {"state_dict": encoder.encode(self.live.state_dict(), self.name)}
 
-    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+    def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         self._state = decoder.decode(saved["state_dict"])
         yield from ()
 
@@ -77,7 +77,7 @@ class GeneratorMember(Member):
     def _load(self, state: Any) -> None:
         self.live.set_state(state.cpu())
 
-    def _save(self, encoder: Encoder) -> dict[str, Any]:
+    def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         return {"state_dict": self.live.get_state()}
 
 
@@ -89,7 +89,7 @@ class ScalerMember(Member):
         if self._device is not None:
             self.live.scale(torch.zeros((), device=self._device))
 
-    def _save(self, encoder: Encoder) -> dict[str, Any]:
+    def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         if _torch.has_unscaled(self.live):
             raise GraphError(
                 f"{self.name} has unscaled the gradients, and a resumed run would unscale them "
@@ -97,7 +97,7 @@ class ScalerMember(Member):
             )
         return super()._save(encoder)
 
-    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+    def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         tensors = (each for each in decoder.live.objects.values() if torch.is_tensor(each))
         devices = (tensor.device for tensor in tensors)
         kind = _torch.device_type_of(self.live)

@@ -11,7 +11,12 @@ from torch.nn.parameter import is_lazy
 from gradwire import _torch
 from gradwire._checkpoints import remotes
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
-from gradwire._checkpoints.references import Decoder, Encoder, copy_tensors, protect_groups
+from gradwire._checkpoints.references import (
+    ReferenceDecoder,
+    ReferenceEncoder,
+    copy_tensors,
+    protect_groups,
+)
 from gradwire._link.tensors.tensor import is_sealed
 from gradwire._link.tensors.withheld import WithheldGradient
 
@@ -62,7 +67,7 @@ class ModuleMember(Member):
         parameters = self.live.named_parameters(remove_duplicate=False)
         return {**dict(parameters), **dict(self.live.named_buffers(remove_duplicate=False))}
 
-    def _save(self, encoder: Encoder) -> dict[str, Any]:
+    def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         tensors = self._tensors()
         if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
             raise ValueError(f"{', '.join(lazy)} is not initialized yet: run the model once first")
@@ -87,7 +92,7 @@ class ModuleMember(Member):
                 if key in transient and tensor is not None:
                     yield f"{path}.{key}".lstrip(".")
 
-    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
+    def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         state, current = decoder.decode(saved["state_dict"]), self._current
         self._state = _with_versions(state, saved["versions"])
         self._gradients, self._transient = saved["gradients"], saved["transient"]

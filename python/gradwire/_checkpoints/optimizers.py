@@ -23,12 +23,12 @@ from gradwire._checkpoints.members import (
     set_gradient,
 )
 from gradwire._checkpoints.references import (
-    Decoder,
-    Encoder,
-    describe,
+    ReferenceDecoder,
+    ReferenceEncoder,
     is_data,
     memory_of,
     optimizers_in,
+    reference_name,
 )
 from gradwire._link.client.optimizers import load_state
 from gradwire._link.tensors.tensor import is_sealed
@@ -60,10 +60,10 @@ class OptimizerMember(Member):
             live.detach().copy_(value)
             set_gradient(live, gradient)
 
-    def _save(self, encoder: Encoder) -> dict[str, Any]:
+    def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         references = encoder.live.references
         saved: dict[str, Any] = {
-            "parameters": self._parameters(references),
+            "parameters": self._parameter_references(references),
             "loose": {
                 reference: (
                     tensor.detach(),
@@ -80,7 +80,7 @@ class OptimizerMember(Member):
         insides = {name: _insides(name, each, encoder) for name, each in self._optimizers.items()}
         return saved | {"insides": insides}
 
-    def _parameters(self, references: dict[int, Any]) -> dict[str, list[list[Any]]]:
+    def _parameter_references(self, references: dict[int, Any]) -> dict[str, list[list[Any]]]:
         return {
             name: [
                 [references[id(each)] for each in group["params"]] for group in each.param_groups
@@ -88,8 +88,8 @@ class OptimizerMember(Member):
             for name, each in self._optimizers.items()
         }
 
-    def _prepare(self, saved: dict[str, Any], decoder: Decoder) -> Iterator[str]:
-        here = self._parameters(decoder.live.references)
+    def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
+        here = self._parameter_references(decoder.live.references)
         # A run whose optimizer did not hold a server's parameters has no places for them.
         sealed = {key for key, each in decoder.live.objects.items() if is_sealed(each)}
         in_file = {
@@ -108,8 +108,8 @@ class OptimizerMember(Member):
             return
         for reference, (value, gradient) in saved["loose"].items():
             live = decoder.live.objects[reference]
-            yield from misfit(describe(reference), value, live)
-            yield from gradient_misfit(describe(reference), gradient, live)
+            yield from misfit(reference_name(reference), value, live)
+            yield from gradient_misfit(reference_name(reference), gradient, live)
             self._loose.append((live, value, gradient))
         if self._has_own_state_dict:
             yield from super()._prepare(saved, decoder)
@@ -135,14 +135,16 @@ def _differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
         for index, (theirs, ours) in enumerate(zip(groups, live[name], strict=False)):
             in_file, here = set(theirs), set(ours)
             for reference in (each for each in theirs if each not in here):
-                yield f"group {index} has {describe(reference)} in the file, but not here"
+                yield f"group {index} has {reference_name(reference)} in the file, but not here"
             for reference in (each for each in ours if each not in in_file):
-                yield f"group {index} has {describe(reference)} here, but not in the file"
+                yield f"group {index} has {reference_name(reference)} here, but not in the file"
             if in_file == here and theirs != ours:
                 yield f"group {index} has its parameters in another order in the file"
 
 
-def _insides(name: str, optimizer: torch.optim.Optimizer, encoder: Encoder) -> dict[str, Any]:
+def _insides(
+    name: str, optimizer: torch.optim.Optimizer, encoder: ReferenceEncoder
+) -> dict[str, Any]:
     state = encoder.encode(dict(optimizer.state), f"{name}.state", internal=True)
     if encoder.left_out:  # A new run has settings and attributes of its own, but no state.
         raise GraphError(f"{encoder.left_out[0]}. Give the optimizer a state_dict of its own")

@@ -87,7 +87,7 @@ def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     return (tensor.device, tensor.dtype, address) if address else None
 
 
-class Encoder:
+class ReferenceEncoder:
     def __init__(self, live: LiveObjects) -> None:
         self.live = live
         self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
@@ -140,14 +140,14 @@ class Encoder:
         return TAG, "view", reference, owner.stride(), offset, tuple(tensor.shape), tensor.stride()
 
 
-class Group(dict[str, Any]):
+class ParamGroup(dict[str, Any]):
     """A parameter group. `Optimizer.load_state_dict` would deep-copy the modules in a plain one."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         return dict(self)
 
 
-class Decoder:
+class ReferenceDecoder:
     def __init__(self, live: LiveObjects) -> None:
         self.live = live
         self.problems: list[str] = []
@@ -173,7 +173,7 @@ class Decoder:
             return self._view(*details)
         found = self.live.objects.get(value[1:])
         if found is None and required:
-            self.problems.append(f"refers to {describe(value[1:])}, which this run lacks")
+            self.problems.append(f"refers to {reference_name(value[1:])}, which this run lacks")
         return found
 
     def _view(
@@ -190,11 +190,13 @@ class Decoder:
                 return view
         except RuntimeError:
             pass
-        self.problems.append(f"holds a view of {describe(reference)}, whose layout has changed")
+        self.problems.append(
+            f"holds a view of {reference_name(reference)}, whose layout has changed"
+        )
         return None
 
 
-def describe(reference: tuple[Any, ...]) -> str:
+def reference_name(reference: tuple[Any, ...]) -> str:
     kind, owner, *details = reference
     if kind == "loose":
         return f"parameter {details[1]} of group {details[0]} of {owner}"
@@ -209,9 +211,9 @@ def copy_tensors(value: Any, key: Any = None) -> Any:
 
 
 def protect_groups(value: Any, key: Any = None) -> Any:
-    """Makes a Group of each parameter group in a state dict."""
+    """Makes a ParamGroup of each parameter group in a state dict."""
     if type(value) is dict and "params" in value:
-        return Group(value)
+        return ParamGroup(value)
     return map_children(protect_groups, value)
 
 

@@ -145,7 +145,7 @@ def _check_pins(module: nn.Module, patterns: list[str]) -> None:
             module.train()
             for layer in pinned:
                 layer.eval()
-            module._routes(module._parts())
+            module._variants(module._parts())
         finally:
             module._set_training(modes)
 

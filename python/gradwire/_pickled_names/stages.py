@@ -2,7 +2,8 @@
 
 import sys
 
-from gradwire._stages.module import Part, Stage, _Plan
+from gradwire._stages.module import Part, Stage
+from gradwire._stages.module import StagePlan as _Plan
 
 __all__ = ["Part", "Stage", "_Plan"]
 

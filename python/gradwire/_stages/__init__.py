@@ -1,6 +1,6 @@
 """Modules, and parts of modules, that load and train without their code.
 
-`module`, `routes`, `patterns` and `regions` run a stage. `making` builds one, and is imported only
+`module`, `variants`, `patterns` and `regions` run a stage. `making` builds one, and is imported only
 then, because torch.export takes seconds to import.
 """
 

@@ -11,7 +11,7 @@ from gradwire._messages.parcel import Parcel
 from gradwire._objects import registry
 from gradwire._objects.kinds import Kind
 from gradwire._stages.regions import listed
-from gradwire._stages.variants import Route, choose
+from gradwire._stages.variants import Variant, choose_variant
 from gradwire.errors import FormatError, GraphError
 
 VERSION = 1
@@ -42,7 +42,7 @@ class Part(nn.Module):
     register_full_backward_hook = register_full_backward_pre_hook = _refuse
 
 
-class _Plan:
+class StagePlan:
     """All that never changes in a stage, which its copies share."""
 
     def __init__(self, payload: dict[str, Any]) -> None:
@@ -61,7 +61,10 @@ class _Plan:
         self.buffers = {name: place(name) for name in listed(payload, "buffers")}
         self.aliases: dict[str, str] = payload["aliases"]
         self.modes = [
-            (list(listed(mode, "training")), [Route(route) for route in listed(mode, "routes")])
+            (
+                list(listed(mode, "training")),
+                [Variant(variant) for variant in listed(mode, "routes")],
+            )
             for mode in listed(payload, "modes")
         ]
         if len(self.modes) < 2 or any(len(flags) != len(self.paths) for flags, _ in self.modes):
@@ -71,7 +74,7 @@ class _Plan:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Plan, (Parcel(self.payload),)
+        return StagePlan, (Parcel(self.payload),)
 
 
 class Stage(nn.Module):
@@ -81,7 +84,7 @@ class Stage(nn.Module):
         self, plan: dict[str, Any], tensors: dict[str, torch.Tensor], training: list[bool]
     ) -> None:
         super().__init__()
-        self._plan = _Plan(plan)
+        self._plan = StagePlan(plan)
         parts: list[nn.Module] = [self]
         for (parent, name), path in zip(self._plan.children, self._plan.paths[1:], strict=True):
             parts.append(Part(plan["modules"][path]))
@@ -105,12 +108,12 @@ class Stage(nn.Module):
     @property
     def exit_keys(self) -> list[str]:
         """The keys, in the dict handed on, of the model's outputs that this stage finishes."""
-        return list(self._routes(self._parts())[-1].exits)
+        return list(self._variants(self._parts())[-1].exits)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         parts = self._parts()
-        route, inputs = choose(self._routes(parts), self._bind(args, kwargs))
-        output, updates = route.run(self._tensors(parts), inputs)
+        variant, inputs = choose_variant(self._variants(parts), self._bind(args, kwargs))
+        output, updates = variant.run(self._tensors(parts), inputs)
         if updates:
             for name, (owner, key) in self._plan.buffers.items():
                 first_name = self._plan.aliases.get(name, name)
@@ -205,11 +208,11 @@ class Stage(nn.Module):
                 raise FormatError("a stage's modes are not booleans")
             vars(part)["training"] = flag  # Module.__setattr__ would double the time to load.
 
-    def _routes(self, parts: list[nn.Module]) -> list[Route]:
+    def _variants(self, parts: list[nn.Module]) -> list[Variant]:
         flags = [part.training for part in parts]
-        for training, routes in self._plan.modes:
+        for training, variants in self._plan.modes:
             if training == flags:
-                return routes
+                return variants
         usual = self._plan.modes[0 if self.training else 1][0]
         odd = [path for path, a, b in zip(self._plan.paths, flags, usual, strict=True) if a != b]
         raise GraphError(

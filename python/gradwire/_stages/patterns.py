@@ -20,7 +20,7 @@ class Mismatch(Exception):
         super().__init__(problem)
         self.path: list[Any] = []
 
-    def describe(self) -> str:
+    def explain(self) -> str:
         name, *keys = self.path or ["the arguments"]
         return f"{name}{''.join(f'[{key!r}]' for key in keys)}: {self}"
 

@@ -44,7 +44,7 @@ class Body:
             del failure  # A cycle through the traceback would keep the activations alive.
 
 
-class _Context(Region):
+class _ContextRegion(Region):
     """Ops that the module ran under `no_grad` or `autocast`. The first argument is the device."""
 
     def __init__(self, payload: dict[str, Any]) -> None:
@@ -63,7 +63,7 @@ class _Context(Region):
             return self._body.run(arguments[1:])
 
 
-class _Function(Region):
+class _FunctionRegion(Region):
     """A custom autograd.Function, whose forward and backward were both traced."""
 
     def __init__(self, payload: dict[str, Any]) -> None:
@@ -83,7 +83,7 @@ class CarriedFunction(torch.autograd.Function):
     """The forward body returns the outputs, then what the backward body needs of it."""
 
     @staticmethod
-    def forward(context: Any, function: _Function, *arguments: Any) -> tuple[Any, ...]:
+    def forward(context: Any, function: _FunctionRegion, *arguments: Any) -> tuple[Any, ...]:
         results = list(function.forward.run(arguments))
         for output, argument in function.dirty.items():
             results[output] = arguments[argument]
@@ -114,4 +114,4 @@ class CarriedFunction(torch.autograd.Function):
         return None, *(value if need else None for value, need in zip(results, needed, strict=True))
 
 
-_REGIONS = {"context": _Context, "function": _Function}
+_REGIONS = {"context": _ContextRegion, "function": _FunctionRegion}

@@ -1,4 +1,4 @@
-"""A route is one way through a stage: the program for one mode and one family of input shapes."""
+"""A variant is one way through a stage: the program for one mode and one family of input shapes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from gradwire._torch import pytree
 from gradwire.errors import GraphError
 
 
-class Route:
+class Variant:
     def __init__(self, payload: dict[str, Any]) -> None:
         self.inputs = payload["inputs"]
         self.refusal: str | None = payload.get("refusal")
@@ -52,18 +52,20 @@ class Route:
         return output, updates
 
 
-def choose(routes: Sequence[Route], arguments: Mapping[str, Any]) -> tuple[Route, list[Any]]:
-    """Returns the first route that takes these arguments, and its inputs among them."""
+def choose_variant(
+    variants: Sequence[Variant], arguments: Mapping[str, Any]
+) -> tuple[Variant, list[Any]]:
+    """Returns the first variant that takes these arguments, and its inputs among them."""
     problem = "the stage has no program"
-    for route in routes:
+    for variant in variants:
         inputs: list[Any] = []
         try:
-            match(route.inputs, arguments, inputs, {})
+            match(variant.inputs, arguments, inputs, {})
         except Mismatch as mismatch:
-            if route is routes[-1]:  # The most general one explains best what is expected.
-                problem = mismatch.describe()
+            if variant is variants[-1]:  # The most general one explains best what is expected.
+                problem = mismatch.explain()
             continue
-        if route.refusal is not None:
-            raise GraphError(route.refusal)
-        return route, inputs
+        if variant.refusal is not None:
+            raise GraphError(variant.refusal)
+        return variant, inputs
     raise GraphError(problem)

@@ -34,7 +34,7 @@ class _Rows:
             self._names.setdefault(entry.row, entry.name)
         flagged = map(tables.FlaggedRow._make, message.flagged(True))
         self._anchors = {item.row: item.anchor for item in flagged if item.anchor != tables.NO_ROW}
-        self._values: dict[int, Value | None] = {}
+        self._by_row: dict[int, Value | None] = {}
         self._counted: set[int] = set()
 
     def _row(self, row: int) -> tables.TensorRow:
@@ -47,7 +47,7 @@ class _Rows:
     def value(self, row: int, name: str | None = None) -> Value | None:
         """None for the zeros that stand in where no gradient needs a tensor's values."""
         row = self._anchors.get(row, row)  # A frozen weight is used through a view of it.
-        if row not in self._values:
+        if row not in self._by_row:
             sent, name = self._row(row), self._names.get(row, name)
             value = value_with(
                 (sent.dtype, sent.sizes), PARAMETER if sent.flags & tables.PARAMETER else INPUT
@@ -56,8 +56,8 @@ class _Rows:
             is_real = (
                 name or sent.flags or sent.storage < 0 or self._message.storage(sent.storage)[2]
             )
-            self._values[row] = self._network.add_value(value) if is_real else None
-        return self._values[row]
+            self._by_row[row] = self._network.add_value(value) if is_real else None
+        return self._by_row[row]
 
     def saved_bytes(self, terms: Any) -> int:
         """The bytes of these tensors that are sent only for backward, and not yet counted."""
@@ -77,12 +77,12 @@ class _Graph:
         self._notes = notes
         self._lifted = message.route == "lifted"
         self._rows = _Rows(message, network)
-        self._values: list[Value | None] = []
+        self._by_index: list[Value | None] = []
         self._attached = 0
 
     def resolve(self, term: Term) -> Value | None:
         if term.kind == "value":
-            return self._values[int(term.details)]
+            return self._by_index[int(term.details)]
         return self._rows.value(term.details) if term.kind == "tensor" else None
 
     def _results(
@@ -107,7 +107,7 @@ class _Graph:
     def add_op(self, index: int, name: str, flags: int, count: int, terms: list[Any]) -> None:
         args = terms[0]
         if name in _PASSING and count == 1:
-            self._values.append(self.resolve(args[0]))
+            self._by_index.append(self.resolve(args[0]))
             self._attached += self._rows.saved_bytes(args)
             return
         kwargs = terms[1] if flags & tables.OP_KEYWORDS else {}
@@ -122,7 +122,7 @@ class _Graph:
             settings = {key: item for key, item in settings.items() if key in kept}
         inputs = flattened(values)
         results = self._results(index, count, given, inputs[0] if inputs else None)
-        self._values += results
+        self._by_index += results
         call = NO_CALL if self._notes is None else self._notes.op_calls[index]
         outputs = [value for value in results if value is not None]
         op = Op(title, self._network.call_at(call), inputs, outputs, settings)
@@ -151,7 +151,7 @@ def _read_object(message: _C.Message, network: Network) -> None:
     found = list(listings.walk(obj))
     rows = _Rows(message, network)
     stages = [listings.contents_of(term) for _, term in found if listings.is_stage(term)]
-    reader = stage.Reader(network, rows.shape, lambda term: term.details)
+    reader = stage.StageReader(network, rows.shape, lambda term: term.details)
     for payload in stages:
         reader.add_stage(payload, follows=isinstance(obj, list | tuple))
     if not stages:

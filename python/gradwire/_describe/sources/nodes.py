@@ -21,7 +21,7 @@ from gradwire._format.outline import NO_CALL
 from gradwire._objects.nodes import nodes_under
 
 
-class _Layout(NamedTuple):
+class _NodeFields(NamedTuple):
     name: str | None
     settings: tuple[str, ...]
     results: frozenset[str]
@@ -29,15 +29,15 @@ class _Layout(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _layout(node_type: Any) -> _Layout:
+def _fields_of(node_type: Any) -> _NodeFields:
     plan = PLANS[node_type][0]
     if plan is None:
-        return _Layout(None, (), frozenset())
+        return _NodeFields(None, (), frozenset())
     settings = tuple(item.field for item in plan.arguments if item.source == Source.FIELD)
     results = frozenset(
         item.field.removeprefix("_saved_") for item in plan.results if item.raw_field
     )
-    return _Layout(short_name(plan.name), settings, results)
+    return _NodeFields(short_name(plan.name), settings, results)
 
 
 def _signed(value: Any) -> Any:
@@ -105,19 +105,19 @@ class _Reader:
 
     def add_op(self, node: Any, call: int | None) -> None:
         node_type: Any = type(node)
-        layout = _layout(node_type)
+        fields = _fields_of(node_type)
         edges = node.next_functions
         inputs = [self.edge(*edge) for edge in edges if edge[0] is not None]
         settings = {
             field.removeprefix("_saved_"): as_json(_signed(setting))
-            for field in layout.settings
+            for field in fields.settings
             if (setting := getattr(node, field)) is not None
         }
         # An input that needs no gradient has no edge, and shows only if the node saved it.
         constants, kept = [], []
         for name, tensors in _torch.saved_tensors_of(node).items():
             for tensor in tensors:
-                if not tensor.requires_grad and name not in layout.results:
+                if not tensor.requires_grad and name not in fields.results:
                     if tensor.dim() == 0 and isinstance(number := _as_number(tensor), int | float):
                         settings[name] = as_json(number)
                         continue
@@ -130,7 +130,7 @@ class _Reader:
             observe(_output(metadata), observed.get(index))
             for index, metadata in enumerate(_torch.outputs_of(node))
         ]
-        name = layout.name or node.name().rpartition("::")[2]
+        name = fields.name or node.name().rpartition("::")[2]
         op = Op(
             name, self.network.call_at(NO_CALL if call is None else call), inputs, outputs, settings
         )

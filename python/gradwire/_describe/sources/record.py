@@ -40,13 +40,13 @@ class _Reader:
         self._journal = record.journal
         self._names = Names([] if record.model is None else [record.model])
         self._shapes = self._journal.value_shapes()
-        self._values: dict[int, Value] = {}
+        self._by_index: dict[int, Value] = {}
         self._memories: dict[Value, Value] = {}
         self._saved: set[Value] = set()
 
     def value(self, index: int) -> Value:
         """One that no op has made by now is an input."""
-        if index not in self._values:
+        if index not in self._by_index:
             tensor = self._journal.tensor(index)
             value = value_with(self._journal.shapes[self._shapes[index]], INPUT)
             if tensor is not None:
@@ -55,11 +55,11 @@ class _Reader:
                 # An op such as `t_` may have changed it since. A lazy parameter had none yet.
                 value.shape = value.shape if sizes is None else sizes
             observe(value, self._journal.observations.get(index))
-            self._values[index] = self.network.add_value(value)
-        return self._values[index]
+            self._by_index[index] = self.network.add_value(value)
+        return self._by_index[index]
 
     def _result(self, index: int, in_graph: bool) -> Value:
-        value = self._values[index] = value_with(self._journal.shapes[self._shapes[index]])
+        value = self._by_index[index] = value_with(self._journal.shapes[self._shapes[index]])
         value.requires_grad = in_graph and (
             "float" in (dtype := value.dtype or "") or "complex" in dtype
         )

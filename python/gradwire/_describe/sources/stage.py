@@ -49,7 +49,7 @@ def _fits(value: Any, expected: Value) -> bool:
     return isinstance(value, Value) and outline(value) == outline(expected)
 
 
-class Reader:
+class StageReader:
     """The two functions read a tensor and a program of a payload, which is live or listed."""
 
     def __init__(
@@ -71,12 +71,12 @@ class Reader:
         """A stage that `follows` takes what the one before it returned, where that fits."""
         network, plan = self._network, payload["plan"]
         modes = [mode for mode in plan["modes"] if mode["training"] == payload["training"]]
-        route = (modes or plan["modes"])[0]["routes"][-1]
-        if route.get("refusal") is not None:
-            network.notes.append(f"The stage cannot run in this mode: {route['refusal']}")
+        variant = (modes or plan["modes"])[0]["routes"][-1]
+        if variant.get("refusal") is not None:
+            network.notes.append(f"The stage cannot run in this mode: {variant['refusal']}")
             return
         handed = dict.fromkeys(plan["arguments"][:1], self._returned if follows else None)
-        inputs = list(self._inputs(route["inputs"], "", handed))
+        inputs = list(self._inputs(variant["inputs"], "", handed))
         taken = set(network.outputs).intersection(inputs)
         # The parts of one model go on in its call, though not in that of the layer before the cut.
         is_part = bool(taken) and self._classes[""] == plan["modules"][""]
@@ -85,19 +85,19 @@ class Reader:
         self._weights = {key: item for key, item in self._weights.items() if key in plan["tied"]}
         held = [
             network.add_value(_value(*self._shape_of(tensor), BUFFER))
-            for tensor in route["constants"]
+            for tensor in variant["constants"]
         ]
         parameters = set(plan["parameters"])
-        for name in route["reads"]:
+        for name in variant["reads"]:
             if name not in self._weights:
                 role = PARAMETER if name in parameters else BUFFER
                 weight = _value(*self._shape_of(payload["tensors"][name]), role, name)
                 self._weights[name] = network.add_value(weight)
             held.append(self._weights[name])
-        results = self._add_body(route["body"], [None, None, *held, *inputs])
-        self._returned = _filled(route["outputs"], results)
+        results = self._add_body(variant["body"], [None, None, *held, *inputs])
+        self._returned = _filled(variant["outputs"], results)
         network.outputs = [value for value in network.outputs if value not in taken]
-        network.outputs += filter(None, results[len(route["updates"]) :])
+        network.outputs += filter(None, results[len(variant["updates"]) :])
         if _FREE_SIZES not in network.notes:
             network.notes.append(_FREE_SIZES)
 
@@ -163,7 +163,7 @@ class Reader:
 
 def read_stages(stages: Iterable[Stage]) -> Network:
     network = Network("stage")
-    reader = Reader(network, shape_of, lambda program: _C.list_program(program.encoded, Term))
+    reader = StageReader(network, shape_of, lambda program: _C.list_program(program.encoded, Term))
     for stage in stages:
         reader.add_stage(stage._to_payload(), follows=True)
     return network

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from gradwire._stages.making.emit import pattern_of, route_payload
-from gradwire._stages.making.functional_module import Kind
+from gradwire._stages.making.emit import pattern_of, variant_payload
+from gradwire._stages.making.functional_module import SlotKind
 from gradwire._stages.making.graph import Graph, Op, Variable
 from gradwire._stages.making.partition import Flow, Piece, partition
-from gradwire._stages.making.specializer import Corner, Findings, Study
+from gradwire._stages.making.specializer import Corner, ModePrograms, Specializer
 from gradwire._stages.module import Stage
 from gradwire._stages.patterns import Pattern
 from gradwire.errors import GraphError
@@ -19,19 +19,21 @@ _CORNER_KEY = "sizes of 1"
 
 
 @dataclasses.dataclass
-class ModeFindings:
+class TracedMode:
     training: dict[str, bool]
-    findings: Findings
+    programs: ModePrograms
 
     def graphs(self) -> list[Graph]:
-        corners = self.findings.corners.values()
-        return [self.findings.general, *(each for each in corners if isinstance(each, Graph))]
+        corners = self.programs.corners.values()
+        return [self.programs.general, *(each for each in corners if isinstance(each, Graph))]
 
 
 class Assembly:
-    def __init__(self, study: Study, modes: list[ModeFindings], parts: dict[Op, int]) -> None:
-        self._study = study
-        self._subject = study.subject
+    def __init__(
+        self, specializer: Specializer, modes: list[TracedMode], parts: dict[Op, int]
+    ) -> None:
+        self._specializer = specializer
+        self._functional = specializer.functional
         self._modes = modes
         self._graphs = [graph for mode in modes for graph in mode.graphs()]
         self._count = len(self._graphs[0].cuts) + 1
@@ -47,7 +49,7 @@ class Assembly:
 
     def tied(self) -> list[str]:
         """The slots that more than one stage holds."""
-        slots = self._subject.slots
+        slots = self._functional.slots
         return [slot for slot in slots if sum(slot in names for names in self._names) > 1]
 
     def stages(self, state: dict[str, torch.Tensor], training: dict[str, bool]) -> list[Stage]:
@@ -55,8 +57,8 @@ class Assembly:
 
     def _share_names(self) -> list[dict[str, list[str]]]:
         """For each stage, the slots that it holds and its names for each."""
-        readers: dict[str, set[int]] = {slot: set() for slot in self._subject.slots}
-        writers: dict[str, set[int]] = {slot: set() for slot in self._subject.slots}
+        readers: dict[str, set[int]] = {slot: set() for slot in self._functional.slots}
+        writers: dict[str, set[int]] = {slot: set() for slot in self._functional.slots}
         for graph in self._graphs:
             for part, piece in enumerate(self._pieces[id(graph)]):
                 for variable in graph.state.keys() & piece.ambient:
@@ -64,11 +66,11 @@ class Assembly:
                 for key in piece.updates:
                     writers[key].add(part)
         shares: list[dict[str, list[str]]] = [{} for _ in range(self._count)]
-        for key, slot in self._subject.slots.items():
+        for key, slot in self._functional.slots.items():
             holders = sorted(readers[key] | writers[key])
             if writers[key] and len(holders) > 1:
                 raise GraphError(f"{key} is read on one side of a cut and replaced on the other")
-            if not holders and slot.kind is not Kind.ATTRIBUTE:
+            if not holders and slot.kind is not SlotKind.ATTRIBUTE:
                 holders = [self._nearest(key)]  # Unused, but the merged state dict needs it.
             for name in slot.names if holders else ():
                 home = [part for part in holders if _parent(name) in self._scopes[part]]
@@ -101,8 +103,8 @@ class Assembly:
             return [[size if isinstance(size, int) else None for size in each] for each in layouts]
 
         for mode in self._modes:
-            general = mode.findings.general
-            for corner, graph in mode.findings.corners.items():
+            general = mode.programs.general
+            for corner, graph in mode.programs.corners.items():
                 if isinstance(graph, Graph) and (
                     not self._shows(general, corner, part)
                     or shapes(graph, frozenset()) != shapes(general, self._ones(general, corner))
@@ -113,7 +115,7 @@ class Assembly:
     def _inputs(self, part: int, piece: Piece, tag: str, ones: frozenset[Any]) -> Pattern:
         items = {key: pattern_of(variable, ones) for key, variable in piece.inputs.items()}
         if part == 0:
-            return self._study.example.pattern(list(items.values()))
+            return self._specializer.example.pattern(list(items.values()))
         if self._tagged[part]:
             items[_CORNER_KEY] = {"kind": "constant", "value": tag}
         only = self._only_tensor(part, piece.inputs)
@@ -126,7 +128,7 @@ class Assembly:
         bare = len(values) == 1 and values[0].shape is not None and not self._tagged[part]
         return values[0] if bare else None
 
-    def _route(self, part: int, graph: Graph, tag: str) -> dict[str, Any]:
+    def _variant(self, part: int, graph: Graph, tag: str) -> dict[str, Any]:
         piece = self._pieces[id(graph)][part]
         outputs = piece.outputs
         if part + 1 < self._count:
@@ -134,52 +136,52 @@ class Assembly:
             outputs = self._only_tensor(part + 1, outputs) or outputs | tags
         names = {slot: names[0] for slot, names in self._names[part].items()}
         inputs = self._inputs(part, piece, tag, frozenset())
-        return route_payload(graph, piece, inputs, outputs, names)
+        return variant_payload(graph, piece, inputs, outputs, names)
 
-    def _routes(self, part: int, findings: Findings) -> list[dict[str, Any]]:
-        general = findings.general
+    def _variants(self, part: int, programs: ModePrograms) -> list[dict[str, Any]]:
+        general = programs.general
         piece = self._pieces[id(general)][part]
-        routes = []
-        for corner in sorted(findings.corners, key=len, reverse=True):
-            found, tag = findings.corners[corner], self._study.describe(corner)
+        variants = []
+        for corner in sorted(programs.corners, key=len, reverse=True):
+            found, tag = programs.corners[corner], self._specializer.corner_name(corner)
             refusal = f"when {tag}, the stage takes only the example's other sizes"
             if isinstance(found, Graph):
-                routes.append(self._route(part, found, tag))
+                variants.append(self._variant(part, found, tag))
             else:
                 refusal = found
             # Whatever else has these sizes of 1 must not reach the general program.
             if self._shows(general, corner, part):
                 inputs = self._inputs(part, piece, "", self._ones(general, corner))
-                routes.append({"inputs": inputs, "refusal": refusal})
-        return [*routes, self._route(part, general, "")]
+                variants.append({"inputs": inputs, "refusal": refusal})
+        return [*variants, self._variant(part, general, "")]
 
     def _stage(self, part: int, state: dict[str, torch.Tensor], training: dict[str, bool]) -> Stage:
-        subject, shares = self._subject, self._names[part]
+        functional, shares = self._functional, self._names[part]
         slot_of = {name: slot for slot, names in shares.items() for name in names}
-        names = [name for name in subject.order if name in slot_of]
+        names = [name for name in functional.order if name in slot_of]
         wanted = {""}
         for path in [*self._scopes[part], *map(_parent, names)]:
             while path not in wanted:
                 wanted.add(path)
                 path = _parent(path)
-        paths = [path for path in subject.modules if path in wanted]
-        slots = {name: subject.slots[slot_of[name]] for name in names}
+        paths = [path for path in functional.modules if path in wanted]
+        slots = {name: functional.slots[slot_of[name]] for name in names}
         tied = set(self.tied())
         plan = {
-            "arguments": ["input"] if part else list(self._study.example.arguments),
-            "modules": {path: type(subject.modules[path]).__name__ for path in paths},
-            "parameters": [name for name in names if slots[name].kind is Kind.PARAMETER],
+            "arguments": ["input"] if part else list(self._specializer.example.arguments),
+            "modules": {path: type(functional.modules[path]).__name__ for path in paths},
+            "parameters": [name for name in names if slots[name].kind is SlotKind.PARAMETER],
             "buffers": {
                 name: slot.names[name]
                 for name, slot in slots.items()
-                if slot.kind is not Kind.PARAMETER
+                if slot.kind is not SlotKind.PARAMETER
             },
             "aliases": {alias: first for first, *others in shares.values() for alias in others},
             "tied": {name: list(slots[name].names) for name in names if slot_of[name] in tied},
             "modes": [
                 {
                     "training": [mode.training[path] for path in paths],
-                    "routes": self._routes(part, mode.findings),
+                    "routes": self._variants(part, mode.programs),
                 }
                 for mode in self._modes
             ],

@@ -10,13 +10,13 @@ import torch
 
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._replay.ops import is_allowed
-from gradwire._stages.making.assemble import Assembly, ModeFindings
+from gradwire._stages.making.assemble import Assembly, TracedMode
 from gradwire._stages.making.compare import Tensors
 from gradwire._stages.making.example import make_example
-from gradwire._stages.making.functional_module import Kind, Mode, Subject
+from gradwire._stages.making.functional_module import FunctionalModule, Mode, SlotKind
 from gradwire._stages.making.graph import Graph, Op
 from gradwire._stages.making.partition import place_exits
-from gradwire._stages.making.specializer import Study
+from gradwire._stages.making.specializer import Specializer
 from gradwire._stages.module import Stage
 from gradwire.errors import GraphError
 
@@ -27,34 +27,34 @@ def build_stages(
     module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any], after: Sequence[str], free: Any
 ) -> list[Stage]:
     with _lock, _neutral_settings():
-        subject = Subject(module)
-        forward = getattr(module, "call", None) if subject.keras.layers else None
+        functional = FunctionalModule(module)
+        forward = getattr(module, "call", None) if functional.keras.layers else None
         example = make_example(forward or module.forward, args, kwargs, free)
-        cuts = _parse_cuts(subject, after)
-        study = Study(subject, example, cuts)
+        cuts = _parse_cuts(functional, after)
+        specializer = Specializer(functional, example, cuts)
 
         modes: dict[Mode, dict[str, bool]] = {
-            mode: subject.training_flags(mode) for mode in (True, False)
+            mode: functional.training_flags(mode) for mode in (True, False)
         }
-        present = subject.training_flags(False if subject.keras.frozen else None)
+        present = functional.training_flags(False if functional.keras.frozen else None)
         if present not in modes.values():
             modes[None] = present
-        found = {mode: ModeFindings(modes[mode], study.find(mode)) for mode in modes}
+        found = {mode: TracedMode(modes[mode], specializer.find(mode)) for mode in modes}
         if cuts:
-            _align_corners(study, found)
+            _align_corners(specializer, found)
         graphs = [graph for mode in found.values() for graph in mode.graphs()]
         _check_cuts(graphs, list(cuts.values()))
-        _settle_updates(subject, graphs)
+        _settle_updates(functional, graphs)
 
         parts = {op: part for graph in graphs for op, part in place_exits(graph).items()}
-        assembly = Assembly(study, list(found.values()), parts)
+        assembly = Assembly(specializer, list(found.values()), parts)
         if cuts:
             for mode, each in found.items():
-                if _keeps_draw_order(each.findings.general, parts):
-                    _check_chain(study, assembly, mode, each)
-        stages = assembly.stages(subject.copy_state(), present)
+                if _keeps_draw_order(each.programs.general, parts):
+                    _check_chain(specializer, assembly, mode, each)
+        stages = assembly.stages(functional.copy_state(), present)
     if tied := assembly.tied():
-        listed = ", ".join(" = ".join(subject.slots[slot].names) for slot in tied)
+        listed = ", ".join(" = ".join(functional.slots[slot].names) for slot in tied)
         warnings.warn(
             f"tied across a cut: {listed}. These stages share one tensor, but stages saved to "
             "separate files each get a copy: freeze it there, or sum its gradients yourself",
@@ -88,15 +88,17 @@ def _neutral_settings() -> Iterator[None]:
         yield
 
 
-def _parse_cuts(subject: Subject, after: Sequence[str]) -> dict[tuple[str, int | None], str]:
-    first_paths = {id(module): path for path, module in subject.module.named_modules()}
+def _parse_cuts(
+    functional: FunctionalModule, after: Sequence[str]
+) -> dict[tuple[str, int | None], str]:
+    first_paths = {id(module): path for path, module in functional.module.named_modules()}
     cuts: dict[tuple[str, int | None], str] = {}
     for name in [after] if isinstance(after, str) else after:
         path, _, number = name.partition("#")
-        if not path or path not in subject.modules or (number and not number.isdecimal()):
-            known = ", ".join(name for name, _ in subject.module.named_children())
+        if not path or path not in functional.modules or (number and not number.isdecimal()):
+            known = ", ".join(name for name, _ in functional.module.named_children())
             raise ValueError(f"the model has no submodule {name!r}; its children are {known}")
-        key = first_paths[id(subject.modules[path])], int(number) if number else None
+        key = first_paths[id(functional.modules[path])], int(number) if number else None
         if key in cuts:
             raise ValueError(f"after= names {name} twice")
         cuts[key] = name
@@ -114,21 +116,21 @@ def _check_cuts(graphs: list[Graph], names: list[str]) -> None:
             raise GraphError("the modules in after= do not always run in the same order")
 
 
-def _align_corners(study: Study, found: dict[Mode, ModeFindings]) -> None:
+def _align_corners(specializer: Specializer, found: dict[Mode, TracedMode]) -> None:
     """Stages may run in different modes, so each mode has a program wherever another has one."""
     special = {
         corner
         for each in found.values()
-        for corner, graph in each.findings.corners.items()
+        for corner, graph in each.programs.corners.items()
         if isinstance(graph, Graph)
     }
     for mode, each in found.items():
-        for corner in study.corners_of(each.findings.general):
-            if corner in special and corner not in each.findings.corners:
-                each.findings.corners[corner] = study.trace_corner(mode, corner)
+        for corner in specializer.corners_of(each.programs.general):
+            if corner in special and corner not in each.programs.corners:
+                each.programs.corners[corner] = specializer.trace_corner(mode, corner)
 
 
-def _settle_updates(subject: Subject, graphs: list[Graph]) -> None:
+def _settle_updates(functional: FunctionalModule, graphs: list[Graph]) -> None:
     """An attribute that the forward only stores, as weight_norm does its weight, is no state.
 
     What it does read must keep its shape, which the programs hold as constants.
@@ -138,10 +140,10 @@ def _settle_updates(subject: Subject, graphs: list[Graph]) -> None:
         graph.updates = {
             name: value
             for name, value in graph.updates.items()
-            if name in read or subject.slots[name].kind is not Kind.ATTRIBUTE
+            if name in read or functional.slots[name].kind is not SlotKind.ATTRIBUTE
         }
         for name, value in graph.updates.items():
-            shape = subject.slots[name].tensor.shape
+            shape = functional.slots[name].tensor.shape
             if name in read and value.shape != shape:
                 raise GraphError(
                     f"the forward changes the shape of {name} from {list(shape)} to "
@@ -155,16 +157,18 @@ def _keeps_draw_order(graph: Graph, parts: dict[Op, int]) -> bool:
     return order == sorted(order)
 
 
-def _check_chain(study: Study, assembly: Assembly, mode: Mode, found: ModeFindings) -> None:
-    state = study.state()
+def _check_chain(
+    specializer: Specializer, assembly: Assembly, mode: Mode, found: TracedMode
+) -> None:
+    state = specializer.state()
     first, *others = assembly.stages(state, found.training)
 
     def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
-        value = first(**study.example.named_arguments(tensors))
+        value = first(**specializer.example.named_arguments(tensors))
         for stage in others:
             value = stage(value)
         buffers = {name: each for stage in [first, *others] for name, each in stage.named_buffers()}
         return value, {name: each for name, each in buffers.items() if name in state}
 
-    outcome = study.observe(call, study.example, state, repeats=2)
-    study.require_same(outcome, found.findings.run, mode)
+    outcome = specializer.observe(call, specializer.example, state, repeats=2)
+    specializer.require_same(outcome, found.programs.run, mode)

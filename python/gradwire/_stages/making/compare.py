@@ -16,7 +16,7 @@ SECOND_CALL = "in a second call"
 
 Tensors = Mapping[str, torch.Tensor]
 # Takes the inputs, and returns the output and the state after it.
-Call = Callable[[Sequence[torch.Tensor]], tuple[Any, Tensors]]
+Forward = Callable[[Sequence[torch.Tensor]], tuple[Any, Tensors]]
 
 
 @dataclasses.dataclass
@@ -27,7 +27,7 @@ class Outcome:
     gradients: dict[str, torch.Tensor | None] = dataclasses.field(default_factory=dict)
 
 
-def observe(call: Call, inputs: Tensors, state: Tensors, repeats: int) -> Outcome:
+def observe(call: Forward, inputs: Tensors, state: Tensors, repeats: int) -> Outcome:
     """Gradients are those of the first call.
 
     A second shows state that is kept in Python. Its floating inputs are halved, which keeps them in

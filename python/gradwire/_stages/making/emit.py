@@ -1,4 +1,4 @@
-"""Writes pieces of graphs as the payloads of routes, with their programs in the op record."""
+"""Writes pieces of graphs as the payloads of variants, with their programs in the op record."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from gradwire._stages.making.graph import (
     DEVICE,
     DTYPE,
     Block,
-    Context,
     Graph,
     Op,
+    OpContext,
     Variable,
     substitute,
     variables_in,
@@ -21,7 +21,7 @@ from gradwire._stages.making.partition import Piece
 from gradwire._stages.patterns import Pattern
 from gradwire._torch import pytree
 
-_PLAIN = Context()
+_PLAIN = OpContext()
 
 
 def pattern_of(variable: Variable, ones: frozenset[Any] = frozenset()) -> Pattern:
@@ -33,7 +33,7 @@ def pattern_of(variable: Variable, ones: frozenset[Any] = frozenset()) -> Patter
     return {"kind": "tensor", "dtype": variable.dtype, "shape": shape}
 
 
-def route_payload(
+def variant_payload(
     graph: Graph, piece: Piece, inputs: Pattern, outputs: Any, names: dict[str, str]
 ) -> dict[str, Any]:
     """`names` gives this stage's name for each of the model's tensors that it holds."""
@@ -65,7 +65,7 @@ def route_payload(
     }
 
 
-def _body(block: Block, outer: Context = _PLAIN) -> dict[str, Any]:
+def _body(block: Block, outer: OpContext = _PLAIN) -> dict[str, Any]:
     """Each run of ops whose context is not `outer` becomes a region."""
     steps: list[tuple[Op, dict[str, Any] | None]] = []
     last_use = {variable: index for index, op in enumerate(block.ops) for variable in op.reads()}
@@ -121,13 +121,13 @@ def _shape_of(variable: Variable) -> tuple[Any, ...] | None:
     return (pattern["dtype"], *pattern["shape"]) if pattern["kind"] == "tensor" else None
 
 
-def _context_of(op: Op, outer: Context) -> Context:
+def _context_of(op: Op, outer: OpContext) -> OpContext:
     is_formula = bool(op.results) and op.results[0].formula is not None
     return outer if is_formula else op.context
 
 
 def _context_region(
-    context: Context, ops: Sequence[Op], made: set[Variable], results: list[Variable]
+    context: OpContext, ops: Sequence[Op], made: set[Variable], results: list[Variable]
 ) -> tuple[Op, dict[str, Any]]:
     reads = list(dict.fromkeys(each for op in ops for each in op.reads() if each not in made))
     region = {

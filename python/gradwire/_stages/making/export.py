@@ -15,12 +15,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from gradwire import _torch
 from gradwire._stages.making.example import LITERALS, Example
-from gradwire._stages.making.export_patches import traceable
-from gradwire._stages.making.function_patch import divert_functions
-from gradwire._stages.making.functional_module import Mode, Subject
+from gradwire._stages.making.export_patches import export_patches
+from gradwire._stages.making.function_patch import patch_functions
+from gradwire._stages.making.functional_module import FunctionalModule, Mode
 from gradwire._stages.making.functions import FunctionTracer
 from gradwire._stages.making.markers import Event, Markers
-from gradwire._stages.making.watch import USE_REMOTE, Watch, user_line
+from gradwire._stages.making.watch import USE_REMOTE, CallWatcher, user_line
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
 
@@ -50,7 +50,7 @@ class Export:
 RESULT = object()
 
 
-class _Rewrite(Watch):
+class _Rewrite(CallWatcher):
     """Puts calls that export would miss or misread into a form that it records."""
 
     def __init__(self, markers: Markers, functions: FunctionTracer) -> None:
@@ -104,7 +104,7 @@ class _Harness(torch.nn.Module):
 
 
 def export(
-    subject: Subject,
+    functional: FunctionalModule,
     mode: Mode,
     example: Example,
     inputs: Sequence[torch.Tensor],
@@ -119,15 +119,15 @@ def export(
         markers.anchor = torch.empty(0)
         # A forward may change its input in place, which autograd forbids on a leaf.
         args, kwargs = example.call_arguments([markers.fresh("same", each) for each in inputs])
-        with subject.borrowed(given, mode), traceable(subject.module.modules()):
-            _note_modules(subject, markers, running)
+        with functional.borrowed(given, mode), export_patches(functional.module.modules()):
+            _note_modules(functional, markers, running)
             functions = FunctionTracer(markers)
             rewrite = _Rewrite(markers, functions)
-            with rewrite, divert_functions(functions.apply):
-                output = subject.call(args, kwargs)
+            with rewrite, patch_functions(functions.apply):
+                output = functional.call(args, kwargs)
             if rewrite.undecided is not None:
                 raise rewrite.undecided
-            now = subject.current_state(given)
+            now = functional.current_state(given)
         found["updated"] = [name for name in given if now[name] is not given[name]]
         found["output"], results = _separate(output)
         return [*results, *(now[name] for name in found["updated"])]
@@ -162,10 +162,10 @@ def export(
     return Export(program, markers.events, found["output"], found["updated"])
 
 
-def _note_modules(subject: Subject, markers: Markers, running: list[str]) -> None:
-    """Adds hooks, which `Subject.borrowed` removes. They list the calls under way in `running`."""
+def _note_modules(functional: FunctionalModule, markers: Markers, running: list[str]) -> None:
+    """Adds hooks, which `FunctionalModule.borrowed` removes. They list the calls under way in `running`."""
     calls: collections.Counter[str] = collections.Counter()
-    for path, module in subject.module.named_modules():
+    for path, module in functional.module.named_modules():
 
         def enter(module: torch.nn.Module, args: Any, path: str = path) -> None:
             running.append(f"{path or 'the model'} ({type(module).__name__})")

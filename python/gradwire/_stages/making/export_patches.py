@@ -18,7 +18,7 @@ _CAUSAL_HINTS = {
 
 
 @contextlib.contextmanager
-def traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
+def export_patches(modules: Iterable[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         # A distribution reads its arguments only to check their range.
         undo.callback(Distribution.set_default_validate_args, Distribution._validate_args)

@@ -20,7 +20,7 @@ _NO_SETUP = Function.setup_context
 
 
 @contextlib.contextmanager
-def divert_functions(handler: Callable[..., Any]) -> Iterator[None]:
+def patch_functions(handler: Callable[..., Any]) -> Iterator[None]:
     """Makes this thread's `SomeFunction.apply(*args)` return `handler(SomeFunction, *args)`."""
     thread = threading.get_ident()
     callers_grad_mode: dict[type, bool] = {}  # For each `apply` that has not reached its forward.

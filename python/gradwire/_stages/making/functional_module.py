@@ -20,7 +20,7 @@ from gradwire._stages.making.watch import USE_REMOTE, ForbidWrites
 from gradwire.errors import GraphError
 
 
-class Kind(enum.Enum):
+class SlotKind(enum.Enum):
     PARAMETER = enum.auto()
     BUFFER = enum.auto()
     ATTRIBUTE = enum.auto()  # A tensor that the module holds without registering it.
@@ -31,7 +31,7 @@ class Slot:
     """One of the module's tensors, under all its names."""
 
     tensor: torch.Tensor
-    kind: Kind
+    kind: SlotKind
     names: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether in state_dict.
     homes: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
 
@@ -40,7 +40,7 @@ class Slot:
 Mode = bool | None
 
 
-class Subject:
+class FunctionalModule:
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(
@@ -87,7 +87,7 @@ class Subject:
                 key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
             if key not in copies:
                 copies[key] = tensor.clone()
-            if slot.kind is Kind.PARAMETER:
+            if slot.kind is SlotKind.PARAMETER:
                 state[name] = nn.Parameter(copies[key], slot.tensor.requires_grad)
             else:
                 wants_gradient = slot.tensor.requires_grad and slot.tensor.is_leaf
@@ -136,7 +136,7 @@ class Subject:
             values = [table.get(key) for table, key in slot.homes]
             state[name] = values[0] if isinstance(values[0], torch.Tensor) else given[name]
             reassigned = any(value is not given[name] for value in values)
-            if reassigned and slot.kind is Kind.PARAMETER:
+            if reassigned and slot.kind is SlotKind.PARAMETER:
                 raise GraphError(f"the module's forward replaces its parameter {name}")
             if any(value is not values[0] for value in values):
                 raise GraphError(f"the module's forward unties {' and '.join(slot.names)}")
@@ -167,10 +167,10 @@ class Subject:
         slots: dict[int, Slot] = {}
         for path, module in self.modules.items():
             parameters, buffers, transient = _torch.module_tensors(module)
-            tables: list[tuple[Kind, dict[str, Any]]] = [
-                (Kind.PARAMETER, parameters),
-                (Kind.BUFFER, buffers),
-                (Kind.ATTRIBUTE, vars(module)),
+            tables: list[tuple[SlotKind, dict[str, Any]]] = [
+                (SlotKind.PARAMETER, parameters),
+                (SlotKind.BUFFER, buffers),
+                (SlotKind.ATTRIBUTE, vars(module)),
             ]
             for kind, table in tables:
                 for key, tensor in table.items():
@@ -180,17 +180,17 @@ class Subject:
                     _check_plain(name, tensor)
                     slot = slots.setdefault(id(tensor), Slot(tensor, kind))
                     slot.homes.append((table, key))
-                    if kind is Kind.ATTRIBUTE and slot.kind is not Kind.ATTRIBUTE:
+                    if kind is SlotKind.ATTRIBUTE and slot.kind is not SlotKind.ATTRIBUTE:
                         continue
-                    if slot.kind is Kind.ATTRIBUTE and kind is not Kind.ATTRIBUTE:
+                    if slot.kind is SlotKind.ATTRIBUTE and kind is not SlotKind.ATTRIBUTE:
                         slot.kind, slot.names = kind, {}
-                    slot.names[name] = kind is not Kind.ATTRIBUTE and key not in transient
+                    slot.names[name] = kind is not SlotKind.ATTRIBUTE and key not in transient
                     self.order.append(name)
         for tensor, home, learned in self.keras.weights():
             if id(tensor) in slots:
                 slots[id(tensor)].homes.append(home)
                 if not learned:
-                    slots[id(tensor)].kind = Kind.BUFFER
+                    slots[id(tensor)].kind = SlotKind.BUFFER
         return {next(iter(slot.names)): slot for slot in slots.values()}
 
 

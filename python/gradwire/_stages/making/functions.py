@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from gradwire._stages.making.function_patch import has_setup_context
-from gradwire._stages.making.graph import DEVICE, Block, Context, Function, Op, Variable, close
+from gradwire._stages.making.graph import DEVICE, Block, Function, Op, OpContext, Variable, close
 from gradwire._stages.making.markers import Markers
 from gradwire._stages.making.watch import USE_REMOTE, user_line
 from gradwire.errors import GraphError
 
 
-class _Context:
+class _StandInCtx:
     """Stands in for `ctx`."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
@@ -46,7 +46,7 @@ class _Context:
 
 
 @dataclasses.dataclass
-class Traced:
+class TracedFunction:
     """What the trace learns of one call. Positions count tensors only."""
 
     name: str
@@ -72,7 +72,7 @@ class FunctionTracer:
         # Autograd is off in a Function, so only the forward matters. The same holds for the one
         # with which torch 2.11 keeps a checkpoint's inputs.
         if self._inside or function.__name__ == "_NoopSaveInputs":
-            return _forward(function, _Context((False,) * len(args)), args)
+            return _forward(function, _StandInCtx((False,) * len(args)), args)
         try:
             with self.forwards_only():
                 return self._trace(function, args)
@@ -88,12 +88,12 @@ class FunctionTracer:
             ) from error
 
     def _trace(self, function: Any, args: Sequence[Any]) -> Any:
-        markers, traced = self._markers, Traced(function.__qualname__)
+        markers, traced = self._markers, TracedFunction(function.__qualname__)
         inputs = _tensors(args)
         markers.note("forward", traced, inputs)
         args = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
         # Which gradients are needed is known only when the stage runs, so ask for all.
-        context = _Context(tuple(map(_can_have_gradient, args)))
+        context = _StandInCtx(tuple(map(_can_have_gradient, args)))
         result = _forward(function, context, args)
         returned = result if isinstance(result, tuple) else (result,)
         outputs = _tensors(returned)
@@ -126,10 +126,10 @@ class FunctionTracer:
 
 
 @dataclasses.dataclass
-class Call:
+class FunctionCall:
     """What lowering gathers between the notes of one call."""
 
-    traced: Traced
+    traced: TracedFunction
     inputs: list[Variable]
     forward: list[Op] = dataclasses.field(default_factory=list)
     outputs: list[Variable] = dataclasses.field(default_factory=list)
@@ -138,12 +138,12 @@ class Call:
     gradients: list[Variable | None] = dataclasses.field(default_factory=list)
 
 
-def fold(op: Op, call: Call) -> None:
+def fold(op: Op, call: FunctionCall) -> None:
     """Makes `op` the call of a function region."""
     for inner in call.forward:  # Autograd is off in both halves, whatever they ask for.
-        inner.context = Context(op.context.no_grad, inner.context.autocasts)
+        inner.context = OpContext(op.context.no_grad, inner.context.autocasts)
     for inner in call.backward:  # A backward runs outside the forward's autocast.
-        inner.context = Context(autocasts=inner.context.autocasts[len(op.context.autocasts) :])
+        inner.context = OpContext(autocasts=inner.context.autocasts[len(op.context.autocasts) :])
     backward, kept = close(call.stand_ins, call.backward, [*call.gradients, DEVICE])
     outputs = [*call.outputs, *kept]
     forward, captured = close(call.inputs, call.forward, outputs)
@@ -166,7 +166,7 @@ def fold(op: Op, call: Call) -> None:
     op.writes = [argument for each in written for argument in aliased.get(each, ())]
 
 
-def _forward(function: Any, context: _Context, args: Sequence[Any]) -> Any:
+def _forward(function: Any, context: _StandInCtx, args: Sequence[Any]) -> Any:
     if not has_setup_context(function):
         return function.forward(context, *args)
     result = function.forward(*args)

@@ -22,7 +22,7 @@ class Variable:
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class OpContext:
     no_grad: bool = False
     # Device type (None for the stage's own), dtype and whether enabled; the innermost is last.
     autocasts: tuple[tuple[str | None, torch.dtype, bool], ...] = ()
@@ -34,7 +34,7 @@ class Op:
     args: Sequence[Any]
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     results: list[Variable] = dataclasses.field(default_factory=list)
-    context: Context = Context()
+    context: OpContext = OpContext()
     scope: str = ""  # The path of the module that ran it.
     part: int = 0  # How many cuts lie before it.
     writes: list[Variable] = dataclasses.field(default_factory=list)

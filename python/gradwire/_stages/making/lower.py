@@ -13,13 +13,13 @@ from torch.fx import GraphModule, Node
 from gradwire import _torch
 from gradwire._stages.making.example import LITERALS, Example
 from gradwire._stages.making.export import RESULT, Export
-from gradwire._stages.making.functional_module import Kind, Subject
-from gradwire._stages.making.functions import Call
+from gradwire._stages.making.functional_module import FunctionalModule, SlotKind
+from gradwire._stages.making.functions import FunctionCall
 from gradwire._stages.making.graph import (
     DEVICE,
-    Context,
     Graph,
     Op,
+    OpContext,
     Variable,
     computed,
     substitute,
@@ -40,7 +40,7 @@ _ARGUMENTS = (*LITERALS, Variable, torch.device, torch.layout, torch.memory_form
 @dataclasses.dataclass
 class Lowered:
     graph: Graph
-    calls: dict[Op, Call]  # The custom Functions, not yet folded into their ops.
+    calls: dict[Op, FunctionCall]  # The custom Functions, not yet folded into their ops.
     every_op: list[Op]  # With formulas and the insides of Functions, to compare two traces.
 
 
@@ -49,13 +49,13 @@ class Lowering:
 
     def __init__(
         self,
-        subject: Subject,
+        functional: FunctionalModule,
         example: Example,
         cuts: dict[tuple[str, int | None], str],
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self._subject = subject
+        self._functional = functional
         self._example = example
         self._cuts = cuts
         self._device = device
@@ -65,7 +65,7 @@ class Lowering:
         self._events: list[Event] = []
         self._scopes = [""]
         self._ops = self._graph.ops  # Where ops go: a Function's two halves have their own lists.
-        self._call: Call | None = None
+        self._call: FunctionCall | None = None
         self._function_results: collections.deque[Variable] = collections.deque()
 
     def run(self, export: Export) -> Lowered:
@@ -77,7 +77,7 @@ class Lowering:
         examples = [node.meta["val"] for node in given[: len(self._example.tensors)]]
         graph.inputs = self._declare_inputs(examples)
         values = dict(zip(given, graph.inputs, strict=False))
-        for node, name in zip(given[len(examples) :], self._subject.slots, strict=True):
+        for node, name in zip(given[len(examples) :], self._functional.slots, strict=True):
             values[node] = self._variable(node.meta["val"])
             graph.state[values[node]] = name
         for node, spec in pairs:
@@ -86,7 +86,7 @@ class Lowering:
         graph.guards = self._sizes.guards(torch_export.size_guards(examples), graph.inputs)
 
         arguments = [values[node] for node in placeholders]
-        results = iter(self._inline(program.graph_module, arguments, Context()))
+        results = iter(self._inline(program.graph_module, arguments, OpContext()))
         graph.outputs = pytree.tree_map(
             lambda leaf: next(results) if leaf is RESULT else leaf, export.output
         )
@@ -124,8 +124,8 @@ class Lowering:
         """A tensor that the forward wrote out, or reached other than as a module's attribute."""
         if not isinstance(tensor, torch.Tensor):
             raise GraphError(f"a stage cannot carry the module's {type(tensor).__name__}")
-        for name, slot in self._subject.slots.items():
-            if slot.kind is not Kind.ATTRIBUTE and _torch.same_memory(slot.tensor, tensor):
+        for name, slot in self._functional.slots.items():
+            if slot.kind is not SlotKind.ATTRIBUTE and _torch.same_memory(slot.tensor, tensor):
                 raise GraphError(
                     f"the forward reaches {name} through a list, a closure or a view kept from "
                     "before, where a stage would keep a stale copy. Read it from its module"
@@ -153,7 +153,7 @@ class Lowering:
     def _where(self) -> str:
         return self._scopes[-1] or "the model's forward"
 
-    def _inline(self, module: GraphModule, arguments: Sequence[Any], context: Context) -> Any:
+    def _inline(self, module: GraphModule, arguments: Sequence[Any], context: OpContext) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
 
         def resolve(value: Any) -> Any:
@@ -168,7 +168,7 @@ class Lowering:
                 kwargs = {key: resolve(value) for key, value in node.kwargs.items()}
                 values[node] = self._node(node, resolve(node.args), kwargs, context)
 
-    def _node(self, node: Node, args: list[Any], kwargs: dict[str, Any], context: Context) -> Any:
+    def _node(self, node: Node, args: list[Any], kwargs: dict[str, Any], context: OpContext) -> Any:
         target: Any = node.target
         if target is operator.getitem:
             return args[0][args[1]]
@@ -200,7 +200,7 @@ class Lowering:
         return self._op(node, name, args, kwargs, context)
 
     def _op(
-        self, node: Node, name: str, args: list[Any], kwargs: dict[str, Any], context: Context
+        self, node: Node, name: str, args: list[Any], kwargs: dict[str, Any], context: OpContext
     ) -> Any:
         example = node.meta.get("val")
         if name.startswith("aten::sym_"):
@@ -222,11 +222,11 @@ class Lowering:
         graph = self._graph
         for variable, name in graph.state.items():
             is_it = graph.updates.get(name, variable) is tensor
-            if is_it and self._subject.slots[name].kind is not Kind.PARAMETER:
+            if is_it and self._functional.slots[name].kind is not SlotKind.PARAMETER:
                 graph.updates[name] = detached
 
     def _call_op(
-        self, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any, context: Context
+        self, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any, context: OpContext
     ) -> Any:
         name, effects = _torch.op_name(target), _torch.op_effects(target, args, kwargs)
         nested = substitute(example, self._variable) if effects.returns else []
@@ -245,7 +245,7 @@ class Lowering:
         # An in-place op returns its first argument: one tensor must not cross a cut as two.
         return args[0] if effects.returns_self else nested
 
-    def _add(self, op: Op, context: Context) -> None:
+    def _add(self, op: Op, context: OpContext) -> None:
         op.context, op.scope, op.part = context, self._scopes[-1], len(self._graph.cuts)
         label = f"{op.scope}:{op.name.partition('::')[2].partition('.')[0]}".lstrip(":")
         for result in op.results:
@@ -254,7 +254,7 @@ class Lowering:
         self._lowered.every_op.append(op)
 
     def _fresh(
-        self, event: Event, like: Variable, causes: list[Variable], context: Context
+        self, event: Event, like: Variable, causes: list[Variable], context: OpContext
     ) -> Variable:
         if event.kind == "data":
             data = Variable(like.dtype, like.shape)
@@ -271,7 +271,7 @@ class Lowering:
         self._call.stand_ins.append(Variable(like.dtype, like.shape))
         return self._call.stand_ins[-1]
 
-    def _note(self, event: Event, tensors: list[Any], context: Context) -> None:
+    def _note(self, event: Event, tensors: list[Any], context: OpContext) -> None:
         if event.kind == "enter":
             self._scopes.append(event.details)
         elif event.kind == "leave":
@@ -279,7 +279,7 @@ class Lowering:
             path, number = event.details
             self._leave(path, number, tensors)
         elif event.kind == "forward":
-            self._call = Call(event.details, tensors)
+            self._call = FunctionCall(event.details, tensors)
             self._ops = self._call.forward
         elif event.kind == "backward":
             assert self._call is not None

@@ -11,21 +11,21 @@ from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._stages.making import functions, precision
 from gradwire._stages.making.compare import (
     SECOND_CALL,
-    Call,
+    Forward,
     Outcome,
     Tensors,
     first_difference,
     observe,
 )
-from gradwire._stages.making.emit import pattern_of, route_payload
+from gradwire._stages.making.emit import pattern_of, variant_payload
 from gradwire._stages.making.example import Example, Place
 from gradwire._stages.making.export import export
-from gradwire._stages.making.functional_module import Kind, Mode, Subject
+from gradwire._stages.making.functional_module import FunctionalModule, Mode, SlotKind
 from gradwire._stages.making.graph import Graph
 from gradwire._stages.making.lower import Lowered, Lowering
 from gradwire._stages.making.partition import Flow, drop_unused, partition
 from gradwire._stages.making.watch import USE_REMOTE, forbid_python_draws, watched
-from gradwire._stages.variants import Route, choose
+from gradwire._stages.variants import Variant, choose_variant
 from gradwire.errors import GraphError
 
 # Each combination of free sizes is tried at 1, so their number must stay small.
@@ -35,7 +35,7 @@ Corner = frozenset[Place]  # The free sizes that are 1.
 
 
 @dataclasses.dataclass
-class Run:
+class ReferenceRun:
     """A real run of the module."""
 
     outcome: Outcome
@@ -43,23 +43,26 @@ class Run:
 
 
 @dataclasses.dataclass
-class Findings:
+class ModePrograms:
     """One mode's programs. torch.export's general program assumes that no free size is 1."""
 
-    run: Run
+    run: ReferenceRun
     general: Graph
     # For each corner that the general program does not serve: its own, or why there is none.
     corners: dict[Corner, Graph | str]
 
 
-class Study:
+class Specializer:
     def __init__(
-        self, subject: Subject, example: Example, cuts: dict[tuple[str, int | None], str]
+        self,
+        functional: FunctionalModule,
+        example: Example,
+        cuts: dict[tuple[str, int | None], str],
     ) -> None:
-        self.subject = subject
+        self.functional = functional
         self.example = example
         self._cuts = cuts
-        tensors = [*(slot.tensor for slot in subject.slots.values()), *example.tensors]
+        tensors = [*(slot.tensor for slot in functional.slots.values()), *example.tensors]
         floating = [tensor for tensor in tensors if tensor.is_floating_point()]
         reference = (floating or tensors or [torch.empty(0)])[0]
         self._dtype = reference.dtype if floating else torch.get_default_dtype()
@@ -70,7 +73,7 @@ class Study:
         self._thawed = True
         self._random_states = random_states()
 
-    def find(self, mode: Mode) -> Findings:
+    def find(self, mode: Mode) -> ModePrograms:
         try:
             run = self._first_run(mode)
         except Exception as error:
@@ -81,23 +84,23 @@ class Study:
                 )
             raise
         general = self._trace(mode, self.example, run, repeats=2)
-        findings = Findings(run, general, {})
-        route = self._route(general, self.example)
+        programs = ModePrograms(run, general, {})
+        variant = self._variant(general, self.example)
         for corner in self.corners_of(general):
             example = self.example.with_ones(corner)
             try:
                 small = self._run_module(mode, example, repeats=1)
             except Exception as error:
-                findings.corners[corner] = self._refusal(corner, error)
+                programs.corners[corner] = self._refusal(corner, error)
                 continue
-            beyond_another = any(other < corner for other in findings.corners)
+            beyond_another = any(other < corner for other in programs.corners)
             if (
                 beyond_another
                 or small.calls != run.calls
-                or not self._serves(route, example, small)
+                or not self._serves(variant, example, small)
             ):
-                findings.corners[corner] = self.trace_corner(mode, corner)
-        return findings
+                programs.corners[corner] = self.trace_corner(mode, corner)
+        return programs
 
     def corners_of(self, graph: Graph) -> list[Corner]:
         """Every combination of the independent free sizes, smaller ones first."""
@@ -124,10 +127,10 @@ class Study:
         except Exception as error:
             return self._refusal(corner, error)
 
-    def describe(self, corner: Corner) -> str:
+    def corner_name(self, corner: Corner) -> str:
         return " and ".join(f"{self.example.size_name(place)} is 1" for place in sorted(corner))
 
-    def observe(self, call: Call, example: Example, state: Tensors, repeats: int) -> Outcome:
+    def observe(self, call: Forward, example: Example, state: Tensors, repeats: int) -> Outcome:
         restore_random_states(self._random_states)
         return observe(call, self._inputs(example), state, repeats)
 
@@ -138,13 +141,13 @@ class Study:
         }
 
     def state(self) -> dict[str, torch.Tensor]:
-        state = self.subject.copy_state()
-        for name, slot in self.subject.slots.items():
-            if slot.kind is Kind.PARAMETER:
+        state = self.functional.copy_state()
+        for name, slot in self.functional.slots.items():
+            if slot.kind is SlotKind.PARAMETER:
                 self._thaw(state[name])
         return state
 
-    def require_same(self, actual: Outcome, run: Run, mode: Mode) -> None:
+    def require_same(self, actual: Outcome, run: ReferenceRun, mode: Mode) -> None:
         difference = first_difference(actual, run.outcome)
         if difference is not None:
             described = {True: "in train mode", False: "in eval mode", None: "in its present mode"}
@@ -166,9 +169,9 @@ class Study:
         return tensor
 
     def _refusal(self, corner: Corner, error: Exception) -> str:
-        return f"the stage cannot run when {self.describe(corner)}: {error}"
+        return f"the stage cannot run when {self.corner_name(corner)}: {error}"
 
-    def _first_run(self, mode: Mode) -> Run:
+    def _first_run(self, mode: Mode) -> ReferenceRun:
         try:
             return self._run_module(mode, self.example, repeats=2)
         except RuntimeError:
@@ -178,16 +181,16 @@ class Study:
         self._thawed = False
         return self._run_module(mode, self.example, repeats=2)
 
-    def _run_module(self, mode: Mode, example: Example, repeats: int) -> Run:
-        subject, state = self.subject, self.state()
+    def _run_module(self, mode: Mode, example: Example, repeats: int) -> ReferenceRun:
+        functional, state = self.functional, self.state()
         calls: list[list[str]] = []
 
         def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
             args, kwargs = example.call_arguments(tensors)
-            before = subject.plain_attributes()
+            before = functional.plain_attributes()
             with watched() as watch:
-                output = subject.call(args, kwargs)
-            after = subject.plain_attributes()
+                output = functional.call(args, kwargs)
+            after = functional.plain_attributes()
             changed = [name for name, value in before.items() if after.get(name) != value]
             if calls and changed:  # The first call may fill caches.
                 raise GraphError(
@@ -195,12 +198,12 @@ class Study:
                     "value. Hold it in a buffer"
                 )
             calls.append(watch.calls)
-            return output, subject.current_state(state)
+            return output, functional.current_state(state)
 
-        with subject.borrowed(state, mode), forbid_python_draws():
-            return Run(self.observe(call, example, state, repeats), calls[0])
+        with functional.borrowed(state, mode), forbid_python_draws():
+            return ReferenceRun(self.observe(call, example, state, repeats), calls[0])
 
-    def _trace(self, mode: Mode, example: Example, run: Run, repeats: int) -> Graph:
+    def _trace(self, mode: Mode, example: Example, run: ReferenceRun, repeats: int) -> Graph:
         lowered = self._lower(mode, example, self._dtype)
         graph = lowered.graph
         if precision.mentions_dtype(lowered):
@@ -212,9 +215,9 @@ class Study:
         for op, call in lowered.calls.items():
             functions.fold(op, call)
         self._settle_state(graph)
-        route = self._route(graph, example)
+        variant = self._variant(graph, example)
         try:
-            outcome = self._run_route(route, example, repeats)
+            outcome = self._run_variant(variant, example, repeats)
         except RuntimeError as error:
             raise GraphError(f"the traced program fails where the module runs: {error}") from error
         self.require_same(outcome, run, mode)
@@ -230,12 +233,14 @@ class Study:
 
         inputs = [stand_in(tensor) for tensor in self._inputs(example).values()]
         state = {name: stand_in(tensor) for name, tensor in self.state().items()}
-        exported = export(self.subject, mode, example, inputs, state)
-        return Lowering(self.subject, example, self._cuts, dtype, self._device).run(exported)
+        exported = export(self.functional, mode, example, inputs, state)
+        return Lowering(self.functional, example, self._cuts, dtype, self._device).run(exported)
 
     def _settle_state(self, graph: Graph) -> None:
-        slots = self.subject.slots
-        drop_unused(graph, {name for name, slot in slots.items() if slot.kind is Kind.PARAMETER})
+        slots = self.functional.slots
+        drop_unused(
+            graph, {name for name, slot in slots.items() if slot.kind is SlotKind.PARAMETER}
+        )
         flow = Flow(graph)
         for op in graph.ops:
             for variable in op.reads():
@@ -245,33 +250,33 @@ class Study:
                         "parameter nor a buffer. Register it as a buffer"
                     )
                 slot = slots.get(graph.state.get(variable, ""))
-                if slot and slot.kind is Kind.ATTRIBUTE and slot.tensor.requires_grad:
+                if slot and slot.kind is SlotKind.ATTRIBUTE and slot.tensor.requires_grad:
                     raise GraphError(
                         f"{graph.state[variable]} requires grad but is not a parameter. "
                         "Register it as one, or detach it"
                     )
 
-    def _route(self, graph: Graph, example: Example) -> Route:
-        """The whole graph as one route."""
+    def _variant(self, graph: Graph, example: Example) -> Variant:
+        """The whole graph as one variant."""
         (piece,) = partition(graph, dict.fromkeys(graph.ops, 0), 1)
         inputs = example.pattern([pattern_of(variable) for variable in graph.inputs])
-        names = {name: name for name in self.subject.slots}
-        return Route(route_payload(graph, piece, inputs, piece.outputs, names))
+        names = {name: name for name in self.functional.slots}
+        return Variant(variant_payload(graph, piece, inputs, piece.outputs, names))
 
-    def _run_route(self, route: Route, example: Example, repeats: int) -> Outcome:
+    def _run_variant(self, variant: Variant, example: Example, repeats: int) -> Outcome:
         state = self.state()
         current = dict(state)
 
         def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Mapping[str, torch.Tensor]]:
-            _, inputs = choose([route], example.named_arguments(tensors))
-            output, updates = route.run(current, inputs)
+            _, inputs = choose_variant([variant], example.named_arguments(tensors))
+            output, updates = variant.run(current, inputs)
             current.update(updates)
             return output, current
 
         return self.observe(call, example, state, repeats)
 
-    def _serves(self, route: Route, example: Example, run: Run) -> bool:
+    def _serves(self, variant: Variant, example: Example, run: ReferenceRun) -> bool:
         try:
-            return first_difference(self._run_route(route, example, 1), run.outcome) is None
+            return first_difference(self._run_variant(variant, example, 1), run.outcome) is None
         except (GraphError, RuntimeError, IndexError, ValueError):
             return False

@@ -36,7 +36,7 @@ def call_name(function: Callable[..., Any]) -> str:
     return name
 
 
-class Watch(TorchFunctionMode):
+class CallWatcher(TorchFunctionMode):
     """Refuses the calls that a trace cannot hold, and lists the others."""
 
     def __init__(self) -> None:
@@ -78,10 +78,10 @@ class Watch(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def watched() -> Iterator[Watch]:
-    """Runs a real forward under a Watch. A hook on a node leaves no torch call, only a handle."""
+def watched() -> Iterator[CallWatcher]:
+    """Runs a real forward under a CallWatcher. A hook on a node leaves no torch call, only a handle."""
     handle_count = RemovableHandle.next_id
-    with Watch() as watch:
+    with CallWatcher() as watch:
         yield watch
     if watch.node_read_at and RemovableHandle.next_id != handle_count:
         raise GraphError(f"a stage cannot carry the hook on the grad_fn at {watch.node_read_at}")
