@@ -38,7 +38,7 @@ class ModuleMember(Member):
 
     def backup(self) -> Callable[[], object]:
         values = {name: each for name, each in self._current.items() if not is_lazy(each)}
-        state = _with_versions(copy_tensors(values), _versions(self._current))
+        state = _with_versions(copy_tensors(values), _torch.state_dict_versions(self._current))
         return lambda: self.live.load_state_dict(state, strict=False)
 
     def restore(self) -> None:
@@ -74,7 +74,7 @@ class ModuleMember(Member):
         withheld = remotes.withheld_gradients(tensors)
         return {
             "state_dict": encoder.encode(dict(self._current), self.name),
-            "versions": _versions(self._current),
+            "versions": _torch.state_dict_versions(self._current),
             "gradients": {
                 name: None if tensor.grad is None else encoder.values_of(tensor.grad)
                 for name, tensor in tensors.items()
@@ -155,12 +155,7 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.is_set_to(second) or torch.equal(first, second)
 
 
-def _versions(state: Any) -> dict[str, Any]:
-    """What each module notes of its own version in a state dict."""
-    return {path: dict(notes) for path, notes in getattr(state, "_metadata", {}).items()}
-
-
 def _with_versions(state: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
     ordered = collections.OrderedDict(state)
-    vars(ordered)["_metadata"] = versions
+    _torch.set_state_dict_versions(ordered, versions)
     return ordered

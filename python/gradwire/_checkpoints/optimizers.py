@@ -155,7 +155,7 @@ def _insides(
         "attributes": {
             key: encoder.encode(value, f"{name}.{key}", internal=True)
             for key, value in vars(optimizer).items()
-            if key not in ("state", "param_groups") and not key.startswith("_optimizer_")
+            if key not in ("state", "param_groups") and not _torch.is_optimizer_hook_table(key)
         },
     }
     while encoder.left_out:

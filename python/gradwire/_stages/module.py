@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
+from gradwire import _torch
 from gradwire._messages.collectors import untag_leaf
 from gradwire._messages.parcel import Parcel
 from gradwire._objects import registry
@@ -19,14 +20,14 @@ VERSION = 1
 _NO_REPLY = "the message holds a stage, whose gradients stay in its own .grad; send those back"
 
 
-class Part(nn.Module):
+class Part(_torch.ConvertibleModule):
     """Stands where a submodule stood. It holds that module's tensors and mode, and never runs."""
 
     def __init__(self, class_name: str) -> None:
         super().__init__()
         self._class_name = class_name
 
-    def _get_name(self) -> str:
+    def _name_to_display(self) -> str:
         return f"Part[{self._class_name}]"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -77,7 +78,7 @@ class StagePlan:
         return StagePlan, (Parcel(self.payload),)
 
 
-class Stage(nn.Module):
+class Stage(_torch.ConvertibleModule):
     """A module that runs without its class. `stage` and `split` make one; `load` returns one."""
 
     def __init__(
@@ -88,16 +89,17 @@ class Stage(nn.Module):
         parts: list[nn.Module] = [self]
         for (parent, name), path in zip(self._plan.children, self._plan.paths[1:], strict=True):
             parts.append(Part(plan["modules"][path]))
-            parts[parent]._modules[name] = parts[-1]
+            _torch.children_of(parts[parent])[name] = parts[-1]
         for name, (owner, key) in self._plan.parameters.items():
             parameter = tensors[name]
             if not isinstance(parameter, nn.Parameter):
                 raise FormatError(f"the stage's {name} is not a parameter")
-            parts[owner]._parameters[key] = parameter
+            _torch.parameter_table(parts[owner])[key] = parameter
         for name, (owner, key) in self._plan.buffers.items():
-            parts[owner]._buffers[key] = tensors[name]
+            _, buffers, non_persistent = _torch.module_tensors(parts[owner])
+            buffers[key] = tensors[name]
             if not plan["buffers"][name]:
-                parts[owner]._non_persistent_buffers_set.add(key)
+                non_persistent.add(key)
         self._set_training(training)
 
     @property
@@ -118,7 +120,7 @@ class Stage(nn.Module):
             for name, (owner, key) in self._plan.buffers.items():
                 first_name = self._plan.aliases.get(name, name)
                 if first_name in updates:
-                    parts[owner]._buffers[key] = updates[first_name]
+                    _torch.buffer_table(parts[owner])[key] = updates[first_name]
         return output
 
     def train(self, mode: bool = True) -> Self:
@@ -161,24 +163,23 @@ class Stage(nn.Module):
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FormatError(f"the message holds a malformed stage: {error!r}") from error
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+    def _convert_tensors(self, convert: Callable[..., Any], recurse: bool) -> None:
+        super()._convert_tensors(convert, recurse)
         # torch converts a tied tensor once for each name, which can untie it.
         parts = self._parts()
         for alias, name in self._plan.aliases.items():
             table, places = (
-                ("_parameters", self._plan.parameters)
+                (_torch.parameter_table, self._plan.parameters)
                 if name in self._plan.parameters
-                else ("_buffers", self._plan.buffers)
+                else (_torch.buffer_table, self._plan.buffers)
             )
             (owner, key), (source, source_key) = places[alias], places[name]
-            getattr(parts[owner], table)[key] = getattr(parts[source], table)[source_key]
-        return self
+            table(parts[owner])[key] = table(parts[source])[source_key]
 
     def _parts(self) -> list[nn.Module]:
         parts: list[nn.Module] = [self]
         for parent, name in self._plan.children:
-            part = parts[parent]._modules.get(name)
+            part = _torch.children_of(parts[parent]).get(name)
             if type(part) is not Part:
                 raise GraphError(
                     f"{self._plan.paths[len(parts)]} was replaced, but a stage runs the program "
@@ -192,9 +193,9 @@ class Stage(nn.Module):
         tensors: dict[str, Any] = {}
         try:
             for name, (owner, key) in plan.parameters.items():
-                tensors[name] = parts[owner]._parameters[key]
+                tensors[name] = _torch.parameter_table(parts[owner])[key]
             for name, (owner, key) in plan.buffers.items():
-                tensors[name] = parts[owner]._buffers[key]
+                tensors[name] = _torch.buffer_table(parts[owner])[key]
         except KeyError:
             raise GraphError(f"{name} was removed from the stage, which needs it") from None
         for alias, name in plan.aliases.items():

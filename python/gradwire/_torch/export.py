@@ -1,7 +1,54 @@
 """What making a stage needs of torch.export's insides."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from torch.distributions import Distribution
+
+from gradwire._torch.lookup import private
+
+DataDependentError = private(
+    "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode", "making a stage"
+)
+"""Raised in a trace by a branch on a tensor's values."""
+
+# What each class of a size's expression computes. Some are sympy's, and the rest torch's own.
+_OPERATIONS = {
+    name: operation
+    for operation, names in {
+        "add": "Add",
+        "multiply": "Mul",
+        "divide": "IntTrueDiv FloatTrueDiv",
+        "floor_divide": "FloorDiv CleanDiv",
+        "modulo": "Mod PythonMod",
+        "power": "Pow PowByNatural FloatPow",
+        "absolute": "Abs",
+        "equal": "Equality",
+        "not_equal": "Unequality",
+        "less": "StrictLessThan",
+        "less_equal": "LessThan",
+        "greater": "StrictGreaterThan",
+        "greater_equal": "GreaterThan",
+        "and": "And",
+        "or": "Or",
+        "not": "Not",
+        "maximum": "Max",
+        "minimum": "Min",
+        "float": "ToFloat",
+        "truncate": "TruncToInt",
+        "floor": "FloorToInt floor",
+        "ceiling": "CeilToInt ceiling",
+        "round": "RoundToInt",
+        "square_root": "OpaqueUnaryFn_sqrt",
+    }.items()
+    for name in names.split()
+}
+
+
+def size_operation(expression: Any) -> str | None:
+    """A word such as "add" for the outermost operation of a size's expression, if it is known."""
+    return _OPERATIONS.get(type(expression).__name__)
 
 
 def size_expression(size: Any) -> Any:
@@ -17,3 +64,24 @@ def size_guards(tensors: Sequence[Any]) -> list[Any]:
         return []
     environment = size.node.shape_env
     return [environment.replace(guard.expr) for guard in environment.guards]
+
+
+def is_reentrant_checkpoint(function: type) -> bool:
+    """Whether this autograd.Function is that of `checkpoint(..., use_reentrant=True)`."""
+    return function.__name__ == "CheckpointFunction"
+
+
+def only_saves_inputs(function: type) -> bool:
+    """Whether this is the autograd.Function with which torch 2.11 keeps a checkpoint's inputs."""
+    return function.__name__ == "_NoopSaveInputs"
+
+
+@contextlib.contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """Turns off the default checks of a distribution's arguments, in every thread."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)

@@ -79,14 +79,45 @@ def load_own_tensors(cls: type[nn.Module], module: nn.Module, *arguments: Any) -
     cls._load_from_state_dict(module, *arguments)
 
 
-class OverridableModule(nn.Module):
-    """What `.to()`, `state_dict()`, `parameters()` and `repr()` ask of each module of a tree.
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """Its own, with a None for one that is registered and absent."""
+    return module._buffers
 
-    torch has no public way to take part in these. Subclasses override the first five methods.
+
+def state_dict_versions(state: Any) -> dict[str, Any]:
+    """What each module noted of its own version in a state dict, by the module's path."""
+    return {path: dict(notes) for path, notes in getattr(state, "_metadata", {}).items()}
+
+
+def set_state_dict_versions(state: Any, versions: dict[str, Any]) -> None:
+    vars(state)["_metadata"] = versions
+
+
+class ConvertibleModule(nn.Module):
+    """What `.to()` and `repr()` ask of each module of a tree.
+
+    torch has no public way to take part in these. Subclasses override the first two methods.
     """
 
     def _convert_tensors(self, convert: Callable[..., Any], recurse: bool) -> None:
         super()._apply(convert, recurse)
+
+    def _name_to_display(self) -> str:
+        return type(self).__name__
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        self._convert_tensors(fn, recurse)
+        return self
+
+    def _get_name(self) -> str:
+        return self._name_to_display()
+
+
+class OverridableModule(ConvertibleModule):
+    """Adds what `state_dict()` and `parameters()` ask. Subclasses override the first three methods.
+
+    `loads_itself` is true of every such module.
+    """
 
     def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
@@ -98,13 +129,6 @@ class OverridableModule(nn.Module):
     def _before_listing_tensors(self) -> None:
         pass
 
-    def _name_to_display(self) -> str:
-        return type(self).__name__
-
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        self._convert_tensors(fn, recurse)
-        return self
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._save_own_state(destination, prefix, keep_vars)
 
@@ -114,6 +138,3 @@ class OverridableModule(nn.Module):
     def _named_members(self, *args: Any, **kwargs: Any) -> Any:
         self._before_listing_tensors()
         return super()._named_members(*args, **kwargs)
-
-    def _get_name(self) -> str:
-        return self._name_to_display()

@@ -47,3 +47,8 @@ def wrap_step(optimizer_class: type[Any], wrap: Callable[[Any], Any]) -> None:
         optimizer_class.step.hooked = True
     else:
         optimizer_class.step = wrap(step)
+
+
+def is_optimizer_hook_table(attribute: str) -> bool:
+    """Whether torch keeps an optimizer's step or state dict hooks under this attribute."""
+    return attribute.startswith("_optimizer_")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from gradwire import _torch
 from gradwire._describe.network import Value
 from gradwire._format.inspection.listings import Term, as_json
 from gradwire._replay.ops import find_overload, is_allowed
@@ -19,7 +20,7 @@ def short_name(name: str) -> str:
 
 
 def names_in(overload: Any) -> tuple[str, ...]:
-    schema = getattr(overload, "_schema", None)
+    schema = _torch.schema_of(overload)
     return () if schema is None else tuple(argument.name for argument in schema.arguments)
 
 

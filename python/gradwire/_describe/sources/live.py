@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from gradwire import _torch
 from gradwire._capture.modules.journal import shape_of
 from gradwire._capture.modules.observations import Observation
 from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Value, value_with
@@ -17,7 +18,8 @@ class Names:
         self._known: dict[int, tuple[str, str]] = {}
         for model in models:
             for path, module in model.named_modules():
-                for role, tensors in ((PARAMETER, module._parameters), (BUFFER, module._buffers)):
+                parameters, buffers, _ = _torch.module_tensors(module)
+                for role, tensors in ((PARAMETER, parameters), (BUFFER, buffers)):
                     for name, tensor in tensors.items():
                         self._known.setdefault(id(tensor), (role, f"{path}.{name}".lstrip(".")))
 

@@ -35,7 +35,7 @@ def _fields_of(node_type: Any) -> _NodeFields:
         return _NodeFields(None, (), frozenset())
     settings = tuple(item.field for item in plan.arguments if item.source == Source.FIELD)
     results = frozenset(
-        item.field.removeprefix("_saved_") for item in plan.results if item.raw_field
+        item.field.removeprefix(_torch.SAVED_PREFIX) for item in plan.results if item.raw_field
     )
     return _NodeFields(short_name(plan.name), settings, results)
 
@@ -49,10 +49,10 @@ def _signed(value: Any) -> Any:
 
 def _storage_of(tensor: Tensor) -> tuple[int, int]:
     """What identifies its memory, and that memory's size."""
-    if tensor.layout != torch.strided or not _torch.has_storage(tensor):
+    identity = _torch.storage_id(tensor) if tensor.layout == torch.strided else None
+    if identity is None:
         return id(tensor), 0
-    storage = tensor.untyped_storage()
-    return storage._cdata, storage.nbytes()
+    return identity, tensor.untyped_storage().nbytes()
 
 
 def _in_order(tensors: list[Tensor]) -> list[Any]:
@@ -109,7 +109,7 @@ class _Reader:
         edges = node.next_functions
         inputs = [self.edge(*edge) for edge in edges if edge[0] is not None]
         settings = {
-            field.removeprefix("_saved_"): as_json(_signed(setting))
+            field.removeprefix(_torch.SAVED_PREFIX): as_json(_signed(setting))
             for field in fields.settings
             if (setting := getattr(node, field)) is not None
         }
@@ -121,7 +121,7 @@ class _Reader:
                     if tensor.dim() == 0 and isinstance(number := _as_number(tensor), int | float):
                         settings[name] = as_json(number)
                         continue
-                    base = tensor._base
+                    base = _torch.base_of(tensor)
                     constants.append(self.leaf(base if isinstance(base, nn.Parameter) else tensor))
                 kept.append(tensor)
         inputs = [*constants, *inputs] if edges and edges[0][0] is None else [*inputs, *constants]
@@ -191,5 +191,5 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
 def _name_modules(network: Network, models: list[nn.Module], parameters: set[int]) -> None:
     for model in models:
         for path, module in model.named_modules():
-            if not parameters.isdisjoint(map(id, module._parameters.values())):
+            if not parameters.isdisjoint(map(id, _torch.parameter_table(module).values())):
                 network.modules.setdefault(path, (type(module).__name__, settings_of(module)))

@@ -26,7 +26,8 @@ class _Signature(NamedTuple):
 @lru_cache(maxsize=4096)
 def _signature(overload: Any) -> _Signature:
     name = short_name(overload.name())
-    returns = overload._schema.returns if hasattr(overload, "_schema") else []
+    schema = _torch.schema_of(overload)
+    returns = [] if schema is None else schema.returns
     results = tuple(
         item.name or f"result{at if len(returns) > 1 else ''}" for at, item in enumerate(returns)
     )

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from gradwire import _torch
 from gradwire._stages.making.example import LITERALS, Example
@@ -22,6 +21,7 @@ from gradwire._stages.making.functions import FunctionTracer
 from gradwire._stages.making.markers import Event, Markers
 from gradwire._stages.making.watch import USE_REMOTE, CallWatcher, user_line
 from gradwire._torch import pytree
+from gradwire._torch.export import DataDependentError
 from gradwire.errors import GraphError
 
 _SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -62,7 +62,7 @@ class _Rewrite(CallWatcher):
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
             return self._rewrite(name, function, args, kwargs)
-        except GuardOnDataDependentSymNode as error:
+        except DataDependentError as error:
             self.undecided = error
             raise
 
@@ -150,7 +150,7 @@ def export(
         where = user_line(traceback.extract_tb(error.__traceback__))
         if running:
             where += f", in {running[-1]}"
-        if isinstance(error, GuardOnDataDependentSymNode):
+        if isinstance(error, DataDependentError):
             raise GraphError(
                 f"the module's control flow depends on its data at {where}, and a stage is one "
                 f"fixed program. {USE_REMOTE}"

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributions import Distribution
+
+from gradwire._torch.export import unvalidated_distributions
 
 # Without this hint, at this position or by this name, they read the mask to choose a kernel.
 _CAUSAL_HINTS = {
@@ -21,8 +22,7 @@ _CAUSAL_HINTS = {
 def export_patches(modules: Iterable[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         # A distribution reads its arguments only to check their range.
-        undo.callback(Distribution.set_default_validate_args, Distribution._validate_args)
-        Distribution.set_default_validate_args(False)
+        undo.enter_context(unvalidated_distributions())
         for module in modules:
             if hint := _CAUSAL_HINTS.get(type(module).forward):
                 hook = functools.partial(_apply_mask, *hint)

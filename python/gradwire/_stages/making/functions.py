@@ -16,6 +16,7 @@ from gradwire._stages.making.function_patch import has_setup_context
 from gradwire._stages.making.graph import DEVICE, Block, Function, Op, OpContext, Variable, close
 from gradwire._stages.making.markers import Markers
 from gradwire._stages.making.watch import USE_REMOTE, user_line
+from gradwire._torch.export import is_reentrant_checkpoint, only_saves_inputs
 from gradwire.errors import GraphError
 
 
@@ -69,15 +70,14 @@ class FunctionTracer:
 
     def apply(self, function: Any, *args: Any) -> Any:
         """Takes the place of `function.apply`."""
-        # Autograd is off in a Function, so only the forward matters. The same holds for the one
-        # with which torch 2.11 keeps a checkpoint's inputs.
-        if self._inside or function.__name__ == "_NoopSaveInputs":
+        # Autograd is off inside a Function, so the backward of a nested one never runs.
+        if self._inside or only_saves_inputs(function):
             return _forward(function, _StandInCtx((False,) * len(args)), args)
         try:
             with self.forwards_only():
                 return self._trace(function, args)
         except Exception as error:
-            if function.__name__ == "CheckpointFunction":
+            if is_reentrant_checkpoint(function):
                 advice = "Pass use_reentrant=False to checkpoint, or turn checkpointing off"
             else:
                 advice = USE_REMOTE

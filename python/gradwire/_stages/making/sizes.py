@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from gradwire._stages.making.graph import Op, Variable, computed
+from gradwire._torch.export import size_operation
 from gradwire.errors import GraphError
 
 # What an exported graph calls on numbers.
@@ -44,38 +45,6 @@ ARITHMETIC: dict[Any, str] = {
     math.ceil: "gw::ceiling",
     round: "gw::round",
     torch.sym_sqrt: "gw::square_root",
-}
-
-# The same, by the name of the sympy class in a guard.
-_BY_CLASS = {
-    name: f"gw::{builtin}"
-    for builtin, names in {
-        "add": "Add",
-        "multiply": "Mul",
-        "divide": "IntTrueDiv FloatTrueDiv",
-        "floor_divide": "FloorDiv CleanDiv",
-        "modulo": "Mod PythonMod",
-        "power": "Pow PowByNatural FloatPow",
-        "absolute": "Abs",
-        "equal": "Equality",
-        "not_equal": "Unequality",
-        "less": "StrictLessThan",
-        "less_equal": "LessThan",
-        "greater": "StrictGreaterThan",
-        "greater_equal": "GreaterThan",
-        "and": "And",
-        "or": "Or",
-        "not": "Not",
-        "maximum": "Max",
-        "minimum": "Min",
-        "float": "ToFloat",
-        "truncate": "TruncToInt",
-        "floor": "FloorToInt floor",
-        "ceiling": "CeilToInt ceiling",
-        "round": "RoundToInt",
-        "square_root": "OpaqueUnaryFn_sqrt",
-    }.items()
-    for name in names.split()
 }
 
 
@@ -134,12 +103,13 @@ class Sizes:
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
         if expression not in self._variables:
-            name = _BY_CLASS.get(type(expression).__name__)
-            if name is None:
+            operation = size_operation(expression)
+            if operation is None:
                 raise GraphError(
                     f"the module's program depends on {expression}, which a stage cannot check. "
                     "Make fewer sizes free"
                 )
+            name = f"gw::{operation}"
             first, *others = map(self._compute, expression.args)
             self._variables[expression] = (
                 functools.reduce(functools.partial(computed, name), others, first)
