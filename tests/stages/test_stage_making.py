@@ -168,6 +168,21 @@ def test_len_leaves_the_batch_free():
     assert "len" not in globals()
 
 
+@pytest.mark.parametrize("takes_len", [False, True])
+def test_len_is_replaced_only_to_trace_a_module_that_needs_it(takes_len):
+    builtin, seen = len, set()
+
+    class Spy(nn.Linear):
+        def forward(self, x):
+            assert "len" not in globals()
+            seen.add(len)
+            return super().forward(x) / (len(x) if takes_len else len("ab"))
+
+    gw.stage(Spy(4, 4), (torch.randn(3, 4),))
+    assert (seen != {builtin}) == takes_len
+    assert len is builtin
+
+
 def test_a_transformer_takes_any_mask():
     layer = nn.TransformerDecoderLayer(4, 2, 8, batch_first=True)
     module = Lambda(

@@ -50,6 +50,10 @@ class Export:
 RESULT = object()
 
 
+class _NeedsSymbolicLen(Exception):
+    """The forward called `len` on a free size, and so fixed it. It must be traced again."""
+
+
 class _Rewrite(CallWatcher):
     """Puts calls that export would miss or misread into a form that it records."""
 
@@ -57,7 +61,9 @@ class _Rewrite(CallWatcher):
         super().__init__()
         self._markers = markers
         self._functions = functions
-        self.undecided: Exception | None = None  # The forward may catch it, and take some branch.
+        # An error for a branch on data. It is kept here because the forward may catch it.
+        self.undecided: Exception | None = None
+        self.saw_len_of_free_size = False
 
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -67,6 +73,8 @@ class _Rewrite(CallWatcher):
             raise
 
     def _rewrite(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if name == "__len__" and args[0].dim() and isinstance(args[0].shape[0], torch.SymInt):
+            self.saw_len_of_free_size = True
         if name == "data.__get__":
             return self._markers.fresh("data", args[0].detach())
         if name in _CONVERSIONS or (name == "type" and (len(args) > 1 or kwargs)):
@@ -110,6 +118,21 @@ def export(
     inputs: Sequence[torch.Tensor],
     state: Mapping[str, torch.Tensor],
 ) -> Export:
+    """Traces one mode. Replacing `len` affects the whole process, so it is done only at need."""
+    with contextlib.suppress(_NeedsSymbolicLen):
+        return _export(functional, mode, example, inputs, state, symbolic_len=False)
+    return _export(functional, mode, example, inputs, state, symbolic_len=True)
+
+
+def _export(
+    functional: FunctionalModule,
+    mode: Mode,
+    example: Example,
+    inputs: Sequence[torch.Tensor],
+    state: Mapping[str, torch.Tensor],
+    *,
+    symbolic_len: bool,
+) -> Export:
     markers = Markers()
     found: dict[str, Any] = {}
     running: list[str] = []
@@ -119,12 +142,17 @@ def export(
         markers.anchor = torch.empty(0)
         # A forward may change its input in place, which autograd forbids on a leaf.
         args, kwargs = example.call_arguments([markers.fresh("same", each) for each in inputs])
-        with functional.borrowed(given, mode), export_patches(functional.module.modules()):
+        modules = list(functional.module.modules())
+        with functional.borrowed(given, mode), export_patches(modules, symbolic_len=symbolic_len):
             _note_modules(functional, markers, running)
             functions = FunctionTracer(markers)
             rewrite = _Rewrite(markers, functions)
-            with rewrite, patch_functions(functions.apply):
-                output = functional.call(args, kwargs)
+            try:
+                with rewrite, patch_functions(functions.apply):
+                    output = functional.call(args, kwargs)
+            finally:
+                if rewrite.saw_len_of_free_size and not symbolic_len:
+                    raise _NeedsSymbolicLen
             if rewrite.undecided is not None:
                 raise rewrite.undecided
             now = functional.current_state(given)
@@ -144,7 +172,7 @@ def export(
                 dynamic_shapes=(free, [None] * len(state)),
                 strict=False,
             )
-    except GraphError:
+    except (GraphError, _NeedsSymbolicLen):
         raise
     except Exception as error:
         where = user_line(traceback.extract_tb(error.__traceback__))
