@@ -126,7 +126,11 @@ def _items(value: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
 
 
 def _without_graphs(value: Any, path: str, losses: Losses, seen: dict[int, Any]) -> Any:
-    """What torch.save can hold, with None for each value that it cannot."""
+    """What torch.save can hold, with None for each value that it cannot.
+
+    `_objects.walking` would keep each container's class, and `weights_only=True` reads only plain
+    dicts, lists and tuples.
+    """
     if isinstance(value, Stage):
         losses.add("a stage's programs", path)
         tensors = _without_graphs(value.state_dict(keep_vars=True), path, losses, seen)

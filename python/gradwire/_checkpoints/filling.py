@@ -1,4 +1,8 @@
-"""Puts saved data into the containers that a run has, since hooks and wrappers hold them."""
+"""Puts saved data into the containers that a run has, since hooks and wrappers hold them.
+
+It goes through a live value and a saved one side by side, and they may differ in structure, so it
+cannot use the walk of `_objects.walking`.
+"""
 
 import collections
 from collections.abc import Callable

@@ -187,7 +187,7 @@ def _move_state(insides: dict[str, Any]) -> None:
     }
 
     def move(value: Any, device: torch.device) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, list):  # In place, unlike map_instances: an attribute may share it.
             value[:] = [move(item, device) for item in value]
         return value.to(device) if isinstance(value, torch.Tensor) else value
 

@@ -31,6 +31,10 @@ def argument_names(name: str) -> tuple[str, ...]:
 
 
 def terms_in(nested: Any) -> Iterator[Term]:
+    """The references to values, tensors and the like in an op's listed arguments.
+
+    Unlike `_objects.walking`, it leaves dicts closed: what is in one is a setting.
+    """
     if isinstance(nested, Term):
         yield nested
     elif isinstance(nested, list | tuple):

@@ -19,6 +19,7 @@ from gradwire._describe.sources.live import Names, observe
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.outline import NO_CALL
 from gradwire._objects.nodes import nodes_under
+from gradwire._objects.walking import map_instances
 
 
 class _NodeFields(NamedTuple):
@@ -40,11 +41,9 @@ def _fields_of(node_type: Any) -> _NodeFields:
     return _NodeFields(short_name(plan.name), settings, results)
 
 
-def _signed(value: Any) -> Any:
+def _signed(number: int) -> int:
     """A node gives negative integers as unsigned ones."""
-    if isinstance(value, tuple):
-        return [_signed(item) for item in value]
-    return value - (1 << 64) if type(value) is int and value >> 63 == 1 else value
+    return number - (1 << 64) if number >> 63 == 1 else number
 
 
 def _storage_of(tensor: Tensor) -> tuple[int, int]:
@@ -109,7 +108,7 @@ class _Reader:
         edges = node.next_functions
         inputs = [self.edge(*edge) for edge in edges if edge[0] is not None]
         settings = {
-            field.removeprefix(_torch.SAVED_PREFIX): as_json(_signed(setting))
+            field.removeprefix(_torch.SAVED_PREFIX): as_json(map_instances(_signed, setting, int))
             for field in fields.settings
             if (setting := getattr(node, field)) is not None
         }

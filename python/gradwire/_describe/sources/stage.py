@@ -36,7 +36,11 @@ def _items(nested: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _filled(outputs: Any, results: list[Value | None]) -> Any:
-    """What a stage returns, with a dict for each container."""
+    """What a stage returns, given its `outputs` of positions in `results`.
+
+    Every container becomes a dict, unlike in `_objects.walking`, so that the next stage's pattern
+    can look up a key or an index in the same way.
+    """
     if isinstance(outputs, dict | list | tuple):
         return {key: _filled(item, results) for key, item in _items(outputs)}
     return results[outputs] if type(outputs) is int and outputs < len(results) else None

@@ -125,6 +125,8 @@ def _named_places(
     return places
 
 
+# These three walks must agree with `patterns.match`, so they do not use `_objects.walking`: a
+# stage takes any Mapping as a dict, and refuses dataclasses, sets and other containers.
 def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name, value

@@ -15,6 +15,7 @@ from torch import nn
 from gradwire import _torch
 from gradwire._link.client.remote import Remote, local_layers
 from gradwire._objects.nodes import InternalHook
+from gradwire._objects.walking import Parts, refill, take_apart
 from gradwire._stages.making.keras import KerasLayers
 from gradwire._stages.making.watch import USE_REMOTE, ForbidWrites
 from gradwire.errors import GraphError
@@ -108,7 +109,9 @@ class FunctionalModule:
             for value in table.values()
             if isinstance(value, dict | list | set)
         ]
-        snapshots = [(each, _contents(each)) for each in [*tables, *containers]]
+        snapshots = [
+            (each, parts) for each in [*tables, *containers] if (parts := take_apart(each))
+        ]
         try:
             for name, tensor in state.items():
                 for table, key in self.slots[name].homes:
@@ -123,8 +126,8 @@ class FunctionalModule:
                 state[name].requires_grad_(wanted[name])
             yield switched
         finally:
-            for container, contents in snapshots:
-                _restore(container, contents)
+            for container, parts in snapshots:
+                _restore(container, parts)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self.module(*args, **{**self.keras.call_options(), **kwargs})
@@ -206,24 +209,16 @@ def _is_plain_object(value: Any) -> bool:
     return type(value) is types.SimpleNamespace or package not in sys.stdlib_module_names
 
 
-def _contents(container: Any) -> list[Any]:
-    return list(container.items() if isinstance(container, dict) else container)
+def _identities(parts: Parts) -> list[int]:
+    return [id(each) for each in (*(parts.keys or ()), *parts.items)]
 
 
-def _restore(container: Any, contents: list[Any]) -> None:
-    now = _contents(container)
-    if isinstance(container, dict):
-        pairs = zip(now, contents, strict=False)
-        same = all(new[0] is old[0] and new[1] is old[1] for new, old in pairs)
-    else:
-        same = all(new is old for new, old in zip(now, contents, strict=False))
-    if same and len(now) == len(contents):
-        return  # Some containers are read-only, and others notice every write.
-    container.clear()
-    if isinstance(container, list):
-        container.extend(contents)
-    else:
-        container.update(dict(contents) if isinstance(container, dict) else contents)
+def _restore(container: Any, before: Parts) -> None:
+    """Writes only if something has changed: some containers are read-only, or track writes."""
+    now = take_apart(container)
+    assert now is not None
+    if _identities(now) != _identities(before):
+        refill(container, before)
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:

@@ -89,12 +89,18 @@ class Graph:
         return variable in self.state or variable in self.constants or variable in (DEVICE, DTYPE)
 
 
-def variables_in(value: Any) -> Iterator[Variable]:
-    if isinstance(value, Variable):
-        yield value
-    elif isinstance(value, list | tuple):
+# An op's arguments nest only in lists and tuples. `_objects.walking` does not serve here: it would
+# enter a Variable, which is a dataclass, and would keep fx's immutable lists as they are.
+def leaves_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
         for item in value:
-            yield from variables_in(item)
+            yield from leaves_in(item)
+    else:
+        yield value
+
+
+def variables_in(value: Any) -> Iterator[Variable]:
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, Variable))
 
 
 def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:

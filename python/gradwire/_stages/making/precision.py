@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradwire._stages.making.graph import DTYPE, Op, Variable, computed
+from gradwire._stages.making.graph import DTYPE, Op, Variable, computed, leaves_in
 from gradwire._stages.making.lower import Lowered
 
 _LIMITS = ("min", "max", "eps", "tiny")
@@ -30,7 +30,7 @@ def mentions_dtype(lowered: Lowered) -> bool:
     return any(
         value is dtype or (type(value) is float and value in limits)
         for op in lowered.every_op
-        for value in _leaves([op.args, list(op.kwargs.values())])
+        for value in leaves_in([op.args, list(op.kwargs.values())])
     )
 
 
@@ -91,11 +91,3 @@ def _zip(ours: Any, theirs: Any) -> Iterator[tuple[Any, Any]]:
     if not isinstance(theirs, list | tuple) or len(ours) != len(theirs):
         raise _Different
     return zip(ours, theirs, strict=True)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
