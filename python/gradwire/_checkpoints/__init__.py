@@ -1,4 +1,23 @@
-"""Checkpoints that keep gradients, and that restore a run in place or not at all."""
+"""Training checkpoints that keep gradients, and that restore a run in place or not at all.
+
+A checkpoint is an ordinary message that holds a dict, with an entry for each member: the model, the
+optimizer and each object in `state=`. Where one member holds another's module or parameter, the
+file has a reference by name, which loading resolves to the live object.
+
+Loading has three phases. First every member compares the file with its live object and lists what
+does not fit, changing nothing. Then the members that run others' code, such as a custom
+`load_state_dict`, are restored, each with a backup that undoes it if any of them fails. Last come
+the steps that cannot fail.
+
+- `members`: the phases, as the methods of `Member`, and the simple kinds of member.
+- `modules` and `optimizers`: those two kinds.
+- `references`: names live objects, and finds them again.
+- `filling`: puts an optimizer's saved data into the containers that it already has.
+- `remotes`: the parts of a model that are on servers.
+- `convert`: the work of `gradwire convert`, between this format and others.
+
+Activation checkpointing is another thing: see `_torch.activation_checkpoints`.
+"""
 
 import contextlib
 import warnings

@@ -42,7 +42,7 @@ class Filler:
             return saved
         if id(live) in self._filled and _same(self._filled[id(live)][1], saved):
             return live
-        # One live container can hold only one of two that the file has apart.
+        # If the run shares one container where the file has two, the second gets a new one.
         taken = id(live) in self._filled or id(live) in self._objects.references
         same_bound = getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
         if taken or type(live) is not type(saved) or not same_bound:

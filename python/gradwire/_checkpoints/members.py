@@ -85,7 +85,7 @@ class ScalerMember(Member):
     """A GradScaler, which may be saved between a backward pass and its step."""
 
     def finish(self) -> None:
-        # It makes its scale at first use, and would refuse to step on the restored gradients.
+        # A scaler makes its scale at the first `scale()`, and refuses to step before that.
         if self._device is not None:
             self.live.scale(torch.zeros((), device=self._device))
 
@@ -131,12 +131,13 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
 
 
 def gradient_misfit(name: str, gradient: Any, live: torch.Tensor) -> Iterator[str]:
-    """The one way in which a gradient can fail to fit a tensor whose value fits."""
+    """Why a saved gradient cannot be set. If the tensor's value fits, only its dtype can differ."""
     if gradient is not None and gradient.dtype != live.dtype == getattr(live, "grad_dtype", None):
         yield f"the gradient of {name} is {gradient.dtype} in the file, and {live.dtype} here"
 
 
 def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    """Sets `.grad`, in place if it is part of a flat buffer such as a DDP bucket."""
     if gradient is not None and is_in_bucket(live.grad) and gradient.layout == torch.strided:
         assert live.grad is not None
         live.grad.detach().copy_(gradient)
@@ -146,7 +147,7 @@ def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
 
 
 def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """A fused optimizer walks a parameter, its gradient and its state with one set of strides."""
+    """The tensor with the parameter's strides, which fused optimizers assume of grads and state."""
     if tensor.shape != parameter.shape or {tensor.layout, parameter.layout} != {torch.strided}:
         return tensor
     if tensor.stride() == parameter.stride():

@@ -90,7 +90,7 @@ class OptimizerMember(Member):
 
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         here = self._parameter_references(decoder.live.references)
-        # A run whose optimizer did not hold a server's parameters has no places for them.
+        # The saved optimizer may lack parameters that a server trains itself. That is no misfit.
         sealed = {key for key, each in decoder.live.objects.items() if is_sealed(each)}
         in_file = {
             each for groups in saved["parameters"].values() for group in groups for each in group
@@ -145,8 +145,9 @@ def _differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
 def _insides(
     name: str, optimizer: torch.optim.Optimizer, encoder: ReferenceEncoder
 ) -> dict[str, Any]:
+    """An optimizer's groups, state and other attributes, ready to save."""
     state = encoder.encode(dict(optimizer.state), f"{name}.state", internal=True)
-    if encoder.left_out:  # A new run has settings and attributes of its own, but no state.
+    if encoder.left_out:  # A new run can supply its own settings, but not its own state.
         raise GraphError(f"{encoder.left_out[0]}. Give the optimizer a state_dict of its own")
     groups = [dict(group) for group in optimizer.param_groups]
     insides = {
@@ -164,7 +165,7 @@ def _insides(
 
 
 def _what_stays(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], bool]:
-    """Tells the live values that must stay: what is not data, and buffers that hold gradients."""
+    """A test for live values that loading must keep: non-data, and flat gradient buffers."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     gradients = [parameter.grad for group in groups for parameter in group["params"]]
     buckets = {memory_of(gradient) for gradient in gradients if is_in_bucket(gradient)} - {None}
@@ -202,7 +203,7 @@ def _move_state(insides: dict[str, Any]) -> None:
 
 
 def _put_back(optimizer: torch.optim.Optimizer, insides: dict[str, Any], filler: Filler) -> None:
-    # A setting that the file predates keeps its default. What steps have added since must go.
+    # Remove the keys that were added since the save, except settings that have a default.
     defaults = getattr(optimizer, "defaults", {})
     for group, saved in zip(optimizer.param_groups, insides["groups"], strict=True):
         for key in group.keys() - saved.keys() - defaults.keys():

@@ -19,7 +19,7 @@ from gradwire._objects.walking import map_children
 from gradwire._torch import pytree
 
 TAG = "gradwire.reference"
-KEPT = object()  # Stands for a value that is not data, where the run keeps its own.
+KEPT = object()  # Stands for a value that could not be saved. Loading keeps the live one.
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
@@ -42,7 +42,10 @@ def optimizers_in(name: str, value: Any) -> Iterator[tuple[str, torch.optim.Opti
 
 
 class LiveObjects:
-    """A run's modules, tensors, optimizers, groups and members, by the references to them."""
+    """A run's modules, tensors, optimizers, groups and members, by the references to them.
+
+    A "loose" tensor is one that an optimizer trains and no module holds.
+    """
 
     def __init__(self, members: Mapping[str, Any]) -> None:
         self.objects: dict[tuple[Any, ...], Any] = {}
@@ -88,21 +91,23 @@ def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
 
 
 class ReferenceEncoder:
+    """Prepares values for saving, with a reference in place of each of the run's objects."""
+
     def __init__(self, live: LiveObjects) -> None:
         self.live = live
         self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
         self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor without its history. One tensor stays one."""
+        """The tensor without its history, and the same object each time, so that ties are kept."""
         if tensor.grad_fn is None:
             return tensor
         return self._detached.setdefault(id(tensor), (tensor, tensor.detach()))[1]
 
     def encode(self, value: Any, path: str, *, internal: bool = False) -> Any:
-        """`internal` is for an optimizer's insides, which will be put back as they are.
+        """`path` names the value in errors. `internal` is for an optimizer's state and attributes.
 
-        There a view of a weight stays one, and what is not data is written as KEPT.
+        In those, a view of a weight is written as a reference too, and what is not data as KEPT.
         """
         if type(value) in PLAIN:
             return value
@@ -148,6 +153,8 @@ class ParamGroup(dict[str, Any]):
 
 
 class ReferenceDecoder:
+    """Puts the run's live objects in place of the references in loaded values."""
+
     def __init__(self, live: LiveObjects) -> None:
         self.live = live
         self.problems: list[str] = []
@@ -197,6 +204,7 @@ class ReferenceDecoder:
 
 
 def reference_name(reference: tuple[Any, ...]) -> str:
+    """How an error names what a reference stands for."""
     kind, owner, *details = reference
     if kind == "loose":
         return f"parameter {details[1]} of group {details[0]} of {owner}"

@@ -53,7 +53,7 @@ def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
 
 
 def beside(live: Tensor, saved: Tensor) -> Tensor:
-    """A saved gradient, in the place where its parameter's are."""
+    """A saved gradient, uploaded to the server if its parameter lives on one."""
     if isinstance(live, RemoteTensor) and type(saved) is Tensor and saved.layout == torch.strided:
         return placement.upload(live._handle.server, saved)
     return saved

@@ -1,8 +1,16 @@
 """The `gradwire` command.
 
 Each command is a module of this package, named in COMMANDS. Its docstring is its help,
-`configure(parser)` declares its arguments and `run(arguments)` returns the exit status. A command
-imports torch inside `run`, if at all, because that import takes seconds.
+`configure(parser)` declares its arguments and `run(arguments)` returns the exit status. `main`
+prints a gradwire error or an OSError as one line, with no traceback.
+
+Every command's module is imported to build the parser, and torch takes seconds to import. So a
+command imports torch inside `run`, if at all, and `inspect` and `verify` never do.
+
+- `reading`: opens a message, and reads the signing key from the environment.
+- `tier`: the body of `serve`. A tier is one server in a chain of stages.
+- `tier_files`: the files that `serve` resumes from and writes.
+- `demo`: a package, since it has a file for each of its two processes, `sender` and `receiver`.
 """
 
 import argparse

@@ -91,7 +91,10 @@ def serve_tier(arguments: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _stopping_on_signals() -> Iterator[threading.Event]:
-    """It lasts through the final write, since a closing terminal may signal more than once."""
+    """Yields an event that SIGTERM and SIGHUP set.
+
+    Keep it open through the final write, since a closing terminal may signal more than once.
+    """
     stop = threading.Event()
     with contextlib.ExitStack() as handlers:
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -124,7 +127,7 @@ def _module(arguments: argparse.Namespace, key: Any) -> nn.Module:
 
 
 def _call_factory(name: str) -> nn.Module:
-    """An exception of the factory's own keeps its traceback."""
+    """Imports and calls `package.module:factory`. Its own exceptions keep their tracebacks."""
     sys.path.insert(0, os.getcwd())  # As `python -m` does, and the installed command does not.
     try:
         factory = pkgutil.resolve_name(name)
@@ -137,7 +140,7 @@ def _call_factory(name: str) -> nn.Module:
 
 
 def _check_pins(module: nn.Module, patterns: list[str]) -> None:
-    """A stage has programs only for the mixes of modes that it was made with."""
+    """Fails at the start if a stage has no program for the mix of modes that --keep-eval makes."""
     pinned = pinned_layers(dict(module.named_modules()), patterns)
     if pinned and isinstance(module, Stage):
         modes = [part.training for part in module._parts()]

@@ -34,14 +34,17 @@ def _naming_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (gw.FormatError, gw.GraphError) as error:
-        why = (
-            str(error).replace(":\n  ", ": ").replace("\n  ", "; ")
-        )  # A command's error is a line.
+        # A command prints its error on one line.
+        why = str(error).replace(":\n  ", ": ").replace("\n  ", "; ")
         raise type(error)(f"{path} is in the way, and cannot be resumed from: {why}") from None
 
 
 class TierFiles:
-    """It is made before anything is frozen, and writes the module's flags as they were then."""
+    """Reads and writes --save and --checkpoint.
+
+    Make it before freezing anything: --save gets the modes and `requires_grad` flags of that
+    moment.
+    """
 
     def __init__(self, module: nn.Module, arguments: argparse.Namespace, key: Any) -> None:
         self._module, self._arguments, self._key = module, arguments, key
@@ -89,14 +92,14 @@ class TierFiles:
         try:
             extra = gw.load_checkpoint(path, self._module, optimizer, key=self._key)
         except gw.GraphError:
-            # It raises again unless it is only the optimizer that does not fit.
+            # Try without the optimizer. If the module is what does not fit, this raises again.
             extra = gw.load_checkpoint(path, self._module, key=self._key)
             _say(f"{path} has no optimizer like that of these flags, so this one starts afresh")
         extra = extra if isinstance(extra, dict) else {"seed": self._seed}
         for group in optimizer.param_groups if optimizer else ():
             group.update(given_settings(self._arguments))
             group.setdefault(STEP_COUNT, extra.get("steps", 0))
-        # The same seed goes on with the draws that it began.
+        # Only a new --seed reseeds. Otherwise the restored random state goes on.
         if self._seed is None:
             self._seed = extra.get("seed")
         elif self._seed != extra.get("seed"):
@@ -126,7 +129,7 @@ class TierFiles:
 
     @contextlib.contextmanager
     def _as_it_came(self) -> Iterator[None]:
-        """A client's modes, and what this run has frozen, are no part of the file."""
+        """Puts back the first modes and flags for a while, so that this run's are not saved."""
         present = self._present_flags()
         self._set_flags(*self._flags)
         try:

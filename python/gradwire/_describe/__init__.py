@@ -1,6 +1,16 @@
 """One description of a network, from a tensor, a record, a stage or a file.
 
-Each module of `sources` fills a `network.Network`, `analysis` completes it, and `views` show it.
+Every source is read into the same model, a `Network`: values flow between ops, and ops belong to
+calls of modules. Sources know different things. A file has no activations, and a bare autograd
+graph has no modules. So a field may be None, and `Network.notes` says what is missing. Nothing
+after the reading depends on the kind of source.
+
+- `network`: the model.
+- `sources`: a reader for each kind of source, which fills in what that source knows.
+- `analysis`: derives the rest, such as the tree of calls, their totals and the cost of each cut.
+- `statistics` sums up one tensor, and `findings` looks for NaNs, dead units and the like.
+- `views`: shows a network as a table, rows of data, Graphviz source or a page.
+- `description`: `Description`, the public class over all of these.
 """
 
 import mmap

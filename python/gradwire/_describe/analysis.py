@@ -31,7 +31,7 @@ def complete(network: Network) -> None:
 
 
 def _find_constants(network: Network) -> None:
-    """What turns up inside a model that was not given it, as literals and saved masks do."""
+    """Marks as constants the inputs that the model was not called with, such as literals."""
     roots = [call for call in network.calls if call.parent is None and call.inputs]
     given = {(value.dtype, str(value.shape)) for call in roots for value in call.inputs}
     for op in network.ops:
@@ -62,6 +62,7 @@ def enclosing(call: Call | None) -> Iterator[Call]:
 
 
 def _infer_calls(network: Network, weights: dict[Value, Value]) -> None:
+    """Gives each unrecorded op to the module whose weights it uses, if there is just one."""
     numbers: Counter[str] = Counter()
     latest: Call | None = None
     unknown = 0
@@ -115,7 +116,7 @@ def _position(item: Call | Op) -> tuple[int, bool]:
 
 
 def _find_settings(network: Network) -> None:
-    """A kernel's size is its weight's, and a layer that nobody saw has the settings of its op."""
+    """Adds a convolution's kernel size, and gives a layer with no settings those of its one op."""
     for op in network.ops:
         if op.name.startswith("conv"):
             for value in op.inputs:
@@ -127,7 +128,7 @@ def _find_settings(network: Network) -> None:
 
 
 def _find_ports(network: Network, weights: dict[Value, Value]) -> None:
-    """Where nobody saw a call's arguments and results, they are what crosses its boundary."""
+    """Gives a call with no recorded inputs and outputs the values that cross its boundary."""
     inputs: dict[Call, dict[Value, None]] = {
         call: {} for call in network.calls if not call.inputs and not call.outputs
     }

@@ -10,7 +10,7 @@ from gradwire._describe.statistics import Statistics, numbers_of
 from gradwire._format.inspection.text import count_text
 
 _VANISHED = 1e-6
-"""Of the largest gradient nearer to the loss."""
+"""A gradient has vanished below this fraction of the largest one nearer to the loss."""
 _FEWEST_SAMPLES = 8
 """With fewer, a healthy unit is too often off for all of them."""
 _LAYER_OPS = 4
@@ -18,7 +18,7 @@ _LAYER_OPS = 4
 _MASKED = ("softmax", "logsumexp", "attention")
 """Parts of the names of ops that take minus infinity to mean "leave this out"."""
 _FILLING = ("masked_fill", "where")
-"""These only choose among what they are given, which their nodes do not keep."""
+"""An infinity from these was passed in on purpose, though the node does not record it."""
 
 
 class Finding(NamedTuple):

@@ -17,7 +17,7 @@ from gradwire._format.outline import NO_CALL, Outline
 INPUT, PARAMETER, BUFFER = "input", "parameter", "buffer"
 CONSTANT, ACTIVATION, VALUE = "constant", "activation", "value"
 
-# Through these, a weight is still that weight.
+# The result of one of these on a weight still counts as that weight.
 REARRANGING = {"_to_copy", "expand", "permute", "t", "transpose", "unsqueeze", "view"}
 # These compute nothing, so the views play them down.
 MINOR = REARRANGING | {
@@ -77,7 +77,7 @@ class Op:
     saved_bytes: int | None = None
     """What it keeps for backward, apart from weights and from what an earlier op keeps."""
     watched: bool = True
-    """Whether `call` is known, even if that is to be None."""
+    """Whether modules were being recorded. If so, a `call` of None means outside all of them."""
     index: int = 0
 
     @property
@@ -98,7 +98,7 @@ class Call:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     inferred: bool = False
-    """Nobody saw the call: an op used this module's parameters."""
+    """The call was not recorded, but guessed from an op's use of this module's parameters."""
     index: int = 0
     depth: int = 0
     reused: bool = False

@@ -1,7 +1,19 @@
 """Modules, and parts of modules, that load and train without their code.
 
-`module`, `variants`, `patterns` and `regions` run a stage. `making` builds one, and is imported only
-then, because torch.export takes seconds to import.
+A `Stage` is an nn.Module with the model's own names for its weights and buffers, and traced
+programs of ATen ops in place of its Python. The ops run eagerly, so autograd differentiates them as
+usual. All of it is plain data, tensors and programs, which a message can hold.
+
+One trace is right only for one mix of train and eval modes and one family of input shapes, so a
+stage holds several, each called a variant. A call picks the variants for the present modes, takes
+the first whose pattern fits the arguments, and runs its program on them and on the stage's tensors.
+
+- `module`: `Stage`, the `Part`s that stand for submodules, and the stored form.
+- `variants`: chooses a variant and runs it. Stored payloads list them under the key "routes".
+- `patterns`: matches arguments against the shapes and constants that a variant was traced for.
+- `regions`: runs a program, with its `no_grad` and autocast blocks and its custom Functions.
+- `making`: traces and splits a module. It is imported only for that, since torch.export takes
+  seconds to import and loading a stage does not need it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

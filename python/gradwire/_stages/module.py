@@ -36,7 +36,7 @@ class Part(_torch.ConvertibleModule):
             "be called or hooked by itself. Split the model there, and use that stage"
         )
 
-    # A hook would never fire, and whatever relied on it would go wrong in silence.
+    # A part is never called, so a hook on it would silently never fire.
     forward = _refuse
     register_forward_hook = register_forward_pre_hook = _refuse
     register_backward_hook = _refuse
@@ -44,7 +44,11 @@ class Part(_torch.ConvertibleModule):
 
 
 class StagePlan:
-    """All that never changes in a stage, which its copies share."""
+    """The fixed part of a stage, which its copies share: its names, its ties and its variants.
+
+    A module is known by its position in `paths`, and a tensor by its module's position and its key
+    there.
+    """
 
     def __init__(self, payload: dict[str, Any]) -> None:
         self.payload = payload
@@ -177,6 +181,7 @@ class Stage(_torch.ConvertibleModule):
             table(parts[owner])[key] = table(parts[source])[source_key]
 
     def _parts(self) -> list[nn.Module]:
+        """The stage and its submodules, in the order of the plan's paths."""
         parts: list[nn.Module] = [self]
         for parent, name in self._plan.children:
             part = _torch.children_of(parts[parent]).get(name)
@@ -189,6 +194,7 @@ class Stage(_torch.ConvertibleModule):
         return parts
 
     def _tensors(self, parts: list[nn.Module]) -> dict[str, torch.Tensor]:
+        """The parameters and buffers as they are now, a tied one under its first name only."""
         plan = self._plan
         tensors: dict[str, Any] = {}
         try:
@@ -210,6 +216,7 @@ class Stage(_torch.ConvertibleModule):
             vars(part)["training"] = flag  # Module.__setattr__ would double the time to load.
 
     def _variants(self, parts: list[nn.Module]) -> list[Variant]:
+        """Those traced for the present mix of train and eval modes."""
         flags = [part.training for part in parts]
         for training, variants in self._plan.modes:
             if training == flags:
@@ -222,6 +229,7 @@ class Stage(_torch.ConvertibleModule):
         )
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name."""
         names = self._plan.arguments
         if len(args) == 1 < len(names) and not kwargs and isinstance(args[0], tuple):
             args = args[0]  # nn.Sequential passes on a single value.

@@ -16,7 +16,10 @@ from gradwire.errors import FormatError, GraphError
 
 
 def listed(payload: dict[str, Any], key: str) -> Any:
-    """A field to walk while loading. A range or an expanded tensor there could fill the memory."""
+    """A field that loading iterates over, checked to be a real container.
+
+    A crafted file could put a huge range or an expanded tensor there, and exhaust the memory.
+    """
     if type(payload[key]) not in (list, tuple, dict):
         raise FormatError(f"a stage's {key} are not a list or a dict")
     return payload[key]
@@ -36,8 +39,8 @@ class Body:
             failure = error.__cause__ or error
         else:
             return results
-        # As the module would raise it: callers catch OutOfMemoryError, and activation
-        # checkpointing ends its recomputation with an exception of its own.
+        # Raise the op's own exception, as the module would have: callers catch OutOfMemoryError,
+        # and activation checkpointing ends its recomputation with an exception of its own.
         try:
             raise failure
         finally:

@@ -1,4 +1,4 @@
-"""A variant is one way through a stage: the program for one mode and one family of input shapes."""
+"""A variant is a stage's program for one mode and one family of input shapes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +12,8 @@ from gradwire.errors import GraphError
 
 
 class Variant:
+    """A program with the pattern of its inputs, or a pattern with the reason for refusing it."""
+
     def __init__(self, payload: dict[str, Any]) -> None:
         self.inputs = payload["inputs"]
         self.refusal: str | None = payload.get("refusal")

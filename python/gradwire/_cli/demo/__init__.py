@@ -4,6 +4,9 @@ The second process has no code for the half that made the activation. The exit s
 gradients differ from those of one process by a single bit.
 """
 
+# The docstring is the command's help. `sender` runs the first half here, saves the activation, and
+# starts `receiver` as a second process, which backpropagates and saves the gradients for comparing.
+
 import argparse
 
 

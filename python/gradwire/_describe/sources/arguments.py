@@ -1,4 +1,4 @@
-"""An op's arguments, parted into the values that it takes and its settings."""
+"""An op's arguments, divided into the tensors that it takes and its settings."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache

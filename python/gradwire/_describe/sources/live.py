@@ -1,4 +1,4 @@
-"""What the two sources with real tensors share."""
+"""Helpers for the two sources that have real tensors: records and autograd graphs."""
 
 from collections.abc import Iterable
 

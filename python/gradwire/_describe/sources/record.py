@@ -18,7 +18,7 @@ class _Signature(NamedTuple):
     name: str
     arguments: tuple[str, ...]
     results: tuple[str, ...]
-    """As a node calls them."""
+    """The names under which an autograd node saves them."""
     aliases: bool
     """Its results lie in the memory of its first argument."""
 
@@ -46,7 +46,7 @@ class _Reader:
         self._saved: set[Value] = set()
 
     def value(self, index: int) -> Value:
-        """One that no op has made by now is an input."""
+        """The value with this index. One that no op has made so far is an input or a weight."""
         if index not in self._by_index:
             tensor = self._journal.tensor(index)
             value = value_with(self._journal.shapes[self._shapes[index]], INPUT)

@@ -54,7 +54,11 @@ def _fits(value: Any, expected: Value) -> bool:
 
 
 class StageReader:
-    """The two functions read a tensor and a program of a payload, which is live or listed."""
+    """Adds stages' payloads to a network.
+
+    A payload is a live stage's or is listed from a message. `shape_of` and `program_of` read a
+    tensor and a program in whichever form it has them.
+    """
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class StageReader:
         handed = dict.fromkeys(plan["arguments"][:1], self._returned if follows else None)
         inputs = list(self._inputs(variant["inputs"], "", handed))
         taken = set(network.outputs).intersection(inputs)
-        # The parts of one model go on in its call, though not in that of the layer before the cut.
+        # A later stage of the same model continues the open calls, except the innermost one.
         is_part = bool(taken) and self._classes[""] == plan["modules"][""]
         del self._open[max(len(self._open) - 1, 1) if is_part else 0 :]
         self._classes = plan["modules"]
@@ -150,7 +154,7 @@ class StageReader:
                     continue
                 name = str(region["name"])
             values += results
-            # The rest compute or check sizes.
+            # An op with no tensor result only computes or checks sizes, and is left out.
             if made := [value for value in results if value is not None]:
                 inputs, settings = part_arguments(argument_names(name), args, kwargs, resolve)
                 op = Op(short_name(name), self._call(scope), flattened(inputs), made, settings)

@@ -31,7 +31,7 @@ _HEADER = (
 )
 _MOST_FINDINGS = 12
 _LONGEST_RUN = 3
-"""Of a module's own ops, in a table by module. More become one row."""
+"""In a table by module, a longer run of a module's own ops becomes one row."""
 _WIDEST_RUN = 80
 
 # The table leaves out what shapes show, and what nearly every layer has.

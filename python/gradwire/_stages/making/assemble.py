@@ -20,6 +20,8 @@ _CORNER_KEY = "sizes of 1"
 
 @dataclasses.dataclass
 class TracedMode:
+    """One mode's `training` flag for each submodule, and its programs."""
+
     training: dict[str, bool]
     programs: ModePrograms
 
@@ -29,6 +31,8 @@ class TracedMode:
 
 
 class Assembly:
+    """Builds the stages. Throughout, `part` is the number of a stage."""
+
     def __init__(
         self, specializer: Specializer, modes: list[TracedMode], parts: dict[Op, int]
     ) -> None:
@@ -89,6 +93,7 @@ class Assembly:
         return self._count - 1
 
     def _ones(self, general: Graph, corner: Corner) -> frozenset[Any]:
+        """The symbols of the sizes that are 1 in a corner."""
         return frozenset((general.inputs[index].shape or ())[axis] for index, axis in corner)
 
     def _shows(self, general: Graph, corner: Corner, part: int) -> bool:
@@ -97,6 +102,8 @@ class Assembly:
         return self._ones(general, corner) <= {size for each in inputs for size in each.shape or ()}
 
     def _needs_tag(self, part: int) -> bool:
+        """Whether the shapes handed to a stage fail to tell it which corner the call is in."""
+
         def shapes(graph: Graph, ones: frozenset[Any]) -> list[Any]:
             inputs = self._pieces[id(graph)][part].inputs
             layouts = [pattern_of(inputs[key], ones).get("shape", ()) for key in sorted(inputs)]
@@ -113,6 +120,7 @@ class Assembly:
         return False
 
     def _inputs(self, part: int, piece: Piece, tag: str, ones: frozenset[Any]) -> Pattern:
+        """The pattern of a stage's arguments, with the sizes in `ones` fixed at 1."""
         items = {key: pattern_of(variable, ones) for key, variable in piece.inputs.items()}
         if part == 0:
             return self._specializer.example.pattern(list(items.values()))
@@ -139,6 +147,7 @@ class Assembly:
         return variant_payload(graph, piece, inputs, outputs, names)
 
     def _variants(self, part: int, programs: ModePrograms) -> list[dict[str, Any]]:
+        """A stage's variants for one mode, from the most specific to the general one."""
         general = programs.general
         piece = self._pieces[id(general)][part]
         variants = []

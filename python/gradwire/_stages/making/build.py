@@ -68,6 +68,7 @@ def build_stages(
 
 
 def _unlisted(ops: list[Op]) -> Iterator[str]:
+    """The names of the ops that `load` refuses unless they are in `allow=`."""
     for op in ops:
         if op.function is not None:
             yield from _unlisted([*op.function.forward.ops, *op.function.backward.ops])
@@ -131,9 +132,10 @@ def _align_corners(specializer: Specializer, found: dict[Mode, TracedMode]) -> N
 
 
 def _settle_updates(functional: FunctionalModule, graphs: list[Graph]) -> None:
-    """An attribute that the forward only stores, as weight_norm does its weight, is no state.
+    """Drops updates of attributes that are never read, and refuses updates that change a shape.
 
-    What it does read must keep its shape, which the programs hold as constants.
+    weight_norm, for one, stores its weight in an attribute on each call, which is no state. State
+    that is read must keep its shape, because the programs hold that as constants.
     """
     read = {graph.state.get(each) for graph in graphs for op in graph.ops for each in op.reads()}
     for graph in graphs:
@@ -153,6 +155,7 @@ def _settle_updates(functional: FunctionalModule, graphs: list[Graph]) -> None:
 
 
 def _keeps_draw_order(graph: Graph, parts: dict[Op, int]) -> bool:
+    """Whether random ops still run in the model's order, so that results can be compared."""
     order = [parts[op] for op in graph.ops if op.random]
     return order == sorted(order)
 
@@ -160,6 +163,7 @@ def _keeps_draw_order(graph: Graph, parts: dict[Op, int]) -> bool:
 def _check_chain(
     specializer: Specializer, assembly: Assembly, mode: Mode, found: TracedMode
 ) -> None:
+    """Compares the finished stages, run one after another, with the real run."""
     state = specializer.state()
     first, *others = assembly.stages(state, found.training)
 

@@ -1,6 +1,6 @@
 """Runs the module and its stage on the example, and compares all that they produce.
 
-Tracing has blind spots that no list of checks covers. This is the check behind the others.
+This catches whatever tracing gets wrong that no specific check looks for.
 """
 
 import dataclasses
@@ -28,10 +28,10 @@ class Outcome:
 
 
 def observe(call: Forward, inputs: Tensors, state: Tensors, repeats: int) -> Outcome:
-    """Gradients are those of the first call.
+    """Makes `repeats` calls, and keeps their results and the gradients of the first.
 
-    A second shows state that is kept in Python. Its floating inputs are halved, which keeps them in
-    the usual ranges and shows what the first call learned from its data.
+    A second call reveals state that is kept in Python. Its floating inputs are halved, which keeps
+    them in the usual ranges and exposes anything that the first call derived from its data.
     """
     outcome = Outcome()
     leaves = {name: each for name, each in {**inputs, **state}.items() if each.requires_grad}
@@ -63,7 +63,7 @@ def _gradients(outputs: list[Any], leaves: Tensors) -> dict[str, torch.Tensor | 
     if roots and leaves:
         generator = torch.Generator().manual_seed(0)
         weights = [torch.randn(root.shape, generator=generator).to(root) for root in roots]
-        # Not autograd.grad, which a reentrant checkpoint refuses before we can name it.
+        # autograd.grad would fail on a reentrant checkpoint, before tracing could give advice.
         torch.autograd.backward(roots, weights)
         gradients = [leaf.grad for leaf in leaves.values()]
         for leaf in leaves.values():
@@ -80,7 +80,8 @@ def first_difference(actual: Outcome, expected: Outcome) -> str | None:
         (torch.finfo(each.dtype).eps for each in tensors if each.is_floating_point()),
         default=torch.finfo(torch.float32).eps,
     )
-    # A library may pick other kernels while it is traced. If it did not, hold it to much less.
+    # A library may pick other kernels while it is traced, so the tolerance is loose. Bit-equal
+    # results on the CPU show that it did not, and then the gradients get a tight one.
     exact = all(_within(ours, theirs, 0, 0) for _, ours, theirs in pairs)
     exact = exact and all(each.is_cpu for each in tensors)
     tolerance = min(math.sqrt(epsilon), 100 * epsilon) if exact else math.sqrt(epsilon)

@@ -66,7 +66,7 @@ def variant_payload(
 
 
 def _body(block: Block, outer: OpContext = _PLAIN) -> dict[str, Any]:
-    """Each run of ops whose context is not `outer` becomes a region."""
+    """Writes a block as a program. Each run of ops in a context other than `outer` is a region."""
     steps: list[tuple[Op, dict[str, Any] | None]] = []
     last_use = {variable: index for index, op in enumerate(block.ops) for variable in op.reads()}
     last_use.update(dict.fromkeys(variables_in(block.outputs), len(block.ops)))

@@ -89,7 +89,10 @@ class _Rewrite(CallWatcher):
         return function(*args, **kwargs)
 
     def _recurrent(self, function: Callable[..., Any], sequence: torch.Tensor, *rest: Any) -> Any:
-        """Export unrolls these ops to learn shapes, which fixes the length. Show it one step."""
+        """Traces an RNN op on one time step, since export would unroll it and fix the length.
+
+        The markers around it tell lowering to give the op the whole sequence.
+        """
         time = 1 if rest[-1] else 0
         shape = list(sequence.shape)
         length, shape[time] = shape[time], 1
@@ -101,7 +104,7 @@ class _Rewrite(CallWatcher):
 
 
 class _Harness(torch.nn.Module):
-    """Holds no state, so that export lifts none, and the names and ties stay ours."""
+    """What export is given. It has no state, so export renames and unties no weight."""
 
     def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()
@@ -191,7 +194,10 @@ def _export(
 
 
 def _note_modules(functional: FunctionalModule, markers: Markers, running: list[str]) -> None:
-    """Adds hooks, which `FunctionalModule.borrowed` removes. They list the calls under way in `running`."""
+    """Hooks each submodule to mark its calls in the trace, and keep a stack of them in `running`.
+
+    `FunctionalModule.borrowed` removes the hooks when it ends.
+    """
     calls: collections.Counter[str] = collections.Counter()
     for path, module in functional.module.named_modules():
 
@@ -211,6 +217,7 @@ def _note_modules(functional: FunctionalModule, markers: Markers, running: list[
 
 
 def _separate(output: Any) -> tuple[Any, list[Any]]:
+    """The output with RESULT in place of each traced value, and those values."""
     leaves, structure = pytree.tree_flatten_with_path(output)
     for path, leaf in leaves:
         if not isinstance(leaf, (*_SYMBOLIC, *LITERALS)):

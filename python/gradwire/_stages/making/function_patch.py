@@ -1,8 +1,9 @@
-"""Hands the calls of every custom autograd.Function to a tracer.
+"""Hands the calls of every custom autograd.Function to a tracer, by patching their metaclass.
 
-`apply` itself cannot be replaced: users keep aliases such as `quantize = Quantize.apply`, and
-from torch 2.14 these lead straight into C++. But `apply` looks up the class's `forward` and
-`setup_context` on each call, and the metaclass can answer with others.
+`apply` itself cannot be replaced: users keep aliases such as `quantize = Quantize.apply`, and from
+torch 2.14 these lead straight into C++. But on each call `apply` looks up attributes of the class:
+first its node class, then, with autograd off, `forward` and `setup_context`. While a trace runs,
+the metaclass notes the grad mode at the first, and answers the others with wrappers.
 """
 
 import contextlib
@@ -63,14 +64,15 @@ def _forward(handler: Callable[..., Any], function: Any, grad_mode: bool, *args:
 
 
 def _setup_context(original: Any, context: Any, inputs: Sequence[Any], output: Any) -> None:
-    if isinstance(context, BackwardCFunction):  # `apply` calls; the handler has run the original.
+    if isinstance(context, BackwardCFunction):
+        # This call is from `apply`. The handler has already run the original, on its own ctx.
         _keep_plain_outputs(context, output)
     else:
         original(context, inputs, output)
 
 
 def _keep_plain_outputs(node: Any, result: Any) -> None:
-    """Stops `apply` from making an output require grad where the handler's does not."""
+    """Marks the outputs that need no gradient, or `apply` would make them all require one."""
     returned = result if isinstance(result, tuple) else (result,)
     node.mark_non_differentiable(
         *(each for each in returned if torch.is_tensor(each) and not each.requires_grad)

@@ -1,4 +1,4 @@
-"""The user's module, run on borrowed tensors so that it ends as it began."""
+"""Runs the user's module on tensors other than its own, and leaves it as it was."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ class SlotKind(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-    """One of the module's tensors, under all its names."""
+    """One of the module's tensors, with all its names and each dict entry that holds it."""
 
     tensor: torch.Tensor
     kind: SlotKind
@@ -42,6 +42,12 @@ Mode = bool | None
 
 
 class FunctionalModule:
+    """A module as a function of its state, in the manner of `torch.func.functional_call`.
+
+    Beyond that, it covers tensors that are plain attributes, sets the mode, and undoes what a
+    forward does to the module's attributes. A state is a dict with a tensor for each of `slots`.
+    """
+
     def __init__(self, module: nn.Module) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(
@@ -50,7 +56,7 @@ class FunctionalModule:
             )
         self.module = module
         for path, each in local_layers(module).items():
-            if isinstance(each, Remote):  # The trial runs below would train its server on noise.
+            if isinstance(each, Remote):  # Trial runs would train its server.
                 raise GraphError(f"{path or 'the module'} is a Remote, which no stage can hold")
         self.modules = dict(module.named_modules(remove_duplicate=False))
         for path, each in self.modules.items():
@@ -67,6 +73,7 @@ class FunctionalModule:
         self.reference = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
     def training_flags(self, mode: Mode) -> dict[str, bool]:
+        """Each submodule's `training` after the module's own `train(mode)`."""
         with self.borrowed(self.copy_state(), mode) as switched:
             if switched:
                 raise GraphError(
@@ -146,7 +153,7 @@ class FunctionalModule:
         return state
 
     def plain_attributes(self) -> dict[str, Any]:
-        """The numbers that the holders have, directly or in a list or a dict."""
+        """The Python numbers that the module keeps, by name, to notice a forward changing one."""
         found = {}
         for path, holder in self._holders().items():
             for key, value in vars(holder).items():

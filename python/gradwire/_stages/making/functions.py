@@ -1,7 +1,8 @@
 """Traces a custom autograd.Function's backward beside its forward, which export alone would drop.
 
-Both are traced in line, between notes, and the backward is given stand-in gradients. Lowering
-then cuts the two stretches out, and what the second reads of the first is what must be saved.
+The backward is called right after the forward, on stand-in gradients, with a marker before, between
+and after them. Lowering takes the two runs of ops out of the graph. The values that the backward
+reads from the forward are those that must be saved.
 """
 
 import contextlib
@@ -62,6 +63,7 @@ class FunctionTracer:
 
     @contextlib.contextmanager
     def forwards_only(self) -> Iterator[None]:
+        """Inside it, a Function's forward is traced as plain ops, with no backward."""
         before, self._inside = self._inside, True
         try:
             yield
@@ -139,7 +141,7 @@ class FunctionCall:
 
 
 def fold(op: Op, call: FunctionCall) -> None:
-    """Makes `op` the call of a function region."""
+    """Packs the two halves of `call` into `op`, with what they read, write and alias."""
     for inner in call.forward:  # Autograd is off in both halves, whatever they ask for.
         inner.context = OpContext(op.context.no_grad, inner.context.autocasts)
     for inner in call.backward:  # A backward runs outside the forward's autocast.

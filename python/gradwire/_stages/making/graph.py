@@ -17,12 +17,14 @@ class Variable:
     shape: tuple[Any, ...] | None = None  # Integers and sympy expressions.
     size: Any = None  # A symbolic number's expression.
     formula: Op | None = None  # How to compute it wherever it is needed, in place of passing it.
-    # Names for it, each with the part of the model from which on it applies.
+    # Names to give it at a cut, each with the number of the first stage in which it applies.
     labels: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
 class OpContext:
+    """The `no_grad` and autocast blocks that an op ran in."""
+
     no_grad: bool = False
     # Device type (None for the stage's own), dtype and whether enabled; the innermost is last.
     autocasts: tuple[tuple[str | None, torch.dtype, bool], ...] = ()
@@ -48,6 +50,8 @@ class Op:
 
 @dataclasses.dataclass
 class Block:
+    """A program on its own: `ops` read only `parameters` and each other's results."""
+
     parameters: list[Variable]
     ops: list[Op]
     outputs: list[Any]
@@ -85,7 +89,7 @@ class Graph:
     dtype_refusal: str | None = None
 
     def is_ambient(self, variable: Variable) -> bool:
-        """Whether every stage can have it without being handed it."""
+        """Whether a stage has it without being handed it: state, a constant or a setting."""
         return variable in self.state or variable in self.constants or variable in (DEVICE, DTYPE)
 
 
@@ -120,10 +124,10 @@ def computed(name: str, *args: Any, **attributes: Any) -> Variable:
 def close(
     given: Sequence[Variable], ops: Sequence[Op], outputs: Sequence[Any]
 ) -> tuple[list[Op], list[Variable]]:
-    """Returns `ops` with the formulas that they need, and what must be passed in beside `given`.
+    """Makes `ops` self-contained. Returns them, and the variables to pass in beside `given`.
 
-    A size is read from a tensor that is at hand anyway, so that a cut hands on no more than it
-    must.
+    A variable with a formula is computed where it is first needed. A size is read from any tensor
+    at hand that has it, so that a cut hands on no more than it must.
     """
     known: set[Variable] = set()
     sources: dict[Any, tuple[Variable, int]] = {}

@@ -37,7 +37,7 @@ class KerasLayers:
             yield variable._value, (vars(variable), "_value"), id(variable) in learned
 
     def prepare(self) -> None:
-        """Makes temporary changes for a run."""
+        """Unfreezes the layers for a run. `FunctionalModule.borrowed` undoes it."""
         if self.frozen:
             for layer in self.layers:
                 vars(layer)["_trainable"] = True

@@ -32,7 +32,7 @@ from gradwire._torch import export as torch_export
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
 
-# Export's reminders of the example's dtypes and devices, and hints for compilers and profilers.
+# Export's assertions of the example's dtypes and devices, and hints for compilers and profilers.
 _DROPPED = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profiler::")
 _ARGUMENTS = (*LITERALS, Variable, torch.device, torch.layout, torch.memory_format)
 
@@ -41,7 +41,7 @@ _ARGUMENTS = (*LITERALS, Variable, torch.device, torch.layout, torch.memory_form
 class Lowered:
     graph: Graph
     calls: dict[Op, FunctionCall]  # The custom Functions, not yet folded into their ops.
-    every_op: list[Op]  # With formulas and the insides of Functions, to compare two traces.
+    every_op: list[Op]  # Also those in Functions and for constants. `precision` compares them.
 
 
 class Lowering:
@@ -154,6 +154,7 @@ class Lowering:
         return self._scopes[-1] or "the model's forward"
 
     def _inline(self, module: GraphModule, arguments: Sequence[Any], context: OpContext) -> Any:
+        """Lowers the nodes of a graph module, or of a nested one, and returns its outputs."""
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
 
         def resolve(value: Any) -> Any:
@@ -206,7 +207,7 @@ class Lowering:
         if name.startswith("aten::sym_"):
             return computed(name, *args, size=self._variable(example).size)
         target = node.target
-        # A file may hold neither of these forms, so each becomes its equivalent.
+        # The format allows neither detach_ nor out=, so each becomes an equivalent that it allows.
         if name == "aten::detach_":  # Export puts one after every torch.tensor(...).
             detached = self._call_op(torch.ops.aten.detach.default, args, {}, example, context)
             self._follow_detach(args[0], detached)
@@ -256,6 +257,7 @@ class Lowering:
     def _fresh(
         self, event: Event, like: Variable, causes: list[Variable], context: OpContext
     ) -> Variable:
+        """The variable that a `fresh` marker stands for. `Markers.fresh` lists the kinds."""
         if event.kind == "data":
             data = Variable(like.dtype, like.shape)
             self._add(Op("gw::data", [like], results=[data], views=[like]), context)
@@ -272,6 +274,7 @@ class Lowering:
         return self._call.stand_ins[-1]
 
     def _note(self, event: Event, tensors: list[Any], context: OpContext) -> None:
+        """Follows a `note` marker into or out of a module, or a half of a custom Function."""
         if event.kind == "enter":
             self._scopes.append(event.details)
         elif event.kind == "leave":
@@ -300,6 +303,7 @@ class Lowering:
             )
 
     def _leave(self, path: str, number: int, tensors: list[Variable]) -> None:
+        """Names a module's outputs, and makes a cut here if one was asked for."""
         cuts = self._graph.cuts
         for index, tensor in enumerate(tensors):
             tensor.labels.append((len(cuts), f"{path}[{index}]" if len(tensors) > 1 else path))

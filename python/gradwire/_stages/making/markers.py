@@ -1,7 +1,8 @@
-"""Ops that exist only in traces, where they mark what torch.export has no words for.
+"""Two ops that exist only in traces, to carry facts that torch.export would not record.
 
-`note` is a position: a module begins or returns, or a custom Function's forward or backward does.
-`fresh` makes a tensor that the tracer takes for a new one. Each carries the number of its event.
+`note` marks a position: a module is entered or left, or a custom Function's forward or backward
+begins or ends. `fresh` makes a tensor that the tracer takes for a new one. Each carries the index
+of an `Event`, which tells lowering what it stands for. Lowering removes both.
 """
 
 import dataclasses

@@ -14,12 +14,12 @@ from gradwire.errors import GraphError
 class Piece:
     """One stage's share of a graph."""
 
-    inputs: dict[str, Variable]  # By their keys in the value handed on; the first has the model's.
+    inputs: dict[str, Variable]  # By key in the dict handed on, or in the first stage by argument.
     ops: list[Op]
-    ambient: list[Variable]
-    updates: dict[str, Variable]
+    ambient: list[Variable]  # The state, constants and settings that it reads.
+    updates: dict[str, Variable]  # The new value of each buffer that it reassigns.
     outputs: Any
-    exits: list[str]
+    exits: list[str]  # The keys in `outputs` of the model's outputs that it finishes.
 
 
 class _Groups:
@@ -90,11 +90,12 @@ def drop_unused(graph: Graph, learned: set[str]) -> None:
 
 
 def place_exits(graph: Graph) -> dict[Op, int]:
-    """Returns each op's stage, with a side head moved to the stage whose values it reads.
+    """Returns each op's stage. A side output, such as an auxiliary classifier's, leaves early.
 
-    The main outputs are those with the most layers before them, among those beyond the last cut.
-    A head that shares a module with other code stays where it ran, since moving it would tie
-    weights across a cut.
+    The ops that only a side output needs are its head, and move to the last stage whose values they
+    read. The main outputs are the deepest, in layers, of those that depend on the last cut. A head
+    that shares a module with other code stays where it ran, since moving it would tie weights
+    across a cut.
     """
     parts = {op: op.part for op in graph.ops}
     outputs = list(variables_in(pytree.tree_leaves(graph.outputs)))
@@ -144,7 +145,7 @@ def _main_outputs(graph: Graph, outputs: list[Variable]) -> list[Variable]:
 
 
 def partition(graph: Graph, parts: dict[Op, int], count: int) -> list[Piece]:
-    """Works from the last stage to the first: each returns what the next one lacks."""
+    """Divides a graph into `count` pieces, last first: each returns what the next one lacks."""
     made_in = {result: parts[op] for op in graph.ops for result in op.results}
     output_names = {
         leaf: f"output{pytree.keystr(path)}"
@@ -161,7 +162,7 @@ def partition(graph: Graph, parts: dict[Op, int], count: int) -> list[Piece]:
         results = [*updates.values(), *pytree.tree_leaves(outputs)]
         given = graph.inputs if part == 0 else []
         _, missing = close(given, ops, results)
-        # A later stage checks the conditions that it can: it may be run in another mode.
+        # Each stage checks every size guard that it can, as the one before may be in another mode.
         guards = [op for op in graph.guards if not close([*given, *missing], [op], [])[1]]
         ops, _ = close([*given, *missing], [*guards, *ops], results)
         crossing = [variable for variable in missing if not graph.is_ambient(variable)]

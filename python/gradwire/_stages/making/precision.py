@@ -16,7 +16,7 @@ _LIMITS = ("min", "max", "eps", "tiny")
 
 
 class _Different(Exception):
-    pass
+    """The two traces differ in more than their dtype."""
 
 
 def other_dtype(dtype: torch.dtype) -> torch.dtype:

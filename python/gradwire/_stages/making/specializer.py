@@ -36,7 +36,7 @@ Corner = frozenset[Place]  # The free sizes that are 1.
 
 @dataclasses.dataclass
 class ReferenceRun:
-    """A real run of the module."""
+    """A real run of the module: what it produced, and the names of the torch calls it made."""
 
     outcome: Outcome
     calls: list[str]
@@ -53,6 +53,8 @@ class ModePrograms:
 
 
 class Specializer:
+    """Traces a module for each mode and corner. See the package's docstring for corners."""
+
     def __init__(
         self,
         functional: FunctionalModule,
@@ -74,6 +76,7 @@ class Specializer:
         self._random_states = random_states()
 
     def find(self, mode: Mode) -> ModePrograms:
+        """The general program for a mode, and one for each corner where that does not serve."""
         try:
             run = self._first_run(mode)
         except Exception as error:
@@ -121,6 +124,7 @@ class Specializer:
         ]
 
     def trace_corner(self, mode: Mode, corner: Corner) -> Graph | str:
+        """The corner's own program, or the reason why it has none."""
         example = self.example.with_ones(corner)
         try:
             return self._trace(mode, example, self._run_module(mode, example, 1), repeats=1)
@@ -164,6 +168,7 @@ class Specializer:
             )
 
     def _thaw(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Unfreezes a tensor, unless the module has turned out not to run so."""
         if self._thawed and (tensor.is_floating_point() or tensor.is_complex()):
             tensor.requires_grad_()
         return tensor
@@ -175,7 +180,7 @@ class Specializer:
         try:
             return self._run_module(mode, self.example, repeats=2)
         except RuntimeError:
-            # Some tensors cannot require grad: frozen ones that the forward writes to, for one.
+            # Try again with frozen tensors left frozen: the forward may write to one in place.
             if not self._thawed:
                 raise
         self._thawed = False
@@ -237,6 +242,7 @@ class Specializer:
         return Lowering(self.functional, example, self._cuts, dtype, self._device).run(exported)
 
     def _settle_state(self, graph: Graph) -> None:
+        """Drops unused ops, and refuses a graph whose state a stage could not keep."""
         slots = self.functional.slots
         drop_unused(
             graph, {name for name, slot in slots.items() if slot.kind is SlotKind.PARAMETER}
@@ -276,6 +282,7 @@ class Specializer:
         return self.observe(call, example, state, repeats)
 
     def _serves(self, variant: Variant, example: Example, run: ReferenceRun) -> bool:
+        """Whether a variant gives the real run's results on this example."""
         try:
             return first_difference(self._run_variant(variant, example, 1), run.outcome) is None
         except (GraphError, RuntimeError, IndexError, ValueError):

@@ -1,4 +1,4 @@
-"""Watches a forward for what torch.export would lose without a word."""
+"""Watches a forward for what torch.export would silently lose, such as hooks."""
 
 import contextlib
 import traceback
@@ -79,7 +79,10 @@ class CallWatcher(TorchFunctionMode):
 
 @contextlib.contextmanager
 def watched() -> Iterator[CallWatcher]:
-    """Runs a real forward under a CallWatcher. A hook on a node leaves no torch call, only a handle."""
+    """Runs a real forward under a CallWatcher.
+
+    A hook on a grad_fn makes no torch call, so it is detected by the new handle that it takes.
+    """
     handle_count = RemovableHandle.next_id
     with CallWatcher() as watch:
         yield watch
@@ -100,7 +103,7 @@ def forbid_python_draws() -> Iterator[None]:
 
 
 class ForbidWrites(TorchFunctionMode):
-    """For `train()`, which in some LoRA layers merges weights. A stage's only sets flags."""
+    """Refuses a `train()` that changes tensors, as some LoRA layers' do. A stage's cannot."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
