@@ -1,15 +1,15 @@
 /* gradwire._C. Its functions and types are documented in python/gradwire/_C.pyi. */
-#include "binding/bytes_of.h"
-#include "binding/channel.h"
-#include "binding/freeing.h"
-#include "binding/given.h"
-#include "binding/graph.h"
-#include "binding/journal.h"
-#include "binding/listing.h"
-#include "binding/message.h"
-#include "binding/plain_cuts.h"
+#include "binding/torch/tensor_memory.h"
+#include "binding/python/channel.h"
+#include "binding/torch/node_freeing.h"
+#include "binding/program/call_with_outputs.h"
+#include "binding/lifter/graph.h"
+#include "binding/modules/module_trace.h"
+#include "binding/program/listing.h"
+#include "binding/message/reader.h"
+#include "binding/message/plain_messages.h"
 #include "binding/remote/remote.h"
-#include "binding/torch.h"
+#include "binding/torch/torch.h"
 
 PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython finds it by name. */
     static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gradwire._C",

@@ -2,8 +2,8 @@
 #include "binding/remote/remote.h"
 
 #include "binding/remote/queue.h"
-#include "binding/terms.h"
-#include "binding/torch.h"
+#include "binding/program/terms.h"
+#include "binding/torch/torch.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "binding/remote/queue.h"
 
-#include "binding/program.h"
-#include "binding/terms.h"
+#include "binding/program/program.h"
+#include "binding/program/terms.h"
 
 #include <structmember.h>
 

@@ -3,7 +3,7 @@
 #ifndef GW_BINDING_REMOTE_QUEUE_H
 #define GW_BINDING_REMOTE_QUEUE_H
 
-#include "binding/common.h"
+#include "binding/python/python.h"
 
 #include "record/program.h"
 

@@ -11,7 +11,7 @@
 #ifndef GW_BINDING_REMOTE_REMOTE_H
 #define GW_BINDING_REMOTE_REMOTE_H
 
-#include "binding/common.h"
+#include "binding/python/python.h"
 
 int gw_remote_init(PyObject *module);
 

@@ -1,0 +1,309 @@
+/* Writes lifted nodes as ops. */
+#include "binding/lifter/graph.h"
+
+#include "binding/program/terms.h"
+#include "binding/torch/torch.h"
+
+static gw_token tensor_term(uint32_t row) {
+    return (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+}
+
+static gw_token value_term(uint32_t value) {
+    return (gw_token){.tag = GW_TERM_VALUE, .number = value};
+}
+
+int gw_emit_builtin(gw_graph *graph, const char *name, gw_token first, const gw_token *second,
+                    gw_token *result) {
+    gw_builder *builder = &graph->ops.builder;
+    GW_CHECK(gw_begin_named_op(&graph->ops, name, GW_OP_GRAD_ON));
+    gw_put_tagged(&builder->ops, GW_TERM_TUPLE, second == NULL ? 1 : 2);
+    gw_put_token(&builder->ops, first);
+    if (second != NULL) {
+        gw_put_token(&builder->ops, *second);
+    }
+    *result = value_term(gw_builder_end_op(builder, 1));
+    return 0;
+}
+
+/* Turns `term` into a tensor with the same edge, and the memory of `values`. */
+static int attach(gw_graph *graph, gw_token *term, gw_token values) {
+    return gw_emit_builtin(graph, "gw::attach", *term, &values, term);
+}
+
+static int constant_term(gw_graph *graph, PyObject *tensor, gw_token *term) {
+    uint32_t row = 0;
+    GW_CHECK(gw_add_constant(graph->encoder, tensor, GW_ROLE_SAVED, &row));
+    *term = tensor_term(row);
+    return 0;
+}
+
+/* Zeros with the shape, dtype and device that gradients on this edge have. */
+static int zeros_term(gw_graph *graph, gw_edge edge, PyObject *strides, gw_token *term) {
+    const gw_node *node = &graph->nodes.items[edge.node];
+    GW_OWNED *all =
+        node->metadata != NULL ? Py_NewRef(node->metadata) : GW_GET(node->object, _input_metadata);
+    GW_REQUIRE(all);
+    GW_OWNED *metadata = PySequence_GetItem(all, edge.output);
+    GW_REQUIRE(metadata);
+    GW_OWNED *sizes = GW_GET(metadata, shape);
+    GW_REQUIRE(sizes);
+    GW_OWNED *dtype = GW_GET(metadata, dtype);
+    GW_REQUIRE(dtype);
+    GW_OWNED *device = GW_GET(metadata, device);
+    GW_REQUIRE(device);
+    uint32_t row = 0;
+    GW_CHECK(gw_add_zeros(graph->encoder, sizes, strides, dtype, device, &row));
+    *term = tensor_term(row);
+    return 0;
+}
+
+static int output_term(gw_graph *graph, gw_edge edge, gw_token *term) {
+    const gw_output *output = gw_edge_output(graph, edge);
+    if (output->row != GW_NO_INDEX) {
+        *term = tensor_term(output->row);
+        return 0;
+    }
+    if (output->values != NULL) {
+        return constant_term(graph, output->values, term);
+    }
+    return zeros_term(graph, edge, output->strides != NULL ? output->strides : Py_None, term);
+}
+
+/* For a tensor that has no history and whose values no gradient uses. The op may ask for the size
+ * of any of its first or last three dimensions. */
+static int blank_term(gw_graph *graph, const gw_operand *operand, gw_token *term) {
+    GW_OWNED *sizes =
+        operand->sizes != Py_None ? Py_NewRef(operand->sizes) : Py_BuildValue("iii", 1, 1, 1);
+    GW_REQUIRE(sizes);
+    PyObject *dtype = operand->dtype != Py_None ? operand->dtype : gw_torch.dtypes[GW_FLOAT32];
+    uint32_t row = 0;
+    GW_CHECK(gw_add_zeros(graph->encoder, sizes, Py_None, dtype, gw_torch.CPU, &row));
+    *term = tensor_term(row);
+    return 0;
+}
+
+/* The term for an edge whose node is not a lifted one that is still to be emitted. */
+static int edge_term(gw_graph *graph, gw_edge edge, gw_token *term) {
+    const gw_node *node = &graph->nodes.items[edge.node];
+    if (node->kind == GW_NODE_LEAF) {
+        *term = tensor_term(node->row);
+        return node->frozen ? gw_emit_builtin(graph, "gw::dead_end", *term, NULL, term) : 0;
+    }
+    if (node->kind == GW_NODE_LIFTED) {
+        *term = value_term(gw_edge_output(graph, edge)->value);
+        return 0;
+    }
+    const uint32_t index =
+        gw_map_get(&graph->recorder->edge_indices, gw_edge_key(node->key, edge.output));
+    if (index == GW_NO_INDEX || graph->replayed_edges[index] == GW_NO_INDEX) {
+        return gw_give_up_record(graph, "a node that it lacks lies between two that it has");
+    }
+    *term = value_term(graph->replayed_edges[index]);
+    return 0;
+}
+
+/* The tensor whose memory an edge's term has, or NULL if that is zeros or is recomputed. */
+static PyObject *memory_of(const gw_graph *graph, gw_edge edge) {
+    const gw_node *node = &graph->nodes.items[edge.node];
+    if (node->kind == GW_NODE_LEAF) {
+        return graph->encoder->entries.items[node->row].tensor;
+    }
+    return node->kind == GW_NODE_LIFTED ? gw_edge_output(graph, edge)->values : NULL;
+}
+
+static int has_strides(const gw_graph *graph, gw_edge edge, PyObject *strides) {
+    PyObject *tensor = memory_of(graph, edge);
+    const gw_output *output = gw_edge_output(graph, edge);
+    if (tensor == NULL) {
+        return output == NULL || output->strides == NULL
+                   ? 0
+                   : PyObject_RichCompareBool(output->strides, strides, Py_EQ);
+    }
+    gw_view view;
+    GW_CHECK(gw_view_of(tensor, &view));
+    if (view.layout != GW_STRIDED) {
+        return 1;
+    }
+    GW_OWNED *actual = gw_tuple_of(view.strides, view.rank);
+    return actual == NULL ? -1 : PyObject_RichCompareBool(actual, strides, Py_EQ);
+}
+
+static int has_values(const gw_graph *graph, gw_edge edge, PyObject *values) {
+    const gw_output *output = gw_edge_output(graph, edge);
+    PyObject *tensor = memory_of(graph, edge);
+    const bool hollow = output != NULL && output->row != GW_NO_INDEX &&
+                        graph->encoder->sources.items[output->row].hollow;
+    return tensor == NULL || hollow ? 0 : gw_same_memory(tensor, values);
+}
+
+static int resolve_input(gw_graph *graph, uint32_t index, gw_operand *operand) {
+    const gw_node *node = &graph->nodes.items[index];
+    const gw_edge edge = gw_node_edge(graph, index, operand->edge);
+    gw_token values;
+    GW_CHECK(edge_term(graph, edge, &operand->term));
+    if ((node->reading_flags & GW_READING_IN_PLACE) && operand->edge == 0) {
+        GW_CHECK(output_term(graph, (gw_edge){index, 0}, &values));
+    } else if (operand->value != Py_None) {
+        const int fits = has_values(graph, edge, operand->value);
+        if (fits != 0) {
+            return fits;
+        }
+        GW_CHECK(constant_term(graph, operand->value, &values));
+    } else {
+        const int fits =
+            operand->strides == Py_None ? 1 : has_strides(graph, edge, operand->strides);
+        if (fits != 0) {
+            return fits;
+        }
+        GW_CHECK(zeros_term(graph, edge, operand->strides, &values));
+    }
+    return attach(graph, &operand->term, values);
+}
+
+static int resolve_operand(gw_graph *graph, uint32_t node, gw_operand *operand) {
+    if (operand->edge >= 0) {
+        return resolve_input(graph, node, operand);
+    }
+    if (operand->output >= 0) {
+        return output_term(graph, (gw_edge){node, (uint32_t)operand->output}, &operand->term);
+    }
+    const gw_node *owner = &graph->nodes.items[node];
+    PyObject *arguments = PyTuple_GetItem(owner->reading, GW_READING_ARGUMENTS);
+    if ((owner->reading_flags & GW_READING_IN_PLACE) &&
+        PyTuple_GetItem(arguments, 0) == (PyObject *)operand) {
+        /* It becomes the op's result, so it has to be a tensor of its own. */
+        GW_CHECK(output_term(graph, (gw_edge){node, 0}, &operand->term));
+        return gw_emit_builtin(graph, "aten::detach", operand->term, NULL, &operand->term);
+    }
+    return blank_term(graph, operand, &operand->term);
+}
+
+static int put_operand(gw_term_writer *writer, PyObject *value) {
+    gw_token term;
+    if (Py_TYPE(value) == gw_operand_type) {
+        term = ((gw_operand *)value)->term;
+    } else if (gw_is_tensor(value)) {
+        GW_CHECK(constant_term(writer->context, value, &term));
+    } else {
+        return 0;
+    }
+    gw_put_token(writer->out, term);
+    return 1;
+}
+
+/* Ends the op, and gives each output the value at its place among the results. */
+static int number_results(gw_graph *graph, const gw_node *node) {
+    gw_objects results = {0};
+    const int flattened = gw_flatten(PyTuple_GetItem(node->reading, GW_READING_RESULTS), &results);
+    const uint32_t first = gw_builder_end_op(&graph->ops.builder, (uint32_t)results.count);
+    for (uint32_t i = 0; i < results.count; i++) {
+        const gw_operand *result = (gw_operand *)results.items[i];
+        if (Py_TYPE(results.items[i]) == gw_operand_type && result->output >= 0) {
+            graph->outputs.items[node->first_output + result->output].value = first + i;
+        }
+    }
+    GW_RELEASE(results);
+    return flattened;
+}
+
+/* The node saved other memory than a root has, as after a checkpoint's recomputation. */
+static int attach_roots(gw_graph *graph, const gw_node *node) {
+    for (uint32_t i = 0; i < node->output_count; i++) {
+        gw_output *output = &graph->outputs.items[node->first_output + i];
+        if (output->root == GW_NO_INDEX || output->root == output->row) {
+            continue;
+        }
+        PyObject *tensor = graph->encoder->entries.items[output->root].tensor;
+        const int same = gw_same_memory(output->values, tensor);
+        GW_CHECK(same);
+        if (!same) {
+            gw_token term = value_term(output->value);
+            GW_CHECK(attach(graph, &term, tensor_term(output->root)));
+            output->value = (uint32_t)term.number;
+            output->row = output->root;
+            gw_replace(&output->values, Py_NewRef(tensor));
+        }
+    }
+    return 0;
+}
+
+static int emit_op(gw_graph *graph, uint32_t index) {
+    const gw_node *node = &graph->nodes.items[index];
+    GW_CHECK(gw_visit_operands(graph, index, node->reading, resolve_operand));
+    PyObject *keywords = PyTuple_GetItem(node->reading, GW_READING_KEYWORDS);
+    const bool given = node->reading_flags & GW_READING_GIVEN;
+    const uint32_t flags = GW_OP_GRAD_ON | (given ? GW_OP_GIVEN : 0) |
+                           (node->makes_views ? GW_OP_VIEW : 0) |
+                           (keywords != Py_None ? GW_OP_KEYWORDS : 0);
+    GW_CHECK(gw_note_source(graph, Py_NewRef(node->object)));
+    GW_CHECK(gw_begin_op(&graph->ops, PyTuple_GetItem(node->reading, GW_READING_NAME), flags));
+    gw_term_writer writer = {
+        .out = &graph->ops.builder.ops, .put_other = put_operand, .context = graph};
+    GW_CHECK(gw_write_term(&writer, PyTuple_GetItem(node->reading, GW_READING_ARGUMENTS)));
+    GW_CHECK(keywords != Py_None ? gw_write_term(&writer, keywords) : 0);
+    if (given) {
+        const bool in_place = node->reading_flags & GW_READING_IN_PLACE;
+        GW_CHECK(gw_write_term(
+            &writer, in_place ? Py_None : PyTuple_GetItem(node->reading, GW_READING_RESULTS)));
+    }
+    GW_CHECK(number_results(graph, node));
+    return attach_roots(graph, node);
+}
+
+static int push_if_pending(gw_graph *graph, uint32_t index) {
+    if (index != GW_NO_INDEX && graph->nodes.items[index].kind == GW_NODE_LIFTED &&
+        !graph->nodes.items[index].started) {
+        GW_APPEND(item, graph->stack)
+        *item = index;
+    }
+    return 0;
+}
+
+/* Emits a node after those that it depends on. They are older, except for regenerated views and
+ * nodes of other threads. */
+static int emit_node(gw_graph *graph, uint32_t first) {
+    GW_CHECK(push_if_pending(graph, first));
+    while (graph->stack.count > 0) {
+        const uint32_t index = graph->stack.items[graph->stack.count - 1];
+        gw_node *node = &graph->nodes.items[index];
+        if (!node->started) {
+            node->started = true;
+            for (uint32_t i = node->edge_count; i-- > 0;) {
+                GW_CHECK(push_if_pending(graph, gw_node_edge(graph, index, i).node));
+            }
+            continue;
+        }
+        graph->stack.count--;
+        if (!node->emitted && emit_op(graph, index) < 0) {
+            return gw_blame_node(graph, index);
+        }
+        node->emitted = true;
+    }
+    return 0;
+}
+
+int gw_emit_edge(gw_graph *graph, gw_edge edge, gw_token *term) {
+    return emit_node(graph, edge.node) < 0 ? -1 : edge_term(graph, edge, term);
+}
+
+int gw_emit_nodes_before(gw_graph *graph, uint64_t sequence) {
+    for (; graph->scheduled < graph->schedule.count; graph->scheduled++) {
+        const gw_scheduled *next = &graph->schedule.items[graph->scheduled];
+        /* Nodes that only report an error have the highest number there is. */
+        if (next->order >= sequence && sequence != UINT64_MAX) {
+            break;
+        }
+        GW_CHECK(emit_node(graph, next->node));
+    }
+    return 0;
+}
+
+int gw_emit_lifted_root(gw_graph *graph, gw_root *root) {
+    const gw_output *output = gw_edge_output(graph, root->edge);
+    GW_CHECK(gw_emit_edge(graph, root->edge, &root->term));
+    if (output == NULL || output->root != root->row) {
+        GW_CHECK(attach(graph, &root->term, tensor_term(root->row)));
+        root->freezes = root->needs_base;
+    }
+    return root->freezes ? gw_emit_builtin(graph, "gw::freeze", root->term, NULL, &root->term) : 0;
+}

@@ -1,0 +1,313 @@
+/* Writes the recorded ops that a graph needs, with the lifted nodes in their places among them. */
+#include "binding/lifter/graph.h"
+
+#include "binding/recorder/selection.h"
+#include "binding/torch/torch.h"
+
+#include <string.h>
+
+typedef struct {
+    gw_graph *graph;
+    gw_recorder *recorder;
+    gw_selection selection;
+    GW_ARRAY(uint32_t) root_slots; /* For each root: its slot, if it is replayed. */
+    gw_map replayed_storages;      /* Those that replay makes anew for a root. */
+    bool *needs_edge;
+} writer;
+
+static PyObject *tensor_at(const writer *self, uint32_t row) {
+    return self->graph->encoder->entries.items[row].tensor;
+}
+
+static uint32_t known_slot(const writer *self, PyObject *tensor) {
+    const uint32_t slot = gw_find_slot(self->recorder, tensor);
+    const bool known =
+        slot != GW_NO_INDEX && self->recorder->slots.items[slot].value != GW_NO_INDEX;
+    return known ? slot : GW_NO_INDEX;
+}
+
+/* A root counts as one more use of its tensor. */
+static int add_root_slot(writer *self, const gw_root *root) {
+    const uint32_t row = root->row;
+    PyObject *tensor = tensor_at(self, row);
+    GW_APPEND(slot, self->root_slots)
+    *slot = known_slot(self, tensor);
+    if (*slot == GW_NO_INDEX) {
+        return 0;
+    }
+    /* A view's new node that lifted nodes lead to has its place among those, not in replay. */
+    const gw_output *output = gw_edge_output(self->graph, root->edge);
+    if (output != NULL && output->consumed) {
+        self->recorder->slots.items[*slot].edge = GW_UNKNOWN_EDGE;
+    }
+    if (gw_use_tensor(self->recorder, tensor, true, slot) < 0) {
+        GW_CHECK(gw_spoil(self->recorder));
+        return gw_give_up_record(self->graph, "a tensor was changed in a way that it did not see");
+    }
+    const gw_value *value = &self->recorder->values.items[self->recorder->slots.items[*slot].value];
+    const gw_memory *memory = &self->recorder->memories.items[value->memory];
+    const uint64_t address = self->graph->encoder->sources.items[row].storage_address;
+    const bool is_new = address != 0 && (memory->input == GW_NO_INDEX || memory->written);
+    return is_new ? gw_remember(&self->replayed_storages, address, 0) : 0;
+}
+
+static bool lies_in_replayed_storage(const writer *self, uint32_t row) {
+    const uint64_t address = self->graph->encoder->sources.items[row].storage_address;
+    return address != 0 && gw_map_get(&self->replayed_storages, address) != GW_NO_INDEX;
+}
+
+/* A tensor with no history that shares a replayed root's memory is replayed too. */
+static int add_aliases(writer *self) {
+    gw_graph *graph = self->graph;
+    for (uint32_t row = 0; row < graph->encoder->entries.count; row++) {
+        const uint32_t flags = graph->encoder->tables.tensors.items[row].flags;
+        if (!graph->encoder->entries.items[row].is_root || (flags & GW_TENSOR_HISTORY) ||
+            !lies_in_replayed_storage(self, row)) {
+            continue;
+        }
+        if (flags & (GW_TENSOR_REQUIRES_GRAD | GW_TENSOR_PARAMETER)) {
+            return gw_give_up_record(graph, "a leaf shares its memory with a recorded result");
+        }
+        GW_APPEND(root, graph->roots)
+        *root = (gw_root){.row = row, .edge = {GW_NO_INDEX, 0}};
+        GW_CHECK(add_root_slot(self, root));
+    }
+    return 0;
+}
+
+static int choose_roots(writer *self) {
+    gw_graph *graph = self->graph;
+    for (size_t i = 0; i < graph->roots.count; i++) {
+        GW_CHECK(add_root_slot(self, &graph->roots.items[i]));
+    }
+    GW_CHECK(add_aliases(self));
+    for (size_t i = 0; i < self->root_slots.count; i++) {
+        const gw_root *root = &graph->roots.items[i];
+        const uint32_t slot = self->root_slots.items[i];
+        int holds = !root->needs_base;
+        if (slot == GW_NO_INDEX) {
+            holds = holds && !lies_in_replayed_storage(self, root->row);
+        } else if (root->needs_base) {
+            holds = gw_base_is_replayed(self->recorder, slot, tensor_at(self, root->row));
+            GW_CHECK(holds);
+        }
+        if (!holds) {
+            return gw_give_up_record(graph, "it did not see how two of the tensors share memory");
+        }
+    }
+    return 0;
+}
+
+static void select_edge(writer *self, gw_edge edge) {
+    const gw_node *node = edge.node == GW_NO_INDEX ? NULL : &self->graph->nodes.items[edge.node];
+    if (node != NULL && node->kind == GW_NODE_RECORDED) {
+        const uint32_t index =
+            gw_map_get(&self->recorder->edge_indices, gw_edge_key(node->key, edge.output));
+        if (index != GW_NO_INDEX) {
+            self->needs_edge[index] = true;
+        }
+    }
+}
+
+/* Replay must ask for a view's new node where the sender did, even if that was for an op that is
+ * dropped. Until then, a view that had no history passes for a leaf, and no op may write to it. */
+static bool is_needed_renewal(const writer *self, const gw_replayed_edge *edge) {
+    return edge->renewed != GW_NO_EDGE &&
+           (self->selection.needs_value[edge->value] ||
+            gw_known_edge(self->graph, edge->renewed, 0).node != GW_NO_INDEX);
+}
+
+static void select_ops(writer *self) {
+    const gw_graph *graph = self->graph;
+    const gw_recorder *recorder = self->recorder;
+    for (size_t i = 0; i < graph->roots.count; i++) {
+        const uint32_t slot = self->root_slots.items[i];
+        if (slot == GW_NO_INDEX) {
+            select_edge(self, graph->roots.items[i].edge);
+        } else {
+            gw_select_value(&self->selection, recorder->slots.items[slot].value);
+        }
+    }
+    for (size_t i = 0; i < graph->schedule.count; i++) {
+        const uint32_t node = graph->schedule.items[i].node;
+        for (uint32_t j = 0; j < graph->nodes.items[node].edge_count; j++) {
+            select_edge(self, gw_node_edge(graph, node, j));
+        }
+    }
+    size_t edge = recorder->edges.count;
+    for (size_t position = recorder->ops.count; position > 0; position--) {
+        for (; edge > 0 && recorder->edges.items[edge - 1].position == position; edge--) {
+            const gw_replayed_edge *replayed = &recorder->edges.items[edge - 1];
+            self->needs_edge[edge - 1] |= is_needed_renewal(self, replayed);
+            if (self->needs_edge[edge - 1]) {
+                gw_select_value(&self->selection, replayed->value);
+            }
+        }
+        const gw_logged_op *op = &recorder->ops.items[position - 1];
+        if (gw_select_op(&self->selection, position - 1) && op->name == NULL) {
+            select_edge(self, gw_known_edge(graph, op->node, op->output));
+        }
+    }
+}
+
+/* Autograd may have saved that memory. Only the lifter sees what it would then do. */
+static int check_later_writes(writer *self) {
+    const gw_recorder *recorder = self->recorder;
+    bool overwritten = false;
+    for (size_t i = 0; i < recorder->ops.count; i++) {
+        overwritten |= !self->selection.needs_op[i] &&
+                       gw_writes_needed_memory(&self->selection, &recorder->ops.items[i]);
+    }
+    for (size_t i = 0; i < recorder->memories.count; i++) {
+        const gw_memory *memory = &recorder->memories.items[i];
+        if (self->selection.needs_memory[i] && memory->is_redone) {
+            return gw_give_up_record(self->graph, "a checkpoint changed the state that it reads");
+        }
+        /* An input that no op wrote to has a fingerprint to vouch for it. */
+        overwritten |= self->selection.needs_memory[i] && memory->exposed &&
+                       (memory->input == GW_NO_INDEX || memory->written);
+    }
+    for (size_t i = 0; recorder->stopped && i < recorder->slots.count; i++) {
+        const gw_slot *slot = &recorder->slots.items[i];
+        if (slot->value == GW_NO_INDEX) {
+            continue;
+        }
+        const uint32_t memory = recorder->values.items[slot->value].memory;
+        const bool is_input = recorder->memories.items[memory].input != GW_NO_INDEX;
+        if (self->selection.needs_memory[memory] &&
+            (!is_input || recorder->memories.items[memory].written)) {
+            int64_t version = 0;
+            GW_CHECK(gw_slot_version(slot, &version));
+            overwritten |= version >= 0 && version != slot->version;
+        }
+    }
+    return overwritten
+               ? gw_give_up_record(self->graph,
+                                   "a tensor was overwritten after its use or through .data, "
+                                   "or shared with NumPy")
+               : 0;
+}
+
+static int check_unchanged(const writer *self, const gw_value *input) {
+    const int same = gw_input_is_unchanged(input);
+    if (same != 0) {
+        return same;
+    }
+    /* Autograd knows whether it needs a batch that was refilled in place. Of other writes it knows
+     * nothing, and the reader of a weight expects the one that was used. */
+    int64_t version = 0;
+    GW_CHECK(gw_version_of(input->tensor, &version));
+    const bool is_weight =
+        input->is_leaf || (PyObject *)Py_TYPE(input->tensor) == gw_torch.Parameter;
+    if (version != input->version && !is_weight) {
+        return gw_give_up_record(self->graph, "an input was overwritten after the recording");
+    }
+    return gw_raise_object(
+        PyObject_CallMethod(self->graph->policy, "explain_change", "(O)", input->tensor));
+}
+
+static int add_input(writer *self, const gw_value *input, gw_token *term) {
+    gw_encoder *encoder = self->graph->encoder;
+    uint32_t row = GW_NO_INDEX;
+    GW_CHECK(input->snapshot == NULL ? check_unchanged(self, input) : 0);
+    /* A leaf that no gradient reaches is not in the graph, and travels as a constant. */
+    if (input->is_leaf) {
+        row = gw_map_get(&encoder->identities, (uintptr_t)input->tensor);
+    }
+    if (row == GW_NO_INDEX) {
+        PyObject *values = input->snapshot != NULL ? input->snapshot : input->tensor;
+        GW_CHECK(gw_add_constant(encoder, values, input->role, &row));
+    }
+    *term = (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+    return 0;
+}
+
+static int emit_rebinding(writer *self, const gw_logged_op *op) {
+    gw_cursor cursor = gw_cursor_over(gw_terms_of(self->recorder, op));
+    const gw_token values = self->selection.terms[gw_take_token(&cursor).number];
+    gw_token *result = &self->selection.terms[op->first_result];
+    const gw_edge edge = gw_known_edge(self->graph, op->node, op->output);
+    if (edge.node == GW_NO_INDEX) {
+        return gw_emit_builtin(self->graph, "aten::detach", values, NULL, result);
+    }
+    gw_token handle;
+    GW_CHECK(gw_emit_edge(self->graph, edge, &handle));
+    return gw_emit_builtin(self->graph, "gw::attach", handle, &values, result);
+}
+
+/* A later in-place op may give the value another edge, so this one gets a tensor of its own. */
+static int keep_edge(writer *self, size_t index) {
+    const gw_replayed_edge *edge = &self->recorder->edges.items[index];
+    GW_CHECK(edge->renewed != GW_NO_EDGE ? gw_emit_nodes_before(self->graph, edge->sequence) : 0);
+    const gw_token value = self->selection.terms[edge->value];
+    gw_token kept;
+    GW_CHECK(gw_emit_builtin(self->graph, "gw::attach", value, &value, &kept));
+    self->graph->replayed_edges[index] = (uint32_t)kept.number;
+    return 0;
+}
+
+static int emit_ops(writer *self) {
+    const gw_recorder *recorder = self->recorder;
+    size_t edge = 0;
+    for (size_t i = 0; i < recorder->ops.count; i++) {
+        const gw_logged_op *op = &recorder->ops.items[i];
+        if (self->selection.needs_op[i]) {
+            GW_CHECK(gw_emit_nodes_before(self->graph, op->sequence));
+            if (op->name != NULL && op->entry > 0) {
+                GW_CHECK(gw_note_source(self->graph, PyLong_FromUnsignedLong(op->entry - 1)));
+            }
+            GW_CHECK(op->name == NULL ? emit_rebinding(self, op)
+                                      : gw_copy_op(&self->selection, op, &self->graph->ops));
+        }
+        for (; edge < recorder->edges.count && recorder->edges.items[edge].position == i + 1;
+             edge++) {
+            GW_CHECK(self->needs_edge[edge] ? keep_edge(self, edge) : 0);
+        }
+    }
+    return gw_emit_nodes_before(self->graph, UINT64_MAX);
+}
+
+static int emit_roots(writer *self) {
+    for (size_t i = 0; i < self->graph->roots.count; i++) {
+        gw_root *root = &self->graph->roots.items[i];
+        const uint32_t slot = self->root_slots.items[i];
+        if (slot == GW_NO_INDEX) {
+            GW_CHECK(gw_emit_lifted_root(self->graph, root));
+            continue;
+        }
+        root->term = self->selection.terms[self->recorder->slots.items[slot].value];
+    }
+    return 0;
+}
+
+static int write_record(writer *self) {
+    const gw_recorder *recorder = self->recorder;
+    GW_CHECK(choose_roots(self));
+    GW_CHECK(gw_selection_init(&self->selection, recorder));
+    const size_t edges_size = (recorder->edges.count + 1) * sizeof(uint32_t);
+    self->needs_edge = calloc(recorder->edges.count + 1, sizeof(bool));
+    self->graph->replayed_edges = malloc(edges_size);
+    if (self->needs_edge == NULL || self->graph->replayed_edges == NULL) {
+        return gw_no_memory();
+    }
+    memset(self->graph->replayed_edges, 0xFF, edges_size);
+    select_ops(self);
+    GW_CHECK(check_later_writes(self));
+    for (size_t i = 0; i < recorder->values.count; i++) {
+        if (self->selection.needs_value[i] && recorder->values.items[i].tensor != NULL) {
+            GW_CHECK(add_input(self, &recorder->values.items[i], &self->selection.terms[i]));
+        }
+    }
+    GW_CHECK(emit_ops(self));
+    return emit_roots(self);
+}
+
+int gw_emit_record(gw_graph *graph) {
+    writer self = {.graph = graph, .recorder = graph->recorder};
+    const int result = write_record(&self);
+    gw_selection_release(&self.selection);
+    GW_RELEASE(self.root_slots);
+    gw_map_release(&self.replayed_storages);
+    free(self.needs_edge);
+    return result;
+}

@@ -1,0 +1,294 @@
+/* Reads one node back as an op, by the plan that gradwire.capture.plans made for its type. */
+#include "binding/lifter/graph.h"
+
+#include "binding/torch/torch.h"
+
+/* As gradwire._capture.lifter.plans.Source. */
+typedef enum {
+    CONSTANT,
+    FIELD,
+    TENSOR,
+    OPTIONAL_TENSOR,
+    TENSOR_LIST,
+} source;
+
+/* The positions in a Plan, and in each of its Items. */
+enum {
+    PLAN_NAME,
+    PLAN_ARGUMENTS,
+    PLAN_KEYWORDS,
+    PLAN_RESULTS,
+    PLAN_FLAGS,
+    PLAN_SINGLE_EDGES,
+    PLAN_ADJUST,
+};
+enum {
+    ITEM_SOURCE,
+    ITEM_DIFFERENTIABLE,
+    ITEM_FIELD, /* Or the constant itself. */
+    ITEM_RAW_FIELD,
+    ITEM_SIZES_FIELD,
+    ITEM_STRIDES_FIELD,
+};
+
+typedef struct {
+    gw_graph *graph;
+    uint32_t index;
+    PyObject *object;
+    bool reads_results;
+    uint32_t next;      /* The next edge, or the next output. */
+    uint32_t list_size; /* How many of those a list takes. */
+} reader;
+
+/* A pair of a Plan or None, and the raw saved fields. */
+static PyObject *plan_for(const gw_graph *graph, PyObject *node) {
+    return PyObject_GetItem(graph->plans, (PyObject *)Py_TYPE(node));
+}
+
+/* The hook that unpacks a saved tensor, or any of a tuple of them. None if there is none. */
+static PyObject *unpack_hook_of(PyObject *node, PyObject *raw_field) {
+    GW_OWNED *raw = PyObject_GetAttr(node, raw_field);
+    if (raw == NULL || !PyTuple_Check(raw)) {
+        return raw == NULL ? NULL : GW_GET(raw, unpack_hook);
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_Size(raw); i++) {
+        GW_OWNED *hook = GW_GET(PyTuple_GetItem(raw, i), unpack_hook);
+        if (hook != Py_None) {
+            return gw_steal(&hook);
+        }
+    }
+    Py_RETURN_NONE;
+}
+
+int gw_check_packing(gw_graph *graph, uint32_t index) {
+    PyObject *node = graph->nodes.items[index].object;
+    GW_OWNED *entry = plan_for(graph, node);
+    GW_REQUIRE(entry);
+    PyObject *raw_fields = PyTuple_GetItem(entry, 1);
+    GW_REQUIRE(raw_fields);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(raw_fields); i++) {
+        GW_OWNED *hook = unpack_hook_of(node, PyTuple_GetItem(raw_fields, i));
+        if (hook == NULL && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+            /* A backward has freed the list, which the record does not need. */
+            PyErr_Clear();
+            continue;
+        }
+        GW_REQUIRE(hook);
+        const int exact =
+            hook == Py_None
+                ? 1
+                : gw_to_truth(PyObject_CallMethod(graph->policy, "is_exact", "(O)", hook));
+        if (exact <= 0) {
+            return exact < 0 ? -1 : gw_give_up_record(graph, "a hook packed a saved tensor");
+        }
+    }
+    return 0;
+}
+
+/* None if the node saves no such tensor. */
+static PyObject *read_saved(const reader *read, PyObject *item) {
+    PyObject *field = PyTuple_GetItem(item, ITEM_FIELD);
+    if (field == Py_None) {
+        Py_RETURN_NONE;
+    }
+    GW_OWNED *hook = unpack_hook_of(read->object, PyTuple_GetItem(item, ITEM_RAW_FIELD));
+    if (hook == NULL) {
+        return NULL;
+    }
+    if (hook != Py_None) {
+        return PyObject_CallMethod(read->graph->policy, "unpack", "OOO", read->object, field, hook);
+    }
+    return PyObject_GetAttr(read->object, field);
+}
+
+/* A node's getters return negative integers as unsigned ones. Consumes `value`. */
+static PyObject *with_signs(PyObject *value) {
+    GW_OWNED *owned = value;
+    if (owned != NULL && PyLong_CheckExact(owned)) {
+        return PyLong_FromLongLong((long long)PyLong_AsUnsignedLongLongMask(owned));
+    }
+    if (owned == NULL || !PyTuple_Check(owned)) {
+        return gw_steal(&owned);
+    }
+    GW_OWNED *items = PyList_New(0);
+    for (Py_ssize_t i = 0; items != NULL && i < PyTuple_Size(owned); i++) {
+        if (gw_append(items, with_signs(Py_NewRef(PyTuple_GetItem(owned, i)))) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&items);
+}
+
+/* Python's numbers are saved as tensors that promote as numbers do. */
+static PyObject *as_constant(PyObject *tensor) {
+    gw_view view;
+    if (gw_view_of(tensor, &view) < 0) {
+        return NULL;
+    }
+    const bool may_be_number = view.layout == GW_STRIDED && view.rank == 0 && view.on_cpu;
+    return may_be_number ? GW_CALL(gw_torch.as_number, tensor) : Py_NewRef(tensor);
+}
+
+static int read_shape(const reader *read, PyObject *item, int position, PyObject **place) {
+    PyObject *field = PyTuple_GetItem(item, position);
+    if (field != Py_None) {
+        PyObject *shape = PyObject_GetAttr(read->object, field);
+        GW_REQUIRE(shape);
+        gw_replace(place, shape);
+    }
+    return 0;
+}
+
+static PyObject *make_operand(reader *read, PyObject *item, PyObject *saved, bool optional) {
+    const bool differentiable = PyTuple_GetItem(item, ITEM_DIFFERENTIABLE) == Py_True;
+    const gw_node *node = &read->graph->nodes.items[read->index];
+    const int position = differentiable ? (int)read->next++ : -1;
+    if (position >= (int)(read->reads_results ? node->output_count : node->edge_count)) {
+        return PyErr_Format(gw_graph_error, "it has fewer edges or outputs than its op");
+    }
+    const bool has_history =
+        differentiable && (read->reads_results ||
+                           gw_node_edge(read->graph, read->index, position).node != GW_NO_INDEX);
+    if (!has_history && (saved != Py_None || optional)) {
+        return saved == Py_None || read->reads_results ? Py_NewRef(saved) : as_constant(saved);
+    }
+    gw_operand *operand = read->reads_results ? gw_new_operand(-1, position)
+                                              : gw_new_operand(has_history ? position : -1, -1);
+    GW_OWNED *object = (PyObject *)operand;
+    if (operand == NULL || read_shape(read, item, ITEM_SIZES_FIELD, &operand->sizes) < 0 ||
+        (has_history && read_shape(read, item, ITEM_STRIDES_FIELD, &operand->strides) < 0)) {
+        return NULL;
+    }
+    gw_replace(&operand->value, Py_NewRef(saved));
+    return gw_steal(&object);
+}
+
+static PyObject *make_operands(reader *read, PyObject *item, PyObject *saved) {
+    const bool differentiable = PyTuple_GetItem(item, ITEM_DIFFERENTIABLE) == Py_True;
+    const Py_ssize_t unsaved_size = differentiable ? read->list_size : 0;
+    const Py_ssize_t count = saved == Py_None ? unsaved_size : PyTuple_Size(saved);
+    GW_OWNED *operands = count < 0 ? NULL : PyList_New(0);
+    for (Py_ssize_t i = 0; operands != NULL && i < count; i++) {
+        PyObject *value = saved == Py_None ? saved : PyTuple_GetItem(saved, i);
+        if (gw_append(operands, make_operand(read, item, value, !differentiable)) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&operands);
+}
+
+static PyObject *read_item(reader *read, PyObject *item) {
+    const source from = (source)PyLong_AsLong(PyTuple_GetItem(item, ITEM_SOURCE));
+    if (from == CONSTANT) {
+        return Py_NewRef(PyTuple_GetItem(item, ITEM_FIELD));
+    }
+    if (from == FIELD) {
+        return with_signs(PyObject_GetAttr(read->object, PyTuple_GetItem(item, ITEM_FIELD)));
+    }
+    GW_OWNED *saved = read_saved(read, item);
+    if (saved == NULL) {
+        return NULL;
+    }
+    return from == TENSOR_LIST ? make_operands(read, item, saved)
+                               : make_operand(read, item, saved, from == OPTIONAL_TENSOR);
+}
+
+static PyObject *read_items(reader *read, PyObject *items, uint32_t expected) {
+    GW_OWNED *values = PyList_New(0);
+    read->next = 0;
+    for (Py_ssize_t i = 0; values != NULL && i < PyTuple_Size(items); i++) {
+        if (gw_append(values, read_item(read, PyTuple_GetItem(items, i))) < 0) {
+            return NULL;
+        }
+    }
+    if (values != NULL && read->next != expected) {
+        return PyErr_Format(gw_graph_error, "it has more edges or outputs than its op");
+    }
+    return gw_steal(&values);
+}
+
+/* Moves the last values into a dict under `names`. None if there are no names. */
+static PyObject *split_keywords(PyObject *values, PyObject *names) {
+    const Py_ssize_t count = PyTuple_Size(names);
+    const Py_ssize_t first = PyList_Size(values) - count;
+    GW_OWNED *keywords = count == 0 ? Py_NewRef(Py_None) : PyDict_New();
+    for (Py_ssize_t i = 0; keywords != NULL && i < count; i++) {
+        if (PyDict_SetItem(keywords, PyTuple_GetItem(names, i),
+                           PyList_GetItem(values, first + i))) {
+            return NULL;
+        }
+    }
+    if (keywords == NULL || PyList_SetSlice(values, first, first + count, NULL) < 0) {
+        return NULL;
+    }
+    return gw_steal(&keywords);
+}
+
+/* None if the plan's own adjustment finds that the node has to be traced. */
+static PyObject *read_by_plan(gw_graph *graph, uint32_t index, PyObject *plan) {
+    const gw_node *node = &graph->nodes.items[index];
+    const uint32_t single_edges = (uint32_t)PyLong_AsLong(PyTuple_GetItem(plan, PLAN_SINGLE_EDGES));
+    reader read = {
+        graph, index, node->object,
+        false, 0,     node->edge_count > single_edges ? node->edge_count - single_edges : 0};
+    GW_OWNED *values = read_items(&read, PyTuple_GetItem(plan, PLAN_ARGUMENTS), node->edge_count);
+    GW_OWNED *keywords =
+        values == NULL ? NULL : split_keywords(values, PyTuple_GetItem(plan, PLAN_KEYWORDS));
+    if (keywords == NULL) {
+        return NULL;
+    }
+    read.reads_results = true;
+    read.list_size = node->output_count;
+    GW_OWNED *results = read_items(&read, PyTuple_GetItem(plan, PLAN_RESULTS), node->output_count);
+    if (results == NULL) {
+        return NULL;
+    }
+    GW_OWNED *reading = Py_BuildValue(
+        "ONONO", PyTuple_GetItem(plan, PLAN_NAME), PyList_AsTuple(values), keywords,
+        PyList_Size(results) == 1 ? Py_NewRef(PyList_GetItem(results, 0)) : PyList_AsTuple(results),
+        PyTuple_GetItem(plan, PLAN_FLAGS));
+    PyObject *adjust = PyTuple_GetItem(plan, PLAN_ADJUST);
+    return reading == NULL || adjust == Py_None ? gw_steal(&reading)
+                                                : GW_CALL(adjust, node->object, reading);
+}
+
+static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
+    const gw_node *node = &graph->nodes.items[index];
+    GW_OWNED *used = PyList_New(0);
+    for (uint32_t i = 0; used != NULL && i < node->output_count; i++) {
+        if (graph->outputs.items[node->first_output + i].used &&
+            gw_append(used, PyLong_FromLong(i)) < 0) {
+            return NULL;
+        }
+    }
+    return used == NULL ? NULL
+                        : PyObject_CallMethod(graph->policy, "trace", "OO", node->object, used);
+}
+
+static bool has_edges(const gw_graph *graph, uint32_t index) {
+    for (uint32_t i = 0; i < graph->nodes.items[index].edge_count; i++) {
+        if (gw_node_edge(graph, index, i).node != GW_NO_INDEX) {
+            return true;
+        }
+    }
+    return false;
+}
+
+int gw_read_node(gw_graph *graph, uint32_t index) {
+    gw_node *node = &graph->nodes.items[index];
+    GW_CHECK(PyErr_CheckSignals());
+    GW_OWNED *entry = plan_for(graph, node->object);
+    GW_REQUIRE(entry);
+    PyObject *plan = PyTuple_GetItem(entry, 0);
+    GW_REQUIRE(plan);
+    const bool is_native = plan != Py_None && has_edges(graph, index);
+    GW_REQUIRE(node->reading = is_native ? read_by_plan(graph, index, plan) : Py_NewRef(Py_None));
+    if (node->reading == Py_None) {
+        gw_replace(&node->reading, read_by_tracing(graph, index));
+        GW_REQUIRE(node->reading);
+    }
+    PyObject *flags = PyTuple_GetItem(node->reading, GW_READING_FLAGS);
+    GW_REQUIRE(flags);
+    node->reading_flags = (uint32_t)PyLong_AsLong(flags);
+    return 0;
+}

@@ -1,0 +1,233 @@
+/* Chooses each block's codec, and finds the span that will supply its stored bytes. */
+#include "binding/message/message.h"
+
+#include "base/checked.h"
+#include "binding/torch/torch.h"
+#include "container/pages.h"
+#include "container/pattern.h"
+
+/* One block, while its span is being found. */
+typedef struct {
+    gw_encoder *encoder;
+    gw_block *block;
+    gw_span *span;
+    gw_supply *supply;
+} preparing;
+
+/* Consumes `holder`, and keeps it as long as the encoder. */
+static int keep(const preparing *self, PyObject *holder) {
+    return gw_append(self->encoder->kept, holder);
+}
+
+/* Consumes a tensor of bytes, and makes it the span's memory. */
+static int use_tensor(const preparing *self, PyObject *bytes) {
+    GW_CHECK(keep(self, bytes));
+    gw_view view;
+    GW_CHECK(gw_view_of(bytes, &view));
+    self->span->memory = gw_memory_at(view.address);
+    return 0;
+}
+
+/* Blocks are padded, so a codec has to save a whole unit of alignment to save anything. */
+static bool saves_space(const gw_block *block, uint64_t stored_size) {
+    return gw_round_up(stored_size, GW_ALIGNMENT) < gw_round_up(block->size, GW_ALIGNMENT);
+}
+
+static gw_coding coding_with(const gw_block *block, gw_codec codec) {
+    gw_coding coding = gw_block_coding(block);
+    coding.codec = codec;
+    return coding;
+}
+
+static bool may_save_space(const gw_block *block, gw_codec codec) {
+    const gw_coding coding = coding_with(block, codec);
+    if (codec == GW_CODEC_RAW || !gw_codec_takes(codec, block->dtype)) {
+        return false;
+    }
+    return saves_space(block, gw_codec_is_lossy(codec) ? gw_run_size(coding, NULL)
+                                                       : gw_mask_size(coding) + 1);
+}
+
+/* Says whether the block takes the codec, which it does only if that makes it smaller. */
+static bool adopt(gw_block *block, gw_codec codec, uint64_t stored_size) {
+    if (!saves_space(block, stored_size)) {
+        return false;
+    }
+    block->codec = codec;
+    block->stored_size = stored_size;
+    return true;
+}
+
+static int gather(const preparing *self) {
+    const gw_block *block = self->block;
+    PyObject *packed = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)block->size);
+    GW_CHECK(keep(self, packed));
+    uint8_t *target = (uint8_t *)PyByteArray_AsString(packed);
+    gw_prefer_huge_pages(target, block->size);
+    PyThreadState *thread = gw_release_gil_for(block->size);
+    gw_pattern_gather(&self->encoder->tables, &block->pattern, self->span->memory, target);
+    gw_restore_gil(thread);
+    self->span->memory = target;
+    return 0;
+}
+
+static int compress(const preparing *self) {
+    GW_OWNED *module = PyImport_ImportModule("gradwire._format.codecs");
+    GW_REQUIRE(module);
+    GW_OWNED *raw =
+        gw_window((PyObject *)self->encoder, self->span->memory, self->block->size, false);
+    GW_REQUIRE(raw);
+    GW_OWNED *frame = PyObject_CallMethod(module, "compress", "O", raw);
+    char *bytes = NULL;
+    Py_ssize_t size = 0;
+    GW_REQUIRE(frame);
+    GW_CHECK(PyBytes_AsStringAndSize(frame, &bytes, &size));
+    if (!adopt(self->block, GW_CODEC_ZSTD, (uint64_t)size)) {
+        return 0;
+    }
+    self->span->memory = (uint8_t *)bytes;
+    return keep(self, gw_steal(&frame));
+}
+
+static gw_status relay_coded(const gw_span *span, uint64_t offset, uint64_t size,
+                             gw_piece_handler handle, void *context, gw_error *Py_UNUSED(error)) {
+    return gw_coder_emit(span->context, offset, size, handle, context);
+}
+
+static int code_on_host(const preparing *self, gw_codec codec) {
+    if (codec == GW_CODEC_RAW || codec == GW_CODEC_ZSTD) {
+        return codec == GW_CODEC_RAW ? 0 : compress(self);
+    }
+    gw_coder *coder = &self->supply->coder;
+    gw_error error;
+    PyThreadState *thread = gw_release_gil_for(codec == GW_CODEC_SPARSE ? self->block->size : 0);
+    const gw_status status = gw_coder_start(coder, coding_with(self->block, codec),
+                                            self->span->memory, gw_torch_parallel_for, &error);
+    gw_restore_gil(thread);
+    GW_CHECK(gw_raise(status, &error));
+    if (adopt(self->block, codec, coder->size)) {
+        self->span->relay = relay_coded;
+        self->span->context = coder;
+    } else {
+        gw_coder_release(coder);
+    }
+    return 0;
+}
+
+static int code_on_device(const preparing *self, PyObject *device, gw_codec codec) {
+    const gw_coding coding = coding_with(self->block, codec);
+    uint8_t *address = NULL;
+    GW_OWNED *workspace = gw_allocate_on(device, gw_device_workspace(coding), 0, &address);
+    GW_REQUIRE(workspace);
+    uint64_t size = 0;
+    gw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    const gw_status status =
+        gw_device_encode(self->supply->queue, coding, address, self->span->memory, &size, &error);
+    PyEval_RestoreThread(thread);
+    GW_CHECK(gw_raise(status, &error));
+    return adopt(self->block, codec, size) ? use_tensor(self, gw_steal(&workspace)) : 0;
+}
+
+static PyObject *pack_on_device(const preparing *self, const gw_origin *origin) {
+    const gw_encoder *encoder = self->encoder;
+    const gw_pattern *pattern = &self->block->pattern;
+    const gw_entry *entry = &encoder->entries.items[origin->tensor];
+    const uint64_t start = origin->address - encoder->sources.items[origin->tensor].storage_address;
+    return PyObject_CallFunction(gw_torch.pack_block, "OKKN",
+                                 entry->memory != NULL ? entry->memory : entry->tensor,
+                                 (unsigned long long)start, (unsigned long long)pattern->run,
+                                 gw_tuple_of(&encoder->tables.numbers.items[pattern->axes],
+                                             2 * (size_t)pattern->axis_count));
+}
+
+static int prepare_from_device(const preparing *self, const gw_origin *origin, gw_codec codec) {
+    GW_OWNED *packed = pack_on_device(self, origin);
+    GW_REQUIRE(packed);
+    GW_OWNED *device = GW_GET(packed, device);
+    GW_REQUIRE(device);
+    const int has_queue = gw_find_queue(device, codec, &self->supply->queue);
+    GW_CHECK(has_queue);
+    if (!has_queue) {
+        GW_CHECK(use_tensor(self, PyObject_CallMethod(packed, "cpu", NULL)));
+        return code_on_host(self, codec);
+    }
+    GW_CHECK(use_tensor(self, gw_steal(&packed)));
+    self->span->relay = gw_relay_download;
+    self->span->context = &self->supply->queue;
+    return codec == GW_CODEC_RAW ? 0 : code_on_device(self, device, codec);
+}
+
+static int prepare_block(const preparing *self, const gw_origin *origin, gw_codec codec) {
+    codec = may_save_space(self->block, codec) ? codec : GW_CODEC_RAW;
+    if (self->encoder->sources.items[origin->tensor].device.size > 0) {
+        return prepare_from_device(self, origin, codec);
+    }
+    self->span->memory = gw_memory_at(origin->address);
+    GW_CHECK(self->block->pattern.axis_count > 0 ? gather(self) : 0);
+    return code_on_host(self, codec);
+}
+
+static void mark_exact(const gw_tables *tables, uint32_t row, bool *exact) {
+    const gw_tensor *tensor = &tables->tensors.items[row];
+    if (tensor->layout == GW_STRIDED) {
+        exact[tensor->storage] = true;
+    }
+    for (unsigned i = 0; i < gw_layout_parts(tensor->layout); i++) {
+        exact[tables->tensors.items[tensor->parts[i]].storage] = true;
+    }
+}
+
+/* Marks the storages that hold more than activations of one dtype. Blocks may overlap, so a lossy
+ * codec has to leave all of such a storage alone. */
+static void find_exact_storages(const gw_encoder *self, bool *exact) {
+    const gw_tables *tables = &self->tables;
+    for (uint32_t row = 0; row < tables->tensors.count; row++) {
+        const gw_tensor *tensor = &tables->tensors.items[row];
+        const gw_source *source = &self->sources.items[row];
+        if (source->named || source->role == GW_ROLE_WEIGHT) {
+            mark_exact(tables, row, exact);
+            if (tensor->flags & GW_TENSOR_HAS_GRAD) {
+                mark_exact(tables, tensor->grad, exact);
+            }
+        } else if (tensor->layout == GW_STRIDED) {
+            const gw_storage *storage = &tables->storages.items[tensor->storage];
+            exact[tensor->storage] |=
+                storage->block_count > 0 &&
+                tables->blocks.items[storage->first_block].dtype != tensor->dtype;
+        }
+    }
+}
+
+static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec codec,
+                          const bool *exact) {
+    const gw_tables *tables = &self->tables;
+    for (size_t index = 0; index < tables->storages.count; index++) {
+        const gw_storage *storage = &tables->storages.items[index];
+        for (size_t i = storage->first_block; i < storage->first_block + storage->block_count;
+             i++) {
+            const preparing next = {self, &tables->blocks.items[i], &self->spans.items[i],
+                                    &self->supplies.items[i]};
+            GW_CHECK(prepare_block(&next, &origins->items[i],
+                                   exact != NULL && exact[index] ? GW_CODEC_RAW : codec));
+        }
+    }
+    return 0;
+}
+
+int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec) {
+    if (!GW_EXTEND(self->spans, origins->count) || !GW_EXTEND(self->supplies, origins->count)) {
+        return gw_no_memory();
+    }
+    if (!gw_codec_is_lossy(codec)) {
+        return prepare_blocks(self, origins, codec, NULL);
+    }
+    bool *exact = calloc(self->tables.storages.count + 1, sizeof *exact);
+    if (exact == NULL) {
+        return gw_no_memory();
+    }
+    find_exact_storages(self, exact);
+    const int result = prepare_blocks(self, origins, codec, exact);
+    free(exact);
+    return result;
+}

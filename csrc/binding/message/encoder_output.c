@@ -1,0 +1,160 @@
+/* Seals an encoder, and writes its message to memory or to a file. */
+#include "binding/message/message.h"
+
+#include "binding/torch/torch.h"
+#include "container/pages.h"
+#include "message/metadata.h"
+
+#include <string.h>
+
+static int lay_out_data(gw_encoder *self, gw_codec codec) {
+    gw_error error;
+    gw_origins origins = {0};
+    const gw_status status =
+        gw_plan(&self->tables, self->sources.items, self->graph.size > 0, &origins, &error);
+    const int result = gw_raise(status, &error) < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
+    GW_RELEASE(origins);
+    GW_CHECK(result);
+    if (!gw_place_blocks(&self->tables, &self->header.data_size)) {
+        return gw_no_memory();
+    }
+    for (size_t i = 0; i < self->spans.count; i++) {
+        self->spans.items[i].position = self->tables.blocks.items[i].position;
+        self->spans.items[i].size = self->tables.blocks.items[i].stored_size;
+    }
+    return 0;
+}
+
+int gw_seal(gw_encoder *self, gw_codec codec) {
+    static const uint8_t room_for_header[GW_HEADER_SIZE];
+    gw_put_raw(&self->head, room_for_header, sizeof room_for_header);
+    GW_CHECK(lay_out_data(self, codec));
+    const gw_sections sections = {gw_buffer_bytes(&self->object), gw_buffer_bytes(&self->graph),
+                                  gw_buffer_bytes(&self->notes)};
+    gw_metadata_write(&self->tables, &sections, &self->header, &self->head);
+    if (self->head.failed || self->graph.failed) {
+        return gw_no_memory();
+    }
+    gw_header_write(&self->header, self->head.data);
+    self->trailer = malloc(gw_trailer_size(&self->header));
+    return self->trailer == NULL ? gw_no_memory() : 0;
+}
+
+PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    const char *id = NULL;
+    Py_ssize_t id_size = 0;
+    int is_signed = 0;
+    unsigned codec = GW_CODEC_RAW;
+    if (!PyArg_ParseTuple(arguments, "y#pI", &id, &id_size, &is_signed, &codec)) {
+        return NULL;
+    }
+    if (codec >= GW_CODEC_COUNT) {
+        return PyErr_Format(PyExc_ValueError, "no codec has the number %u", codec);
+    }
+    if (id_size != GW_ID_SIZE || self->head.size > 0) {
+        return PyErr_Format(PyExc_ValueError, "an encoder is sealed once, with an id of %d bytes",
+                            GW_ID_SIZE);
+    }
+    self->header = (gw_header){.minor = GW_FORMAT_MINOR, .is_signed = is_signed};
+    memcpy(self->header.id, id, GW_ID_SIZE);
+    return gw_seal(self, (gw_codec)codec) < 0
+               ? NULL
+               : PyLong_FromUnsignedLongLong(gw_message_size(&self->header));
+}
+
+static int check_ready(const gw_encoder *self, PyObject *signer) {
+    if (self->trailer == NULL || self->header.is_signed != (signer != Py_None)) {
+        PyErr_SetString(PyExc_ValueError, "the encoder is not sealed, or not for this signer");
+        return -1;
+    }
+    return 0;
+}
+
+static gw_data data_of(const gw_encoder *self, uint8_t *checksums) {
+    return (gw_data){self->spans.items, self->spans.count, self->header.data_size, checksums,
+                     false};
+}
+
+/* The signer has seen every byte before the signature. */
+static int sign(const gw_encoder *self, PyObject *signer, uint8_t *trailer) {
+    GW_OWNED *signature = PyObject_CallMethod(signer, "digest", NULL);
+    GW_REQUIRE(signature);
+    if (!PyBytes_Check(signature) || PyBytes_Size(signature) != GW_SIGNATURE_SIZE) {
+        PyErr_Format(PyExc_ValueError, "a signature has %d bytes", GW_SIGNATURE_SIZE);
+        return -1;
+    }
+    memcpy(trailer + gw_signature_offset(&self->header), PyBytes_AsString(signature),
+           GW_SIGNATURE_SIZE);
+    return 0;
+}
+
+static int fill(const gw_encoder *self, PyObject *bytes, PyObject *signer) {
+    uint8_t *start = (uint8_t *)PyBytes_AsString(bytes);
+    uint8_t *trailer = start + self->head.size + self->header.data_size;
+    const gw_data data = data_of(self, trailer);
+    gw_error error;
+    PyThreadState *thread = gw_release_gil_to_move(&data, false);
+    gw_prefer_huge_pages(start, gw_message_size(&self->header));
+    memcpy(start, self->head.data, self->head.size);
+    const gw_status status =
+        gw_data_store(&data, start + self->head.size, gw_torch_parallel_for, &error);
+    gw_restore_gil(thread);
+    GW_CHECK(gw_raise(status, &error));
+    if (signer != Py_None) {
+        const size_t size = (size_t)(trailer - start) + gw_signature_offset(&self->header);
+        GW_OWNED *signed_part = gw_window(bytes, start, size, false);
+        GW_REQUIRE(signed_part);
+        GW_CHECK(gw_discard(PyObject_CallMethod(signer, "update", "O", signed_part)));
+        GW_CHECK(sign(self, signer, trailer));
+    }
+    gw_trailer_seal(&self->header, trailer);
+    return 0;
+}
+
+PyObject *gw_encoder_to_bytes(PyObject *object, PyObject *signer) {
+    const gw_encoder *self = (gw_encoder *)object;
+    if (check_ready(self, signer) < 0) {
+        return NULL;
+    }
+    GW_OWNED *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)gw_message_size(&self->header));
+    return bytes == NULL || fill(self, bytes, signer) < 0 ? NULL : gw_steal(&bytes);
+}
+
+static gw_status write_message(gw_encoder *self, PyObject *signer, gw_error *error) {
+    gw_stream *stream = &self->file.stream;
+    const gw_data data = data_of(self, self->trailer);
+    const uint64_t checksums_size = gw_signature_offset(&self->header);
+    GW_TRY(gw_stream_write(stream, self->head.data, self->head.size, error));
+    PyThreadState *thread = gw_release_gil_to_move(&data, true);
+    const gw_status status = gw_data_write(&data, stream, error);
+    gw_restore_gil(thread);
+    GW_TRY(status);
+    GW_TRY(gw_stream_write(stream, self->trailer, checksums_size, error));
+    if (signer != NULL) {
+        GW_TRY(gw_stream_flush(stream, error));
+        if (sign(self, signer, self->trailer) < 0) {
+            return GW_CALLBACK;
+        }
+    }
+    gw_trailer_seal(&self->header, self->trailer);
+    GW_TRY(gw_stream_write(stream, self->trailer + checksums_size,
+                           gw_trailer_size(&self->header) - checksums_size, error));
+    return gw_stream_flush(stream, error);
+}
+
+PyObject *gw_encoder_write(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    PyObject *file = NULL;
+    PyObject *signer = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO", &file, &signer) || check_ready(self, signer) < 0 ||
+        gw_file_open(&self->file, file, true, object) < 0) {
+        return NULL;
+    }
+    self->file.signer = signer == Py_None ? NULL : signer;
+    gw_error error;
+    if (gw_raise(write_message(self, self->file.signer, &error), &error) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}

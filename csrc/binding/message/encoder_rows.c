@@ -1,0 +1,258 @@
+/* Turns tensors into rows of an encoder's tables. */
+#include "binding/message/message.h"
+
+#include "binding/torch/torch.h"
+
+#include <string.h>
+
+/* One str for each device, so that the planner can compare pointers. */
+static int name_device(gw_encoder *self, PyObject *device, gw_bytes *name) {
+    if (self->devices == NULL) {
+        GW_REQUIRE(self->devices = PyDict_New());
+    }
+    GW_OWNED *text = Py_XNewRef(PyDict_GetItem(self->devices, device));
+    if (text == NULL) {
+        GW_REQUIRE(text = PyObject_Str(device));
+        GW_CHECK(PyDict_SetItem(self->devices, device, text));
+    }
+    return PyUnicode_CompareWithASCIIString(text, "cpu") == 0 ? 0 : gw_text_of(text, name);
+}
+
+static int push_row(gw_encoder *self, gw_tensor description, gw_source source, uint32_t *row) {
+    *row = (uint32_t)self->tables.tensors.count;
+    if (self->head.size > 0) {
+        PyErr_SetString(PyExc_RuntimeError, "the encoder is already sealed");
+        return -1;
+    }
+    if (!GW_PUSH(self->entries) || !GW_PUSH(self->sources) || !GW_PUSH(self->tables.tensors)) {
+        self->entries.count = *row;
+        self->sources.count = *row;
+        return gw_no_memory();
+    }
+    self->tables.tensors.items[*row] = description;
+    self->sources.items[*row] = source;
+    return 0;
+}
+
+static int push_numbers(gw_encoder *self, const int64_t *numbers, size_t count) {
+    int64_t *place = GW_EXTEND(self->tables.numbers, count);
+    if (place == NULL) {
+        return gw_no_memory();
+    }
+    if (numbers != NULL && count > 0) {
+        memcpy(place, numbers, count * sizeof *place);
+    }
+    return 0;
+}
+
+static int push_sequence(gw_encoder *self, PyObject *sequence, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        int64_t number = 0;
+        GW_CHECK(gw_to_integer(PySequence_GetItem(sequence, i), &number));
+        GW_CHECK(push_numbers(self, &number, 1));
+    }
+    return 0;
+}
+
+/* Starts a description with its sizes. */
+static int describe_sizes(gw_encoder *self, PyObject *sizes, gw_tensor *description) {
+    const Py_ssize_t rank = PySequence_Size(sizes);
+    GW_CHECK(rank);
+    description->rank = (uint32_t)rank;
+    description->sizes = (uint32_t)self->tables.numbers.count;
+    return push_sequence(self, sizes, rank);
+}
+
+static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_view *view, gw_role role,
+                      uint32_t *row) {
+    GW_OWNED *taken_apart = GW_CALL(gw_torch.sparse_parts, tensor);
+    GW_REQUIRE(taken_apart);
+    PyObject *sizes = NULL;
+    PyObject *parts = NULL;
+    int coalesced = 0;
+    GW_REQUIRE(PyArg_ParseTuple(taken_apart, "OO!p", &sizes, &PyTuple_Type, &parts, &coalesced));
+    gw_tensor description = {
+        .flags = coalesced ? GW_TENSOR_COALESCED : 0, .dtype = view->dtype, .layout = view->layout};
+    for (unsigned i = 0; i < gw_layout_parts(view->layout); i++) {
+        PyObject *part = PyTuple_GetItem(parts, i);
+        GW_REQUIRE(part);
+        GW_CHECK(gw_add_constant(self, part, role, &description.parts[i]));
+    }
+    GW_CHECK(describe_sizes(self, sizes, &description));
+    return push_row(self, description, (gw_source){.role = role}, row);
+}
+
+static int add_strided(gw_encoder *self, PyObject *tensor, gw_view *view, gw_role role,
+                       uint32_t *row) {
+    GW_OWNED *copy = NULL;
+    if (view->address % gw_dtype_size(view->dtype) != 0) {
+        GW_REQUIRE(copy = GW_CALL(gw_torch.aligned_copy, tensor));
+        tensor = copy;
+        GW_CHECK(gw_view_of(tensor, view));
+    }
+    const int flags = gw_lazy_flags(tensor);
+    GW_CHECK(flags);
+    const gw_tensor description = {.flags = (uint32_t)flags,
+                                   .dtype = view->dtype,
+                                   .rank = view->rank,
+                                   .sizes = (uint32_t)self->tables.numbers.count};
+    GW_CHECK(push_numbers(self, view->sizes, view->rank));
+    GW_CHECK(push_numbers(self, view->strides, view->rank));
+    gw_source source = {
+        .address = view->address, .storage_address = view->storage_address, .role = role};
+    if (!view->on_cpu) {
+        GW_OWNED *device = GW_GET(tensor, device);
+        GW_REQUIRE(device);
+        GW_CHECK(name_device(self, device, &source.device));
+    }
+    GW_CHECK(push_row(self, description, source, row));
+    self->entries.items[*row].memory = gw_steal(&copy);
+    return 0;
+}
+
+static int add_row(gw_encoder *self, PyObject *tensor, gw_role role, gw_map *map, uint32_t *row) {
+    gw_view view;
+    GW_CHECK(gw_view_of(tensor, &view));
+    role = (PyObject *)Py_TYPE(tensor) == gw_torch.Parameter ? GW_ROLE_WEIGHT : role;
+    GW_CHECK(view.layout == GW_STRIDED ? add_strided(self, tensor, &view, role, row)
+                                       : add_sparse(self, tensor, &view, role, row));
+    self->entries.items[*row].tensor = Py_NewRef(tensor);
+    if (view.address != 0) {
+        if (gw_map_get(&self->memories, view.storage_address) == GW_NO_INDEX) {
+            GW_CHECK(gw_remember(&self->memories, view.storage_address, *row));
+        } else {
+            self->roots_share |= map == &self->identities;
+        }
+    }
+    return map == NULL ? 0 : gw_remember(map, (uintptr_t)tensor, *row);
+}
+
+static int autograd_flags(PyObject *tensor) {
+    const int is_parameter = (PyObject *)Py_TYPE(tensor) == gw_torch.Parameter;
+    const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
+    GW_CHECK(requires_grad);
+    const int is_leaf = requires_grad ? gw_to_truth(GW_GET(tensor, is_leaf)) : 1;
+    if (is_leaf < 0 && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+        PyErr_SetString(gw_graph_error, "autograd refuses to use this view, because its base was "
+                                        "changed in place after the view was made");
+    }
+    GW_CHECK(is_leaf);
+    if (is_leaf) {
+        return (requires_grad ? GW_TENSOR_REQUIRES_GRAD : 0) |
+               (is_parameter ? GW_TENSOR_PARAMETER : 0);
+    }
+    const int retains = gw_to_truth(GW_GET(tensor, retains_grad));
+    GW_CHECK(retains);
+    return GW_TENSOR_HISTORY | (retains ? GW_TENSOR_RETAINS_GRAD : 0);
+}
+
+static int add_grad(gw_encoder *self, uint32_t row) {
+    const uint32_t flags = self->tables.tensors.items[row].flags;
+    if (!self->sends_grads || ((flags & GW_TENSOR_HISTORY) && !(flags & GW_TENSOR_RETAINS_GRAD)) ||
+        gw_map_get(&self->gradless, (uintptr_t)self->entries.items[row].tensor) != GW_NO_INDEX) {
+        return 0;
+    }
+    GW_OWNED *grad = GW_GET(self->entries.items[row].tensor, grad);
+    GW_REQUIRE(grad);
+    if (grad == Py_None) {
+        return 0;
+    }
+    const int has_graph = gw_to_truth(GW_GET(grad, requires_grad));
+    GW_CHECK(has_graph);
+    if (has_graph && !self->entries.items[row].is_root &&
+        gw_map_get(&self->identities, (uintptr_t)grad) == GW_NO_INDEX) {
+        PyErr_SetString(gw_graph_error,
+                        "the .grad of a leaf under the graph has a graph of its own, from "
+                        "create_graph=True; put that leaf in the object, or pass grads=False");
+        return -1;
+    }
+    uint32_t grad_row = 0;
+    GW_CHECK(gw_add_root(self, grad, GW_ROLE_GRADIENT, &grad_row));
+    self->tables.tensors.items[row].flags |= GW_TENSOR_HAS_GRAD;
+    self->tables.tensors.items[row].grad = grad_row;
+    return 0;
+}
+
+/* Returns 1 if the row is new. */
+static int add_identity(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
+    *row = gw_map_get(&self->identities, (uintptr_t)tensor);
+    if (*row != GW_NO_INDEX) {
+        return 0;
+    }
+    GW_CHECK(add_row(self, tensor, role, &self->identities, row));
+    const int flags = autograd_flags(tensor);
+    GW_CHECK(flags);
+    self->tables.tensors.items[*row].flags |= (uint32_t)flags;
+    return 1;
+}
+
+int gw_add_root(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
+    const int is_new = add_identity(self, tensor, role, row);
+    GW_CHECK(is_new);
+    self->entries.items[*row].is_root = true;
+    return is_new ? add_grad(self, *row) : 0;
+}
+
+int gw_add_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
+    const int is_new = add_identity(self, tensor, GW_ROLE_INPUT, row);
+    return is_new > 0 ? add_grad(self, *row) : is_new;
+}
+
+int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row) {
+    *row = gw_map_get(&self->identities, (uintptr_t)tensor);
+    if (*row != GW_NO_INDEX) {
+        return 0;
+    }
+    const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
+    GW_CHECK(requires_grad);
+    /* Not among the identities: if it is a leaf, the graph needs a row with its bytes. */
+    GW_CHECK(add_row(self, tensor, GW_ROLE_VALUE, NULL, row));
+    self->sources.items[*row].hollow = true;
+    self->tables.tensors.items[*row].flags |= requires_grad ? GW_TENSOR_HISTORY : 0;
+    return 0;
+}
+
+int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
+    *row = gw_map_get(&self->identities, (uintptr_t)tensor);
+    /* While the graph is replayed, only a leaf's row already requires grad. */
+    if (*row == GW_NO_INDEX || (self->tables.tensors.items[*row].flags & GW_TENSOR_REQUIRES_GRAD)) {
+        *row = gw_map_get(&self->constants, (uintptr_t)tensor);
+    }
+    return *row != GW_NO_INDEX ? 0 : add_row(self, tensor, role, &self->constants, row);
+}
+
+static int add_new_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
+                         PyObject *device, uint32_t *row) {
+    const int number = gw_position_in(gw_torch.dtypes, GW_DTYPE_COUNT, dtype);
+    if (number < 0) {
+        PyErr_Format(gw_graph_error, "a tensor of dtype %S cannot travel", dtype);
+        return -1;
+    }
+    gw_tensor description = {.dtype = (gw_dtype)number};
+    GW_CHECK(describe_sizes(self, sizes, &description));
+    GW_CHECK(strides == Py_None ? push_numbers(self, NULL, description.rank)
+                                : push_sequence(self, strides, description.rank));
+    gw_source source = {.role = GW_ROLE_SAVED};
+    GW_CHECK(name_device(self, device, &source.device));
+    return push_row(self, description, source, row);
+}
+
+int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
+                 PyObject *device, uint32_t *row) {
+    if (self->zeros == NULL) {
+        GW_REQUIRE(self->zeros = PyDict_New());
+    }
+    GW_OWNED *shape = PySequence_Tuple(sizes);
+    GW_REQUIRE(shape);
+    GW_OWNED *key = PyTuple_Pack(4, shape, strides, dtype, device);
+    GW_REQUIRE(key);
+    PyObject *known = PyDict_GetItemWithError(self->zeros, key);
+    if (known != NULL) {
+        *row = (uint32_t)PyLong_AsUnsignedLong(known);
+        return 0;
+    }
+    GW_REQUIRE(!PyErr_Occurred());
+    GW_CHECK(add_new_zeros(self, shape, strides, dtype, device, row));
+    GW_OWNED *number = PyLong_FromUnsignedLong(*row);
+    return number == NULL ? -1 : PyDict_SetItem(self->zeros, key, number);
+}

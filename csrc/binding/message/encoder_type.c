@@ -1,0 +1,257 @@
+#include "binding/message/message.h"
+
+#include "binding/program/terms.h"
+#include "binding/torch/torch.h"
+
+PyTypeObject *gw_encoder_type;
+
+static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"grads", NULL};
+    int grads = 0;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p", names, &grads) ||
+        gw_torch_load() < 0) {
+        return NULL;
+    }
+    GW_OWNED *object = PyType_GenericAlloc(type, 0);
+    gw_encoder *self = (gw_encoder *)object;
+    if (self == NULL) {
+        return NULL;
+    }
+    self->sends_grads = grads;
+    self->kept = PyList_New(0);
+    return self->kept == NULL ? NULL : gw_steal(&object);
+}
+
+static void encoder_dealloc(PyObject *object) {
+    gw_encoder *self = (gw_encoder *)object;
+    for (size_t i = 0; i < self->entries.count; i++) {
+        Py_XDECREF(self->entries.items[i].tensor);
+        Py_XDECREF(self->entries.items[i].memory);
+    }
+    gw_tables_release(&self->tables);
+    GW_RELEASE(self->entries);
+    GW_RELEASE(self->sources);
+    GW_RELEASE(self->spans);
+    for (size_t i = 0; i < self->supplies.count; i++) {
+        gw_coder_release(&self->supplies.items[i].coder);
+    }
+    GW_RELEASE(self->supplies);
+    gw_map_release(&self->identities);
+    gw_map_release(&self->constants);
+    gw_map_release(&self->memories);
+    gw_map_release(&self->gradless);
+    Py_XDECREF(self->zeros);
+    Py_XDECREF(self->devices);
+    Py_XDECREF(self->kept);
+    gw_buffer_release(&self->object);
+    gw_buffer_release(&self->graph);
+    gw_buffer_release(&self->notes);
+    gw_buffer_release(&self->head);
+    free(self->trailer);
+    gw_file_release(&self->file);
+    gw_free_instance(object);
+}
+
+static int put_tensor(gw_term_writer *writer, PyObject *value) {
+    if (!gw_is_tensor(value)) {
+        return 0;
+    }
+    /* A subclass whose values are elsewhere, as a remote tensor's are, travels as those values. */
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    GW_OWNED *local = NULL;
+    if (type != gw_torch.Tensor && type != gw_torch.Parameter &&
+        PyObject_HasAttr(type, gw_names._local_value)) {
+        GW_REQUIRE(value = local = GW_CALL_METHOD(value, _local_value));
+    }
+    uint32_t row = 0;
+    GW_CHECK(gw_add_root(writer->context, value, GW_ROLE_VALUE, &row));
+    gw_put_tagged(writer->out, GW_TERM_TENSOR, row);
+    return 1;
+}
+
+int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path) {
+    gw_term_writer writer = {.out = &self->object,
+                             .put_other = put_tensor,
+                             .context = self,
+                             .reduce = reduce,
+                             .path = path};
+    return gw_write_term(&writer, value);
+}
+
+static PyObject *encoder_add_object(PyObject *object, PyObject *arguments) {
+    PyObject *value = NULL;
+    PyObject *reduce = NULL;
+    PyObject *path = NULL;
+    if (!PyArg_ParseTuple(arguments, "OOO!", &value, &reduce, &PyList_Type, &path) ||
+        gw_add_object((gw_encoder *)object, value, reduce, path) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *encoder_add_notes(PyObject *object, PyObject *notes) {
+    gw_term_writer writer = {.out = &((gw_encoder *)object)->notes};
+    writer.out->size = 0;
+    return gw_write_term(&writer, notes) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
+    const gw_encoder *self = (gw_encoder *)object;
+    const unsigned long flags = PyLong_AsUnsignedLong(argument);
+    GW_OWNED *found = PyErr_Occurred() ? NULL : PyDict_New();
+    for (size_t i = 0; found != NULL && i < self->entries.count; i++) {
+        const gw_entry *entry = &self->entries.items[i];
+        if (flags == 0 ? !entry->is_root : !(self->tables.tensors.items[i].flags & flags)) {
+            continue;
+        }
+        GW_OWNED *row = PyLong_FromSize_t(i);
+        if (row == NULL || PyDict_SetItem(found, row, entry->tensor) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&found);
+}
+
+static PyObject *encoder_roots_share(PyObject *object, PyObject *Py_UNUSED(none)) {
+    return PyBool_FromLong(((gw_encoder *)object)->roots_share);
+}
+
+static int check_row(const gw_encoder *self, unsigned row) {
+    if (row >= self->entries.count) {
+        PyErr_SetString(PyExc_IndexError, "the encoder has no such tensor");
+        return -1;
+    }
+    return 0;
+}
+
+static PyObject *encoder_add_base(PyObject *object, PyObject *tensor) {
+    uint32_t row = 0;
+    return gw_add_base((gw_encoder *)object, tensor, &row) < 0 ? NULL : PyLong_FromLong(row);
+}
+
+static PyObject *encoder_leave_out(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    unsigned row = 0;
+    if (!PyArg_ParseTuple(arguments, "I", &row) || check_row(self, row) < 0) {
+        return NULL;
+    }
+    self->sources.items[row].hollow = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *encoder_link_view(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    unsigned row = 0;
+    int base = 0;
+    int frozen = 0;
+    if (!PyArg_ParseTuple(arguments, "Iip", &row, &base, &frozen) || check_row(self, row) < 0 ||
+        (base >= 0 && check_row(self, (unsigned)base) < 0)) {
+        return NULL;
+    }
+    gw_tensor *tensor = &self->tables.tensors.items[row];
+    tensor->flags |= (base >= 0 ? GW_TENSOR_HAS_BASE : 0) | (frozen ? GW_TENSOR_FROZEN : 0);
+    tensor->base = (uint32_t)base;
+    Py_RETURN_NONE;
+}
+
+/* A frozen weight is no leaf of the graph, but the graph may hold it, or a view of it. */
+static int find_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
+    *row = gw_map_get(&self->identities, (uintptr_t)tensor);
+    if (*row != GW_NO_INDEX || self->graph.size == 0) {
+        return 0;
+    }
+    gw_view view;
+    const char *problem = NULL;
+    GW_CHECK(gw_try_view(tensor, &view, &problem));
+    const bool is_held =
+        view.address != 0 && gw_map_get(&self->memories, view.storage_address) != GW_NO_INDEX;
+    const int is_leaf = is_held ? gw_to_truth(GW_GET(tensor, is_leaf)) : 0;
+    return is_leaf > 0 ? gw_add_leaf(self, tensor, row) : is_leaf;
+}
+
+static PyObject *encoder_find_leaf(PyObject *object, PyObject *tensor) {
+    gw_encoder *self = (gw_encoder *)object;
+    uint32_t row = 0;
+    if (find_leaf(self, tensor, &row) < 0) {
+        return NULL;
+    }
+    if (row == GW_NO_INDEX || (self->tables.tensors.items[row].flags & GW_TENSOR_HISTORY)) {
+        Py_RETURN_NONE;
+    }
+    return PyLong_FromLong(row);
+}
+
+static void send_by_reference(gw_encoder *self, uint32_t row) {
+    gw_tensor *tensor = &self->tables.tensors.items[row];
+    self->sources.items[row].by_reference = true;
+    for (unsigned i = 0; i < gw_layout_parts(tensor->layout); i++) {
+        self->sources.items[tensor->parts[i]].hollow = true;
+    }
+}
+
+static PyObject *encoder_add_name(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    gw_name name = {0};
+    Py_ssize_t name_size = 0;
+    Py_ssize_t digest_size = 0;
+    if (!PyArg_ParseTuple(arguments, "Is#Iy#", &name.tensor, &name.name.data, &name_size,
+                          &name.flags, &name.digest.data, &digest_size) ||
+        check_row(self, name.tensor) < 0 || PyList_Append(self->kept, arguments) < 0) {
+        return NULL;
+    }
+    name.name.size = (size_t)name_size;
+    name.digest.size = (size_t)digest_size;
+    gw_name *place = GW_PUSH(self->tables.names);
+    if (place == NULL) {
+        return PyErr_NoMemory();
+    }
+    *place = name;
+    self->sources.items[name.tensor].named = true;
+    if (digest_size > 0) {
+        send_by_reference(self, name.tensor);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *encoder_omit_grads(PyObject *object, PyObject *tensors) {
+    gw_encoder *self = (gw_encoder *)object;
+    GW_OWNED *items = PySequence_Tuple(tensors);
+    if (items == NULL || PyList_Append(self->kept, items) < 0) {
+        return NULL;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_Size(items); i++) {
+        if (!gw_map_put(&self->gradless, (uintptr_t)PyTuple_GetItem(items, i), 0)) {
+            return PyErr_NoMemory();
+        }
+    }
+    Py_RETURN_NONE;
+}
+
+int gw_encoder_init(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"omit_grads", encoder_omit_grads, METH_O, NULL},
+        {"add_object", encoder_add_object, METH_VARARGS, NULL},
+        {"add_notes", encoder_add_notes, METH_O, NULL},
+        {"tensors", encoder_tensors, METH_O, NULL},
+        {"roots_share", encoder_roots_share, METH_NOARGS, NULL},
+        {"add_base", encoder_add_base, METH_O, NULL},
+        {"leave_out", encoder_leave_out, METH_VARARGS, NULL},
+        {"link_view", encoder_link_view, METH_VARARGS, NULL},
+        {"find_leaf", encoder_find_leaf, METH_O, NULL},
+        {"add_name", encoder_add_name, METH_VARARGS, NULL},
+        {"seal", gw_encoder_seal, METH_VARARGS, NULL},
+        {"to_bytes", gw_encoder_to_bytes, METH_O, NULL},
+        {"write", gw_encoder_write, METH_VARARGS, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, encoder_new},
+        {Py_tp_dealloc, encoder_dealloc},
+        {Py_tp_methods, methods},
+        {0},
+    };
+    static PyType_Spec spec = {"gradwire._C.Encoder", sizeof(gw_encoder), 0, Py_TPFLAGS_DEFAULT,
+                               slots};
+    gw_encoder_type = gw_add_type(module, &spec);
+    return gw_encoder_type == NULL ? -1 : 0;
+}

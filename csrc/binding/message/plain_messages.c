@@ -1,0 +1,116 @@
+#include "binding/message/plain_messages.h"
+
+#include "binding/message/message.h"
+#include "binding/message/reader.h"
+#include "binding/torch/torch.h"
+
+static int put_row(PyObject *rows, size_t index, PyObject *tensor) {
+    GW_OWNED *row = PyLong_FromSize_t(index);
+    return row == NULL ? -1 : PyDict_SetItem(rows, row, tensor);
+}
+
+/* Returns 1 and fills `targets` if the cut is plain. */
+static int find_targets(const gw_encoder *encoder, PyObject *targets) {
+    for (size_t i = 0; i < encoder->entries.count; i++) {
+        const uint32_t flags = encoder->tables.tensors.items[i].flags;
+        if (flags & GW_TENSOR_REQUIRES_GRAD) {
+            return 0;
+        }
+        if (flags & GW_TENSOR_HISTORY) {
+            GW_CHECK(put_row(targets, i, encoder->entries.items[i].tensor));
+        }
+    }
+    return !encoder->roots_share;
+}
+
+static PyObject *write_plain_cut(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *value = NULL;
+    PyObject *reduce = NULL;
+    unsigned long long most_bytes = 0;
+    if (!PyArg_ParseTuple(arguments, "OOK", &value, &reduce, &most_bytes)) {
+        return NULL;
+    }
+    GW_OWNED *object = GW_CALL((PyObject *)gw_encoder_type, Py_False);
+    GW_OWNED *path = object == NULL ? NULL : PyList_New(0);
+    GW_OWNED *targets = path == NULL ? NULL : PyDict_New();
+    gw_encoder *encoder = (gw_encoder *)object;
+    if (targets == NULL) {
+        return NULL;
+    }
+    if (gw_add_object(encoder, value, reduce, path) < 0) {
+        if (!PyErr_ExceptionMatches(gw_graph_error)) {
+            return NULL;
+        }
+        /* The general way meets it again, and says where it is. */
+        PyErr_Clear();
+        Py_RETURN_NONE;
+    }
+    const int is_plain = find_targets(encoder, targets);
+    if (is_plain <= 0) {
+        return is_plain < 0 ? NULL : Py_NewRef(Py_None);
+    }
+    encoder->header = (gw_header){.minor = GW_FORMAT_MINOR};
+    if (gw_seal(encoder, GW_CODEC_RAW) < 0) {
+        return NULL;
+    }
+    const uint64_t size = gw_message_size(&encoder->header);
+    PyObject *body = size <= most_bytes ? gw_encoder_to_bytes(object, Py_None) : Py_NewRef(object);
+    return Py_BuildValue("NKO", body, (unsigned long long)size, targets);
+}
+
+static bool is_plain(const gw_metadata *metadata) {
+    const uint32_t plain_flags =
+        GW_TENSOR_HISTORY | GW_TENSOR_REQUIRES_GRAD | GW_TENSOR_CONJUGATE | GW_TENSOR_NEGATIVE;
+    for (size_t i = 0; i < metadata->tables.tensors.count; i++) {
+        const gw_tensor *tensor = &metadata->tables.tensors.items[i];
+        if ((tensor->flags & ~plain_flags) || tensor->layout != GW_STRIDED ||
+            !metadata->in_object[i]) {
+            return false;
+        }
+    }
+    return metadata->sections.graph.size == 0 && metadata->tables.names.count == 0;
+}
+
+static int join_tensors(const gw_tables *tables, PyObject *tensors, PyObject *join) {
+    GW_OWNED *rows = PyDict_New();
+    GW_REQUIRE(rows);
+    for (size_t i = 0; i < tables->tensors.count; i++) {
+        if (tables->tensors.items[i].flags & (GW_TENSOR_HISTORY | GW_TENSOR_REQUIRES_GRAD)) {
+            GW_CHECK(put_row(rows, i, PyList_GetItem(tensors, (Py_ssize_t)i)));
+        }
+    }
+    GW_OWNED *joined = PyDict_Size(rows) == 0 ? Py_NewRef(rows) : GW_CALL(join, rows);
+    GW_REQUIRE(joined);
+    PyObject *row = NULL;
+    for (Py_ssize_t position = 0; PyDict_Next(rows, &position, &row, NULL);) {
+        PyObject *tensor = PyObject_GetItem(joined, row);
+        GW_REQUIRE(tensor);
+        GW_CHECK(PyList_SetItem(tensors, PyLong_AsSsize_t(row), tensor));
+    }
+    return 0;
+}
+
+PyObject *gw_message_read_plain_cut(PyObject *object, PyObject *arguments) {
+    gw_message *self = (gw_message *)object;
+    PyObject *context = NULL;
+    PyObject *join = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO", &context, &join) || gw_torch_load() < 0) {
+        return NULL;
+    }
+    if (!is_plain(&self->metadata) || (join != Py_None && !gw_grad_is_enabled())) {
+        Py_RETURN_NONE;
+    }
+    GW_OWNED *options = PyTuple_Pack(3, Py_False, context, Py_False);
+    GW_OWNED *tensors = options == NULL ? NULL : gw_message_read_tensors(object, options);
+    if (tensors == NULL ||
+        (join != Py_None && join_tensors(&self->metadata.tables, tensors, join) < 0)) {
+        return NULL;
+    }
+    return Py_BuildValue("(N)", gw_decode_object(self, tensors, context));
+}
+
+int gw_plain_cuts_init(PyObject *module) {
+    static PyMethodDef functions[] = {{"write_plain_cut", write_plain_cut, METH_VARARGS, NULL},
+                                      {0}};
+    return PyModule_AddFunctions(module, functions);
+}

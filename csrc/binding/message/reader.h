@@ -1,0 +1,57 @@
+/* The Message type: one message on its way in. Making one verifies its header and metadata, and
+ * needs no torch. Its data is then read once, into tensors. */
+#ifndef GW_BINDING_MESSAGE_H
+#define GW_BINDING_MESSAGE_H
+
+#include "binding/python/python.h"
+
+#include "binding/torch/devices.h"
+#include "binding/python/files.h"
+#include "container/data.h"
+#include "message/metadata.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *source;
+    PyObject *limits;
+    Py_buffer buffer; /* Of the source, if it is one. */
+    gw_file file;     /* Otherwise. */
+    bool consumed;    /* The data has been read from the file. */
+    bool is_all_here; /* The source is known to hold every byte that the header claims. */
+    gw_header header;
+    uint8_t *metadata_bytes; /* A copy, which nobody can change once it is verified. */
+    gw_metadata metadata;
+    uint8_t *trailer; /* The trailer, and after it the checksums of what was read. */
+    PyObject *kept;   /* Objects whose memory a file may have seen. */
+} gw_message;
+
+int gw_message_init(PyObject *module);
+
+/* Reads the data region into `spans`, and checks all of it. */
+int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count);
+
+/* The data region if the source is a buffer, and otherwise NULL. */
+const uint8_t *gw_message_region(const gw_message *self);
+
+/* Host memory that lasts as long as the message. */
+uint8_t *gw_message_scratch(gw_message *self, uint64_t size);
+
+/* Both put a block that is not plain at `target`, its place in its storage. The second takes a
+ * block without gaps, and decodes it on a device. */
+int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stored,
+                    uint8_t *target);
+int gw_unpack_block_on(PyObject *device, gw_queue queue, const gw_block *block,
+                       const uint8_t *stored, uint8_t *target);
+
+PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *context);
+
+PyObject *gw_device_name(const gw_storage *storage);
+
+/* Methods, from message_tensors.c and message_tables.c. */
+PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments);
+PyObject *gw_message_flagged(PyObject *object, PyObject *everything);
+PyObject *gw_message_tensor(PyObject *object, PyObject *argument);
+PyObject *gw_message_storage(PyObject *object, PyObject *argument);
+PyObject *gw_message_names(PyObject *object, PyObject *none);
+
+#endif

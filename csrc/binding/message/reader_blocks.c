@@ -1,0 +1,79 @@
+/* Turns the stored bytes of a block that is coded or has gaps into those of its storage. */
+#include "binding/message/reader.h"
+
+#include "binding/torch/torch.h"
+#include "codecs/block.h"
+#include "container/pages.h"
+#include "container/pattern.h"
+
+static int decompress(gw_message *self, const gw_block *block, const uint8_t *stored,
+                      uint8_t *elements) {
+    GW_OWNED *module = PyImport_ImportModule("gradwire._format.codecs");
+    GW_REQUIRE(module);
+    return gw_discard(PyObject_CallMethod(
+        module, "decompress", "NN",
+        gw_window((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
+        gw_window((PyObject *)self, elements, block->size, true)));
+}
+
+static int decode(gw_message *self, const gw_block *block, const uint8_t *stored,
+                  uint8_t *elements) {
+    if (block->codec == GW_CODEC_ZSTD) {
+        return decompress(self, block, stored, elements);
+    }
+    gw_error error;
+    PyThreadState *thread = gw_release_gil_for(block->size);
+    const gw_status status = gw_decode_block(gw_block_coding(block), elements, stored,
+                                             block->stored_size, gw_torch_parallel_for, &error);
+    gw_restore_gil(thread);
+    return gw_raise(status, &error);
+}
+
+uint8_t *gw_message_scratch(gw_message *self, uint64_t size) {
+    PyObject *scratch = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
+    if (gw_append(self->kept, scratch) < 0) {
+        return NULL;
+    }
+    uint8_t *memory = (uint8_t *)PyByteArray_AsString(scratch);
+    gw_prefer_huge_pages(memory, size);
+    return memory;
+}
+
+int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stored,
+                    uint8_t *target) {
+    if (block->pattern.axis_count == 0) {
+        return decode(self, block, stored, target);
+    }
+    if (block->codec != GW_CODEC_RAW) {
+        uint8_t *decoded = gw_message_scratch(self, block->size);
+        GW_REQUIRE(decoded);
+        GW_CHECK(decode(self, block, stored, decoded));
+        stored = decoded;
+    }
+    PyThreadState *thread = gw_release_gil_for(block->size);
+    gw_pattern_scatter(&self->metadata.tables, &block->pattern, stored, target);
+    gw_restore_gil(thread);
+    return 0;
+}
+
+static gw_status upload_and_decode(gw_queue queue, const gw_block *block, const uint8_t *stored,
+                                   uint8_t *workspace, uint8_t *target, gw_error *error) {
+    const gw_coding coding = gw_block_coding(block);
+    GW_TRY(gw_check_mask(coding, stored, block->stored_size, error));
+    GW_TRY(gw_copy_to_device(queue, workspace, stored, block->stored_size, error));
+    return gw_device_decode(queue, coding, target, workspace, block->stored_size, error);
+}
+
+int gw_unpack_block_on(PyObject *device, gw_queue queue, const gw_block *block,
+                       const uint8_t *stored, uint8_t *target) {
+    /* torch reuses freed memory only behind the work that its stream already has. */
+    uint8_t *address = NULL;
+    GW_OWNED *workspace =
+        gw_allocate_on(device, gw_device_workspace(gw_block_coding(block)), 0, &address);
+    GW_REQUIRE(workspace);
+    gw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    const gw_status status = upload_and_decode(queue, block, stored, address, target, &error);
+    PyEval_RestoreThread(thread);
+    return gw_raise(status, &error);
+}

@@ -1,0 +1,129 @@
+/* How the journal marks each autograd node with the module call that made it.
+ *
+ * A thread numbers its nodes in order, so the numbers at which calls begin and end say which call
+ * made a node, however late it is found. */
+#include "binding/modules/module_trace.h"
+
+#include "binding/torch/node_freeing.h"
+#include "binding/torch/nodes.h"
+#include "binding/torch/torch.h"
+
+int gw_journal_count_nodes(gw_journal *self) {
+    int64_t sequence = 0;
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &sequence));
+    while (self->first_sequence + (int64_t)self->nodes.count < sequence) {
+        GW_APPEND(node, self->nodes)
+        node->call = self->call;
+    }
+    return 0;
+}
+
+/* The place of a node among those made while the journal ran, or GW_NO_INDEX. */
+static int find_node(gw_journal *self, PyObject *node, uint32_t *index) {
+    uint64_t sequence = 0;
+    GW_CHECK(gw_node_sequence(node, &sequence));
+    const uint64_t offset = sequence - (uint64_t)self->first_sequence;
+    if (offset >= self->nodes.count && sequence != UINT64_MAX) {
+        GW_CHECK(gw_journal_count_nodes(self));
+    }
+    *index = offset < self->nodes.count ? (uint32_t)offset : GW_NO_INDEX;
+    return 0;
+}
+
+/* 1 if the node is one of the journal's, and had no mark of it. */
+static int mark(gw_journal *self, PyObject *node) {
+    uint32_t index = 0;
+    GW_CHECK(find_node(self, node, &index));
+    if (index == GW_NO_INDEX || self->nodes.items[index].claimed) {
+        return 0;
+    }
+    self->nodes.items[index].claimed = true;
+    self->claimed++;
+    GW_CHECK(gw_free_in_steps(node));
+    GW_OWNED *metadata = GW_GET(node, metadata);
+    GW_REQUIRE(metadata);
+    /* A graph that was loaded in the meantime keeps the marks that it came with. */
+    if (PyDict_GetItem(metadata, self->key) != NULL) {
+        return 1;
+    }
+    GW_OWNED *call = PyLong_FromLong(self->nodes.items[index].call);
+    GW_REQUIRE(call);
+    GW_OWNED *origin = PyTuple_Pack(2, (PyObject *)self, call);
+    GW_REQUIRE(origin);
+    return PyDict_SetItem(metadata, self->key, origin) < 0 ? -1 : 1;
+}
+
+/* Custom Functions, and in-place ops on views, make nodes that belong to no op's result. */
+static int mark_under(gw_journal *self, PyObject *top) {
+    GW_OWNED *found = Py_BuildValue("[O]", top);
+    GW_REQUIRE(found);
+    for (Py_ssize_t i = 0; i < PyList_Size(found); i++) {
+        GW_OWNED *pairs = GW_GET(PyList_GetItem(found, i), next_functions);
+        GW_REQUIRE(pairs);
+        for (Py_ssize_t j = 0; j < PyTuple_Size(pairs); j++) {
+            PyObject *next = NULL;
+            uint32_t output = 0;
+            GW_CHECK(gw_split_edge(PyTuple_GetItem(pairs, j), &next, &output));
+            const int is_new = next == Py_None ? 0 : mark(self, next);
+            GW_CHECK(is_new > 0 ? PyList_Append(found, next) : is_new);
+        }
+    }
+    return 0;
+}
+
+/* None if the value has no node, or its tensor is gone. */
+static PyObject *node_of(const gw_journal *self, uint32_t value) {
+    PyObject *reference = self->values.items[value].reference;
+    GW_OWNED *tensor = reference == NULL ? Py_NewRef(Py_None) : PyObject_CallNoArgs(reference);
+    if (tensor == NULL || tensor == Py_None) {
+        return gw_steal(&tensor);
+    }
+    PyObject *node = GW_GET(tensor, grad_fn);
+    if (node == NULL && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+        /* Autograd refuses to give some views a history. It says so to whoever needs one. */
+        PyErr_Clear();
+        Py_RETURN_NONE;
+    }
+    return node;
+}
+
+/* `op` is the op that made the value just now, or NULL. */
+static int claim(gw_journal *self, uint32_t value, const gw_journal_op *op) {
+    GW_OWNED *node = node_of(self, value);
+    GW_REQUIRE(node);
+    if (node == Py_None) {
+        return 0;
+    }
+    const int is_new = mark(self, node);
+    GW_CHECK(is_new);
+    /* The newest node may be that of the op about to run, which nothing leads to yet. */
+    if (is_new &&
+        self->claimed + !self->nodes.items[self->nodes.count - 1].claimed < self->nodes.count) {
+        GW_CHECK(mark_under(self, node));
+    }
+    if (is_new && op != NULL && op->kind != GW_NO_INDEX && !self->kinds_examined.items[op->kind]) {
+        const int examined =
+            gw_to_truth(PyObject_CallMethod((PyObject *)self, "_examine", "IO", op->kind, node));
+        GW_CHECK(examined);
+        self->kinds_examined.items[op->kind] = examined;
+    }
+    return self->keeps_values
+               ? gw_discard(PyObject_CallMethod((PyObject *)self, "_watch", "IO", value, node))
+               : 0;
+}
+
+int gw_journal_claim(gw_journal *self, uint32_t value) {
+    return claim(self, value, NULL);
+}
+
+int gw_journal_settle(gw_journal *self) {
+    while (self->settled < self->ops.count) {
+        const gw_journal_op op = self->ops.items[self->settled++];
+        /* Autograd may hold that view's lock just now. Its node is found from later ones. */
+        for (uint32_t i = op.wrote_view ? 1 : 0; op.overload != self->detach && i < op.result_count;
+             i++) {
+            GW_CHECK(claim(self, op.first_result + i, &op));
+        }
+    }
+    return 0;
+}

@@ -1,0 +1,191 @@
+/* How the journal follows ops and their tensors. */
+#include "binding/modules/module_trace.h"
+
+#include "binding/recorder/op_log.h"
+#include "binding/program/terms.h"
+#include "binding/torch/torch.h"
+
+typedef struct {
+    gw_journal *journal;
+    bool in_graph;
+    uint64_t kind; /* A hash of the overload, and of which arguments require grad. */
+    bool makes_node;
+    uint32_t first;
+} arguments_seen;
+
+static int find_shape(gw_journal *self, PyObject *tensor, uint32_t *shape) {
+    gw_view view;
+    const char *problem = NULL;
+    const int readable = gw_try_view(tensor, &view, &problem);
+    GW_CHECK(readable);
+    const uint32_t next = (uint32_t)PyList_Size(self->shapes);
+    if (!readable || view.layout != GW_STRIDED) {
+        *shape = next;
+        return gw_append(self->shapes,
+                         PyObject_CallMethod((PyObject *)self, "_shape_of", "(O)", tensor));
+    }
+    uint64_t key = gw_mix(view.dtype, view.rank);
+    for (uint32_t i = 0; i < view.rank; i++) {
+        key = gw_mix(key, (uint64_t)view.sizes[i]);
+    }
+    *shape = gw_map_get(&self->shape_indices, key);
+    if (*shape != GW_NO_INDEX) {
+        return 0;
+    }
+    *shape = next;
+    GW_CHECK(gw_append(self->shapes, Py_BuildValue("sN", gw_dtype_name(view.dtype),
+                                                   gw_tuple_of(view.sizes, view.rank))));
+    return gw_remember(&self->shape_indices, key, next);
+}
+
+static uint32_t find_value(const gw_journal *self, PyObject *tensor) {
+    const uint32_t value = gw_map_get(&self->value_indices, (uintptr_t)tensor);
+    if (value == GW_NO_INDEX) {
+        return value;
+    }
+    /* A dead tensor's address may have gone to this one. */
+    GW_OWNED *known = PyObject_CallNoArgs(self->values.items[value].reference);
+    return known == tensor ? value : GW_NO_INDEX;
+}
+
+static int add_value(gw_journal *self, PyObject *tensor) {
+    uint32_t shape = 0;
+    GW_CHECK(find_shape(self, tensor, &shape));
+    GW_OWNED *reference = PyWeakref_NewRef(tensor, NULL);
+    GW_REQUIRE(reference);
+    GW_APPEND(value, self->values)
+    *value = (gw_journal_value){gw_steal(&reference), shape};
+    return gw_remember(&self->value_indices, (uintptr_t)tensor, (uint32_t)self->values.count - 1);
+}
+
+int gw_journal_use(gw_journal *self, PyObject *tensor, uint32_t *value) {
+    *value = find_value(self, tensor);
+    if (*value == GW_NO_INDEX) {
+        *value = (uint32_t)self->values.count;
+        GW_CHECK(add_value(self, tensor));
+        GW_CHECK(self->keeps_values
+                     ? gw_discard(PyObject_CallMethod((PyObject *)self, "_keep_input", "I", *value))
+                     : 0);
+    }
+    return 0;
+}
+
+static int put_tensor(gw_term_writer *writer, PyObject *tensor) {
+    if (!gw_is_tensor(tensor)) {
+        return 0;
+    }
+    arguments_seen *seen = writer->context;
+    uint32_t value = 0;
+    GW_CHECK(gw_journal_use(seen->journal, tensor, &value));
+    gw_put_tagged(writer->out, GW_TERM_VALUE, value);
+    seen->first = seen->first == GW_NO_INDEX ? value : seen->first;
+    const int requires_grad = seen->in_graph ? gw_to_truth(GW_GET(tensor, requires_grad)) : 0;
+    GW_CHECK(requires_grad);
+    seen->kind = gw_mix(seen->kind, (uint64_t)requires_grad);
+    seen->makes_node |= requires_grad;
+    /* A custom Function may have given it a node since the op that made it. */
+    const bool watches = requires_grad && seen->journal->keeps_values;
+    return watches && gw_journal_claim(seen->journal, value) < 0 ? -1 : 1;
+}
+
+static int find_kind(gw_journal *self, uint64_t key, uint32_t *kind) {
+    *kind = gw_map_get(&self->kind_indices, key);
+    if (*kind != GW_NO_INDEX) {
+        return 0;
+    }
+    *kind = (uint32_t)self->kinds_examined.count;
+    GW_APPEND(examined, self->kinds_examined)
+    return gw_remember(&self->kind_indices, key, *kind);
+}
+
+/* Before an op runs. Returns 1 if it is to be ended once it has. `keywords` may be NULL. */
+static int begin_op(gw_journal *self, gw_journal_op *op, PyObject *arguments, PyObject *keywords) {
+    /* Autograd detaches a result to save it, and has then not yet finished that result's node. */
+    const bool is_detach = op->overload == self->detach;
+    arguments_seen seen = {self, gw_grad_is_enabled() && !is_detach, (uintptr_t)op->overload, false,
+                           GW_NO_INDEX};
+    if (!gw_journal_listens(self)) {
+        return 0;
+    }
+    GW_CHECK(is_detach ? 0 : gw_journal_settle(self));
+    if (!seen.in_graph) {
+        int64_t task = 0;
+        GW_CHECK(gw_to_integer(PyObject_CallNoArgs(self->in_task), &task));
+        if (task >= 0) {
+            return 0;
+        }
+    }
+    gw_term_writer writer = {
+        .out = &self->terms, .put_other = put_tensor, .context = &seen, .reduce = self->reduce};
+    op->call = self->call;
+    op->kind = GW_NO_INDEX;
+    op->written_base = GW_NO_INDEX;
+    op->terms_start = self->terms.size;
+    GW_CHECK(gw_write_term(&writer, arguments));
+    GW_CHECK(keywords != NULL && PyDict_Size(keywords) > 0 ? gw_write_term(&writer, keywords) : 0);
+    op->first_argument = seen.first;
+    op->terms_size = self->terms.size - op->terms_start;
+    return seen.makes_node && find_kind(self, seen.kind, &op->kind) < 0 ? -1 : 1;
+}
+
+/* After an op wrote to a view, whatever uses the base depends on that op. */
+static int renew_base(gw_journal *self, gw_journal_op *op, PyObject *tensor) {
+    GW_OWNED *base = GW_GET(tensor, _base);
+    GW_REQUIRE(base);
+    op->wrote_view = base != Py_None;
+    op->written_base = base == Py_None ? GW_NO_INDEX : find_value(self, base);
+    return op->written_base == GW_NO_INDEX ? 0 : add_value(self, base);
+}
+
+static int end_op(gw_journal *self, gw_journal_op *op, PyObject *result) {
+    op->first_result = (uint32_t)self->values.count;
+    const bool in_place = find_value(self, result) != GW_NO_INDEX;
+    self->flat.count = 0;
+    GW_CHECK(gw_flatten(result, &self->flat));
+    for (size_t i = 0; i < self->flat.count; i++) {
+        if (gw_is_tensor(self->flat.items[i])) {
+            GW_CHECK(add_value(self, self->flat.items[i]));
+        } else if (self->flat.items[i] != result) {
+            /* It keeps its place, so that results stay in the order of the schema. */
+            GW_APPEND(absent, self->values)
+            absent->shape = GW_NO_INDEX;
+        }
+    }
+    GW_CHECK(in_place ? renew_base(self, op, result) : 0);
+    op->result_count = (uint32_t)self->values.count - op->first_result;
+    GW_APPEND(item, self->ops)
+    *item = *op;
+    Py_INCREF(op->overload);
+    if (self->keeps_values) {
+        return gw_discard(PyObject_CallMethod((PyObject *)self, "_keep_results", "OIII",
+                                              op->overload, op->first_argument, op->first_result,
+                                              op->result_count));
+    }
+    return 0;
+}
+
+PyObject *gw_journal_dispatch(PyObject *object, PyObject *packed) {
+    gw_recorder *recorder = (gw_recorder *)object;
+    GW_OWNED *journal = Py_XNewRef(recorder->journal);
+    const Py_ssize_t count = PyTuple_Size(packed);
+    if (journal == NULL || !PyObject_TypeCheck(journal, gw_journal_type) || count < 3) {
+        return gw_recorder_dispatch(object, packed);
+    }
+    gw_journal *self = (gw_journal *)journal;
+    gw_journal_op op = {.overload = PyTuple_GetItem(packed, 0)};
+    const int begun = begin_op(self, &op, PyTuple_GetItem(packed, 2),
+                               count > 3 ? PyTuple_GetItem(packed, 3) : NULL);
+    const size_t logged = recorder->ops.count;
+    GW_OWNED *result = begun < 0 ? NULL : gw_recorder_dispatch(object, packed);
+    if (result == NULL || begun == 0) {
+        return gw_steal(&result);
+    }
+    if (end_op(self, &op, result) < 0) {
+        return NULL;
+    }
+    /* Any ops before the last are rebindings of its arguments. */
+    if (recorder->ops.count > logged) {
+        recorder->ops.items[recorder->ops.count - 1].entry = (uint32_t)self->ops.count;
+    }
+    return gw_steal(&result);
+}

@@ -1,0 +1,297 @@
+/* The Journal type, its module hooks, and its tables as Python data. */
+#include "binding/modules/module_trace.h"
+
+#include "binding/program/listing.h"
+#include "binding/recorder/op_log.h"
+#include "binding/torch/torch.h"
+
+#include <structmember.h>
+
+PyTypeObject *gw_journal_type;
+
+/* The positions in an item of `calls`. */
+enum {
+    CALL_MODULE,
+    CALL_PARENT,
+    CALL_INPUTS,
+    CALL_OUTPUTS,
+};
+
+enum {
+    MAX_DEPTH = 8 /* Of the containers in which a module's tensors are looked for. */
+};
+
+static int journal_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    gw_journal *self = (gw_journal *)object;
+    PyObject *modules = NULL;
+    PyObject *given[4] = {0};
+    int keeps_values = 0;
+    GW_REQUIRE(PyArg_ParseTuple(arguments, "O!pOOOO", &PyList_Type, &modules, &keeps_values,
+                                &given[0], &given[1], &given[2], &given[3]));
+    if (self->calls != NULL) {
+        PyErr_SetString(PyExc_RuntimeError, "a journal starts only once");
+        return -1;
+    }
+    self->key = Py_NewRef(given[0]);
+    self->detach = Py_NewRef(given[1]);
+    self->in_task = Py_NewRef(given[2]);
+    self->reduce = Py_NewRef(given[3]);
+    GW_REQUIRE(self->calls = PyList_New(0));
+    GW_REQUIRE(self->shapes = PyList_New(0));
+    for (Py_ssize_t i = 0; i < PyList_Size(modules); i++) {
+        GW_CHECK(
+            gw_remember(&self->module_indices, (uintptr_t)PyList_GetItem(modules, i), (uint32_t)i));
+    }
+    GW_CHECK(gw_torch_load());
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &self->first_sequence));
+    self->keeps_values = keeps_values;
+    self->call = GW_NO_CALL;
+    self->thread = PyThread_get_thread_ident();
+    self->running = true;
+    return 0;
+}
+
+static void journal_dealloc(PyObject *object) {
+    gw_journal *self = (gw_journal *)object;
+    Py_XDECREF(self->key);
+    Py_XDECREF(self->detach);
+    Py_XDECREF(self->in_task);
+    Py_XDECREF(self->reduce);
+    Py_XDECREF(self->calls);
+    Py_XDECREF(self->shapes);
+    for (size_t i = 0; i < self->values.count; i++) {
+        Py_XDECREF(self->values.items[i].reference);
+    }
+    for (size_t i = 0; i < self->ops.count; i++) {
+        Py_DECREF(self->ops.items[i].overload);
+    }
+    GW_RELEASE(self->values);
+    GW_RELEASE(self->ops);
+    GW_RELEASE(self->kinds_examined);
+    GW_RELEASE(self->nodes);
+    GW_RELEASE(self->flat);
+    gw_map_release(&self->module_indices);
+    gw_map_release(&self->value_indices);
+    gw_map_release(&self->shape_indices);
+    gw_map_release(&self->kind_indices);
+    gw_buffer_release(&self->terms);
+    gw_free_instance(object);
+}
+
+/* A new list of what a container or a dataclass holds. It is empty for anything else. */
+static PyObject *members_of(PyObject *object) {
+    if (PyDict_Check(object)) {
+        return PyDict_Values(object);
+    }
+    if (PyTuple_Check(object) || PyList_Check(object)) {
+        return PySequence_List(object);
+    }
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (!PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_HEAPTYPE) ||
+        !PyObject_HasAttrString(type, "__dataclass_fields__")) {
+        return PyList_New(0);
+    }
+    GW_OWNED *fields = PyObject_GetAttrString(type, "__dataclass_fields__");
+    GW_OWNED *members = fields == NULL ? NULL : PySequence_List(fields);
+    for (Py_ssize_t i = 0; members != NULL && i < PyList_Size(members); i++) {
+        PyObject *member = PyObject_GetAttr(object, PyList_GetItem(members, i));
+        if (member == NULL) {
+            PyErr_Clear(); /* A field need not be set. Its name stays, which is no tensor. */
+        } else if (PyList_SetItem(members, i, member) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&members);
+}
+
+/* Appends the value of each tensor in `nested` to the list `found`. */
+static int collect_values(gw_journal *self, PyObject *nested, PyObject *found, int depth) {
+    if (gw_is_tensor(nested)) {
+        uint32_t value = 0;
+        GW_CHECK(gw_journal_use(self, nested, &value));
+        const bool may_be_unseen = self->keeps_values || self->claimed < self->nodes.count;
+        GW_CHECK(may_be_unseen ? gw_journal_claim(self, value) : 0);
+        return gw_append(found, PyLong_FromUnsignedLong(value));
+    }
+    if (depth == MAX_DEPTH) {
+        return 0;
+    }
+    GW_OWNED *items = members_of(nested);
+    GW_REQUIRE(items);
+    for (Py_ssize_t i = 0; i < PyList_Size(items); i++) {
+        GW_CHECK(collect_values(self, PyList_GetItem(items, i), found, depth + 1));
+    }
+    return 0;
+}
+
+static int catch_up(gw_journal *self) {
+    return gw_journal_count_nodes(self) < 0 ? -1 : gw_journal_settle(self);
+}
+
+static int enter(gw_journal *self, uint32_t module, PyObject *arguments) {
+    GW_CHECK(catch_up(self));
+    GW_OWNED *inputs = PyList_New(0);
+    GW_REQUIRE(inputs);
+    GW_CHECK(collect_values(self, arguments, inputs, 0));
+    GW_CHECK(gw_append(self->calls, Py_BuildValue("IiO[]n", module, self->call, inputs,
+                                                  (Py_ssize_t)self->ops.count)));
+    self->call = (int32_t)PyList_Size(self->calls) - 1;
+    return 0;
+}
+
+static int leave(gw_journal *self, uint32_t module, PyObject *keywords, PyObject *output) {
+    PyObject *call = self->call == GW_NO_CALL ? NULL : PyList_GetItem(self->calls, self->call);
+    /* The call may have begun before the journal did, or an earlier hook may have failed. */
+    if (call == NULL || PyLong_AsUnsignedLong(PyTuple_GetItem(call, CALL_MODULE)) != module) {
+        return 0;
+    }
+    GW_CHECK(catch_up(self));
+    GW_CHECK(collect_values(self, keywords, PyTuple_GetItem(call, CALL_INPUTS), 0));
+    GW_CHECK(collect_values(self, output, PyTuple_GetItem(call, CALL_OUTPUTS), 0));
+    self->call = (int32_t)PyLong_AsLong(PyTuple_GetItem(call, CALL_PARENT));
+    return 0;
+}
+
+/* Both hooks are global, so they hear of every module in every thread. */
+static uint32_t module_index(const gw_journal *self, PyObject *module) {
+    return gw_journal_listens(self) ? gw_map_get(&self->module_indices, (uintptr_t)module)
+                                    : GW_NO_INDEX;
+}
+
+static PyObject *journal_enter(PyObject *object, PyObject *packed) {
+    gw_journal *self = (gw_journal *)object;
+    PyObject *module = NULL;
+    PyObject *arguments = NULL;
+    if (!PyArg_UnpackTuple(packed, "enter", 2, 2, &module, &arguments)) {
+        return NULL;
+    }
+    const uint32_t index = module_index(self, module);
+    return index != GW_NO_INDEX && enter(self, index, arguments) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *journal_leave(PyObject *object, PyObject *packed) {
+    gw_journal *self = (gw_journal *)object;
+    PyObject *module = NULL;
+    PyObject *arguments = NULL;
+    PyObject *keywords = NULL;
+    PyObject *output = Py_None; /* After an exception, torch passes one argument fewer. */
+    if (!PyArg_UnpackTuple(packed, "leave", 3, 4, &module, &arguments, &keywords, &output)) {
+        return NULL;
+    }
+    const uint32_t index = module_index(self, module);
+    return index != GW_NO_INDEX && leave(self, index, keywords, output) < 0 ? NULL
+                                                                            : Py_NewRef(Py_None);
+}
+
+/* Asking a view whose base has changed for its node makes it a new one. That would come sooner than
+ * with no journal, and so change the order in which gradients are summed. */
+static int may_be_stale(const gw_journal *self, uint32_t value) {
+    GW_OWNED *tensor = PyObject_CallNoArgs(self->values.items[value].reference);
+    GW_REQUIRE(tensor);
+    int64_t version = 0;
+    GW_CHECK(gw_version_of(tensor, &version));
+    if (version <= 0) {
+        return 0;
+    }
+    GW_OWNED *base = GW_GET(tensor, _base);
+    return base == NULL ? -1 : base != Py_None;
+}
+
+static int flush(gw_journal *self) {
+    GW_CHECK(catch_up(self));
+    /* A custom Function's result that nothing has used yet. Only a tensor's latest value counts. */
+    for (size_t i = 0; i < self->value_indices.capacity && self->claimed < self->nodes.count; i++) {
+        const gw_map_slot slot = self->value_indices.slots[i];
+        const int skipped = slot.key == 0 ? 1 : may_be_stale(self, slot.index);
+        GW_CHECK(skipped != 0 ? skipped : gw_journal_claim(self, slot.index));
+    }
+    return 0;
+}
+
+static PyObject *journal_flush(PyObject *object, PyObject *Py_UNUSED(none)) {
+    gw_journal *self = (gw_journal *)object;
+    return gw_journal_listens(self) && flush(self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *journal_stop(PyObject *object, PyObject *none) {
+    PyObject *result = journal_flush(object, none);
+    ((gw_journal *)object)->running = false;
+    return result;
+}
+
+static PyObject *journal_tensor(PyObject *object, PyObject *argument) {
+    const gw_journal *self = (gw_journal *)object;
+    const size_t value = PyLong_AsSize_t(argument);
+    if (value >= self->values.count) {
+        return PyErr_Format(PyExc_IndexError, "the journal has no such value");
+    }
+    PyObject *reference = self->values.items[value].reference;
+    return reference == NULL ? Py_NewRef(Py_None) : PyObject_CallNoArgs(reference);
+}
+
+static PyObject *journal_value_shapes(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const gw_journal *self = (gw_journal *)object;
+    GW_OWNED *shapes = PyList_New(0);
+    for (size_t i = 0; shapes != NULL && i < self->values.count; i++) {
+        if (gw_append(shapes, PyLong_FromLong((int32_t)self->values.items[i].shape)) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&shapes);
+}
+
+/* (overload, call, kind, first result, result count, written base), with -1 for no index. */
+static PyObject *journal_ops(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const gw_journal *self = (gw_journal *)object;
+    GW_OWNED *rows = PyList_New(0);
+    for (size_t i = 0; rows != NULL && i < self->ops.count; i++) {
+        const gw_journal_op *op = &self->ops.items[i];
+        if (gw_append(rows, Py_BuildValue("OiiIIi", op->overload, op->call, (int32_t)op->kind,
+                                          op->first_result, op->result_count,
+                                          (int32_t)op->written_base)) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&rows);
+}
+
+static PyObject *journal_arguments(PyObject *object, PyObject *make) {
+    const gw_journal *self = (gw_journal *)object;
+    GW_OWNED *rows = PyList_New(0);
+    for (size_t i = 0; rows != NULL && i < self->ops.count; i++) {
+        const gw_journal_op op = self->ops.items[i];
+        const gw_bytes terms = {self->terms.data + op.terms_start, op.terms_size};
+        if (gw_append(rows, gw_list_terms(terms, make)) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&rows);
+}
+
+int gw_journal_init(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"enter", journal_enter, METH_VARARGS, NULL},
+        {"leave", journal_leave, METH_VARARGS, NULL},
+        {"flush", journal_flush, METH_NOARGS, NULL},
+        {"stop", journal_stop, METH_NOARGS, NULL},
+        {"tensor", journal_tensor, METH_O, NULL},
+        {"value_shapes", journal_value_shapes, METH_NOARGS, NULL},
+        {"ops", journal_ops, METH_NOARGS, NULL},
+        {"arguments", journal_arguments, METH_O, NULL},
+        {0},
+    };
+    static PyMemberDef members[] = {
+        {"calls", T_OBJECT_EX, offsetof(gw_journal, calls), READONLY, NULL},
+        {"shapes", T_OBJECT_EX, offsetof(gw_journal, shapes), READONLY, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, PyType_GenericNew},   {Py_tp_init, journal_init},
+        {Py_tp_dealloc, journal_dealloc}, {Py_tp_methods, methods},
+        {Py_tp_members, members},         {0},
+    };
+    static PyType_Spec spec = {"gradwire._C.Journal", sizeof(gw_journal), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+    gw_journal_type = gw_add_type(module, &spec);
+    return gw_journal_type == NULL ? -1 : 0;
+}

@@ -1,0 +1,120 @@
+#include "binding/program/call_with_outputs.h"
+
+#include "binding/torch/torch.h"
+
+static PyTypeObject *mode_type;
+
+typedef struct {
+    PyObject_HEAD
+    /* Both are borrowed during one call. `overload` is NULL once it has been answered. */
+    PyObject *overload;
+    PyObject *results;
+} mode_object;
+
+static PyObject *mode_dispatch(PyObject *object, PyObject *packed) {
+    mode_object *self = (mode_object *)object;
+    PyObject *overload = NULL;
+    PyObject *types = NULL;
+    PyObject *arguments = NULL;
+    PyObject *keywords = NULL;
+    if (!PyArg_ParseTuple(packed, "OOO!|O!", &overload, &types, &PyTuple_Type, &arguments,
+                          &PyDict_Type, &keywords)) {
+        return NULL;
+    }
+    /* Autograd itself detaches and clones what it saves. */
+    if (overload != self->overload) {
+        GW_OWNED *function =
+            overload == gw_torch.DETACH ? GW_GET(gw_torch.Tensor, detach) : GW_GET(overload, _op);
+        return function == NULL ? NULL : PyObject_Call(function, arguments, keywords);
+    }
+    self->overload = NULL;
+    return Py_XNewRef(self->results == Py_None ? PyTuple_GetItem(arguments, 0) : self->results);
+}
+
+/* Each result needs a tensor of its own to take the new node. A detached one shares its source's
+ * version counter, so an in-place op on either is noticed by whatever saved the other. */
+static PyObject *fresh_results(PyObject *results) {
+    if (gw_is_tensor(results)) {
+        return GW_CALL_METHOD(results, detach);
+    }
+    if (!PyTuple_Check(results) && !PyList_Check(results)) {
+        return Py_NewRef(results);
+    }
+    GW_OWNED *items = PySequence_List(results);
+    for (Py_ssize_t i = 0; items != NULL && i < PyList_Size(items); i++) {
+        PyObject *item = fresh_results(PyList_GetItem(items, i));
+        if (item == NULL || PyList_SetItem(items, i, item) < 0) {
+            return NULL;
+        }
+    }
+    return items != NULL && PyTuple_Check(results) ? PyList_AsTuple(items) : gw_steal(&items);
+}
+
+/* Without this key, a view op gives a node and no view, and an in-place op moves no version. */
+static int exclude_views(const gw_given_call *call, PyObject *excluded) {
+    if (call->makes_views) {
+        return 0;
+    }
+    return gw_discard(GW_CALL(gw_torch.exclude_key, gw_torch.VIEW_KEY, excluded));
+}
+
+static PyObject *call_under(PyObject *mode, const gw_given_call *call) {
+    if (gw_discard(GW_CALL(gw_torch.push_mode, mode)) < 0) {
+        return NULL;
+    }
+    GW_OWNED *result = exclude_views(call, Py_True) < 0
+                           ? NULL
+                           : PyObject_Call(call->function, call->arguments, call->keywords);
+    PyObject *exception = result == NULL ? gw_take_exception() : NULL;
+    const bool restored =
+        gw_discard(GW_CALL(gw_torch.pop_mode, Py_None)) == 0 && exclude_views(call, Py_False) == 0;
+    gw_raise_object(exception);
+    return restored ? gw_steal(&result) : NULL;
+}
+
+PyObject *gw_call_given(const gw_given_call *call) {
+    GW_OWNED *results = fresh_results(call->results);
+    GW_OWNED *object = results == NULL ? NULL : PyType_GenericAlloc(mode_type, 0);
+    mode_object *mode = (mode_object *)object;
+    if (mode == NULL) {
+        return NULL;
+    }
+    mode->overload = call->overload;
+    mode->results = results;
+    GW_OWNED *result = call_under(object, call);
+    const bool answered = mode->overload == NULL;
+    mode->overload = NULL;
+    if (result != NULL && !answered) {
+        return PyErr_Format(gw_graph_error,
+                            "%S is not a single op in this version of torch, so its node cannot "
+                            "be rebuilt; send the graph with record()",
+                            call->overload);
+    }
+    return gw_steal(&result);
+}
+
+static PyObject *py_call_given(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    gw_given_call call = {0};
+    if (!PyArg_ParseTuple(arguments, "OO!O", &call.overload, &PyTuple_Type, &call.arguments,
+                          &call.results) ||
+        gw_torch_load() < 0) {
+        return NULL;
+    }
+    GW_OWNED *function = GW_GET(call.overload, _op);
+    call.function = function;
+    return function == NULL ? NULL : gw_call_given(&call);
+}
+
+int gw_given_init(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"__torch_dispatch__", mode_dispatch, METH_VARARGS, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+    static PyType_Spec spec = {"gradwire._C._GivenMode", sizeof(mode_object), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    mode_type = gw_add_type(module, &spec);
+    GW_REQUIRE(mode_type);
+    static PyMethodDef functions[] = {{"call_given", py_call_given, METH_VARARGS, NULL}, {0}};
+    return PyModule_AddFunctions(module, functions);
+}

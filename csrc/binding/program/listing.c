@@ -1,0 +1,116 @@
+#include "binding/program/listing.h"
+
+#include "binding/message/reader.h"
+#include "binding/program/terms.h"
+#include "record/verify.h"
+
+static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make);
+
+static PyObject *make_object(gw_term_reader *reader, const gw_token *token) {
+    GW_OWNED *kind = gw_text_from(token->bytes);
+    GW_OWNED *payload = kind == NULL ? NULL : gw_read_term(reader);
+    return payload == NULL
+               ? NULL
+               : PyObject_CallFunction(reader->context, "s(OO)", "object", kind, payload);
+}
+
+static PyObject *read_special(gw_term_reader *reader, const gw_token *token) {
+    static const char *const formats[GW_MEMORY_FORMAT_COUNT] = {
+        "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"};
+    PyObject *make = reader->context;
+    switch (token->tag) {
+    case GW_TERM_TENSOR:
+    case GW_TERM_VALUE:
+        return PyObject_CallFunction(make, "sK", token->tag == GW_TERM_VALUE ? "value" : "tensor",
+                                     (unsigned long long)token->number);
+    case GW_TERM_DTYPE:
+        return PyUnicode_FromString(gw_dtype_name((gw_dtype)token->number));
+    case GW_TERM_LAYOUT:
+        return PyUnicode_FromString(gw_layout_name((gw_layout)token->number));
+    case GW_TERM_MEMORY_FORMAT:
+        return PyUnicode_FromString(formats[token->number]);
+    case GW_TERM_PROGRAM:
+        return PyObject_CallFunction(make, "sN", "program",
+                                     list_encoded_program(token->bytes, make));
+    case GW_TERM_OBJECT:
+        return make_object(reader, token);
+    default:
+        return gw_text_from(token->bytes);
+    }
+}
+
+PyObject *gw_list_terms(gw_bytes terms, PyObject *make) {
+    gw_term_reader reader = {
+        .cursor = gw_cursor_over(terms), .context = make, .read_special = read_special};
+    GW_OWNED *items = PyList_New(0);
+    while (items != NULL && reader.cursor.left > 0) {
+        if (gw_append(items, gw_read_term(&reader)) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&items);
+}
+
+static PyObject *list_program(const gw_program *program, PyObject *make) {
+    GW_OWNED *ops = PyList_New(0);
+    for (size_t i = 0; ops != NULL && i < program->ops.count; i++) {
+        const gw_op *op = &program->ops.items[i];
+        GW_OWNED *name = gw_text_from(program->names.items[op->name]);
+        GW_OWNED *terms = name == NULL ? NULL : gw_list_terms(op->terms, make);
+        if (terms == NULL ||
+            gw_append(ops, Py_BuildValue("OIIO", name, op->flags, op->result_count, terms)) < 0) {
+            return NULL;
+        }
+    }
+    return ops == NULL ? NULL
+                       : Py_BuildValue("ION", program->parameter_count, ops,
+                                       gw_list_terms(program->outputs, make));
+}
+
+static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make) {
+    /* A program inside a message has already been held to its reader's limits. */
+    static const gw_limits limits = {.nesting = GW_MAX_NESTING, .ops = GW_NO_INDEX};
+    gw_error error;
+    gw_verifier verifier = {.limits = &limits, .error = &error};
+    gw_program program = {0};
+    const int verified = gw_raise(gw_verify_program(&verifier, bytes, &program), &error);
+    PyObject *listing = verified < 0 ? NULL : list_program(&program, make);
+    gw_program_release(&program);
+    return listing;
+}
+
+PyObject *gw_message_listing(PyObject *object, PyObject *arguments) {
+    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+    int section = 0;
+    PyObject *make = NULL;
+    if (!PyArg_ParseTuple(arguments, "iO", &section, &make)) {
+        return NULL;
+    }
+    const gw_sections *sections = &metadata->sections;
+    if (section == GW_SECTION_GRAPH) {
+        return sections->graph.size == 0 ? Py_NewRef(Py_None)
+                                         : list_program(&metadata->graph, make);
+    }
+    GW_OWNED *terms =
+        gw_list_terms(section == GW_SECTION_OBJECT ? sections->object : sections->notes, make);
+    if (terms == NULL) {
+        return NULL;
+    }
+    return Py_NewRef(PyList_Size(terms) == 0 ? Py_None : PyList_GetItem(terms, 0));
+}
+
+static PyObject *py_list_program(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *encoded = NULL;
+    PyObject *make = NULL;
+    if (!PyArg_ParseTuple(arguments, "SO", &encoded, &make)) {
+        return NULL;
+    }
+    const gw_bytes bytes = {(const uint8_t *)PyBytes_AsString(encoded),
+                            (size_t)PyBytes_Size(encoded)};
+    return list_encoded_program(bytes, make);
+}
+
+int gw_listing_init(PyObject *module) {
+    static PyMethodDef functions[] = {{"list_program", py_list_program, METH_VARARGS, NULL}, {0}};
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,172 @@
+#include "binding/program/terms.h"
+
+#include "binding/program/program.h"
+#include "binding/torch/torch.h"
+
+#include <string.h>
+
+static PyObject *malformed(const char *problem) {
+    PyErr_Format(gw_format_error, "malformed message: %s", problem);
+    return NULL;
+}
+
+/* For failures that only a wrongly written message causes. */
+static PyObject *malformed_if(PyObject *kind, const char *problem) {
+    return PyErr_ExceptionMatches(kind) ? malformed(problem) : NULL;
+}
+
+static PyObject *read_sequence(gw_term_reader *reader, const gw_token *token) {
+    const bool is_list = token->tag == GW_TERM_LIST;
+    const Py_ssize_t count = (Py_ssize_t)token->number;
+    GW_OWNED *sequence = is_list ? PyList_New(count) : PyTuple_New(count);
+    for (Py_ssize_t i = 0; sequence != NULL && i < count; i++) {
+        PyObject *item = gw_read_term(reader);
+        if (item == NULL || (is_list ? PyList_SetItem : PyTuple_SetItem)(sequence, i, item) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&sequence);
+}
+
+static PyObject *read_set(gw_term_reader *reader, const gw_token *token) {
+    GW_OWNED *items = read_sequence(reader, token);
+    if (items == NULL) {
+        return NULL;
+    }
+    PyObject *set = token->tag == GW_TERM_SET ? PySet_New(items) : PyFrozenSet_New(items);
+    return set != NULL ? set : malformed_if(PyExc_TypeError, "a set has an unhashable item");
+}
+
+static PyObject *read_dict(gw_term_reader *reader, const gw_token *token) {
+    GW_OWNED *dict = PyDict_New();
+    for (uint64_t i = 0; dict != NULL && i < token->number; i++) {
+        GW_OWNED *key = gw_read_term(reader);
+        GW_OWNED *value = key == NULL ? NULL : gw_read_term(reader);
+        if (value == NULL) {
+            return NULL;
+        }
+        if (PyDict_SetItem(dict, key, value) < 0) {
+            return malformed_if(PyExc_TypeError, "a dict has an unhashable key");
+        }
+    }
+    return gw_steal(&dict);
+}
+
+static PyObject *read_big_integer(const gw_token *token) {
+    GW_OWNED *digits = gw_text_from(token->bytes);
+    if (digits == NULL) {
+        return NULL;
+    }
+    PyObject *integer = PyObject_CallFunction((PyObject *)&PyLong_Type, "Oi", digits, 16);
+    return integer != NULL ? integer : malformed_if(PyExc_ValueError, "an integer has bad digits");
+}
+
+static PyObject *read_double(const gw_token *token) {
+    double parts[2] = {0, 0};
+    memcpy(parts, token->bytes.data, token->bytes.size);
+    return token->tag == GW_TERM_FLOAT ? PyFloat_FromDouble(parts[0])
+                                       : PyComplex_FromDoubles(parts[0], parts[1]);
+}
+
+static PyObject *read_value(gw_term_reader *reader, const gw_token *token) {
+    PyObject **value = &reader->values[token->number];
+    const bool is_last = reader->program->last_uses.items[token->number] == reader->cursor.next;
+    return is_last ? gw_steal(value) : Py_NewRef(*value);
+}
+
+PyObject *gw_dtype_object(gw_dtype number) {
+    PyObject *dtype = gw_torch.dtypes[number];
+    if (dtype == Py_None) {
+        return PyErr_Format(gw_graph_error, "this version of torch has no dtype %s",
+                            gw_dtype_name(number));
+    }
+    return Py_NewRef(dtype);
+}
+
+/* An op's device follows map_location. A device in the object is only a value. */
+static PyObject *read_device(gw_term_reader *reader, const gw_token *token) {
+    GW_OWNED *text = gw_text_from(token->bytes);
+    if (text == NULL) {
+        return NULL;
+    }
+    if (reader->program != NULL) {
+        return PyObject_CallMethodObjArgs(reader->context, gw_names.device, text, NULL);
+    }
+    PyObject *device = GW_CALL(gw_torch.Device, text);
+    return device != NULL ? device : malformed_if(PyExc_RuntimeError, "a device is unknown");
+}
+
+static PyObject *read_object(gw_term_reader *reader, const gw_token *token) {
+    GW_OWNED *kind = gw_text_from(token->bytes);
+    GW_OWNED *payload = kind == NULL ? NULL : gw_read_term(reader);
+    if (payload == NULL) {
+        return NULL;
+    }
+    return PyObject_CallMethodObjArgs(reader->context, gw_names.rebuild, kind, payload, NULL);
+}
+
+static bool needs_torch(gw_tag tag) {
+    return tag == GW_TERM_DTYPE || tag == GW_TERM_LAYOUT || tag == GW_TERM_MEMORY_FORMAT ||
+           tag == GW_TERM_DEVICE || tag == GW_TERM_PROGRAM;
+}
+
+static bool is_special(gw_tag tag) {
+    return needs_torch(tag) || tag == GW_TERM_TENSOR || tag == GW_TERM_VALUE ||
+           tag == GW_TERM_OBJECT;
+}
+
+PyObject *gw_read_term(gw_term_reader *reader) {
+    const gw_token token = gw_take_token(&reader->cursor);
+    if (reader->read_special != NULL && is_special(token.tag)) {
+        return reader->read_special(reader, &token);
+    }
+    if (needs_torch(token.tag) && gw_torch_load() < 0) {
+        return NULL;
+    }
+    switch (token.tag) {
+    case GW_TERM_NONE:
+        Py_RETURN_NONE;
+    case GW_TERM_FALSE:
+        Py_RETURN_FALSE;
+    case GW_TERM_TRUE:
+        Py_RETURN_TRUE;
+    case GW_TERM_INTEGER:
+        return PyLong_FromLongLong(gw_unzigzag(token.number));
+    case GW_TERM_TENSOR:
+        return Py_XNewRef(PyList_GetItem(reader->tensors, (Py_ssize_t)token.number));
+    case GW_TERM_VALUE:
+        return read_value(reader, &token);
+    case GW_TERM_DTYPE:
+        return gw_dtype_object((gw_dtype)token.number);
+    case GW_TERM_LAYOUT:
+        return Py_NewRef(gw_torch.layouts[token.number]);
+    case GW_TERM_MEMORY_FORMAT:
+        return Py_NewRef(gw_torch.memory_formats[token.number]);
+    case GW_TERM_FLOAT:
+    case GW_TERM_COMPLEX:
+        return read_double(&token);
+    case GW_TERM_BIG_INTEGER:
+        return read_big_integer(&token);
+    case GW_TERM_STRING:
+        return gw_text_from(token.bytes);
+    case GW_TERM_BYTES:
+        return gw_bytes_from(token.bytes);
+    case GW_TERM_DEVICE:
+        return read_device(reader, &token);
+    case GW_TERM_PROGRAM:
+        return gw_program_from(token.bytes, reader->context);
+    case GW_TERM_LIST:
+    case GW_TERM_TUPLE:
+        return read_sequence(reader, &token);
+    case GW_TERM_SET:
+    case GW_TERM_FROZENSET:
+        return read_set(reader, &token);
+    case GW_TERM_DICT:
+        return read_dict(reader, &token);
+    case GW_TERM_OBJECT:
+        return read_object(reader, &token);
+    case GW_TERM_TAG_COUNT:
+        break;
+    }
+    return malformed("a term has an unknown tag");
+}

@@ -1,0 +1,183 @@
+#include "binding/program/replay.h"
+
+#include "binding/program/call_with_outputs.h"
+#include "binding/program/terms.h"
+#include "binding/torch/torch.h"
+
+enum {
+    OPS_BETWEEN_SIGNAL_CHECKS = 64
+};
+
+/* The fields of gradwire._replay.ops.Resolved. */
+enum {
+    RESOLVED_FUNCTION,
+    RESOLVED_OVERLOAD,
+    RESOLVED_CHECK_COMPUTED,
+    RESOLVED_CHECK_GIVEN,
+};
+
+typedef struct {
+    gw_term_reader reader;
+    PyObject *functions;
+    bool caller_grad;
+    size_t value_count;
+    gw_objects results;
+} replay;
+
+PyObject *gw_resolve_ops(const gw_program *program, PyObject *context) {
+    GW_OWNED *names = PyList_New(0);
+    for (size_t i = 0; names != NULL && i < program->names.count; i++) {
+        if (gw_append(names, gw_text_from(program->names.items[i])) < 0) {
+            return NULL;
+        }
+    }
+    return names == NULL ? NULL
+                         : PyObject_CallMethodObjArgs(context, gw_names.resolve, names, NULL);
+}
+
+int gw_flatten(PyObject *nested, gw_objects *flat) {
+    const bool is_list = PyList_Check(nested);
+    if (!is_list && !PyTuple_Check(nested)) {
+        PyObject **item = GW_PUSH(*flat);
+        if (item == NULL) {
+            return gw_no_memory();
+        }
+        *item = nested;
+        return 0;
+    }
+    const Py_ssize_t count = is_list ? PyList_Size(nested) : PyTuple_Size(nested);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        GW_CHECK(
+            gw_flatten(is_list ? PyList_GetItem(nested, i) : PyTuple_GetItem(nested, i), flat));
+    }
+    return 0;
+}
+
+static int keep_results(replay *run, const gw_op *op, PyObject *result) {
+    if (op->result_count == 0) {
+        return 0;
+    }
+    run->results.count = 0;
+    GW_CHECK(gw_flatten(result, &run->results));
+    if (run->results.count != op->result_count) {
+        PyErr_Format(gw_graph_error, "it gave %zu results where the record has %u",
+                     run->results.count, op->result_count);
+        return -1;
+    }
+    for (uint32_t i = 0; i < op->result_count; i++) {
+        const size_t index = run->value_count++;
+        if (run->reader.program->last_uses.items[index] != NULL) {
+            run->reader.values[index] = Py_NewRef(run->results.items[i]);
+        }
+    }
+    return 0;
+}
+
+static PyObject *call_op(const gw_given_call *call) {
+    if (call->results == NULL) {
+        return PyObject_Call(call->function, call->arguments, call->keywords);
+    }
+    if (call->overload != Py_None) {
+        return gw_call_given(call);
+    }
+    GW_OWNED *keywords = call->keywords == NULL ? PyDict_New() : Py_NewRef(call->keywords);
+    if (keywords == NULL || PyDict_SetItemString(keywords, "given", call->results) < 0) {
+        return NULL;
+    }
+    return PyObject_Call(call->function, call->arguments, keywords);
+}
+
+static int check_call(PyObject *resolved, const gw_given_call *call) {
+    PyObject *check = PyTuple_GetItem(resolved, call->results == NULL ? RESOLVED_CHECK_COMPUTED
+                                                                      : RESOLVED_CHECK_GIVEN);
+    GW_REQUIRE(check);
+    if (check == Py_None) {
+        return 0;
+    }
+    return gw_discard(GW_CALL(check, call->arguments, call->keywords ? call->keywords : Py_None,
+                              call->results ? call->results : Py_None));
+}
+
+static int run_op(replay *run, const gw_op *op) {
+    PyObject *resolved = PyTuple_GetItem(run->functions, op->name);
+    GW_REQUIRE(resolved);
+    gw_given_call call = {.makes_views = op->flags & GW_OP_VIEW};
+    call.overload = PyTuple_GetItem(resolved, RESOLVED_OVERLOAD);
+    GW_REQUIRE(call.overload);
+    call.function = PyTuple_GetItem(resolved, RESOLVED_FUNCTION);
+
+    run->reader.cursor = gw_cursor_over(op->terms);
+    GW_OWNED *arguments = call.arguments = gw_read_term(&run->reader);
+    GW_REQUIRE(arguments);
+    GW_OWNED *keywords = NULL;
+    if (op->flags & GW_OP_KEYWORDS) {
+        GW_REQUIRE(keywords = call.keywords = gw_read_term(&run->reader));
+    }
+    GW_OWNED *given = NULL;
+    if (op->flags & GW_OP_GIVEN) {
+        GW_REQUIRE(given = call.results = gw_read_term(&run->reader));
+    }
+
+    gw_set_grad_enabled((op->flags & GW_OP_GRAD_ON) ||
+                        (run->caller_grad && !(op->flags & GW_OP_GRAD_OFF)));
+    GW_CHECK(check_call(resolved, &call));
+    GW_OWNED *result = call_op(&call);
+    GW_REQUIRE(result);
+    return keep_results(run, op, result);
+}
+
+/* Lets the context turn the exception into one that names the op. */
+static int explain_failure(const replay *run, size_t index) {
+    const gw_program *program = run->reader.program;
+    const gw_bytes name = program->names.items[program->ops.items[index].name];
+    GW_OWNED *cause = gw_take_exception();
+    GW_OWNED *text = gw_text_from(name);
+    GW_REQUIRE(text);
+    return gw_raise_object(
+        PyObject_CallMethod(run->reader.context, "explain", "nOO", (Py_ssize_t)index, text, cause));
+}
+
+static int run_ops(replay *run, PyObject *ends) {
+    const gw_program *program = run->reader.program;
+    for (size_t i = 0; i < program->ops.count; i++) {
+        if (i % OPS_BETWEEN_SIGNAL_CHECKS == 0) {
+            GW_CHECK(PyErr_CheckSignals());
+        }
+        if (run_op(run, &program->ops.items[i]) < 0) {
+            return explain_failure(run, i);
+        }
+        GW_CHECK(ends == NULL ? 0 : gw_append(ends, PyObject_CallNoArgs(gw_torch.sequence_number)));
+    }
+    return 0;
+}
+
+PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
+                    PyObject *tensors, PyObject *context, PyObject *ends) {
+    if (PyTuple_Size(parameters) != program->parameter_count) {
+        return PyErr_Format(gw_graph_error, "the program takes %u values, and was given %zd",
+                            program->parameter_count, PyTuple_Size(parameters));
+    }
+    PyObject **values = (PyObject **)calloc(program->last_uses.count + 1, sizeof *values);
+    if (values == NULL) {
+        return PyErr_NoMemory();
+    }
+    replay run = {
+        .reader = {.tensors = tensors, .context = context, .program = program, .values = values},
+        .functions = functions,
+        .caller_grad = gw_grad_is_enabled(),
+        .value_count = program->parameter_count,
+    };
+    for (uint32_t i = 0; i < program->parameter_count; i++) {
+        values[i] = Py_NewRef(PyTuple_GetItem(parameters, i));
+    }
+    const int result = run_ops(&run, ends);
+    gw_set_grad_enabled(run.caller_grad);
+    run.reader.cursor = gw_cursor_over(program->outputs);
+    PyObject *outputs = result < 0 ? NULL : gw_read_term(&run.reader);
+    for (size_t i = 0; i < program->last_uses.count; i++) {
+        Py_XDECREF(values[i]);
+    }
+    free((void *)values);
+    GW_RELEASE(run.results);
+    return outputs;
+}

@@ -1,0 +1,379 @@
+#include "binding/python/channel.h"
+
+#include "base/checked.h"
+#include "link/channel.h"
+
+/* A body up to this size is returned with its header, as bytes. */
+#define INLINE_BODY_SIZE ((uint64_t)64 * 1024)
+
+typedef struct {
+    PyObject_HEAD
+    /* Its address is the context of either kind of stream, and leads back to this object. */
+    int descriptor;
+    PyObject *stream;
+    gw_channel channel;
+    /* The GIL guards these. Whoever leaves a closed channel last closes its stream, so that no
+     * thread ever waits on a descriptor whose number has been reused. */
+    int users;
+    bool closed;
+    uint8_t *fields;
+} channel_object;
+
+static PyTypeObject *frame_type;
+
+static channel_object *owner_of(void *context) {
+    return (channel_object *)((char *)context - offsetof(channel_object, descriptor));
+}
+
+/* Bytes that are no frame mean a broken link, not a bad message. */
+static int raise_status(gw_status status, const gw_error *error) {
+    return gw_raise(status == GW_FORMAT ? GW_CLOSED : status, error);
+}
+
+/* Streams written in Python. They report an ended connection as an OSError. */
+
+static gw_status status_of_exception(gw_error *error) {
+    if (!PyErr_ExceptionMatches(PyExc_OSError)) {
+        return GW_CALLBACK;
+    }
+    GW_OWNED *exception = gw_take_exception();
+    GW_OWNED *text = PyObject_Str(exception);
+    const char *message = text == NULL ? NULL : PyUnicode_AsUTF8AndSize(text, NULL);
+    gw_set_message(error, "%s", message == NULL ? "the connection failed" : message);
+    PyErr_Clear();
+    return GW_CLOSED;
+}
+
+/* Leaves the exception that is set, if any, as it is. */
+static void release_view(PyObject *view) {
+    PyObject *pending = PyErr_Occurred() ? gw_take_exception() : NULL;
+    (void)gw_discard(PyObject_CallMethod(view, "release", NULL));
+    PyErr_Clear();
+    (void)gw_raise_object(pending);
+}
+
+/* Calls `method(view)` for a count of bytes. The view is released, since the memory is not ours. */
+static gw_status transfer(void *context, const char *method, const struct iovec *span, int access,
+                          size_t *moved, gw_error *error) {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *view = PyMemoryView_FromMemory(span->iov_base, (Py_ssize_t)span->iov_len, access);
+    PyObject *count =
+        view == NULL ? NULL : PyObject_CallMethod(owner_of(context)->stream, method, "O", view);
+    *moved = count == NULL ? 0 : gw_min(PyLong_AsSize_t(count), span->iov_len);
+    const gw_status status = PyErr_Occurred() ? status_of_exception(error) : GW_OK;
+    if (view != NULL) {
+        release_view(view);
+    }
+    Py_XDECREF(count);
+    Py_XDECREF(view);
+    PyGILState_Release(state);
+    return status;
+}
+
+static gw_status wait_for_object(void *context, bool readable, bool writable, gw_error *error) {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *result = PyObject_CallMethod(owner_of(context)->stream, "wait", "iid", readable,
+                                           writable, GW_TRANSPORT_SLICE_MS * 1e-3);
+    const gw_status status = result == NULL ? status_of_exception(error) : GW_OK;
+    Py_XDECREF(result);
+    PyGILState_Release(state);
+    return status;
+}
+
+static gw_status read_object(void *context, void *target, size_t size, bool wait, size_t *moved,
+                             gw_error *error) {
+    const struct iovec span = {target, size};
+    GW_TRY(transfer(context, "read", &span, PyBUF_WRITE, moved, error));
+    return *moved == 0 && wait ? wait_for_object(context, true, false, error) : GW_OK;
+}
+
+static gw_status write_object(void *context, struct iovec *spans, size_t count, size_t *moved,
+                              gw_error *error) {
+    (void)count;
+    return transfer(context, "write", spans, PyBUF_READ, moved, error);
+}
+
+static gw_status wait_writable_object(void *context, bool or_readable, gw_error *error) {
+    return wait_for_object(context, or_readable, true, error);
+}
+
+static gw_status interrupted(void *context, gw_error *error) {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    gw_status status = PyErr_CheckSignals() < 0 ? GW_CALLBACK : GW_OK;
+    if (status == GW_OK && owner_of(context)->closed) {
+        status = GW_FAIL(error, GW_CLOSED, "the link was closed");
+    }
+    PyGILState_Release(state);
+    return status;
+}
+
+/* Using and closing. */
+
+static bool enter(channel_object *self) {
+    if (self->closed) {
+        const gw_error error = {"the link was closed"};
+        (void)raise_status(GW_CLOSED, &error);
+        return false;
+    }
+    self->users++;
+    return true;
+}
+
+static bool dispose_if_unused(channel_object *self) {
+    PyObject *stream = self->stream;
+    if (!self->closed || self->users > 0 || stream == NULL) {
+        return true;
+    }
+    self->stream = NULL;
+    gw_channel_destroy(&self->channel);
+    PyMem_Free(self->fields);
+    self->fields = NULL;
+    PyObject *result = PyObject_CallMethod(stream, "close", NULL);
+    Py_DECREF(stream);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+/* Returns false with an exception set, if the call or the closing that waited for it failed. */
+static bool leave(channel_object *self, gw_status status, const gw_error *error) {
+    self->users--;
+    if (status == GW_OK) {
+        return dispose_if_unused(self);
+    }
+    (void)raise_status(status, error);
+    PyObject *exception = gw_take_exception();
+    (void)dispose_if_unused(self);
+    (void)gw_raise_object(exception);
+    return false;
+}
+
+static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"stream", "descriptor", "timeout", "max_body_size", NULL};
+    PyObject *stream = NULL;
+    int descriptor = -1;
+    double timeout = 0;
+    unsigned long long max_body_size = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OidK", names, &stream, &descriptor, &timeout,
+                                     &max_body_size)) {
+        return NULL;
+    }
+    channel_object *self = (channel_object *)PyType_GenericAlloc(type, 0);
+    if (self == NULL) {
+        return NULL;
+    }
+    self->stream = Py_NewRef(stream);
+    self->descriptor = descriptor;
+    self->fields = PyMem_Malloc(GW_FRAME_MAX_FIELDS);
+    self->channel = (gw_channel){
+        .stream = {&self->descriptor, read_object, write_object, wait_writable_object},
+        .timeout = timeout,
+        .max_body_size = max_body_size,
+        .interrupted = interrupted,
+        .may_spin = descriptor >= 0,
+    };
+    gw_error error;
+    gw_status status = self->fields == NULL ? GW_MEMORY : gw_channel_open(&self->channel, &error);
+    if (status == GW_OK && descriptor >= 0) {
+        status = gw_socket_transport(&self->channel.stream, &self->descriptor, &error);
+    }
+    if (status != GW_OK) {
+        Py_DECREF(self);
+        (void)raise_status(status, &error);
+        return NULL;
+    }
+    return (PyObject *)self;
+}
+
+static void channel_dealloc(channel_object *self) {
+    gw_channel_destroy(&self->channel);
+    PyMem_Free(self->fields);
+    Py_XDECREF(self->stream);
+    gw_free_instance((PyObject *)self);
+}
+
+static PyObject *channel_close(channel_object *self, PyObject *Py_UNUSED(ignored)) {
+    self->closed = true;
+    return dispose_if_unused(self) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *channel_set_max_body_size(channel_object *self, PyObject *size) {
+    const unsigned long long value = PyLong_AsUnsignedLongLong(size);
+    if (PyErr_Occurred()) {
+        return NULL;
+    }
+    self->channel.max_body_size = value;
+    Py_RETURN_NONE;
+}
+
+/* Sending. */
+
+static PyObject *channel_send(channel_object *self, PyObject *args) {
+    gw_frame frame = {0};
+    unsigned long long id = 0;
+    const char *fields = NULL;
+    Py_ssize_t fields_size = 0;
+    PyObject *body = NULL;
+    if (!PyArg_ParseTuple(args, "bbKy#O", &frame.kind, &frame.flags, &id, &fields, &fields_size,
+                          &body)) {
+        return NULL;
+    }
+    if (fields_size > GW_FRAME_MAX_FIELDS) {
+        return PyErr_Format(PyExc_ValueError, "fields take at most %d bytes", GW_FRAME_MAX_FIELDS);
+    }
+    char *data = NULL;
+    Py_ssize_t size = 0;
+    if (PyLong_Check(body)) {
+        frame.body_size = PyLong_AsUnsignedLongLong(body);
+    } else if (PyBytes_AsStringAndSize(body, &data, &size) == 0) {
+        frame.body_size = (uint64_t)size;
+    }
+    if (PyErr_Occurred() || !enter(self)) {
+        return NULL;
+    }
+    frame.id = id;
+    frame.fields_size = (uint16_t)fields_size;
+    gw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gw_status status = gw_channel_begin(&self->channel, &frame, fields, &error);
+    if (status == GW_OK) {
+        status = gw_channel_write(&self->channel, data, (size_t)size, &error);
+    }
+    PyEval_RestoreThread(thread);
+    return leave(self, status, &error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *channel_write(channel_object *self, PyObject *source) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(source, &view, PyBUF_SIMPLE) < 0) {
+        return NULL;
+    }
+    bool done = enter(self);
+    if (done) {
+        gw_error error;
+        PyThreadState *thread = PyEval_SaveThread();
+        const gw_status status =
+            gw_channel_write(&self->channel, view.buf, (size_t)view.len, &error);
+        PyEval_RestoreThread(thread);
+        done = leave(self, status, &error);
+    }
+    const Py_ssize_t size = view.len;
+    PyBuffer_Release(&view);
+    return done ? PyLong_FromSsize_t(size) : NULL;
+}
+
+/* Receiving. */
+
+static gw_status read_exactly(channel_object *self, void *target, size_t size, gw_error *error) {
+    PyThreadState *thread = PyEval_SaveThread();
+    const gw_status status = gw_channel_read(&self->channel, target, size, error);
+    PyEval_RestoreThread(thread);
+    return status;
+}
+
+static PyObject *make_frame(const gw_frame *frame, const uint8_t *fields, PyObject *body) {
+    PyObject *const items[] = {
+        PyLong_FromLong(frame->kind),
+        PyLong_FromLong(frame->flags),
+        PyLong_FromUnsignedLongLong(frame->id),
+        gw_bytes_from((gw_bytes){fields, frame->fields_size}),
+        Py_NewRef(body),
+    };
+    GW_OWNED *result = PyStructSequence_New(frame_type);
+    bool whole = result != NULL;
+    for (size_t i = 0; i < GW_COUNT_OF(items); i++) {
+        whole = whole && items[i] != NULL;
+        if (result == NULL) {
+            Py_XDECREF(items[i]);
+        } else {
+            PyStructSequence_SetItem(result, (Py_ssize_t)i, items[i]);
+        }
+    }
+    return whole ? gw_steal(&result) : NULL;
+}
+
+static gw_status describe(channel_object *self, const gw_frame *frame, PyObject **result,
+                          gw_error *error) {
+    const bool with_body = frame->body_size <= INLINE_BODY_SIZE;
+    PyObject *body = with_body ? PyBytes_FromStringAndSize(NULL, (Py_ssize_t)frame->body_size)
+                               : PyLong_FromUnsignedLongLong(frame->body_size);
+    if (body == NULL) {
+        return GW_CALLBACK;
+    }
+    gw_status status = GW_OK;
+    if (with_body && frame->body_size > 0) {
+        status = read_exactly(self, PyBytes_AsString(body), frame->body_size, error);
+    }
+    if (status == GW_OK) {
+        *result = make_frame(frame, self->fields, body);
+        status = *result == NULL ? GW_CALLBACK : GW_OK;
+    }
+    Py_DECREF(body);
+    return status;
+}
+
+static PyObject *channel_receive(channel_object *self, PyObject *timeout) {
+    const double seconds = PyFloat_AsDouble(timeout);
+    if (PyErr_Occurred() || !enter(self)) {
+        return NULL;
+    }
+    bool arrived = false;
+    gw_frame frame;
+    gw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gw_status status =
+        gw_channel_next(&self->channel, seconds, &arrived, &frame, self->fields, &error);
+    PyEval_RestoreThread(thread);
+    PyObject *result = NULL;
+    if (status == GW_OK && arrived) {
+        status = describe(self, &frame, &result, &error);
+    }
+    if (!leave(self, status, &error)) {
+        Py_XDECREF(result);
+        return NULL;
+    }
+    return arrived ? result : Py_NewRef(Py_None);
+}
+
+static PyObject *channel_readinto(channel_object *self, PyObject *target) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(target, &view, PyBUF_WRITABLE) < 0) {
+        return NULL;
+    }
+    size_t size = 0;
+    bool done = enter(self);
+    if (done) {
+        gw_error error;
+        size = gw_min((uint64_t)view.len, self->channel.inbound.body_left);
+        done = leave(self, read_exactly(self, view.buf, size, &error), &error);
+    }
+    PyBuffer_Release(&view);
+    return done ? PyLong_FromSize_t(size) : NULL;
+}
+
+int gw_channel_init(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"send", (PyCFunction)channel_send, METH_VARARGS, NULL},
+        {"write", (PyCFunction)channel_write, METH_O, NULL},
+        {"receive", (PyCFunction)channel_receive, METH_O, NULL},
+        {"readinto", (PyCFunction)channel_readinto, METH_O, NULL},
+        {"set_max_body_size", (PyCFunction)channel_set_max_body_size, METH_O, NULL},
+        {"close", (PyCFunction)channel_close, METH_NOARGS, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, channel_new},
+        {Py_tp_dealloc, channel_dealloc},
+        {Py_tp_methods, methods},
+        {0},
+    };
+    static PyType_Spec spec = {"gradwire._C.Channel", sizeof(channel_object), 0, Py_TPFLAGS_DEFAULT,
+                               slots};
+    static PyStructSequence_Field fields[] = {
+        {"kind", NULL}, {"flags", NULL}, {"number", NULL}, {"fields", NULL}, {"body", NULL}, {0},
+    };
+    static PyStructSequence_Desc frame = {"gradwire._C.Frame", "A frame of a link, as received.",
+                                          fields, GW_COUNT_OF(fields) - 1};
+    GW_REQUIRE(frame_type = PyStructSequence_NewType(&frame));
+    GW_CHECK(PyModule_AddType(module, frame_type));
+    return gw_add_type(module, &spec) == NULL ? -1 : 0;
+}

@@ -1,0 +1,123 @@
+#include "binding/python/files.h"
+
+static PyTypeObject *window_type;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *owner;
+    uint8_t *memory;
+    size_t size;
+    bool writable;
+} window_object;
+
+static int window_get_buffer(PyObject *object, Py_buffer *view, int flags) {
+    const window_object *self = (window_object *)object;
+    return PyBuffer_FillInfo(view, object, self->memory, (Py_ssize_t)self->size, !self->writable,
+                             flags);
+}
+
+static void window_dealloc(PyObject *self) {
+    Py_XDECREF(((window_object *)self)->owner);
+    gw_free_instance(self);
+}
+
+PyObject *gw_window(PyObject *owner, uint8_t *memory, size_t size, bool writable) {
+    GW_OWNED *object = PyType_GenericAlloc(window_type, 0);
+    window_object *window = (window_object *)object;
+    if (window == NULL) {
+        return NULL;
+    }
+    window->owner = Py_NewRef(owner);
+    window->memory = memory;
+    window->size = size;
+    window->writable = writable;
+    return PyMemoryView_FromObject(object);
+}
+
+static int count_moved(PyObject *result, size_t size, size_t *moved) {
+    int64_t count = 0;
+    GW_CHECK(gw_to_integer(Py_NewRef(result), &count));
+    if (count < 0 || (uint64_t)count > size) {
+        PyErr_Format(PyExc_OSError, "the file claims to have moved %lld bytes of %zu",
+                     (long long)count, size);
+        return -1;
+    }
+    *moved = (size_t)count;
+    return 0;
+}
+
+static int raise_would_block(void) {
+    PyErr_SetString(PyExc_BlockingIOError, "the file is non-blocking, and is not ready");
+    return -1;
+}
+
+static int read_into(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
+    GW_CHECK(PyErr_CheckSignals());
+    GW_OWNED *window = gw_window(self->owner, memory, size, true);
+    GW_REQUIRE(window);
+    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_names.readinto, window, NULL);
+    GW_REQUIRE(result);
+    return result == Py_None ? raise_would_block() : count_moved(result, size, moved);
+}
+
+static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
+    GW_CHECK(PyErr_CheckSignals());
+    GW_OWNED *window = gw_window(self->owner, memory, size, false);
+    GW_REQUIRE(window);
+    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_names.write, window, NULL);
+    GW_REQUIRE(result);
+    *moved = size;
+    if (result != Py_None) {
+        GW_CHECK(count_moved(result, size, moved));
+    } else if (PyObject_HasAttrString(self->file, "readall")) {
+        /* From a raw file, None means that nothing was written. Others just have no count. */
+        return raise_would_block();
+    }
+    if (self->signer == NULL) {
+        return 0;
+    }
+    GW_OWNED *written = gw_window(self->owner, memory, *moved, false);
+    GW_REQUIRE(written);
+    return gw_discard(PyObject_CallMethod(self->signer, "update", "O", written));
+}
+
+static gw_status move_in(void *context, uint8_t *memory, size_t size, size_t *moved) {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    const int result = read_into(context, memory, size, moved);
+    PyGILState_Release(gil);
+    return result < 0 ? GW_CALLBACK : GW_OK;
+}
+
+static gw_status move_out(void *context, uint8_t *memory, size_t size, size_t *moved) {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    const int result = write_from(context, memory, size, moved);
+    PyGILState_Release(gil);
+    return result < 0 ? GW_CALLBACK : GW_OK;
+}
+
+int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner) {
+    uint8_t *stage = self->stream.stage != NULL ? self->stream.stage : malloc(GW_STAGE_SIZE);
+    *self = (gw_file){
+        .stream = {.move = writing ? move_out : move_in, .context = self, .stage = stage},
+        .file = file,
+        .owner = owner,
+    };
+    return stage == NULL ? gw_no_memory() : 0;
+}
+
+void gw_file_release(gw_file *self) {
+    free(self->stream.stage);
+    *self = (gw_file){0};
+}
+
+int gw_files_init(PyObject *module) {
+    static PyType_Slot slots[] = {
+        {Py_bf_getbuffer, window_get_buffer},
+        {Py_tp_dealloc, window_dealloc},
+        {0},
+    };
+    static PyType_Spec spec = {"gradwire._C._Window", sizeof(window_object), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    window_type = gw_add_type(module, &spec);
+    return window_type == NULL ? -1 : 0;
+}

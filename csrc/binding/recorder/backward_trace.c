@@ -1,0 +1,77 @@
+/* Turns a trace into a program whose parameters are the trace's own, and then its constants. */
+#include "binding/recorder/op_log.h"
+
+#include "binding/recorder/selection.h"
+#include "binding/program/terms.h"
+#include "binding/torch/torch.h"
+
+static int put_tensor(gw_term_writer *writer, PyObject *value) {
+    if (!gw_is_tensor(value)) {
+        return 0;
+    }
+    gw_recorder *self = writer->context;
+    uint32_t slot = 0;
+    GW_CHECK(gw_use_tensor(self, value, false, &slot));
+    gw_put_tagged(writer->out, GW_TERM_VALUE, self->slots.items[slot].value);
+    return 1;
+}
+
+static int number_parameters(gw_selection *selection, gw_builder *builder, PyObject *constants) {
+    const gw_recorder *self = selection->recorder;
+    for (uint32_t i = 0; i < self->values.count; i++) {
+        PyObject *constant = selection->needs_value[i] ? self->values.items[i].tensor : NULL;
+        if (i < self->parameter_count || constant != NULL) {
+            selection->terms[i] =
+                (gw_token){.tag = GW_TERM_VALUE, .number = builder->value_count++};
+            GW_CHECK(constant == NULL ? 0 : PyList_Append(constants, constant));
+        }
+    }
+    builder->parameter_count = builder->value_count;
+    return 0;
+}
+
+static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *constants) {
+    const gw_recorder *self = selection->recorder;
+    for (size_t i = self->ops.count; i-- > 0;) {
+        gw_select_op(selection, i);
+    }
+    GW_CHECK(number_parameters(selection, &writer->builder, constants));
+    for (size_t i = 0; i < self->ops.count; i++) {
+        GW_CHECK(selection->needs_op[i] ? gw_copy_op(selection, &self->ops.items[i], writer) : 0);
+    }
+    return 0;
+}
+
+PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
+    gw_recorder *self = (gw_recorder *)object;
+    PyObject *outputs = NULL;
+    PyObject *context = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO", &outputs, &context)) {
+        return NULL;
+    }
+    if (self->problem != NULL || !self->tracing) {
+        return PyErr_Format(gw_graph_error, "%S", self->problem != NULL ? self->problem : Py_None);
+    }
+    gw_term_writer output_writer = {
+        .out = &self->scratch, .put_other = put_tensor, .context = self};
+    self->scratch.size = 0;
+    GW_OWNED *constants = gw_write_term(&output_writer, outputs) < 0 ? NULL : PyList_New(0);
+    if (constants == NULL) {
+        return NULL;
+    }
+    gw_selection selection;
+    gw_op_writer writer = {0};
+    gw_buffer encoded_outputs = {0};
+    GW_OWNED *program = NULL;
+    if (gw_selection_init(&selection, self) == 0) {
+        gw_select_terms(&selection, gw_buffer_bytes(&self->scratch));
+        if (write_ops(&selection, &writer, constants) == 0) {
+            gw_copy_terms(&selection, gw_buffer_bytes(&self->scratch), &encoded_outputs);
+            program = gw_finish_program(&writer, &encoded_outputs, context);
+        }
+    }
+    gw_buffer_release(&encoded_outputs);
+    gw_op_writer_release(&writer);
+    gw_selection_release(&selection);
+    return program == NULL ? NULL : PyTuple_Pack(2, program, constants);
+}

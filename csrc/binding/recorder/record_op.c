@@ -1,0 +1,427 @@
+/* The recorder's callback: runs an op, and logs it. */
+#include "binding/recorder/op_log.h"
+
+#include "binding/program/terms.h"
+#include "binding/torch/torch.h"
+
+typedef struct {
+    gw_recorder *recorder;
+    gw_op_kind kind;
+    PyObject *arguments; /* Owned. They differ from the op's own where snapshots stand in. */
+    PyObject *keywords;
+    bool in_graph;
+    uint32_t first_write;
+} call;
+
+static int find_kind(gw_recorder *self, PyObject *overload, gw_op_kind *kind) {
+    const uint32_t index = gw_map_get(&self->kind_indices, (uintptr_t)overload);
+    if (index != GW_NO_INDEX) {
+        *kind = self->kinds.items[index];
+        return 0;
+    }
+    GW_OWNED *description = PyObject_CallMethod(self->policy, "traits", "(O)", overload);
+    GW_REQUIRE(description);
+    GW_REQUIRE(PyArg_ParseTuple(description, "OUIIiO", &kind->function, &kind->name, &kind->traits,
+                                &kind->written, &kind->training, &kind->substitute));
+    GW_APPEND(item, self->kinds)
+    kind->overload = Py_NewRef(overload);
+    kind->description = gw_steal(&description);
+    *item = *kind;
+    return gw_remember(&self->kind_indices, (uintptr_t)overload, (uint32_t)self->kinds.count - 1);
+}
+
+/* Leaves the tensors among `nested` in the recorder's `flat`. */
+static int flatten_tensors(gw_recorder *self, PyObject *nested) {
+    self->flat.count = 0;
+    GW_CHECK(gw_flatten(nested, &self->flat));
+    size_t count = 0;
+    for (size_t i = 0; i < self->flat.count; i++) {
+        if (gw_is_tensor(self->flat.items[i])) {
+            self->flat.items[count++] = self->flat.items[i];
+        }
+    }
+    self->flat.count = count;
+    return 0;
+}
+
+int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments) {
+    GW_CHECK(flatten_tensors(self, arguments));
+    for (size_t i = 0; i < self->flat.count; i++) {
+        const uint32_t slot = gw_find_slot(self, self->flat.items[i]);
+        const uint32_t value = slot == GW_NO_INDEX ? slot : self->slots.items[slot].value;
+        if (value != GW_NO_INDEX && self->memories.items[self->values.items[value].memory].traced) {
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* In a trace, only logged ops may touch what depends on the gradient. */
+static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const char *what) {
+    if (!op->recorder->tracing) {
+        return 0;
+    }
+    GW_OWNED *arguments = PyTuple_GetSlice(op->arguments, first_argument, PY_SSIZE_T_MAX);
+    GW_REQUIRE(arguments);
+    const int traced = gw_uses_traced_tensor(op->recorder, arguments);
+    if (traced > 0) {
+        PyErr_Format(gw_graph_error, "it %s (%U)", what, op->kind.name);
+    }
+    return traced == 0 ? 0 : -1;
+}
+
+/* Running statistics that no other op has touched are logged as a copy. Later batches then need
+ * not replay this one to know them. Returns 1 if so. */
+static int copy_statistics(call *op, Py_ssize_t position) {
+    gw_recorder *self = op->recorder;
+    PyObject *tensor = PyTuple_GetItem(op->arguments, position);
+    if (!(op->kind.traits & GW_TRAIT_STATISTICS) || self->tracing || !gw_is_tensor(tensor) ||
+        gw_find_slot(self, tensor) != GW_NO_INDEX) {
+        return 0;
+    }
+    gw_view view;
+    GW_CHECK(gw_view_of(tensor, &view));
+    if (view.address != 0 &&
+        gw_map_get(&self->input_memories, view.storage_address) != GW_NO_INDEX) {
+        return 0;
+    }
+    GW_OWNED *items = PySequence_List(op->arguments);
+    GW_REQUIRE(items);
+    PyObject *copy = GW_CALL(gw_torch.snapshot, tensor);
+    GW_REQUIRE(copy);
+    GW_CHECK(PyList_SetItem(items, position, copy));
+    PyObject *arguments = PyList_AsTuple(items);
+    GW_REQUIRE(arguments);
+    gw_replace(&op->arguments, arguments);
+    return 1;
+}
+
+static int prepare_writes(call *op) {
+    gw_recorder *self = op->recorder;
+    const Py_ssize_t count = PyTuple_Size(op->arguments);
+    if (op->kind.training >= 0 && op->kind.training < count &&
+        PyTuple_GetItem(op->arguments, op->kind.training) == Py_False) {
+        op->kind.written = 0;
+    }
+    for (Py_ssize_t position = 0; position < count && (op->kind.written >> position) != 0;
+         position++) {
+        const uint32_t bit = UINT32_C(1) << position;
+        const int skipped = (op->kind.written & bit) ? copy_statistics(op, position) : 1;
+        GW_CHECK(skipped);
+        if (skipped) {
+            op->kind.written &= ~bit;
+            continue;
+        }
+        GW_CHECK(flatten_tensors(self, PyTuple_GetItem(op->arguments, position)));
+        for (size_t i = 0; i < self->flat.count; i++) {
+            GW_CHECK(gw_prepare_write(self, self->flat.items[i], op->in_graph));
+        }
+    }
+    return 0;
+}
+
+/* Applies `step` to each tensor that the op wrote to. */
+static int for_each_written(const call *op, int (*step)(const call *, uint32_t, PyObject *)) {
+    gw_recorder *self = op->recorder;
+    const Py_ssize_t count = PyTuple_Size(op->arguments);
+    for (Py_ssize_t position = 0; position < count && (op->kind.written >> position) != 0;
+         position++) {
+        if (!((op->kind.written >> position) & 1)) {
+            continue;
+        }
+        GW_CHECK(flatten_tensors(self, PyTuple_GetItem(op->arguments, position)));
+        for (size_t i = 0; i < self->flat.count; i++) {
+            GW_CHECK(step(op, gw_find_slot(self, self->flat.items[i]), self->flat.items[i]));
+        }
+    }
+    return 0;
+}
+
+/* An op such as `t_` changes a tensor's shape. */
+static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
+    gw_view view;
+    GW_CHECK(gw_view_of(tensor, &view));
+    gw_slot *known = &op->recorder->slots.items[slot];
+    if ((op->kind.traits & GW_TRAIT_WRITES_OUT) && known->signature != gw_view_signature(&view)) {
+        PyErr_SetString(gw_graph_error, "an op resized the tensor given as its out=");
+        return -1;
+    }
+    gw_note_view(known, &view);
+    return 0;
+}
+
+static int await_edge(const call *op, uint32_t slot) {
+    if (op->recorder->argument_edges.count > 0) {
+        GW_APPEND(item, op->recorder->unsettled)
+        *item = slot;
+    }
+    return 0;
+}
+
+/* An in-place op on a view rewrites the history of its base, so replay must have the same base. */
+static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
+    /* torch runs such an op on a plain copy, and the mode sees that being copied back. */
+    const int lazy = gw_lazy_flags(tensor);
+    if (lazy > 0) {
+        PyErr_SetString(gw_graph_error, "an op wrote to a conjugate or negative view");
+    }
+    GW_REQUIRE(lazy == 0);
+    GW_OWNED *base = GW_GET(tensor, _base);
+    GW_REQUIRE(base);
+    if (base != Py_None) {
+        const int replayed = gw_base_is_replayed(op->recorder, slot, tensor);
+        GW_CHECK(replayed);
+        /* The node under a CopySlices cannot be asked later what hooks packed its tensors. */
+        const int packed =
+            gw_to_truth(PyObject_CallMethod(op->recorder->policy, "is_packing", NULL));
+        GW_CHECK(packed);
+        if (!replayed || packed) {
+            PyErr_SetString(gw_graph_error, "an op wrote to a view whose history it cannot follow");
+            return -1;
+        }
+    }
+    return await_edge(op, slot);
+}
+
+static int mark_traced(const call *op, uint32_t slot, PyObject *Py_UNUSED(tensor)) {
+    gw_recorder *self = op->recorder;
+    self->memories.items[self->values.items[self->slots.items[slot].value].memory].traced = true;
+    return 0;
+}
+
+static int put_tensor(gw_term_writer *writer, PyObject *value) {
+    if (!gw_is_tensor(value)) {
+        return 0;
+    }
+    const call *op = writer->context;
+    uint32_t slot = 0;
+    GW_CHECK(gw_use_tensor(op->recorder, value, op->in_graph, &slot));
+    gw_put_tagged(writer->out, GW_TERM_VALUE, op->recorder->slots.items[slot].value);
+    return 1;
+}
+
+static int choose_memory(const call *op, const gw_view *view, uint32_t *memory) {
+    gw_recorder *self = op->recorder;
+    for (size_t i = 0; i < self->argument_memories.count; i++) {
+        const gw_argument_memory *argument = &self->argument_memories.items[i];
+        if ((op->kind.traits & GW_TRAIT_VIEW) ||
+            (view->address != 0 && argument->storage_address == view->storage_address)) {
+            *memory = argument->memory;
+            return 0;
+        }
+    }
+    return gw_new_memory(self, memory);
+}
+
+static void link_view(const call *op, gw_slot *slot) {
+    const gw_recorder *self = op->recorder;
+    const uint32_t index = gw_find_slot(self, PyTuple_GetItem(op->arguments, 0));
+    if (index == GW_NO_INDEX) {
+        return;
+    }
+    const gw_slot *parent = &self->slots.items[index];
+    slot->detached = parent->detached || (op->kind.traits & GW_TRAIT_DETACH);
+    if (op->in_graph) {
+        const bool parent_is_view = parent->base != GW_NO_INDEX;
+        slot->base = parent_is_view ? parent->base : index;
+        slot->base_generation = parent_is_view ? parent->base_generation : parent->generation;
+    }
+}
+
+static int add_result(const call *op, PyObject *result, bool traced, bool saves) {
+    gw_recorder *self = op->recorder;
+    uint32_t value = 0;
+    if (!gw_is_tensor(result)) {
+        uint32_t memory = 0;
+        return gw_new_memory(self, &memory) < 0 ? -1 : gw_new_value(self, memory, &value);
+    }
+    uint32_t index = gw_find_slot(self, result);
+    if (index != GW_NO_INDEX && self->slots.items[index].value != GW_NO_INDEX) {
+        self->slots.items[index].awaits_saving = saves && self->argument_edges.count > 0;
+        uint32_t *known = &self->slots.items[index].value;
+        return gw_new_value(self, self->values.items[*known].memory, known);
+    }
+    gw_view view;
+    uint32_t memory = 0;
+    GW_CHECK(gw_view_of(result, &view));
+    GW_CHECK(choose_memory(op, &view, &memory));
+    GW_CHECK(gw_new_value(self, memory, &value));
+    GW_CHECK(gw_new_slot(self, result, &index));
+    self->memories.items[memory].traced |= traced;
+    self->memories.items[memory].blank |= (op->kind.traits & GW_TRAIT_ALLOCATES) != 0;
+    if ((op->kind.traits & GW_TRAIT_DETACH) && view.address != 0 && !self->tracing) {
+        GW_REQUIRE(self->detached_storage = GW_CALL_METHOD(result, untyped_storage));
+        self->detached_memory = memory;
+    }
+    gw_slot *slot = &self->slots.items[index];
+    slot->value = value;
+    gw_note_view(slot, &view);
+    slot->awaits_saving = saves && self->argument_edges.count > 0;
+    if (op->kind.traits & GW_TRAIT_VIEW) {
+        link_view(op, slot);
+    }
+    return await_edge(op, index);
+}
+
+/* Logs what replay will run: the op itself, or a substitute with the same results. */
+static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject *keywords,
+                  PyObject *result) {
+    gw_recorder *self = op->recorder;
+    const bool has_keywords = keywords != NULL && PyDict_Size(keywords) > 0;
+    /* Writing an argument may log a rebinding, which has to come first. */
+    gw_term_writer writer = {.out = &self->scratch, .put_other = put_tensor, .context = (void *)op};
+    self->scratch.size = 0;
+    GW_CHECK(gw_write_term(&writer, arguments));
+    GW_CHECK(has_keywords ? gw_write_term(&writer, keywords) : 0);
+    bool traced = false;
+    for (size_t i = 0; self->tracing && i < self->argument_memories.count; i++) {
+        traced |= self->memories.items[self->argument_memories.items[i].memory].traced;
+    }
+    GW_CHECK(traced ? for_each_written(op, mark_traced) : 0);
+    self->writes_in_place = op->kind.written != 0 && !(op->kind.traits & GW_TRAIT_STATISTICS);
+    if (self->writes_in_place && self->argument_edges.count > 0) {
+        GW_CHECK(for_each_written(op, check_written_view));
+    }
+
+    int64_t sequence = 0;
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &sequence));
+    const uint32_t first_result = (uint32_t)self->values.count;
+    self->flat.count = 0;
+    GW_CHECK(result == Py_None ? 0 : gw_flatten(result, &self->flat));
+    for (size_t i = 0; i < self->flat.count; i++) {
+        const bool saves = i == 0 && (op->kind.traits & GW_TRAIT_SAVES_RESULT);
+        GW_CHECK(add_result(op, self->flat.items[i], traced, saves));
+    }
+    const uint32_t grad_mode = gw_grad_is_enabled() ? GW_OP_GRAD_ON : GW_OP_GRAD_OFF;
+    GW_APPEND(logged, self->ops)
+    *logged = (gw_logged_op){
+        .name = Py_NewRef(name),
+        .flags = (self->tracing ? 0 : grad_mode) | (has_keywords ? GW_OP_KEYWORDS : 0),
+        .terms_start = self->terms.size,
+        .terms_size = self->scratch.size,
+        .first_result = first_result,
+        .result_count = (uint32_t)self->values.count - first_result,
+        .first_write = op->first_write,
+        .write_count = (uint32_t)self->writes.count - op->first_write,
+        .sequence = (uint64_t)sequence,
+    };
+    gw_put_buffer(&self->terms, &self->scratch);
+    return self->terms.failed ? gw_no_memory() : 0;
+}
+
+/* The tensors that are new to the recorder were drawn at random. */
+static int mark_draws(gw_recorder *self, PyObject *nested) {
+    GW_CHECK(flatten_tensors(self, nested));
+    for (size_t i = 0; i < self->flat.count; i++) {
+        uint32_t slot = gw_find_slot(self, self->flat.items[i]);
+        if (slot == GW_NO_INDEX) {
+            GW_CHECK(gw_new_slot(self, self->flat.items[i], &slot));
+            self->slots.items[slot].is_draw = true;
+        }
+    }
+    return 0;
+}
+
+static int log_substitute(const call *op, PyObject *result) {
+    GW_OWNED *keywords = op->keywords != NULL ? Py_NewRef(op->keywords) : PyDict_New();
+    GW_REQUIRE(keywords);
+    GW_OWNED *substitute = GW_CALL(op->kind.substitute, op->arguments, keywords, result);
+    GW_REQUIRE(substitute);
+    if (substitute == Py_None) {
+        return mark_draws(op->recorder, result);
+    }
+    PyObject *name = NULL;
+    PyObject *arguments = NULL;
+    PyObject *new_keywords = NULL;
+    PyObject *draws = NULL;
+    GW_REQUIRE(PyArg_ParseTuple(substitute, "UO!O!O", &name, &PyTuple_Type, &arguments,
+                                &PyDict_Type, &new_keywords, &draws));
+    GW_CHECK(mark_draws(op->recorder, draws));
+    return log_op(op, name, arguments, new_keywords, result);
+}
+
+/* Autograd's own copy of a result that it saves is of no interest until a backward unpacks it. */
+static bool is_saving(const call *op) {
+    gw_recorder *self = op->recorder;
+    if (!(op->kind.traits & GW_TRAIT_DETACH) || self->unsettled.count == 0) {
+        return false;
+    }
+    const uint32_t index = self->unsettled.items[0];
+    const bool saving = self->slots.items[index].awaits_saving &&
+                        gw_find_slot(self, PyTuple_GetItem(op->arguments, 0)) == index;
+    self->slots.items[index].awaits_saving = false;
+    return saving;
+}
+
+/* Returns 1 if the op is to be logged once it has run. */
+static int before_op(call *op) {
+    gw_recorder *self = op->recorder;
+    if (is_saving(op)) {
+        return 0;
+    }
+    GW_CHECK(gw_settle(self, op->kind.traits & GW_TRAIT_VIEW));
+    self->rebound = false;
+    self->argument_edges.count = 0;
+    self->argument_memories.count = 0;
+    /* In a backward, grad mode is on only where a checkpoint recomputes what it did not save. */
+    if (self->tracing && gw_grad_is_enabled()) {
+        return refuse_if_traced(op, 0, "builds a graph on the gradient");
+    }
+    if (op->kind.traits & GW_TRAIT_SPOILS) {
+        PyErr_Format(gw_graph_error, "it runs %U, which cannot be replayed", op->kind.name);
+        return -1;
+    }
+    if (op->kind.traits & GW_TRAIT_READS_DATA) {
+        const Py_ssize_t first = (op->kind.traits & GW_TRAIT_SELECTS) ? 1 : 0;
+        GW_CHECK(refuse_if_traced(op, first, "depends on the gradient's values"));
+    }
+    if (op->kind.traits & GW_TRAIT_OPAQUE) {
+        return 0;
+    }
+    if (op->kind.traits & GW_TRAIT_WRITES_OUT) {
+        GW_OWNED *out = PyMapping_GetItemString(op->keywords, "out");
+        GW_REQUIRE(out);
+        gw_replace(&op->arguments, PyTuple_Pack(1, out));
+        GW_REQUIRE(op->arguments);
+    }
+    if (op->kind.traits & GW_TRAIT_BLIND) {
+        self->unread = PyTuple_GetItem(op->arguments, 0);
+    }
+    op->in_graph = gw_grad_is_enabled() && !(op->kind.traits & GW_TRAIT_DETACH);
+    op->first_write = (uint32_t)self->writes.count;
+    return prepare_writes(op) < 0 ? -1 : 1;
+}
+
+static int after_op(const call *op, PyObject *result) {
+    GW_CHECK(for_each_written(op, refresh_signature));
+    if (op->kind.substitute != Py_None) {
+        return log_substitute(op, result);
+    }
+    return log_op(op, op->kind.name, op->arguments, op->keywords, result);
+}
+
+PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed) {
+    gw_recorder *self = (gw_recorder *)object;
+    call op = {.recorder = self};
+    PyObject *overload = NULL;
+    PyObject *types = NULL;
+    PyObject *arguments = NULL;
+    if (!PyArg_ParseTuple(packed, "OOO!|O!", &overload, &types, &PyTuple_Type, &arguments,
+                          &PyDict_Type, &op.keywords) ||
+        find_kind(self, overload, &op.kind) < 0) {
+        return NULL;
+    }
+    if (self->problem != NULL || self->stopped) {
+        return PyObject_Call(op.kind.function, arguments, op.keywords);
+    }
+    op.arguments = Py_NewRef(arguments);
+    const int logs = before_op(&op);
+    GW_OWNED *logged_arguments = op.arguments;
+    if (logs < 0 && gw_spoil(self) < 0) {
+        return NULL;
+    }
+    GW_OWNED *result = PyObject_Call(op.kind.function, arguments, op.keywords);
+    const bool failed = result != NULL && logs > 0 && after_op(&op, result) < 0;
+    self->unread = NULL;
+    return failed && gw_spoil(self) < 0 ? NULL : gw_steal(&result);
+}

@@ -1,0 +1,209 @@
+#include "binding/recorder/op_log.h"
+
+#include "binding/torch/torch.h"
+
+#include <structmember.h>
+
+PyTypeObject *gw_recorder_type;
+
+static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywords) {
+    gw_recorder *self = (gw_recorder *)object;
+    static char *names[] = {"policy", "tracing", NULL};
+    PyObject *policy = NULL;
+    int tracing = 0;
+    GW_REQUIRE(PyArg_ParseTupleAndKeywords(arguments, keywords, "Op", names, &policy, &tracing));
+    gw_replace(&self->policy, Py_NewRef(policy));
+    self->tracing = tracing;
+    self->settled = GW_NO_INDEX;
+    return gw_torch_load();
+}
+
+static void release_inputs(gw_recorder *self) {
+    Py_CLEAR(self->detached_storage);
+    for (size_t i = 0; i < self->values.count; i++) {
+        Py_CLEAR(self->values.items[i].tensor);
+        Py_CLEAR(self->values.items[i].fingerprint);
+        Py_CLEAR(self->values.items[i].snapshot);
+    }
+}
+
+int gw_spoil(gw_recorder *self) {
+    GW_OWNED *exception = gw_take_exception();
+    /* Whatever failed, the tables may now be missing an op. */
+    gw_replace(&self->problem, Py_NewRef(exception));
+    release_inputs(self);
+    if (!PyErr_GivenExceptionMatches(exception, gw_graph_error)) {
+        return gw_raise_object(gw_steal(&exception));
+    }
+    /* Its traceback would keep the tensors of the op's frames alive. */
+    return PyException_SetTraceback(exception, Py_None);
+}
+
+static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
+    const gw_recorder *self = (gw_recorder *)object;
+    Py_VISIT(Py_TYPE(object));
+    Py_VISIT(self->policy);
+    Py_VISIT(self->problem);
+    for (size_t i = 0; i < self->values.count; i++) {
+        Py_VISIT(self->values.items[i].tensor);
+    }
+    return 0;
+}
+
+static int recorder_clear(PyObject *object) {
+    gw_recorder *self = (gw_recorder *)object;
+    self->stopped = true;
+    release_inputs(self);
+    Py_CLEAR(self->problem);
+    return 0;
+}
+
+static void recorder_dealloc(PyObject *object) {
+    gw_recorder *self = (gw_recorder *)object;
+    PyObject_GC_UnTrack(object);
+    recorder_clear(object);
+    Py_XDECREF(self->policy);
+    Py_XDECREF(self->journal);
+    for (size_t i = 0; i < self->kinds.count; i++) {
+        Py_DECREF(self->kinds.items[i].overload);
+        Py_DECREF(self->kinds.items[i].description);
+    }
+    for (size_t i = 0; i < self->slots.count; i++) {
+        Py_DECREF(self->slots.items[i].reference);
+    }
+    for (size_t i = 0; i < self->ops.count; i++) {
+        Py_XDECREF(self->ops.items[i].name);
+    }
+    GW_RELEASE(self->kinds);
+    GW_RELEASE(self->slots);
+    GW_RELEASE(self->memories);
+    GW_RELEASE(self->values);
+    GW_RELEASE(self->ops);
+    GW_RELEASE(self->writes);
+    GW_RELEASE(self->edges);
+    GW_RELEASE(self->argument_edges);
+    GW_RELEASE(self->argument_memories);
+    GW_RELEASE(self->unsettled);
+    GW_RELEASE(self->flat);
+    gw_map_release(&self->kind_indices);
+    gw_map_release(&self->slot_indices);
+    gw_map_release(&self->input_memories);
+    gw_map_release(&self->edge_indices);
+    gw_map_release(&self->nodes);
+    gw_buffer_release(&self->terms);
+    gw_buffer_release(&self->scratch);
+    gw_free_instance(object);
+}
+
+int gw_slot_version(const gw_slot *slot, int64_t *version) {
+    GW_OWNED *tensor = gw_slot_tensor(slot);
+    return tensor == NULL ? -1 : gw_version_of(tensor, version);
+}
+
+int gw_version_of(PyObject *tensor, int64_t *version) {
+    *version = -1;
+    if (tensor != Py_None && gw_to_integer(GW_GET(tensor, _version), version) < 0) {
+        /* An inference tensor has no version, and no history either. */
+        GW_REQUIRE(PyErr_ExceptionMatches(PyExc_RuntimeError));
+        PyErr_Clear();
+    }
+    return 0;
+}
+
+static int stop(gw_recorder *self) {
+    GW_CHECK(gw_settle(self, false));
+    for (size_t i = 0; i < self->slots.count; i++) {
+        GW_CHECK(gw_slot_version(&self->slots.items[i], &self->slots.items[i].version));
+        if (self->slots.items[i].value != GW_NO_INDEX) {
+            GW_CHECK(gw_check_shared_input(self, (uint32_t)i, true));
+        }
+    }
+    return 0;
+}
+
+static PyObject *recorder_stop(PyObject *object, PyObject *Py_UNUSED(none)) {
+    gw_recorder *self = (gw_recorder *)object;
+    const bool is_running = !self->stopped && self->problem == NULL;
+    self->stopped = true;
+    if (is_running && stop(self) < 0 && gw_spoil(self) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static int add_parameter(gw_recorder *self, PyObject *tensor) {
+    if (!gw_is_tensor(tensor) || self->values.count != self->parameter_count) {
+        PyErr_SetString(PyExc_ValueError, "parameters are tensors, and come before any op");
+        return -1;
+    }
+    gw_view view;
+    uint32_t slot = 0;
+    uint32_t memory = 0;
+    GW_CHECK(gw_view_of(tensor, &view));
+    GW_CHECK(gw_new_slot(self, tensor, &slot));
+    GW_CHECK(gw_new_memory(self, &memory));
+    GW_CHECK(gw_new_value(self, memory, &self->slots.items[slot].value));
+    gw_note_view(&self->slots.items[slot], &view);
+    self->memories.items[memory].traced = true;
+    self->parameter_count++;
+    return 0;
+}
+
+static PyObject *recorder_add_parameter(PyObject *self, PyObject *tensor) {
+    return add_parameter((gw_recorder *)self, tensor) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *recorder_is_traced(PyObject *self, PyObject *tensors) {
+    const int traced = gw_uses_traced_tensor((gw_recorder *)self, tensors);
+    return traced < 0 ? NULL : PyBool_FromLong(traced);
+}
+
+/* Inside a compiled function, torch would compile the Python that the recorder calls. */
+static PyObject *dispatch_uncompiled(PyObject *self, PyObject *packed) {
+    GW_OWNED *hook = GW_CALL(gw_torch.set_frame_hook, Py_None);
+    GW_OWNED *result = hook == NULL ? NULL : gw_journal_dispatch(self, packed);
+    if (hook == NULL || hook == Py_None) {
+        return gw_steal(&result);
+    }
+    PyObject *exception = result == NULL ? gw_take_exception() : NULL;
+    const bool restored = gw_discard(GW_CALL(gw_torch.set_frame_hook, hook)) == 0;
+    gw_raise_object(exception);
+    return restored ? gw_steal(&result) : NULL;
+}
+
+static PyObject *recorder_spoil(PyObject *self, PyObject *reason) {
+    PyErr_SetObject(gw_graph_error, reason);
+    return gw_spoil((gw_recorder *)self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+int gw_recorder_init(PyObject *module) {
+    static PyMethodDef methods[] = {
+        {"__torch_dispatch__", dispatch_uncompiled, METH_VARARGS, NULL},
+        {"spoil", recorder_spoil, METH_O, NULL},
+        {"stop", recorder_stop, METH_NOARGS, NULL},
+        {"add_parameter", recorder_add_parameter, METH_O, NULL},
+        {"is_traced", recorder_is_traced, METH_O, NULL},
+        {"to_program", gw_recorder_to_program, METH_VARARGS, NULL},
+        {0},
+    };
+    static PyMemberDef members[] = {
+        {"journal", T_OBJECT, offsetof(gw_recorder, journal), 0, NULL},
+        {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_init, recorder_init},
+        {Py_tp_traverse, recorder_traverse},
+        {Py_tp_clear, recorder_clear},
+        {Py_tp_dealloc, recorder_dealloc},
+        {Py_tp_methods, methods},
+        {Py_tp_members, members},
+        {0},
+    };
+    static PyType_Spec spec = {"gradwire._C.Recorder", sizeof(gw_recorder), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+                               slots};
+    gw_recorder_type = gw_add_type(module, &spec);
+    return gw_recorder_type == NULL ? -1 : 0;
+}

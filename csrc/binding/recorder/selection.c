@@ -1,0 +1,74 @@
+#include "binding/recorder/selection.h"
+
+int gw_selection_init(gw_selection *self, const gw_recorder *recorder) {
+    *self = (gw_selection){
+        .recorder = recorder,
+        .needs_value = calloc(recorder->values.count + 1, sizeof(bool)),
+        .needs_memory = calloc(recorder->memories.count + 1, sizeof(bool)),
+        .needs_op = calloc(recorder->ops.count + 1, sizeof(bool)),
+        .terms = calloc(recorder->values.count + 1, sizeof(gw_token)),
+    };
+    return self->needs_value && self->needs_memory && self->needs_op && self->terms
+               ? 0
+               : gw_no_memory();
+}
+
+void gw_selection_release(gw_selection *self) {
+    free(self->needs_value);
+    free(self->needs_memory);
+    free(self->needs_op);
+    free(self->terms);
+}
+
+void gw_select_value(gw_selection *self, uint32_t value) {
+    self->needs_value[value] = true;
+    self->needs_memory[self->recorder->values.items[value].memory] = true;
+}
+
+void gw_select_terms(gw_selection *self, gw_bytes terms) {
+    for (gw_cursor cursor = gw_cursor_over(terms); cursor.left > 0;) {
+        const gw_token token = gw_take_token(&cursor);
+        if (token.tag == GW_TERM_VALUE) {
+            gw_select_value(self, (uint32_t)token.number);
+        }
+    }
+}
+
+bool gw_writes_needed_memory(const gw_selection *self, const gw_logged_op *op) {
+    for (uint32_t i = 0; i < op->write_count; i++) {
+        if (self->needs_memory[self->recorder->writes.items[op->first_write + i]]) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool gw_select_op(gw_selection *self, size_t index) {
+    const gw_logged_op *op = &self->recorder->ops.items[index];
+    bool needed = gw_writes_needed_memory(self, op);
+    for (uint32_t i = 0; i < op->result_count; i++) {
+        needed |= self->needs_value[op->first_result + i];
+    }
+    if (needed) {
+        gw_select_terms(self, gw_terms_of(self->recorder, op));
+    }
+    self->needs_op[index] = needed;
+    return needed;
+}
+
+void gw_copy_terms(const gw_selection *self, gw_bytes terms, gw_buffer *out) {
+    for (gw_cursor cursor = gw_cursor_over(terms); cursor.left > 0;) {
+        const gw_token token = gw_take_token(&cursor);
+        gw_put_token(out, token.tag == GW_TERM_VALUE ? self->terms[token.number] : token);
+    }
+}
+
+int gw_copy_op(gw_selection *self, const gw_logged_op *op, gw_op_writer *writer) {
+    GW_CHECK(gw_begin_op(writer, op->name, op->flags));
+    gw_copy_terms(self, gw_terms_of(self->recorder, op), &writer->builder.ops);
+    const uint32_t first = gw_builder_end_op(&writer->builder, op->result_count);
+    for (uint32_t i = 0; i < op->result_count; i++) {
+        self->terms[op->first_result + i] = (gw_token){.tag = GW_TERM_VALUE, .number = first + i};
+    }
+    return 0;
+}

@@ -1,0 +1,105 @@
+#include "binding/torch/devices.h"
+
+#include "binding/torch/torch.h"
+
+/* A device stays open until the process ends, so its capsule has no destructor. */
+static const char CAPSULE_NAME[] = "gradwire._C.Device";
+
+static int queue_from(PyObject *capsule, unsigned long long stream, gw_queue *queue) {
+    *queue = (gw_queue){PyCapsule_GetPointer(capsule, CAPSULE_NAME), gw_memory_at(stream)};
+    return queue->device == NULL ? -1 : 0;
+}
+
+int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
+    if (codec == GW_CODEC_ZSTD) {
+        return 0;
+    }
+    GW_OWNED *module = PyImport_ImportModule("gradwire._format.devices");
+    GW_REQUIRE(module);
+    GW_OWNED *found = PyObject_CallMethod(module, "find_queue", "OO", device,
+                                          codec == GW_CODEC_RAW ? Py_False : Py_True);
+    GW_REQUIRE(found);
+    if (found == Py_None) {
+        return 0;
+    }
+    PyObject *capsule = NULL;
+    unsigned long long stream = 0;
+    GW_REQUIRE(PyArg_ParseTuple(found, "OK", &capsule, &stream));
+    return queue_from(capsule, stream, queue) < 0 ? -1 : 1;
+}
+
+PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address) {
+    GW_OWNED *memory = PyObject_CallFunction(gw_torch.allocate_on, "OKK", device,
+                                             (unsigned long long)size, (unsigned long long)zeros);
+    gw_view view;
+    if (memory == NULL || gw_view_of(memory, &view) < 0) {
+        return NULL;
+    }
+    if (view.on_cpu || view.extent != size || view.address == 0) {
+        return PyErr_Format(gw_graph_error, "torch gave no real memory on %S", device);
+    }
+    *address = gw_memory_at(view.address);
+    return gw_steal(&memory);
+}
+
+gw_status gw_relay_download(const gw_span *span, uint64_t offset, uint64_t size,
+                            gw_piece_handler handle, void *context, gw_error *error) {
+    const gw_queue *queue = span->context;
+    return gw_download(*queue, span->memory + offset, size, handle, context, error);
+}
+
+gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
+                          gw_piece_handler handle, void *context, gw_error *error) {
+    const gw_queue *queue = span->context;
+    return gw_upload(*queue, span->memory + offset, size, handle, context, error);
+}
+
+static gw_status open_and_check(const char *driver, int ordinal, gw_queue *queue, gw_error *error) {
+    GW_TRY(gw_device_open(driver, ordinal, &queue->device, error));
+    const gw_status status = gw_check_transfers(*queue, error);
+    if (status != GW_OK) {
+        gw_device_close(queue->device);
+    }
+    return status;
+}
+
+static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const char *driver = NULL;
+    int ordinal = 0;
+    unsigned long long stream = 0;
+    if (!PyArg_ParseTuple(arguments, "yiK", &driver, &ordinal, &stream)) {
+        return NULL;
+    }
+    gw_queue queue = {.stream = gw_memory_at(stream)};
+    gw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    const gw_status status = open_and_check(driver, ordinal, &queue, &error);
+    PyEval_RestoreThread(thread);
+    return gw_raise(status, &error) < 0 ? NULL : PyCapsule_New(queue.device, CAPSULE_NAME, NULL);
+}
+
+static PyObject *load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *capsule = NULL;
+    const char *nvrtc = NULL;
+    unsigned long long stream = 0;
+    gw_queue queue;
+    if (!PyArg_ParseTuple(arguments, "OyK", &capsule, &nvrtc, &stream) ||
+        queue_from(capsule, stream, &queue) < 0) {
+        return NULL;
+    }
+    gw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    gw_status status = gw_device_load_kernels(queue.device, nvrtc, &error);
+    status = status == GW_OK ? gw_check_kernels(queue, &error) : status;
+    PyEval_RestoreThread(thread);
+    return gw_raise(status, &error) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+int gw_devices_init(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"open_device", open_device, METH_VARARGS, NULL},
+        {"load_kernels", load_kernels, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

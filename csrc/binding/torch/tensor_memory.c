@@ -1,0 +1,82 @@
+#include "binding/torch/tensor_memory.h"
+
+#include "binding/python/files.h"
+#include "binding/torch/torch.h"
+#include "kernels/kernels.h"
+
+static int view_dense(PyObject *tensor, gw_view *view) {
+    GW_CHECK(gw_torch_load());
+    GW_CHECK(gw_view_of(tensor, view));
+    if (view->layout != GW_STRIDED || !view->on_cpu || !view->dense ||
+        (view->address == 0 && view->extent > 0)) {
+        PyErr_SetString(PyExc_ValueError, "expected a dense tensor in host memory");
+        return -1;
+    }
+    return 0;
+}
+
+static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    static uint8_t nothing;
+    gw_view view;
+    if (view_dense(tensor, &view) < 0) {
+        return NULL;
+    }
+    return gw_window(tensor, view.extent == 0 ? &nothing : gw_memory_at(view.address), view.extent,
+                     true);
+}
+
+/* With `one`, the elements are made from the mask. Without, the mask is made from the elements. */
+static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
+    gw_view bits;
+    gw_view values;
+    gw_view unit = {0};
+    GW_CHECK(view_dense(mask, &bits));
+    GW_CHECK(view_dense(elements, &values));
+    GW_CHECK(one == NULL ? 0 : view_dense(one, &unit));
+    const size_t width = gw_dtype_size(values.dtype);
+    const size_t count = values.extent / width;
+    if (bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width)) {
+        PyErr_SetString(PyExc_ValueError, "the mask does not have a bit for each element");
+        return -1;
+    }
+    PyThreadState *thread = gw_release_gil_for(values.extent);
+    if (count > 0 && one == NULL) {
+        gw_mask_of(gw_memory_at(bits.address), gw_memory_at(values.address), count, width);
+    } else if (count > 0) {
+        gw_mask_expand(gw_memory_at(values.address), gw_memory_at(bits.address),
+                       gw_memory_at(unit.address), count, width);
+    }
+    gw_restore_gil(thread);
+    return 0;
+}
+
+static PyObject *pack_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *mask = NULL;
+    PyObject *elements = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO", &mask, &elements) ||
+        convert_mask(mask, elements, NULL) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *expand_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *elements = NULL;
+    PyObject *mask = NULL;
+    PyObject *one = NULL;
+    if (!PyArg_ParseTuple(arguments, "OOO", &elements, &mask, &one) ||
+        convert_mask(mask, elements, one) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+int gw_bytes_of_init(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"memory_of", memory_of, METH_O, NULL},
+        {"pack_mask", pack_mask, METH_VARARGS, NULL},
+        {"expand_mask", expand_mask, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}
