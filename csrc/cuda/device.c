@@ -1,54 +1,18 @@
+/* Opens and closes a device, and loads its kernels. */
 #include "cuda/device.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "base/checked.h"
 
-gw_status gw_load_symbols(const char *path, const char *const *names, size_t count, void *functions,
-                          gw_error *error) {
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (library == NULL) {
-        return GW_FAIL(error, GW_DEVICE, "%s", dlerror());
-    }
-    for (size_t index = 0; index < count; index++) {
-        void *function = dlsym(library, names[index]);
-        if (function == NULL) {
-            return GW_FAIL(error, GW_DEVICE, "%s has no %s", path, names[index]);
-        }
-        memcpy((char *)functions + index * sizeof function, &function, sizeof function);
-    }
-    return GW_OK;
-}
-
-static gw_status check(gw_device *device, int result, const char *action, gw_error *error) {
-    if (result == 0) {
-        return GW_OK;
-    }
-    const char *text = NULL;
-    (void)device->driver.error_text(result, &text);
-    return GW_FAIL(error, GW_DEVICE, "CUDA error %d in %s: %s", result, action,
-                   text != NULL ? text : "unknown error");
-}
-
-gw_status gw_enter_context(gw_device *device, gw_error *error) {
-    return check(device, device->driver.push_context(device->context), "push_context", error);
-}
-
-gw_status gw_leave_context(gw_device *device, int result, const char *action, gw_error *error) {
-    void *context;
-    const int popped = device->driver.pop_context(&context);
-    GW_TRY(check(device, result, action, error));
-    return check(device, popped, "pop_context", error);
-}
-
 static gw_status connect_to(gw_device *device, const char *driver, int ordinal, gw_error *error) {
     static const char *const names[] = {GW_DRIVER_FUNCTIONS(GW_SYMBOL_NAME)};
     GW_TRY(gw_load_symbols(driver, names, GW_COUNT_OF(names), &device->driver, error));
-    GW_TRY(check(device, device->driver.initialize(0), "initialize", error));
-    GW_TRY(check(device, device->driver.get_device(&device->handle, ordinal), "get_device", error));
-    return check(device, device->driver.retain_context(&device->context, device->handle),
-                 "retain_context", error);
+    GW_TRY(gw_check_result(device, device->driver.initialize(0), "initialize", error));
+    GW_TRY(gw_check_result(device, device->driver.get_device(&device->handle, ordinal),
+                           "get_device", error));
+    return gw_check_result(device, device->driver.retain_context(&device->context, device->handle),
+                           "retain_context", error);
 }
 
 gw_status gw_device_open(const char *driver, int ordinal, gw_device **device, gw_error *error) {

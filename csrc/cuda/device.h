@@ -82,6 +82,9 @@ struct gw_device {
 GW_CHECKED gw_status gw_load_symbols(const char *path, const char *const *names, size_t count,
                                      void *functions, gw_error *error);
 
+/* Turns a CUresult into a status. */
+gw_status gw_check_result(gw_device *device, int result, const char *action, gw_error *error);
+
 /* The halves of GW_DRIVER. */
 gw_status gw_enter_context(gw_device *device, gw_error *error);
 gw_status gw_leave_context(gw_device *device, int result, const char *action, gw_error *error);

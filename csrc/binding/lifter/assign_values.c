@@ -2,10 +2,8 @@
  * some node saved it or it is a root, and those almost always agree. */
 #include "binding/lifter/graph.h"
 
-#include "binding/torch/torch.h"
-
 int gw_visit_operands(gw_graph *graph, uint32_t node, PyObject *nested, gw_operand_visitor visit) {
-    if (Py_TYPE(nested) == gw_operand_type) {
+    if (Py_TYPE(nested) == gw_state.types.operand) {
         return visit(graph, node, (gw_operand *)nested);
     }
     if (PyDict_Check(nested)) {
@@ -43,7 +41,7 @@ static int claim_for_node(gw_graph *graph, uint32_t index, gw_operand *operand) 
     if (operand->output >= (int)node->output_count || operand->edge >= (int)node->edge_count ||
         (operand->edge >= 0 && gw_node_edge(graph, index, operand->edge).node == GW_NO_INDEX) ||
         (operand->value != Py_None && !gw_is_tensor(operand->value))) {
-        PyErr_SetString(gw_graph_error, "its reading does not match its edges and outputs");
+        PyErr_SetString(gw_state.errors.graph, "its reading does not match its edges and outputs");
         return -1;
     }
     if (operand->output >= 0 && operand->value != Py_None) {

@@ -1,9 +1,6 @@
 /* Writes lifted nodes as ops. */
 #include "binding/lifter/graph.h"
 
-#include "binding/program/terms.h"
-#include "binding/torch/torch.h"
-
 static gw_token tensor_term(uint32_t row) {
     return (gw_token){.tag = GW_TERM_TENSOR, .number = row};
 }
@@ -75,9 +72,10 @@ static int blank_term(gw_graph *graph, const gw_operand *operand, gw_token *term
     GW_OWNED *sizes =
         operand->sizes != Py_None ? Py_NewRef(operand->sizes) : Py_BuildValue("iii", 1, 1, 1);
     GW_REQUIRE(sizes);
-    PyObject *dtype = operand->dtype != Py_None ? operand->dtype : gw_torch.dtypes[GW_FLOAT32];
+    PyObject *dtype =
+        operand->dtype != Py_None ? operand->dtype : gw_state.torch.dtypes[GW_FLOAT32];
     uint32_t row = 0;
-    GW_CHECK(gw_add_zeros(graph->encoder, sizes, Py_None, dtype, gw_torch.CPU, &row));
+    GW_CHECK(gw_add_zeros(graph->encoder, sizes, Py_None, dtype, gw_state.torch.CPU, &row));
     *term = tensor_term(row);
     return 0;
 }
@@ -180,7 +178,7 @@ static int resolve_operand(gw_graph *graph, uint32_t node, gw_operand *operand) 
 
 static int put_operand(gw_term_writer *writer, PyObject *value) {
     gw_token term;
-    if (Py_TYPE(value) == gw_operand_type) {
+    if (Py_TYPE(value) == gw_state.types.operand) {
         term = ((gw_operand *)value)->term;
     } else if (gw_is_tensor(value)) {
         GW_CHECK(constant_term(writer->context, value, &term));
@@ -198,7 +196,7 @@ static int number_results(gw_graph *graph, const gw_node *node) {
     const uint32_t first = gw_builder_end_op(&graph->ops.builder, (uint32_t)results.count);
     for (uint32_t i = 0; i < results.count; i++) {
         const gw_operand *result = (gw_operand *)results.items[i];
-        if (Py_TYPE(results.items[i]) == gw_operand_type && result->output >= 0) {
+        if (Py_TYPE(results.items[i]) == gw_state.types.operand && result->output >= 0) {
             graph->outputs.items[node->first_output + result->output].value = first + i;
         }
     }

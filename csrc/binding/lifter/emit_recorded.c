@@ -1,9 +1,6 @@
 /* Writes the recorded ops that a graph needs, with the lifted nodes in their places among them. */
 #include "binding/lifter/graph.h"
 
-#include "binding/recorder/selection.h"
-#include "binding/torch/torch.h"
-
 #include <string.h>
 
 typedef struct {
@@ -198,7 +195,7 @@ static int check_unchanged(const writer *self, const gw_value *input) {
     int64_t version = 0;
     GW_CHECK(gw_version_of(input->tensor, &version));
     const bool is_weight =
-        input->is_leaf || (PyObject *)Py_TYPE(input->tensor) == gw_torch.Parameter;
+        input->is_leaf || (PyObject *)Py_TYPE(input->tensor) == gw_state.torch.Parameter;
     if (version != input->version && !is_weight) {
         return gw_give_up_record(self->graph, "an input was overwritten after the recording");
     }

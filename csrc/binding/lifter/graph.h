@@ -1,13 +1,12 @@
-/* A backward graph on its way into an op record. docs/architecture.md has the method.
- *
- * The real graph is always walked. Each node is then a leaf, or explained by a recorder, or lifted:
- * read back as the forward op that would make it again, with that op's results given. */
-#ifndef GW_BINDING_GRAPH_H
-#define GW_BINDING_GRAPH_H
+/* A backward graph on its way into an op record, and the passes over it. */
+#ifndef GW_BINDING_LIFTER_GRAPH_H
+#define GW_BINDING_LIFTER_GRAPH_H
+
+#include "binding/lifter/lifter.h"
 
 #include "binding/message/message.h"
 #include "binding/program/program.h"
-#include "binding/recorder/op_log.h"
+#include "binding/recorder/recorder.h"
 
 typedef struct {
     uint32_t node; /* GW_NO_INDEX if no gradient goes this way. */
@@ -126,11 +125,15 @@ typedef struct {
     gw_token term; /* Set when its op is emitted. */
 } gw_operand;
 
-extern PyTypeObject *gw_operand_type;
+/* From operand_type.c. */
 
-int gw_graph_init(PyObject *module);
+int gw_operand_init(PyObject *module);
 
 gw_operand *gw_new_operand(int edge, int output);
+
+/* From graph.c. */
+
+void gw_graph_release(gw_graph *graph);
 
 /* Fails in a way that makes the caller try again without the recorder. */
 int gw_give_up_record(gw_graph *graph, const char *problem);
@@ -140,6 +143,9 @@ int gw_blame_node(const gw_graph *graph, uint32_t node);
 
 /* Says where the op about to be written comes from. Consumes `source`, which may be NULL. */
 int gw_note_source(gw_graph *graph, PyObject *source);
+
+/* Fills `sources` up to the latest op: those that gradwire adds by itself come from None. */
+int gw_pad_sources(gw_graph *graph);
 
 static inline gw_edge gw_node_edge(const gw_graph *graph, uint32_t node, uint32_t position) {
     return graph->edges.items[graph->nodes.items[node].first_edge + position];
@@ -153,7 +159,7 @@ static inline gw_output *gw_edge_output(const gw_graph *graph, gw_edge edge) {
     return &graph->outputs.items[graph->nodes.items[edge.node].first_output + edge.output];
 }
 
-/* From graph_walk.c. */
+/* From walk_graph.c. */
 
 /* Finds all nodes under the encoder's roots, and checks them for hooks. */
 int gw_walk_graph(gw_graph *graph);
@@ -161,14 +167,14 @@ int gw_walk_graph(gw_graph *graph);
 /* The edge with this node key, if the graph uses it. */
 gw_edge gw_known_edge(const gw_graph *graph, gw_key node, uint32_t output);
 
-/* From graph_read.c. */
+/* From lift_node.c. */
 
 int gw_read_node(gw_graph *graph, uint32_t index);
 
 /* Gives up the record if a hook packed one of this recorded node's saved tensors lossily. */
 int gw_check_packing(gw_graph *graph, uint32_t index);
 
-/* From graph_values.c. */
+/* From assign_values.c. */
 
 /* Decides which memory each output of a lifted node is given. */
 int gw_assign_values(gw_graph *graph);
@@ -177,11 +183,11 @@ int gw_assign_values(gw_graph *graph);
 typedef int (*gw_operand_visitor)(gw_graph *graph, uint32_t node, gw_operand *operand);
 int gw_visit_operands(gw_graph *graph, uint32_t node, PyObject *nested, gw_operand_visitor visit);
 
-/* From graph_schedule.c. */
+/* From schedule_nodes.c. */
 
 int gw_schedule_nodes(gw_graph *graph);
 
-/* From graph_emit.c. */
+/* From emit_lifted.c. */
 
 /* Emits the lifted nodes that were made before the node with this sequence number. */
 int gw_emit_nodes_before(gw_graph *graph, uint64_t sequence);
@@ -196,7 +202,7 @@ int gw_emit_builtin(gw_graph *graph, const char *name, gw_token first, const gw_
 /* Sets the term of a root that has its sent values, and not replayed ones. */
 int gw_emit_lifted_root(gw_graph *graph, gw_root *root);
 
-/* From record_writer.c. */
+/* From emit_recorded.c. */
 
 /* Emits the recorded ops that the roots need, with the lifted nodes in their places among them. */
 int gw_emit_record(gw_graph *graph);

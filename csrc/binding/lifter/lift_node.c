@@ -1,9 +1,7 @@
 /* Reads one node back as an op, by the plan that gradwire.capture.plans made for its type. */
 #include "binding/lifter/graph.h"
 
-#include "binding/torch/torch.h"
-
-/* As gradwire._capture.lifter.plans.Source. */
+/* As gradwire.capture.plans.Source. */
 typedef enum {
     CONSTANT,
     FIELD,
@@ -126,7 +124,7 @@ static PyObject *as_constant(PyObject *tensor) {
         return NULL;
     }
     const bool may_be_number = view.layout == GW_STRIDED && view.rank == 0 && view.on_cpu;
-    return may_be_number ? GW_CALL(gw_torch.as_number, tensor) : Py_NewRef(tensor);
+    return may_be_number ? GW_CALL(gw_state.torch.as_number, tensor) : Py_NewRef(tensor);
 }
 
 static int read_shape(const reader *read, PyObject *item, int position, PyObject **place) {
@@ -144,7 +142,7 @@ static PyObject *make_operand(reader *read, PyObject *item, PyObject *saved, boo
     const gw_node *node = &read->graph->nodes.items[read->index];
     const int position = differentiable ? (int)read->next++ : -1;
     if (position >= (int)(read->reads_results ? node->output_count : node->edge_count)) {
-        return PyErr_Format(gw_graph_error, "it has fewer edges or outputs than its op");
+        return PyErr_Format(gw_state.errors.graph, "it has fewer edges or outputs than its op");
     }
     const bool has_history =
         differentiable && (read->reads_results ||
@@ -202,7 +200,7 @@ static PyObject *read_items(reader *read, PyObject *items, uint32_t expected) {
         }
     }
     if (values != NULL && read->next != expected) {
-        return PyErr_Format(gw_graph_error, "it has more edges or outputs than its op");
+        return PyErr_Format(gw_state.errors.graph, "it has more edges or outputs than its op");
     }
     return gw_steal(&values);
 }

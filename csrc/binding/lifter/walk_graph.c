@@ -1,9 +1,6 @@
 /* Finds the nodes of a graph, without recursion. */
 #include "binding/lifter/graph.h"
 
-#include "binding/torch/node_freeing.h"
-#include "binding/torch/torch.h"
-
 static const gw_edge no_edge = {GW_NO_INDEX, 0};
 
 static int find_edge(gw_graph *graph, PyObject *object, uint32_t output, gw_edge *edge);
@@ -51,7 +48,7 @@ static int add_edges(gw_graph *graph, uint32_t node, PyObject *pairs) {
 
 static int current_sequence(uint64_t *sequence) {
     int64_t number = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &number));
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &number));
     *sequence = (uint64_t)number;
     return 0;
 }
@@ -80,7 +77,7 @@ static int add_leaf(gw_graph *graph, gw_node *node) {
     GW_CHECK(gw_add_leaf(graph->encoder, leaf, &node->row));
     const uint32_t flags = graph->encoder->tables.tensors.items[node->row].flags;
     if (flags & GW_TENSOR_HISTORY) {
-        PyErr_SetString(gw_graph_error, "an in-place op has given its leaf a history");
+        PyErr_SetString(gw_state.errors.graph, "an in-place op has given its leaf a history");
         return -1;
     }
     node->frozen = !(flags & GW_TENSOR_REQUIRES_GRAD);
@@ -157,7 +154,7 @@ static int find_edge(gw_graph *graph, PyObject *object, uint32_t output, gw_edge
     }
     *edge = edge_at(graph, index, output);
     if (edge->node == GW_NO_INDEX) {
-        PyErr_SetString(gw_graph_error, "it lacks an output that another node uses");
+        PyErr_SetString(gw_state.errors.graph, "it lacks an output that another node uses");
         return gw_blame_node(graph, index);
     }
     gw_output *used = gw_edge_output(graph, *edge);

@@ -1,8 +1,7 @@
 /* Chooses each block's codec, and finds the span that will supply its stored bytes. */
-#include "binding/message/message.h"
+#include "binding/message/encoder.h"
 
 #include "base/checked.h"
-#include "binding/torch/torch.h"
 #include "container/pages.h"
 #include "container/pattern.h"
 
@@ -134,7 +133,7 @@ static PyObject *pack_on_device(const preparing *self, const gw_origin *origin) 
     const gw_pattern *pattern = &self->block->pattern;
     const gw_entry *entry = &encoder->entries.items[origin->tensor];
     const uint64_t start = origin->address - encoder->sources.items[origin->tensor].storage_address;
-    return PyObject_CallFunction(gw_torch.pack_block, "OKKN",
+    return PyObject_CallFunction(gw_state.torch.pack_block, "OKKN",
                                  entry->memory != NULL ? entry->memory : entry->tensor,
                                  (unsigned long long)start, (unsigned long long)pattern->run,
                                  gw_tuple_of(&encoder->tables.numbers.items[pattern->axes],

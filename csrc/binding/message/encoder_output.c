@@ -1,7 +1,6 @@
 /* Seals an encoder, and writes its message to memory or to a file. */
-#include "binding/message/message.h"
+#include "binding/message/encoder.h"
 
-#include "binding/torch/torch.h"
 #include "container/pages.h"
 #include "message/metadata.h"
 

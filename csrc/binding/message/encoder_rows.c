@@ -1,7 +1,7 @@
-/* Turns tensors into rows of an encoder's tables. */
-#include "binding/message/message.h"
+/* Turns an object's tensors into rows of an encoder's tables. */
+#include "binding/message/encoder.h"
 
-#include "binding/torch/torch.h"
+#include "binding/program/program.h"
 
 #include <string.h>
 
@@ -65,7 +65,7 @@ static int describe_sizes(gw_encoder *self, PyObject *sizes, gw_tensor *descript
 
 static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_view *view, gw_role role,
                       uint32_t *row) {
-    GW_OWNED *taken_apart = GW_CALL(gw_torch.sparse_parts, tensor);
+    GW_OWNED *taken_apart = GW_CALL(gw_state.torch.sparse_parts, tensor);
     GW_REQUIRE(taken_apart);
     PyObject *sizes = NULL;
     PyObject *parts = NULL;
@@ -86,7 +86,7 @@ static int add_strided(gw_encoder *self, PyObject *tensor, gw_view *view, gw_rol
                        uint32_t *row) {
     GW_OWNED *copy = NULL;
     if (view->address % gw_dtype_size(view->dtype) != 0) {
-        GW_REQUIRE(copy = GW_CALL(gw_torch.aligned_copy, tensor));
+        GW_REQUIRE(copy = GW_CALL(gw_state.torch.aligned_copy, tensor));
         tensor = copy;
         GW_CHECK(gw_view_of(tensor, view));
     }
@@ -113,7 +113,7 @@ static int add_strided(gw_encoder *self, PyObject *tensor, gw_view *view, gw_rol
 static int add_row(gw_encoder *self, PyObject *tensor, gw_role role, gw_map *map, uint32_t *row) {
     gw_view view;
     GW_CHECK(gw_view_of(tensor, &view));
-    role = (PyObject *)Py_TYPE(tensor) == gw_torch.Parameter ? GW_ROLE_WEIGHT : role;
+    role = (PyObject *)Py_TYPE(tensor) == gw_state.torch.Parameter ? GW_ROLE_WEIGHT : role;
     GW_CHECK(view.layout == GW_STRIDED ? add_strided(self, tensor, &view, role, row)
                                        : add_sparse(self, tensor, &view, role, row));
     self->entries.items[*row].tensor = Py_NewRef(tensor);
@@ -128,13 +128,14 @@ static int add_row(gw_encoder *self, PyObject *tensor, gw_role role, gw_map *map
 }
 
 static int autograd_flags(PyObject *tensor) {
-    const int is_parameter = (PyObject *)Py_TYPE(tensor) == gw_torch.Parameter;
+    const int is_parameter = (PyObject *)Py_TYPE(tensor) == gw_state.torch.Parameter;
     const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
     GW_CHECK(requires_grad);
     const int is_leaf = requires_grad ? gw_to_truth(GW_GET(tensor, is_leaf)) : 1;
     if (is_leaf < 0 && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
-        PyErr_SetString(gw_graph_error, "autograd refuses to use this view, because its base was "
-                                        "changed in place after the view was made");
+        PyErr_SetString(gw_state.errors.graph,
+                        "autograd refuses to use this view, because its base was "
+                        "changed in place after the view was made");
     }
     GW_CHECK(is_leaf);
     if (is_leaf) {
@@ -161,7 +162,7 @@ static int add_grad(gw_encoder *self, uint32_t row) {
     GW_CHECK(has_graph);
     if (has_graph && !self->entries.items[row].is_root &&
         gw_map_get(&self->identities, (uintptr_t)grad) == GW_NO_INDEX) {
-        PyErr_SetString(gw_graph_error,
+        PyErr_SetString(gw_state.errors.graph,
                         "the .grad of a leaf under the graph has a graph of its own, from "
                         "create_graph=True; put that leaf in the object, or pass grads=False");
         return -1;
@@ -223,9 +224,9 @@ int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *
 
 static int add_new_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
                          PyObject *device, uint32_t *row) {
-    const int number = gw_position_in(gw_torch.dtypes, GW_DTYPE_COUNT, dtype);
+    const int number = gw_position_in(gw_state.torch.dtypes, GW_DTYPE_COUNT, dtype);
     if (number < 0) {
-        PyErr_Format(gw_graph_error, "a tensor of dtype %S cannot travel", dtype);
+        PyErr_Format(gw_state.errors.graph, "a tensor of dtype %S cannot travel", dtype);
         return -1;
     }
     gw_tensor description = {.dtype = (gw_dtype)number};
@@ -255,4 +256,30 @@ int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject 
     GW_CHECK(add_new_zeros(self, shape, strides, dtype, device, row));
     GW_OWNED *number = PyLong_FromUnsignedLong(*row);
     return number == NULL ? -1 : PyDict_SetItem(self->zeros, key, number);
+}
+
+static int put_tensor(gw_term_writer *writer, PyObject *value) {
+    if (!gw_is_tensor(value)) {
+        return 0;
+    }
+    /* A subclass whose values are elsewhere, as a remote tensor's are, travels as those values. */
+    PyObject *type = (PyObject *)Py_TYPE(value);
+    GW_OWNED *local = NULL;
+    if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter &&
+        PyObject_HasAttr(type, gw_state.names._local_value)) {
+        GW_REQUIRE(value = local = GW_CALL_METHOD(value, _local_value));
+    }
+    uint32_t row = 0;
+    GW_CHECK(gw_add_root(writer->context, value, GW_ROLE_VALUE, &row));
+    gw_put_tagged(writer->out, GW_TERM_TENSOR, row);
+    return 1;
+}
+
+int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path) {
+    gw_term_writer writer = {.out = &self->object,
+                             .put_other = put_tensor,
+                             .context = self,
+                             .reduce = reduce,
+                             .path = path};
+    return gw_write_term(&writer, value);
 }

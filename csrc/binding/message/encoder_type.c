@@ -1,9 +1,7 @@
-#include "binding/message/message.h"
+/* The Encoder type. */
+#include "binding/message/encoder.h"
 
-#include "binding/program/terms.h"
-#include "binding/torch/torch.h"
-
-PyTypeObject *gw_encoder_type;
+#include "binding/program/program.h"
 
 static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"grads", NULL};
@@ -50,32 +48,6 @@ static void encoder_dealloc(PyObject *object) {
     free(self->trailer);
     gw_file_release(&self->file);
     gw_free_instance(object);
-}
-
-static int put_tensor(gw_term_writer *writer, PyObject *value) {
-    if (!gw_is_tensor(value)) {
-        return 0;
-    }
-    /* A subclass whose values are elsewhere, as a remote tensor's are, travels as those values. */
-    PyObject *type = (PyObject *)Py_TYPE(value);
-    GW_OWNED *local = NULL;
-    if (type != gw_torch.Tensor && type != gw_torch.Parameter &&
-        PyObject_HasAttr(type, gw_names._local_value)) {
-        GW_REQUIRE(value = local = GW_CALL_METHOD(value, _local_value));
-    }
-    uint32_t row = 0;
-    GW_CHECK(gw_add_root(writer->context, value, GW_ROLE_VALUE, &row));
-    gw_put_tagged(writer->out, GW_TERM_TENSOR, row);
-    return 1;
-}
-
-int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path) {
-    gw_term_writer writer = {.out = &self->object,
-                             .put_other = put_tensor,
-                             .context = self,
-                             .reduce = reduce,
-                             .path = path};
-    return gw_write_term(&writer, value);
 }
 
 static PyObject *encoder_add_object(PyObject *object, PyObject *arguments) {
@@ -229,22 +201,34 @@ static PyObject *encoder_omit_grads(PyObject *object, PyObject *tensors) {
 
 int gw_encoder_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"omit_grads", encoder_omit_grads, METH_O, NULL},
-        {"add_object", encoder_add_object, METH_VARARGS, NULL},
-        {"add_notes", encoder_add_notes, METH_O, NULL},
-        {"tensors", encoder_tensors, METH_O, NULL},
-        {"roots_share", encoder_roots_share, METH_NOARGS, NULL},
-        {"add_base", encoder_add_base, METH_O, NULL},
-        {"leave_out", encoder_leave_out, METH_VARARGS, NULL},
-        {"link_view", encoder_link_view, METH_VARARGS, NULL},
-        {"find_leaf", encoder_find_leaf, METH_O, NULL},
-        {"add_name", encoder_add_name, METH_VARARGS, NULL},
-        {"seal", gw_encoder_seal, METH_VARARGS, NULL},
-        {"to_bytes", gw_encoder_to_bytes, METH_O, NULL},
-        {"write", gw_encoder_write, METH_VARARGS, NULL},
+        {"omit_grads", encoder_omit_grads, METH_O,
+         "Leaves the .grad of these tensors out of the message."},
+        {"add_object", encoder_add_object, METH_VARARGS,
+         "Adds the message's object, and a row for each tensor in it."},
+        {"add_notes", encoder_add_notes, METH_O,
+         "Sets the plain values of the optional section that readers may skip."},
+        {"tensors", encoder_tensors, METH_O,
+         "Returns the tensors with any of these flags by row, or with 0, the object's "
+         "own."},
+        {"roots_share", encoder_roots_share, METH_NOARGS,
+         "Returns False if no two tensors of the object share a storage."},
+        {"add_base", encoder_add_base, METH_O,
+         "Adds the base of views in the object, and returns its row."},
+        {"leave_out", encoder_leave_out, METH_VARARGS,
+         "Sends the place of a strided tensor, and not its values."},
+        {"link_view", encoder_link_view, METH_VARARGS,
+         "Says that a row is a view of another, or takes no in-place op."},
+        {"find_leaf", encoder_find_leaf, METH_O,
+         "Returns a leaf's row, if the object holds it or the graph uses its memory."},
+        {"add_name", encoder_add_name, METH_VARARGS,
+         "Names a row. With a digest, its values stay at home."},
+        {"seal", gw_encoder_seal, METH_VARARGS, "Ends the adding, and returns the message's size."},
+        {"to_bytes", gw_encoder_to_bytes, METH_O, "Returns the sealed message."},
+        {"write", gw_encoder_write, METH_VARARGS, "Writes the sealed message to a file."},
         {0},
     };
     static PyType_Slot slots[] = {
+        {Py_tp_doc, "One message on its way out. Tensors are known by their rows in its table."},
         {Py_tp_new, encoder_new},
         {Py_tp_dealloc, encoder_dealloc},
         {Py_tp_methods, methods},
@@ -252,6 +236,6 @@ int gw_encoder_init(PyObject *module) {
     };
     static PyType_Spec spec = {"gradwire._C.Encoder", sizeof(gw_encoder), 0, Py_TPFLAGS_DEFAULT,
                                slots};
-    gw_encoder_type = gw_add_type(module, &spec);
-    return gw_encoder_type == NULL ? -1 : 0;
+    gw_state.types.encoder = gw_add_type(module, &spec);
+    return gw_state.types.encoder == NULL ? -1 : 0;
 }

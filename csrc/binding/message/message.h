@@ -1,13 +1,30 @@
-/* The Encoder type: one message on its way out. It collects tensors as rows of the tables, takes
- * the encoded object and graph, is sealed, and then writes itself. */
-#ifndef GW_BINDING_ENCODER_H
-#define GW_BINDING_ENCODER_H
+/* Messages: from an object and its tensors to bytes, and back.
+ *
+ * An Encoder is one message on its way out. It writes the object as terms, and gives each tensor
+ * that it meets a row in the message's tables. The lifter then adds the graph, and rows for the
+ * tensors that the graph needs. Sealing plans which bytes travel, chooses each block's codec and
+ * writes the metadata. Only then are the tensors' bytes copied, once, to memory or to a file.
+ *
+ *   encoder_rows.c -> encoder_blocks.c -> encoder_output.c, with the type in encoder_type.c
+ *
+ * A Message is one on its way in. Making it verifies the header and the metadata, which needs no
+ * torch. Its data can then be read once, straight into new tensors, and no block is decoded
+ * before its checksum has passed. Python gives those tensors their autograd state, and has the
+ * graph replayed and the object decoded.
+ *
+ *   reader.c -> reader_tensors.c -> reader_blocks.c, with the type in reader_type.c
+ *
+ * An Encoder holds a reference to each of its tensors, and no copy, so they must not change
+ * until it has been written. A Message holds its source, and a copy of the metadata that nobody
+ * can change.
+ *
+ * Other folders only add to an Encoder. They may read its rows, and append to `graph`. */
+#ifndef GW_BINDING_MESSAGE_MESSAGE_H
+#define GW_BINDING_MESSAGE_MESSAGE_H
 
 #include "binding/python/python.h"
 
-#include "base/map.h"
-#include "binding/torch/devices.h"
-#include "binding/python/files.h"
+#include "binding/torch/torch.h"
 #include "codecs/block.h"
 #include "container/data.h"
 #include "container/header.h"
@@ -52,16 +69,6 @@ typedef struct {
     gw_file file;
 } gw_encoder;
 
-extern PyTypeObject *gw_encoder_type;
-
-int gw_encoder_init(PyObject *module);
-
-/* The message's object. On failure, the list `path` holds the keys that lead to the culprit. */
-int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path);
-
-/* Ends the message, whose header the caller has begun. */
-int gw_seal(gw_encoder *self, gw_codec codec);
-
 /* A tensor of the object, with its .grad. Each of these gives the tensor's row, old or new. */
 int gw_add_root(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row);
 
@@ -78,12 +85,9 @@ int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row);
 int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
                  PyObject *device, uint32_t *row);
 
-/* Gives each block its codec, its stored size and its span, all but the span's place. */
-int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec);
-
-/* Methods, from encoder_output.c. */
-PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments);
-PyObject *gw_encoder_to_bytes(PyObject *object, PyObject *signer);
-PyObject *gw_encoder_write(PyObject *object, PyObject *arguments);
+/* For module.c. */
+int gw_encoder_init(PyObject *module);
+int gw_message_init(PyObject *module);
+int gw_plain_messages_init(PyObject *module);
 
 #endif

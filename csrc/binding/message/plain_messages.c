@@ -1,8 +1,12 @@
-#include "binding/message/plain_messages.h"
-
-#include "binding/message/message.h"
+/* A short way through the encoder and the reader, for the messages that a link sends at every
+ * step.
+ *
+ * Most of those are plain: they have no graph and no names, and their tensors share no memory
+ * and have no autograd state but a history. This is no second encoder. It calls the same C
+ * functions as Python's `encode` and `decode`, in one call each, and leaves out the Python
+ * between them, which is most of a small message's cost. Any other message is left to Python. */
+#include "binding/message/encoder.h"
 #include "binding/message/reader.h"
-#include "binding/torch/torch.h"
 
 static int put_row(PyObject *rows, size_t index, PyObject *tensor) {
     GW_OWNED *row = PyLong_FromSize_t(index);
@@ -30,7 +34,7 @@ static PyObject *write_plain_cut(PyObject *Py_UNUSED(module), PyObject *argument
     if (!PyArg_ParseTuple(arguments, "OOK", &value, &reduce, &most_bytes)) {
         return NULL;
     }
-    GW_OWNED *object = GW_CALL((PyObject *)gw_encoder_type, Py_False);
+    GW_OWNED *object = GW_CALL((PyObject *)gw_state.types.encoder, Py_False);
     GW_OWNED *path = object == NULL ? NULL : PyList_New(0);
     GW_OWNED *targets = path == NULL ? NULL : PyDict_New();
     gw_encoder *encoder = (gw_encoder *)object;
@@ -38,7 +42,7 @@ static PyObject *write_plain_cut(PyObject *Py_UNUSED(module), PyObject *argument
         return NULL;
     }
     if (gw_add_object(encoder, value, reduce, path) < 0) {
-        if (!PyErr_ExceptionMatches(gw_graph_error)) {
+        if (!PyErr_ExceptionMatches(gw_state.errors.graph)) {
             return NULL;
         }
         /* The general way meets it again, and says where it is. */
@@ -109,8 +113,12 @@ PyObject *gw_message_read_plain_cut(PyObject *object, PyObject *arguments) {
     return Py_BuildValue("(N)", gw_decode_object(self, tensors, context));
 }
 
-int gw_plain_cuts_init(PyObject *module) {
-    static PyMethodDef functions[] = {{"write_plain_cut", write_plain_cut, METH_VARARGS, NULL},
-                                      {0}};
+int gw_plain_messages_init(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"write_plain_cut", write_plain_cut, METH_VARARGS,
+         "Encodes an object without its graph, or returns None if the message is not "
+         "plain."},
+        {0},
+    };
     return PyModule_AddFunctions(module, functions);
 }

@@ -1,13 +1,9 @@
-/* The Message type: one message on its way in. Making one verifies its header and metadata, and
- * needs no torch. Its data is then read once, into tensors. */
-#ifndef GW_BINDING_MESSAGE_H
-#define GW_BINDING_MESSAGE_H
+/* What the files of the Message type share. */
+#ifndef GW_BINDING_MESSAGE_READER_H
+#define GW_BINDING_MESSAGE_READER_H
 
-#include "binding/python/python.h"
+#include "binding/message/message.h"
 
-#include "binding/torch/devices.h"
-#include "binding/python/files.h"
-#include "container/data.h"
 #include "message/metadata.h"
 
 typedef struct {
@@ -25,7 +21,9 @@ typedef struct {
     PyObject *kept;   /* Objects whose memory a file may have seen. */
 } gw_message;
 
-int gw_message_init(PyObject *module);
+/* Reads and verifies the header and the metadata. `available` is the size of the source, or
+ * negative if that is not known. */
+int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object, int64_t available);
 
 /* Reads the data region into `spans`, and checks all of it. */
 int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count);
@@ -47,11 +45,13 @@ PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *
 
 PyObject *gw_device_name(const gw_storage *storage);
 
-/* Methods, from message_tensors.c and message_tables.c. */
+/* Methods, from reader_tensors.c, reader_tables.c and plain_messages.c. */
 PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments);
 PyObject *gw_message_flagged(PyObject *object, PyObject *everything);
 PyObject *gw_message_tensor(PyObject *object, PyObject *argument);
 PyObject *gw_message_storage(PyObject *object, PyObject *argument);
 PyObject *gw_message_names(PyObject *object, PyObject *none);
+PyObject *gw_message_listing(PyObject *object, PyObject *arguments);
+PyObject *gw_message_read_plain_cut(PyObject *object, PyObject *arguments);
 
 #endif

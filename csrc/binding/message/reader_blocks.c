@@ -1,7 +1,6 @@
 /* Turns the stored bytes of a block that is coded or has gaps into those of its storage. */
 #include "binding/message/reader.h"
 
-#include "binding/torch/torch.h"
 #include "codecs/block.h"
 #include "container/pages.h"
 #include "container/pattern.h"

@@ -1,5 +1,7 @@
-/* A message's tables as plain Python data. None of this needs torch. */
+/* A message's tables and sections as plain Python data. None of this needs torch. */
 #include "binding/message/reader.h"
+
+#include "binding/program/program.h"
 
 static int row_index(PyObject *argument, size_t count, size_t *index) {
     *index = PyLong_AsSize_t(argument);
@@ -90,5 +92,26 @@ PyObject *gw_message_names(PyObject *object, PyObject *Py_UNUSED(none)) {
 }
 
 PyObject *gw_device_name(const gw_storage *storage) {
-    return storage->device.size == 0 ? Py_NewRef(gw_names.cpu) : gw_text_from(storage->device);
+    return storage->device.size == 0 ? Py_NewRef(gw_state.names.cpu)
+                                     : gw_text_from(storage->device);
+}
+
+PyObject *gw_message_listing(PyObject *object, PyObject *arguments) {
+    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+    int section = 0;
+    PyObject *make = NULL;
+    if (!PyArg_ParseTuple(arguments, "iO", &section, &make)) {
+        return NULL;
+    }
+    const gw_sections *sections = &metadata->sections;
+    if (section == GW_SECTION_GRAPH) {
+        return sections->graph.size == 0 ? Py_NewRef(Py_None)
+                                         : gw_list_program(&metadata->graph, make);
+    }
+    GW_OWNED *terms =
+        gw_list_terms(section == GW_SECTION_OBJECT ? sections->object : sections->notes, make);
+    if (terms == NULL) {
+        return NULL;
+    }
+    return Py_NewRef(PyList_Size(terms) == 0 ? Py_None : PyList_GetItem(terms, 0));
 }

@@ -2,8 +2,6 @@
 #include "binding/message/reader.h"
 
 #include "base/checked.h"
-#include "binding/program/terms.h"
-#include "binding/torch/torch.h"
 #include "container/pages.h"
 
 #include <string.h>
@@ -58,7 +56,8 @@ static int choose_device(reading *read, size_t index, const gw_storage **last, P
         memcmp((*last)->device.data, storage->device.data, storage->device.size) != 0) {
         GW_OWNED *name = gw_device_name(storage);
         GW_REQUIRE(name);
-        gw_replace(device, PyObject_CallMethodObjArgs(read->context, gw_names.device, name, NULL));
+        gw_replace(device,
+                   PyObject_CallMethodObjArgs(read->context, gw_state.names.device, name, NULL));
         GW_REQUIRE(*device);
         *last = storage;
     }
@@ -80,7 +79,7 @@ static const gw_block *whole_block(const gw_tables *tables, const gw_storage *st
 static bool can_land_directly(const reading *read, const gw_storage *storage, const landing *land) {
     const gw_tensor *tensor = &read->tables->tensors.items[land->user];
     uint64_t extent = 0;
-    return land->user_count == 1 && land->device == gw_torch.CPU && tensor->offset == 0 &&
+    return land->user_count == 1 && land->device == gw_state.torch.CPU && tensor->offset == 0 &&
            !(tensor->flags & (GW_TENSOR_CONJUGATE | GW_TENSOR_NEGATIVE)) &&
            gw_tensor_extent(read->tables, tensor, &extent) && extent == storage->size;
 }
@@ -97,15 +96,16 @@ static PyObject *allocate(const reading *read, const gw_storage *storage, landin
     if (whole != NULL && can_land_directly(read, storage, land)) {
         land->direct = true;
         GW_OWNED *geometry = geometry_of(read->tables, &read->tables->tensors.items[land->user]);
-        return geometry == NULL ? NULL : PyObject_CallObject(gw_torch.empty_strided, geometry);
+        return geometry == NULL ? NULL
+                                : PyObject_CallObject(gw_state.torch.empty_strided, geometry);
     }
-    return PyObject_CallFunction(gw_torch.allocate, "KO", (unsigned long long)storage->size,
+    return PyObject_CallFunction(gw_state.torch.allocate, "KO", (unsigned long long)storage->size,
                                  whole == NULL ? Py_True : Py_False);
 }
 
 static int prepare_storage(reading *read, const gw_storage *storage, landing *land) {
     const gw_block *whole = whole_block(read->tables, storage);
-    if (whole != NULL && land->device != gw_torch.CPU) {
+    if (whole != NULL && land->device != gw_state.torch.CPU) {
         const int has_queue = gw_find_queue(land->device, whole->codec, &land->queue);
         GW_CHECK(has_queue);
         if (has_queue) {
@@ -114,16 +114,17 @@ static int prepare_storage(reading *read, const gw_storage *storage, landing *la
             return land->holder == NULL ? -1 : 0;
         }
     }
-    if (storage->block_count == 0 && land->device != gw_torch.CPU) {
-        land->holder = PyObject_CallFunction(
-            gw_torch.allocate, "KOO", (unsigned long long)storage->size, Py_True, land->device);
+    if (storage->block_count == 0 && land->device != gw_state.torch.CPU) {
+        land->holder =
+            PyObject_CallFunction(gw_state.torch.allocate, "KOO", (unsigned long long)storage->size,
+                                  Py_True, land->device);
         return land->holder == NULL ? -1 : 0;
     }
     if (read->mapped && whole != NULL && gw_block_is_plain(whole)) {
         const uint64_t start =
             GW_HEADER_SIZE + read->message->header.metadata_size + whole->position - whole->offset;
         land->holder =
-            PyObject_CallFunction(gw_torch.map_bytes, "OKK", read->message->source,
+            PyObject_CallFunction(gw_state.torch.map_bytes, "OKK", read->message->source,
                                   (unsigned long long)start, (unsigned long long)storage->size);
         return land->holder == NULL ? -1 : 0;
     }
@@ -132,7 +133,7 @@ static int prepare_storage(reading *read, const gw_storage *storage, landing *la
     gw_view view;
     GW_CHECK(gw_view_of(land->holder, &view));
     if (!view.on_cpu || view.extent != storage->size || (view.extent > 0 && view.address == 0)) {
-        PyErr_SetString(gw_graph_error, "torch gave no real memory to load into");
+        PyErr_SetString(gw_state.errors.graph, "torch gave no real memory to load into");
         return -1;
     }
     land->memory = gw_memory_at(view.address);
@@ -194,8 +195,8 @@ static int finish_storage(reading *read, const gw_storage *storage, landing *lan
                                               target));
         }
     }
-    if (land->holder != NULL && land->device != gw_torch.CPU && land->queue.device == NULL) {
-        gw_replace(&land->holder, GW_CALL(gw_torch.upload, land->holder, land->device));
+    if (land->holder != NULL && land->device != gw_state.torch.CPU && land->queue.device == NULL) {
+        gw_replace(&land->holder, GW_CALL(gw_state.torch.upload, land->holder, land->device));
         GW_REQUIRE(land->holder);
     }
     return 0;
@@ -210,7 +211,7 @@ static PyObject *make_tensor(const reading *read, size_t index) {
     if (land->direct) {
         return Py_NewRef(land->holder);
     }
-    return PyObject_CallFunction(gw_torch.view_bytes, "ONKI", land->holder,
+    return PyObject_CallFunction(gw_state.torch.view_bytes, "ONKI", land->holder,
                                  geometry_of(read->tables, tensor),
                                  (unsigned long long)tensor->offset, tensor->flags);
 }

@@ -1,14 +1,8 @@
-/* The Journal type: what a recorded pass looked like, for `describe` and `module_of`.
- *
- * The recorder keeps what replay needs, and stops at what it cannot follow. The journal keeps every
- * op, with its shapes and the module call that ran it, and never gives up. It holds no tensor and
- * no node: each node holds the journal, so the mapping lives exactly as long as the graph. */
-#ifndef GW_BINDING_JOURNAL_H
-#define GW_BINDING_JOURNAL_H
+/* A module trace's tables, and what its files share. */
+#ifndef GW_BINDING_MODULES_MODULE_TRACE_H
+#define GW_BINDING_MODULES_MODULE_TRACE_H
 
-#include "binding/python/python.h"
-
-#include "binding/program/replay.h"
+#include "binding/modules/modules.h"
 
 enum {
     GW_NO_CALL = -1
@@ -19,21 +13,6 @@ typedef struct {
     PyObject *reference; /* Weak. */
     uint32_t shape;      /* In `shapes`. */
 } gw_journal_value;
-
-typedef struct {
-    PyObject *overload;
-    int32_t call;
-    /* Ops of one kind have the same overload, and the same arguments of theirs require grad. So
-     * they make the same type of node, and it saves the same fields. GW_NO_INDEX with no node. */
-    uint32_t kind;
-    size_t terms_start; /* Its arguments and keywords, in `terms`. */
-    size_t terms_size;
-    uint32_t first_argument; /* The value of its first tensor, or GW_NO_INDEX. */
-    uint32_t first_result;
-    uint32_t result_count;
-    uint32_t written_base; /* The value of the base whose view it wrote to, or GW_NO_INDEX. */
-    bool wrote_view;
-} gw_journal_op;
 
 /* The node with one sequence number. */
 typedef struct {
@@ -70,10 +49,6 @@ typedef struct {
     size_t claimed;
     gw_objects flat;
 } gw_journal;
-
-extern PyTypeObject *gw_journal_type;
-
-int gw_journal_init(PyObject *module);
 
 static inline bool gw_journal_listens(const gw_journal *self) {
     return self->running && self->thread == PyThread_get_thread_ident();

@@ -1,16 +1,14 @@
-/* How the journal marks each autograd node with the module call that made it.
+/* How a module trace marks each autograd node with the module call that made it.
  *
- * A thread numbers its nodes in order, so the numbers at which calls begin and end say which call
- * made a node, however late it is found. */
+ * A thread numbers its nodes in order, so the numbers at which calls begin and end say which
+ * call made a node, however late it is found. */
 #include "binding/modules/module_trace.h"
 
-#include "binding/torch/node_freeing.h"
-#include "binding/torch/nodes.h"
 #include "binding/torch/torch.h"
 
 int gw_journal_count_nodes(gw_journal *self) {
     int64_t sequence = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &sequence));
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
     while (self->first_sequence + (int64_t)self->nodes.count < sequence) {
         GW_APPEND(node, self->nodes)
         node->call = self->call;

@@ -1,8 +1,7 @@
-/* How the journal follows ops and their tensors. */
+/* How a module trace follows ops and their tensors. */
 #include "binding/modules/module_trace.h"
 
-#include "binding/recorder/op_log.h"
-#include "binding/program/terms.h"
+#include "binding/program/program.h"
 #include "binding/torch/torch.h"
 
 typedef struct {
@@ -98,8 +97,10 @@ static int find_kind(gw_journal *self, uint64_t key, uint32_t *kind) {
     return gw_remember(&self->kind_indices, key, *kind);
 }
 
-/* Before an op runs. Returns 1 if it is to be ended once it has. `keywords` may be NULL. */
-static int begin_op(gw_journal *self, gw_journal_op *op, PyObject *arguments, PyObject *keywords) {
+int gw_journal_begin_op(PyObject *trace, gw_journal_op *op, PyObject *overload, PyObject *arguments,
+                        PyObject *keywords) {
+    gw_journal *self = (gw_journal *)trace;
+    *op = (gw_journal_op){.overload = overload};
     /* Autograd detaches a result to save it, and has then not yet finished that result's node. */
     const bool is_detach = op->overload == self->detach;
     arguments_seen seen = {self, gw_grad_is_enabled() && !is_detach, (uintptr_t)op->overload, false,
@@ -137,7 +138,8 @@ static int renew_base(gw_journal *self, gw_journal_op *op, PyObject *tensor) {
     return op->written_base == GW_NO_INDEX ? 0 : add_value(self, base);
 }
 
-static int end_op(gw_journal *self, gw_journal_op *op, PyObject *result) {
+int gw_journal_end_op(PyObject *trace, gw_journal_op *op, PyObject *result, uint32_t *index) {
+    gw_journal *self = (gw_journal *)trace;
     op->first_result = (uint32_t)self->values.count;
     const bool in_place = find_value(self, result) != GW_NO_INDEX;
     self->flat.count = 0;
@@ -153,6 +155,7 @@ static int end_op(gw_journal *self, gw_journal_op *op, PyObject *result) {
     }
     GW_CHECK(in_place ? renew_base(self, op, result) : 0);
     op->result_count = (uint32_t)self->values.count - op->first_result;
+    *index = (uint32_t)self->ops.count;
     GW_APPEND(item, self->ops)
     *item = *op;
     Py_INCREF(op->overload);
@@ -162,30 +165,4 @@ static int end_op(gw_journal *self, gw_journal_op *op, PyObject *result) {
                                               op->result_count));
     }
     return 0;
-}
-
-PyObject *gw_journal_dispatch(PyObject *object, PyObject *packed) {
-    gw_recorder *recorder = (gw_recorder *)object;
-    GW_OWNED *journal = Py_XNewRef(recorder->journal);
-    const Py_ssize_t count = PyTuple_Size(packed);
-    if (journal == NULL || !PyObject_TypeCheck(journal, gw_journal_type) || count < 3) {
-        return gw_recorder_dispatch(object, packed);
-    }
-    gw_journal *self = (gw_journal *)journal;
-    gw_journal_op op = {.overload = PyTuple_GetItem(packed, 0)};
-    const int begun = begin_op(self, &op, PyTuple_GetItem(packed, 2),
-                               count > 3 ? PyTuple_GetItem(packed, 3) : NULL);
-    const size_t logged = recorder->ops.count;
-    GW_OWNED *result = begun < 0 ? NULL : gw_recorder_dispatch(object, packed);
-    if (result == NULL || begun == 0) {
-        return gw_steal(&result);
-    }
-    if (end_op(self, &op, result) < 0) {
-        return NULL;
-    }
-    /* Any ops before the last are rebindings of its arguments. */
-    if (recorder->ops.count > logged) {
-        recorder->ops.items[recorder->ops.count - 1].entry = (uint32_t)self->ops.count;
-    }
-    return gw_steal(&result);
 }

@@ -1,13 +1,10 @@
-/* The Journal type, its module hooks, and its tables as Python data. */
+/* The ModuleTrace type, its module hooks, and its tables as Python data. */
 #include "binding/modules/module_trace.h"
 
-#include "binding/program/listing.h"
-#include "binding/recorder/op_log.h"
+#include "binding/program/program.h"
 #include "binding/torch/torch.h"
 
 #include <structmember.h>
-
-PyTypeObject *gw_journal_type;
 
 /* The positions in an item of `calls`. */
 enum {
@@ -43,7 +40,8 @@ static int journal_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUS
             gw_remember(&self->module_indices, (uintptr_t)PyList_GetItem(modules, i), (uint32_t)i));
     }
     GW_CHECK(gw_torch_load());
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &self->first_sequence));
+    GW_CHECK(
+        gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &self->first_sequence));
     self->keeps_values = keeps_values;
     self->call = GW_NO_CALL;
     self->thread = PyThread_get_thread_ident();
@@ -270,28 +268,39 @@ static PyObject *journal_arguments(PyObject *object, PyObject *make) {
 
 int gw_journal_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"enter", journal_enter, METH_VARARGS, NULL},
-        {"leave", journal_leave, METH_VARARGS, NULL},
-        {"flush", journal_flush, METH_NOARGS, NULL},
-        {"stop", journal_stop, METH_NOARGS, NULL},
-        {"tensor", journal_tensor, METH_O, NULL},
-        {"value_shapes", journal_value_shapes, METH_NOARGS, NULL},
-        {"ops", journal_ops, METH_NOARGS, NULL},
-        {"arguments", journal_arguments, METH_O, NULL},
+        {"enter", journal_enter, METH_VARARGS,
+         "The hook that runs before the forward of any module."},
+        {"leave", journal_leave, METH_VARARGS,
+         "The hook that runs after the forward of any module."},
+        {"flush", journal_flush, METH_NOARGS,
+         "Marks the nodes that have been made since the latest op began."},
+        {"stop", journal_stop, METH_NOARGS, "Flushes, and hears nothing more."},
+        {"tensor", journal_tensor, METH_O, "Returns a value's tensor, or None once that is gone."},
+        {"value_shapes", journal_value_shapes, METH_NOARGS,
+         "Returns each value's index in `shapes`, or -1 for a result that is no "
+         "tensor."},
+        {"ops", journal_ops, METH_NOARGS, "Returns a row for each op."},
+        {"arguments", journal_arguments, METH_O, "Returns each op's arguments as plain data."},
         {0},
     };
     static PyMemberDef members[] = {
-        {"calls", T_OBJECT_EX, offsetof(gw_journal, calls), READONLY, NULL},
-        {"shapes", T_OBJECT_EX, offsetof(gw_journal, shapes), READONLY, NULL},
+        {"calls", T_OBJECT_EX, offsetof(gw_journal, calls), READONLY,
+         "The module calls, in the order in which they began."},
+        {"shapes", T_OBJECT_EX, offsetof(gw_journal, shapes), READONLY,
+         "The dtypes and sizes that its values have."},
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_new, PyType_GenericNew},   {Py_tp_init, journal_init},
-        {Py_tp_dealloc, journal_dealloc}, {Py_tp_methods, methods},
-        {Py_tp_members, members},         {0},
+        {Py_tp_doc, "Every op of a pass, with its shapes and the module call that ran it."},
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_init, journal_init},
+        {Py_tp_dealloc, journal_dealloc},
+        {Py_tp_methods, methods},
+        {Py_tp_members, members},
+        {0},
     };
     static PyType_Spec spec = {"gradwire._C.Journal", sizeof(gw_journal), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
-    gw_journal_type = gw_add_type(module, &spec);
-    return gw_journal_type == NULL ? -1 : 0;
+    gw_state.types.module_trace = gw_add_type(module, &spec);
+    return gw_state.types.module_trace == NULL ? -1 : 0;
 }

@@ -1,8 +1,7 @@
+/* The dispatch mode that answers one op with the outputs that it was given. */
 #include "binding/program/call_with_outputs.h"
 
 #include "binding/torch/torch.h"
-
-static PyTypeObject *mode_type;
 
 typedef struct {
     PyObject_HEAD
@@ -23,8 +22,9 @@ static PyObject *mode_dispatch(PyObject *object, PyObject *packed) {
     }
     /* Autograd itself detaches and clones what it saves. */
     if (overload != self->overload) {
-        GW_OWNED *function =
-            overload == gw_torch.DETACH ? GW_GET(gw_torch.Tensor, detach) : GW_GET(overload, _op);
+        GW_OWNED *function = overload == gw_state.torch.DETACH
+                                 ? GW_GET(gw_state.torch.Tensor, detach)
+                                 : GW_GET(overload, _op);
         return function == NULL ? NULL : PyObject_Call(function, arguments, keywords);
     }
     self->overload = NULL;
@@ -55,26 +55,26 @@ static int exclude_views(const gw_given_call *call, PyObject *excluded) {
     if (call->makes_views) {
         return 0;
     }
-    return gw_discard(GW_CALL(gw_torch.exclude_key, gw_torch.VIEW_KEY, excluded));
+    return gw_discard(GW_CALL(gw_state.torch.exclude_key, gw_state.torch.VIEW_KEY, excluded));
 }
 
 static PyObject *call_under(PyObject *mode, const gw_given_call *call) {
-    if (gw_discard(GW_CALL(gw_torch.push_mode, mode)) < 0) {
+    if (gw_discard(GW_CALL(gw_state.torch.push_mode, mode)) < 0) {
         return NULL;
     }
     GW_OWNED *result = exclude_views(call, Py_True) < 0
                            ? NULL
                            : PyObject_Call(call->function, call->arguments, call->keywords);
     PyObject *exception = result == NULL ? gw_take_exception() : NULL;
-    const bool restored =
-        gw_discard(GW_CALL(gw_torch.pop_mode, Py_None)) == 0 && exclude_views(call, Py_False) == 0;
+    const bool restored = gw_discard(GW_CALL(gw_state.torch.pop_mode, Py_None)) == 0 &&
+                          exclude_views(call, Py_False) == 0;
     gw_raise_object(exception);
     return restored ? gw_steal(&result) : NULL;
 }
 
 PyObject *gw_call_given(const gw_given_call *call) {
     GW_OWNED *results = fresh_results(call->results);
-    GW_OWNED *object = results == NULL ? NULL : PyType_GenericAlloc(mode_type, 0);
+    GW_OWNED *object = results == NULL ? NULL : PyType_GenericAlloc(gw_state.types.outputs_mode, 0);
     mode_object *mode = (mode_object *)object;
     if (mode == NULL) {
         return NULL;
@@ -85,7 +85,7 @@ PyObject *gw_call_given(const gw_given_call *call) {
     const bool answered = mode->overload == NULL;
     mode->overload = NULL;
     if (result != NULL && !answered) {
-        return PyErr_Format(gw_graph_error,
+        return PyErr_Format(gw_state.errors.graph,
                             "%S is not a single op in this version of torch, so its node cannot "
                             "be rebuilt; send the graph with record()",
                             call->overload);
@@ -105,16 +105,25 @@ static PyObject *py_call_given(PyObject *Py_UNUSED(module), PyObject *arguments)
     return function == NULL ? NULL : gw_call_given(&call);
 }
 
-int gw_given_init(PyObject *module) {
+int gw_call_with_outputs_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__torch_dispatch__", mode_dispatch, METH_VARARGS, NULL},
+        {"__torch_dispatch__", mode_dispatch, METH_VARARGS,
+         "Returns the known outputs for the awaited op, and runs any other."},
         {0},
     };
-    static PyType_Slot slots[] = {{Py_tp_methods, methods}, {0}};
+    static PyType_Slot slots[] = {
+        {Py_tp_doc, "A dispatch mode that answers one op with outputs that are already known."},
+        {Py_tp_methods, methods},
+        {0},
+    };
     static PyType_Spec spec = {"gradwire._C._GivenMode", sizeof(mode_object), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    mode_type = gw_add_type(module, &spec);
-    GW_REQUIRE(mode_type);
-    static PyMethodDef functions[] = {{"call_given", py_call_given, METH_VARARGS, NULL}, {0}};
+    gw_state.types.outputs_mode = gw_add_type(module, &spec);
+    GW_REQUIRE(gw_state.types.outputs_mode);
+    static PyMethodDef functions[] = {
+        {"call_given", py_call_given, METH_VARARGS,
+         "Makes an op's autograd node over outputs that are already known."},
+        {0},
+    };
     return PyModule_AddFunctions(module, functions);
 }

@@ -1,9 +1,9 @@
 /* Calls ops whose results are already known. A dispatch mode takes the kernel's place, so the
  * call makes the op's autograd node and computes nothing. */
-#ifndef GW_BINDING_GIVEN_H
-#define GW_BINDING_GIVEN_H
+#ifndef GW_BINDING_PROGRAM_CALL_WITH_OUTPUTS_H
+#define GW_BINDING_PROGRAM_CALL_WITH_OUTPUTS_H
 
-#include "binding/python/python.h"
+#include "binding/program/program.h"
 
 typedef struct {
     PyObject *function;
@@ -13,8 +13,6 @@ typedef struct {
     PyObject *results;  /* None for an in-place op, whose result is its first argument. */
     bool makes_views;
 } gw_given_call;
-
-int gw_given_init(PyObject *module);
 
 PyObject *gw_call_given(const gw_given_call *call);
 

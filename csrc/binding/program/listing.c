@@ -1,7 +1,7 @@
-#include "binding/program/listing.h"
+/* Terms and programs as plain Python data, to be looked at and not run. None of this needs
+ * torch. */
+#include "binding/program/program.h"
 
-#include "binding/message/reader.h"
-#include "binding/program/terms.h"
 #include "record/verify.h"
 
 static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make);
@@ -51,7 +51,7 @@ PyObject *gw_list_terms(gw_bytes terms, PyObject *make) {
     return gw_steal(&items);
 }
 
-static PyObject *list_program(const gw_program *program, PyObject *make) {
+PyObject *gw_list_program(const gw_program *program, PyObject *make) {
     GW_OWNED *ops = PyList_New(0);
     for (size_t i = 0; ops != NULL && i < program->ops.count; i++) {
         const gw_op *op = &program->ops.items[i];
@@ -74,29 +74,9 @@ static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make) {
     gw_verifier verifier = {.limits = &limits, .error = &error};
     gw_program program = {0};
     const int verified = gw_raise(gw_verify_program(&verifier, bytes, &program), &error);
-    PyObject *listing = verified < 0 ? NULL : list_program(&program, make);
+    PyObject *listing = verified < 0 ? NULL : gw_list_program(&program, make);
     gw_program_release(&program);
     return listing;
-}
-
-PyObject *gw_message_listing(PyObject *object, PyObject *arguments) {
-    const gw_metadata *metadata = &((gw_message *)object)->metadata;
-    int section = 0;
-    PyObject *make = NULL;
-    if (!PyArg_ParseTuple(arguments, "iO", &section, &make)) {
-        return NULL;
-    }
-    const gw_sections *sections = &metadata->sections;
-    if (section == GW_SECTION_GRAPH) {
-        return sections->graph.size == 0 ? Py_NewRef(Py_None)
-                                         : list_program(&metadata->graph, make);
-    }
-    GW_OWNED *terms =
-        gw_list_terms(section == GW_SECTION_OBJECT ? sections->object : sections->notes, make);
-    if (terms == NULL) {
-        return NULL;
-    }
-    return Py_NewRef(PyList_Size(terms) == 0 ? Py_None : PyList_GetItem(terms, 0));
 }
 
 static PyObject *py_list_program(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -111,6 +91,10 @@ static PyObject *py_list_program(PyObject *Py_UNUSED(module), PyObject *argument
 }
 
 int gw_listing_init(PyObject *module) {
-    static PyMethodDef functions[] = {{"list_program", py_list_program, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {
+        {"list_program", py_list_program, METH_VARARGS,
+         "Verifies an encoded program, and returns it as plain data."},
+        {0},
+    };
     return PyModule_AddFunctions(module, functions);
 }

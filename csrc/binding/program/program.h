@@ -1,20 +1,60 @@
-/* The Program and Value types, and the writing of op records from the binding. */
-#ifndef GW_BINDING_PROGRAM_H
-#define GW_BINDING_PROGRAM_H
+/* Op records in Python's terms: writing them, running them and listing them.
+ *
+ * csrc/record defines the bytes. A term is an encoded value, such as a list of numbers, and a
+ * program is a flat list of ops whose arguments are terms. This folder turns Python values into
+ * terms and back. What a tensor becomes is left to the caller: a row of a message, or a numbered
+ * value of a program.
+ *
+ * The recorder, the lifter and remote tensors all make programs with gw_op_writer, and one loop
+ * runs them. It first has Python resolve every op's name, which is where the list of allowed ops
+ * is applied. Then it calls each op under autograd. An op is either computed, or called with its
+ * outputs given, so that it only makes its autograd node. Each value is dropped at its last use.
+ *
+ * Only verified bytes are read, so the readers check no tag, count or index. A writer or a
+ * reader lives on its caller's stack, and borrows all that it points to. A Program owns a copy
+ * of its bytes. */
+#ifndef GW_BINDING_PROGRAM_PROGRAM_H
+#define GW_BINDING_PROGRAM_PROGRAM_H
 
 #include "binding/python/python.h"
 
 #include "record/program.h"
 
-extern PyTypeObject *gw_program_type;
+/* Terms. */
 
-int gw_program_init(PyObject *module);
+typedef struct gw_term_writer gw_term_writer;
 
-/* Verifies a copy of `bytes`, and resolves its ops through `context`. */
-PyObject *gw_program_from(gw_bytes bytes, PyObject *context);
+struct gw_term_writer {
+    gw_buffer *out;
+    /* Offered each value that has no tag of its own, tensors first of all. Returns 1 if it wrote
+     * the value, and 0 if it does not know it. May be NULL. */
+    int (*put_other)(gw_term_writer *writer, PyObject *value);
+    void *context;
+    /* Turns any other value into a tuple (kind, details, contents), or into a value that is not a
+     * tuple and takes its place. If NULL, such values are errors. */
+    PyObject *reduce;
+    /* After a failure: the keys that lead to the culprit, the innermost first. May be NULL. */
+    PyObject *path;
+    int depth;
+};
 
-/* The bytes object of a Program, borrowed. */
-PyObject *gw_program_bytes(PyObject *program);
+int gw_write_term(gw_term_writer *writer, PyObject *value);
+
+typedef struct gw_term_reader {
+    gw_cursor cursor;  /* Over terms that the verifier has accepted. */
+    PyObject *tensors; /* A list, for GW_TERM_TENSOR. */
+    /* The gradwire.replay.Context that rebuilds objects, places devices and resolves ops. */
+    PyObject *context;
+    /* Inside a running program: its values, each dropped at its last use. */
+    const gw_program *program;
+    PyObject **values;
+    /* If set, it reads each term that is more than plain data, and torch is not needed. */
+    PyObject *(*read_special)(struct gw_term_reader *reader, const gw_token *token);
+} gw_term_reader;
+
+PyObject *gw_read_term(gw_term_reader *reader);
+
+/* Writing programs. */
 
 /* A builder that takes op names as str. Zeroed, it is empty. */
 typedef struct {
@@ -31,5 +71,30 @@ int gw_begin_named_op(gw_op_writer *writer, const char *name, uint32_t flags);
 PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs, PyObject *context);
 
 void gw_op_writer_release(gw_op_writer *writer);
+
+/* Running programs. */
+
+/* Looks up all of a program's ops before any runs. Returns a tuple that has, for each name, a pair
+ * of the function to call and the overload that the function dispatches. Where the overload
+ * is None, the function takes any given results as the keyword `given`. */
+PyObject *gw_resolve_ops(const gw_program *program, PyObject *context);
+
+/* Returns the program's outputs. `parameters` is a tuple. `tensors` is the list of a message's
+ * tensors, or NULL for a program that refers to none. Unless `ends` is NULL, it is a list that gets
+ * autograd's next sequence number after each op. */
+PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
+                    PyObject *tensors, PyObject *context, PyObject *ends);
+
+/* Listing, which needs no torch. What has no plain form is whatever `make(kind, details)` returns
+ * for it: see `list_program` in python/gradwire/_C.pyi. */
+
+/* A list of the terms in `terms`, which the verifier has accepted or the binding has written. */
+PyObject *gw_list_terms(gw_bytes terms, PyObject *make);
+PyObject *gw_list_program(const gw_program *program, PyObject *make);
+
+/* For module.c. */
+int gw_program_init(PyObject *module);
+int gw_call_with_outputs_init(PyObject *module);
+int gw_listing_init(PyObject *module);
 
 #endif

@@ -1,51 +1,10 @@
+/* The Program and Value types. */
 #include "binding/program/program.h"
 
-#include "binding/program/replay.h"
-#include "binding/program/terms.h"
+#include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
-#include "record/verify.h"
 
 #include <structmember.h>
-
-PyTypeObject *gw_program_type;
-static PyTypeObject *value_type;
-
-int gw_begin_op(gw_op_writer *writer, PyObject *name, uint32_t flags) {
-    if (writer->name_indices == NULL) {
-        writer->name_indices = PyDict_New();
-        GW_REQUIRE(writer->name_indices);
-    }
-    GW_OWNED *index = Py_XNewRef(PyDict_GetItem(writer->name_indices, name));
-    if (index == NULL) {
-        gw_bytes text;
-        GW_CHECK(gw_text_of(name, &text));
-        index = PyLong_FromUnsignedLong(gw_builder_add_name(&writer->builder, text));
-        GW_REQUIRE(index);
-        GW_CHECK(PyDict_SetItem(writer->name_indices, name, index));
-    }
-    gw_builder_begin_op(&writer->builder, (uint32_t)PyLong_AsUnsignedLong(index), flags);
-    return 0;
-}
-
-int gw_begin_named_op(gw_op_writer *writer, const char *name, uint32_t flags) {
-    GW_OWNED *text = PyUnicode_FromString(name);
-    return text == NULL ? -1 : gw_begin_op(writer, text, flags);
-}
-
-PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs, PyObject *context) {
-    gw_buffer encoded = {0};
-    gw_builder_finish(&writer->builder, &encoded);
-    gw_put_buffer(&encoded, outputs);
-    PyObject *program =
-        encoded.failed ? PyErr_NoMemory() : gw_program_from(gw_buffer_bytes(&encoded), context);
-    gw_buffer_release(&encoded);
-    return program;
-}
-
-void gw_op_writer_release(gw_op_writer *writer) {
-    gw_builder_release(&writer->builder);
-    Py_CLEAR(writer->name_indices);
-}
 
 typedef struct {
     PyObject_HEAD
@@ -69,43 +28,8 @@ static PyObject *value_repr(PyObject *self) {
     return PyUnicode_FromFormat("Value(%zd)", ((value_object *)self)->index);
 }
 
-typedef struct {
-    PyObject_HEAD
-    PyObject *bytes;
-    PyObject *context;
-    PyObject *functions;
-    gw_program program;
-} program_object;
-
-PyObject *gw_program_bytes(PyObject *program) {
-    return ((program_object *)program)->bytes;
-}
-
-PyObject *gw_program_from(gw_bytes bytes, PyObject *context) {
-    /* A program inside a message has already been held to its reader's limits. */
-    static const gw_limits limits = {.nesting = GW_MAX_NESTING, .ops = GW_NO_INDEX};
-    GW_OWNED *object = PyType_GenericAlloc(gw_program_type, 0);
-    program_object *self = (program_object *)object;
-    if (self == NULL) {
-        return NULL;
-    }
-    self->context = Py_NewRef(context);
-    self->bytes = gw_bytes_from(bytes);
-    if (self->bytes == NULL) {
-        return NULL;
-    }
-    bytes.data = (const uint8_t *)PyBytes_AsString(self->bytes);
-    gw_error error;
-    gw_verifier verifier = {.limits = &limits, .error = &error};
-    if (gw_raise(gw_verify_program(&verifier, bytes, &self->program), &error) < 0) {
-        return NULL;
-    }
-    self->functions = gw_resolve_ops(&self->program, context);
-    return self->functions == NULL ? NULL : gw_steal(&object);
-}
-
 static int put_value(gw_term_writer *writer, PyObject *value) {
-    if (Py_TYPE(value) != value_type) {
+    if (Py_TYPE(value) != gw_state.types.value) {
         return 0;
     }
     gw_put_tagged(writer->out, GW_TERM_VALUE, (uint64_t)((value_object *)value)->index);
@@ -168,7 +92,7 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
 }
 
 static void program_dealloc(PyObject *object) {
-    program_object *self = (program_object *)object;
+    gw_program_object *self = (gw_program_object *)object;
     gw_program_release(&self->program);
     Py_XDECREF(self->bytes);
     Py_XDECREF(self->context);
@@ -177,7 +101,7 @@ static void program_dealloc(PyObject *object) {
 }
 
 static PyObject *program_run(PyObject *object, PyObject *inputs) {
-    program_object *self = (program_object *)object;
+    gw_program_object *self = (gw_program_object *)object;
     GW_OWNED *parameters = PySequence_Tuple(inputs);
     if (parameters == NULL) {
         return NULL;
@@ -192,10 +116,12 @@ static PyObject *program_deepcopy(PyObject *self, PyObject *Py_UNUSED(memo)) {
 
 int gw_program_init(PyObject *module) {
     static PyMemberDef value_members[] = {
-        {"index", T_PYSSIZET, offsetof(value_object, index), READONLY, NULL},
+        {"index", T_PYSSIZET, offsetof(value_object, index), READONLY,
+         "Its number. Parameters come first."},
         {0},
     };
     static PyType_Slot value_slots[] = {
+        {Py_tp_doc, "A program's parameter or result, by number."},
         {Py_tp_new, value_new},
         {Py_tp_repr, value_repr},
         {Py_tp_members, value_members},
@@ -204,28 +130,31 @@ int gw_program_init(PyObject *module) {
     static PyType_Spec value_spec = {"gradwire._C.Value", sizeof(value_object), 0,
                                      Py_TPFLAGS_DEFAULT, value_slots};
     static PyMethodDef methods[] = {
-        {"run", program_run, METH_O, NULL},
-        {"__deepcopy__", program_deepcopy, METH_O, NULL},
+        {"run", program_run, METH_O, "Runs the ops on these parameters, and returns the outputs."},
+        {"__deepcopy__", program_deepcopy, METH_O,
+         "Returns the program itself, since it never changes."},
         {0},
     };
     static PyMemberDef members[] = {
-        {"encoded", T_OBJECT_EX, offsetof(program_object, bytes), READONLY, NULL},
-        {"parameter_count", T_UINT, offsetof(program_object, program.parameter_count), READONLY,
-         NULL},
+        {"encoded", T_OBJECT_EX, offsetof(gw_program_object, bytes), READONLY,
+         "The program's bytes."},
+        {"parameter_count", T_UINT, offsetof(gw_program_object, program.parameter_count), READONLY,
+         "How many values run() takes."},
         {0},
     };
     static PyType_Slot slots[] = {
+        {Py_tp_doc, "A verified op record, whose ops are resolved and ready to run."},
         {Py_tp_new, program_new},
         {Py_tp_dealloc, program_dealloc},
         {Py_tp_methods, methods},
         {Py_tp_members, members},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Program", sizeof(program_object), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
-    value_type = gw_add_type(module, &value_spec);
-    GW_REQUIRE(value_type);
-    gw_program_type = gw_add_type(module, &spec);
-    GW_REQUIRE(gw_program_type);
+    static PyType_Spec spec = {"gradwire._C.Program", sizeof(gw_program_object), 0,
+                               Py_TPFLAGS_DEFAULT, slots};
+    gw_state.types.value = gw_add_type(module, &value_spec);
+    GW_REQUIRE(gw_state.types.value);
+    gw_state.types.program = gw_add_type(module, &spec);
+    GW_REQUIRE(gw_state.types.program);
     return 0;
 }

@@ -1,12 +1,13 @@
-#include "binding/program/terms.h"
-
+/* Decodes verified terms as Python values. */
 #include "binding/program/program.h"
+
+#include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
 
 #include <string.h>
 
 static PyObject *malformed(const char *problem) {
-    PyErr_Format(gw_format_error, "malformed message: %s", problem);
+    PyErr_Format(gw_state.errors.format, "malformed message: %s", problem);
     return NULL;
 }
 
@@ -74,15 +75,6 @@ static PyObject *read_value(gw_term_reader *reader, const gw_token *token) {
     return is_last ? gw_steal(value) : Py_NewRef(*value);
 }
 
-PyObject *gw_dtype_object(gw_dtype number) {
-    PyObject *dtype = gw_torch.dtypes[number];
-    if (dtype == Py_None) {
-        return PyErr_Format(gw_graph_error, "this version of torch has no dtype %s",
-                            gw_dtype_name(number));
-    }
-    return Py_NewRef(dtype);
-}
-
 /* An op's device follows map_location. A device in the object is only a value. */
 static PyObject *read_device(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *text = gw_text_from(token->bytes);
@@ -90,9 +82,9 @@ static PyObject *read_device(gw_term_reader *reader, const gw_token *token) {
         return NULL;
     }
     if (reader->program != NULL) {
-        return PyObject_CallMethodObjArgs(reader->context, gw_names.device, text, NULL);
+        return PyObject_CallMethodObjArgs(reader->context, gw_state.names.device, text, NULL);
     }
-    PyObject *device = GW_CALL(gw_torch.Device, text);
+    PyObject *device = GW_CALL(gw_state.torch.Device, text);
     return device != NULL ? device : malformed_if(PyExc_RuntimeError, "a device is unknown");
 }
 
@@ -102,7 +94,7 @@ static PyObject *read_object(gw_term_reader *reader, const gw_token *token) {
     if (payload == NULL) {
         return NULL;
     }
-    return PyObject_CallMethodObjArgs(reader->context, gw_names.rebuild, kind, payload, NULL);
+    return PyObject_CallMethodObjArgs(reader->context, gw_state.names.rebuild, kind, payload, NULL);
 }
 
 static bool needs_torch(gw_tag tag) {
@@ -139,9 +131,9 @@ PyObject *gw_read_term(gw_term_reader *reader) {
     case GW_TERM_DTYPE:
         return gw_dtype_object((gw_dtype)token.number);
     case GW_TERM_LAYOUT:
-        return Py_NewRef(gw_torch.layouts[token.number]);
+        return Py_NewRef(gw_state.torch.layouts[token.number]);
     case GW_TERM_MEMORY_FORMAT:
-        return Py_NewRef(gw_torch.memory_formats[token.number]);
+        return Py_NewRef(gw_state.torch.memory_formats[token.number]);
     case GW_TERM_FLOAT:
     case GW_TERM_COMPLEX:
         return read_double(&token);

@@ -1,7 +1,7 @@
-#include "binding/program/replay.h"
+/* The replay loop: runs an op record as real ATen ops, under autograd. */
+#include "binding/program/program.h"
 
 #include "binding/program/call_with_outputs.h"
-#include "binding/program/terms.h"
 #include "binding/torch/torch.h"
 
 enum {
@@ -24,35 +24,6 @@ typedef struct {
     gw_objects results;
 } replay;
 
-PyObject *gw_resolve_ops(const gw_program *program, PyObject *context) {
-    GW_OWNED *names = PyList_New(0);
-    for (size_t i = 0; names != NULL && i < program->names.count; i++) {
-        if (gw_append(names, gw_text_from(program->names.items[i])) < 0) {
-            return NULL;
-        }
-    }
-    return names == NULL ? NULL
-                         : PyObject_CallMethodObjArgs(context, gw_names.resolve, names, NULL);
-}
-
-int gw_flatten(PyObject *nested, gw_objects *flat) {
-    const bool is_list = PyList_Check(nested);
-    if (!is_list && !PyTuple_Check(nested)) {
-        PyObject **item = GW_PUSH(*flat);
-        if (item == NULL) {
-            return gw_no_memory();
-        }
-        *item = nested;
-        return 0;
-    }
-    const Py_ssize_t count = is_list ? PyList_Size(nested) : PyTuple_Size(nested);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        GW_CHECK(
-            gw_flatten(is_list ? PyList_GetItem(nested, i) : PyTuple_GetItem(nested, i), flat));
-    }
-    return 0;
-}
-
 static int keep_results(replay *run, const gw_op *op, PyObject *result) {
     if (op->result_count == 0) {
         return 0;
@@ -60,7 +31,7 @@ static int keep_results(replay *run, const gw_op *op, PyObject *result) {
     run->results.count = 0;
     GW_CHECK(gw_flatten(result, &run->results));
     if (run->results.count != op->result_count) {
-        PyErr_Format(gw_graph_error, "it gave %zu results where the record has %u",
+        PyErr_Format(gw_state.errors.graph, "it gave %zu results where the record has %u",
                      run->results.count, op->result_count);
         return -1;
     }
@@ -146,7 +117,9 @@ static int run_ops(replay *run, PyObject *ends) {
         if (run_op(run, &program->ops.items[i]) < 0) {
             return explain_failure(run, i);
         }
-        GW_CHECK(ends == NULL ? 0 : gw_append(ends, PyObject_CallNoArgs(gw_torch.sequence_number)));
+        GW_CHECK(ends == NULL
+                     ? 0
+                     : gw_append(ends, PyObject_CallNoArgs(gw_state.torch.sequence_number)));
     }
     return 0;
 }
@@ -154,7 +127,7 @@ static int run_ops(replay *run, PyObject *ends) {
 PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
                     PyObject *tensors, PyObject *context, PyObject *ends) {
     if (PyTuple_Size(parameters) != program->parameter_count) {
-        return PyErr_Format(gw_graph_error, "the program takes %u values, and was given %zd",
+        return PyErr_Format(gw_state.errors.graph, "the program takes %u values, and was given %zd",
                             program->parameter_count, PyTuple_Size(parameters));
     }
     PyObject **values = (PyObject **)calloc(program->last_uses.count + 1, sizeof *values);

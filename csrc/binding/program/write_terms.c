@@ -1,6 +1,7 @@
-#include "binding/program/terms.h"
-
+/* Encodes Python values as terms. */
 #include "binding/program/program.h"
+
+#include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
 
 static void put_bytes(gw_term_writer *writer, gw_tag tag, const void *data, size_t size) {
@@ -78,7 +79,8 @@ static int put_dict(gw_term_writer *writer, PyObject *dict) {
 
 static int put_object(gw_term_writer *writer, PyObject *value) {
     if (writer->reduce == NULL) {
-        PyErr_Format(gw_graph_error, "an op's argument of type %R cannot travel", Py_TYPE(value));
+        PyErr_Format(gw_state.errors.graph, "an op's argument of type %R cannot travel",
+                     Py_TYPE(value));
         return -1;
     }
     GW_OWNED *reduced = GW_CALL(writer->reduce, value);
@@ -120,20 +122,21 @@ static int put_rare(gw_term_writer *writer, PyObject *value) {
     if (type == &PySet_Type || type == &PyFrozenSet_Type) {
         return put_items(writer, type == &PySet_Type ? GW_TERM_SET : GW_TERM_FROZENSET, value);
     }
-    if ((PyObject *)type == gw_torch.Size && writer->reduce == NULL) {
+    if ((PyObject *)type == gw_state.torch.Size && writer->reduce == NULL) {
         return put_items(writer, GW_TERM_LIST, value);
     }
-    if ((PyObject *)type == gw_torch.Device) {
+    if ((PyObject *)type == gw_state.torch.Device) {
         GW_OWNED *text = PyObject_Str(value);
         return text == NULL ? -1 : put_text(writer, GW_TERM_DEVICE, text);
     }
-    if (type == gw_program_type) {
-        return put_bytes_object(writer, GW_TERM_PROGRAM, Py_NewRef(gw_program_bytes(value)));
+    if (type == gw_state.types.program) {
+        return put_bytes_object(writer, GW_TERM_PROGRAM,
+                                Py_NewRef(((gw_program_object *)value)->bytes));
     }
-    if (put_constant(writer, GW_TERM_DTYPE, gw_torch.dtypes, GW_DTYPE_COUNT, value) ||
-        put_constant(writer, GW_TERM_LAYOUT, gw_torch.layouts, GW_LAYOUT_COUNT, value) ||
-        put_constant(writer, GW_TERM_MEMORY_FORMAT, gw_torch.memory_formats, GW_MEMORY_FORMAT_COUNT,
-                     value)) {
+    if (put_constant(writer, GW_TERM_DTYPE, gw_state.torch.dtypes, GW_DTYPE_COUNT, value) ||
+        put_constant(writer, GW_TERM_LAYOUT, gw_state.torch.layouts, GW_LAYOUT_COUNT, value) ||
+        put_constant(writer, GW_TERM_MEMORY_FORMAT, gw_state.torch.memory_formats,
+                     GW_MEMORY_FORMAT_COUNT, value)) {
         return 0;
     }
     return put_object(writer, value);
@@ -175,7 +178,7 @@ static int put_value(gw_term_writer *writer, PyObject *value) {
 int gw_write_term(gw_term_writer *writer, PyObject *value) {
     /* Half of what a reader allows, which leaves room for the programs that a term may hold. */
     if (writer->depth > GW_MAX_NESTING / 2) {
-        PyErr_Format(gw_graph_error, "it contains itself, or is nested more than %d deep",
+        PyErr_Format(gw_state.errors.graph, "it contains itself, or is nested more than %d deep",
                      GW_MAX_NESTING / 2);
         return -1;
     }

@@ -1,4 +1,5 @@
-#include "binding/python/channel.h"
+/* The Channel type: link frames over a socket, or over a stream written in Python. */
+#include "binding/python/python.h"
 
 #include "base/checked.h"
 #include "link/channel.h"
@@ -18,8 +19,6 @@ typedef struct {
     bool closed;
     uint8_t *fields;
 } channel_object;
-
-static PyTypeObject *frame_type;
 
 static channel_object *owner_of(void *context) {
     return (channel_object *)((char *)context - offsetof(channel_object, descriptor));
@@ -278,7 +277,7 @@ static PyObject *make_frame(const gw_frame *frame, const uint8_t *fields, PyObje
         gw_bytes_from((gw_bytes){fields, frame->fields_size}),
         Py_NewRef(body),
     };
-    GW_OWNED *result = PyStructSequence_New(frame_type);
+    GW_OWNED *result = PyStructSequence_New(gw_state.types.frame);
     bool whole = result != NULL;
     for (size_t i = 0; i < GW_COUNT_OF(items); i++) {
         whole = whole && items[i] != NULL;
@@ -352,15 +351,23 @@ static PyObject *channel_readinto(channel_object *self, PyObject *target) {
 
 int gw_channel_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"send", (PyCFunction)channel_send, METH_VARARGS, NULL},
-        {"write", (PyCFunction)channel_write, METH_O, NULL},
-        {"receive", (PyCFunction)channel_receive, METH_O, NULL},
-        {"readinto", (PyCFunction)channel_readinto, METH_O, NULL},
-        {"set_max_body_size", (PyCFunction)channel_set_max_body_size, METH_O, NULL},
-        {"close", (PyCFunction)channel_close, METH_NOARGS, NULL},
+        {"send", (PyCFunction)channel_send, METH_VARARGS,
+         "Sends a frame. Its body is bytes, or a size for write() to fill."},
+        {"write", (PyCFunction)channel_write, METH_O, "Sends the next part of a large body."},
+        {"receive", (PyCFunction)channel_receive, METH_O,
+         "Returns the next Frame, or None if none began within so many seconds."},
+        {"readinto", (PyCFunction)channel_readinto, METH_O,
+         "Reads the next part of a large body, and returns its size."},
+        {"set_max_body_size", (PyCFunction)channel_set_max_body_size, METH_O,
+         "Sets the size of the largest body that the peer may send."},
+        {"close", (PyCFunction)channel_close, METH_NOARGS,
+         "Ends the waits of other threads, and closes the stream after the last of "
+         "them."},
         {0},
     };
     static PyType_Slot slots[] = {
+        {Py_tp_doc, "Link frames over a socket or a Python stream. One thread may send while "
+                    "another receives."},
         {Py_tp_new, channel_new},
         {Py_tp_dealloc, channel_dealloc},
         {Py_tp_methods, methods},
@@ -369,11 +376,16 @@ int gw_channel_init(PyObject *module) {
     static PyType_Spec spec = {"gradwire._C.Channel", sizeof(channel_object), 0, Py_TPFLAGS_DEFAULT,
                                slots};
     static PyStructSequence_Field fields[] = {
-        {"kind", NULL}, {"flags", NULL}, {"number", NULL}, {"fields", NULL}, {"body", NULL}, {0},
+        {"kind", "The type of frame."},
+        {"flags", "Bits whose meaning depends on its kind."},
+        {"number", "The request or message that it belongs to."},
+        {"fields", "The encoded fields of its kind."},
+        {"body", "Its bytes, or the size of a large body that has yet to be read."},
+        {0},
     };
     static PyStructSequence_Desc frame = {"gradwire._C.Frame", "A frame of a link, as received.",
                                           fields, GW_COUNT_OF(fields) - 1};
-    GW_REQUIRE(frame_type = PyStructSequence_NewType(&frame));
-    GW_CHECK(PyModule_AddType(module, frame_type));
+    GW_REQUIRE(gw_state.types.frame = PyStructSequence_NewType(&frame));
+    GW_CHECK(PyModule_AddType(module, gw_state.types.frame));
     return gw_add_type(module, &spec) == NULL ? -1 : 0;
 }

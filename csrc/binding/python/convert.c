@@ -1,84 +1,5 @@
+/* Conversions between Python objects and C values. */
 #include "binding/python/python.h"
-
-struct gw_names gw_names;
-PyObject *gw_format_error;
-PyObject *gw_limit_error;
-PyObject *gw_graph_error;
-static PyObject *link_error;
-static PyObject *link_timeout;
-
-int gw_common_init(void) {
-#define DESCRIBE_NAME(name) {&gw_names.name, #name},
-    const struct {
-        PyObject **place;
-        const char *text;
-    } names[] = {GW_NAMES(DESCRIBE_NAME)};
-    for (size_t i = 0; i < sizeof names / sizeof names[0]; i++) {
-        *names[i].place = PyUnicode_InternFromString(names[i].text);
-        GW_REQUIRE(*names[i].place);
-    }
-    GW_OWNED *errors = PyImport_ImportModule("gradwire.errors");
-    GW_REQUIRE(errors);
-    gw_format_error = PyObject_GetAttrString(errors, "FormatError");
-    GW_REQUIRE(gw_format_error);
-    gw_limit_error = PyObject_GetAttrString(errors, "LimitError");
-    GW_REQUIRE(gw_limit_error);
-    gw_graph_error = PyObject_GetAttrString(errors, "GraphError");
-    GW_REQUIRE(gw_graph_error);
-    link_error = PyObject_GetAttrString(errors, "LinkError");
-    GW_REQUIRE(link_error);
-    link_timeout = PyObject_GetAttrString(errors, "LinkTimeout");
-    GW_REQUIRE(link_timeout);
-    return 0;
-}
-
-int gw_raise(gw_status status, const gw_error *error) {
-    switch (status) {
-    case GW_OK:
-        return 0;
-    case GW_FORMAT:
-        PyErr_SetString(gw_format_error, error->message);
-        break;
-    case GW_LIMIT:
-        PyErr_SetString(gw_limit_error, error->message);
-        break;
-    case GW_MEMORY:
-        PyErr_NoMemory();
-        break;
-    case GW_DEVICE:
-        PyErr_SetString(PyExc_RuntimeError, error->message);
-        break;
-    case GW_CLOSED:
-        PyErr_SetString(link_error, error->message);
-        break;
-    case GW_TIMEOUT:
-        PyErr_SetString(link_timeout, error->message);
-        break;
-    case GW_CALLBACK:
-        break;
-    }
-    return -1;
-}
-
-PyObject *gw_take_exception(void) {
-    GW_OWNED *type = NULL;
-    PyObject *value = NULL;
-    GW_OWNED *traceback = NULL;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    if (traceback != NULL) {
-        PyException_SetTraceback(value, traceback);
-    }
-    return value;
-}
-
-int gw_raise_object(PyObject *exception) {
-    if (exception != NULL) {
-        PyErr_Restore(Py_NewRef((PyObject *)Py_TYPE(exception)), exception,
-                      PyException_GetTraceback(exception));
-    }
-    return -1;
-}
 
 int gw_to_truth(PyObject *object) {
     GW_OWNED *owned = object;
@@ -118,7 +39,7 @@ PyObject *gw_text_from(gw_bytes bytes) {
     PyObject *text =
         PyUnicode_DecodeUTF8((const char *)bytes.data, (Py_ssize_t)bytes.size, "surrogatepass");
     if (text == NULL && PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) {
-        PyErr_SetString(gw_format_error, "malformed message: a string is not UTF-8");
+        PyErr_SetString(gw_state.errors.format, "malformed message: a string is not UTF-8");
     }
     return text;
 }
@@ -159,16 +80,20 @@ int gw_limits_from(PyObject *object, gw_limits *limits) {
     return 0;
 }
 
-void gw_free_instance(PyObject *self) {
-    PyTypeObject *type = Py_TYPE(self);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(type);
-}
-
-PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec) {
-    GW_OWNED *type = PyType_FromSpec(spec);
-    if (type == NULL || PyModule_AddType(module, (PyTypeObject *)type) < 0) {
-        return NULL;
+int gw_flatten(PyObject *nested, gw_objects *flat) {
+    const bool is_list = PyList_Check(nested);
+    if (!is_list && !PyTuple_Check(nested)) {
+        PyObject **item = GW_PUSH(*flat);
+        if (item == NULL) {
+            return gw_no_memory();
+        }
+        *item = nested;
+        return 0;
     }
-    return (PyTypeObject *)gw_steal(&type);
+    const Py_ssize_t count = is_list ? PyList_Size(nested) : PyTuple_Size(nested);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        GW_CHECK(
+            gw_flatten(is_list ? PyList_GetItem(nested, i) : PyTuple_GetItem(nested, i), flat));
+    }
+    return 0;
 }

@@ -1,6 +1,5 @@
-#include "binding/python/files.h"
-
-static PyTypeObject *window_type;
+/* Streams over Python's file objects, and memoryviews that keep their memory's owner alive. */
+#include "binding/python/python.h"
 
 typedef struct {
     PyObject_HEAD
@@ -22,7 +21,7 @@ static void window_dealloc(PyObject *self) {
 }
 
 PyObject *gw_window(PyObject *owner, uint8_t *memory, size_t size, bool writable) {
-    GW_OWNED *object = PyType_GenericAlloc(window_type, 0);
+    GW_OWNED *object = PyType_GenericAlloc(gw_state.types.borrowed_memory, 0);
     window_object *window = (window_object *)object;
     if (window == NULL) {
         return NULL;
@@ -55,7 +54,8 @@ static int read_into(gw_file *self, uint8_t *memory, size_t size, size_t *moved)
     GW_CHECK(PyErr_CheckSignals());
     GW_OWNED *window = gw_window(self->owner, memory, size, true);
     GW_REQUIRE(window);
-    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_names.readinto, window, NULL);
+    GW_OWNED *result =
+        PyObject_CallMethodObjArgs(self->file, gw_state.names.readinto, window, NULL);
     GW_REQUIRE(result);
     return result == Py_None ? raise_would_block() : count_moved(result, size, moved);
 }
@@ -64,7 +64,7 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
     GW_CHECK(PyErr_CheckSignals());
     GW_OWNED *window = gw_window(self->owner, memory, size, false);
     GW_REQUIRE(window);
-    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_names.write, window, NULL);
+    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_state.names.write, window, NULL);
     GW_REQUIRE(result);
     *moved = size;
     if (result != Py_None) {
@@ -112,12 +112,13 @@ void gw_file_release(gw_file *self) {
 
 int gw_files_init(PyObject *module) {
     static PyType_Slot slots[] = {
+        {Py_tp_doc, "Memory that another object owns. It keeps that owner alive for a memoryview."},
         {Py_bf_getbuffer, window_get_buffer},
         {Py_tp_dealloc, window_dealloc},
         {0},
     };
     static PyType_Spec spec = {"gradwire._C._Window", sizeof(window_object), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    window_type = gw_add_type(module, &spec);
-    return window_type == NULL ? -1 : 0;
+    gw_state.types.borrowed_memory = gw_add_type(module, &spec);
+    return gw_state.types.borrowed_memory == NULL ? -1 : 0;
 }

@@ -1,15 +1,29 @@
-/* What every file of the binding shares. Functions here follow CPython's conventions: NULL or -1
- * means that an exception is set, and a returned object is a new reference unless noted. */
-#ifndef GW_BINDING_COMMON_H
-#define GW_BINDING_COMMON_H
+/* The binding's base: how its C code holds references, reports errors and does I/O through
+ * Python.
+ *
+ * The folders below binding/ know nothing of Python, and report failure with a gw_status. The
+ * binding follows CPython instead: NULL or -1 means that an exception is set. gw_raise is the
+ * one place where the first becomes the second, and a Python callback that fails under such code
+ * leaves its exception set and returns GW_CALLBACK. Only the limited API is used, so one wheel
+ * serves every Python from 3.11.
+ *
+ * Ownership is the same in the whole binding. An argument is borrowed, and a returned object is
+ * a new reference, unless a comment says otherwise. A function that "consumes" an argument takes
+ * its reference even when it fails, and accepts NULL with an exception set, so that calls can be
+ * nested. A GW_OWNED local releases itself, so a function may return from anywhere.
+ *
+ * Nothing in this folder needs torch. Two headers come with this one: state.h has the
+ * extension's only global, and contract.h lists all that C looks up in Python by name. */
+#ifndef GW_BINDING_PYTHON_PYTHON_H
+#define GW_BINDING_PYTHON_PYTHON_H
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "binding/python/state.h"
 
 #include "base/array.h"
 #include "base/buffer.h"
 #include "base/limits.h"
 #include "base/map.h"
+#include "container/data.h"
 
 /* From 3.12 on, the headers' own versions add no reference, which 3.11 needs. */
 #undef Py_RETURN_NONE
@@ -63,53 +77,6 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
         return gw_no_memory();                                                                     \
     }
 
-/* Interned once, for attribute look-ups on hot paths. */
-#define GW_NAMES(X)                                                                                \
-    X(_base)                                                                                       \
-    X(_handle)                                                                                     \
-    X(_input_metadata)                                                                             \
-    X(_is_zerotensor)                                                                              \
-    X(_local_value)                                                                                \
-    X(_op)                                                                                         \
-    X(_sequence_nr)                                                                                \
-    X(_version)                                                                                    \
-    X(cpu)                                                                                         \
-    X(detach)                                                                                      \
-    X(device)                                                                                      \
-    X(dtype)                                                                                       \
-    X(grad)                                                                                        \
-    X(grad_fn)                                                                                     \
-    X(is_conj)                                                                                     \
-    X(is_leaf)                                                                                     \
-    X(is_neg)                                                                                      \
-    X(is_nested)                                                                                   \
-    X(layout)                                                                                      \
-    X(metadata)                                                                                    \
-    X(next_functions)                                                                              \
-    X(output_nr)                                                                                   \
-    X(readinto)                                                                                    \
-    X(rebuild)                                                                                     \
-    X(requires_grad)                                                                               \
-    X(resizable)                                                                                   \
-    X(resolve)                                                                                     \
-    X(retains_grad)                                                                                \
-    X(shape)                                                                                       \
-    X(unpack_hook)                                                                                 \
-    X(untyped_storage)                                                                             \
-    X(variable)                                                                                    \
-    X(write)
-
-#define GW_DECLARE_NAME(name) PyObject *name;
-extern struct gw_names {
-    GW_NAMES(GW_DECLARE_NAME)
-} gw_names;
-
-extern PyObject *gw_format_error;
-extern PyObject *gw_limit_error;
-extern PyObject *gw_graph_error;
-
-int gw_common_init(void);
-
 /* The one place where a status becomes an exception. Returns 0 for GW_OK, and otherwise -1. */
 int gw_raise(gw_status status, const gw_error *error);
 
@@ -141,8 +108,8 @@ static inline uint8_t *gw_memory_at(uint64_t address) {
 }
 
 #define GW_CALL(callable, ...) PyObject_CallFunctionObjArgs(callable, __VA_ARGS__, NULL)
-#define GW_GET(object, name) PyObject_GetAttr(object, gw_names.name)
-#define GW_CALL_METHOD(object, name) PyObject_CallMethodObjArgs(object, gw_names.name, NULL)
+#define GW_GET(object, name) PyObject_GetAttr(object, gw_state.names.name)
+#define GW_CALL_METHOD(object, name) PyObject_CallMethodObjArgs(object, gw_state.names.name, NULL)
 
 /* Each of these consumes `object`, which may be NULL with an exception set. */
 int gw_to_truth(PyObject *object);
@@ -150,6 +117,7 @@ int gw_to_integer(PyObject *object, int64_t *integer);
 int gw_discard(PyObject *object);
 int gw_append(PyObject *list, PyObject *object);
 
+/* gw_map_put, with a MemoryError on failure. */
 int gw_remember(gw_map *map, uint64_t key, uint32_t index);
 
 /* Borrows the bytes of a str. */
@@ -161,6 +129,10 @@ PyObject *gw_text_from(gw_bytes bytes);
 PyObject *gw_bytes_from(gw_bytes bytes);
 PyObject *gw_tuple_of(const int64_t *numbers, size_t count);
 
+/* Appends the items of nested tuples and lists to `flat`, which borrows them. */
+typedef GW_ARRAY(PyObject *) gw_objects;
+int gw_flatten(PyObject *nested, gw_objects *flat);
+
 /* Reads the first fields of a gradwire.Limits. */
 int gw_limits_from(PyObject *object, gw_limits *limits);
 
@@ -169,5 +141,37 @@ void gw_free_instance(PyObject *self);
 
 /* Creates the type and adds it to the module. Returns a reference that is kept for ever. */
 PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec);
+
+/* A stream over a Python file object, which sees our memory as memoryviews. It holds no references
+ * of its own, and must not move once opened. */
+typedef struct {
+    gw_stream stream;
+    PyObject *file;
+    PyObject *owner;
+    PyObject *signer; /* When writing: NULL, or an object whose `update` sees every byte. */
+} gw_file;
+
+/* `owner` must own the gw_file and all memory that passes through it: a file that keeps a view
+ * keeps the owner alive. */
+int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner);
+void gw_file_release(gw_file *self);
+
+/* Releases the GIL for a move of `data`, where that pays. A span with a relay may wait for a
+ * GPU, so the GIL is always released for it. Otherwise a stream keeps the GIL, since its Python
+ * file needs it for every chunk and releases it by itself while it waits. */
+static inline PyThreadState *gw_release_gil_to_move(const gw_data *data, bool is_stream) {
+    if (gw_data_has_relays(data)) {
+        return PyEval_SaveThread();
+    }
+    return is_stream ? NULL : gw_release_gil_for(data->size);
+}
+
+/* A memoryview of memory that `owner` owns. */
+PyObject *gw_window(PyObject *owner, uint8_t *memory, size_t size, bool writable);
+
+/* For module.c. The state comes before all else. */
+int gw_state_init(PyObject *module);
+int gw_files_init(PyObject *module);
+int gw_channel_init(PyObject *module);
 
 #endif

@@ -1,9 +1,6 @@
-/* Turns a trace into a program whose parameters are the trace's own, and then its constants. */
-#include "binding/recorder/op_log.h"
-
-#include "binding/recorder/selection.h"
-#include "binding/program/terms.h"
-#include "binding/torch/torch.h"
+/* Turns the trace of a node's backward into a program, whose parameters are the trace's own and
+ * then its constants. */
+#include "binding/recorder/steps.h"
 
 static int put_tensor(gw_term_writer *writer, PyObject *value) {
     if (!gw_is_tensor(value)) {
@@ -50,7 +47,8 @@ PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
         return NULL;
     }
     if (self->problem != NULL || !self->tracing) {
-        return PyErr_Format(gw_graph_error, "%S", self->problem != NULL ? self->problem : Py_None);
+        return PyErr_Format(gw_state.errors.graph, "%S",
+                            self->problem != NULL ? self->problem : Py_None);
     }
     gw_term_writer output_writer = {
         .out = &self->scratch, .put_other = put_tensor, .context = self};

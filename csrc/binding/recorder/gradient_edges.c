@@ -1,43 +1,5 @@
 /* How the recorder keeps replay's gradient edges equal to the real ones. */
-#include "binding/recorder/op_log.h"
-
-#include "binding/torch/node_freeing.h"
-#include "binding/torch/torch.h"
-
-/* Fills in the keys for the output that `seen` names. */
-static int find_keys(PyObject *node, gw_observation *seen) {
-    if (gw_is_accumulator(node)) {
-        GW_OWNED *leaf = GW_GET(node, variable);
-        GW_REQUIRE(leaf);
-        seen->edge = gw_leaf_key(leaf);
-        return 0;
-    }
-    GW_CHECK(gw_node_sequence(node, &seen->sequence));
-    seen->node_key = gw_node_key(node, seen->sequence);
-    seen->edge = gw_edge_key(seen->node_key, seen->output);
-    return 0;
-}
-
-int gw_observe(PyObject *tensor, gw_observation *seen) {
-    *seen = (gw_observation){0};
-    const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
-    if (requires_grad <= 0) {
-        return requires_grad;
-    }
-    GW_OWNED *node = gw_edge_of(tensor, &seen->output);
-    if (node == NULL && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
-        PyErr_SetString(gw_graph_error, "autograd refuses to say what a view's history is");
-    }
-    GW_REQUIRE(node);
-    if (node == Py_None) {
-        seen->edge = gw_leaf_key(tensor);
-        return 0;
-    }
-    GW_CHECK(find_keys(node, seen));
-    GW_CHECK(gw_free_in_steps(node));
-    seen->node = gw_steal(&node);
-    return 0;
-}
+#include "binding/recorder/steps.h"
 
 /* Replay gives the slot's value this very edge, by itself, at this point. */
 static int accept_edge(gw_recorder *self, uint32_t slot, const gw_observation *seen) {
@@ -82,7 +44,7 @@ static int rebind(gw_recorder *self, uint32_t index, const gw_observation *seen)
     const size_t terms_start = self->terms.size;
     gw_put_tagged(&self->terms, GW_TERM_VALUE, slot->value);
     int64_t sequence = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &sequence));
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
     GW_CHECK(gw_new_value(self, self->values.items[slot->value].memory, &slot->value));
     GW_APPEND(op, self->ops)
     *op = (gw_logged_op){
@@ -164,7 +126,7 @@ static int made_by_latest_op(const gw_recorder *self, const gw_observation *seen
         if (next == Py_None) {
             continue;
         }
-        GW_CHECK(find_keys(next, &input));
+        GW_CHECK(gw_find_edge_keys(next, &input));
         if (input.edge != old_edge && !is_argument_edge(self, input.edge, &hint)) {
             return 0;
         }

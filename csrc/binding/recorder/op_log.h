@@ -1,16 +1,9 @@
-/* The Recorder type: a dispatch mode that logs each op. docs/architecture.md has the method.
- *
- * A mode sits below autograd, and sees neither custom Functions nor changes of history. So the
- * recorder never assumes a tensor's gradient edge. It keeps the edge that replay would give the
- * tensor, compares it with the real one at each use, and logs a rebinding where they differ.
- * What it cannot follow at all spoils the record, and the lifter then takes the whole graph. */
-#ifndef GW_BINDING_RECORDER_H
-#define GW_BINDING_RECORDER_H
+/* A recorder's data: the log of ops, and what it knows of values, tensors, memory and edges. */
+#ifndef GW_BINDING_RECORDER_OP_LOG_H
+#define GW_BINDING_RECORDER_OP_LOG_H
 
 #include "binding/python/python.h"
 
-#include "binding/torch/nodes.h"
-#include "binding/program/replay.h"
 #include "binding/torch/torch.h"
 #include "container/tables.h"
 
@@ -147,79 +140,5 @@ typedef struct {
     gw_buffer scratch;
     gw_objects flat;
 } gw_recorder;
-
-extern PyTypeObject *gw_recorder_type;
-
-int gw_recorder_init(PyObject *module);
-
-/* Takes the exception that is set as the record's problem. It is raised again, with -1, unless it
- * is a GraphError. */
-int gw_spoil(gw_recorder *self);
-
-/* -1 if the tensor is None, or has no version. */
-int gw_version_of(PyObject *tensor, int64_t *version);
-int gw_slot_version(const gw_slot *slot, int64_t *version);
-
-/* From journal_ops.c: gw_recorder_dispatch, with the journal around it. */
-PyObject *gw_journal_dispatch(PyObject *object, PyObject *packed);
-
-/* From recorder_ops.c. */
-
-PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed);
-
-/* 1 if a tensor among `arguments` depends on a trace's parameters. */
-int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
-
-/* From recorder_tensors.c. Where these raise a GraphError, the record is spoiled. */
-
-/* The tensor that a slot stands for, or None once that is gone. */
-PyObject *gw_slot_tensor(const gw_slot *slot);
-uint32_t gw_find_slot(const gw_recorder *self, PyObject *tensor);
-int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot);
-void gw_note_view(gw_slot *slot, const gw_view *view);
-int gw_new_memory(gw_recorder *self, uint32_t *memory);
-int gw_new_value(gw_recorder *self, uint32_t memory, uint32_t *value);
-
-/* Gives a tensor a slot with a value, as an input if need be. With `in_graph`, the value also gets
- * the tensor's real edge. The tensor counts as an argument of the op being logged. */
-int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *slot);
-
-/* Before an op writes to a tensor. */
-int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph);
-
-/* Notes whether the latest op's result went to NumPy. */
-int gw_check_exposure(gw_recorder *self);
-
-/* Spoils the record if the slot is in an input that NumPy shares, and has changed. `finally` is for
- * the end of the recording, when even a large input is worth a second checksum. */
-int gw_check_shared_input(const gw_recorder *self, uint32_t slot, bool finally);
-
-/* 1 if an input still has the values that it was recorded with. */
-int gw_input_is_unchanged(const gw_value *input);
-
-/* From recorder_edges.c. */
-
-typedef struct {
-    PyObject *node; /* Owned. NULL for a leaf, or if there is no edge. */
-    gw_key node_key;
-    uint64_t sequence;
-    uint32_t output;
-    gw_key edge;
-} gw_observation;
-
-int gw_observe(PyObject *tensor, gw_observation *seen);
-
-/* Makes the slot's value have the edge that was seen, which is not a leaf's. */
-int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_observation *seen);
-
-/* 1 if replay makes the tensor a view of the same base, with the same history, as it really is. */
-int gw_base_is_replayed(const gw_recorder *self, uint32_t slot, PyObject *tensor);
-
-/* Notes the edges that autograd gave the latest op's results. `before_view` says that the op about
- * to run makes a view. */
-int gw_settle(gw_recorder *self, bool before_view);
-
-/* From trace_writer.c: Recorder.to_program(outputs, context) */
-PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments);
 
 #endif

@@ -1,8 +1,5 @@
 /* The recorder's callback: runs an op, and logs it. */
-#include "binding/recorder/op_log.h"
-
-#include "binding/program/terms.h"
-#include "binding/torch/torch.h"
+#include "binding/recorder/steps.h"
 
 typedef struct {
     gw_recorder *recorder;
@@ -65,7 +62,7 @@ static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const cha
     GW_REQUIRE(arguments);
     const int traced = gw_uses_traced_tensor(op->recorder, arguments);
     if (traced > 0) {
-        PyErr_Format(gw_graph_error, "it %s (%U)", what, op->kind.name);
+        PyErr_Format(gw_state.errors.graph, "it %s (%U)", what, op->kind.name);
     }
     return traced == 0 ? 0 : -1;
 }
@@ -87,7 +84,7 @@ static int copy_statistics(call *op, Py_ssize_t position) {
     }
     GW_OWNED *items = PySequence_List(op->arguments);
     GW_REQUIRE(items);
-    PyObject *copy = GW_CALL(gw_torch.snapshot, tensor);
+    PyObject *copy = GW_CALL(gw_state.torch.snapshot, tensor);
     GW_REQUIRE(copy);
     GW_CHECK(PyList_SetItem(items, position, copy));
     PyObject *arguments = PyList_AsTuple(items);
@@ -143,7 +140,7 @@ static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
     GW_CHECK(gw_view_of(tensor, &view));
     gw_slot *known = &op->recorder->slots.items[slot];
     if ((op->kind.traits & GW_TRAIT_WRITES_OUT) && known->signature != gw_view_signature(&view)) {
-        PyErr_SetString(gw_graph_error, "an op resized the tensor given as its out=");
+        PyErr_SetString(gw_state.errors.graph, "an op resized the tensor given as its out=");
         return -1;
     }
     gw_note_view(known, &view);
@@ -163,7 +160,7 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
     /* torch runs such an op on a plain copy, and the mode sees that being copied back. */
     const int lazy = gw_lazy_flags(tensor);
     if (lazy > 0) {
-        PyErr_SetString(gw_graph_error, "an op wrote to a conjugate or negative view");
+        PyErr_SetString(gw_state.errors.graph, "an op wrote to a conjugate or negative view");
     }
     GW_REQUIRE(lazy == 0);
     GW_OWNED *base = GW_GET(tensor, _base);
@@ -176,7 +173,8 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
             gw_to_truth(PyObject_CallMethod(op->recorder->policy, "is_packing", NULL));
         GW_CHECK(packed);
         if (!replayed || packed) {
-            PyErr_SetString(gw_graph_error, "an op wrote to a view whose history it cannot follow");
+            PyErr_SetString(gw_state.errors.graph,
+                            "an op wrote to a view whose history it cannot follow");
             return -1;
         }
     }
@@ -284,7 +282,7 @@ static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject 
     }
 
     int64_t sequence = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_torch.sequence_number), &sequence));
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
     const uint32_t first_result = (uint32_t)self->values.count;
     self->flat.count = 0;
     GW_CHECK(result == Py_None ? 0 : gw_flatten(result, &self->flat));
@@ -368,7 +366,7 @@ static int before_op(call *op) {
         return refuse_if_traced(op, 0, "builds a graph on the gradient");
     }
     if (op->kind.traits & GW_TRAIT_SPOILS) {
-        PyErr_Format(gw_graph_error, "it runs %U, which cannot be replayed", op->kind.name);
+        PyErr_Format(gw_state.errors.graph, "it runs %U, which cannot be replayed", op->kind.name);
         return -1;
     }
     if (op->kind.traits & GW_TRAIT_READS_DATA) {

@@ -1,10 +1,9 @@
-#include "binding/recorder/op_log.h"
+/* The Recorder type. */
+#include "binding/recorder/steps.h"
 
-#include "binding/torch/torch.h"
+#include "binding/modules/modules.h"
 
 #include <structmember.h>
-
-PyTypeObject *gw_recorder_type;
 
 static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywords) {
     gw_recorder *self = (gw_recorder *)object;
@@ -16,27 +15,6 @@ static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywor
     self->tracing = tracing;
     self->settled = GW_NO_INDEX;
     return gw_torch_load();
-}
-
-static void release_inputs(gw_recorder *self) {
-    Py_CLEAR(self->detached_storage);
-    for (size_t i = 0; i < self->values.count; i++) {
-        Py_CLEAR(self->values.items[i].tensor);
-        Py_CLEAR(self->values.items[i].fingerprint);
-        Py_CLEAR(self->values.items[i].snapshot);
-    }
-}
-
-int gw_spoil(gw_recorder *self) {
-    GW_OWNED *exception = gw_take_exception();
-    /* Whatever failed, the tables may now be missing an op. */
-    gw_replace(&self->problem, Py_NewRef(exception));
-    release_inputs(self);
-    if (!PyErr_GivenExceptionMatches(exception, gw_graph_error)) {
-        return gw_raise_object(gw_steal(&exception));
-    }
-    /* Its traceback would keep the tensors of the op's frames alive. */
-    return PyException_SetTraceback(exception, Py_None);
 }
 
 static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
@@ -53,7 +31,7 @@ static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
 static int recorder_clear(PyObject *object) {
     gw_recorder *self = (gw_recorder *)object;
     self->stopped = true;
-    release_inputs(self);
+    gw_release_inputs(self);
     Py_CLEAR(self->problem);
     return 0;
 }
@@ -93,21 +71,6 @@ static void recorder_dealloc(PyObject *object) {
     gw_buffer_release(&self->terms);
     gw_buffer_release(&self->scratch);
     gw_free_instance(object);
-}
-
-int gw_slot_version(const gw_slot *slot, int64_t *version) {
-    GW_OWNED *tensor = gw_slot_tensor(slot);
-    return tensor == NULL ? -1 : gw_version_of(tensor, version);
-}
-
-int gw_version_of(PyObject *tensor, int64_t *version) {
-    *version = -1;
-    if (tensor != Py_None && gw_to_integer(GW_GET(tensor, _version), version) < 0) {
-        /* An inference tensor has no version, and no history either. */
-        GW_REQUIRE(PyErr_ExceptionMatches(PyExc_RuntimeError));
-        PyErr_Clear();
-    }
-    return 0;
 }
 
 static int stop(gw_recorder *self) {
@@ -158,40 +121,77 @@ static PyObject *recorder_is_traced(PyObject *self, PyObject *tensors) {
     return traced < 0 ? NULL : PyBool_FromLong(traced);
 }
 
+/* Lets the module trace, if there is one, hear of the op too. */
+static PyObject *dispatch_with_module_trace(PyObject *object, PyObject *packed) {
+    gw_recorder *self = (gw_recorder *)object;
+    GW_OWNED *trace = Py_XNewRef(self->journal);
+    const Py_ssize_t count = PyTuple_Size(packed);
+    if (trace == NULL || !gw_is_module_trace(trace) || count < 3) {
+        return gw_recorder_dispatch(object, packed);
+    }
+    gw_journal_op op;
+    const int begun =
+        gw_journal_begin_op(trace, &op, PyTuple_GetItem(packed, 0), PyTuple_GetItem(packed, 2),
+                            count > 3 ? PyTuple_GetItem(packed, 3) : NULL);
+    const size_t logged = self->ops.count;
+    GW_OWNED *result = begun < 0 ? NULL : gw_recorder_dispatch(object, packed);
+    if (result == NULL || begun == 0) {
+        return gw_steal(&result);
+    }
+    uint32_t index = 0;
+    if (gw_journal_end_op(trace, &op, result, &index) < 0) {
+        return NULL;
+    }
+    /* Any ops before the last are rebindings of its arguments. */
+    if (self->ops.count > logged) {
+        self->ops.items[self->ops.count - 1].entry = index + 1;
+    }
+    return gw_steal(&result);
+}
+
 /* Inside a compiled function, torch would compile the Python that the recorder calls. */
 static PyObject *dispatch_uncompiled(PyObject *self, PyObject *packed) {
-    GW_OWNED *hook = GW_CALL(gw_torch.set_frame_hook, Py_None);
-    GW_OWNED *result = hook == NULL ? NULL : gw_journal_dispatch(self, packed);
+    GW_OWNED *hook = GW_CALL(gw_state.torch.set_frame_hook, Py_None);
+    GW_OWNED *result = hook == NULL ? NULL : dispatch_with_module_trace(self, packed);
     if (hook == NULL || hook == Py_None) {
         return gw_steal(&result);
     }
     PyObject *exception = result == NULL ? gw_take_exception() : NULL;
-    const bool restored = gw_discard(GW_CALL(gw_torch.set_frame_hook, hook)) == 0;
+    const bool restored = gw_discard(GW_CALL(gw_state.torch.set_frame_hook, hook)) == 0;
     gw_raise_object(exception);
     return restored ? gw_steal(&result) : NULL;
 }
 
 static PyObject *recorder_spoil(PyObject *self, PyObject *reason) {
-    PyErr_SetObject(gw_graph_error, reason);
+    PyErr_SetObject(gw_state.errors.graph, reason);
     return gw_spoil((gw_recorder *)self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 int gw_recorder_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__torch_dispatch__", dispatch_uncompiled, METH_VARARGS, NULL},
-        {"spoil", recorder_spoil, METH_O, NULL},
-        {"stop", recorder_stop, METH_NOARGS, NULL},
-        {"add_parameter", recorder_add_parameter, METH_O, NULL},
-        {"is_traced", recorder_is_traced, METH_O, NULL},
-        {"to_program", gw_recorder_to_program, METH_VARARGS, NULL},
+        {"__torch_dispatch__", dispatch_uncompiled, METH_VARARGS, "Runs an op, and logs it."},
+        {"spoil", recorder_spoil, METH_O, "Makes the log unusable, for this reason."},
+        {"stop", recorder_stop, METH_NOARGS,
+         "Ends the logging, and notes the version of each live tensor."},
+        {"add_parameter", recorder_add_parameter, METH_O,
+         "Makes a tensor the next parameter of a backward trace."},
+        {"is_traced", recorder_is_traced, METH_O,
+         "Returns whether any of these tensors depends on a parameter."},
+        {"to_program", gw_recorder_to_program, METH_VARARGS,
+         "Returns a backward trace as a program, with the constants that follow its "
+         "parameters."},
         {0},
     };
     static PyMemberDef members[] = {
-        {"journal", T_OBJECT, offsetof(gw_recorder, journal), 0, NULL},
-        {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY, NULL},
+        {"journal", T_OBJECT, offsetof(gw_recorder, journal), 0,
+         "The module trace that hears of each op too, or None."},
+        {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY,
+         "The exception that made the log unusable, or None."},
         {0},
     };
     static PyType_Slot slots[] = {
+        {Py_tp_doc, "A dispatch mode that logs ops. With `tracing`, it logs a function of some "
+                    "parameters."},
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_init, recorder_init},
         {Py_tp_traverse, recorder_traverse},
@@ -204,6 +204,6 @@ int gw_recorder_init(PyObject *module) {
     static PyType_Spec spec = {"gradwire._C.Recorder", sizeof(gw_recorder), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
                                slots};
-    gw_recorder_type = gw_add_type(module, &spec);
-    return gw_recorder_type == NULL ? -1 : 0;
+    gw_state.types.recorder = gw_add_type(module, &spec);
+    return gw_state.types.recorder == NULL ? -1 : 0;
 }

@@ -1,4 +1,5 @@
-#include "binding/recorder/selection.h"
+/* Finds the logged ops that some values depend on, and copies them into a program. */
+#include "binding/recorder/recorder.h"
 
 int gw_selection_init(gw_selection *self, const gw_recorder *recorder) {
     *self = (gw_selection){

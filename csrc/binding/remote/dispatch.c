@@ -1,8 +1,8 @@
 /* The per-op callback of remote tensors. */
 #include "binding/remote/remote.h"
 
+#include "binding/program/program.h"
 #include "binding/remote/queue.h"
-#include "binding/program/terms.h"
 #include "binding/torch/torch.h"
 
 #include <math.h>
@@ -12,16 +12,6 @@ enum {
     /* Integers are part of a plan's key, and a step count may be among them. */
     MOST_PLANS = 16384
 };
-
-/* What `set_remote_policy` was given, and the plans made so far by key. */
-static struct {
-    PyObject *tensor_class;
-    PyObject *make_tensor;
-    PyObject *make_plan;
-    PyObject *route;
-    PyObject *in_inference_mode;
-    PyObject *plans;
-} policy;
 
 /* A `plans.Plan`. Its objects are borrowed. */
 typedef struct {
@@ -37,7 +27,7 @@ typedef struct {
     PyObject *overload;
     PyObject *arguments;
     PyObject *keywords;
-    gw_queue *queue;
+    gw_op_queue *queue;
     PyObject *server;
     bool is_routed; /* Python has chosen the server, and has copied the tensors at home. */
     bool needs_routing;
@@ -65,7 +55,7 @@ static void release_call(op_call *call) {
 static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *operand) {
     GW_OWNED *found = GW_GET(tensor, _handle);
     GW_REQUIRE(found);
-    if (Py_TYPE(found) != gw_handle_type) {
+    if (Py_TYPE(found) != gw_state.types.handle) {
         PyErr_SetString(PyExc_TypeError, "a remote tensor's _handle has been replaced");
         return -1;
     }
@@ -86,7 +76,7 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     }
     gw_put_tagged(writer->out, GW_TERM_VALUE, call->operands.count);
     GW_APPEND(operand, call->operands);
-    if (PyObject_TypeCheck(value, (PyTypeObject *)policy.tensor_class)) {
+    if (PyObject_TypeCheck(value, (PyTypeObject *)gw_state.remote.tensor_class)) {
         GW_CHECK(note_remote(call, value, operand));
     } else {
         operand->upload = value;
@@ -122,7 +112,7 @@ static int read_arguments(op_call *call) {
     if (gw_write_term(&writer, call->arguments) < 0 ||
         (has_keywords(call) && gw_write_term(&writer, call->keywords) < 0)) {
         /* An argument that cannot travel, such as a generator. */
-        GW_REQUIRE(PyErr_ExceptionMatches(gw_graph_error));
+        GW_REQUIRE(PyErr_ExceptionMatches(gw_state.errors.graph));
         PyErr_Clear();
         call->needs_routing = true;
         return 0;
@@ -138,13 +128,13 @@ static PyObject *find_plan(const op_call *call) {
     if (key == NULL) {
         return NULL;
     }
-    GW_OWNED *found = Py_XNewRef(PyDict_GetItem(policy.plans, key));
+    GW_OWNED *found = Py_XNewRef(PyDict_GetItem(gw_state.remote.plans, key));
     if (found == NULL) {
-        if (PyDict_Size(policy.plans) >= MOST_PLANS) {
-            PyDict_Clear(policy.plans);
+        if (PyDict_Size(gw_state.remote.plans) >= MOST_PLANS) {
+            PyDict_Clear(gw_state.remote.plans);
         }
-        found = GW_CALL(policy.make_plan, call->overload, call->arguments, call->keywords);
-        if (found == NULL || PyDict_SetItem(policy.plans, key, found) < 0) {
+        found = GW_CALL(gw_state.remote.make_plan, call->overload, call->arguments, call->keywords);
+        if (found == NULL || PyDict_SetItem(gw_state.remote.plans, key, found) < 0) {
             return NULL;
         }
     }
@@ -171,8 +161,9 @@ static PyObject *make_result(op_call *call, const plan *how, PyObject *result_pl
     } else {
         (*handle)->is_prefetched = is_prefetched;
     }
-    GW_OWNED *tensor = PyObject_Call(policy.make_tensor, geometry, NULL);
-    if (tensor == NULL || PyObject_SetAttr(tensor, gw_names._handle, (PyObject *)*handle) < 0) {
+    GW_OWNED *tensor = PyObject_Call(gw_state.remote.make_tensor, geometry, NULL);
+    if (tensor == NULL ||
+        PyObject_SetAttr(tensor, gw_state.names._handle, (PyObject *)*handle) < 0) {
         return NULL;
     }
     return gw_steal(&tensor);
@@ -225,9 +216,10 @@ static PyObject *try_to_queue(op_call *call) {
         return NULL;
     }
     /* A view is an inference tensor only if its base is one, which routing sees to. */
-    const int in_inference = how.makes_views && !call->is_routed
-                                 ? gw_to_truth(PyObject_CallNoArgs(policy.in_inference_mode))
-                                 : 0;
+    const int in_inference =
+        how.makes_views && !call->is_routed
+            ? gw_to_truth(PyObject_CallNoArgs(gw_state.remote.in_inference_mode))
+            : 0;
     if (in_inference != 0) {
         return in_inference < 0 ? NULL : Py_NewRef(Py_NotImplemented);
     }
@@ -235,7 +227,8 @@ static PyObject *try_to_queue(op_call *call) {
 }
 
 static PyObject *queue_call(op_call call) {
-    if (policy.plans == NULL || (call.keywords != Py_None && !PyDict_Check(call.keywords))) {
+    if (gw_state.remote.plans == NULL ||
+        (call.keywords != Py_None && !PyDict_Check(call.keywords))) {
         PyErr_SetString(PyExc_TypeError, "no policy is set, or the keywords are not a dict");
         return NULL;
     }
@@ -254,17 +247,17 @@ static PyObject *dispatch_remote(PyObject *Py_UNUSED(module), PyObject *argument
     GW_OWNED *result = queue_call(call);
     return result != Py_NotImplemented
                ? gw_steal(&result)
-               : GW_CALL(policy.route, call.overload, call.arguments, call.keywords);
+               : GW_CALL(gw_state.remote.route, call.overload, call.arguments, call.keywords);
 }
 
 static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
     op_call call = {.is_routed = true};
     PyObject *queue = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!OOO!O", gw_queue_type, &queue, &call.server, &call.overload,
-                          &PyTuple_Type, &call.arguments, &call.keywords)) {
+    if (!PyArg_ParseTuple(arguments, "O!OOO!O", gw_state.types.op_queue, &queue, &call.server,
+                          &call.overload, &PyTuple_Type, &call.arguments, &call.keywords)) {
         return NULL;
     }
-    call.queue = (gw_queue *)queue;
+    call.queue = (gw_op_queue *)queue;
     return queue_call(call);
 }
 
@@ -272,19 +265,19 @@ static PyObject *set_remote_policy(PyObject *Py_UNUSED(module), PyObject *argume
                                    PyObject *keywords) {
     static char *names[] = {"tensor_class", "make_tensor",       "make_plan",
                             "route",        "in_inference_mode", NULL};
-    __typeof__(policy) given = {0};
+    __typeof__(gw_state.remote) given = {0};
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OOOO", names, &PyType_Type,
                                      &given.tensor_class, &given.make_tensor, &given.make_plan,
                                      &given.route, &given.in_inference_mode) ||
         gw_torch_load() < 0 || (given.plans = PyDict_New()) == NULL) {
         return NULL;
     }
-    gw_replace(&policy.tensor_class, Py_NewRef(given.tensor_class));
-    gw_replace(&policy.make_tensor, Py_NewRef(given.make_tensor));
-    gw_replace(&policy.make_plan, Py_NewRef(given.make_plan));
-    gw_replace(&policy.route, Py_NewRef(given.route));
-    gw_replace(&policy.in_inference_mode, Py_NewRef(given.in_inference_mode));
-    gw_replace(&policy.plans, given.plans);
+    gw_replace(&gw_state.remote.tensor_class, Py_NewRef(given.tensor_class));
+    gw_replace(&gw_state.remote.make_tensor, Py_NewRef(given.make_tensor));
+    gw_replace(&gw_state.remote.make_plan, Py_NewRef(given.make_plan));
+    gw_replace(&gw_state.remote.route, Py_NewRef(given.route));
+    gw_replace(&gw_state.remote.in_inference_mode, Py_NewRef(given.in_inference_mode));
+    gw_replace(&gw_state.remote.plans, given.plans);
     Py_RETURN_NONE;
 }
 

@@ -1,12 +1,9 @@
+/* The OpQueue and Handle types. */
 #include "binding/remote/queue.h"
 
 #include "binding/program/program.h"
-#include "binding/program/terms.h"
 
 #include <structmember.h>
-
-PyTypeObject *gw_queue_type;
-PyTypeObject *gw_handle_type;
 
 /* A value of the batch. An op record numbers its parameters before its results, and how many there
  * will be is unknown until the batch is taken. So queued terms refer to slots. */
@@ -35,7 +32,7 @@ typedef struct {
     bool writes;
 } batch;
 
-struct gw_queue {
+struct gw_op_queue {
     PyObject_HEAD
     batch waiting;
     uint64_t batch_number;
@@ -60,10 +57,11 @@ static void release_batch(batch *self) {
 
 /* Handles. */
 
-static gw_handle *make_handle(gw_queue *queue, PyObject *server, uint64_t number, unsigned access) {
-    gw_handle *self = (gw_handle *)PyType_GenericAlloc(gw_handle_type, 0);
+static gw_handle *make_handle(gw_op_queue *queue, PyObject *server, uint64_t number,
+                              unsigned access) {
+    gw_handle *self = (gw_handle *)PyType_GenericAlloc(gw_state.types.handle, 0);
     if (self != NULL) {
-        self->queue = (gw_queue *)Py_NewRef((PyObject *)queue);
+        self->queue = (gw_op_queue *)Py_NewRef((PyObject *)queue);
         self->server = Py_NewRef(server);
         self->number = number;
         self->access = access;
@@ -72,7 +70,7 @@ static gw_handle *make_handle(gw_queue *queue, PyObject *server, uint64_t number
     return self;
 }
 
-gw_handle *gw_new_handle(gw_queue *queue, PyObject *server, unsigned access) {
+gw_handle *gw_new_handle(gw_op_queue *queue, PyObject *server, unsigned access) {
     return make_handle(queue, server, ++queue->last_handle, access);
 }
 
@@ -93,7 +91,7 @@ static void handle_dealloc(gw_handle *self) {
 
 /* Appending. */
 
-static int add_slot(gw_queue *self, gw_remote_operand operand, bool is_result, uint32_t *index) {
+static int add_slot(gw_op_queue *self, gw_remote_operand operand, bool is_result, uint32_t *index) {
     gw_handle *handle = operand.handle;
     if (handle != NULL && handle->batch == self->batch_number) {
         *index = handle->slot;
@@ -110,7 +108,7 @@ static int add_slot(gw_queue *self, gw_remote_operand operand, bool is_result, u
     return 0;
 }
 
-static int append_terms(gw_queue *self, const gw_remote_op *op) {
+static int append_terms(gw_op_queue *self, const gw_remote_op *op) {
     for (gw_cursor cursor = gw_cursor_over(op->terms); cursor.left > 0;) {
         gw_token token = gw_take_token(&cursor);
         if (token.tag == GW_TERM_VALUE) {
@@ -123,7 +121,7 @@ static int append_terms(gw_queue *self, const gw_remote_op *op) {
     return 0;
 }
 
-static int append(gw_queue *self, const gw_remote_op *op) {
+static int append(gw_op_queue *self, const gw_remote_op *op) {
     batch *waiting = &self->waiting;
     GW_CHECK(append_terms(self, op));
     for (uint32_t i = 0; i < op->result_count; i++) {
@@ -139,7 +137,7 @@ static int append(gw_queue *self, const gw_remote_op *op) {
     return waiting->terms.failed ? gw_no_memory() : 0;
 }
 
-int gw_queue_append(gw_queue *queue, const gw_remote_op *op) {
+int gw_queue_append(gw_op_queue *queue, const gw_remote_op *op) {
     const int result = append(queue, op);
     /* A batch with half an op in it must fail when it is taken. */
     queue->waiting.terms.failed |= result < 0;
@@ -238,7 +236,7 @@ static PyObject *describe_batch(batch *self, PyObject *context) {
     return program == NULL ? NULL : PyTuple_Pack(5, program, inputs, kept, released, prefetched);
 }
 
-static PyObject *queue_take(gw_queue *self, PyObject *context) {
+static PyObject *queue_take(gw_op_queue *self, PyObject *context) {
     batch taken = self->waiting;
     self->waiting = (batch){0};
     self->batch_number++;
@@ -247,7 +245,7 @@ static PyObject *queue_take(gw_queue *self, PyObject *context) {
     return result;
 }
 
-static PyObject *queue_reserve(gw_queue *self, PyObject *argument) {
+static PyObject *queue_reserve(gw_op_queue *self, PyObject *argument) {
     const unsigned long count = PyLong_AsUnsignedLong(argument);
     if (PyErr_Occurred()) {
         return NULL;
@@ -256,7 +254,7 @@ static PyObject *queue_reserve(gw_queue *self, PyObject *argument) {
     return PyLong_FromUnsignedLongLong(self->last_handle - count + 1);
 }
 
-static PyObject *queue_handle(gw_queue *self, PyObject *arguments) {
+static PyObject *queue_handle(gw_op_queue *self, PyObject *arguments) {
     PyObject *server = NULL;
     unsigned long long number = 0;
     unsigned access = 0;
@@ -272,7 +270,7 @@ static PyObject *queue_handle(gw_queue *self, PyObject *arguments) {
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments),
                            PyObject *Py_UNUSED(keywords)) {
-    gw_queue *self = (gw_queue *)PyType_GenericAlloc(type, 0);
+    gw_op_queue *self = (gw_op_queue *)PyType_GenericAlloc(type, 0);
     if (self != NULL) {
         self->batch_number = 1;
         self->last_handle = FIRST_HANDLE;
@@ -280,7 +278,7 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments),
     return (PyObject *)self;
 }
 
-static void queue_dealloc(gw_queue *self) {
+static void queue_dealloc(gw_op_queue *self) {
     release_batch(&self->waiting);
     gw_free_instance((PyObject *)self);
 }
@@ -310,9 +308,11 @@ int gw_queue_init(PyObject *module) {
         {0},
     };
     static PyMemberDef members[] = {
-        {"op_count", T_PYSSIZET, offsetof(gw_queue, waiting.ops.count), READONLY, NULL},
-        {"released_count", T_PYSSIZET, offsetof(gw_queue, waiting.released.count), READONLY, NULL},
-        {"writes", T_BOOL, offsetof(gw_queue, waiting.writes), READONLY,
+        {"op_count", T_PYSSIZET, offsetof(gw_op_queue, waiting.ops.count), READONLY,
+         "How many ops wait."},
+        {"released_count", T_PYSSIZET, offsetof(gw_op_queue, waiting.released.count), READONLY,
+         "How many stored tensors have died since the queue was last taken."},
+        {"writes", T_BOOL, offsetof(gw_op_queue, waiting.writes), READONLY,
          "Whether a waiting op changes a tensor."},
         {0},
     };
@@ -324,9 +324,9 @@ int gw_queue_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.OpQueue", sizeof(gw_queue), 0, Py_TPFLAGS_DEFAULT,
+    static PyType_Spec spec = {"gradwire._C.OpQueue", sizeof(gw_op_queue), 0, Py_TPFLAGS_DEFAULT,
                                slots};
-    GW_REQUIRE(gw_handle_type = gw_add_type(module, &handle_spec));
-    GW_REQUIRE(gw_queue_type = gw_add_type(module, &spec));
+    GW_REQUIRE(gw_state.types.handle = gw_add_type(module, &handle_spec));
+    GW_REQUIRE(gw_state.types.op_queue = gw_add_type(module, &spec));
     return 0;
 }

@@ -7,12 +7,12 @@
 
 #include "record/program.h"
 
-typedef struct gw_queue gw_queue;
+typedef struct gw_op_queue gw_op_queue;
 
 typedef struct {
     PyObject_HEAD
-    gw_queue *queue;  /* Owned. */
-    PyObject *server; /* Owned: it stays connected while any of its tensors is alive. */
+    gw_op_queue *queue; /* Owned. */
+    PyObject *server;   /* Owned: it stays connected while any of its tensors is alive. */
     unsigned long long number;
     unsigned access;    /* A `tensors.Access`, which only plans look into. */
     bool is_weight;     /* The server has it whatever the client does, so it is never released. */
@@ -40,13 +40,10 @@ typedef struct {
     uint32_t result_count;
 } gw_remote_op;
 
-extern PyTypeObject *gw_queue_type;
-extern PyTypeObject *gw_handle_type;
-
 /* A handle with a new number, for a result. */
-gw_handle *gw_new_handle(gw_queue *queue, PyObject *server, unsigned access);
+gw_handle *gw_new_handle(gw_op_queue *queue, PyObject *server, unsigned access);
 
-int gw_queue_append(gw_queue *queue, const gw_remote_op *op);
+int gw_queue_append(gw_op_queue *queue, const gw_remote_op *op);
 
 int gw_queue_init(PyObject *module);
 

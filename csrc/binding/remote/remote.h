@@ -7,12 +7,17 @@
  * results whose handles are still alive, so the server frees a temporary at its last use.
  *
  * Python makes a plan for each new pair of op and geometry, and decides where an op runs that has
- * none or has arguments at home. See gradwire/_link/tensors. */
+ * none or has arguments at home. See gradwire/_link/tensors.
+ *
+ * A tensor owns its handle, and a handle owns its queue and its server. A queue owns the tensors
+ * that wait to be uploaded, and only borrows handles, so that it learns when one dies. No other
+ * folder calls into this one. */
 #ifndef GW_BINDING_REMOTE_REMOTE_H
 #define GW_BINDING_REMOTE_REMOTE_H
 
 #include "binding/python/python.h"
 
+/* For module.c. */
 int gw_remote_init(PyObject *module);
 
 #endif

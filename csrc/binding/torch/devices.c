@@ -1,5 +1,4 @@
-#include "binding/torch/devices.h"
-
+/* Tensors on a GPU, as the encoder and the reader meet them. */
 #include "binding/torch/torch.h"
 
 /* A device stays open until the process ends, so its capsule has no destructor. */
@@ -29,14 +28,14 @@ int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
 }
 
 PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address) {
-    GW_OWNED *memory = PyObject_CallFunction(gw_torch.allocate_on, "OKK", device,
+    GW_OWNED *memory = PyObject_CallFunction(gw_state.torch.allocate_on, "OKK", device,
                                              (unsigned long long)size, (unsigned long long)zeros);
     gw_view view;
     if (memory == NULL || gw_view_of(memory, &view) < 0) {
         return NULL;
     }
     if (view.on_cpu || view.extent != size || view.address == 0) {
-        return PyErr_Format(gw_graph_error, "torch gave no real memory on %S", device);
+        return PyErr_Format(gw_state.errors.graph, "torch gave no real memory on %S", device);
     }
     *address = gw_memory_at(view.address);
     return gw_steal(&memory);
@@ -97,8 +96,12 @@ static PyObject *load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) 
 
 int gw_devices_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"open_device", open_device, METH_VARARGS, NULL},
-        {"load_kernels", load_kernels, METH_VARARGS, NULL},
+        {"open_device", open_device, METH_VARARGS,
+         "Returns a handle for a GPU whose transfers pass their check, or raises "
+         "RuntimeError."},
+        {"load_kernels", load_kernels, METH_VARARGS,
+         "Compiles the codecs' kernels, and raises RuntimeError unless they pass their"
+         " check."},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

@@ -1,8 +1,15 @@
-/* One node in 64 gets a second reference to its successors, in its metadata. They then outlive its
- * destructor, and are released from a loop. The nodes are picked by a hash, so that every long path
- * has some, whatever the shape of the graph. */
-#include "binding/torch/node_freeing.h"
+/* Keeps the freeing of a deep graph from overflowing the stack.
+ *
+ * torch frees a graph in a loop. But since 2.13 a node keeps its Python object once it has had
+ * one, and such nodes are freed by recursion: a chain of some 30,000 ends the process. Looking
+ * at a node is enough, so whatever looks at many must also break up that recursion.
+ *
+ * One node in 64 gets a second reference to its successors, in its metadata. They then outlive
+ * its destructor, and are released from a loop. The nodes are picked by a hash, so that every
+ * long path has some, whatever the shape of the graph. */
+#include "binding/torch/torch.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 
 enum {
@@ -16,24 +23,25 @@ typedef struct successors {
     struct successors *next;
 } successors;
 
-static _Thread_local successors *waiting;
-static _Thread_local bool is_releasing;
-
+/* The outermost call on a thread runs the loop. A call from inside it only adds to its list. */
 static void release(PyObject *capsule) {
     successors *item = PyCapsule_GetPointer(capsule, NAME);
-    item->next = waiting;
-    waiting = item;
-    if (is_releasing) {
+    successors **outer = pthread_getspecific(gw_state.pending_edges);
+    if (outer != NULL) {
+        item->next = *outer;
+        *outer = item;
         return;
     }
-    is_releasing = true;
-    while (waiting != NULL) {
-        item = waiting;
-        waiting = item->next;
+    successors *pending = item;
+    /* If this fails, the inner calls run loops of their own, which costs only stack. */
+    (void)pthread_setspecific(gw_state.pending_edges, (void *)&pending);
+    while (pending != NULL) {
+        item = pending;
+        pending = item->next;
         Py_XDECREF(item->edges);
         free(item);
     }
-    is_releasing = false;
+    (void)pthread_setspecific(gw_state.pending_edges, NULL);
 }
 
 int gw_free_in_steps(PyObject *node) {
@@ -59,8 +67,15 @@ static PyObject *free_in_steps(PyObject *Py_UNUSED(module), PyObject *node) {
     return gw_free_in_steps(node) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-int gw_freeing_init(PyObject *module) {
-    static PyMethodDef functions[] = {{"free_in_steps", free_in_steps, METH_O, NULL}, {0}};
+int gw_node_freeing_init(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"free_in_steps", free_in_steps, METH_O,
+         "Keeps a node that Python has seen from being freed by deep recursion."},
+        {0},
+    };
+    if (pthread_key_create(&gw_state.pending_edges, NULL) != 0) {
+        return gw_no_memory();
+    }
     GW_CHECK(PyModule_AddIntConstant(module, "SHALLOW_GRAPH", GW_SHALLOW_GRAPH));
     return PyModule_AddFunctions(module, functions);
 }

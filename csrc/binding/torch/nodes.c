@@ -1,52 +1,33 @@
-#include "binding/torch/nodes.h"
-
-#include "base/map.h"
+/* Tells autograd's nodes and edges apart, and sees whether a node has hooks. */
 #include "binding/torch/torch.h"
 
 #include <string.h>
 
-enum {
-    HOOK_KINDS = 3
-};
-
-/* Python can see neither a node's address nor the hooks of the tensors that it made. These offsets
- * are found by experiment in gradwire._torch.node_layout, which also says why they are safe. */
-static struct {
-    bool known;
-    Py_ssize_t node_in_native;
-    Py_ssize_t node_in_python;
-    Py_ssize_t hook_vectors[HOOK_KINDS];
-    PyObject *custom_cpp_type;
-} layout;
-
 static PyObject *set_node_layout(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *custom_cpp_type = NULL;
-    if (!PyArg_ParseTuple(arguments, "nn(nnn)O", &layout.node_in_native, &layout.node_in_python,
-                          &layout.hook_vectors[0], &layout.hook_vectors[1], &layout.hook_vectors[2],
-                          &custom_cpp_type)) {
+    if (!PyArg_ParseTuple(arguments, "nn(nnn)O", &gw_state.node_layout.node_in_native,
+                          &gw_state.node_layout.node_in_python,
+                          &gw_state.node_layout.hook_vectors[0],
+                          &gw_state.node_layout.hook_vectors[1],
+                          &gw_state.node_layout.hook_vectors[2], &custom_cpp_type)) {
         return NULL;
     }
-    gw_replace(&layout.custom_cpp_type, Py_NewRef(custom_cpp_type));
-    layout.known = true;
+    gw_replace(&gw_state.node_layout.custom_cpp_type, Py_NewRef(custom_cpp_type));
+    gw_state.node_layout.known = true;
     Py_RETURN_NONE;
 }
 
-int gw_nodes_init(PyObject *module) {
-    static PyMethodDef functions[] = {{"set_node_layout", set_node_layout, METH_VARARGS, NULL},
-                                      {0}};
-    return PyModule_AddFunctions(module, functions);
-}
-
 static bool is_python_node(PyObject *node) {
-    return PyObject_TypeCheck(node, (PyTypeObject *)gw_torch.PythonNode);
+    return PyObject_TypeCheck(node, (PyTypeObject *)gw_state.torch.PythonNode);
 }
 
 bool gw_is_accumulator(PyObject *node) {
-    return (PyObject *)Py_TYPE(node) == gw_torch.AccumulateGrad;
+    return (PyObject *)Py_TYPE(node) == gw_state.torch.AccumulateGrad;
 }
 
 bool gw_is_native(PyObject *node) {
-    return (PyObject *)Py_TYPE(node) != layout.custom_cpp_type && !is_python_node(node);
+    return (PyObject *)Py_TYPE(node) != gw_state.node_layout.custom_cpp_type &&
+           !is_python_node(node);
 }
 
 static const char *pointer_at(const void *object, Py_ssize_t offset) {
@@ -56,16 +37,17 @@ static const char *pointer_at(const void *object, Py_ssize_t offset) {
 }
 
 static const char *address_of(PyObject *node) {
-    if (!layout.known) {
+    if (!gw_state.node_layout.known) {
         return NULL;
     }
-    return pointer_at(node, is_python_node(node) ? layout.node_in_python : layout.node_in_native);
+    return pointer_at(node, is_python_node(node) ? gw_state.node_layout.node_in_python
+                                                 : gw_state.node_layout.node_in_native);
 }
 
 bool gw_may_have_hooks(PyObject *node) {
     const char *address = address_of(node);
-    for (int i = 0; address != NULL && i < HOOK_KINDS; i++) {
-        if (pointer_at(address, layout.hook_vectors[i]) != NULL) {
+    for (int i = 0; address != NULL && i < GW_HOOK_KINDS; i++) {
+        if (pointer_at(address, gw_state.node_layout.hook_vectors[i]) != NULL) {
             return true;
         }
     }
@@ -108,4 +90,47 @@ PyObject *gw_edge_of(PyObject *tensor, uint32_t *output) {
     }
     *output = (uint32_t)number;
     return gw_steal(&node);
+}
+
+int gw_find_edge_keys(PyObject *node, gw_observation *seen) {
+    if (gw_is_accumulator(node)) {
+        GW_OWNED *leaf = GW_GET(node, variable);
+        GW_REQUIRE(leaf);
+        seen->edge = gw_leaf_key(leaf);
+        return 0;
+    }
+    GW_CHECK(gw_node_sequence(node, &seen->sequence));
+    seen->node_key = gw_node_key(node, seen->sequence);
+    seen->edge = gw_edge_key(seen->node_key, seen->output);
+    return 0;
+}
+
+int gw_observe(PyObject *tensor, gw_observation *seen) {
+    *seen = (gw_observation){0};
+    const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
+    if (requires_grad <= 0) {
+        return requires_grad;
+    }
+    GW_OWNED *node = gw_edge_of(tensor, &seen->output);
+    if (node == NULL && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+        PyErr_SetString(gw_state.errors.graph, "autograd refuses to say what a view's history is");
+    }
+    GW_REQUIRE(node);
+    if (node == Py_None) {
+        seen->edge = gw_leaf_key(tensor);
+        return 0;
+    }
+    GW_CHECK(gw_find_edge_keys(node, seen));
+    GW_CHECK(gw_free_in_steps(node));
+    seen->node = gw_steal(&node);
+    return 0;
+}
+
+int gw_nodes_init(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"set_node_layout", set_node_layout, METH_VARARGS,
+         "Tells the extension where a node's hooks lie in memory."},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
 }

@@ -1,7 +1,6 @@
-#include "binding/torch/tensor_memory.h"
-
-#include "binding/python/files.h"
+/* Python functions on the memory of dense CPU tensors. */
 #include "binding/torch/torch.h"
+
 #include "kernels/kernels.h"
 
 static int view_dense(PyObject *tensor, gw_view *view) {
@@ -16,13 +15,14 @@ static int view_dense(PyObject *tensor, gw_view *view) {
 }
 
 static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
-    static uint8_t nothing;
+
     gw_view view;
     if (view_dense(tensor, &view) < 0) {
         return NULL;
     }
-    return gw_window(tensor, view.extent == 0 ? &nothing : gw_memory_at(view.address), view.extent,
-                     true);
+    /* An empty tensor has no address, and even an empty memoryview needs one. */
+    uint8_t *memory = view.extent == 0 ? (uint8_t *)tensor : gw_memory_at(view.address);
+    return gw_window(tensor, memory, view.extent, true);
 }
 
 /* With `one`, the elements are made from the mask. Without, the mask is made from the elements. */
@@ -71,11 +71,14 @@ static PyObject *expand_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-int gw_bytes_of_init(PyObject *module) {
+int gw_tensor_memory_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"memory_of", memory_of, METH_O, NULL},
-        {"pack_mask", pack_mask, METH_VARARGS, NULL},
-        {"expand_mask", expand_mask, METH_VARARGS, NULL},
+        {"memory_of", memory_of, METH_O,
+         "Returns a writable memoryview of a dense CPU tensor's bytes."},
+        {"pack_mask", pack_mask, METH_VARARGS,
+         "Sets a bit of the mask for each element that is not zero."},
+        {"expand_mask", expand_mask, METH_VARARGS,
+         "Writes `one` to each element whose bit is set, and zero to the others."},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

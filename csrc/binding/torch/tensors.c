@@ -1,124 +1,8 @@
+/* Reads a tensor's dtype, geometry and address through libtorch, without copying anything. */
 #include "binding/torch/torch.h"
 
 #include "base/checked.h"
-#include "base/map.h"
 #include "container/tables.h"
-
-#include <dlfcn.h>
-#include <pthread.h>
-#include <string.h>
-
-struct gw_torch gw_torch;
-static bool loaded;
-
-/* A handle is the address of an at::Tensor. Each function returns 0 on success. */
-static struct {
-    int32_t (*dtype)(void *handle, int32_t *scalar_type);
-    int32_t (*layout)(void *handle, int32_t *layout);
-    int32_t (*device_type)(void *handle, int32_t *device_type);
-    int32_t (*rank)(void *handle, int64_t *rank);
-    int32_t (*sizes)(void *handle, int64_t **sizes);
-    int32_t (*strides)(void *handle, int64_t **strides);
-    int32_t (*storage_offset)(void *handle, int64_t *offset);
-    int32_t (*storage_size)(void *handle, int64_t *size);
-    int32_t (*data)(void *handle, const void **data);
-    int32_t (*cpu_device)(void);
-    int32_t (*meta_device)(void);
-    int32_t (*strided_layout)(void);
-    bool (*grad_is_enabled)(void);
-    void (*set_grad_enabled)(bool enabled);
-    int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, gw_task task, void *context);
-} library;
-
-static int load_library(PyObject *bridge) {
-    const struct {
-        void *place;
-        const char *name;
-    } symbols[] = {
-        {(void *)&library.dtype, "aoti_torch_get_dtype"},
-        {(void *)&library.layout, "aoti_torch_get_layout"},
-        {(void *)&library.device_type, "aoti_torch_get_device_type"},
-        {(void *)&library.rank, "aoti_torch_get_dim"},
-        {(void *)&library.sizes, "aoti_torch_get_sizes"},
-        {(void *)&library.strides, "aoti_torch_get_strides"},
-        {(void *)&library.storage_offset, "aoti_torch_get_storage_offset"},
-        {(void *)&library.storage_size, "aoti_torch_get_storage_size"},
-        {(void *)&library.data, "torch_get_const_data_ptr"},
-        {(void *)&library.cpu_device, "aoti_torch_device_type_cpu"},
-        {(void *)&library.meta_device, "aoti_torch_device_type_meta"},
-        {(void *)&library.strided_layout, "aoti_torch_layout_strided"},
-        {(void *)&library.grad_is_enabled, "aoti_torch_grad_mode_is_enabled"},
-        {(void *)&library.set_grad_enabled, "aoti_torch_grad_mode_set_enabled"},
-        {(void *)&library.parallel_for, "torch_parallel_for"},
-    };
-    GW_OWNED *path = PyObject_GetAttrString(bridge, "LIBRARY_PATH");
-    const char *text = path == NULL ? NULL : PyBytes_AsString(path);
-    GW_REQUIRE(text);
-    void *handle = dlopen(text, RTLD_LAZY | RTLD_NOLOAD);
-    for (size_t i = 0; i < GW_COUNT_OF(symbols); i++) {
-        void *symbol = handle == NULL ? NULL : dlsym(handle, symbols[i].name);
-        if (symbol == NULL) {
-            PyErr_Format(PyExc_ImportError, "gradwire needs torch 2.11 or later: %s has no %s",
-                         text, symbols[i].name);
-            return -1;
-        }
-        memcpy(symbols[i].place, (const void *)&symbol, sizeof symbol);
-    }
-    return 0;
-}
-
-static int load_object(PyObject **place, PyObject *object) {
-    GW_REQUIRE(object);
-    gw_replace(place, object);
-    return 0;
-}
-
-static int load_tables(PyObject *bridge) {
-    GW_OWNED *find = PyObject_GetAttrString(bridge, "constant_named");
-    GW_REQUIRE(find);
-    for (int i = 0; i < GW_DTYPE_COUNT; i++) {
-        GW_CHECK(
-            load_object(&gw_torch.dtypes[i], PyObject_CallFunction(find, "s", gw_dtype_name(i))));
-    }
-    for (int i = 0; i < GW_LAYOUT_COUNT; i++) {
-        GW_CHECK(
-            load_object(&gw_torch.layouts[i], PyObject_CallFunction(find, "s", gw_layout_name(i))));
-    }
-    for (int i = 0; i < GW_MEMORY_FORMAT_COUNT; i++) {
-        GW_CHECK(load_object(&gw_torch.memory_formats[i],
-                             PySequence_GetItem(gw_torch.MEMORY_FORMATS, i)));
-    }
-    return 0;
-}
-
-bool gw_torch_is_loaded(void) {
-    return loaded;
-}
-
-int gw_torch_load(void) {
-    if (loaded) {
-        return 0;
-    }
-    GW_OWNED *bridge = PyImport_ImportModule("gradwire._torch");
-    GW_REQUIRE(bridge);
-    GW_OWNED *storages = PyImport_ImportModule("gradwire._format.storages");
-    GW_REQUIRE(storages);
-#define FROM_BRIDGE(name) {&gw_torch.name, bridge, #name},
-#define FROM_STORAGES(name) {&gw_torch.name, storages, #name},
-    const struct {
-        PyObject **place;
-        PyObject *module;
-        const char *name;
-    } objects[] = {GW_TORCH_OBJECTS(FROM_BRIDGE) GW_STORAGE_FUNCTIONS(FROM_STORAGES)};
-    for (size_t i = 0; i < GW_COUNT_OF(objects); i++) {
-        GW_CHECK(load_object(objects[i].place,
-                             PyObject_GetAttrString(objects[i].module, objects[i].name)));
-    }
-    GW_CHECK(load_tables(bridge));
-    GW_CHECK(load_library(bridge));
-    loaded = true;
-    return 0;
-}
 
 int gw_position_in(PyObject *const *table, int count, PyObject *object) {
     for (int i = 0; i < count; i++) {
@@ -134,12 +18,9 @@ static void *handle_of(PyObject *tensor) {
     return (char *)tensor + sizeof(PyObject);
 }
 
-/* Translates one of torch's enums by asking for the attribute, once for each of its values. */
-typedef struct {
-    int8_t known[128]; /* The position in the table, plus one. */
-} translation;
-
-static int translate(translation *cache, int32_t number, PyObject *tensor, PyObject *attribute,
+/* Translates a value of one of torch's enums by asking the tensor for the attribute, and remembers
+ * the answer. Returns its position in `table`, or `count` if it has none. */
+static int translate(gw_enum_cache *cache, int32_t number, PyObject *tensor, PyObject *attribute,
                      PyObject *const *table, int count) {
     int8_t *known = &cache->known[(uint32_t)number % GW_COUNT_OF(cache->known)];
     if (*known == 0) {
@@ -178,9 +59,10 @@ static int view_memory(PyObject *tensor, bool on_meta, gw_view *view, const char
     int64_t storage_size = 0;
     int64_t *sizes = NULL;
     int64_t *strides = NULL;
-    if (library.rank(handle, &rank) || library.sizes(handle, &sizes) ||
-        library.strides(handle, &strides) || library.storage_offset(handle, &offset) ||
-        library.storage_size(handle, &storage_size)) {
+    if (gw_state.libtorch.rank(handle, &rank) || gw_state.libtorch.sizes(handle, &sizes) ||
+        gw_state.libtorch.strides(handle, &strides) ||
+        gw_state.libtorch.storage_offset(handle, &offset) ||
+        gw_state.libtorch.storage_size(handle, &storage_size)) {
         return refuse(problem, "a tensor with no fixed shape");
     }
     view->rank = (uint32_t)rank;
@@ -192,7 +74,7 @@ static int view_memory(PyObject *tensor, bool on_meta, gw_view *view, const char
     }
     const uint64_t start = (uint64_t)offset * gw_dtype_size(view->dtype);
     const void *data = NULL;
-    if (library.data(handle, &data) == 0 && (uintptr_t)data > start &&
+    if (gw_state.libtorch.data(handle, &data) == 0 && (uintptr_t)data > start &&
         start + view->extent <= (uint64_t)storage_size) {
         view->address = (uintptr_t)data;
         view->storage_address = view->address - start;
@@ -203,11 +85,10 @@ static int view_memory(PyObject *tensor, bool on_meta, gw_view *view, const char
 }
 
 int gw_try_view(PyObject *tensor, gw_view *view, const char **problem) {
-    static translation dtypes;
-    static translation layouts;
+
     *view = (gw_view){0};
     PyObject *type = (PyObject *)Py_TYPE(tensor);
-    if (type != gw_torch.Tensor && type != gw_torch.Parameter) {
+    if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter) {
         return refuse(problem, "a tensor subclass");
     }
     const int nested = gw_to_truth(GW_GET(tensor, is_nested));
@@ -218,15 +99,16 @@ int gw_try_view(PyObject *tensor, gw_view *view, const char **problem) {
     int32_t scalar_type = 0;
     int32_t layout_number = 0;
     int32_t device_type = 0;
-    if (library.dtype(handle, &scalar_type) || library.layout(handle, &layout_number) ||
-        library.device_type(handle, &device_type)) {
+    if (gw_state.libtorch.dtype(handle, &scalar_type) ||
+        gw_state.libtorch.layout(handle, &layout_number) ||
+        gw_state.libtorch.device_type(handle, &device_type)) {
         return refuse(problem, "a tensor of an unknown kind");
     }
-    const int dtype =
-        translate(&dtypes, scalar_type, tensor, gw_names.dtype, gw_torch.dtypes, GW_DTYPE_COUNT);
+    const int dtype = translate(&gw_state.dtype_numbers, scalar_type, tensor, gw_state.names.dtype,
+                                gw_state.torch.dtypes, GW_DTYPE_COUNT);
     GW_CHECK(dtype);
-    const int layout = translate(&layouts, layout_number, tensor, gw_names.layout, gw_torch.layouts,
-                                 GW_LAYOUT_COUNT);
+    const int layout = translate(&gw_state.layout_numbers, layout_number, tensor,
+                                 gw_state.names.layout, gw_state.torch.layouts, GW_LAYOUT_COUNT);
     GW_CHECK(layout);
     if (dtype == GW_DTYPE_COUNT) {
         return refuse(problem, "a quantized tensor, or one of an unknown dtype");
@@ -236,27 +118,27 @@ int gw_try_view(PyObject *tensor, gw_view *view, const char **problem) {
     }
     view->dtype = (gw_dtype)dtype;
     view->layout = (gw_layout)layout;
-    view->on_cpu = device_type == library.cpu_device();
+    view->on_cpu = device_type == gw_state.libtorch.cpu_device();
     if (layout != GW_STRIDED) {
         return 1;
     }
-    const int stored = gw_to_truth(GW_CALL(gw_torch.has_storage, tensor));
+    const int stored = gw_to_truth(GW_CALL(gw_state.torch.has_storage, tensor));
     if (stored <= 0) {
         return stored < 0 ? -1 : refuse(problem, "a tensor with no storage, as torch.func makes");
     }
-    return view_memory(tensor, device_type == library.meta_device(), view, problem);
+    return view_memory(tensor, device_type == gw_state.libtorch.meta_device(), view, problem);
 }
 
 int gw_view_again(PyObject *tensor, gw_view *view) {
     int32_t device_type = 0;
     const char *problem = NULL;
     *view = (gw_view){.dtype = view->dtype};
-    if (library.device_type(handle_of(tensor), &device_type) != 0 ||
-        view_memory(tensor, device_type == library.meta_device(), view, &problem) <= 0) {
+    if (gw_state.libtorch.device_type(handle_of(tensor), &device_type) != 0 ||
+        view_memory(tensor, device_type == gw_state.libtorch.meta_device(), view, &problem) <= 0) {
         PyErr_Clear();
         return gw_view_of(tensor, view);
     }
-    view->on_cpu = device_type == library.cpu_device();
+    view->on_cpu = device_type == gw_state.libtorch.cpu_device();
     return 0;
 }
 
@@ -264,8 +146,9 @@ int gw_view_of(PyObject *tensor, gw_view *view) {
     const char *problem = NULL;
     const int readable = gw_try_view(tensor, view, &problem);
     if (readable == 0) {
-        PyErr_Format(gw_graph_error, "%s (%R) cannot travel; make it a plain torch.Tensor first",
-                     problem, Py_TYPE(tensor));
+        PyErr_Format(gw_state.errors.graph,
+                     "%s (%R) cannot travel; make it a plain torch.Tensor first", problem,
+                     Py_TYPE(tensor));
     }
     return readable > 0 ? 0 : -1;
 }
@@ -280,13 +163,16 @@ int gw_put_geometry(gw_buffer *buffer, PyObject *tensor) {
     } head = {0};
     int64_t *sizes = NULL;
     int64_t *strides = NULL;
-    bool failed = library.dtype(handle, &head.dtype) || library.layout(handle, &head.layout) ||
-                  library.rank(handle, &head.rank) || library.sizes(handle, &sizes);
-    if (!failed && head.layout == library.strided_layout()) {
-        failed = library.strides(handle, &strides) || library.storage_offset(handle, &head.offset);
+    bool failed = gw_state.libtorch.dtype(handle, &head.dtype) ||
+                  gw_state.libtorch.layout(handle, &head.layout) ||
+                  gw_state.libtorch.rank(handle, &head.rank) ||
+                  gw_state.libtorch.sizes(handle, &sizes);
+    if (!failed && head.layout == gw_state.libtorch.strided_layout()) {
+        failed = gw_state.libtorch.strides(handle, &strides) ||
+                 gw_state.libtorch.storage_offset(handle, &head.offset);
     }
     if (failed) {
-        PyErr_SetString(gw_graph_error, "a tensor with no fixed shape cannot travel");
+        PyErr_SetString(gw_state.errors.graph, "a tensor with no fixed shape cannot travel");
         return -1;
     }
     gw_put_raw(buffer, &head, sizeof head);
@@ -330,28 +216,21 @@ uint64_t gw_view_signature(const gw_view *view) {
     return signature;
 }
 
-bool gw_grad_is_enabled(void) {
-    return library.grad_is_enabled();
-}
-
-void gw_set_grad_enabled(bool enabled) {
-    library.set_grad_enabled(enabled);
-}
-
-/* OpenMP's threads do not survive a fork, and the child would wait for them for ever. */
-static bool forked;
-
-static void note_fork(void) {
-    forked = true;
-}
-
-int gw_torch_init(PyObject *Py_UNUSED(module)) {
-    return pthread_atfork(NULL, NULL, note_fork) == 0 ? 0 : gw_no_memory();
-}
-
-void gw_torch_parallel_for(int64_t count, gw_task task, void *context) {
-    /* Two chunks make a huge page, which two threads should not fault in together. */
-    if (forked || library.parallel_for(0, count, 2, task, context) != 0) {
-        task(0, count, context);
+int gw_version_of(PyObject *tensor, int64_t *version) {
+    *version = -1;
+    if (tensor != Py_None && gw_to_integer(GW_GET(tensor, _version), version) < 0) {
+        /* An inference tensor has no version, and no history either. */
+        GW_REQUIRE(PyErr_ExceptionMatches(PyExc_RuntimeError));
+        PyErr_Clear();
     }
+    return 0;
+}
+
+PyObject *gw_dtype_object(gw_dtype number) {
+    PyObject *dtype = gw_state.torch.dtypes[number];
+    if (dtype == Py_None) {
+        return PyErr_Format(gw_state.errors.graph, "this version of torch has no dtype %s",
+                            gw_dtype_name(number));
+    }
+    return Py_NewRef(dtype);
 }

@@ -1,67 +1,42 @@
-/* The binding's way into torch: objects from gradwire._torch, and libtorch's stable C entry
- * points. Both are looked up at first use, so that building and importing need no torch. */
-#ifndef GW_BINDING_TORCH_H
-#define GW_BINDING_TORCH_H
+/* The binding's way into torch: its tensors, its autograd nodes and its GPUs.
+ *
+ * The extension is built without torch, and importing it imports no torch. gw_torch_load finds
+ * what it needs at first use: Python objects from gradwire's own modules, and libtorch's stable
+ * C entry points, which give a tensor's geometry and address without a Python call. Both are
+ * kept in gw_state.
+ *
+ * A node is known through its Python object. Holding one would keep a graph's saved tensors
+ * alive, so code that only has to recognise a node or an edge later keeps a key, which is a
+ * hash.
+ *
+ * A GPU's memory is moved by csrc/cuda if Python's `find_queue` accepts the device. For any
+ * other device, torch copies the bytes to or from the host.
+ *
+ * Nothing here keeps a tensor or a node. A gw_view borrows from its tensor, and is valid until
+ * that tensor is changed or freed. */
+#ifndef GW_BINDING_TORCH_TORCH_H
+#define GW_BINDING_TORCH_TORCH_H
 
 #include "binding/python/python.h"
 
 #include "base/dtype.h"
 #include "base/layout.h"
 #include "container/data.h"
+#include "cuda/cuda.h"
 #include "record/term.h"
-
-/* The names that gradwire._torch must define. */
-#define GW_TORCH_OBJECTS(X)                                                                        \
-    X(AccumulateGrad)                                                                              \
-    X(as_number)                                                                                   \
-    X(CPU)                                                                                         \
-    X(DETACH)                                                                                      \
-    X(Device)                                                                                      \
-    X(exclude_key)                                                                                 \
-    X(has_storage)                                                                                 \
-    X(MEMORY_FORMATS)                                                                              \
-    X(Parameter)                                                                                   \
-    X(pop_mode)                                                                                    \
-    X(push_mode)                                                                                   \
-    X(PythonNode)                                                                                  \
-    X(sequence_number)                                                                             \
-    X(set_frame_hook)                                                                              \
-    X(Size)                                                                                        \
-    X(Tensor)                                                                                      \
-    X(VIEW_KEY)
-
-/* And those of gradwire.storages. */
-#define GW_STORAGE_FUNCTIONS(X)                                                                    \
-    X(aligned_copy)                                                                                \
-    X(allocate)                                                                                    \
-    X(allocate_on)                                                                                 \
-    X(empty_strided)                                                                               \
-    X(fingerprint)                                                                                 \
-    X(map_bytes)                                                                                   \
-    X(pack_block)                                                                                  \
-    X(snapshot)                                                                                    \
-    X(sparse_parts)                                                                                \
-    X(upload)                                                                                      \
-    X(view_bytes)
-
-extern struct gw_torch {
-    GW_TORCH_OBJECTS(GW_DECLARE_NAME)
-    GW_STORAGE_FUNCTIONS(GW_DECLARE_NAME)
-    PyObject *dtypes[GW_DTYPE_COUNT]; /* None for one that this torch lacks. */
-    PyObject *layouts[GW_LAYOUT_COUNT];
-    PyObject *memory_formats[GW_MEMORY_FORMAT_COUNT];
-} gw_torch;
 
 /* Must have succeeded before anything else in this header is used. */
 int gw_torch_load(void);
 bool gw_torch_is_loaded(void);
 
-/* The position of `object` in a table of gw_torch, or -1. No exception is set. */
+/* The position of `object` in a table of gw_state.torch, or -1. No exception is set. */
 int gw_position_in(PyObject *const *table, int count, PyObject *object);
 
 static inline bool gw_is_tensor(PyObject *object) {
-    return PyObject_TypeCheck(object, (PyTypeObject *)gw_torch.Tensor);
+    return PyObject_TypeCheck(object, (PyTypeObject *)gw_state.torch.Tensor);
 }
+
+/* Tensors. */
 
 /* What a tensor is, borrowed from it. Only the first three fields hold for a sparse one. */
 typedef struct {
@@ -99,12 +74,92 @@ int gw_lazy_flags(PyObject *tensor);
 /* 1 if two tensors are the very same elements of the same memory. */
 int gw_same_memory(PyObject *left, PyObject *right);
 
+/* Gives -1 as the version if the tensor is None, or has none. */
+int gw_version_of(PyObject *tensor, int64_t *version);
+
+/* The torch.dtype with this number, or a GraphError if this torch has none. */
+PyObject *gw_dtype_object(gw_dtype number);
+
 bool gw_grad_is_enabled(void);
 void gw_set_grad_enabled(bool enabled);
 
-int gw_torch_init(PyObject *module);
-
 /* Runs on torch's own threads, except in the child of a fork. */
 void gw_torch_parallel_for(int64_t count, gw_task task, void *context);
+
+/* Nodes and edges. */
+
+/* Names a node or an edge without keeping it alive. A node's address may be reused, and its
+ * sequence number recurs in other threads, so a key mixes both. */
+typedef uint64_t gw_key;
+
+enum {
+    GW_NO_EDGE = 0,
+    GW_UNKNOWN_EDGE = 1, /* Equal to the key of no edge. */
+};
+
+bool gw_is_accumulator(PyObject *node);
+
+/* Whether a node is one that an ATen op makes, and not a custom Function's. */
+bool gw_is_native(PyObject *node);
+
+int gw_node_sequence(PyObject *node, uint64_t *sequence);
+
+gw_key gw_node_key(PyObject *node, uint64_t sequence);
+gw_key gw_edge_key(gw_key node, uint32_t output);
+
+/* The key of the edge into a leaf's accumulator. */
+gw_key gw_leaf_key(PyObject *leaf);
+
+/* Splits an item of `next_functions`. `node` is borrowed, and None if there is no edge. */
+int gw_split_edge(PyObject *pair, PyObject **node, uint32_t *output);
+
+/* A tensor's grad_fn, which is None if it has none, and its place among that node's outputs. */
+PyObject *gw_edge_of(PyObject *tensor, uint32_t *output);
+
+/* False only if the node has never had a hook. */
+bool gw_may_have_hooks(PyObject *node);
+
+/* The edge along which a tensor's gradient goes. */
+typedef struct {
+    PyObject *node; /* Owned. NULL for a leaf, or if there is no edge. */
+    gw_key node_key;
+    uint64_t sequence;
+    uint32_t output;
+    gw_key edge;
+} gw_observation;
+
+/* Fills in the keys for the output of `node` that `seen` names. */
+int gw_find_edge_keys(PyObject *node, gw_observation *seen);
+
+int gw_observe(PyObject *tensor, gw_observation *seen);
+
+enum {
+    /* A walk may leave this many nodes as they are. Freeing them takes about 200 KiB of stack. */
+    GW_SHALLOW_GRAPH = 1024
+};
+
+/* To be called for each node that has been looked at, once or more. node_freeing.c says why. */
+int gw_free_in_steps(PyObject *node);
+
+/* Devices. */
+
+/* 1 if `device` can move blocks of `codec`, and `queue` is then the caller's current stream. */
+int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue);
+
+/* A tensor of bytes on `device`, of which the first `zeros` are zero. */
+PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address);
+
+/* Relays for a span whose memory is a device's, and whose context is a gw_queue. */
+gw_status gw_relay_download(const gw_span *span, uint64_t offset, uint64_t size,
+                            gw_piece_handler handle, void *context, gw_error *error);
+gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
+                          gw_piece_handler handle, void *context, gw_error *error);
+
+/* For module.c. */
+int gw_torch_init(PyObject *module);
+int gw_tensor_memory_init(PyObject *module);
+int gw_nodes_init(PyObject *module);
+int gw_node_freeing_init(PyObject *module);
+int gw_devices_init(PyObject *module);
 
 #endif

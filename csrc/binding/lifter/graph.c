@@ -1,0 +1,56 @@
+/* What all passes over a graph share: failing, and noting where ops came from. */
+#include "binding/lifter/graph.h"
+
+int gw_give_up_record(gw_graph *graph, const char *problem) {
+    gw_replace(&graph->problem, PyUnicode_FromString(problem));
+    if (graph->problem != NULL) {
+        PyErr_SetString(gw_state.errors.graph, problem);
+    }
+    return -1;
+}
+
+int gw_blame_node(const gw_graph *graph, uint32_t node) {
+    if (graph->problem != NULL) {
+        return -1;
+    }
+    GW_OWNED *cause = gw_take_exception();
+    return gw_raise_object(PyObject_CallMethod(graph->policy, "explain", "OO",
+                                               graph->nodes.items[node].object, cause));
+}
+
+int gw_pad_sources(gw_graph *graph) {
+    while (graph->sources != Py_None && PyList_Size(graph->sources) < graph->ops.builder.op_count) {
+        GW_CHECK(PyList_Append(graph->sources, Py_None));
+    }
+    return 0;
+}
+
+int gw_note_source(gw_graph *graph, PyObject *source) {
+    GW_OWNED *owned = source;
+    GW_REQUIRE(owned);
+    GW_CHECK(gw_pad_sources(graph));
+    return graph->sources == Py_None ? 0 : PyList_Append(graph->sources, owned);
+}
+
+void gw_graph_release(gw_graph *graph) {
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        Py_XDECREF(graph->nodes.items[i].object);
+        Py_XDECREF(graph->nodes.items[i].metadata);
+        Py_XDECREF(graph->nodes.items[i].reading);
+    }
+    for (size_t i = 0; i < graph->outputs.count; i++) {
+        Py_XDECREF(graph->outputs.items[i].values);
+        Py_XDECREF(graph->outputs.items[i].strides);
+    }
+    Py_XDECREF(graph->plans);
+    GW_RELEASE(graph->nodes);
+    GW_RELEASE(graph->edges);
+    GW_RELEASE(graph->outputs);
+    GW_RELEASE(graph->roots);
+    GW_RELEASE(graph->splices);
+    GW_RELEASE(graph->schedule);
+    GW_RELEASE(graph->stack);
+    gw_map_release(&graph->node_indices);
+    free(graph->replayed_edges);
+    gw_op_writer_release(&graph->ops);
+}

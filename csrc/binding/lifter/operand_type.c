@@ -1,0 +1,66 @@
+/* The Operand type: a tensor in the op of a lifted node. */
+#include "binding/lifter/graph.h"
+
+#include <structmember.h>
+
+gw_operand *gw_new_operand(int edge, int output) {
+    gw_operand *self = (gw_operand *)PyType_GenericAlloc(gw_state.types.operand, 0);
+    if (self != NULL) {
+        self->edge = edge;
+        self->output = output;
+        self->value = Py_NewRef(Py_None);
+        self->sizes = Py_NewRef(Py_None);
+        self->strides = Py_NewRef(Py_None);
+        self->dtype = Py_NewRef(Py_None);
+    }
+    return self;
+}
+
+static PyObject *operand_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
+                             PyObject *keywords) {
+    static char *names[] = {"edge", "output", NULL};
+    int edge = -1;
+    int output = -1;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$ii", names, &edge, &output)) {
+        return NULL;
+    }
+    return (PyObject *)gw_new_operand(edge, output);
+}
+
+static void operand_dealloc(PyObject *object) {
+    gw_operand *self = (gw_operand *)object;
+    Py_XDECREF(self->value);
+    Py_XDECREF(self->sizes);
+    Py_XDECREF(self->strides);
+    Py_XDECREF(self->dtype);
+    gw_free_instance(object);
+}
+
+int gw_operand_init(PyObject *module) {
+    static PyMemberDef members[] = {
+        {"edge", T_INT, offsetof(gw_operand, edge), READONLY,
+         "The edge of the node on which it is the input, or -1."},
+        {"output", T_INT, offsetof(gw_operand, output), READONLY,
+         "The output of the node that it is, or -1."},
+        {"value", T_OBJECT_EX, offsetof(gw_operand, value), 0,
+         "The tensor that the node saved for it. With None, it is zeros."},
+        {"sizes", T_OBJECT_EX, offsetof(gw_operand, sizes), 0,
+         "Of its zeros, if it has no history."},
+        {"strides", T_OBJECT_EX, offsetof(gw_operand, strides), 0,
+         "Of its zeros, if the node noted them."},
+        {"dtype", T_OBJECT_EX, offsetof(gw_operand, dtype), 0,
+         "Of its zeros, if it has no history."},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_doc, "A tensor in the op of a lifted node."},
+        {Py_tp_new, operand_new},
+        {Py_tp_dealloc, operand_dealloc},
+        {Py_tp_members, members},
+        {0},
+    };
+    static PyType_Spec spec = {"gradwire._C.Operand", sizeof(gw_operand), 0, Py_TPFLAGS_DEFAULT,
+                               slots};
+    GW_REQUIRE(gw_state.types.operand = gw_add_type(module, &spec));
+    return 0;
+}

@@ -1,0 +1,21 @@
+/* What the Encoder's own files share. */
+#ifndef GW_BINDING_MESSAGE_ENCODER_H
+#define GW_BINDING_MESSAGE_ENCODER_H
+
+#include "binding/message/message.h"
+
+/* The message's object. On failure, the list `path` holds the keys that lead to the culprit. */
+int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path);
+
+/* Ends the message, whose header the caller has begun. */
+int gw_seal(gw_encoder *self, gw_codec codec);
+
+/* Gives each block its codec, its stored size and its span, all but the span's place. */
+int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec);
+
+/* Methods, from encoder_output.c. */
+PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments);
+PyObject *gw_encoder_to_bytes(PyObject *object, PyObject *signer);
+PyObject *gw_encoder_write(PyObject *object, PyObject *arguments);
+
+#endif

@@ -1,0 +1,110 @@
+/* Reads a message's header, metadata and data from its source, and checks them. */
+#include "binding/message/reader.h"
+
+#include "binding/program/program.h"
+#include "container/pages.h"
+
+#include <string.h>
+
+static bool is_buffer(const gw_message *self) {
+    return self->buffer.obj != NULL;
+}
+
+/* `available` is the size of the source, or negative if that is not known. */
+static gw_status read_header(gw_message *self, int64_t available, gw_error *error) {
+    gw_bytes start = {self->buffer.buf, (size_t)self->buffer.len};
+    uint8_t bytes[GW_HEADER_SIZE];
+    if (!is_buffer(self)) {
+        start.data = bytes;
+        self->file.stream.size = GW_HEADER_SIZE;
+        GW_TRY(gw_stream_read_some(&self->file.stream, bytes, GW_HEADER_SIZE, &start.size));
+    }
+    GW_TRY(gw_header_read(start, &self->header, error));
+    self->file.stream.size = gw_message_size(&self->header);
+    self->is_all_here = available >= 0;
+    return available < 0 ? GW_OK : gw_header_check_size(&self->header, (uint64_t)available, error);
+}
+
+static gw_status read_metadata(gw_message *self, const gw_limits *limits, gw_error *error) {
+    GW_TRY(GW_CHECK_LIMIT(limits, message_bytes, gw_message_size(&self->header), error));
+    const uint64_t size = self->header.metadata_size;
+    self->metadata_bytes = malloc(size + 1);
+    self->trailer = malloc(2 * gw_trailer_size(&self->header));
+    if (self->metadata_bytes == NULL || self->trailer == NULL) {
+        return GW_FAIL(error, GW_LIMIT, "there is not enough memory for the message's metadata");
+    }
+    if (is_buffer(self)) {
+        memcpy(self->metadata_bytes, (const uint8_t *)self->buffer.buf + GW_HEADER_SIZE, size);
+    } else {
+        GW_TRY(gw_stream_read(&self->file.stream, self->metadata_bytes, size, error));
+    }
+    PyThreadState *thread = gw_release_gil_for(size);
+    const gw_status status =
+        gw_metadata_read(&self->header, self->metadata_bytes, limits, &self->metadata, error);
+    gw_restore_gil(thread);
+    return status;
+}
+
+int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object,
+                    int64_t available) {
+    gw_limits limits;
+    GW_CHECK(gw_limits_from(limits_object, &limits));
+    self->source = Py_NewRef(source);
+    self->limits = Py_NewRef(limits_object);
+    GW_REQUIRE(self->kept = PyList_New(0));
+    if (PyObject_CheckBuffer(source)) {
+        GW_CHECK(PyObject_GetBuffer(source, &self->buffer, PyBUF_SIMPLE));
+        available = self->buffer.len;
+    } else {
+        GW_CHECK(gw_file_open(&self->file, source, false, (PyObject *)self));
+    }
+    gw_error error;
+    GW_CHECK(gw_raise(read_header(self, available, &error), &error));
+    return gw_raise(read_metadata(self, &limits, &error), &error);
+}
+
+const uint8_t *gw_message_region(const gw_message *self) {
+    return is_buffer(self)
+               ? (const uint8_t *)self->buffer.buf + GW_HEADER_SIZE + self->header.metadata_size
+               : NULL;
+}
+
+static gw_status fetch(gw_message *self, gw_data *data, gw_error *error) {
+    const uint64_t trailer_size = gw_trailer_size(&self->header);
+    const uint8_t *region = gw_message_region(self);
+    const gw_parallel_for parallel_for = gw_torch_is_loaded() ? gw_torch_parallel_for : NULL;
+    PyThreadState *thread = gw_release_gil_to_move(data, region == NULL);
+    data->is_cold = self->is_all_here && gw_prefer_huge_pages_under(data);
+    const gw_status status = region != NULL ? gw_data_fetch(data, region, parallel_for, error)
+                                            : gw_data_read(data, &self->file.stream, error);
+    gw_restore_gil(thread);
+    GW_TRY(status);
+    if (region != NULL) {
+        memcpy(self->trailer, region + data->size, trailer_size);
+    } else {
+        GW_TRY(gw_stream_read(&self->file.stream, self->trailer, trailer_size, error));
+    }
+    return gw_trailer_check(&self->header, self->trailer, data->checksums, error);
+}
+
+int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count) {
+    if (self->consumed) {
+        PyErr_SetString(PyExc_RuntimeError, "the message's data has already been read");
+        return -1;
+    }
+    self->consumed = true;
+    gw_data data = {spans, span_count, self->header.data_size,
+                    self->trailer + gw_trailer_size(&self->header), false};
+    gw_error error;
+    return gw_raise(fetch(self, &data, &error), &error);
+}
+
+PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *context) {
+    const gw_bytes term = self->metadata.sections.object;
+    if (term.size == 0) {
+        Py_RETURN_NONE;
+    }
+    gw_term_reader reader = {
+        .cursor = gw_cursor_over(term), .tensors = tensors, .context = context};
+    return gw_read_term(&reader);
+}

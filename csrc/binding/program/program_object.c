@@ -1,0 +1,38 @@
+/* Makes a Program out of encoded bytes. */
+#include "binding/program/program_object.h"
+
+#include "record/verify.h"
+
+PyObject *gw_resolve_ops(const gw_program *program, PyObject *context) {
+    GW_OWNED *names = PyList_New(0);
+    for (size_t i = 0; names != NULL && i < program->names.count; i++) {
+        if (gw_append(names, gw_text_from(program->names.items[i])) < 0) {
+            return NULL;
+        }
+    }
+    return names == NULL ? NULL
+                         : PyObject_CallMethodObjArgs(context, gw_state.names.resolve, names, NULL);
+}
+
+PyObject *gw_program_from(gw_bytes bytes, PyObject *context) {
+    /* A program inside a message has already been held to its reader's limits. */
+    static const gw_limits limits = {.nesting = GW_MAX_NESTING, .ops = GW_NO_INDEX};
+    GW_OWNED *object = PyType_GenericAlloc(gw_state.types.program, 0);
+    gw_program_object *self = (gw_program_object *)object;
+    if (self == NULL) {
+        return NULL;
+    }
+    self->context = Py_NewRef(context);
+    self->bytes = gw_bytes_from(bytes);
+    if (self->bytes == NULL) {
+        return NULL;
+    }
+    bytes.data = (const uint8_t *)PyBytes_AsString(self->bytes);
+    gw_error error;
+    gw_verifier verifier = {.limits = &limits, .error = &error};
+    if (gw_raise(gw_verify_program(&verifier, bytes, &self->program), &error) < 0) {
+        return NULL;
+    }
+    self->functions = gw_resolve_ops(&self->program, context);
+    return self->functions == NULL ? NULL : gw_steal(&object);
+}

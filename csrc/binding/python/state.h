@@ -1,0 +1,126 @@
+/* All of the extension's mutable state, in one struct.
+ *
+ * There is one instance for the process, and not one for each module object: torch's own state
+ * is global, and it calls back from places that have no module at hand. The struct owns every
+ * reference in it, for the life of the process. The GIL guards it, except that `libtorch` and
+ * `forked` are also read without the GIL once they are set. Each part is written only by the
+ * file that its comment names. */
+#ifndef GW_BINDING_PYTHON_STATE_H
+#define GW_BINDING_PYTHON_STATE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <pthread.h>
+
+#include "base/callbacks.h"
+#include "base/dtype.h"
+#include "base/layout.h"
+#include "binding/python/contract.h"
+#include "record/term.h"
+
+#define GW_DECLARE_OBJECT(name) PyObject *name;
+
+enum {
+    GW_HOOK_KINDS = 3, /* A node has hooks of its tensors, hooks before it and hooks after it. */
+    GW_TORCH_ENUM_SIZE = 128, /* More than the values of any enum of torch's that is translated. */
+};
+
+/* libtorch's stable C entry points. A handle is the address of an at::Tensor. A function that
+ * takes one returns 0 on success. */
+typedef struct {
+    int32_t (*dtype)(void *handle, int32_t *scalar_type);
+    int32_t (*layout)(void *handle, int32_t *layout);
+    int32_t (*device_type)(void *handle, int32_t *device_type);
+    int32_t (*rank)(void *handle, int64_t *rank);
+    int32_t (*sizes)(void *handle, int64_t **sizes);
+    int32_t (*strides)(void *handle, int64_t **strides);
+    int32_t (*storage_offset)(void *handle, int64_t *offset);
+    int32_t (*storage_size)(void *handle, int64_t *size);
+    int32_t (*data)(void *handle, const void **data);
+    int32_t (*cpu_device)(void);
+    int32_t (*meta_device)(void);
+    int32_t (*strided_layout)(void);
+    bool (*grad_is_enabled)(void);
+    void (*set_grad_enabled)(bool enabled);
+    int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, gw_task task, void *context);
+} gw_libtorch;
+
+/* For each value of one of torch's enums: gradwire's number plus one, or 0 until it is first met.
+ */
+typedef struct {
+    int8_t known[GW_TORCH_ENUM_SIZE];
+} gw_enum_cache;
+
+typedef struct {
+    /* python/state.c, on import. */
+    struct {
+        GW_NAMES(GW_DECLARE_OBJECT)
+    } names;
+    struct {
+        PyObject *format;
+        PyObject *limit;
+        PyObject *graph;
+        PyObject *link;
+        PyObject *link_timeout;
+    } errors;
+
+    /* The file that defines each type, on import. */
+    struct {
+        PyTypeObject *borrowed_memory;
+        PyTypeObject *frame;
+        PyTypeObject *outputs_mode;
+        PyTypeObject *value;
+        PyTypeObject *program;
+        PyTypeObject *encoder;
+        PyTypeObject *module_trace;
+        PyTypeObject *recorder;
+        PyTypeObject *operand;
+        PyTypeObject *handle;
+        PyTypeObject *op_queue;
+    } types;
+
+    /* torch/load_torch.c, at first use. */
+    struct {
+        bool loaded;
+        GW_TORCH_OBJECTS(GW_DECLARE_OBJECT)
+        GW_STORAGE_FUNCTIONS(GW_DECLARE_OBJECT)
+        PyObject *dtypes[GW_DTYPE_COUNT]; /* None for one that this torch lacks. */
+        PyObject *layouts[GW_LAYOUT_COUNT];
+        PyObject *memory_formats[GW_MEMORY_FORMAT_COUNT];
+    } torch;
+    gw_libtorch libtorch;
+    bool forked; /* This process is the child of a fork. */
+
+    /* torch/tensors.c. */
+    gw_enum_cache dtype_numbers;
+    gw_enum_cache layout_numbers;
+
+    /* torch/nodes.c. Python can see neither a node's address nor the hooks of the tensors that it
+     * made, so it finds these offsets by experiment and gives them to `set_node_layout`. */
+    struct {
+        bool known;
+        Py_ssize_t
+            node_in_native; /* Of the pointer to the node, in either kind of Python object. */
+        Py_ssize_t node_in_python;
+        Py_ssize_t hook_vectors[GW_HOOK_KINDS]; /* In the node. */
+        PyObject *custom_cpp_type; /* The Python type of every C++ node that has none of its own. */
+    } node_layout;
+
+    /* torch/node_freeing.c: for each thread, the list of edges that it is releasing, or NULL. */
+    pthread_key_t pending_edges;
+
+    /* remote/dispatch.c: what `set_remote_policy` was given, and the plans made so far by key. */
+    struct {
+        PyObject *tensor_class;
+        PyObject *make_tensor;
+        PyObject *make_plan;
+        PyObject *route;
+        PyObject *in_inference_mode;
+        PyObject *plans;
+    } remote;
+} gw_extension_state;
+
+extern gw_extension_state gw_state;
+
+#endif

@@ -1,0 +1,16 @@
+/* What all of the extension's types share. */
+#include "binding/python/python.h"
+
+void gw_free_instance(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec) {
+    GW_OWNED *type = PyType_FromSpec(spec);
+    if (type == NULL || PyModule_AddType(module, (PyTypeObject *)type) < 0) {
+        return NULL;
+    }
+    return (PyTypeObject *)gw_steal(&type);
+}

@@ -1,0 +1,55 @@
+/* What the recorder's own files share. Each file calls only those listed before it. */
+#ifndef GW_BINDING_RECORDER_STEPS_H
+#define GW_BINDING_RECORDER_STEPS_H
+
+#include "binding/recorder/recorder.h"
+
+/* From op_log.c. */
+
+/* The tensor that a slot stands for, or None once that is gone. */
+PyObject *gw_slot_tensor(const gw_slot *slot);
+int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot);
+void gw_note_view(gw_slot *slot, const gw_view *view);
+int gw_new_memory(gw_recorder *self, uint32_t *memory);
+int gw_new_value(gw_recorder *self, uint32_t memory, uint32_t *value);
+void gw_release_inputs(gw_recorder *self);
+
+/* Raises a GraphError, with which a caller further up invalidates the log. Returns -1. */
+int gw_cannot_follow(const char *problem);
+
+/* From check_inputs.c. */
+
+/* An object that compares equal for as long as the tensor's values stay the same. */
+PyObject *gw_fingerprint_of(PyObject *tensor);
+
+/* Notes whether the latest op's result went to NumPy. */
+int gw_check_exposure(gw_recorder *self);
+
+/* Raises a GraphError if the slot is in an input that NumPy shares, and has changed. `finally` is
+ * for the end of the recording, when even a large input is worth a second checksum. */
+int gw_check_shared_input(const gw_recorder *self, uint32_t slot, bool finally);
+
+/* From gradient_edges.c. */
+
+/* Makes the slot's value have the edge that was seen, which is not a leaf's. */
+int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_observation *seen);
+
+/* From track_tensors.c. */
+
+/* Before an op writes to a tensor. */
+int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph);
+
+/* From record_op.c. */
+
+/* Runs and logs an op. `packed` holds the arguments of `__torch_dispatch__`. */
+PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed);
+
+/* 1 if a tensor among `arguments` depends on a backward trace's parameters. */
+int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
+
+/* From backward_trace.c. */
+
+/* Recorder.to_program(outputs, context) */
+PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments);
+
+#endif

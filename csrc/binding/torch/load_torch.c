@@ -1,0 +1,122 @@
+/* Finds torch's objects and entry points at first use, and wraps those that take no tensor. */
+#include "binding/torch/torch.h"
+
+#include "base/checked.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <string.h>
+
+static int load_library(PyObject *bridge) {
+    const struct {
+        void *place;
+        const char *name;
+    } symbols[] = {
+        {(void *)&gw_state.libtorch.dtype, "aoti_torch_get_dtype"},
+        {(void *)&gw_state.libtorch.layout, "aoti_torch_get_layout"},
+        {(void *)&gw_state.libtorch.device_type, "aoti_torch_get_device_type"},
+        {(void *)&gw_state.libtorch.rank, "aoti_torch_get_dim"},
+        {(void *)&gw_state.libtorch.sizes, "aoti_torch_get_sizes"},
+        {(void *)&gw_state.libtorch.strides, "aoti_torch_get_strides"},
+        {(void *)&gw_state.libtorch.storage_offset, "aoti_torch_get_storage_offset"},
+        {(void *)&gw_state.libtorch.storage_size, "aoti_torch_get_storage_size"},
+        {(void *)&gw_state.libtorch.data, "torch_get_const_data_ptr"},
+        {(void *)&gw_state.libtorch.cpu_device, "aoti_torch_device_type_cpu"},
+        {(void *)&gw_state.libtorch.meta_device, "aoti_torch_device_type_meta"},
+        {(void *)&gw_state.libtorch.strided_layout, "aoti_torch_layout_strided"},
+        {(void *)&gw_state.libtorch.grad_is_enabled, "aoti_torch_grad_mode_is_enabled"},
+        {(void *)&gw_state.libtorch.set_grad_enabled, "aoti_torch_grad_mode_set_enabled"},
+        {(void *)&gw_state.libtorch.parallel_for, "torch_parallel_for"},
+    };
+    GW_OWNED *path = PyObject_GetAttrString(bridge, "LIBRARY_PATH");
+    const char *text = path == NULL ? NULL : PyBytes_AsString(path);
+    GW_REQUIRE(text);
+    void *handle = dlopen(text, RTLD_LAZY | RTLD_NOLOAD);
+    for (size_t i = 0; i < GW_COUNT_OF(symbols); i++) {
+        void *symbol = handle == NULL ? NULL : dlsym(handle, symbols[i].name);
+        if (symbol == NULL) {
+            PyErr_Format(PyExc_ImportError, "gradwire needs torch 2.11 or later: %s has no %s",
+                         text, symbols[i].name);
+            return -1;
+        }
+        memcpy(symbols[i].place, (const void *)&symbol, sizeof symbol);
+    }
+    return 0;
+}
+
+static int load_object(PyObject **place, PyObject *object) {
+    GW_REQUIRE(object);
+    gw_replace(place, object);
+    return 0;
+}
+
+static int load_tables(PyObject *bridge) {
+    GW_OWNED *find = PyObject_GetAttrString(bridge, "constant_named");
+    GW_REQUIRE(find);
+    for (int i = 0; i < GW_DTYPE_COUNT; i++) {
+        GW_CHECK(load_object(&gw_state.torch.dtypes[i],
+                             PyObject_CallFunction(find, "s", gw_dtype_name(i))));
+    }
+    for (int i = 0; i < GW_LAYOUT_COUNT; i++) {
+        GW_CHECK(load_object(&gw_state.torch.layouts[i],
+                             PyObject_CallFunction(find, "s", gw_layout_name(i))));
+    }
+    for (int i = 0; i < GW_MEMORY_FORMAT_COUNT; i++) {
+        GW_CHECK(load_object(&gw_state.torch.memory_formats[i],
+                             PySequence_GetItem(gw_state.torch.MEMORY_FORMATS, i)));
+    }
+    return 0;
+}
+
+bool gw_torch_is_loaded(void) {
+    return gw_state.torch.loaded;
+}
+
+int gw_torch_load(void) {
+    if (gw_state.torch.loaded) {
+        return 0;
+    }
+    GW_OWNED *bridge = PyImport_ImportModule("gradwire._torch");
+    GW_REQUIRE(bridge);
+    GW_OWNED *storages = PyImport_ImportModule("gradwire.storages");
+    GW_REQUIRE(storages);
+#define FROM_BRIDGE(name) {&gw_state.torch.name, bridge, #name},
+#define FROM_STORAGES(name) {&gw_state.torch.name, storages, #name},
+    const struct {
+        PyObject **place;
+        PyObject *module;
+        const char *name;
+    } objects[] = {GW_TORCH_OBJECTS(FROM_BRIDGE) GW_STORAGE_FUNCTIONS(FROM_STORAGES)};
+    for (size_t i = 0; i < GW_COUNT_OF(objects); i++) {
+        GW_CHECK(load_object(objects[i].place,
+                             PyObject_GetAttrString(objects[i].module, objects[i].name)));
+    }
+    GW_CHECK(load_tables(bridge));
+    GW_CHECK(load_library(bridge));
+    gw_state.torch.loaded = true;
+    return 0;
+}
+
+bool gw_grad_is_enabled(void) {
+    return gw_state.libtorch.grad_is_enabled();
+}
+
+void gw_set_grad_enabled(bool enabled) {
+    gw_state.libtorch.set_grad_enabled(enabled);
+}
+
+/* OpenMP's threads do not survive a fork, and the child would wait for them for ever. */
+static void note_fork(void) {
+    gw_state.forked = true;
+}
+
+int gw_torch_init(PyObject *Py_UNUSED(module)) {
+    return pthread_atfork(NULL, NULL, note_fork) == 0 ? 0 : gw_no_memory();
+}
+
+void gw_torch_parallel_for(int64_t count, gw_task task, void *context) {
+    /* Two chunks make a huge page, which two threads should not fault in together. */
+    if (gw_state.forked || gw_state.libtorch.parallel_for(0, count, 2, task, context) != 0) {
+        task(0, count, context);
+    }
+}
