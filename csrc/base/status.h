@@ -1,4 +1,15 @@
-/* How C functions report failure: a status to check, and a message that the caller owns. */
+/* How the C code below the binding reports failure, and the habits that base/ supports.
+ *
+ * A function that can fail returns a gw_status, which the compiler makes its caller check, and
+ * writes a message into a gw_error that the caller owns. Nothing here aborts, prints or knows
+ * Python.
+ *
+ * Bytes are written through a gw_buffer and read through a gw_cursor. Both remember a failure,
+ * so a run of writes or reads is checked once, at its end. Sizes that come from a message go
+ * through checked.h, and are held to limits.h before memory is taken for them.
+ *
+ * A zeroed array, map or buffer is empty, and whoever declared it releases it. A gw_bytes only
+ * borrows. */
 #ifndef GW_BASE_STATUS_H
 #define GW_BASE_STATUS_H
 

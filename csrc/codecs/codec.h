@@ -1,8 +1,15 @@
 /* How the elements of a data block are stored. docs/format.md specifies the bytes.
  *
- * A coded block is a mask, which only "sparse" has, and then the coded elements. Those can be made
- * and read in independent runs that each start at a multiple of GW_RUN_ALIGNMENT elements, which is
- * how streams and threads divide a block. zstd is a number here; its coding is not in C. */
+ * A coded block is a mask, which only "sparse" has, and then the coded elements. Those can be
+ * made and read in independent runs that each start at a multiple of GW_RUN_ALIGNMENT elements,
+ * which is how streams and threads divide a block. codec.c codes one run in memory that its
+ * caller owns, and block.h drives it over a whole block. zstd is a number here; its coding is
+ * not in C.
+ *
+ * To add a codec, append it to gw_codec, and give it its case in each function of codec.c.
+ * Python takes the names from there. Its arithmetic goes in kernels/, with a scalar reference.
+ * For a GPU, give it kernels in cuda/launch.c and a sample in cuda/self_check.c, or have
+ * binding/torch/devices.c keep it on the host, as zstd is. */
 #ifndef GW_CODECS_CODEC_H
 #define GW_CODECS_CODEC_H
 

@@ -1,7 +1,17 @@
-/* The tables that describe a message's tensors. See docs/format.md.
+/* The container: the part of a message that holds tensors. docs/format.md specifies the bytes.
  *
- * A tensor is a strided view of a storage. A storage is zeros, overwritten by its blocks. A block
- * is a run of bytes in the data region, and says where in its storage they belong. */
+ * A message is a header, metadata, a data region and a trailer of checksums (header.h). The
+ * metadata holds the tables below. A tensor is a strided view of a storage. A storage is zeros,
+ * overwritten by its blocks. A block is a run of bytes in the data region, and says where in its
+ * storage they belong.
+ *
+ * A writer lists its tensors, plan.h derives the storages and blocks from where they lie in
+ * memory, and data.h copies the blocks and checksums them in one pass. A reader checks the
+ * header, and then every row of the tables, before it takes any memory for tensors. It then runs
+ * the same copy the other way.
+ *
+ * A gw_tables owns its arrays. Names and devices in it are borrowed, and so is all tensor
+ * memory. */
 #ifndef GW_CONTAINER_TABLES_H
 #define GW_CONTAINER_TABLES_H
 

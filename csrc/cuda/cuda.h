@@ -1,6 +1,14 @@
-/* Moves and codes tensors that live on an NVIDIA GPU. The driver and NVRTC are found at run time,
- * so building needs no CUDA. All work is queued on the stream given, behind what is already there.
- * Every function may be called from any thread, except as noted. */
+/* Moves and codes tensors that live on an NVIDIA GPU.
+ *
+ * The driver and NVRTC are found at run time (driver.c), so building needs no CUDA. Bytes cross
+ * the bus through a small ring of pinned chunks (transfer.c), so that one chunk is checksummed
+ * or written while the next is in flight. The codecs' kernels are compiled at first use
+ * (compile.c) from the same per-element code as the host's reference. Neither is trusted until
+ * it has given the host's bytes on that device (self_check.c).
+ *
+ * A gw_device owns its pinned chunks and kernels. The caller owns the stream and all device
+ * memory that it passes. All work is queued on that stream, behind what is already there. Every
+ * function may be called from any thread, except as noted. */
 #ifndef GW_CUDA_CUDA_H
 #define GW_CUDA_CUDA_H
 

@@ -1,4 +1,13 @@
-/* Byte-level kernels. Each picks the fastest implementation that this processor runs. */
+/* Byte-level kernels: CRC32C, masks, casts and quantisation.
+ *
+ * scalar.c is the reference for each kernel, and defines its result to the bit. Each instruction
+ * set has a file that overwrites those entries of a gw_kernel_table (table.h) that it does
+ * faster. dispatch.c asks the processor what it has when the library is loaded, and keeps every
+ * table that it can run, so that tests can compare each with the reference. The functions below,
+ * and the codecs, use the fastest.
+ *
+ * A kernel allocates nothing, cannot fail, and may run on any thread. The caller owns all
+ * memory. */
 #ifndef GW_KERNELS_KERNELS_H
 #define GW_KERNELS_KERNELS_H
 

@@ -1,5 +1,10 @@
 /* A message's metadata: the sections that join the container's tables to the op record.
- * See docs/format.md. */
+ * docs/format.md specifies the bytes.
+ *
+ * The container knows tensors and no terms, and the record knows terms and only the number of
+ * tensors. Here they meet: the object is a term that refers to rows of the tensor table, and the
+ * graph is a program whose outputs take the places of some rows. Reading checks each section and
+ * those references, so later code can use a gw_metadata without further checks. */
 #ifndef GW_MESSAGE_METADATA_H
 #define GW_MESSAGE_METADATA_H
 

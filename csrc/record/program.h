@@ -1,4 +1,12 @@
-/* The op record: a flat list of ops over numbered values. See docs/format.md. */
+/* The op record: a flat list of ops over numbered values. docs/format.md specifies the bytes.
+ *
+ * A program's parameters are its first values, and each op's results take the next numbers. An
+ * op is a name, flags and terms (term.h), which hold its arguments and refer to earlier values
+ * by number. Nothing here knows what a name means.
+ *
+ * A gw_builder writes a program into buffers that it owns. The verifier (verify.h) is the only
+ * way from bytes to a gw_program, which borrows those bytes. It also finds each value's last
+ * use, so that replay can free it there. */
 #ifndef GW_RECORD_PROGRAM_H
 #define GW_RECORD_PROGRAM_H
 
