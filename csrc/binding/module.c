@@ -37,7 +37,7 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
         gw_program_init,       gw_call_with_outputs_init,
         gw_listing_init,       gw_encoder_init,
         gw_message_init,       gw_plain_messages_init,
-        gw_journal_init,       gw_recorder_init,
+        gw_module_trace_init,  gw_recorder_init,
         gw_lifter_init,        gw_remote_init,
     };
     GW_OWNED *module = PyModule_Create(&definition);

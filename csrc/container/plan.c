@@ -267,8 +267,8 @@ static gw_status plan_storages(planner *plan, region *regions, group_range *grou
     return GW_OK;
 }
 
-gw_status gw_plan(gw_tables *tables, const gw_source *sources, bool keep_alignment,
-                  gw_origins *origins, gw_error *error) {
+gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources, bool keep_alignment,
+                           gw_origins *origins, gw_error *error) {
     planner plan = {tables, sources, origins, error, keep_alignment, 0, 0};
     region *regions = calloc(tables->tensors.count + 1, sizeof *regions);
     group_range *groups = calloc(tables->tensors.count + 1, sizeof *groups);

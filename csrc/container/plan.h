@@ -28,7 +28,7 @@ typedef GW_ARRAY(gw_origin) gw_origins;
  * `sources` has an item for each tensor, and `origins` gets one for each block. Kernels round
  * differently at different alignments, so `keep_alignment` keeps each address's; otherwise it is
  * the alignment within the tensor's storage that is kept. */
-GW_CHECKED gw_status gw_plan(gw_tables *tables, const gw_source *sources, bool keep_alignment,
-                             gw_origins *origins, gw_error *error);
+GW_CHECKED gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources,
+                                      bool keep_alignment, gw_origins *origins, gw_error *error);
 
 #endif

@@ -104,7 +104,7 @@ static bool outputs_are_tensors(const gw_metadata *metadata) {
 
 static gw_status read_graph(gw_metadata *metadata, gw_verifier *verifier) {
     gw_cursor cursor = gw_cursor_over(metadata->sections.graph);
-    metadata->route = (gw_route)gw_take_below(&cursor, GW_ROUTE_COUNT);
+    metadata->capture_method = (gw_capture_method)gw_take_below(&cursor, GW_CAPTURE_COUNT);
     GW_TRY(gw_verify_program(verifier, gw_take_raw(&cursor, cursor.left), &metadata->graph));
     if (metadata->graph.parameter_count > 0 || !outputs_are_tensors(metadata)) {
         return GW_FAIL(verifier->error, GW_FORMAT,

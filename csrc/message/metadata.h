@@ -23,11 +23,12 @@ enum {
     GW_SECTION_NOTES = 11,
 };
 
+/* How the graph was made. */
 typedef enum {
-    GW_ROUTE_LIFTED,
-    GW_ROUTE_RECORDED,
-    GW_ROUTE_COUNT,
-} gw_route;
+    GW_CAPTURE_LIFTED,
+    GW_CAPTURE_RECORDED,
+    GW_CAPTURE_COUNT,
+} gw_capture_method;
 
 /* The sections beside the tables, already encoded. The last two may be empty. */
 typedef struct {
@@ -40,8 +41,8 @@ typedef struct {
 typedef struct {
     gw_tables tables;
     gw_sections sections;
-    bool *in_object; /* For each tensor: whether decoding the object needs it. */
-    gw_route route;  /* With `graph`, if there is a graph section. */
+    bool *in_object;                  /* For each tensor: whether decoding the object needs it. */
+    gw_capture_method capture_method; /* With `graph`, if there is a graph section. */
     gw_program graph;
 } gw_metadata;
 

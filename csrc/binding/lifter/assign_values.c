@@ -29,7 +29,7 @@ static int visit_all(gw_graph *graph, gw_operand_visitor visit) {
     for (uint32_t i = 0; i < graph->nodes.count; i++) {
         const gw_node *node = &graph->nodes.items[i];
         if (node->kind == GW_NODE_LIFTED && gw_visit_operands(graph, i, node->reading, visit) < 0) {
-            return gw_blame_node(graph, i);
+            return gw_raise_for_node(graph, i);
         }
     }
     return 0;
@@ -105,7 +105,7 @@ static bool follow_views(gw_graph *graph, gw_edge edge, PyObject *base, gw_edge 
                          bool mark) {
     while (edge.node != GW_NO_INDEX && !is_base(graph, edge, base, base_edge)) {
         gw_node *node = &graph->nodes.items[edge.node];
-        if (node->kind != GW_NODE_LIFTED || !(node->reading_flags & GW_READING_VIEW)) {
+        if (node->kind != GW_NODE_LIFTED || !(node->op_flags & GW_LIFTED_VIEW)) {
             return false;
         }
         node->makes_views |= mark;
@@ -119,8 +119,8 @@ static int link_to_base(gw_graph *graph, gw_root *root) {
     const gw_tensor *tensor = &graph->encoder->tables.tensors.items[root->row];
     GW_OWNED *base = GW_GET(graph->encoder->entries.items[root->row].tensor, _base);
     GW_REQUIRE(base);
-    gw_observation seen = {0};
-    GW_CHECK(base == Py_None ? 0 : gw_observe(base, &seen));
+    gw_observed_edge seen = {0};
+    GW_CHECK(base == Py_None ? 0 : gw_observe_edge(base, &seen));
     const bool base_is_leaf = seen.edge != GW_NO_EDGE && seen.node == NULL;
     Py_XDECREF(seen.node);
     root->needs_base = base_is_leaf || (tensor->flags & (GW_TENSOR_HAS_BASE | GW_TENSOR_FROZEN));

@@ -117,12 +117,12 @@ static int has_strides(const gw_graph *graph, gw_edge edge, PyObject *strides) {
                    ? 0
                    : PyObject_RichCompareBool(output->strides, strides, Py_EQ);
     }
-    gw_view view;
-    GW_CHECK(gw_view_of(tensor, &view));
-    if (view.layout != GW_STRIDED) {
+    gw_tensor_info info;
+    GW_CHECK(gw_inspect_tensor(tensor, &info));
+    if (info.layout != GW_STRIDED) {
         return 1;
     }
-    GW_OWNED *actual = gw_tuple_of(view.strides, view.rank);
+    GW_OWNED *actual = gw_tuple_of(info.strides, info.rank);
     return actual == NULL ? -1 : PyObject_RichCompareBool(actual, strides, Py_EQ);
 }
 
@@ -139,7 +139,7 @@ static int resolve_input(gw_graph *graph, uint32_t index, gw_operand *operand) {
     const gw_edge edge = gw_node_edge(graph, index, operand->edge);
     gw_token values;
     GW_CHECK(edge_term(graph, edge, &operand->term));
-    if ((node->reading_flags & GW_READING_IN_PLACE) && operand->edge == 0) {
+    if ((node->op_flags & GW_LIFTED_IN_PLACE) && operand->edge == 0) {
         GW_CHECK(output_term(graph, (gw_edge){index, 0}, &values));
     } else if (operand->value != Py_None) {
         const int fits = has_values(graph, edge, operand->value);
@@ -166,8 +166,8 @@ static int resolve_operand(gw_graph *graph, uint32_t node, gw_operand *operand) 
         return output_term(graph, (gw_edge){node, (uint32_t)operand->output}, &operand->term);
     }
     const gw_node *owner = &graph->nodes.items[node];
-    PyObject *arguments = PyTuple_GetItem(owner->reading, GW_READING_ARGUMENTS);
-    if ((owner->reading_flags & GW_READING_IN_PLACE) &&
+    PyObject *arguments = PyTuple_GetItem(owner->reading, GW_LIFTED_ARGUMENTS);
+    if ((owner->op_flags & GW_LIFTED_IN_PLACE) &&
         PyTuple_GetItem(arguments, 0) == (PyObject *)operand) {
         /* It becomes the op's result, so it has to be a tensor of its own. */
         GW_CHECK(output_term(graph, (gw_edge){node, 0}, &operand->term));
@@ -192,7 +192,7 @@ static int put_operand(gw_term_writer *writer, PyObject *value) {
 /* Ends the op, and gives each output the value at its place among the results. */
 static int number_results(gw_graph *graph, const gw_node *node) {
     gw_objects results = {0};
-    const int flattened = gw_flatten(PyTuple_GetItem(node->reading, GW_READING_RESULTS), &results);
+    const int flattened = gw_flatten(PyTuple_GetItem(node->reading, GW_LIFTED_RESULTS), &results);
     const uint32_t first = gw_builder_end_op(&graph->ops.builder, (uint32_t)results.count);
     for (uint32_t i = 0; i < results.count; i++) {
         const gw_operand *result = (gw_operand *)results.items[i];
@@ -204,7 +204,7 @@ static int number_results(gw_graph *graph, const gw_node *node) {
     return flattened;
 }
 
-/* The node saved other memory than a root has, as after a checkpoint's recomputation. */
+/* The node saved other memory than a root has, as when an activation checkpoint recomputes. */
 static int attach_roots(gw_graph *graph, const gw_node *node) {
     for (uint32_t i = 0; i < node->output_count; i++) {
         gw_output *output = &graph->outputs.items[node->first_output + i];
@@ -228,21 +228,21 @@ static int attach_roots(gw_graph *graph, const gw_node *node) {
 static int emit_op(gw_graph *graph, uint32_t index) {
     const gw_node *node = &graph->nodes.items[index];
     GW_CHECK(gw_visit_operands(graph, index, node->reading, resolve_operand));
-    PyObject *keywords = PyTuple_GetItem(node->reading, GW_READING_KEYWORDS);
-    const bool given = node->reading_flags & GW_READING_GIVEN;
+    PyObject *keywords = PyTuple_GetItem(node->reading, GW_LIFTED_KEYWORDS);
+    const bool given = node->op_flags & GW_LIFTED_GIVEN;
     const uint32_t flags = GW_OP_GRAD_ON | (given ? GW_OP_GIVEN : 0) |
                            (node->makes_views ? GW_OP_VIEW : 0) |
                            (keywords != Py_None ? GW_OP_KEYWORDS : 0);
     GW_CHECK(gw_note_source(graph, Py_NewRef(node->object)));
-    GW_CHECK(gw_begin_op(&graph->ops, PyTuple_GetItem(node->reading, GW_READING_NAME), flags));
+    GW_CHECK(gw_begin_op(&graph->ops, PyTuple_GetItem(node->reading, GW_LIFTED_NAME), flags));
     gw_term_writer writer = {
         .out = &graph->ops.builder.ops, .put_other = put_operand, .context = graph};
-    GW_CHECK(gw_write_term(&writer, PyTuple_GetItem(node->reading, GW_READING_ARGUMENTS)));
+    GW_CHECK(gw_write_term(&writer, PyTuple_GetItem(node->reading, GW_LIFTED_ARGUMENTS)));
     GW_CHECK(keywords != Py_None ? gw_write_term(&writer, keywords) : 0);
     if (given) {
-        const bool in_place = node->reading_flags & GW_READING_IN_PLACE;
+        const bool in_place = node->op_flags & GW_LIFTED_IN_PLACE;
         GW_CHECK(gw_write_term(
-            &writer, in_place ? Py_None : PyTuple_GetItem(node->reading, GW_READING_RESULTS)));
+            &writer, in_place ? Py_None : PyTuple_GetItem(node->reading, GW_LIFTED_RESULTS)));
     }
     GW_CHECK(number_results(graph, node));
     return attach_roots(graph, node);
@@ -273,7 +273,7 @@ static int emit_node(gw_graph *graph, uint32_t first) {
         }
         graph->stack.count--;
         if (!node->emitted && emit_op(graph, index) < 0) {
-            return gw_blame_node(graph, index);
+            return gw_raise_for_node(graph, index);
         }
         node->emitted = true;
     }

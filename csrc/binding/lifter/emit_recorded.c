@@ -38,7 +38,7 @@ static int add_root_slot(writer *self, const gw_root *root) {
         self->recorder->slots.items[*slot].edge = GW_UNKNOWN_EDGE;
     }
     if (gw_use_tensor(self->recorder, tensor, true, slot) < 0) {
-        GW_CHECK(gw_spoil(self->recorder));
+        GW_CHECK(gw_invalidate_log(self->recorder));
         return gw_give_up_record(self->graph, "a tensor was changed in a way that it did not see");
     }
     const gw_value *value = &self->recorder->values.items[self->recorder->slots.items[*slot].value];
@@ -147,7 +147,9 @@ static void select_ops(writer *self) {
     }
 }
 
-/* Autograd may have saved that memory. Only the lifter sees what it would then do. */
+/* Gives up the record if memory that the selected ops use was later overwritten in a way that
+ * replay will not repeat. A node may have saved that memory, and only lifting sends what it holds
+ * now. */
 static int check_later_writes(writer *self) {
     const gw_recorder *recorder = self->recorder;
     bool overwritten = false;
@@ -157,7 +159,7 @@ static int check_later_writes(writer *self) {
     }
     for (size_t i = 0; i < recorder->memories.count; i++) {
         const gw_memory *memory = &recorder->memories.items[i];
-        if (self->selection.needs_memory[i] && memory->is_redone) {
+        if (self->selection.needs_memory[i] && memory->is_recomputed) {
             return gw_give_up_record(self->graph, "a checkpoint changed the state that it reads");
         }
         /* An input that no op wrote to has a fingerprint to vouch for it. */
@@ -190,8 +192,9 @@ static int check_unchanged(const writer *self, const gw_value *input) {
     if (same != 0) {
         return same;
     }
-    /* Autograd knows whether it needs a batch that was refilled in place. Of other writes it knows
-     * nothing, and the reader of a weight expects the one that was used. */
+    /* A batch that was refilled in place has a new version, so lifting will find out whether a node
+     * saved it. Any other change is an error: autograd cannot see a write that moved no version,
+     * and the reader of a weight expects the values that the pass used. */
     int64_t version = 0;
     GW_CHECK(gw_version_of(input->tensor, &version));
     const bool is_weight =
@@ -200,7 +203,7 @@ static int check_unchanged(const writer *self, const gw_value *input) {
         return gw_give_up_record(self->graph, "an input was overwritten after the recording");
     }
     return gw_raise_object(
-        PyObject_CallMethod(self->graph->policy, "explain_change", "(O)", input->tensor));
+        PyObject_CallMethod(self->graph->callbacks, "explain_change", "(O)", input->tensor));
 }
 
 static int add_input(writer *self, const gw_value *input, gw_token *term) {
@@ -250,8 +253,9 @@ static int emit_ops(writer *self) {
         const gw_logged_op *op = &recorder->ops.items[i];
         if (self->selection.needs_op[i]) {
             GW_CHECK(gw_emit_nodes_before(self->graph, op->sequence));
-            if (op->name != NULL && op->entry > 0) {
-                GW_CHECK(gw_note_source(self->graph, PyLong_FromUnsignedLong(op->entry - 1)));
+            if (op->name != NULL && op->module_trace_op > 0) {
+                GW_CHECK(
+                    gw_note_source(self->graph, PyLong_FromUnsignedLong(op->module_trace_op - 1)));
             }
             GW_CHECK(op->name == NULL ? emit_rebinding(self, op)
                                       : gw_copy_op(&self->selection, op, &self->graph->ops));

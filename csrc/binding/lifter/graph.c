@@ -9,12 +9,12 @@ int gw_give_up_record(gw_graph *graph, const char *problem) {
     return -1;
 }
 
-int gw_blame_node(const gw_graph *graph, uint32_t node) {
+int gw_raise_for_node(const gw_graph *graph, uint32_t node) {
     if (graph->problem != NULL) {
         return -1;
     }
     GW_OWNED *cause = gw_take_exception();
-    return gw_raise_object(PyObject_CallMethod(graph->policy, "explain", "OO",
+    return gw_raise_object(PyObject_CallMethod(graph->callbacks, "explain", "OO",
                                                graph->nodes.items[node].object, cause));
 }
 

@@ -22,17 +22,17 @@ typedef enum {
 
 /* The positions in a reading: the tuple that describes a lifted node's op. */
 enum {
-    GW_READING_NAME,
-    GW_READING_ARGUMENTS,
-    GW_READING_KEYWORDS, /* A dict, or None. */
-    GW_READING_RESULTS,
-    GW_READING_FLAGS,
+    GW_LIFTED_NAME,
+    GW_LIFTED_ARGUMENTS,
+    GW_LIFTED_KEYWORDS, /* A dict, or None. */
+    GW_LIFTED_RESULTS,
+    GW_LIFTED_FLAGS,
 };
 
 enum {
-    GW_READING_GIVEN = 1,    /* Otherwise it is run, and its results are the node's outputs. */
-    GW_READING_VIEW = 2,     /* It can make an autograd view of its first edge. */
-    GW_READING_IN_PLACE = 4, /* Its result is its first argument. */
+    GW_LIFTED_GIVEN = 1,    /* Otherwise it is run, and its results are the node's outputs. */
+    GW_LIFTED_VIEW = 2,     /* It can make an autograd view of its first edge. */
+    GW_LIFTED_IN_PLACE = 4, /* Its result is its first argument. */
 };
 
 typedef struct {
@@ -51,14 +51,15 @@ typedef struct {
     uint32_t first_output;
     uint32_t output_count;
     PyObject *reading;
-    uint32_t reading_flags;
+    uint32_t op_flags;
     bool makes_views;
     bool started;
     bool emitted;
 } gw_node;
 
+/* An output of a lifted node. */
 typedef struct {
-    bool used;
+    bool used;         /* A root or another node has an edge to it. */
     bool consumed;     /* Another node has an edge to it. */
     PyObject *values;  /* The tensor whose memory it is given, or NULL for zeros. */
     uint32_t row;      /* That tensor's row, if it is known already. */
@@ -67,15 +68,18 @@ typedef struct {
     uint32_t value;    /* In the program, once emitted. */
 } gw_output;
 
+/* A tensor of the object that has a history. */
 typedef struct {
     uint32_t row;
     gw_edge edge;
     bool needs_base; /* It must arrive as a view of its base, or take no in-place op. */
-    bool freezes;
-    gw_token term; /* What the program returns for it. */
+    bool freezes;    /* It cannot arrive as that view, and so takes no in-place op. */
+    gw_token term;   /* What the program returns for it. */
 } gw_root;
 
-/* The sequence numbers of the nodes made for a splice, which all take the old node's place. */
+/* A reentrant activation checkpoint is run again, and its new graph is spliced in for its node. The
+ * new nodes have sequence numbers from `start` to `end`, and take the old node's place in `order`.
+ */
 typedef struct {
     uint64_t start;
     uint64_t end;
@@ -90,7 +94,7 @@ typedef struct {
 
 typedef struct {
     gw_encoder *encoder;
-    PyObject *policy;
+    PyObject *callbacks;   /* A LifterCallbacks. */
     PyObject *plans;       /* From a node's type to how it is read. */
     gw_recorder *recorder; /* May be NULL. */
     PyObject *sources;     /* None, or a list that gets what each op came from. */
@@ -110,7 +114,7 @@ typedef struct {
     gw_op_writer ops;
 } gw_graph;
 
-/* A tensor in a reading. With `edge`, it is the input on that edge of the node; with `output`, it
+/* A tensor in a LiftedOp. With `edge`, it is the input on that edge of the node; with `output`, it
  * is that output; with neither, it has no history. `value` is the tensor that the node saved for
  * it. Without one, it is zeros, with these `sizes` (if it has no history), `strides` and `dtype`.
  */
@@ -135,11 +139,11 @@ gw_operand *gw_new_operand(int edge, int output);
 
 void gw_graph_release(gw_graph *graph);
 
-/* Fails in a way that makes the caller try again without the recorder. */
+/* Fails in a way that makes Python try again without the recorder. Returns -1. */
 int gw_give_up_record(gw_graph *graph, const char *problem);
 
-/* Lets the policy turn the exception into one that names the node. Returns -1. */
-int gw_blame_node(const gw_graph *graph, uint32_t node);
+/* Lets Python turn the exception into one that names the node. Returns -1. */
+int gw_raise_for_node(const gw_graph *graph, uint32_t node);
 
 /* Says where the op about to be written comes from. Consumes `source`, which may be NULL. */
 int gw_note_source(gw_graph *graph, PyObject *source);

@@ -1,4 +1,4 @@
-/* Reads one node back as an op, by the plan that gradwire.capture.plans made for its type. */
+/* Reads one node back as an op, by the NodePlan that Python made for its type. */
 #include "binding/lifter/graph.h"
 
 /* As gradwire.capture.plans.Source. */
@@ -75,7 +75,7 @@ int gw_check_packing(gw_graph *graph, uint32_t index) {
         const int exact =
             hook == Py_None
                 ? 1
-                : gw_to_truth(PyObject_CallMethod(graph->policy, "is_exact", "(O)", hook));
+                : gw_to_truth(PyObject_CallMethod(graph->callbacks, "is_exact", "(O)", hook));
         if (exact <= 0) {
             return exact < 0 ? -1 : gw_give_up_record(graph, "a hook packed a saved tensor");
         }
@@ -94,7 +94,8 @@ static PyObject *read_saved(const reader *read, PyObject *item) {
         return NULL;
     }
     if (hook != Py_None) {
-        return PyObject_CallMethod(read->graph->policy, "unpack", "OOO", read->object, field, hook);
+        return PyObject_CallMethod(read->graph->callbacks, "unpack", "OOO", read->object, field,
+                                   hook);
     }
     return PyObject_GetAttr(read->object, field);
 }
@@ -119,11 +120,11 @@ static PyObject *with_signs(PyObject *value) {
 
 /* Python's numbers are saved as tensors that promote as numbers do. */
 static PyObject *as_constant(PyObject *tensor) {
-    gw_view view;
-    if (gw_view_of(tensor, &view) < 0) {
+    gw_tensor_info info;
+    if (gw_inspect_tensor(tensor, &info) < 0) {
         return NULL;
     }
-    const bool may_be_number = view.layout == GW_STRIDED && view.rank == 0 && view.on_cpu;
+    const bool may_be_number = info.layout == GW_STRIDED && info.rank == 0 && info.on_cpu;
     return may_be_number ? GW_CALL(gw_state.torch.as_number, tensor) : Py_NewRef(tensor);
 }
 
@@ -260,7 +261,7 @@ static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
         }
     }
     return used == NULL ? NULL
-                        : PyObject_CallMethod(graph->policy, "trace", "OO", node->object, used);
+                        : PyObject_CallMethod(graph->callbacks, "trace", "OO", node->object, used);
 }
 
 static bool has_edges(const gw_graph *graph, uint32_t index) {
@@ -285,8 +286,8 @@ int gw_read_node(gw_graph *graph, uint32_t index) {
         gw_replace(&node->reading, read_by_tracing(graph, index));
         GW_REQUIRE(node->reading);
     }
-    PyObject *flags = PyTuple_GetItem(node->reading, GW_READING_FLAGS);
+    PyObject *flags = PyTuple_GetItem(node->reading, GW_LIFTED_FLAGS);
     GW_REQUIRE(flags);
-    node->reading_flags = (uint32_t)PyLong_AsLong(flags);
+    node->op_flags = (uint32_t)PyLong_AsLong(flags);
     return 0;
 }

@@ -33,7 +33,7 @@ static bool crosses_threads(const gw_graph *graph) {
             for (uint32_t next = gw_node_edge(graph, node, i).node;
                  is_lifted(graph, next) && is_later(graph, next, node);
                  next = gw_node_edge(graph, next, 0).node) {
-                if (!(graph->nodes.items[next].reading_flags & GW_READING_VIEW)) {
+                if (!(graph->nodes.items[next].op_flags & GW_LIFTED_VIEW)) {
                     return true;
                 }
             }

@@ -53,12 +53,12 @@ static int current_sequence(uint64_t *sequence) {
     return 0;
 }
 
-/* Returns 1 if the policy has another graph to take this custom node's place. */
+/* Returns 1 if Python has another graph to take this custom node's place. */
 static int splice(gw_graph *graph, uint32_t node) {
     gw_splice range = {.order = graph->nodes.items[node].order};
     GW_CHECK(current_sequence(&range.start));
     GW_OWNED *pairs =
-        PyObject_CallMethod(graph->policy, "splice", "(O)", graph->nodes.items[node].object);
+        PyObject_CallMethod(graph->callbacks, "splice", "(O)", graph->nodes.items[node].object);
     GW_REQUIRE(pairs);
     if (pairs == Py_None) {
         return 0;
@@ -105,7 +105,7 @@ static int classify(gw_graph *graph, uint32_t index) {
     gw_node *node = &graph->nodes.items[index];
     if (gw_may_have_hooks(node->object)) {
         GW_CHECK(
-            gw_discard(PyObject_CallMethod(graph->policy, "check_hooks", "(O)", node->object)));
+            gw_discard(PyObject_CallMethod(graph->callbacks, "check_hooks", "(O)", node->object)));
     }
     if (gw_is_accumulator(node->object)) {
         return add_leaf(graph, node);
@@ -149,13 +149,13 @@ static int find_edge(gw_graph *graph, PyObject *object, uint32_t output, gw_edge
         GW_CHECK(gw_remember(&graph->node_indices, key, index));
         GW_CHECK(index < GW_SHALLOW_GRAPH ? 0 : gw_free_in_steps(object));
         if (classify(graph, index) < 0) {
-            return gw_blame_node(graph, index);
+            return gw_raise_for_node(graph, index);
         }
     }
     *edge = edge_at(graph, index, output);
     if (edge->node == GW_NO_INDEX) {
         PyErr_SetString(gw_state.errors.graph, "it lacks an output that another node uses");
-        return gw_blame_node(graph, index);
+        return gw_raise_for_node(graph, index);
     }
     gw_output *used = gw_edge_output(graph, *edge);
     if (used != NULL) {

@@ -13,7 +13,7 @@ static int emit_lifted(gw_graph *graph) {
 
 static int write_section(const gw_graph *graph) {
     gw_buffer *section = &graph->encoder->graph;
-    gw_put_number(section, graph->recorder != NULL ? GW_ROUTE_RECORDED : GW_ROUTE_LIFTED);
+    gw_put_number(section, graph->recorder != NULL ? GW_CAPTURE_RECORDED : GW_CAPTURE_LIFTED);
     gw_builder_finish(&graph->ops.builder, section);
     gw_put_tagged(section, GW_TERM_DICT, graph->roots.count);
     for (size_t i = 0; i < graph->roots.count; i++) {
@@ -24,9 +24,9 @@ static int write_section(const gw_graph *graph) {
 }
 
 static int write_graph(gw_graph *graph) {
-    GW_REQUIRE(graph->plans = PyObject_GetAttrString(graph->policy, "plans"));
+    GW_REQUIRE(graph->plans = PyObject_GetAttrString(graph->callbacks, "plans"));
     if (graph->recorder != NULL && gw_settle(graph->recorder, false) < 0) {
-        GW_CHECK(gw_spoil(graph->recorder));
+        GW_CHECK(gw_invalidate_log(graph->recorder));
         return gw_give_up_record(graph, "its last op cannot be followed");
     }
     if (graph->recorder != NULL) {
@@ -37,10 +37,10 @@ static int write_graph(gw_graph *graph) {
         const gw_node_kind kind = graph->nodes.items[i].kind;
         if ((kind == GW_NODE_LIFTED && gw_read_node(graph, i) < 0) ||
             (kind == GW_NODE_RECORDED && gw_check_packing(graph, i) < 0)) {
-            return gw_blame_node(graph, i);
+            return gw_raise_for_node(graph, i);
         }
     }
-    GW_CHECK(gw_discard(PyObject_CallMethod(graph->policy, "finish_reading", NULL)));
+    GW_CHECK(gw_discard(PyObject_CallMethod(graph->callbacks, "finish_reading", NULL)));
     GW_CHECK(gw_assign_values(graph));
     GW_CHECK(gw_schedule_nodes(graph));
     GW_CHECK(graph->recorder != NULL ? gw_emit_record(graph) : emit_lifted(graph));
@@ -51,8 +51,8 @@ static int write_graph(gw_graph *graph) {
 static PyObject *py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_graph graph = {0};
     PyObject *recorder = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!OOO", gw_state.types.encoder, &graph.encoder, &graph.policy,
-                          &recorder, &graph.sources)) {
+    if (!PyArg_ParseTuple(arguments, "O!OOO", gw_state.types.encoder, &graph.encoder,
+                          &graph.callbacks, &recorder, &graph.sources)) {
         return NULL;
     }
     if (recorder != Py_None) {

@@ -10,20 +10,20 @@ typedef struct {
     gw_encoder *encoder;
     gw_block *block;
     gw_span *span;
-    gw_supply *supply;
-} preparing;
+    gw_relay_context *relay_context;
+} pending_block;
 
 /* Consumes `holder`, and keeps it as long as the encoder. */
-static int keep(const preparing *self, PyObject *holder) {
+static int keep(const pending_block *self, PyObject *holder) {
     return gw_append(self->encoder->kept, holder);
 }
 
 /* Consumes a tensor of bytes, and makes it the span's memory. */
-static int use_tensor(const preparing *self, PyObject *bytes) {
+static int use_tensor(const pending_block *self, PyObject *bytes) {
     GW_CHECK(keep(self, bytes));
-    gw_view view;
-    GW_CHECK(gw_view_of(bytes, &view));
-    self->span->memory = gw_memory_at(view.address);
+    gw_tensor_info info;
+    GW_CHECK(gw_inspect_tensor(bytes, &info));
+    self->span->memory = gw_memory_at(info.address);
     return 0;
 }
 
@@ -57,7 +57,7 @@ static bool adopt(gw_block *block, gw_codec codec, uint64_t stored_size) {
     return true;
 }
 
-static int gather(const preparing *self) {
+static int gather(const pending_block *self) {
     const gw_block *block = self->block;
     PyObject *packed = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)block->size);
     GW_CHECK(keep(self, packed));
@@ -70,11 +70,11 @@ static int gather(const preparing *self) {
     return 0;
 }
 
-static int compress(const preparing *self) {
+static int compress(const pending_block *self) {
     GW_OWNED *module = PyImport_ImportModule("gradwire._format.codecs");
     GW_REQUIRE(module);
     GW_OWNED *raw =
-        gw_window((PyObject *)self->encoder, self->span->memory, self->block->size, false);
+        gw_memoryview_of((PyObject *)self->encoder, self->span->memory, self->block->size, false);
     GW_REQUIRE(raw);
     GW_OWNED *frame = PyObject_CallMethod(module, "compress", "O", raw);
     char *bytes = NULL;
@@ -93,11 +93,11 @@ static gw_status relay_coded(const gw_span *span, uint64_t offset, uint64_t size
     return gw_coder_emit(span->context, offset, size, handle, context);
 }
 
-static int code_on_host(const preparing *self, gw_codec codec) {
+static int code_on_host(const pending_block *self, gw_codec codec) {
     if (codec == GW_CODEC_RAW || codec == GW_CODEC_ZSTD) {
         return codec == GW_CODEC_RAW ? 0 : compress(self);
     }
-    gw_coder *coder = &self->supply->coder;
+    gw_coder *coder = &self->relay_context->coder;
     gw_error error;
     PyThreadState *thread = gw_release_gil_for(codec == GW_CODEC_SPARSE ? self->block->size : 0);
     const gw_status status = gw_coder_start(coder, coding_with(self->block, codec),
@@ -113,7 +113,7 @@ static int code_on_host(const preparing *self, gw_codec codec) {
     return 0;
 }
 
-static int code_on_device(const preparing *self, PyObject *device, gw_codec codec) {
+static int code_on_device(const pending_block *self, PyObject *device, gw_codec codec) {
     const gw_coding coding = coding_with(self->block, codec);
     uint8_t *address = NULL;
     GW_OWNED *workspace = gw_allocate_on(device, gw_device_workspace(coding), 0, &address);
@@ -121,17 +121,17 @@ static int code_on_device(const preparing *self, PyObject *device, gw_codec code
     uint64_t size = 0;
     gw_error error;
     PyThreadState *thread = PyEval_SaveThread();
-    const gw_status status =
-        gw_device_encode(self->supply->queue, coding, address, self->span->memory, &size, &error);
+    const gw_status status = gw_device_encode(self->relay_context->queue, coding, address,
+                                              self->span->memory, &size, &error);
     PyEval_RestoreThread(thread);
     GW_CHECK(gw_raise(status, &error));
     return adopt(self->block, codec, size) ? use_tensor(self, gw_steal(&workspace)) : 0;
 }
 
-static PyObject *pack_on_device(const preparing *self, const gw_origin *origin) {
+static PyObject *pack_on_device(const pending_block *self, const gw_origin *origin) {
     const gw_encoder *encoder = self->encoder;
     const gw_pattern *pattern = &self->block->pattern;
-    const gw_entry *entry = &encoder->entries.items[origin->tensor];
+    const gw_encoder_row *entry = &encoder->entries.items[origin->tensor];
     const uint64_t start = origin->address - encoder->sources.items[origin->tensor].storage_address;
     return PyObject_CallFunction(gw_state.torch.pack_block, "OKKN",
                                  entry->memory != NULL ? entry->memory : entry->tensor,
@@ -140,12 +140,12 @@ static PyObject *pack_on_device(const preparing *self, const gw_origin *origin) 
                                              2 * (size_t)pattern->axis_count));
 }
 
-static int prepare_from_device(const preparing *self, const gw_origin *origin, gw_codec codec) {
+static int prepare_from_device(const pending_block *self, const gw_origin *origin, gw_codec codec) {
     GW_OWNED *packed = pack_on_device(self, origin);
     GW_REQUIRE(packed);
     GW_OWNED *device = GW_GET(packed, device);
     GW_REQUIRE(device);
-    const int has_queue = gw_find_queue(device, codec, &self->supply->queue);
+    const int has_queue = gw_find_queue(device, codec, &self->relay_context->queue);
     GW_CHECK(has_queue);
     if (!has_queue) {
         GW_CHECK(use_tensor(self, PyObject_CallMethod(packed, "cpu", NULL)));
@@ -153,11 +153,11 @@ static int prepare_from_device(const preparing *self, const gw_origin *origin, g
     }
     GW_CHECK(use_tensor(self, gw_steal(&packed)));
     self->span->relay = gw_relay_download;
-    self->span->context = &self->supply->queue;
+    self->span->context = &self->relay_context->queue;
     return codec == GW_CODEC_RAW ? 0 : code_on_device(self, device, codec);
 }
 
-static int prepare_block(const preparing *self, const gw_origin *origin, gw_codec codec) {
+static int prepare_block(const pending_block *self, const gw_origin *origin, gw_codec codec) {
     codec = may_save_space(self->block, codec) ? codec : GW_CODEC_RAW;
     if (self->encoder->sources.items[origin->tensor].device.size > 0) {
         return prepare_from_device(self, origin, codec);
@@ -205,8 +205,8 @@ static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec 
         const gw_storage *storage = &tables->storages.items[index];
         for (size_t i = storage->first_block; i < storage->first_block + storage->block_count;
              i++) {
-            const preparing next = {self, &tables->blocks.items[i], &self->spans.items[i],
-                                    &self->supplies.items[i]};
+            const pending_block next = {self, &tables->blocks.items[i], &self->spans.items[i],
+                                        &self->relay_contexts.items[i]};
             GW_CHECK(prepare_block(&next, &origins->items[i],
                                    exact != NULL && exact[index] ? GW_CODEC_RAW : codec));
         }
@@ -215,7 +215,8 @@ static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec 
 }
 
 int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec) {
-    if (!GW_EXTEND(self->spans, origins->count) || !GW_EXTEND(self->supplies, origins->count)) {
+    if (!GW_EXTEND(self->spans, origins->count) ||
+        !GW_EXTEND(self->relay_contexts, origins->count)) {
         return gw_no_memory();
     }
     if (!gw_codec_is_lossy(codec)) {

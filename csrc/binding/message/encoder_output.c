@@ -9,8 +9,8 @@
 static int lay_out_data(gw_encoder *self, gw_codec codec) {
     gw_error error;
     gw_origins origins = {0};
-    const gw_status status =
-        gw_plan(&self->tables, self->sources.items, self->graph.size > 0, &origins, &error);
+    const gw_status status = gw_plan_storages(&self->tables, self->sources.items,
+                                              self->graph.size > 0, &origins, &error);
     const int result = gw_raise(status, &error) < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
     GW_RELEASE(origins);
     GW_CHECK(result);
@@ -102,7 +102,7 @@ static int fill(const gw_encoder *self, PyObject *bytes, PyObject *signer) {
     GW_CHECK(gw_raise(status, &error));
     if (signer != Py_None) {
         const size_t size = (size_t)(trailer - start) + gw_signature_offset(&self->header);
-        GW_OWNED *signed_part = gw_window(bytes, start, size, false);
+        GW_OWNED *signed_part = gw_memoryview_of(bytes, start, size, false);
         GW_REQUIRE(signed_part);
         GW_CHECK(gw_discard(PyObject_CallMethod(signer, "update", "O", signed_part)));
         GW_CHECK(sign(self, signer, trailer));

@@ -63,7 +63,7 @@ static int describe_sizes(gw_encoder *self, PyObject *sizes, gw_tensor *descript
     return push_sequence(self, sizes, rank);
 }
 
-static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_view *view, gw_role role,
+static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_tensor_info *info, gw_role role,
                       uint32_t *row) {
     GW_OWNED *taken_apart = GW_CALL(gw_state.torch.sparse_parts, tensor);
     GW_REQUIRE(taken_apart);
@@ -72,8 +72,8 @@ static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_view *view, g
     int coalesced = 0;
     GW_REQUIRE(PyArg_ParseTuple(taken_apart, "OO!p", &sizes, &PyTuple_Type, &parts, &coalesced));
     gw_tensor description = {
-        .flags = coalesced ? GW_TENSOR_COALESCED : 0, .dtype = view->dtype, .layout = view->layout};
-    for (unsigned i = 0; i < gw_layout_parts(view->layout); i++) {
+        .flags = coalesced ? GW_TENSOR_COALESCED : 0, .dtype = info->dtype, .layout = info->layout};
+    for (unsigned i = 0; i < gw_layout_parts(info->layout); i++) {
         PyObject *part = PyTuple_GetItem(parts, i);
         GW_REQUIRE(part);
         GW_CHECK(gw_add_constant(self, part, role, &description.parts[i]));
@@ -82,25 +82,25 @@ static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_view *view, g
     return push_row(self, description, (gw_source){.role = role}, row);
 }
 
-static int add_strided(gw_encoder *self, PyObject *tensor, gw_view *view, gw_role role,
+static int add_strided(gw_encoder *self, PyObject *tensor, gw_tensor_info *info, gw_role role,
                        uint32_t *row) {
     GW_OWNED *copy = NULL;
-    if (view->address % gw_dtype_size(view->dtype) != 0) {
+    if (info->address % gw_dtype_size(info->dtype) != 0) {
         GW_REQUIRE(copy = GW_CALL(gw_state.torch.aligned_copy, tensor));
         tensor = copy;
-        GW_CHECK(gw_view_of(tensor, view));
+        GW_CHECK(gw_inspect_tensor(tensor, info));
     }
     const int flags = gw_lazy_flags(tensor);
     GW_CHECK(flags);
     const gw_tensor description = {.flags = (uint32_t)flags,
-                                   .dtype = view->dtype,
-                                   .rank = view->rank,
+                                   .dtype = info->dtype,
+                                   .rank = info->rank,
                                    .sizes = (uint32_t)self->tables.numbers.count};
-    GW_CHECK(push_numbers(self, view->sizes, view->rank));
-    GW_CHECK(push_numbers(self, view->strides, view->rank));
+    GW_CHECK(push_numbers(self, info->sizes, info->rank));
+    GW_CHECK(push_numbers(self, info->strides, info->rank));
     gw_source source = {
-        .address = view->address, .storage_address = view->storage_address, .role = role};
-    if (!view->on_cpu) {
+        .address = info->address, .storage_address = info->storage_address, .role = role};
+    if (!info->on_cpu) {
         GW_OWNED *device = GW_GET(tensor, device);
         GW_REQUIRE(device);
         GW_CHECK(name_device(self, device, &source.device));
@@ -111,15 +111,15 @@ static int add_strided(gw_encoder *self, PyObject *tensor, gw_view *view, gw_rol
 }
 
 static int add_row(gw_encoder *self, PyObject *tensor, gw_role role, gw_map *map, uint32_t *row) {
-    gw_view view;
-    GW_CHECK(gw_view_of(tensor, &view));
+    gw_tensor_info info;
+    GW_CHECK(gw_inspect_tensor(tensor, &info));
     role = (PyObject *)Py_TYPE(tensor) == gw_state.torch.Parameter ? GW_ROLE_WEIGHT : role;
-    GW_CHECK(view.layout == GW_STRIDED ? add_strided(self, tensor, &view, role, row)
-                                       : add_sparse(self, tensor, &view, role, row));
+    GW_CHECK(info.layout == GW_STRIDED ? add_strided(self, tensor, &info, role, row)
+                                       : add_sparse(self, tensor, &info, role, row));
     self->entries.items[*row].tensor = Py_NewRef(tensor);
-    if (view.address != 0) {
-        if (gw_map_get(&self->memories, view.storage_address) == GW_NO_INDEX) {
-            GW_CHECK(gw_remember(&self->memories, view.storage_address, *row));
+    if (info.address != 0) {
+        if (gw_map_get(&self->memories, info.storage_address) == GW_NO_INDEX) {
+            GW_CHECK(gw_remember(&self->memories, info.storage_address, *row));
         } else {
             self->roots_share |= map == &self->identities;
         }
@@ -206,7 +206,8 @@ int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     }
     const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
     GW_CHECK(requires_grad);
-    /* Not among the identities: if it is a leaf, the graph needs a row with its bytes. */
+    /* This row has no bytes, so it stays out of `identities`: if the base is also a leaf, the graph
+     * has to add another row that has them. */
     GW_CHECK(add_row(self, tensor, GW_ROLE_VALUE, NULL, row));
     self->sources.items[*row].hollow = true;
     self->tables.tensors.items[*row].flags |= requires_grad ? GW_TENSOR_HISTORY : 0;
@@ -215,7 +216,7 @@ int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row) {
 
 int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
     *row = gw_map_get(&self->identities, (uintptr_t)tensor);
-    /* While the graph is replayed, only a leaf's row already requires grad. */
+    /* A constant must not require grad in replay. A root's row does not yet, but a leaf's does. */
     if (*row == GW_NO_INDEX || (self->tables.tensors.items[*row].flags & GW_TENSOR_REQUIRES_GRAD)) {
         *row = gw_map_get(&self->constants, (uintptr_t)tensor);
     }

@@ -30,10 +30,10 @@ static void encoder_dealloc(PyObject *object) {
     GW_RELEASE(self->entries);
     GW_RELEASE(self->sources);
     GW_RELEASE(self->spans);
-    for (size_t i = 0; i < self->supplies.count; i++) {
-        gw_coder_release(&self->supplies.items[i].coder);
+    for (size_t i = 0; i < self->relay_contexts.count; i++) {
+        gw_coder_release(&self->relay_contexts.items[i].coder);
     }
-    GW_RELEASE(self->supplies);
+    GW_RELEASE(self->relay_contexts);
     gw_map_release(&self->identities);
     gw_map_release(&self->constants);
     gw_map_release(&self->memories);
@@ -72,7 +72,7 @@ static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
     const unsigned long flags = PyLong_AsUnsignedLong(argument);
     GW_OWNED *found = PyErr_Occurred() ? NULL : PyDict_New();
     for (size_t i = 0; found != NULL && i < self->entries.count; i++) {
-        const gw_entry *entry = &self->entries.items[i];
+        const gw_encoder_row *entry = &self->entries.items[i];
         if (flags == 0 ? !entry->is_root : !(self->tables.tensors.items[i].flags & flags)) {
             continue;
         }
@@ -132,11 +132,11 @@ static int find_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     if (*row != GW_NO_INDEX || self->graph.size == 0) {
         return 0;
     }
-    gw_view view;
+    gw_tensor_info info;
     const char *problem = NULL;
-    GW_CHECK(gw_try_view(tensor, &view, &problem));
+    GW_CHECK(gw_try_inspect_tensor(tensor, &info, &problem));
     const bool is_held =
-        view.address != 0 && gw_map_get(&self->memories, view.storage_address) != GW_NO_INDEX;
+        info.address != 0 && gw_map_get(&self->memories, info.storage_address) != GW_NO_INDEX;
     const int is_leaf = is_held ? gw_to_truth(GW_GET(tensor, is_leaf)) : 0;
     return is_leaf > 0 ? gw_add_leaf(self, tensor, row) : is_leaf;
 }

@@ -30,29 +30,30 @@
 #include "container/header.h"
 #include "container/plan.h"
 
+/* The Python side of a row of the tensor table. */
 typedef struct {
     PyObject *tensor; /* What the row stands for. NULL for zeros. */
     PyObject *memory; /* The tensor that holds its bytes, if that is another one. */
     bool is_root;     /* It arrives in the object, as itself. */
-} gw_entry;
+} gw_encoder_row;
 
-/* What the relay of a block's span works from. */
+/* What a block's span needs if its bytes are coded, or fetched from a GPU, as they are written. */
 typedef struct {
     gw_coder coder;
     gw_queue queue;
-} gw_supply;
+} gw_relay_context;
 
 typedef struct {
     PyObject_HEAD
     bool sends_grads;
     gw_tables tables;
-    GW_ARRAY(gw_entry) entries; /* These two have an item for each row of `tables.tensors`. */
+    GW_ARRAY(gw_encoder_row) entries; /* These two have an item for each row of `tables.tensors`. */
     GW_ARRAY(gw_source) sources;
     gw_map identities; /* Tensors that arrive as themselves: roots, leaves and bases. */
     gw_map constants;  /* Tensors that the graph needs only the values of. */
     gw_map memories;   /* From a storage's address to the first row in it. */
     gw_map gradless;   /* Tensors whose .grad stays at home. */
-    bool roots_share;
+    bool roots_share;  /* Two tensors of the object may lie in one storage. */
     PyObject *zeros;   /* From a description to its row. */
     PyObject *devices; /* From a device to its name. */
     PyObject *kept;    /* Objects whose memory the tables and spans borrow. */
@@ -64,7 +65,7 @@ typedef struct {
     gw_header header;
     gw_buffer head;          /* The header and the metadata. */
     GW_ARRAY(gw_span) spans; /* These two have an item for each block. */
-    GW_ARRAY(gw_supply) supplies;
+    GW_ARRAY(gw_relay_context) relay_contexts;
     uint8_t *trailer;
     gw_file file;
 } gw_encoder;

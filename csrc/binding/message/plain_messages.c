@@ -13,7 +13,7 @@ static int put_row(PyObject *rows, size_t index, PyObject *tensor) {
     return row == NULL ? -1 : PyDict_SetItem(rows, row, tensor);
 }
 
-/* Returns 1 and fills `targets` if the cut is plain. */
+/* Returns 1 and fills `targets` if the message is plain. */
 static int find_targets(const gw_encoder *encoder, PyObject *targets) {
     for (size_t i = 0; i < encoder->entries.count; i++) {
         const uint32_t flags = encoder->tables.tensors.items[i].flags;
@@ -27,7 +27,7 @@ static int find_targets(const gw_encoder *encoder, PyObject *targets) {
     return !encoder->roots_share;
 }
 
-static PyObject *write_plain_cut(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *value = NULL;
     PyObject *reduce = NULL;
     unsigned long long most_bytes = 0;
@@ -45,7 +45,7 @@ static PyObject *write_plain_cut(PyObject *Py_UNUSED(module), PyObject *argument
         if (!PyErr_ExceptionMatches(gw_state.errors.graph)) {
             return NULL;
         }
-        /* The general way meets it again, and says where it is. */
+        /* Python's `encode` will meet the same error, and say where in the object it is. */
         PyErr_Clear();
         Py_RETURN_NONE;
     }
@@ -94,28 +94,28 @@ static int join_tensors(const gw_tables *tables, PyObject *tensors, PyObject *jo
     return 0;
 }
 
-PyObject *gw_message_read_plain_cut(PyObject *object, PyObject *arguments) {
+PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments) {
     gw_message *self = (gw_message *)object;
-    PyObject *context = NULL;
+    PyObject *load_context = NULL;
     PyObject *join = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO", &context, &join) || gw_torch_load() < 0) {
+    if (!PyArg_ParseTuple(arguments, "OO", &load_context, &join) || gw_torch_load() < 0) {
         return NULL;
     }
     if (!is_plain(&self->metadata) || (join != Py_None && !gw_grad_is_enabled())) {
         Py_RETURN_NONE;
     }
-    GW_OWNED *options = PyTuple_Pack(3, Py_False, context, Py_False);
+    GW_OWNED *options = PyTuple_Pack(3, Py_False, load_context, Py_False);
     GW_OWNED *tensors = options == NULL ? NULL : gw_message_read_tensors(object, options);
     if (tensors == NULL ||
         (join != Py_None && join_tensors(&self->metadata.tables, tensors, join) < 0)) {
         return NULL;
     }
-    return Py_BuildValue("(N)", gw_decode_object(self, tensors, context));
+    return Py_BuildValue("(N)", gw_decode_object(self, tensors, load_context));
 }
 
 int gw_plain_messages_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"write_plain_cut", write_plain_cut, METH_VARARGS,
+        {"write_plain_message", write_plain_message, METH_VARARGS,
          "Encodes an object without its graph, or returns None if the message is not "
          "plain."},
         {0},

@@ -99,12 +99,12 @@ int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count) 
     return gw_raise(fetch(self, &data, &error), &error);
 }
 
-PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *context) {
+PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *load_context) {
     const gw_bytes term = self->metadata.sections.object;
     if (term.size == 0) {
         Py_RETURN_NONE;
     }
     gw_term_reader reader = {
-        .cursor = gw_cursor_over(term), .tensors = tensors, .context = context};
+        .cursor = gw_cursor_over(term), .tensors = tensors, .load_context = load_context};
     return gw_read_term(&reader);
 }

@@ -41,7 +41,7 @@ int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stor
 int gw_unpack_block_on(PyObject *device, gw_queue queue, const gw_block *block,
                        const uint8_t *stored, uint8_t *target);
 
-PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *context);
+PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *load_context);
 
 PyObject *gw_device_name(const gw_storage *storage);
 
@@ -52,6 +52,6 @@ PyObject *gw_message_tensor(PyObject *object, PyObject *argument);
 PyObject *gw_message_storage(PyObject *object, PyObject *argument);
 PyObject *gw_message_names(PyObject *object, PyObject *none);
 PyObject *gw_message_listing(PyObject *object, PyObject *arguments);
-PyObject *gw_message_read_plain_cut(PyObject *object, PyObject *arguments);
+PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments);
 
 #endif

@@ -11,8 +11,8 @@ static int decompress(gw_message *self, const gw_block *block, const uint8_t *st
     GW_REQUIRE(module);
     return gw_discard(PyObject_CallMethod(
         module, "decompress", "NN",
-        gw_window((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
-        gw_window((PyObject *)self, elements, block->size, true)));
+        gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
+        gw_memoryview_of((PyObject *)self, elements, block->size, true)));
 }
 
 static int decode(gw_message *self, const gw_block *block, const uint8_t *stored,

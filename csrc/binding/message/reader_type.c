@@ -37,31 +37,31 @@ static PyObject *message_verify(PyObject *self, PyObject *Py_UNUSED(none)) {
 
 static PyObject *message_decode_object(PyObject *object, PyObject *arguments) {
     PyObject *tensors = NULL;
-    PyObject *context = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O", &PyList_Type, &tensors, &context)) {
+    PyObject *load_context = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O", &PyList_Type, &tensors, &load_context)) {
         return NULL;
     }
-    return gw_decode_object((gw_message *)object, tensors, context);
+    return gw_decode_object((gw_message *)object, tensors, load_context);
 }
 
 static PyObject *message_replay(PyObject *object, PyObject *arguments) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
     PyObject *tensors = NULL;
-    PyObject *context = NULL;
+    PyObject *load_context = NULL;
     PyObject *ends = Py_None;
-    if (!PyArg_ParseTuple(arguments, "O!O|O", &PyList_Type, &tensors, &context, &ends) ||
+    if (!PyArg_ParseTuple(arguments, "O!O|O", &PyList_Type, &tensors, &load_context, &ends) ||
         gw_torch_load() < 0) {
         return NULL;
     }
     if (metadata->sections.graph.size == 0) {
         return PyDict_New();
     }
-    GW_OWNED *functions = gw_resolve_ops(&metadata->graph, context);
+    GW_OWNED *functions = gw_resolve_ops(&metadata->graph, load_context);
     GW_OWNED *parameters = functions == NULL ? NULL : PyTuple_New(0);
     if (parameters == NULL) {
         return NULL;
     }
-    return gw_replay(&metadata->graph, functions, parameters, tensors, context,
+    return gw_replay(&metadata->graph, functions, parameters, tensors, load_context,
                      ends == Py_None ? NULL : ends);
 }
 
@@ -73,12 +73,13 @@ static PyObject *message_id(PyObject *object, void *Py_UNUSED(closure)) {
     return gw_bytes_from((gw_bytes){((gw_message *)object)->header.id, GW_ID_SIZE});
 }
 
-static PyObject *message_route(PyObject *object, void *Py_UNUSED(closure)) {
+static PyObject *message_capture_method(PyObject *object, void *Py_UNUSED(closure)) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
     if (metadata->sections.graph.size == 0) {
         Py_RETURN_NONE;
     }
-    return PyUnicode_FromString(metadata->route == GW_ROUTE_LIFTED ? "lifted" : "recorded");
+    return PyUnicode_FromString(metadata->capture_method == GW_CAPTURE_LIFTED ? "lifted"
+                                                                              : "recorded");
 }
 
 static PyObject *message_counts(PyObject *object, void *Py_UNUSED(closure)) {
@@ -115,7 +116,7 @@ int gw_message_init(PyObject *module) {
         {"verify", message_verify, METH_NOARGS, "Checks the data, and keeps none of it."},
         {"read_tensors", gw_message_read_tensors, METH_VARARGS,
          "Reads the data, and returns tensors with no autograd state by row."},
-        {"read_plain_cut", gw_message_read_plain_cut, METH_VARARGS,
+        {"read_plain_message", gw_message_read_plain_message, METH_VARARGS,
          "Returns the object in a tuple, or None with nothing read if the message is "
          "not plain."},
         {"flagged", gw_message_flagged, METH_O,
@@ -135,7 +136,7 @@ int gw_message_init(PyObject *module) {
     static PyGetSetDef properties[] = {
         {"limits", message_limits, NULL, "The limits that it was opened with.", NULL},
         {"id", message_id, NULL, "The id under which its sender awaits gradients, or zeros.", NULL},
-        {"route", message_route, NULL,
+        {"capture_method", message_capture_method, NULL,
          "How its graph was captured: 'lifted' or 'recorded'. None without a graph.", NULL},
         {"counts", message_counts, NULL, "How many storages, tensors and ops it has.", NULL},
         {0},

@@ -12,13 +12,13 @@ enum {
 typedef struct {
     PyObject *reference; /* Weak. */
     uint32_t shape;      /* In `shapes`. */
-} gw_journal_value;
+} gw_module_trace_value;
 
 /* The node with one sequence number. */
 typedef struct {
     int32_t call;
-    bool claimed;
-} gw_journal_node;
+    bool marked;
+} gw_module_trace_node;
 
 typedef struct {
     PyObject_HEAD
@@ -34,40 +34,40 @@ typedef struct {
     PyObject *calls; /* A list of (module, parent, input values, output values, ops before). */
     int32_t call;
 
-    GW_ARRAY(gw_journal_value) values;
+    GW_ARRAY(gw_module_trace_value) values;
     gw_map value_indices;
     PyObject *shapes; /* A list of (dtype, sizes). */
     gw_map shape_indices;
-    GW_ARRAY(gw_journal_op) ops;
+    GW_ARRAY(gw_module_trace_op) ops;
     gw_buffer terms;
     size_t settled; /* How many ops have had their nodes looked at. */
     GW_ARRAY(bool) kinds_examined;
     gw_map kind_indices;
 
     int64_t first_sequence;
-    GW_ARRAY(gw_journal_node) nodes;
-    size_t claimed;
+    GW_ARRAY(gw_module_trace_node) nodes;
+    size_t marked;
     gw_objects flat;
-} gw_journal;
+} gw_module_trace;
 
-static inline bool gw_journal_listens(const gw_journal *self) {
+static inline bool gw_module_trace_listens(const gw_module_trace *self) {
     return self->running && self->thread == PyThread_get_thread_ident();
 }
 
-/* From journal_ops.c. */
+/* From module_trace_ops.c. */
 
-/* The value that a tensor has now. One that is new to the journal becomes an input. */
-int gw_journal_use(gw_journal *self, PyObject *tensor, uint32_t *value);
+/* The value that a tensor has now. One that is new to the module trace becomes an input. */
+int gw_module_trace_use(gw_module_trace *self, PyObject *tensor, uint32_t *value);
 
-/* From journal_nodes.c. */
+/* From module_trace_nodes.c. */
 
 /* Gives the current call all nodes that were made since the last time. */
-int gw_journal_count_nodes(gw_journal *self);
+int gw_module_trace_count_nodes(gw_module_trace *self);
 
 /* Looks at the nodes of the latest ops, which autograd makes only after the mode has returned. */
-int gw_journal_settle(gw_journal *self);
+int gw_module_trace_settle(gw_module_trace *self);
 
 /* Marks the node of a value's tensor, and any under it that no op's result has shown. */
-int gw_journal_claim(gw_journal *self, uint32_t value);
+int gw_module_trace_mark_value(gw_module_trace *self, uint32_t value);
 
 #endif

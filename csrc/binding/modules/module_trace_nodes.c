@@ -6,7 +6,7 @@
 
 #include "binding/torch/torch.h"
 
-int gw_journal_count_nodes(gw_journal *self) {
+int gw_module_trace_count_nodes(gw_module_trace *self) {
     int64_t sequence = 0;
     GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
     while (self->first_sequence + (int64_t)self->nodes.count < sequence) {
@@ -16,27 +16,27 @@ int gw_journal_count_nodes(gw_journal *self) {
     return 0;
 }
 
-/* The place of a node among those made while the journal ran, or GW_NO_INDEX. */
-static int find_node(gw_journal *self, PyObject *node, uint32_t *index) {
+/* The place of a node among those made while the module trace ran, or GW_NO_INDEX. */
+static int find_node(gw_module_trace *self, PyObject *node, uint32_t *index) {
     uint64_t sequence = 0;
     GW_CHECK(gw_node_sequence(node, &sequence));
     const uint64_t offset = sequence - (uint64_t)self->first_sequence;
     if (offset >= self->nodes.count && sequence != UINT64_MAX) {
-        GW_CHECK(gw_journal_count_nodes(self));
+        GW_CHECK(gw_module_trace_count_nodes(self));
     }
     *index = offset < self->nodes.count ? (uint32_t)offset : GW_NO_INDEX;
     return 0;
 }
 
-/* 1 if the node is one of the journal's, and had no mark of it. */
-static int mark(gw_journal *self, PyObject *node) {
+/* 1 if the node is one of the module trace's, and had no mark of it. */
+static int mark(gw_module_trace *self, PyObject *node) {
     uint32_t index = 0;
     GW_CHECK(find_node(self, node, &index));
-    if (index == GW_NO_INDEX || self->nodes.items[index].claimed) {
+    if (index == GW_NO_INDEX || self->nodes.items[index].marked) {
         return 0;
     }
-    self->nodes.items[index].claimed = true;
-    self->claimed++;
+    self->nodes.items[index].marked = true;
+    self->marked++;
     GW_CHECK(gw_free_in_steps(node));
     GW_OWNED *metadata = GW_GET(node, metadata);
     GW_REQUIRE(metadata);
@@ -52,7 +52,7 @@ static int mark(gw_journal *self, PyObject *node) {
 }
 
 /* Custom Functions, and in-place ops on views, make nodes that belong to no op's result. */
-static int mark_under(gw_journal *self, PyObject *top) {
+static int mark_under(gw_module_trace *self, PyObject *top) {
     GW_OWNED *found = Py_BuildValue("[O]", top);
     GW_REQUIRE(found);
     for (Py_ssize_t i = 0; i < PyList_Size(found); i++) {
@@ -70,7 +70,7 @@ static int mark_under(gw_journal *self, PyObject *top) {
 }
 
 /* None if the value has no node, or its tensor is gone. */
-static PyObject *node_of(const gw_journal *self, uint32_t value) {
+static PyObject *node_of(const gw_module_trace *self, uint32_t value) {
     PyObject *reference = self->values.items[value].reference;
     GW_OWNED *tensor = reference == NULL ? Py_NewRef(Py_None) : PyObject_CallNoArgs(reference);
     if (tensor == NULL || tensor == Py_None) {
@@ -86,7 +86,7 @@ static PyObject *node_of(const gw_journal *self, uint32_t value) {
 }
 
 /* `op` is the op that made the value just now, or NULL. */
-static int claim(gw_journal *self, uint32_t value, const gw_journal_op *op) {
+static int mark_value(gw_module_trace *self, uint32_t value, const gw_module_trace_op *op) {
     GW_OWNED *node = node_of(self, value);
     GW_REQUIRE(node);
     if (node == Py_None) {
@@ -96,7 +96,7 @@ static int claim(gw_journal *self, uint32_t value, const gw_journal_op *op) {
     GW_CHECK(is_new);
     /* The newest node may be that of the op about to run, which nothing leads to yet. */
     if (is_new &&
-        self->claimed + !self->nodes.items[self->nodes.count - 1].claimed < self->nodes.count) {
+        self->marked + !self->nodes.items[self->nodes.count - 1].marked < self->nodes.count) {
         GW_CHECK(mark_under(self, node));
     }
     if (is_new && op != NULL && op->kind != GW_NO_INDEX && !self->kinds_examined.items[op->kind]) {
@@ -110,17 +110,17 @@ static int claim(gw_journal *self, uint32_t value, const gw_journal_op *op) {
                : 0;
 }
 
-int gw_journal_claim(gw_journal *self, uint32_t value) {
-    return claim(self, value, NULL);
+int gw_module_trace_mark_value(gw_module_trace *self, uint32_t value) {
+    return mark_value(self, value, NULL);
 }
 
-int gw_journal_settle(gw_journal *self) {
+int gw_module_trace_settle(gw_module_trace *self) {
     while (self->settled < self->ops.count) {
-        const gw_journal_op op = self->ops.items[self->settled++];
+        const gw_module_trace_op op = self->ops.items[self->settled++];
         /* Autograd may hold that view's lock just now. Its node is found from later ones. */
         for (uint32_t i = op.wrote_view ? 1 : 0; op.overload != self->detach && i < op.result_count;
              i++) {
-            GW_CHECK(claim(self, op.first_result + i, &op));
+            GW_CHECK(mark_value(self, op.first_result + i, &op));
         }
     }
     return 0;

@@ -5,39 +5,39 @@
 #include "binding/torch/torch.h"
 
 typedef struct {
-    gw_journal *journal;
+    gw_module_trace *module_trace;
     bool in_graph;
     uint64_t kind; /* A hash of the overload, and of which arguments require grad. */
     bool makes_node;
     uint32_t first;
 } arguments_seen;
 
-static int find_shape(gw_journal *self, PyObject *tensor, uint32_t *shape) {
-    gw_view view;
+static int find_shape(gw_module_trace *self, PyObject *tensor, uint32_t *shape) {
+    gw_tensor_info info;
     const char *problem = NULL;
-    const int readable = gw_try_view(tensor, &view, &problem);
+    const int readable = gw_try_inspect_tensor(tensor, &info, &problem);
     GW_CHECK(readable);
     const uint32_t next = (uint32_t)PyList_Size(self->shapes);
-    if (!readable || view.layout != GW_STRIDED) {
+    if (!readable || info.layout != GW_STRIDED) {
         *shape = next;
         return gw_append(self->shapes,
                          PyObject_CallMethod((PyObject *)self, "_shape_of", "(O)", tensor));
     }
-    uint64_t key = gw_mix(view.dtype, view.rank);
-    for (uint32_t i = 0; i < view.rank; i++) {
-        key = gw_mix(key, (uint64_t)view.sizes[i]);
+    uint64_t key = gw_mix(info.dtype, info.rank);
+    for (uint32_t i = 0; i < info.rank; i++) {
+        key = gw_mix(key, (uint64_t)info.sizes[i]);
     }
     *shape = gw_map_get(&self->shape_indices, key);
     if (*shape != GW_NO_INDEX) {
         return 0;
     }
     *shape = next;
-    GW_CHECK(gw_append(self->shapes, Py_BuildValue("sN", gw_dtype_name(view.dtype),
-                                                   gw_tuple_of(view.sizes, view.rank))));
+    GW_CHECK(gw_append(self->shapes, Py_BuildValue("sN", gw_dtype_name(info.dtype),
+                                                   gw_tuple_of(info.sizes, info.rank))));
     return gw_remember(&self->shape_indices, key, next);
 }
 
-static uint32_t find_value(const gw_journal *self, PyObject *tensor) {
+static uint32_t find_value(const gw_module_trace *self, PyObject *tensor) {
     const uint32_t value = gw_map_get(&self->value_indices, (uintptr_t)tensor);
     if (value == GW_NO_INDEX) {
         return value;
@@ -47,17 +47,17 @@ static uint32_t find_value(const gw_journal *self, PyObject *tensor) {
     return known == tensor ? value : GW_NO_INDEX;
 }
 
-static int add_value(gw_journal *self, PyObject *tensor) {
+static int add_value(gw_module_trace *self, PyObject *tensor) {
     uint32_t shape = 0;
     GW_CHECK(find_shape(self, tensor, &shape));
     GW_OWNED *reference = PyWeakref_NewRef(tensor, NULL);
     GW_REQUIRE(reference);
     GW_APPEND(value, self->values)
-    *value = (gw_journal_value){gw_steal(&reference), shape};
+    *value = (gw_module_trace_value){gw_steal(&reference), shape};
     return gw_remember(&self->value_indices, (uintptr_t)tensor, (uint32_t)self->values.count - 1);
 }
 
-int gw_journal_use(gw_journal *self, PyObject *tensor, uint32_t *value) {
+int gw_module_trace_use(gw_module_trace *self, PyObject *tensor, uint32_t *value) {
     *value = find_value(self, tensor);
     if (*value == GW_NO_INDEX) {
         *value = (uint32_t)self->values.count;
@@ -75,7 +75,7 @@ static int put_tensor(gw_term_writer *writer, PyObject *tensor) {
     }
     arguments_seen *seen = writer->context;
     uint32_t value = 0;
-    GW_CHECK(gw_journal_use(seen->journal, tensor, &value));
+    GW_CHECK(gw_module_trace_use(seen->module_trace, tensor, &value));
     gw_put_tagged(writer->out, GW_TERM_VALUE, value);
     seen->first = seen->first == GW_NO_INDEX ? value : seen->first;
     const int requires_grad = seen->in_graph ? gw_to_truth(GW_GET(tensor, requires_grad)) : 0;
@@ -83,11 +83,11 @@ static int put_tensor(gw_term_writer *writer, PyObject *tensor) {
     seen->kind = gw_mix(seen->kind, (uint64_t)requires_grad);
     seen->makes_node |= requires_grad;
     /* A custom Function may have given it a node since the op that made it. */
-    const bool watches = requires_grad && seen->journal->keeps_values;
-    return watches && gw_journal_claim(seen->journal, value) < 0 ? -1 : 1;
+    const bool watches = requires_grad && seen->module_trace->keeps_values;
+    return watches && gw_module_trace_mark_value(seen->module_trace, value) < 0 ? -1 : 1;
 }
 
-static int find_kind(gw_journal *self, uint64_t key, uint32_t *kind) {
+static int find_kind(gw_module_trace *self, uint64_t key, uint32_t *kind) {
     *kind = gw_map_get(&self->kind_indices, key);
     if (*kind != GW_NO_INDEX) {
         return 0;
@@ -97,18 +97,18 @@ static int find_kind(gw_journal *self, uint64_t key, uint32_t *kind) {
     return gw_remember(&self->kind_indices, key, *kind);
 }
 
-int gw_journal_begin_op(PyObject *trace, gw_journal_op *op, PyObject *overload, PyObject *arguments,
-                        PyObject *keywords) {
-    gw_journal *self = (gw_journal *)trace;
-    *op = (gw_journal_op){.overload = overload};
+int gw_module_trace_begin_op(PyObject *trace, gw_module_trace_op *op, PyObject *overload,
+                             PyObject *arguments, PyObject *keywords) {
+    gw_module_trace *self = (gw_module_trace *)trace;
+    *op = (gw_module_trace_op){.overload = overload};
     /* Autograd detaches a result to save it, and has then not yet finished that result's node. */
     const bool is_detach = op->overload == self->detach;
     arguments_seen seen = {self, gw_grad_is_enabled() && !is_detach, (uintptr_t)op->overload, false,
                            GW_NO_INDEX};
-    if (!gw_journal_listens(self)) {
+    if (!gw_module_trace_listens(self)) {
         return 0;
     }
-    GW_CHECK(is_detach ? 0 : gw_journal_settle(self));
+    GW_CHECK(is_detach ? 0 : gw_module_trace_settle(self));
     if (!seen.in_graph) {
         int64_t task = 0;
         GW_CHECK(gw_to_integer(PyObject_CallNoArgs(self->in_task), &task));
@@ -130,7 +130,7 @@ int gw_journal_begin_op(PyObject *trace, gw_journal_op *op, PyObject *overload, 
 }
 
 /* After an op wrote to a view, whatever uses the base depends on that op. */
-static int renew_base(gw_journal *self, gw_journal_op *op, PyObject *tensor) {
+static int renew_base(gw_module_trace *self, gw_module_trace_op *op, PyObject *tensor) {
     GW_OWNED *base = GW_GET(tensor, _base);
     GW_REQUIRE(base);
     op->wrote_view = base != Py_None;
@@ -138,8 +138,9 @@ static int renew_base(gw_journal *self, gw_journal_op *op, PyObject *tensor) {
     return op->written_base == GW_NO_INDEX ? 0 : add_value(self, base);
 }
 
-int gw_journal_end_op(PyObject *trace, gw_journal_op *op, PyObject *result, uint32_t *index) {
-    gw_journal *self = (gw_journal *)trace;
+int gw_module_trace_end_op(PyObject *trace, gw_module_trace_op *op, PyObject *result,
+                           uint32_t *index) {
+    gw_module_trace *self = (gw_module_trace *)trace;
     op->first_result = (uint32_t)self->values.count;
     const bool in_place = find_value(self, result) != GW_NO_INDEX;
     self->flat.count = 0;

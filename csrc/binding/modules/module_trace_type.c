@@ -18,15 +18,15 @@ enum {
     MAX_DEPTH = 8 /* Of the containers in which a module's tensors are looked for. */
 };
 
-static int journal_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    gw_journal *self = (gw_journal *)object;
+static int module_trace_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    gw_module_trace *self = (gw_module_trace *)object;
     PyObject *modules = NULL;
     PyObject *given[4] = {0};
     int keeps_values = 0;
     GW_REQUIRE(PyArg_ParseTuple(arguments, "O!pOOOO", &PyList_Type, &modules, &keeps_values,
                                 &given[0], &given[1], &given[2], &given[3]));
     if (self->calls != NULL) {
-        PyErr_SetString(PyExc_RuntimeError, "a journal starts only once");
+        PyErr_SetString(PyExc_RuntimeError, "a module trace starts only once");
         return -1;
     }
     self->key = Py_NewRef(given[0]);
@@ -49,8 +49,8 @@ static int journal_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUS
     return 0;
 }
 
-static void journal_dealloc(PyObject *object) {
-    gw_journal *self = (gw_journal *)object;
+static void module_trace_dealloc(PyObject *object) {
+    gw_module_trace *self = (gw_module_trace *)object;
     Py_XDECREF(self->key);
     Py_XDECREF(self->detach);
     Py_XDECREF(self->in_task);
@@ -103,12 +103,12 @@ static PyObject *members_of(PyObject *object) {
 }
 
 /* Appends the value of each tensor in `nested` to the list `found`. */
-static int collect_values(gw_journal *self, PyObject *nested, PyObject *found, int depth) {
+static int collect_values(gw_module_trace *self, PyObject *nested, PyObject *found, int depth) {
     if (gw_is_tensor(nested)) {
         uint32_t value = 0;
-        GW_CHECK(gw_journal_use(self, nested, &value));
-        const bool may_be_unseen = self->keeps_values || self->claimed < self->nodes.count;
-        GW_CHECK(may_be_unseen ? gw_journal_claim(self, value) : 0);
+        GW_CHECK(gw_module_trace_use(self, nested, &value));
+        const bool may_be_unseen = self->keeps_values || self->marked < self->nodes.count;
+        GW_CHECK(may_be_unseen ? gw_module_trace_mark_value(self, value) : 0);
         return gw_append(found, PyLong_FromUnsignedLong(value));
     }
     if (depth == MAX_DEPTH) {
@@ -122,11 +122,11 @@ static int collect_values(gw_journal *self, PyObject *nested, PyObject *found, i
     return 0;
 }
 
-static int catch_up(gw_journal *self) {
-    return gw_journal_count_nodes(self) < 0 ? -1 : gw_journal_settle(self);
+static int catch_up(gw_module_trace *self) {
+    return gw_module_trace_count_nodes(self) < 0 ? -1 : gw_module_trace_settle(self);
 }
 
-static int enter(gw_journal *self, uint32_t module, PyObject *arguments) {
+static int enter(gw_module_trace *self, uint32_t module, PyObject *arguments) {
     GW_CHECK(catch_up(self));
     GW_OWNED *inputs = PyList_New(0);
     GW_REQUIRE(inputs);
@@ -137,9 +137,9 @@ static int enter(gw_journal *self, uint32_t module, PyObject *arguments) {
     return 0;
 }
 
-static int leave(gw_journal *self, uint32_t module, PyObject *keywords, PyObject *output) {
+static int leave(gw_module_trace *self, uint32_t module, PyObject *keywords, PyObject *output) {
     PyObject *call = self->call == GW_NO_CALL ? NULL : PyList_GetItem(self->calls, self->call);
-    /* The call may have begun before the journal did, or an earlier hook may have failed. */
+    /* The call may have begun before the module trace did, or an earlier hook may have failed. */
     if (call == NULL || PyLong_AsUnsignedLong(PyTuple_GetItem(call, CALL_MODULE)) != module) {
         return 0;
     }
@@ -151,13 +151,13 @@ static int leave(gw_journal *self, uint32_t module, PyObject *keywords, PyObject
 }
 
 /* Both hooks are global, so they hear of every module in every thread. */
-static uint32_t module_index(const gw_journal *self, PyObject *module) {
-    return gw_journal_listens(self) ? gw_map_get(&self->module_indices, (uintptr_t)module)
-                                    : GW_NO_INDEX;
+static uint32_t module_index(const gw_module_trace *self, PyObject *module) {
+    return gw_module_trace_listens(self) ? gw_map_get(&self->module_indices, (uintptr_t)module)
+                                         : GW_NO_INDEX;
 }
 
-static PyObject *journal_enter(PyObject *object, PyObject *packed) {
-    gw_journal *self = (gw_journal *)object;
+static PyObject *module_trace_enter(PyObject *object, PyObject *packed) {
+    gw_module_trace *self = (gw_module_trace *)object;
     PyObject *module = NULL;
     PyObject *arguments = NULL;
     if (!PyArg_UnpackTuple(packed, "enter", 2, 2, &module, &arguments)) {
@@ -167,8 +167,8 @@ static PyObject *journal_enter(PyObject *object, PyObject *packed) {
     return index != GW_NO_INDEX && enter(self, index, arguments) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *journal_leave(PyObject *object, PyObject *packed) {
-    gw_journal *self = (gw_journal *)object;
+static PyObject *module_trace_leave(PyObject *object, PyObject *packed) {
+    gw_module_trace *self = (gw_module_trace *)object;
     PyObject *module = NULL;
     PyObject *arguments = NULL;
     PyObject *keywords = NULL;
@@ -182,8 +182,8 @@ static PyObject *journal_leave(PyObject *object, PyObject *packed) {
 }
 
 /* Asking a view whose base has changed for its node makes it a new one. That would come sooner than
- * with no journal, and so change the order in which gradients are summed. */
-static int may_be_stale(const gw_journal *self, uint32_t value) {
+ * with no module trace, and so change the order in which gradients are summed. */
+static int may_be_stale(const gw_module_trace *self, uint32_t value) {
     GW_OWNED *tensor = PyObject_CallNoArgs(self->values.items[value].reference);
     GW_REQUIRE(tensor);
     int64_t version = 0;
@@ -195,40 +195,40 @@ static int may_be_stale(const gw_journal *self, uint32_t value) {
     return base == NULL ? -1 : base != Py_None;
 }
 
-static int flush(gw_journal *self) {
+static int flush(gw_module_trace *self) {
     GW_CHECK(catch_up(self));
     /* A custom Function's result that nothing has used yet. Only a tensor's latest value counts. */
-    for (size_t i = 0; i < self->value_indices.capacity && self->claimed < self->nodes.count; i++) {
+    for (size_t i = 0; i < self->value_indices.capacity && self->marked < self->nodes.count; i++) {
         const gw_map_slot slot = self->value_indices.slots[i];
         const int skipped = slot.key == 0 ? 1 : may_be_stale(self, slot.index);
-        GW_CHECK(skipped != 0 ? skipped : gw_journal_claim(self, slot.index));
+        GW_CHECK(skipped != 0 ? skipped : gw_module_trace_mark_value(self, slot.index));
     }
     return 0;
 }
 
-static PyObject *journal_flush(PyObject *object, PyObject *Py_UNUSED(none)) {
-    gw_journal *self = (gw_journal *)object;
-    return gw_journal_listens(self) && flush(self) < 0 ? NULL : Py_NewRef(Py_None);
+static PyObject *module_trace_flush(PyObject *object, PyObject *Py_UNUSED(none)) {
+    gw_module_trace *self = (gw_module_trace *)object;
+    return gw_module_trace_listens(self) && flush(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *journal_stop(PyObject *object, PyObject *none) {
-    PyObject *result = journal_flush(object, none);
-    ((gw_journal *)object)->running = false;
+static PyObject *module_trace_stop(PyObject *object, PyObject *none) {
+    PyObject *result = module_trace_flush(object, none);
+    ((gw_module_trace *)object)->running = false;
     return result;
 }
 
-static PyObject *journal_tensor(PyObject *object, PyObject *argument) {
-    const gw_journal *self = (gw_journal *)object;
+static PyObject *module_trace_tensor(PyObject *object, PyObject *argument) {
+    const gw_module_trace *self = (gw_module_trace *)object;
     const size_t value = PyLong_AsSize_t(argument);
     if (value >= self->values.count) {
-        return PyErr_Format(PyExc_IndexError, "the journal has no such value");
+        return PyErr_Format(PyExc_IndexError, "the module trace has no such value");
     }
     PyObject *reference = self->values.items[value].reference;
     return reference == NULL ? Py_NewRef(Py_None) : PyObject_CallNoArgs(reference);
 }
 
-static PyObject *journal_value_shapes(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const gw_journal *self = (gw_journal *)object;
+static PyObject *module_trace_value_shapes(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const gw_module_trace *self = (gw_module_trace *)object;
     GW_OWNED *shapes = PyList_New(0);
     for (size_t i = 0; shapes != NULL && i < self->values.count; i++) {
         if (gw_append(shapes, PyLong_FromLong((int32_t)self->values.items[i].shape)) < 0) {
@@ -239,11 +239,11 @@ static PyObject *journal_value_shapes(PyObject *object, PyObject *Py_UNUSED(none
 }
 
 /* (overload, call, kind, first result, result count, written base), with -1 for no index. */
-static PyObject *journal_ops(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const gw_journal *self = (gw_journal *)object;
+static PyObject *module_trace_ops(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const gw_module_trace *self = (gw_module_trace *)object;
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < self->ops.count; i++) {
-        const gw_journal_op *op = &self->ops.items[i];
+        const gw_module_trace_op *op = &self->ops.items[i];
         if (gw_append(rows, Py_BuildValue("OiiIIi", op->overload, op->call, (int32_t)op->kind,
                                           op->first_result, op->result_count,
                                           (int32_t)op->written_base)) < 0) {
@@ -253,11 +253,11 @@ static PyObject *journal_ops(PyObject *object, PyObject *Py_UNUSED(none)) {
     return gw_steal(&rows);
 }
 
-static PyObject *journal_arguments(PyObject *object, PyObject *make) {
-    const gw_journal *self = (gw_journal *)object;
+static PyObject *module_trace_arguments(PyObject *object, PyObject *make) {
+    const gw_module_trace *self = (gw_module_trace *)object;
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < self->ops.count; i++) {
-        const gw_journal_op op = self->ops.items[i];
+        const gw_module_trace_op op = self->ops.items[i];
         const gw_bytes terms = {self->terms.data + op.terms_start, op.terms_size};
         if (gw_append(rows, gw_list_terms(terms, make)) < 0) {
             return NULL;
@@ -266,40 +266,41 @@ static PyObject *journal_arguments(PyObject *object, PyObject *make) {
     return gw_steal(&rows);
 }
 
-int gw_journal_init(PyObject *module) {
+int gw_module_trace_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"enter", journal_enter, METH_VARARGS,
+        {"enter", module_trace_enter, METH_VARARGS,
          "The hook that runs before the forward of any module."},
-        {"leave", journal_leave, METH_VARARGS,
+        {"leave", module_trace_leave, METH_VARARGS,
          "The hook that runs after the forward of any module."},
-        {"flush", journal_flush, METH_NOARGS,
+        {"flush", module_trace_flush, METH_NOARGS,
          "Marks the nodes that have been made since the latest op began."},
-        {"stop", journal_stop, METH_NOARGS, "Flushes, and hears nothing more."},
-        {"tensor", journal_tensor, METH_O, "Returns a value's tensor, or None once that is gone."},
-        {"value_shapes", journal_value_shapes, METH_NOARGS,
+        {"stop", module_trace_stop, METH_NOARGS, "Flushes, and hears nothing more."},
+        {"tensor", module_trace_tensor, METH_O,
+         "Returns a value's tensor, or None once that is gone."},
+        {"value_shapes", module_trace_value_shapes, METH_NOARGS,
          "Returns each value's index in `shapes`, or -1 for a result that is no "
          "tensor."},
-        {"ops", journal_ops, METH_NOARGS, "Returns a row for each op."},
-        {"arguments", journal_arguments, METH_O, "Returns each op's arguments as plain data."},
+        {"ops", module_trace_ops, METH_NOARGS, "Returns a row for each op."},
+        {"arguments", module_trace_arguments, METH_O, "Returns each op's arguments as plain data."},
         {0},
     };
     static PyMemberDef members[] = {
-        {"calls", T_OBJECT_EX, offsetof(gw_journal, calls), READONLY,
+        {"calls", T_OBJECT_EX, offsetof(gw_module_trace, calls), READONLY,
          "The module calls, in the order in which they began."},
-        {"shapes", T_OBJECT_EX, offsetof(gw_journal, shapes), READONLY,
+        {"shapes", T_OBJECT_EX, offsetof(gw_module_trace, shapes), READONLY,
          "The dtypes and sizes that its values have."},
         {0},
     };
     static PyType_Slot slots[] = {
         {Py_tp_doc, "Every op of a pass, with its shapes and the module call that ran it."},
         {Py_tp_new, PyType_GenericNew},
-        {Py_tp_init, journal_init},
-        {Py_tp_dealloc, journal_dealloc},
+        {Py_tp_init, module_trace_init},
+        {Py_tp_dealloc, module_trace_dealloc},
         {Py_tp_methods, methods},
         {Py_tp_members, members},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Journal", sizeof(gw_journal), 0,
+    static PyType_Spec spec = {"gradwire._C.ModuleTrace", sizeof(gw_module_trace), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
     gw_state.types.module_trace = gw_add_type(module, &spec);
     return gw_state.types.module_trace == NULL ? -1 : 0;

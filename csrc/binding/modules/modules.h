@@ -30,20 +30,21 @@ typedef struct {
     uint32_t result_count;
     uint32_t written_base; /* The value of the base whose view it wrote to, or GW_NO_INDEX. */
     bool wrote_view;
-} gw_journal_op;
+} gw_module_trace_op;
 
 static inline bool gw_is_module_trace(PyObject *object) {
     return PyObject_TypeCheck(object, gw_state.types.module_trace);
 }
 
 /* Before an op runs. Returns 1 if it is to be ended once it has. `keywords` may be NULL. */
-int gw_journal_begin_op(PyObject *trace, gw_journal_op *op, PyObject *overload, PyObject *arguments,
-                        PyObject *keywords);
+int gw_module_trace_begin_op(PyObject *trace, gw_module_trace_op *op, PyObject *overload,
+                             PyObject *arguments, PyObject *keywords);
 
 /* After the op has succeeded. Gives its index in the trace. */
-int gw_journal_end_op(PyObject *trace, gw_journal_op *op, PyObject *result, uint32_t *index);
+int gw_module_trace_end_op(PyObject *trace, gw_module_trace_op *op, PyObject *result,
+                           uint32_t *index);
 
 /* For module.c. */
-int gw_journal_init(PyObject *module);
+int gw_module_trace_init(PyObject *module);
 
 #endif

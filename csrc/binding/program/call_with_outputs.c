@@ -51,14 +51,14 @@ static PyObject *fresh_results(PyObject *results) {
 }
 
 /* Without this key, a view op gives a node and no view, and an in-place op moves no version. */
-static int exclude_views(const gw_given_call *call, PyObject *excluded) {
+static int exclude_views(const gw_op_call *call, PyObject *excluded) {
     if (call->makes_views) {
         return 0;
     }
     return gw_discard(GW_CALL(gw_state.torch.exclude_key, gw_state.torch.VIEW_KEY, excluded));
 }
 
-static PyObject *call_under(PyObject *mode, const gw_given_call *call) {
+static PyObject *call_under(PyObject *mode, const gw_op_call *call) {
     if (gw_discard(GW_CALL(gw_state.torch.push_mode, mode)) < 0) {
         return NULL;
     }
@@ -72,7 +72,7 @@ static PyObject *call_under(PyObject *mode, const gw_given_call *call) {
     return restored ? gw_steal(&result) : NULL;
 }
 
-PyObject *gw_call_given(const gw_given_call *call) {
+PyObject *gw_call_with_outputs(const gw_op_call *call) {
     GW_OWNED *results = fresh_results(call->results);
     GW_OWNED *object = results == NULL ? NULL : PyType_GenericAlloc(gw_state.types.outputs_mode, 0);
     mode_object *mode = (mode_object *)object;
@@ -93,8 +93,8 @@ PyObject *gw_call_given(const gw_given_call *call) {
     return gw_steal(&result);
 }
 
-static PyObject *py_call_given(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    gw_given_call call = {0};
+static PyObject *py_call_with_outputs(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    gw_op_call call = {0};
     if (!PyArg_ParseTuple(arguments, "OO!O", &call.overload, &PyTuple_Type, &call.arguments,
                           &call.results) ||
         gw_torch_load() < 0) {
@@ -102,7 +102,7 @@ static PyObject *py_call_given(PyObject *Py_UNUSED(module), PyObject *arguments)
     }
     GW_OWNED *function = GW_GET(call.overload, _op);
     call.function = function;
-    return function == NULL ? NULL : gw_call_given(&call);
+    return function == NULL ? NULL : gw_call_with_outputs(&call);
 }
 
 int gw_call_with_outputs_init(PyObject *module) {
@@ -116,12 +116,12 @@ int gw_call_with_outputs_init(PyObject *module) {
         {Py_tp_methods, methods},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C._GivenMode", sizeof(mode_object), 0,
+    static PyType_Spec spec = {"gradwire._C._OutputsMode", sizeof(mode_object), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     gw_state.types.outputs_mode = gw_add_type(module, &spec);
     GW_REQUIRE(gw_state.types.outputs_mode);
     static PyMethodDef functions[] = {
-        {"call_given", py_call_given, METH_VARARGS,
+        {"call_with_outputs", py_call_with_outputs, METH_VARARGS,
          "Makes an op's autograd node over outputs that are already known."},
         {0},
     };

@@ -12,8 +12,8 @@ typedef struct {
     PyObject *keywords; /* May be NULL. */
     PyObject *results;  /* None for an in-place op, whose result is its first argument. */
     bool makes_views;
-} gw_given_call;
+} gw_op_call;
 
-PyObject *gw_call_given(const gw_given_call *call);
+PyObject *gw_call_with_outputs(const gw_op_call *call);
 
 #endif

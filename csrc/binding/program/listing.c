@@ -9,15 +9,14 @@ static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make);
 static PyObject *make_object(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *kind = gw_text_from(token->bytes);
     GW_OWNED *payload = kind == NULL ? NULL : gw_read_term(reader);
-    return payload == NULL
-               ? NULL
-               : PyObject_CallFunction(reader->context, "s(OO)", "object", kind, payload);
+    return payload == NULL ? NULL
+                           : PyObject_CallFunction(reader->make, "s(OO)", "object", kind, payload);
 }
 
 static PyObject *read_special(gw_term_reader *reader, const gw_token *token) {
     static const char *const formats[GW_MEMORY_FORMAT_COUNT] = {
         "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"};
-    PyObject *make = reader->context;
+    PyObject *make = reader->make;
     switch (token->tag) {
     case GW_TERM_TENSOR:
     case GW_TERM_VALUE:
@@ -41,7 +40,7 @@ static PyObject *read_special(gw_term_reader *reader, const gw_token *token) {
 
 PyObject *gw_list_terms(gw_bytes terms, PyObject *make) {
     gw_term_reader reader = {
-        .cursor = gw_cursor_over(terms), .context = make, .read_special = read_special};
+        .cursor = gw_cursor_over(terms), .make = make, .read_special = read_special};
     GW_OWNED *items = PyList_New(0);
     while (items != NULL && reader.cursor.left > 0) {
         if (gw_append(items, gw_read_term(&reader)) < 0) {

@@ -25,12 +25,13 @@ int gw_begin_named_op(gw_op_writer *writer, const char *name, uint32_t flags) {
     return text == NULL ? -1 : gw_begin_op(writer, text, flags);
 }
 
-PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs, PyObject *context) {
+PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs,
+                            PyObject *load_context) {
     gw_buffer encoded = {0};
     gw_builder_finish(&writer->builder, &encoded);
     gw_put_buffer(&encoded, outputs);
-    PyObject *program =
-        encoded.failed ? PyErr_NoMemory() : gw_program_from(gw_buffer_bytes(&encoded), context);
+    PyObject *program = encoded.failed ? PyErr_NoMemory()
+                                       : gw_program_from(gw_buffer_bytes(&encoded), load_context);
     gw_buffer_release(&encoded);
     return program;
 }

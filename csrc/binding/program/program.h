@@ -43,13 +43,14 @@ int gw_write_term(gw_term_writer *writer, PyObject *value);
 typedef struct gw_term_reader {
     gw_cursor cursor;  /* Over terms that the verifier has accepted. */
     PyObject *tensors; /* A list, for GW_TERM_TENSOR. */
-    /* The gradwire.replay.Context that rebuilds objects, places devices and resolves ops. */
-    PyObject *context;
+    /* A LoadCallbacks, which rebuilds objects, places devices and resolves ops. */
+    PyObject *load_context;
     /* Inside a running program: its values, each dropped at its last use. */
     const gw_program *program;
     PyObject **values;
-    /* If set, it reads each term that is more than plain data, and torch is not needed. */
+    /* For a listing: this reads each term that is more than plain data, and torch is not needed. */
     PyObject *(*read_special)(struct gw_term_reader *reader, const gw_token *token);
+    PyObject *make; /* For `read_special`. */
 } gw_term_reader;
 
 PyObject *gw_read_term(gw_term_reader *reader);
@@ -68,7 +69,7 @@ int gw_begin_op(gw_op_writer *writer, PyObject *name, uint32_t flags);
 int gw_begin_named_op(gw_op_writer *writer, const char *name, uint32_t flags);
 
 /* Makes a Program of the ops written so far and an encoded term for its outputs. */
-PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs, PyObject *context);
+PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs, PyObject *load_context);
 
 void gw_op_writer_release(gw_op_writer *writer);
 
@@ -77,13 +78,13 @@ void gw_op_writer_release(gw_op_writer *writer);
 /* Looks up all of a program's ops before any runs. Returns a tuple that has, for each name, a pair
  * of the function to call and the overload that the function dispatches. Where the overload
  * is None, the function takes any given results as the keyword `given`. */
-PyObject *gw_resolve_ops(const gw_program *program, PyObject *context);
+PyObject *gw_resolve_ops(const gw_program *program, PyObject *load_context);
 
 /* Returns the program's outputs. `parameters` is a tuple. `tensors` is the list of a message's
  * tensors, or NULL for a program that refers to none. Unless `ends` is NULL, it is a list that gets
  * autograd's next sequence number after each op. */
 PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
-                    PyObject *tensors, PyObject *context, PyObject *ends);
+                    PyObject *tensors, PyObject *load_context, PyObject *ends);
 
 /* Listing, which needs no torch. What has no plain form is whatever `make(kind, details)` returns
  * for it: see `list_program` in python/gradwire/_C.pyi. */

@@ -3,18 +3,19 @@
 
 #include "record/verify.h"
 
-PyObject *gw_resolve_ops(const gw_program *program, PyObject *context) {
+PyObject *gw_resolve_ops(const gw_program *program, PyObject *load_context) {
     GW_OWNED *names = PyList_New(0);
     for (size_t i = 0; names != NULL && i < program->names.count; i++) {
         if (gw_append(names, gw_text_from(program->names.items[i])) < 0) {
             return NULL;
         }
     }
-    return names == NULL ? NULL
-                         : PyObject_CallMethodObjArgs(context, gw_state.names.resolve, names, NULL);
+    return names == NULL
+               ? NULL
+               : PyObject_CallMethodObjArgs(load_context, gw_state.names.resolve, names, NULL);
 }
 
-PyObject *gw_program_from(gw_bytes bytes, PyObject *context) {
+PyObject *gw_program_from(gw_bytes bytes, PyObject *load_context) {
     /* A program inside a message has already been held to its reader's limits. */
     static const gw_limits limits = {.nesting = GW_MAX_NESTING, .ops = GW_NO_INDEX};
     GW_OWNED *object = PyType_GenericAlloc(gw_state.types.program, 0);
@@ -22,7 +23,7 @@ PyObject *gw_program_from(gw_bytes bytes, PyObject *context) {
     if (self == NULL) {
         return NULL;
     }
-    self->context = Py_NewRef(context);
+    self->load_context = Py_NewRef(load_context);
     self->bytes = gw_bytes_from(bytes);
     if (self->bytes == NULL) {
         return NULL;
@@ -33,6 +34,6 @@ PyObject *gw_program_from(gw_bytes bytes, PyObject *context) {
     if (gw_raise(gw_verify_program(&verifier, bytes, &self->program), &error) < 0) {
         return NULL;
     }
-    self->functions = gw_resolve_ops(&self->program, context);
+    self->functions = gw_resolve_ops(&self->program, load_context);
     return self->functions == NULL ? NULL : gw_steal(&object);
 }

@@ -72,9 +72,9 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     unsigned parameter_count = 0;
     PyObject *ops = NULL;
     PyObject *outputs = NULL;
-    PyObject *context = NULL;
+    PyObject *load_context = NULL;
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "IOOO", names, &parameter_count, &ops,
-                                     &outputs, &context) ||
+                                     &outputs, &load_context) ||
         gw_torch_load() < 0) {
         return NULL;
     }
@@ -84,7 +84,7 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     gw_term_writer output_writer = {.out = &encoded_outputs, .put_other = put_value};
     PyObject *program = NULL;
     if (write_ops(&writer, ops) == 0 && gw_write_term(&output_writer, outputs) == 0) {
-        program = gw_finish_program(&writer, &encoded_outputs, context);
+        program = gw_finish_program(&writer, &encoded_outputs, load_context);
     }
     gw_buffer_release(&encoded_outputs);
     gw_op_writer_release(&writer);
@@ -95,7 +95,7 @@ static void program_dealloc(PyObject *object) {
     gw_program_object *self = (gw_program_object *)object;
     gw_program_release(&self->program);
     Py_XDECREF(self->bytes);
-    Py_XDECREF(self->context);
+    Py_XDECREF(self->load_context);
     Py_XDECREF(self->functions);
     gw_free_instance(object);
 }
@@ -106,7 +106,7 @@ static PyObject *program_run(PyObject *object, PyObject *inputs) {
     if (parameters == NULL) {
         return NULL;
     }
-    return gw_replay(&self->program, self->functions, parameters, NULL, self->context, NULL);
+    return gw_replay(&self->program, self->functions, parameters, NULL, self->load_context, NULL);
 }
 
 /* A program never changes, so a copy of its owner may share it. */

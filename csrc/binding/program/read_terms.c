@@ -82,7 +82,7 @@ static PyObject *read_device(gw_term_reader *reader, const gw_token *token) {
         return NULL;
     }
     if (reader->program != NULL) {
-        return PyObject_CallMethodObjArgs(reader->context, gw_state.names.device, text, NULL);
+        return PyObject_CallMethodObjArgs(reader->load_context, gw_state.names.device, text, NULL);
     }
     PyObject *device = GW_CALL(gw_state.torch.Device, text);
     return device != NULL ? device : malformed_if(PyExc_RuntimeError, "a device is unknown");
@@ -94,7 +94,8 @@ static PyObject *read_object(gw_term_reader *reader, const gw_token *token) {
     if (payload == NULL) {
         return NULL;
     }
-    return PyObject_CallMethodObjArgs(reader->context, gw_state.names.rebuild, kind, payload, NULL);
+    return PyObject_CallMethodObjArgs(reader->load_context, gw_state.names.rebuild, kind, payload,
+                                      NULL);
 }
 
 static bool needs_torch(gw_tag tag) {
@@ -146,7 +147,7 @@ PyObject *gw_read_term(gw_term_reader *reader) {
     case GW_TERM_DEVICE:
         return read_device(reader, &token);
     case GW_TERM_PROGRAM:
-        return gw_program_from(token.bytes, reader->context);
+        return gw_program_from(token.bytes, reader->load_context);
     case GW_TERM_LIST:
     case GW_TERM_TUPLE:
         return read_sequence(reader, &token);

@@ -44,12 +44,12 @@ static int keep_results(replay *run, const gw_op *op, PyObject *result) {
     return 0;
 }
 
-static PyObject *call_op(const gw_given_call *call) {
+static PyObject *call_op(const gw_op_call *call) {
     if (call->results == NULL) {
         return PyObject_Call(call->function, call->arguments, call->keywords);
     }
     if (call->overload != Py_None) {
-        return gw_call_given(call);
+        return gw_call_with_outputs(call);
     }
     GW_OWNED *keywords = call->keywords == NULL ? PyDict_New() : Py_NewRef(call->keywords);
     if (keywords == NULL || PyDict_SetItemString(keywords, "given", call->results) < 0) {
@@ -58,7 +58,7 @@ static PyObject *call_op(const gw_given_call *call) {
     return PyObject_Call(call->function, call->arguments, keywords);
 }
 
-static int check_call(PyObject *resolved, const gw_given_call *call) {
+static int check_call(PyObject *resolved, const gw_op_call *call) {
     PyObject *check = PyTuple_GetItem(resolved, call->results == NULL ? RESOLVED_CHECK_COMPUTED
                                                                       : RESOLVED_CHECK_GIVEN);
     GW_REQUIRE(check);
@@ -72,7 +72,7 @@ static int check_call(PyObject *resolved, const gw_given_call *call) {
 static int run_op(replay *run, const gw_op *op) {
     PyObject *resolved = PyTuple_GetItem(run->functions, op->name);
     GW_REQUIRE(resolved);
-    gw_given_call call = {.makes_views = op->flags & GW_OP_VIEW};
+    gw_op_call call = {.makes_views = op->flags & GW_OP_VIEW};
     call.overload = PyTuple_GetItem(resolved, RESOLVED_OVERLOAD);
     GW_REQUIRE(call.overload);
     call.function = PyTuple_GetItem(resolved, RESOLVED_FUNCTION);
@@ -97,15 +97,15 @@ static int run_op(replay *run, const gw_op *op) {
     return keep_results(run, op, result);
 }
 
-/* Lets the context turn the exception into one that names the op. */
+/* Lets Python turn the exception into one that names the op. */
 static int explain_failure(const replay *run, size_t index) {
     const gw_program *program = run->reader.program;
     const gw_bytes name = program->names.items[program->ops.items[index].name];
     GW_OWNED *cause = gw_take_exception();
     GW_OWNED *text = gw_text_from(name);
     GW_REQUIRE(text);
-    return gw_raise_object(
-        PyObject_CallMethod(run->reader.context, "explain", "nOO", (Py_ssize_t)index, text, cause));
+    return gw_raise_object(PyObject_CallMethod(run->reader.load_context, "explain", "nOO",
+                                               (Py_ssize_t)index, text, cause));
 }
 
 static int run_ops(replay *run, PyObject *ends) {
@@ -125,7 +125,7 @@ static int run_ops(replay *run, PyObject *ends) {
 }
 
 PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
-                    PyObject *tensors, PyObject *context, PyObject *ends) {
+                    PyObject *tensors, PyObject *load_context, PyObject *ends) {
     if (PyTuple_Size(parameters) != program->parameter_count) {
         return PyErr_Format(gw_state.errors.graph, "the program takes %u values, and was given %zd",
                             program->parameter_count, PyTuple_Size(parameters));
@@ -135,7 +135,10 @@ PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *pa
         return PyErr_NoMemory();
     }
     replay run = {
-        .reader = {.tensors = tensors, .context = context, .program = program, .values = values},
+        .reader = {.tensors = tensors,
+                   .load_context = load_context,
+                   .program = program,
+                   .values = values},
         .functions = functions,
         .caller_grad = gw_grad_is_enabled(),
         .value_count = program->parameter_count,

@@ -7,29 +7,29 @@ typedef struct {
     uint8_t *memory;
     size_t size;
     bool writable;
-} window_object;
+} borrowed_memory;
 
-static int window_get_buffer(PyObject *object, Py_buffer *view, int flags) {
-    const window_object *self = (window_object *)object;
+static int borrowed_get_buffer(PyObject *object, Py_buffer *view, int flags) {
+    const borrowed_memory *self = (borrowed_memory *)object;
     return PyBuffer_FillInfo(view, object, self->memory, (Py_ssize_t)self->size, !self->writable,
                              flags);
 }
 
-static void window_dealloc(PyObject *self) {
-    Py_XDECREF(((window_object *)self)->owner);
+static void borrowed_dealloc(PyObject *self) {
+    Py_XDECREF(((borrowed_memory *)self)->owner);
     gw_free_instance(self);
 }
 
-PyObject *gw_window(PyObject *owner, uint8_t *memory, size_t size, bool writable) {
+PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool writable) {
     GW_OWNED *object = PyType_GenericAlloc(gw_state.types.borrowed_memory, 0);
-    window_object *window = (window_object *)object;
-    if (window == NULL) {
+    borrowed_memory *view = (borrowed_memory *)object;
+    if (view == NULL) {
         return NULL;
     }
-    window->owner = Py_NewRef(owner);
-    window->memory = memory;
-    window->size = size;
-    window->writable = writable;
+    view->owner = Py_NewRef(owner);
+    view->memory = memory;
+    view->size = size;
+    view->writable = writable;
     return PyMemoryView_FromObject(object);
 }
 
@@ -52,19 +52,18 @@ static int raise_would_block(void) {
 
 static int read_into(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
     GW_CHECK(PyErr_CheckSignals());
-    GW_OWNED *window = gw_window(self->owner, memory, size, true);
-    GW_REQUIRE(window);
-    GW_OWNED *result =
-        PyObject_CallMethodObjArgs(self->file, gw_state.names.readinto, window, NULL);
+    GW_OWNED *view = gw_memoryview_of(self->owner, memory, size, true);
+    GW_REQUIRE(view);
+    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_state.names.readinto, view, NULL);
     GW_REQUIRE(result);
     return result == Py_None ? raise_would_block() : count_moved(result, size, moved);
 }
 
 static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
     GW_CHECK(PyErr_CheckSignals());
-    GW_OWNED *window = gw_window(self->owner, memory, size, false);
-    GW_REQUIRE(window);
-    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_state.names.write, window, NULL);
+    GW_OWNED *view = gw_memoryview_of(self->owner, memory, size, false);
+    GW_REQUIRE(view);
+    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_state.names.write, view, NULL);
     GW_REQUIRE(result);
     *moved = size;
     if (result != Py_None) {
@@ -76,7 +75,7 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
     if (self->signer == NULL) {
         return 0;
     }
-    GW_OWNED *written = gw_window(self->owner, memory, *moved, false);
+    GW_OWNED *written = gw_memoryview_of(self->owner, memory, *moved, false);
     GW_REQUIRE(written);
     return gw_discard(PyObject_CallMethod(self->signer, "update", "O", written));
 }
@@ -113,11 +112,11 @@ void gw_file_release(gw_file *self) {
 int gw_files_init(PyObject *module) {
     static PyType_Slot slots[] = {
         {Py_tp_doc, "Memory that another object owns. It keeps that owner alive for a memoryview."},
-        {Py_bf_getbuffer, window_get_buffer},
-        {Py_tp_dealloc, window_dealloc},
+        {Py_bf_getbuffer, borrowed_get_buffer},
+        {Py_tp_dealloc, borrowed_dealloc},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C._Window", sizeof(window_object), 0,
+    static PyType_Spec spec = {"gradwire._C._BorrowedMemory", sizeof(borrowed_memory), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     gw_state.types.borrowed_memory = gw_add_type(module, &spec);
     return gw_state.types.borrowed_memory == NULL ? -1 : 0;

@@ -167,7 +167,7 @@ static inline PyThreadState *gw_release_gil_to_move(const gw_data *data, bool is
 }
 
 /* A memoryview of memory that `owner` owns. */
-PyObject *gw_window(PyObject *owner, uint8_t *memory, size_t size, bool writable);
+PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool writable);
 
 /* For module.c. The state comes before all else. */
 int gw_state_init(PyObject *module);

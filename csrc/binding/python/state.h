@@ -110,12 +110,13 @@ typedef struct {
     /* torch/node_freeing.c: for each thread, the list of edges that it is releasing, or NULL. */
     pthread_key_t pending_edges;
 
-    /* remote/dispatch.c: what `set_remote_policy` was given, and the plans made so far by key. */
+    /* remote/dispatch.c: what `set_remote_callbacks` was given, and the plans made so far by key.
+     */
     struct {
         PyObject *tensor_class;
         PyObject *make_tensor;
         PyObject *make_plan;
-        PyObject *route;
+        PyObject *place_and_run;
         PyObject *in_inference_mode;
         PyObject *plans;
     } remote;

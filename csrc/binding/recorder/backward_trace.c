@@ -42,8 +42,8 @@ static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *co
 PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
     gw_recorder *self = (gw_recorder *)object;
     PyObject *outputs = NULL;
-    PyObject *context = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO", &outputs, &context)) {
+    PyObject *load_context = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO", &outputs, &load_context)) {
         return NULL;
     }
     if (self->problem != NULL || !self->tracing) {
@@ -65,7 +65,7 @@ PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
         gw_select_terms(&selection, gw_buffer_bytes(&self->scratch));
         if (write_ops(&selection, &writer, constants) == 0) {
             gw_copy_terms(&selection, gw_buffer_bytes(&self->scratch), &encoded_outputs);
-            program = gw_finish_program(&writer, &encoded_outputs, context);
+            program = gw_finish_program(&writer, &encoded_outputs, load_context);
         }
     }
     gw_buffer_release(&encoded_outputs);

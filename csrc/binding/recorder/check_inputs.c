@@ -10,20 +10,20 @@ enum {
 /* Version counters miss writes through `.data`, NumPy and fused optimizers. A copy would double the
  * weights, and a copy-on-write clone moves the original's memory under whoever points at it. */
 PyObject *gw_fingerprint_of(PyObject *tensor) {
-    gw_view view;
-    if (gw_view_of(tensor, &view) < 0) {
+    gw_tensor_info info;
+    if (gw_inspect_tensor(tensor, &info) < 0) {
         return NULL;
     }
-    if (view.layout != GW_STRIDED || (view.address != 0 && !(view.on_cpu && view.dense))) {
+    if (info.layout != GW_STRIDED || (info.address != 0 && !(info.on_cpu && info.dense))) {
         return GW_CALL(gw_state.torch.fingerprint, tensor);
     }
     uint32_t checksum = 0;
-    if (view.address != 0) {
-        PyThreadState *thread = gw_release_gil_for(view.extent);
-        checksum = gw_crc32c(0, gw_memory_at(view.address), view.extent);
+    if (info.address != 0) {
+        PyThreadState *thread = gw_release_gil_for(info.extent);
+        checksum = gw_crc32c(0, gw_memory_at(info.address), info.extent);
         gw_restore_gil(thread);
     }
-    return PyLong_FromUnsignedLongLong(gw_mix(gw_view_signature(&view), checksum));
+    return PyLong_FromUnsignedLongLong(gw_mix(gw_tensor_signature(&info), checksum));
 }
 
 int gw_input_is_unchanged(const gw_value *input) {
@@ -57,9 +57,9 @@ int gw_check_shared_input(const gw_recorder *self, uint32_t slot, bool finally) 
     if (input->is_leaf || (finally && value != input)) {
         return 0;
     }
-    gw_view view;
-    GW_CHECK(gw_view_of(input->tensor, &view));
-    if (view.address == 0 || (!finally && view.extent > CHEAP_TO_CHECK)) {
+    gw_tensor_info info;
+    GW_CHECK(gw_inspect_tensor(input->tensor, &info));
+    if (info.address == 0 || (!finally && info.extent > CHEAP_TO_CHECK)) {
         return 0;
     }
     int unchanged = is_private(GW_CALL_METHOD(input->tensor, untyped_storage));

@@ -2,7 +2,7 @@
 #include "binding/recorder/steps.h"
 
 /* Replay gives the slot's value this very edge, by itself, at this point. */
-static int accept_edge(gw_recorder *self, uint32_t slot, const gw_observation *seen) {
+static int accept_edge(gw_recorder *self, uint32_t slot, const gw_observed_edge *seen) {
     self->slots.items[slot].edge = seen->edge;
     self->settled = slot;
     GW_CHECK(gw_remember(&self->nodes, seen->node_key, 0));
@@ -33,13 +33,13 @@ int gw_base_is_replayed(const gw_recorder *self, uint32_t slot, PyObject *tensor
     if (base == Py_None) {
         return 0;
     }
-    gw_observation seen;
-    GW_CHECK(gw_observe(base, &seen));
+    gw_observed_edge seen;
+    GW_CHECK(gw_observe_edge(base, &seen));
     Py_XDECREF(seen.node);
     return seen.edge == self->slots.items[self->slots.items[slot].base].edge;
 }
 
-static int rebind(gw_recorder *self, uint32_t index, const gw_observation *seen) {
+static int rebind(gw_recorder *self, uint32_t index, const gw_observed_edge *seen) {
     gw_slot *slot = &self->slots.items[index];
     const size_t terms_start = self->terms.size;
     gw_put_tagged(&self->terms, GW_TERM_VALUE, slot->value);
@@ -72,7 +72,7 @@ static bool is_newest(const gw_recorder *self, uint64_t sequence) {
 
 /* Autograd makes a view a new node whenever its base has changed, and will in replay too. When it
  * does decides the order of sums, so a node that was asked for earlier is left to the lifter. */
-int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_observation *seen) {
+int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_observed_edge *seen) {
     const gw_key old_edge = self->slots.items[slot].edge;
     const bool may_renew =
         seen->node != NULL && gw_is_native(seen->node) && old_edge != GW_UNKNOWN_EDGE;
@@ -105,7 +105,8 @@ static bool is_argument_edge(const gw_recorder *self, gw_key edge, size_t *hint)
 
 /* 1 if the latest op made this node out of just the arguments that the mode saw. It did not if a
  * custom Function took the result over, or if a fallback swapped an argument for a plain copy. */
-static int made_by_latest_op(const gw_recorder *self, const gw_observation *seen, gw_key old_edge) {
+static int made_by_latest_op(const gw_recorder *self, const gw_observed_edge *seen,
+                             gw_key old_edge) {
     if (seen->node == NULL || seen->edge == old_edge || !gw_is_native(seen->node)) {
         return 0;
     }
@@ -121,7 +122,7 @@ static int made_by_latest_op(const gw_recorder *self, const gw_observation *seen
     size_t hint = 0;
     for (Py_ssize_t i = 0; i < PyTuple_Size(pairs); i++) {
         PyObject *next = NULL;
-        gw_observation input = {0};
+        gw_observed_edge input = {0};
         GW_CHECK(gw_split_edge(PyTuple_GetItem(pairs, i), &next, &input.output));
         if (next == Py_None) {
             continue;
@@ -135,15 +136,15 @@ static int made_by_latest_op(const gw_recorder *self, const gw_observation *seen
 }
 
 static int can_have_history(PyObject *tensor) {
-    gw_view view;
-    GW_CHECK(gw_view_of(tensor, &view));
-    return gw_dtype_is_differentiable(view.dtype);
+    gw_tensor_info info;
+    GW_CHECK(gw_inspect_tensor(tensor, &info));
+    return gw_dtype_is_differentiable(info.dtype);
 }
 
 /* 1 if replay gives the tensor its real edge. Otherwise its next use will rebind it. */
 static int settle_tensor(gw_recorder *self, uint32_t slot, PyObject *tensor) {
-    gw_observation seen;
-    GW_CHECK(gw_observe(tensor, &seen));
+    gw_observed_edge seen;
+    GW_CHECK(gw_observe_edge(tensor, &seen));
     GW_OWNED *node = seen.node;
     const int natural = made_by_latest_op(self, &seen, self->slots.items[slot].edge);
     if (natural != 0) {
@@ -173,8 +174,8 @@ static int settle_slot(gw_recorder *self, uint32_t slot, bool before_view) {
     if (!natural || tensor == Py_None || before_view) {
         return 0;
     }
-    gw_observation seen;
-    GW_CHECK(gw_observe(tensor, &seen));
+    gw_observed_edge seen;
+    GW_CHECK(gw_observe_edge(tensor, &seen));
     GW_OWNED *node = seen.node;
     return node != NULL && gw_is_native(node) ? accept_edge(self, slot, &seen) : 0;
 }

@@ -24,10 +24,10 @@ int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot) {
     return gw_remember(&self->slot_indices, (uintptr_t)tensor, *slot);
 }
 
-void gw_note_view(gw_slot *slot, const gw_view *view) {
-    slot->signature = gw_view_signature(view);
-    slot->dtype = view->dtype;
-    slot->is_strided = view->layout == GW_STRIDED;
+void gw_note_geometry(gw_slot *slot, const gw_tensor_info *info) {
+    slot->signature = gw_tensor_signature(info);
+    slot->dtype = info->dtype;
+    slot->is_strided = info->layout == GW_STRIDED;
 }
 
 int gw_new_memory(gw_recorder *self, uint32_t *memory) {
@@ -63,7 +63,7 @@ int gw_cannot_follow(const char *problem) {
     return -1;
 }
 
-int gw_spoil(gw_recorder *self) {
+int gw_invalidate_log(gw_recorder *self) {
     GW_OWNED *exception = gw_take_exception();
     /* Whatever failed, the tables may now be missing an op. */
     gw_replace(&self->problem, Py_NewRef(exception));

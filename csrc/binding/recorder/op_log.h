@@ -7,24 +7,25 @@
 #include "binding/torch/torch.h"
 #include "container/tables.h"
 
-/* What gradwire.capture.op_traits says of an overload. */
+/* The flags of an OpTraits. Python knows them as TRAIT_OPAQUE and so on. */
 enum {
     GW_TRAIT_OPAQUE = 1,      /* Not logged: its results are inputs to whatever uses them. */
     GW_TRAIT_VIEW = 2,        /* Its results lie in its first argument. */
-    GW_TRAIT_DETACH = 4,      /* They may have a version counter of their own, as `.data` has. */
-    GW_TRAIT_SPOILS = 8,      /* It changes tensors in a way that cannot be replayed. */
+    GW_TRAIT_DETACH = 4,      /* Its result may have its own version counter, as `.data` has. */
+    GW_TRAIT_INVALIDATES = 8, /* It changes tensors in a way that cannot be replayed. */
     GW_TRAIT_STATISTICS = 16, /* What it writes are running statistics, and only when training. */
     GW_TRAIT_READS_DATA = 32, /* It gives Python, or a shape, the values of its arguments. */
-    GW_TRAIT_SELECTS = 64,    /* But not those of its first argument. */
-    GW_TRAIT_SAVES_RESULT = 128, /* Its node saves its first result. */
-    GW_TRAIT_ALLOCATES = 256,    /* Its result is uninitialised. */
-    GW_TRAIT_BLIND = 512,        /* It does not compute with the values of its first argument. */
-    GW_TRAIT_WRITES_OUT = 1024,  /* It is logged as an op that has just its `out` as an argument. */
+    GW_TRAIT_SELECTS = 64,    /* With READS_DATA: it reads only the later arguments, the indices. */
+    GW_TRAIT_SAVES_RESULT = 128,   /* Its node saves its first result. */
+    GW_TRAIT_ALLOCATES = 256,      /* Its result is uninitialised. */
+    GW_TRAIT_IGNORES_VALUES = 512, /* It does not compute with the values of its first argument. */
+    GW_TRAIT_WRITES_OUT = 1024, /* It is logged as an op that has just its `out` as an argument. */
 };
 
+/* An overload's OpTraits, which are asked for once. */
 typedef struct {
     PyObject *overload;
-    PyObject *description; /* The tuple that owns the three objects below. */
+    PyObject *description; /* The OpTraits, which owns the three objects below. */
     PyObject *function;
     PyObject *name;
     PyObject *substitute; /* None, or what gives the op to log in this one's place. */
@@ -39,12 +40,13 @@ typedef struct {
     bool shared;    /* More than one input lies in it. */
     bool written;
     bool has_leaf;
-    bool blank;     /* It was allocated uninitialised. */
-    bool exposed;   /* Its version counter may miss a write, by NumPy or through `.data`. */
-    bool is_redone; /* An input that a checkpoint wrote to, and so will find changed. */
-    bool traced;    /* In a trace: it depends on a parameter. */
+    bool blank;         /* It was allocated uninitialised. */
+    bool exposed;       /* Its version counter may miss a write, by NumPy or through `.data`. */
+    bool is_recomputed; /* An activation checkpoint wrote to it, and will run again. */
+    bool traced;        /* In a backward trace: it depends on a parameter. */
 } gw_memory;
 
+/* One state of one tensor. An in-place op gives the tensor a new value. */
 typedef struct {
     uint32_t memory;
     /* Only for an input: */
@@ -62,20 +64,21 @@ typedef struct {
     uint32_t value;      /* GW_NO_INDEX until a logged op touches it. */
     uint64_t signature;
     gw_dtype dtype;
-    bool is_strided; /* And it has a value, so it has been viewed. */
+    bool is_strided; /* False until it has been inspected. */
     int64_t version; /* When the recording stopped. */
     gw_key edge;     /* The edge that replay gives it. */
     /* Rebinding makes a new tensor in replay, of which the earlier views are not views. */
     uint32_t generation;
     uint32_t base; /* The slot that replay makes it a view of, or GW_NO_INDEX. */
     uint32_t base_generation;
-    bool detached;
-    bool is_draw;
+    bool detached;      /* It is a detached tensor or a view of one. */
+    bool is_draw;       /* Its values were drawn at random. */
     bool awaits_saving; /* Its node is about to save it, which the mode sees as a detach. */
 } gw_slot;
 
+/* An op of the log, or a rebinding, which gives its one argument the edge (`node`, `output`). */
 typedef struct {
-    PyObject *name; /* NULL for a rebinding, which gives its one argument the edge below. */
+    PyObject *name; /* NULL for a rebinding. */
     uint32_t flags;
     size_t terms_start; /* In `terms`. */
     size_t terms_size;
@@ -86,7 +89,7 @@ typedef struct {
     uint64_t sequence; /* The number of the first node made after the op's own. */
     gw_key node;       /* GW_NO_EDGE to detach. */
     uint32_t output;
-    uint32_t entry; /* Its index in the journal plus 1, or 0. */
+    uint32_t module_trace_op; /* Its index in the module trace plus 1, or 0. */
 } gw_logged_op;
 
 /* An edge that replay makes by itself: `value` has it once `position` ops have run. */
@@ -105,11 +108,11 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *policy;
-    PyObject *journal; /* A Journal that hears of each op too, or NULL. */
-    bool tracing;      /* It records one node's backward, as a function of some parameters. */
+    PyObject *callbacks;    /* A RecorderCallbacks. */
+    PyObject *module_trace; /* A ModuleTrace that hears of each op too, or NULL. */
+    bool tracing;           /* It records one node's backward, as a function of some parameters. */
     bool stopped;
-    PyObject *problem; /* Why the record is spoiled, or NULL. */
+    PyObject *problem; /* Why the log is invalid, or NULL. */
     uint32_t parameter_count;
 
     GW_ARRAY(gw_op_kind) kinds;
@@ -129,11 +132,11 @@ typedef struct {
     /* About the latest op. Autograd gives its results their edges only after the mode returns. */
     GW_ARRAY(gw_key) argument_edges;
     GW_ARRAY(gw_argument_memory) argument_memories;
-    GW_ARRAY(uint32_t) unsettled;
+    GW_ARRAY(uint32_t) unsettled; /* The slots whose new edges have yet to be read. */
     bool writes_in_place;
     PyObject *detached_storage; /* If it was a detach, which is how handing to NumPy begins. */
     uint32_t detached_memory;
-    bool rebound; /* One of its arguments. */
+    bool rebound; /* One of its arguments had to be rebound. */
     /* During one callback: the slot that was settled last. Its edge need not be read again. */
     uint32_t settled;
     const PyObject *unread; /* During one callback: the argument whose values do not matter. */

@@ -16,7 +16,7 @@ static int find_kind(gw_recorder *self, PyObject *overload, gw_op_kind *kind) {
         *kind = self->kinds.items[index];
         return 0;
     }
-    GW_OWNED *description = PyObject_CallMethod(self->policy, "traits", "(O)", overload);
+    GW_OWNED *description = PyObject_CallMethod(self->callbacks, "traits", "(O)", overload);
     GW_REQUIRE(description);
     GW_REQUIRE(PyArg_ParseTuple(description, "OUIIiO", &kind->function, &kind->name, &kind->traits,
                                 &kind->written, &kind->training, &kind->substitute));
@@ -53,7 +53,7 @@ int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments) {
     return 0;
 }
 
-/* In a trace, only logged ops may touch what depends on the gradient. */
+/* In a backward trace, only logged ops may touch what depends on the gradient. */
 static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const char *what) {
     if (!op->recorder->tracing) {
         return 0;
@@ -67,8 +67,8 @@ static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const cha
     return traced == 0 ? 0 : -1;
 }
 
-/* Running statistics that no other op has touched are logged as a copy. Later batches then need
- * not replay this one to know them. Returns 1 if so. */
+/* If no logged op has touched these running statistics, the op is logged as writing to a copy of
+ * them. Otherwise the graph of each later batch would depend on this one. Returns 1 if so. */
 static int copy_statistics(call *op, Py_ssize_t position) {
     gw_recorder *self = op->recorder;
     PyObject *tensor = PyTuple_GetItem(op->arguments, position);
@@ -76,10 +76,10 @@ static int copy_statistics(call *op, Py_ssize_t position) {
         gw_find_slot(self, tensor) != GW_NO_INDEX) {
         return 0;
     }
-    gw_view view;
-    GW_CHECK(gw_view_of(tensor, &view));
-    if (view.address != 0 &&
-        gw_map_get(&self->input_memories, view.storage_address) != GW_NO_INDEX) {
+    gw_tensor_info info;
+    GW_CHECK(gw_inspect_tensor(tensor, &info));
+    if (info.address != 0 &&
+        gw_map_get(&self->input_memories, info.storage_address) != GW_NO_INDEX) {
         return 0;
     }
     GW_OWNED *items = PySequence_List(op->arguments);
@@ -136,14 +136,14 @@ static int for_each_written(const call *op, int (*step)(const call *, uint32_t, 
 
 /* An op such as `t_` changes a tensor's shape. */
 static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
-    gw_view view;
-    GW_CHECK(gw_view_of(tensor, &view));
+    gw_tensor_info info;
+    GW_CHECK(gw_inspect_tensor(tensor, &info));
     gw_slot *known = &op->recorder->slots.items[slot];
-    if ((op->kind.traits & GW_TRAIT_WRITES_OUT) && known->signature != gw_view_signature(&view)) {
+    if ((op->kind.traits & GW_TRAIT_WRITES_OUT) && known->signature != gw_tensor_signature(&info)) {
         PyErr_SetString(gw_state.errors.graph, "an op resized the tensor given as its out=");
         return -1;
     }
-    gw_note_view(known, &view);
+    gw_note_geometry(known, &info);
     return 0;
 }
 
@@ -170,7 +170,7 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
         GW_CHECK(replayed);
         /* The node under a CopySlices cannot be asked later what hooks packed its tensors. */
         const int packed =
-            gw_to_truth(PyObject_CallMethod(op->recorder->policy, "is_packing", NULL));
+            gw_to_truth(PyObject_CallMethod(op->recorder->callbacks, "is_packing", NULL));
         GW_CHECK(packed);
         if (!replayed || packed) {
             PyErr_SetString(gw_state.errors.graph,
@@ -198,12 +198,12 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     return 1;
 }
 
-static int choose_memory(const call *op, const gw_view *view, uint32_t *memory) {
+static int choose_memory(const call *op, const gw_tensor_info *info, uint32_t *memory) {
     gw_recorder *self = op->recorder;
     for (size_t i = 0; i < self->argument_memories.count; i++) {
         const gw_argument_memory *argument = &self->argument_memories.items[i];
         if ((op->kind.traits & GW_TRAIT_VIEW) ||
-            (view->address != 0 && argument->storage_address == view->storage_address)) {
+            (info->address != 0 && argument->storage_address == info->storage_address)) {
             *memory = argument->memory;
             return 0;
         }
@@ -239,21 +239,21 @@ static int add_result(const call *op, PyObject *result, bool traced, bool saves)
         uint32_t *known = &self->slots.items[index].value;
         return gw_new_value(self, self->values.items[*known].memory, known);
     }
-    gw_view view;
+    gw_tensor_info info;
     uint32_t memory = 0;
-    GW_CHECK(gw_view_of(result, &view));
-    GW_CHECK(choose_memory(op, &view, &memory));
+    GW_CHECK(gw_inspect_tensor(result, &info));
+    GW_CHECK(choose_memory(op, &info, &memory));
     GW_CHECK(gw_new_value(self, memory, &value));
     GW_CHECK(gw_new_slot(self, result, &index));
     self->memories.items[memory].traced |= traced;
     self->memories.items[memory].blank |= (op->kind.traits & GW_TRAIT_ALLOCATES) != 0;
-    if ((op->kind.traits & GW_TRAIT_DETACH) && view.address != 0 && !self->tracing) {
+    if ((op->kind.traits & GW_TRAIT_DETACH) && info.address != 0 && !self->tracing) {
         GW_REQUIRE(self->detached_storage = GW_CALL_METHOD(result, untyped_storage));
         self->detached_memory = memory;
     }
     gw_slot *slot = &self->slots.items[index];
     slot->value = value;
-    gw_note_view(slot, &view);
+    gw_note_geometry(slot, &info);
     slot->awaits_saving = saves && self->argument_edges.count > 0;
     if (op->kind.traits & GW_TRAIT_VIEW) {
         link_view(op, slot);
@@ -361,11 +361,11 @@ static int before_op(call *op) {
     self->rebound = false;
     self->argument_edges.count = 0;
     self->argument_memories.count = 0;
-    /* In a backward, grad mode is on only where a checkpoint recomputes what it did not save. */
+    /* In a backward, grad mode is on only while an activation checkpoint recomputes. */
     if (self->tracing && gw_grad_is_enabled()) {
         return refuse_if_traced(op, 0, "builds a graph on the gradient");
     }
-    if (op->kind.traits & GW_TRAIT_SPOILS) {
+    if (op->kind.traits & GW_TRAIT_INVALIDATES) {
         PyErr_Format(gw_state.errors.graph, "it runs %U, which cannot be replayed", op->kind.name);
         return -1;
     }
@@ -382,7 +382,7 @@ static int before_op(call *op) {
         gw_replace(&op->arguments, PyTuple_Pack(1, out));
         GW_REQUIRE(op->arguments);
     }
-    if (op->kind.traits & GW_TRAIT_BLIND) {
+    if (op->kind.traits & GW_TRAIT_IGNORES_VALUES) {
         self->unread = PyTuple_GetItem(op->arguments, 0);
     }
     op->in_graph = gw_grad_is_enabled() && !(op->kind.traits & GW_TRAIT_DETACH);
@@ -415,11 +415,11 @@ PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed) {
     op.arguments = Py_NewRef(arguments);
     const int logs = before_op(&op);
     GW_OWNED *logged_arguments = op.arguments;
-    if (logs < 0 && gw_spoil(self) < 0) {
+    if (logs < 0 && gw_invalidate_log(self) < 0) {
         return NULL;
     }
     GW_OWNED *result = PyObject_Call(op.kind.function, arguments, op.keywords);
     const bool failed = result != NULL && logs > 0 && after_op(&op, result) < 0;
     self->unread = NULL;
-    return failed && gw_spoil(self) < 0 ? NULL : gw_steal(&result);
+    return failed && gw_invalidate_log(self) < 0 ? NULL : gw_steal(&result);
 }

@@ -29,7 +29,7 @@
 
 /* Takes the exception that is set as the log's problem. It is raised again, with -1, unless it is a
  * GraphError. Where a function of this folder raises a GraphError, its caller must call this. */
-int gw_spoil(gw_recorder *self);
+int gw_invalidate_log(gw_recorder *self);
 
 /* Notes the edges that autograd gave the latest op's results. `before_view` says that the op about
  * to run makes a view. */

@@ -7,11 +7,11 @@
 
 static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywords) {
     gw_recorder *self = (gw_recorder *)object;
-    static char *names[] = {"policy", "tracing", NULL};
-    PyObject *policy = NULL;
+    static char *names[] = {"callbacks", "tracing", NULL};
+    PyObject *callbacks = NULL;
     int tracing = 0;
-    GW_REQUIRE(PyArg_ParseTupleAndKeywords(arguments, keywords, "Op", names, &policy, &tracing));
-    gw_replace(&self->policy, Py_NewRef(policy));
+    GW_REQUIRE(PyArg_ParseTupleAndKeywords(arguments, keywords, "Op", names, &callbacks, &tracing));
+    gw_replace(&self->callbacks, Py_NewRef(callbacks));
     self->tracing = tracing;
     self->settled = GW_NO_INDEX;
     return gw_torch_load();
@@ -20,7 +20,7 @@ static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywor
 static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
     const gw_recorder *self = (gw_recorder *)object;
     Py_VISIT(Py_TYPE(object));
-    Py_VISIT(self->policy);
+    Py_VISIT(self->callbacks);
     Py_VISIT(self->problem);
     for (size_t i = 0; i < self->values.count; i++) {
         Py_VISIT(self->values.items[i].tensor);
@@ -40,8 +40,8 @@ static void recorder_dealloc(PyObject *object) {
     gw_recorder *self = (gw_recorder *)object;
     PyObject_GC_UnTrack(object);
     recorder_clear(object);
-    Py_XDECREF(self->policy);
-    Py_XDECREF(self->journal);
+    Py_XDECREF(self->callbacks);
+    Py_XDECREF(self->module_trace);
     for (size_t i = 0; i < self->kinds.count; i++) {
         Py_DECREF(self->kinds.items[i].overload);
         Py_DECREF(self->kinds.items[i].description);
@@ -88,7 +88,7 @@ static PyObject *recorder_stop(PyObject *object, PyObject *Py_UNUSED(none)) {
     gw_recorder *self = (gw_recorder *)object;
     const bool is_running = !self->stopped && self->problem == NULL;
     self->stopped = true;
-    if (is_running && stop(self) < 0 && gw_spoil(self) < 0) {
+    if (is_running && stop(self) < 0 && gw_invalidate_log(self) < 0) {
         return NULL;
     }
     Py_RETURN_NONE;
@@ -99,14 +99,14 @@ static int add_parameter(gw_recorder *self, PyObject *tensor) {
         PyErr_SetString(PyExc_ValueError, "parameters are tensors, and come before any op");
         return -1;
     }
-    gw_view view;
+    gw_tensor_info info;
     uint32_t slot = 0;
     uint32_t memory = 0;
-    GW_CHECK(gw_view_of(tensor, &view));
+    GW_CHECK(gw_inspect_tensor(tensor, &info));
     GW_CHECK(gw_new_slot(self, tensor, &slot));
     GW_CHECK(gw_new_memory(self, &memory));
     GW_CHECK(gw_new_value(self, memory, &self->slots.items[slot].value));
-    gw_note_view(&self->slots.items[slot], &view);
+    gw_note_geometry(&self->slots.items[slot], &info);
     self->memories.items[memory].traced = true;
     self->parameter_count++;
     return 0;
@@ -124,27 +124,27 @@ static PyObject *recorder_is_traced(PyObject *self, PyObject *tensors) {
 /* Lets the module trace, if there is one, hear of the op too. */
 static PyObject *dispatch_with_module_trace(PyObject *object, PyObject *packed) {
     gw_recorder *self = (gw_recorder *)object;
-    GW_OWNED *trace = Py_XNewRef(self->journal);
+    GW_OWNED *trace = Py_XNewRef(self->module_trace);
     const Py_ssize_t count = PyTuple_Size(packed);
     if (trace == NULL || !gw_is_module_trace(trace) || count < 3) {
         return gw_recorder_dispatch(object, packed);
     }
-    gw_journal_op op;
+    gw_module_trace_op op;
     const int begun =
-        gw_journal_begin_op(trace, &op, PyTuple_GetItem(packed, 0), PyTuple_GetItem(packed, 2),
-                            count > 3 ? PyTuple_GetItem(packed, 3) : NULL);
+        gw_module_trace_begin_op(trace, &op, PyTuple_GetItem(packed, 0), PyTuple_GetItem(packed, 2),
+                                 count > 3 ? PyTuple_GetItem(packed, 3) : NULL);
     const size_t logged = self->ops.count;
     GW_OWNED *result = begun < 0 ? NULL : gw_recorder_dispatch(object, packed);
     if (result == NULL || begun == 0) {
         return gw_steal(&result);
     }
     uint32_t index = 0;
-    if (gw_journal_end_op(trace, &op, result, &index) < 0) {
+    if (gw_module_trace_end_op(trace, &op, result, &index) < 0) {
         return NULL;
     }
     /* Any ops before the last are rebindings of its arguments. */
     if (self->ops.count > logged) {
-        self->ops.items[self->ops.count - 1].entry = index + 1;
+        self->ops.items[self->ops.count - 1].module_trace_op = index + 1;
     }
     return gw_steal(&result);
 }
@@ -162,15 +162,15 @@ static PyObject *dispatch_uncompiled(PyObject *self, PyObject *packed) {
     return restored ? gw_steal(&result) : NULL;
 }
 
-static PyObject *recorder_spoil(PyObject *self, PyObject *reason) {
+static PyObject *recorder_invalidate(PyObject *self, PyObject *reason) {
     PyErr_SetObject(gw_state.errors.graph, reason);
-    return gw_spoil((gw_recorder *)self) < 0 ? NULL : Py_NewRef(Py_None);
+    return gw_invalidate_log((gw_recorder *)self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 int gw_recorder_init(PyObject *module) {
     static PyMethodDef methods[] = {
         {"__torch_dispatch__", dispatch_uncompiled, METH_VARARGS, "Runs an op, and logs it."},
-        {"spoil", recorder_spoil, METH_O, "Makes the log unusable, for this reason."},
+        {"invalidate", recorder_invalidate, METH_O, "Makes the log unusable, for this reason."},
         {"stop", recorder_stop, METH_NOARGS,
          "Ends the logging, and notes the version of each live tensor."},
         {"add_parameter", recorder_add_parameter, METH_O,
@@ -183,7 +183,7 @@ int gw_recorder_init(PyObject *module) {
         {0},
     };
     static PyMemberDef members[] = {
-        {"journal", T_OBJECT, offsetof(gw_recorder, journal), 0,
+        {"module_trace", T_OBJECT, offsetof(gw_recorder, module_trace), 0,
          "The module trace that hears of each op too, or None."},
         {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY,
          "The exception that made the log unusable, or None."},

@@ -9,7 +9,7 @@
 /* The tensor that a slot stands for, or None once that is gone. */
 PyObject *gw_slot_tensor(const gw_slot *slot);
 int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot);
-void gw_note_view(gw_slot *slot, const gw_view *view);
+void gw_note_geometry(gw_slot *slot, const gw_tensor_info *info);
 int gw_new_memory(gw_recorder *self, uint32_t *memory);
 int gw_new_value(gw_recorder *self, uint32_t memory, uint32_t *value);
 void gw_release_inputs(gw_recorder *self);
@@ -32,7 +32,7 @@ int gw_check_shared_input(const gw_recorder *self, uint32_t slot, bool finally);
 /* From gradient_edges.c. */
 
 /* Makes the slot's value have the edge that was seen, which is not a leaf's. */
-int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_observation *seen);
+int gw_reconcile(gw_recorder *self, uint32_t slot, PyObject *tensor, const gw_observed_edge *seen);
 
 /* From track_tensors.c. */
 

@@ -1,14 +1,14 @@
 /* How the recorder follows the tensors that ops read and write. */
 #include "binding/recorder/steps.h"
 
-static int find_input_memory(gw_recorder *self, const gw_view *view, uint32_t *memory) {
+static int find_input_memory(gw_recorder *self, const gw_tensor_info *info, uint32_t *memory) {
     *memory =
-        view->address == 0 ? GW_NO_INDEX : gw_map_get(&self->input_memories, view->storage_address);
+        info->address == 0 ? GW_NO_INDEX : gw_map_get(&self->input_memories, info->storage_address);
     if (*memory == GW_NO_INDEX) {
         GW_CHECK(gw_new_memory(self, memory));
-        return view->address == 0
+        return info->address == 0
                    ? 0
-                   : gw_remember(&self->input_memories, view->storage_address, *memory);
+                   : gw_remember(&self->input_memories, info->storage_address, *memory);
     }
     self->memories.items[*memory].shared = true;
     if (self->memories.items[*memory].written) {
@@ -17,11 +17,11 @@ static int find_input_memory(gw_recorder *self, const gw_view *view, uint32_t *m
     return 0;
 }
 
-static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor, const gw_view *view,
-                     bool is_leaf) {
+static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor,
+                     const gw_tensor_info *info, bool is_leaf) {
     uint32_t memory = 0;
     uint32_t value = 0;
-    GW_CHECK(find_input_memory(self, view, &memory));
+    GW_CHECK(find_input_memory(self, info, &memory));
     GW_CHECK(gw_new_value(self, memory, &value));
     gw_slot *slot = &self->slots.items[index];
     if (slot->value != GW_NO_INDEX) {
@@ -30,7 +30,7 @@ static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor, const 
     self->memories.items[memory].input = value;
     self->memories.items[memory].has_leaf |= is_leaf;
     slot->value = value;
-    gw_note_view(slot, view);
+    gw_note_geometry(slot, info);
     slot->edge = is_leaf ? gw_leaf_key(tensor) : GW_NO_EDGE;
     slot->base = GW_NO_INDEX;
     slot->generation++;
@@ -52,23 +52,24 @@ static bool was_filled_unseen(const gw_recorder *self, const gw_slot *slot, PyOb
     return memory->blank && !memory->written && tensor != self->unread;
 }
 
-static int give_value(gw_recorder *self, uint32_t index, PyObject *tensor, const gw_view *view,
-                      const gw_observation *seen) {
+static int give_value(gw_recorder *self, uint32_t index, PyObject *tensor,
+                      const gw_tensor_info *info, const gw_observed_edge *seen) {
     const gw_slot *slot = &self->slots.items[index];
     const bool is_leaf = seen->edge != GW_NO_EDGE && seen->node == NULL;
-    if (slot->value != GW_NO_INDEX && slot->signature != gw_view_signature(view)) {
+    if (slot->value != GW_NO_INDEX && slot->signature != gw_tensor_signature(info)) {
         return gw_cannot_follow("a tensor was given other memory, as by an assignment to .data");
     }
     if (slot->value == GW_NO_INDEX || (is_leaf && slot->edge != seen->edge) ||
         was_filled_unseen(self, slot, tensor)) {
-        return add_input(self, index, tensor, view, is_leaf);
+        return add_input(self, index, tensor, info, is_leaf);
     }
     return self->stopped ? 0 : gw_check_shared_input(self, index, false);
 }
 
-static int note_argument(gw_recorder *self, uint32_t slot, const gw_view *view, gw_key edge) {
+static int note_argument(gw_recorder *self, uint32_t slot, const gw_tensor_info *info,
+                         gw_key edge) {
     GW_APPEND(memory, self->argument_memories)
-    memory->storage_address = view->storage_address;
+    memory->storage_address = info->storage_address;
     memory->memory = self->values.items[self->slots.items[slot].value].memory;
     if (edge != GW_NO_EDGE) {
         GW_APPEND(argument_edge, self->argument_edges)
@@ -81,20 +82,21 @@ int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *
     *slot = gw_find_slot(self, tensor);
     GW_CHECK(*slot == GW_NO_INDEX ? gw_new_slot(self, tensor, slot) : 0);
     const gw_slot *known = &self->slots.items[*slot];
-    gw_view view = {.dtype = known->dtype};
-    GW_CHECK(known->is_strided ? gw_view_again(tensor, &view) : gw_view_of(tensor, &view));
-    if (*slot == self->settled && known->signature == gw_view_signature(&view) &&
+    gw_tensor_info info = {.dtype = known->dtype};
+    GW_CHECK(known->is_strided ? gw_inspect_tensor_again(tensor, &info)
+                               : gw_inspect_tensor(tensor, &info));
+    if (*slot == self->settled && known->signature == gw_tensor_signature(&info) &&
         !was_filled_unseen(self, known, tensor)) {
-        return note_argument(self, *slot, &view, in_graph ? known->edge : GW_NO_EDGE);
+        return note_argument(self, *slot, &info, in_graph ? known->edge : GW_NO_EDGE);
     }
-    gw_observation seen = {0};
-    GW_CHECK(in_graph ? gw_observe(tensor, &seen) : 0);
+    gw_observed_edge seen = {0};
+    GW_CHECK(in_graph ? gw_observe_edge(tensor, &seen) : 0);
     GW_OWNED *node = seen.node;
-    GW_CHECK(give_value(self, *slot, tensor, &view, &seen));
+    GW_CHECK(give_value(self, *slot, tensor, &info, &seen));
     if (in_graph && self->slots.items[*slot].edge != seen.edge) {
         GW_CHECK(gw_reconcile(self, *slot, tensor, &seen));
     }
-    return note_argument(self, *slot, &view, seen.edge);
+    return note_argument(self, *slot, &info, seen.edge);
 }
 
 int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph) {
@@ -114,9 +116,10 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph) {
         GW_REQUIRE(input->snapshot = GW_CALL(gw_state.torch.snapshot, input->tensor));
     }
     if (memory->input != GW_NO_INDEX) {
-        const int redone = gw_to_truth(PyObject_CallMethod(self->policy, "is_checkpointing", NULL));
+        const int redone =
+            gw_to_truth(PyObject_CallMethod(self->callbacks, "is_checkpointing", NULL));
         GW_CHECK(redone);
-        memory->is_redone |= redone;
+        memory->is_recomputed |= redone;
     }
     memory->written = true;
     GW_APPEND(write, self->writes)

@@ -29,8 +29,8 @@ typedef struct {
     PyObject *keywords;
     gw_op_queue *queue;
     PyObject *server;
-    bool is_routed; /* Python has chosen the server, and has copied the tensors at home. */
-    bool needs_routing;
+    bool is_placed; /* Python has chosen the server, and has copied the tensors at home. */
+    bool needs_placement;
     gw_buffer terms;
     gw_buffer key;
     GW_ARRAY(gw_remote_operand) operands; /* Their handles are owned. */
@@ -64,7 +64,7 @@ static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *opera
         call->queue = handle->queue;
         call->server = handle->server;
     }
-    call->needs_routing |= handle->queue != call->queue;
+    call->needs_placement |= handle->queue != call->queue;
     gw_put_number(&call->key, handle->access);
     return 0;
 }
@@ -80,10 +80,10 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
         GW_CHECK(note_remote(call, value, operand));
     } else {
         operand->upload = value;
-        call->needs_routing |= !call->is_routed;
+        call->needs_placement |= !call->is_placed;
         gw_put_number(&call->key, 0);
     }
-    return call->needs_routing || gw_put_geometry(&call->key, value) == 0 ? 1 : -1;
+    return call->needs_placement || gw_put_geometry(&call->key, value) == 0 ? 1 : -1;
 }
 
 /* No result's geometry depends on a float, and a learning rate is new at each step. */
@@ -114,10 +114,10 @@ static int read_arguments(op_call *call) {
         /* An argument that cannot travel, such as a generator. */
         GW_REQUIRE(PyErr_ExceptionMatches(gw_state.errors.graph));
         PyErr_Clear();
-        call->needs_routing = true;
+        call->needs_placement = true;
         return 0;
     }
-    call->needs_routing |= call->queue == NULL;
+    call->needs_placement |= call->queue == NULL;
     finish_key(call);
     return call->key.failed ? gw_no_memory() : 0;
 }
@@ -206,7 +206,7 @@ static PyObject *try_to_queue(op_call *call) {
     if (read_arguments(call) < 0) {
         return NULL;
     }
-    GW_OWNED *found = call->needs_routing ? Py_NewRef(Py_None) : find_plan(call);
+    GW_OWNED *found = call->needs_placement ? Py_NewRef(Py_None) : find_plan(call);
     if (found == NULL || found == Py_None) {
         return found == NULL ? NULL : Py_NewRef(Py_NotImplemented);
     }
@@ -215,9 +215,9 @@ static PyObject *try_to_queue(op_call *call) {
                           &how.results, &how.returns)) {
         return NULL;
     }
-    /* A view is an inference tensor only if its base is one, which routing sees to. */
+    /* A view must be an inference tensor only if its base is one. `place_and_run` sees to that. */
     const int in_inference =
-        how.makes_views && !call->is_routed
+        how.makes_views && !call->is_placed
             ? gw_to_truth(PyObject_CallNoArgs(gw_state.remote.in_inference_mode))
             : 0;
     if (in_inference != 0) {
@@ -229,7 +229,7 @@ static PyObject *try_to_queue(op_call *call) {
 static PyObject *queue_call(op_call call) {
     if (gw_state.remote.plans == NULL ||
         (call.keywords != Py_None && !PyDict_Check(call.keywords))) {
-        PyErr_SetString(PyExc_TypeError, "no policy is set, or the keywords are not a dict");
+        PyErr_SetString(PyExc_TypeError, "no callbacks are set, or the keywords are not a dict");
         return NULL;
     }
     PyObject *result = try_to_queue(&call);
@@ -245,13 +245,13 @@ static PyObject *dispatch_remote(PyObject *Py_UNUSED(module), PyObject *argument
         return NULL;
     }
     GW_OWNED *result = queue_call(call);
-    return result != Py_NotImplemented
-               ? gw_steal(&result)
-               : GW_CALL(gw_state.remote.route, call.overload, call.arguments, call.keywords);
+    return result != Py_NotImplemented ? gw_steal(&result)
+                                       : GW_CALL(gw_state.remote.place_and_run, call.overload,
+                                                 call.arguments, call.keywords);
 }
 
 static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    op_call call = {.is_routed = true};
+    op_call call = {.is_placed = true};
     PyObject *queue = NULL;
     if (!PyArg_ParseTuple(arguments, "O!OOO!O", gw_state.types.op_queue, &queue, &call.server,
                           &call.overload, &PyTuple_Type, &call.arguments, &call.keywords)) {
@@ -261,21 +261,21 @@ static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return queue_call(call);
 }
 
-static PyObject *set_remote_policy(PyObject *Py_UNUSED(module), PyObject *arguments,
-                                   PyObject *keywords) {
-    static char *names[] = {"tensor_class", "make_tensor",       "make_plan",
-                            "route",        "in_inference_mode", NULL};
+static PyObject *set_remote_callbacks(PyObject *Py_UNUSED(module), PyObject *arguments,
+                                      PyObject *keywords) {
+    static char *names[] = {"tensor_class",  "make_tensor",       "make_plan",
+                            "place_and_run", "in_inference_mode", NULL};
     __typeof__(gw_state.remote) given = {0};
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OOOO", names, &PyType_Type,
                                      &given.tensor_class, &given.make_tensor, &given.make_plan,
-                                     &given.route, &given.in_inference_mode) ||
+                                     &given.place_and_run, &given.in_inference_mode) ||
         gw_torch_load() < 0 || (given.plans = PyDict_New()) == NULL) {
         return NULL;
     }
     gw_replace(&gw_state.remote.tensor_class, Py_NewRef(given.tensor_class));
     gw_replace(&gw_state.remote.make_tensor, Py_NewRef(given.make_tensor));
     gw_replace(&gw_state.remote.make_plan, Py_NewRef(given.make_plan));
-    gw_replace(&gw_state.remote.route, Py_NewRef(given.route));
+    gw_replace(&gw_state.remote.place_and_run, Py_NewRef(given.place_and_run));
     gw_replace(&gw_state.remote.in_inference_mode, Py_NewRef(given.in_inference_mode));
     gw_replace(&gw_state.remote.plans, given.plans);
     Py_RETURN_NONE;
@@ -285,8 +285,8 @@ int gw_remote_init(PyObject *module) {
     static PyMethodDef functions[] = {
         {"dispatch_remote", dispatch_remote, METH_VARARGS,
          "The __torch_dispatch__ of remote tensors."},
-        {"queue_op", queue_op, METH_VARARGS, "Queues an op for a server that routing has chosen."},
-        {"set_remote_policy", (PyCFunction)(void (*)(void))set_remote_policy,
+        {"queue_op", queue_op, METH_VARARGS, "Queues an op for a server that Python has chosen."},
+        {"set_remote_callbacks", (PyCFunction)(void (*)(void))set_remote_callbacks,
          METH_VARARGS | METH_KEYWORDS, "Gives the callback what it needs of Python."},
         {0},
     };

@@ -184,7 +184,8 @@ static int write_ops(const batch *self, gw_op_writer *writer) {
     return 0;
 }
 
-static PyObject *write_program(const batch *self, uint32_t parameter_count, PyObject *context) {
+static PyObject *write_program(const batch *self, uint32_t parameter_count,
+                               PyObject *load_context) {
     gw_op_writer writer = {
         .builder = {.parameter_count = parameter_count, .value_count = parameter_count}};
     gw_buffer outputs = {0};
@@ -199,7 +200,7 @@ static PyObject *write_program(const batch *self, uint32_t parameter_count, PyOb
         }
     }
     PyObject *program =
-        write_ops(self, &writer) < 0 ? NULL : gw_finish_program(&writer, &outputs, context);
+        write_ops(self, &writer) < 0 ? NULL : gw_finish_program(&writer, &outputs, load_context);
     gw_buffer_release(&outputs);
     gw_op_writer_release(&writer);
     return program;
@@ -220,7 +221,7 @@ static int list_slots(const batch *self, PyObject *inputs, PyObject *kept, PyObj
     return 0;
 }
 
-static PyObject *describe_batch(batch *self, PyObject *context) {
+static PyObject *describe_batch(batch *self, PyObject *load_context) {
     const uint32_t parameter_count = close_batch(self);
     if (self->terms.failed) {
         return PyErr_NoMemory();
@@ -232,15 +233,16 @@ static PyObject *describe_batch(batch *self, PyObject *context) {
         return NULL;
     }
     GW_OWNED *released = gw_tuple_of((const int64_t *)self->released.items, self->released.count);
-    GW_OWNED *program = released == NULL ? NULL : write_program(self, parameter_count, context);
+    GW_OWNED *program =
+        released == NULL ? NULL : write_program(self, parameter_count, load_context);
     return program == NULL ? NULL : PyTuple_Pack(5, program, inputs, kept, released, prefetched);
 }
 
-static PyObject *queue_take(gw_op_queue *self, PyObject *context) {
+static PyObject *queue_take(gw_op_queue *self, PyObject *load_context) {
     batch taken = self->waiting;
     self->waiting = (batch){0};
     self->batch_number++;
-    PyObject *result = describe_batch(&taken, context);
+    PyObject *result = describe_batch(&taken, load_context);
     release_batch(&taken);
     return result;
 }

@@ -30,14 +30,14 @@ int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
 PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address) {
     GW_OWNED *memory = PyObject_CallFunction(gw_state.torch.allocate_on, "OKK", device,
                                              (unsigned long long)size, (unsigned long long)zeros);
-    gw_view view;
-    if (memory == NULL || gw_view_of(memory, &view) < 0) {
+    gw_tensor_info info;
+    if (memory == NULL || gw_inspect_tensor(memory, &info) < 0) {
         return NULL;
     }
-    if (view.on_cpu || view.extent != size || view.address == 0) {
+    if (info.on_cpu || info.extent != size || info.address == 0) {
         return PyErr_Format(gw_state.errors.graph, "torch gave no real memory on %S", device);
     }
-    *address = gw_memory_at(view.address);
+    *address = gw_memory_at(info.address);
     return gw_steal(&memory);
 }
 

@@ -78,7 +78,7 @@ int gw_torch_load(void) {
     }
     GW_OWNED *bridge = PyImport_ImportModule("gradwire._torch");
     GW_REQUIRE(bridge);
-    GW_OWNED *storages = PyImport_ImportModule("gradwire.storages");
+    GW_OWNED *storages = PyImport_ImportModule("gradwire._format.storages");
     GW_REQUIRE(storages);
 #define FROM_BRIDGE(name) {&gw_state.torch.name, bridge, #name},
 #define FROM_STORAGES(name) {&gw_state.torch.name, storages, #name},

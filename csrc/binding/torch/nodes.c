@@ -92,7 +92,7 @@ PyObject *gw_edge_of(PyObject *tensor, uint32_t *output) {
     return gw_steal(&node);
 }
 
-int gw_find_edge_keys(PyObject *node, gw_observation *seen) {
+int gw_find_edge_keys(PyObject *node, gw_observed_edge *seen) {
     if (gw_is_accumulator(node)) {
         GW_OWNED *leaf = GW_GET(node, variable);
         GW_REQUIRE(leaf);
@@ -105,8 +105,8 @@ int gw_find_edge_keys(PyObject *node, gw_observation *seen) {
     return 0;
 }
 
-int gw_observe(PyObject *tensor, gw_observation *seen) {
-    *seen = (gw_observation){0};
+int gw_observe_edge(PyObject *tensor, gw_observed_edge *seen) {
+    *seen = (gw_observed_edge){0};
     const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
     if (requires_grad <= 0) {
         return requires_grad;

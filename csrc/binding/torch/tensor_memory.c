@@ -3,11 +3,11 @@
 
 #include "kernels/kernels.h"
 
-static int view_dense(PyObject *tensor, gw_view *view) {
+static int inspect_dense(PyObject *tensor, gw_tensor_info *info) {
     GW_CHECK(gw_torch_load());
-    GW_CHECK(gw_view_of(tensor, view));
-    if (view->layout != GW_STRIDED || !view->on_cpu || !view->dense ||
-        (view->address == 0 && view->extent > 0)) {
+    GW_CHECK(gw_inspect_tensor(tensor, info));
+    if (info->layout != GW_STRIDED || !info->on_cpu || !info->dense ||
+        (info->address == 0 && info->extent > 0)) {
         PyErr_SetString(PyExc_ValueError, "expected a dense tensor in host memory");
         return -1;
     }
@@ -16,23 +16,23 @@ static int view_dense(PyObject *tensor, gw_view *view) {
 
 static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
 
-    gw_view view;
-    if (view_dense(tensor, &view) < 0) {
+    gw_tensor_info info;
+    if (inspect_dense(tensor, &info) < 0) {
         return NULL;
     }
     /* An empty tensor has no address, and even an empty memoryview needs one. */
-    uint8_t *memory = view.extent == 0 ? (uint8_t *)tensor : gw_memory_at(view.address);
-    return gw_window(tensor, memory, view.extent, true);
+    uint8_t *memory = info.extent == 0 ? (uint8_t *)tensor : gw_memory_at(info.address);
+    return gw_memoryview_of(tensor, memory, info.extent, true);
 }
 
 /* With `one`, the elements are made from the mask. Without, the mask is made from the elements. */
 static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
-    gw_view bits;
-    gw_view values;
-    gw_view unit = {0};
-    GW_CHECK(view_dense(mask, &bits));
-    GW_CHECK(view_dense(elements, &values));
-    GW_CHECK(one == NULL ? 0 : view_dense(one, &unit));
+    gw_tensor_info bits;
+    gw_tensor_info values;
+    gw_tensor_info unit = {0};
+    GW_CHECK(inspect_dense(mask, &bits));
+    GW_CHECK(inspect_dense(elements, &values));
+    GW_CHECK(one == NULL ? 0 : inspect_dense(one, &unit));
     const size_t width = gw_dtype_size(values.dtype);
     const size_t count = values.extent / width;
     if (bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width)) {

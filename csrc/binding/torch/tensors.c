@@ -37,22 +37,23 @@ static int refuse(const char **problem, const char *text) {
 }
 
 /* An expanded tensor may claim more elements than 64 bits count. It is not dense then. */
-static void measure(gw_view *view) {
+static void measure(gw_tensor_info *info) {
     uint64_t elements = 1;
     uint64_t reach = 1;
-    for (uint32_t i = 0; i < view->rank; i++) {
-        if (view->sizes[i] == 0) {
-            view->dense = true;
+    for (uint32_t i = 0; i < info->rank; i++) {
+        if (info->sizes[i] == 0) {
+            info->dense = true;
             return;
         }
-        elements *= (uint64_t)view->sizes[i];
-        reach += (uint64_t)(view->sizes[i] - 1) * (uint64_t)view->strides[i];
+        elements *= (uint64_t)info->sizes[i];
+        reach += (uint64_t)(info->sizes[i] - 1) * (uint64_t)info->strides[i];
     }
-    view->extent = reach * gw_dtype_size(view->dtype);
-    view->dense = elements == reach;
+    info->extent = reach * gw_dtype_size(info->dtype);
+    info->dense = elements == reach;
 }
 
-static int view_memory(PyObject *tensor, bool on_meta, gw_view *view, const char **problem) {
+static int inspect_memory(PyObject *tensor, bool on_meta, gw_tensor_info *info,
+                          const char **problem) {
     void *handle = handle_of(tensor);
     int64_t rank = 0;
     int64_t offset = 0;
@@ -65,28 +66,28 @@ static int view_memory(PyObject *tensor, bool on_meta, gw_view *view, const char
         gw_state.libtorch.storage_size(handle, &storage_size)) {
         return refuse(problem, "a tensor with no fixed shape");
     }
-    view->rank = (uint32_t)rank;
-    view->sizes = sizes;
-    view->strides = strides;
-    measure(view);
-    if (view->extent == 0 || on_meta) {
+    info->rank = (uint32_t)rank;
+    info->sizes = sizes;
+    info->strides = strides;
+    measure(info);
+    if (info->extent == 0 || on_meta) {
         return 1;
     }
-    const uint64_t start = (uint64_t)offset * gw_dtype_size(view->dtype);
+    const uint64_t start = (uint64_t)offset * gw_dtype_size(info->dtype);
     const void *data = NULL;
     if (gw_state.libtorch.data(handle, &data) == 0 && (uintptr_t)data > start &&
-        start + view->extent <= (uint64_t)storage_size) {
-        view->address = (uintptr_t)data;
-        view->storage_address = view->address - start;
+        start + info->extent <= (uint64_t)storage_size) {
+        info->address = (uintptr_t)data;
+        info->storage_address = info->address - start;
         return 1;
     }
     const int all_zeros = gw_to_truth(GW_CALL_METHOD(tensor, _is_zerotensor));
     return all_zeros != 0 ? all_zeros : refuse(problem, "a tensor whose storage has been freed");
 }
 
-int gw_try_view(PyObject *tensor, gw_view *view, const char **problem) {
+int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **problem) {
 
-    *view = (gw_view){0};
+    *info = (gw_tensor_info){0};
     PyObject *type = (PyObject *)Py_TYPE(tensor);
     if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter) {
         return refuse(problem, "a tensor subclass");
@@ -116,9 +117,9 @@ int gw_try_view(PyObject *tensor, gw_view *view, const char **problem) {
     if (layout == GW_LAYOUT_COUNT) {
         return refuse(problem, "a tensor with an opaque layout, such as mkldnn's");
     }
-    view->dtype = (gw_dtype)dtype;
-    view->layout = (gw_layout)layout;
-    view->on_cpu = device_type == gw_state.libtorch.cpu_device();
+    info->dtype = (gw_dtype)dtype;
+    info->layout = (gw_layout)layout;
+    info->on_cpu = device_type == gw_state.libtorch.cpu_device();
     if (layout != GW_STRIDED) {
         return 1;
     }
@@ -126,25 +127,26 @@ int gw_try_view(PyObject *tensor, gw_view *view, const char **problem) {
     if (stored <= 0) {
         return stored < 0 ? -1 : refuse(problem, "a tensor with no storage, as torch.func makes");
     }
-    return view_memory(tensor, device_type == gw_state.libtorch.meta_device(), view, problem);
+    return inspect_memory(tensor, device_type == gw_state.libtorch.meta_device(), info, problem);
 }
 
-int gw_view_again(PyObject *tensor, gw_view *view) {
+int gw_inspect_tensor_again(PyObject *tensor, gw_tensor_info *info) {
     int32_t device_type = 0;
     const char *problem = NULL;
-    *view = (gw_view){.dtype = view->dtype};
+    *info = (gw_tensor_info){.dtype = info->dtype};
     if (gw_state.libtorch.device_type(handle_of(tensor), &device_type) != 0 ||
-        view_memory(tensor, device_type == gw_state.libtorch.meta_device(), view, &problem) <= 0) {
+        inspect_memory(tensor, device_type == gw_state.libtorch.meta_device(), info, &problem) <=
+            0) {
         PyErr_Clear();
-        return gw_view_of(tensor, view);
+        return gw_inspect_tensor(tensor, info);
     }
-    view->on_cpu = device_type == gw_state.libtorch.cpu_device();
+    info->on_cpu = device_type == gw_state.libtorch.cpu_device();
     return 0;
 }
 
-int gw_view_of(PyObject *tensor, gw_view *view) {
+int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info) {
     const char *problem = NULL;
-    const int readable = gw_try_view(tensor, view, &problem);
+    const int readable = gw_try_inspect_tensor(tensor, info, &problem);
     if (readable == 0) {
         PyErr_Format(gw_state.errors.graph,
                      "%s (%R) cannot travel; make it a plain torch.Tensor first", problem,
@@ -193,12 +195,12 @@ int gw_same_memory(PyObject *left, PyObject *right) {
     if (left == right) {
         return 1;
     }
-    gw_view first;
-    gw_view second;
-    GW_CHECK(gw_view_of(left, &first));
-    GW_CHECK(gw_view_of(right, &second));
+    gw_tensor_info first;
+    gw_tensor_info second;
+    GW_CHECK(gw_inspect_tensor(left, &first));
+    GW_CHECK(gw_inspect_tensor(right, &second));
     if (first.layout != GW_STRIDED || second.layout != GW_STRIDED ||
-        gw_view_signature(&first) != gw_view_signature(&second)) {
+        gw_tensor_signature(&first) != gw_tensor_signature(&second)) {
         return 0;
     }
     const int flags = gw_lazy_flags(left);
@@ -208,10 +210,10 @@ int gw_same_memory(PyObject *left, PyObject *right) {
     return flags == other_flags;
 }
 
-uint64_t gw_view_signature(const gw_view *view) {
-    uint64_t signature = gw_mix(view->address, view->dtype);
-    for (uint32_t i = 0; i < view->rank; i++) {
-        signature = gw_mix(gw_mix(signature, (uint64_t)view->sizes[i]), (uint64_t)view->strides[i]);
+uint64_t gw_tensor_signature(const gw_tensor_info *info) {
+    uint64_t signature = gw_mix(info->address, info->dtype);
+    for (uint32_t i = 0; i < info->rank; i++) {
+        signature = gw_mix(gw_mix(signature, (uint64_t)info->sizes[i]), (uint64_t)info->strides[i]);
     }
     return signature;
 }

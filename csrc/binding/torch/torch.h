@@ -12,8 +12,8 @@
  * A GPU's memory is moved by csrc/cuda if Python's `find_queue` accepts the device. For any
  * other device, torch copies the bytes to or from the host.
  *
- * Nothing here keeps a tensor or a node. A gw_view borrows from its tensor, and is valid until
- * that tensor is changed or freed. */
+ * Nothing here keeps a tensor or a node. A gw_tensor_info borrows from its tensor, and is valid
+ * until that tensor is changed or freed. */
 #ifndef GW_BINDING_TORCH_TORCH_H
 #define GW_BINDING_TORCH_TORCH_H
 
@@ -50,19 +50,19 @@ typedef struct {
     uint64_t storage_address;
     uint64_t extent; /* Bytes from the first element to the end of the last. */
     bool dense;      /* Its elements fill its extent exactly. */
-} gw_view;
+} gw_tensor_info;
 
 /* 1 if gradwire can read the tensor. Otherwise 0, and `problem` says what it is instead. */
-int gw_try_view(PyObject *tensor, gw_view *view, const char **problem);
+int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **problem);
 
-/* Quicker, for a strided tensor that has been viewed before. `view` holds its dtype. */
-int gw_view_again(PyObject *tensor, gw_view *view);
+/* Quicker, for a strided tensor that has been inspected before. `info` holds its dtype. */
+int gw_inspect_tensor_again(PyObject *tensor, gw_tensor_info *info);
 
-/* The same as gw_try_view, but a tensor that cannot be read is a GraphError. */
-int gw_view_of(PyObject *tensor, gw_view *view);
+/* The same as gw_try_inspect_tensor, but a tensor that cannot be read is a GraphError. */
+int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info);
 
 /* A hash of its address, dtype, sizes and strides. */
-uint64_t gw_view_signature(const gw_view *view);
+uint64_t gw_tensor_signature(const gw_tensor_info *info);
 
 /* Appends bytes that tell a tensor's dtype, layout, sizes, strides and offset from any other's. It
  * may be of a subclass, and need have no memory. */
@@ -94,7 +94,7 @@ typedef uint64_t gw_key;
 
 enum {
     GW_NO_EDGE = 0,
-    GW_UNKNOWN_EDGE = 1, /* Equal to the key of no edge. */
+    GW_UNKNOWN_EDGE = 1, /* No real edge has this key, so every comparison with it fails. */
 };
 
 bool gw_is_accumulator(PyObject *node);
@@ -126,12 +126,12 @@ typedef struct {
     uint64_t sequence;
     uint32_t output;
     gw_key edge;
-} gw_observation;
+} gw_observed_edge;
 
 /* Fills in the keys for the output of `node` that `seen` names. */
-int gw_find_edge_keys(PyObject *node, gw_observation *seen);
+int gw_find_edge_keys(PyObject *node, gw_observed_edge *seen);
 
-int gw_observe(PyObject *tensor, gw_observation *seen);
+int gw_observe_edge(PyObject *tensor, gw_observed_edge *seen);
 
 enum {
     /* A walk may leave this many nodes as they are. Freeing them takes about 200 KiB of stack. */
@@ -143,13 +143,13 @@ int gw_free_in_steps(PyObject *node);
 
 /* Devices. */
 
-/* 1 if `device` can move blocks of `codec`, and `queue` is then the caller's current stream. */
+/* 1 if csrc/cuda can move blocks of `codec` on `device`. `queue` is then the current stream. */
 int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue);
 
 /* A tensor of bytes on `device`, of which the first `zeros` are zero. */
 PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address);
 
-/* Relays for a span whose memory is a device's, and whose context is a gw_queue. */
+/* The gw_relay functions for a span whose memory is a GPU's, and whose context is a gw_queue. */
 gw_status gw_relay_download(const gw_span *span, uint64_t offset, uint64_t size,
                             gw_piece_handler handle, void *context, gw_error *error);
 gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
