@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._capture.modules import origins
-from gradwire._capture.modules.journal import ORIGIN_KEY, Journal
+from gradwire._capture.modules.module_trace import ORIGIN_KEY, Journal
 from gradwire._format.outline import (
     NO_CALL,
     NO_RESULTS,

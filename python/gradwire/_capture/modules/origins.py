@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradwire import _torch
-from gradwire._capture.modules import journal
+from gradwire._capture.modules import module_trace
 from gradwire._format.outline import NO_CALL, Outline
 
-Tree = journal.Journal | Outline
+Tree = module_trace.Journal | Outline
 
 # Through these, a weight is still that weight.
 _REARRANGING = {
@@ -40,14 +40,14 @@ def any_node_has_a_module() -> bool:
 
 def flush() -> None:
     """Marks the newest nodes of any record that is still open."""
-    for item in list(journal.running):
+    for item in list(module_trace.running):
         item.flush()
 
 
 def origin_of(node: Any) -> tuple[Tree, int] | None:
     """The call that made a node, which is NO_CALL outside the model. None if nobody watched."""
-    origin: tuple[Tree, int] | None = node.metadata.get(journal.ORIGIN_KEY)
-    if origin is not None and isinstance(origin[0], journal.Journal) and not origin[0].modules:
+    origin: tuple[Tree, int] | None = node.metadata.get(module_trace.ORIGIN_KEY)
+    if origin is not None and isinstance(origin[0], module_trace.Journal) and not origin[0].modules:
         return None
     return origin
 
@@ -99,7 +99,7 @@ def module_of(grad_fn: Any, *, model: nn.Module | None = None) -> nn.Module | No
     remember(model)
     if isinstance(grad_fn, _torch.AccumulateGrad):
         return _owner(grad_fn.variable)
-    if journal.ORIGIN_KEY not in grad_fn.metadata:
+    if module_trace.ORIGIN_KEY not in grad_fn.metadata:
         flush()
     if (origin := origin_of(grad_fn)) is not None:
         tree, call = origin

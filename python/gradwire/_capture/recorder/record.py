@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from gradwire._capture.modules import origins
-from gradwire._capture.modules.journal import Journal
+from gradwire._capture.modules.module_trace import Journal
 from gradwire._capture.recorder import compiling
 from gradwire._capture.recorder.recorder import Recorder
 from gradwire._torch import activation_checkpoints

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from gradwire import _torch
-from gradwire._capture.modules.journal import shape_of
+from gradwire._capture.modules.module_trace import shape_of
 from gradwire._capture.modules.observations import Observation
 from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Value, value_with
 from gradwire._messages import collectors

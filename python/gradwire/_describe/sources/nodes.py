@@ -10,7 +10,7 @@ from gradwire import _torch
 from gradwire._capture.lifter.plans import PLANS, Source
 from gradwire._capture.modules import origins
 from gradwire._capture.modules.annotating import Excerpt
-from gradwire._capture.modules.journal import Journal
+from gradwire._capture.modules.module_trace import Journal
 from gradwire._capture.modules.observations import observations_of
 from gradwire._capture.modules.settings import settings_of
 from gradwire._describe.network import PARAMETER, Network, Op, Value

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gradwire import _C
-from gradwire._capture.modules.journal import shape_of
+from gradwire._capture.modules.module_trace import shape_of
 from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Call, Network, Op, Value
 from gradwire._describe.sources.arguments import (
     argument_names,
