@@ -83,3 +83,9 @@ void gw_put_token(gw_buffer *buffer, gw_token token) {
         break;
     }
 }
+
+const char *gw_memory_format_name(uint64_t number) {
+    static const char *const names[GW_MEMORY_FORMAT_COUNT] = {
+        "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"};
+    return names[number];
+}

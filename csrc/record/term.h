@@ -69,4 +69,7 @@ static inline int64_t gw_unzigzag(uint64_t number) {
     return (int64_t)((number >> 1) ^ (0 - (number & 1)));
 }
 
+/* Its name in torch. `number` is below GW_MEMORY_FORMAT_COUNT. */
+const char *gw_memory_format_name(uint64_t number);
+
 #endif

@@ -1,12 +1,100 @@
-"""The extension module. It is internal: the public API is what `gradwire` itself exports."""
+"""The extension module. It is internal: the public API is what `gradwire` itself exports.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, final
+`_contract` has the objects that it calls back, and the tuples that it takes and gives.
+"""
+
+from abc import ABCMeta
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Final, final
 
 import torch
 from torch import Tensor
+from typing_extensions import Buffer
 
+from gradwire._contract import (
+    BackwardTrace,
+    Closable,
+    Counts,
+    FlaggedRow,
+    Header,
+    LifterCallbacks,
+    ListedProgram,
+    LoadCallbacks,
+    MakeTerm,
+    ModuleCall,
+    ModuleTraceCallbacks,
+    ModuleTraceOp,
+    NameRow,
+    Node,
+    OpBatch,
+    OpResolver,
+    Overload,
+    PlainMessage,
+    ProgramOp,
+    Readable,
+    RecorderCallbacks,
+    Reduce,
+    RemoteOpPlan,
+    Signer,
+    StorageRow,
+    TensorOnServer,
+    TensorRow,
+    ValueShape,
+    Writable,
+)
 from gradwire.limits import Limits
+
+# The format: csrc/container, csrc/message and csrc/record define these.
+HEADER_SIZE: Final[int]
+ID_SIZE: Final[int]
+SIGNATURE_SIZE: Final[int]
+CHECKSUM_SIZE: Final[int]
+SECTION_OBJECT: Final[int]
+SECTION_GRAPH: Final[int]
+SECTION_NOTES: Final[int]
+TENSOR_REQUIRES_GRAD: Final[int]
+TENSOR_HISTORY: Final[int]
+TENSOR_PARAMETER: Final[int]
+TENSOR_RETAINS_GRAD: Final[int]
+TENSOR_FROZEN: Final[int]
+TENSOR_CONJUGATE: Final[int]
+TENSOR_NEGATIVE: Final[int]
+TENSOR_COALESCED: Final[int]
+NAME_FROM_MODEL: Final[int]
+NAME_ALIAS: Final[int]
+OP_GIVEN: Final[int]
+OP_KEYWORDS: Final[int]
+
+# The flags of an OpTraits: csrc/binding/recorder/op_log.h.
+TRAIT_OPAQUE: Final[int]
+TRAIT_VIEW: Final[int]
+TRAIT_DETACH: Final[int]
+TRAIT_INVALIDATES: Final[int]
+TRAIT_STATISTICS: Final[int]
+TRAIT_READS_DATA: Final[int]
+TRAIT_SELECTS: Final[int]
+TRAIT_SAVES_RESULT: Final[int]
+TRAIT_ALLOCATES: Final[int]
+TRAIT_IGNORES_VALUES: Final[int]
+TRAIT_WRITES_OUT: Final[int]
+
+# The flags of a LiftedOp, and the sources of a NodePlanItem: csrc/binding/lifter/graph.h.
+LIFTED_GIVEN: Final[int]
+LIFTED_VIEW: Final[int]
+LIFTED_IN_PLACE: Final[int]
+SOURCE_CONSTANT: Final[int]
+SOURCE_FIELD: Final[int]
+SOURCE_TENSOR: Final[int]
+SOURCE_OPTIONAL_TENSOR: Final[int]
+SOURCE_TENSOR_LIST: Final[int]
+
+# The indices that refer to nothing.
+NO_ROW: Final[int]
+NO_CALL: Final[int]
+
+# By their numbers: csrc/codecs/codec.h.
+CODEC_NAMES: Final[tuple[str, ...]]
+LOSSY_CODECS: Final[tuple[str, ...]]
 
 @final
 class Encoder:
@@ -14,7 +102,7 @@ class Encoder:
 
     def __new__(cls, grads: bool) -> Encoder: ...
     def omit_grads(self, tensors: Iterable[Tensor], /) -> None: ...
-    def add_object(self, obj: Any, reduce: Callable[[Any], Any], path: list[Any], /) -> None:
+    def add_object(self, obj: Any, reduce: Reduce, path: list[Any], /) -> None:
         """After a failure, `path` holds the keys that lead to the culprit, the innermost first."""
     def add_notes(self, notes: Any, /) -> None:
         """Plain values for the optional section that readers may skip."""
@@ -31,50 +119,50 @@ class Encoder:
     def add_name(self, row: int, name: str, flags: int, digest: bytes, /) -> None: ...
     def seal(self, message_id: bytes, signed: bool, codec: int, /) -> int:
         """Ends the adding, and returns the message's size."""
-    def to_bytes(self, signer: Any, /) -> bytes: ...
-    def write(self, file: Any, signer: Any, /) -> None: ...
+    def to_bytes(self, signer: Signer | None, /) -> bytes: ...
+    def write(self, file: Writable, signer: Signer | None, /) -> None: ...
 
 @final
 class Message:
     """A message whose header and metadata are verified. Its data can be read once."""
 
-    def __new__(cls, source: Any, limits: Limits, size: int = -1) -> Message:
-        """`source` is a buffer, or has `readinto` and, if `size` is given, that many bytes."""
+    def __new__(cls, source: Buffer | Readable, limits: Limits, size: int = -1) -> Message:
+        """`size` is how many bytes a source that is no buffer has, if that is known."""
     @property
     def limits(self) -> Limits: ...
     @property
     def id(self) -> bytes: ...
     @property
-    def route(self) -> str | None:
+    def capture_method(self) -> str | None:
         """How its graph was made: "lifted" or "recorded"."""
     @property
-    def counts(self) -> tuple[int, int, int]:
-        """Of its storages, its tensors and its graph's ops."""
+    def counts(self) -> Counts: ...
     def verify(self) -> None:
         """Checks the data, and keeps none of it."""
-    def read_tensors(self, everything: bool, context: Any, mapped: bool, /) -> list[Any]:
+    def read_tensors(self, everything: bool, context: LoadCallbacks, mapped: bool, /) -> list[Any]:
         """Plain tensors by row. None for those that are sparse, by reference or not needed."""
-    def read_plain_cut(self, context: Any, join: Any, /) -> tuple[Any] | None:
-        """The object, or None, with nothing read, if it is no plain cut. `join` is as for
+    def read_plain_message(
+        self,
+        context: LoadCallbacks,
+        join: Callable[[dict[int, Tensor]], Mapping[int, Tensor]] | None,
+        /,
+    ) -> tuple[Any] | None:
+        """The object, or None, with nothing read, if it is not plain. `join` is as for
         `decoding.decode`; with None, nothing requires grad."""
-    def flagged(self, everything: bool, /) -> list[tuple[Any, ...]]:
-        """`tables.FlaggedRow`s."""
-    def tensor(self, row: int, /) -> tuple[Any, ...]:
-        """A `tables.TensorRow`."""
-    def storage(self, index: int, /) -> tuple[int, str, list[tuple[str, int, int, int]]]:
-        """Its size, its device, and each block's role, codec, size and stored size."""
-    def names(self) -> list[tuple[Any, ...]]:
-        """`tables.NameRow`s."""
+    def flagged(self, everything: bool, /) -> list[FlaggedRow]: ...
+    def tensor(self, row: int, /) -> TensorRow: ...
+    def storage(self, index: int, /) -> StorageRow: ...
+    def names(self) -> list[NameRow]: ...
     def replay(
-        self, tensors: list[Any], context: Any, ends: list[int] | None = None, /
+        self, tensors: list[Any], context: LoadCallbacks, ends: list[int] | None = None, /
     ) -> dict[int, Any]:
         """Runs the graph, and returns what takes the place of each root.
 
         `ends` gets autograd's next sequence number after each op.
         """
-    def decode_object(self, tensors: list[Any], context: Any, /) -> Any: ...
-    def listing(self, section: int, make: Callable[[str, Any], Any], /) -> Any:
-        """The object, the notes or the graph as plain data, or None. See `list_program`."""
+    def decode_object(self, tensors: list[Any], context: LoadCallbacks, /) -> Any: ...
+    def listing(self, section: int, make: MakeTerm, /) -> Any:
+        """The object, the notes or the graph as plain data, or None. A graph is a ListedProgram."""
 
 @final
 class Frame:
@@ -95,20 +183,20 @@ class Frame:
 
 @final
 class Channel:
-    """Link frames over a socket's descriptor or, with -1, over `stream`; see `streams.Stream`.
+    """Link frames over a socket's descriptor or, with -1, over a stream that is a PythonStream.
 
     One thread may send while another receives.
     """
 
     def __init__(
-        self, stream: Any, descriptor: int, timeout: float, max_body_size: int
+        self, stream: Closable, descriptor: int, timeout: float, max_body_size: int
     ) -> None: ...
     def send(self, kind: int, flags: int, number: int, fields: bytes, body: bytes | int, /) -> None:
         """The body is bytes, or a size for `write` to fill."""
-    def write(self, buffer: Any, /) -> int: ...
+    def write(self, buffer: Buffer, /) -> int: ...
     def receive(self, seconds: float, /) -> Frame | None:
         """What `send` took, or None if no frame began. A large body is a size, for `readinto`."""
-    def readinto(self, buffer: Any, /) -> int: ...
+    def readinto(self, buffer: Buffer, /) -> int: ...
     def set_max_body_size(self, size: int, /) -> None: ...
     def close(self) -> None:
         """Ends the waits of other threads, and closes the stream after the last of them."""
@@ -122,12 +210,11 @@ class Value:
 
 @final
 class Program:
-    """A verified op record, with its ops resolved through a `replay.context.LoadContext`."""
+    """A verified op record, whose ops are resolved and ready to run."""
 
     def __new__(
-        cls, parameter_count: int, ops: Iterable[tuple[Any, ...]], outputs: Any, context: Any
-    ) -> Program:
-        """An op is (name, args, kwargs, result count), and optionally its flags."""
+        cls, parameter_count: int, ops: Iterable[ProgramOp], outputs: Any, context: LoadCallbacks
+    ) -> Program: ...
     @property
     def encoded(self) -> bytes: ...
     @property
@@ -135,17 +222,23 @@ class Program:
     def run(self, parameters: Sequence[Any], /) -> Any: ...
     def __deepcopy__(self, memo: Any, /) -> Program: ...
 
-class Journal:
-    """Every op of a pass, with its shapes and its module call. See csrc/binding/journal.h."""
+class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
+    """Every op of a pass,  with its shapes and its module call. See csrc/binding/modules."""
 
     def __init__(
-        self, modules: list[Any], values: bool, key: str, detach: Any, in_task: Any, reduce: Any, /
+        self,
+        modules: list[Any],
+        values: bool,
+        key: str,
+        detach: Overload,
+        in_task: Callable[[], int],
+        reduce: Reduce,
+        /,
     ) -> None: ...
     @property
-    def calls(self) -> list[tuple[int, int, list[int], list[int], int]]:
-        """Each one's module, parent, input values, output values, and the ops before it."""
+    def calls(self) -> list[ModuleCall]: ...
     @property
-    def shapes(self) -> list[tuple[str, tuple[int, ...] | None]]: ...
+    def shapes(self) -> list[ValueShape]: ...
     def enter(self, module: Any, args: Any, /) -> None: ...
     def leave(self, module: Any, args: Any, kwargs: Any, output: Any = None, /) -> None: ...
     def flush(self) -> None:
@@ -155,31 +248,31 @@ class Journal:
         """None once it is gone."""
     def value_shapes(self) -> list[int]:
         """Each value's index in `shapes`, or -1 for a result that is no tensor."""
-    def ops(self) -> list[tuple[Any, int, int, int, int, int]]:
-        """Each one's overload, call, kind, first result, result count and written base."""
-    def arguments(self, make: Callable[[str, Any], Any], /) -> list[list[Any]]:
-        """Each op's terms, as `list_program` gives them."""
+    def ops(self) -> list[ModuleTraceOp]: ...
+    def arguments(self, make: MakeTerm, /) -> list[list[Any]]:
+        """Each op's terms, as a ListedOp has them."""
 
 class Recorder:
     """A dispatch mode that logs ops. With `tracing`, it logs a function of some parameters."""
 
-    journal: Journal | None
-    def __init__(self, policy: Any, tracing: bool) -> None: ...
+    module_trace: ModuleTrace | None
+    def __init__(self, callbacks: RecorderCallbacks, tracing: bool) -> None: ...
     @property
     def problem(self) -> BaseException | None:
         """Why the log is of no use."""
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
+    def __torch_dispatch__(
+        self, func: Overload, types: Any, args: Any, kwargs: Any = ..., /
+    ) -> Any: ...
     def stop(self) -> None: ...
-    def spoil(self, reason: str, /) -> None: ...
+    def invalidate(self, reason: str, /) -> None: ...
     def add_parameter(self, tensor: Tensor, /) -> None: ...
     def is_traced(self, tensors: Any, /) -> bool:
         """Whether any of them depends on a parameter."""
-    def to_program(self, outputs: Any, context: Any, /) -> tuple[Program, list[Tensor]]:
-        """The program takes the parameters, and then the constants returned with it."""
+    def to_program(self, outputs: Any, context: LoadCallbacks, /) -> BackwardTrace: ...
 
 @final
 class Operand:
-    """A tensor in a lifted node's op. See csrc/binding/graph.h."""
+    """A tensor in a lifted node's op. See csrc/binding/lifter/graph.h."""
 
     def __new__(cls, *, edge: int = -1, output: int = -1) -> Operand: ...
     @property
@@ -218,55 +311,45 @@ class OpQueue:
         """The first of so many new numbers for handles."""
     def handle(self, server: object, number: int, access: int, /) -> Handle:
         """For a tensor that the server has, or is about to make."""
-    def take(
-        self, context: Any, /
-    ) -> tuple[Program, list[int | Tensor], list[int], tuple[int, ...], list[int]]:
-        """The ops, their inputs, the handles of their outputs, the handles that have died, and
-        the outputs that are single numbers."""
+    def take(self, resolver: OpResolver, /) -> OpBatch: ...
 
-def dispatch_remote(func: Any, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
-def queue_op(queue: OpQueue, server: object, func: Any, args: Any, kwargs: Any, /) -> Any:
+def dispatch_remote(func: Overload, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
+def queue_op(queue: OpQueue, server: object, func: Overload, args: Any, kwargs: Any, /) -> Any:
     """The op's result, or NotImplemented if it has no plan. Tensors at home are not copied."""
 
-def set_remote_policy(
+def set_remote_callbacks(
     *,
-    tensor_class: type[Tensor],
+    tensor_class: type[TensorOnServer],
     make_tensor: Callable[..., Tensor],
-    make_plan: Callable[[Any, Any, Any], Any],
-    route: Callable[[Any, Any, Any], Any],
+    make_plan: Callable[[Overload, tuple[Any, ...], dict[str, Any] | None], RemoteOpPlan | None],
+    place_and_run: Callable[[Overload, tuple[Any, ...], dict[str, Any] | None], Any],
     in_inference_mode: Callable[[], bool],
 ) -> None: ...
 def write_graph(
-    encoder: Encoder, policy: Any, recorder: Recorder | None, sources: list[Any] | None, /
+    encoder: Encoder,
+    callbacks: LifterCallbacks,
+    recorder: Recorder | None,
+    sources: list[Any] | None,
+    /,
 ) -> str | None:
     """Adds the graph under the encoder's tensors, or says why the recorder will not do.
 
-    `sources` gets, for each op written, its node, its index in the recorder's journal, or None.
+    `sources` gets, for each op written, its node, its index in the module trace, or None.
     """
 
-def list_program(encoded: bytes, make: Callable[[str, Any], Any], /) -> Any:
-    """A program as plain data: (parameter count, [(name, flags, result count, terms)], [outputs]).
+def list_program(encoded: bytes, make: MakeTerm, /) -> ListedProgram: ...
+def write_plain_message(obj: Any, reduce: Reduce, most_bytes: int, /) -> PlainMessage | None:
+    """None if it is not plain. See csrc/binding/message/plain_messages.c."""
 
-    An op's terms are its arguments, and then its keywords and given results if it has them. Dtypes,
-    layouts and devices are their names. The rest is what `make` returns for ("tensor", row),
-    ("value", index), ("program", listing) or ("object", (kind, payload)).
-    """
-
-def write_plain_cut(
-    obj: Any, reduce: Any, most_bytes: int, /
-) -> tuple[bytes | Encoder, int, dict[int, Tensor]] | None:
-    """The message, its size and its differentiable tensors by row; None if it is no plain cut."""
-
-def call_given(overload: Any, args: tuple[Any, ...], results: Any, /) -> Any:
+def call_with_outputs(overload: Overload, args: tuple[Any, ...], results: Any, /) -> Any:
     """Makes an op's autograd node over results that are already known."""
 
-def read_header(data: Any, /) -> tuple[int, bool, tuple[int, int]]:
-    """A message's size, whether it is signed, and its format version."""
+def read_header(data: Buffer, /) -> Header: ...
 
-SHALLOW_GRAPH: int
+SHALLOW_GRAPH: Final[int]
 
-def free_in_steps(node: object, /) -> None:
-    """For each node of a walk, past the first SHALLOW_GRAPH. csrc/binding/freeing.h says why."""
+def free_in_steps(node: Node, /) -> None:
+    """For each node of a walk past SHALLOW_GRAPH. csrc/binding/torch/node_freeing.c says why."""
 
 def set_node_layout(native: int, python: int, hooks: tuple[int, ...], custom: type, /) -> None: ...
 def memory_of(tensor: Tensor, /) -> memoryview: ...

@@ -6,10 +6,7 @@ from gradwire.errors import LimitError
 
 
 class Limits(NamedTuple):
-    """Pass `limits=Limits(ops=...)` to change some caps and keep the others.
-
-    The extension reads the first five fields by position.
-    """
+    """Pass `limits=Limits(ops=...)` to change some caps and keep the others."""
 
     message_bytes: int = 1 << 38
     """The size of the message itself."""

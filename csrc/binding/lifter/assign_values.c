@@ -28,7 +28,7 @@ int gw_visit_operands(gw_graph *graph, uint32_t node, PyObject *nested, gw_opera
 static int visit_all(gw_graph *graph, gw_operand_visitor visit) {
     for (uint32_t i = 0; i < graph->nodes.count; i++) {
         const gw_node *node = &graph->nodes.items[i];
-        if (node->kind == GW_NODE_LIFTED && gw_visit_operands(graph, i, node->reading, visit) < 0) {
+        if (node->kind == GW_NODE_LIFTED && gw_visit_operands(graph, i, node->lifted, visit) < 0) {
             return gw_raise_for_node(graph, i);
         }
     }
@@ -41,7 +41,7 @@ static int claim_for_node(gw_graph *graph, uint32_t index, gw_operand *operand) 
     if (operand->output >= (int)node->output_count || operand->edge >= (int)node->edge_count ||
         (operand->edge >= 0 && gw_node_edge(graph, index, operand->edge).node == GW_NO_INDEX) ||
         (operand->value != Py_None && !gw_is_tensor(operand->value))) {
-        PyErr_SetString(gw_state.errors.graph, "its reading does not match its edges and outputs");
+        PyErr_SetString(gw_state.errors.graph, "its op does not match its edges and outputs");
         return -1;
     }
     if (operand->output >= 0 && operand->value != Py_None) {

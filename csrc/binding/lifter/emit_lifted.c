@@ -166,7 +166,7 @@ static int resolve_operand(gw_graph *graph, uint32_t node, gw_operand *operand) 
         return output_term(graph, (gw_edge){node, (uint32_t)operand->output}, &operand->term);
     }
     const gw_node *owner = &graph->nodes.items[node];
-    PyObject *arguments = PyTuple_GetItem(owner->reading, GW_LIFTED_ARGUMENTS);
+    PyObject *arguments = owner->op.args;
     if ((owner->op_flags & GW_LIFTED_IN_PLACE) &&
         PyTuple_GetItem(arguments, 0) == (PyObject *)operand) {
         /* It becomes the op's result, so it has to be a tensor of its own. */
@@ -192,7 +192,7 @@ static int put_operand(gw_term_writer *writer, PyObject *value) {
 /* Ends the op, and gives each output the value at its place among the results. */
 static int number_results(gw_graph *graph, const gw_node *node) {
     gw_objects results = {0};
-    const int flattened = gw_flatten(PyTuple_GetItem(node->reading, GW_LIFTED_RESULTS), &results);
+    const int flattened = gw_flatten(node->op.results, &results);
     const uint32_t first = gw_builder_end_op(&graph->ops.builder, (uint32_t)results.count);
     for (uint32_t i = 0; i < results.count; i++) {
         const gw_operand *result = (gw_operand *)results.items[i];
@@ -227,22 +227,21 @@ static int attach_roots(gw_graph *graph, const gw_node *node) {
 
 static int emit_op(gw_graph *graph, uint32_t index) {
     const gw_node *node = &graph->nodes.items[index];
-    GW_CHECK(gw_visit_operands(graph, index, node->reading, resolve_operand));
-    PyObject *keywords = PyTuple_GetItem(node->reading, GW_LIFTED_KEYWORDS);
+    GW_CHECK(gw_visit_operands(graph, index, node->lifted, resolve_operand));
+    PyObject *keywords = node->op.kwargs;
     const bool given = node->op_flags & GW_LIFTED_GIVEN;
     const uint32_t flags = GW_OP_GRAD_ON | (given ? GW_OP_GIVEN : 0) |
                            (node->makes_views ? GW_OP_VIEW : 0) |
                            (keywords != Py_None ? GW_OP_KEYWORDS : 0);
     GW_CHECK(gw_note_source(graph, Py_NewRef(node->object)));
-    GW_CHECK(gw_begin_op(&graph->ops, PyTuple_GetItem(node->reading, GW_LIFTED_NAME), flags));
+    GW_CHECK(gw_begin_op(&graph->ops, node->op.name, flags));
     gw_term_writer writer = {
         .out = &graph->ops.builder.ops, .put_other = put_operand, .context = graph};
-    GW_CHECK(gw_write_term(&writer, PyTuple_GetItem(node->reading, GW_LIFTED_ARGUMENTS)));
+    GW_CHECK(gw_write_term(&writer, node->op.args));
     GW_CHECK(keywords != Py_None ? gw_write_term(&writer, keywords) : 0);
     if (given) {
         const bool in_place = node->op_flags & GW_LIFTED_IN_PLACE;
-        GW_CHECK(gw_write_term(
-            &writer, in_place ? Py_None : PyTuple_GetItem(node->reading, GW_LIFTED_RESULTS)));
+        GW_CHECK(gw_write_term(&writer, in_place ? Py_None : node->op.results));
     }
     GW_CHECK(number_results(graph, node));
     return attach_roots(graph, node);

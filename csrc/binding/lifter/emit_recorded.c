@@ -203,7 +203,7 @@ static int check_unchanged(const writer *self, const gw_value *input) {
         return gw_give_up_record(self->graph, "an input was overwritten after the recording");
     }
     return gw_raise_object(
-        PyObject_CallMethod(self->graph->callbacks, "explain_change", "(O)", input->tensor));
+        GW_INVOKE(self->graph->callbacks, LifterCallbacks, explain_change, input->tensor));
 }
 
 static int add_input(writer *self, const gw_value *input, gw_token *term) {

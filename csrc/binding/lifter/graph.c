@@ -14,8 +14,8 @@ int gw_raise_for_node(const gw_graph *graph, uint32_t node) {
         return -1;
     }
     GW_OWNED *cause = gw_take_exception();
-    return gw_raise_object(PyObject_CallMethod(graph->callbacks, "explain", "OO",
-                                               graph->nodes.items[node].object, cause));
+    return gw_raise_object(GW_INVOKE(graph->callbacks, LifterCallbacks, explain,
+                                     graph->nodes.items[node].object, cause));
 }
 
 int gw_pad_sources(gw_graph *graph) {
@@ -36,13 +36,13 @@ void gw_graph_release(gw_graph *graph) {
     for (size_t i = 0; i < graph->nodes.count; i++) {
         Py_XDECREF(graph->nodes.items[i].object);
         Py_XDECREF(graph->nodes.items[i].metadata);
-        Py_XDECREF(graph->nodes.items[i].reading);
+        Py_XDECREF(graph->nodes.items[i].lifted);
     }
     for (size_t i = 0; i < graph->outputs.count; i++) {
         Py_XDECREF(graph->outputs.items[i].values);
         Py_XDECREF(graph->outputs.items[i].strides);
     }
-    Py_XDECREF(graph->plans);
+    Py_XDECREF(graph->node_types);
     GW_RELEASE(graph->nodes);
     GW_RELEASE(graph->edges);
     GW_RELEASE(graph->outputs);

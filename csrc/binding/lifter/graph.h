@@ -20,15 +20,16 @@ typedef enum {
     GW_NODE_SPLICED, /* Another graph takes its place: its edges are those of its outputs. */
 } gw_node_kind;
 
-/* The positions in a reading: the tuple that describes a lifted node's op. */
-enum {
-    GW_LIFTED_NAME,
-    GW_LIFTED_ARGUMENTS,
-    GW_LIFTED_KEYWORDS, /* A dict, or None. */
-    GW_LIFTED_RESULTS,
-    GW_LIFTED_FLAGS,
-};
+/* Where a NodePlanItem's value comes from. */
+typedef enum {
+    GW_SOURCE_CONSTANT,
+    GW_SOURCE_FIELD,
+    GW_SOURCE_TENSOR,
+    GW_SOURCE_OPTIONAL_TENSOR,
+    GW_SOURCE_TENSOR_LIST,
+} gw_item_source;
 
+/* The flags of a LiftedOp. */
 enum {
     GW_LIFTED_GIVEN = 1,    /* Otherwise it is run, and its results are the node's outputs. */
     GW_LIFTED_VIEW = 2,     /* It can make an autograd view of its first edge. */
@@ -50,7 +51,8 @@ typedef struct {
     PyObject *metadata; /* Of each output: its shape, dtype and device. */
     uint32_t first_output;
     uint32_t output_count;
-    PyObject *reading;
+    PyObject *lifted; /* A LiftedOp. */
+    gw_LiftedOp op;   /* Its fields. */
     uint32_t op_flags;
     bool makes_views;
     bool started;
@@ -95,7 +97,7 @@ typedef struct {
 typedef struct {
     gw_encoder *encoder;
     PyObject *callbacks;   /* A LifterCallbacks. */
-    PyObject *plans;       /* From a node's type to how it is read. */
+    PyObject *node_types;  /* From a node's class to its NodeType. */
     gw_recorder *recorder; /* May be NULL. */
     PyObject *sources;     /* None, or a list that gets what each op came from. */
     PyObject *problem;     /* Why the recorder will not do, or NULL. */
@@ -173,7 +175,7 @@ gw_edge gw_known_edge(const gw_graph *graph, gw_key node, uint32_t output);
 
 /* From lift_node.c. */
 
-int gw_read_node(gw_graph *graph, uint32_t index);
+int gw_lift_node(gw_graph *graph, uint32_t index);
 
 /* Gives up the record if a hook packed one of this recorded node's saved tensors lossily. */
 int gw_check_packing(gw_graph *graph, uint32_t index);

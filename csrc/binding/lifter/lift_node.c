@@ -1,34 +1,6 @@
 /* Reads one node back as an op, by the NodePlan that Python made for its type. */
 #include "binding/lifter/graph.h"
 
-/* As gradwire.capture.plans.Source. */
-typedef enum {
-    CONSTANT,
-    FIELD,
-    TENSOR,
-    OPTIONAL_TENSOR,
-    TENSOR_LIST,
-} source;
-
-/* The positions in a Plan, and in each of its Items. */
-enum {
-    PLAN_NAME,
-    PLAN_ARGUMENTS,
-    PLAN_KEYWORDS,
-    PLAN_RESULTS,
-    PLAN_FLAGS,
-    PLAN_SINGLE_EDGES,
-    PLAN_ADJUST,
-};
-enum {
-    ITEM_SOURCE,
-    ITEM_DIFFERENTIABLE,
-    ITEM_FIELD, /* Or the constant itself. */
-    ITEM_RAW_FIELD,
-    ITEM_SIZES_FIELD,
-    ITEM_STRIDES_FIELD,
-};
-
 typedef struct {
     gw_graph *graph;
     uint32_t index;
@@ -38,9 +10,10 @@ typedef struct {
     uint32_t list_size; /* How many of those a list takes. */
 } reader;
 
-/* A pair of a Plan or None, and the raw saved fields. */
-static PyObject *plan_for(const gw_graph *graph, PyObject *node) {
-    return PyObject_GetItem(graph->plans, (PyObject *)Py_TYPE(node));
+/* The NodeType of a node, from which `fields` borrows. */
+static PyObject *type_of(const gw_graph *graph, PyObject *node, gw_NodeType *fields) {
+    GW_OWNED *found = PyObject_GetItem(graph->node_types, (PyObject *)Py_TYPE(node));
+    return found == NULL || GW_UNPACK(NodeType, found, fields) < 0 ? NULL : gw_steal(&found);
 }
 
 /* The hook that unpacks a saved tensor, or any of a tuple of them. None if there is none. */
@@ -60,12 +33,11 @@ static PyObject *unpack_hook_of(PyObject *node, PyObject *raw_field) {
 
 int gw_check_packing(gw_graph *graph, uint32_t index) {
     PyObject *node = graph->nodes.items[index].object;
-    GW_OWNED *entry = plan_for(graph, node);
-    GW_REQUIRE(entry);
-    PyObject *raw_fields = PyTuple_GetItem(entry, 1);
-    GW_REQUIRE(raw_fields);
-    for (Py_ssize_t i = 0; i < PyTuple_Size(raw_fields); i++) {
-        GW_OWNED *hook = unpack_hook_of(node, PyTuple_GetItem(raw_fields, i));
+    gw_NodeType type;
+    GW_OWNED *owner = type_of(graph, node, &type);
+    GW_REQUIRE(owner);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(type.raw_fields); i++) {
+        GW_OWNED *hook = unpack_hook_of(node, PyTuple_GetItem(type.raw_fields, i));
         if (hook == NULL && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
             /* A backward has freed the list, which the record does not need. */
             PyErr_Clear();
@@ -75,7 +47,7 @@ int gw_check_packing(gw_graph *graph, uint32_t index) {
         const int exact =
             hook == Py_None
                 ? 1
-                : gw_to_truth(PyObject_CallMethod(graph->callbacks, "is_exact", "(O)", hook));
+                : gw_to_truth(GW_INVOKE(graph->callbacks, LifterCallbacks, is_exact, hook));
         if (exact <= 0) {
             return exact < 0 ? -1 : gw_give_up_record(graph, "a hook packed a saved tensor");
         }
@@ -84,18 +56,18 @@ int gw_check_packing(gw_graph *graph, uint32_t index) {
 }
 
 /* None if the node saves no such tensor. */
-static PyObject *read_saved(const reader *read, PyObject *item) {
-    PyObject *field = PyTuple_GetItem(item, ITEM_FIELD);
+static PyObject *read_saved(const reader *read, const gw_NodePlanItem *item) {
+    PyObject *field = item->field;
     if (field == Py_None) {
         Py_RETURN_NONE;
     }
-    GW_OWNED *hook = unpack_hook_of(read->object, PyTuple_GetItem(item, ITEM_RAW_FIELD));
+    GW_OWNED *hook = unpack_hook_of(read->object, item->raw_field);
     if (hook == NULL) {
         return NULL;
     }
     if (hook != Py_None) {
-        return PyObject_CallMethod(read->graph->callbacks, "unpack", "OOO", read->object, field,
-                                   hook);
+        return GW_INVOKE(read->graph->callbacks, LifterCallbacks, unpack, read->object, field,
+                         hook);
     }
     return PyObject_GetAttr(read->object, field);
 }
@@ -128,8 +100,7 @@ static PyObject *as_constant(PyObject *tensor) {
     return may_be_number ? GW_CALL(gw_state.torch.as_number, tensor) : Py_NewRef(tensor);
 }
 
-static int read_shape(const reader *read, PyObject *item, int position, PyObject **place) {
-    PyObject *field = PyTuple_GetItem(item, position);
+static int read_shape(const reader *read, PyObject *field, PyObject **place) {
     if (field != Py_None) {
         PyObject *shape = PyObject_GetAttr(read->object, field);
         GW_REQUIRE(shape);
@@ -138,8 +109,9 @@ static int read_shape(const reader *read, PyObject *item, int position, PyObject
     return 0;
 }
 
-static PyObject *make_operand(reader *read, PyObject *item, PyObject *saved, bool optional) {
-    const bool differentiable = PyTuple_GetItem(item, ITEM_DIFFERENTIABLE) == Py_True;
+static PyObject *make_operand(reader *read, const gw_NodePlanItem *item, PyObject *saved,
+                              bool optional) {
+    const bool differentiable = item->differentiable == Py_True;
     const gw_node *node = &read->graph->nodes.items[read->index];
     const int position = differentiable ? (int)read->next++ : -1;
     if (position >= (int)(read->reads_results ? node->output_count : node->edge_count)) {
@@ -154,16 +126,16 @@ static PyObject *make_operand(reader *read, PyObject *item, PyObject *saved, boo
     gw_operand *operand = read->reads_results ? gw_new_operand(-1, position)
                                               : gw_new_operand(has_history ? position : -1, -1);
     GW_OWNED *object = (PyObject *)operand;
-    if (operand == NULL || read_shape(read, item, ITEM_SIZES_FIELD, &operand->sizes) < 0 ||
-        (has_history && read_shape(read, item, ITEM_STRIDES_FIELD, &operand->strides) < 0)) {
+    if (operand == NULL || read_shape(read, item->sizes_field, &operand->sizes) < 0 ||
+        (has_history && read_shape(read, item->strides_field, &operand->strides) < 0)) {
         return NULL;
     }
     gw_replace(&operand->value, Py_NewRef(saved));
     return gw_steal(&object);
 }
 
-static PyObject *make_operands(reader *read, PyObject *item, PyObject *saved) {
-    const bool differentiable = PyTuple_GetItem(item, ITEM_DIFFERENTIABLE) == Py_True;
+static PyObject *make_operands(reader *read, const gw_NodePlanItem *item, PyObject *saved) {
+    const bool differentiable = item->differentiable == Py_True;
     const Py_ssize_t unsaved_size = differentiable ? read->list_size : 0;
     const Py_ssize_t count = saved == Py_None ? unsaved_size : PyTuple_Size(saved);
     GW_OWNED *operands = count < 0 ? NULL : PyList_New(0);
@@ -176,27 +148,30 @@ static PyObject *make_operands(reader *read, PyObject *item, PyObject *saved) {
     return gw_steal(&operands);
 }
 
-static PyObject *read_item(reader *read, PyObject *item) {
-    const source from = (source)PyLong_AsLong(PyTuple_GetItem(item, ITEM_SOURCE));
-    if (from == CONSTANT) {
-        return Py_NewRef(PyTuple_GetItem(item, ITEM_FIELD));
+static PyObject *read_item(reader *read, const gw_NodePlanItem *item) {
+    const gw_item_source from = (gw_item_source)PyLong_AsLong(item->source);
+    if (from == GW_SOURCE_CONSTANT) {
+        return Py_NewRef(item->field);
     }
-    if (from == FIELD) {
-        return with_signs(PyObject_GetAttr(read->object, PyTuple_GetItem(item, ITEM_FIELD)));
+    if (from == GW_SOURCE_FIELD) {
+        return with_signs(PyObject_GetAttr(read->object, item->field));
     }
     GW_OWNED *saved = read_saved(read, item);
     if (saved == NULL) {
         return NULL;
     }
-    return from == TENSOR_LIST ? make_operands(read, item, saved)
-                               : make_operand(read, item, saved, from == OPTIONAL_TENSOR);
+    return from == GW_SOURCE_TENSOR_LIST
+               ? make_operands(read, item, saved)
+               : make_operand(read, item, saved, from == GW_SOURCE_OPTIONAL_TENSOR);
 }
 
 static PyObject *read_items(reader *read, PyObject *items, uint32_t expected) {
     GW_OWNED *values = PyList_New(0);
     read->next = 0;
     for (Py_ssize_t i = 0; values != NULL && i < PyTuple_Size(items); i++) {
-        if (gw_append(values, read_item(read, PyTuple_GetItem(items, i))) < 0) {
+        gw_NodePlanItem item;
+        if (GW_UNPACK(NodePlanItem, PyTuple_GetItem(items, i), &item) < 0 ||
+            gw_append(values, read_item(read, &item)) < 0) {
             return NULL;
         }
     }
@@ -224,31 +199,31 @@ static PyObject *split_keywords(PyObject *values, PyObject *names) {
 }
 
 /* None if the plan's own adjustment finds that the node has to be traced. */
-static PyObject *read_by_plan(gw_graph *graph, uint32_t index, PyObject *plan) {
+static PyObject *read_by_plan(gw_graph *graph, uint32_t index, const gw_NodePlan *plan) {
     const gw_node *node = &graph->nodes.items[index];
-    const uint32_t single_edges = (uint32_t)PyLong_AsLong(PyTuple_GetItem(plan, PLAN_SINGLE_EDGES));
-    reader read = {
-        graph, index, node->object,
-        false, 0,     node->edge_count > single_edges ? node->edge_count - single_edges : 0};
-    GW_OWNED *values = read_items(&read, PyTuple_GetItem(plan, PLAN_ARGUMENTS), node->edge_count);
-    GW_OWNED *keywords =
-        values == NULL ? NULL : split_keywords(values, PyTuple_GetItem(plan, PLAN_KEYWORDS));
+    const uint32_t single_edges = (uint32_t)PyLong_AsLong(plan->single_edges);
+    const uint32_t list_size =
+        node->edge_count > single_edges ? node->edge_count - single_edges : 0;
+    reader read = {.graph = graph, .index = index, .object = node->object, .list_size = list_size};
+    GW_OWNED *values = read_items(&read, plan->arguments, node->edge_count);
+    GW_OWNED *keywords = values == NULL ? NULL : split_keywords(values, plan->keywords);
     if (keywords == NULL) {
         return NULL;
     }
     read.reads_results = true;
     read.list_size = node->output_count;
-    GW_OWNED *results = read_items(&read, PyTuple_GetItem(plan, PLAN_RESULTS), node->output_count);
+    GW_OWNED *results = read_items(&read, plan->results, node->output_count);
     if (results == NULL) {
         return NULL;
     }
-    GW_OWNED *reading = Py_BuildValue(
-        "ONONO", PyTuple_GetItem(plan, PLAN_NAME), PyList_AsTuple(values), keywords,
-        PyList_Size(results) == 1 ? Py_NewRef(PyList_GetItem(results, 0)) : PyList_AsTuple(results),
-        PyTuple_GetItem(plan, PLAN_FLAGS));
-    PyObject *adjust = PyTuple_GetItem(plan, PLAN_ADJUST);
-    return reading == NULL || adjust == Py_None ? gw_steal(&reading)
-                                                : GW_CALL(adjust, node->object, reading);
+    const bool has_one_result = PyList_Size(results) == 1;
+    GW_OWNED *lifted = GW_PACK(LiftedOp, .name = Py_NewRef(plan->name),
+                               .args = PyList_AsTuple(values), .kwargs = gw_steal(&keywords),
+                               .results = has_one_result ? Py_NewRef(PyList_GetItem(results, 0))
+                                                         : PyList_AsTuple(results),
+                               .flags = Py_NewRef(plan->flags));
+    return lifted == NULL || plan->adjust == Py_None ? gw_steal(&lifted)
+                                                     : GW_CALL(plan->adjust, node->object, lifted);
 }
 
 static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
@@ -261,7 +236,7 @@ static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
         }
     }
     return used == NULL ? NULL
-                        : PyObject_CallMethod(graph->callbacks, "trace", "OO", node->object, used);
+                        : GW_INVOKE(graph->callbacks, LifterCallbacks, trace, node->object, used);
 }
 
 static bool has_edges(const gw_graph *graph, uint32_t index) {
@@ -273,21 +248,22 @@ static bool has_edges(const gw_graph *graph, uint32_t index) {
     return false;
 }
 
-int gw_read_node(gw_graph *graph, uint32_t index) {
+int gw_lift_node(gw_graph *graph, uint32_t index) {
     gw_node *node = &graph->nodes.items[index];
     GW_CHECK(PyErr_CheckSignals());
-    GW_OWNED *entry = plan_for(graph, node->object);
-    GW_REQUIRE(entry);
-    PyObject *plan = PyTuple_GetItem(entry, 0);
-    GW_REQUIRE(plan);
-    const bool is_native = plan != Py_None && has_edges(graph, index);
-    GW_REQUIRE(node->reading = is_native ? read_by_plan(graph, index, plan) : Py_NewRef(Py_None));
-    if (node->reading == Py_None) {
-        gw_replace(&node->reading, read_by_tracing(graph, index));
-        GW_REQUIRE(node->reading);
+    gw_NodeType type;
+    GW_OWNED *owner = type_of(graph, node->object, &type);
+    GW_REQUIRE(owner);
+    if (type.plan != Py_None && has_edges(graph, index)) {
+        gw_NodePlan plan;
+        GW_CHECK(GW_UNPACK(NodePlan, type.plan, &plan));
+        GW_REQUIRE(node->lifted = read_by_plan(graph, index, &plan));
     }
-    PyObject *flags = PyTuple_GetItem(node->reading, GW_LIFTED_FLAGS);
-    GW_REQUIRE(flags);
-    node->op_flags = (uint32_t)PyLong_AsLong(flags);
+    if (node->lifted == NULL || node->lifted == Py_None) {
+        gw_replace(&node->lifted, read_by_tracing(graph, index));
+        GW_REQUIRE(node->lifted);
+    }
+    GW_CHECK(GW_UNPACK(LiftedOp, node->lifted, &node->op));
+    node->op_flags = (uint32_t)PyLong_AsLong(node->op.flags);
     return 0;
 }

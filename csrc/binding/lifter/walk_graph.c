@@ -58,7 +58,7 @@ static int splice(gw_graph *graph, uint32_t node) {
     gw_splice range = {.order = graph->nodes.items[node].order};
     GW_CHECK(current_sequence(&range.start));
     GW_OWNED *pairs =
-        PyObject_CallMethod(graph->callbacks, "splice", "(O)", graph->nodes.items[node].object);
+        GW_INVOKE(graph->callbacks, LifterCallbacks, splice, graph->nodes.items[node].object);
     GW_REQUIRE(pairs);
     if (pairs == Py_None) {
         return 0;
@@ -105,7 +105,7 @@ static int classify(gw_graph *graph, uint32_t index) {
     gw_node *node = &graph->nodes.items[index];
     if (gw_may_have_hooks(node->object)) {
         GW_CHECK(
-            gw_discard(PyObject_CallMethod(graph->callbacks, "check_hooks", "(O)", node->object)));
+            gw_discard(GW_INVOKE(graph->callbacks, LifterCallbacks, check_hooks, node->object)));
     }
     if (gw_is_accumulator(node->object)) {
         return add_leaf(graph, node);

@@ -24,7 +24,8 @@ static int write_section(const gw_graph *graph) {
 }
 
 static int write_graph(gw_graph *graph) {
-    GW_REQUIRE(graph->plans = PyObject_GetAttrString(graph->callbacks, "plans"));
+    GW_REQUIRE(graph->node_types =
+                   PyObject_GetAttr(graph->callbacks, GW_MEMBER(LifterCallbacks, node_types)));
     if (graph->recorder != NULL && gw_settle(graph->recorder, false) < 0) {
         GW_CHECK(gw_invalidate_log(graph->recorder));
         return gw_give_up_record(graph, "its last op cannot be followed");
@@ -35,12 +36,12 @@ static int write_graph(gw_graph *graph) {
     GW_CHECK(gw_walk_graph(graph));
     for (uint32_t i = 0; i < graph->nodes.count; i++) {
         const gw_node_kind kind = graph->nodes.items[i].kind;
-        if ((kind == GW_NODE_LIFTED && gw_read_node(graph, i) < 0) ||
+        if ((kind == GW_NODE_LIFTED && gw_lift_node(graph, i) < 0) ||
             (kind == GW_NODE_RECORDED && gw_check_packing(graph, i) < 0)) {
             return gw_raise_for_node(graph, i);
         }
     }
-    GW_CHECK(gw_discard(PyObject_CallMethod(graph->callbacks, "finish_reading", NULL)));
+    GW_CHECK(gw_discard(GW_INVOKE_NO_ARGS(graph->callbacks, LifterCallbacks, finish_reading)));
     GW_CHECK(gw_assign_values(graph));
     GW_CHECK(gw_schedule_nodes(graph));
     GW_CHECK(graph->recorder != NULL ? gw_emit_record(graph) : emit_lifted(graph));
@@ -85,6 +86,18 @@ int gw_lifter_init(PyObject *module) {
          "not do."},
         {0},
     };
+    static const gw_constant constants[] = {
+        GW_CONSTANT(LIFTED_GIVEN),
+        GW_CONSTANT(LIFTED_VIEW),
+        GW_CONSTANT(LIFTED_IN_PLACE),
+        GW_CONSTANT(SOURCE_CONSTANT),
+        GW_CONSTANT(SOURCE_FIELD),
+        GW_CONSTANT(SOURCE_TENSOR),
+        GW_CONSTANT(SOURCE_OPTIONAL_TENSOR),
+        GW_CONSTANT(SOURCE_TENSOR_LIST),
+        {0},
+    };
+    GW_CHECK(gw_add_constants(module, constants));
     GW_CHECK(gw_operand_init(module));
     return PyModule_AddFunctions(module, functions);
 }

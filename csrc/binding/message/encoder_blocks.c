@@ -71,12 +71,12 @@ static int gather(const pending_block *self) {
 }
 
 static int compress(const pending_block *self) {
-    GW_OWNED *module = PyImport_ImportModule("gradwire._format.codecs");
+    GW_OWNED *module = PyImport_ImportModule(GW_ZSTD_MODULE);
     GW_REQUIRE(module);
     GW_OWNED *raw =
         gw_memoryview_of((PyObject *)self->encoder, self->span->memory, self->block->size, false);
     GW_REQUIRE(raw);
-    GW_OWNED *frame = PyObject_CallMethod(module, "compress", "O", raw);
+    GW_OWNED *frame = GW_INVOKE(module, ZstdModule, compress, raw);
     char *bytes = NULL;
     Py_ssize_t size = 0;
     GW_REQUIRE(frame);
@@ -148,7 +148,7 @@ static int prepare_from_device(const pending_block *self, const gw_origin *origi
     const int has_queue = gw_find_queue(device, codec, &self->relay_context->queue);
     GW_CHECK(has_queue);
     if (!has_queue) {
-        GW_CHECK(use_tensor(self, PyObject_CallMethod(packed, "cpu", NULL)));
+        GW_CHECK(use_tensor(self, GW_CALL_METHOD(packed, cpu)));
         return code_on_host(self, codec);
     }
     GW_CHECK(use_tensor(self, gw_steal(&packed)));

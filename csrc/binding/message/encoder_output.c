@@ -77,7 +77,7 @@ static gw_data data_of(const gw_encoder *self, uint8_t *checksums) {
 
 /* The signer has seen every byte before the signature. */
 static int sign(const gw_encoder *self, PyObject *signer, uint8_t *trailer) {
-    GW_OWNED *signature = PyObject_CallMethod(signer, "digest", NULL);
+    GW_OWNED *signature = GW_INVOKE_NO_ARGS(signer, Signer, digest);
     GW_REQUIRE(signature);
     if (!PyBytes_Check(signature) || PyBytes_Size(signature) != GW_SIGNATURE_SIZE) {
         PyErr_Format(PyExc_ValueError, "a signature has %d bytes", GW_SIGNATURE_SIZE);
@@ -104,7 +104,7 @@ static int fill(const gw_encoder *self, PyObject *bytes, PyObject *signer) {
         const size_t size = (size_t)(trailer - start) + gw_signature_offset(&self->header);
         GW_OWNED *signed_part = gw_memoryview_of(bytes, start, size, false);
         GW_REQUIRE(signed_part);
-        GW_CHECK(gw_discard(PyObject_CallMethod(signer, "update", "O", signed_part)));
+        GW_CHECK(gw_discard(GW_INVOKE(signer, Signer, update, signed_part)));
         GW_CHECK(sign(self, signer, trailer));
     }
     gw_trailer_seal(&self->header, trailer);

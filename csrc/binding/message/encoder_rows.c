@@ -67,18 +67,17 @@ static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_tensor_info *
                       uint32_t *row) {
     GW_OWNED *taken_apart = GW_CALL(gw_state.torch.sparse_parts, tensor);
     GW_REQUIRE(taken_apart);
-    PyObject *sizes = NULL;
-    PyObject *parts = NULL;
-    int coalesced = 0;
-    GW_REQUIRE(PyArg_ParseTuple(taken_apart, "OO!p", &sizes, &PyTuple_Type, &parts, &coalesced));
-    gw_tensor description = {
-        .flags = coalesced ? GW_TENSOR_COALESCED : 0, .dtype = info->dtype, .layout = info->layout};
+    gw_SparseParts sparse;
+    GW_CHECK(GW_UNPACK(SparseParts, taken_apart, &sparse));
+    gw_tensor description = {.flags = sparse.is_coalesced == Py_True ? GW_TENSOR_COALESCED : 0,
+                             .dtype = info->dtype,
+                             .layout = info->layout};
     for (unsigned i = 0; i < gw_layout_parts(info->layout); i++) {
-        PyObject *part = PyTuple_GetItem(parts, i);
+        PyObject *part = PyTuple_GetItem(sparse.parts, i);
         GW_REQUIRE(part);
         GW_CHECK(gw_add_constant(self, part, role, &description.parts[i]));
     }
-    GW_CHECK(describe_sizes(self, sizes, &description));
+    GW_CHECK(describe_sizes(self, sparse.shape, &description));
     return push_row(self, description, (gw_source){.role = role}, row);
 }
 
@@ -267,8 +266,8 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     PyObject *type = (PyObject *)Py_TYPE(value);
     GW_OWNED *local = NULL;
     if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter &&
-        PyObject_HasAttr(type, gw_state.names._local_value)) {
-        GW_REQUIRE(value = local = GW_CALL_METHOD(value, _local_value));
+        PyObject_HasAttr(type, GW_MEMBER(TensorOnServer, _local_value))) {
+        GW_REQUIRE(value = local = GW_INVOKE_NO_ARGS(value, TensorOnServer, _local_value));
     }
     uint32_t row = 0;
     GW_CHECK(gw_add_root(writer->context, value, GW_ROLE_VALUE, &row));

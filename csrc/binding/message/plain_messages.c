@@ -59,7 +59,8 @@ static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *argu
     }
     const uint64_t size = gw_message_size(&encoder->header);
     PyObject *body = size <= most_bytes ? gw_encoder_to_bytes(object, Py_None) : Py_NewRef(object);
-    return Py_BuildValue("NKO", body, (unsigned long long)size, targets);
+    return GW_PACK(PlainMessage, .body = body, .size = PyLong_FromUnsignedLongLong(size),
+                   .targets = gw_steal(&targets));
 }
 
 static bool is_plain(const gw_metadata *metadata) {

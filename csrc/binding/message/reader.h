@@ -6,6 +6,10 @@
 
 #include "message/metadata.h"
 
+enum {
+    GW_NO_ROW = -1 /* What Python is given for GW_NO_INDEX. */
+};
+
 typedef struct {
     PyObject_HEAD
     PyObject *source;

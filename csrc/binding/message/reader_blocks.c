@@ -7,10 +7,10 @@
 
 static int decompress(gw_message *self, const gw_block *block, const uint8_t *stored,
                       uint8_t *elements) {
-    GW_OWNED *module = PyImport_ImportModule("gradwire._format.codecs");
+    GW_OWNED *module = PyImport_ImportModule(GW_ZSTD_MODULE);
     GW_REQUIRE(module);
-    return gw_discard(PyObject_CallMethod(
-        module, "decompress", "NN",
+    return gw_discard(GW_INVOKE_FORMAT(
+        module, ZstdModule, decompress, "(NN)",
         gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
         gw_memoryview_of((PyObject *)self, elements, block->size, true)));
 }

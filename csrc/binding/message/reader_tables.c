@@ -13,8 +13,15 @@ static int row_index(PyObject *argument, size_t count, size_t *index) {
     return 0;
 }
 
-static long link_of(uint32_t index) {
-    return index == GW_NO_INDEX ? -1 : (long)index;
+static PyObject *link_to(uint32_t index) {
+    return PyLong_FromLong(index == GW_NO_INDEX ? GW_NO_ROW : (long)index);
+}
+
+static PyObject *flagged_row(size_t index, const gw_tensor *tensor) {
+    return GW_PACK(FlaggedRow, .row = PyLong_FromSize_t(index),
+                   .flags = PyLong_FromUnsignedLong(tensor->flags), .grad = link_to(tensor->grad),
+                   .base = link_to(tensor->base), .anchor = link_to(tensor->anchor),
+                   .is_sparse = PyBool_FromLong(tensor->layout != GW_STRIDED));
 }
 
 PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
@@ -26,10 +33,7 @@ PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
         const bool is_sparse = tensor->layout != GW_STRIDED;
         if ((everything == Py_True || metadata->in_object[i]) &&
             ((tensor->flags & ~done_in_c) || is_sparse) &&
-            gw_append(rows,
-                      Py_BuildValue("nIlllO", (Py_ssize_t)i, tensor->flags, link_of(tensor->grad),
-                                    link_of(tensor->base), link_of(tensor->anchor),
-                                    is_sparse ? Py_True : Py_False)) < 0) {
+            gw_append(rows, flagged_row(i, tensor)) < 0) {
             return NULL;
         }
     }
@@ -46,17 +50,27 @@ PyObject *gw_message_tensor(PyObject *object, PyObject *argument) {
     const bool strided = tensor->layout == GW_STRIDED;
     const int64_t *sizes = &metadata->tables.numbers.items[tensor->sizes];
     const int64_t parts[GW_MAX_PARTS] = {tensor->parts[0], tensor->parts[1], tensor->parts[2]};
-    return Py_BuildValue("IssNNlKNO", tensor->flags, gw_dtype_name(tensor->dtype),
-                         gw_layout_name(tensor->layout), gw_tuple_of(sizes, tensor->rank),
-                         gw_tuple_of(sizes + tensor->rank, strided ? tensor->rank : 0),
-                         strided ? (long)tensor->storage : -1L, (unsigned long long)tensor->offset,
-                         gw_tuple_of(parts, gw_layout_parts(tensor->layout)),
-                         metadata->in_object[index] ? Py_True : Py_False);
+    return GW_PACK(TensorRow, .flags = PyLong_FromUnsignedLong(tensor->flags),
+                   .dtype = PyUnicode_FromString(gw_dtype_name(tensor->dtype)),
+                   .layout = PyUnicode_FromString(gw_layout_name(tensor->layout)),
+                   .sizes = gw_tuple_of(sizes, tensor->rank),
+                   .strides = gw_tuple_of(sizes + tensor->rank, strided ? tensor->rank : 0),
+                   .storage = link_to(strided ? tensor->storage : GW_NO_INDEX),
+                   .offset = PyLong_FromUnsignedLongLong(tensor->offset),
+                   .parts = gw_tuple_of(parts, gw_layout_parts(tensor->layout)),
+                   .in_object = PyBool_FromLong(metadata->in_object[index]));
+}
+
+static PyObject *block_row(const gw_block *block) {
+    static const char *const roles[GW_ROLE_COUNT] = {"weight", "value", "gradient",
+                                                     "input",  "saved", "draw"};
+    return GW_PACK(BlockRow, .role = PyUnicode_FromString(roles[block->role]),
+                   .codec = PyLong_FromUnsignedLong(block->codec),
+                   .size = PyLong_FromUnsignedLongLong(block->size),
+                   .stored_size = PyLong_FromUnsignedLongLong(block->stored_size));
 }
 
 PyObject *gw_message_storage(PyObject *object, PyObject *argument) {
-    static const char *const roles[GW_ROLE_COUNT] = {"weight", "value", "gradient",
-                                                     "input",  "saved", "draw"};
     const gw_tables *tables = &((gw_message *)object)->metadata.tables;
     size_t index = 0;
     if (row_index(argument, tables->storages.count, &index) < 0) {
@@ -66,15 +80,14 @@ PyObject *gw_message_storage(PyObject *object, PyObject *argument) {
     GW_OWNED *blocks = PyList_New(0);
     for (uint32_t i = 0; blocks != NULL && i < storage->block_count; i++) {
         const gw_block *block = &tables->blocks.items[storage->first_block + i];
-        if (gw_append(blocks, Py_BuildValue("sIKK", roles[block->role], block->codec,
-                                            (unsigned long long)block->size,
-                                            (unsigned long long)block->stored_size)) < 0) {
+        if (gw_append(blocks, block_row(block)) < 0) {
             return NULL;
         }
     }
     GW_OWNED *device = blocks == NULL ? NULL : gw_device_name(storage);
     return device == NULL ? NULL
-                          : Py_BuildValue("KOO", (unsigned long long)storage->size, device, blocks);
+                          : GW_PACK(StorageRow, .size = PyLong_FromUnsignedLongLong(storage->size),
+                                    .device = gw_steal(&device), .blocks = gw_steal(&blocks));
 }
 
 PyObject *gw_message_names(PyObject *object, PyObject *Py_UNUSED(none)) {
@@ -82,9 +95,10 @@ PyObject *gw_message_names(PyObject *object, PyObject *Py_UNUSED(none)) {
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < tables->names.count; i++) {
         const gw_name *name = &tables->names.items[i];
-        GW_OWNED *text = gw_text_from(name->name);
-        if (text == NULL || gw_append(rows, Py_BuildValue("IOIN", name->tensor, text, name->flags,
-                                                          gw_bytes_from(name->digest))) < 0) {
+        PyObject *row = GW_PACK(
+            NameRow, .row = PyLong_FromUnsignedLong(name->tensor), .name = gw_text_from(name->name),
+            .flags = PyLong_FromUnsignedLong(name->flags), .digest = gw_bytes_from(name->digest));
+        if (gw_append(rows, row) < 0) {
             return NULL;
         }
     }

@@ -58,8 +58,7 @@ static int choose_device(tensor_loader *loader, size_t index, const gw_storage *
         memcmp((*last)->device.data, storage->device.data, storage->device.size) != 0) {
         GW_OWNED *name = gw_device_name(storage);
         GW_REQUIRE(name);
-        gw_replace(device, PyObject_CallMethodObjArgs(loader->load_context, gw_state.names.device,
-                                                      name, NULL));
+        gw_replace(device, GW_INVOKE(loader->load_context, LoadCallbacks, device, name));
         GW_REQUIRE(*device);
         *last = storage;
     }
@@ -87,22 +86,16 @@ static bool can_load_directly(const tensor_loader *loader, const gw_storage *sto
            gw_tensor_extent(loader->tables, tensor, &extent) && extent == storage->size;
 }
 
-/* (dtype, sizes, strides) */
-static PyObject *geometry_of(const gw_tables *tables, const gw_tensor *tensor) {
-    const int64_t *sizes = &tables->numbers.items[tensor->sizes];
-    return Py_BuildValue("NNN", gw_dtype_object(tensor->dtype), gw_tuple_of(sizes, tensor->rank),
-                         gw_tuple_of(sizes + tensor->rank, tensor->rank));
-}
-
 static PyObject *allocate(const tensor_loader *loader, const gw_storage *storage,
                           destination *into) {
     const gw_block *whole = whole_block(loader->tables, storage);
     if (whole != NULL && can_load_directly(loader, storage, into)) {
         into->direct = true;
-        GW_OWNED *geometry =
-            geometry_of(loader->tables, &loader->tables->tensors.items[into->user]);
-        return geometry == NULL ? NULL
-                                : PyObject_CallObject(gw_state.torch.empty_strided, geometry);
+        const gw_tensor *tensor = &loader->tables->tensors.items[into->user];
+        const int64_t *sizes = &loader->tables->numbers.items[tensor->sizes];
+        return PyObject_CallFunction(
+            gw_state.torch.empty_strided, "NNN", gw_dtype_object(tensor->dtype),
+            gw_tuple_of(sizes, tensor->rank), gw_tuple_of(sizes + tensor->rank, tensor->rank));
     }
     return PyObject_CallFunction(gw_state.torch.allocate, "KO", (unsigned long long)storage->size,
                                  whole == NULL ? Py_True : Py_False);
@@ -216,8 +209,10 @@ static PyObject *make_tensor(const tensor_loader *loader, size_t index) {
     if (into->direct) {
         return Py_NewRef(into->holder);
     }
-    return PyObject_CallFunction(gw_state.torch.view_bytes, "ONKI", into->holder,
-                                 geometry_of(loader->tables, tensor),
+    const int64_t *sizes = &loader->tables->numbers.items[tensor->sizes];
+    return PyObject_CallFunction(gw_state.torch.view_bytes, "ONNNKI", into->holder,
+                                 gw_dtype_object(tensor->dtype), gw_tuple_of(sizes, tensor->rank),
+                                 gw_tuple_of(sizes + tensor->rank, tensor->rank),
                                  (unsigned long long)tensor->offset, tensor->flags);
 }
 

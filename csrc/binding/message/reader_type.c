@@ -84,9 +84,9 @@ static PyObject *message_capture_method(PyObject *object, void *Py_UNUSED(closur
 
 static PyObject *message_counts(PyObject *object, void *Py_UNUSED(closure)) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
-    return Py_BuildValue("nnn", (Py_ssize_t)metadata->tables.storages.count,
-                         (Py_ssize_t)metadata->tables.tensors.count,
-                         (Py_ssize_t)metadata->graph.ops.count);
+    return GW_PACK(Counts, .storages = PyLong_FromSize_t(metadata->tables.storages.count),
+                   .tensors = PyLong_FromSize_t(metadata->tables.tensors.count),
+                   .ops = PyLong_FromSize_t(metadata->graph.ops.count));
 }
 
 static PyObject *read_header_fields(PyObject *Py_UNUSED(module), PyObject *argument) {
@@ -102,8 +102,9 @@ static PyObject *read_header_fields(PyObject *Py_UNUSED(module), PyObject *argum
     if (gw_raise(status, &error) < 0) {
         return NULL;
     }
-    return Py_BuildValue("KO(ii)", (unsigned long long)gw_message_size(&header),
-                         header.is_signed ? Py_True : Py_False, GW_FORMAT_MAJOR, header.minor);
+    return GW_PACK(Header, .size = PyLong_FromUnsignedLongLong(gw_message_size(&header)),
+                   .is_signed = PyBool_FromLong(header.is_signed),
+                   .version = Py_BuildValue("ii", GW_FORMAT_MAJOR, header.minor));
 }
 
 int gw_message_init(PyObject *module) {

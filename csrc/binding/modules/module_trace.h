@@ -31,12 +31,12 @@ typedef struct {
     PyObject *reduce;  /* Makes plain any argument that has no tag. */
 
     gw_map module_indices;
-    PyObject *calls; /* A list of (module, parent, input values, output values, ops before). */
-    int32_t call;
+    PyObject *calls; /* A list of ModuleCalls. */
+    int32_t call;    /* The innermost one that is running. */
 
     GW_ARRAY(gw_module_trace_value) values;
     gw_map value_indices;
-    PyObject *shapes; /* A list of (dtype, sizes). */
+    PyObject *shapes; /* A list of ValueShapes. */
     gw_map shape_indices;
     GW_ARRAY(gw_module_trace_op) ops;
     gw_buffer terms;

@@ -44,9 +44,8 @@ static int mark(gw_module_trace *self, PyObject *node) {
     if (PyDict_GetItem(metadata, self->key) != NULL) {
         return 1;
     }
-    GW_OWNED *call = PyLong_FromLong(self->nodes.items[index].call);
-    GW_REQUIRE(call);
-    GW_OWNED *origin = PyTuple_Pack(2, (PyObject *)self, call);
+    GW_OWNED *origin = GW_PACK(NodeOrigin, .tree = Py_NewRef((PyObject *)self),
+                               .call = PyLong_FromLong(self->nodes.items[index].call));
     GW_REQUIRE(origin);
     return PyDict_SetItem(metadata, self->key, origin) < 0 ? -1 : 1;
 }
@@ -100,14 +99,14 @@ static int mark_value(gw_module_trace *self, uint32_t value, const gw_module_tra
         GW_CHECK(mark_under(self, node));
     }
     if (is_new && op != NULL && op->kind != GW_NO_INDEX && !self->kinds_examined.items[op->kind]) {
-        const int examined =
-            gw_to_truth(PyObject_CallMethod((PyObject *)self, "_examine", "IO", op->kind, node));
+        const int examined = gw_to_truth(GW_INVOKE_FORMAT((PyObject *)self, ModuleTraceCallbacks,
+                                                          examine_node, "(IO)", op->kind, node));
         GW_CHECK(examined);
         self->kinds_examined.items[op->kind] = examined;
     }
-    return self->keeps_values
-               ? gw_discard(PyObject_CallMethod((PyObject *)self, "_watch", "IO", value, node))
-               : 0;
+    return self->keeps_values ? gw_discard(GW_INVOKE_FORMAT((PyObject *)self, ModuleTraceCallbacks,
+                                                            watch_gradient, "(IO)", value, node))
+                              : 0;
 }
 
 int gw_module_trace_mark_value(gw_module_trace *self, uint32_t value) {

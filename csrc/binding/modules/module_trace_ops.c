@@ -21,7 +21,7 @@ static int find_shape(gw_module_trace *self, PyObject *tensor, uint32_t *shape) 
     if (!readable || info.layout != GW_STRIDED) {
         *shape = next;
         return gw_append(self->shapes,
-                         PyObject_CallMethod((PyObject *)self, "_shape_of", "(O)", tensor));
+                         GW_INVOKE((PyObject *)self, ModuleTraceCallbacks, shape_of, tensor));
     }
     uint64_t key = gw_mix(info.dtype, info.rank);
     for (uint32_t i = 0; i < info.rank; i++) {
@@ -32,8 +32,9 @@ static int find_shape(gw_module_trace *self, PyObject *tensor, uint32_t *shape) 
         return 0;
     }
     *shape = next;
-    GW_CHECK(gw_append(self->shapes, Py_BuildValue("sN", gw_dtype_name(info.dtype),
-                                                   gw_tuple_of(info.sizes, info.rank))));
+    GW_CHECK(gw_append(self->shapes,
+                       GW_PACK(ValueShape, .dtype = PyUnicode_FromString(gw_dtype_name(info.dtype)),
+                               .sizes = gw_tuple_of(info.sizes, info.rank))));
     return gw_remember(&self->shape_indices, key, next);
 }
 
@@ -63,7 +64,8 @@ int gw_module_trace_use(gw_module_trace *self, PyObject *tensor, uint32_t *value
         *value = (uint32_t)self->values.count;
         GW_CHECK(add_value(self, tensor));
         GW_CHECK(self->keeps_values
-                     ? gw_discard(PyObject_CallMethod((PyObject *)self, "_keep_input", "I", *value))
+                     ? gw_discard(GW_INVOKE_FORMAT((PyObject *)self, ModuleTraceCallbacks,
+                                                   keep_input, "(I)", *value))
                      : 0);
     }
     return 0;
@@ -161,9 +163,9 @@ int gw_module_trace_end_op(PyObject *trace, gw_module_trace_op *op, PyObject *re
     *item = *op;
     Py_INCREF(op->overload);
     if (self->keeps_values) {
-        return gw_discard(PyObject_CallMethod((PyObject *)self, "_keep_results", "OIII",
-                                              op->overload, op->first_argument, op->first_result,
-                                              op->result_count));
+        return gw_discard(GW_INVOKE_FORMAT((PyObject *)self, ModuleTraceCallbacks, keep_results,
+                                           "(OIII)", op->overload, op->first_argument,
+                                           op->first_result, op->result_count));
     }
     return 0;
 }

@@ -6,14 +6,6 @@
 
 #include <structmember.h>
 
-/* The positions in an item of `calls`. */
-enum {
-    CALL_MODULE,
-    CALL_PARENT,
-    CALL_INPUTS,
-    CALL_OUTPUTS,
-};
-
 enum {
     MAX_DEPTH = 8 /* Of the containers in which a module's tensors are looked for. */
 };
@@ -86,10 +78,10 @@ static PyObject *members_of(PyObject *object) {
     }
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (!PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_HEAPTYPE) ||
-        !PyObject_HasAttrString(type, "__dataclass_fields__")) {
+        !PyObject_HasAttr(type, gw_state.names.__dataclass_fields__)) {
         return PyList_New(0);
     }
-    GW_OWNED *fields = PyObject_GetAttrString(type, "__dataclass_fields__");
+    GW_OWNED *fields = GW_GET(type, __dataclass_fields__);
     GW_OWNED *members = fields == NULL ? NULL : PySequence_List(fields);
     for (Py_ssize_t i = 0; members != NULL && i < PyList_Size(members); i++) {
         PyObject *member = PyObject_GetAttr(object, PyList_GetItem(members, i));
@@ -131,22 +123,32 @@ static int enter(gw_module_trace *self, uint32_t module, PyObject *arguments) {
     GW_OWNED *inputs = PyList_New(0);
     GW_REQUIRE(inputs);
     GW_CHECK(collect_values(self, arguments, inputs, 0));
-    GW_CHECK(gw_append(self->calls, Py_BuildValue("IiO[]n", module, self->call, inputs,
-                                                  (Py_ssize_t)self->ops.count)));
+    PyObject *call =
+        GW_PACK(ModuleCall, .module = PyLong_FromUnsignedLong(module),
+                .parent = PyLong_FromLong(self->call), .inputs = gw_steal(&inputs),
+                .outputs = PyList_New(0), .first_op = PyLong_FromSize_t(self->ops.count));
+    GW_CHECK(gw_append(self->calls, call));
     self->call = (int32_t)PyList_Size(self->calls) - 1;
     return 0;
 }
 
+/* A call that was never entered is ignored: it began before the trace did, or an earlier hook
+ * failed. */
 static int leave(gw_module_trace *self, uint32_t module, PyObject *keywords, PyObject *output) {
-    PyObject *call = self->call == GW_NO_CALL ? NULL : PyList_GetItem(self->calls, self->call);
-    /* The call may have begun before the module trace did, or an earlier hook may have failed. */
-    if (call == NULL || PyLong_AsUnsignedLong(PyTuple_GetItem(call, CALL_MODULE)) != module) {
+    if (self->call == GW_NO_CALL) {
+        return 0;
+    }
+    PyObject *row = PyList_GetItem(self->calls, self->call);
+    GW_REQUIRE(row);
+    gw_ModuleCall call;
+    GW_CHECK(GW_UNPACK(ModuleCall, row, &call));
+    if (PyLong_AsUnsignedLong(call.module) != module) {
         return 0;
     }
     GW_CHECK(catch_up(self));
-    GW_CHECK(collect_values(self, keywords, PyTuple_GetItem(call, CALL_INPUTS), 0));
-    GW_CHECK(collect_values(self, output, PyTuple_GetItem(call, CALL_OUTPUTS), 0));
-    self->call = (int32_t)PyLong_AsLong(PyTuple_GetItem(call, CALL_PARENT));
+    GW_CHECK(collect_values(self, keywords, call.inputs, 0));
+    GW_CHECK(collect_values(self, output, call.outputs, 0));
+    self->call = (int32_t)PyLong_AsLong(call.parent);
     return 0;
 }
 
@@ -238,15 +240,19 @@ static PyObject *module_trace_value_shapes(PyObject *object, PyObject *Py_UNUSED
     return gw_steal(&shapes);
 }
 
-/* (overload, call, kind, first result, result count, written base), with -1 for no index. */
+/* The casts turn GW_NO_INDEX into -1. */
 static PyObject *module_trace_ops(PyObject *object, PyObject *Py_UNUSED(none)) {
     const gw_module_trace *self = (gw_module_trace *)object;
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < self->ops.count; i++) {
         const gw_module_trace_op *op = &self->ops.items[i];
-        if (gw_append(rows, Py_BuildValue("OiiIIi", op->overload, op->call, (int32_t)op->kind,
-                                          op->first_result, op->result_count,
-                                          (int32_t)op->written_base)) < 0) {
+        PyObject *row =
+            GW_PACK(ModuleTraceOp, .overload = Py_NewRef(op->overload),
+                    .call = PyLong_FromLong(op->call), .kind = PyLong_FromLong((int32_t)op->kind),
+                    .first_result = PyLong_FromUnsignedLong(op->first_result),
+                    .result_count = PyLong_FromUnsignedLong(op->result_count),
+                    .written_base = PyLong_FromLong((int32_t)op->written_base));
+        if (gw_append(rows, row) < 0) {
             return NULL;
         }
     }
@@ -302,6 +308,7 @@ int gw_module_trace_init(PyObject *module) {
     };
     static PyType_Spec spec = {"gradwire._C.ModuleTrace", sizeof(gw_module_trace), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+    GW_CHECK(PyModule_AddIntConstant(module, "NO_CALL", GW_NO_CALL));
     gw_state.types.module_trace = gw_add_type(module, &spec);
     return gw_state.types.module_trace == NULL ? -1 : 0;
 }

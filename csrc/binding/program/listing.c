@@ -10,12 +10,13 @@ static PyObject *make_object(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *kind = gw_text_from(token->bytes);
     GW_OWNED *payload = kind == NULL ? NULL : gw_read_term(reader);
     return payload == NULL ? NULL
-                           : PyObject_CallFunction(reader->make, "s(OO)", "object", kind, payload);
+                           : PyObject_CallFunction(reader->make, "sN", "object",
+                                                   GW_PACK(ListedObject, .kind = gw_steal(&kind),
+                                                           .payload = gw_steal(&payload)));
 }
 
 static PyObject *read_special(gw_term_reader *reader, const gw_token *token) {
-    static const char *const formats[GW_MEMORY_FORMAT_COUNT] = {
-        "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"};
+
     PyObject *make = reader->make;
     switch (token->tag) {
     case GW_TERM_TENSOR:
@@ -27,7 +28,7 @@ static PyObject *read_special(gw_term_reader *reader, const gw_token *token) {
     case GW_TERM_LAYOUT:
         return PyUnicode_FromString(gw_layout_name((gw_layout)token->number));
     case GW_TERM_MEMORY_FORMAT:
-        return PyUnicode_FromString(formats[token->number]);
+        return PyUnicode_FromString(gw_memory_format_name(token->number));
     case GW_TERM_PROGRAM:
         return PyObject_CallFunction(make, "sN", "program",
                                      list_encoded_program(token->bytes, make));
@@ -50,20 +51,30 @@ PyObject *gw_list_terms(gw_bytes terms, PyObject *make) {
     return gw_steal(&items);
 }
 
+static PyObject *list_op(const gw_program *program, const gw_op *op, PyObject *make) {
+    GW_OWNED *name = gw_text_from(program->names.items[op->name]);
+    PyObject *terms = name == NULL ? NULL : gw_list_terms(op->terms, make);
+    if (terms == NULL) {
+        return NULL;
+    }
+    return GW_PACK(ListedOp, .name = gw_steal(&name), .flags = PyLong_FromUnsignedLong(op->flags),
+                   .result_count = PyLong_FromUnsignedLong(op->result_count), .terms = terms);
+}
+
 PyObject *gw_list_program(const gw_program *program, PyObject *make) {
     GW_OWNED *ops = PyList_New(0);
     for (size_t i = 0; ops != NULL && i < program->ops.count; i++) {
-        const gw_op *op = &program->ops.items[i];
-        GW_OWNED *name = gw_text_from(program->names.items[op->name]);
-        GW_OWNED *terms = name == NULL ? NULL : gw_list_terms(op->terms, make);
-        if (terms == NULL ||
-            gw_append(ops, Py_BuildValue("OIIO", name, op->flags, op->result_count, terms)) < 0) {
+        if (gw_append(ops, list_op(program, &program->ops.items[i], make)) < 0) {
             return NULL;
         }
     }
-    return ops == NULL ? NULL
-                       : Py_BuildValue("ION", program->parameter_count, ops,
-                                       gw_list_terms(program->outputs, make));
+    PyObject *outputs = ops == NULL ? NULL : gw_list_terms(program->outputs, make);
+    if (outputs == NULL) {
+        return NULL;
+    }
+    return GW_PACK(ListedProgram,
+                   .parameter_count = PyLong_FromUnsignedLong(program->parameter_count),
+                   .ops = gw_steal(&ops), .outputs = outputs);
 }
 
 static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make) {

@@ -30,8 +30,8 @@ struct gw_term_writer {
      * the value, and 0 if it does not know it. May be NULL. */
     int (*put_other)(gw_term_writer *writer, PyObject *value);
     void *context;
-    /* Turns any other value into a tuple (kind, details, contents), or into a value that is not a
-     * tuple and takes its place. If NULL, such values are errors. */
+    /* Turns any other value into a ReducedObject, or into a value that takes its place. If NULL,
+     * such values are errors. */
     PyObject *reduce;
     /* After a failure: the keys that lead to the culprit, the innermost first. May be NULL. */
     PyObject *path;
@@ -75,9 +75,8 @@ void gw_op_writer_release(gw_op_writer *writer);
 
 /* Running programs. */
 
-/* Looks up all of a program's ops before any runs. Returns a tuple that has, for each name, a pair
- * of the function to call and the overload that the function dispatches. Where the overload
- * is None, the function takes any given results as the keyword `given`. */
+/* Looks up all of a program's ops before any runs. Returns a ResolvedOp for each name, in a tuple.
+ */
 PyObject *gw_resolve_ops(const gw_program *program, PyObject *load_context);
 
 /* Returns the program's outputs. `parameters` is a tuple. `tensors` is the list of a message's

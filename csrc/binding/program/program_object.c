@@ -10,9 +10,7 @@ PyObject *gw_resolve_ops(const gw_program *program, PyObject *load_context) {
             return NULL;
         }
     }
-    return names == NULL
-               ? NULL
-               : PyObject_CallMethodObjArgs(load_context, gw_state.names.resolve, names, NULL);
+    return names == NULL ? NULL : GW_INVOKE(load_context, OpResolver, resolve, names);
 }
 
 PyObject *gw_program_from(gw_bytes bytes, PyObject *load_context) {

@@ -36,24 +36,18 @@ static int put_value(gw_term_writer *writer, PyObject *value) {
     return 1;
 }
 
-static int write_op(gw_op_writer *ops, PyObject *op) {
-    PyObject *name = NULL;
-    PyObject *arguments = NULL;
-    PyObject *keywords = NULL;
-    unsigned result_count = 0;
-    unsigned flags = 0;
-    if (!PyTuple_Check(op)) {
-        PyErr_SetString(PyExc_TypeError, "an op is a tuple (name, args, kwargs, result count)");
-        return -1;
-    }
-    GW_REQUIRE(PyArg_ParseTuple(op, "UO!O!I|I", &name, &PyTuple_Type, &arguments, &PyDict_Type,
-                                &keywords, &result_count, &flags));
-    const bool has_keywords = PyDict_Size(keywords) > 0;
-    GW_CHECK(gw_begin_op(ops, name, flags | (has_keywords ? GW_OP_KEYWORDS : 0)));
+static int write_op(gw_op_writer *ops, PyObject *item) {
+    gw_ProgramOp op;
+    int64_t result_count = 0;
+    GW_CHECK(GW_UNPACK(ProgramOp, item, &op));
+    GW_CHECK(gw_to_integer(Py_NewRef(op.result_count), &result_count));
+    const Py_ssize_t keyword_count = PyDict_Size(op.kwargs);
+    GW_CHECK(keyword_count);
+    GW_CHECK(gw_begin_op(ops, op.name, keyword_count > 0 ? GW_OP_KEYWORDS : 0));
     gw_term_writer writer = {.out = &ops->builder.ops, .put_other = put_value};
-    GW_CHECK(gw_write_term(&writer, arguments));
-    GW_CHECK(has_keywords ? gw_write_term(&writer, keywords) : 0);
-    gw_builder_end_op(&ops->builder, result_count);
+    GW_CHECK(gw_write_term(&writer, op.args));
+    GW_CHECK(keyword_count > 0 ? gw_write_term(&writer, op.kwargs) : 0);
+    gw_builder_end_op(&ops->builder, (uint32_t)result_count);
     return 0;
 }
 
@@ -152,6 +146,12 @@ int gw_program_init(PyObject *module) {
     };
     static PyType_Spec spec = {"gradwire._C.Program", sizeof(gw_program_object), 0,
                                Py_TPFLAGS_DEFAULT, slots};
+    static const gw_constant constants[] = {
+        GW_CONSTANT(OP_GIVEN),
+        GW_CONSTANT(OP_KEYWORDS),
+        {0},
+    };
+    GW_CHECK(gw_add_constants(module, constants));
     gw_state.types.value = gw_add_type(module, &value_spec);
     GW_REQUIRE(gw_state.types.value);
     gw_state.types.program = gw_add_type(module, &spec);

@@ -82,7 +82,7 @@ static PyObject *read_device(gw_term_reader *reader, const gw_token *token) {
         return NULL;
     }
     if (reader->program != NULL) {
-        return PyObject_CallMethodObjArgs(reader->load_context, gw_state.names.device, text, NULL);
+        return GW_INVOKE(reader->load_context, LoadCallbacks, device, text);
     }
     PyObject *device = GW_CALL(gw_state.torch.Device, text);
     return device != NULL ? device : malformed_if(PyExc_RuntimeError, "a device is unknown");
@@ -94,8 +94,7 @@ static PyObject *read_object(gw_term_reader *reader, const gw_token *token) {
     if (payload == NULL) {
         return NULL;
     }
-    return PyObject_CallMethodObjArgs(reader->load_context, gw_state.names.rebuild, kind, payload,
-                                      NULL);
+    return GW_INVOKE(reader->load_context, LoadCallbacks, rebuild, kind, payload);
 }
 
 static bool needs_torch(gw_tag tag) {

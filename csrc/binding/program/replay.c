@@ -8,14 +8,6 @@ enum {
     OPS_BETWEEN_SIGNAL_CHECKS = 64
 };
 
-/* The fields of gradwire._replay.ops.Resolved. */
-enum {
-    RESOLVED_FUNCTION,
-    RESOLVED_OVERLOAD,
-    RESOLVED_CHECK_COMPUTED,
-    RESOLVED_CHECK_GIVEN,
-};
-
 typedef struct {
     gw_term_reader reader;
     PyObject *functions;
@@ -58,10 +50,8 @@ static PyObject *call_op(const gw_op_call *call) {
     return PyObject_Call(call->function, call->arguments, keywords);
 }
 
-static int check_call(PyObject *resolved, const gw_op_call *call) {
-    PyObject *check = PyTuple_GetItem(resolved, call->results == NULL ? RESOLVED_CHECK_COMPUTED
-                                                                      : RESOLVED_CHECK_GIVEN);
-    GW_REQUIRE(check);
+static int check_call(const gw_ResolvedOp *resolved, const gw_op_call *call) {
+    PyObject *check = call->results == NULL ? resolved->check_computed : resolved->check_given;
     if (check == Py_None) {
         return 0;
     }
@@ -70,12 +60,13 @@ static int check_call(PyObject *resolved, const gw_op_call *call) {
 }
 
 static int run_op(replay *run, const gw_op *op) {
-    PyObject *resolved = PyTuple_GetItem(run->functions, op->name);
-    GW_REQUIRE(resolved);
-    gw_op_call call = {.makes_views = op->flags & GW_OP_VIEW};
-    call.overload = PyTuple_GetItem(resolved, RESOLVED_OVERLOAD);
-    GW_REQUIRE(call.overload);
-    call.function = PyTuple_GetItem(resolved, RESOLVED_FUNCTION);
+    PyObject *found = PyTuple_GetItem(run->functions, op->name);
+    GW_REQUIRE(found);
+    gw_ResolvedOp resolved;
+    GW_CHECK(GW_UNPACK(ResolvedOp, found, &resolved));
+    gw_op_call call = {.function = resolved.function,
+                       .overload = resolved.overload,
+                       .makes_views = op->flags & GW_OP_VIEW};
 
     run->reader.cursor = gw_cursor_over(op->terms);
     GW_OWNED *arguments = call.arguments = gw_read_term(&run->reader);
@@ -91,7 +82,7 @@ static int run_op(replay *run, const gw_op *op) {
 
     gw_set_grad_enabled((op->flags & GW_OP_GRAD_ON) ||
                         (run->caller_grad && !(op->flags & GW_OP_GRAD_OFF)));
-    GW_CHECK(check_call(resolved, &call));
+    GW_CHECK(check_call(&resolved, &call));
     GW_OWNED *result = call_op(&call);
     GW_REQUIRE(result);
     return keep_results(run, op, result);
@@ -104,8 +95,8 @@ static int explain_failure(const replay *run, size_t index) {
     GW_OWNED *cause = gw_take_exception();
     GW_OWNED *text = gw_text_from(name);
     GW_REQUIRE(text);
-    return gw_raise_object(PyObject_CallMethod(run->reader.load_context, "explain", "nOO",
-                                               (Py_ssize_t)index, text, cause));
+    return gw_raise_object(GW_INVOKE_FORMAT(run->reader.load_context, LoadCallbacks, explain,
+                                            "(nOO)", (Py_ssize_t)index, text, cause));
 }
 
 static int run_ops(replay *run, PyObject *ends) {

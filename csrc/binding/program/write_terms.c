@@ -85,17 +85,16 @@ static int put_object(gw_term_writer *writer, PyObject *value) {
     }
     GW_OWNED *reduced = GW_CALL(writer->reduce, value);
     GW_REQUIRE(reduced);
-    if (!PyTuple_CheckExact(reduced)) {
+    if (Py_TYPE(reduced) != gw_state.tuples.ReducedObject.type) {
         return gw_write_term(writer, reduced);
     }
-    PyObject *kind = NULL;
-    PyObject *details = NULL;
-    PyObject *contents = NULL;
-    GW_REQUIRE(PyArg_ParseTuple(reduced, "UOO", &kind, &details, &contents));
-    GW_CHECK(put_text(writer, GW_TERM_OBJECT, kind));
+    gw_ReducedObject object;
+    GW_CHECK(GW_UNPACK(ReducedObject, reduced, &object));
+    GW_CHECK(put_text(writer, GW_TERM_OBJECT, object.kind));
     gw_put_tagged(writer->out, GW_TERM_TUPLE, 2);
     writer->depth++;
-    const bool failed = gw_write_term(writer, details) < 0 || gw_write_term(writer, contents) < 0;
+    const bool failed =
+        gw_write_term(writer, object.details) < 0 || gw_write_term(writer, object.contents) < 0;
     writer->depth--;
     return failed ? -1 : 0;
 }

@@ -46,18 +46,19 @@ static gw_status status_of_exception(gw_error *error) {
 /* Leaves the exception that is set, if any, as it is. */
 static void release_view(PyObject *view) {
     PyObject *pending = PyErr_Occurred() ? gw_take_exception() : NULL;
-    (void)gw_discard(PyObject_CallMethod(view, "release", NULL));
+    (void)gw_discard(GW_CALL_METHOD(view, release));
     PyErr_Clear();
     (void)gw_raise_object(pending);
 }
 
 /* Calls `method(view)` for a count of bytes. The view is released, since the memory is not ours. */
-static gw_status transfer(void *context, const char *method, const struct iovec *span, int access,
+static gw_status transfer(void *context, PyObject *method, const struct iovec *span, int access,
                           size_t *moved, gw_error *error) {
     const PyGILState_STATE state = PyGILState_Ensure();
     PyObject *view = PyMemoryView_FromMemory(span->iov_base, (Py_ssize_t)span->iov_len, access);
     PyObject *count =
-        view == NULL ? NULL : PyObject_CallMethod(owner_of(context)->stream, method, "O", view);
+        view == NULL ? NULL
+                     : PyObject_CallMethodObjArgs(owner_of(context)->stream, method, view, NULL);
     *moved = count == NULL ? 0 : gw_min(PyLong_AsSize_t(count), span->iov_len);
     const gw_status status = PyErr_Occurred() ? status_of_exception(error) : GW_OK;
     if (view != NULL) {
@@ -71,8 +72,8 @@ static gw_status transfer(void *context, const char *method, const struct iovec 
 
 static gw_status wait_for_object(void *context, bool readable, bool writable, gw_error *error) {
     const PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *result = PyObject_CallMethod(owner_of(context)->stream, "wait", "iid", readable,
-                                           writable, GW_TRANSPORT_SLICE_MS * 1e-3);
+    PyObject *result = GW_INVOKE_FORMAT(owner_of(context)->stream, PythonStream, wait, "(iid)",
+                                        readable, writable, GW_TRANSPORT_SLICE_MS * 1e-3);
     const gw_status status = result == NULL ? status_of_exception(error) : GW_OK;
     Py_XDECREF(result);
     PyGILState_Release(state);
@@ -82,14 +83,14 @@ static gw_status wait_for_object(void *context, bool readable, bool writable, gw
 static gw_status read_object(void *context, void *target, size_t size, bool wait, size_t *moved,
                              gw_error *error) {
     const struct iovec span = {target, size};
-    GW_TRY(transfer(context, "read", &span, PyBUF_WRITE, moved, error));
+    GW_TRY(transfer(context, GW_MEMBER(PythonStream, read), &span, PyBUF_WRITE, moved, error));
     return *moved == 0 && wait ? wait_for_object(context, true, false, error) : GW_OK;
 }
 
 static gw_status write_object(void *context, struct iovec *spans, size_t count, size_t *moved,
                               gw_error *error) {
     (void)count;
-    return transfer(context, "write", spans, PyBUF_READ, moved, error);
+    return transfer(context, GW_MEMBER(PythonStream, write), spans, PyBUF_READ, moved, error);
 }
 
 static gw_status wait_writable_object(void *context, bool or_readable, gw_error *error) {
@@ -127,7 +128,7 @@ static bool dispose_if_unused(channel_object *self) {
     gw_channel_destroy(&self->channel);
     PyMem_Free(self->fields);
     self->fields = NULL;
-    PyObject *result = PyObject_CallMethod(stream, "close", NULL);
+    PyObject *result = GW_INVOKE_NO_ARGS(stream, Closable, close);
     Py_DECREF(stream);
     Py_XDECREF(result);
     return result != NULL;

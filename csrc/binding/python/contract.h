@@ -1,75 +1,131 @@
-/* The names that the extension looks up in Python objects. */
+/* All that the extension looks up in Python by name. python/gradwire/_contract.py gives each
+ * name its type and meaning, and tests/test_contract.py holds the two files to each other.
+ *
+ * To call a new method of Python's, declare it in a Protocol there, list it here, and use
+ * GW_INVOKE. To pass several values in either direction, declare a NamedTuple there, list its
+ * fields here in any order, and use GW_PACK or GW_UNPACK. Their positions are found by name,
+ * once, on import. Constants go the other way: C defines them, and exports them with
+ * gw_add_constants. */
 #ifndef GW_BINDING_PYTHON_CONTRACT_H
 #define GW_BINDING_PYTHON_CONTRACT_H
 
-/* Interned once, for attribute look-ups on hot paths. */
-#define GW_NAMES(X)                                                                                \
-    X(_base)                                                                                       \
-    X(_handle)                                                                                     \
-    X(_input_metadata)                                                                             \
-    X(_is_zerotensor)                                                                              \
-    X(_local_value)                                                                                \
-    X(_op)                                                                                         \
-    X(_sequence_nr)                                                                                \
-    X(_version)                                                                                    \
-    X(cpu)                                                                                         \
-    X(detach)                                                                                      \
-    X(device)                                                                                      \
-    X(dtype)                                                                                       \
-    X(grad)                                                                                        \
-    X(grad_fn)                                                                                     \
-    X(is_conj)                                                                                     \
-    X(is_leaf)                                                                                     \
-    X(is_neg)                                                                                      \
-    X(is_nested)                                                                                   \
-    X(layout)                                                                                      \
-    X(metadata)                                                                                    \
-    X(next_functions)                                                                              \
-    X(output_nr)                                                                                   \
-    X(readinto)                                                                                    \
-    X(rebuild)                                                                                     \
-    X(requires_grad)                                                                               \
-    X(resizable)                                                                                   \
-    X(resolve)                                                                                     \
-    X(retains_grad)                                                                                \
-    X(shape)                                                                                       \
-    X(unpack_hook)                                                                                 \
-    X(untyped_storage)                                                                             \
-    X(variable)                                                                                    \
-    X(write)
+/* clang-format off */
 
-/* The names that gradwire._torch must define. */
-#define GW_TORCH_OBJECTS(X)                                                                        \
-    X(AccumulateGrad)                                                                              \
-    X(as_number)                                                                                   \
-    X(CPU)                                                                                         \
-    X(DETACH)                                                                                      \
-    X(Device)                                                                                      \
-    X(exclude_key)                                                                                 \
-    X(has_storage)                                                                                 \
-    X(MEMORY_FORMATS)                                                                              \
-    X(Parameter)                                                                                   \
-    X(pop_mode)                                                                                    \
-    X(push_mode)                                                                                   \
-    X(PythonNode)                                                                                  \
-    X(sequence_number)                                                                             \
-    X(set_frame_hook)                                                                              \
-    X(Size)                                                                                        \
-    X(Tensor)                                                                                      \
-    X(VIEW_KEY)
+/* X(protocol, member) */
+#define GW_PROTOCOL_MEMBERS(X) \
+    X(OpResolver, resolve) \
+    X(LoadCallbacks, device) \
+    X(LoadCallbacks, rebuild) \
+    X(LoadCallbacks, explain) \
+    X(RecorderCallbacks, traits) \
+    X(RecorderCallbacks, is_packing) \
+    X(RecorderCallbacks, in_activation_checkpoint) \
+    X(LifterCallbacks, node_types) \
+    X(LifterCallbacks, check_hooks) \
+    X(LifterCallbacks, is_exact) \
+    X(LifterCallbacks, unpack) \
+    X(LifterCallbacks, splice) \
+    X(LifterCallbacks, trace) \
+    X(LifterCallbacks, finish_reading) \
+    X(LifterCallbacks, explain) \
+    X(LifterCallbacks, explain_change) \
+    X(ModuleTraceCallbacks, shape_of) \
+    X(ModuleTraceCallbacks, examine_node) \
+    X(ModuleTraceCallbacks, keep_input) \
+    X(ModuleTraceCallbacks, keep_results) \
+    X(ModuleTraceCallbacks, watch_gradient) \
+    X(TensorOnServer, _handle) \
+    X(TensorOnServer, _local_value) \
+    X(Readable, readinto) \
+    X(Writable, write) \
+    X(Signer, update) \
+    X(Signer, digest) \
+    X(Closable, close) \
+    X(PythonStream, read) \
+    X(PythonStream, write) \
+    X(PythonStream, wait) \
+    X(ZstdModule, compress) \
+    X(ZstdModule, decompress) \
+    X(DevicesModule, find_queue)
 
-/* And those of gradwire.storages. */
-#define GW_STORAGE_FUNCTIONS(X)                                                                    \
-    X(aligned_copy)                                                                                \
-    X(allocate)                                                                                    \
-    X(allocate_on)                                                                                 \
-    X(empty_strided)                                                                               \
-    X(fingerprint)                                                                                 \
-    X(map_bytes)                                                                                   \
-    X(pack_block)                                                                                  \
-    X(snapshot)                                                                                    \
-    X(sparse_parts)                                                                                \
-    X(upload)                                                                                      \
-    X(view_bytes)
+#define GW_CONTRACT_MODULE "gradwire._contract"
+#define GW_ZSTD_MODULE "gradwire._format.codecs"
+#define GW_DEVICES_MODULE "gradwire._format.devices"
+
+/* The members of a TorchModule and of a StoragesModule, which gw_torch_load fetches once. */
+#define GW_TORCH_MODULE "gradwire._torch"
+#define GW_TORCH_OBJECTS(X) \
+    X(AccumulateGrad) X(as_number) X(constant_named) X(CPU) X(DETACH) X(Device) X(exclude_key) \
+    X(has_storage) X(LIBRARY_PATH) X(Parameter) X(pop_mode) X(push_mode) X(PythonNode) \
+    X(sequence_number) X(set_frame_hook) X(Size) X(Tensor) X(VIEW_KEY)
+
+#define GW_STORAGES_MODULE "gradwire._format.storages"
+#define GW_STORAGE_FUNCTIONS(X) \
+    X(aligned_copy) X(allocate) X(allocate_on) X(empty_strided) X(fingerprint) X(map_bytes) \
+    X(pack_block) X(snapshot) X(sparse_parts) X(upload) X(view_bytes)
+
+/* X(member of gw_state.errors, class) */
+#define GW_ERRORS_MODULE "gradwire.errors"
+#define GW_ERRORS(X) \
+    X(format, FormatError) \
+    X(limit, LimitError) \
+    X(graph, GraphError) \
+    X(link, LinkError) \
+    X(link_timeout, LinkTimeout)
+
+/* Attributes of objects that are not gradwire's: torch's tensors, storages, overloads and nodes,
+ * and a few of the standard library's. */
+#define GW_FOREIGN_NAMES(X) \
+    X(__dataclass_fields__) X(_base) X(_fields) X(_input_metadata) X(_is_zerotensor) X(_op) \
+    X(_sequence_nr) X(_version) X(cpu) X(detach) X(device) X(dtype) X(grad) X(grad_fn) \
+    X(is_conj) X(is_leaf) X(is_neg) X(is_nested) X(layout) X(metadata) X(next_functions) \
+    X(output_nr) X(readall) X(release) X(requires_grad) X(resizable) X(retains_grad) X(shape) \
+    X(unpack_hook) X(untyped_storage) X(variable)
+
+/* The named tuples, and the fields of each. Of Limits, these are only the ones that C enforces. */
+#define GW_TUPLES(X) \
+    X(Limits) X(Header) X(Counts) X(TensorRow) X(FlaggedRow) X(StorageRow) X(BlockRow) \
+    X(NameRow) X(PlainMessage) X(ReducedObject) X(SparseParts) X(CudaQueue) X(ProgramOp) \
+    X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) X(ValueShape) X(ModuleCall) \
+    X(ModuleTraceOp) X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
+    X(NodePlan) X(NodePlanItem) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) X(OpBatch)
+
+#define GW_FIELDS_Limits(X) X(message_bytes) X(tensor_bytes) X(nesting) X(tensors) X(ops)
+#define GW_FIELDS_Header(X) X(size) X(is_signed) X(version)
+#define GW_FIELDS_Counts(X) X(storages) X(tensors) X(ops)
+#define GW_FIELDS_TensorRow(X) \
+    X(flags) X(dtype) X(layout) X(sizes) X(strides) X(storage) X(offset) X(parts) X(in_object)
+#define GW_FIELDS_FlaggedRow(X) X(row) X(flags) X(grad) X(base) X(anchor) X(is_sparse)
+#define GW_FIELDS_StorageRow(X) X(size) X(device) X(blocks)
+#define GW_FIELDS_BlockRow(X) X(role) X(codec) X(size) X(stored_size)
+#define GW_FIELDS_NameRow(X) X(row) X(name) X(flags) X(digest)
+#define GW_FIELDS_PlainMessage(X) X(body) X(size) X(targets)
+#define GW_FIELDS_ReducedObject(X) X(kind) X(details) X(contents)
+#define GW_FIELDS_SparseParts(X) X(shape) X(parts) X(is_coalesced)
+#define GW_FIELDS_CudaQueue(X) X(device) X(stream)
+#define GW_FIELDS_ProgramOp(X) X(name) X(args) X(kwargs) X(result_count)
+#define GW_FIELDS_ResolvedOp(X) X(function) X(overload) X(check_computed) X(check_given)
+#define GW_FIELDS_ListedProgram(X) X(parameter_count) X(ops) X(outputs)
+#define GW_FIELDS_ListedOp(X) X(name) X(flags) X(result_count) X(terms)
+#define GW_FIELDS_ListedObject(X) X(kind) X(payload)
+#define GW_FIELDS_ValueShape(X) X(dtype) X(sizes)
+#define GW_FIELDS_ModuleCall(X) X(module) X(parent) X(inputs) X(outputs) X(first_op)
+#define GW_FIELDS_ModuleTraceOp(X) \
+    X(overload) X(call) X(kind) X(first_result) X(result_count) X(written_base)
+#define GW_FIELDS_NodeOrigin(X) X(tree) X(call)
+#define GW_FIELDS_OpTraits(X) X(function) X(name) X(flags) X(written) X(training) X(substitute)
+#define GW_FIELDS_SubstituteOp(X) X(name) X(args) X(kwargs) X(draws)
+#define GW_FIELDS_BackwardTrace(X) X(program) X(constants)
+#define GW_FIELDS_NodeType(X) X(plan) X(raw_fields)
+#define GW_FIELDS_NodePlan(X) \
+    X(name) X(arguments) X(keywords) X(results) X(flags) X(single_edges) X(adjust)
+#define GW_FIELDS_NodePlanItem(X) \
+    X(source) X(differentiable) X(field) X(raw_field) X(sizes_field) X(strides_field)
+#define GW_FIELDS_LiftedOp(X) X(name) X(args) X(kwargs) X(results) X(flags)
+#define GW_FIELDS_RemoteOpPlan(X) X(name) X(writes) X(makes_views) X(results) X(returns)
+#define GW_FIELDS_RemoteResultPlan(X) X(geometry) X(access) X(is_prefetched)
+#define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(prefetched)
+
+/* clang-format on */
 
 #endif

@@ -60,24 +60,28 @@ PyObject *gw_tuple_of(const int64_t *numbers, size_t count) {
     return gw_steal(&tuple);
 }
 
-int gw_limits_from(PyObject *object, gw_limits *limits) {
-    uint64_t *const fields[] = {&limits->message_bytes, &limits->tensor_bytes, &limits->nesting,
-                                &limits->tensors, &limits->ops};
-    if (!PyTuple_Check(object)) {
-        PyErr_SetString(PyExc_TypeError, "limits must be a gradwire.Limits");
+static int read_limit(PyObject *field, uint64_t *limit) {
+    *limit = PyLong_AsUnsignedLongLong(field);
+    if (PyErr_Occurred()) {
+        PyErr_Format(PyExc_ValueError, "a limit must be an integer from 0 to 2**64 - 1, not %R",
+                     field);
         return -1;
     }
-    for (size_t i = 0; i < sizeof fields / sizeof fields[0]; i++) {
-        PyObject *field = PyTuple_GetItem(object, (Py_ssize_t)i);
-        GW_REQUIRE(field);
-        *fields[i] = PyLong_AsUnsignedLongLong(field);
-        if (PyErr_Occurred()) {
-            PyErr_Format(PyExc_ValueError, "a limit must be an integer from 0 to 2**64 - 1, not %R",
-                         field);
-            return -1;
-        }
-    }
     return 0;
+}
+
+int gw_limits_from(PyObject *object, gw_limits *limits) {
+    gw_Limits fields;
+    GW_CHECK(GW_UNPACK(Limits, object, &fields));
+#define READ_LIMIT(name) GW_CHECK(read_limit(fields.name, &limits->name));
+    GW_FIELDS_Limits(READ_LIMIT);
+    return 0;
+}
+
+PyObject *gw_call_method(PyObject *object, PyObject *name, PyObject *arguments) {
+    GW_OWNED *owned = arguments;
+    GW_OWNED *method = owned == NULL ? NULL : PyObject_GetAttr(object, name);
+    return method == NULL ? NULL : PyObject_Call(method, owned, NULL);
 }
 
 int gw_flatten(PyObject *nested, gw_objects *flat) {

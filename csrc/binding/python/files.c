@@ -54,7 +54,7 @@ static int read_into(gw_file *self, uint8_t *memory, size_t size, size_t *moved)
     GW_CHECK(PyErr_CheckSignals());
     GW_OWNED *view = gw_memoryview_of(self->owner, memory, size, true);
     GW_REQUIRE(view);
-    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_state.names.readinto, view, NULL);
+    GW_OWNED *result = GW_INVOKE(self->file, Readable, readinto, view);
     GW_REQUIRE(result);
     return result == Py_None ? raise_would_block() : count_moved(result, size, moved);
 }
@@ -63,12 +63,12 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
     GW_CHECK(PyErr_CheckSignals());
     GW_OWNED *view = gw_memoryview_of(self->owner, memory, size, false);
     GW_REQUIRE(view);
-    GW_OWNED *result = PyObject_CallMethodObjArgs(self->file, gw_state.names.write, view, NULL);
+    GW_OWNED *result = GW_INVOKE(self->file, Writable, write, view);
     GW_REQUIRE(result);
     *moved = size;
     if (result != Py_None) {
         GW_CHECK(count_moved(result, size, moved));
-    } else if (PyObject_HasAttrString(self->file, "readall")) {
+    } else if (PyObject_HasAttr(self->file, gw_state.names.readall)) {
         /* From a raw file, None means that nothing was written. Others just have no count. */
         return raise_would_block();
     }
@@ -77,7 +77,7 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
     }
     GW_OWNED *written = gw_memoryview_of(self->owner, memory, *moved, false);
     GW_REQUIRE(written);
-    return gw_discard(PyObject_CallMethod(self->signer, "update", "O", written));
+    return gw_discard(GW_INVOKE(self->signer, Signer, update, written));
 }
 
 static gw_status move_in(void *context, uint8_t *memory, size_t size, size_t *moved) {

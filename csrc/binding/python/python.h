@@ -111,6 +111,42 @@ static inline uint8_t *gw_memory_at(uint64_t address) {
 #define GW_GET(object, name) PyObject_GetAttr(object, gw_state.names.name)
 #define GW_CALL_METHOD(object, name) PyObject_CallMethodObjArgs(object, gw_state.names.name, NULL)
 
+/* The interned name of a member of one of the contract's protocols. */
+#define GW_MEMBER(protocol, member) gw_state.names.protocol##_##member
+
+/* Each calls a method of a protocol: with objects, with nothing, or with what Py_BuildValue makes
+ * of a format in parentheses and its values. */
+#define GW_INVOKE(object, protocol, method, ...)                                                   \
+    PyObject_CallMethodObjArgs(object, GW_MEMBER(protocol, method), __VA_ARGS__, NULL)
+#define GW_INVOKE_NO_ARGS(object, protocol, method)                                                \
+    PyObject_CallMethodObjArgs(object, GW_MEMBER(protocol, method), NULL)
+#define GW_INVOKE_FORMAT(object, protocol, method, ...)                                            \
+    gw_call_method(object, GW_MEMBER(protocol, method), Py_BuildValue(__VA_ARGS__))
+
+/* Consumes the tuple `arguments`. */
+PyObject *gw_call_method(PyObject *object, PyObject *name, PyObject *arguments);
+
+/* For each named tuple of the contract, such as NodePlan: a gw_NodePlan with the same fields. */
+#define GW_DECLARE_TUPLE(name)                                                                     \
+    typedef union {                                                                                \
+        struct {                                                                                   \
+            GW_FIELDS_##name(GW_DECLARE_OBJECT)                                                    \
+        };                                                                                         \
+        PyObject                                                                                   \
+            *items[sizeof(struct {GW_FIELDS_##name(GW_DECLARE_OBJECT)}) / sizeof(PyObject *)];     \
+    } gw_##name;
+GW_TUPLES(GW_DECLARE_TUPLE)
+
+/* Fills `*fields` with references that are borrowed from `tuple`, or raises a TypeError. */
+#define GW_UNPACK(name, tuple, fields)                                                             \
+    gw_unpack(&gw_state.tuples.name, tuple, ((gw_##name *){fields})->items)
+
+/* Makes one, as in GW_PACK(ValueShape, .dtype = ..., .sizes = ...). It consumes each field. */
+#define GW_PACK(name, ...) gw_pack(&gw_state.tuples.name, (gw_##name){__VA_ARGS__}.items)
+
+int gw_unpack(const gw_tuple_layout *layout, PyObject *tuple, PyObject **fields);
+PyObject *gw_pack(const gw_tuple_layout *layout, PyObject *const *fields);
+
 /* Each of these consumes `object`, which may be NULL with an exception set. */
 int gw_to_truth(PyObject *object);
 int gw_to_integer(PyObject *object, int64_t *integer);
@@ -133,11 +169,22 @@ PyObject *gw_tuple_of(const int64_t *numbers, size_t count);
 typedef GW_ARRAY(PyObject *) gw_objects;
 int gw_flatten(PyObject *nested, gw_objects *flat);
 
-/* Reads the first fields of a gradwire.Limits. */
+/* Reads the fields of a gradwire.Limits that C enforces. */
 int gw_limits_from(PyObject *object, gw_limits *limits);
 
 /* Ends the deallocation of an instance of a heap type. */
 void gw_free_instance(PyObject *self);
+
+typedef struct {
+    const char *name;
+    long value;
+} gw_constant;
+
+/* Python knows GW_NAME as `_C.NAME`. */
+#define GW_CONSTANT(name) {#name, GW_##name}
+
+/* The table ends with a zeroed item. */
+int gw_add_constants(PyObject *module, const gw_constant *constants);
 
 /* Creates the type and adds it to the module. Returns a reference that is kept for ever. */
 PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec);
@@ -171,6 +218,7 @@ PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool w
 
 /* For module.c. The state comes before all else. */
 int gw_state_init(PyObject *module);
+int gw_named_tuples_init(PyObject *module);
 int gw_files_init(PyObject *module);
 int gw_channel_init(PyObject *module);
 

@@ -7,10 +7,11 @@ gw_extension_state gw_state;
 
 static int intern_names(void) {
 #define DESCRIBE_NAME(name) {&gw_state.names.name, #name},
+#define DESCRIBE_MEMBER(protocol, member) {&gw_state.names.protocol##_##member, #member},
     const struct {
         PyObject **place;
         const char *text;
-    } names[] = {GW_NAMES(DESCRIBE_NAME)};
+    } names[] = {GW_FOREIGN_NAMES(DESCRIBE_NAME) GW_PROTOCOL_MEMBERS(DESCRIBE_MEMBER)};
     for (size_t i = 0; i < GW_COUNT_OF(names); i++) {
         GW_REQUIRE(*names[i].place = PyUnicode_InternFromString(names[i].text));
     }
@@ -18,13 +19,11 @@ static int intern_names(void) {
 }
 
 static int load_errors(void) {
-    GW_OWNED *errors = PyImport_ImportModule("gradwire.errors");
+    GW_OWNED *errors = PyImport_ImportModule(GW_ERRORS_MODULE);
     GW_REQUIRE(errors);
-    GW_REQUIRE(gw_state.errors.format = PyObject_GetAttrString(errors, "FormatError"));
-    GW_REQUIRE(gw_state.errors.limit = PyObject_GetAttrString(errors, "LimitError"));
-    GW_REQUIRE(gw_state.errors.graph = PyObject_GetAttrString(errors, "GraphError"));
-    GW_REQUIRE(gw_state.errors.link = PyObject_GetAttrString(errors, "LinkError"));
-    GW_REQUIRE(gw_state.errors.link_timeout = PyObject_GetAttrString(errors, "LinkTimeout"));
+#define LOAD_ERROR(member, class_name)                                                             \
+    GW_REQUIRE(gw_state.errors.member = PyObject_GetAttrString(errors, #class_name));
+    GW_ERRORS(LOAD_ERROR)
     return 0;
 }
 

@@ -20,11 +20,22 @@
 #include "record/term.h"
 
 #define GW_DECLARE_OBJECT(name) PyObject *name;
+#define GW_DECLARE_MEMBER(protocol, member) PyObject *protocol##_##member;
+#define GW_DECLARE_ERROR(member, class_name) PyObject *member;
+#define GW_DECLARE_LAYOUT(name) gw_tuple_layout name;
 
 enum {
-    GW_HOOK_KINDS = 3, /* A node has hooks of its tensors, hooks before it and hooks after it. */
+    GW_MAX_FIELDS = 16, /* Of a named tuple. */
+    GW_HOOK_KINDS = 3,  /* A node has hooks of its tensors, hooks before it and hooks after it. */
     GW_TORCH_ENUM_SIZE = 128, /* More than the values of any enum of torch's that is translated. */
 };
+
+/* Where a named tuple of the contract has the fields that C lists for it. */
+typedef struct {
+    PyTypeObject *type;
+    uint8_t count;
+    uint8_t positions[GW_MAX_FIELDS];
+} gw_tuple_layout;
 
 /* libtorch's stable C entry points. A handle is the address of an at::Tensor. A function that
  * takes one returns 0 on success. */
@@ -55,15 +66,17 @@ typedef struct {
 typedef struct {
     /* python/state.c, on import. */
     struct {
-        GW_NAMES(GW_DECLARE_OBJECT)
-    } names;
+        GW_FOREIGN_NAMES(GW_DECLARE_OBJECT)
+        GW_PROTOCOL_MEMBERS(GW_DECLARE_MEMBER)
+    } names; /* Interned. */
     struct {
-        PyObject *format;
-        PyObject *limit;
-        PyObject *graph;
-        PyObject *link;
-        PyObject *link_timeout;
+        GW_ERRORS(GW_DECLARE_ERROR)
     } errors;
+
+    /* python/named_tuples.c, on import. */
+    struct {
+        GW_TUPLES(GW_DECLARE_LAYOUT)
+    } tuples;
 
     /* The file that defines each type, on import. */
     struct {

@@ -1,4 +1,4 @@
-/* What all of the extension's types share. */
+/* Adds types and constants to the module, and frees instances. */
 #include "binding/python/python.h"
 
 void gw_free_instance(PyObject *self) {
@@ -13,4 +13,11 @@ PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec) {
         return NULL;
     }
     return (PyTypeObject *)gw_steal(&type);
+}
+
+int gw_add_constants(PyObject *module, const gw_constant *constants) {
+    for (; constants->name != NULL; constants++) {
+        GW_CHECK(PyModule_AddIntConstant(module, constants->name, constants->value));
+    }
+    return 0;
 }

@@ -71,5 +71,7 @@ PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
     gw_buffer_release(&encoded_outputs);
     gw_op_writer_release(&writer);
     gw_selection_release(&selection);
-    return program == NULL ? NULL : PyTuple_Pack(2, program, constants);
+    return program == NULL ? NULL
+                           : GW_PACK(BackwardTrace, .program = gw_steal(&program),
+                                     .constants = gw_steal(&constants));
 }

@@ -10,16 +10,29 @@ typedef struct {
     uint32_t first_write;
 } call;
 
+static int read_traits(PyObject *description, gw_op_kind *kind) {
+    gw_OpTraits traits;
+    GW_CHECK(GW_UNPACK(OpTraits, description, &traits));
+    *kind = (gw_op_kind){
+        .function = traits.function,
+        .name = traits.name,
+        .substitute = traits.substitute,
+        .traits = (uint32_t)PyLong_AsUnsignedLongMask(traits.flags),
+        .written = (uint32_t)PyLong_AsUnsignedLongMask(traits.written),
+        .training = (int)PyLong_AsLong(traits.training),
+    };
+    return PyErr_Occurred() ? -1 : 0;
+}
+
 static int find_kind(gw_recorder *self, PyObject *overload, gw_op_kind *kind) {
     const uint32_t index = gw_map_get(&self->kind_indices, (uintptr_t)overload);
     if (index != GW_NO_INDEX) {
         *kind = self->kinds.items[index];
         return 0;
     }
-    GW_OWNED *description = PyObject_CallMethod(self->callbacks, "traits", "(O)", overload);
+    GW_OWNED *description = GW_INVOKE(self->callbacks, RecorderCallbacks, traits, overload);
     GW_REQUIRE(description);
-    GW_REQUIRE(PyArg_ParseTuple(description, "OUIIiO", &kind->function, &kind->name, &kind->traits,
-                                &kind->written, &kind->training, &kind->substitute));
+    GW_CHECK(read_traits(description, kind));
     GW_APPEND(item, self->kinds)
     kind->overload = Py_NewRef(overload);
     kind->description = gw_steal(&description);
@@ -62,7 +75,7 @@ static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const cha
     GW_REQUIRE(arguments);
     const int traced = gw_uses_traced_tensor(op->recorder, arguments);
     if (traced > 0) {
-        PyErr_Format(gw_state.errors.graph, "it %s (%U)", what, op->kind.name);
+        PyErr_Format(gw_state.errors.graph, "it %s (%S)", what, op->kind.name);
     }
     return traced == 0 ? 0 : -1;
 }
@@ -170,7 +183,7 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
         GW_CHECK(replayed);
         /* The node under a CopySlices cannot be asked later what hooks packed its tensors. */
         const int packed =
-            gw_to_truth(PyObject_CallMethod(op->recorder->callbacks, "is_packing", NULL));
+            gw_to_truth(GW_INVOKE_NO_ARGS(op->recorder->callbacks, RecorderCallbacks, is_packing));
         GW_CHECK(packed);
         if (!replayed || packed) {
             PyErr_SetString(gw_state.errors.graph,
@@ -328,14 +341,10 @@ static int log_substitute(const call *op, PyObject *result) {
     if (substitute == Py_None) {
         return mark_draws(op->recorder, result);
     }
-    PyObject *name = NULL;
-    PyObject *arguments = NULL;
-    PyObject *new_keywords = NULL;
-    PyObject *draws = NULL;
-    GW_REQUIRE(PyArg_ParseTuple(substitute, "UO!O!O", &name, &PyTuple_Type, &arguments,
-                                &PyDict_Type, &new_keywords, &draws));
-    GW_CHECK(mark_draws(op->recorder, draws));
-    return log_op(op, name, arguments, new_keywords, result);
+    gw_SubstituteOp logged;
+    GW_CHECK(GW_UNPACK(SubstituteOp, substitute, &logged));
+    GW_CHECK(mark_draws(op->recorder, logged.draws));
+    return log_op(op, logged.name, logged.args, logged.kwargs, result);
 }
 
 /* Autograd's own copy of a result that it saves is of no interest until a backward unpacks it. */
@@ -366,7 +375,7 @@ static int before_op(call *op) {
         return refuse_if_traced(op, 0, "builds a graph on the gradient");
     }
     if (op->kind.traits & GW_TRAIT_INVALIDATES) {
-        PyErr_Format(gw_state.errors.graph, "it runs %U, which cannot be replayed", op->kind.name);
+        PyErr_Format(gw_state.errors.graph, "it runs %S, which cannot be replayed", op->kind.name);
         return -1;
     }
     if (op->kind.traits & GW_TRAIT_READS_DATA) {

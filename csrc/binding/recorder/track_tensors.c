@@ -116,10 +116,10 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph) {
         GW_REQUIRE(input->snapshot = GW_CALL(gw_state.torch.snapshot, input->tensor));
     }
     if (memory->input != GW_NO_INDEX) {
-        const int redone =
-            gw_to_truth(PyObject_CallMethod(self->callbacks, "is_checkpointing", NULL));
-        GW_CHECK(redone);
-        memory->is_recomputed |= redone;
+        const int recomputed = gw_to_truth(
+            GW_INVOKE_NO_ARGS(self->callbacks, RecorderCallbacks, in_activation_checkpoint));
+        GW_CHECK(recomputed);
+        memory->is_recomputed |= recomputed;
     }
     memory->written = true;
     GW_APPEND(write, self->writes)

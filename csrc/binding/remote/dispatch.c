@@ -13,15 +13,6 @@ enum {
     MOST_PLANS = 16384
 };
 
-/* A `plans.Plan`. Its objects are borrowed. */
-typedef struct {
-    PyObject *name; /* None if the result is the first argument under another name. */
-    int writes;
-    int makes_views;
-    PyObject *results;
-    PyObject *returns;
-} plan;
-
 /* One call of an op. */
 typedef struct {
     PyObject *overload;
@@ -53,7 +44,7 @@ static void release_call(op_call *call) {
 /* Reading the arguments. */
 
 static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *operand) {
-    GW_OWNED *found = GW_GET(tensor, _handle);
+    GW_OWNED *found = PyObject_GetAttr(tensor, GW_MEMBER(TensorOnServer, _handle));
     GW_REQUIRE(found);
     if (Py_TYPE(found) != gw_state.types.handle) {
         PyErr_SetString(PyExc_TypeError, "a remote tensor's _handle has been replaced");
@@ -65,7 +56,8 @@ static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *opera
         call->server = handle->server;
     }
     call->needs_placement |= handle->queue != call->queue;
-    gw_put_number(&call->key, handle->access);
+    /* In a key, 0 stands for a tensor at home. */
+    gw_put_number(&call->key, handle->access + 1);
     return 0;
 }
 
@@ -143,62 +135,62 @@ static PyObject *find_plan(const op_call *call) {
 
 /* Making the results. */
 
-static PyObject *make_result(op_call *call, const plan *how, PyObject *result_plan) {
-    PyObject *geometry = NULL;
-    unsigned access = 0;
-    int is_prefetched = 0;
-    if (!PyArg_ParseTuple(result_plan, "O!Ip", &PyTuple_Type, &geometry, &access, &is_prefetched)) {
+static PyObject *make_result(op_call *call, const gw_RemoteOpPlan *plan, PyObject *result_plan) {
+    gw_RemoteResultPlan result;
+    int64_t access = 0;
+    if (GW_UNPACK(RemoteResultPlan, result_plan, &result) < 0 ||
+        gw_to_integer(Py_NewRef(result.access), &access) < 0) {
         return NULL;
     }
     gw_handle **handle = GW_PUSH(call->results);
     if (handle == NULL) {
         return PyErr_NoMemory();
     }
-    if (how->name == Py_None) {
+    if (plan->name == Py_None) {
         *handle = (gw_handle *)Py_NewRef((PyObject *)call->operands.items[0].handle);
-    } else if ((*handle = gw_new_handle(call->queue, call->server, access)) == NULL) {
+    } else if ((*handle = gw_new_handle(call->queue, call->server, (unsigned)access)) == NULL) {
         return NULL;
     } else {
-        (*handle)->is_prefetched = is_prefetched;
+        (*handle)->is_prefetched = result.is_prefetched == Py_True;
     }
-    GW_OWNED *tensor = PyObject_Call(gw_state.remote.make_tensor, geometry, NULL);
+    GW_OWNED *tensor = PyObject_CallObject(gw_state.remote.make_tensor, result.geometry);
     if (tensor == NULL ||
-        PyObject_SetAttr(tensor, gw_state.names._handle, (PyObject *)*handle) < 0) {
+        PyObject_SetAttr(tensor, GW_MEMBER(TensorOnServer, _handle), (PyObject *)*handle) < 0) {
         return NULL;
     }
     return gw_steal(&tensor);
 }
 
-static PyObject *returned_by(const op_call *call, const plan *how, PyObject *tensors) {
-    if (PyLong_Check(how->returns)) {
-        return PyObject_GetItem(call->arguments, how->returns);
+static PyObject *returned_by(const op_call *call, const gw_RemoteOpPlan *plan, PyObject *tensors) {
+    if (PyLong_Check(plan->returns)) {
+        return PyObject_GetItem(call->arguments, plan->returns);
     }
-    if (PyUnicode_Check(how->returns)) {
-        return PyObject_GetItem(call->keywords, how->returns);
+    if (PyUnicode_Check(plan->returns)) {
+        return PyObject_GetItem(call->keywords, plan->returns);
     }
-    return how->returns == Py_None ? Py_NewRef(Py_None) : GW_CALL(how->returns, tensors);
+    return plan->returns == Py_None ? Py_NewRef(Py_None) : GW_CALL(plan->returns, tensors);
 }
 
-static PyObject *follow_plan(op_call *call, const plan *how) {
+static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
     GW_OWNED *tensors = PyList_New(0);
-    for (Py_ssize_t i = 0; tensors != NULL && i < PyTuple_Size(how->results); i++) {
-        if (gw_append(tensors, make_result(call, how, PyTuple_GetItem(how->results, i))) < 0) {
+    for (Py_ssize_t i = 0; tensors != NULL && i < PyTuple_Size(plan->results); i++) {
+        if (gw_append(tensors, make_result(call, plan, PyTuple_GetItem(plan->results, i))) < 0) {
             return NULL;
         }
     }
     const gw_remote_op op = {
-        .name = how->name,
-        .writes = how->writes,
+        .name = plan->name,
+        .writes = plan->writes == Py_True,
         .has_keywords = has_keywords(call),
         .terms = gw_buffer_bytes(&call->terms),
         .operands = call->operands.items,
         .results = call->results.items,
         .result_count = (uint32_t)call->results.count,
     };
-    if (tensors == NULL || (how->name != Py_None && gw_queue_append(call->queue, &op) < 0)) {
+    if (tensors == NULL || (plan->name != Py_None && gw_queue_append(call->queue, &op) < 0)) {
         return NULL;
     }
-    return returned_by(call, how, tensors);
+    return returned_by(call, plan, tensors);
 }
 
 /* Returns the op's result, or NotImplemented if it has not been queued. */
@@ -210,20 +202,19 @@ static PyObject *try_to_queue(op_call *call) {
     if (found == NULL || found == Py_None) {
         return found == NULL ? NULL : Py_NewRef(Py_NotImplemented);
     }
-    plan how;
-    if (!PyArg_ParseTuple(found, "OppO!O", &how.name, &how.writes, &how.makes_views, &PyTuple_Type,
-                          &how.results, &how.returns)) {
+    gw_RemoteOpPlan plan;
+    if (GW_UNPACK(RemoteOpPlan, found, &plan) < 0) {
         return NULL;
     }
     /* A view must be an inference tensor only if its base is one. `place_and_run` sees to that. */
     const int in_inference =
-        how.makes_views && !call->is_placed
+        plan.makes_views == Py_True && !call->is_placed
             ? gw_to_truth(PyObject_CallNoArgs(gw_state.remote.in_inference_mode))
             : 0;
     if (in_inference != 0) {
         return in_inference < 0 ? NULL : Py_NewRef(Py_NotImplemented);
     }
-    return follow_plan(call, &how);
+    return follow_plan(call, &plan);
 }
 
 static PyObject *queue_call(op_call call) {

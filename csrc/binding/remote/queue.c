@@ -235,7 +235,11 @@ static PyObject *describe_batch(batch *self, PyObject *load_context) {
     GW_OWNED *released = gw_tuple_of((const int64_t *)self->released.items, self->released.count);
     GW_OWNED *program =
         released == NULL ? NULL : write_program(self, parameter_count, load_context);
-    return program == NULL ? NULL : PyTuple_Pack(5, program, inputs, kept, released, prefetched);
+    return program == NULL
+               ? NULL
+               : GW_PACK(OpBatch, .program = gw_steal(&program), .inputs = gw_steal(&inputs),
+                         .kept = gw_steal(&kept), .released = gw_steal(&released),
+                         .prefetched = gw_steal(&prefetched));
 }
 
 static PyObject *queue_take(gw_op_queue *self, PyObject *load_context) {

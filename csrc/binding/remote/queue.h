@@ -14,7 +14,7 @@ typedef struct {
     gw_op_queue *queue; /* Owned. */
     PyObject *server;   /* Owned: it stays connected while any of its tensors is alive. */
     unsigned long long number;
-    unsigned access;    /* A `tensors.Access`, which only plans look into. */
+    unsigned access;    /* Python's Access. Here it is only part of a plan's key. */
     bool is_weight;     /* The server has it whatever the client does, so it is never released. */
     bool is_stored;     /* The server has been told to keep it. */
     bool is_prefetched; /* A single number, which comes home with the next fetch. */

@@ -13,18 +13,18 @@ int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
     if (codec == GW_CODEC_ZSTD) {
         return 0;
     }
-    GW_OWNED *module = PyImport_ImportModule("gradwire._format.devices");
+    GW_OWNED *module = PyImport_ImportModule(GW_DEVICES_MODULE);
     GW_REQUIRE(module);
-    GW_OWNED *found = PyObject_CallMethod(module, "find_queue", "OO", device,
-                                          codec == GW_CODEC_RAW ? Py_False : Py_True);
+    GW_OWNED *found = GW_INVOKE(module, DevicesModule, find_queue, device,
+                                codec == GW_CODEC_RAW ? Py_False : Py_True);
     GW_REQUIRE(found);
     if (found == Py_None) {
         return 0;
     }
-    PyObject *capsule = NULL;
-    unsigned long long stream = 0;
-    GW_REQUIRE(PyArg_ParseTuple(found, "OK", &capsule, &stream));
-    return queue_from(capsule, stream, queue) < 0 ? -1 : 1;
+    gw_CudaQueue fields;
+    GW_CHECK(GW_UNPACK(CudaQueue, found, &fields));
+    const unsigned long long stream = PyLong_AsUnsignedLongLongMask(fields.stream);
+    return PyErr_Occurred() || queue_from(fields.device, stream, queue) < 0 ? -1 : 1;
 }
 
 PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address) {

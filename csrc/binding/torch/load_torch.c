@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <string.h>
 
-static int load_library(PyObject *bridge) {
+static int load_library(void) {
     const struct {
         void *place;
         const char *name;
@@ -28,8 +28,7 @@ static int load_library(PyObject *bridge) {
         {(void *)&gw_state.libtorch.set_grad_enabled, "aoti_torch_grad_mode_set_enabled"},
         {(void *)&gw_state.libtorch.parallel_for, "torch_parallel_for"},
     };
-    GW_OWNED *path = PyObject_GetAttrString(bridge, "LIBRARY_PATH");
-    const char *text = path == NULL ? NULL : PyBytes_AsString(path);
+    const char *text = PyBytes_AsString(gw_state.torch.LIBRARY_PATH);
     GW_REQUIRE(text);
     void *handle = dlopen(text, RTLD_LAZY | RTLD_NOLOAD);
     for (size_t i = 0; i < GW_COUNT_OF(symbols); i++) {
@@ -50,9 +49,8 @@ static int load_object(PyObject **place, PyObject *object) {
     return 0;
 }
 
-static int load_tables(PyObject *bridge) {
-    GW_OWNED *find = PyObject_GetAttrString(bridge, "constant_named");
-    GW_REQUIRE(find);
+static int load_tables(void) {
+    PyObject *find = gw_state.torch.constant_named;
     for (int i = 0; i < GW_DTYPE_COUNT; i++) {
         GW_CHECK(load_object(&gw_state.torch.dtypes[i],
                              PyObject_CallFunction(find, "s", gw_dtype_name(i))));
@@ -63,7 +61,7 @@ static int load_tables(PyObject *bridge) {
     }
     for (int i = 0; i < GW_MEMORY_FORMAT_COUNT; i++) {
         GW_CHECK(load_object(&gw_state.torch.memory_formats[i],
-                             PySequence_GetItem(gw_state.torch.MEMORY_FORMATS, i)));
+                             PyObject_CallFunction(find, "s", gw_memory_format_name(i))));
     }
     return 0;
 }
@@ -76,9 +74,9 @@ int gw_torch_load(void) {
     if (gw_state.torch.loaded) {
         return 0;
     }
-    GW_OWNED *bridge = PyImport_ImportModule("gradwire._torch");
+    GW_OWNED *bridge = PyImport_ImportModule(GW_TORCH_MODULE);
     GW_REQUIRE(bridge);
-    GW_OWNED *storages = PyImport_ImportModule("gradwire._format.storages");
+    GW_OWNED *storages = PyImport_ImportModule(GW_STORAGES_MODULE);
     GW_REQUIRE(storages);
 #define FROM_BRIDGE(name) {&gw_state.torch.name, bridge, #name},
 #define FROM_STORAGES(name) {&gw_state.torch.name, storages, #name},
@@ -91,8 +89,8 @@ int gw_torch_load(void) {
         GW_CHECK(load_object(objects[i].place,
                              PyObject_GetAttrString(objects[i].module, objects[i].name)));
     }
-    GW_CHECK(load_tables(bridge));
-    GW_CHECK(load_library(bridge));
+    GW_CHECK(load_tables());
+    GW_CHECK(load_library());
     gw_state.torch.loaded = true;
     return 0;
 }

@@ -12,7 +12,6 @@ from gradwire import _C
 from gradwire.errors import Error
 from gradwire.limits import DEFAULT_LIMITS
 
-_HEADER_SIZE = 64
 _PIECE_SIZE = 1 << 24
 
 
@@ -35,7 +34,7 @@ class Source:
 
     def readinto(self, buffer: memoryview) -> int:
         count = self._file.readinto(buffer[:_PIECE_SIZE]) or 0
-        self.header += buffer[: min(count, _HEADER_SIZE - len(self.header))]
+        self.header += buffer[: min(count, _C.HEADER_SIZE - len(self.header))]
         for listener in self.listeners:
             listener(buffer[:count])
         return count

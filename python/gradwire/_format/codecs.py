@@ -3,12 +3,13 @@
 from contextlib import closing
 from types import ModuleType
 
+from gradwire import _C
 from gradwire.errors import Error, FormatError
 
-NAMES = (None, "sparse", "zstd", "fp16", "bf16", "int8")
-"""By their numbers in the format."""
+NAMES = (None, *_C.CODEC_NAMES[1:])
+"""By their numbers in the format. The first is "raw", which users ask for with None."""
 
-LOSSY = ("fp16", "bf16", "int8")
+LOSSY = _C.LOSSY_CODECS
 
 # Higher levels gain little on floating-point data, at several times the cost.
 _ZSTD_LEVEL = 1

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from gradwire import _C
+from gradwire._contract import CudaQueue
 from gradwire._format.nvrtc import find_nvrtc
 
 DRIVER = "libcuda.so.1"
@@ -54,7 +55,7 @@ def _load_kernels(index: int, device: _Device, stream: int) -> None:
         device.has_kernels = True
 
 
-def find_queue(place: torch.device, needs_kernels: bool) -> tuple[object, int] | None:
+def find_queue(place: torch.device, needs_kernels: bool) -> CudaQueue | None:
     """The device's handle and the current stream, or None if torch has to stage the tensor."""
     stream = current_stream(place)
     if stream is None or os.environ.get("GRADWIRE_CUDA") == "0":
@@ -68,4 +69,4 @@ def find_queue(place: torch.device, needs_kernels: bool) -> tuple[object, int] |
             return None
         if needs_kernels and device.has_kernels is None:
             _load_kernels(place.index, device, stream)
-    return (device.handle, stream) if device.has_kernels or not needs_kernels else None
+    return CudaQueue(device.handle, stream) if device.has_kernels or not needs_kernels else None

@@ -15,7 +15,6 @@ from gradwire.limits import DEFAULT_LIMITS, Limits, check_limit, checked
 Path = str | bytes | os.PathLike[str]
 File = Path | IO[bytes]
 
-_HEADER_SIZE = 64
 _PIECE_SIZE = 1 << 24
 
 
@@ -105,8 +104,8 @@ def _read_up_to(file: IO[bytes], data: bytearray, size: int) -> None:
 def _read_whole(file: IO[bytes], limits: Limits, to_end: bool) -> bytearray:
     """A signature is checked before anything is decoded, so its message is read first."""
     data = bytearray()
-    _read_up_to(file, data, _HEADER_SIZE)
-    size = _C.read_header(data)[0]
+    _read_up_to(file, data, _C.HEADER_SIZE)
+    size = _C.read_header(data).size
     check_limit(limits, "message_bytes", size)
     _read_up_to(file, data, size + to_end)
     return data

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradwire import _C
+from gradwire._contract import ValueShape
 from gradwire._format import tables
 from gradwire.errors import FormatError
 
 if TYPE_CHECKING:
     from torch import nn
 
-NO_CALL = -1
+NO_CALL = _C.NO_CALL
 NO_RESULTS = -1
 MAX_DEPTH = 256
 
@@ -21,9 +22,6 @@ _NOTE = "outline"
 # Far more than any model needs, and little enough that a short note cannot fill the memory.
 _BYTES_ALLOWED = 1 << 24
 _BYTES_ALLOWED_FOR_AN_OP = 1 << 9
-
-Shape = tuple[str, tuple[int, ...] | None]
-"""A dtype and sizes. A nested tensor has no sizes, nor has a lazy module's parameter."""
 
 
 class ModuleRow(NamedTuple):
@@ -47,7 +45,9 @@ class CallRow(NamedTuple):
 class Outline:
     """A tree of module calls, in the order in which they began."""
 
-    def __init__(self, modules: list[ModuleRow], calls: list[CallRow], shapes: list[Shape]) -> None:
+    def __init__(
+        self, modules: list[ModuleRow], calls: list[CallRow], shapes: list[ValueShape]
+    ) -> None:
         self.modules = modules
         self.calls = calls
         self.shapes = shapes
@@ -82,7 +82,7 @@ def read_notes(message: _C.Message) -> Notes | None:
     section = message.listing(tables.NOTES_SECTION, lambda *_: None)
     if not isinstance(section, dict) or _NOTE not in section:
         return None
-    op_count = message.counts[2]
+    op_count = message.counts.ops
     try:
         allowed = _BYTES_ALLOWED + _BYTES_ALLOWED_FOR_AN_OP * op_count
         text = zlib.decompressobj().decompress(section[_NOTE], allowed)
@@ -90,7 +90,7 @@ def read_notes(message: _C.Message) -> Notes | None:
         outline = Outline(
             [ModuleRow(*row) for row in modules],
             [CallRow(*row) for row in calls],
-            [(dtype, None if sizes is None else tuple(sizes)) for dtype, sizes in shapes],
+            [ValueShape(dtype, None if sizes is None else tuple(sizes)) for dtype, sizes in shapes],
         )
         notes = Notes(outline, op_calls, results, op_results)
         _check_outline(outline)

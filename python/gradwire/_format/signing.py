@@ -7,9 +7,6 @@ from gradwire.errors import FormatError
 
 Key = bytes | bytearray | str
 
-_SIGNATURE_SIZE = 32
-_CHECKSUM_SIZE = 4
-
 
 def signer(key: Key | None) -> hmac.HMAC | None:
     return None if key is None else _start(key)
@@ -30,9 +27,9 @@ def check_signature(message: memoryview, key: Key) -> None:
         raise FormatError("the message has no signature, and key= demands one")
     if len(message) < size:
         raise FormatError(f"the message is truncated: {len(message)} of its {size} bytes are here")
-    end = size - _CHECKSUM_SIZE
-    expected.update(message[: end - _SIGNATURE_SIZE])
-    _compare(expected, message[end - _SIGNATURE_SIZE : end])
+    end = size - _C.CHECKSUM_SIZE
+    expected.update(message[: end - _C.SIGNATURE_SIZE])
+    _compare(expected, message[end - _C.SIGNATURE_SIZE : end])
 
 
 def _compare(expected: hmac.HMAC, signature: bytes | memoryview) -> None:
@@ -48,7 +45,7 @@ class SignatureCheck:
         self._end = b""
 
     def update(self, piece: memoryview) -> None:
-        held = _SIGNATURE_SIZE + _CHECKSUM_SIZE
+        held = _C.SIGNATURE_SIZE + _C.CHECKSUM_SIZE
         if len(piece) < held:
             piece = memoryview(self._end + piece)
         else:
@@ -57,4 +54,4 @@ class SignatureCheck:
         self._end = bytes(piece[-held:])
 
     def finish(self) -> None:
-        _compare(self._expected, self._end[:_SIGNATURE_SIZE])
+        _compare(self._expected, self._end[: _C.SIGNATURE_SIZE])

@@ -1,6 +1,6 @@
 """Tensors as memory: allocating it, viewing it and reading its bytes.
 
-The extension calls these too, by the names in csrc/binding/torch.h.
+The extension calls these too, as the contract's StoragesModule.
 """
 
 import mmap
@@ -10,6 +10,7 @@ import torch
 from torch import Size, Tensor
 
 from gradwire import _torch
+from gradwire._contract import SparseParts
 from gradwire._format import tables
 from gradwire._torch import CPU
 from gradwire.errors import GraphError, LimitError
@@ -44,12 +45,13 @@ def map_bytes(buffer: Any, start: int, size: int) -> Tensor:
 
 def view_bytes(
     memory: Tensor,
-    geometry: tuple[torch.dtype, tuple[int, ...], tuple[int, ...]],
+    dtype: torch.dtype,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
     offset: int,
     flags: int,
 ) -> Tensor:
     """A tensor in `memory` that shares its version counter, and is no autograd view."""
-    dtype, sizes, strides = geometry
     spare = memory.numel() % dtype.itemsize
     if memory.numel() < dtype.itemsize:
         elements = memory.new_empty(0, dtype=dtype)
@@ -105,18 +107,16 @@ def aligned_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-def sparse_parts(tensor: Tensor) -> tuple[Size, tuple[Tensor, ...], bool]:
-    """Its shape, its indices and values, and whether it is coalesced."""
+def sparse_parts(tensor: Tensor) -> SparseParts:
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
-        return (
-            tensor.shape,
-            (_torch.sparse_indices(tensor), _torch.sparse_values(tensor)),
-            tensor.is_coalesced(),
-        )
+        parts = _torch.sparse_indices(tensor), _torch.sparse_values(tensor)
+        return SparseParts(tensor.shape, parts, tensor.is_coalesced())
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        return tensor.shape, (tensor.crow_indices(), tensor.col_indices(), tensor.values()), False
-    return tensor.shape, (tensor.ccol_indices(), tensor.row_indices(), tensor.values()), False
+        indices = tensor.crow_indices(), tensor.col_indices()
+    else:
+        indices = tensor.ccol_indices(), tensor.row_indices()
+    return SparseParts(tensor.shape, (*indices, tensor.values()), False)
 
 
 def validate_sparse(tensor: Tensor) -> None:
@@ -141,7 +141,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 def value_bytes(tensor: Tensor) -> Tensor:
     """A tensor's values in row-major order, as bytes on its device."""
     if tensor.layout != torch.strided:
-        return torch.cat([value_bytes(part) for part in sparse_parts(tensor)[1]])
+        return torch.cat([value_bytes(part) for part in sparse_parts(tensor).parts])
     values = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
 

@@ -1,59 +1,34 @@
-"""The rows of a message's tables, as `_C.Message` gives them. See docs/format.md."""
+"""Short names for the rows and flags of a message's tables. See docs/format.md."""
 
-from typing import Final, NamedTuple
+from typing import Final
+
+from gradwire import _C
+from gradwire._contract import FlaggedRow as FlaggedRow
+from gradwire._contract import NameRow as NameRow
+from gradwire._contract import TensorRow as TensorRow
 
 # A tensor's flags.
-REQUIRES_GRAD: Final = 1 << 0
-HISTORY: Final = 1 << 1
-PARAMETER: Final = 1 << 2
-RETAINS_GRAD: Final = 1 << 6
-FROZEN: Final = 1 << 7
-CONJUGATE: Final = 1 << 8
-NEGATIVE: Final = 1 << 9
-COALESCED: Final = 1 << 10
+REQUIRES_GRAD: Final = _C.TENSOR_REQUIRES_GRAD
+HISTORY: Final = _C.TENSOR_HISTORY
+PARAMETER: Final = _C.TENSOR_PARAMETER
+RETAINS_GRAD: Final = _C.TENSOR_RETAINS_GRAD
+FROZEN: Final = _C.TENSOR_FROZEN
+CONJUGATE: Final = _C.TENSOR_CONJUGATE
+NEGATIVE: Final = _C.TENSOR_NEGATIVE
+COALESCED: Final = _C.TENSOR_COALESCED
 
 # A name's flags.
-FROM_MODEL: Final = 1
-ALIAS: Final = 2
+FROM_MODEL: Final = _C.NAME_FROM_MODEL
+ALIAS: Final = _C.NAME_ALIAS
 
 # An op's flags.
-OP_GIVEN: Final = 4
-OP_KEYWORDS: Final = 16
+OP_GIVEN: Final = _C.OP_GIVEN
+OP_KEYWORDS: Final = _C.OP_KEYWORDS
 
 # The sections that `_C.Message.listing` gives.
-OBJECT_SECTION: Final = 6
-GRAPH_SECTION: Final = 10
-NOTES_SECTION: Final = 11
+OBJECT_SECTION: Final = _C.SECTION_OBJECT
+GRAPH_SECTION: Final = _C.SECTION_GRAPH
+NOTES_SECTION: Final = _C.SECTION_NOTES
 
-NO_ROW: Final = -1
-NO_ID: Final = bytes(16)
-
-
-class FlaggedRow(NamedTuple):
-    """A tensor that is more than strided values. Its links are rows, or NO_ROW."""
-
-    row: int
-    flags: int
-    grad: int
-    base: int
-    anchor: int
-    is_sparse: bool
-
-
-class TensorRow(NamedTuple):
-    flags: int
-    dtype: str
-    layout: str
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    storage: int
-    offset: int
-    parts: tuple[int, ...]
-    in_object: bool
-
-
-class NameRow(NamedTuple):
-    row: int
-    name: str
-    flags: int
-    digest: bytes
+NO_ROW: Final = _C.NO_ROW
+NO_ID: Final = bytes(_C.ID_SIZE)

@@ -29,7 +29,7 @@ def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[
     # This is the encoder that `encoding.encode` drives, with the steps taken in C for a cut that
     # needs no names, views or codec. Those steps in Python would double a small message's cost.
     if not (codec or device or _torch.mode_count() or _torch.in_forward_mode()):
-        plain = _C.write_plain_cut(obj, registry.reduce, _SMALL)
+        plain = _C.write_plain_message(obj, registry.reduce, _SMALL)
         if plain is not None:
             body, size, targets = plain
             if isinstance(body, bytes):
@@ -55,9 +55,9 @@ def decode(
         source = source.message
     message = _C.Message(source, settings.limits)
     is_special = fill or _torch.mode_count() or torch.is_inference_mode_enabled()
-    if not is_special and (plain := message.read_plain_cut(context, join)):
+    if not is_special and (plain := message.read_plain_message(context, join)):
         return plain[0]
-    if message.route is not None:
+    if message.capture_method is not None:
         raise GraphError(REFUSED_GRAPH)
     return decoding.decode(message, context, join=join or without_history, fill=fill)
 

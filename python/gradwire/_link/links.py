@@ -313,8 +313,9 @@ class Link:
         join: decoding.Join | None,
     ) -> Any:
         """For a message that may hold a graph, or names to bind."""
+        assert not isinstance(source, TwoParts)
         message = _C.Message(source, self._settings.limits)
-        replays = options.get("graph", True) and message.route is not None
+        replays = options.get("graph", True) and message.capture_method is not None
         if replays and not self._settings.accept_graph:
             raise GraphError(bodies.REFUSED_GRAPH)
         join = join or bodies.without_history

@@ -27,30 +27,31 @@ class _Assembly:
     """Turns a message's plain tensors into what they were. Each step relies on the one before."""
 
     def __init__(
-        self, message: _C.Message, tensors: list[Any], flagged: list[Any], context: LoadContext
+        self,
+        message: _C.Message,
+        tensors: list[Any],
+        flagged: list[tables.FlaggedRow],
+        context: LoadContext,
     ) -> None:
         self._message = message
         self._tensors = tensors
-        self._rows = [tables.FlaggedRow(*row) for row in flagged]
+        self._rows = flagged
         self._context = context
         self._bound: dict[int, Tensor] = {}
         self._replayed: dict[int, Tensor] = {}
         self._collector: collectors.GradientCollector | None = None
 
     def _describe(self, row: int) -> tables.TensorRow:
-        return tables.TensorRow(*self._message.tensor(row))
+        return self._message.tensor(row)
 
     def bind(self, binder: Binder, everything: bool) -> None:
         """Also makes the sparse tensors, whose parts may lie in bound ones."""
-        entries = [
-            (entry, self._describe(entry.row))
-            for entry in map(tables.NameRow._make, self._message.names())
-        ]
+        entries = [(entry, self._describe(entry.row)) for entry in self._message.names()]
         entries = [(entry, sent) for entry, sent in entries if everything or sent.in_object]
         self._bound = binder.bound
         for entry, sent in entries:
             if sent.layout == "strided":
-                device = self._context.device(self._message.storage(sent.storage)[1])
+                device = self._context.device(self._message.storage(sent.storage).device)
                 binder.bind(entry, sent, self._tensors[entry.row], device)
         by_reference = {entry.row for entry, _ in entries if entry.digest}
         for flagged in self._rows:
@@ -86,8 +87,8 @@ class _Assembly:
         dtype = getattr(torch, sent.dtype)
         start = (own.storage_offset() - anchor.offset) * own.element_size()
         offset = start // dtype.itemsize + sent.offset
-        geometry = (dtype, sent.sizes, sent.strides)
-        return storages.view_bytes(storages.storage_bytes(own), geometry, offset, sent.flags)
+        memory = storages.storage_bytes(own)
+        return storages.view_bytes(memory, dtype, sent.sizes, sent.strides, offset, sent.flags)
 
     def _sparse(self, row: int) -> Tensor:
         sent = self._describe(row)
@@ -159,7 +160,7 @@ class _Assembly:
         """A node over a stand-in leaf. Unlike the leaf or a view of it, it takes in-place ops."""
         leaf = values.detach().requires_grad_()
         self._tag(row, leaf)
-        result: Tensor = _C.call_given(torch.ops.aten.clone.default, (leaf,), values)
+        result: Tensor = _C.call_with_outputs(torch.ops.aten.clone.default, (leaf,), values)
         return result
 
     def cut(self, join: Join | None) -> None:
@@ -203,7 +204,7 @@ def decode(
     fill: Fill | None = None,
 ) -> Any:
     """`join`, if given, takes the place of the stand-in leaves under a cut."""
-    replays = graph and message.route is not None
+    replays = graph and message.capture_method is not None
     with _torch.unobserved(), _torch.outside_inference():
         tensors = message.read_tensors(replays, context, mapped)
         if fill is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gradwire._contract import ReducedObject
 from gradwire._objects import arrays
 from gradwire._objects.kinds import Family, Kind, class_name
 from gradwire._objects.standard_types import STANDARD_TYPES
@@ -50,9 +51,9 @@ def _kind_of(value: Any) -> Kind | Family | None:
 
 
 def reduce(value: Any) -> Any:
-    """A tuple (kind, details, contents), or a value that takes this one's place."""
+    """A ReducedObject, or a value that takes this one's place."""
     if (kind := _kind_of(value)) is not None:
-        return kind.name, *kind.take_apart(value)
+        return ReducedObject(kind.name, *kind.take_apart(value))
     for scalar, convert in _SCALARS.items():
         if isinstance(value, scalar):
             return convert(value)

@@ -23,7 +23,7 @@ def _on_meta(value: Any) -> Any:
 
 def _size(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
-        return sum(map(_size, storages.sparse_parts(tensor)[1]))
+        return sum(map(_size, storages.sparse_parts(tensor).parts))
     return max(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 

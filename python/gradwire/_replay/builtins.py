@@ -22,7 +22,7 @@ def attach(handle: Tensor, values: Tensor) -> Tensor:
     """
     values = values.detach()
     with torch.autograd.graph.saved_tensors_hooks(lambda _: values, lambda packed: packed):
-        node = _C.call_given(aten.sin.default, (handle,), _STAND_IN).grad_fn
+        node = _C.call_with_outputs(aten.sin.default, (handle,), _STAND_IN).grad_fn
     result: Tensor = _torch.saved_field(node, "self")
     if handle.is_leaf:
         # Nothing else would keep the leaf's accumulator alive until the result is used.
@@ -33,7 +33,7 @@ def attach(handle: Tensor, values: Tensor) -> Tensor:
 def dead_end(*tensors: Tensor) -> list[Tensor]:
     """The same tensors with a history that leads to no leaf of the message."""
     return [
-        _C.call_given(aten.clone.default, (tensor.detach().requires_grad_(),), tensor)
+        _C.call_with_outputs(aten.clone.default, (tensor.detach().requires_grad_(),), tensor)
         for tensor in tensors
     ]
 
@@ -61,7 +61,9 @@ def dropout(tensor: Tensor, probability: float, packed: Tensor) -> Any:
     fill_mask(kept, packed)
     scale = 0.0 if probability == 1 else 1 / (1 - probability)
     output = aten.native_dropout_backward(tensor.detach(), kept, scale)
-    return _C.call_given(aten.native_dropout.default, (tensor, probability, True), (output, kept))
+    return _C.call_with_outputs(
+        aten.native_dropout.default, (tensor, probability, True), (output, kept)
+    )
 
 
 with _torch.outside_inference():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gradwire import _torch
+from gradwire._contract import ResolvedOp
 from gradwire._objects import registry
 from gradwire._objects.kinds import class_name
 from gradwire._replay import ops, portable
@@ -61,7 +62,7 @@ class LoadContext:
     def rebuild(self, kind: str, payload: Any) -> Any:
         return registry.rebuild(kind, payload, self._classes)
 
-    def resolve(self, names: list[str]) -> tuple[ops.Resolved, ...]:
+    def resolve(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         """Looks up all of a program's ops, and reports all that it may not or cannot run."""
         if refused := [name for name in names if not self._permits(name)]:
             raise GraphError(
@@ -79,10 +80,10 @@ class LoadContext:
     def _permits(self, name: str) -> bool:
         return ops.is_allowed(name) or name in self._ops or name.partition(".")[0] in self._ops
 
-    def _find(self, name: str) -> ops.Resolved | None:
+    def _find(self, name: str) -> ResolvedOp | None:
         if not ops.is_allowed(name):
             overload = ops.find_overload(name)
-            return None if overload is None else ops.Resolved(overload, overload)
+            return None if overload is None else ResolvedOp(overload, overload)
         resolved = ops.resolve_allowed(name)
         if resolved is None or self._map_location is None or not name.startswith("aten::"):
             return resolved

@@ -4,28 +4,15 @@ import re
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from gradwire import _torch
+from gradwire._contract import OpCheck, ResolvedOp
 from gradwire._format import storages
 from gradwire._replay import checks
 from gradwire._replay.builtins import BUILTINS, DISPATCHED_BY
-
-# It takes an op's arguments, its keyword arguments and its given results. The last two may be None.
-BoundCheck = Callable[[tuple[Any, ...], dict[str, Any] | None, Any], None]
-
-
-class Resolved(NamedTuple):
-    """The replay loop reads the fields by position."""
-
-    function: Callable[..., Any]
-    overload: Any
-    """What the function dispatches, if it can be given its results."""
-    check_computed: BoundCheck | None = None
-    check_given: BoundCheck | None = None
-
 
 _ARITHMETIC = {"add.Tensor", "div.Tensor", "mul.Tensor", "sub.Tensor"}
 UNINITIALISED = {
@@ -95,7 +82,7 @@ def _validated(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
     return construct
 
 
-def _by_name(check: checks.Check | None, overload: Any) -> BoundCheck | None:
+def _by_name(check: checks.Check | None, overload: Any) -> OpCheck | None:
     if check is None:
         return None
     schema = _torch.schema_of(overload).arguments
@@ -109,15 +96,15 @@ def _by_name(check: checks.Check | None, overload: Any) -> BoundCheck | None:
 
 
 @cache
-def resolve_allowed(name: str) -> Resolved | None:
+def resolve_allowed(name: str) -> ResolvedOp | None:
     """None if this torch lacks the op."""
     overload = DISPATCHED_BY.get(name) if name in BUILTINS else find_overload(name)
     if overload is None:
-        return Resolved(BUILTINS[name], None) if name in BUILTINS else None
+        return ResolvedOp(BUILTINS[name], None) if name in BUILTINS else None
     function = BUILTINS.get(name) or quickest_call(overload)
     if name in UNINITIALISED:
         function = _zero_filled(function)
     elif _SPARSE_CONSTRUCTORS.match(name):
         function = _validated(function)
     computed, given = checks.COMPUTED.get(name), checks.GIVEN.get(name)
-    return Resolved(function, overload, _by_name(computed, overload), _by_name(given, overload))
+    return ResolvedOp(function, overload, _by_name(computed, overload), _by_name(given, overload))

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from gradwire import _torch
+from gradwire._contract import ResolvedOp
 from gradwire._replay.builtins import attach
-from gradwire._replay.ops import Resolved
 from gradwire.errors import GraphError
 
 aten = torch.ops.aten
@@ -179,7 +179,7 @@ def _both_matter(result: Tensor | None, values: Any) -> bool:
     return result is not None and result.requires_grad and isinstance(values, Tensor)
 
 
-def after_moves(resolved: Resolved, places: Mapping[str, torch.device]) -> Resolved:
+def after_moves(resolved: ResolvedOp, places: Mapping[str, torch.device]) -> ResolvedOp:
     """The op, or its equivalent. `places` says where each device's tensors have gone."""
     overload = resolved.overload
     name = overload.name()

@@ -11,12 +11,6 @@ from gradwire._torch.lookup import UnsupportedTorch, private
 
 CPU = torch.device("cpu")
 Device, Parameter, Size = torch.device, nn.Parameter, torch.Size
-MEMORY_FORMATS = (
-    torch.contiguous_format,
-    torch.preserve_format,
-    torch.channels_last,
-    torch.channels_last_3d,
-)
 LIBRARY_PATH = os.fsencode(
     os.path.join(
         os.path.dirname(torch.__file__),

@@ -1,17 +1,12 @@
 """Finds out the fields of native nodes that Python cannot read, mostly by calling the node."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gradwire import _C, _torch
+from gradwire._contract import Adjustment, LiftedOp
 from gradwire._torch import redispatching
-
-GIVEN, VIEW, IN_PLACE = 1, 2, 4
-
-# A lifted node as an op: its name, arguments, keywords, results and flags.
-Reading = tuple[str, tuple[Any, ...], dict[str, Any] | None, Any, int]
 
 
 def _call_on_meta(node: Any) -> Any:
@@ -20,16 +15,16 @@ def _call_on_meta(node: Any) -> Any:
         return node(torch.empty(output.shape, dtype=output.dtype, device="meta"))
 
 
-def _sizes_of_blanks(node: Any, reading: Reading) -> Reading:
+def _sizes_of_blanks(node: Any, op: LiftedOp) -> LiftedOp:
     """The sizes of all inputs of `cat` or `block_diag` decide where each gradient begins."""
-    operands = reading[1][0]
+    operands = op.args[0]
     if any(operand.edge < 0 for operand in operands):
         output = _torch.outputs_of(node)[0]
         with torch.no_grad():
             gradients = node(torch.zeros((), dtype=output.dtype).expand(output.shape))
         for operand, gradient in zip(operands, gradients, strict=True):
             operand.sizes = gradient.shape
-    return reading
+    return op
 
 
 class _OffsetLog(redispatching.SideMode):
@@ -44,53 +39,52 @@ class _OffsetLog(redispatching.SideMode):
         return result
 
 
-def _as_strided(node: Any, reading: Reading) -> Reading | None:
+def _as_strided(node: Any, op: LiftedOp) -> LiftedOp | None:
     """The backward views one buffer first as the output, and last as the input."""
-    _, (operand, sizes, strides, _), _, results, flags = reading
+    operand, sizes, strides, _ = op.args
     with _OffsetLog() as log:
         gradient = _call_on_meta(node)
     offset = log.offsets[0] - log.offsets[-1] if log.offsets else 0
     if offset < 0:
         return None
     operand.strides = gradient.stride() if log.offsets else None
-    return "gw::as_strided", (operand, sizes, strides, offset), None, results, flags
+    return LiftedOp("gw::as_strided", (operand, sizes, strides, offset), None, op.results, op.flags)
 
 
-def _native_dropout(node: Any, reading: Reading) -> Reading:
+def _native_dropout(node: Any, op: LiftedOp) -> LiftedOp:
     """Outside training, the mask keeps everything and the backward does not scale."""
-    name, (operand, probability, _), keywords, results, flags = reading
+    operand, probability, _ = op.args
     train = True
-    if results[1].all():
+    if op.results[1].all():
         with torch.no_grad():
-            ones = torch.ones_like(results[1], dtype=_torch.outputs_of(node)[0].dtype)
+            ones = torch.ones_like(op.results[1], dtype=_torch.outputs_of(node)[0].dtype)
             train = not torch.equal(node(ones), ones)
-    return name, (operand, probability, train), keywords, results, flags
+    return op._replace(args=(operand, probability, train))
 
 
-def _softmax_backward(node: Any, reading: Reading) -> Reading:
-    name, arguments, keywords, results, flags = reading
-    return name, (*arguments[:3], _torch.outputs_of(node)[0].dtype), keywords, results, flags
+def _softmax_backward(node: Any, op: LiftedOp) -> LiftedOp:
+    return op._replace(args=(*op.args[:3], _torch.outputs_of(node)[0].dtype))
 
 
-def _dense_product(node: Any, reading: Reading) -> Reading | None:
+def _dense_product(node: Any, op: LiftedOp) -> LiftedOp | None:
     """Only its lack of strides shows that an input which was not saved is sparse."""
-    for operand in reading[1]:
+    for operand in op.args:
         if isinstance(operand, _C.Operand) and operand.strides == ():
             if operand.value is None:
                 return None
             operand.strides = None
-    return reading
+    return op
 
 
-def _index_put(node: Any, reading: Reading) -> Reading:
+def _index_put(node: Any, op: LiftedOp) -> LiftedOp:
     """The backward puts zeros like the values, so these need to broadcast and have the dtype."""
-    values = reading[1][2]
+    values = op.args[2]
     if values.edge < 0:
         values.sizes, values.dtype = (), _torch.outputs_of(node)[0].dtype
-    return reading
+    return op
 
 
-ADJUSTMENTS: dict[str, Callable[[Any, Reading], Reading | None]] = {
+ADJUSTMENTS: dict[str, Adjustment] = {
     "aten::_index_put_impl_": _index_put,
     "aten::_softmax_backward_data": _softmax_backward,
     "aten::_unsafe_index_put": _index_put,

@@ -10,13 +10,13 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from gradwire import _C, _torch
 from gradwire._capture import hooks
-from gradwire._capture.lifter.adjustments import Reading
 from gradwire._capture.lifter.calling import NodeCall
 from gradwire._capture.lifter.guard import StateGuard
-from gradwire._capture.lifter.plans import PLANS
+from gradwire._capture.lifter.plans import NODE_TYPES
 from gradwire._capture.lifter.tracing import dead_end, trace_node
 from gradwire._capture.modules import annotating, origins
 from gradwire._capture.recorder.record import Record
+from gradwire._contract import LiftedOp
 from gradwire._torch import activation_checkpoints, node_layout
 from gradwire.errors import GraphError
 
@@ -26,8 +26,10 @@ _CUT = "send a cut with graph=False"
 _RECORD = "compute it under gradwire.record() and pass record="
 
 
-class _Policy:
-    plans = PLANS
+class _Callbacks:
+    """The contract's LifterCallbacks."""
+
+    node_types = NODE_TYPES
     is_exact = staticmethod(activation_checkpoints.is_exact)
 
     def __init__(
@@ -73,7 +75,7 @@ class _Policy:
             (None, 0) if item is None else (item.grad_fn, item.output_nr) for item in outputs
         )
 
-    def trace(self, node: Any, used: list[int]) -> Reading:
+    def trace(self, node: Any, used: list[int]) -> LiftedOp:
         if all(following is None for following, _ in node.next_functions):
             return dead_end(used)
         call = NodeCall(node, used, self.unpack)
@@ -129,17 +131,17 @@ def write_graph(
 ) -> bool:
     """False if the record cannot explain the graph. The encoder is then of no further use."""
     node_layout.calibrate()
-    policy = _Policy(drops_hooks, name_of, recorded=record is not None)
+    callbacks = _Callbacks(drops_hooks, name_of, recorded=record is not None)
     wants_notes = record is not None or origins.any_node_has_a_module()
     sources: list[Any] | None = [] if wants_notes else None
     with _torch.building_graph():
         try:
             recorder = record.recorder if record is not None and use_record else None
-            problem = _C.write_graph(encoder, policy, recorder, sources)
+            problem = _C.write_graph(encoder, callbacks, recorder, sources)
         finally:
-            policy.finish_reading()
+            callbacks.finish_reading()
     if problem is not None:
         _log.info("sending the graph with its saved tensors, not the record, because %s", problem)
     elif sources:
-        annotating.add_notes(encoder, sources, record.journal if record else None, model)
+        annotating.add_notes(encoder, sources, record.module_trace if record else None, model)
     return problem is None

@@ -1,14 +1,13 @@
-"""How the C lifter reads each type of native node. See csrc/binding/graph_read.c."""
+"""How the C lifter reads each type of native node. See csrc/binding/lifter/lift_node.c."""
 
-import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from gradwire import _torch
-from gradwire._capture.lifter.adjustments import ADJUSTMENTS, GIVEN, IN_PLACE, VIEW, Reading
+from gradwire import _C, _torch
+from gradwire._capture.lifter.adjustments import ADJUSTMENTS
 from gradwire._capture.node_table import node_rows
+from gradwire._contract import NodePlan, NodePlanItem, NodeType
 from gradwire._replay.ops import find_overload
 
 # A view's shape comes from its output, so an in-place one is made again by its twin.
@@ -18,44 +17,12 @@ _REINTERPRETING = {"aten::_conj", "aten::_neg_view", "aten::view_as_complex", "a
 _DUMMIES = {"bool": False, "float": 0.0, "int": 0, "number": 0, "str": ""}
 
 
-class Source(enum.IntEnum):
-    CONSTANT = 0
-    FIELD = 1
-    TENSOR = 2
-    OPTIONAL_TENSOR = 3
-    TENSOR_LIST = 4
-
-
-class Item(NamedTuple):
-    """An argument or a result. Fields are the names of the node's attributes, or None."""
-
-    source: Source
-    differentiable: bool = False
-    field: Any = None
-    """Or the constant itself."""
-    raw_field: str | None = None
-    sizes_field: str | None = None
-    strides_field: str | None = None
-
-
-class NodePlan(NamedTuple):
-    name: str
-    arguments: tuple[Item, ...]
-    keywords: tuple[str, ...]
-    """The names of the last arguments."""
-    results: tuple[Item, ...]
-    flags: int
-    single_edges: int
-    """The edges that do not belong to a list."""
-    adjust: Callable[[Any, Reading], Reading | None] | None
-
-
 def _field(name: str, fields: set[str], prefix: str = _torch.SAVED_PREFIX) -> str | None:
     return prefix + name if name in fields else None
 
 
-def _tensor_item(source: Source, name: str, differentiable: bool, fields: set[str]) -> Item:
-    return Item(
+def _tensor_item(source: int, name: str, differentiable: bool, fields: set[str]) -> NodePlanItem:
+    return NodePlanItem(
         source,
         differentiable,
         _field(name, fields),
@@ -75,23 +42,27 @@ def _dummy(argument: Any) -> Any:
     return _DUMMIES[kind]
 
 
-def _argument_item(argument: Any, edges: list[str], fields: set[str]) -> Item:
+def _argument_item(argument: Any, edges: list[str], fields: set[str]) -> NodePlanItem:
     kind = str(argument.type)
     if "Tensor" in kind:
-        source = Source.OPTIONAL_TENSOR if kind.startswith("Optional") else Source.TENSOR
-        source = Source.TENSOR_LIST if kind.startswith("List") else source
+        source = _C.SOURCE_OPTIONAL_TENSOR if kind.startswith("Optional") else _C.SOURCE_TENSOR
+        source = _C.SOURCE_TENSOR_LIST if kind.startswith("List") else source
         return _tensor_item(source, argument.name, argument.name in edges, fields)
     if argument.name in fields:
-        return Item(Source.FIELD, field=_field(argument.name, fields))
-    return Item(Source.CONSTANT, field=_dummy(argument))
+        return NodePlanItem(_C.SOURCE_FIELD, field=_field(argument.name, fields))
+    return NodePlanItem(_C.SOURCE_CONSTANT, field=_dummy(argument))
 
 
-def _result_item(result: Any, name: str, differentiable: bool, fields: set[str]) -> Item:
+def _result_item(result: Any, name: str, differentiable: bool, fields: set[str]) -> NodePlanItem:
     kind = str(result.type)
     if "Tensor" not in kind:
         field = _field(name, fields)
-        return Item(Source.FIELD, field=field) if field else Item(Source.CONSTANT, field=0)
-    source = Source.TENSOR_LIST if kind.startswith("List") else Source.OPTIONAL_TENSOR
+        return (
+            NodePlanItem(_C.SOURCE_FIELD, field=field)
+            if field
+            else NodePlanItem(_C.SOURCE_CONSTANT, field=0)
+        )
+    source = _C.SOURCE_TENSOR_LIST if kind.startswith("List") else _C.SOURCE_OPTIONAL_TENSOR
     return _tensor_item(source, name, differentiable, fields)._replace(sizes_field=None)
 
 
@@ -112,16 +83,16 @@ def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]
         for index, (result, flag) in enumerate(zip(schema.returns, differentiable, strict=True))
     )
     alias = schema.returns[0].alias_info
-    flags = GIVEN
+    flags = _C.LIFTED_GIVEN
     if alias is not None and schema.name not in _REINTERPRETING:
-        flags |= IN_PLACE if alias.is_write else VIEW
+        flags |= _C.LIFTED_IN_PLACE if alias.is_write else _C.LIFTED_VIEW
     return NodePlan(
         overload.name(),
         arguments,
         tuple(argument.name for argument in kept if argument.kwarg_only),
         results,
         flags,
-        sum(item.differentiable and item.source != Source.TENSOR_LIST for item in arguments),
+        sum(item.differentiable and item.source != _C.SOURCE_TENSOR_LIST for item in arguments),
         ADJUSTMENTS.get(overload.name()),
     )
 
@@ -150,16 +121,16 @@ def _find_plan(node_type: type) -> NodePlan | None:
     return None
 
 
-class _Plans(dict[type, tuple[NodePlan | None, tuple[str, ...]]]):
-    """For a node's type: its plan, and the fields that hold its saved tensors."""
+class _NodeTypes(dict[type, NodeType]):
+    """Makes the entry for a class of node when it is first asked for."""
 
-    def __missing__(self, node_type: type) -> tuple[NodePlan | None, tuple[str, ...]]:
+    def __missing__(self, node_type: type) -> NodeType:
         if issubclass(node_type, torch.autograd.function.BackwardCFunction):
-            return None, ()
+            return NodeType(None, ())
         raw_fields = tuple(
             name for name in dir(node_type) if name.startswith(_torch.RAW_SAVED_PREFIX)
         )
-        return self.setdefault(node_type, (_find_plan(node_type), raw_fields))
+        return self.setdefault(node_type, NodeType(_find_plan(node_type), raw_fields))
 
 
-PLANS = _Plans()
+NODE_TYPES = _NodeTypes()

@@ -13,15 +13,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradwire import _C, _torch
-from gradwire._capture.lifter.adjustments import Reading
 from gradwire._capture.lifter.calling import Gradients, NodeCall
 from gradwire._capture.recorder.recorder import TraceRecorder
+from gradwire._contract import BackwardTrace, LiftedOp
 from gradwire._objects.nodes import nodes_under
 from gradwire._replay.context import LoadContext
 from gradwire._torch import redispatching
 from gradwire.errors import GraphError
 
-Trace = tuple[_C.Program, list[Tensor]]
 Arrange = Callable[[Tensor], Tensor]
 
 _ESCAPES = {"__array__", "__dlpack__", "data_ptr", "numpy", "storage", "tolist", "untyped_storage"}
@@ -126,18 +125,18 @@ class _Tracer:
     def _stand_ins(self) -> list[Tensor]:
         return [self._random(output) for output in self._call.outputs]
 
-    def trace(self, arrange: Arrange, arrange_check: Arrange) -> Trace:
+    def trace(self, arrange: Arrange, arrange_check: Arrange) -> BackwardTrace:
         gradients = [arrange(values) for values in self._stand_ins()]
         recorder = TraceRecorder()
         for gradient in gradients:
             recorder.add_parameter(gradient)
         with recorder, _WithoutOut(), _Escapes(recorder):
             results = self._call(gradients)
-        program, constants = recorder.to_program(results, _AnyOp())
-        self.check((program, constants), arrange_check)
-        return program, constants
+        trace = recorder.to_program(results, _AnyOp())
+        self.check(trace, arrange_check)
+        return trace
 
-    def check(self, trace: Trace, arrange: Arrange) -> None:
+    def check(self, trace: BackwardTrace, arrange: Arrange) -> None:
         program, constants = trace
         values = self._stand_ins()
         expected = self._call([arrange(item.clone()) for item in values])
@@ -147,7 +146,7 @@ class _Tracer:
                 "compiled kernels, uses raw pointers or keeps state"
             )
 
-    def trace_strided(self, contiguous: Trace) -> tuple[_C.Program | None, list[Tensor]]:
+    def trace_strided(self, contiguous: BackwardTrace) -> tuple[_C.Program | None, list[Tensor]]:
         """A trace for any strides. Without one, gradients will be made contiguous."""
         with suppress(Exception):
             return self.trace(_reversed_with_gaps, _with_gaps)
@@ -162,7 +161,7 @@ class _Tracer:
                 raise GraphError("its backward depends on the strides of its gradient")
         return None, []
 
-    def sources(self, trace: Trace) -> list[list[int] | None]:
+    def sources(self, trace: BackwardTrace) -> list[list[int] | None]:
         """Which inputs get None, and not zeros, when some outputs have no gradient."""
         program, constants = trace
         count = len(self._call.outputs)
@@ -191,7 +190,7 @@ class _Tracer:
                     sources[position] = None if only is None else [*(sources[position] or ()), only]
         return sources
 
-    def differentiates_twice(self, trace: Trace) -> bool:
+    def differentiates_twice(self, trace: BackwardTrace) -> bool:
         """Whether its own derivatives, by the gradients and the saved tensors, are the node's."""
         program, constants = trace
         # Twins without a history keep this backward out of the user's graph.
@@ -236,10 +235,10 @@ def _operands(key: str, positions: Sequence[int]) -> list[_C.Operand]:
     return [_C.Operand(**{key: position}) for position in positions]
 
 
-def dead_end(used: list[int]) -> Reading:
+def dead_end(used: list[int]) -> LiftedOp:
     """For a node that has lost all its edges, as a view does whose base is detached in place."""
     outputs = _operands("output", used)
-    return "gw::dead_end", tuple(outputs), None, outputs, 0
+    return LiftedOp("gw::dead_end", tuple(outputs), None, outputs, 0)
 
 
 def _histories(call: NodeCall, outputs: list[_C.Operand]) -> dict[int, _C.Operand | int]:
@@ -257,7 +256,7 @@ def _histories(call: NodeCall, outputs: list[_C.Operand]) -> dict[int, _C.Operan
     return histories
 
 
-def _trace(name: str, call: NodeCall) -> Reading:
+def _trace(name: str, call: NodeCall) -> LiftedOp:
     tracer = _Tracer(call)
     outputs = _operands("output", call.used)
     histories = _histories(call, outputs)
@@ -267,17 +266,19 @@ def _trace(name: str, call: NodeCall) -> Reading:
         tracer.check(contiguous, lambda values: values * torch.finfo(values.dtype).max ** 0.4)
         strided = tracer.trace_strided(contiguous)
         sources = tracer.sources(contiguous)
-        constants = [*contiguous[1], *strided[1]]
+        constants = [*contiguous.constants, *strided[1]]
         twice = all(id(item) in histories for item in constants if item.requires_grad)
         twice = twice and tracer.differentiates_twice(contiguous)
     traces: list[Any] = []
     for program, constants in (contiguous, strided):
         traces += program, [histories.get(id(item), item) if twice else item for item in constants]
     backward = (name, *traces, sources, twice)
-    return "gw::traced", (_operands("edge", call.edges), outputs, backward), None, outputs, 0
+    return LiftedOp(
+        "gw::traced", (_operands("edge", call.edges), outputs, backward), None, outputs, 0
+    )
 
 
-def trace_node(name: str, call: NodeCall) -> Reading:
+def trace_node(name: str, call: NodeCall) -> LiftedOp:
     # A second derivative reaches the outputs that were saved, even if nothing else uses them.
     unused = {tensor.output_nr for tensor in call.saved_outputs()}.difference(call.used)
     if unused and call.materializes:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._capture.modules import origins
-from gradwire._capture.modules.module_trace import ORIGIN_KEY, Journal
+from gradwire._capture.modules.module_trace import ORIGIN_KEY, ModuleTrace
+from gradwire._contract import NodeOrigin, ValueShape
 from gradwire._format.outline import (
     NO_CALL,
     NO_RESULTS,
     CallRow,
     Notes,
     Outline,
-    Shape,
     write_notes,
 )
 from gradwire._objects.nodes import nodes_under
@@ -35,9 +35,9 @@ class Excerpt:
         self._outlines: dict[origins.Tree, Outline] = {}
         self._calls: dict[tuple[origins.Tree, int], int] = {}
         self._module_rows: dict[object, int] = {}
-        self._shapes: dict[Shape, int] = {}
+        self._shapes: dict[ValueShape, int] = {}
 
-    def add_shape(self, shape: Shape) -> int:
+    def add_shape(self, shape: ValueShape) -> int:
         if shape not in self._shapes:
             self._shapes[shape] = len(self.outline.shapes)
             self.outline.shapes.append(shape)
@@ -83,31 +83,32 @@ class Excerpt:
 
 
 def add_notes(
-    encoder: _C.Encoder, sources: list[Any], journal: Journal | None, model: nn.Module | None
+    encoder: _C.Encoder, sources: list[Any], trace: ModuleTrace | None, model: nn.Module | None
 ) -> None:
-    """`sources` has, for each op of the graph, its index in the journal, its node, or None.
+    """`sources` has, for each op of the graph, its index in the module trace, its node, or None.
 
     An op with no source is one of gradwire's own, and goes with the op before it.
     """
     excerpt = Excerpt(model)
     results: dict[tuple[int, ...], int] = {}
     op_calls, op_results = [], []
-    ops, shapes = ([], []) if journal is None else (journal.ops(), journal.value_shapes())
+    ops, shapes = ([], []) if trace is None else (trace.ops(), trace.value_shapes())
     origins.flush()
     call = NO_CALL
     for source in sources:
         result = NO_RESULTS
-        if journal is not None and type(source) is int:
-            _, made_in, _, first, count, _ = ops[source]
-            call = excerpt.add_call(journal, made_in)
-            result = results.setdefault(tuple(shapes[first : first + count]), len(results))
+        if trace is not None and type(source) is int:
+            op = ops[source]
+            call = excerpt.add_call(trace, op.call)
+            made = shapes[op.first_result : op.first_result + op.result_count]
+            result = results.setdefault(tuple(made), len(results))
         elif source is not None:
             origin = origins.origin_of(source)
             call = NO_CALL if origin is None else excerpt.add_call(*origin)
         op_calls.append(call)
         op_results.append(result)
     if results or excerpt.outline.calls:
-        known = [] if journal is None else journal.shapes
+        known = [] if trace is None else trace.shapes
         rows = [[at if at < 0 else excerpt.add_shape(known[at]) for at in row] for row in results]
         write_notes(encoder, Notes(excerpt.outline, op_calls, rows, op_results))
 
@@ -124,7 +125,8 @@ def mark_loaded(
     origins.remember(None, outline)
     # A view gets its node only when asked, which may be after the last op.
     calls = [*notes.op_calls, notes.op_calls[-1]]
+    origins_by_call = {call: NodeOrigin(outline, call) for call in set(calls)}
     for node in nodes_under(roots):
         if not isinstance(node, _torch.AccumulateGrad):
             call = calls[bisect_right(ends, _torch.sequence_of(node))]
-            node.metadata[ORIGIN_KEY] = outline, call
+            node.metadata[ORIGIN_KEY] = origins_by_call[call]

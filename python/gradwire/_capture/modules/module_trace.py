@@ -1,4 +1,4 @@
-"""The journal of a recorded pass. See csrc/binding/journal.h: this is what it asks of Python."""
+"""The module trace of a recorded pass. It is C (csrc/binding/modules), with these callbacks."""
 
 import weakref
 from collections import Counter
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from gradwire import _C, _torch
 from gradwire._capture.modules import observations
 from gradwire._capture.modules.settings import settings_of
-from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, Shape
+from gradwire._contract import ValueShape
+from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline
 
 ORIGIN_KEY = "gradwire.origin"
-"""In a node's metadata: a Journal or an Outline, and the index of a call in it."""
+"""In a node's metadata: its NodeOrigin."""
 
-running: set["Journal"] = set()
+running: set["ModuleTrace"] = set()
 
 
 class NodeKind(NamedTuple):
@@ -27,10 +28,10 @@ class NodeKind(NamedTuple):
     """The names of the op's arguments and results that the node keeps for backward."""
 
 
-def shape_of(tensor: Tensor) -> Shape:
+def shape_of(tensor: Tensor) -> ValueShape:
     has_sizes = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
     sizes = tuple(map(int, tensor.shape)) if has_sizes else None
-    return str(tensor.dtype).removeprefix("torch."), sizes
+    return ValueShape(str(tensor.dtype).removeprefix("torch."), sizes)
 
 
 def _class_name(value: object) -> str:
@@ -51,8 +52,8 @@ def _effect(overload: Any) -> str:
     return "view" if aliases and not aliases[0].is_write else "own"
 
 
-class Journal(_C.Journal):
-    _shape_of = staticmethod(shape_of)
+class ModuleTrace(_C.ModuleTrace):
+    shape_of = staticmethod(shape_of)
 
     def __init__(self, modules: list[tuple[str, nn.Module]], values: bool) -> None:
         # A module may keep a tensor, whose node keeps this. No collector sees that cycle.
@@ -77,7 +78,7 @@ class Journal(_C.Journal):
             self.stop()
 
     def module_at(self, call: int) -> nn.Module | None:
-        return self.modules[self.calls[call][0]][2]()
+        return self.modules[self.calls[call].module][2]()
 
     def outline(self) -> Outline:
         if self._outline is not None:
@@ -103,8 +104,7 @@ class Journal(_C.Journal):
             self._outline = outline
         return outline
 
-    def _examine(self, kind: int, node: Any) -> bool:
-        """False if the node is not the op's own, so that the next op of this kind is asked."""
+    def examine_node(self, kind: int, node: Any) -> bool:
         if isinstance(node, _torch.PythonNode) or "CopySlices" in node.name():
             return False
         with _torch.unobserved():
@@ -116,11 +116,11 @@ class Journal(_C.Journal):
         if tensor is not None and not nn.parameter.is_lazy(tensor):
             self.observations[value] = observations.Observation(observations.copy_of(tensor))
 
-    def _keep_input(self, value: int) -> None:
+    def keep_input(self, value: int) -> None:
         if not isinstance(self.tensor(value), nn.Parameter):
             self._keep(value)
 
-    def _keep_results(self, overload: Any, argument: int, first: int, count: int) -> None:
+    def keep_results(self, overload: Any, argument: int, first: int, count: int) -> None:
         """Views of weights are left out, and so is memory that nothing has written to yet."""
         effect = _effect(overload)
         source = self.observations.get(argument)
@@ -130,7 +130,7 @@ class Journal(_C.Journal):
             for value in range(first, first + count):
                 self._keep(value)
 
-    def _watch(self, value: int, node: Any) -> None:
+    def watch_gradient(self, value: int, node: Any) -> None:
         tensor = self.tensor(value)
         if tensor is not None and value in self.observations:
             observations.watch(node, tensor.output_nr, self.observations[value])

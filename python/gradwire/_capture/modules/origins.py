@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradwire import _torch
-from gradwire._capture.modules import module_trace
+from gradwire._capture.modules.module_trace import ORIGIN_KEY, ModuleTrace, running
+from gradwire._contract import NodeOrigin
 from gradwire._format.outline import NO_CALL, Outline
 
-Tree = module_trace.Journal | Outline
+Tree = ModuleTrace | Outline
 
 # Through these, a weight is still that weight.
 _REARRANGING = {
@@ -40,14 +41,14 @@ def any_node_has_a_module() -> bool:
 
 def flush() -> None:
     """Marks the newest nodes of any record that is still open."""
-    for item in list(module_trace.running):
+    for item in list(running):
         item.flush()
 
 
-def origin_of(node: Any) -> tuple[Tree, int] | None:
+def origin_of(node: Any) -> NodeOrigin | None:
     """The call that made a node, which is NO_CALL outside the model. None if nobody watched."""
-    origin: tuple[Tree, int] | None = node.metadata.get(module_trace.ORIGIN_KEY)
-    if origin is not None and isinstance(origin[0], module_trace.Journal) and not origin[0].modules:
+    origin: NodeOrigin | None = node.metadata.get(ORIGIN_KEY)
+    if origin is not None and isinstance(origin.tree, ModuleTrace) and not origin.tree.modules:
         return None
     return origin
 
@@ -99,10 +100,10 @@ def module_of(grad_fn: Any, *, model: nn.Module | None = None) -> nn.Module | No
     remember(model)
     if isinstance(grad_fn, _torch.AccumulateGrad):
         return _owner(grad_fn.variable)
-    if module_trace.ORIGIN_KEY not in grad_fn.metadata:
+    if ORIGIN_KEY not in grad_fn.metadata:
         flush()
     if (origin := origin_of(grad_fn)) is not None:
-        tree, call = origin
-        return None if call == NO_CALL else tree.module_at(call)
+        tree: Tree = origin.tree
+        return None if origin.call == NO_CALL else tree.module_at(origin.call)
     owners = {id(owner): owner for owner in map(_owner, weights_of(grad_fn))}
     return owners.popitem()[1] if len(owners) == 1 else None

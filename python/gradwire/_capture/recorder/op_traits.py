@@ -1,29 +1,19 @@
-"""What the C recorder needs to know about each overload. See csrc/binding/recorder.h."""
+"""What the C recorder needs to know about each overload. See csrc/binding/recorder."""
 
 import re
-from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire._capture.node_table import saves_result
+from gradwire._contract import OpTraits, Substitute, SubstituteOp
 from gradwire._format import masks
 from gradwire._replay.ops import UNINITIALISED, is_allowed, quickest_call
 from gradwire._torch import activation_checkpoints, redispatching
 from gradwire.errors import GraphError
-
-OPAQUE, VIEW, DETACH, SPOILS, STATISTICS, READS_DATA, SELECTS, SAVES_RESULT = (
-    1 << bit for bit in range(8)
-)
-ALLOCATES, BLIND, WRITES_OUT = (1 << bit for bit in range(8, 11))
-
-# What to log in an op's place: a name, arguments, keywords, and the random draws among those.
-# None logs nothing, so that the op's results are stored wherever they are needed.
-Logged = tuple[str, tuple[Any, ...], dict[str, Any], tuple[Tensor, ...]] | None
-Substitute = Callable[[tuple[Any, ...], dict[str, Any], Any], Logged]
 
 # These update running statistics, and their schemas do not say so.
 _UNDECLARED_WRITERS = {
@@ -36,19 +26,10 @@ _UNDECLARED_WRITERS = {
 }
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # These take only the shape of their first argument, or overwrite it.
-_BLIND = re.compile(r"aten::(new_\w+|\w+_like|(index_)?(copy|fill|put)_|zero_|masked_fill_)")
+_IGNORING_VALUES = re.compile(
+    r"aten::(new_\w+|\w+_like|(index_)?(copy|fill|put)_|zero_|masked_fill_)"
+)
 _STATISTICS = ("running_mean", "running_var")
-
-
-class Traits(NamedTuple):
-    function: Callable[..., Any]
-    name: str
-    flags: int
-    written: int = 0
-    """A bit for each positional argument that the op writes to."""
-    training: int = -1
-    """The position of the argument that, if false, means that it writes nothing."""
-    substitute: Substitute | None = None
 
 
 @cache
@@ -78,29 +59,31 @@ def _draws_nothing(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _store_draws(
     overload: Any, tracing: bool, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-) -> Logged:
+) -> SubstituteOp | None:
     """Draws differ between devices and versions, so they travel, and no generator state does."""
     name = overload.name()
     if _draws_nothing(overload, args, kwargs):
-        return name, args, {key: item for key, item in kwargs.items() if key != "generator"}, ()
+        kwargs = {key: item for key, item in kwargs.items() if key != "generator"}
+        return SubstituteOp(name, args, kwargs)
     if tracing:
         raise GraphError(f"it draws random numbers ({name})")
     if activation_checkpoints.will_draw_anew(_argument(overload, args, kwargs, "generator")):
         raise GraphError("a checkpoint will draw other random numbers when it recomputes")
     if name == "aten::native_dropout":
         packed = masks.pack(result[1])
-        return "gw::dropout", (args[0], args[1], packed), {}, (packed,)
+        return SubstituteOp("gw::dropout", (args[0], args[1], packed), {}, (packed,))
     is_mask = name.startswith("aten::bernoulli")
     written = written_arguments(overload)
     if not written and is_mask:
         packed = masks.pack(result)
-        return "gw::mask", (packed, result.shape, result.stride(), result.dtype), {}, (packed,)
+        geometry = result.shape, result.stride(), result.dtype
+        return SubstituteOp("gw::mask", (packed, *geometry), {}, (packed,))
     if not written:
         return None
     if list(written) != [0]:
         raise GraphError(f"it runs {name}, whose draws cannot be stored")
     draw = masks.pack(result) if is_mask else result.detach().clone()
-    return "gw::fill_mask" if is_mask else "aten::copy_", (args[0], draw), {}, (draw,)
+    return SubstituteOp("gw::fill_mask" if is_mask else "aten::copy_", (args[0], draw), {}, (draw,))
 
 
 def _last_offset(tensor: Tensor) -> int:
@@ -109,37 +92,39 @@ def _last_offset(tensor: Tensor) -> int:
     )
 
 
-def _relative_offset(tracing: bool, args: tuple[Any, ...], _: object, result: Tensor) -> Logged:
+def _relative_offset(
+    tracing: bool, args: tuple[Any, ...], _: object, result: Tensor
+) -> SubstituteOp:
     """An input travels without the rest of its storage, so offsets into that mean nothing."""
     tensor = args[0]
     offset = result.storage_offset() - tensor.storage_offset()
     inside = offset >= 0 and offset + _last_offset(result) <= _last_offset(tensor)
     if result.numel() and not (inside and (tracing or _last_offset(tensor) < tensor.numel())):
         raise GraphError("as_strided reaches memory outside of its input")
-    return "gw::as_strided", (tensor, args[1], args[2], offset), {}, ()
+    return SubstituteOp("gw::as_strided", (tensor, args[1], args[2], offset), {})
 
 
 def _explicit_dtype(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-) -> Logged:
+) -> SubstituteOp:
     """The reader may have another default dtype."""
-    return name, args, {**kwargs, "dtype": result.dtype}, ()
+    return SubstituteOp(name, args, {**kwargs, "dtype": result.dtype})
 
 
 def _unless_recomputed(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], _: object
-) -> Logged:
+) -> SubstituteOp:
     if (
         redispatching.loses_autocast(name)
         and activation_checkpoints.pending_recomputation() is not None
     ):
         raise GraphError(f"a checkpoint will recompute {name} in another precision")
-    return name, args, kwargs, ()
+    return SubstituteOp(name, args, kwargs)
 
 
-def _store_out(args: tuple[Any, ...], _: object, result: Tensor) -> Logged:
+def _store_out(args: tuple[Any, ...], _: object, result: Tensor) -> SubstituteOp:
     """No message may run an `out=` overload. None has a derivative, so its result will do."""
-    return "aten::copy_", (args[0], result.detach().clone()), {}, ()
+    return SubstituteOp("aten::copy_", (args[0], result.detach().clone()), {})
 
 
 def _writes_only_out(overload: Any) -> bool:
@@ -154,9 +139,10 @@ def _filling_flags(overload: Any, is_view: bool) -> int:
     draws_in_place = torch.Tag.nondeterministic_seeded in overload.tags and (
         0 in written_arguments(overload)
     )
-    is_blind = is_view or draws_in_place or _BLIND.fullmatch(_torch.schema_of(overload).name)
-    flags = BLIND if is_blind and arguments else 0
-    return flags | (ALLOCATES if overload.name() in UNINITIALISED else 0)
+    name = _torch.schema_of(overload).name
+    ignores_values = is_view or draws_in_place or _IGNORING_VALUES.fullmatch(name)
+    flags = _C.TRAIT_IGNORES_VALUES if ignores_values and arguments else 0
+    return flags | (_C.TRAIT_ALLOCATES if overload.name() in UNINITIALISED else 0)
 
 
 def _substitute(overload: Any, tracing: bool) -> Substitute | None:
@@ -174,35 +160,37 @@ def _substitute(overload: Any, tracing: bool) -> Substitute | None:
 
 
 @cache
-def traits(overload: Any, tracing: bool) -> Traits:
+def traits(overload: Any, tracing: bool) -> OpTraits:
     name = overload.name()
     schema = _torch.schema_of(overload)
     if schema is None:
         # A higher-order op, such as torch.cond.
-        return Traits(overload, name, SPOILS)
+        return OpTraits(overload, name, _C.TRAIT_INVALIDATES)
     written = {} if name == "aten::record_stream" else written_arguments(overload)
     is_view = not written and any(result.alias_info for result in schema.returns)
     is_simple = overload.namespace == "aten" and (is_view or torch.Tag.pointwise in overload.tags)
     function = quickest_call(overload) if is_simple else partial(redispatching.run, overload)
-    flags = READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
-    flags |= SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
+    flags = _C.TRAIT_READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
+    flags |= _C.TRAIT_SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
     # Collectives write to their arguments without saying so.
     changes = bool(written) or schema.name.endswith("_")
     if not changes and not any("Tensor" in str(result.type) for result in schema.returns):
-        return Traits(function, name, flags | OPAQUE)
+        return OpTraits(function, name, flags | _C.TRAIT_OPAQUE)
     if not tracing and _writes_only_out(overload):
-        return Traits(function, name, WRITES_OUT | BLIND, written=1, substitute=_store_out)
+        flags = _C.TRAIT_WRITES_OUT | _C.TRAIT_IGNORES_VALUES
+        return OpTraits(function, name, flags, written=1, substitute=_store_out)
     # A backward cannot do without its custom ops, so its reader has to allow them.
     is_custom = overload.namespace != "aten" and not changes
     if not (is_allowed(name) or (tracing and is_custom)):
-        return Traits(function, name, SPOILS if changes or is_view or tracing else OPAQUE)
-    flags |= (VIEW if is_view else 0) | (DETACH if name == "aten::detach" else 0)
-    flags |= SAVES_RESULT if saves_result(name) else 0
+        flags = _C.TRAIT_INVALIDATES if changes or is_view or tracing else _C.TRAIT_OPAQUE
+        return OpTraits(function, name, flags)
+    flags |= (_C.TRAIT_VIEW if is_view else 0) | (_C.TRAIT_DETACH if name == "aten::detach" else 0)
+    flags |= _C.TRAIT_SAVES_RESULT if saves_result(name) else 0
     flags |= 0 if tracing else _filling_flags(overload, is_view)
     training = -1
     if written and all(argument in _STATISTICS for argument in written.values()):
-        flags |= STATISTICS
+        flags |= _C.TRAIT_STATISTICS
         names = [argument.name for argument in schema.arguments]
         training = names.index("training") if "training" in names else -1
     mask = sum(1 << position for position in written)
-    return Traits(function, name, flags, mask, training, _substitute(overload, tracing))
+    return OpTraits(function, name, flags, mask, training, _substitute(overload, tracing))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from gradwire._capture.modules import origins
-from gradwire._capture.modules.module_trace import Journal
+from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.recorder import compiling
 from gradwire._capture.recorder.recorder import Recorder
 from gradwire._torch import activation_checkpoints
@@ -22,16 +22,18 @@ class Record:
 
     def __init__(self, model: nn.Module | None, values: bool) -> None:
         self.model = model
-        # The journal knows modules by their addresses, so none may go away while it listens.
+        # The trace knows modules by their addresses, so none may go away while it listens.
         self._named_modules = [] if model is None else list(model.named_modules())
         self.recorder = Recorder()
-        self.recorder.journal = self.journal = Journal(self._named_modules, values)
+        self.recorder.module_trace = self.module_trace = ModuleTrace(self._named_modules, values)
         if model is not None:
-            origins.remember(model, self.journal)
+            origins.remember(model, self.module_trace)
 
     def _note_assignment(self, _: nn.Module, name: str, __: object) -> None:
         if activation_checkpoints.pending_recomputation() is not None:
-            self.recorder.spoil(f"a checkpoint replaced the buffer {name!r}, which it may read")
+            self.recorder.invalidate(
+                f"a checkpoint replaced the buffer {name!r}, which it may read"
+            )
 
 
 @contextmanager
@@ -47,7 +49,7 @@ def record(model: nn.Module | None = None, *, values: bool = False) -> Iterator[
     result = Record(model, values)
     assignments = register_module_buffer_registration_hook(result._note_assignment)
     try:
-        with assignments, compiling.eagerly, result.journal.listening(), result.recorder:
+        with assignments, compiling.eagerly, result.module_trace.listening(), result.recorder:
             yield result
     finally:
         result.recorder.stop()

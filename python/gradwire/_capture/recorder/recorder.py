@@ -4,23 +4,24 @@ from typing import Any
 
 from gradwire import _C, _torch
 from gradwire._capture.recorder import op_traits
+from gradwire._contract import OpTraits
 from gradwire._torch import activation_checkpoints, node_layout
 
 
-class _Policy:
+class _Callbacks:
+    """The contract's RecorderCallbacks."""
+
     def __init__(self, tracing: bool) -> None:
         self._tracing = tracing
 
-    def traits(self, overload: Any) -> op_traits.Traits:
+    def traits(self, overload: Any) -> OpTraits:
         return op_traits.traits(overload, self._tracing)
 
     def is_packing(self) -> bool:
-        """Whether hooks that may change saved tensors are on."""
         hooks = _torch.saved_tensor_hooks(True)
         return hooks is not None and not activation_checkpoints.is_exact(hooks[1])
 
-    def is_checkpointing(self) -> bool:
-        """Whether a backward will run the present op again."""
+    def in_activation_checkpoint(self) -> bool:
         return activation_checkpoints.pending_recomputation() is not None
 
 
@@ -30,7 +31,7 @@ class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         node_layout.calibrate()
-        _C.Recorder.__init__(self, _Policy(self.tracing), self.tracing)
+        _C.Recorder.__init__(self, _Callbacks(self.tracing), self.tracing)
         _torch.TorchDispatchMode.__init__(self)
 
 

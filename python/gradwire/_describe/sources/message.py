@@ -30,15 +30,15 @@ class _Rows:
         self._message = message
         self._network = network
         self._names: dict[int, str] = {}
-        for entry in map(tables.NameRow._make, message.names()):
+        for entry in message.names():
             self._names.setdefault(entry.row, entry.name)
-        flagged = map(tables.FlaggedRow._make, message.flagged(True))
+        flagged = message.flagged(True)
         self._anchors = {item.row: item.anchor for item in flagged if item.anchor != tables.NO_ROW}
         self._by_row: dict[int, Value | None] = {}
         self._counted: set[int] = set()
 
     def _row(self, row: int) -> tables.TensorRow:
-        return tables.TensorRow(*self._message.tensor(row))
+        return self._message.tensor(row)
 
     def shape(self, term: Term) -> tuple[str, Any]:
         sent = self._row(term.details)
@@ -54,7 +54,7 @@ class _Rows:
             )
             value.name, value.requires_grad = name, bool(sent.flags & tables.REQUIRES_GRAD)
             is_real = (
-                name or sent.flags or sent.storage < 0 or self._message.storage(sent.storage)[2]
+                name or sent.flags or sent.storage < 0 or self._message.storage(sent.storage).blocks
             )
             self._by_row[row] = self._network.add_value(value) if is_real else None
         return self._by_row[row]
@@ -66,7 +66,7 @@ class _Rows:
             storage = self._row(term.details).storage if term.kind == "tensor" else -1
             if storage >= 0 and storage not in self._counted:
                 self._counted.add(storage)
-                blocks = self._message.storage(storage)[2]
+                blocks = self._message.storage(storage).blocks
                 total += sum(size for role, _, size, _ in blocks if role == "saved")
         return total
 
@@ -75,7 +75,7 @@ class _Graph:
     def __init__(self, message: _C.Message, network: Network, notes: Notes | None) -> None:
         self._network = network
         self._notes = notes
-        self._lifted = message.route == "lifted"
+        self._lifted = message.capture_method == "lifted"
         self._rows = _Rows(message, network)
         self._by_index: list[Value | None] = []
         self._attached = 0
@@ -165,7 +165,7 @@ def _read_object(message: _C.Message, network: Network) -> None:
 def read_message(message: _C.Message) -> Network:
     network = Network("message")
     try:
-        (_read_object if message.route is None else _read_graph)(message, network)
+        (_read_object if message.capture_method is None else _read_graph)(message, network)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"malformed message: it cannot be described: {error!r}") from error
     return network

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradwire import _torch
-from gradwire._capture.lifter.plans import PLANS, Source
+from gradwire import _C, _torch
+from gradwire._capture.lifter.plans import NODE_TYPES
 from gradwire._capture.modules import origins
 from gradwire._capture.modules.annotating import Excerpt
-from gradwire._capture.modules.module_trace import Journal
+from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.modules.observations import observations_of
 from gradwire._capture.modules.settings import settings_of
 from gradwire._describe.network import PARAMETER, Network, Op, Value
@@ -31,10 +31,10 @@ class _NodeFields(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _fields_of(node_type: Any) -> _NodeFields:
-    plan = PLANS[node_type][0]
+    plan = NODE_TYPES[node_type].plan
     if plan is None:
         return _NodeFields(None, (), frozenset())
-    settings = tuple(item.field for item in plan.arguments if item.source == Source.FIELD)
+    settings = tuple(item.field for item in plan.arguments if item.source == _C.SOURCE_FIELD)
     results = frozenset(
         item.field.removeprefix(_torch.SAVED_PREFIX) for item in plan.results if item.raw_field
     )
@@ -159,7 +159,7 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
         for node in nodes
     ]
     recorded = {
-        tree: tree.modules[0][2]() for tree, _ in excerpt.sources if isinstance(tree, Journal)
+        tree: tree.modules[0][2]() for tree, _ in excerpt.sources if isinstance(tree, ModuleTrace)
     }
     models = [
         item for item in (model, *recorded.values(), *origins.known_models()) if item is not None
@@ -168,7 +168,7 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
     network = reader.network
     network.add_outline(excerpt.outline)
     for call, (tree, index) in zip(network.calls, excerpt.sources, strict=True):
-        if isinstance(tree, Journal):
+        if isinstance(tree, ModuleTrace):
             _, _, inputs, outputs, _ = tree.calls[index]
             for value, seen in zip([*call.inputs, *call.outputs], inputs + outputs, strict=True):
                 observe(value, tree.observations.get(seen))

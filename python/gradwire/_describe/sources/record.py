@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from gradwire import _torch
 from gradwire._capture.recorder.record import Record
+from gradwire._contract import ModuleTraceOp
 from gradwire._describe.network import INPUT, PARAMETER, Network, Op, Value, value_with
 from gradwire._describe.sources.arguments import flattened, names_in, part_arguments, short_name
 from gradwire._describe.sources.live import Names, observe
@@ -38,9 +39,9 @@ def _signature(overload: Any) -> _Signature:
 class _Reader:
     def __init__(self, record: Record) -> None:
         self.network = Network("record")
-        self._journal = record.journal
+        self._trace = record.module_trace
         self._names = Names([] if record.model is None else [record.model])
-        self._shapes = self._journal.value_shapes()
+        self._shapes = self._trace.value_shapes()
         self._by_index: dict[int, Value] = {}
         self._memories: dict[Value, Value] = {}
         self._saved: set[Value] = set()
@@ -48,25 +49,25 @@ class _Reader:
     def value(self, index: int) -> Value:
         """The value with this index. One that no op has made so far is an input or a weight."""
         if index not in self._by_index:
-            tensor = self._journal.tensor(index)
-            value = value_with(self._journal.shapes[self._shapes[index]], INPUT)
+            tensor = self._trace.tensor(index)
+            value = value_with(self._trace.shapes[self._shapes[index]], INPUT)
             if tensor is not None:
                 sizes = value.shape
-                value = self._names.value_of(tensor, bool(self._journal.observations))
+                value = self._names.value_of(tensor, bool(self._trace.observations))
                 # An op such as `t_` may have changed it since. A lazy parameter had none yet.
                 value.shape = value.shape if sizes is None else sizes
-            observe(value, self._journal.observations.get(index))
+            observe(value, self._trace.observations.get(index))
             self._by_index[index] = self.network.add_value(value)
         return self._by_index[index]
 
     def _result(self, index: int, in_graph: bool) -> Value:
-        value = self._by_index[index] = value_with(self._journal.shapes[self._shapes[index]])
+        value = self._by_index[index] = value_with(self._trace.shapes[self._shapes[index]])
         value.requires_grad = in_graph and (
             "float" in (dtype := value.dtype or "") or "complex" in dtype
         )
-        return observe(value, self._journal.observations.get(index))
+        return observe(value, self._trace.observations.get(index))
 
-    def add_op(self, row: tuple[Any, ...], terms: list[Any]) -> None:
+    def add_op(self, row: ModuleTraceOp, terms: list[Any]) -> None:
         overload, call, kind_index, first, count, written_base = row
         signature = _signature(overload)
         values, settings = part_arguments(
@@ -78,7 +79,7 @@ class _Reader:
         inputs = flattened(values)
         if written_base >= 0:
             inputs.append(self.value(written_base))
-        kind = self._journal.kinds.get(kind_index)
+        kind = self._trace.kinds.get(kind_index)
         outputs = []
         for at, index in enumerate(range(first, first + count)):
             if self._shapes[index] >= 0:
@@ -88,7 +89,7 @@ class _Reader:
         if signature.aliases and inputs:
             self._memories.update(dict.fromkeys(outputs, self._memory(inputs[0])))
         op = Op(signature.name, self.network.call_at(call), inputs, outputs, settings)
-        op.watched = bool(self._journal.modules)
+        op.watched = bool(self._trace.modules)
         op.node = None if kind is None else kind.name
         saved = () if kind is None else kind.saved
         op.saved_bytes = sum(self._keep(value) for name in saved for value in values.get(name, ()))
@@ -107,12 +108,12 @@ class _Reader:
 
 
 def read_record(record: Record) -> Network:
-    journal = record.journal
-    journal.flush()
+    trace = record.module_trace
+    trace.flush()
     reader = _Reader(record)
     network = reader.network
-    network.add_outline(journal.outline())
-    used = {value for _, _, inputs, outputs, _ in journal.calls for value in (*inputs, *outputs)}
+    network.add_outline(trace.outline())
+    used = {value for _, _, inputs, outputs, _ in trace.calls for value in (*inputs, *outputs)}
 
     def refer(kind: str, value: int) -> Term:
         used.add(value)
@@ -120,18 +121,20 @@ def read_record(record: Record) -> Network:
 
     starts = []
     with _torch.unobserved():
-        for row, terms in zip(journal.ops(), journal.arguments(refer), strict=True):
+        for row, terms in zip(trace.ops(), trace.arguments(refer), strict=True):
             starts.append(len(network.ops))
-            name = _signature(row[0]).name
-            if not name.startswith("profiler::") and (name not in _INCIDENTAL or row[3] in used):
+            name = _signature(row.overload).name
+            if not name.startswith("profiler::") and (
+                name not in _INCIDENTAL or row.first_result in used
+            ):
                 reader.add_op(row, terms)
         starts.append(len(network.ops))
-        for call, (_, _, inputs, outputs, start) in zip(network.calls, journal.calls, strict=True):
+        for call, (_, _, inputs, outputs, start) in zip(network.calls, trace.calls, strict=True):
             call.inputs = list(map(reader.value, inputs))
             call.outputs = list(map(reader.value, outputs))
             call.start = starts[start]
             network.outputs += call.outputs if call.parent is None and not call.path else []
-    if journal.modules and network.ops and not journal.calls:
+    if trace.modules and network.ops and not trace.calls:
         network.notes.append(
             "No module of the model was called: use model(x), not model.forward(x)."
         )

@@ -12,7 +12,7 @@ _LARGEST = 1 << 64
 
 
 class Term:
-    """Its kind is "tensor", "value", "program" or "object". See `_C.list_program`."""
+    """Its kind is "tensor", "value", "program" or "object". See `_contract.MakeTerm`."""
 
     __slots__ = ("details", "kind")
 
@@ -27,12 +27,12 @@ def object_of(message: _C.Message) -> Any:
 
 def contents_of(term: Term) -> Any:
     """What an object holds, apart from the details of its class."""
-    payload = term.details[1]
+    payload = term.details.payload
     return payload[1] if isinstance(payload, tuple) and len(payload) == 2 else None
 
 
 def is_stage(term: Term) -> bool:
-    return term.kind == "object" and bool(term.details[0] == "stage")
+    return term.kind == "object" and bool(term.details.kind == "stage")
 
 
 def walk(obj: Any, path: str = "obj") -> Iterator[tuple[str, Term]]:

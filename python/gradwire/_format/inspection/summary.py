@@ -19,15 +19,15 @@ ROLES = {
 
 def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, Any]]:
     names: dict[int, tables.NameRow] = {}
-    for entry in map(tables.NameRow._make, message.names()):
+    for entry in message.names():
         names.setdefault(entry.row, entry)
-    flagged = list(map(tables.FlaggedRow._make, message.flagged(True)))
+    flagged = message.flagged(True)
     anchored = {item.row for item in flagged if item.anchor != tables.NO_ROW}
     owners = {item.grad: item.row for item in flagged if item.grad != tables.NO_ROW}
     rows = []
     counted: set[int] = set()
-    for row in range(message.counts[1]):
-        sent, named = tables.TensorRow(*message.tensor(row)), names.get(row)
+    for row in range(message.counts.tensors):
+        sent, named = message.tensor(row), names.get(row)
         if row in anchored and not (named or sent.in_object):
             continue  # It is a view of a leaf, which has a row of its own.
         _, device, blocks = (0, None, []) if sent.storage < 0 else message.storage(sent.storage)
@@ -45,9 +45,11 @@ def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, A
                 "device": device,
                 "requires_grad": bool(sent.flags & (tables.REQUIRES_GRAD | tables.HISTORY)),
                 "by_reference": named is not None and bool(named.digest),
-                "roles": sorted({role for role, *_ in blocks}),
+                "roles": sorted({block.role for block in blocks}),
                 # Tensors that share memory share its bytes, which the first one answers for.
-                "bytes": 0 if sent.storage in counted else sum(block[3] for block in blocks),
+                "bytes": 0
+                if sent.storage in counted
+                else sum(block.stored_size for block in blocks),
             }
         )
         counted.add(sent.storage)
@@ -58,8 +60,8 @@ def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
     size, signed, version = _C.read_header(header)
     stored, decoded = dict.fromkeys(ROLES, 0), dict.fromkeys(ROLES, 0)
     used_codecs = set()
-    for storage in range(message.counts[0]):
-        for role, codec, block_size, stored_size in message.storage(storage)[2]:
+    for storage in range(message.counts.storages):
+        for role, codec, block_size, stored_size in message.storage(storage).blocks:
             stored[role] += stored_size
             decoded[role] += block_size
             used_codecs.add(codecs.NAMES[codec])
@@ -67,7 +69,7 @@ def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
     paths = {term.details: path for path, term in reversed(found) if term.kind == "tensor"}
     graph = message.listing(tables.GRAPH_SECTION, lambda *_: None)
     programs = [term.details for _, term in found if term.kind == "program"]
-    ops = Counter(op[0] for program in [graph, *programs] if program for op in program[1])
+    ops = Counter(op.name for program in [graph, *programs] if program for op in program.ops)
     notes = outline.read_notes(message)
     modules = [] if notes is None else notes.outline.modules
     return {
@@ -75,7 +77,7 @@ def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
         "version": "{}.{}".format(*version),
         "signed": signed,
         "id": None if message.id == tables.NO_ID else message.id.hex(),
-        "graph": message.route,
+        "graph": message.capture_method,
         "stages": [path for path, term in found if listings.is_stage(term)],
         "codecs": sorted(name for name in used_codecs if name is not None),
         "bytes": {**stored, "metadata": size - sum(stored.values())},

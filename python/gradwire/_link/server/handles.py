@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _torch
+from gradwire._contract import ResolvedOp
 from gradwire._format import storages
 from gradwire._link.protocol.description import Training
 from gradwire._link.tensors import operators
@@ -84,7 +85,7 @@ class HandleTable:
         if isinstance(tensor, RemoteTensor):
             return
         is_dense = tensor.layout == torch.strided
-        for part in [tensor] if is_dense else storages.sparse_parts(tensor)[1]:
+        for part in [tensor] if is_dense else storages.sparse_parts(tensor).parts:
             storage = part.untyped_storage()
             if (key := id(storage)) not in self._sizes:
                 refund = functools.partial(_refund, self._sizes, self._bytes, key)
@@ -114,10 +115,10 @@ class OpRunner(LoadContext):
             _LISTED.get(training, frozenset()),
         )
 
-    def resolve(self, names: list[str]) -> tuple[ops.Resolved, ...]:
+    def resolve(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         if refused := [name for name in names if name not in self._listed]:
             raise GraphError(f"this server does not run {', '.join(map(repr, refused))}")
-        return tuple(ops.Resolved(functools.partial(self._run, name), None) for name in names)
+        return tuple(ResolvedOp(functools.partial(self._run, name), None) for name in names)
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         sealed: list[SealedGradient] = []

@@ -220,11 +220,11 @@ def _gather(dense: Tensor, mask: Tensor) -> Tensor:
 
 _torch.never_compile(make_plan)
 _torch.never_compile(place_and_run)
-_C.set_remote_policy(
+_C.set_remote_callbacks(
     tensor_class=RemoteTensor,
     make_tensor=_torch.make_wrapper,
     make_plan=make_plan,
-    route=place_and_run,
+    place_and_run=place_and_run,
     in_inference_mode=torch.is_inference_mode_enabled,
 )
 _torch.allow_foreach(RemoteTensor)

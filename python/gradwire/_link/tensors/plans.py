@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradwire import _torch
+from gradwire._contract import RemoteOpPlan, RemoteResultPlan
 from gradwire._link.tensors import operators
 from gradwire._link.tensors.operators import Access, SealedGradient
 from gradwire._link.tensors.tensor import RemoteTensor, geometry_of
@@ -18,33 +19,16 @@ _META = torch.device("meta")
 ALIASES = ("aten::detach", "aten::alias")
 
 
-class ResultPlan(NamedTuple):
-    geometry: tuple[Any, ...]
-    access: int
-    is_prefetched: bool
-    """It is a single number, such as a norm, of which clipping soon reads many."""
-
-
-class OpPlan(NamedTuple):
-    """csrc/binding/remote/dispatch.c reads the fields by position."""
-
-    name: str | None
-    """None for an alias."""
-    writes: bool
-    makes_views: bool
-    results: tuple[ResultPlan, ...]
-    returns: int | str | Callable[[list[Tensor]], Any] | None
-    """The position or keyword of an argument, or what makes the return value of the results."""
-
-
 _only: Callable[[list[Tensor]], Tensor] = operator.itemgetter(0)
 
 
-def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> OpPlan | None:
+def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> RemoteOpPlan | None:
     """None if the server may not run the op, or its results cannot be foreseen."""
     name, kwargs = op.name(), kwargs or {}
     if name in ALIASES:
-        return OpPlan(None, False, True, (_result(args[0], args[0]._handle.access, False),), _only)
+        return RemoteOpPlan(
+            None, False, True, (_result(args[0], args[0]._handle.access, False),), _only
+        )
     access = _result_access(name, args, kwargs)
     if access is None or kwargs.get("pin_memory") or kwargs.get("device") not in (None, _torch.CPU):
         return None
@@ -56,7 +40,7 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> 
         position, keyword = places[0]
         returns = position if position < len(args) else keyword
     if name in operators.FUSED or name == operators.UNSCALE or (has_sparse and places):
-        return OpPlan(name, True, False, (), returns)
+        return RemoteOpPlan(name, True, False, (), returns)
     try:
         results = None if has_sparse else _run_on_meta(op, args, kwargs)
     except Exception:
@@ -65,16 +49,16 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> 
     if results is None:
         return None
     if places:
-        return OpPlan(name, True, False, (), returns)
+        return RemoteOpPlan(name, True, False, (), returns)
     is_view = name in operators.VIEWS
     made = tuple(_result(each, access, not is_view and each.dim() == 0) for each in results)
     is_list = str(schema.returns[0].type).startswith("List")
-    return OpPlan(name, False, is_view, made, list if is_list else _only)
+    return RemoteOpPlan(name, False, is_view, made, list if is_list else _only)
 
 
-def _result(like: Tensor, access: int, is_single: bool) -> ResultPlan:
+def _result(like: Tensor, access: int, is_single: bool) -> RemoteResultPlan:
     geometry = geometry_of(like.shape, like.stride(), int(like.storage_offset()), like.dtype)
-    return ResultPlan(geometry, access, is_single and access != Access.GRADIENT)
+    return RemoteResultPlan(geometry, access, is_single and access != Access.GRADIENT)
 
 
 def _result_access(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Access | None:

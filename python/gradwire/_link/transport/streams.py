@@ -20,9 +20,7 @@ _TLS_PIECE = 256 * 1024
 class Stream(Protocol):
     """What a connection needs of any transport.
 
-    With `descriptor` at -1, the channel also calls `read(view)` and `write(view)`, which never wait
-    and return how many bytes moved, and `wait(readable, writable, seconds)`. They raise OSError
-    once the stream has ended.
+    With `descriptor` at -1, it must also be a `_contract.PythonStream`.
     """
 
     descriptor: int

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradwire import _C
+from gradwire._contract import ProgramOp
 from gradwire._replay.context import LoadContext
 from gradwire._stages.making.graph import (
     DEVICE,
@@ -98,7 +99,7 @@ def _body(block: Block, outer: OpContext = _PLAIN) -> dict[str, Any]:
         if region is not None:
             args = [_C.Value(next(region_numbers)), args]
         kwargs = {key: refer(value) for key, value in op.kwargs.items()}
-        records.append((op.name, tuple(args), kwargs, len(op.results)))
+        records.append(ProgramOp(op.name, tuple(args), kwargs, len(op.results)))
         indices.update(zip(op.results, itertools.count(count), strict=False))
         count += len(op.results)
     shapes: dict[tuple[Any, ...] | None, int] = {}

@@ -1,0 +1,521 @@
+"""The contract between the extension and Python: what C calls, and the tuples that the two pass.
+
+Each Protocol is an object whose methods C calls by name. `_C.pyi` uses them in its signatures, so
+mypy holds the Python classes to them. Each NamedTuple is the only definition of its layout: C finds
+the positions of its fields by name, on import. csrc/binding/python/contract.h lists the names that
+C uses, and tests/test_contract.py holds the two files to each other. Flags and other numbers are
+defined in C, and are constants of `_C`.
+
+The extension imports this module, so it imports neither the extension nor torch.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from gradwire.limits import Limits as Limits
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from gradwire import _C
+
+# torch gives these no types that a checker can use.
+Node = Any
+"""An autograd node, such as a tensor's `grad_fn`."""
+Overload = Any
+"""An operator, such as `torch.ops.aten.add.Tensor`."""
+
+
+# A message's header and tables. docs/format.md has their meaning.
+
+
+class Header(NamedTuple):
+    size: int
+    """Of the whole message."""
+    is_signed: bool
+    version: tuple[int, int]
+
+
+class Counts(NamedTuple):
+    storages: int
+    tensors: int
+    ops: int
+
+
+class TensorRow(NamedTuple):
+    flags: int
+    dtype: str
+    layout: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    storage: int
+    """NO_ROW for a sparse tensor, which has `parts` instead."""
+    offset: int
+    parts: tuple[int, ...]
+    in_object: bool
+
+
+class FlaggedRow(NamedTuple):
+    """A tensor that is more than strided values. Its links are rows, or NO_ROW."""
+
+    row: int
+    flags: int
+    grad: int
+    base: int
+    anchor: int
+    is_sparse: bool
+
+
+class BlockRow(NamedTuple):
+    role: str
+    codec: int
+    size: int
+    stored_size: int
+
+
+class StorageRow(NamedTuple):
+    size: int
+    device: str
+    blocks: list[BlockRow]
+
+
+class NameRow(NamedTuple):
+    row: int
+    name: str
+    flags: int
+    digest: bytes
+
+
+# Files and streams.
+
+
+class Readable(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int | None: ...
+
+
+class Writable(Protocol):
+    def write(self, buffer: memoryview, /) -> int | None: ...
+
+
+class Signer(Protocol):
+    def update(self, piece: memoryview, /) -> None: ...
+
+    def digest(self) -> bytes: ...
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class PythonStream(Protocol):
+    """What a Channel needs of a stream with no descriptor. Once it ends, each is an OSError."""
+
+    def read(self, target: memoryview, /) -> int:
+        """Like `write`, it never waits, and returns how many bytes moved."""
+
+    def write(self, source: memoryview, /) -> int: ...
+
+    def wait(self, readable: bool, writable: bool, seconds: float, /) -> None: ...
+
+
+# Encoding.
+
+
+class ReducedObject(NamedTuple):
+    """A value that has no tag of its own in the format."""
+
+    kind: str
+    details: Any
+    contents: Any
+
+
+Reduce = Callable[[Any], Any]
+"""Gives a ReducedObject for such a value, or another value that takes its place."""
+
+
+class PlainMessage(NamedTuple):
+    body: "bytes | _C.Encoder"
+    """A large one is the sealed encoder, which has yet to write it."""
+    size: int
+    targets: "dict[int, Tensor]"
+    """The tensors that have a history, by row."""
+
+
+class SparseParts(NamedTuple):
+    shape: Sequence[int]
+    parts: "tuple[Tensor, ...]"
+    """Its indices, and then its values."""
+    is_coalesced: bool
+
+
+class CudaQueue(NamedTuple):
+    device: object
+    """From `_C.open_device`."""
+    stream: int
+
+
+# Programs.
+
+
+class ProgramOp(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result_count: int
+
+
+OpCheck = Callable[[tuple[Any, ...], dict[str, Any] | None, Any], None]
+"""Takes an op's arguments, its keywords and its given results. The last two may be None."""
+
+
+class ResolvedOp(NamedTuple):
+    function: Callable[..., Any]
+    overload: Overload
+    """What the function dispatches. With None, it takes given results as the keyword `given`."""
+    check_computed: OpCheck | None = None
+    check_given: OpCheck | None = None
+
+
+class OpResolver(Protocol):
+    def resolve(self, names: list[str], /) -> tuple[ResolvedOp, ...]:
+        """Looks up all of a program's ops before any runs, or refuses the program."""
+
+
+class LoadCallbacks(OpResolver, Protocol):
+    """The reader's choices, while terms are decoded and programs run."""
+
+    def device(self, name: str, /) -> "torch.device":
+        """Where the tensors go that were on the device with this name."""
+
+    def rebuild(self, kind: str, payload: Any, /) -> Any:
+        """The value of a ReducedObject, whose payload is its details and its contents."""
+
+    def explain(self, index: int, name: str, cause: BaseException, /) -> BaseException:
+        """The exception to raise for an op that failed."""
+
+
+MakeTerm = Callable[[str, Any], Any]
+"""In a listing, gives what stands for a term that is not plain data. It is called with "tensor" and
+a row, "value" and an index, "program" and a ListedProgram, or "object" and a ListedObject."""
+
+
+class ListedObject(NamedTuple):
+    kind: str
+    payload: Any
+
+
+class ListedOp(NamedTuple):
+    name: str
+    flags: int
+    result_count: int
+    terms: list[Any]
+    """Its arguments, and then its keywords and given results if its flags say so."""
+
+
+class ListedProgram(NamedTuple):
+    """A program as plain data. Dtypes, layouts and devices are their names."""
+
+    parameter_count: int
+    ops: list[ListedOp]
+    outputs: list[Any]
+    """It has one term."""
+
+
+# Module traces.
+
+
+class ValueShape(NamedTuple):
+    dtype: str
+    sizes: tuple[int, ...] | None
+    """A nested tensor has no sizes, nor has a lazy module's parameter."""
+
+
+class ModuleCall(NamedTuple):
+    module: int
+    parent: int
+    """A call, or NO_CALL."""
+    inputs: list[int]
+    """These two are values."""
+    outputs: list[int]
+    first_op: int
+
+
+class ModuleTraceOp(NamedTuple):
+    overload: Overload
+    call: int
+    kind: int
+    """Ops of one kind make the same type of node, with the same saved fields. -1 with no node."""
+    first_result: int
+    result_count: int
+    written_base: int
+    """The value of the base whose view it wrote to, or -1."""
+
+
+class NodeOrigin(NamedTuple):
+    """In a node's metadata: the module call that made it."""
+
+    tree: Any
+    """A module trace, or the outline of a loaded message."""
+    call: int
+
+
+class ModuleTraceCallbacks(Protocol):
+    """What a subclass of `_C.ModuleTrace` adds. The last three are called only to keep values."""
+
+    def shape_of(self, tensor: "Tensor", /) -> ValueShape:
+        """For a tensor that the extension cannot read."""
+
+    def examine_node(self, kind: int, node: Node, /) -> bool:
+        """False if the node is not the op's own, so that the next op of this kind is asked."""
+
+    def keep_input(self, value: int, /) -> None: ...
+
+    def keep_results(self, overload: Overload, argument: int, first: int, count: int, /) -> None:
+        """`argument` is the value of the op's first tensor, and the others are its results'."""
+
+    def watch_gradient(self, value: int, node: Node, /) -> None: ...
+
+
+# The recorder.
+
+
+class SubstituteOp(NamedTuple):
+    """What to log in an op's place."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    draws: "tuple[Tensor, ...]" = ()
+    """The tensors among its arguments that were drawn at random."""
+
+
+Substitute = Callable[[tuple[Any, ...], dict[str, Any], Any], SubstituteOp | None]
+"""Takes an op's arguments, keywords and result. With None nothing is logged, and the results are
+stored wherever they are needed."""
+
+
+class OpTraits(NamedTuple):
+    function: Callable[..., Any]
+    name: str
+    flags: int
+    """Of `_C.TRAIT_*`, which csrc/binding/recorder/op_log.h explains."""
+    written: int = 0
+    """A bit for each positional argument that the op writes to."""
+    training: int = -1
+    """The position of the argument that, if false, means that it writes nothing."""
+    substitute: Substitute | None = None
+
+
+class BackwardTrace(NamedTuple):
+    program: "_C.Program"
+    constants: "list[Tensor]"
+    """The program takes these after the gradients."""
+
+
+class RecorderCallbacks(Protocol):
+    def traits(self, overload: Overload, /) -> OpTraits:
+        """Called once for each overload."""
+
+    def is_packing(self) -> bool:
+        """Whether hooks that may change saved tensors are on."""
+
+    def in_activation_checkpoint(self) -> bool:
+        """Whether a backward will run the present op again."""
+
+
+# The lifter.
+
+
+class LiftedOp(NamedTuple):
+    """A node as the op that would make it again. Its tensors are `_C.Operand`s or constants."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None
+    results: Any
+    flags: int
+    """Of `_C.LIFTED_*`, which csrc/binding/lifter/graph.h explains."""
+
+
+class NodePlanItem(NamedTuple):
+    """An argument or a result. Fields are the names of the node's attributes, or None."""
+
+    source: int
+    """One of `_C.SOURCE_*`."""
+    differentiable: bool = False
+    field: Any = None
+    """Or the constant itself."""
+    raw_field: str | None = None
+    sizes_field: str | None = None
+    strides_field: str | None = None
+
+
+Adjustment = Callable[[Node, LiftedOp], LiftedOp | None]
+"""Fills in what a node's fields do not tell. With None, the node has to be traced."""
+
+
+class NodePlan(NamedTuple):
+    """How to read one type of node as a LiftedOp."""
+
+    name: str
+    arguments: tuple[NodePlanItem, ...]
+    keywords: tuple[str, ...]
+    """The names of the last arguments."""
+    results: tuple[NodePlanItem, ...]
+    flags: int
+    single_edges: int
+    """How many edges do not belong to a list."""
+    adjust: Adjustment | None
+
+
+class NodeType(NamedTuple):
+    plan: NodePlan | None
+    """None if its nodes have to be traced."""
+    raw_fields: tuple[str, ...]
+    """The attributes that hold its saved tensors, still packed."""
+
+
+class LifterCallbacks(Protocol):
+    @property
+    def node_types(self) -> Mapping[type, NodeType]:
+        """It has an entry for the class of any node."""
+
+    def check_hooks(self, node: Node, /) -> None:
+        """Called for a node that may have hooks. It raises if they may not be left behind."""
+
+    def is_exact(self, unpack_hook: Any, /) -> bool:
+        """Whether a saved tensor's hook gives back just what was saved."""
+
+    def unpack(self, node: Node, field: str, unpack_hook: Any, /) -> Any:
+        """Reads a saved tensor, or a tuple of them, that a hook has packed."""
+
+    def splice(self, node: Node, /) -> tuple[tuple[Node, int], ...] | None:
+        """For each output of a custom node, the edge into a graph that takes its place; or None."""
+
+    def trace(self, node: Node, used: list[int], /) -> LiftedOp:
+        """For a node with no plan. Gradients reach only the outputs in `used`."""
+
+    def finish_reading(self) -> None:
+        """Undoes what running the user's code again has changed."""
+
+    def explain(self, node: Node, cause: BaseException, /) -> BaseException:
+        """The exception to raise for a node that cannot travel."""
+
+    def explain_change(self, tensor: "Tensor", /) -> BaseException:
+        """The exception to raise for an input that has changed since it was recorded."""
+
+
+# Remote tensors.
+
+
+class TensorOnServer(Protocol):
+    _handle: "_C.Handle"
+
+    def _local_value(self) -> "Tensor":
+        """A copy at home, which the encoder sends in this tensor's place."""
+
+
+class RemoteResultPlan(NamedTuple):
+    geometry: tuple[Any, ...]
+    """The arguments of `make_tensor`."""
+    access: int
+    is_prefetched: bool
+    """It is a single number, such as a norm, of which clipping soon reads many."""
+
+
+class RemoteOpPlan(NamedTuple):
+    name: str | None
+    """None if the result is the first argument under another name, so that nothing is queued."""
+    writes: bool
+    makes_views: bool
+    results: tuple[RemoteResultPlan, ...]
+    returns: "int | str | Callable[[list[Tensor]], Any] | None"
+    """The position or keyword of an argument, or what makes the return value of the results."""
+
+
+class OpBatch(NamedTuple):
+    """The ops that were taken from a queue. The numbers are those of handles."""
+
+    program: "_C.Program"
+    inputs: "list[int | Tensor]"
+    kept: list[int]
+    """For each output of the program."""
+    released: tuple[int, ...]
+    """The handles that have died."""
+    prefetched: list[int]
+    """The outputs that are single numbers."""
+
+
+# The modules that the extension imports when it first needs them. tools/check_contract_types.py
+# has mypy check them.
+
+
+class TorchModule(Protocol):
+    AccumulateGrad: Any
+    CPU: "torch.device"
+    DETACH: Overload
+    Device: Any
+    LIBRARY_PATH: bytes
+    Parameter: Any
+    PythonNode: Any
+    Size: Any
+    Tensor: Any
+    VIEW_KEY: Any
+    exclude_key: Callable[[Any, bool], None]
+    has_storage: Callable[[Any], bool]
+    pop_mode: Callable[[None], object]
+    push_mode: Callable[[object], None]
+    sequence_number: Callable[[], int]
+    set_frame_hook: Callable[[object], object]
+
+    def as_number(self, tensor: "torch.Tensor", /) -> object: ...
+
+    def constant_named(self, name: str, /) -> object: ...
+
+
+class StoragesModule(Protocol):
+    def aligned_copy(self, tensor: "Tensor", /) -> "Tensor": ...
+
+    def allocate(self, size: int, zeroed: bool, device: "torch.device" = ..., /) -> "Tensor": ...
+
+    def allocate_on(self, device: "torch.device", size: int, zeros: int, /) -> "Tensor": ...
+
+    def empty_strided(
+        self, dtype: "torch.dtype", sizes: tuple[int, ...], strides: tuple[int, ...], /
+    ) -> "Tensor": ...
+
+    def fingerprint(self, tensor: "Tensor", /) -> object: ...
+
+    def map_bytes(self, buffer: Any, start: int, size: int, /) -> "Tensor": ...
+
+    def pack_block(
+        self, tensor: "Tensor", start: int, run: int, axes: tuple[int, ...], /
+    ) -> "Tensor": ...
+
+    def snapshot(self, tensor: "Tensor", /) -> "Tensor": ...
+
+    def sparse_parts(self, tensor: "Tensor", /) -> SparseParts: ...
+
+    def upload(self, memory: "Tensor", device: "torch.device", /) -> "Tensor": ...
+
+    def view_bytes(
+        self,
+        memory: "Tensor",
+        dtype: "torch.dtype",
+        sizes: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+        flags: int,
+        /,
+    ) -> "Tensor": ...
+
+
+class ZstdModule(Protocol):
+    def compress(self, raw: memoryview, /) -> bytes: ...
+
+    def decompress(self, stored: memoryview, target: memoryview, /) -> None: ...
+
+
+class DevicesModule(Protocol):
+    def find_queue(self, device: "torch.device", needs_kernels: bool, /) -> CudaQueue | None: ...

@@ -1,0 +1,145 @@
+"""Each name that C looks up is declared in the contract, and exists. mypy checks the types."""
+
+import ast
+import dataclasses
+import importlib
+import io
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from gradwire import _C, _contract
+from gradwire._capture.lifter import lifter
+from gradwire._capture.modules.module_trace import ModuleTrace
+from gradwire._capture.recorder import recorder
+from gradwire._format import signing
+from gradwire._link.tensors.tensor import RemoteTensor
+from gradwire._link.transport.streams import SocketStream, TlsStream
+from gradwire._replay.context import LoadContext
+
+ROOT = Path(__file__).parent.parent
+BINDING = ROOT / "csrc" / "binding"
+HEADER = (BINDING / "python" / "contract.h").read_text().replace("\\\n", "")
+MACROS = dict(re.findall(r"^#define GW_(\w+)(.*)", HEADER, re.MULTILINE))
+
+
+def listed(macro):
+    return re.findall(r"X\((.*?)\)", MACROS[macro])
+
+
+def module_in(macro):
+    return importlib.import_module(MACROS[macro].strip(' "'))
+
+
+def members_in_c():
+    members = {
+        "TorchModule": set(listed("TORCH_OBJECTS")),
+        "StoragesModule": set(listed("STORAGE_FUNCTIONS")),
+    }
+    for protocol, member in (pair.split(", ") for pair in listed("PROTOCOL_MEMBERS")):
+        members.setdefault(protocol, set()).add(member)
+    return members
+
+
+def declared(base):
+    """The classes of the contract that have this base, each with the names in its body."""
+    return {
+        node.name: {
+            item.name if isinstance(item, ast.FunctionDef) else item.target.id
+            for item in node.body
+            if not isinstance(item, ast.Expr)
+        }
+        for node in ast.parse(Path(_contract.__file__).read_text()).body
+        if isinstance(node, ast.ClassDef) and base in map(ast.unparse, node.bases)
+    }
+
+
+def test_c_looks_up_no_name_outside_its_list():
+    by_literal = re.compile(
+        r'PyObject_(CallMethod|\w+AttrString)\([^;()]*(\([^;()]*\)[^;()]*)?"|ImportModule\("'
+    )
+    assert by_literal.search('PyObject_CallMethod((PyObject *)self, "name", NULL);')
+    assert [path.name for path in BINDING.rglob("*.c") if by_literal.search(path.read_text())] == []
+
+
+def test_c_uses_each_name_in_its_list():
+    code = "".join(path.read_text() for path in BINDING.rglob("*.c"))
+    code = " ".join(code.split()).replace("( ", "(")
+    unused = [pair for pair in listed("PROTOCOL_MEMBERS") if pair not in code]
+    assert unused + [name for name in listed("TUPLES") if f"PACK({name}," not in code] == []
+
+
+def test_the_protocols_have_just_the_members_that_c_calls():
+    assert members_in_c() == declared("Protocol")
+
+
+def test_the_tuples_have_just_the_fields_that_c_uses():
+    fields = {name: set(listed(f"FIELDS_{name}")) for name in listed("TUPLES")}
+    assert fields.pop("Limits") <= set(_contract.Limits._fields)
+    assert fields == declared("NamedTuple")
+
+
+@pytest.mark.parametrize("protocol", members_in_c())
+def test_each_member_exists(protocol):
+    implementation = {
+        "Closable": SocketStream,
+        "DevicesModule": module_in("DEVICES_MODULE"),
+        "LifterCallbacks": lifter._Callbacks,
+        "LoadCallbacks": LoadContext,
+        "ModuleTraceCallbacks": ModuleTrace,
+        "OpResolver": LoadContext,
+        "PythonStream": TlsStream,
+        "Readable": _C.Channel,
+        "RecorderCallbacks": recorder._Callbacks,
+        "Signer": signing.signer("key"),
+        "StoragesModule": module_in("STORAGES_MODULE"),
+        "TensorOnServer": RemoteTensor,
+        "TorchModule": module_in("TORCH_MODULE"),
+        "Writable": _C.Channel,
+        "ZstdModule": module_in("ZSTD_MODULE"),
+    }[protocol]
+    present = {*dir(implementation), *getattr(implementation, "__annotations__", ())}
+    assert members_in_c()[protocol] <= present
+
+
+def test_each_name_of_torch_or_the_standard_library_exists():
+    leaf = torch.ones(1, requires_grad=True)
+    node = leaf.sin().grad_fn
+    owners = [
+        leaf,
+        leaf.untyped_storage(),
+        node,
+        node._raw_saved_self,
+        node.next_functions[0][0],
+        torch.ops.aten.sin.default,
+        dataclasses.make_dataclass("Example", []),
+        _contract.Limits,
+        io.RawIOBase,
+        memoryview,
+    ]
+    names = listed("FOREIGN_NAMES")
+    assert [name for name in names if not any(hasattr(each, name) for each in owners)] == []
+
+
+def test_the_stub_declares_just_what_the_extension_exports():
+    stub = ast.parse((ROOT / "python" / "gradwire" / "_C.pyi").read_text())
+    names = {
+        node.target.id if isinstance(node, ast.AnnAssign) else node.name
+        for node in stub.body
+        if isinstance(node, ast.AnnAssign | ast.ClassDef | ast.FunctionDef)
+    }
+    assert names == {name for name in vars(_C) if not name.startswith("_")}
+
+
+def test_a_plain_tuple_is_not_taken_for_a_named_one():
+    with pytest.raises(TypeError, match="ProgramOp"):
+        _C.Program(0, [("aten::ones", ([1],), {}, 1)], None, LoadContext())
+
+
+def test_the_extension_imports_no_torch():
+    program = "import sys, gradwire._C; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,15 @@
+"""For mypy: the implementations of the contract's Protocols that no signature in _C.pyi mentions.
+
+The extension imports these modules by name, and tells these streams by their lack of a descriptor.
+"""
+
+from gradwire import _contract, _torch
+from gradwire._format import codecs, devices, storages
+from gradwire._link.transport.group import GroupStream
+from gradwire._link.transport.streams import TlsStream
+
+torch_module: _contract.TorchModule = _torch
+storages_module: _contract.StoragesModule = storages
+zstd_module: _contract.ZstdModule = codecs
+devices_module: _contract.DevicesModule = devices
+streams: list[type[_contract.PythonStream]] = [GroupStream, TlsStream]
