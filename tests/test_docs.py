@@ -18,7 +18,7 @@ import gradwire
 from support.processes import run_python
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(
     r"(?P<background><!-- background -->\s*)?^ *```python\n(?P<code>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,

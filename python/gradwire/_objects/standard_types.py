@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gradwire import _torch
 from gradwire._objects.kinds import Kind
 
 _FACTORIES = {factory.__name__: factory for factory in (dict, float, int, list, set, str, tuple)}
@@ -18,8 +19,7 @@ _FACTORIES = {factory.__name__: factory for factory in (dict, float, int, list, 
 def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]:
     result = OrderedDict(items)
     if metadata is not None:
-        # A state dict keeps its modules' versions here.
-        result.__dict__["_metadata"] = metadata
+        _torch.set_state_dict_versions(result, metadata)
     return result
 
 
@@ -38,7 +38,7 @@ def _ends(value: Any) -> tuple[None, tuple[Any, ...]]:
 STANDARD_TYPES: dict[type, Kind] = {
     OrderedDict: Kind(
         "ordered_dict",
-        lambda value: (getattr(value, "_metadata", None), dict(value)),
+        lambda value: (getattr(value, _torch.VERSIONS_ATTRIBUTE, None), dict(value)),
         _ordered_dict,
         is_container=True,
     ),

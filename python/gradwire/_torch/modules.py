@@ -8,6 +8,8 @@ from torch import nn
 
 # Keys of a module's `__dict__`, and so of its pickled state.
 CHILDREN_KEY, LOAD_HOOKS_KEY = "_modules", "_load_state_dict_post_hooks"
+# Where a state dict keeps its modules' versions.
+VERSIONS_ATTRIBUTE = "_metadata"
 
 
 def module_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
@@ -86,11 +88,11 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
 
 def state_dict_versions(state: Any) -> dict[str, Any]:
     """What each module noted of its own version in a state dict, by the module's path."""
-    return {path: dict(notes) for path, notes in getattr(state, "_metadata", {}).items()}
+    return {path: dict(notes) for path, notes in getattr(state, VERSIONS_ATTRIBUTE, {}).items()}
 
 
 def set_state_dict_versions(state: Any, versions: dict[str, Any]) -> None:
-    vars(state)["_metadata"] = versions
+    vars(state)[VERSIONS_ATTRIBUTE] = versions
 
 
 class ConvertibleModule(nn.Module):

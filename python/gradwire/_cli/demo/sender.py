@@ -35,7 +35,7 @@ def first_half() -> nn.Module:
 
 
 def demonstrate(batch: int) -> bool:
-    """Prints the demo, and returns whether both routes gave the one-process gradients."""
+    """Prints the demo, and returns whether both methods gave the one-process gradients."""
     front = first_half()
     images, labels = torch.randn(batch, 3, 224, 224), torch.randint(receiver.CLASSES, (batch,))
     with gw.record(front) as record:
