@@ -30,11 +30,11 @@
 #include "container/header.h"
 #include "container/plan.h"
 
-/* The Python side of a row of the tensor table. */
+/* The Python side of a row of the tensor table. A root is a tensor that arrives in the object. */
 typedef struct {
     PyObject *tensor; /* What the row stands for. NULL for zeros. */
     PyObject *memory; /* The tensor that holds its bytes, if that is another one. */
-    bool is_root;     /* It arrives in the object, as itself. */
+    bool is_root;
 } gw_encoder_row;
 
 /* What a block's span needs if its bytes are coded, or fetched from a GPU, as they are written. */
@@ -49,7 +49,7 @@ typedef struct {
     gw_tables tables;
     GW_ARRAY(gw_encoder_row) entries; /* These two have an item for each row of `tables.tensors`. */
     GW_ARRAY(gw_source) sources;
-    gw_map identities; /* Tensors that arrive as themselves: roots, leaves and bases. */
+    gw_map identities; /* Tensors that arrive as themselves: roots and leaves. */
     gw_map constants;  /* Tensors that the graph needs only the values of. */
     gw_map memories;   /* From a storage's address to the first row in it. */
     gw_map gradless;   /* Tensors whose .grad stays at home. */

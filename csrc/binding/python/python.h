@@ -108,6 +108,8 @@ static inline uint8_t *gw_memory_at(uint64_t address) {
 }
 
 #define GW_CALL(callable, ...) PyObject_CallFunctionObjArgs(callable, __VA_ARGS__, NULL)
+
+/* For the contract's GW_FOREIGN_NAMES: an attribute, and a call of a method with no arguments. */
 #define GW_GET(object, name) PyObject_GetAttr(object, gw_state.names.name)
 #define GW_CALL_METHOD(object, name) PyObject_CallMethodObjArgs(object, gw_state.names.name, NULL)
 
@@ -127,13 +129,13 @@ static inline uint8_t *gw_memory_at(uint64_t address) {
 PyObject *gw_call_method(PyObject *object, PyObject *name, PyObject *arguments);
 
 /* For each named tuple of the contract, such as NodePlan: a gw_NodePlan with the same fields. */
+#define GW_FIELD_COUNT(name) (sizeof(struct {GW_FIELDS_##name(GW_DECLARE_OBJECT)}) / sizeof(void *))
 #define GW_DECLARE_TUPLE(name)                                                                     \
     typedef union {                                                                                \
         struct {                                                                                   \
             GW_FIELDS_##name(GW_DECLARE_OBJECT)                                                    \
         };                                                                                         \
-        PyObject                                                                                   \
-            *items[sizeof(struct {GW_FIELDS_##name(GW_DECLARE_OBJECT)}) / sizeof(PyObject *)];     \
+        PyObject *items[GW_FIELD_COUNT(name)];                                                     \
     } gw_##name;
 GW_TUPLES(GW_DECLARE_TUPLE)
 

@@ -66,6 +66,7 @@ typedef struct {
 typedef struct {
     /* python/state.c, on import. */
     struct {
+        /* NOLINTNEXTLINE(bugprone-reserved-identifier): one of Python's names is a dunder. */
         GW_FOREIGN_NAMES(GW_DECLARE_OBJECT)
         GW_PROTOCOL_MEMBERS(GW_DECLARE_MEMBER)
     } names; /* Interned. */
