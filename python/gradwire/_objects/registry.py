@@ -39,21 +39,20 @@ def add_kind(cls: type, kind: Kind) -> None:
 
 
 def _kind_of(value: Any) -> Kind | Family | None:
-    cls = type(value)
-    if cls in _by_class:
-        return _by_class[cls]
+    """For a class that is not in `_by_class`."""
     if (kind := arrays.kind_of(value)) is not None:
         return kind
     for base, kind in _by_base.items():
         if isinstance(value, base):
             return kind
-    return next((family for family in FAMILIES if family.includes(cls)), None)
+    return next((family for family in FAMILIES if family.includes(type(value))), None)
 
 
 def reduce(value: Any) -> Any:
     """A ReducedObject, or a value that takes this one's place."""
-    if (kind := _kind_of(value)) is not None:
-        return ReducedObject(kind.name, *kind.take_apart(value))
+    if (kind := _by_class.get(type(value)) or _kind_of(value)) is not None:
+        # A named tuple's own constructor would add a quarter to the cost of a small container.
+        return tuple.__new__(ReducedObject, (kind.name, *kind.take_apart(value)))
     for scalar, convert in _SCALARS.items():
         if isinstance(value, scalar):
             return convert(value)

@@ -46,21 +46,22 @@ class Excerpt:
     def add_call(self, tree: origins.Tree, call: int) -> int:
         if call == NO_CALL:
             return NO_CALL
-        if (tree, call) not in self._calls:
-            if tree not in self._outlines:
-                self._outlines[tree] = tree.outline()
-            source = self._outlines[tree]
-            row = source.calls[call]
-            added = CallRow(
-                self._add_module(tree, call),
-                self.add_call(tree, row.parent),
-                row.number,
-                [self.add_shape(source.shapes[shape]) for shape in row.inputs],
-                [self.add_shape(source.shapes[shape]) for shape in row.outputs],
-            )
-            self._calls[tree, call] = len(self.outline.calls)
-            self.outline.calls.append(added)
-            self.sources.append((tree, call))
+        if (known := self._calls.get((tree, call))) is not None:
+            return known
+        if tree not in self._outlines:
+            self._outlines[tree] = tree.outline()
+        source = self._outlines[tree]
+        row = source.calls[call]
+        added = CallRow(
+            self._add_module(tree, call),
+            self.add_call(tree, row.parent),
+            row.number,
+            [self.add_shape(source.shapes[shape]) for shape in row.inputs],
+            [self.add_shape(source.shapes[shape]) for shape in row.outputs],
+        )
+        self._calls[tree, call] = len(self.outline.calls)
+        self.outline.calls.append(added)
+        self.sources.append((tree, call))
         return self._calls[tree, call]
 
     def _add_module(self, tree: origins.Tree, call: int) -> int:
