@@ -47,7 +47,8 @@ enum {
     GW_TENSOR_CONJUGATE = 1 << 8,
     GW_TENSOR_NEGATIVE = 1 << 9,
     GW_TENSOR_COALESCED = 1 << 10,
-    GW_TENSOR_FLAG_LIMIT = 1 << 11,
+    GW_TENSOR_GRAD_DTYPE = 1 << 11, /* The notes have it. */
+    GW_TENSOR_FLAG_LIMIT = 1 << 12,
 };
 
 enum {

@@ -59,6 +59,7 @@ TENSOR_RETAINS_GRAD: Final[int]
 TENSOR_FROZEN: Final[int]
 TENSOR_CONJUGATE: Final[int]
 TENSOR_NEGATIVE: Final[int]
+TENSOR_GRAD_DTYPE: Final[int]
 TENSOR_COALESCED: Final[int]
 NAME_FROM_MODEL: Final[int]
 NAME_ALIAS: Final[int]
@@ -108,6 +109,9 @@ class Encoder:
         """Plain values for the optional section that readers may skip."""
     def tensors(self, flags: int, /) -> dict[int, Tensor]:
         """Those with any of the flags, or with 0, those of the object and their `.grad`s."""
+    def tensors_with_attributes(self) -> dict[int, Tensor]:
+        """The roots and leaves that have Python attributes."""
+    def add_flags(self, row: int, flags: int, /) -> None: ...
     def roots_share(self) -> bool:
         """False if no two tensors of the object share a storage."""
     def add_base(self, base: Tensor, /) -> int: ...
@@ -137,6 +141,8 @@ class Message:
         """How its graph was made: "lifted" or "recorded"."""
     @property
     def counts(self) -> Counts: ...
+    @property
+    def has_notes(self) -> bool: ...
     def verify(self) -> None:
         """Checks the data, and keeps none of it."""
     def read_tensors(self, everything: bool, context: LoadCallbacks, mapped: bool, /) -> list[Any]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gradwire._messages.parcel import Parcel
     from gradwire._messages.public import dumps, load, loads, save
     from gradwire._messages.replies import backward, dumps_grads
+    from gradwire._objects.classes import register
     from gradwire._stages import Stage, merge, split, stage
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "merge",
     "module_of",
     "record",
+    "register",
     "save",
     "save_checkpoint",
     "serve",
@@ -72,6 +74,7 @@ _EXPORTS = {
     "_link.client.remote": ("Remote",),
     "_link.server.serving": ("serve",),
     "_messages.public": ("dumps", "load", "loads", "save"),
+    "_objects.classes": ("register",),
     "_messages.parcel": ("Parcel",),
     "_messages.replies": ("backward", "dumps_grads"),
     "_stages": ("Stage", "merge", "split", "stage"),

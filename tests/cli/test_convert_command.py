@@ -1,5 +1,6 @@
 """`gradwire convert`."""
 
+import http
 import itertools
 import os
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from gradwire._checkpoints.convert import Losses, read
 from gradwire._cli import main
 from support.compare import assert_bit_equal
 from support.models import small_network
@@ -110,3 +112,10 @@ def test_bad_sources_leave_the_target_alone(convert, tmp_path):
     for arguments in (["clash.pt", "clash.txt"], ["clash.pt", "clash.pt", "--to", "gradwire"]):
         with pytest.raises(SystemExit, match="2"):
             convert(*arguments)
+
+
+def test_an_enum_is_converted_to_its_value_and_named(tmp_path):
+    gw.save({"method": http.HTTPMethod.GET}, tmp_path / "in.gw")
+    losses = Losses()
+    assert type(read(tmp_path / "in.gw", losses, None)[1]["method"]) is str
+    assert losses.lines() == ["the class: http.HTTPMethod"]

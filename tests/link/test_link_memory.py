@@ -123,7 +123,7 @@ def test_abandoned_clients(clients):
                 pending = remote(x)
                 # Gone without a word, with a graph and unapplied gradients on the server.
                 session = remote._server._session
-                session.disown()
+                session.ending = "abandoned"
                 session._frames.connection.abort("abandoned")
                 del pending
             time.sleep(1.2)

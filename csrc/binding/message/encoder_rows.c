@@ -183,6 +183,10 @@ static int add_identity(gw_encoder *self, PyObject *tensor, gw_role role, uint32
     const int flags = autograd_flags(tensor);
     GW_CHECK(flags);
     self->tables.tensors.items[*row].flags |= (uint32_t)flags;
+    GW_OWNED *attributes = PyObject_GenericGetDict(tensor, NULL);
+    GW_REQUIRE(attributes);
+    self->entries.items[*row].has_attributes = PyDict_Size(attributes) > 0;
+    self->has_attributes |= self->entries.items[*row].has_attributes;
     return 1;
 }
 
@@ -262,11 +266,14 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     if (!gw_is_tensor(value)) {
         return 0;
     }
-    /* A subclass whose values are elsewhere, as a remote tensor's are, travels as those values. */
+    /* A subclass whose values are elsewhere, as a remote tensor's are, travels as those values.
+     * Any other is an object, for Python to take apart. */
     PyObject *type = (PyObject *)Py_TYPE(value);
     GW_OWNED *local = NULL;
-    if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter &&
-        PyObject_HasAttr(type, GW_MEMBER(TensorOnServer, _local_value))) {
+    if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter) {
+        if (!PyObject_HasAttr(type, GW_MEMBER(TensorOnServer, _local_value))) {
+            return 0;
+        }
         GW_REQUIRE(value = local = GW_INVOKE_NO_ARGS(value, TensorOnServer, _local_value));
     }
     uint32_t row = 0;

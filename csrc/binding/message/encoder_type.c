@@ -41,6 +41,7 @@ static void encoder_dealloc(PyObject *object) {
     Py_XDECREF(self->zeros);
     Py_XDECREF(self->devices);
     Py_XDECREF(self->kept);
+    Py_XDECREF(self->note_values);
     gw_buffer_release(&self->object);
     gw_buffer_release(&self->graph);
     gw_buffer_release(&self->notes);
@@ -62,9 +63,21 @@ static PyObject *encoder_add_object(PyObject *object, PyObject *arguments) {
 }
 
 static PyObject *encoder_add_notes(PyObject *object, PyObject *notes) {
-    gw_term_writer writer = {.out = &((gw_encoder *)object)->notes};
+    gw_encoder *self = (gw_encoder *)object;
+    if (self->note_values == NULL) {
+        self->note_values = PyDict_New();
+    }
+    if (self->note_values == NULL || PyDict_Update(self->note_values, notes) < 0) {
+        return NULL;
+    }
+    gw_term_writer writer = {.out = &self->notes};
     writer.out->size = 0;
-    return gw_write_term(&writer, notes) < 0 ? NULL : Py_NewRef(Py_None);
+    return gw_write_term(&writer, self->note_values) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static int put_entry(const gw_encoder *self, size_t index, PyObject *found) {
+    GW_OWNED *row = PyLong_FromSize_t(index);
+    return row == NULL ? -1 : PyDict_SetItem(found, row, self->entries.items[index].tensor);
 }
 
 static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
@@ -72,12 +85,20 @@ static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
     const unsigned long flags = PyLong_AsUnsignedLong(argument);
     GW_OWNED *found = PyErr_Occurred() ? NULL : PyDict_New();
     for (size_t i = 0; found != NULL && i < self->entries.count; i++) {
-        const gw_encoder_row *entry = &self->entries.items[i];
-        if (flags == 0 ? !entry->is_root : !(self->tables.tensors.items[i].flags & flags)) {
-            continue;
+        const bool is_wanted = flags == 0 ? self->entries.items[i].is_root
+                                          : (self->tables.tensors.items[i].flags & flags) != 0;
+        if (is_wanted && put_entry(self, i, found) < 0) {
+            return NULL;
         }
-        GW_OWNED *row = PyLong_FromSize_t(i);
-        if (row == NULL || PyDict_SetItem(found, row, entry->tensor) < 0) {
+    }
+    return gw_steal(&found);
+}
+
+static PyObject *encoder_tensors_with_attributes(PyObject *object, PyObject *Py_UNUSED(none)) {
+    const gw_encoder *self = (gw_encoder *)object;
+    GW_OWNED *found = PyDict_New();
+    for (size_t i = 0; found != NULL && self->has_attributes && i < self->entries.count; i++) {
+        if (self->entries.items[i].has_attributes && put_entry(self, i, found) < 0) {
             return NULL;
         }
     }
@@ -108,6 +129,17 @@ static PyObject *encoder_leave_out(PyObject *object, PyObject *arguments) {
         return NULL;
     }
     self->sources.items[row].hollow = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *encoder_add_flags(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    unsigned row = 0;
+    unsigned flags = 0;
+    if (!PyArg_ParseTuple(arguments, "II", &row, &flags) || check_row(self, row) < 0) {
+        return NULL;
+    }
+    self->tables.tensors.items[row].flags |= flags;
     Py_RETURN_NONE;
 }
 
@@ -206,10 +238,13 @@ int gw_encoder_init(PyObject *module) {
         {"add_object", encoder_add_object, METH_VARARGS,
          "Adds the message's object, and a row for each tensor in it."},
         {"add_notes", encoder_add_notes, METH_O,
-         "Sets the plain values of the optional section that readers may skip."},
+         "Adds a dict of plain values to the optional section that readers may skip."},
         {"tensors", encoder_tensors, METH_O,
          "Returns the tensors with any of these flags by row, or with 0, the object's "
          "own."},
+        {"tensors_with_attributes", encoder_tensors_with_attributes, METH_NOARGS,
+         "Returns the roots and leaves that have Python attributes, by row."},
+        {"add_flags", encoder_add_flags, METH_VARARGS, "Sets flags that need no other field."},
         {"roots_share", encoder_roots_share, METH_NOARGS,
          "Returns False if no two tensors of the object share a storage."},
         {"add_base", encoder_add_base, METH_O,

@@ -35,6 +35,7 @@ typedef struct {
     PyObject *tensor; /* What the row stands for. NULL for zeros. */
     PyObject *memory; /* The tensor that holds its bytes, if that is another one. */
     bool is_root;
+    bool has_attributes;
 } gw_encoder_row;
 
 /* What a block's span needs if its bytes are coded, or fetched from a GPU, as they are written. */
@@ -49,14 +50,16 @@ typedef struct {
     gw_tables tables;
     GW_ARRAY(gw_encoder_row) entries; /* These two have an item for each row of `tables.tensors`. */
     GW_ARRAY(gw_source) sources;
-    gw_map identities; /* Tensors that arrive as themselves: roots and leaves. */
-    gw_map constants;  /* Tensors that the graph needs only the values of. */
-    gw_map memories;   /* From a storage's address to the first row in it. */
-    gw_map gradless;   /* Tensors whose .grad stays at home. */
-    bool roots_share;  /* Two tensors of the object may lie in one storage. */
-    PyObject *zeros;   /* From a description to its row. */
-    PyObject *devices; /* From a device to its name. */
-    PyObject *kept;    /* Objects whose memory the tables and spans borrow. */
+    gw_map identities;     /* Tensors that arrive as themselves: roots and leaves. */
+    gw_map constants;      /* Tensors that the graph needs only the values of. */
+    gw_map memories;       /* From a storage's address to the first row in it. */
+    gw_map gradless;       /* Tensors whose .grad stays at home. */
+    bool roots_share;      /* Two tensors of the object may lie in one storage. */
+    PyObject *zeros;       /* From a description to its row. */
+    PyObject *devices;     /* From a device to its name. */
+    PyObject *kept;        /* Objects whose memory the tables and spans borrow. */
+    PyObject *note_values; /* The dict that `notes` encodes. */
+    bool has_attributes;   /* Any row has. */
     gw_buffer object;
     gw_buffer graph;
     gw_buffer notes;

@@ -2,9 +2,10 @@
  * step.
  *
  * Most of those are plain: they have no graph and no names, and their tensors share no memory
- * and have no autograd state but a history. This is no second encoder. It calls the same C
- * functions as Python's `encode` and `decode`, in one call each, and leaves out the Python
- * between them, which is most of a small message's cost. Any other message is left to Python. */
+ * and have no attributes and no autograd state but a history. This is no second encoder. It calls
+ * the same C functions as Python's `encode` and `decode`, in one call each, and leaves out the
+ * Python between them, which is most of a small message's cost. Any other message is left to
+ * Python. */
 #include "binding/message/encoder.h"
 #include "binding/message/reader.h"
 
@@ -24,7 +25,7 @@ static int find_targets(const gw_encoder *encoder, PyObject *targets) {
             GW_CHECK(put_row(targets, i, encoder->entries.items[i].tensor));
         }
     }
-    return !encoder->roots_share;
+    return !encoder->roots_share && !encoder->has_attributes;
 }
 
 static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -73,7 +74,8 @@ static bool is_plain(const gw_metadata *metadata) {
             return false;
         }
     }
-    return metadata->sections.graph.size == 0 && metadata->tables.names.count == 0;
+    return metadata->sections.graph.size == 0 && metadata->sections.notes.size == 0 &&
+           metadata->tables.names.count == 0;
 }
 
 static int join_tensors(const gw_tables *tables, PyObject *tensors, PyObject *join) {

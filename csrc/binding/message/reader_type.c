@@ -73,6 +73,10 @@ static PyObject *message_id(PyObject *object, void *Py_UNUSED(closure)) {
     return gw_bytes_from((gw_bytes){((gw_message *)object)->header.id, GW_ID_SIZE});
 }
 
+static PyObject *message_has_notes(PyObject *object, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(((gw_message *)object)->metadata.sections.notes.size > 0);
+}
+
 static PyObject *message_capture_method(PyObject *object, void *Py_UNUSED(closure)) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
     if (metadata->sections.graph.size == 0) {
@@ -139,6 +143,7 @@ int gw_message_init(PyObject *module) {
         {"id", message_id, NULL, "The id under which its sender awaits gradients, or zeros.", NULL},
         {"capture_method", message_capture_method, NULL,
          "How its graph was captured: 'lifted' or 'recorded'. None without a graph.", NULL},
+        {"has_notes", message_has_notes, NULL, "Whether it has a section of notes.", NULL},
         {"counts", message_counts, NULL, "How many storages, tensors and ops it has.", NULL},
         {0},
     };

@@ -49,6 +49,16 @@ static int fail_under(gw_term_writer *writer, PyObject *key, Py_ssize_t index) {
     return gw_raise_object(exception);
 }
 
+/* The same for an object that was taken apart. It goes in a list, which no key can be. */
+static int fail_inside(gw_term_writer *writer, PyObject *object) {
+    if (writer->path == NULL) {
+        return -1;
+    }
+    PyObject *exception = gw_take_exception();
+    (void)gw_append(writer->path, Py_BuildValue("[O]", object));
+    return gw_raise_object(exception);
+}
+
 static int put_items(gw_term_writer *writer, gw_tag tag, PyObject *iterable) {
     /* A copy, since the callbacks could change the container. */
     GW_OWNED *items = PySequence_Tuple(iterable);
@@ -96,7 +106,7 @@ static int put_object(gw_term_writer *writer, PyObject *value) {
     const bool failed =
         gw_write_term(writer, object.details) < 0 || gw_write_term(writer, object.contents) < 0;
     writer->depth--;
-    return failed ? -1 : 0;
+    return failed ? fail_inside(writer, value) : 0;
 }
 
 static bool put_constant(gw_term_writer *writer, gw_tag tag, PyObject *const *table, int count,

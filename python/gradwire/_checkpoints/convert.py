@@ -13,9 +13,11 @@ import torch
 
 from gradwire._checkpoints import is_checkpoint
 from gradwire._checkpoints.references import PLAIN, memory_of
+from gradwire._format import files
 from gradwire._format.files import replacing
+from gradwire._messages.decoding import decode
 from gradwire._messages.encoding import encode
-from gradwire._messages.public import load
+from gradwire._replay.context import LoadContext
 from gradwire._stages import Stage
 from gradwire.errors import Error, FormatError
 
@@ -41,6 +43,20 @@ class Losses:
         return lines
 
 
+class _WithoutClasses(LoadContext):
+    """The command has none of a user's classes, so it takes the contents of their instances."""
+
+    def __init__(self, losses: Losses) -> None:
+        super().__init__("cpu")
+        self._losses = losses
+
+    def rebuild(self, kind: str, payload: Any) -> Any:
+        if kind in ("enum_member", "registered") and type(payload) is tuple and len(payload) == 2:
+            self._losses.add("the class", str(payload[0]))
+            return payload[1]
+        return super().rebuild(kind, payload)
+
+
 def read(source: Path, losses: Losses, key: bytes | None) -> tuple[str, Any]:
     """Returns the file's format and its content, and runs no code or op from it."""
     with source.open("rb") as file:
@@ -57,7 +73,8 @@ def read(source: Path, losses: Losses, key: bytes | None) -> tuple[str, Any]:
             raise FormatError(f"{source} is not a valid safetensors file: {error}") from error
     if is_torch:
         return "torch", _read_torch(source)
-    return "gradwire", load(source, graph=False, map_location="cpu", key=key)
+    with files.reading(source, key=key) as message:
+        return "gradwire", decode(message, _WithoutClasses(losses), graph=False)
 
 
 def _read_torch(source: Path) -> Any:

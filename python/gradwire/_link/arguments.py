@@ -30,7 +30,8 @@ class _Snapshot:
         )
 
     def changes(self, now: Any) -> Any:
-        """None, or (shape, new contents or None, the changes inside its old items by position).
+        """None, or (shape, old names or None, new contents or None, the changes inside its old
+        items by position).
 
         The contents are (keys, items, old positions by new position). A tensor that was written
         in place counts as a new item, except in a tuple, which cannot take one.
@@ -51,11 +52,14 @@ class _Snapshot:
                 moved[place] = at
                 if (found := self._items[at].changes(item)) is not None:
                     inside[at] = found
+        # The client's object may have attributes that did not travel, which shift its positions.
+        is_object = before.shape == Shape.KEYED and all(type(key) is str for key in before.keys)
+        names = before.keys if is_object else None
         is_same = len(before.items) == len(after.items) == sum(a == b for a, b in moved.items())
         if is_same and _same_keys(before, after):
-            return (int(after.shape), None, inside) if inside else None
+            return (int(after.shape), names, None, inside) if inside else None
         items = [None if place in moved else item for place, item in enumerate(after.items)]
-        return int(after.shape), (after.keys, items, moved), inside
+        return int(after.shape), names, (after.keys, items, moved), inside
 
     def _stands_for(self, place: int, item: Any, old: dict[int, int]) -> bool:
         if place >= len(self._items):
@@ -112,13 +116,17 @@ def _count_containers(value: Any, seen: collections.Counter[int]) -> None:
 
 
 def _apply_to(value: Any, changes: Any, seen: collections.Counter[int], write: bool) -> None:
-    shape, contents, inside = changes
+    shape, names, contents, inside = changes
     parts, name = take_apart(value), type(value).__name__
     if parts is None or (parts.shape != shape and (contents or parts.shape != Shape.NODE)):
         raise GraphError(
             f"the served call changed an argument's {name}, a class that the server does not "
             "have: name it in allow= there"
         )
+    stayed = {}
+    if names is not None and parts.shape == Shape.KEYED:
+        stayed = dict(zip(parts.keys, parts.items, strict=True))
+        parts = Parts(parts.shape, names, [stayed.pop(each) for each in names])
     if contents and seen[id(value)] > 1:
         raise GraphError(
             f"the served call changed a {name} that is twice among its arguments, and so was two "
@@ -131,4 +139,6 @@ def _apply_to(value: Any, changes: Any, seen: collections.Counter[int], write: b
     if write and (contents or parts.shape == Shape.NODE):
         keys, items, moved = contents or (parts.keys, parts.items, dict[int, int]())
         items = [parts.items[moved[at]] if at in moved else item for at, item in enumerate(items)]
+        if stayed:
+            keys, items = [*stayed, *keys], [*stayed.values(), *items]
         refill(value, Parts(parts.shape, keys, items))

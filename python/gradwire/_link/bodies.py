@@ -29,7 +29,7 @@ def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[
     # This is the encoder that `encoding.encode` drives, with the steps taken in C for a cut that
     # needs no names, views or codec. Those steps in Python would double a small message's cost.
     if not (codec or device or _torch.mode_count() or _torch.in_forward_mode()):
-        plain = _C.write_plain_message(obj, registry.reduce, _SMALL)
+        plain = _C.write_plain_message(obj, registry.reduce_cut, _SMALL)
         if plain is not None:
             body, size, targets = plain
             if isinstance(body, bytes):

@@ -22,7 +22,7 @@ class _Backlog:
         self.ready: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
         self._most = most
         self._admitted: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer closes, on any thread.
         self._closed = False
 
     def admit(self, connection: Connection, admission: handshake.Admission, _: float) -> None:
@@ -31,13 +31,16 @@ class _Backlog:
                 raise handshake.Busy(f"it has {self._most} connections, all that its limits= allow")
             self._admitted.add(connection)
         admission.complete()
-        self.ready.put(connection)
-        if self._closed:
-            connection.abort("the listener is closed")
+        # Once it is in the queue it may be accepted, and must outlast the listener.
+        with self._lock:
+            if not self._closed:
+                return self.ready.put(connection)
+        connection.abort("the listener is closed")
 
     def close(self, acceptor: sockets.Acceptor) -> None:
         acceptor.close()
-        self._closed = True
+        with self._lock:
+            self._closed = True
         with contextlib.suppress(queue.Empty):
             while connection := self.ready.get_nowait():
                 connection.abort("the listener is closed")

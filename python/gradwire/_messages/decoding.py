@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradwire import _C, _torch
 from gradwire._format import outline, storages, tables
 from gradwire._messages import collectors
-from gradwire._objects import views
+from gradwire._objects import attributes, views
 from gradwire._objects.naming import Binder
 from gradwire._replay.context import LoadContext
 from gradwire.errors import FormatError, GraphError
@@ -38,6 +38,7 @@ class _Assembly:
         self._rows = flagged
         self._context = context
         self._bound: dict[int, Tensor] = {}
+        self._grad_dtypes: dict[int, torch.dtype | None] = {}
         self._replayed: dict[int, Tensor] = {}
         self._collector: collectors.GradientCollector | None = None
 
@@ -122,6 +123,11 @@ class _Assembly:
                 )
             if requires_grad:
                 self._tag(row, self._tensors[row].requires_grad_())
+        if rows := [row.row for row in self._rows if row.flags & tables.GRAD_DTYPE]:
+            self._grad_dtypes = attributes.read_grad_dtypes(self._message, rows)
+        for row, dtype in self._grad_dtypes.items():
+            if row not in self._bound:
+                self._tensors[row].grad_dtype = dtype
 
     def replay(self, model: nn.Module | None) -> None:
         from gradwire._capture.modules import annotating, origins
@@ -166,6 +172,11 @@ class _Assembly:
     def cut(self, join: Join | None) -> None:
         if self._collector is not None:
             self._collector.is_cut = True
+        if join is not None and self._grad_dtypes:
+            raise GraphError(
+                "a leaf with a grad_dtype of its own would get a rounded gradient over a link: "
+                "send it converted to that dtype"
+            )
         kinds = tables.HISTORY | (0 if join is None else tables.REQUIRES_GRAD)
         values = {row.row: self._tensors[row.row] for row in self._rows if row.flags & kinds}
         if join is None:
@@ -210,6 +221,7 @@ def decode(
         if fill is not None:
             fill(tensors)
         flagged = message.flagged(replays)
+        bound: set[int] = set()
         if flagged or replays or message.names():
             assembly = _Assembly(message, tensors, flagged, context)
             binder = Binder(model, names)
@@ -225,6 +237,9 @@ def decode(
                     assembly.restore_grads()
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                 raise FormatError(f"malformed message: torch refuses a tensor: {error}") from error
+            bound = set(binder.bound)
+        if message.has_notes:
+            attributes.restore_attributes(message, tensors, bound, context)
         return message.decode_object(tensors, context)
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from gradwire import _C, _torch
 from gradwire._format import codecs, files, signing, tables
 from gradwire._messages import receipts
-from gradwire._objects import naming, sending, views
+from gradwire._objects import attributes, naming, registry, sending, views
 from gradwire.errors import GraphError
 
 if TYPE_CHECKING:
@@ -53,11 +53,11 @@ def _check_options(record: object, weights: str, hooks: str, codec: str | None) 
         codecs.check(codec)
 
 
-def _start(obj: Any, grads: bool, weights: list[Tensor]) -> _C.Encoder:
+def _start(obj: Any, graph: bool, grads: bool, weights: list[Tensor]) -> _C.Encoder:
     encoder = _C.Encoder(grads)
     if weights:
         encoder.omit_grads(weights)
-    sending.add_object(encoder, obj)
+    sending.add_object(encoder, obj, registry.reducer(graph, grads))
     if encoder.roots_share():
         views.link_views(encoder)
     return encoder
@@ -67,14 +67,17 @@ def _name_in(named: dict[str, naming.Named], tensor: Tensor) -> str | None:
     return next((repr(name) for name, item in named.items() if item.tensor is tensor), None)
 
 
-def _check_leaves(encoder: _C.Encoder, named: dict[str, naming.Named], check_hooks: bool) -> None:
-    for leaf in encoder.tensors(tables.REQUIRES_GRAD).values():
+def _note_leaves(encoder: _C.Encoder, named: dict[str, naming.Named], check_hooks: bool) -> None:
+    grad_dtypes = {}
+    for row, leaf in encoder.tensors(tables.REQUIRES_GRAD).items():
         if leaf.grad_dtype != leaf.dtype:
-            raise GraphError(f"a leaf whose grad_dtype is {leaf.grad_dtype} cannot travel")
+            grad_dtypes[row] = leaf.grad_dtype
         if check_hooks and (_torch.leaf_hooks(leaf) or _torch.post_accumulate_hooks(leaf)):
             from gradwire._capture.hooks import check_leaf
 
             check_leaf(leaf, partial(_name_in, named))
+    if grad_dtypes:
+        attributes.add_grad_dtypes(encoder, grad_dtypes)
 
 
 def _check_tangents(encoder: _C.Encoder) -> None:
@@ -109,7 +112,7 @@ def encode(
         raise GraphError('weights="ref" needs model= or names= to say which tensors are weights')
     omitted = [item.tensor for item in named.values() if item.is_weight] if by_reference else []
     with _torch.unobserved():
-        encoder = _start(obj, grads, omitted)
+        encoder = _start(obj, graph, grads, omitted)
         if _torch.in_forward_mode():
             _check_tangents(encoder)
         if graph and encoder.tensors(tables.HISTORY):
@@ -125,16 +128,18 @@ def encode(
                     model=model,
                 ):
                     break
-                encoder = _start(obj, grads, omitted)
+                encoder = _start(obj, graph, grads, omitted)
         targets = encoder.tensors(_DIFFERENTIABLE)
         message_id = tables.NO_ID
         if targets:
-            _check_leaves(encoder, named, check_hooks=graph and hooks == "error")
+            _note_leaves(encoder, named, check_hooks=graph and hooks == "error")
             if replies:
                 message_id = receipts.issue(targets, encoder.tensors(0))
         # This may add weights that the graph holds and no gradient reaches.
         if named:
             naming.name_leaves(encoder, named, by_reference)
+        if encoder.tensors_with_attributes():
+            attributes.add_attributes(encoder, omitted)
         if set_aside is not None:
             set_aside(encoder)
         number = codecs.NAMES.index(codecs.lossless_part(codec) if graph else codec) if codec else 0

@@ -5,6 +5,7 @@ from typing import Any, SupportsIndex
 
 from gradwire._messages.public import dumps, loads
 from gradwire._objects.sending import classes_in
+from gradwire._objects.walking import instances_in, map_instances
 
 
 def _has_name(cls: type) -> bool:
@@ -41,9 +42,16 @@ class Parcel:
         # A pickle imports by name anyway, so the object keeps the classes that pickle can name.
         self._classes = [cls for cls in classes_in(obj) if _has_name(cls)]
 
-    def open(self) -> Any:
-        """What unpickling would give, for a parcel that never left its process."""
-        return loads(self._message, allow=self._classes)
+    def open(self: Any) -> Any:
+        """What unpickling would give, for a parcel that never left its process.
+
+        `Parcel.open(item)` takes any item, and opens the parcels in it, if there are any. So it
+        gives the same for a DataLoader's batch with workers, which unpickle, and without.
+        """
+        if isinstance(self, Parcel):
+            return loads(self._message, allow=self._classes)
+        has_any = any(instances_in(self, Parcel))
+        return map_instances(Parcel.open, self, Parcel) if has_any else self
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         out_of_band = protocol.__index__() >= 5

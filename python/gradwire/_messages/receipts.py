@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +10,17 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradwire import _torch
+from gradwire._objects import subclasses
 
 
 class SentTensor(NamedTuple):
-    tensor: "weakref.ref[Tensor]"
+    tensor: Callable[[], Tensor | None]
+    """It does not keep the tensor alive."""
     edge: GradientEdge | None
     """Its edge when it was sent, which an in-place op may since have changed. None for a leaf."""
     shape: torch.Size
-    dtype: torch.dtype
+    dtype: torch.dtype | None
+    """That of its gradient. None if any will do."""
     device: torch.device
 
 
@@ -40,12 +44,31 @@ def edge_of(tensor: Tensor) -> GradientEdge | None:
         return get_gradient_edge(tensor)
 
 
+def _sent(tensor: Tensor) -> SentTensor:
+    owner = subclasses.owner_of(tensor)
+    reference = weakref.ref(owner)
+    if not owner.is_leaf:
+        return SentTensor(reference, edge_of(tensor), tensor.shape, tensor.dtype, tensor.device)
+    if owner is tensor:
+        return SentTensor(reference, None, tensor.shape, tensor.grad_dtype, tensor.device)
+    # The edge of a part would keep its leaf alive, so the part is made again when it is needed.
+    index = vars(tensor)[subclasses.PART_OF][1]
+
+    def part() -> Tensor | None:
+        return (
+            None if (leaf := reference()) is None else subclasses.differentiable_parts(leaf)[index]
+        )
+
+    return SentTensor(part, None, tensor.shape, tensor.dtype, tensor.device)
+
+
 def issue(targets: dict[int, Tensor], roots: dict[int, Tensor]) -> bytes:
     """The id for a message. Sending the same tensors with the same history gives the same id.
 
     The receipt lasts until one of the roots is gone, since nobody can then name them all.
     """
-    key = tuple((row, id(item), item.grad_fn, item.output_nr) for row, item in targets.items())
+    owners = zip(targets, map(subclasses.owner_of, targets.values()), strict=True)
+    key = tuple((row, id(item), item.grad_fn, item.output_nr) for row, item in owners)
     message_id = _ids.get(key)
     if message_id is not None:
         return message_id
@@ -55,12 +78,9 @@ def issue(targets: dict[int, Tensor], roots: dict[int, Tensor]) -> bytes:
         ids.pop(key, None)
         receipts.pop(message_id, None)
 
-    kept = [root for root in roots.values() if root.requires_grad]
+    kept = [root for root in map(subclasses.owner_of, roots.values()) if root.requires_grad]
     _receipts[message_id] = Receipt(
-        {
-            row: SentTensor(weakref.ref(item), edge_of(item), item.shape, item.dtype, item.device)
-            for row, item in targets.items()
-        },
+        {row: _sent(item) for row, item in targets.items()},
         frozenset(map(id, kept)),
         [weakref.ref(root, forget) for root in kept],
     )

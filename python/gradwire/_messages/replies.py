@@ -11,6 +11,7 @@ from gradwire._messages import collectors, receipts
 from gradwire._messages.decoding import decode
 from gradwire._messages.encoding import encode
 from gradwire._objects.sending import sent_tensors
+from gradwire._objects.subclasses import follows_protocol
 from gradwire._replay.context import LoadContext
 from gradwire.errors import GraphError
 from gradwire.limits import Limits
@@ -25,6 +26,8 @@ def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = No
     its `.grad` at home stays as it is. A lossy `codec` applies only in the reply to a cut.
     """
     tensors = [tensor for tensor in sent_tensors(received) if tensor.requires_grad]
+    if odd := [type(each) for each in tensors if each.is_leaf and follows_protocol(type(each))]:
+        raise GraphError(f"no reply can be made for a leaf {odd[0].__name__}: send it as a cut")
     found = {collector for collector, *_ in collectors.loaded_leaves(tensors)}
     if len(found) > 1:
         raise GraphError("these tensors come from several messages; make a reply for each")
@@ -84,7 +87,8 @@ def backward(
         if (
             target is None
             or not isinstance(gradient, Tensor)
-            or (gradient.shape, gradient.dtype) != (target.shape, target.dtype)
+            or gradient.shape != target.shape
+            or target.dtype not in (gradient.dtype, None)
         ):
             raise GraphError("the reply holds a gradient that fits no tensor of its message")
         output = target.edge or target.tensor()

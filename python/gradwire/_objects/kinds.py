@@ -3,7 +3,7 @@
 The names are part of the format, and are listed in docs/format.md.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 
@@ -29,6 +29,10 @@ class Family(NamedTuple):
     build: Callable[[Any, Any, Any], Any]
     """Takes the reader's class, the rest of the details, and the contents."""
     is_container: bool = True
+    own_attributes: Callable[[Any], Collection[str]] | None = None
+    """Those of an instance that its contents cover. With this, its other attributes travel too."""
+    remedy: str | None = None
+    """What a reader that lacks the class is told to do. With None, it gets the contents."""
 
 
 def class_name(cls: type) -> str:

@@ -78,6 +78,9 @@ def _difference(own: Tensor, sent: tables.TensorRow, device: torch.device | None
         return f"has the strides {own.stride()} here, but was sent with {sent.strides}"
     if sent.flags & tables.REQUIRES_GRAD and not own.requires_grad:
         return "is frozen here, but required grad for its sender"
+    has_grad_dtype = bool(sent.flags & tables.GRAD_DTYPE)
+    if sent.flags & tables.REQUIRES_GRAD and has_grad_dtype != (own.grad_dtype != own.dtype):
+        return "has a grad_dtype of its own on one side only"
     return None
 
 

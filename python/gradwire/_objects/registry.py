@@ -1,28 +1,43 @@
 """The one table of the classes that can travel, beyond those with a tag of their own in the format.
 
-To add a type of the standard library, give it a line in `standard_types`. A feature adds a class of
-its own with `add_kind`. No module is ever imported on a message's say: a user's class is rebuilt
-only if the reader lists it in `allow` or has registered it as a pytree node.
+To add a type of the standard library, give it a line in `standard_types`, and for another
+library's, in `libraries`. A feature adds a class of its own with `add_kind`. `classes` says which
+classes a reader will rebuild.
 """
 
+import functools
 import importlib
+import threading
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from gradwire import _C
 from gradwire._contract import ReducedObject
-from gradwire._objects import arrays
+from gradwire._objects import arrays, classes, libraries, subclasses, user_classes
 from gradwire._objects.kinds import Family, Kind, class_name
 from gradwire._objects.standard_types import STANDARD_TYPES
-from gradwire._objects.user_classes import CONTAINERS, FAMILIES
-from gradwire._torch import pytree
 from gradwire.errors import Error, FormatError, GraphError
 
-_by_class: dict[type, Kind] = dict(STANDARD_TYPES)
+Reduce = Callable[[Any], Any]
+"""Gives a ReducedObject, or a value that takes this one's place."""
+
+
+def _families(graph: bool, grads: bool) -> tuple[Family, ...]:
+    """A class belongs to the first that includes it."""
+    return (*subclasses.families(graph, grads), *libraries.FAMILIES, *user_classes.FAMILIES)
+
+
 # These classes' subclasses travel as they do.
 _by_base: dict[type, Kind] = {}
-_BUILT_IN: list[Kind | Family] = [*STANDARD_TYPES.values(), *arrays.KINDS, *FAMILIES]
+_BUILT_IN: list[Kind | Family] = [
+    *STANDARD_TYPES.values(),
+    *arrays.KINDS,
+    *_families(True, True),
+    user_classes.REGISTERED,
+]
 _by_name = {each.name: each for each in _BUILT_IN}
 # The public names whose modules add a kind. They are imported only if a message has that kind.
 _ADDED_BY = {"stage": "Stage"}
@@ -33,38 +48,109 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
     str: "".join,
 }
 
+REGISTER = "gradwire.register(cls, to_state, from_state) at both ends"
+
 
 def add_kind(cls: type, kind: Kind) -> None:
     _by_base[cls] = _by_name[kind.name] = kind
 
 
-def _kind_of(value: Any) -> Kind | Family | None:
-    """For a class that is not in `_by_class`."""
-    if (kind := arrays.kind_of(value)) is not None:
+def _kind_of(value: Any, families: tuple[Family, ...]) -> Kind | Family | None:
+    cls = type(value)
+    if cls in classes.registrations:
+        return user_classes.REGISTERED
+    if kind := STANDARD_TYPES.get(cls) or arrays.kind_of(value):
         return kind
     for base, kind in _by_base.items():
         if isinstance(value, base):
             return kind
-    return next((family for family in FAMILIES if family.includes(type(value))), None)
+    return next((family for family in families if family.includes(cls)), None)
 
 
-def reduce(value: Any) -> Any:
-    """A ReducedObject, or a value that takes this one's place."""
-    if (kind := _by_class.get(type(value)) or _kind_of(value)) is not None:
-        # A named tuple's own constructor would add a quarter to the cost of a small container.
-        return tuple.__new__(ReducedObject, (kind.name, *kind.take_apart(value)))
-    for scalar, convert in _SCALARS.items():
-        if isinstance(value, scalar):
-            return convert(value)
-    if (tensor := arrays.from_other_library(value)) is not None:
-        return tensor
-    advice = "send its state_dict()" if hasattr(value, "state_dict") else "send plain values"
+def _refusal(value: Any) -> GraphError:
+    what, advice = f"a value of type {class_name(type(value))}", "send plain values"
     if isinstance(value, torch.nn.Module):
         advice = "make a stage of it with gw.stage, send its state_dict()"
-    raise GraphError(
-        f"a value of type {class_name(type(value))} cannot travel; {advice}, or register the class "
-        "as a pytree node"
-    )
+    elif isinstance(value, torch.Tensor):
+        what = f"a tensor subclass ({class_name(type(value))})"
+        advice = "make it a plain torch.Tensor first"
+    elif hasattr(value, "state_dict"):
+        advice = "send its state_dict()"
+    elif type(value).__module__ == "builtins":
+        return GraphError(f"{what} cannot travel; {advice}")
+    return GraphError(f"{what} cannot travel; {advice}, or call {REGISTER}")
+
+
+class _Trial(threading.local):
+    is_running = False
+
+
+_trial = _Trial()
+
+
+def _can_travel(value: Any, reduce: Reduce) -> bool:
+    """What is inside is not tried one by one, so that a value which leads back here just fails."""
+    if _trial.is_running:
+        return True
+    try:
+        _trial.is_running = True
+        _C.Encoder(False).add_object(value, reduce, [])
+    except (GraphError, RecursionError):
+        return False
+    finally:
+        _trial.is_running = False
+    return True
+
+
+def _with_attributes(value: Any, family: Family, details: Any, reduce: Reduce) -> Any:
+    """Adds those that an instance has beside its contents, such as what `__post_init__` sets."""
+    attributes = getattr(value, "__dict__", None)
+    if family.own_attributes is None or not attributes or attributes is value:
+        return details
+    own = family.own_attributes(value)
+    others = {name: each for name, each in attributes.items() if name not in own}
+    kept = {name: each for name, each in others.items() if _can_travel(each, reduce)}
+    if left_out := others.keys() - kept.keys():
+        warnings.warn(
+            f"these attributes of a {class_name(type(value))} cannot travel, and are left out: "
+            f"{', '.join(sorted(left_out))}. To choose its state, call {REGISTER}",
+            stacklevel=2,
+        )
+    if not kept:
+        return details
+    return (details, None, kept) if isinstance(details, str) else (*details, kept)
+
+
+@functools.cache
+def reducer(graph: bool, grads: bool) -> Reduce:
+    """For a message with these options of `dumps`."""
+    families = _families(graph, grads)
+
+    def reduce(value: Any) -> Any:
+        if (kind := _kind_of(value, families)) is not None:
+            details, contents = kind.take_apart(value)
+            if isinstance(kind, Family):
+                details = _with_attributes(value, kind, details, reduce)
+            return ReducedObject(kind.name, details, contents)
+        for scalar, convert in _SCALARS.items():
+            if isinstance(value, scalar):
+                return convert(value)
+        is_tensor = isinstance(value, torch.Tensor)
+        if not is_tensor and (tensor := arrays.from_other_library(value)) is not None:
+            return tensor
+        raise _refusal(value)
+
+    return reduce
+
+
+reduce_cut = reducer(False, False)
+
+
+def reduce_standard(value: Any) -> Any:
+    """Only for the types that every reader has."""
+    if type(value) not in STANDARD_TYPES:
+        raise _refusal(value)
+    return reduce_cut(value)
 
 
 def _kind_named(name: str) -> Kind | Family:
@@ -75,24 +161,38 @@ def _kind_named(name: str) -> Kind | Family:
     return _by_name[name]
 
 
-def _class_named(name: str, allowed: Mapping[str, type]) -> type | None:
-    nodes = (cls for cls in pytree.SUPPORTED_NODES if isinstance(cls, type))
-    return allowed.get(name) or next((cls for cls in nodes if class_name(cls) == name), None)
+def _rebuild_instance(family: Family, sent: Any, contents: Any, allowed: Mapping[str, type]) -> Any:
+    name, details, *rest = (sent, None) if isinstance(sent, str) else tuple.__iter__(sent)
+    attributes = dict.copy(rest[0]) if rest else {}
+    cls = (classes.find_enum if family.name.startswith("enum") else classes.find)(name, allowed)
+    # A message may name any class with any kind, and only a class of the family can be built so.
+    if cls is None or not (family.includes(cls) or (name in allowed and not family.remedy)):
+        if family.remedy is not None:
+            raise GraphError(f"the message holds a {name}, which is unknown here: {family.remedy}")
+        if lost := sorted(each for each in attributes if not each.startswith("_")):
+            warnings.warn(
+                f"a {name} arrives as plain contents, without its attributes {', '.join(lost)}: "
+                "name the class in allow=",
+                stacklevel=2,
+            )
+        return contents
+    instance = family.build(cls, details, contents)
+    if attributes:
+        vars(instance).update(attributes)
+    return instance
 
 
 def rebuild(name: str, payload: Any, allowed: Mapping[str, type]) -> Any:
-    """The value that `reduce` took apart. `allowed` has users' classes, by their names."""
+    """The value that was taken apart. `allowed` has users' classes, by their names."""
     try:
         details, contents = tuple.__iter__(payload)
         kind = _kind_named(name)
-        if kind.is_container and type(contents) not in CONTAINERS:
+        if kind.is_container and type(contents) not in user_classes.CONTAINERS:
             raise TypeError(f"it holds a {type(contents).__name__}")
         if isinstance(kind, Kind):
             return kind.build(details, contents)
-        sent, details = (details, None) if isinstance(details, str) else tuple.__iter__(details)
-        cls = _class_named(sent, allowed)
-        return contents if cls is None else kind.build(cls, details, contents)
-    except (Error, MemoryError):
+        return _rebuild_instance(kind, details, contents, allowed)
+    except (Error, MemoryError, Warning):
         raise
     except Exception as error:
         raise FormatError(f"malformed message: its {name!r} cannot be rebuilt: {error}") from error

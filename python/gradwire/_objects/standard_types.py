@@ -1,11 +1,14 @@
 """The kinds for the types of Python's standard library, and for `torch.Size`."""
 
+import argparse
 import datetime
 import decimal
 import fractions
 import pathlib
 import uuid
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,7 +16,25 @@ import torch
 from gradwire import _torch
 from gradwire._objects.kinds import Kind
 
-_FACTORIES = {factory.__name__: factory for factory in (dict, float, int, list, set, str, tuple)}
+_FACTORIES: dict[str, Any] = {
+    each.__name__: each
+    for each in (
+        bool,
+        bytes,
+        complex,
+        Counter,
+        deque,
+        dict,
+        float,
+        frozenset,
+        int,
+        list,
+        OrderedDict,
+        set,
+        str,
+        tuple,
+    )
+}
 
 
 def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]:
@@ -24,7 +45,19 @@ def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]
 
 
 def _factory_name(value: defaultdict[Any, Any]) -> str | None:
-    return next((name for name, kind in _FACTORIES.items() if kind is value.default_factory), None)
+    factory = value.default_factory
+    name = next((name for name, kind in _FACTORIES.items() if kind is factory), None)
+    if name is None and factory is not None:
+        warnings.warn(
+            f"a defaultdict arrives without its factory, {getattr(factory, '__name__', factory)}, "
+            "since code does not travel: set its default_factory again after loading",
+            stacklevel=2,
+        )
+    return name
+
+
+def _attributes(value: Any) -> tuple[None, dict[str, Any]]:
+    return None, vars(value)
 
 
 def _as_text(value: Any) -> tuple[None, str]:
@@ -58,6 +91,15 @@ STANDARD_TYPES: dict[type, Kind] = {
         "deque",
         lambda value: (value.maxlen, list(value)),
         lambda cap, items: deque(items, cap),
+        is_container=True,
+    ),
+    argparse.Namespace: Kind(
+        "namespace", _attributes, lambda _, items: argparse.Namespace(**items), is_container=True
+    ),
+    SimpleNamespace: Kind(
+        "simple_namespace",
+        _attributes,
+        lambda _, items: SimpleNamespace(**items),
         is_container=True,
     ),
     torch.Size: Kind(

@@ -1,13 +1,14 @@
 """The families of users' classes that travel with no set-up.
 
-A reader that lacks the class gets the contents, as a plain value.
+A reader that lacks the class gets the contents, as a plain value, unless the family has a remedy.
 """
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from gradwire._objects.classes import registrations
 from gradwire._objects.kinds import Family, class_name
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
@@ -61,33 +62,64 @@ def _take_subclass_apart(value: Any) -> tuple[str, Any]:
     return class_name(type(value)), base(value)
 
 
+def _mirrored_keys(value: Any) -> Collection[str]:
+    """A dict with attribute access may keep each item twice, and its constructor will again."""
+    items = value.items() if isinstance(value, dict) else ()
+    return {key for key, item in items if vars(value).get(key, value) is item}
+
+
 def _subclass(cls: Any, _: None, contents: Any) -> Any:
     if not issubclass(cls, CONTAINERS):
         return contents
     return tuple.__new__(cls, contents) if issubclass(cls, tuple) else cls(contents)
 
 
-# A class belongs to the first that includes it.
+def _registered(cls: type, _: None, state: Any) -> Any:
+    return registrations[cls].from_state(state)
+
+
+REGISTERED = Family(
+    "registered",
+    lambda cls: cls in registrations,
+    lambda value: (class_name(type(value)), registrations[type(value)].to_state(value)),
+    _registered,
+    is_container=False,
+    remedy="call gradwire.register for it here too",
+)
+
+_ENUM = Family(
+    "enum_member",
+    lambda cls: issubclass(cls, enum.Enum),
+    lambda value: (class_name(type(value)), value.value),
+    lambda cls, _, value: cls(value) if issubclass(cls, enum.Enum) else value,
+    is_container=False,
+    remedy="import the module that defines this enum, or send its .value",
+)
+
 FAMILIES = (
-    Family(
-        "enum",
-        lambda cls: issubclass(cls, enum.Enum),
-        lambda value: (class_name(type(value)), value.value),
-        lambda cls, _, value: cls(value) if issubclass(cls, enum.Enum) else value,
-        is_container=False,
-    ),
+    _ENUM,
+    # Format 1.0 has this one, which gives a reader without the class the member's value.
+    _ENUM._replace(name="enum", remedy=None),
     Family(
         "named_tuple",
         lambda cls: issubclass(cls, tuple) and hasattr(cls, "_make"),
         lambda value: ((class_name(type(value)), list(value._fields)), tuple(value)),
         _named_tuple,
+        own_attributes=lambda _: (),
     ),
     Family(
         "dataclass",
         lambda cls: dataclasses.is_dataclass(cls) and not issubclass(cls, Mapping),
         lambda value: (class_name(type(value)), fields_of(value)),
         _dataclass,
+        own_attributes=fields_of,
     ),
     Family("pytree", lambda cls: cls in pytree.SUPPORTED_NODES, _take_pytree_apart, _pytree),
-    Family("subclass", lambda cls: issubclass(cls, CONTAINERS), _take_subclass_apart, _subclass),
+    Family(
+        "subclass",
+        lambda cls: issubclass(cls, CONTAINERS),
+        _take_subclass_apart,
+        _subclass,
+        own_attributes=_mirrored_keys,
+    ),
 )

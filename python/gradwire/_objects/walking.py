@@ -4,17 +4,20 @@ It knows the containers that a message can hold. Anything else is a leaf, whethe
 not.
 """
 
+import argparse
 import collections
 import copy
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator
-from types import NoneType
+from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradwire._objects import libraries
+from gradwire._objects.classes import registrations
 from gradwire._objects.user_classes import fields_of
 from gradwire._torch import pytree
 
@@ -28,14 +31,15 @@ class Shape(enum.IntEnum):
     """The numbers cross a link."""
 
     KEYED = 0
-    """A dict, or a dataclass, which is a dict for a reader without its class."""
+    """A dict, or an object such as a dataclass, which is a dict for a reader without its class."""
     LISTED = 1
     FIXED = 2
     """A tuple."""
     UNORDERED = 3
     """A set or a bytearray. It has keys and no items."""
     NODE = 4
-    """Any other pytree node. Its context is in the place of keys."""
+    """A registered class, whose one item is its state, or a pytree node, with its context as
+    keys."""
 
 
 class Parts(NamedTuple):
@@ -44,11 +48,20 @@ class Parts(NamedTuple):
     items: list[Any]
 
 
+def _entries_of(value: Any) -> Any:
+    """The mapping through which an object that is no dict is changed, if it has one."""
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return vars(value)
+    return libraries.entries_of(value)
+
+
 def take_apart(value: Any) -> Parts | None:
     """One level of a container, or None for a leaf."""
     cls = type(value)
     if cls in LEAF_TYPES:
         return None
+    if cls in registrations and not isinstance(value, Tensor):
+        return Parts(Shape.NODE, None, [registrations[cls].to_state(value)])
     if isinstance(value, dict):
         return Parts(Shape.KEYED, list(value), list(value.values()))
     if isinstance(value, list | collections.deque):
@@ -57,8 +70,10 @@ def take_apart(value: Any) -> Parts | None:
         return Parts(Shape.FIXED, None, list(value))
     if isinstance(value, set | frozenset | bytearray):
         return Parts(Shape.UNORDERED, (bytes if isinstance(value, bytearray) else set)(value), [])
+    if (entries := _entries_of(value)) is not None:
+        return Parts(Shape.KEYED, list(entries.keys()), list(entries.values()))
     if dataclasses.is_dataclass(cls):
-        fields = fields_of(value)
+        fields = fields_of(value) | getattr(value, "__dict__", {})
         return Parts(Shape.KEYED, list(fields), list(fields.values()))
     if cls in pytree.SUPPORTED_NODES:
         items, context = pytree.SUPPORTED_NODES[cls].flatten_fn(value)
@@ -77,6 +92,13 @@ def refill(value: Any, parts: Parts) -> None:
             value.clear()
         for key, item in zip(parts.keys, parts.items, strict=True):
             value[key] = item
+    elif (entries := _entries_of(value)) is not None:
+        before = dict(entries.items())
+        for key in before.keys() - set(parts.keys):
+            del entries[key]
+        for key, item in zip(parts.keys, parts.items, strict=True):
+            if before.get(key, entries) is not item:
+                entries[key] = item
     elif parts.shape == Shape.KEYED:
         for name, item in zip(parts.keys, parts.items, strict=True):
             if not name.startswith("__"):
@@ -90,6 +112,8 @@ def refill(value: Any, parts: Parts) -> None:
 def with_parts(value: Any, parts: Parts) -> Any:
     """A container like `value`, with other parts."""
     cls = type(value)
+    if cls in registrations:
+        return registrations[cls].from_state(*parts.items)
     if parts.shape == Shape.NODE:
         return pytree.SUPPORTED_NODES[cls].unflatten_fn(parts.items, parts.keys)
     if parts.shape == Shape.FIXED:
@@ -123,11 +147,11 @@ def map_instances(convert: Callable[[Any], Any], value: Any, cls: Any = Tensor) 
     return map_children(lambda item, _: map_instances(convert, item, cls), value)
 
 
-def tensors_in(value: Any) -> Iterator[Any]:
+def instances_in(value: Any, cls: type) -> Iterator[Any]:
     """In order, and as often as they occur. A container that occurs twice is entered once."""
     pending, entered = [value], {}
     while pending:
-        if isinstance(value := pending.pop(), Tensor):
+        if isinstance(value := pending.pop(), cls):
             yield value
         elif type(value) not in LEAF_TYPES and id(value) not in entered:
             entered[id(value)] = value
@@ -135,3 +159,7 @@ def tensors_in(value: Any) -> Iterator[Any]:
                 pending += reversed(value)
             elif (parts := take_apart(value)) is not None:
                 pending += reversed(parts.items)
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    return instances_in(value, Tensor)

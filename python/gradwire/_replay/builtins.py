@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._format import masks
+from gradwire._objects.attributes import KEPT_ALIVE
 from gradwire._objects.views import freeze
 from gradwire._replay.symbolic import SYMBOLIC_BUILTINS
 from gradwire._replay.traced import traced
@@ -26,7 +27,7 @@ def attach(handle: Tensor, values: Tensor) -> Tensor:
     result: Tensor = _torch.saved_field(node, "self")
     if handle.is_leaf:
         # Nothing else would keep the leaf's accumulator alive until the result is used.
-        result.__dict__["_accumulator"] = node.next_functions[0][0]
+        result.__dict__[KEPT_ALIVE] = node.next_functions[0][0]
     return result
 
 

@@ -18,6 +18,10 @@ from gradwire.errors import GraphError
 STEP_COUNT = "gradwire_steps"
 
 
+class _Place(int):
+    """Marks a tensor as a served weight. No message can give an attribute of this class."""
+
+
 class Writer(Protocol):
     is_connected: bool
     displaced: str | None
@@ -96,12 +100,12 @@ class ServedWeights:
                 f"{shown.name} has changed its shape or dtype since it was first served"
             )
         tensor: Any = shown.current().detach()
-        tensor._served_place = place
+        tensor._served_place = _Place(place)
         return tensor  # type: ignore[no-any-return]
 
     def before_write(self, writer: Writer, tensor: Tensor, may_be_undone: bool) -> None:
         place = getattr(_torch.base_of(tensor), "_served_place", None)
-        if place is None:
+        if type(place) is not _Place:
             return
         if writer is not self.writer:
             self._take_over(writer)

@@ -1,0 +1,104 @@
+"""What a tensor has beside its values and its graph: its Python attributes, and its `grad_dtype`.
+
+Both travel in a message's notes, by row. The attributes are a message of their own, with no
+tensors.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire import _C, _torch
+from gradwire._format import tables
+from gradwire._objects import registry
+from gradwire._objects.subclasses import PART_OF
+from gradwire.errors import FormatError, GraphError
+
+_ATTRIBUTES, _GRAD_DTYPES = "attributes", "grad_dtypes"
+# gradwire's own.
+KEPT_ALIVE = "_gradwire_kept_alive"
+_OWN = (KEPT_ALIVE, PART_OF)
+
+
+def _is_local(name: str) -> bool:
+    return name in _OWN or _torch.is_compiler_mark(name)
+
+
+def _encode(value: Any) -> _C.Encoder | None:
+    """None unless it is plain: no tensors, and no class that a reader might lack."""
+    encoder = _C.Encoder(False)
+    try:
+        encoder.add_object(value, registry.reduce_standard, [])
+    except GraphError:
+        return None
+    return None if encoder.tensors(0) else encoder
+
+
+def add_attributes(encoder: _C.Encoder, stay_at_home: list[Tensor]) -> None:
+    """`stay_at_home` has the weights that are sent by reference."""
+    skipped = set(map(id, stay_at_home))
+    found = {
+        row: {name: value for name, value in vars(tensor).items() if not _is_local(name)}
+        for row, tensor in encoder.tensors_with_attributes().items()
+        if id(tensor) not in skipped
+    }
+    left_out = {
+        (row, name)
+        for row, attributes in found.items()
+        for name, value in attributes.items()
+        if hasattr(Tensor, name) or not (type(value) in (bool, int, str) or _encode(value))
+    }
+    for row, name in left_out:
+        del found[row][name]
+    if left_out:
+        warnings.warn(
+            "these attributes of tensors are left out of the message, since only plain values "
+            f"travel with a tensor: {', '.join(sorted({name for _, name in left_out}))}. Put them "
+            "in the object beside it",
+            stacklevel=4,
+        )
+    if (found := {row: each for row, each in found.items() if each}) and (plain := _encode(found)):
+        plain.seal(tables.NO_ID, False, 0)
+        encoder.add_notes({_ATTRIBUTES: plain.to_bytes(None)})
+
+
+def add_grad_dtypes(encoder: _C.Encoder, dtypes: dict[int, torch.dtype | None]) -> None:
+    """A flag goes with each, so that a reader which would pass over the note refuses the
+    message."""
+    for row in dtypes:
+        encoder.add_flags(row, tables.GRAD_DTYPE)
+    encoder.add_notes({_GRAD_DTYPES: dtypes})
+
+
+def _note(message: _C.Message, key: str) -> Any:
+    notes = message.listing(tables.NOTES_SECTION, lambda *_: None)
+    return notes.get(key) if isinstance(notes, dict) else None
+
+
+def read_grad_dtypes(message: _C.Message, rows: list[int]) -> dict[int, torch.dtype | None]:
+    names = _note(message, _GRAD_DTYPES)
+    try:
+        return {row: None if names[row] is None else vars(torch)[names[row]] for row in rows}
+    except (LookupError, TypeError):
+        raise FormatError("malformed message: a leaf's grad_dtype is missing") from None
+
+
+def restore_attributes(
+    message: _C.Message, tensors: list[Any], bound: set[int], context: Any
+) -> None:
+    """A `bound` tensor is the reader's own, and is left as it is."""
+    if (data := _note(message, _ATTRIBUTES)) is None:
+        return
+    try:
+        inner = _C.Message(memoryview(data), message.limits)
+        if any(inner.counts):
+            raise ValueError("they hold tensors or a graph")
+        for row, attributes in inner.decode_object([], context).items():
+            if row < 0 or any(hasattr(Tensor, name) or name in _OWN for name in attributes):
+                raise ValueError("one has a name of torch's own")
+            if tensors[row] is not None and row not in bound:
+                vars(tensors[row]).update(attributes)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"malformed message: its tensors' attributes are bad: {error}") from error
