@@ -347,7 +347,9 @@ def list_program(encoded: bytes, make: MakeTerm, /) -> ListedProgram: ...
 def write_plain_message(obj: Any, reduce: Reduce, most_bytes: int, /) -> PlainMessage | None:
     """None if it is not plain. See csrc/binding/message/plain_messages.c."""
 
-def call_with_outputs(overload: Overload, args: tuple[Any, ...], results: Any, /) -> Any:
+def call_with_outputs(
+    overload: Overload, args: tuple[Any, ...], results: Any, kwargs: dict[str, Any] = ..., /
+) -> Any:
     """Makes an op's autograd node over results that are already known."""
 
 def read_header(data: Buffer, /) -> Header: ...

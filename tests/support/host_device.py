@@ -27,6 +27,13 @@ VIEWS = [
     aten.view_as_real.default,
 ]
 
+# The part of CUDA's policy that the tests' networks meet.
+AUTOCAST = {
+    aten.conv2d.default: torch.bfloat16,
+    aten.layer_norm.default: torch.float32,
+    aten.linear.default: torch.bfloat16,
+}
+
 _libraries = []
 
 
@@ -75,6 +82,59 @@ def _run_on_cpu(op, *args, **kwargs):
     )
 
 
+def implement(name, function):
+    """Gives the device a kernel for an ATen op. The function sees and returns CPU tensors."""
+
+    def kernel(*args, **kwargs):
+        args, kwargs = pytree.tree_map(_on_cpu, (args, kwargs))
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            return pytree.tree_map_only(torch.Tensor, _on_device, function(*args, **kwargs))
+
+    _libraries[-1].impl(name, kernel, "PrivateUse1")
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    active = admit.sigmoid(), forget.sigmoid(), candidate.tanh(), emit.sigmoid()
+    cell = active[1] * cell + active[0] * active[2]
+    return active[3] * cell.tanh(), cell, torch.cat(active, 1)
+
+
+def _lstm_cell_backward(to_hidden, to_cell, before, after, workspace, has_bias):
+    admit, forget, candidate, emit = workspace.chunk(4, 1)
+    to_hidden = 0 if to_hidden is None else to_hidden
+    to_cell = (0 if to_cell is None else to_cell) + to_hidden * emit * (1 - after.tanh() ** 2)
+    parts = (
+        to_cell * candidate * admit * (1 - admit),
+        to_cell * before * forget * (1 - forget),
+        to_cell * admit * (1 - candidate**2),
+        to_hidden * after.tanh() * emit * (1 - emit),
+    )
+    gates = torch.cat(parts, 1).to(workspace.dtype)
+    return gates, to_cell * forget, gates.sum(0) if has_bias else None
+
+
+def _cast(op, dtype, *args, **kwargs):
+    def cast(tensor):
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    with torch.autocast("host", enabled=False):
+        return op(*pytree.tree_map_only(torch.Tensor, cast, args), **kwargs)
+
+
+def _install_for_models():
+    """What networks need of an accelerator, and the CPU's kernels do not supply by themselves."""
+    implement("convolution", aten.convolution)
+    implement("convolution_backward", aten.convolution_backward)
+    implement("_thnn_fused_lstm_cell", _lstm_cell)
+    implement("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward)
+    torch.host.get_amp_supported_dtype = lambda: [torch.bfloat16]
+    _libraries[0].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for op, dtype in AUTOCAST.items():
+        _libraries[-1].impl(op, partial(_cast, op, dtype), "AutocastPrivateUse1")
+
+
 def install():
     _setup_privateuseone_for_python_backend("host")
     _libraries.append(torch.library.Library("_", "IMPL"))
@@ -82,4 +142,15 @@ def install():
     # torch's generic arange resizes its result, which borrowed memory does not allow.
     _libraries.append(torch.library.Library("aten", "IMPL"))
     _libraries[-1].impl("arange", partial(_run_on_cpu, aten.arange.default), "PrivateUse1")
+    _install_for_models()
     return torch.device("host", 0)
+
+
+def install_as_cuda():
+    """Also has the ops that belong to CUDA belong to this device."""
+    from gradwire._replay.portable import EQUIVALENTS
+
+    for name, equivalent in EQUIVALENTS.items():
+        if equivalent.device_type == "cuda":
+            EQUIVALENTS[name] = equivalent._replace(device_type="host")
+    return install()

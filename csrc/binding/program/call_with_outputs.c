@@ -95,8 +95,8 @@ PyObject *gw_call_with_outputs(const gw_op_call *call) {
 
 static PyObject *py_call_with_outputs(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_op_call call = {0};
-    if (!PyArg_ParseTuple(arguments, "OO!O", &call.overload, &PyTuple_Type, &call.arguments,
-                          &call.results) ||
+    if (!PyArg_ParseTuple(arguments, "OO!O|O!", &call.overload, &PyTuple_Type, &call.arguments,
+                          &call.results, &PyDict_Type, &call.keywords) ||
         gw_torch_load() < 0) {
         return NULL;
     }

@@ -1,4 +1,7 @@
-"""Which devices take the extension's own CUDA path. Each proves itself once, on first use."""
+"""Which devices a message names, and which take the extension's own CUDA path.
+
+Each of the latter proves itself once, on first use.
+"""
 
 import os
 import threading
@@ -24,6 +27,12 @@ class _Device:
 
 _devices: dict[int, _Device] = {}
 _lock = threading.Lock()
+
+
+def uses_accelerator(message: _C.Message) -> bool:
+    """Whether its sender had any of its tensors on one."""
+    storages = map(message.storage, range(message.counts.storages))
+    return any(storage.device not in ("cpu", "meta") for storage in storages)
 
 
 def current_stream(device: torch.device) -> int | None:

@@ -55,7 +55,7 @@ def decode(
         source = source.message
     message = _C.Message(source, settings.limits)
     is_special = fill or _torch.mode_count() or torch.is_inference_mode_enabled()
-    if not is_special and (plain := message.read_plain_message(context, join)):
+    if not is_special and (plain := message.read_plain_message(context.for_message(message), join)):
         return plain[0]
     if message.capture_method is not None:
         raise GraphError(REFUSED_GRAPH)
@@ -98,3 +98,11 @@ def checked_gradients(gradients: Any, targets: Targets) -> Gradients:
 
 def device_of(values: Iterable[Any]) -> torch.device:
     return next((value.device for value in values if isinstance(value, Tensor)), _torch.CPU)
+
+
+def accelerator_of(values: Iterable[Any]) -> torch.device:
+    """Passes over what is kept on the CPU beside it, such as lengths. Without one, the CPU."""
+    for value in values:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            return value.device
+    return _torch.CPU

@@ -145,8 +145,16 @@ def run_backward(
     if loss is not None:
         roots.append(loss)
         seeds.append(torch.ones_like(loss))
-    if roots:
+    if not roots:
+        return
+    # A peer in this process may be holding the device's autograd thread, until this side has read
+    # the gradients that it sends from there.
+    had_device_threads = _torch.uses_device_threads()
+    _torch.use_device_threads(False)
+    try:
         _torch.run_backward(roots, seeds, retain_graph)
+    finally:
+        _torch.use_device_threads(had_device_threads)
 
 
 def run_grad(

@@ -147,7 +147,7 @@ class _Assembly:
         for row, result in self._replayed.items():
             if not isinstance(result, Tensor) or (row in with_history and result.grad_fn is None):
                 raise GraphError("replaying the graph did not give a tensor its history")
-            check_agreement(self._tensors[row], result)
+            check_agreement(self._tensors[row], result, self._message)
             self._tensors[row] = result if row in with_history else result.detach()
         origins.remember(model)
         if notes and ends:
@@ -215,6 +215,7 @@ def decode(
     fill: Fill | None = None,
 ) -> Any:
     """`join`, if given, takes the place of the stand-in leaves under a cut."""
+    context = context.for_message(message)
     replays = graph and message.capture_method is not None
     with _torch.unobserved(), _torch.outside_inference():
         tensors = message.read_tensors(replays, context, mapped)

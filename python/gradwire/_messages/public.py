@@ -93,7 +93,8 @@ def loads(
     Args:
         graph: If false, reads only the values, as a cut, and runs no op from the message.
         model, names: Bind the named leaves to these tensors, which must hold the same bytes.
-        map_location: A device for all tensors, or a dict or function from device to device.
+        map_location: A device, or a dict or function from device to device. With one
+            accelerator, what the sender had on the CPU beside its own stays on the CPU.
         allow: Classes to rebuild, and ops to run beyond the built-in list.
         key: Demands this signature before anything is decoded.
         limits: Caps on what the message may ask for.

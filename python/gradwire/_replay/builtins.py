@@ -1,5 +1,6 @@
 """gradwire's own ops. Their names and arguments are part of the format: see docs/format.md."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -56,11 +57,19 @@ def fill_mask(tensor: Tensor, packed: Tensor) -> Tensor:
     return tensor.copy_(masks.unpack(packed, tensor.shape, tensor.dtype))
 
 
+def dropout_scale(probability: float, dtype: torch.dtype, device: torch.device) -> float:
+    """CUDA's forward rounds the share that it keeps to float32 before it divides."""
+    share = 1 - probability
+    if device.type == "cuda" and dtype != torch.float64:
+        share = ctypes.c_float(share).value
+    return 1 / share if share else 0.0
+
+
 def dropout(tensor: Tensor, probability: float, packed: Tensor) -> Any:
     """aten::native_dropout in training, with the mask that it drew."""
     kept = torch.empty_like(tensor, dtype=torch.bool)
     fill_mask(kept, packed)
-    scale = 0.0 if probability == 1 else 1 / (1 - probability)
+    scale = dropout_scale(probability, tensor.dtype, tensor.device)
     output = aten.native_dropout_backward(tensor.detach(), kept, scale)
     return _C.call_with_outputs(
         aten.native_dropout.default, (tensor, probability, True), (output, kept)

@@ -1,15 +1,18 @@
 """The reader's choices, as the extension asks for them while it decodes and replays."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire._contract import ResolvedOp
+from gradwire._format import devices
 from gradwire._objects import registry
 from gradwire._objects.kinds import class_name
-from gradwire._replay import ops, portable
+from gradwire._replay import moving, ops
 from gradwire.errors import Error, FormatError, GraphError, LimitError
 
 Place = torch.device | str | int
@@ -28,6 +31,23 @@ class LoadContext:
                 self._classes[class_name(item)] = item
             else:
                 self._ops.add(_op_name(item))
+
+    def for_message(self, message: _C.Message) -> "LoadContext":
+        """What a sender kept on the CPU beside its accelerator, it had a reason to keep there. So
+        one accelerator as `map_location` takes the CPU's tensors only from a sender without one."""
+        leaving_cpu = self._leaving_cpu
+        return leaving_cpu if leaving_cpu and devices.uses_accelerator(message) else self
+
+    @cached_property
+    def _leaving_cpu(self) -> "LoadContext | None":
+        if not isinstance(self._map_location, Place):
+            return None
+        target = _device(self._map_location)
+        if target.type in ("cpu", "meta"):
+            return None
+        context = copy.copy(self)
+        context._map_location, context._devices = partial(_unless_cpu, target), {}
+        return context
 
     def device(self, name: str) -> torch.device:
         """Where the tensors go that were on the device with this name."""
@@ -87,7 +107,7 @@ class LoadContext:
         resolved = ops.resolve_allowed(name)
         if resolved is None or self._map_location is None or not name.startswith("aten::"):
             return resolved
-        return portable.after_moves(resolved, self._devices)
+        return moving.after_moves(resolved, self._devices)
 
     def explain(self, index: int, name: str, cause: BaseException) -> BaseException:
         """The exception to raise for an op that failed."""
@@ -106,6 +126,10 @@ def _device(place: Place) -> torch.device:
         return torch.device(place)
     except RuntimeError as error:
         raise ValueError(f"map_location names {place!r}, which is not a device") from error
+
+
+def _unless_cpu(target: torch.device, source: torch.device) -> torch.device:
+    return source if source.type == "cpu" else target
 
 
 def _op_name(op: Any) -> str:

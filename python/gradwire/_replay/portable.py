@@ -1,19 +1,19 @@
-"""Equivalents for the ops that belong to one kind of device, for `map_location`.
+"""Equivalents for the ops that cannot run, or differentiate, on another kind of device as they are.
 
 Each is made of ops that every device has, so its values and gradients agree to rounding. It
 returns the op's leading results; the others are workspaces that only the op's own backward reads.
+`moving` gives it float32 in place of half precision, as the fused kernels compute.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradwire import _torch
-from gradwire._contract import ResolvedOp
-from gradwire._replay.builtins import attach
+from gradwire import _C
 from gradwire.errors import GraphError
 
 aten = torch.ops.aten
@@ -27,20 +27,29 @@ def _refuse_dropout(probability: float) -> None:
         )
 
 
-def _attention(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
+def _attention(arguments: dict[str, Any], _: Any, lower_right: bool = False) -> Sequence[Tensor]:
+    """A causal mask's diagonal starts at the first query and key, or else ends at the last."""
     _refuse_dropout(arguments["dropout_p"])
-    query, key = arguments["query"], arguments["key"]
+    query, key, is_causal = arguments["query"], arguments["key"], arguments["is_causal"]
+    mask = arguments.get("attn_mask", arguments.get("attn_bias"))
+    queries, keys = query.size(-2), key.size(-2)
+    diagonal = keys - queries if lower_right else 0
+    # The kernels take a bias and a causal mask together, which the public function refuses.
+    if is_causal and (diagonal or mask is not None):
+        seen = query.new_ones(queries, keys, dtype=torch.bool).tril(diagonal)
+        mask, is_causal = seen if mask is None else mask.where(seen, -torch.inf), False
     output = functional.scaled_dot_product_attention(
         query,
         key,
         arguments["value"],
-        arguments.get("attn_mask", arguments.get("attn_bias")),
-        is_causal=arguments["is_causal"],
+        mask,
+        is_causal=is_causal,
         scale=arguments["scale"],
         enable_gqa=query.shape[1] != key.shape[1],
     )
     # The ops that follow were recorded for the fused kernels' layout, which is the query's.
-    order = [*sorted(range(query.dim() - 1), key=query.stride, reverse=True), query.dim() - 1]
+    stride = torch.empty_like(query, device="meta").stride
+    order = [*sorted(range(query.dim() - 1), key=stride, reverse=True), query.dim() - 1]
     laid_out = output.permute(order).contiguous()
     return [laid_out.permute([order.index(axis) for axis in range(query.dim())])]
 
@@ -50,21 +59,31 @@ def _efficient_attention(arguments: dict[str, Any], given: Any) -> Sequence[Tens
     return [_attention(arguments, given)[0].transpose(1, 2).contiguous().transpose(1, 2)]
 
 
-def _batch_norm(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
-    results: Sequence[Tensor] = aten.native_batch_norm(*arguments.values())
-    return results
+def _plain(op: Any, arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
+    """An op that every device has. With its results given, it updates no running statistics."""
+    values = tuple(arguments.values())
+    results = op(*values) if given is None else _C.call_with_outputs(op, values, given)
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def _softmax(op: Any, arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
+    return _plain(op, arguments | {"half_to_float": False}, given)
+
+
+def _batch_norm(arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
+    """cuDNN and MIOpen save the mean and the reciprocal deviation, as the plain op does."""
+    return _plain(aten.native_batch_norm.default, arguments, given and given[:3])
 
 
 def _rms_norm(arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
     tensor, weight, epsilon = arguments["input"], arguments["weight"], arguments["eps"]
-    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    mean = wide.square().mean(list(range(-len(arguments["normalized_shape"]), 0)), keepdim=True)
+    mean = tensor.square().mean(list(range(-len(arguments["normalized_shape"]), 0)), keepdim=True)
     if given is not None:
         # The node kept the reciprocal root, and not epsilon.
-        epsilon = given[1].reshape(mean.shape).pow(-2) - mean.detach()
-    root = (mean + (torch.finfo(wide.dtype).eps if epsilon is None else epsilon)).rsqrt()
-    output = wide * root
-    return (output if weight is None else output * weight).to(tensor.dtype), root.detach()
+        epsilon = given[1].detach().reshape(mean.shape).pow(-2) - mean.detach()
+    root = (mean + (torch.finfo(tensor.dtype).eps if epsilon is None else epsilon)).rsqrt()
+    output = tensor * root
+    return output if weight is None else output * weight, root
 
 
 def _lstm_layer(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
@@ -79,9 +98,12 @@ def _lstm_layer(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
 
 
 def _recurrent(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
-    _refuse_dropout(arguments["dropout"] if arguments["train"] else 0)
+    # Dropout acts only between layers.
+    if arguments["train"] and arguments["num_layers"] > 1:
+        _refuse_dropout(arguments["dropout"])
     network = (aten.rnn_relu, aten.rnn_tanh, aten.lstm, aten.gru)[arguments["mode"]]
     state = [arguments["hx"], arguments["cx"]] if network is aten.lstm else arguments["hx"]
+    # A layer has two weights in each direction, or three with a projection.
     has_biases = arguments["weight_stride0"] >= 4
     options = (has_biases, arguments["num_layers"], 0, True, arguments["bidirectional"])
     if arguments["batch_sizes"]:
@@ -129,69 +151,45 @@ def _log_sigmoid(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
 
 
 class Equivalent(NamedTuple):
-    device_type: str
+    device_type: str | None
+    """The kind that the op belongs to. With None, all have it, and differ in half precision."""
     compute: Callable[[dict[str, Any], Any], Sequence[Tensor]]
     """Takes the op's arguments by name, and its given results or None."""
+    outputs: int = 1
+    """How many of its results have the first argument's dtype. The rest are statistics."""
 
+
+# In half precision, devices save their statistics in different dtypes, take different mixtures of
+# dtypes, or have no kernel.
+_DIFFER_IN_HALF_PRECISION = (
+    aten._batch_norm_no_update.default,
+    aten._batch_norm_with_update.default,
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_no_training.default,
+    aten.avg_pool3d.default,
+    aten.native_batch_norm.default,
+    aten.native_group_norm.default,
+    aten.native_layer_norm.default,
+)
 
 EQUIVALENTS = {
-    "aten::_cudnn_rnn": Equivalent("cuda", _recurrent),
+    "aten::_cudnn_rnn": Equivalent("cuda", _recurrent, outputs=3),
     "aten::_fused_rms_norm": Equivalent("cuda", _rms_norm),
+    "aten::_log_softmax": Equivalent(None, partial(_softmax, aten._log_softmax.default)),
     "aten::_scaled_dot_product_cudnn_attention": Equivalent("cuda", _attention),
     "aten::_scaled_dot_product_efficient_attention": Equivalent("cuda", _efficient_attention),
-    "aten::_scaled_dot_product_flash_attention": Equivalent("cuda", _attention),
+    "aten::_scaled_dot_product_flash_attention": Equivalent(
+        "cuda", partial(_attention, lower_right=True)
+    ),
     "aten::_scaled_dot_product_flash_attention_for_cpu": Equivalent("cpu", _attention),
+    "aten::_softmax": Equivalent(None, partial(_softmax, aten._softmax.default)),
     "aten::_thnn_fused_gru_cell": Equivalent("cuda", _gru_cell),
-    "aten::_thnn_fused_lstm_cell": Equivalent("cuda", _lstm_cell),
+    "aten::_thnn_fused_lstm_cell": Equivalent("cuda", _lstm_cell, outputs=2),
     "aten::cudnn_affine_grid_generator": Equivalent("cuda", _affine_grid),
     "aten::cudnn_batch_norm": Equivalent("cuda", _batch_norm),
     "aten::cudnn_grid_sampler": Equivalent("cuda", _grid_sampler),
     "aten::log_sigmoid_forward": Equivalent("cuda", _log_sigmoid),
     "aten::miopen_batch_norm": Equivalent("cuda", _batch_norm),
-    "aten::mkldnn_rnn_layer": Equivalent("cpu", _lstm_layer),
-}
-
-
-def stand_in(overload: Any) -> Callable[..., Any]:
-    """A function with the op's signature. Given results take the history of the computed ones."""
-    compute = EQUIVALENTS[overload.name()].compute
-    schema = _torch.schema_of(overload)
-
-    def run(*args: Any, given: Any = None, **kwargs: Any) -> Any:
-        arguments = {
-            item.name: args[at] if at < len(args) else kwargs.get(item.name, item.default_value)
-            for at, item in enumerate(schema.arguments)
-        }
-        results: list[Any] = list(compute(arguments, given))
-        results += [None] * (len(schema.returns) - len(results))
-        if given is not None:
-            pairs = zip(results, given if isinstance(given, tuple) else (given,), strict=True)
-            results = [
-                attach(result, values) if _both_matter(result, values) else values
-                for result, values in pairs
-            ]
-        return tuple(results) if len(results) > 1 else results[0]
-
-    return run
-
-
-def _both_matter(result: Tensor | None, values: Any) -> bool:
-    return result is not None and result.requires_grad and isinstance(values, Tensor)
-
-
-def after_moves(resolved: ResolvedOp, places: Mapping[str, torch.device]) -> ResolvedOp:
-    """The op, or its equivalent. `places` says where each device's tensors have gone."""
-    overload = resolved.overload
-    name = overload.name()
-    left = {
-        torch.device(old).type for old, new in places.items() if torch.device(old).type != new.type
-    }
-    if name in EQUIVALENTS and EQUIVALENTS[name].device_type in left:
-        return resolved._replace(function=stand_in(overload), overload=None)
-    kinds = sorted({device.type for device in places.values()})
-    if left and "meta" not in kinds and not any(_torch.has_kernel(name, kind) for kind in kinds):
-        raise GraphError(
-            f"{name} cannot move to {' or '.join(kinds)}, and has no portable equivalent; load "
-            "the message on the kind of device that made it, or with graph=False"
-        )
-    return resolved
+    "aten::mkldnn_rnn_layer": Equivalent("cpu", _lstm_layer, outputs=3),
+} | {op.name(): Equivalent(None, partial(_plain, op)) for op in _DIFFER_IN_HALF_PRECISION}

@@ -12,7 +12,7 @@ DETACH = torch.ops.aten.detach.default
 is_dispatched = private("_dispatch_has_kernel", "remote tensors")
 """False for the overloads that only TorchScript has."""
 has_autocast_rule = private("_dispatch_has_kernel_for_dispatch_key", "recording")
-_key_for_device = private("_dispatch_key_for_device", "map_location")
+dispatch_key_for_device = private("_dispatch_key_for_device", "map_location")
 _has_computed_kernel = private("_dispatch_has_computed_kernel_for_dispatch_key", "map_location")
 
 
@@ -35,7 +35,7 @@ def qualified_name(op: Any) -> str | None:
 
 def has_kernel(op: str, device_type: str) -> bool:
     """Whether an op runs on this kind of device, for dense tensors or for sparse ones."""
-    key = _key_for_device(device_type)
+    key = dispatch_key_for_device(device_type)
     keys = [key, f"Sparse{key}", f"SparseCsr{key}"] if key in ("CPU", "CUDA") else [key]
     return any(_has_computed_kernel(op, item) for item in keys)
 

@@ -96,10 +96,15 @@ def _same(expected: Tensor | None, actual: Tensor | None, exactly: bool = True) 
         return False
     if expected.is_meta:
         return True
-    # Other devices sum in an order that changes from run to run.
-    tolerance = 0.0 if exactly and expected.is_cpu else torch.finfo(expected.dtype).eps ** 0.5
-    expected, actual = expected.to_dense(), actual.to_dense()
-    return torch.allclose(expected, actual, rtol=tolerance, atol=tolerance, equal_nan=True)
+    is_exact = exactly and expected.is_cpu
+    expected, actual = (tensor.detach().cpu().to_dense() for tensor in (expected, actual))
+    if is_exact or not expected.numel():
+        return torch.allclose(expected, actual, rtol=0, atol=0, equal_nan=True)
+    # Other devices sum in an order that changes from run to run. A sum's error follows the size of
+    # its terms, so one that happens to be near zero is judged by the largest.
+    tolerance = torch.finfo(expected.dtype).eps ** 0.5
+    largest = max(1.0, expected.abs().nan_to_num(nan=0.0, posinf=0.0).max().item())
+    return torch.allclose(expected, actual, rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
 def _all_same(expected: Gradients, actual: Gradients, exactly: bool = True) -> bool:

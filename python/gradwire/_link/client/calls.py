@@ -86,7 +86,7 @@ class RemoteCall:
 
     def _device(self) -> torch.device:
         args, kwargs, inputs = self._sent
-        return bodies.device_of((*args, *kwargs.values(), *inputs.values()))
+        return bodies.accelerator_of((*args, *kwargs.values(), *inputs.values()))
 
     def _prepare(self, session: ClientSession, pending: Pending) -> None:
         """While the server is already at work."""

@@ -12,7 +12,7 @@ from gradwire._link import arguments, bodies, history
 from gradwire._link.protocol import requests
 from gradwire._link.protocol.description import Training
 from gradwire._link.protocol.frames import Body, Source
-from gradwire._link.server import functions
+from gradwire._link.server import cpu_arguments, functions
 from gradwire._link.server.buffers import PrivateBuffers
 from gradwire._link.server.chain import ChainRelay
 from gradwire._link.server.holdings import Holdings, SavedForward
@@ -55,6 +55,8 @@ class CallRunner:
         self._served, self._settings, self._modes, self._weights = served, settings, modes, weights
         self._turns, self._ledger, self._ops, self._relay = turns, ledger, ops, relay
         self._context = settings.context_on(served.device)
+        if served.device.type not in ("cpu", "meta"):
+            cpu_arguments.fetch_from(served.device.type)
         self._is_open = served.training == Training.CLIENT
         self._is_manual = served.training == Training.MANUAL
         private = modes.served_in_eval() if served.training == Training.NOTHING else []

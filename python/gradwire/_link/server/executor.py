@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
+from gradwire import _torch
 from gradwire._link import bodies
 from gradwire._link.client.relay import this_thread
 from gradwire._link.protocol import requests
@@ -64,6 +65,10 @@ class ModuleExecutor:
     def run(self, holdings: Holdings, number: int, request: Request, body: Any) -> Reply:
         relay = this_thread.relay = self._relay
         relay.holdings = holdings
+        # A client in this process waits for the answer on its device's autograd thread. And the
+        # relay, which a Remote inside the module needs in its backward, is this thread's.
+        had_device_threads = _torch.uses_device_threads()
+        _torch.use_device_threads(False)
         try:
             if type(request) is requests.Call:
                 return self._calls.call(holdings, number, request, body)
@@ -71,6 +76,7 @@ class ModuleExecutor:
                 return self._calls.backward(holdings, number, request, body)
             return self._run_other(holdings, request, body)
         finally:
+            _torch.use_device_threads(had_device_threads)
             this_thread.relay = relay.holdings = None
 
     def _run_other(self, holdings: Holdings, request: Request, body: Any) -> Reply:

@@ -108,7 +108,8 @@ class OpRunner(LoadContext):
         training: Training,
         before_write: Callable[[Tensor], None],
     ) -> None:
-        super().__init__(device)
+        # A remote tensor's device reads as the CPU, so here the CPU's tensors always move.
+        super().__init__(lambda _: device)
         self._table, self._before_write = table, before_write
         self._is_open, self._listed = (
             training == Training.CLIENT,

@@ -10,8 +10,10 @@ import contextlib
 import datetime
 import os
 import queue
+import secrets
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +35,13 @@ _WINDOW = 16
 _SMALL = 64 << 10
 _DATA_TAG, _UNUSED_TAG = 0, 1
 
+# By group, how many links this process has made to each rank. The store cannot do the counting,
+# because torchrun keeps it when it restarts the processes.
+_link_counts: "weakref.WeakKeyDictionary[Any, collections.Counter[int]]" = (
+    weakref.WeakKeyDictionary()
+)
+_counting = threading.Lock()
+
 
 class _Packet:
     def __init__(self, capacity: int) -> None:
@@ -50,7 +59,7 @@ def connect_to_rank(
     store, place = _pair_store(rank, group)
     tensors = None
     if backend := nccl.backend_of(group):
-        tensors = NcclTransport(backend, store, place, settings.timeout, settings.limits)
+        tensors = NcclTransport(backend, place, settings.timeout, settings.limits)
         settings = settings.with_nccl(backend.device)
     stream = GroupStream(store, place, settings.timeout, tensors)
     connection = Connection(stream, f"rank {rank}", settings.timeout, tensors)
@@ -60,7 +69,7 @@ def connect_to_rank(
 
 
 def _pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]:
-    """A store that only the next link with global `rank` uses, and this side's place, 0 or 1."""
+    """Where the next link with global `rank` meets it, and this side's place, 0 or 1."""
     if not dist.is_initialized():
         raise ValueError("call torch.distributed.init_process_group before Link.from_group")
     group = group or dist.group.WORLD
@@ -71,7 +80,9 @@ def _pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]
     # A store has one socket, on which a wait for this peer would hold up everyone else.
     shared: Store = group.get_group_store()
     store = shared.clone()
-    number = store.add(f"gradwire/count/{own}/{rank}", 1)
+    with _counting:
+        counts = _link_counts.setdefault(group, collections.Counter())
+        number = counts[rank] = counts[rank] + 1
     prefix = f"gradwire/{min(own, rank)}/{max(own, rank)}/{number}"
     return PrefixStore(prefix, store), int(own > rank)
 
@@ -208,12 +219,26 @@ class GroupStream:
         self._threads.append(thread)
         thread.start()
 
-    def _join_peer(self, store: Store, place: int) -> None:
+    def _meet_peer(self, store: Store, place: int) -> Store:
+        """A part of the store that is new, though an earlier run may have left this one's keys.
+
+        Each side shows a random name and the last that it saw, until it sees its own come back.
+        """
+        own, seen, echo = secrets.token_hex(8), "", ""
+        own_key, peer_key = f"present/{place}", f"present/{self._peer}"
+        store.set(own_key, f"{own} ")
         # Polling leaves this thread free to end, which a wait inside the store would not.
-        store.set(f"present/{place}", "")
-        while not store.check([f"present/{self._peer}"]):
-            time.sleep(0.01)
+        while echo != own:
+            time.sleep(0.005)
             self._check()
+            if store.check([peer_key]):
+                name, _, echo = store.get(peer_key).decode().partition(" ")
+                if name != seen:
+                    seen = name
+                    store.set(own_key, f"{own} {seen}")
+        return PrefixStore(seen + own if place else own + seen, store)
+
+    def _join_peer(self, store: Store, place: int) -> None:
         timeout = datetime.timedelta(seconds=max(self._timeout, 10.0))
         group = dist.ProcessGroupGloo(store, place, 2, timeout)
         with self._changed:
@@ -221,11 +246,12 @@ class GroupStream:
             self._check()
 
     def _send_packets(self, store: Store, place: int) -> None:
+        store = self._meet_peer(store, place)
         self._join_peer(store, place)
         self._start(self._receive_packets)
         if self._tensors is not None:
-            self._start(self._tensors.run_sender, self._group)
-            self._start(self._tensors.run_receiver, self._group)
+            self._start(self._tensors.run_sender, self._group, store)
+            self._start(self._tensors.run_receiver, self._group, store)
         while (item := self._outgoing.get()) is not None:
             packet, size = item
             sending = self._group.send([packet.tensor[: _PREFIX + size]], self._peer, _DATA_TAG)
