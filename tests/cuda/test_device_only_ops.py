@@ -91,6 +91,21 @@ def batch_norm(op, dtype):
     )
 
 
+def group_norm():
+    return Case(
+        "native_group_norm",
+        [torch.randn(shape, dtype=HALF) for shape in [(2, 4, 6), 4, 4]],
+        lambda x, weight, bias: (x, weight, bias, 2, 4, 6, 2, 1e-5),
+        lambda x, *weights: functional.group_norm(x, 2, *weights),
+        lambda x, *_: statistics(x.view(2, 2, 12), 2),
+    )
+
+
+def average_pool():
+    inputs, definition = [torch.randn(1, 2, 4, 4, 4, dtype=HALF)], nn.AvgPool3d(2)
+    return Case("avg_pool3d", inputs, lambda x: (x, [2, 2, 2]), definition)
+
+
 def rms_norm():
     return Case(
         "_fused_rms_norm",
@@ -189,7 +204,9 @@ CASES = {
     "layer_norm_without_weights": partial(layer_norm, False),
     "batch_norm": partial(batch_norm, "native_batch_norm", HALF),
     "cudnn_batch_norm": partial(batch_norm, "cudnn_batch_norm", torch.float32),
+    "group_norm": group_norm,
     "rms_norm": rms_norm,
+    "average_pool": average_pool,
     "relu_rnn": partial(recurrent, "RNN_RELU", bias=False),
     "tanh_rnn": partial(recurrent, "RNN_TANH", batch_first=True),
     "packed_gru": partial(recurrent, "GRU", [5, 3], bidirectional=True),
@@ -263,6 +280,19 @@ def load_lifted_batch_norm():
 
 def test_loading_a_lifted_batch_norm_updates_no_statistics():
     in_fresh_process(load_lifted_batch_norm)
+
+
+def replay_half_precision_batch_norm():
+    device, model = host_device.install(), nn.BatchNorm1d(3).bfloat16()
+    x = torch.randn(8, 3).bfloat16() + 4
+    sent, message = send("recorded", lambda: [model(x), model.eval()(x)])
+    with warnings.catch_warnings(action="ignore"):  # About rounding.
+        received = gw.loads(message, map_location=device)
+    torch.testing.assert_close([each.cpu() for each in received], sent, rtol=2e-2, atol=2e-2)
+
+
+def test_a_widened_batch_norm_updates_its_half_precision_statistics():
+    in_fresh_process(replay_half_precision_batch_norm)
 
 
 def test_dropouts_scale_is_that_of_each_devices_kernel():

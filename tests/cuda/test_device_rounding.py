@@ -52,8 +52,10 @@ def test_a_record_made_with_tf32_loads(layer):
 
 @pytest.mark.parametrize(("layer", "factor"), [(linear, 1.002), (convolution, 1.1)])
 def test_an_unseen_write_is_more_than_rounding(layer, factor):
+    model, x = layer(), torch.randn(16, 16)
+
     def forward():
-        h = layer()(torch.randn(16, 16))
+        h = model(x)
         values = (ctypes.c_float * h.numel()).from_address(h.data_ptr())
         values[:] = [value * factor for value in values]
         return h * 2

@@ -13,7 +13,7 @@ from gradwire._replay.builtins import attach
 from gradwire._replay.portable import EQUIVALENTS
 from gradwire.errors import GraphError
 
-CPU_ARGUMENTS = {
+CPU_ARGUMENTS: dict[str, tuple[int, ...]] = {
     "aten::_cudnn_ctc_loss": (1,),
     "aten::_pack_padded_sequence": (1,),
     "aten::_pack_padded_sequence_backward": (2,),
