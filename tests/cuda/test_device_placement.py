@@ -57,6 +57,14 @@ def a_graph_keeps_its_lengths_on_the_cpu(device):
 
 
 @case
+def a_packed_sequence_keeps_its_sizes_on_the_cpu(device):
+    sent = pack_padded_sequence(torch.randn(3, 2, 4), torch.tensor([2, 3]), enforce_sorted=False)
+    received = gw.loads(gw.dumps(sent), map_location=device)
+    assert [each.device for each in received] == [device, CPU, device, device]
+    assert torch.equal(received.batch_sizes, sent.batch_sizes)
+
+
+@case
 def attention_keeps_its_seeds_on_the_cpu(device):
     op = torch.ops.aten._scaled_dot_product_efficient_attention.default
     x = torch.randn(1, 2, 8, 8).to(device).requires_grad_()

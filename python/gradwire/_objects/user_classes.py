@@ -8,6 +8,8 @@ import enum
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch.nn.utils.rnn import PackedSequence
+
 from gradwire._objects.classes import registrations
 from gradwire._objects.kinds import Family, class_name
 from gradwire._torch import pytree
@@ -23,7 +25,11 @@ def _check_fields(cls: type, known: list[str], sent: list[str]) -> None:
 
 def _named_tuple(cls: Any, fields: list[str], items: tuple[Any, ...]) -> Any:
     _check_fields(cls, list(cls._fields), fields)
-    return cls._make(items)
+    value = cls._make(items)
+    if isinstance(value, PackedSequence) and not getattr(value.batch_sizes, "is_meta", True):
+        # Its users read the sizes on the CPU, wherever `map_location` has put the rest.
+        return value._replace(batch_sizes=value.batch_sizes.cpu())
+    return value
 
 
 def fields_of(value: Any) -> dict[str, Any]:
