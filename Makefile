@@ -71,6 +71,22 @@ test-slow: $(DEV_SETUP) build ## Run the tests that take minutes or several GiB
 test-emulated: $(DEV_SETUP) ## Run the kernels' tests on Arm and older x86 processors, under qemu
 	$(PYTEST) -m emulated tests/codecs/test_kernels.py $(ARGS)
 
+.PHONY: check-macos
+MACOS := build/macos
+MACOS_LINK = $(BIN)/python -m ziglang cc -target aarch64-macos -shared $(WARNINGS) -std=c11 -O2 \
+    -ffp-contract=off -fvisibility=hidden -DPy_LIMITED_API=0x030B0000 -D_GNU_SOURCE=1 -Icsrc \
+    -isystem $(MACOS)/include $(filter csrc/%.c,$(C_FILES)) -ldl -lm
+
+# Python's own symbols are found when it loads the extension, so the first link lets any be missing.
+# The second lets none, and may complain only of Python's.
+check-macos: $(DEV_SETUP) ## Compile and link the extension for macOS on Arm; it is not run
+	rm -rf $(MACOS) && mkdir -p $(MACOS)
+	cp -RL $(PYTHON_HEADERS) $(MACOS)/include
+	cp tests/c/macos/pyconfig.h $(MACOS)/include
+	$(MACOS_LINK) -undefined dynamic_lookup -o $(MACOS)/_C.abi3.so
+	$(MACOS_LINK) -o $(MACOS)/strict.so 2>&1 | grep 'undefined symbol' >$(MACOS)/missing.txt
+	! grep -v 'undefined symbol: __\?Py' $(MACOS)/missing.txt
+
 .PHONY: test-browser
 # On Debian: apt-get install chromium chromium-driver graphviz
 test-browser: $(DEV_SETUP) build ## Try the page of a description in Chromium

@@ -1,5 +1,6 @@
 """Builds the one extension module. It needs a C11 compiler and no torch."""
 
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -8,6 +9,9 @@ from setuptools import Extension, setup
 def sources(pattern: str) -> list[str]:
     return sorted(path.as_posix() for path in Path("csrc").rglob(pattern))
 
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    raise SystemExit("gradwire does not support free-threaded Python; use a build with the GIL")
 
 setup(
     ext_modules=[

@@ -15,13 +15,14 @@
 
 typedef enum {
     GW_OK = 0,
-    GW_FORMAT,   /* The bytes break a rule of the format. */
-    GW_LIMIT,    /* The bytes are well formed, and ask for more than the limits allow. */
-    GW_MEMORY,   /* An allocation failed. */
-    GW_CALLBACK, /* A function supplied by the caller failed, and holds the details itself. */
-    GW_DEVICE,   /* The GPU's driver or compiler failed. */
-    GW_CLOSED,   /* A connection has ended. */
-    GW_TIMEOUT,  /* A peer kept a frame waiting for too long. */
+    GW_FORMAT,     /* The bytes break a rule of the format. */
+    GW_LIMIT,      /* The bytes are well formed, and ask for more than the limits allow. */
+    GW_MEMORY,     /* An allocation failed. */
+    GW_CALLBACK,   /* A function supplied by the caller failed, and holds the details itself. */
+    GW_DEVICE,     /* The GPU's driver or compiler failed. */
+    GW_CLOSED,     /* A connection has ended. */
+    GW_TIMEOUT,    /* A peer kept a frame waiting for too long. */
+    GW_UNSENDABLE, /* The format cannot express what a writer was given. */
 } gw_status;
 
 typedef struct {

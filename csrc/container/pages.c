@@ -1,5 +1,7 @@
 #include "container/pages.h"
 
+#if defined(__linux__)
+
 #include "base/checked.h"
 
 #include <stdio.h>
@@ -46,6 +48,13 @@ static void advise(range pages, int advice) {
 
 void gw_prefer_huge_pages(void *memory, size_t size) {
     advise(pages_within((range){memory, (uint8_t *)memory + size}, HUGE_PAGE_SIZE), MADV_HUGEPAGE);
+}
+
+void gw_avoid_huge_pages(void *memory, size_t size) {
+    if (size >= HUGE_PAGE_SIZE) {
+        const range whole = {memory, (uint8_t *)memory + size};
+        advise(pages_within(whole, (size_t)sysconf(_SC_PAGESIZE)), MADV_NOHUGEPAGE);
+    }
 }
 
 /* How many of the pages, which take no more than a huge page, the process has touched. */
@@ -135,3 +144,22 @@ bool gw_prefer_huge_pages_under(const gw_data *data) {
     free(ranges);
     return reused >= LARGER_THAN_CACHE && reused >= data->size / 2;
 }
+
+#else
+
+void gw_prefer_huge_pages(void *memory, size_t size) {
+    (void)memory;
+    (void)size;
+}
+
+void gw_avoid_huge_pages(void *memory, size_t size) {
+    (void)memory;
+    (void)size;
+}
+
+bool gw_prefer_huge_pages_under(const gw_data *data) {
+    (void)data;
+    return false;
+}
+
+#endif

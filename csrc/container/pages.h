@@ -1,11 +1,15 @@
 /* Page faults are most of a large copy's cost, and huge pages spare nearly all of them. This is
- * advice to the kernel about memory that is about to be filled, and changes no byte. */
+ * advice to the kernel about memory that is about to be filled, and changes no byte. Only Linux
+ * takes it. */
 #ifndef GW_CONTAINER_PAGES_H
 #define GW_CONTAINER_PAGES_H
 
 #include "container/data.h"
 
 void gw_prefer_huge_pages(void *memory, size_t size);
+
+/* For memory of which little will be touched, where each stray byte would cost a huge page. */
+void gw_avoid_huge_pages(void *memory, size_t size);
 
 /* For spans in many allocations. Most tensors of a model are smaller than a huge page, but malloc
  * puts them side by side, so that together they fill some. This commits memory at once, so

@@ -1,22 +1,13 @@
 #include "container/pattern.h"
 
 #include "base/checked.h"
+#include "container/header.h"
 
 #include <string.h>
 
-typedef struct {
-    uint64_t count;
-    uint64_t stride;
-} axis;
-
-static axis axis_at(const gw_tables *tables, const gw_pattern *pattern, uint32_t index) {
-    const int64_t *pair = &tables->numbers.items[pattern->axes + (2 * index)];
-    return (axis){(uint64_t)pair[0], (uint64_t)pair[1]};
-}
-
 /* The axes that move through memory, by increasing stride. Returns their number. */
 static uint32_t sorted_axes(const gw_tables *tables, const gw_tensor *tensor,
-                            axis axes[GW_MAX_AXES]) {
+                            gw_axis axes[GW_MAX_AXES]) {
     const int64_t *sizes = &tables->numbers.items[tensor->sizes];
     const int64_t *strides = sizes + tensor->rank;
     uint32_t count = 0;
@@ -24,7 +15,8 @@ static uint32_t sorted_axes(const gw_tables *tables, const gw_tensor *tensor,
         if (sizes[i] == 1 || strides[i] == 0) {
             continue;
         }
-        const axis next = {(uint64_t)sizes[i], (uint64_t)strides[i] * gw_dtype_size(tensor->dtype)};
+        const gw_axis next = {(uint64_t)sizes[i],
+                              (uint64_t)strides[i] * gw_dtype_size(tensor->dtype)};
         uint32_t place = count++;
         for (; place > 0 && axes[place - 1].stride > next.stride; place--) {
             axes[place] = axes[place - 1];
@@ -34,9 +26,25 @@ static uint32_t sorted_axes(const gw_tables *tables, const gw_tensor *tensor,
     return count;
 }
 
+static gw_status add_axis(gw_tables *tables, gw_pattern *pattern, gw_axis axis, gw_error *error) {
+    int64_t *pair = GW_EXTEND(tables->numbers, 2);
+    if (pair == NULL) {
+        return GW_OUT_OF_MEMORY(error);
+    }
+    pair[0] = (int64_t)axis.count;
+    pair[1] = (int64_t)axis.stride;
+    pattern->axis_count++;
+    return GW_OK;
+}
+
+/* Whether `outer` only slides a window along `inner`, as unfold does. */
+static bool slides_along(gw_axis outer, gw_axis inner) {
+    return outer.stride % inner.stride == 0 && outer.stride / inner.stride < inner.count;
+}
+
 gw_status gw_pattern_of(gw_tables *tables, const gw_tensor *tensor, gw_pattern *pattern,
                         gw_error *error) {
-    axis axes[GW_MAX_AXES];
+    gw_axis axes[GW_MAX_AXES];
     const uint32_t count = sorted_axes(tables, tensor, axes);
     uint64_t run = gw_dtype_size(tensor->dtype);
     uint32_t first = 0;
@@ -44,14 +52,13 @@ gw_status gw_pattern_of(gw_tables *tables, const gw_tensor *tensor, gw_pattern *
     for (; first < count && axes[first].stride <= run; first++) {
         run += (axes[first].count - 1) * axes[first].stride;
     }
-    *pattern = (gw_pattern){run, count - first, (uint32_t)tables->numbers.count};
-    for (; first < count; first++) {
-        int64_t *pair = GW_EXTEND(tables->numbers, 2);
-        if (pair == NULL) {
-            return GW_OUT_OF_MEMORY(error);
+    *pattern = (gw_pattern){run, 0, (uint32_t)tables->numbers.count};
+    while (first < count) {
+        gw_axis next = axes[first++];
+        for (; first < count && slides_along(axes[first], next); first++) {
+            next.count += (axes[first].count - 1) * (axes[first].stride / next.stride);
         }
-        pair[0] = (int64_t)axes[first].count;
-        pair[1] = (int64_t)axes[first].stride;
+        GW_TRY(add_axis(tables, pattern, next, error));
     }
     return GW_OK;
 }
@@ -61,7 +68,7 @@ bool gw_pattern_measure(const gw_tables *tables, const gw_pattern *pattern, uint
     *size = pattern->run;
     *extent = pattern->run;
     for (uint32_t i = 0; i < pattern->axis_count; i++) {
-        const axis next = axis_at(tables, pattern, i);
+        const gw_axis next = gw_pattern_axis(tables, pattern, i);
         uint64_t reach = 0;
         if (next.count < 2 || !gw_multiply(*size, next.count, size) ||
             !gw_multiply(next.count - 1, next.stride, &reach) || !gw_add(*extent, reach, extent)) {
@@ -75,6 +82,61 @@ bool gw_patterns_equal(const gw_tables *tables, const gw_pattern *left, const gw
     return left->run == right->run && left->axis_count == right->axis_count &&
            memcmp(&tables->numbers.items[left->axes], &tables->numbers.items[right->axes],
                   sizeof(int64_t) * 2 * left->axis_count) == 0;
+}
+
+bool gw_pattern_is_nested(const gw_tables *tables, const gw_pattern *pattern) {
+    uint64_t extent = pattern->run;
+    for (uint32_t i = 0; i < pattern->axis_count; i++) {
+        const gw_axis next = gw_pattern_axis(tables, pattern, i);
+        if (next.stride < extent) {
+            return false;
+        }
+        extent += (next.count - 1) * next.stride;
+    }
+    return true;
+}
+
+/* Kernels also look at the alignment of each row, so that is kept where it at most doubles one. */
+static uint64_t narrow_gap(uint64_t row_size, uint64_t old_stride, uint64_t element_size) {
+    return row_size < GW_ALIGNMENT ? element_size
+                                   : 1 + ((old_stride - row_size - 1) % GW_ALIGNMENT);
+}
+
+gw_status gw_pattern_compact(gw_tables *tables, const gw_tensor *tensor, bool keeps_gaps,
+                             gw_pattern *pattern, gw_error *error) {
+    /* The levels are the elements of a run, and then the axes. */
+    const uint64_t element_size = gw_dtype_size(tensor->dtype);
+    gw_axis levels[GW_MAX_AXES + 1] = {{pattern->run / element_size, element_size}};
+    uint64_t new_strides[GW_MAX_AXES + 1] = {element_size};
+    const uint32_t top = pattern->axis_count;
+    gw_pattern compact = {pattern->run, 0, (uint32_t)tables->numbers.count};
+    for (uint32_t i = 1; i <= top; i++) {
+        const gw_axis below = levels[i - 1];
+        levels[i] = gw_pattern_axis(tables, pattern, i - 1);
+        new_strides[i] = below.count * new_strides[i - 1];
+        if (!keeps_gaps) {
+            compact.run *= levels[i].count;
+            continue;
+        }
+        if (levels[i].stride != below.count * below.stride) {
+            new_strides[i] += narrow_gap(new_strides[i], levels[i].stride, element_size);
+        }
+        GW_TRY(add_axis(tables, &compact, (gw_axis){levels[i].count, new_strides[i]}, error));
+    }
+    *pattern = compact;
+    int64_t *strides = &tables->numbers.items[tensor->sizes + tensor->rank];
+    for (uint32_t i = 0; i < tensor->rank; i++) {
+        const uint64_t stride = (uint64_t)strides[i] * element_size;
+        uint32_t level = top;
+        while (level > 0 && levels[level].stride > stride) {
+            level--;
+        }
+        /* Only a dimension of size 1 can have a stride that is no step of its level. */
+        const gw_axis axis = levels[level];
+        const uint64_t steps = gw_min(gw_round_up(stride, axis.stride) / axis.stride, axis.count);
+        strides[i] = (int64_t)(steps * new_strides[level] / element_size);
+    }
+    return GW_OK;
 }
 
 static inline void copy_runs_of(size_t run, uint64_t count, uint8_t *target, uint64_t target_step,
@@ -105,7 +167,8 @@ static void copy_runs(size_t run, uint64_t count, uint8_t *target, uint64_t targ
 /* Copies what the first `depth` axes span, and returns its packed size. */
 static uint64_t copy_axes(const gw_tables *tables, const gw_pattern *pattern, uint32_t depth,
                           bool gather, uint8_t *target, const uint8_t *source) {
-    const axis outer = depth == 0 ? (axis){1, 0} : axis_at(tables, pattern, depth - 1);
+    const gw_axis outer =
+        depth == 0 ? (gw_axis){1, 0} : gw_pattern_axis(tables, pattern, depth - 1);
     if (depth <= 1) {
         copy_runs(pattern->run, outer.count, target, gather ? pattern->run : outer.stride, source,
                   gather ? outer.stride : pattern->run);

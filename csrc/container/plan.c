@@ -8,52 +8,19 @@ enum {
     WIDEST_ELEMENT = 16
 };
 
-/* The memory of one tensor. */
-typedef struct {
-    uintptr_t device;
-    uint64_t start;
-    uint64_t end;
-    gw_pattern pattern;
-    uint64_t size;
-    uint32_t tensor;
-    bool named;
-    bool sent;
-} region;
-
 typedef struct {
     gw_tables *tables;
     const gw_source *sources;
     gw_origins *origins;
     gw_error *error;
-    bool keep_alignment;
+    gw_plan_options options;
     /* The storage being filled, which is the last of the tables. */
     uint64_t origin;
     uint32_t first_block;
 } planner;
 
-static int order(uint64_t left, uint64_t right) {
-    return (left > right) - (left < right);
-}
-
-/* By address, with a region before all those that it contains. */
-static int compare_regions(const void *left_pointer, const void *right_pointer) {
-    const region *left = left_pointer;
-    const region *right = right_pointer;
-    const int keys[] = {
-        order(left->device, right->device), order(left->start, right->start),
-        order(right->end, left->end),       order(right->size, left->size),
-        order(right->named, left->named),   order(left->tensor, right->tensor),
-    };
-    for (size_t i = 0; i < GW_COUNT_OF(keys); i++) {
-        if (keys[i] != 0) {
-            return keys[i];
-        }
-    }
-    return 0;
-}
-
 /* Whether `outer`, which does not begin after it, surely touches every byte of `inner`. */
-static bool covers(const gw_tables *tables, const region *outer, const region *inner) {
+static bool covers(const gw_tables *tables, const gw_region *outer, const gw_region *inner) {
     if (outer->pattern.axis_count == 0) {
         return inner->end <= outer->end;
     }
@@ -61,10 +28,10 @@ static bool covers(const gw_tables *tables, const region *outer, const region *i
            gw_patterns_equal(tables, &outer->pattern, &inner->pattern);
 }
 
-static void anchor_to_names(planner *plan, region *group, size_t count) {
-    const region *named = NULL;
+static void anchor_to_names(planner *plan, gw_region *group, size_t count) {
+    const gw_region *named = NULL;
     for (size_t i = 0; i < count; i++) {
-        region *next = &group[i];
+        gw_region *next = &group[i];
         const gw_source *source = &plan->sources[next->tensor];
         next->sent = !source->hollow && !source->by_reference;
         if (next->named) {
@@ -78,7 +45,7 @@ static void anchor_to_names(planner *plan, region *group, size_t count) {
     }
 }
 
-static gw_status add_block(planner *plan, const region *from) {
+static gw_status add_block(planner *plan, const gw_region *from) {
     gw_block *block = GW_PUSH(plan->tables->blocks);
     gw_origin *origin = GW_PUSH(*plan->origins);
     if (block == NULL || origin == NULL) {
@@ -92,12 +59,12 @@ static gw_status add_block(planner *plan, const region *from) {
         .size = from->size,
         .stored_size = from->size,
     };
-    *origin = (gw_origin){from->start, from->tensor};
+    *origin = (gw_origin){.address = from->start, .tensor = from->tensor};
     return GW_OK;
 }
 
 /* Makes a block carry `other` too. A block with a run that ends too soon is lengthened. */
-static void absorb(planner *plan, size_t index, const region *other) {
+static void absorb(planner *plan, size_t index, const gw_region *other) {
     gw_block *block = &plan->tables->blocks.items[index];
     const gw_role role = plan->sources[other->tensor].role;
     block->role = role < block->role ? role : block->role;
@@ -113,7 +80,7 @@ static void absorb(planner *plan, size_t index, const region *other) {
 
 /* One block from the first sent byte to the last. Its gaps may hold anything, so it has no dtype.
  */
-static gw_status add_one_block(planner *plan, const region *group, size_t count) {
+static gw_status add_one_block(planner *plan, const gw_region *group, size_t count) {
     plan->tables->blocks.count = plan->first_block;
     plan->origins->count = plan->first_block;
     for (size_t i = 0; i < count; i++) {
@@ -121,7 +88,7 @@ static gw_status add_one_block(planner *plan, const region *group, size_t count)
             continue;
         }
         if (plan->tables->blocks.count == plan->first_block) {
-            region whole = group[i];
+            gw_region whole = group[i];
             whole.pattern = (gw_pattern){.run = 1};
             GW_TRY(add_block(plan, &whole));
             plan->tables->blocks.items[plan->first_block].dtype = GW_UINT8;
@@ -131,14 +98,14 @@ static gw_status add_one_block(planner *plan, const region *group, size_t count)
     return GW_OK;
 }
 
-static gw_status add_blocks(planner *plan, const region *group, size_t count, uint64_t extent) {
+static gw_status add_blocks(planner *plan, const gw_region *group, size_t count, uint64_t extent) {
     const gw_tables *tables = plan->tables;
     size_t run_block = 0;
     uint64_t run_end = 0;
     size_t gapped_block = 0;
-    const region *gapped = NULL;
+    const gw_region *gapped = NULL;
     for (size_t i = 0; i < count; i++) {
-        const region *next = &group[i];
+        const gw_region *next = &group[i];
         const bool is_run = next->pattern.axis_count == 0;
         if (!next->sent) {
             continue;
@@ -173,16 +140,27 @@ static gw_status add_storage(planner *plan, uint64_t size, uint32_t tensor) {
     }
     *storage = (gw_storage){size, plan->sources[tensor].device, plan->first_block,
                             (uint32_t)plan->tables->blocks.count - plan->first_block};
-    plan->first_block = (uint32_t)plan->tables->blocks.count;
+    for (; plan->first_block < plan->tables->blocks.count; plan->first_block++) {
+        plan->origins->items[plan->first_block].pattern =
+            plan->tables->blocks.items[plan->first_block].pattern;
+    }
     return GW_OK;
 }
 
+/* The address that a group's storage begins at. Tensors lie a whole number of elements after it,
+ * also those that are unaligned here, as in a mapped file. */
+static uint64_t origin_of(const planner *plan, const gw_region *group, size_t count) {
+    const gw_region *widest = gw_widest_region(group, count);
+    const uint64_t storage_address = plan->sources[widest->tensor].storage_address;
+    const bool is_aligned = widest->start % widest->element_size == 0;
+    const bool absolute =
+        is_aligned && (plan->options.keeps_alignment || storage_address % WIDEST_ELEMENT != 0);
+    return group->start - ((group->start - (absolute ? 0 : storage_address)) % GW_ALIGNMENT);
+}
+
 /* Gives one storage to regions that overlap. */
-static gw_status plan_group(planner *plan, region *group, size_t count) {
-    const uint64_t storage_address = plan->sources[group->tensor].storage_address;
-    const bool absolute = plan->keep_alignment || storage_address % WIDEST_ELEMENT != 0;
-    plan->origin =
-        group->start - ((group->start - (absolute ? 0 : storage_address)) % GW_ALIGNMENT);
+static gw_status plan_group(planner *plan, gw_region *group, size_t count, uint64_t origin) {
+    plan->origin = origin;
     uint64_t end = 0;
     for (size_t i = 0; i < count; i++) {
         gw_tensor *tensor = &plan->tables->tensors.items[group[i].tensor];
@@ -195,56 +173,52 @@ static gw_status plan_group(planner *plan, region *group, size_t count) {
     return add_storage(plan, end - plan->origin, group->tensor);
 }
 
-/* The regions of the tensors that have memory. Their number goes to `count`. */
-static gw_status find_regions(planner *plan, region *regions, size_t *count) {
+/* Gives a storage to a region with wide gaps, as if it had none, or only narrow ones. */
+static gw_status plan_compact(planner *plan, gw_region *region) {
     gw_tables *tables = plan->tables;
-    for (uint32_t i = 0; i < tables->tensors.count; i++) {
-        const gw_source *source = &plan->sources[i];
-        if (source->address == 0) {
-            continue;
-        }
-        region *next = &regions[(*count)++];
-        *next = (region){.device = (uintptr_t)source->device.data,
-                         .start = source->address,
-                         .tensor = i,
-                         .named = source->named};
-        GW_TRY(gw_pattern_of(tables, &tables->tensors.items[i], &next->pattern, plan->error));
-        uint64_t extent = 0;
-        if (!gw_pattern_measure(tables, &next->pattern, &next->size, &extent)) {
-            return GW_FAIL(plan->error, GW_LIMIT, "a tensor has more than 2^60 bytes");
-        }
-        next->end = next->start + extent;
+    const gw_tensor *tensor = &tables->tensors.items[region->tensor];
+    const bool keeps_gaps = plan->options.keeps_gaps || (tensor->flags & GW_TENSOR_IN_AUTOGRAD);
+    const gw_pattern spread = region->pattern;
+    GW_TRY(gw_pattern_compact(tables, tensor, keeps_gaps, &region->pattern, plan->error));
+    uint64_t extent = 0;
+    if (!gw_tensor_extent(tables, tensor, &extent)) {
+        return GW_FAIL(plan->error, GW_LIMIT, "a tensor has more than 2^60 bytes");
+    }
+    region->end = region->start + extent;
+    GW_TRY(plan_group(plan, region, 1, keeps_gaps ? origin_of(plan, region, 1) : region->start));
+    if (region->sent) {
+        plan->origins->items[plan->origins->count - 1].pattern = spread;
     }
     return GW_OK;
 }
 
 /* The regions that share a tensor's storage. */
 typedef struct {
-    region *first;
+    gw_region *first;
     size_t count;
 } group_range;
 
-static void find_groups(region *regions, size_t count, group_range *groups) {
-    for (size_t first = 0, next = 0; first < count; first = next) {
-        uint64_t end = regions[first].end;
-        for (next = first + 1; next < count && regions[next].device == regions[first].device &&
-                               regions[next].start < end;
-             next++) {
-            end = gw_max(end, regions[next].end);
-        }
-        for (size_t i = first; i < next; i++) {
-            groups[regions[i].tensor] = (group_range){&regions[first], next - first};
+static void find_groups(const gw_regions *regions, group_range *groups) {
+    for (size_t first = 0, count = 0; first < regions->count; first += count) {
+        count = gw_group_size(regions, first);
+        for (size_t i = first; i < first + count; i++) {
+            groups[regions->items[i].tensor] = (group_range){&regions->items[first], count};
         }
     }
 }
 
+static gw_status plan_range(planner *plan, group_range group) {
+    gw_region *first = group.first;
+    return first->loose && gw_has_wide_gaps(first->size, first->end - first->start)
+               ? plan_compact(plan, first)
+               : plan_group(plan, first, group.count, origin_of(plan, first, group.count));
+}
+
 /* Storages follow the order of the tensors, so that equal objects give equal bytes. */
-static gw_status plan_storages(planner *plan, region *regions, group_range *groups) {
+static gw_status plan_storages(planner *plan, gw_regions *regions, group_range *groups) {
     gw_tables *tables = plan->tables;
-    size_t count = 0;
-    GW_TRY(find_regions(plan, regions, &count));
-    qsort(regions, count, sizeof *regions, compare_regions);
-    find_groups(regions, count, groups);
+    GW_TRY(gw_find_regions(tables, plan->sources, regions, plan->error));
+    find_groups(regions, groups);
     for (uint32_t i = 0; i < tables->tensors.count; i++) {
         tables->tensors.items[i].storage = GW_NO_INDEX;
     }
@@ -254,7 +228,7 @@ static gw_status plan_storages(planner *plan, region *regions, group_range *grou
             continue;
         }
         if (groups[i].count > 0) {
-            GW_TRY(plan_group(plan, groups[i].first, groups[i].count));
+            GW_TRY(plan_range(plan, groups[i]));
             continue;
         }
         uint64_t extent = 0;
@@ -267,15 +241,14 @@ static gw_status plan_storages(planner *plan, region *regions, group_range *grou
     return GW_OK;
 }
 
-gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources, bool keep_alignment,
+gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources, gw_plan_options options,
                            gw_origins *origins, gw_error *error) {
-    planner plan = {tables, sources, origins, error, keep_alignment, 0, 0};
-    region *regions = calloc(tables->tensors.count + 1, sizeof *regions);
+    planner plan = {tables, sources, origins, error, options, 0, 0};
+    gw_regions regions = {0};
     group_range *groups = calloc(tables->tensors.count + 1, sizeof *groups);
-    const gw_status status = regions == NULL || groups == NULL
-                                 ? GW_OUT_OF_MEMORY(error)
-                                 : plan_storages(&plan, regions, groups);
-    free(regions);
+    const gw_status status =
+        groups == NULL ? GW_OUT_OF_MEMORY(error) : plan_storages(&plan, &regions, groups);
+    GW_RELEASE(regions);
     free(groups);
     return status;
 }

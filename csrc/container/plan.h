@@ -1,34 +1,30 @@
 /* Decides which storages and blocks carry a set of tensors: those whose memory overlaps share a
- * storage, and each byte that a tensor touches is sent once. */
+ * storage, and each byte that a tensor touches is sent once. A view with wide gaps is given compact
+ * strides if nothing depends on its own. */
 #ifndef GW_CONTAINER_PLAN_H
 #define GW_CONTAINER_PLAN_H
 
-#include "container/tables.h"
-
-/* Where a tensor of the tables lies in its writer's memory. */
-typedef struct {
-    uint64_t address; /* Of its first element, and a multiple of its size. 0 if it has no memory. */
-    uint64_t storage_address;
-    gw_bytes device; /* Equal devices have equal pointers. */
-    gw_role role;
-    bool hollow;       /* Only its place matters, not its values. */
-    bool named;        /* The reader may supply it, so others in its memory are anchored to it. */
-    bool by_reference; /* The reader must supply it. */
-} gw_source;
+#include "container/regions.h"
 
 /* Where a block's bytes come from. */
 typedef struct {
     uint64_t address;
-    uint32_t tensor; /* One whose memory holds them. */
+    gw_pattern pattern; /* It differs from the block's if the tensor was made compact. */
+    uint32_t tensor;    /* One whose memory holds them. */
 } gw_origin;
 
 typedef GW_ARRAY(gw_origin) gw_origins;
 
+/* Kernels round differently at different alignments, and with and without gaps. */
+typedef struct {
+    bool keeps_alignment; /* That of each address, and not that within the tensor's storage. */
+    bool keeps_gaps;      /* Narrowed, in every compact view. Otherwise only in autograd's. */
+} gw_plan_options;
+
 /* Fills in the storages and blocks, and each strided tensor's storage, offset and anchor.
- * `sources` has an item for each tensor, and `origins` gets one for each block. Kernels round
- * differently at different alignments, so `keep_alignment` keeps each address's; otherwise it is
- * the alignment within the tensor's storage that is kept. */
+ * `sources` has an item for each tensor, and `origins` gets one for each block. */
 GW_CHECKED gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources,
-                                      bool keep_alignment, gw_origins *origins, gw_error *error);
+                                      gw_plan_options options, gw_origins *origins,
+                                      gw_error *error);
 
 #endif

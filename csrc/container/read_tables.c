@@ -8,6 +8,10 @@
 
 #define UNREADABLE "is cut short or has a field out of range"
 
+enum {
+    MOST_USABLE_DIMENSIONS = 64
+};
+
 /* An array of rows that are read one by one, each costing more memory than bytes. */
 static gw_status take_row_count(gw_cursor *cursor, const gw_limits *limits, uint32_t *count,
                                 gw_error *error) {
@@ -210,6 +214,21 @@ static gw_status check_links(const gw_tables *tables, size_t index, gw_error *er
     return GW_OK;
 }
 
+/* Restoring a view copies its base's geometry, which the view's own row has not paid for. */
+static gw_status check_base_ranks(const gw_tables *tables, gw_bytes section, gw_error *error) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < tables->tensors.count; i++) {
+        const gw_tensor *tensor = &tables->tensors.items[i];
+        total += tensor->flags & GW_TENSOR_HAS_BASE ? tables->tensors.items[tensor->base].rank : 0;
+    }
+    if (total > MOST_USABLE_DIMENSIONS * (uint64_t)section.size) {
+        return GW_FAIL(error, GW_LIMIT,
+                       "the message has many views of a tensor with far more dimensions than "
+                       "torch's ops take");
+    }
+    return GW_OK;
+}
+
 gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const gw_limits *limits,
                           gw_error *error) {
     gw_cursor cursor = gw_cursor_over(section);
@@ -224,6 +243,7 @@ gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const gw_limits *
     for (size_t i = 0; i < count; i++) {
         GW_TRY(check_links(tables, i, error));
     }
+    GW_TRY(check_base_ranks(tables, section, error));
     return check_end(&cursor, "tensors", error);
 }
 

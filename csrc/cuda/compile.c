@@ -5,10 +5,17 @@
 #include "base/checked.h"
 #include "cuda/device.h"
 
+/* Starts a hidden symbol in read-only data. Mach-O spells that in its own way. */
+#if defined(__APPLE__)
+#define BEGIN_DATA(name)                                                                           \
+    ".pushsection __TEXT,__const\n.globl _" name "\n.private_extern _" name "\n_" name ":\n"
+#else
+#define BEGIN_DATA(name) ".pushsection .rodata\n.globl " name "\n.hidden " name "\n" name ":\n"
+#endif
+
 /* Defines `name` as the text of a file. The path is from the folder where the compiler runs. */
 #define EMBED(name, path)                                                                          \
-    __asm__(".pushsection .rodata\n.globl " #name "\n.hidden " #name "\n" #name                    \
-            ":\n.incbin \"" path "\"\n.byte 0\n.popsection");                                      \
+    __asm__(BEGIN_DATA(#name) ".incbin \"" path "\"\n.byte 0\n.popsection");                       \
     extern const char(name)[] __attribute__((visibility("hidden")))
 
 EMBED(gw_kernels_source, "csrc/cuda/kernels.cu");

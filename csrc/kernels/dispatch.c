@@ -5,7 +5,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -47,9 +47,19 @@ static void add_processor_tables(void) {
     }
 }
 #elif defined(__aarch64__)
+static int has_crc_instructions(void) {
+#if defined(__linux__)
+    return (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0;
+#elif defined(__ARM_FEATURE_CRC32)
+    return 1; /* The compiler's target promises them, as every Mac's does. */
+#else
+    return 0;
+#endif
+}
+
 static void add_processor_tables(void) {
     add_table("neon", gw_use_neon);
-    if (getauxval(AT_HWCAP) & HWCAP_CRC32) {
+    if (has_crc_instructions()) {
         add_table("neon+crc", gw_use_arm_crc);
     }
 }

@@ -1,11 +1,23 @@
 #include "link/transport.h"
 
+#include "base/checked.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/time.h>
+
+/* Older macOS lacks this flag. Python ignores SIGPIPE unless a program has asked for it. */
+#ifndef MSG_NOSIGNAL
+#define MSG_NOSIGNAL 0
+#endif
+
+/* macOS refuses a call for 2 GiB or more, where Linux moves a part. */
+enum {
+    LARGEST_CALL = 1 << 30
+};
 
 static gw_status fail_with_errno(gw_error *error) {
     return GW_FAIL(error, GW_CLOSED, "the connection failed (%s)", strerror(errno));
@@ -21,7 +33,8 @@ static gw_status account(ssize_t result, size_t *moved, gw_error *error) {
 
 static gw_status read_socket(void *context, void *target, size_t size, bool wait, size_t *moved,
                              gw_error *error) {
-    const ssize_t result = recv(*(const int *)context, target, size, wait ? 0 : MSG_DONTWAIT);
+    const ssize_t result =
+        recv(*(const int *)context, target, gw_min(size, LARGEST_CALL), wait ? 0 : MSG_DONTWAIT);
     if (result == 0) {
         return GW_FAIL(error, GW_CLOSED, "the connection was closed");
     }
@@ -30,7 +43,18 @@ static gw_status read_socket(void *context, void *target, size_t size, bool wait
 
 static gw_status write_socket(void *context, struct iovec *spans, size_t count, size_t *moved,
                               gw_error *error) {
-    const struct msghdr message = {.msg_iov = spans, .msg_iovlen = count};
+    struct msghdr message = {.msg_iov = spans};
+    for (size_t total = 0; (size_t)message.msg_iovlen < count; message.msg_iovlen++) {
+        total += spans[message.msg_iovlen].iov_len;
+        if (total > LARGEST_CALL) {
+            break;
+        }
+    }
+    struct iovec part;
+    if (message.msg_iovlen == 0 && count > 0) {
+        part = (struct iovec){spans->iov_base, LARGEST_CALL};
+        message = (struct msghdr){.msg_iov = &part, .msg_iovlen = 1};
+    }
     return account(sendmsg(*(const int *)context, &message, MSG_DONTWAIT | MSG_NOSIGNAL), moved,
                    error);
 }
@@ -49,9 +73,12 @@ static gw_status wait_for_socket(void *context, bool or_readable, gw_error *erro
 gw_status gw_socket_transport(gw_transport *stream, int *descriptor, gw_error *error) {
     /* A blocking socket with a short timeout waits and reads in one system call. */
     const struct timeval slice = {.tv_usec = GW_TRANSPORT_SLICE_MS * 1000L};
+    /* macOS waits for room to write in spite of MSG_DONTWAIT, so that wait is cut short. */
+    const struct timeval moment = {.tv_usec = 1000};
     const int flags = fcntl(*descriptor, F_GETFL);
     if (flags < 0 || fcntl(*descriptor, F_SETFL, flags & ~O_NONBLOCK) < 0 ||
-        setsockopt(*descriptor, SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice) < 0) {
+        setsockopt(*descriptor, SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof slice) < 0 ||
+        setsockopt(*descriptor, SOL_SOCKET, SO_SNDTIMEO, &moment, sizeof moment) < 0) {
         return fail_with_errno(error);
     }
     *stream = (gw_transport){

@@ -101,7 +101,8 @@ LOSSY_CODECS: Final[tuple[str, ...]]
 class Encoder:
     """One message on its way out. Tensors are known by their rows in its table."""
 
-    def __new__(cls, grads: bool) -> Encoder: ...
+    def __new__(cls, grads: bool, keeps_gaps: bool = False) -> Encoder:
+        """With `keeps_gaps`, every view that is made compact keeps narrow gaps."""
     def omit_grads(self, tensors: Iterable[Tensor], /) -> None: ...
     def add_object(self, obj: Any, reduce: Reduce, path: list[Any], /) -> None:
         """After a failure, `path` holds the keys that lead to the culprit, the innermost first."""
@@ -114,6 +115,8 @@ class Encoder:
     def add_flags(self, row: int, flags: int, /) -> None: ...
     def roots_share(self) -> bool:
         """False if no two tensors of the object share a storage."""
+    def loose_rows(self) -> list[int]:
+        """The tensors that lie among wide gaps, and share no byte with another."""
     def add_base(self, base: Tensor, /) -> int: ...
     def leave_out(self, row: int, /) -> None:
         """Sends the place of a strided tensor, and not its values."""

@@ -1,5 +1,6 @@
 """Send a PyTorch tensor to another process with its backward graph."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,10 @@ __all__ = [
     "split",
     "stage",
 ]
+
+# Such a Python would load an extension that was built for another, and crash in it.
+if "t" in getattr(sys, "abiflags", ""):
+    raise ImportError("gradwire does not support free-threaded Python; use a build with the GIL")
 
 # A pickle names modules, and stored ones must open wherever the code has moved since.
 __path__.append(f"{__path__[0]}/_pickled_names")

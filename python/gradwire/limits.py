@@ -33,6 +33,10 @@ class Limits(NamedTuple):
     """The memory that a graph's ops may allocate in all, as it is loaded. A cap makes each op
     slower. With None, the only cap is what the allocator gives."""
 
+    index_reuse: int = 256
+    """How many times over its sparse tensors may use the bytes that are stored for them, as their
+    indices. Checking indices takes time for each use."""
+
 
 DEFAULT_LIMITS = Limits()
 

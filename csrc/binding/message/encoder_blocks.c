@@ -57,14 +57,14 @@ static bool adopt(gw_block *block, gw_codec codec, uint64_t stored_size) {
     return true;
 }
 
-static int gather(const pending_block *self) {
+static int gather(const pending_block *self, const gw_pattern *pattern) {
     const gw_block *block = self->block;
     PyObject *packed = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)block->size);
     GW_CHECK(keep(self, packed));
     uint8_t *target = (uint8_t *)PyByteArray_AsString(packed);
     gw_prefer_huge_pages(target, block->size);
     PyThreadState *thread = gw_release_gil_for(block->size);
-    gw_pattern_gather(&self->encoder->tables, &block->pattern, self->span->memory, target);
+    gw_pattern_gather(&self->encoder->tables, pattern, self->span->memory, target);
     gw_restore_gil(thread);
     self->span->memory = target;
     return 0;
@@ -130,11 +130,10 @@ static int code_on_device(const pending_block *self, PyObject *device, gw_codec 
 
 static PyObject *pack_on_device(const pending_block *self, const gw_origin *origin) {
     const gw_encoder *encoder = self->encoder;
-    const gw_pattern *pattern = &self->block->pattern;
-    const gw_encoder_row *entry = &encoder->entries.items[origin->tensor];
+    const gw_pattern *pattern = &origin->pattern;
     const uint64_t start = origin->address - encoder->sources.items[origin->tensor].storage_address;
     return PyObject_CallFunction(gw_state.torch.pack_block, "OKKN",
-                                 entry->memory != NULL ? entry->memory : entry->tensor,
+                                 encoder->entries.items[origin->tensor].tensor,
                                  (unsigned long long)start, (unsigned long long)pattern->run,
                                  gw_tuple_of(&encoder->tables.numbers.items[pattern->axes],
                                              2 * (size_t)pattern->axis_count));
@@ -163,7 +162,7 @@ static int prepare_block(const pending_block *self, const gw_origin *origin, gw_
         return prepare_from_device(self, origin, codec);
     }
     self->span->memory = gw_memory_at(origin->address);
-    GW_CHECK(self->block->pattern.axis_count > 0 ? gather(self) : 0);
+    GW_CHECK(origin->pattern.axis_count > 0 ? gather(self, &origin->pattern) : 0);
     return code_on_host(self, codec);
 }
 

@@ -7,10 +7,17 @@
 #include <string.h>
 
 static int lay_out_data(gw_encoder *self, gw_codec codec) {
+    const bool has_graph = self->graph.size > 0;
+    for (size_t i = 0; has_graph && i < self->sources.count; i++) {
+        if (self->tables.tensors.items[i].flags & GW_TENSOR_IN_AUTOGRAD) {
+            self->sources.items[i].keeps_strides = true;
+        }
+    }
     gw_error error;
     gw_origins origins = {0};
-    const gw_status status = gw_plan_storages(&self->tables, self->sources.items,
-                                              self->graph.size > 0, &origins, &error);
+    const gw_plan_options options = {.keeps_alignment = has_graph, .keeps_gaps = self->keeps_gaps};
+    const gw_status status =
+        gw_plan_storages(&self->tables, self->sources.items, options, &origins, &error);
     const int result = gw_raise(status, &error) < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
     GW_RELEASE(origins);
     GW_CHECK(result);

@@ -63,6 +63,8 @@ static int describe_sizes(gw_encoder *self, PyObject *sizes, gw_tensor *descript
     return push_sequence(self, sizes, rank);
 }
 
+static int add_values(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row);
+
 static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_tensor_info *info, gw_role role,
                       uint32_t *row) {
     GW_OWNED *taken_apart = GW_CALL(gw_state.torch.sparse_parts, tensor);
@@ -75,20 +77,14 @@ static int add_sparse(gw_encoder *self, PyObject *tensor, const gw_tensor_info *
     for (unsigned i = 0; i < gw_layout_parts(info->layout); i++) {
         PyObject *part = PyTuple_GetItem(sparse.parts, i);
         GW_REQUIRE(part);
-        GW_CHECK(gw_add_constant(self, part, role, &description.parts[i]));
+        GW_CHECK(add_values(self, part, role, &description.parts[i]));
     }
     GW_CHECK(describe_sizes(self, sparse.shape, &description));
     return push_row(self, description, (gw_source){.role = role}, row);
 }
 
-static int add_strided(gw_encoder *self, PyObject *tensor, gw_tensor_info *info, gw_role role,
+static int add_strided(gw_encoder *self, PyObject *tensor, const gw_tensor_info *info, gw_role role,
                        uint32_t *row) {
-    GW_OWNED *copy = NULL;
-    if (info->address % gw_dtype_size(info->dtype) != 0) {
-        GW_REQUIRE(copy = GW_CALL(gw_state.torch.aligned_copy, tensor));
-        tensor = copy;
-        GW_CHECK(gw_inspect_tensor(tensor, info));
-    }
     const int flags = gw_lazy_flags(tensor);
     GW_CHECK(flags);
     const gw_tensor description = {.flags = (uint32_t)flags,
@@ -104,9 +100,7 @@ static int add_strided(gw_encoder *self, PyObject *tensor, gw_tensor_info *info,
         GW_REQUIRE(device);
         GW_CHECK(name_device(self, device, &source.device));
     }
-    GW_CHECK(push_row(self, description, source, row));
-    self->entries.items[*row].memory = gw_steal(&copy);
-    return 0;
+    return push_row(self, description, source, row);
 }
 
 static int add_row(gw_encoder *self, PyObject *tensor, gw_role role, gw_map *map, uint32_t *row) {
@@ -199,7 +193,9 @@ int gw_add_root(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row)
 
 int gw_add_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     const int is_new = add_identity(self, tensor, GW_ROLE_INPUT, row);
-    return is_new > 0 ? add_grad(self, *row) : is_new;
+    GW_CHECK(is_new);
+    self->sources.items[*row].keeps_strides = true;
+    return is_new ? add_grad(self, *row) : 0;
 }
 
 int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row) {
@@ -217,13 +213,19 @@ int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     return 0;
 }
 
-int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
+static int add_values(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
     *row = gw_map_get(&self->identities, (uintptr_t)tensor);
     /* A constant must not require grad in replay. A root's row does not yet, but a leaf's does. */
     if (*row == GW_NO_INDEX || (self->tables.tensors.items[*row].flags & GW_TENSOR_REQUIRES_GRAD)) {
         *row = gw_map_get(&self->constants, (uintptr_t)tensor);
     }
     return *row != GW_NO_INDEX ? 0 : add_row(self, tensor, role, &self->constants, row);
+}
+
+int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
+    GW_CHECK(add_values(self, tensor, role, row));
+    self->sources.items[*row].keeps_strides = true;
+    return 0;
 }
 
 static int add_new_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,

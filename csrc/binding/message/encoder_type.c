@@ -4,9 +4,10 @@
 #include "binding/program/program.h"
 
 static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"grads", NULL};
+    static char *names[] = {"grads", "keeps_gaps", NULL};
     int grads = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p", names, &grads) ||
+    int keeps_gaps = 0;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p|p", names, &grads, &keeps_gaps) ||
         gw_torch_load() < 0) {
         return NULL;
     }
@@ -16,6 +17,7 @@ static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *
         return NULL;
     }
     self->sends_grads = grads;
+    self->keeps_gaps = keeps_gaps;
     self->kept = PyList_New(0);
     return self->kept == NULL ? NULL : gw_steal(&object);
 }
@@ -24,7 +26,6 @@ static void encoder_dealloc(PyObject *object) {
     gw_encoder *self = (gw_encoder *)object;
     for (size_t i = 0; i < self->entries.count; i++) {
         Py_XDECREF(self->entries.items[i].tensor);
-        Py_XDECREF(self->entries.items[i].memory);
     }
     gw_tables_release(&self->tables);
     GW_RELEASE(self->entries);
@@ -109,6 +110,25 @@ static PyObject *encoder_roots_share(PyObject *object, PyObject *Py_UNUSED(none)
     return PyBool_FromLong(((gw_encoder *)object)->roots_share);
 }
 
+static int list_loose_rows(gw_encoder *self, gw_regions *regions, PyObject *rows) {
+    gw_error error;
+    const gw_status status = gw_find_regions(&self->tables, self->sources.items, regions, &error);
+    GW_CHECK(gw_raise(status, &error));
+    for (size_t i = 0; i < regions->count; i++) {
+        const gw_region *region = &regions->items[i];
+        GW_CHECK(region->loose ? gw_append(rows, PyLong_FromLong(region->tensor)) : 0);
+    }
+    return 0;
+}
+
+static PyObject *encoder_loose_rows(PyObject *object, PyObject *Py_UNUSED(none)) {
+    gw_regions regions = {0};
+    GW_OWNED *rows = PyList_New(0);
+    const bool done = rows != NULL && list_loose_rows((gw_encoder *)object, &regions, rows) == 0;
+    GW_RELEASE(regions);
+    return done ? gw_steal(&rows) : NULL;
+}
+
 static int check_row(const gw_encoder *self, unsigned row) {
     if (row >= self->entries.count) {
         PyErr_SetString(PyExc_IndexError, "the encoder has no such tensor");
@@ -155,6 +175,10 @@ static PyObject *encoder_link_view(PyObject *object, PyObject *arguments) {
     gw_tensor *tensor = &self->tables.tensors.items[row];
     tensor->flags |= (base >= 0 ? GW_TENSOR_HAS_BASE : 0) | (frozen ? GW_TENSOR_FROZEN : 0);
     tensor->base = (uint32_t)base;
+    if (base >= 0) {
+        self->sources.items[row].keeps_strides = true;
+        self->sources.items[base].keeps_strides = true;
+    }
     Py_RETURN_NONE;
 }
 
@@ -247,6 +271,8 @@ int gw_encoder_init(PyObject *module) {
         {"add_flags", encoder_add_flags, METH_VARARGS, "Sets flags that need no other field."},
         {"roots_share", encoder_roots_share, METH_NOARGS,
          "Returns False if no two tensors of the object share a storage."},
+        {"loose_rows", encoder_loose_rows, METH_NOARGS,
+         "Returns the rows that lie among wide gaps, and share no byte with another."},
         {"add_base", encoder_add_base, METH_O,
          "Adds the base of views in the object, and returns its row."},
         {"leave_out", encoder_leave_out, METH_VARARGS,

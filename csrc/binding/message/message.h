@@ -33,7 +33,6 @@
 /* The Python side of a row of the tensor table. A root is a tensor that arrives in the object. */
 typedef struct {
     PyObject *tensor; /* What the row stands for. NULL for zeros. */
-    PyObject *memory; /* The tensor that holds its bytes, if that is another one. */
     bool is_root;
     bool has_attributes;
 } gw_encoder_row;
@@ -47,6 +46,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     bool sends_grads;
+    bool keeps_gaps; /* As in gw_plan_options. */
     gw_tables tables;
     GW_ARRAY(gw_encoder_row) entries; /* These two have an item for each row of `tables.tensors`. */
     GW_ARRAY(gw_source) sources;

@@ -35,7 +35,7 @@ static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *argu
     if (!PyArg_ParseTuple(arguments, "OOK", &value, &reduce, &most_bytes)) {
         return NULL;
     }
-    GW_OWNED *object = GW_CALL((PyObject *)gw_state.types.encoder, Py_False);
+    GW_OWNED *object = GW_CALL((PyObject *)gw_state.types.encoder, Py_False, Py_True);
     GW_OWNED *path = object == NULL ? NULL : PyList_New(0);
     GW_OWNED *targets = path == NULL ? NULL : PyDict_New();
     gw_encoder *encoder = (gw_encoder *)object;

@@ -6,6 +6,13 @@
 
 #include <string.h>
 
+/* Zeros cost a message nothing, so those past these sizes get pages only once they are touched. */
+enum {
+    EAGER_ZEROS_IN_STORAGE = 1 << 20,
+    EAGER_ZEROS_IN_MESSAGE = 16 << 20,
+    FEW_ZEROS = 4096,
+};
+
 /* Where one storage is loaded to. */
 typedef struct {
     uint32_t user_count;
@@ -22,7 +29,8 @@ typedef struct {
     const gw_tables *tables;
     PyObject *load_context;
     bool mapped;
-    bool *wanted; /* For each tensor. */
+    uint64_t zeros; /* How many bytes of its storages so far no block fills. */
+    bool *wanted;   /* For each tensor. */
     destination *destinations;
     const uint8_t **packed; /* For each block that is not plain: where it waits to be unpacked. */
     GW_ARRAY(gw_span) spans;
@@ -86,8 +94,22 @@ static bool can_load_directly(const tensor_loader *loader, const gw_storage *sto
            gw_tensor_extent(loader->tables, tensor, &extent) && extent == storage->size;
 }
 
-static PyObject *allocate(const tensor_loader *loader, const gw_storage *storage,
-                          destination *into) {
+static uint64_t filled_size(const gw_tables *tables, const gw_storage *storage) {
+    uint64_t size = 0;
+    for (uint32_t i = 0; i < storage->block_count; i++) {
+        size += tables->blocks.items[storage->first_block + i].size;
+    }
+    return size;
+}
+
+static bool takes_lazy_zeros(tensor_loader *loader, const gw_storage *storage) {
+    const uint64_t zeros = storage->size - filled_size(loader->tables, storage);
+    loader->zeros += zeros;
+    return storage->size >= EAGER_ZEROS_IN_STORAGE ||
+           (zeros > FEW_ZEROS && loader->zeros > EAGER_ZEROS_IN_MESSAGE);
+}
+
+static PyObject *allocate(tensor_loader *loader, const gw_storage *storage, destination *into) {
     const gw_block *whole = whole_block(loader->tables, storage);
     if (whole != NULL && can_load_directly(loader, storage, into)) {
         into->direct = true;
@@ -96,6 +118,10 @@ static PyObject *allocate(const tensor_loader *loader, const gw_storage *storage
         return PyObject_CallFunction(
             gw_state.torch.empty_strided, "NNN", gw_dtype_object(tensor->dtype),
             gw_tuple_of(sizes, tensor->rank), gw_tuple_of(sizes + tensor->rank, tensor->rank));
+    }
+    if (whole == NULL && takes_lazy_zeros(loader, storage)) {
+        return PyObject_CallFunction(gw_state.torch.lazy_zeros, "K",
+                                     (unsigned long long)storage->size);
     }
     return PyObject_CallFunction(gw_state.torch.allocate, "KO", (unsigned long long)storage->size,
                                  whole == NULL ? Py_True : Py_False);
@@ -138,6 +164,8 @@ static int prepare_storage(tensor_loader *loader, const gw_storage *storage, des
     if (whole != NULL) {
         gw_prefer_huge_pages(into->memory, storage->size);
         memset(into->memory, 0, whole->offset);
+    } else if (gw_has_wide_gaps(filled_size(loader->tables, storage), storage->size)) {
+        gw_avoid_huge_pages(into->memory, storage->size);
     }
     return 0;
 }

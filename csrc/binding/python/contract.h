@@ -61,7 +61,7 @@
 
 #define GW_STORAGES_MODULE "gradwire._format.storages"
 #define GW_STORAGE_FUNCTIONS(X) \
-    X(aligned_copy) X(allocate) X(allocate_on) X(empty_strided) X(fingerprint) X(map_bytes) \
+    X(allocate) X(allocate_on) X(empty_strided) X(fingerprint) X(lazy_zeros) X(map_bytes) \
     X(pack_block) X(snapshot) X(sparse_parts) X(upload) X(view_bytes)
 
 /* X(member of gw_state.errors, class) */

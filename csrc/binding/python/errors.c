@@ -23,6 +23,9 @@ int gw_raise(gw_status status, const gw_error *error) {
     case GW_TIMEOUT:
         PyErr_SetString(gw_state.errors.link_timeout, error->message);
         break;
+    case GW_UNSENDABLE:
+        PyErr_SetString(gw_state.errors.graph, error->message);
+        break;
     case GW_CALLBACK:
         break;
     }

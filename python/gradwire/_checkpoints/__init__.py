@@ -65,7 +65,7 @@ def save_checkpoint(
         "random": random_states(),
         "extra": encoder.encode(extra, "extra"),
     }
-    encode(checkpoint, graph=False, key=key, replies=False).save(file)
+    encode(checkpoint, graph=False, key=key, replies=False, keeps_gaps=True).save(file)
 
 
 def load_checkpoint(

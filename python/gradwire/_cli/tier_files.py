@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from gradwire._format.files import refuse_read_only
 from gradwire._format.inspection.text import printable
 from gradwire._link.server.weights import STEP_COUNT
 from gradwire._stages import Stage
@@ -56,6 +57,7 @@ class TierFiles:
             if path.is_dir():
                 raise IsADirectoryError(f"{path} is a folder")
             tempfile.TemporaryFile(dir=path.parent).close()  # Fail now, not after the training.
+            refuse_read_only(path)
 
     def resume(self, optimizer: Optimizer) -> None:
         """Goes on from what an earlier run wrote, which `write` would otherwise replace."""

@@ -1,5 +1,7 @@
 """Paths, file objects and buffers as the sources and targets of messages. This needs no torch."""
 
+import errno
+import fcntl
 import io
 import mmap
 import os
@@ -16,6 +18,8 @@ Path = str | bytes | os.PathLike[str]
 File = Path | IO[bytes]
 
 _PIECE_SIZE = 1 << 24
+# What a file system answers if it has no way to sync.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 def _expand(path: Path) -> str:
@@ -30,9 +34,46 @@ def _is_path(file: Any, method: str) -> bool:
     return False
 
 
+def refuse_read_only(path: Path) -> None:
+    """A rename asks only the folder for permission, and so would replace a protected file."""
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return
+    if not (mode & 0o222 and os.access(path, os.W_OK, effective_ids=True)):
+        raise PermissionError(errno.EACCES, "The file is read-only", os.fsdecode(path))
+
+
+def _sync(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        # On macOS, fsync leaves the bytes in the drive's cache. Some file systems have only that.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
+def _sync_folder(folder: str) -> None:
+    # A folder can take new files and yet be closed to reading.
+    with suppress(PermissionError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the path's place only once the block has written all of it."""
+    """A file that takes the path's place only once the block has written all of it.
+
+    If that ends an older file, the new one is on the disk first: a power cut could otherwise keep
+    the rename and lose the bytes.
+    """
     path = _expand(path)
     try:
         mode = os.stat(path).st_mode
@@ -43,6 +84,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         with open(path, "wb", buffering=0) as file:
             yield file
         return
+    refuse_read_only(path)
     target = os.path.realpath(path)
     temporary = os.path.join(os.path.dirname(target), f".gradwire-{os.urandom(8).hex()}.tmp")
     try:
@@ -50,7 +92,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             if mode is not None:
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
             yield file
+            if replaces := os.path.exists(target):
+                _sync(file.fileno())
         os.replace(temporary, target)
+        if replaces:
+            _sync_folder(os.path.dirname(target))
     except BaseException as error:
         with suppress(OSError):
             os.unlink(temporary)

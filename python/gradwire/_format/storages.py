@@ -4,6 +4,7 @@ The extension calls these too, as the contract's StoragesModule.
 """
 
 import mmap
+import weakref
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from gradwire._format import tables
 from gradwire._torch import CPU
 from gradwire.errors import GraphError, LimitError
 
-_LAZY_ZEROS_FROM = 1 << 20
+# The storages whose bytes no message has paid for, or that have been copied out once already.
+_spent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def _out_of_memory(size: int) -> LimitError:
@@ -30,13 +32,28 @@ def empty_strided(dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int
 
 
 def allocate(size: int, zeroed: bool, device: torch.device = CPU) -> Tensor:
-    """Bytes. Large zeros on the host take no memory until they are touched."""
     try:
-        if zeroed and size >= _LAZY_ZEROS_FROM and device is CPU:
-            return map_bytes(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), 0, size)
         return (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
+    except RuntimeError as error:
+        raise _out_of_memory(size) from error
+
+
+def lazy_zeros(size: int) -> Tensor:
+    """Bytes that take no memory until they are touched."""
+    try:
+        memory = map_bytes(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), 0, size)
     except (OSError, RuntimeError) as error:
         raise _out_of_memory(size) from error
+    _spent.add(memory.untyped_storage())
+    return memory
+
+
+def may_copy_out(tensor: Tensor) -> bool:
+    """True once for a storage whose bytes a message holds, so that copies cost no more than it."""
+    storage = tensor.untyped_storage()
+    is_spent = storage in _spent
+    _spent.add(storage)
+    return not is_spent
 
 
 def map_bytes(buffer: Any, start: int, size: int) -> Tensor:
@@ -103,10 +120,6 @@ def upload(memory: Tensor, device: torch.device) -> Tensor:
     return memory.to(device)
 
 
-def aligned_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
-
-
 def sparse_parts(tensor: Tensor) -> SparseParts:
     tensor = tensor.detach()
     if tensor.layout == torch.sparse_coo:
@@ -146,11 +159,39 @@ def value_bytes(tensor: Tensor) -> Tensor:
     return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
 
 
+def without_repeats(*tensors: Tensor) -> list[Tensor]:
+    """Views of tensors of one shape, without the repeats that `expand` and `unfold` gave to all."""
+    first = tensors[0]
+    if not all(each.layout == torch.strided and not each.is_contiguous() for each in tensors):
+        return list(tensors)
+    sizes: list[int] = []
+    steps: list[list[int]] = []  # For each dimension that is kept, its stride in each tensor.
+    for dimension in sorted(range(first.dim()), key=first.stride):
+        size, step = first.size(dimension), [each.stride(dimension) for each in tensors]
+        if size == 1 or not any(step):
+            continue
+        hop = step[0] // steps[-1][0] if steps and steps[-1][0] else 0
+        if hop and hop < sizes[-1] and step == [hop * stride for stride in steps[-1]]:
+            sizes[-1] += (size - 1) * hop
+        else:
+            sizes.append(size)
+            steps.append(step)
+    return [
+        each.detach().as_strided(sizes[::-1], [step[index] for step in reversed(steps)])
+        for index, each in enumerate(tensors)
+    ]
+
+
+def have_same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Of tensors of one shape and dtype. What both only repeat is compared once."""
+    return torch.equal(*map(value_bytes, without_repeats(first, second)))
+
+
 def fingerprint(tensor: Tensor) -> tuple[object, ...]:
     """For tensors that the extension cannot checksum. It does not wait for the device."""
     if tensor.is_meta:
         return (tensor.shape,)
-    data = value_bytes(tensor)
+    data = value_bytes(*without_repeats(tensor))
     whole_words = data.numel() % 4 == 0 and data.storage_offset() % 4 == 0
     words = data.view(torch.int32) if whole_words and data.numel() else data
     version = None if tensor.is_inference() else _torch.version_of(tensor)

@@ -37,7 +37,13 @@ def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[
             return encoding.Outgoing(body, size, targets, None), targets
     aside = packing.Aside(None if codec else device)
     outgoing = encoding.encode(
-        obj, graph=False, grads=False, codec=codec, replies=False, set_aside=aside.take
+        obj,
+        graph=False,
+        grads=False,
+        codec=codec,
+        replies=False,
+        keeps_gaps=True,
+        set_aside=aside.take,
     )
     if not aside.tensors:
         return outgoing, outgoing.targets

@@ -269,7 +269,7 @@ class Link:
             raise TypeError("a link does not sign messages: use token= and tls=")
         _check_names("send", options, DumpsOptions)
         options = {"codec": self._settings.codec, "grads": False, **options}
-        outgoing = encoding.encode(obj, graph=graph, replies=graph, **options)
+        outgoing = encoding.encode(obj, graph=graph, replies=graph, keeps_gaps=True, **options)
         return outgoing, outgoing.targets
 
     def recv(self, *, timeout: float | None = None, **loads_options: Unpack[LoadsOptions]) -> Any:

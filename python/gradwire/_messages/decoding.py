@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._format import outline, storages, tables
-from gradwire._messages import collectors
+from gradwire._messages import collectors, sparse
 from gradwire._objects import attributes, views
 from gradwire._objects.naming import Binder
 from gradwire._replay.context import LoadContext
 from gradwire.errors import FormatError, GraphError
-from gradwire.limits import check_limit
 
 Join = Callable[[dict[int, Tensor]], Mapping[int, Tensor]]
 """Gives a history to the differentiable tensors of a cut, by row. The results must share the
@@ -41,9 +40,19 @@ class _Assembly:
         self._grad_dtypes: dict[int, torch.dtype | None] = {}
         self._replayed: dict[int, Tensor] = {}
         self._collector: collectors.GradientCollector | None = None
+        # Any number of rows and names can refer to one large row.
+        self._described: dict[int, tables.TensorRow] = {}
+        self._devices: dict[int, torch.device] = {}
 
     def _describe(self, row: int) -> tables.TensorRow:
-        return self._message.tensor(row)
+        if row not in self._described:
+            self._described[row] = self._message.tensor(row)
+        return self._described[row]
+
+    def _device_of(self, storage: int) -> torch.device:
+        if storage not in self._devices:
+            self._devices[storage] = self._context.device(self._message.storage(storage).device)
+        return self._devices[storage]
 
     def bind(self, binder: Binder, everything: bool) -> None:
         """Also makes the sparse tensors, whose parts may lie in bound ones."""
@@ -52,9 +61,12 @@ class _Assembly:
         self._bound = binder.bound
         for entry, sent in entries:
             if sent.layout == "strided":
-                device = self._context.device(self._message.storage(sent.storage).device)
-                binder.bind(entry, sent, self._tensors[entry.row], device)
+                binder.bind(entry, sent, self._tensors[entry.row], self._device_of(sent.storage))
         by_reference = {entry.row for entry, _ in entries if entry.digest}
+        sparse_rows = [row.row for row in self._rows if row.is_sparse]
+        if sparse_rows:
+            to_make = [row for row in sparse_rows if row not in by_reference]
+            sparse.check_cost(self._message, to_make, self._bound.values())
         for flagged in self._rows:
             if flagged.anchor in self._bound:
                 self._tensors[flagged.row] = self._anchored(flagged)
@@ -87,26 +99,18 @@ class _Assembly:
         sent, anchor = self._describe(flagged.row), self._describe(flagged.anchor)
         dtype = getattr(torch, sent.dtype)
         start = (own.storage_offset() - anchor.offset) * own.element_size()
+        if start % dtype.itemsize:
+            raise GraphError(
+                f"the graph reads a bound tensor as {dtype}, and here it does not begin at a whole "
+                "element of that type in its storage; bind a clone of it"
+            )
         offset = start // dtype.itemsize + sent.offset
         memory = storages.storage_bytes(own)
         return storages.view_bytes(memory, dtype, sent.sizes, sent.strides, offset, sent.flags)
 
     def _sparse(self, row: int) -> Tensor:
         sent = self._describe(row)
-        *indices, values = (self._tensors[part] for part in sent.parts)
-        # Checking the indices walks all of them, and an expanded tensor has more than its memory.
-        walked = sum(part.numel() * part.element_size() for part in (*indices, values))
-        check_limit(self._message.limits, "tensor_bytes", walked)
-        check = not values.is_meta
-        if sent.layout == "sparse_coo":
-            coalesced = bool(sent.flags & tables.COALESCED)
-            return torch.sparse_coo_tensor(
-                indices[0], values, sent.sizes, is_coalesced=coalesced, check_invariants=check
-            )
-        layout = getattr(torch, sent.layout)
-        return torch.sparse_compressed_tensor(
-            indices[0], indices[1], values, sent.sizes, layout=layout, check_invariants=check
-        )
+        return sparse.assemble(sent, [self._tensors[part] for part in sent.parts])
 
     def _tag(self, row: int, leaf: Tensor) -> None:
         if self._collector is not None:

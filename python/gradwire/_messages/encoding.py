@@ -53,8 +53,10 @@ def _check_options(record: object, weights: str, hooks: str, codec: str | None) 
         codecs.check(codec)
 
 
-def _start(obj: Any, graph: bool, grads: bool, weights: list[Tensor]) -> _C.Encoder:
-    encoder = _C.Encoder(grads)
+def _start(
+    obj: Any, graph: bool, grads: bool, weights: list[Tensor], keeps_gaps: bool
+) -> _C.Encoder:
+    encoder = _C.Encoder(grads, keeps_gaps)
     if weights:
         encoder.omit_grads(weights)
     sending.add_object(encoder, obj, registry.reducer(graph, grads))
@@ -99,10 +101,13 @@ def encode(
     codec: str | None = None,
     key: signing.Key | None = None,
     replies: bool = True,
+    keeps_gaps: bool = False,
     set_aside: Callable[[_C.Encoder], None] | None = None,
 ) -> Outgoing:
     """The options are those of `dumps`. Without `replies`, `dumps_grads` cannot answer it.
 
+    `keeps_gaps` is for tensors that a run goes on computing with: kernels round by whether there
+    are gaps, so a view that is made compact keeps narrow ones even if it needs no gradient.
     `set_aside` may leave out the values of tensors that travel another way.
     """
     _check_options(record, weights, hooks, codec)
@@ -112,7 +117,7 @@ def encode(
         raise GraphError('weights="ref" needs model= or names= to say which tensors are weights')
     omitted = [item.tensor for item in named.values() if item.is_weight] if by_reference else []
     with _torch.unobserved():
-        encoder = _start(obj, graph, grads, omitted)
+        encoder = _start(obj, graph, grads, omitted, keeps_gaps)
         if _torch.in_forward_mode():
             _check_tangents(encoder)
         if graph and encoder.tensors(tables.HISTORY):
@@ -128,7 +133,7 @@ def encode(
                     model=model,
                 ):
                     break
-                encoder = _start(obj, graph, grads, omitted)
+                encoder = _start(obj, graph, grads, omitted, keeps_gaps)
         targets = encoder.tensors(_DIFFERENTIABLE)
         message_id = tables.NO_ID
         if targets:

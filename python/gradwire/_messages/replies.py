@@ -38,7 +38,7 @@ def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = No
         raise GraphError(f"no reply can be made: {collector.problem}")
     reply = {"reply_to": collector.message_id, "gradients": collector.gradients()}
     codec = codec if collector.is_cut else codecs.lossless_part(codec)
-    data = encode(reply, graph=False, codec=codec, key=key).to_bytes()
+    data = encode(reply, graph=False, codec=codec, key=key, keeps_gaps=True).to_bytes()
     collector.clear()
     return data
 

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from gradwire._format import storages
 from gradwire._objects.kinds import Kind
 from gradwire.errors import GraphError
+
+_LARGEST_NUMBER = 32
 
 
 def _take_apart(value: Any) -> tuple[Any, torch.Tensor]:
@@ -72,12 +75,21 @@ def from_other_library(value: Any) -> torch.Tensor | None:
         ) from error
 
 
+def _is_plain(value: Any) -> bool:
+    """NumPy would iterate over anything else, such as an expanded tensor, or print it."""
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (str, int)
+
+
 def _array(details: Any, data: torch.Tensor) -> Any:
     try:
         import numpy
     except ImportError as error:
         raise GraphError("the message holds a NumPy value, and NumPy is not installed") from error
 
+    if not (_is_plain(details) and isinstance(data, torch.Tensor) and data.is_contiguous()):
+        raise ValueError("its description is not plain, or its bytes are no contiguous tensor")
     description, shape, order = details
     dtype = numpy.lib.format.descr_to_dtype(description)
     if dtype.hasobject or type(shape) is not tuple:
@@ -85,9 +97,18 @@ def _array(details: Any, data: torch.Tensor) -> Any:
     return numpy.ndarray(shape, dtype, buffer=data.cpu().numpy(), order=order)
 
 
+def _scalar(details: Any, data: torch.Tensor) -> Any:
+    array = _array(details, data)
+    # A string is copied out of its tensor. A record stays a view, and may share its array's memory.
+    is_long_copy = array.itemsize > _LARGEST_NUMBER and array.dtype.names is None
+    if is_long_copy and not storages.may_copy_out(data):
+        raise ValueError("the message holds no bytes of its own for it")
+    return array[()]
+
+
 _ARRAY, _SCALAR = KINDS = (
     Kind("ndarray", _take_apart, _array),
-    Kind("numpy_scalar", _take_apart, lambda details, data: _array(details, data)[()]),
+    Kind("numpy_scalar", _take_apart, _scalar),
 )
 
 

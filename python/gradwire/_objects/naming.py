@@ -123,7 +123,7 @@ class Binder:
             if values is None:
                 same = _digest(own) == entry.digest
             else:
-                same = torch.equal(storages.value_bytes(own), storages.value_bytes(values))
+                same = storages.have_same_bytes(own, values)
             problem = None if same else "has different values here than those that were sent"
         if problem is not None:
             raise GraphError(f"{entry.name!r} {problem}")

@@ -111,7 +111,7 @@ STANDARD_TYPES: dict[type, Kind] = {
     bytearray: Kind(
         "bytearray",
         lambda value: (None, bytes(value)),
-        lambda _, data: bytearray(memoryview(data)),
+        lambda _, data: bytearray(bytes.__bytes__(data)),
     ),
     range: Kind("range", _ends, lambda _, ends: range(*tuple.__iter__(ends))),
     slice: Kind("slice", _ends, lambda _, ends: slice(*tuple.__iter__(ends))),

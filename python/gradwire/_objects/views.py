@@ -62,7 +62,11 @@ def _link_group(
 
 def link_views(encoder: _C.Encoder) -> None:
     families: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
+    # These only interleave with others, as columns do. A base would cost the reader their gaps.
+    loose = set(encoder.loose_rows())
     for row, tensor in encoder.tensors(0).items():
+        if row in loose:
+            continue
         if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
             base = _torch.base_of(tensor)
             if base.layout == torch.strided:

@@ -64,9 +64,9 @@ def check_agreement(sent: Tensor, replayed: Tensor, message: _C.Message) -> None
         )
     if sent.is_meta or _are_one(sent, replayed):
         return
-    if torch.equal(storages.value_bytes(sent), storages.value_bytes(replayed)):
+    if storages.have_same_bytes(sent, replayed):
         return
-    difference = _relative_difference(sent, replayed)
+    difference = _relative_difference(*storages.without_repeats(sent, replayed))
     # Rounding, however it adds up, leaves half of the digits alone.
     if difference == float("inf") or (
         difference > torch.finfo(sent.dtype).eps ** 0.5

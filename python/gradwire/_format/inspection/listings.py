@@ -8,6 +8,7 @@ from gradwire import _C
 from gradwire._format import tables
 
 _DEEPEST = 16
+_LONGEST_PATH = 500
 _LARGEST = 1 << 64
 
 
@@ -35,6 +36,13 @@ def is_stage(term: Term) -> bool:
     return term.kind == "object" and bool(term.details.kind == "stage")
 
 
+def _step_into(path: str, key: Any) -> str:
+    """Each item has a path of its own, so a long one loses its middle."""
+    path = f"{path}[{repr(as_json(key))[:200]}]"
+    half = _LONGEST_PATH // 2
+    return path if len(path) <= _LONGEST_PATH else f"{path[:half]}...{path[-half:]}"
+
+
 def walk(obj: Any, path: str = "obj") -> Iterator[tuple[str, Term]]:
     """The tensors, programs and stages in a message's object, each with the way to it."""
     if isinstance(obj, Term):
@@ -45,7 +53,7 @@ def walk(obj: Any, path: str = "obj") -> Iterator[tuple[str, Term]]:
     elif isinstance(obj, dict | list | tuple | set | frozenset):
         for key, item in obj.items() if isinstance(obj, dict) else enumerate(obj):
             if not isinstance(item, int | float | str):
-                yield from walk(item, f"{path}[{repr(as_json(key))[:200]}]")
+                yield from walk(item, _step_into(path, key))
 
 
 def as_json(value: Any, depth: int = 0) -> Any:

@@ -7,6 +7,8 @@ from gradwire import _C
 from gradwire._format import codecs, outline, tables
 from gradwire._format.inspection import listings
 
+_LONGEST_DEVICE = 64
+
 ROLES = {
     "value": "the tensors of the object",
     "gradient": "their .grad, and that of leaves",
@@ -15,6 +17,15 @@ ROLES = {
     "saved": "what autograd saved for backward: inputs and activations",
     "draw": "random draws, such as dropout masks",
 }
+
+
+def _storage_summary(message: _C.Message, storage: int) -> tuple[str | None, list[str], int]:
+    """Its device, its roles and its stored size, which are repeated for each of its tensors."""
+    if storage == tables.NO_ROW:
+        return None, [], 0
+    _, device, blocks = message.storage(storage)
+    roles = sorted({block.role for block in blocks})
+    return device[:_LONGEST_DEVICE], roles, sum(block.stored_size for block in blocks)
 
 
 def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, Any]]:
@@ -26,12 +37,16 @@ def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, A
     owners = {item.grad: item.row for item in flagged if item.grad != tables.NO_ROW}
     rows = []
     counted: set[int] = set()
+    held: dict[int, tuple[str | None, list[str], int]] = {}
     for row in range(message.counts.tensors):
         sent, named = message.tensor(row), names.get(row)
         if row in anchored and not (named or sent.in_object):
             continue  # It is a view of a leaf, which has a row of its own.
-        _, device, blocks = (0, None, []) if sent.storage < 0 else message.storage(sent.storage)
-        if not (blocks or named or sent.in_object):
+        is_first = sent.storage not in counted
+        if sent.storage not in held:
+            held[sent.storage] = _storage_summary(message, sent.storage)
+        device, roles, stored_size = held[sent.storage]
+        if not (roles or named or sent.in_object):
             continue  # It is zeros that stand in for what no gradient needs.
         rows.append(
             {
@@ -45,11 +60,9 @@ def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, A
                 "device": device,
                 "requires_grad": bool(sent.flags & (tables.REQUIRES_GRAD | tables.HISTORY)),
                 "by_reference": named is not None and bool(named.digest),
-                "roles": sorted({block.role for block in blocks}),
+                "roles": roles,
                 # Tensors that share memory share its bytes, which the first one answers for.
-                "bytes": 0
-                if sent.storage in counted
-                else sum(block.stored_size for block in blocks),
+                "bytes": stored_size if is_first else 0,
             }
         )
         counted.add(sent.storage)

@@ -29,6 +29,8 @@ logger = logging.getLogger("gradwire.link")
 # What a peer that has not proved itself can hold: one of so many threads, for so many seconds.
 _MOST_HANDSHAKES = 128
 _HANDSHAKE_SECONDS = 10.0
+# On macOS, shutting a listening socket down does not wake the thread that waits on it.
+_ACCEPT_SECONDS = 0.5
 _CUT_OFF = (ConnectionError, ssl.SSLEOFError)
 
 
@@ -164,9 +166,12 @@ class Acceptor:
 
     def _accept_all(self) -> None:
         with self._socket:
+            self._socket.settimeout(_ACCEPT_SECONDS)
             while not self._closed:
                 try:
                     self._accept_one()
+                except TimeoutError:
+                    continue
                 except (OSError, RuntimeError) as error:
                     # Descriptors or threads have run out, for now.
                     if not self._closed:

@@ -1,6 +1,5 @@
 """The byte streams of sockets, plain and under TLS. `_C.Channel` frames them."""
 
-import array
 import contextlib
 import fcntl
 import os
@@ -8,6 +7,7 @@ import select
 import socket
 import ssl
 import struct
+import sys
 import termios
 import threading
 import time
@@ -15,6 +15,14 @@ from typing import Protocol
 
 # The most that is handed to TLS in one call: it holds the lock that reading needs too.
 _TLS_PIECE = 256 * 1024
+_SO_NWRITE = 0x1024  # From macOS's <sys/socket.h>. Python does not export it.
+
+
+def _unsent_bytes(connected: socket.socket) -> int:
+    """Those that the peer has not acknowledged."""
+    if sys.platform == "darwin":
+        return connected.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+    return int.from_bytes(fcntl.ioctl(connected, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
 class Stream(Protocol):
@@ -76,16 +84,15 @@ class SocketStream:
         """TCP drops unsent bytes if more come in after a close. A Unix socket has none."""
         if not self._linger:
             return 0
-        unsent, least, deadline = array.array("i", [0]), 1 << 63, 0.0
+        least, deadline = 1 << 63, 0.0
         failure = select.poll()
-        failure.register(self._socket, 0)
+        failure.register(self._socket, select.POLLHUP)
         while True:
-            fcntl.ioctl(self._socket, termios.TIOCOUTQ, unsent)
-            if unsent[0] == 0 or failure.poll(1):
-                fcntl.ioctl(self._socket, termios.TIOCOUTQ, unsent)
-                return unsent[0]
-            if unsent[0] < least:
-                least, deadline = unsent[0], time.monotonic() + self._linger
+            unsent = _unsent_bytes(self._socket)
+            if unsent == 0 or failure.poll(1):
+                return _unsent_bytes(self._socket)
+            if unsent < least:
+                least, deadline = unsent, time.monotonic() + self._linger
             elif time.monotonic() >= deadline:
                 raise TimeoutError
 

@@ -1,0 +1,55 @@
+"""Makes a message's sparse tensors from their parts, in a time that the message's size bounds."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradwire import _C
+from gradwire._format import tables
+from gradwire.limits import check_limit
+
+# A smaller message is allowed as much as one of this size.
+_LEAST_STORED = 1 << 16
+
+
+def check_cost(message: _C.Message, rows: Sequence[int], bound: Iterable[Tensor]) -> None:
+    """Checking indices walks them all, however often they are expanded or shared.
+
+    `rows` are the sparse tensors to be made. Their parts may lie in the `bound` tensors.
+    """
+    described = [message.tensor(row) for row in rows]
+    parts = {row: message.tensor(row) for row in {row for sent in described for row in sent.parts}}
+    sizes = {row: _walked_bytes(part) for row, part in parts.items()}
+    walked = 0
+    for sent in described:
+        check_limit(message.limits, "tensor_bytes", sum(sizes[row] for row in sent.parts))
+        walked += sum(sizes[row] for row in sent.parts[:-1])
+    storages = {part.storage for part in parts.values()}
+    blocks = [block for storage in storages for block in message.storage(storage).blocks]
+    own = sum(tensor.nbytes for tensor in bound if tensor.layout == torch.strided)
+    stored = max(own + sum(block.stored_size for block in blocks), _LEAST_STORED)
+    # One pass is free, however well a codec has done.
+    repeated = walked - sum(block.size for block in blocks)
+    check_limit(message.limits, "index_reuse", -(-repeated // stored))
+
+
+def _walked_bytes(part: tables.TensorRow) -> int:
+    """Empty indices may still claim many entries, for each of which torch does some work."""
+    element_size: int = getattr(torch, part.dtype).itemsize
+    return element_size * math.prod(size or 1 for size in part.sizes)
+
+
+def assemble(sent: tables.TensorRow, parts: Sequence[Tensor]) -> Tensor:
+    *indices, values = parts
+    check = not values.is_meta
+    if sent.layout == "sparse_coo":
+        coalesced = bool(sent.flags & tables.COALESCED)
+        return torch.sparse_coo_tensor(
+            indices[0], values, sent.sizes, is_coalesced=coalesced, check_invariants=check
+        )
+    layout = getattr(torch, sent.layout)
+    return torch.sparse_compressed_tensor(
+        indices[0], indices[1], values, sent.sizes, layout=layout, check_invariants=check
+    )
