@@ -8,6 +8,7 @@ import mmap
 import os
 import resource
 import signal
+import stat
 
 import numpy as np
 import pytest
@@ -181,6 +182,53 @@ def test_a_new_file_has_the_usual_permissions(tmp_path):
     (tmp_path / "usual").touch()
     gw.save(1, tmp_path / "a.gw")
     assert (tmp_path / "a.gw").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+WRITERS = {
+    "save": lambda path: gw.save("new", path),
+    "save_checkpoint": lambda path: gw.save_checkpoint(path, torch.nn.Linear(1, 1)),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_file_is_on_the_disk_before_it_replaces_another(writer, tmp_path, monkeypatch):
+    path, synced = tmp_path / "best.gw", []
+
+    def sync(descriptor):
+        status = os.fstat(descriptor)
+        synced.append((status.st_ino, gw.load(path) == "old"))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    gw.save("old", path)
+    assert synced == []
+    WRITERS[writer](path)
+    assert synced == [(path.stat().st_ino, True), (tmp_path.stat().st_ino, False)]
+
+
+@pytest.mark.parametrize(("code", "kept"), [(errno.EIO, "old"), (errno.EINVAL, "new")])
+def test_a_failed_sync_keeps_the_old_file_unless_none_can_be_had(code, kept, tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(code, os.strerror(code))
+
+    gw.save("old", path := tmp_path / "best.gw")
+    monkeypatch.setattr(os, "fsync", fail)
+    if kept == "old":
+        with pytest.raises(OSError, match=os.strerror(code)):
+            gw.save("new", path)
+    else:
+        gw.save("new", path)
+    assert (gw.load(path), os.listdir(tmp_path)) == (kept, ["best.gw"])
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_read_only_file_is_not_replaced(writer, tmp_path):
+    gw.save("old", path := tmp_path / "best.gw")
+    path.chmod(stat.S_IRUSR)
+    (link := tmp_path / "latest.gw").symlink_to(path)
+    for name in path, link:
+        with pytest.raises(PermissionError, match="read-only"):
+            WRITERS[writer](name)
+    assert (gw.load(path), len(os.listdir(tmp_path))) == ("old", 2)
 
 
 def mapped_file_at(address):

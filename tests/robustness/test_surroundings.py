@@ -2,7 +2,9 @@
 
 import io
 import os
+import runpy
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -281,3 +283,9 @@ def test_a_forgery_with_right_checksums_is_refused():
 def test_wrong_metadata_is_not_parsed_under_a_wrong_signature():
     with pytest.raises(gw.FormatError, match="signature is wrong"):
         gw.loads(spec.seal(b"\xff" * 64, key=b"another key"), key=KEY)
+
+
+def test_a_free_threaded_python_is_told_so(monkeypatch):
+    monkeypatch.setattr(sys, "abiflags", "t")
+    with pytest.raises(ImportError, match="free-threaded"):
+        runpy.run_path(gw.__file__)
