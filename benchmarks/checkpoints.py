@@ -9,7 +9,7 @@ from torch import nn
 from transformers import ResNetConfig, ResNetForImageClassification
 
 import gradwire as gw
-from benchmarks.harness import best_times, print_table, print_times, with_peak_memory
+from benchmarks.harness import Prepared, best_times, print_table, print_times, with_peak_memory
 
 
 def save_with_torch(file: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -24,11 +24,15 @@ def save_with_torch(file: Path, model: nn.Module, optimizer: torch.optim.Optimiz
 
 
 def save_safely_with_torch(file: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """With the guarantees that save_checkpoint gives when it replaces a file."""
     partial = file.with_suffix(".partial")
     save_with_torch(partial, model, optimizer)
     with partial.open("rb") as written:
         os.fsync(written.fileno())
     partial.replace(file)
+    folder = os.open(file.parent, os.O_RDONLY)
+    os.fsync(folder)
+    os.close(folder)
 
 
 def load_with_torch(file: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -49,15 +53,29 @@ def main() -> None:
         ours, theirs, safe = (Path(folder, name) for name in ("run.gw", "run.pt", "safe.pt"))
         savers = {
             "save_checkpoint": lambda: gw.save_checkpoint(ours, model, optimizer),
-            "torch.save": lambda: save_with_torch(theirs, model, optimizer),
             "torch.save, fsync, rename": lambda: save_safely_with_torch(safe, model, optimizer),
+            "torch.save, in place and unsynced": lambda: save_with_torch(theirs, model, optimizer),
+        }
+        first_savers = {
+            "save_checkpoint": Prepared(
+                lambda: ours.unlink(missing_ok=True),
+                lambda _: gw.save_checkpoint(ours, model, optimizer),
+            ),
+            "torch.save": Prepared(
+                lambda: theirs.unlink(missing_ok=True),
+                lambda _: save_with_torch(theirs, model, optimizer),
+            ),
         }
         # The first save of the process, before any freed memory is there to be used again.
         peak = with_peak_memory(savers["save_checkpoint"])[1]
         size = ours.stat().st_size
         row = f"{size / 2**20:.0f}", f"{peak / 2**20:.1f}", f"{peak / size:.1%}"
         print_table("Saving: peak extra memory", ["file, MiB", "peak, MiB", "share"], [row])
-        print_times("Saving", best_times(savers, rounds=7), baseline="save_checkpoint")
+        for title, contenders in [
+            ("Saving a new file, which neither syncs", first_savers),
+            ("Saving over the last file", savers),
+        ]:
+            print_times(title, best_times(contenders, rounds=7), baseline="save_checkpoint")
         loaders = {
             "load_checkpoint": lambda: gw.load_checkpoint(ours, model, optimizer),
             "torch.load": lambda: load_with_torch(theirs, model, optimizer),
