@@ -5,6 +5,10 @@
 
 #include <string.h>
 
+enum {
+    NARROWEST_VECTOR = 16
+};
+
 /* The axes that move through memory, by increasing stride. Returns their number. */
 static uint32_t sorted_axes(const gw_tables *tables, const gw_tensor *tensor,
                             gw_axis axes[GW_MAX_AXES]) {
@@ -96,10 +100,17 @@ bool gw_pattern_is_nested(const gw_tables *tables, const gw_pattern *pattern) {
     return true;
 }
 
-/* Kernels also look at the alignment of each row, so that is kept where it at most doubles one. */
+/* Kernels also look at where each row begins within a vector, so that is kept, for vectors of up
+ * to the row's own size. A row of one element is never loaded as a vector. */
 static uint64_t narrow_gap(uint64_t row_size, uint64_t old_stride, uint64_t element_size) {
-    return row_size < GW_ALIGNMENT ? element_size
-                                   : 1 + ((old_stride - row_size - 1) % GW_ALIGNMENT);
+    if (row_size == element_size) {
+        return element_size;
+    }
+    uint64_t vector_size = GW_ALIGNMENT;
+    while (vector_size > gw_max(row_size, NARROWEST_VECTOR)) {
+        vector_size /= 2;
+    }
+    return 1 + ((old_stride - row_size - 1) % vector_size);
 }
 
 gw_status gw_pattern_compact(gw_tables *tables, const gw_tensor *tensor, bool keeps_gaps,
@@ -131,10 +142,12 @@ gw_status gw_pattern_compact(gw_tables *tables, const gw_tensor *tensor, bool ke
         while (level > 0 && levels[level].stride > stride) {
             level--;
         }
-        /* Only a dimension of size 1 can have a stride that is no step of its level. */
+        /* Only a dimension of size 1 can have a stride that is no step of its level. matmul
+         * looks at even those, so with gaps it stays one. */
         const gw_axis axis = levels[level];
         const uint64_t steps = gw_min(gw_round_up(stride, axis.stride) / axis.stride, axis.count);
-        strides[i] = (int64_t)(steps * new_strides[level] / element_size);
+        const bool is_off_step = keeps_gaps && stride != steps * axis.stride;
+        strides[i] = (int64_t)((steps * new_strides[level] / element_size) + is_off_step);
     }
     return GW_OK;
 }

@@ -138,8 +138,11 @@ static gw_status add_storage(planner *plan, uint64_t size, uint32_t tensor) {
     if (storage == NULL) {
         return GW_OUT_OF_MEMORY(plan->error);
     }
-    *storage = (gw_storage){size, plan->sources[tensor].device, plan->first_block,
-                            (uint32_t)plan->tables->blocks.count - plan->first_block};
+    *storage =
+        (gw_storage){.size = size,
+                     .device = plan->sources[tensor].device,
+                     .first_block = plan->first_block,
+                     .block_count = (uint32_t)plan->tables->blocks.count - plan->first_block};
     for (; plan->first_block < plan->tables->blocks.count; plan->first_block++) {
         plan->origins->items[plan->first_block].pattern =
             plan->tables->blocks.items[plan->first_block].pattern;
@@ -209,9 +212,16 @@ static void find_groups(const gw_regions *regions, group_range *groups) {
 
 static gw_status plan_range(planner *plan, group_range group) {
     gw_region *first = group.first;
-    return first->loose && gw_has_wide_gaps(first->size, first->end - first->start)
-               ? plan_compact(plan, first)
-               : plan_group(plan, first, group.count, origin_of(plan, first, group.count));
+    if (first->loose && gw_has_wide_gaps(first->size, first->end - first->start)) {
+        return plan_compact(plan, first);
+    }
+    GW_TRY(plan_group(plan, first, group.count, origin_of(plan, first, group.count)));
+    if (plan->options.keeps_alignment &&
+        plan->origin % gw_widest_region(first, group.count)->element_size != 0) {
+        plan->tables->storages.items[plan->tables->storages.count - 1].skew =
+            plan->origin % GW_ALIGNMENT;
+    }
+    return GW_OK;
 }
 
 /* Storages follow the order of the tensors, so that equal objects give equal bytes. */

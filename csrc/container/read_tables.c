@@ -1,5 +1,6 @@
 #include "base/checked.h"
 #include "base/cursor.h"
+#include "container/header.h"
 #include "container/pattern.h"
 #include "container/tables.h"
 
@@ -269,4 +270,16 @@ gw_status gw_read_names(gw_tables *tables, gw_bytes section, const gw_limits *li
         }
     }
     return check_end(&cursor, "names", error);
+}
+
+gw_status gw_read_skews(gw_tables *tables, gw_bytes section, gw_error *error) {
+    gw_cursor cursor = gw_cursor_over(section);
+    while (cursor.left > 0 && !cursor.failed) {
+        const uint64_t row = gw_take_below(&cursor, tables->storages.count);
+        const uint64_t skew = gw_take_below(&cursor, GW_ALIGNMENT);
+        if (!cursor.failed) {
+            tables->storages.items[row].skew = (uint32_t)skew;
+        }
+    }
+    return check_end(&cursor, "skews", error);
 }

@@ -75,6 +75,7 @@ typedef struct {
     gw_bytes device; /* As torch prints it. Empty for the CPU. */
     uint32_t first_block;
     uint32_t block_count;
+    uint32_t skew; /* If its tensors were unaligned under a graph, its address modulo 64. Else 0. */
 } gw_storage;
 
 typedef struct {
@@ -140,6 +141,8 @@ void gw_tables_release(gw_tables *tables);
 void gw_write_storages(const gw_tables *tables, gw_buffer *section);
 void gw_write_tensors(const gw_tables *tables, gw_buffer *section);
 void gw_write_names(const gw_tables *tables, gw_buffer *section);
+/* Writes nothing if no storage has a skew. */
+void gw_write_skews(const gw_tables *tables, gw_buffer *section);
 
 /* These verify as they read, and each relies on the one before. */
 GW_CHECKED gw_status gw_read_storages(gw_tables *tables, gw_bytes section, const gw_limits *limits,
@@ -148,5 +151,6 @@ GW_CHECKED gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const 
                                      gw_error *error);
 GW_CHECKED gw_status gw_read_names(gw_tables *tables, gw_bytes section, const gw_limits *limits,
                                    gw_error *error);
+GW_CHECKED gw_status gw_read_skews(gw_tables *tables, gw_bytes section, gw_error *error);
 
 #endif

@@ -73,3 +73,12 @@ void gw_write_names(const gw_tables *tables, gw_buffer *section) {
         gw_put_bytes(section, name->digest);
     }
 }
+
+void gw_write_skews(const gw_tables *tables, gw_buffer *section) {
+    for (size_t i = 0; i < tables->storages.count; i++) {
+        if (tables->storages.items[i].skew != 0) {
+            gw_put_number(section, i);
+            gw_put_number(section, tables->storages.items[i].skew);
+        }
+    }
+}

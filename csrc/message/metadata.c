@@ -33,6 +33,7 @@ void gw_metadata_write(const gw_tables *tables, const gw_sections *sections, gw_
     put_table(encoded, GW_SECTION_TENSORS, tables, tables->tensors.count, gw_write_tensors);
     put_section(encoded, GW_SECTION_OBJECT, sections->object);
     put_table(encoded, GW_SECTION_NAMES, tables, tables->names.count, gw_write_names);
+    put_table(encoded, GW_SECTION_SKEWS, tables, tables->storages.count, gw_write_skews);
     put_section(encoded, GW_SECTION_GRAPH, sections->graph);
     put_section(encoded, GW_SECTION_NOTES, sections->notes);
     const size_t size = encoded->size - start;
@@ -128,6 +129,8 @@ static gw_status read_section(gw_metadata *metadata, gw_verifier *verifier, uint
         return read_object(metadata, verifier);
     case GW_SECTION_NAMES:
         return gw_read_names(tables, section, verifier->limits, verifier->error);
+    case GW_SECTION_SKEWS:
+        return gw_read_skews(tables, section, verifier->error);
     case GW_SECTION_GRAPH:
         metadata->sections.graph = section;
         return read_graph(metadata, verifier);

@@ -45,12 +45,13 @@ def test_noise_never_grows(codec, count):
 
 def test_views_keep_their_strides_and_overlaps(codec):
     x, y = torch.randn(2, 200, 300).relu().unbind()
-    sent = [x.t(), x[3:], y[::3, 5:200:2], y[1, :1].expand(9)]
+    sent = [x.t(), x[3:], y[::3, 5:200:2], y[1, :1].expand(9), x[1::2, ::2]]
     blob = gw.dumps(sent, codec=codec)
     received = gw.loads(blob)
     assert len(blob) < 0.8 * len(gw.dumps(sent))
     assert_bit_equal(received, sent)
-    assert [each.stride() for each in received] == [each.stride() for each in sent]
+    assert received.pop(2).is_contiguous(), "its gaps are wide"
+    assert [each.stride() for each in received] == [(1, 300), (300, 1), (0,), (600, 2)]
     received[1].fill_(7)
     assert (received[0][:, 3:] == 7).all()
 

@@ -81,12 +81,13 @@ def files_and_streams(device):
 
 @case
 def views_and_overlaps(device):
-    x, y, z = (torch.randn(200, 300).relu().to(device) for _ in range(3))
-    sent = [x.t(), x[3:], y[::3, 5:200:2], z.view(-1)[7:]]
+    x, y, z, wide = (torch.randn(200, 300).relu().to(device) for _ in range(4))
+    sent = [x.t(), x[3:], y[1:, 5::2], z.view(-1)[7:], wide[::3, 5:200:2]]
     for codec in None, "sparse":
         received = gw.loads(gw.dumps(sent, codec=codec))
         assert_arrived(received, sent, device)
-        assert [each.stride() for each in received] == [each.stride() for each in sent]
+        assert received.pop().is_contiguous()
+        assert [each.stride() for each in received] == [each.stride() for each in sent[:-1]]
         received[1].fill_(7)
         assert (received[0][:, 3:] == 7).all()
 

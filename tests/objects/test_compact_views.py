@@ -29,6 +29,7 @@ WINDOWS = {
     "column": lambda big: big[:, :, 7],
     "narrow column": lambda big: big[1:2, :, 7:8],
     "tile": lambda big: big[1:4, 2:9, 100:200:3],
+    "one sample": lambda big: big[:1, 2:9, 1:40:2],
     "permuted": lambda big: big[:, 3:6, :40].permute(2, 0, 1),
     "diagonal": lambda big: big.diagonal(0, 1, 2),
     "conjugate": lambda big: big.view(torch.complex64)[:, :, :3].conj(),
@@ -98,7 +99,8 @@ def test_random_windows_overlap_just_where_they_did():
 
 
 def rounds_by_layout(window):
-    return window.sigmoid().sum() + window.sum(0).square().sum() + window.mean()
+    product = window @ torch.linspace(-1, 1, window.size(-1))
+    return window.sigmoid().sum() + window.sum(0).square().sum() + product.sin().sum()
 
 
 def answer(message):
@@ -108,7 +110,9 @@ def answer(message):
     return loss.detach(), gw.dumps_grads(window)
 
 
-@each_program({name: WINDOWS[name] for name in ("window", "column", "tile", "permuted")})
+@each_program(
+    {name: WINDOWS[name] for name in ("window", "column", "tile", "one sample", "permuted")}
+)
 def test_a_cut_at_a_window_gives_the_same_bits(program):
     x = table().requires_grad_()
     expected = rounds_by_layout(program(x * 2))

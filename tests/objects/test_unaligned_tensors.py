@@ -8,7 +8,7 @@ from torch import nn
 import gradwire as gw
 from support.compare import assert_bit_equal, backpropagate, gradients_of
 from support.processes import in_fresh_process
-from support.routes import both_routes, round_trip, send
+from support.routes import assert_crosses, both_routes, round_trip, send
 
 
 def unaligned(values, shift=1):
@@ -73,6 +73,27 @@ def test_an_overlap_by_a_part_of_an_element_is_refused():
     pair = [torch.frombuffer(memory, dtype=torch.float32, offset=at, count=8) for at in (0, 1)]
     with pytest.raises(gw.GraphError, match="whole number of elements"):
         gw.dumps(pair)
+
+
+@both_routes
+@pytest.mark.parametrize("shift", [1, 2, 7])
+def test_a_graph_rounds_as_it_does_over_the_senders_addresses(route, shift):
+    def case():
+        # BLAS sums a product of a matrix and a vector in another order if the matrix is unaligned.
+        weight = unaligned(torch.randn(300, 70), shift).requires_grad_()
+        x = torch.randn(1, 70, requires_grad=True)
+        return lambda: (x @ weight.t()).tanh() @ weight, {"weight": weight, "x": x}
+
+    assert_crosses(route, case)
+
+
+def test_values_beside_a_graph_that_is_not_run_are_aligned(tmp_path):
+    weight = unaligned(torch.randn(9)).requires_grad_()
+    gw.save((weight, weight.sin()), tmp_path / "x.gw")
+    for graph, remainder in (True, weight.data_ptr() % 4), (False, 0):
+        loaded, _ = gw.load(tmp_path / "x.gw", graph=graph, mmap=True)
+        assert loaded.data_ptr() % 4 == remainder
+        assert_bit_equal(loaded, weight)
 
 
 def bound_gradients(message, shift):

@@ -101,6 +101,7 @@ WRONG = {
     "bad device": (lambda: holding(Encoded(numbers(14) + sized(b"moon"))), "device"),
     "list as key": (lambda: holding(Encoded(numbers(20, 1, 16, 0, 0))), "unhashable"),
     "object array": (lambda: holding(tagged("ndarray", ("|O", (1,), "C"), None)), "objects"),
+    "skew of no storage": (lambda: spec.seal(NOTHING + section(9, b"\0\1")), "skews"),
     "no object": (lambda: spec.seal(b""), "no object"),
     "repeated section": (lambda: spec.seal(NOTHING * 2), "repeated"),
     "sections out of order": (lambda: spec.seal(NOTHING + section(2, b"\0")), "order"),

@@ -29,6 +29,7 @@ typedef struct {
     const gw_tables *tables;
     PyObject *load_context;
     bool mapped;
+    bool replays;   /* The graph will run, and so every tensor is wanted. */
     uint64_t zeros; /* How many bytes of its storages so far no block fills. */
     bool *wanted;   /* For each tensor. */
     destination *destinations;
@@ -102,11 +103,14 @@ static uint64_t filled_size(const gw_tables *tables, const gw_storage *storage) 
     return size;
 }
 
-static bool takes_lazy_zeros(tensor_loader *loader, const gw_storage *storage) {
+static PyObject *allocate_zeros(tensor_loader *loader, const gw_storage *storage,
+                                unsigned long long size) {
     const uint64_t zeros = storage->size - filled_size(loader->tables, storage);
     loader->zeros += zeros;
-    return storage->size >= EAGER_ZEROS_IN_STORAGE ||
-           (zeros > FEW_ZEROS && loader->zeros > EAGER_ZEROS_IN_MESSAGE);
+    const bool is_lazy = size >= EAGER_ZEROS_IN_STORAGE ||
+                         (zeros > FEW_ZEROS && loader->zeros > EAGER_ZEROS_IN_MESSAGE);
+    return is_lazy ? PyObject_CallFunction(gw_state.torch.lazy_zeros, "K", size)
+                   : PyObject_CallFunction(gw_state.torch.allocate, "KO", size, Py_True);
 }
 
 static PyObject *allocate(tensor_loader *loader, const gw_storage *storage, destination *into) {
@@ -119,12 +123,25 @@ static PyObject *allocate(tensor_loader *loader, const gw_storage *storage, dest
             gw_state.torch.empty_strided, "NNN", gw_dtype_object(tensor->dtype),
             gw_tuple_of(sizes, tensor->rank), gw_tuple_of(sizes + tensor->rank, tensor->rank));
     }
-    if (whole == NULL && takes_lazy_zeros(loader, storage)) {
-        return PyObject_CallFunction(gw_state.torch.lazy_zeros, "K",
-                                     (unsigned long long)storage->size);
+    return whole == NULL ? allocate_zeros(loader, storage, storage->size)
+                         : PyObject_CallFunction(gw_state.torch.allocate, "KO",
+                                                 (unsigned long long)storage->size, Py_False);
+}
+
+/* Zeros that are as unaligned as the sender's storage was, since BLAS then rounds otherwise. Only
+ * a graph gets them: some kernels crash on unaligned memory, and values must be safe from anyone.
+ */
+static PyObject *allocate_skewed(tensor_loader *loader, const gw_storage *storage) {
+    const unsigned long long size = storage->size + storage->skew;
+    GW_OWNED *whole = allocate_zeros(loader, storage, size);
+    gw_tensor_info info;
+    if (whole == NULL || gw_inspect_tensor(whole, &info) < 0) {
+        return NULL;
     }
-    return PyObject_CallFunction(gw_state.torch.allocate, "KO", (unsigned long long)storage->size,
-                                 whole == NULL ? Py_True : Py_False);
+    return PyObject_CallFunction(
+        gw_state.torch.map_bytes, "NIK",
+        gw_memoryview_of(whole, gw_memory_at(info.address), info.extent, true), storage->skew,
+        (unsigned long long)storage->size);
 }
 
 static int prepare_storage(tensor_loader *loader, const gw_storage *storage, destination *into) {
@@ -144,7 +161,9 @@ static int prepare_storage(tensor_loader *loader, const gw_storage *storage, des
                                   Py_True, into->device);
         return into->holder == NULL ? -1 : 0;
     }
-    if (loader->mapped && whole != NULL && gw_block_is_plain(whole)) {
+    const bool is_skewed = storage->skew != 0 && storage->size > 0 && loader->replays &&
+                           into->device == gw_state.torch.CPU;
+    if (loader->mapped && !is_skewed && whole != NULL && gw_block_is_plain(whole)) {
         const uint64_t start = GW_HEADER_SIZE + loader->message->header.metadata_size +
                                whole->position - whole->offset;
         into->holder =
@@ -152,7 +171,8 @@ static int prepare_storage(tensor_loader *loader, const gw_storage *storage, des
                                   (unsigned long long)start, (unsigned long long)storage->size);
         return into->holder == NULL ? -1 : 0;
     }
-    GW_REQUIRE(into->holder = allocate(loader, storage, into));
+    GW_REQUIRE(into->holder =
+                   is_skewed ? allocate_skewed(loader, storage) : allocate(loader, storage, into));
     GW_CHECK(PyList_Append(loader->message->kept, into->holder));
     gw_tensor_info info;
     GW_CHECK(gw_inspect_tensor(into->holder, &info));
@@ -269,6 +289,7 @@ PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
         return NULL;
     }
     loader.mapped = mapped;
+    loader.replays = everything;
     loader.wanted = PyMem_Calloc(tables->tensors.count + 1, sizeof *loader.wanted);
     loader.destinations = PyMem_Calloc(tables->storages.count + 1, sizeof *loader.destinations);
     loader.packed = (const uint8_t **)PyMem_Calloc(tables->blocks.count + 1, sizeof *loader.packed);

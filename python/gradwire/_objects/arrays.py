@@ -88,12 +88,14 @@ def _array(details: Any, data: torch.Tensor) -> Any:
     except ImportError as error:
         raise GraphError("the message holds a NumPy value, and NumPy is not installed") from error
 
-    if not (_is_plain(details) and isinstance(data, torch.Tensor) and data.is_contiguous()):
-        raise ValueError("its description is not plain, or its bytes are no contiguous tensor")
+    if not _is_plain(details):
+        raise ValueError("its dtype, shape or order is not plain data")
     description, shape, order = details
     dtype = numpy.lib.format.descr_to_dtype(description)
     if dtype.hasobject or type(shape) is not tuple:
         raise ValueError("its dtype holds Python objects, or its shape is no tuple")
+    if not data.is_contiguous():
+        raise ValueError("its bytes are not contiguous")
     return numpy.ndarray(shape, dtype, buffer=data.cpu().numpy(), order=order)
 
 
