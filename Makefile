@@ -111,7 +111,7 @@ test-gpu: $(DEV_SETUP) build ## Run the tests and the benchmark that need an NVI
 	$(PYTEST) -m gpu tests/cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu
 
-test-pretrained: $(DEV_SETUP) build ## Send published models; downloads about 750 MB
+test-pretrained: $(DEV_SETUP) build ## Send published models; downloads about 850 MB
 	$(PYTEST) -m pretrained $(ARGS)
 
 test-install: $(DEV_SETUP) build ## Install from a wheel and from a git URL, and run the demo

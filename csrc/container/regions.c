@@ -105,8 +105,10 @@ static size_t cluster_size(const shadow *shadows, size_t count) {
 /* Splits the regions by their addresses, or by those modulo a stride, until some stand alone. It
  * may miss a region that does, and never marks one that does not. */
 static void mark_alone(const gw_tables *tables, shadow *shadows, size_t count, unsigned splits) {
-    if (count == 1 || splits == 0) {
-        shadows->region->alone = count == 1;
+    if (count == 1) {
+        shadows->region->alone = true;
+    }
+    if (count <= 1 || splits == 0) {
         return;
     }
     const gw_pattern *richest = &shadows->region->pattern;

@@ -46,7 +46,7 @@ def vit():
 
 
 @both_routes
-@pytest.mark.parametrize("load", [resnet, distilgpt2, vit])
+@pytest.mark.parametrize("load", [resnet, resnet50, distilgpt2, vit])
 def test_a_pretrained_model_crosses_in_training_mode(load, route):
     def case():
         model, x = load()
