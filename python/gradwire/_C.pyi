@@ -78,6 +78,8 @@ TRAIT_SAVES_RESULT: Final[int]
 TRAIT_ALLOCATES: Final[int]
 TRAIT_IGNORES_VALUES: Final[int]
 TRAIT_WRITES_OUT: Final[int]
+TRAIT_LOOKS_UP: Final[int]
+TRAIT_MASKS: Final[int]
 
 # The flags of a LiftedOp, and the sources of a NodePlanItem: csrc/binding/lifter/graph.h.
 LIFTED_GIVEN: Final[int]
@@ -277,7 +279,7 @@ class Recorder:
     def add_parameter(self, tensor: Tensor, /) -> None: ...
     def is_traced(self, tensors: Any, /) -> bool:
         """Whether any of them depends on a parameter."""
-    def to_program(self, outputs: Any, context: LoadCallbacks, /) -> BackwardTrace: ...
+    def to_program(self, outputs: Any, /) -> BackwardTrace: ...
 
 @final
 class Operand:

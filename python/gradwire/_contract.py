@@ -314,6 +314,13 @@ class BackwardTrace(NamedTuple):
 
 
 class RecorderCallbacks(Protocol):
+    @property
+    def own_ops(self) -> OpResolver:
+        """For the programs that the recorder makes of its own log."""
+
+    def run(self, program: "_C.Program", inputs: "list[Tensor]", /) -> "tuple[Tensor, ...]":
+        """Computes the values that are folded, and leaves the inputs as they are."""
+
     def traits(self, overload: Overload, /) -> OpTraits:
         """Called once for each overload."""
 
@@ -387,7 +394,7 @@ class LifterCallbacks(Protocol):
     def is_exact(self, unpack_hook: Any, /) -> bool:
         """Whether a saved tensor's hook gives back just what was saved."""
 
-    def unpack(self, node: Node, field: str, unpack_hook: Any, /) -> Any:
+    def unpack(self, node: Node, field: str, /) -> Any:
         """Reads a saved tensor, or a tuple of them, that a hook has packed."""
 
     def splice(self, node: Node, /) -> tuple[tuple[Node, int], ...] | None:

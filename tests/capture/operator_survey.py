@@ -39,6 +39,8 @@ SUITES = {
     "double-backward": Suite(torch.float64, order=2),
     "modules": Suite(torch.float32, "module"),
 }
+# How many samples of an operator to try with all inputs requiring grad, and with each alone.
+SampleLimits = collections.namedtuple("SampleLimits", "together alone")
 # From best to worst. An operator gets the worst verdict of its samples.
 VERDICTS = ["equal", "rounding", "refused", "error", "wrong", "crashed"]
 
@@ -75,8 +77,11 @@ def samples_of(entry, suite):
         yield function, (sample.input, *sample.args), sample.kwargs
 
 
-def with_new_leaves(function, args, kwargs):
-    """A forward over leaves with the samples' values and strides, and those leaves by name."""
+def with_new_leaves(function, args, kwargs, only=None):
+    """A forward over leaves with the samples' values and strides, and those leaves by name.
+
+    With `only`, no other leaf requires grad.
+    """
     leaves = {}
 
     def renew(tensor):
@@ -89,6 +94,13 @@ def with_new_leaves(function, args, kwargs):
         (args, kwargs),
         is_leaf=lambda item: isinstance(item, torch.Size),
     )
+    if isinstance(function, torch.nn.Module):
+        leaves.update(function.named_parameters())
+    for name, leaf in list(leaves.items()):
+        if not torch.nn.parameter.is_lazy(leaf):
+            leaf.requires_grad_(only in (None, name))
+        if only not in (None, name):
+            del leaves[name]
     return lambda: tensors_in(function(*args, **kwargs)), leaves
 
 
@@ -127,22 +139,36 @@ def verdict_of(error):
     return verdict, f"{type(error).__name__}: {error}"
 
 
-def send_samples(suite_name, name, route, limit):
+def spread(samples, limit):
+    """At most `limit` of them, evenly apart."""
+    if limit is None or len(samples) <= limit:
+        return samples
+    return [samples[(2 * step + 1) * len(samples) // (2 * limit)] for step in range(limit)]
+
+
+def variants_of(samples, limits):
+    """Yields a label, a sample, and the one input that requires grad, or None for all."""
+    for number, sample in spread(samples, limits.together):
+        yield number, sample, None
+    inputs = {number: list(with_new_leaves(*sample)[1]) for number, sample in samples}
+    several = [item for item in samples if len(inputs[item[0]]) > 1]
+    for number, sample in spread(several, limits.alone):
+        for only in inputs[number]:
+            yield f"{number} with {only} alone", sample, only
+
+
+def send_samples(suite_name, name, route, limits):
     """For each sample that eager PyTorch can differentiate: its message, or why there is none."""
     suite = SUITES[suite_name]
     torch.manual_seed(0)
     samples = list(enumerate(samples_of(entries_of(suite)[name], suite)))
-    if limit and len(samples) > limit:
-        samples = [samples[(2 * step + 1) * len(samples) // (2 * limit)] for step in range(limit)]
     trials = []
-    for number, (function, args, kwargs) in samples:
+    for number, sample, only in variants_of(samples, limits):
 
-        def run(route, function=function, args=args, kwargs=kwargs):
+        def run(route, sample=sample, only=only):
             torch.manual_seed(1)
-            forward, leaves = with_new_leaves(function, args, kwargs)
+            forward, leaves = with_new_leaves(*sample, only)
             outputs, options = capture(route, forward)
-            if isinstance(function, torch.nn.Module):
-                leaves.update(function.named_parameters())
             return outputs, leaves, options, differentiate(outputs, leaves, suite.order)
 
         try:
@@ -205,12 +231,12 @@ class Worker:
             raise
 
 
-def survey(suite_name, route, limit, names):
+def survey(suite_name, route, limits, names):
     """Yields each differentiable operator, with the verdict and detail of its worst sample."""
     sender, receiver = Worker(), Worker()
     for name in names:
         try:
-            trials = sender.call(send_samples, suite_name, name, route, limit)
+            trials = sender.call(send_samples, suite_name, name, route, limits)
             results = receiver.call(receive_samples, trials, SUITES[suite_name].order)
         except concurrent.futures.BrokenExecutor:
             results = [("crashed", "", None)]
@@ -242,6 +268,9 @@ def main():
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--route", choices=ROUTES, help="default: both")
     parser.add_argument("--samples", type=int, help="at most this many an operator (default: all)")
+    parser.add_argument(
+        "--alone", type=int, help="as many, with each input alone requiring grad (default: all)"
+    )
     parser.add_argument("--only", default="", help="a regular expression for operator names")
     parser.add_argument(
         "--json", type=pathlib.Path, help="keep the findings here, and skip those that are equal"
@@ -249,13 +278,13 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    path = arguments.json
+    path, limits = arguments.json, SampleLimits(arguments.samples, arguments.alone)
     findings = json.loads(path.read_text()) if path and path.exists() else {}
     names = list(filter(re.compile(arguments.only).search, entries_of(SUITES[arguments.suite])))
     for route in [arguments.route] if arguments.route else ROUTES:
         known = findings.setdefault(route, {})
         pending = [name for name in names if known.get(name, {}).get("verdict") != "equal"]
-        for name, finding in survey(arguments.suite, route, arguments.samples, pending):
+        for name, finding in survey(arguments.suite, route, limits, pending):
             known[name] = finding
             if path:
                 write_whole(path, json.dumps(findings))

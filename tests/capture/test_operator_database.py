@@ -27,7 +27,7 @@ def check(folder, suite, *options, operators):
 
 
 def test_a_few_samples_of_each_operator(tmp_path):
-    assert check(tmp_path, "float32", "--samples", 3, operators=520) >= 0.99
+    assert check(tmp_path, "float32", "--samples", 3, "--alone", 1, operators=520) >= 0.99
 
 
 @pytest.mark.slow

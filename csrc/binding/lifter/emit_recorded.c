@@ -114,9 +114,11 @@ static bool is_needed_renewal(const writer *self, const gw_replayed_edge *edge) 
             gw_known_edge(self->graph, edge->renewed, 0).node != GW_NO_INDEX);
 }
 
-static void select_ops(writer *self) {
+static void select_ops(void *context) {
+    writer *self = context;
     const gw_graph *graph = self->graph;
     const gw_recorder *recorder = self->recorder;
+    memset(self->needs_edge, 0, recorder->edges.count * sizeof(bool));
     for (size_t i = 0; i < graph->roots.count; i++) {
         const uint32_t slot = self->root_slots.items[i];
         if (slot == GW_NO_INDEX) {
@@ -209,7 +211,6 @@ static int check_unchanged(const writer *self, const gw_value *input) {
 static int add_input(writer *self, const gw_value *input, gw_token *term) {
     gw_encoder *encoder = self->graph->encoder;
     uint32_t row = GW_NO_INDEX;
-    GW_CHECK(input->snapshot == NULL ? check_unchanged(self, input) : 0);
     /* A leaf that no gradient reaches is not in the graph, and travels as a constant. */
     if (input->is_leaf) {
         row = gw_map_get(&encoder->identities, (uintptr_t)input->tensor);
@@ -219,6 +220,69 @@ static int add_input(writer *self, const gw_value *input, gw_token *term) {
         GW_CHECK(gw_add_constant(encoder, values, input->role, &row));
     }
     *term = (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+    return 0;
+}
+
+static int check_inputs(const writer *self) {
+    for (size_t i = 0; i < self->recorder->values.count; i++) {
+        const gw_value *input = &self->recorder->values.items[i];
+        if (self->selection.needs_value[i] && input->tensor != NULL && input->snapshot == NULL) {
+            GW_CHECK(check_unchanged(self, input));
+        }
+    }
+    return 0;
+}
+
+/* Tells folding where gradients go, and which inputs cost nothing more to send. */
+static void mark_sources(writer *self) {
+    const gw_recorder *recorder = self->recorder;
+    const gw_encoder *encoder = self->graph->encoder;
+    for (size_t i = 0; i < recorder->values.count; i++) {
+        const gw_value *input = &recorder->values.items[i];
+        if (input->tensor == NULL || input->snapshot != NULL) {
+            continue;
+        }
+        const uintptr_t key = (uintptr_t)input->tensor;
+        if (gw_map_get(&encoder->identities, key) != GW_NO_INDEX) {
+            self->selection.marks[i] = input->is_leaf ? GW_MARK_GRADIENT : GW_MARK_TRAVELS;
+        } else if (gw_map_get(&encoder->gradless, key) != GW_NO_INDEX) {
+            /* These are the weights that are sent by reference. */
+            self->selection.marks[i] = GW_MARK_TRAVELS;
+        }
+    }
+    for (size_t i = 0; i < recorder->ops.count; i++) {
+        const gw_logged_op *op = &recorder->ops.items[i];
+        if (op->name == NULL &&
+            gw_known_edge(self->graph, op->node, op->output).node != GW_NO_INDEX) {
+            self->selection.marks[op->first_result] = GW_MARK_GRADIENT;
+        }
+    }
+}
+
+/* Selects the ops again, with results in place of the inputs that hold more. */
+static int add_folded_values(writer *self) {
+    gw_selection *selection = &self->selection;
+    mark_sources(self);
+    const int folds = gw_choose_folds(selection, select_ops, self);
+    if (folds <= 0) {
+        return folds;
+    }
+    if (gw_has_stuck_fold(selection)) {
+        return gw_give_up_record(self->graph,
+                                 "an op wrote to an input of which it uses only a part");
+    }
+    GW_OWNED *folded = gw_compute_folds(selection);
+    GW_REQUIRE(folded);
+    Py_ssize_t next = 0;
+    for (uint32_t i = 0; i < self->recorder->values.count; i++) {
+        if (gw_needs_fold(selection, i)) {
+            PyObject *tensor = PyTuple_GetItem(folded, next++);
+            GW_REQUIRE(tensor);
+            uint32_t row = 0;
+            GW_CHECK(gw_add_constant(self->graph->encoder, tensor, GW_ROLE_INPUT, &row));
+            selection->terms[i] = (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+        }
+    }
     return 0;
 }
 
@@ -294,6 +358,8 @@ static int write_record(writer *self) {
     memset(self->graph->replayed_edges, 0xFF, edges_size);
     select_ops(self);
     GW_CHECK(check_later_writes(self));
+    GW_CHECK(check_inputs(self));
+    GW_CHECK(add_folded_values(self));
     for (size_t i = 0; i < recorder->values.count; i++) {
         if (self->selection.needs_value[i] && recorder->values.items[i].tensor != NULL) {
             GW_CHECK(add_input(self, &recorder->values.items[i], &self->selection.terms[i]));

@@ -66,8 +66,7 @@ static PyObject *read_saved(const reader *read, const gw_NodePlanItem *item) {
         return NULL;
     }
     if (hook != Py_None) {
-        return GW_INVOKE(read->graph->callbacks, LifterCallbacks, unpack, read->object, field,
-                         hook);
+        return GW_INVOKE(read->graph->callbacks, LifterCallbacks, unpack, read->object, field);
     }
     return PyObject_GetAttr(read->object, field);
 }

@@ -17,6 +17,8 @@
     X(LoadCallbacks, device) \
     X(LoadCallbacks, rebuild) \
     X(LoadCallbacks, explain) \
+    X(RecorderCallbacks, own_ops) \
+    X(RecorderCallbacks, run) \
     X(RecorderCallbacks, traits) \
     X(RecorderCallbacks, is_packing) \
     X(RecorderCallbacks, in_activation_checkpoint) \

@@ -13,10 +13,40 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     return 1;
 }
 
-static int number_parameters(gw_selection *selection, gw_builder *builder, PyObject *constants) {
+/* The trace's outputs are in the recorder's `scratch`. */
+static void select_ops(void *context) {
+    gw_selection *selection = context;
+    gw_select_terms(selection, gw_buffer_bytes(&selection->recorder->scratch));
+    for (size_t i = selection->recorder->ops.count; i-- > 0;) {
+        gw_select_op(selection, i);
+    }
+}
+
+/* A second derivative reaches the constants that require grad. */
+static int mark_gradients(gw_selection *selection) {
     const gw_recorder *self = selection->recorder;
     for (uint32_t i = 0; i < self->values.count; i++) {
+        PyObject *constant = self->values.items[i].tensor;
+        const int has_gradient = constant == NULL ? i < self->parameter_count
+                                                  : gw_to_truth(GW_GET(constant, requires_grad));
+        GW_CHECK(has_gradient);
+        selection->marks[i] = has_gradient ? GW_MARK_GRADIENT : 0;
+    }
+    return 0;
+}
+
+static int number_parameters(gw_selection *selection, gw_builder *builder, PyObject *constants) {
+    const gw_recorder *self = selection->recorder;
+    const int folds = gw_choose_folds(selection, select_ops, selection);
+    GW_CHECK(folds);
+    GW_OWNED *folded = folds ? gw_compute_folds(selection) : PyTuple_New(0);
+    GW_REQUIRE(folded);
+    Py_ssize_t next = 0;
+    for (uint32_t i = 0; i < self->values.count; i++) {
         PyObject *constant = selection->needs_value[i] ? self->values.items[i].tensor : NULL;
+        if (gw_needs_fold(selection, i)) {
+            GW_REQUIRE(constant = PyTuple_GetItem(folded, next++));
+        }
         if (i < self->parameter_count || constant != NULL) {
             selection->terms[i] =
                 (gw_token){.tag = GW_TERM_VALUE, .number = builder->value_count++};
@@ -29,23 +59,23 @@ static int number_parameters(gw_selection *selection, gw_builder *builder, PyObj
 
 static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *constants) {
     const gw_recorder *self = selection->recorder;
-    for (size_t i = self->ops.count; i-- > 0;) {
-        gw_select_op(selection, i);
-    }
+    select_ops(selection);
+    GW_CHECK(mark_gradients(selection));
     GW_CHECK(number_parameters(selection, &writer->builder, constants));
+    /* A trace runs many times, so it must not write to its constants. */
+    for (uint32_t i = 0; i < self->values.count; i++) {
+        if (gw_needs_fold(selection, i) && (selection->marks[i] & GW_MARK_WRITTEN_LATER)) {
+            GW_CHECK(gw_write_unary_op(writer, "aten::clone", &selection->terms[i]));
+        }
+    }
     for (size_t i = 0; i < self->ops.count; i++) {
         GW_CHECK(selection->needs_op[i] ? gw_copy_op(selection, &self->ops.items[i], writer) : 0);
     }
     return 0;
 }
 
-PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
+PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs) {
     gw_recorder *self = (gw_recorder *)object;
-    PyObject *outputs = NULL;
-    PyObject *load_context = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO", &outputs, &load_context)) {
-        return NULL;
-    }
     if (self->problem != NULL || !self->tracing) {
         return PyErr_Format(gw_state.errors.graph, "%S",
                             self->problem != NULL ? self->problem : Py_None);
@@ -54,19 +84,21 @@ PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments) {
         .out = &self->scratch, .put_other = put_tensor, .context = self};
     self->scratch.size = 0;
     GW_OWNED *constants = gw_write_term(&output_writer, outputs) < 0 ? NULL : PyList_New(0);
-    if (constants == NULL) {
+    GW_OWNED *load_context =
+        constants == NULL
+            ? NULL
+            : PyObject_GetAttr(self->callbacks, GW_MEMBER(RecorderCallbacks, own_ops));
+    if (load_context == NULL) {
         return NULL;
     }
     gw_selection selection;
     gw_op_writer writer = {0};
     gw_buffer encoded_outputs = {0};
     GW_OWNED *program = NULL;
-    if (gw_selection_init(&selection, self) == 0) {
-        gw_select_terms(&selection, gw_buffer_bytes(&self->scratch));
-        if (write_ops(&selection, &writer, constants) == 0) {
-            gw_copy_terms(&selection, gw_buffer_bytes(&self->scratch), &encoded_outputs);
-            program = gw_finish_program(&writer, &encoded_outputs, load_context);
-        }
+    if (gw_selection_init(&selection, self) == 0 &&
+        write_ops(&selection, &writer, constants) == 0) {
+        gw_copy_terms(&selection, gw_buffer_bytes(&self->scratch), &encoded_outputs);
+        program = gw_finish_program(&writer, &encoded_outputs, load_context);
     }
     gw_buffer_release(&encoded_outputs);
     gw_op_writer_release(&writer);

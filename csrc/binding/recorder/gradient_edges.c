@@ -45,7 +45,7 @@ static int rebind(gw_recorder *self, uint32_t index, const gw_observed_edge *see
     gw_put_tagged(&self->terms, GW_TERM_VALUE, slot->value);
     int64_t sequence = 0;
     GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
-    GW_CHECK(gw_new_value(self, self->values.items[slot->value].memory, &slot->value));
+    GW_CHECK(gw_renew_value(self, &slot->value));
     GW_APPEND(op, self->ops)
     *op = (gw_logged_op){
         .terms_start = terms_start,

@@ -37,11 +37,30 @@ int gw_new_memory(gw_recorder *self, uint32_t *memory) {
     return 0;
 }
 
-int gw_new_value(gw_recorder *self, uint32_t memory, uint32_t *value) {
+int gw_new_value(gw_recorder *self, uint32_t memory, uint64_t elements, uint32_t *value) {
     *value = (uint32_t)self->values.count;
     GW_APPEND(item, self->values)
     item->memory = memory;
+    item->elements = elements;
     return 0;
+}
+
+int gw_renew_value(gw_recorder *self, uint32_t *value) {
+    const gw_value *old = &self->values.items[*value];
+    return gw_new_value(self, old->memory, old->elements, value);
+}
+
+uint64_t gw_count_elements(const gw_tensor_info *info) {
+    /* A sparse tensor counts as small: it gives way to a lookup in it, but not to a dense copy. */
+    if (info->layout != GW_STRIDED) {
+        return 1;
+    }
+    const uint64_t spanned = info->extent / gw_dtype_size(info->dtype);
+    uint64_t count = info->address != 0;
+    for (uint32_t i = 0; i < info->rank && count < spanned; i++) {
+        count *= info->strides[i] == 0 ? 1 : (uint64_t)info->sizes[i];
+    }
+    return count < spanned ? count : spanned;
 }
 
 int gw_slot_version(const gw_slot *slot, int64_t *version) {

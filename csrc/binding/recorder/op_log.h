@@ -20,7 +20,12 @@ enum {
     GW_TRAIT_ALLOCATES = 256,      /* Its result is uninitialised. */
     GW_TRAIT_IGNORES_VALUES = 512, /* It does not compute with the values of its first argument. */
     GW_TRAIT_WRITES_OUT = 1024, /* It is logged as an op that has just its `out` as an argument. */
+    GW_TRAIT_LOOKS_UP = 2048,   /* Its result has only some elements of its first argument. */
+    GW_TRAIT_MASKS = 4096,      /* It leaves out elements of its arguments, and keeps the shape. */
 };
+
+/* The `elements` of a result that is None or a number. */
+#define GW_NOT_A_TENSOR UINT64_MAX
 
 /* An overload's OpTraits, which are asked for once. */
 typedef struct {
@@ -49,6 +54,7 @@ typedef struct {
 /* One state of one tensor. An in-place op gives the tensor a new value. */
 typedef struct {
     uint32_t memory;
+    uint64_t elements; /* How many distinct ones it has. */
     /* Only for an input: */
     PyObject *tensor;
     PyObject *fingerprint;
@@ -80,6 +86,8 @@ typedef struct {
 typedef struct {
     PyObject *name; /* NULL for a rebinding. */
     uint32_t flags;
+    uint32_t traits;
+    bool has_edges;     /* A gradient may pass from its results to its arguments. */
     size_t terms_start; /* In `terms`. */
     size_t terms_size;
     uint32_t first_result;

@@ -244,19 +244,19 @@ static int add_result(const call *op, PyObject *result, bool traced, bool saves)
     uint32_t value = 0;
     if (!gw_is_tensor(result)) {
         uint32_t memory = 0;
-        return gw_new_memory(self, &memory) < 0 ? -1 : gw_new_value(self, memory, &value);
+        GW_CHECK(gw_new_memory(self, &memory));
+        return gw_new_value(self, memory, GW_NOT_A_TENSOR, &value);
     }
     uint32_t index = gw_find_slot(self, result);
     if (index != GW_NO_INDEX && self->slots.items[index].value != GW_NO_INDEX) {
         self->slots.items[index].awaits_saving = saves && self->argument_edges.count > 0;
-        uint32_t *known = &self->slots.items[index].value;
-        return gw_new_value(self, self->values.items[*known].memory, known);
+        return gw_renew_value(self, &self->slots.items[index].value);
     }
     gw_tensor_info info;
     uint32_t memory = 0;
     GW_CHECK(gw_inspect_tensor(result, &info));
     GW_CHECK(choose_memory(op, &info, &memory));
-    GW_CHECK(gw_new_value(self, memory, &value));
+    GW_CHECK(gw_new_value(self, memory, gw_count_elements(&info), &value));
     GW_CHECK(gw_new_slot(self, result, &index));
     self->memories.items[memory].traced |= traced;
     self->memories.items[memory].blank |= (op->kind.traits & GW_TRAIT_ALLOCATES) != 0;
@@ -308,6 +308,8 @@ static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject 
     *logged = (gw_logged_op){
         .name = Py_NewRef(name),
         .flags = (self->tracing ? 0 : grad_mode) | (has_keywords ? GW_OP_KEYWORDS : 0),
+        .traits = op->kind.traits,
+        .has_edges = self->tracing || self->argument_edges.count > 0,
         .terms_start = self->terms.size,
         .terms_size = self->scratch.size,
         .first_result = first_result,

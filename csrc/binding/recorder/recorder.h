@@ -51,18 +51,32 @@ int gw_base_is_replayed(const gw_recorder *self, uint32_t slot, PyObject *tensor
 /* 1 if an input still has the values that it was recorded with. */
 int gw_input_is_unchanged(const gw_value *input);
 
+/* What is known about a value for folding, which fold_constants.c explains. */
+enum {
+    /* The caller of gw_choose_folds sets these two, on inputs and on the results of rebindings. */
+    GW_MARK_GRADIENT = 1, /* The program's gradients, or a trace's parameters, reach it. */
+    GW_MARK_TRAVELS = 2,  /* The reader gets all of it anyway. */
+    GW_MARK_FOLDED = 4,   /* It is an input of the program, in place of the ops that made it. */
+    GW_MARK_APART = 8, /* It is in a folded view, which has left the rest of its memory behind. */
+    GW_MARK_WRITTEN_LATER = 16, /* It is folded, and a later op writes to its memory. */
+};
+
 /* The part of a log that some values depend on, and its copying into a program. */
 typedef struct {
     const gw_recorder *recorder;
     bool *needs_value;
     bool *needs_memory;
     bool *needs_op;
+    uint8_t *marks;  /* For each value. */
     gw_token *terms; /* For each needed value: how the program refers to it, once that is known. */
 } gw_selection;
 
 /* The selection must be released even if this fails. */
 int gw_selection_init(gw_selection *self, const gw_recorder *recorder);
 void gw_selection_release(gw_selection *self);
+
+/* Selects nothing, and keeps the marks. */
+void gw_selection_clear(gw_selection *self);
 
 void gw_select_value(gw_selection *self, uint32_t value);
 
@@ -80,6 +94,23 @@ void gw_copy_terms(const gw_selection *self, gw_bytes terms, gw_buffer *out);
 
 /* Copies an op that is not a rebinding, and sets the terms of its results. */
 int gw_copy_op(gw_selection *self, const gw_logged_op *op, gw_op_writer *writer);
+
+/* Makes a selection, which `select` has filled, again with values folded. Returns 1 if any are. */
+typedef void (*gw_selector)(void *context);
+int gw_choose_folds(gw_selection *self, gw_selector select, void *context);
+
+static inline bool gw_needs_fold(const gw_selection *self, uint32_t value) {
+    return self->needs_value[value] && (self->marks[value] & GW_MARK_FOLDED);
+}
+
+/* Whether a folded view would miss a later write to its base. The selection is then of no use. */
+bool gw_has_stuck_fold(const gw_selection *self);
+
+/* A tuple of the tensors for the values that gw_needs_fold accepts, in their order. */
+PyObject *gw_compute_folds(const gw_selection *self);
+
+/* Writes an op whose one argument is `term`, and sets that to its result. */
+int gw_write_unary_op(gw_op_writer *writer, const char *name, gw_token *term);
 
 static inline gw_bytes gw_terms_of(const gw_recorder *recorder, const gw_logged_op *op) {
     return (gw_bytes){recorder->terms.data + op->terms_start, op->terms_size};

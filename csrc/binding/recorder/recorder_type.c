@@ -105,7 +105,7 @@ static int add_parameter(gw_recorder *self, PyObject *tensor) {
     GW_CHECK(gw_inspect_tensor(tensor, &info));
     GW_CHECK(gw_new_slot(self, tensor, &slot));
     GW_CHECK(gw_new_memory(self, &memory));
-    GW_CHECK(gw_new_value(self, memory, &self->slots.items[slot].value));
+    GW_CHECK(gw_new_value(self, memory, gw_count_elements(&info), &self->slots.items[slot].value));
     gw_note_geometry(&self->slots.items[slot], &info);
     self->memories.items[memory].traced = true;
     self->parameter_count++;
@@ -177,7 +177,7 @@ int gw_recorder_init(PyObject *module) {
          "Makes a tensor the next parameter of a backward trace."},
         {"is_traced", recorder_is_traced, METH_O,
          "Returns whether any of these tensors depends on a parameter."},
-        {"to_program", gw_recorder_to_program, METH_VARARGS,
+        {"to_program", gw_recorder_to_program, METH_O,
          "Returns a backward trace as a program, with the constants that follow its "
          "parameters."},
         {0},
@@ -210,7 +210,8 @@ int gw_recorder_init(PyObject *module) {
         GW_CONSTANT(TRAIT_STATISTICS), GW_CONSTANT(TRAIT_READS_DATA),
         GW_CONSTANT(TRAIT_SELECTS),    GW_CONSTANT(TRAIT_SAVES_RESULT),
         GW_CONSTANT(TRAIT_ALLOCATES),  GW_CONSTANT(TRAIT_IGNORES_VALUES),
-        GW_CONSTANT(TRAIT_WRITES_OUT), {0},
+        GW_CONSTANT(TRAIT_WRITES_OUT), GW_CONSTANT(TRAIT_LOOKS_UP),
+        GW_CONSTANT(TRAIT_MASKS),      {0},
     };
     GW_CHECK(gw_add_constants(module, constants));
     gw_state.types.recorder = gw_add_type(module, &spec);

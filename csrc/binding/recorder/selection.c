@@ -1,15 +1,18 @@
 /* Finds the logged ops that some values depend on, and copies them into a program. */
 #include "binding/recorder/recorder.h"
 
+#include <string.h>
+
 int gw_selection_init(gw_selection *self, const gw_recorder *recorder) {
     *self = (gw_selection){
         .recorder = recorder,
         .needs_value = calloc(recorder->values.count + 1, sizeof(bool)),
         .needs_memory = calloc(recorder->memories.count + 1, sizeof(bool)),
         .needs_op = calloc(recorder->ops.count + 1, sizeof(bool)),
+        .marks = calloc(recorder->values.count + 1, sizeof(uint8_t)),
         .terms = calloc(recorder->values.count + 1, sizeof(gw_token)),
     };
-    return self->needs_value && self->needs_memory && self->needs_op && self->terms
+    return self->needs_value && self->needs_memory && self->needs_op && self->marks && self->terms
                ? 0
                : gw_no_memory();
 }
@@ -18,12 +21,21 @@ void gw_selection_release(gw_selection *self) {
     free(self->needs_value);
     free(self->needs_memory);
     free(self->needs_op);
+    free(self->marks);
     free(self->terms);
+}
+
+void gw_selection_clear(gw_selection *self) {
+    memset(self->needs_value, 0, self->recorder->values.count * sizeof(bool));
+    memset(self->needs_memory, 0, self->recorder->memories.count * sizeof(bool));
+    memset(self->needs_op, 0, self->recorder->ops.count * sizeof(bool));
 }
 
 void gw_select_value(gw_selection *self, uint32_t value) {
     self->needs_value[value] = true;
-    self->needs_memory[self->recorder->values.items[value].memory] = true;
+    if (!(self->marks[value] & GW_MARK_APART)) {
+        self->needs_memory[self->recorder->values.items[value].memory] = true;
+    }
 }
 
 void gw_select_terms(gw_selection *self, gw_bytes terms) {
@@ -48,7 +60,8 @@ bool gw_select_op(gw_selection *self, size_t index) {
     const gw_logged_op *op = &self->recorder->ops.items[index];
     bool needed = gw_writes_needed_memory(self, op);
     for (uint32_t i = 0; i < op->result_count; i++) {
-        needed |= self->needs_value[op->first_result + i];
+        const uint32_t value = op->first_result + i;
+        needed |= self->needs_value[value] && !(self->marks[value] & GW_MARK_FOLDED);
     }
     if (needed) {
         gw_select_terms(self, gw_terms_of(self->recorder, op));
@@ -69,7 +82,10 @@ int gw_copy_op(gw_selection *self, const gw_logged_op *op, gw_op_writer *writer)
     gw_copy_terms(self, gw_terms_of(self->recorder, op), &writer->builder.ops);
     const uint32_t first = gw_builder_end_op(&writer->builder, op->result_count);
     for (uint32_t i = 0; i < op->result_count; i++) {
-        self->terms[op->first_result + i] = (gw_token){.tag = GW_TERM_VALUE, .number = first + i};
+        const uint32_t value = op->first_result + i;
+        if (!gw_needs_fold(self, value)) {
+            self->terms[value] = (gw_token){.tag = GW_TERM_VALUE, .number = first + i};
+        }
     }
     return 0;
 }

@@ -11,7 +11,11 @@ PyObject *gw_slot_tensor(const gw_slot *slot);
 int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot);
 void gw_note_geometry(gw_slot *slot, const gw_tensor_info *info);
 int gw_new_memory(gw_recorder *self, uint32_t *memory);
-int gw_new_value(gw_recorder *self, uint32_t memory, uint32_t *value);
+int gw_new_value(gw_recorder *self, uint32_t memory, uint64_t elements, uint32_t *value);
+
+/* Replaces `value` by a new state of the same tensor. */
+int gw_renew_value(gw_recorder *self, uint32_t *value);
+uint64_t gw_count_elements(const gw_tensor_info *info);
 void gw_release_inputs(gw_recorder *self);
 
 /* Raises a GraphError, with which a caller further up invalidates the log. Returns -1. */
@@ -49,7 +53,7 @@ int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
 
 /* From backward_trace.c. */
 
-/* Recorder.to_program(outputs, context) */
-PyObject *gw_recorder_to_program(PyObject *object, PyObject *arguments);
+/* Recorder.to_program(outputs) */
+PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs);
 
 #endif

@@ -22,7 +22,7 @@ static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor,
     uint32_t memory = 0;
     uint32_t value = 0;
     GW_CHECK(find_input_memory(self, info, &memory));
-    GW_CHECK(gw_new_value(self, memory, &value));
+    GW_CHECK(gw_new_value(self, memory, gw_count_elements(info), &value));
     gw_slot *slot = &self->slots.items[index];
     if (slot->value != GW_NO_INDEX) {
         self->memories.items[self->values.items[slot->value].memory].has_leaf = true;

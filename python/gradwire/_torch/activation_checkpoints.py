@@ -15,6 +15,7 @@ from gradwire.errors import GraphError
 _FEATURE = "graphs with activation checkpointing"
 _get_execution_group = private("_get_graph_exec_group", _FEATURE)
 _set_execution_group = private("_set_graph_exec_group", _FEATURE)
+_SavedTensor = private("_autograd.SavedTensor", _FEATURE)
 _SelectiveRecompute = private("torch.utils.checkpoint:_CachedTorchDispatchMode", _FEATURE)
 
 
@@ -28,13 +29,27 @@ def _cell(function: Any, name: str) -> Any:
     return function.__closure__[function.__code__.co_freevars.index(name)]
 
 
-def _recomputation(unpack_hook: Any) -> Any:
-    """The function that a non-reentrant checkpoint's hook would call, or None for another hook."""
+def _frame(unpack_hook: Any) -> Any:
+    """What a non-reentrant checkpoint's hook knows of its block, or None for another hook."""
     if not getattr(unpack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
         return None
     if unpack_hook.__name__ != "unpack_hook":
         unpack_hook = _cell(unpack_hook, "unpack_hook").cell_contents
-    return _cell(unpack_hook, "frame").cell_contents.recompute_fn
+    return _cell(unpack_hook, "frame").cell_contents
+
+
+def _recomputation(unpack_hook: Any) -> Any:
+    """The function that such a hook would call."""
+    return getattr(_frame(unpack_hook), "recompute_fn", None)
+
+
+def saved_inputs(unpack_hook: Any) -> list[Any]:
+    """The raw saved tensors that such a hook unpacks before it recomputes."""
+    frame = _frame(unpack_hook)
+    if hasattr(frame, "input_saver"):  # Older versions keep them in a node.
+        node = frame.input_saver.grad_fn
+        return [] if node is None else _torch.raw_saved_of(node)
+    return [item for item in getattr(frame, "saved_args", ()) if isinstance(item, _SavedTensor)]
 
 
 def pending_recomputation() -> Any:

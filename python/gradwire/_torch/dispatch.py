@@ -1,7 +1,8 @@
 """The dispatcher's state in this thread: its modes, its keys and autocast."""
 
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 from gradwire._torch.lookup import NO_CONTEXT, private
@@ -25,6 +26,18 @@ _without_modes = private("torch.utils._python_dispatch:_disable_current_modes", 
 _state_on_entry = private("_RestorePythonTLSSnapshot", "recording")
 _excluded_keys = private("_dispatch_tls_local_exclude_set", "recording")
 _keys = private("DispatchKey.__members__", "recording")
+_keys_of = private("_dispatch_keys", "graphs")
+_keys_after = private("_dispatch_keyset_full_after", "graphs")
+_PYTHON_KEY = private("DispatchKey.Python", "graphs")
+
+
+def dispatches_in_python(tensor: Any) -> bool:
+    return bool(_keys_of(tensor).has(_PYTHON_KEY))
+
+
+def keys_below_modes(tensors: list[Any]) -> Any:
+    """What chooses an op's kernel for these tensors, once all modes have seen it."""
+    return reduce(or_, map(_keys_of, tensors)) & _keys_after(_PYTHON_KEY)
 
 
 def unobserved() -> AbstractContextManager[object]:

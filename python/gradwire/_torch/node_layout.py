@@ -18,7 +18,7 @@ import torch
 from gradwire import _C, _torch
 from gradwire.errors import GraphError
 
-_WORD = 8
+WORD = 8
 _NODE_WORDS = 64
 
 
@@ -55,8 +55,8 @@ def _try_read(address: int, size: int) -> bytes:
         os.close(writer)
 
 
-def _try_words(address: int, count: int) -> list[int]:
-    return memoryview(_try_read(address, count * _WORD)).cast("Q").tolist() if address else []
+def try_words(address: int, count: int) -> list[int]:
+    return memoryview(_try_read(address, count * WORD)).cast("Q").tolist() if address else []
 
 
 def _register_on_tensor(tensor: Any) -> Any:
@@ -72,14 +72,14 @@ def _register_after_node(tensor: Any) -> Any:
 
 
 def _find_hooks(tensor: Any, address: int, register: Callable[[Any], Any]) -> _HookKind | None:
-    before = _try_words(address, _NODE_WORDS)
+    before = try_words(address, _NODE_WORDS)
     hooks = register(tensor).hooks_dict_ref()
-    after = _try_words(address, _NODE_WORDS)
+    after = try_words(address, _NODE_WORDS)
     for index in range(len(after) - 1):
-        if before[index] == 0 and after[index] and after[index + 1] == after[index] + _WORD:
-            hook = _try_words(_try_words(after[index], 1)[0], 2)
+        if before[index] == 0 and after[index] and after[index + 1] == after[index] + WORD:
+            hook = try_words(try_words(after[index], 1)[0], 2)
             if hook and hook[1] == id(hooks):
-                return _HookKind(index * _WORD, hook[0])
+                return _HookKind(index * WORD, hook[0])
     return None
 
 
@@ -92,10 +92,10 @@ def _find_node(
     than the `known` ones.
     """
     registrations = (_register_on_tensor, _register_before_node, _register_after_node)
-    for offset in range(object.__basicsize__, size, _WORD):
+    for offset in range(object.__basicsize__, size, WORD):
         tensor = make()
         node = tensor.grad_fn
-        address = _try_words(id(node) + offset, 1)[0]
+        address = try_words(id(node) + offset, 1)[0]
         kinds = [_find_hooks(tensor, address, register) for register in registrations]
         if all(kinds) and known in ((), tuple(kinds)):
             return offset, tuple(kind for kind in kinds if kind)
@@ -150,12 +150,10 @@ def hooks_of(node: Any) -> list[object]:
     address = _word(id(node) + (layout.node_in_python if is_python else layout.node_in_native))
     found: list[object] = []
     for kind in layout.hooks if address else ():
-        for item in range(
-            _word(address + kind.vector), _word(address + kind.vector + _WORD), _WORD
-        ):
+        for item in range(_word(address + kind.vector), _word(address + kind.vector + WORD), WORD):
             hook = _word(item)
             if _word(hook) == kind.vtable:
-                by_handle: Any = ctypes.py_object.from_address(hook + _WORD).value
+                by_handle: Any = ctypes.py_object.from_address(hook + WORD).value
                 found.extend(by_handle.values())
             else:
                 found.append(None)

@@ -71,9 +71,13 @@ def saved_field(node: Any, name: str) -> Any:
     return getattr(node, SAVED_PREFIX + name)
 
 
-def unpack_hooks_of(node: Any) -> set[Any]:
-    """Those of a custom Function's saved tensors, with None for one that has none."""
-    return {raw.unpack_hook for raw in node._raw_saved_tensors if raw is not None}
+def raw_saved_of(node: Any) -> list[Any]:
+    """The objects that hold a node's saved tensors, each with its `unpack_hook`."""
+    found: list[Any] = []
+    for field in _saved_fields(type(node)):  # type: ignore[arg-type]
+        raw = getattr(node, field)
+        found += raw if isinstance(raw, tuple) else (raw,)
+    return [raw for raw in found if raw is not None]
 
 
 def function_of(node: Any) -> Any:

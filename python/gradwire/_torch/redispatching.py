@@ -4,7 +4,11 @@ Until a handler returns, torch neither resolves conjugate and negative views nor
 have been done to the op's arguments by then, but some kernels call further ops.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Self
+
+import torch
 
 from gradwire import _torch
 
@@ -17,8 +21,26 @@ AUTOCAST_INSIDE = {
 }
 
 
-class SideMode(_torch.TorchDispatchMode):
-    """A mode under which compiled code stays compiled, and which is never compiled itself."""
+class ThreadMode(_torch.TorchDispatchMode):
+    """A mode under which compiled code stays compiled, and which no other thread can notice.
+
+    torch's own `__enter__` and `__exit__` save and restore flags of the whole process.
+    """
+
+    def __enter__(self) -> Self:
+        _torch.push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _torch.pop_mode(None)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class SideMode(ThreadMode):
+    """One whose handler is Python, and is never compiled itself."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -29,22 +51,37 @@ class SideMode(_torch.TorchDispatchMode):
         # torch's own way to the same end imports torch._dynamo, which takes seconds.
         return False
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
 
 def run(overload: Any, /, *args: Any, **kwargs: Any) -> Any:
     for key in _torch.LAZY_KEYS:
         _torch.exclude_key(key, False)
     if overload.namespace in ("aten", "prim"):
         return overload(*args, **kwargs)
+    with _autocasting_inside(overload):
+        return overload(*args, **kwargs)
+
+
+def run_opened(mode: SideMode, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same, but the mode also sees the ops that the kernel calls."""
+    leaves = _torch.pytree.tree_leaves((args, kwargs))
+    tensors = [item for item in leaves if isinstance(item, torch.Tensor)]
+    if any(map(_torch.dispatches_in_python, tensors)):
+        return run(overload, *args, **kwargs)
+    keys = _torch.keys_below_modes(tensors or [torch.empty(0, device=kwargs.get("device"))])
+    for key in _torch.LAZY_KEYS:
+        _torch.exclude_key(key, False)
+    with nullcontext() if overload.namespace == "aten" else _autocasting_inside(overload), mode:
+        return overload.redispatch(keys, *args, **kwargs)
+
+
+@contextmanager
+def _autocasting_inside(overload: Any) -> Iterator[None]:
     keys = _torch.autocast_keys_on_entry()
     keys = [key for key in keys if not _torch.has_autocast_rule(overload.name(), key)]
     try:
         for key in keys:
             _torch.exclude_key(key, False)
-        return overload(*args, **kwargs)
+        yield
     finally:
         for key in keys:
             _torch.exclude_key(key, True)

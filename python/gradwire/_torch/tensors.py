@@ -54,6 +54,11 @@ def storage_id(tensor: Tensor) -> int | None:
     return tensor.untyped_storage()._cdata if has_storage(tensor) else None
 
 
+def generator_id(generator: torch.Generator) -> int:
+    """The same for each Python object of one generator."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
 def sparse_indices(tensor: Tensor) -> Tensor:
     """Of a COO tensor, coalesced or not. They share its memory."""
     return tensor._indices()

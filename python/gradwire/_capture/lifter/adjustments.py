@@ -1,8 +1,11 @@
 """Finds out the fields of native nodes that Python cannot read, mostly by calling the node."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._contract import Adjustment, LiftedOp
@@ -84,6 +87,28 @@ def _index_put(node: Any, op: LiftedOp) -> LiftedOp:
     return op
 
 
+def _zeros_like_output(node: Any, sizes: Sequence[int]) -> Tensor:
+    output = _torch.outputs_of(node)[0]
+    return torch.zeros((), dtype=output.dtype, device=output.device).expand(sizes)
+
+
+def _scatter_into(view: Callable[..., Tensor], node: Any, op: LiftedOp) -> LiftedOp:
+    """The backward scatters zeros like the source, which has the shape of a view of the output."""
+    target, source, *where = op.args
+    if source.edge >= 0:
+        return op
+    sizes = view(torch.empty(_torch.outputs_of(node)[0].shape, device="meta"), *where).shape
+    return op._replace(args=(target, _zeros_like_output(node, sizes), *where))
+
+
+def _put(node: Any, op: LiftedOp) -> LiftedOp:
+    """The backward puts zeros like the source, which has an element for each index."""
+    target, index, source, accumulate = op.args
+    if not isinstance(source, _C.Operand) or source.edge >= 0:
+        return op
+    return op._replace(args=(target, index, _zeros_like_output(node, index.shape), accumulate))
+
+
 ADJUSTMENTS: dict[str, Adjustment] = {
     "aten::_index_put_impl_": _index_put,
     "aten::_softmax_backward_data": _softmax_backward,
@@ -92,7 +117,11 @@ ADJUSTMENTS: dict[str, Adjustment] = {
     "aten::as_strided": _as_strided,
     "aten::block_diag": _sizes_of_blanks,
     "aten::cat": _sizes_of_blanks,
+    "aten::diagonal_scatter": partial(_scatter_into, torch.ops.aten.diagonal.default),
     "aten::index_put": _index_put,
     "aten::mm": _dense_product,
     "aten::native_dropout": _native_dropout,
+    "aten::put": _put,
+    "aten::select_scatter": partial(_scatter_into, torch.ops.aten.select.int),
+    "aten::slice_scatter": partial(_scatter_into, torch.ops.aten.slice.Tensor),
 }

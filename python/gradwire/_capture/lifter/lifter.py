@@ -1,8 +1,8 @@
 """Writes a message's graph. The walk is C: this is what it asks of Python on the way."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,10 +14,11 @@ from gradwire._capture.lifter.calling import NodeCall
 from gradwire._capture.lifter.guard import StateGuard
 from gradwire._capture.lifter.plans import NODE_TYPES
 from gradwire._capture.lifter.tracing import dead_end, trace_node
+from gradwire._capture.lifter.unpacking import keep_answers
 from gradwire._capture.modules import annotating, origins
 from gradwire._capture.recorder.record import Record
 from gradwire._contract import LiftedOp
-from gradwire._torch import activation_checkpoints, node_layout
+from gradwire._torch import activation_checkpoints, node_layout, saved_hooks
 from gradwire.errors import GraphError
 
 _log = logging.getLogger("gradwire")
@@ -51,14 +52,18 @@ class _Callbacks:
             self._explained = error
             raise
 
-    def unpack(self, node: Any, field: str, hook: object = None) -> Any:
-        """Reads saved tensors whose hooks may run the user's forward again."""
-        found = _torch.unpack_hooks_of(node) if hook is None else {hook}
+    @contextmanager
+    def _reading(self, node: Any) -> Iterator[None]:
+        """For whatever unpacks a node's saved tensors, which may run the user's forward again."""
+        saved = saved_hooks.raw_saved_tensors(node)
         with ExitStack() as stack:
-            for item in found - {None}:
-                stack.enter_context(activation_checkpoints.repeatable(item))
-            stack.enter_context(activation_checkpoints.sharing_recomputation(self._group))
+            for hook in keep_answers(saved, self._guard.as_it_is_now):
+                stack.enter_context(activation_checkpoints.repeatable(hook))
             stack.enter_context(self._guard.watching())
+            yield
+
+    def unpack(self, node: Any, field: str) -> Any:
+        with activation_checkpoints.sharing_recomputation(self._group), self._reading(node):
             saved = getattr(node, field)
         current = self._guard.as_it_is_now
         if isinstance(saved, tuple):
@@ -68,7 +73,7 @@ class _Callbacks:
     def splice(self, node: Any) -> tuple[tuple[Any, int], ...] | None:
         if not activation_checkpoints.is_reentrant(node):
             return None
-        with activation_checkpoints.sharing_recomputation(self._group), self._guard.watching():
+        with activation_checkpoints.sharing_recomputation(self._group), self._reading(node):
             outputs = activation_checkpoints.recompute(node)
         self._spliced.append(outputs)
         return tuple(
@@ -79,7 +84,7 @@ class _Callbacks:
         if all(following is None for following, _ in node.next_functions):
             return dead_end(used)
         call = NodeCall(node, used, self.unpack)
-        with self._guard.watching():
+        with self._reading(node):
             return trace_node(node.name(), call)
 
     def finish_reading(self) -> None:

@@ -17,7 +17,6 @@ from gradwire._capture.lifter.calling import Gradients, NodeCall
 from gradwire._capture.recorder.recorder import TraceRecorder
 from gradwire._contract import BackwardTrace, LiftedOp
 from gradwire._objects.nodes import nodes_under
-from gradwire._replay.context import LoadContext
 from gradwire._torch import redispatching
 from gradwire.errors import GraphError
 
@@ -66,13 +65,6 @@ class _WithoutOut(redispatching.SideMode):
         if result.shape != out.shape:
             raise GraphError(f"{func.name()} resizes the tensor given as its out=")
         return out.copy_(result)
-
-
-class _AnyOp(LoadContext):
-    """The sender trusts its own ops."""
-
-    def _permits(self, name: str) -> bool:
-        return True
 
 
 def _with_gaps(values: Tensor, step: int = 2) -> Tensor:
@@ -137,7 +129,7 @@ class _Tracer:
             recorder.add_parameter(gradient)
         with recorder, _WithoutOut(), _Escapes(recorder):
             results = self._call(gradients)
-        trace = recorder.to_program(results, _AnyOp())
+        trace = recorder.to_program(results)
         self.check(trace, arrange_check)
         return trace
 

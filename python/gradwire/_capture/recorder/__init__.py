@@ -3,5 +3,5 @@
 It is a dispatch mode written in C (csrc/binding/recorder). `op_traits` tells it, once for each
 overload, what the op does. `recorder` makes it a mode that torch accepts, and `record` is the
 public context manager. Whatever it cannot follow invalidates the log, and the lifter takes the
-graph.
+graph. `private_writes` lets ops run again without changing their inputs.
 """

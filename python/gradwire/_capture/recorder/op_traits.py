@@ -29,6 +29,12 @@ _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _IGNORING_VALUES = re.compile(
     r"aten::(new_\w+|\w+_like|(index_)?(copy|fill|put)_|zero_|masked_fill_)"
 )
+# Their results leave out elements, even where they are no smaller than their arguments.
+_LOOKUPS = re.compile(
+    r"aten::((_unsafe_(masked_)?)?index|index_select|gather|take|masked_select|embedding"
+    r"|_embedding_bag(_forward_only)?|grid_sampler_[23]d|new_\w+|\w+_like)"
+)
+_MASKS = re.compile(r"aten::(where|(masked_fill|masked_scatter|index_fill|tril|triu)_?)")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -52,7 +58,7 @@ def _argument(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name
     return None
 
 
-def _draws_nothing(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def draws_nothing(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     argument = partial(_argument, overload, args, kwargs)
     return 0 in map(argument, ("dropout_p", "dropout", "train", "training"))
 
@@ -62,7 +68,7 @@ def _store_draws(
 ) -> SubstituteOp | None:
     """Draws differ between devices and versions, so they travel, and no generator state does."""
     name = overload.name()
-    if _draws_nothing(overload, args, kwargs):
+    if draws_nothing(overload, args, kwargs):
         kwargs = {key: item for key, item in kwargs.items() if key != "generator"}
         return SubstituteOp(name, args, kwargs)
     if tracing:
@@ -187,6 +193,8 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
     flags |= (_C.TRAIT_VIEW if is_view else 0) | (_C.TRAIT_DETACH if name == "aten::detach" else 0)
     flags |= _C.TRAIT_SAVES_RESULT if saves_result(name) else 0
     flags |= 0 if tracing else _filling_flags(overload, is_view)
+    flags |= _C.TRAIT_LOOKS_UP if _LOOKUPS.fullmatch(schema.name) else 0
+    flags |= _C.TRAIT_MASKS if _MASKS.fullmatch(schema.name) else 0
     training = -1
     if written and all(argument in _STATISTICS for argument in written.values()):
         flags |= _C.TRAIT_STATISTICS

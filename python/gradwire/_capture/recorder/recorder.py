@@ -2,10 +2,21 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from gradwire import _C, _torch
 from gradwire._capture.recorder import op_traits
+from gradwire._capture.recorder.private_writes import PrivateWrites
 from gradwire._contract import OpTraits
-from gradwire._torch import activation_checkpoints, node_layout
+from gradwire._replay.context import LoadContext
+from gradwire._torch import activation_checkpoints, node_layout, redispatching
+
+
+class _AnyOp(LoadContext):
+    """The sender trusts its own ops."""
+
+    def _permits(self, name: str) -> bool:
+        return True
 
 
 class _Callbacks:
@@ -13,6 +24,19 @@ class _Callbacks:
 
     def __init__(self, tracing: bool) -> None:
         self._tracing = tracing
+
+    @property
+    def own_ops(self) -> LoadContext:
+        return _AnyOp()
+
+    def run(self, program: _C.Program, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        writes = PrivateWrites()
+        try:
+            with writes:
+                results = program.run(inputs)
+            return tuple(map(writes.as_it_is_now, results))
+        finally:
+            writes.restore()
 
     def traits(self, overload: Any) -> OpTraits:
         return op_traits.traits(overload, self._tracing)
@@ -35,12 +59,10 @@ class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]
         _torch.TorchDispatchMode.__init__(self)
 
 
-class TraceRecorder(Recorder):
-    """Logs a node's backward, as a function of its gradients."""
+class TraceRecorder(Recorder, redispatching.ThreadMode):
+    """Logs a node's backward, as a function of its gradients.
+
+    Compiled code stays compiled, since the trace has to agree with the real backward's kernels.
+    """
 
     tracing = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """The trace has to agree with the kernels that the real backward would run."""
-        return True

@@ -1,0 +1,260 @@
+/* Folding: a value that needs no gradient is sent in place of an input that holds more.
+ *
+ * `table[:32]` is logged as a slice of the whole table. The log keeps no result, so the ops that
+ * lead to a folded value are run again here, when a program is written.
+ *
+ * A value is folded if it has fewer elements than the largest tensor that would have to travel for
+ * it, or if its op leaves out elements whatever its size, as a lookup or a mask does. */
+#include "binding/recorder/recorder.h"
+
+#include "base/checked.h"
+
+/* What follows from the ops so far, for a value or for a memory. */
+typedef struct {
+    uint64_t source_elements; /* Of the largest tensor that would travel only for its sake. */
+    bool has_gradient;
+    /* Only for a memory: */
+    bool is_seen;
+    size_t writes_end; /* The index of the last op that writes to it, plus 1. */
+} origin;
+
+typedef struct {
+    gw_selection *selection;
+    origin *values;
+    origin *memories;
+} marker;
+
+static uint32_t memory_of(const gw_selection *self, uint32_t value) {
+    return self->recorder->values.items[value].memory;
+}
+
+/* What an op's arguments have between them. */
+typedef struct {
+    uint64_t source_elements;
+    uint32_t first; /* The value of its first tensor, or GW_NO_INDEX. */
+    uint64_t first_source_elements;
+    bool has_gradient;
+} arguments;
+
+static arguments read_arguments(const marker *self, const gw_logged_op *op) {
+    arguments found = {.first = GW_NO_INDEX};
+    gw_cursor cursor = gw_cursor_over(gw_terms_of(self->selection->recorder, op));
+    while (cursor.left > 0) {
+        const gw_token token = gw_take_token(&cursor);
+        if (token.tag != GW_TERM_VALUE) {
+            continue;
+        }
+        const uint32_t index = (uint32_t)token.number;
+        const origin *value = &self->values[index];
+        const origin *memory = &self->memories[memory_of(self->selection, index)];
+        const uint64_t elements = (self->selection->marks[index] & GW_MARK_APART)
+                                      ? value->source_elements
+                                      : gw_max(value->source_elements, memory->source_elements);
+        found.source_elements = gw_max(found.source_elements, elements);
+        found.has_gradient |= op->has_edges && (value->has_gradient || memory->has_gradient);
+        if (found.first == GW_NO_INDEX) {
+            found.first = index;
+            found.first_source_elements = elements;
+        }
+    }
+    return found;
+}
+
+static bool holds_less(const gw_logged_op *op, const arguments *from, uint64_t elements) {
+    if (from->has_gradient || from->source_elements == 0 || elements == GW_NOT_A_TENSOR) {
+        return false;
+    }
+    return elements < from->source_elements ||
+           ((op->traits & GW_TRAIT_MASKS) && elements == from->source_elements) ||
+           ((op->traits & GW_TRAIT_LOOKS_UP) && from->first_source_elements > 0);
+}
+
+static void mark_result(marker *self, size_t index, const arguments *from, uint32_t value) {
+    const gw_recorder *recorder = self->selection->recorder;
+    const gw_logged_op *op = &recorder->ops.items[index];
+    const uint32_t memory_index = memory_of(self->selection, value);
+    const uint64_t elements = recorder->values.items[value].elements;
+    origin *memory = &self->memories[memory_index];
+    uint8_t *marks = self->selection->marks;
+    if (from->first != GW_NO_INDEX && memory_of(self->selection, from->first) == memory_index) {
+        marks[value] |= marks[from->first] & GW_MARK_APART;
+    }
+    const bool has_gradient = from->has_gradient || (marks[value] & GW_MARK_GRADIENT);
+    self->values[value] = (origin){.source_elements = has_gradient ? 0 : from->source_elements,
+                                   .has_gradient = has_gradient};
+    /* Tracing has no lifter to fall back on, so there a stuck value is replayed. */
+    const bool is_written_later = memory->writes_end > index + 1;
+    const bool is_stuck = memory->is_seen && is_written_later;
+    if (op->name != NULL && holds_less(op, from, elements) && !(is_stuck && recorder->tracing)) {
+        marks[value] |= GW_MARK_FOLDED | (memory->is_seen ? GW_MARK_APART : 0) |
+                        (is_written_later ? GW_MARK_WRITTEN_LATER : 0);
+        self->values[value].source_elements = (marks[value] & GW_MARK_TRAVELS) ? 0 : elements;
+    }
+    memory->is_seen = true;
+}
+
+static void mark_values(marker *self) {
+    const gw_recorder *recorder = self->selection->recorder;
+    uint8_t *marks = self->selection->marks;
+    for (uint32_t i = 0; i < recorder->values.count; i++) {
+        const gw_value *value = &recorder->values.items[i];
+        marks[i] &= GW_MARK_GRADIENT | GW_MARK_TRAVELS;
+        if (value->tensor != NULL || i < recorder->parameter_count) {
+            self->values[i] = (origin){.source_elements = marks[i] ? 0 : value->elements,
+                                       .has_gradient = marks[i] & GW_MARK_GRADIENT};
+            self->memories[value->memory].is_seen = true;
+        }
+    }
+    for (size_t i = 0; i < recorder->ops.count; i++) {
+        const gw_logged_op *op = &recorder->ops.items[i];
+        for (uint32_t j = 0; j < op->write_count; j++) {
+            self->memories[recorder->writes.items[op->first_write + j]].writes_end = i + 1;
+        }
+    }
+    for (size_t i = 0; i < recorder->ops.count; i++) {
+        const gw_logged_op *op = &recorder->ops.items[i];
+        const arguments from = read_arguments(self, op);
+        for (uint32_t j = 0; j < op->write_count; j++) {
+            origin *memory = &self->memories[recorder->writes.items[op->first_write + j]];
+            memory->has_gradient |= from.has_gradient;
+            memory->source_elements =
+                memory->has_gradient ? 0 : gw_max(memory->source_elements, from.source_elements);
+        }
+        for (uint32_t j = 0; j < op->result_count; j++) {
+            mark_result(self, i, &from, op->first_result + j);
+        }
+    }
+}
+
+static bool needs_marked(const gw_selection *self, uint32_t value, unsigned marks) {
+    return self->needs_value[value] && (self->marks[value] & marks) == marks;
+}
+
+static bool needs_any_marked(const gw_selection *self, unsigned marks) {
+    for (uint32_t i = 0; i < self->recorder->values.count; i++) {
+        if (needs_marked(self, i, marks)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Returns 1 if a selected value is now marked as folded. */
+static int mark_folds(gw_selection *selection) {
+    const gw_recorder *recorder = selection->recorder;
+    marker self = {selection, calloc(recorder->values.count + 1, sizeof(origin)),
+                   calloc(recorder->memories.count + 1, sizeof(origin))};
+    const bool allocated = self.values != NULL && self.memories != NULL;
+    if (allocated) {
+        mark_values(&self);
+    }
+    free(self.values);
+    free(self.memories);
+    return allocated ? needs_any_marked(selection, GW_MARK_FOLDED) : gw_no_memory();
+}
+
+int gw_choose_folds(gw_selection *self, gw_selector select, void *context) {
+    const int folds = mark_folds(self);
+    if (folds <= 0) {
+        return folds;
+    }
+    gw_selection_clear(self);
+    select(context);
+    /* What is still needed is read whole, and folding its parts would only add bytes. */
+    for (uint32_t i = 0; i < self->recorder->values.count; i++) {
+        self->marks[i] |= self->needs_value[i] ? GW_MARK_TRAVELS : 0;
+    }
+    GW_CHECK(mark_folds(self));
+    gw_selection_clear(self);
+    select(context);
+    return needs_any_marked(self, GW_MARK_FOLDED);
+}
+
+bool gw_has_stuck_fold(const gw_selection *self) {
+    return needs_any_marked(self, GW_MARK_FOLDED | GW_MARK_APART | GW_MARK_WRITTEN_LATER);
+}
+
+int gw_write_unary_op(gw_op_writer *writer, const char *name, gw_token *term) {
+    GW_CHECK(gw_begin_named_op(writer, name, 0));
+    gw_put_tagged(&writer->builder.ops, GW_TERM_TUPLE, 1);
+    gw_put_token(&writer->builder.ops, *term);
+    *term = (gw_token){.tag = GW_TERM_VALUE, .number = gw_builder_end_op(&writer->builder, 1)};
+    return 0;
+}
+
+/* Selects in `run` the ops that compute the folded values of `self`, and lists their inputs. */
+static int select_sources(const gw_selection *self, gw_selection *run, PyObject *inputs) {
+    const gw_recorder *recorder = self->recorder;
+    for (size_t i = recorder->ops.count; i-- > 0;) {
+        const gw_logged_op *op = &recorder->ops.items[i];
+        for (uint32_t j = op->first_result; j < op->first_result + op->result_count; j++) {
+            if (gw_needs_fold(self, j)) {
+                gw_select_value(run, j);
+            }
+        }
+        gw_select_op(run, i);
+    }
+    for (uint32_t i = 0; i < recorder->values.count; i++) {
+        const gw_value *input = &recorder->values.items[i];
+        if (run->needs_value[i] && input->tensor != NULL) {
+            run->terms[i] = (gw_token){.tag = GW_TERM_VALUE, .number = PyList_Size(inputs)};
+            PyObject *values = input->snapshot != NULL ? input->snapshot : input->tensor;
+            GW_CHECK(gw_append(inputs, GW_CALL_METHOD(values, detach)));
+        }
+    }
+    return 0;
+}
+
+/* Copies an op, and adds those of its results that are folded to `outputs`. */
+static int write_source(const gw_selection *self, gw_selection *run, const gw_logged_op *op,
+                        gw_op_writer *writer, gw_buffer *outputs) {
+    if (op->name == NULL) {
+        gw_cursor cursor = gw_cursor_over(gw_terms_of(self->recorder, op));
+        run->terms[op->first_result] = run->terms[gw_take_token(&cursor).number];
+        return gw_write_unary_op(writer, "aten::detach", &run->terms[op->first_result]);
+    }
+    GW_CHECK(gw_copy_op(run, op, writer));
+    for (uint32_t i = op->first_result; i < op->first_result + op->result_count; i++) {
+        if (gw_needs_fold(self, i)) {
+            gw_token term = run->terms[i];
+            const bool is_copied = self->marks[i] & GW_MARK_WRITTEN_LATER;
+            GW_CHECK(is_copied ? gw_write_unary_op(writer, "aten::clone", &term) : 0);
+            gw_put_token(outputs, term);
+        }
+    }
+    return 0;
+}
+
+static int write_sources(const gw_selection *self, gw_selection *run, PyObject *inputs,
+                         gw_op_writer *writer, gw_buffer *outputs) {
+    const gw_recorder *recorder = self->recorder;
+    GW_CHECK(gw_selection_init(run, recorder));
+    GW_CHECK(select_sources(self, run, inputs));
+    writer->builder.parameter_count = writer->builder.value_count = (uint32_t)PyList_Size(inputs);
+    size_t count = 0;
+    for (uint32_t i = 0; i < recorder->values.count; i++) {
+        count += gw_needs_fold(self, i);
+    }
+    gw_put_tagged(outputs, GW_TERM_TUPLE, count);
+    for (size_t i = 0; i < recorder->ops.count; i++) {
+        const gw_logged_op *op = &recorder->ops.items[i];
+        GW_CHECK(run->needs_op[i] ? write_source(self, run, op, writer, outputs) : 0);
+    }
+    return 0;
+}
+
+PyObject *gw_compute_folds(const gw_selection *self) {
+    PyObject *callbacks = self->recorder->callbacks;
+    GW_OWNED *context = PyObject_GetAttr(callbacks, GW_MEMBER(RecorderCallbacks, own_ops));
+    GW_OWNED *inputs = context == NULL ? NULL : PyList_New(0);
+    gw_selection run = {0};
+    gw_op_writer writer = {0};
+    gw_buffer outputs = {0};
+    const bool written =
+        inputs != NULL && write_sources(self, &run, inputs, &writer, &outputs) == 0;
+    GW_OWNED *program = written ? gw_finish_program(&writer, &outputs, context) : NULL;
+    gw_buffer_release(&outputs);
+    gw_op_writer_release(&writer);
+    gw_selection_release(&run);
+    return program == NULL ? NULL : GW_INVOKE(callbacks, RecorderCallbacks, run, program, inputs);
+}

@@ -1,0 +1,164 @@
+"""Diverts one thread's changes to torch's shared state, where no dispatch mode sees them.
+
+These are setting a default generator's state, and assigning to a buffer or to `.data`. While any
+thread is diverted, a few of torch's names are replaced by ones that ask which thread is calling.
+For every other thread they do what they did.
+"""
+
+import functools
+import threading
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Generator, Tensor, nn
+
+from gradwire._torch.tensors import TensorBase
+
+
+class Diversion(Protocol):
+    def generator_for(self, default: Generator, /) -> Generator: ...
+
+    def before_buffer_assignment(self, module: nn.Module, /) -> None: ...
+
+    def takes_data(self, tensor: Tensor, data: Tensor, /) -> bool:
+        """Called for `tensor.data = data`. With False, that happens as usual."""
+
+
+class _ThisThread(threading.local):
+    diversion: Diversion | None = None
+
+
+_thread = _ThisThread()
+_lock = threading.RLock()
+_patches = ExitStack()
+_users = 0
+
+
+def _diverted(default: Generator) -> Generator:
+    return default if _thread.diversion is None else _thread.diversion.generator_for(default)
+
+
+class _CpuGenerator:
+    """What `torch.get_rng_state`, `torch.manual_seed` and the like call."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_diverted(torch.default_generator), name)
+
+
+class _CudaGenerators(tuple[Generator, ...]):
+    """torch.cuda's functions index this. Iterating gives the real ones."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return _diverted(found) if isinstance(found, Generator) else found
+
+
+def default_generators() -> list[Generator]:
+    """The real ones: the CPU's, and then each GPU's."""
+    return [torch.default_generator, *iter(torch.cuda.default_generators)]
+
+
+def assign_data(tensor: Tensor, data: Tensor) -> None:
+    TensorBase.__setattr__(tensor, "data", data)
+
+
+def _patch(owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        _patches.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _patches.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _patch_torch() -> None:
+    plain_register, plain_set = nn.Module.register_buffer, Tensor.__setattr__
+
+    # Adding one of torch's global hooks would break another thread's loop over them.
+    @functools.wraps(plain_register)
+    def register_buffer(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if _thread.diversion is not None:
+            _thread.diversion.before_buffer_assignment(module)
+        plain_register(module, *args, **kwargs)
+
+    def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
+        diversion = _thread.diversion if name == "data" else None
+        if diversion is None or not diversion.takes_data(tensor, value):
+            plain_set(tensor, name, value)
+
+    _patch(nn.Module, "register_buffer", register_buffer)
+    _patch(Tensor, "__setattr__", set_attribute)
+    _patch(torch.random, "default_generator", _CpuGenerator())
+    if torch.cuda.is_initialized():
+        _patch(torch.cuda, "default_generators", _CudaGenerators(torch.cuda.default_generators))
+
+
+@contextmanager
+def this_thread_to(diversion: Diversion | None) -> Iterator[None]:
+    global _users
+    outer, _thread.diversion = _thread.diversion, diversion
+    try:
+        with _lock:
+            _users += 1
+            if _users == 1:
+                _patch_torch()
+        yield
+    finally:
+        _thread.diversion = outer
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _patches.close()
+
+
+class _ForkedBuffers(MutableMapping[str, Any]):
+    """A module's buffers, of which some threads have a copy of their own."""
+
+    def __init__(self, shared: dict[str, Any]) -> None:
+        self.shared = shared
+        self.by_thread: dict[int, dict[str, Any]] = {}
+
+    def _own(self) -> dict[str, Any]:
+        return self.by_thread.get(threading.get_ident(), self.shared)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._own()[name]
+
+    def __setitem__(self, name: str, buffer: Any) -> None:
+        self._own()[name] = buffer
+
+    def __delitem__(self, name: str) -> None:
+        del self._own()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._own())
+
+    def __len__(self) -> int:
+        return len(self._own())
+
+    def copy(self) -> dict[str, Any]:
+        return self._own().copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+
+def fork_buffers(module: nn.Module) -> None:
+    """Until `drop_forked_buffers`, only this thread sees its assignments to the module's
+    buffers."""
+    with _lock:
+        buffers = vars(module).get("_buffers")
+        if isinstance(buffers, dict):
+            buffers = vars(module)["_buffers"] = _ForkedBuffers(buffers)
+        if isinstance(buffers, _ForkedBuffers):
+            buffers.by_thread[threading.get_ident()] = buffers.shared.copy()
+
+
+def drop_forked_buffers(module: nn.Module) -> None:
+    with _lock:
+        buffers = vars(module).get("_buffers")
+        if isinstance(buffers, _ForkedBuffers):
+            buffers.by_thread.pop(threading.get_ident(), None)
+            if not buffers.by_thread:
+                vars(module)["_buffers"] = buffers.shared

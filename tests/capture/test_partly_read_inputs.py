@@ -1,0 +1,167 @@
+"""A message holds the part of an input that its graph read, and not the rest."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import gradwire as gw
+from support.compare import assert_bit_equal
+from support.routes import both_routes, capture, each_program, leaf, observe, receive, send
+
+ROWS = 1000
+SECRET = 1234.5678
+PICKED = torch.tensor([3, 9, 3, 20])
+KEPT = torch.arange(ROWS) < 30
+
+
+def make_table():
+    table = torch.randn(ROWS, 4)
+    table[500] = SECRET
+    return table
+
+
+def holds_secret(message):
+    return torch.tensor(SECRET).numpy().tobytes() in message
+
+
+def changed_in_place(table, w):
+    batch = table[PICKED]
+    batch[:, 0] = 0
+    batch.div_(3)
+    batch += w
+    return batch
+
+
+def scaled_then_sliced(table, w):
+    scaled = table.clone()
+    scaled.mul_(1)
+    return scaled[:8].view(2, 4, 4) * w
+
+
+def copied_then_sliced(table, w):
+    buffer = torch.zeros(ROWS + 1, 4)
+    buffer[1:] = table
+    return buffer[:4] * w
+
+
+def after_batch_norm(table, w):
+    statistics = torch.zeros(4), torch.ones(4)
+    return functional.batch_norm(table[:8], *statistics, training=True)[:4] * w
+
+
+class ReadsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w, table):
+        ctx.table = table
+        return w.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.table[PICKED].mul_(gradient) + gradient * ctx.table[:4], None
+
+
+READERS = {
+    "slice": lambda table, w: table[:32] @ w,
+    "window": lambda table, w: table[:32, :2] @ w[:2],
+    "steps": lambda table, w: table[1::2] @ w,
+    "transposed": lambda table, w: w @ table.t()[:, :7],
+    "narrow_and_select": lambda table, w: table.narrow(0, 5, 9)[2] * w,
+    "split": lambda table, w: table.split(100)[1] @ w,
+    "unbind": lambda table, w: table.view(10, -1, 4).unbind()[1] @ w,
+    "overlapping_windows": lambda table, w: table.unfold(0, 4, 1)[:20] @ w,
+    "overlapping_columns": lambda table, w: table.view(-1, 32).unfold(0, 4, 1)[:, :4] @ w,
+    "index": lambda table, w: table[PICKED] @ w,
+    "index_select": lambda table, w: table.index_select(0, PICKED) @ w,
+    "gather": lambda table, w: table.gather(0, PICKED.expand(4, 4)) @ w,
+    "embedding": lambda table, w: functional.embedding(PICKED, table) @ w,
+    "larger_than_the_table": lambda table, w: table[PICKED.repeat(ROWS)] @ w,
+    "embedding_bag": lambda table, w: functional.embedding_bag(PICKED.view(2, 2), table) @ w,
+    "by_an_activation": lambda table, w: table[(w @ w).argmax(1)] @ w,
+    "random_rows": lambda table, w: table[torch.randint(99, (5,))] @ w,
+    "boolean_mask": lambda table, w: table[KEPT] @ w,
+    "masked_fill": lambda table, w: table.masked_fill(~KEPT[:, None], 0) @ w,
+    "where": lambda table, w: torch.where(KEPT[:, None], table, 0.0) @ w,
+    "reduction": lambda table, w: table.mean(0) * w,
+    "crop": lambda table, w: functional.pad(table, (0, 0, 0, -900)) @ w,
+    "only_its_shape": lambda table, w: torch.ones_like(table) @ w + table.new_ones(4),
+    "chain": lambda table, w: ((table.double() * 1)[:400].float()[PICKED].sin() + 1) @ w,
+    "dropout": lambda table, w: torch.dropout(table[:32], 0.5, True)[:8] @ w,
+    "two_parts": lambda table, w: table[:4] @ w + table[900:904] @ w,
+    "detached_teacher": lambda table, w: table.detach().requires_grad_()[PICKED].detach() @ w,
+    "changed_in_place": changed_in_place,
+    "scaled_then_sliced": scaled_then_sliced,
+    "copied_then_sliced": copied_then_sliced,
+    "after_batch_norm": after_batch_norm,
+    "traced_backward": lambda table, w: ReadsInBackward.apply(w, table),
+}
+
+
+def backward_twice(y):
+    y.sum().backward(retain_graph=True)
+    y.sin().sum().backward()
+
+
+@both_routes
+@each_program(READERS)
+def test_the_rest_of_a_table_stays_at_home(route, program, caplog):
+    table, names = make_table(), {"w": leaf(4, 4)}
+    y, options = capture(route, lambda: program(table, names["w"]))
+    with caplog.at_level("INFO", "gradwire"):
+        messages = [gw.dumps(y, names=names, **options) for _ in range(2)]
+    assert not caplog.records, "the record was given up"
+    expected = observe(y, names, backward_twice)
+    for message in messages:
+        assert not holds_secret(message)
+        assert_bit_equal(receive(message, backward_twice), expected)
+
+
+@both_routes
+def test_a_slice_that_is_written_to_leaves_the_rest_at_home(route):
+    table, names = make_table(), {"w": leaf(4, 4)}
+
+    def forward():
+        batch = table[:8]
+        batch[:, 0] = 0
+        return batch @ names["w"]
+
+    y, message = send(route, forward, names=names)
+    assert not holds_secret(message)
+    assert_bit_equal(receive(message), observe(y, names))
+
+
+def test_an_input_that_is_read_whole_travels_once():
+    x, w = torch.randn(256, 256), leaf(256)
+    _, message = send(
+        "recorded", lambda: sum((x[x[:, at] > 0] @ w).sum() for at in range(9)) + (x @ w)
+    )
+    assert len(message) < 1.1 * x.nbytes
+
+
+@pytest.mark.parametrize("weights", ["embed", "ref"])
+def test_a_frozen_embedding_binds_and_is_not_sent(weights):
+    model = nn.Sequential(nn.Embedding.from_pretrained(make_table()), nn.Linear(4, 2))
+    own, tokens = copy.deepcopy(model), PICKED.repeat(500)
+    y, message = send("recorded", lambda: model(tokens).sum(), model=model, weights=weights)
+    assert not holds_secret(message)
+    if weights == "ref":
+        assert len(message) < 1.2 * tokens.nbytes, "the reader can look the rows up"
+    gw.loads(message, model=own).backward()
+    y.backward()
+    assert_bit_equal(own[1].weight.grad, model[1].weight.grad)
+
+
+def test_a_buffer_travels_as_far_as_it_was_read():
+    model = nn.Linear(4, 2)
+    model.register_buffer("positions", make_table())
+    _, message = send("recorded", lambda: model(model.positions[:8]), model=model, weights="ref")
+    assert not holds_secret(message)
+
+
+def test_a_table_that_has_changed_is_not_read_again():
+    table, names = make_table(), {"w": leaf(4, 4)}
+    y, options = capture("recorded", lambda: table[PICKED] @ names["w"])
+    table.zero_()
+    assert_bit_equal(receive(gw.dumps(y, names=names, **options)), observe(y, names))
