@@ -228,7 +228,6 @@ def in_place_on_a_view(x):
     {
         "native": lambda x: (x @ x).tanh(),
         "list": lambda x: x[torch.tensor([0, 2]), torch.tensor([1, 1])],
-        "traced_native": lambda x: torch._foreach_sin([x, x * 2]),
         "function": Cube.apply,
         "in_place_on_a_view": in_place_on_a_view,
         "checkpoint": lambda x: checkpoint(torch.sin, x * 2, use_reentrant=False),

@@ -6,10 +6,6 @@ import traceback
 import torch
 
 
-def is_only_thread() -> bool:
-    return len(sys._current_frames()) == 1
-
-
 def loads_strictly() -> bool:
     """The `strict` of the running `load_state_dict`, which tells each module True regardless."""
     for frame, _ in traceback.walk_stack(sys._getframe()):

@@ -6,6 +6,7 @@ For every other thread they do what they did.
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -58,6 +59,10 @@ class _CudaGenerators(tuple[Generator, ...]):
 def default_generators() -> list[Generator]:
     """The real ones: the CPU's, and then each GPU's."""
     return [torch.default_generator, *iter(torch.cuda.default_generators)]
+
+
+def is_only_thread() -> bool:
+    return len(sys._current_frames()) == 1
 
 
 def assign_data(tensor: Tensor, data: Tensor) -> None:

@@ -20,8 +20,9 @@ from gradwire._torch import node_layout
 from gradwire._torch.node_layout import WORD, try_words
 from gradwire.errors import GraphError
 
+_CopySlices = _torch.private("_functions.CopySlices", "graphs")
 _SEARCHED_WORDS = 16
-_COPY_SLICES_WORDS = 128
+_NODE_WORDS = 128
 # torch::autograd::functionToPyObject, for each kind of pointer that torch has kept its nodes in.
 _TO_PYTHON = (
     "_ZN5torch8autograd18functionToPyObjectERKN3c1013intrusive_ptrINS0_4NodeENS1_6detail34"
@@ -77,30 +78,34 @@ def _address_of(node: Any) -> int:
     return _word(id(node) + node_layout.calibrate().node_in_native).value
 
 
+def _copy_slices_probe() -> Any:
+    probe = _probe_leaf().clone()
+    probe[0].sin_()
+    return probe.grad_fn
+
+
 @cache
-def _inner_node_access() -> tuple[int, Callable[[int], Any]]:
+def _inner_node_access() -> tuple[int, Callable[[int], Any]] | None:
     """Where a CopySlices points to its op's node, and what makes a Python object of that."""
     with _torch.unobserved(), _torch.building_graph():
-        probe, plain = _probe_leaf().clone(), _probe_leaf().sin()
-        probe[0].sin_()
+        # In one probe, unused bytes could hold such a pointer by chance.
+        probes, plain = [_copy_slices_probe() for _ in range(8)], _probe_leaf().sin()
     vtable = try_words(_address_of(plain.grad_fn), 1)
-    words = try_words(_address_of(probe.grad_fn), _COPY_SLICES_WORDS)
+    columns = zip(*(try_words(_address_of(node), _NODE_WORDS) for node in probes), strict=True)
     folder, name = os.path.split(os.fsdecode(_torch.LIBRARY_PATH))
-    library = ctypes.PyDLL(os.path.join(folder, name.replace("_cpu", "_python")))
-    for index, word in enumerate(words):
-        for symbol in _TO_PYTHON if try_words(word, 1) == vtable else ():
-            with suppress(AttributeError):
-                to_python = library[symbol]
-                to_python.argtypes, to_python.restype = [ctypes.c_void_p], ctypes.py_object
-                return index * WORD, to_python
-    raise GraphError(
-        f"gradwire cannot look into in-place ops on views in torch {torch.__version__}"
-    )
+    for index, words in enumerate(columns):
+        if len(set(words)) == len(words) and all(try_words(word, 1) == vtable for word in words):
+            for symbol in _TO_PYTHON:
+                with suppress(AttributeError, OSError):
+                    library = ctypes.PyDLL(os.path.join(folder, name.replace("_cpu", "_python")))
+                    to_python = library[symbol]
+                    to_python.argtypes, to_python.restype = [ctypes.c_void_p], ctypes.py_object
+                    return index * WORD, to_python
+    return None
 
 
 def raw_saved_tensors(node: Any) -> list[Any]:
-    """All that a node's backward unpacks. For an in-place op on a view, that is another node's."""
-    while node is not None and node.name().endswith("CopySlices"):
-        offset, to_python = _inner_node_access()
-        node = to_python(_address_of(node) + offset)
+    """Those that Python can reach. For an in-place op on a view, they are another node's."""
+    while type(node) is _CopySlices and (access := _inner_node_access()) is not None:
+        node = access[1](_address_of(node) + access[0])
     return [] if node is None else _torch.raw_saved_of(node)

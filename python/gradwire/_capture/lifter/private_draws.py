@@ -78,7 +78,7 @@ class PrivateDraws:
         real, state = torch.default_generator, self._cpu_state
         if state is None or torch.equal(real.get_state(), state):
             return
-        if _torch.is_only_thread() and _was_just_seeded(real):
+        if diverting.is_only_thread() and _was_just_seeded(real):
             self.generator_for(real).set_state(real.get_state())
             real.set_state(state)
 
@@ -95,7 +95,7 @@ class PrivateDraws:
         if chosen is None or state is None or not torch.equal(state, generator.get_state()):
             # A copy would miss that the code seeds its generator again. Code that does so cannot
             # share it with a thread anyway.
-            unshared = _torch.is_only_thread() or _was_just_seeded(generator)
+            unshared = diverting.is_only_thread() or _was_just_seeded(generator)
             chosen = generator if unshared else _copy_of(generator)
             self._given[key] = generator, generator.get_state(), chosen
         return chosen
@@ -135,7 +135,7 @@ class PrivateDraws:
         if (twin := _with_generator(func)) is not None:
             return self._draw(twin, args, kwargs, default)
         is_dropout = func is torch.ops.aten.native_dropout.default
-        if _torch.is_only_thread() and not (is_dropout and args[0].is_cpu):
+        if diverting.is_only_thread() and not (is_dropout and args[0].is_cpu):
             with self._lent_to_torch():
                 return redispatching.run(func, *args, **kwargs)
         if is_custom or (is_dropout and (args[0].is_cpu or args[1] == 1)):
