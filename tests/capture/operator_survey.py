@@ -97,9 +97,8 @@ def with_new_leaves(function, args, kwargs, only=None):
     if isinstance(function, torch.nn.Module):
         leaves.update(function.named_parameters())
     for name, leaf in list(leaves.items()):
-        if not torch.nn.parameter.is_lazy(leaf):
-            leaf.requires_grad_(only in (None, name))
-        if only not in (None, name):
+        leaf.requires_grad = only in (None, name)
+        if not leaf.requires_grad:
             del leaves[name]
     return lambda: tensors_in(function(*args, **kwargs)), leaves
 

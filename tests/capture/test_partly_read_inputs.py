@@ -1,6 +1,7 @@
 """A message holds the part of an input that its graph read, and not the rest."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -52,6 +53,13 @@ def after_batch_norm(table, w):
     return functional.batch_norm(table[:8], *statistics, training=True)[:4] * w
 
 
+def clamped_without_grad(table, w):
+    scale = w.clone()
+    with torch.no_grad():
+        scale.clamp_(min=0.1)
+    return (table[:4] / scale).sum(0) + w
+
+
 class ReadsInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, w, table):
@@ -95,6 +103,7 @@ READERS = {
     "scaled_then_sliced": scaled_then_sliced,
     "copied_then_sliced": copied_then_sliced,
     "after_batch_norm": after_batch_norm,
+    "clamped_without_grad": clamped_without_grad,
     "traced_backward": lambda table, w: ReadsInBackward.apply(w, table),
 }
 
@@ -116,6 +125,36 @@ def test_the_rest_of_a_table_stays_at_home(route, program, caplog):
     for message in messages:
         assert not holds_secret(message)
         assert_bit_equal(receive(message, backward_twice), expected)
+
+
+def random_reading(choose, table, w):
+    """Views, lookups and writes, with and without grad, of a table and of a weight."""
+    values = [table[:16], table[PICKED].repeat(4, 1), table[16:32] * 2, w.repeat(4, 1)]
+    steps = [
+        lambda a, b: a[: max(1, len(a) // 2)],
+        lambda a, b: a[torch.tensor([0, 0, len(a) - 1])],
+        lambda a, b: a.clone() * b[0].clone(),
+        lambda a, b: a.mean(0, keepdim=True),
+        lambda a, b: a.detach(),
+        lambda a, b: a.clone(),
+        lambda a, b: a.add_(b.mean(0)),
+        lambda a, b: a[0].copy_(b[-1].clone())[None],
+        torch.no_grad()(lambda a, b: a.add_(b.mean(0))),
+        torch.no_grad()(lambda a, b: a[:1].mul_(0.5).clone()),
+    ]
+    for _ in range(8):
+        values.append(choose.choice(steps)(*choose.choices(values, k=2)))
+    return sum((value.clone() @ w).sum(0) for value in choose.sample(values, 3))
+
+
+def test_random_ways_to_read_a_table_give_the_sender_s_gradient():
+    for seed in range(300):
+        table, names = make_table(), {"w": leaf(4, 4)}
+        with gw.record() as record:
+            y = random_reading(random.Random(seed), table, names["w"])
+        message = gw.dumps(y, record=record, names=names)
+        assert not holds_secret(message), seed
+        assert_bit_equal(receive(message), observe(y, names), f"seed {seed}")
 
 
 @both_routes

@@ -79,7 +79,12 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
     if (from->first != GW_NO_INDEX && memory_of(self->selection, from->first) == memory_index) {
         marks[value] |= marks[from->first] & GW_MARK_APART;
     }
-    const bool has_gradient = from->has_gradient || (marks[value] & GW_MARK_GRADIENT);
+    /* A tensor that is written to under no_grad keeps its history. */
+    const uint32_t previous = recorder->values.items[value].previous;
+    const bool keeps_gradient = op->name != NULL && previous != GW_NO_INDEX &&
+                                (self->values[previous].has_gradient || memory->has_gradient);
+    const bool has_gradient =
+        from->has_gradient || keeps_gradient || (marks[value] & GW_MARK_GRADIENT);
     self->values[value] = (origin){.source_elements = has_gradient ? 0 : from->source_elements,
                                    .has_gradient = has_gradient};
     /* Tracing has no lifter to fall back on, so there a stuck value is replayed. */

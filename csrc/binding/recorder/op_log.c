@@ -41,13 +41,17 @@ int gw_new_value(gw_recorder *self, uint32_t memory, uint64_t elements, uint32_t
     *value = (uint32_t)self->values.count;
     GW_APPEND(item, self->values)
     item->memory = memory;
+    item->previous = GW_NO_INDEX;
     item->elements = elements;
     return 0;
 }
 
 int gw_renew_value(gw_recorder *self, uint32_t *value) {
-    const gw_value *old = &self->values.items[*value];
-    return gw_new_value(self, old->memory, old->elements, value);
+    const uint32_t previous = *value;
+    const gw_value *old = &self->values.items[previous];
+    GW_CHECK(gw_new_value(self, old->memory, old->elements, value));
+    self->values.items[*value].previous = previous;
+    return 0;
 }
 
 uint64_t gw_count_elements(const gw_tensor_info *info) {

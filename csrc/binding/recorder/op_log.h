@@ -54,6 +54,7 @@ typedef struct {
 /* One state of one tensor. An in-place op gives the tensor a new value. */
 typedef struct {
     uint32_t memory;
+    uint32_t previous; /* The same tensor's value before this one, or GW_NO_INDEX. */
     uint64_t elements; /* How many distinct ones it has. */
     /* Only for an input: */
     PyObject *tensor;

@@ -17,10 +17,11 @@ import torch
 
 from gradwire import _torch
 from gradwire._torch import node_layout
+from gradwire._torch.lookup import private
 from gradwire._torch.node_layout import WORD, try_words
 from gradwire.errors import GraphError
 
-_CopySlices = _torch.private("_functions.CopySlices", "graphs")
+_CopySlices = private("_functions.CopySlices", "graphs")
 _SEARCHED_WORDS = 16
 _NODE_WORDS = 128
 # torch::autograd::functionToPyObject, for each kind of pointer that torch has kept its nodes in.
@@ -48,9 +49,9 @@ def _saved_variable(saved: Any) -> int:
 @cache
 def _hook_offsets() -> tuple[int, int, int]:
     """Of the hooks in a SavedVariable, and of the unpack hook in those; and their vtable."""
-    with _torch.unobserved(), _torch.building_graph():
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.clone):
-            probe: Any = _probe_leaf().sin()
+    packing = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.clone)
+    with _torch.unobserved(), _torch.building_graph(), packing:
+        probe: Any = _probe_leaf().sin()
     saved = probe.grad_fn._raw_saved_self
     for index, hooks in enumerate(try_words(_saved_variable(saved), _SEARCHED_WORDS)):
         words = try_words(hooks, 4)

@@ -59,7 +59,7 @@ class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]
         _torch.TorchDispatchMode.__init__(self)
 
 
-class TraceRecorder(Recorder, redispatching.ThreadMode):
+class TraceRecorder(Recorder, redispatching.ThreadMode):  # type: ignore[misc]
     """Logs a node's backward, as a function of its gradients.
 
     Compiled code stays compiled, since the trace has to agree with the real backward's kernels.
