@@ -394,6 +394,9 @@ class LifterCallbacks(Protocol):
     def is_exact(self, unpack_hook: Any, /) -> bool:
         """Whether a saved tensor's hook gives back just what was saved."""
 
+    def is_named(self, tensor: "Tensor", /) -> bool:
+        """Whether it is a parameter that `model=` or `names=` gives a name."""
+
     def unpack(self, node: Node, field: str, /) -> Any:
         """Reads a saved tensor, or a tuple of them, that a hook has packed."""
 

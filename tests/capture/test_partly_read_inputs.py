@@ -1,5 +1,6 @@
 """A message holds the part of an input that its graph read, and not the rest."""
 
+import contextlib
 import copy
 import random
 
@@ -143,7 +144,9 @@ def random_reading(choose, table, w):
         torch.no_grad()(lambda a, b: a[:1].mul_(0.5).clone()),
     ]
     for _ in range(8):
-        values.append(choose.choice(steps)(*choose.choices(values, k=2)))
+        # torch refuses to write to a view whose base has gained a history since it was made.
+        with contextlib.suppress(RuntimeError):
+            values.append(choose.choice(steps)(*choose.choices(values, k=2)))
     return sum((value.clone() @ w).sum(0) for value in choose.sample(values, 3))
 
 
@@ -187,6 +190,17 @@ def test_a_frozen_embedding_binds_and_is_not_sent(weights):
     assert not holds_secret(message)
     if weights == "ref":
         assert len(message) < 1.2 * tokens.nbytes, "the reader can look the rows up"
+    gw.loads(message, model=own).backward()
+    y.backward()
+    assert_bit_equal(own[1].weight.grad, model[1].weight.grad)
+
+
+@pytest.mark.parametrize("weights", ["embed", "ref"])
+def test_a_frozen_layer_that_reduces_its_input_travels_as_its_result(weights):
+    model = nn.Sequential(nn.Linear(4, 1).requires_grad_(False), nn.Linear(1, 2))
+    own, table = copy.deepcopy(model), make_table()
+    y, message = send("recorded", lambda: model(table).sum(), model=model, weights=weights)
+    assert not holds_secret(message)
     gw.loads(message, model=own).backward()
     y.backward()
     assert_bit_equal(own[1].weight.grad, model[1].weight.grad)

@@ -5,7 +5,7 @@ from gradwire._torch import node_layout
 
 def test_a_pointer_to_a_nodes_neighbour_is_passed_over(monkeypatch):
     expected = node_layout.calibrate()
-    read_words = node_layout._try_words
+    read_words = node_layout.try_words
     first_word = object.__basicsize__
 
     def find_node(make, size, *known, find=node_layout._find_node):
@@ -23,7 +23,7 @@ def test_a_pointer_to_a_nodes_neighbour_is_passed_over(monkeypatch):
                     return [read_words(start + expected.node_in_python, 1)[0] - 16]
             return read_words(address, count)
 
-        monkeypatch.setattr(node_layout, "_try_words", words)
+        monkeypatch.setattr(node_layout, "try_words", words)
         return find(remember, size, *known)
 
     monkeypatch.setattr(node_layout, "_find_node", find_node)

@@ -234,12 +234,12 @@ static int check_inputs(const writer *self) {
 }
 
 /* Tells folding where gradients go, and which inputs cost nothing more to send. */
-static void mark_sources(writer *self) {
+static int mark_sources(writer *self) {
     const gw_recorder *recorder = self->recorder;
     const gw_encoder *encoder = self->graph->encoder;
     for (size_t i = 0; i < recorder->values.count; i++) {
         const gw_value *input = &recorder->values.items[i];
-        if (input->tensor == NULL || input->snapshot != NULL) {
+        if (!self->selection.needs_value[i] || input->tensor == NULL || input->snapshot != NULL) {
             continue;
         }
         const uintptr_t key = (uintptr_t)input->tensor;
@@ -248,6 +248,11 @@ static void mark_sources(writer *self) {
         } else if (gw_map_get(&encoder->gradless, key) != GW_NO_INDEX) {
             /* These are the weights that are sent by reference. */
             self->selection.marks[i] = GW_MARK_TRAVELS;
+        } else {
+            const int named = gw_to_truth(
+                GW_INVOKE(self->graph->callbacks, LifterCallbacks, is_named, input->tensor));
+            GW_CHECK(named);
+            self->selection.marks[i] = named ? GW_MARK_NAMED : 0;
         }
     }
     for (size_t i = 0; i < recorder->ops.count; i++) {
@@ -257,12 +262,13 @@ static void mark_sources(writer *self) {
             self->selection.marks[op->first_result] = GW_MARK_GRADIENT;
         }
     }
+    return 0;
 }
 
 /* Selects the ops again, with results in place of the inputs that hold more. */
 static int add_folded_values(writer *self) {
     gw_selection *selection = &self->selection;
-    mark_sources(self);
+    GW_CHECK(mark_sources(self));
     const int folds = gw_choose_folds(selection, select_ops, self);
     if (folds <= 0) {
         return folds;

@@ -25,6 +25,7 @@
     X(LifterCallbacks, node_types) \
     X(LifterCallbacks, check_hooks) \
     X(LifterCallbacks, is_exact) \
+    X(LifterCallbacks, is_named) \
     X(LifterCallbacks, unpack) \
     X(LifterCallbacks, splice) \
     X(LifterCallbacks, trace) \

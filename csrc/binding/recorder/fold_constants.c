@@ -4,7 +4,8 @@
  * lead to a folded value are run again here, when a program is written.
  *
  * A value is folded if it has fewer elements than the largest tensor that would have to travel for
- * it, or if its op leaves out elements whatever its size, as a lookup or a mask does. */
+ * it, or if its op leaves out elements whatever its size, as a lookup or a mask does. A named
+ * weight that a layer reads whole is no reason to fold, since the reader may bind it. */
 #include "binding/recorder/recorder.h"
 
 #include "base/checked.h"
@@ -13,6 +14,7 @@
 typedef struct {
     uint64_t source_elements; /* Of the largest tensor that would travel only for its sake. */
     bool has_gradient;
+    bool is_named; /* It is a named input, or is made of one alone. */
     /* Only for a memory: */
     bool is_seen;
     size_t writes_end; /* The index of the last op that writes to it, plus 1. */
@@ -31,6 +33,8 @@ static uint32_t memory_of(const gw_selection *self, uint32_t value) {
 /* What an op's arguments have between them. */
 typedef struct {
     uint64_t source_elements;
+    uint64_t unnamed_source_elements;
+    uint32_t count; /* Of its tensors. */
     uint32_t first; /* The value of its first tensor, or GW_NO_INDEX. */
     uint64_t first_source_elements;
     bool has_gradient;
@@ -51,6 +55,9 @@ static arguments read_arguments(const marker *self, const gw_logged_op *op) {
                                       ? value->source_elements
                                       : gw_max(value->source_elements, memory->source_elements);
         found.source_elements = gw_max(found.source_elements, elements);
+        found.unnamed_source_elements =
+            gw_max(found.unnamed_source_elements, value->is_named ? 0 : elements);
+        found.count++;
         found.has_gradient |= op->has_edges && (value->has_gradient || memory->has_gradient);
         if (found.first == GW_NO_INDEX) {
             found.first = index;
@@ -60,12 +67,19 @@ static arguments read_arguments(const marker *self, const gw_logged_op *op) {
     return found;
 }
 
-static bool holds_less(const gw_logged_op *op, const arguments *from, uint64_t elements) {
-    if (from->has_gradient || from->source_elements == 0 || elements == GW_NOT_A_TENSOR) {
+static uint64_t source_of_result(const gw_logged_op *op, const arguments *from, uint64_t elements) {
+    const bool is_layer = from->count > 1 && elements < from->source_elements &&
+                          !(op->traits & (GW_TRAIT_LOOKS_UP | GW_TRAIT_MASKS));
+    return is_layer ? from->unnamed_source_elements : from->source_elements;
+}
+
+static bool holds_less(const gw_logged_op *op, const arguments *from, uint64_t elements,
+                       uint64_t source_elements) {
+    if (source_elements == 0 || elements == GW_NOT_A_TENSOR) {
         return false;
     }
-    return elements < from->source_elements ||
-           ((op->traits & GW_TRAIT_MASKS) && elements == from->source_elements) ||
+    return elements < source_elements ||
+           ((op->traits & GW_TRAIT_MASKS) && elements == source_elements) ||
            ((op->traits & GW_TRAIT_LOOKS_UP) && from->first_source_elements > 0);
 }
 
@@ -85,12 +99,15 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
                                 (self->values[previous].has_gradient || memory->has_gradient);
     const bool has_gradient =
         from->has_gradient || keeps_gradient || (marks[value] & GW_MARK_GRADIENT);
-    self->values[value] = (origin){.source_elements = has_gradient ? 0 : from->source_elements,
-                                   .has_gradient = has_gradient};
+    self->values[value] =
+        (origin){.source_elements = has_gradient ? 0 : source_of_result(op, from, elements),
+                 .is_named = from->count == 1 && self->values[from->first].is_named,
+                 .has_gradient = has_gradient};
     /* Tracing has no lifter to fall back on, so there a stuck value is replayed. */
     const bool is_written_later = memory->writes_end > index + 1;
     const bool is_stuck = memory->is_seen && is_written_later;
-    if (op->name != NULL && holds_less(op, from, elements) && !(is_stuck && recorder->tracing)) {
+    if (op->name != NULL && holds_less(op, from, elements, self->values[value].source_elements) &&
+        !(is_stuck && recorder->tracing)) {
         marks[value] |= GW_MARK_FOLDED | (memory->is_seen ? GW_MARK_APART : 0) |
                         (is_written_later ? GW_MARK_WRITTEN_LATER : 0);
         self->values[value].source_elements = (marks[value] & GW_MARK_TRAVELS) ? 0 : elements;
@@ -103,10 +120,12 @@ static void mark_values(marker *self) {
     uint8_t *marks = self->selection->marks;
     for (uint32_t i = 0; i < recorder->values.count; i++) {
         const gw_value *value = &recorder->values.items[i];
-        marks[i] &= GW_MARK_GRADIENT | GW_MARK_TRAVELS;
+        marks[i] &= GW_MARK_GRADIENT | GW_MARK_TRAVELS | GW_MARK_NAMED;
         if (value->tensor != NULL || i < recorder->parameter_count) {
-            self->values[i] = (origin){.source_elements = marks[i] ? 0 : value->elements,
-                                       .has_gradient = marks[i] & GW_MARK_GRADIENT};
+            self->values[i] =
+                (origin){.source_elements = (marks[i] & ~GW_MARK_NAMED) ? 0 : value->elements,
+                         .is_named = marks[i] & GW_MARK_NAMED,
+                         .has_gradient = marks[i] & GW_MARK_GRADIENT};
             self->memories[value->memory].is_seen = true;
         }
     }

@@ -25,7 +25,7 @@ class StateGuard(PrivateWrites):
     def __init__(self) -> None:
         super().__init__()
         self._draws = PrivateDraws()
-        self._modules: dict[int, nn.Module] = {}
+        self._forked_modules: dict[int, nn.Module] = {}
         self._replaced_data: list[tuple[Tensor, Tensor]] = []
 
     def run_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -37,8 +37,8 @@ class StateGuard(PrivateWrites):
         return self._draws.generator_for(default)
 
     def before_buffer_assignment(self, module: nn.Module) -> None:
-        if id(module) not in self._modules:
-            self._modules[id(module)] = module
+        if id(module) not in self._forked_modules:
+            self._forked_modules[id(module)] = module
             diverting.fork_buffers(module)
 
     def takes_data(self, tensor: Tensor, data: Tensor) -> bool:
@@ -69,5 +69,5 @@ class StateGuard(PrivateWrites):
         self._draws.restore()
         while self._replaced_data:
             diverting.assign_data(*self._replaced_data.pop())
-        while self._modules:
-            diverting.drop_forked_buffers(self._modules.popitem()[1])
+        while self._forked_modules:
+            diverting.drop_forked_buffers(self._forked_modules.popitem()[1])

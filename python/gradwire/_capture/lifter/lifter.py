@@ -44,6 +44,10 @@ class _Callbacks:
         self._explained: GraphError | None = None
         self._spliced: list[object] = []
 
+    def is_named(self, tensor: Tensor) -> bool:
+        # Buffers and draws are many, and finding a name takes a search.
+        return type(tensor) is nn.Parameter and self._name_of(tensor) is not None
+
     def check_hooks(self, node: Any) -> None:
         try:
             if not self._drops_hooks:
