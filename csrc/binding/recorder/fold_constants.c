@@ -37,6 +37,7 @@ typedef struct {
     uint32_t count; /* Of its tensors. */
     uint32_t first; /* The value of its first tensor, or GW_NO_INDEX. */
     uint64_t first_source_elements;
+    bool is_named; /* Its only tensor is. */
     bool has_gradient;
 } arguments;
 
@@ -57,7 +58,7 @@ static arguments read_arguments(const marker *self, const gw_logged_op *op) {
         found.source_elements = gw_max(found.source_elements, elements);
         found.unnamed_source_elements =
             gw_max(found.unnamed_source_elements, value->is_named ? 0 : elements);
-        found.count++;
+        found.is_named = found.count++ == 0 && value->is_named;
         found.has_gradient |= op->has_edges && (value->has_gradient || memory->has_gradient);
         if (found.first == GW_NO_INDEX) {
             found.first = index;
@@ -101,7 +102,7 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
         from->has_gradient || keeps_gradient || (marks[value] & GW_MARK_GRADIENT);
     self->values[value] =
         (origin){.source_elements = has_gradient ? 0 : source_of_result(op, from, elements),
-                 .is_named = from->count == 1 && self->values[from->first].is_named,
+                 .is_named = from->is_named,
                  .has_gradient = has_gradient};
     /* Tracing has no lifter to fall back on, so there a stuck value is replayed. */
     const bool is_written_later = memory->writes_end > index + 1;
