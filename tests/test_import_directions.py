@@ -18,7 +18,7 @@ ORDER = {
     "_link _stages _checkpoints _describe _cli __main__ _pickled_names",
     "gradwire._capture": "node_table hooks modules recorder lifter",
     "gradwire._link": "protocol settings history arguments tensors transport mailboxes bodies "
-    "links listening client server",
+    "links listening client server offload worker",
 }
 
 PATHS = {

@@ -4,14 +4,16 @@
 
 #include "base/checked.h"
 
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Linux has had these since 5.14 and 6.1, and headers lag. An older kernel just refuses them. */
+/* Linux has had these since 5.4, 5.14 and 6.1, and headers lag. An older kernel refuses them. */
 enum {
+    ADVICE_PAGE_OUT = 21,
     ADVICE_POPULATE = 23,
     ADVICE_COLLAPSE = 25,
 };
@@ -55,6 +57,17 @@ void gw_avoid_huge_pages(void *memory, size_t size) {
         const range whole = {memory, (uint8_t *)memory + size};
         advise(pages_within(whole, (size_t)sysconf(_SC_PAGESIZE)), MADV_NOHUGEPAGE);
     }
+}
+
+void gw_page_out(void *memory, size_t size) {
+    const range whole = {memory, (uint8_t *)memory + size};
+    advise(pages_within(whole, (size_t)sysconf(_SC_PAGESIZE)), ADVICE_PAGE_OUT);
+}
+
+void gw_trim_heap(void) {
+#if defined(__GLIBC__)
+    (void)malloc_trim(0);
+#endif
 }
 
 /* How many of the pages, which take no more than a huge page, the process has touched. */
@@ -155,6 +168,14 @@ void gw_prefer_huge_pages(void *memory, size_t size) {
 void gw_avoid_huge_pages(void *memory, size_t size) {
     (void)memory;
     (void)size;
+}
+
+void gw_page_out(void *memory, size_t size) {
+    (void)memory;
+    (void)size;
+}
+
+void gw_trim_heap(void) {
 }
 
 bool gw_prefer_huge_pages_under(const gw_data *data) {

@@ -1,6 +1,6 @@
 /* Page faults are most of a large copy's cost, and huge pages spare nearly all of them. This is
- * advice to the kernel about memory that is about to be filled, and changes no byte. Only Linux
- * takes it. */
+ * advice to the kernel about memory that is about to be filled, or has had its use, and changes no
+ * byte. Only Linux takes it. */
 #ifndef GW_CONTAINER_PAGES_H
 #define GW_CONTAINER_PAGES_H
 
@@ -10,6 +10,12 @@ void gw_prefer_huge_pages(void *memory, size_t size);
 
 /* For memory of which little will be touched, where each stray byte would cost a huge page. */
 void gw_avoid_huge_pages(void *memory, size_t size);
+
+/* For memory that will not be read soon, such as part of a mapped file. */
+void gw_page_out(void *memory, size_t size);
+
+/* Returns to the system what malloc holds of freed memory. */
+void gw_trim_heap(void);
 
 /* For spans in many allocations. Most tensors of a model are smaller than a huge page, but malloc
  * puts them side by side, so that together they fill some. This commits memory at once, so

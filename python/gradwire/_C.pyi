@@ -34,7 +34,6 @@ from gradwire._contract import (
     Readable,
     RecorderCallbacks,
     Reduce,
-    RemoteOpPlan,
     Signer,
     StorageRow,
     TensorOnServer,
@@ -229,8 +228,12 @@ class Program:
     @property
     def encoded(self) -> bytes: ...
     @property
+    def op_count(self) -> int: ...
+    @property
     def parameter_count(self) -> int: ...
     def run(self, parameters: Sequence[Any], /) -> Any: ...
+    def run_until_failure(self, parameters: Sequence[Any], /) -> tuple[Any, BaseException | None]:
+        """The outputs, with None for each that was not made, and the failed op's exception."""
     def __deepcopy__(self, memo: Any, /) -> Program: ...
 
 class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
@@ -303,8 +306,7 @@ class Handle:
     def server(self) -> Any: ...
     @property
     def number(self) -> int: ...
-    @property
-    def access(self) -> int: ...
+    access: int
     @property
     def is_weight(self) -> bool: ...
 
@@ -314,6 +316,10 @@ class OpQueue:
 
     @property
     def op_count(self) -> int: ...
+    @property
+    def total_op_count(self) -> int: ...
+    stream_after: int
+    """With so many ops waiting, the callback calls the server's `stream`. With 0 it never does."""
     @property
     def released_count(self) -> int: ...
     @property
@@ -332,9 +338,9 @@ def set_remote_callbacks(
     *,
     tensor_class: type[TensorOnServer],
     make_tensor: Callable[..., Tensor],
-    make_plan: Callable[[Overload, tuple[Any, ...], dict[str, Any] | None], RemoteOpPlan | None],
     place_and_run: Callable[[Overload, tuple[Any, ...], dict[str, Any] | None], Any],
     in_inference_mode: Callable[[], bool],
+    default_dtype: Callable[[], torch.dtype],
 ) -> None: ...
 def write_graph(
     encoder: Encoder,
@@ -366,6 +372,8 @@ def free_in_steps(node: Node, /) -> None:
 
 def set_node_layout(native: int, python: int, hooks: tuple[int, ...], custom: type, /) -> None: ...
 def memory_of(tensor: Tensor, /) -> memoryview: ...
+def page_out(tensor: Tensor, /) -> None: ...
+def trim_heap() -> None: ...
 def open_device(driver: bytes, ordinal: int, stream: int, /) -> object:
     """A handle for a GPU whose transfers have passed their check. Otherwise a RuntimeError."""
 

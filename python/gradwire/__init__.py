@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from gradwire._link.client.remote import Remote
     from gradwire._link.links import Link, Ticket
     from gradwire._link.listening import Listener, connect, listen
+    from gradwire._link.offload.offloading import Offload, offload
     from gradwire._link.server.serving import serve
+    from gradwire._link.worker.serving import worker
     from gradwire._messages.collectors import leaves
     from gradwire._messages.parcel import Parcel
     from gradwire._messages.public import dumps, load, loads, save
@@ -34,6 +36,7 @@ __all__ = [
     "LinkError",
     "LinkTimeout",
     "Listener",
+    "Offload",
     "Parcel",
     "Record",
     "Remote",
@@ -51,6 +54,7 @@ __all__ = [
     "loads",
     "merge",
     "module_of",
+    "offload",
     "record",
     "register",
     "save",
@@ -58,6 +62,7 @@ __all__ = [
     "serve",
     "split",
     "stage",
+    "worker",
 ]
 
 # Such a Python would load an extension that was built for another, and crash in it.
@@ -78,6 +83,8 @@ _EXPORTS = {
     "_link.listening": ("Listener", "connect", "listen"),
     "_link.client.remote": ("Remote",),
     "_link.server.serving": ("serve",),
+    "_link.offload.offloading": ("Offload", "offload"),
+    "_link.worker.serving": ("worker",),
     "_messages.public": ("dumps", "load", "loads", "save"),
     "_objects.classes": ("register",),
     "_messages.parcel": ("Parcel",),

@@ -444,6 +444,23 @@ class RemoteOpPlan(NamedTuple):
     """The position or keyword of an argument, or what makes the return value of the results."""
 
 
+class OpPlanner(Protocol):
+    """A handle's `server`."""
+
+    def make_plan(
+        self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any] | None, /
+    ) -> RemoteOpPlan | Callable[..., Any] | None:
+        """For any call with this geometry. A function is called in the op's place, and with None
+        the call goes to `place_and_run`."""
+
+
+class StreamingServer(Protocol):
+    """A handle's `server`, if its queue has a `stream_after`."""
+
+    def stream(self) -> None:
+        """Takes the queue, and sends it."""
+
+
 class OpBatch(NamedTuple):
     """The ops that were taken from a queue. The numbers are those of handles."""
 
@@ -455,6 +472,8 @@ class OpBatch(NamedTuple):
     """The handles that have died."""
     prefetched: list[int]
     """The outputs that are single numbers."""
+    first_op: int
+    """How many ops the queue has had before these."""
 
 
 # The modules that the extension imports when it first needs them. tools/check_contract_types.py

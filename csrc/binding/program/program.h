@@ -85,6 +85,11 @@ PyObject *gw_resolve_ops(const gw_program *program, PyObject *load_context);
 PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
                     PyObject *tensors, PyObject *load_context, PyObject *ends);
 
+/* Returns a pair: the outputs and None or, if an op fails, the outputs with None for each that was
+ * not made and the op's exception. */
+PyObject *gw_replay_until_failure(const gw_program *program, PyObject *functions,
+                                  PyObject *parameters, PyObject *load_context);
+
 /* Listing, which needs no torch. What has no plain form is whatever `make(kind, details)` returns
  * for it: see `list_program` in python/gradwire/_C.pyi. */
 

@@ -103,6 +103,15 @@ static PyObject *program_run(PyObject *object, PyObject *inputs) {
     return gw_replay(&self->program, self->functions, parameters, NULL, self->load_context, NULL);
 }
 
+static PyObject *program_run_until_failure(PyObject *object, PyObject *inputs) {
+    gw_program_object *self = (gw_program_object *)object;
+    GW_OWNED *parameters = PySequence_Tuple(inputs);
+    if (parameters == NULL) {
+        return NULL;
+    }
+    return gw_replay_until_failure(&self->program, self->functions, parameters, self->load_context);
+}
+
 /* A program never changes, so a copy of its owner may share it. */
 static PyObject *program_deepcopy(PyObject *self, PyObject *Py_UNUSED(memo)) {
     return Py_NewRef(self);
@@ -125,6 +134,8 @@ int gw_program_init(PyObject *module) {
                                      Py_TPFLAGS_DEFAULT, value_slots};
     static PyMethodDef methods[] = {
         {"run", program_run, METH_O, "Runs the ops on these parameters, and returns the outputs."},
+        {"run_until_failure", program_run_until_failure, METH_O,
+         "Returns the outputs that were made, and the exception of the op that failed or None."},
         {"__deepcopy__", program_deepcopy, METH_O,
          "Returns the program itself, since it never changes."},
         {0},
@@ -132,6 +143,8 @@ int gw_program_init(PyObject *module) {
     static PyMemberDef members[] = {
         {"encoded", T_OBJECT_EX, offsetof(gw_program_object, bytes), READONLY,
          "The program's bytes."},
+        {"op_count", T_PYSSIZET, offsetof(gw_program_object, program.ops.count), READONLY,
+         "How many ops it has."},
         {"parameter_count", T_UINT, offsetof(gw_program_object, program.parameter_count), READONLY,
          "How many values run() takes."},
         {0},

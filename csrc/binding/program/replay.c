@@ -115,8 +115,21 @@ static int run_ops(replay *run, PyObject *ends) {
     return 0;
 }
 
-PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
-                    PyObject *tensors, PyObject *load_context, PyObject *ends) {
+/* A value that no op has made reads as None. Returns the outputs and the exception. */
+static PyObject *salvage(replay *run) {
+    GW_OWNED *failure = gw_take_exception();
+    const gw_program *program = run->reader.program;
+    for (size_t i = 0; i < program->last_uses.count; i++) {
+        if (run->reader.values[i] == NULL) {
+            run->reader.values[i] = Py_NewRef(Py_None);
+        }
+    }
+    GW_OWNED *outputs = gw_read_term(&run->reader);
+    return outputs == NULL ? NULL : PyTuple_Pack(2, outputs, failure);
+}
+
+static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends, bool salvages) {
+    const gw_program *program = run.reader.program;
     if (PyTuple_Size(parameters) != program->parameter_count) {
         return PyErr_Format(gw_state.errors.graph, "the program takes %u values, and was given %zd",
                             program->parameter_count, PyTuple_Size(parameters));
@@ -125,26 +138,44 @@ PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *pa
     if (values == NULL) {
         return PyErr_NoMemory();
     }
-    replay run = {
-        .reader = {.tensors = tensors,
-                   .load_context = load_context,
-                   .program = program,
-                   .values = values},
-        .functions = functions,
-        .caller_grad = gw_grad_is_enabled(),
-        .value_count = program->parameter_count,
-    };
+    run.reader.values = values;
+    run.caller_grad = gw_grad_is_enabled();
+    run.value_count = program->parameter_count;
     for (uint32_t i = 0; i < program->parameter_count; i++) {
         values[i] = Py_NewRef(PyTuple_GetItem(parameters, i));
     }
     const int result = run_ops(&run, ends);
     gw_set_grad_enabled(run.caller_grad);
     run.reader.cursor = gw_cursor_over(program->outputs);
-    PyObject *outputs = result < 0 ? NULL : gw_read_term(&run.reader);
+    PyObject *outputs = NULL;
+    if (result == 0) {
+        outputs = gw_read_term(&run.reader);
+        outputs = salvages && outputs != NULL ? Py_BuildValue("(NO)", outputs, Py_None) : outputs;
+    } else if (salvages) {
+        outputs = salvage(&run);
+    }
     for (size_t i = 0; i < program->last_uses.count; i++) {
         Py_XDECREF(values[i]);
     }
     free((void *)values);
     GW_RELEASE(run.results);
     return outputs;
+}
+
+PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
+                    PyObject *tensors, PyObject *load_context, PyObject *ends) {
+    const replay run = {
+        .reader = {.tensors = tensors, .load_context = load_context, .program = program},
+        .functions = functions,
+    };
+    return run_program(run, parameters, ends, false);
+}
+
+PyObject *gw_replay_until_failure(const gw_program *program, PyObject *functions,
+                                  PyObject *parameters, PyObject *load_context) {
+    const replay run = {
+        .reader = {.load_context = load_context, .program = program},
+        .functions = functions,
+    };
+    return run_program(run, parameters, NULL, true);
 }

@@ -39,6 +39,8 @@
     X(ModuleTraceCallbacks, watch_gradient) \
     X(TensorOnServer, _handle) \
     X(TensorOnServer, _local_value) \
+    X(OpPlanner, make_plan) \
+    X(StreamingServer, stream) \
     X(Readable, readinto) \
     X(Writable, write) \
     X(Signer, update) \
@@ -81,9 +83,9 @@
 #define GW_FOREIGN_NAMES(X) \
     X(__dataclass_fields__) X(_base) X(_fields) X(_input_metadata) X(_is_zerotensor) X(_op) \
     X(_sequence_nr) X(_version) X(cpu) X(detach) X(device) X(dtype) X(grad) X(grad_fn) \
-    X(is_conj) X(is_leaf) X(is_neg) X(is_nested) X(layout) X(metadata) X(next_functions) \
-    X(output_nr) X(readall) X(release) X(requires_grad) X(resizable) X(retains_grad) X(shape) \
-    X(unpack_hook) X(untyped_storage) X(variable)
+    X(is_conj) X(is_inference) X(is_leaf) X(is_neg) X(is_nested) X(layout) X(metadata) \
+    X(next_functions) X(output_nr) X(readall) X(release) X(requires_grad) X(resizable) \
+    X(retains_grad) X(shape) X(unpack_hook) X(untyped_storage) X(variable)
 
 /* The named tuples, and the fields of each. Of Limits, these are only the ones that C enforces. */
 #define GW_TUPLES(X) \
@@ -127,7 +129,7 @@
 #define GW_FIELDS_LiftedOp(X) X(name) X(args) X(kwargs) X(results) X(flags)
 #define GW_FIELDS_RemoteOpPlan(X) X(name) X(writes) X(makes_views) X(results) X(returns)
 #define GW_FIELDS_RemoteResultPlan(X) X(geometry) X(access) X(is_prefetched)
-#define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(prefetched)
+#define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(prefetched) X(first_op)
 
 /* clang-format on */
 

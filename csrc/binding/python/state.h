@@ -129,9 +129,9 @@ typedef struct {
     struct {
         PyObject *tensor_class;
         PyObject *make_tensor;
-        PyObject *make_plan;
         PyObject *place_and_run;
         PyObject *in_inference_mode;
+        PyObject *default_dtype;
         PyObject *plans;
     } remote;
 } gw_extension_state;

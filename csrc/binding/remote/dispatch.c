@@ -9,8 +9,8 @@
 #include <string.h>
 
 enum {
-    /* Integers are part of a plan's key, and a step count may be among them. */
-    MOST_PLANS = 16384
+    /* Sizes and integers are part of a plan's key, so each generated token makes some. */
+    MOST_PLANS = 2048
 };
 
 /* One call of an op. */
@@ -79,9 +79,13 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
 }
 
 /* No result's geometry depends on a float, and a learning rate is new at each step. */
-static void finish_key(op_call *call) {
-    const uintptr_t overload = (uintptr_t)call->overload;
-    gw_put_number(&call->key, overload);
+static int finish_key(op_call *call) {
+    /* All three live for ever. */
+    GW_OWNED *default_dtype = PyObject_CallNoArgs(gw_state.remote.default_dtype);
+    GW_REQUIRE(default_dtype);
+    gw_put_number(&call->key, (uintptr_t)default_dtype);
+    gw_put_number(&call->key, (uintptr_t)call->overload);
+    gw_put_number(&call->key, (uintptr_t)Py_TYPE(call->server));
     for (gw_cursor cursor = gw_cursor_over(gw_buffer_bytes(&call->terms)); cursor.left > 0;) {
         const gw_token token = gw_take_token(&cursor);
         if (token.tag == GW_TERM_FLOAT) {
@@ -93,6 +97,7 @@ static void finish_key(op_call *call) {
             gw_put_token(&call->key, token);
         }
     }
+    return call->key.failed ? gw_no_memory() : 0;
 }
 
 static bool has_keywords(const op_call *call) {
@@ -110,11 +115,10 @@ static int read_arguments(op_call *call) {
         return 0;
     }
     call->needs_placement |= call->queue == NULL;
-    finish_key(call);
-    return call->key.failed ? gw_no_memory() : 0;
+    return call->needs_placement ? 0 : finish_key(call);
 }
 
-/* None if the op cannot be queued. An overload lives for ever, so its address can be in a key. */
+/* A RemoteOpPlan, a function to call in the op's place, or None if the op cannot be queued. */
 static PyObject *find_plan(const op_call *call) {
     GW_OWNED *key = gw_bytes_from(gw_buffer_bytes(&call->key));
     if (key == NULL) {
@@ -125,7 +129,8 @@ static PyObject *find_plan(const op_call *call) {
         if (PyDict_Size(gw_state.remote.plans) >= MOST_PLANS) {
             PyDict_Clear(gw_state.remote.plans);
         }
-        found = GW_CALL(gw_state.remote.make_plan, call->overload, call->arguments, call->keywords);
+        found = GW_INVOKE(call->server, OpPlanner, make_plan, call->overload, call->arguments,
+                          call->keywords);
         if (found == NULL || PyDict_SetItem(gw_state.remote.plans, key, found) < 0) {
             return NULL;
         }
@@ -190,7 +195,26 @@ static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
     if (tensors == NULL || (plan->name != Py_None && gw_queue_append(call->queue, &op) < 0)) {
         return NULL;
     }
+    if (plan->name != Py_None && gw_queue_is_due(call->queue) &&
+        gw_discard(GW_INVOKE_NO_ARGS(call->server, StreamingServer, stream)) < 0) {
+        return NULL;
+    }
     return returned_by(call, plan, tensors);
+}
+
+/* A view must be an inference tensor only if its base is one. `place_and_run` sees to that. */
+static int must_leave_inference_mode(const op_call *call, const gw_RemoteOpPlan *plan) {
+    if (plan->makes_views != Py_True || call->is_placed) {
+        return 0;
+    }
+    const int in_inference = gw_to_truth(PyObject_CallNoArgs(gw_state.remote.in_inference_mode));
+    if (in_inference <= 0) {
+        return in_inference;
+    }
+    PyObject *base = PyTuple_GetItem(call->arguments, 0);
+    GW_REQUIRE(base);
+    const int is_inference = gw_to_truth(GW_CALL_METHOD(base, is_inference));
+    return is_inference < 0 ? -1 : !is_inference;
 }
 
 /* Returns the op's result, or NotImplemented if it has not been queued. */
@@ -202,17 +226,16 @@ static PyObject *try_to_queue(op_call *call) {
     if (found == NULL || found == Py_None) {
         return found == NULL ? NULL : Py_NewRef(Py_NotImplemented);
     }
+    if (!PyTuple_Check(found)) {
+        return PyObject_Call(found, call->arguments, has_keywords(call) ? call->keywords : NULL);
+    }
     gw_RemoteOpPlan plan;
     if (GW_UNPACK(RemoteOpPlan, found, &plan) < 0) {
         return NULL;
     }
-    /* A view must be an inference tensor only if its base is one. `place_and_run` sees to that. */
-    const int in_inference =
-        plan.makes_views == Py_True && !call->is_placed
-            ? gw_to_truth(PyObject_CallNoArgs(gw_state.remote.in_inference_mode))
-            : 0;
-    if (in_inference != 0) {
-        return in_inference < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+    const int must_leave = must_leave_inference_mode(call, &plan);
+    if (must_leave != 0) {
+        return must_leave < 0 ? NULL : Py_NewRef(Py_NotImplemented);
     }
     return follow_plan(call, &plan);
 }
@@ -254,18 +277,18 @@ static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyObject *set_remote_callbacks(PyObject *Py_UNUSED(module), PyObject *arguments,
                                       PyObject *keywords) {
-    static char *names[] = {"tensor_class",  "make_tensor",       "make_plan",
-                            "place_and_run", "in_inference_mode", NULL};
+    static char *names[] = {"tensor_class",      "make_tensor",   "place_and_run",
+                            "in_inference_mode", "default_dtype", NULL};
     __typeof__(gw_state.remote) given = {0};
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OOOO", names, &PyType_Type,
-                                     &given.tensor_class, &given.make_tensor, &given.make_plan,
-                                     &given.place_and_run, &given.in_inference_mode) ||
+                                     &given.tensor_class, &given.make_tensor, &given.place_and_run,
+                                     &given.in_inference_mode, &given.default_dtype) ||
         gw_torch_load() < 0 || (given.plans = PyDict_New()) == NULL) {
         return NULL;
     }
     gw_replace(&gw_state.remote.tensor_class, Py_NewRef(given.tensor_class));
     gw_replace(&gw_state.remote.make_tensor, Py_NewRef(given.make_tensor));
-    gw_replace(&gw_state.remote.make_plan, Py_NewRef(given.make_plan));
+    gw_replace(&gw_state.remote.default_dtype, Py_NewRef(given.default_dtype));
     gw_replace(&gw_state.remote.place_and_run, Py_NewRef(given.place_and_run));
     gw_replace(&gw_state.remote.in_inference_mode, Py_NewRef(given.in_inference_mode));
     gw_replace(&gw_state.remote.plans, given.plans);

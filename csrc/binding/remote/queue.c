@@ -37,6 +37,8 @@ struct gw_op_queue {
     batch waiting;
     uint64_t batch_number;
     uint64_t last_handle;
+    unsigned long long total_op_count;
+    Py_ssize_t stream_after;
 };
 
 /* Handles that the client makes begin here. Those below are places in the server's description. */
@@ -134,6 +136,7 @@ static int append(gw_op_queue *self, const gw_remote_op *op) {
                           .flags = op->has_keywords ? GW_OP_KEYWORDS : 0,
                           .result_count = op->result_count};
     waiting->writes |= op->writes;
+    self->total_op_count++;
     return waiting->terms.failed ? gw_no_memory() : 0;
 }
 
@@ -142,6 +145,10 @@ int gw_queue_append(gw_op_queue *queue, const gw_remote_op *op) {
     /* A batch with half an op in it must fail when it is taken. */
     queue->waiting.terms.failed |= result < 0;
     return result;
+}
+
+bool gw_queue_is_due(const gw_op_queue *queue) {
+    return queue->stream_after > 0 && queue->waiting.ops.count >= (size_t)queue->stream_after;
 }
 
 /* Taking. */
@@ -221,7 +228,7 @@ static int list_slots(const batch *self, PyObject *inputs, PyObject *kept, PyObj
     return 0;
 }
 
-static PyObject *describe_batch(batch *self, PyObject *load_context) {
+static PyObject *describe_batch(batch *self, uint64_t first_op, PyObject *load_context) {
     const uint32_t parameter_count = close_batch(self);
     if (self->terms.failed) {
         return PyErr_NoMemory();
@@ -239,14 +246,15 @@ static PyObject *describe_batch(batch *self, PyObject *load_context) {
                ? NULL
                : GW_PACK(OpBatch, .program = gw_steal(&program), .inputs = gw_steal(&inputs),
                          .kept = gw_steal(&kept), .released = gw_steal(&released),
-                         .prefetched = gw_steal(&prefetched));
+                         .prefetched = gw_steal(&prefetched),
+                         .first_op = PyLong_FromUnsignedLongLong(first_op));
 }
 
 static PyObject *queue_take(gw_op_queue *self, PyObject *load_context) {
     batch taken = self->waiting;
     self->waiting = (batch){0};
     self->batch_number++;
-    PyObject *result = describe_batch(&taken, load_context);
+    PyObject *result = describe_batch(&taken, self->total_op_count - taken.ops.count, load_context);
     release_batch(&taken);
     return result;
 }
@@ -293,7 +301,7 @@ int gw_queue_init(PyObject *module) {
     static PyMemberDef handle_members[] = {
         {"server", T_OBJECT_EX, offsetof(gw_handle, server), READONLY, "Where the tensor is."},
         {"number", T_ULONGLONG, offsetof(gw_handle, number), READONLY, "Its name there."},
-        {"access", T_UINT, offsetof(gw_handle, access), READONLY, "What may be done with it."},
+        {"access", T_UINT, offsetof(gw_handle, access), 0, "What may be done with it."},
         {"is_weight", T_BOOL, offsetof(gw_handle, is_weight), READONLY,
          "Whether it is a parameter or a buffer of the served module."},
         {0},
@@ -316,6 +324,10 @@ int gw_queue_init(PyObject *module) {
     static PyMemberDef members[] = {
         {"op_count", T_PYSSIZET, offsetof(gw_op_queue, waiting.ops.count), READONLY,
          "How many ops wait."},
+        {"total_op_count", T_ULONGLONG, offsetof(gw_op_queue, total_op_count), READONLY,
+         "How many ops it has ever had, which is the number of the next."},
+        {"stream_after", T_PYSSIZET, offsetof(gw_op_queue, stream_after), 0,
+         "With so many ops waiting, the callback has the server send them. With 0 it never does."},
         {"released_count", T_PYSSIZET, offsetof(gw_op_queue, waiting.released.count), READONLY,
          "How many stored tensors have died since the queue was last taken."},
         {"writes", T_BOOL, offsetof(gw_op_queue, waiting.writes), READONLY,

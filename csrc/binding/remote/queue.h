@@ -14,7 +14,7 @@ typedef struct {
     gw_op_queue *queue; /* Owned. */
     PyObject *server;   /* Owned: it stays connected while any of its tensors is alive. */
     unsigned long long number;
-    unsigned access;    /* Python's Access. Here it is only part of a plan's key. */
+    unsigned access;    /* Python gives it its meaning. Here it is part of a plan's key. */
     bool is_weight;     /* The server has it whatever the client does, so it is never released. */
     bool is_stored;     /* The server has been told to keep it. */
     bool is_prefetched; /* A single number, which comes home with the next fetch. */
@@ -44,6 +44,9 @@ typedef struct {
 gw_handle *gw_new_handle(gw_op_queue *queue, PyObject *server, unsigned access);
 
 int gw_queue_append(gw_op_queue *queue, const gw_remote_op *op);
+
+/* Whether the ops that wait are enough for the server to start on. */
+bool gw_queue_is_due(const gw_op_queue *queue);
 
 int gw_queue_init(PyObject *module);
 

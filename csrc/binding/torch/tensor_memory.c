@@ -1,6 +1,7 @@
 /* Python functions on the memory of dense CPU tensors. */
 #include "binding/torch/torch.h"
 
+#include "container/pages.h"
 #include "kernels/kernels.h"
 
 static int inspect_dense(PyObject *tensor, gw_tensor_info *info) {
@@ -23,6 +24,22 @@ static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     /* An empty tensor has no address, and even an empty memoryview needs one. */
     uint8_t *memory = info.extent == 0 ? (uint8_t *)tensor : gw_memory_at(info.address);
     return gw_memoryview_of(tensor, memory, info.extent, true);
+}
+
+static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    gw_tensor_info info;
+    if (inspect_dense(tensor, &info) < 0) {
+        return NULL;
+    }
+    if (info.extent > 0) {
+        gw_page_out(gw_memory_at(info.address), info.extent);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    gw_trim_heap();
+    Py_RETURN_NONE;
 }
 
 /* With `one`, the elements are made from the mask. Without, the mask is made from the elements. */
@@ -75,6 +92,9 @@ int gw_tensor_memory_init(PyObject *module) {
     static PyMethodDef functions[] = {
         {"memory_of", memory_of, METH_O,
          "Returns a writable memoryview of a dense CPU tensor's bytes."},
+        {"page_out", page_out, METH_O,
+         "Lets the system take back a dense CPU tensor's pages. Its values stay as they are."},
+        {"trim_heap", trim_heap, METH_NOARGS, "Returns freed memory to the system."},
         {"pack_mask", pack_mask, METH_VARARGS,
          "Sets a bit of the mask for each element that is not zero."},
         {"expand_mask", expand_mask, METH_VARARGS,

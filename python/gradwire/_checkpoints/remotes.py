@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from gradwire._link.client import progress
 from gradwire._link.client.remote import Remote
-from gradwire._link.tensors import placement
 from gradwire._link.tensors.tensor import RemoteTensor, fetch, is_sealed
 from gradwire._link.tensors.withheld import WithheldGradient
 from gradwire.errors import GraphError
@@ -55,5 +54,6 @@ def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
 def beside(live: Tensor, saved: Tensor) -> Tensor:
     """A saved gradient, uploaded to the server if its parameter lives on one."""
     if isinstance(live, RemoteTensor) and type(saved) is Tensor and saved.layout == torch.strided:
-        return placement.upload(live._handle.server, saved)
+        uploaded: Tensor = live._handle.server.upload(saved)
+        return uploaded
     return saved

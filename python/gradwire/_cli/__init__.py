@@ -9,6 +9,7 @@ command imports torch inside `run`, if at all, and `inspect` and `verify` never 
 
 - `reading`: opens a message, and reads the signing key from the environment.
 - `tier`: the body of `serve`. A tier is one server in a chain of stages.
+- `hosting`: the signals and the certificate of `serve` and `worker`.
 - `tier_files`: the files that `serve` resumes from and writes.
 - `demo`: a package, since it has a file for each of its two processes, `sender` and `receiver`.
 """
@@ -26,6 +27,7 @@ from gradwire.errors import Error
 COMMANDS = [
     "demo",
     "serve",
+    "worker",
     "inspect",
     "verify",
     "graph",

@@ -1,17 +1,13 @@
 """The part of `gradwire serve` that needs torch."""
 
 import argparse
-import contextlib
 import fnmatch
 import itertools
 import os
 import pkgutil
 import re
-import signal
 import ssl
 import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +15,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from gradwire._cli.hosting import server_tls, stopping_on_signals
 from gradwire._cli.reading import key_from_environment
 from gradwire._cli.tier_files import TierFiles, given_settings
 from gradwire._link.server.modes import pinned_layers
@@ -64,7 +61,7 @@ def serve_tier(arguments: argparse.Namespace) -> None:
         "codec": arguments.codec,
         "token": os.environ.get("GRADWIRE_TOKEN") or None,
     }
-    with _stopping_on_signals() as stop:
+    with stopping_on_signals() as stop:
         try:
             _check_pins(module, arguments.keep_eval)
             is_chain = arguments.next is not None
@@ -75,7 +72,7 @@ def serve_tier(arguments: argparse.Namespace) -> None:
                 optimizer=optimizer,
                 step=arguments.step,
                 keep_eval=[f"stage.{each}" if is_chain else each for each in arguments.keep_eval],
-                tls=_server_tls(arguments.certificate),
+                tls=server_tls(arguments.certificate),
                 ready=ready,
                 stepped=stepped,
                 stop=stop,
@@ -87,23 +84,6 @@ def serve_tier(arguments: argparse.Namespace) -> None:
             # A server that never started must not replace what an earlier one trained.
             if listening:
                 files.write(optimizer)
-
-
-@contextlib.contextmanager
-def _stopping_on_signals() -> Iterator[threading.Event]:
-    """Yields an event that SIGTERM and SIGHUP set.
-
-    Keep it open through the final write, since a closing terminal may signal more than once.
-    """
-    stop = threading.Event()
-    with contextlib.ExitStack() as handlers:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            is_main = threading.current_thread() is threading.main_thread()
-            # Under nohup, SIGHUP stays ignored.
-            if is_main and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda *_: stop.set())
-                handlers.callback(signal.signal, number, signal.SIG_DFL)
-        yield stop
 
 
 def _module(arguments: argparse.Namespace, key: Any) -> nn.Module:
@@ -183,11 +163,3 @@ def _following(arguments: argparse.Namespace, options: dict[str, Any]) -> nn.Mod
     authority = arguments.next_authority
     tls = ssl.create_default_context(cafile=authority) if authority else None
     return gw.Remote(arguments.next, tls=tls, **options)
-
-
-def _server_tls(certificate: str | None) -> ssl.SSLContext | None:
-    if certificate is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(certificate)
-    return context

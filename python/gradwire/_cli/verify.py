@@ -1,7 +1,7 @@
 """Check every byte of some files, and run nothing from them.
 
 If GRADWIRE_KEY is set, each file must be signed with it. The exit status is 1 if any file is
-damaged, wrongly signed or cannot be read. Large files show a progress bar if tqdm is installed.
+damaged, wrongly signed or cannot be read. Large files show a progress bar.
 """
 
 import argparse
@@ -75,12 +75,8 @@ def _showing_progress(source: Source, title: str, size: int, wanted: bool) -> It
     if not wanted:
         yield
         return
-    try:
-        from tqdm import tqdm  # type: ignore[import-untyped]
-    except ImportError:
-        print(f"{title}: reading {size:,} bytes; install tqdm to see progress", file=sys.stderr)
-        yield
-        return
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
     with tqdm(
         desc=title, total=size, unit="B", unit_scale=True, unit_divisor=1024, leave=False
     ) as bar:

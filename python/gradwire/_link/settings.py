@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypedDict
 
 import torch
 
+from gradwire._format import codecs
 from gradwire._messages import encoding
 from gradwire._replay.context import LoadContext, MapLocation
 from gradwire.errors import GraphError
@@ -23,12 +24,15 @@ class _WithoutPrograms(LoadContext):
         raise GraphError("the message holds a program, such as a stage: it needs accept_graph=True")
 
 
-class Options(TypedDict, total=False):
+class ConnectionOptions(TypedDict, total=False):
     timeout: float
     token: str | bytes | None
     tls: ssl.SSLContext | bool | None
     codec: str | None
     limits: Limits | None
+
+
+class Options(ConnectionOptions, total=False):
     accept_graph: bool
     allow: Collection[Any]
     map_location: MapLocation
@@ -82,6 +86,15 @@ class Settings:
     def options(self) -> dict[str, Any]:
         """What `make_settings` makes these of."""
         return {name: getattr(self, name) for name in Options.__annotations__}
+
+
+def settings_for_ops(options: ConnectionOptions) -> Settings:
+    """For `offload` and `worker`, between which only tensors and ops travel."""
+    if unknown := sorted(options.keys() - ConnectionOptions.__annotations__.keys()):
+        raise TypeError(f"neither offload nor worker has an option {unknown[0]}=")
+    if options.get("codec") in codecs.LOSSY:
+        raise ValueError('a lossy codec would change the weights: use "zstd", "sparse" or none')
+    return make_settings(**options)
 
 
 def make_settings(

@@ -47,22 +47,22 @@ def _run_with_cpu_tensors(overload: Any, /, *args: Any, given: Any = None, **kwa
     return _C.call_with_outputs(overload, args, given, kwargs)
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(map(_widened, value))
+        return type(value)(map(widened, value))
     is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
     return value.float() if is_half else value
 
 
-def _run_equivalent(overload: Any, /, *args: Any, given: Any = None, **kwargs: Any) -> Any:
+def run_equivalent(overload: Any, /, *args: Any, given: Any = None, **kwargs: Any) -> Any:
     """Given results keep their values, and take the history of the computed ones."""
     equivalent, schema = EQUIVALENTS[overload.name()], _torch.schema_of(overload)
     arguments = {
         item.name: args[at] if at < len(args) else kwargs.get(item.name, item.default_value)
         for at, item in enumerate(schema.arguments)
     }
-    wide = {name: _widened(value) for name, value in arguments.items()}
-    results: list[Any] = list(equivalent.compute(wide, _widened(given)))
+    wide = {name: widened(value) for name, value in arguments.items()}
+    results: list[Any] = list(equivalent.compute(wide, widened(given)))
     if not arguments.get("half_to_float"):
         outputs = slice(equivalent.outputs)
         results[outputs] = [result.to(args[0].dtype) for result in results[outputs]]
@@ -94,7 +94,7 @@ def after_moves(resolved: ResolvedOp, places: Mapping[str, torch.device]) -> Res
     overload = resolved.overload
     name = overload.name()
     if name in EQUIVALENTS and EQUIVALENTS[name].device_type in (None, *left):
-        return resolved._replace(function=partial(_run_equivalent, overload), overload=None)
+        return resolved._replace(function=partial(run_equivalent, overload), overload=None)
     kinds = sorted({device.type for device in places.values()})
     if "meta" in kinds:
         return resolved

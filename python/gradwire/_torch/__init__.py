@@ -16,11 +16,13 @@ from gradwire._torch.callers import *
 from gradwire._torch.compiler import *
 from gradwire._torch.dispatch import *
 from gradwire._torch.engine import *
+from gradwire._torch.lookup import NO_CONTEXT as NO_CONTEXT
 from gradwire._torch.lookup import private
 from gradwire._torch.modules import *
 from gradwire._torch.nodes import *
 from gradwire._torch.operators import *
 from gradwire._torch.optimizers import *
+from gradwire._torch.swapping import *
 from gradwire._torch.tensors import *
 from gradwire._torch.wrappers import *
 

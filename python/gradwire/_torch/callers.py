@@ -14,6 +14,11 @@ def loads_strictly() -> bool:
     return True
 
 
+def caller_makes_state_dict() -> bool:
+    """Whether a module that is filling its state dict has called the function that asks."""
+    return sys._getframe(2).f_code is torch.nn.Module._save_to_state_dict.__code__
+
+
 def _called_from(*packages: str) -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals.get("__name__", "").startswith(packages) for frame, _ in frames)

@@ -1,5 +1,6 @@
 """ATen's operators: their schemas, their kernels and their names."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ is_dispatched = private("_dispatch_has_kernel", "remote tensors")
 has_autocast_rule = private("_dispatch_has_kernel_for_dispatch_key", "recording")
 dispatch_key_for_device = private("_dispatch_key_for_device", "map_location")
 _has_computed_kernel = private("_dispatch_has_computed_kernel_for_dispatch_key", "map_location")
+_has_own_kernel = private("_dispatch_has_kernel_for_dispatch_key", "offload")
+_COMPOSITE_KEY = private("DispatchKey.CompositeImplicitAutograd", "offload")
 
 
 def schema_of(op: Any) -> Any:
@@ -38,6 +41,17 @@ def has_kernel(op: str, device_type: str) -> bool:
     key = dispatch_key_for_device(device_type)
     keys = [key, f"Sparse{key}", f"SparseCsr{key}"] if key in ("CPU", "CUDA") else [key]
     return any(_has_computed_kernel(op, item) for item in keys)
+
+
+def composite_kernel(overload: Any) -> Callable[..., Any] | None:
+    """For an op that the CPU runs only as other ops, the kernel that calls those.
+
+    `decompose` would prefer the versions in Python, which are for tracing and round otherwise.
+    """
+    name, key = overload.name(), _COMPOSITE_KEY
+    if not _has_own_kernel(name, key) or _has_own_kernel(name, "CPU"):
+        return None
+    return functools.partial(overload._op_dk, key)
 
 
 def is_op(function: Any) -> bool:

@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from gradwire import _torch
 from gradwire._link.client import relay
 from gradwire._link.client.proxy import ServerProxy
-from gradwire._link.tensors import placement, withheld
+from gradwire._link.tensors import withheld
 from gradwire._link.tensors.operators import Access
 from gradwire._link.tensors.tensor import RemoteTensor, is_sealed
 from gradwire.errors import Error, GraphError
@@ -67,7 +67,7 @@ def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 def _held_by(optimizer: Optimizer) -> Held:
     held: Held = {}
     for parameter in _parameters_of(optimizer):
-        if isinstance(parameter, RemoteTensor):
+        if isinstance(parameter, RemoteTensor) and type(parameter._handle.server) is ServerProxy:
             held.setdefault(parameter._handle.server, []).append(parameter)
     return held
 
@@ -114,7 +114,7 @@ def move_state(optimizer: Optimizer) -> Held:
             if isinstance(state, dict) and not is_sealed(parameter):
                 for key, value in state.items():
                     if type(value) is Tensor and value.dim() and value.layout == torch.strided:
-                        state[key] = placement.upload(server, value)
+                        state[key] = server.upload(value)
     return held
 
 

@@ -1,11 +1,6 @@
 """A server as one client sees it: its description, its queue of ops, and the session of the day."""
 
-import functools
-import logging
-import multiprocessing.util
-import os
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +8,7 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._link import bodies
+from gradwire._link.client import lifetime
 from gradwire._link.client.session import (
     Accept,
     ClientSession,
@@ -26,13 +22,13 @@ from gradwire._link.protocol.description import Description, Training
 from gradwire._link.protocol.frames import Body, Frame
 from gradwire._link.protocol.requests import CountFor, Request, StepPart
 from gradwire._link.settings import Settings
+from gradwire._link.tensors import placement, plans
+from gradwire._link.tensors.tensor import UNRESOLVED
 from gradwire._link.transport.address import Address
 from gradwire._link.transport.connection import Connection
-from gradwire.errors import Error, FormatError, LinkError
+from gradwire.errors import FormatError, LinkError
 
 T = TypeVar("T")
-
-logger = logging.getLogger("gradwire.link")
 
 # The queue is sent, and waited for, once it holds this much from home.
 _MOST_UPLOAD_BYTES = 16 << 20
@@ -42,13 +38,6 @@ _MOST_BACKLOG = 64
 _MOST_SESSIONS = 8
 # These run the served module, or read or write its weights.
 _USES_WEIGHTS = (requests.Call, requests.RunOps, requests.ApplyGradients)
-
-
-class _Unresolved:
-    """The context of an op record that is only sent."""
-
-    def resolve(self, names: list[str]) -> tuple[()]:
-        return ()
 
 
 class ServerProxy:
@@ -71,7 +60,7 @@ class ServerProxy:
         self._step_is_open = False
         # Whether its own optimizer has had gradients since it last stepped.
         self.step_is_due = False
-        _proxies.add(self)
+        lifetime.add(self)
         if isinstance(target, Connection):
             # A link's server is already listening for signs of life.
             self._start_session()
@@ -102,10 +91,10 @@ class ServerProxy:
     # Sessions.
 
     def _start_session(self) -> ClientSession:
-        when_idle = functools.partial(_tidy_if_alive, weakref.ref(self))
+        when_idle = lifetime.tidier(self)
         self._session = ClientSession(self.target, self.settings, self.status, when_idle)
         self._closed_by_user = False
-        _close_all_at_exit()
+        lifetime.close_all_at_exit()
         return self._session
 
     def _live_session(self) -> ClientSession:
@@ -211,6 +200,10 @@ class ServerProxy:
 
     # The queue.
 
+    make_plan = staticmethod(plans.make_plan)
+    place = staticmethod(placement.place)
+    upload = placement.upload
+
     @property
     def change_count(self) -> int:
         self._changes += self.queue.writes
@@ -227,7 +220,7 @@ class ServerProxy:
             self._singles = {}
             self._step_is_open = part == StepPart.UNFINISHED
         self._upload_bytes = 0
-        program, inputs, kept, released, singles = self.queue.take(_Unresolved())
+        program, inputs, kept, released, singles, _ = self.queue.take(UNRESOLVED)
         wanted = list(dict.fromkeys([*fetched, *singles])) if fetched else []
         with _torch.unobserved():
             body, _ = bodies.encode(
@@ -353,62 +346,12 @@ class ServerProxy:
                 if self._session is not None:
                     self._session.close(f"the Remote of {self.peer} was closed")
 
-    def _close_and_log(self) -> None:
-        try:
-            self.close()
-        except Error as error:
-            logger.error("a Remote was dropped, and its last step failed: %s", error)
-        finally:
-            _dropped.discard(self)
-
     def __del__(self) -> None:
-        """A finalizer must not wait, so the session's thread does the closing."""
-        session = self._session
-        if session is not None and session.ending is None:
-            _dropped.add(self)
-            session.run_soon(self._close_and_log)
+        lifetime.close_soon(self, self._session)
 
     def renew_after_fork(self) -> None:
         """A child is another client."""
         self._lock, self.status.failure, self._closed_by_user = threading.RLock(), None, True
-        self.queue.take(_Unresolved())
+        self.queue.take(UNRESOLVED)
         if self._session is not None:
             self._session.disown()
-
-
-_proxies: weakref.WeakSet[ServerProxy] = weakref.WeakSet()
-_dropped: set[ServerProxy] = set()
-_exit_hook_process = 0
-
-
-def _tidy_if_alive(reference: weakref.ref[ServerProxy]) -> None:
-    if (proxy := reference()) is not None:
-        proxy.tidy()
-
-
-def _close_all() -> None:
-    failures = []
-    for proxy in {*_proxies, *_dropped}:
-        try:
-            proxy.close()
-        except Error as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
-
-
-def _close_all_at_exit() -> None:
-    """Unlike atexit, this also runs in multiprocessing's children, and before it ends daemons."""
-    global _exit_hook_process
-    if _exit_hook_process != os.getpid():
-        _exit_hook_process = os.getpid()
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=20)
-
-
-def _renew_after_fork() -> None:
-    for proxy in {*_proxies, *_dropped}:
-        proxy.renew_after_fork()
-    _dropped.clear()
-
-
-os.register_at_fork(after_in_child=_renew_after_fork)

@@ -73,7 +73,9 @@ class ClientSession:
         settings: Settings,
         status: ServerStatus,
         when_idle: Callable[[], None],
+        service: str = handshake.REMOTE,
     ) -> None:
+        self._service = service
         self.peer = target.peer if isinstance(target, Connection) else str(target)
         # Those of the latest reply.
         self.flags = 0
@@ -156,9 +158,18 @@ class ClientSession:
         return len(self._state.unanswered)
 
     @property
+    def peer_max_size(self) -> int:
+        return self._frames.connection.peer_max_size
+
+    @property
     def has_unconfirmed_ops(self) -> bool:
         pendings = list(self._state.unanswered.values())
         return any(isinstance(each.request, requests.RunOps) for each in pendings)
+
+    def poll(self) -> None:
+        """Reads the answers that have come. A failure is left for whoever waits."""
+        with contextlib.suppress(Error):
+            self._frames.poll()
 
     def wait(self, pending: Pending, accept: Accept[T]) -> T:
         """Returns what `accept` makes of the reply."""
@@ -201,7 +212,7 @@ class ClientSession:
         box, pending.box = pending.box, None
         if box:
             self._state.note_answer(pending.number)
-        elif not isinstance(pending.request, requests.RunOps):
+        elif not isinstance(pending.request, requests.RunOps | requests.RunBatch):
             pending.request, pending.body = requests.Sync(), b""
 
     def _sort(self, connection: Connection, frame: Frame) -> Box | None:
@@ -313,7 +324,7 @@ class ClientSession:
         assert self._address is not None
         # A stall inside a frame must leave time to resume.
         settings = dataclasses.replace(self._settings, timeout=self._settings.timeout / 2)
-        connection = sockets.open_connection(self._address, settings, handshake.REMOTE, deadline)
+        connection = sockets.open_connection(self._address, settings, self._service, deadline)
         try:
             attach = Attach(self._id, resumes, list(self._state.unanswered))
             connection.send(Kind.ATTACH, fields=requests.pack_greeting(attach))

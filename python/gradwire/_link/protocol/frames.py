@@ -100,11 +100,14 @@ def unpack_json(fields: bytes) -> dict[str, Any]:
     return members
 
 
+def describe_error(error: BaseException) -> str:
+    message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    return message[:_LONGEST_MESSAGE]
+
+
 def pack_failure(error: BaseException, **more: object) -> bytes:
-    name, message = type(error).__name__, str(error)
-    if not isinstance(error, Error):
-        name, message = "LinkError", f"{name}: {message}"
-    return pack_json(error=name, message=message[:_LONGEST_MESSAGE], **more)
+    name = type(error).__name__ if isinstance(error, Error) else "LinkError"
+    return pack_json(error=name, message=describe_error(error), **more)
 
 
 def unpack_failure(fields: bytes, peer: str) -> Error:

@@ -1,4 +1,4 @@
-"""What a Remote asks of its server, and what the server says about itself in return.
+"""What a client asks of a server or of a worker, and what the server says about itself in return.
 
 `client` names whose state a request is about. It is 0 for the Remote's own. A server in a chain has
 one Remote for all its clients, and gives each of them a number.
@@ -104,6 +104,44 @@ class CountSteps(NamedTuple):
     purpose: int
 
 
+# A worker's requests. docs/link-protocol.md has their bodies.
+
+
+class RunBatch(NamedTuple):
+    """Nobody waits for it. If an op fails, the worker runs no more until a ClearFailure."""
+
+    first_op: int
+    """How many ops came before these."""
+    has_written: bool
+    """Whether the client has changed any tensor there, and so may have no other copy of it."""
+
+
+class RunOp(NamedTuple):
+    """Runs one op whose results the client cannot foresee."""
+
+    first_handle: int
+
+
+class ReadTensors(NamedTuple):
+    """With no tensors, it only waits."""
+
+
+class ClearFailure(NamedTuple):
+    """The client has heard of the op that failed."""
+
+
+class OfferWeights(NamedTuple):
+    """Asks which of some digests the worker has weights for."""
+
+
+class ClaimWeights(NamedTuple):
+    """Proves that the client has those weights too, and gets handles for them."""
+
+
+class KeepWeights(NamedTuple):
+    """Says which uploaded tensors are a module's, and which of those other clients may claim."""
+
+
 Request = (
     Sync
     | Describe
@@ -116,6 +154,13 @@ Request = (
     | ForgetClient
     | ReadModes
     | CountSteps
+    | RunBatch
+    | RunOp
+    | ReadTensors
+    | ClearFailure
+    | OfferWeights
+    | ClaimWeights
+    | KeepWeights
 )
 
 # The kind of each request's frame, and the format of its fields.
@@ -131,6 +176,13 @@ _LAYOUTS: dict[type[Any], tuple[int, str]] = {
     ForgetClient: (24, "<Q"),
     ReadModes: (25, "<"),
     CountSteps: (26, "<B"),
+    RunBatch: (32, "<Q?"),
+    RunOp: (33, "<Q"),
+    ReadTensors: (34, "<"),
+    ClearFailure: (35, "<"),
+    OfferWeights: (36, "<"),
+    ClaimWeights: (37, "<"),
+    KeepWeights: (38, "<"),
 }
 _BY_KIND = {kind: (request, layout) for request, (kind, layout) in _LAYOUTS.items()}
 
@@ -140,8 +192,15 @@ HOLDS_BUFFERS = 2
 IS_WRITER = 4
 # about a Call:
 ARGUMENTS_CHANGED = 8
-# and about ApplyGradients:
+# about ApplyGradients:
 OVERFLOWED = 16
+# and from a worker, whose body then describes the failure in place of the answer:
+OP_FAILED = 32
+
+LOST_TENSOR = (
+    "the worker does not have this tensor. Either the op that was to make it came after one that "
+    "failed, or the client was out of reach for so long that the worker has freed it"
+)
 
 # The fields of a REPLY: how many times the served weights have been changed.
 WEIGHTS_VERSION = struct.Struct("<Q")

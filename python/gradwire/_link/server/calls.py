@@ -1,7 +1,7 @@
 """A served module's forward and backward, each run as its client has the module."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from gradwire._link.server import cpu_arguments, functions
 from gradwire._link.server.buffers import PrivateBuffers
 from gradwire._link.server.chain import ChainRelay
 from gradwire._link.server.holdings import Holdings, SavedForward
+from gradwire._link.server.interface import Reply
 from gradwire._link.server.ledger import Ledger
 from gradwire._link.server.modes import ServedModes
 from gradwire._link.server.remote_ops import RemoteOps
@@ -25,9 +26,6 @@ from gradwire._link.server.weights import ServedWeights
 from gradwire._link.settings import Settings
 from gradwire._messages.encoding import Outgoing
 from gradwire.errors import FormatError, GraphError, LimitError
-
-# The flags and the body of a REPLY, and what is left to do once the client has been answered.
-Reply = tuple[int, Body, Callable[[], object] | None]
 
 
 class Arguments(NamedTuple):

@@ -1,5 +1,4 @@
-"""Does what requests ask of a served module. One thread at a time runs one, while any may
-decode."""
+"""The `Executor` of a served module: does what requests ask of it."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -12,14 +11,15 @@ from gradwire._link.protocol import requests
 from gradwire._link.protocol.description import Training
 from gradwire._link.protocol.frames import Source
 from gradwire._link.protocol.requests import Request
-from gradwire._link.server.calls import CallRunner, Reply
+from gradwire._link.server.calls import CallRunner
 from gradwire._link.server.chain import ChainRelay
 from gradwire._link.server.holdings import Holdings
+from gradwire._link.server.interface import Reply
 from gradwire._link.server.ledger import Ledger
 from gradwire._link.server.modes import ServedModes
 from gradwire._link.server.remote_ops import RemoteOps
 from gradwire._link.server.served import ServedModule
-from gradwire._link.server.turns import ClientScheduler
+from gradwire._link.server.turns import ClientScheduler, TurnRequest
 from gradwire._link.server.weights import ServedWeights
 from gradwire._link.settings import Settings
 from gradwire.errors import Error
@@ -43,6 +43,7 @@ class ModuleExecutor:
         )
         self.modes = ServedModes(served, keep_eval)
         self.weights = weights = ServedWeights(served, self.turns, after_step)
+        self.device, self.first_version = served.device, weights.first_version
         self._ledger = ledger = Ledger(weights, self.turns)
         self._ops = ops = RemoteOps(served, settings, weights, self.turns)
         self._relay = relay = ChainRelay(served, weights, ledger)
@@ -50,8 +51,14 @@ class ModuleExecutor:
             served, settings, self.modes, weights, self.turns, ledger, ops, relay
         )
 
+    @property
+    def version(self) -> int:
+        return self.weights.version
+
+    def new_holdings(self) -> Holdings:
+        return Holdings(self.settings.limits)
+
     def decode(self, source: Source, holdings: Holdings, request: Request) -> Any:
-        """A request's body."""
         if type(request) is requests.Call:
             return self._calls.decode_call(source, request)
         if type(request) is requests.Backward:
@@ -61,6 +68,17 @@ class ModuleExecutor:
         if type(request) is requests.ReadModes:
             return bodies.decode(source, self.settings, self.settings.context_on(None), None)
         return None
+
+    def admit(
+        self, holdings: Holdings, number: int, request: Request, body: Any
+    ) -> tuple[TurnRequest | None, int | None]:
+        if type(request) is requests.Call and request.grad_mode and body is not None:
+            holdings.calls[number], client = body.saved, holdings.name_of(request.client)
+            turn = TurnRequest(client, request.caller, body.saved) if self.turns.are_taken else None
+            return turn, client
+        if type(request) is requests.Backward:
+            return None, holdings.name_of(request.client)
+        return None, holdings.number if type(request) is requests.RunOps else None
 
     def run(self, holdings: Holdings, number: int, request: Request, body: Any) -> Reply:
         relay = this_thread.relay = self._relay
@@ -116,7 +134,6 @@ class ModuleExecutor:
         return counts
 
     def flags_of(self, holdings: Holdings) -> int:
-        """What each reply says about its session."""
         flags = requests.IS_WRITER if self.weights.writer is holdings else 0
         if holdings.buffers or (holdings.relayed and self._relay.holds_buffers):
             flags |= requests.HOLDS_BUFFERS
@@ -134,8 +151,10 @@ class ModuleExecutor:
         self._ledger.discard(holdings, client, wait=False)
         self._relay.forget(holdings, client)
 
+    def outlives(self, holdings: Holdings, seconds: float) -> bool:
+        return False
+
     def forget(self, holdings: Holdings) -> None:
-        """Frees all that a session has left."""
         for number in list(holdings.calls):
             self._calls.free(holdings, number)
         self.turns.drop(holdings)

@@ -49,6 +49,10 @@ class HandleTable:
     def free_bytes(self) -> int:
         return self._most_bytes - self._bytes[0]
 
+    @property
+    def used_bytes(self) -> int:
+        return self._bytes[0]
+
     def find(self, number: int) -> Held:
         try:
             return self.tensors[number]
@@ -81,6 +85,10 @@ class HandleTable:
             self.check_room(tensor.nbytes)
 
     def charge(self, tensor: Tensor) -> None:
+        self.count(tensor)
+        self.check_room(0)
+
+    def count(self, tensor: Tensor) -> None:
         """Counts a tensor's memory for as long as it lives. A server below counts its own."""
         if isinstance(tensor, RemoteTensor):
             return
@@ -91,7 +99,6 @@ class HandleTable:
                 refund = functools.partial(_refund, self._sizes, self._bytes, key)
                 self._sizes[key] = weakref.ref(storage, refund), storage.nbytes()
                 self._bytes[0] += storage.nbytes()
-        self.check_room(0)
 
 
 def _refund(sizes: dict[int, tuple[Any, int]], total: list[int], key: int, _: object) -> None:
@@ -153,7 +160,7 @@ class OpRunner(LoadContext):
             table.check_walk(tensor)
         if written := operators.written_by(op, args, kwargs):
             if name in operators.FUSED:
-                _check_fused(args, kwargs)
+                check_fused(args, kwargs)
             elif "out" in kwargs:
                 _check_out(tensors, kwargs["out"])
             for tensor in tensors_in(written):
@@ -177,6 +184,11 @@ def _overload(name: str) -> Any:
     return ops.find_overload("aten::view" if name == "aten::_unsafe_view" else name)
 
 
+def _check_out(tensors: list[Tensor], out: Tensor) -> None:
+    if torch.broadcast_shapes(*(each.shape for each in tensors[:-1])) != out.shape:
+        raise GraphError("an op may not resize its out= on a server")
+
+
 def _fills_its_span(tensor: Tensor) -> bool:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return (
@@ -184,7 +196,7 @@ def _fills_its_span(tensor: Tensor) -> bool:
     )
 
 
-def _check_fused(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def check_fused(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """These kernels walk all their lists by the first one's sizes, through raw pointers."""
     lists = [each for each in args if isinstance(each, list) and each]
     has_steps = len(args) > 3  # All but SGD's end with a list of step counts.
@@ -196,8 +208,3 @@ def _check_fused(args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     )
     if not fits or (has_steps and len(args[-1]) != len(args[0])):
         raise GraphError("the tensors of a fused step differ in size, or are not dense")
-
-
-def _check_out(tensors: list[Tensor], out: Tensor) -> None:
-    if torch.broadcast_shapes(*(each.shape for each in tensors[:-1])) != out.shape:
-        raise GraphError("an op may not resize its out= on a server")

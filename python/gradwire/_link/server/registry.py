@@ -10,7 +10,7 @@ import torch
 from gradwire._link.protocol import requests
 from gradwire._link.protocol.frames import Kind
 from gradwire._link.protocol.requests import Attach, Attached
-from gradwire._link.server.executor import ModuleExecutor
+from gradwire._link.server.interface import Executor
 from gradwire._link.server.request_queue import RequestQueue
 from gradwire._link.server.sessions import ServerSession
 from gradwire._link.transport import handshake
@@ -25,7 +25,7 @@ _IDLE_SECONDS = 0.1
 
 
 class SessionRegistry:
-    def __init__(self, executor: ModuleExecutor) -> None:
+    def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._timeout, self._places = (
             executor.settings.timeout,
@@ -40,7 +40,7 @@ class SessionRegistry:
     def _set_up_thread(self) -> None:
         # Until its first parallel op, a new thread's matrix products ignore torch.set_num_threads.
         torch.init_num_threads()
-        if (device := self._executor.served.device).type == "cuda":
+        if (device := self._executor.device).type == "cuda":
             torch.cuda.set_device(device)
 
     # Arrivals.
@@ -67,7 +67,7 @@ class SessionRegistry:
                 )
             if session is not None and session.attach(connection, attach, self._instance):
                 return session
-        unknown = Attached(False, 0, self._instance, self._executor.weights.first_version)
+        unknown = Attached(False, 0, self._instance, self._executor.first_version)
         connection.end_with(Kind.ATTACHED, 0, requests.pack_greeting(unknown))
         return None
 
@@ -137,7 +137,7 @@ class SessionRegistry:
         for session in sessions:
             if session.connection is not None:
                 session.reassure(now)
-            elif session.holdings.displaced or now - session.active_at >= self._timeout:
+            elif session.holdings.displaced or self._is_overdue(session, now - session.active_at):
                 session.end("")
             else:
                 lost.append(session)
@@ -145,6 +145,9 @@ class SessionRegistry:
         lost.sort(key=lambda each: (each.holds_state, each.active_at))
         for session in lost[: max(len(lost) - self._places, 0)]:
             session.end("")
+
+    def _is_overdue(self, session: ServerSession, seconds: float) -> bool:
+        return seconds >= self._timeout and not self._executor.outlives(session.holdings, seconds)
 
     def close(self) -> None:
         """Lets the requests in progress finish, so that no step is left half done."""

@@ -1,11 +1,7 @@
 """Serves a module to Remotes."""
 
-import contextlib
-import logging
-import signal
 import threading
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, Literal, Unpack
 
 import torch
@@ -13,15 +9,11 @@ import torch
 from gradwire._link.links import Link, endpoint_of
 from gradwire._link.protocol.description import Training
 from gradwire._link.server.executor import ModuleExecutor
-from gradwire._link.server.registry import TICK_SECONDS, SessionRegistry
+from gradwire._link.server.running import run_server
 from gradwire._link.server.served import ServedModule
 from gradwire._link.settings import Options, check_seconds
 from gradwire._link.transport import handshake
-from gradwire._link.transport.address import Address, AddressLike
-from gradwire._link.transport.connection import Connection
-from gradwire._link.transport.sockets import Acceptor
-
-logger = logging.getLogger("gradwire.link")
+from gradwire._link.transport.address import AddressLike
 
 
 def serve(
@@ -57,16 +49,9 @@ def serve(
     patience = 0.0 if patience == 0 else check_seconds(patience, "patience")
     served = ServedModule(module, optimizer, training)
     executor = ModuleExecutor(served, settings, keep_eval, patience, stepped or bool)
-    stop = stop or threading.Event()
-    registry = SessionRegistry(executor)
     try:
-        with _stopping_on_sigterm(stop):
-            if isinstance(target, Connection):
-                _serve_link(registry, target, stop)
-            else:
-                _serve_clients(registry, executor, target, ready, stop)
+        run_server(executor, handshake.REMOTE, target, ready, stop)
     finally:
-        registry.close()
         executor.modes.restore()
 
 
@@ -86,56 +71,3 @@ def _training(module: object, trainable: object, optimizer: object, step: str) -
     if not isinstance(module, torch.nn.Module):
         raise TypeError("trainable=True needs an nn.Module, whose parameters the Remote will have")
     return Training.CLIENT
-
-
-@contextlib.contextmanager
-def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def _serve_clients(
-    registry: SessionRegistry,
-    executor: ModuleExecutor,
-    address: Address,
-    ready: Callable[[str], object] | None,
-    stop: threading.Event,
-) -> None:
-    acceptor = Acceptor(address, executor.settings, handshake.REMOTE, registry.admit)
-    try:
-        logger.info("serving on %s", acceptor.address)
-        if ready is not None:
-            ready(str(acceptor.address))
-        # Not `stop.wait`: a signal's handler that sets it would deadlock on the lock that takes.
-        while not stop.is_set():
-            time.sleep(TICK_SECONDS)
-            registry.tick()
-    finally:
-        acceptor.close()
-        registry.close()
-
-
-def _serve_link(registry: SessionRegistry, connection: Connection, stop: threading.Event) -> None:
-    """The module runs on the caller's thread, which has the job's device and process groups."""
-    done = threading.Event()
-
-    def keep_time() -> None:
-        while not done.wait(TICK_SECONDS):
-            registry.tick()
-            if stop.is_set():
-                return registry.close()
-
-    clock = threading.Thread(target=keep_time, name="gradwire-clock", daemon=True)
-    clock.start()
-    try:
-        registry.serve_link(connection, stop)
-    finally:
-        done.set()
-        clock.join()

@@ -11,10 +11,8 @@ from gradwire._link.protocol import frames, requests
 from gradwire._link.protocol.frames import Body, Frame, Kind
 from gradwire._link.protocol.requests import Attach, Attached, Request
 from gradwire._link.protocol.sessions import ServerState
-from gradwire._link.server.executor import ModuleExecutor
-from gradwire._link.server.holdings import Holdings
+from gradwire._link.server.interface import Executor
 from gradwire._link.server.request_queue import Job, RequestQueue
-from gradwire._link.server.turns import TurnRequest
 from gradwire._link.transport.connection import Connection
 from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
 
@@ -30,8 +28,8 @@ _Answer = tuple[int, int, int, bytes, Body]
 
 
 class ServerSession:
-    def __init__(self, executor: ModuleExecutor, queue: RequestQueue) -> None:
-        self.holdings = Holdings(executor.settings.limits)
+    def __init__(self, executor: Executor, queue: RequestQueue) -> None:
+        self.holdings = executor.new_holdings()
         self.connection: Connection | None = None
         self.has_ended = False
         # The server is stopping: it lets steps finish, and takes no new call.
@@ -61,7 +59,7 @@ class ServerSession:
         with self._lock:
             if self.has_ended or self.holdings.displaced:
                 return False
-            first_version = self._executor.weights.first_version
+            first_version = self._executor.first_version
             attached = Attached(True, self._state.received, instance, first_version)
             connection.send(Kind.ATTACHED, fields=requests.pack_greeting(attached))
             old, self.connection = self.connection, connection
@@ -119,7 +117,9 @@ class ServerSession:
                 heard_at = time.monotonic()
             elif time.monotonic() - heard_at >= timeout and self.connection is connection:
                 silence = f"the client was silent for {timeout:g} s"
-                if (thread := self.end(f"the server has ended the session: {silence}")) is not None:
+                if not self._executor.outlives(self.holdings, 0) and (
+                    thread := self.end(f"the server has ended the session: {silence}")
+                ):
                     thread.join(poll_seconds)
                 raise LinkTimeout(silence)
         if not self.has_ended:
@@ -155,16 +155,7 @@ class ServerSession:
                     return
         finally:
             self._is_reading = False
-        turn = client = None
-        if type(request) is requests.Call:
-            if request.grad_mode and failure is None:
-                holdings.calls[number], client = body.saved, holdings.name_of(request.client)
-                if self._executor.turns.are_taken:
-                    turn = TurnRequest(client, request.caller, body.saved)
-        elif type(request) is requests.Backward:
-            client = holdings.name_of(request.client)
-        elif type(request) is requests.RunOps:
-            client = holdings.number
+        turn, client = self._executor.admit(holdings, number, request, body)
         run = functools.partial(self._run, number, request, body, failure)
         self._queue.submit(Job(run, self._flush, turn, client))
         del read
@@ -189,7 +180,7 @@ class ServerSession:
                 if size > self._peer_max_size:
                     raise self._too_large(number, size)
                 flags |= executor.flags_of(holdings)
-                version = requests.WEIGHTS_VERSION.pack(executor.weights.version)
+                version = requests.WEIGHTS_VERSION.pack(executor.version)
                 answer = _REPLY, number, flags, version, reply
         except BaseException as error:  # The module's `sys.exit` must not end this thread.
             answer = self._failure(number, error)

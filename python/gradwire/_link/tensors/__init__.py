@@ -5,7 +5,10 @@ any other. Below autograd, each op on it reaches a callback in C (csrc/binding/r
 appends the op to the server's queue and returns new remote tensors at once. The queue is sent as an
 op record when a value is needed, before a call, and at the end of an optimizer's step.
 
-`operators` lists what a server runs. `plans` tells the callback what an op's results will be like.
-`placement` takes what the callback cannot queue as it stands: ops with tensors at home, and ops
-that are not on the list, which fetch their arguments and run here.
+`dispatch` takes what the callback cannot queue as it stands, such as an op with tensors at home,
+and hands it to a server's proxy.
+
+For a served module, `operators` lists what its server runs, `plans` tells the callback what an op's
+results will be like, and `placement` decides where the other ops run. A worker runs more, by the
+rules in `offload`, and `worker_ops` has what its two sides agree on.
 """

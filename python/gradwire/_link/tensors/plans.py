@@ -1,4 +1,4 @@
-"""What the callback needs to know to queue an op. It asks once for each op and geometry."""
+"""What the callback needs to queue an op for a served module, once for each op and geometry."""
 
 import operator
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _META = torch.device("meta")
 ALIASES = ("aten::detach", "aten::alias")
 
 
-_only: Callable[[list[Tensor]], Tensor] = operator.itemgetter(0)
+only_result: Callable[[list[Tensor]], Tensor] = operator.itemgetter(0)
 
 
 def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> RemoteOpPlan | None:
@@ -27,7 +27,7 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> 
     name, kwargs = op.name(), kwargs or {}
     if name in ALIASES:
         return RemoteOpPlan(
-            None, False, True, (_result(args[0], args[0]._handle.access, False),), _only
+            None, False, True, (_result(args[0], args[0]._handle.access, False),), only_result
         )
     access = _result_access(name, args, kwargs)
     if access is None or kwargs.get("pin_memory") or kwargs.get("device") not in (None, _torch.CPU):
@@ -53,7 +53,7 @@ def make_plan(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> 
     is_view = name in operators.VIEWS
     made = tuple(_result(each, access, not is_view and each.dim() == 0) for each in results)
     is_list = str(schema.returns[0].type).startswith("List")
-    return RemoteOpPlan(name, False, is_view, made, list if is_list else _only)
+    return RemoteOpPlan(name, False, is_view, made, list if is_list else only_result)
 
 
 def _result(like: Tensor, access: int, is_single: bool) -> RemoteResultPlan:
@@ -77,7 +77,7 @@ def _seal(tensor: RemoteTensor) -> RemoteTensor | SealedGradient:
     return SealedGradient(tensor) if tensor._handle.access == Access.GRADIENT else tensor
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
+def on_meta(tensor: Tensor) -> Tensor:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     end = tensor.storage_offset() + 1 + sum(max(size - 1, 0) * step for size, step in steps)
     memory = torch.empty(end, dtype=tensor.dtype, device=_META)
@@ -87,7 +87,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 def _run_on_meta(op: Any, args: Any, kwargs: Any) -> list[Tensor] | None:
     """The results, or None if they are not all dense, or the op resizes an argument."""
     with _torch.unobserved():
-        args, kwargs = map_instances(_on_meta, (args, kwargs))
+        args, kwargs = map_instances(on_meta, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = _META
         written = list(tensors_in(operators.written_by(op, args, kwargs)))
@@ -95,3 +95,6 @@ def _run_on_meta(op: Any, args: Any, kwargs: Any) -> list[Tensor] | None:
         results = list(tensors_in(op(*args, **kwargs)))
     is_regular = all(each.layout == torch.strided for each in results)
     return results if is_regular and shapes == [each.shape for each in written] else None
+
+
+_torch.never_compile(make_plan)

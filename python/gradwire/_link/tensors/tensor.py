@@ -7,31 +7,40 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
+from gradwire._contract import OpPlanner
 from gradwire._link.tensors.operators import GRADIENT_OPS_IN_WORDS, Access
 from gradwire.errors import Error, GraphError
 
 WRAP_ONLY_THE_FRONT = "wrap only the front in DistributedDataParallel or FSDP"
 
 
-class TensorServer(Protocol):
-    """What a handle's `server` is."""
+class _Unresolved:
+    def resolve(self, names: list[str]) -> tuple[()]:
+        return ()
+
+
+UNRESOLVED = _Unresolved()
+"""The context of an op record that is only sent."""
+
+
+class TensorServer(OpPlanner, Protocol):
+    """What a handle's `server` is: the proxy of a served module, or of a worker."""
 
     @property
     def queue(self) -> _C.OpQueue: ...
 
     @property
-    def in_step(self) -> bool:
-        """Whether an optimizer that holds its parameters is stepping."""
-
-    @property
     def change_count(self) -> int:
         """It moves whenever this client may have changed a tensor there."""
 
+    def place(self, call: Any, /) -> Any:
+        """Runs a `dispatch.OpCall`, there or at home."""
+
+    def upload(self, tensor: Tensor, /) -> "RemoteTensor":
+        """A copy there."""
+
     def fetch(self, numbers: Sequence[int], /) -> list[Tensor]:
         """Runs the queue, and returns copies of the tensors with these handles."""
-
-    def note_upload(self, size: int, /) -> None:
-        """The queue has taken so many bytes of tensors from home."""
 
 
 class RemoteTensor(Tensor):
@@ -50,6 +59,18 @@ class RemoteTensor(Tensor):
         """A copy at home, through which gradients come back. The encoder sends this."""
         copied: Tensor = _Fetch.apply(self)
         return copied
+
+    def _check_readable(self, use: str) -> None:
+        if self._handle.access == Access.SEALED:
+            raise GraphError(
+                f"{use}: the server's own optimizer trains this weight, so it can be neither read "
+                "nor written here. For that, serve the module with trainable=True"
+            )
+        if self._handle.access == Access.GRADIENT:
+            raise GraphError(
+                f"{use}: this gradient is for the server's own optimizer, and "
+                f"{GRADIENT_OPS_IN_WORDS}. For more, serve the module with trainable=True"
+            )
 
     def _memory(self, call: str) -> Tensor:
         if not self._lends_memory:
@@ -151,19 +172,14 @@ class _Fetch(torch.autograd.Function):
 
 
 def geometry_of(
-    sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    cls: type = RemoteTensor,
 ) -> tuple[Any, ...]:
     """The arguments of `_torch.make_wrapper`."""
-    return (
-        RemoteTensor,
-        tuple(sizes),
-        tuple(strides),
-        offset,
-        None,
-        dtype,
-        torch.strided,
-        _torch.CPU,
-    )
+    return cls, tuple(sizes), tuple(strides), offset, None, dtype, torch.strided, _torch.CPU
 
 
 def make_remote(handle: _C.Handle, geometry: tuple[Any, ...]) -> RemoteTensor:
@@ -176,17 +192,12 @@ def is_sealed(tensor: object) -> bool:
     return isinstance(tensor, RemoteTensor) and tensor._handle.access == Access.SEALED
 
 
-def check_readable(tensor: RemoteTensor, use: str) -> None:
-    if tensor._handle.access == Access.SEALED:
-        raise GraphError(
-            f"{use}: the server's own optimizer trains this weight, so it can be neither read nor "
-            "written here. For that, serve the module with trainable=True"
-        )
-    if tensor._handle.access == Access.GRADIENT:
-        raise GraphError(
-            f"{use}: this gradient is for the server's own optimizer, and {GRADIENT_OPS_IN_WORDS}. "
-            "For more, serve the module with trainable=True"
-        )
+def can_travel(tensor: Tensor) -> bool:
+    """Whether it can be an argument of an op on a server."""
+    if isinstance(tensor, RemoteTensor):
+        return True
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_special
 
 
 def fetch(tensors: Sequence[Tensor], use: str = "reading a remote tensor") -> list[Tensor]:
@@ -194,11 +205,16 @@ def fetch(tensors: Sequence[Tensor], use: str = "reading a remote tensor") -> li
     places: dict[TensorServer, list[tuple[int, int]]] = {}
     for place, tensor in enumerate(tensors):
         if isinstance(tensor, RemoteTensor):
-            check_readable(tensor, use)
+            tensor._check_readable(use)
             places.setdefault(tensor._handle.server, []).append((place, tensor._handle.number))
     found = list(tensors)
     for server, wanted in places.items():
         copies = server.fetch([number for _, number in wanted])
         for (place, _), values in zip(wanted, copies, strict=True):
+            if (values.shape, values.dtype) != (found[place].shape, found[place].dtype):
+                raise GraphError(
+                    f"{use}: torch foresaw {found[place].dtype} of size {list(found[place].shape)} "
+                    f"here, and the far side has made {values.dtype} of size {list(values.shape)}"
+                )
             found[place] = values
     return found

@@ -10,8 +10,8 @@ from gradwire._link.settings import Settings
 from gradwire._link.transport.connection import Connection
 from gradwire.errors import LinkError, LinkTimeout
 
-LINK, REMOTE = "link", "remote"
-_ENDS = {LINK: ("connect", "listen"), REMOTE: ("Remote", "serve")}
+LINK, REMOTE, WORKER = "link", "remote", "worker"
+_ENDS = {LINK: ("connect", "listen"), REMOTE: ("Remote", "serve"), WORKER: ("offload", "worker")}
 
 
 class Busy(LinkError):

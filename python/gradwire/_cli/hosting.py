@@ -1,0 +1,32 @@
+"""What the commands that listen have in common."""
+
+import contextlib
+import signal
+import ssl
+import threading
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def stopping_on_signals() -> Iterator[threading.Event]:
+    """Yields an event that SIGTERM and SIGHUP set.
+
+    Keep it open through the final write, since a closing terminal may signal more than once.
+    """
+    stop = threading.Event()
+    with contextlib.ExitStack() as handlers:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            is_main = threading.current_thread() is threading.main_thread()
+            # Under nohup, SIGHUP stays ignored.
+            if is_main and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda *_: stop.set())
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
+        yield stop
+
+
+def server_tls(certificate: str | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate)
+    return context

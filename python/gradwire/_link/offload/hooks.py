@@ -1,0 +1,144 @@
+"""The hooks on offloaded modules.
+
+They note which module issues each op, for the sake of errors. They move parameters that have been
+added since, as an adapter's are. And they bring home what the last module returns.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+from torch.utils.hooks import RemovableHandle
+
+from gradwire import _torch
+from gradwire._link.offload import weights
+from gradwire._link.offload.proxy import WorkerProxy
+from gradwire._link.offload.tensor import WorkerTensor, bring_home
+from gradwire._objects import walking
+
+
+class _Registrations:
+    """How many modules and parameters have been given to any module."""
+
+    count = 0
+
+    @staticmethod
+    @functools.cache
+    def watch() -> None:
+        all_modules.register_module_module_registration_hook(_Registrations.note)
+        all_modules.register_module_parameter_registration_hook(_Registrations.note)
+
+    @staticmethod
+    def note(*_: object) -> None:
+        _Registrations.count += 1
+
+
+class IdleHook:
+    """A copy of a module is at home, so a copy of one of these hooks does nothing."""
+
+    def __call__(self, *_: Any) -> Any:
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdleHook, ()
+
+
+class _Mark(IdleHook):
+    def __init__(self, hooks: "ModuleHooks", label: str | None) -> None:
+        self.hooks, self._label = hooks, label
+        self._queue, self._note = hooks.worker.queue, hooks.worker.marks.append
+
+    def __call__(self, *_: Any) -> None:
+        if self.hooks.seen_registrations != _Registrations.count:
+            self.hooks.adopt()
+        self._note((self._queue.total_op_count, self._label))
+
+
+class _Exit(IdleHook):
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        far: list[Tensor] = []
+        _map_results(lambda each: far.append(each) or each, output)  # type: ignore[func-returns-value]
+        copies = iter(bring_home(far))
+        return _map_results(lambda _: next(copies), output)
+
+
+def _map_results(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """It opens only plain containers, so that a cache stays on the worker. One that has nothing to
+    convert stays the same object."""
+    if isinstance(value, WorkerTensor):
+        return convert(value)
+    is_plain = isinstance(value, tuple | list | dict) or dataclasses.is_dataclass(type(value))
+    if not is_plain or (parts := walking.take_apart(value)) is None:
+        return value
+    items = [_map_results(convert, item) for item in parts.items]
+    is_same = all(new is old for new, old in zip(items, parts.items, strict=True))
+    return value if is_same else walking.with_parts(value, parts._replace(items=items))
+
+
+def _last_to_run(module: nn.Module) -> Iterator[nn.Module]:
+    """A slice of a Sequential is a new one, which its parent never calls."""
+    yield module
+    is_list = isinstance(module, nn.ModuleList) or type(module).forward is nn.Sequential.forward
+    if is_list and len(module):  # type: ignore[arg-type]
+        yield from _last_to_run(module[-1])  # type: ignore[index]
+    elif isinstance(module, nn.ModuleDict):
+        for child in module.children():
+            yield from _last_to_run(child)
+
+
+def hooks_on(module: nn.Module) -> "ModuleHooks | None":
+    marks = (each for each in _torch.forward_pre_hooks(module) if isinstance(each, _Mark))
+    return next((each.hooks for each in marks), None)
+
+
+class ModuleHooks:
+    """The modules hold these, and so keep their `owner` alive."""
+
+    def __init__(self, owner: Any, worker: WorkerProxy, modules: list[nn.Module]) -> None:
+        self.owner, self.worker, self._modules = owner, worker, modules
+        _Registrations.watch()
+        self.seen_registrations = _Registrations.count
+        self._handles: list[RemovableHandle] = []
+        self._hooked: set[nn.Module] = set()
+        self._mark_all()
+        for module in _last_to_run(modules[-1]):
+            self._handles.append(module.register_forward_hook(_Exit(), prepend=True))
+
+    def _mark_all(self) -> None:
+        for index, root in enumerate(self._modules):
+            whole = f"the offloaded {type(root).__name__}"
+            whole += f" at index {index}" if len(self._modules) > 1 else ""
+            labels: dict[str, str] = {}
+            for path, module in root.named_modules():
+                labels[path] = f"{path} ({type(module).__name__}) of {whole}" if path else whole
+                parent = labels.get(path.rpartition(".")[0]) if path else None
+                # TorchScript's modules take no hooks.
+                if module not in self._hooked and not isinstance(module, torch.jit.ScriptModule):
+                    self._hooked.add(module)
+                    self._handles += (
+                        module.register_forward_pre_hook(_Mark(self, labels[path]), prepend=True),
+                        module.register_forward_hook(_Mark(self, parent)),
+                    )
+
+    def adopt(self) -> None:
+        """A parameter that a graph holds cannot move. It works from home until the next time."""
+        self.seen_registrations = _Registrations.count
+        parameters = {id(each): each for root in self._modules for each in root.parameters()}
+        new = [each for each in parameters.values() if weights.can_move(each) and each.is_cpu]
+        new = [
+            each
+            for each in new
+            if isinstance(each, nn.Parameter) and not _torch.has_other_holders(each)
+        ]
+        if new:
+            weights.move_to(self.worker, new, shares=False)  # type: ignore[arg-type]
+        self._mark_all()
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._hooked.clear()

@@ -1,0 +1,202 @@
+"""Runs an op on a worker's tensors that the callback cannot queue as it stands.
+
+An op runs on the worker, with copies of the arguments that are elsewhere. It runs at home, on
+copies of those on the worker, if it writes to a tensor at home, reads a weight at home that is
+larger than they are, or is one that no worker may run.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _C, _torch
+from gradwire._link.offload import plans
+from gradwire._link.offload.homecoming import expect_far_gradient
+from gradwire._link.offload.routes import Route, leaves_the_worker, route_of
+from gradwire._link.offload.tensor import (
+    Flag,
+    Worker,
+    WorkerTensor,
+    is_on,
+    lazy_flags,
+    rebind,
+    stored_on,
+)
+from gradwire._link.tensors import operators, worker_ops
+from gradwire._link.tensors.dispatch import OpCall
+from gradwire._link.tensors.plans import ALIASES
+from gradwire._link.tensors.tensor import RemoteTensor, can_travel, fetch
+from gradwire._objects.walking import map_instances
+from gradwire._torch import redispatching
+from gradwire.errors import GraphError
+
+_aten = torch.ops.aten
+_FILLING = ("aten::copy_", "aten::fill_.Scalar", "aten::normal_", "aten::uniform_", "aten::zero_")
+_SHAPE_ONLY = (operators.COPIES | operators.FACTORIES) - {"aten::clone", "aten::_to_copy"}
+
+
+def place(worker: Worker, call: OpCall) -> Any:
+    route = route_of(call.op)
+    if route == Route.COMPOSITE and call.op.name() not in ALIASES:
+        return _torch.composite_kernel(call.op)(*call.args, **call.kwargs)  # type: ignore[misc]
+    elsewhere = []
+    for tensor in call.tensors:
+        if not is_on(worker, tensor):
+            elsewhere.append(tensor)
+            if tensor.requires_grad and not isinstance(tensor, RemoteTensor):
+                expect_far_gradient(tensor)
+        elif tensor._handle.access & Flag.BLANK and call.op.name() not in ALIASES:  # type: ignore[attr-defined]
+            return _use_blank(worker, call, tensor)  # type: ignore[arg-type]
+    if route == Route.RESHAPING:
+        return _reshape_in_place(worker, call)
+    if route == Route.OUT and _write_out(worker, call):
+        return call.kwargs["out"]
+    if route in (Route.OUT, Route.HOME) or _belongs_at_home(worker, call, elsewhere):
+        return _run_at_home(call)
+    if route == Route.RANDOM:
+        call = _seeded(call)
+    return _run_on_worker(worker, call, elsewhere)
+
+
+def _belongs_at_home(worker: Worker, call: OpCall, elsewhere: list[Tensor]) -> bool:
+    if (call.written and not is_on(worker, call.written[0])) or leaves_the_worker(call.kwargs):
+        return True
+    for tensor in elsewhere:
+        is_weight = not call.written and type(_torch.base_of(tensor)) is nn.Parameter
+        far_count = (each.numel() for each in call.tensors if is_on(worker, each))
+        if not can_travel(tensor) or (is_weight and tensor.numel() > sum(far_count)):
+            return True
+    return plans.depends_on_default_dtype(call)
+
+
+def _run_on_worker(worker: Worker, call: OpCall, elsewhere: list[Tensor]) -> Any:
+    op, args, kwargs, _, written = call
+    # An op may write to a tensor elsewhere too, as a GradScaler's does to `found_inf`.
+    changed = [each for each in written if not is_on(worker, each)]
+    copies: dict[int, Tensor] = {id(each): worker.upload(each) for each in changed}
+    has_sparse = False
+    for tensor in elsewhere:
+        if tensor.layout != torch.strided:
+            has_sparse = True
+        elif id(tensor) not in copies:
+            is_read_once = op is _aten.copy_.default
+            copies[id(tensor)] = (worker.upload if is_read_once else worker.upload_once)(tensor)
+    if copies:
+        args = map_instances(lambda each: copies.get(id(each), each), args)
+        kwargs = kwargs and map_instances(lambda each: copies.get(id(each), each), kwargs)
+    result = NotImplemented
+    if not has_sparse:
+        # A view must be an inference tensor only if its base is one.
+        is_view = op.is_view and not args[0].is_inference()
+        with _torch.outside_inference() if is_view else _torch.NO_CONTEXT:
+            result = _C.queue_op(worker.queue, worker, op, args, kwargs)
+    if result is NotImplemented:
+        result = _run_and_wait(worker, OpCall.of(op, args, kwargs))
+    if changed:
+        for tensor, values in zip(changed, fetch([copies[id(x)] for x in changed]), strict=True):
+            tensor.copy_(values)
+    return result
+
+
+def _run_and_wait(worker: Worker, call: OpCall) -> Any:
+    """For an op whose results cannot be foreseen."""
+
+    def name(tensor: Any) -> Any:
+        return {"handle": tensor._handle.number} if is_on(worker, tensor) else tensor.detach()
+
+    def find(item: dict[str, Any]) -> Tensor:
+        return stored_on(worker, item["handle"], item["geometry"], lazy_flags(*item["lazy"]))
+
+    worker.has_written |= bool(call.written)
+    result = worker.run_op(call.op.name(), *map_instances(name, (call.args, call.kwargs)))
+    is_view = call.op.is_view and not call.args[0].is_inference()
+    with _torch.outside_inference() if is_view else _torch.NO_CONTEXT:
+        result = map_instances(find, result, dict)
+    if (place := plans.returned_argument(call)) is None:
+        return result
+    return call.args[place] if isinstance(place, int) else call.kwargs[place]
+
+
+def _seeded(call: OpCall) -> OpCall:
+    """The seed comes from the generator that the op would have drawn from."""
+    names, args, kwargs = worker_ops.argument_names(call.op), call.args, dict(call.kwargs)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if "generator" in names:
+        args, kwargs["generator"] = args[: names.index("generator")], None
+    seed = 0
+    if "training" not in names or given.get("training"):
+        seed = int(torch.randint(1 << 53, (), generator=given.get("generator"), device=_torch.CPU))
+    return call._replace(args=args, kwargs=kwargs | {worker_ops.SEED: float(seed)})
+
+
+def _run_at_home(call: OpCall) -> Any:
+    op, args, kwargs, tensors, written = call
+    if op.is_view and isinstance(args[0], RemoteTensor):
+        raise GraphError(f"{op.name()} cannot view a tensor on a worker: copy it with .cpu()")
+    distinct = {id(each): each for each in tensors}
+    copies = dict(zip(distinct, fetch(list(distinct.values()), op.name()), strict=True))
+    args, kwargs = map_instances(lambda each: copies[id(each)], (args, kwargs))
+    result = redispatching.run(op, *args, **kwargs)
+    originals = {id(copies[id(each)]): each for each in written if isinstance(each, RemoteTensor)}
+    for tensor in originals.values():
+        if (values := copies[id(tensor)]).shape == tensor.shape:
+            tensor.copy_(values)
+        else:
+            _resize(tensor, values.shape).copy_(values)
+    return (
+        map_instances(lambda each: originals.get(id(each), each), result) if originals else result
+    )
+
+
+def _write_out(worker: Worker, call: OpCall) -> bool:
+    """Runs the form that returns its result, and copies that, unless `out` decides the dtype."""
+    kwargs, plain = dict(call.kwargs), _torch.without_out(call.op)
+    if plain is None or not is_on(worker, out := kwargs.pop("out")):
+        return False
+    if (result := plain(*call.args, **kwargs)).dtype != out.dtype:
+        return False
+    _resize(out, result.shape).copy_(result)
+    return True
+
+
+def _resize(tensor: Any, sizes: Any) -> Any:
+    if tensor.shape != tuple(sizes):
+        is_same_memory = tensor.numel() == torch.Size(sizes).numel() and tensor.is_contiguous()
+        if tensor.numel() and not is_same_memory:
+            raise GraphError(
+                "resize_ would change the memory of a tensor on a worker: make a new tensor"
+            )
+        rebind(tensor, tensor.view(sizes) if tensor.numel() else tensor.new_empty(sizes))
+    return tensor
+
+
+def _reshape_in_place(worker: Worker, call: OpCall) -> Tensor:
+    op, (tensor, *rest), kwargs = call[:3]
+    name, _, overload = op.name().removeprefix("aten::").partition(".")
+    if name in ("resize_", "resize_as_"):
+        sizes = rest[0] if name == "resize_" else rest[0].shape
+        return _resize(tensor, sizes) if is_on(worker, tensor) else tensor.resize_(sizes, **kwargs)  # type: ignore[no-any-return]
+    if op is _aten.set_.source_Tensor and is_on(worker, tensor) and is_on(worker, rest[0]):
+        rebind(tensor, rest[0])
+    elif name != "set_" and is_on(worker, tensor):
+        view = getattr(getattr(_aten, name.removesuffix("_")), overload or "default")
+        rebind(tensor, view(tensor, *rest, **kwargs))
+    else:
+        raise GraphError(f"{op.name()} cannot share memory between here and a worker: use copy_")
+    return tensor  # type: ignore[no-any-return]
+
+
+def _use_blank(worker: Worker, call: OpCall, blank: WorkerTensor) -> Any:
+    """It can be filled, and asked for its like."""
+    name, handle = call.op.name(), blank._handle
+    if blank is not call.args[0] or not (name in _FILLING or name in _SHAPE_ONLY):
+        blank._check_readable(name)
+    handle.access &= ~Flag.BLANK
+    is_filled = False
+    try:
+        result = place(worker, call)
+        is_filled = name in _FILLING
+        return result
+    finally:
+        handle.access |= 0 if is_filled else Flag.BLANK

@@ -1,0 +1,50 @@
+"""Gives a tensor object other contents, so that all who hold it follow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire._torch.lookup import private
+
+_swap_contents = private("_swap_tensor_impl", "offload")
+_lazy_clone = private("torch:_lazy_clone", "workers")
+
+IS_PARAMETER = "_is_param"
+"""The attribute by which an instance of a tensor subclass is an `nn.Parameter`."""
+
+
+def has_other_holders(tensor: Tensor) -> bool:
+    """Whether anything in C++ holds it, as a graph and a view do."""
+    return tensor._use_count() > 1
+
+
+def swap_contents(tensor: Tensor, other: Tensor, stale: Callable[[Any], Any]) -> None:
+    """Exchanges their values and histories. Each keeps its attributes, and `tensor` its hooks.
+
+    Unlike `torch.utils.swap_tensors`, it allows other holders. They keep the old contents, so a
+    gradient that they send would be lost: `stale` becomes the hook of that.
+    """
+    torch.clear_autocast_cache()  # It holds weak references, which forbid the swap.
+    if tensor.is_leaf and tensor.requires_grad:
+        other.requires_grad_()
+        if tensor.grad_dtype != tensor.dtype:
+            other.grad_dtype = tensor.grad_dtype
+    _swap_contents(tensor, other)
+    # The objects hold the tables of hooks, and an assignment is what ties one to the contents.
+    if tensor.is_leaf and tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor.is_leaf and tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+    if other.is_leaf and other.requires_grad:
+        other._backward_hooks = {0: stale}
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares the memory until either is written, if the device's allocator can."""
+    try:
+        copy: Tensor = _lazy_clone(tensor)
+    except RuntimeError:
+        return tensor.clone()
+    return copy
