@@ -20,8 +20,8 @@ FarSide = Callable[[Ready], object]
 
 
 class Server:
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: Connection, process_id: int) -> None:
+        self._pipe, self.process_id = pipe, process_id
         self.address: str = pipe.recv()
 
     def cpu_time(self) -> float:
@@ -68,13 +68,14 @@ def _run(far_side: FarSide, pipe: Connection) -> None:
 @contextlib.contextmanager
 def running(far_sides: Mapping[str, FarSide]) -> Iterator[dict[str, Server]]:
     """Starts each in a new process, which is killed at the end of the block."""
-    processes, pipes = multiprocessing.get_context("spawn"), {}
+    processes, started = multiprocessing.get_context("spawn"), {}
     with contextlib.ExitStack() as stack:
         for name, far_side in far_sides.items():
-            pipes[name], far = processes.Pipe()
+            near, far = processes.Pipe()
             process = processes.Process(target=_run, args=(far_side, far), daemon=True)
             process.start()
             far.close()
+            started[name] = near, process.pid
             stack.callback(process.join)
             stack.callback(process.kill)
-        yield {name: Server(pipe) for name, pipe in pipes.items()}
+        yield {name: Server(*each) for name, each in started.items()}

@@ -1,20 +1,23 @@
-"""Sends PyTorch's operator and module databases through both routes, and reports what happened.
+"""Sends PyTorch's operator and module databases through three routes, and reports what happened.
 
     python tests/capture/operator_survey.py float32 --samples 3 --only linalg
 
-One process makes the messages and another loads them; a crash of either is a finding. Importing the
-databases changes torch's global settings, so tests run this file as a script.
+One process makes the messages and another loads them, or one offloads to a worker in another. A
+crash of either is a finding. Importing the databases changes torch's global settings, so tests run
+this file as a script.
 """
 
 import argparse
 import collections
 import concurrent.futures
 import functools
+import itertools
 import json
 import multiprocessing
 import pathlib
 import re
 import sys
+import tempfile
 import warnings
 
 import torch
@@ -25,6 +28,7 @@ from torch.utils import _pytree as pytree
 sys.path.insert(0, str(pathlib.Path(__file__).parent.parent))
 
 import gradwire as gw
+from support import worker_survey
 from support.compare import cotangents, difference, tensors_in
 from support.processes import pack, unpack
 from support.routes import ROUTES, capture
@@ -43,6 +47,8 @@ SUITES = {
 SampleLimits = collections.namedtuple("SampleLimits", "together alone")
 # From best to worst. An operator gets the worst verdict of its samples.
 VERDICTS = ["equal", "rounding", "refused", "error", "wrong", "crashed"]
+CRASH = [("crashed", "", None)]
+ALL_ROUTES = [*ROUTES, "worker"]
 
 
 @functools.cache
@@ -214,7 +220,30 @@ def receive_samples(trials, order):
     return results
 
 
-class Worker:
+def offload_samples(suite_name, name, address, limits):
+    """Each sample with all its tensors on a worker. Of those tried alone, only the first is."""
+    suite = SUITES[suite_name]
+    torch.manual_seed(0)
+    samples = list(enumerate(samples_of(entries_of(suite)[name], suite)))
+    results = []
+    for number, sample, only in variants_of(samples, limits):
+
+        def run(sample, only=only):
+            torch.manual_seed(1)
+            forward, leaves = with_new_leaves(*sample, only)
+            values = {f"value{index}": each for index, each in enumerate(forward())}
+            gradients = differentiate(values.values(), leaves, suite.order)
+            return gradients | {name: value.detach() for name, value in values.items()}
+
+        try:
+            result = worker_survey.judge(address, run, sample, only is not None, is_close)
+        except Exception as error:
+            result = verdict_of(error)
+        results += [(*result, number)] if result else []
+    return results
+
+
+class Process:
     """A process that is replaced when it dies."""
 
     def __init__(self):
@@ -230,15 +259,38 @@ class Worker:
             raise
 
 
-def survey(suite_name, route, limits, names):
-    """Yields each differentiable operator, with the verdict and detail of its worst sample."""
-    sender, receiver = Worker(), Worker()
+def results_as_messages(suite_name, route, limits, names):
+    sender, receiver = Process(), Process()
     for name in names:
         try:
             trials = sender.call(send_samples, suite_name, name, route, limits)
-            results = receiver.call(receive_samples, trials, SUITES[suite_name].order)
+            yield name, receiver.call(receive_samples, trials, SUITES[suite_name].order)
         except concurrent.futures.BrokenExecutor:
-            results = [("crashed", "", None)]
+            yield name, CRASH
+
+
+def results_on_a_worker(suite_name, route, limits, names):
+    names = iter(names)
+    with tempfile.TemporaryDirectory() as folder:
+        for attempt in itertools.count():
+            address, client = f"{folder}/{attempt}", Process()
+            with worker_survey.running_worker(address) as worker:
+                for name in names:
+                    try:
+                        results = client.call(offload_samples, suite_name, name, address, limits)
+                    except concurrent.futures.BrokenExecutor:
+                        results = CRASH
+                    yield name, results if worker.is_alive() else CRASH
+                    if not worker.is_alive():
+                        break
+                else:
+                    return
+
+
+def survey(suite_name, route, limits, names):
+    """Yields each differentiable operator, with the verdict and detail of its worst sample."""
+    results_of = results_on_a_worker if route == "worker" else results_as_messages
+    for name, results in results_of(suite_name, route, limits, names):
         if results:
             verdict, detail, number = max(results, key=lambda result: VERDICTS.index(result[0]))
             detail = f"sample {number}: {detail}"
@@ -265,7 +317,7 @@ def write_whole(path, text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--route", choices=ROUTES, help="default: both")
+    parser.add_argument("--route", choices=ALL_ROUTES, help="default: all")
     parser.add_argument("--samples", type=int, help="at most this many an operator (default: all)")
     parser.add_argument(
         "--alone", type=int, help="as many, with each input alone requiring grad (default: all)"
@@ -280,7 +332,7 @@ def main():
     path, limits = arguments.json, SampleLimits(arguments.samples, arguments.alone)
     findings = json.loads(path.read_text()) if path and path.exists() else {}
     names = list(filter(re.compile(arguments.only).search, entries_of(SUITES[arguments.suite])))
-    for route in [arguments.route] if arguments.route else ROUTES:
+    for route in [arguments.route] if arguments.route else ALL_ROUTES:
         known = findings.setdefault(route, {})
         pending = [name for name in names if known.get(name, {}).get("verdict") != "equal"]
         for name, finding in survey(arguments.suite, route, limits, pending):

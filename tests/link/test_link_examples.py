@@ -55,3 +55,13 @@ def test_ray(tmp_path):
         timeout=200,
     )
     assert "bit-equal to one process's: True" in done.stdout, done.stderr
+
+
+def test_offloaded_chat(tmp_path):
+    done = run_python(
+        EXAMPLES / "offloaded_chat.py", "--save", tmp_path, stdin=subprocess.DEVNULL, timeout=280
+    )
+    before, after = done.stdout.split("After:")
+    assert "Wiry" in after
+    assert "Wiry" not in before
+    assert (tmp_path / "adapter_model.safetensors").exists()

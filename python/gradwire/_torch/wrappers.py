@@ -22,16 +22,24 @@ def make_wrapper(*geometry: Any, **options: Any) -> Any:
     return tensor
 
 
+def convert_arguments(op: Any, convert: Callable[..., tuple[Any, ...]]) -> None:
+    """Has a composite op take `convert(*args)`, if a tensor subclass is among its arguments."""
+
+    def kernel(*args: Any) -> Any:
+        return op.decompose(*convert(*args))
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl(op, kernel, "PythonTLSSnapshot")
+
+
 def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
     """Calls `check(target, value)` before `target.data = value`, if either is a tensor subclass.
 
     The assignment asks no subclass, but it does ask the dispatcher whether the two are compatible.
     """
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
-    def are_compatible(target: Tensor, value: Tensor) -> Any:
+    def checked(target: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         check(target, value)
-        return op.decompose(target, value)
+        return target, value
 
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    library.impl(op, are_compatible, "PythonTLSSnapshot")
+    convert_arguments(torch.ops.aten._has_compatible_shallow_copy_type.default, checked)

@@ -142,17 +142,23 @@ def _tensors_of(roots: list[nn.Module]) -> dict[str, Tensor]:
 
 
 def _earlier_offloads(roots: list[nn.Module]) -> list[Offload]:
-    """Those that have lost their worker, and that a new one takes the place of."""
-    found = []
+    """Those that have lost their worker, and that a new one takes the place of.
+
+    A part of the modules may be on a worker that is well, and then stays there.
+    """
+    lost = []
     for root in roots:
-        if (hooks := hooks_on(root)) is not None:
-            if hooks.worker.ending is None and not hooks.worker.is_unreachable:
+        for module in root.modules():
+            if (hooks := hooks_on(module)) is None:
+                continue
+            if hooks.worker.ending is not None or hooks.worker.is_unreachable:
+                lost.append(hooks.owner)
+            elif module is root or all(isinstance(x, WorkerTensor) for x in root.parameters()):
                 raise GraphError(
                     f"this {type(root).__name__} is on the worker at {hooks.worker.peer} already: "
                     "call recall() first"
                 )
-            found.append(hooks.owner)
-    return found
+    return lost
 
 
 def _check_movable(tensors: dict[str, Tensor]) -> None:

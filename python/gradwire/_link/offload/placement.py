@@ -2,7 +2,7 @@
 
 An op runs on the worker, with copies of the arguments that are elsewhere. It runs at home, on
 copies of those on the worker, if it writes to a tensor at home, reads a weight at home that is
-larger than they are, or is one that no worker may run.
+larger than they are, reads a sparse tensor, or is one that no worker may run.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ from gradwire._link.offload.tensor import (
     Flag,
     Worker,
     WorkerTensor,
+    bring_home,
     is_on,
     lazy_flags,
     rebind,
@@ -67,6 +68,8 @@ def _belongs_at_home(worker: Worker, call: OpCall, elsewhere: list[Tensor]) -> b
         far_count = (each.numel() for each in call.tensors if is_on(worker, each))
         if not can_travel(tensor) or (is_weight and tensor.numel() > sum(far_count)):
             return True
+        if tensor.layout != torch.strided and not call.written:
+            return True
     return plans.depends_on_default_dtype(call)
 
 
@@ -115,7 +118,10 @@ def _run_and_wait(worker: Worker, call: OpCall) -> Any:
         result = map_instances(find, result, dict)
     if (place := plans.returned_argument(call)) is None:
         return result
-    return call.args[place] if isinstance(place, int) else call.kwargs[place]
+    written = call.args[place] if isinstance(place, int) else call.kwargs[place]
+    if written.shape != result.shape:
+        rebind(written, result)
+    return written
 
 
 def _seeded(call: OpCall) -> OpCall:
@@ -136,6 +142,10 @@ def _run_at_home(call: OpCall) -> Any:
         raise GraphError(f"{op.name()} cannot view a tensor on a worker: copy it with .cpu()")
     distinct = {id(each): each for each in tensors}
     copies = dict(zip(distinct, fetch(list(distinct.values()), op.name()), strict=True))
+    for key, copy in copies.items():
+        # Some kernels leave out what only a backward needs, unless an argument requires grad.
+        if copy is not distinct[key] and distinct[key].requires_grad:
+            copy.requires_grad_()
     args, kwargs = map_instances(lambda each: copies[id(each)], (args, kwargs))
     result = redispatching.run(op, *args, **kwargs)
     originals = {id(copies[id(each)]): each for each in written if isinstance(each, RemoteTensor)}
@@ -173,15 +183,14 @@ def _resize(tensor: Any, sizes: Any) -> Any:
 
 def _reshape_in_place(worker: Worker, call: OpCall) -> Tensor:
     op, (tensor, *rest), kwargs = call[:3]
-    name, _, overload = op.name().removeprefix("aten::").partition(".")
+    name = op.name().removeprefix("aten::").partition(".")[0]
     if name in ("resize_", "resize_as_"):
         sizes = rest[0] if name == "resize_" else rest[0].shape
         return _resize(tensor, sizes) if is_on(worker, tensor) else tensor.resize_(sizes, **kwargs)  # type: ignore[no-any-return]
     if op is _aten.set_.source_Tensor and is_on(worker, tensor) and is_on(worker, rest[0]):
         rebind(tensor, rest[0])
     elif name != "set_" and is_on(worker, tensor):
-        view = getattr(getattr(_aten, name.removesuffix("_")), overload or "default")
-        rebind(tensor, view(tensor, *rest, **kwargs))
+        rebind(tensor, getattr(_aten, name.removesuffix("_"))(tensor, *rest, **kwargs))
     else:
         raise GraphError(f"{op.name()} cannot share memory between here and a worker: use copy_")
     return tensor  # type: ignore[no-any-return]
@@ -200,3 +209,10 @@ def _use_blank(worker: Worker, call: OpCall, blank: WorkerTensor) -> Any:
         return result
     finally:
         handle.access |= 0 if is_filled else Flag.BLANK
+
+
+# Its kernel reads the indices through a pointer, and never reaches the callback.
+_torch.convert_arguments(
+    _aten.tensor_split.tensor_indices_or_sections,
+    lambda tensor, indices, *rest: (tensor, *bring_home([indices]), *rest),
+)

@@ -22,6 +22,13 @@ from gradwire._objects.walking import map_instances, tensors_in
 _LAZY = Flag.CONJUGATE | Flag.NEGATIVE
 # Their results have the strides that they are asked for, or those of their arguments.
 _AS_THEY_COME = ("aten::new_empty_strided", "aten::_foreach_")
+# Their meta kernels give other sizes or dtypes than the CPU's.
+_MISLEADING_META = (
+    "aten::_batch_norm_with_update",
+    "aten::addbmm_",
+    "aten::multilabel_margin_loss_forward",
+)
+_NORMS = ("aten::native_batch_norm", "aten::_native_batch_norm_legit", "aten::native_layer_norm")
 
 
 def make_plan(
@@ -42,12 +49,14 @@ def make_plan(
     flags = [each._handle.access for each in call.tensors if isinstance(each, WorkerTensor)]
     if any(each & Flag.BLANK for each in flags) or depends_on_default_dtype(call):
         return None
+    if name in _MISLEADING_META:
+        return None
     if name in operators.FUSED or name == operators.UNSCALE:
         return RemoteOpPlan(name, True, False, (), None)
     try:
         with _torch.unobserved():
             on_meta_call = OpCall.of(op, *_meta_arguments(args, kwargs))
-            result = op(*on_meta_call.args, **on_meta_call.kwargs)
+            result = _as_on_cpu(on_meta_call, op(*on_meta_call.args, **on_meta_call.kwargs))
     except Exception:
         return None  # It has no meta kernel, its sizes depend on data, or it is about to fail.
     inherited = Flag.IN_STATE_DICT * (bool(flags) and all(x & Flag.IN_STATE_DICT for x in flags))
@@ -71,6 +80,18 @@ def _meta_arguments(args: Any, kwargs: dict[str, Any]) -> Any:
 
     args, kwargs = map_instances(convert, (args, kwargs))
     return args, kwargs | {"device": torch.device("meta")} if "device" in kwargs else kwargs
+
+
+def _as_on_cpu(call: OpCall, result: Any) -> Any:
+    """The meta kernels of the norms give the statistics that CUDA's would."""
+    if call.op.name().partition(".")[0] not in _NORMS:
+        return result
+    output, *statistics = result
+    is_mixed = len({each.dtype for each in call.tensors}) > 1
+    arguments = dict(zip(worker_ops.argument_names(call.op), call.args, strict=False))
+    is_frozen = "momentum" in arguments and not arguments.get("training")
+    dtype = torch.float32 if is_mixed else output.dtype
+    return output, *(x.new_empty((0,) if is_frozen else x.shape, dtype=dtype) for x in statistics)
 
 
 def _plan_from(call: OpCall, result: Any, inherited: int) -> RemoteOpPlan | None:

@@ -107,7 +107,8 @@ class WorkerProxy:
         if queue.op_count or queue.released_count:
             self._changes += queue.writes
             self.has_written |= queue.writes
-            self._unsent.append(queue.take(UNRESOLVED))
+            # No line of Python comes between the two, at which Ctrl-C could be raised.
+            self._unsent.extend(map(queue.take, [UNRESOLVED]))
             self._queued_bytes = 0
         if (ending := self.ending) is not None:
             self._unsent.clear()

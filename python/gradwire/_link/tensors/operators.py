@@ -70,19 +70,23 @@ OPEN_OPS = frozenset({UNSCALE}).union(
 
 # Their kernels write to these arguments, and their schemas do not say so.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
+_BATCH_NORM, _TRAINING = torch.ops.aten.native_batch_norm.default, 5
 
 
 @functools.cache
 def written_places(op: Any) -> tuple[tuple[int, str], ...]:
     """The position and the name of each argument that an overload may write to."""
+    undeclared = () if "backward" in op.name() else _UNDECLARED_WRITES
     return tuple(
         (position, each.name)
         for position, each in enumerate(_torch.schema_of(op).arguments)
-        if (each.alias_info and each.alias_info.is_write) or each.name in _UNDECLARED_WRITES
+        if (each.alias_info and each.alias_info.is_write) or each.name in undeclared
     )
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    if op is _BATCH_NORM and not args[_TRAINING]:
+        return []
     return [args[at] if at < len(args) else kwargs.get(name) for at, name in written_places(op)]
 
 

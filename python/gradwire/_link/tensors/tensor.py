@@ -15,8 +15,8 @@ WRAP_ONLY_THE_FRONT = "wrap only the front in DistributedDataParallel or FSDP"
 
 
 class _Unresolved:
-    def resolve(self, names: list[str]) -> tuple[()]:
-        return ()
+    # A builtin, since Python code would let Ctrl-C in while the queue is half taken.
+    resolve: Any = tuple
 
 
 UNRESOLVED = _Unresolved()

@@ -69,7 +69,7 @@ def draws(op: Any) -> bool:
 def digest_of(tensor: Tensor, nonce: bytes = b"") -> bytes:
     """Of a dense tensor's memory. With a nonce, it proves that one has that memory."""
     state = hashlib.sha256(nonce)
-    state.update(_C.memory_of(tensor.cpu()))
+    state.update(_C.memory_of(tensor.detach().cpu()))
     return state.digest()
 
 

@@ -17,14 +17,14 @@ from gradwire._link.protocol.requests import Request
 from gradwire._link.server.interface import Reply
 from gradwire._link.server.turns import ClientScheduler
 from gradwire._link.settings import Settings
-from gradwire._link.tensors import worker_ops
+from gradwire._link.tensors import operators, worker_ops
 from gradwire._link.tensors.worker_ops import digest_of
 from gradwire._link.worker.holdings import Failure, SharedWeight, WorkerHoldings
 from gradwire._link.worker.running import LOST, OpFailure
 from gradwire._link.worker.store import WeightStore
 from gradwire._messages import encoding
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire.errors import FormatError, LimitError, LinkError
+from gradwire.errors import FormatError, GraphError, LimitError, LinkError
 
 logger = logging.getLogger("gradwire.link")
 
@@ -161,9 +161,11 @@ class WorkerExecutor:
         args = map_instances(find, args, dict)
         kwargs = {key: map_instances(find, value, dict) for key, value in kwargs.items()}
         kwargs |= {"device": self.device} if "device" in kwargs else {}
-        ((function, _, check, _),) = holdings.ops.resolve([name])
+        ((function, op, check, _),) = holdings.ops.resolve([name])
         for tensor in tensors_in((args, kwargs)):
             holdings.table.check_walk(tensor)
+            if tensor.layout != torch.strided and not (op and operators.written_places(op)):
+                raise GraphError("a worker takes a sparse tensor only to write to a dense one")
         if check is not None:
             check(args, kwargs, None)
         result = function(*args, **kwargs)

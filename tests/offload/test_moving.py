@@ -1,0 +1,209 @@
+"""`offload` and `recall` keep every object, and change nothing when they refuse."""
+
+import gc
+import signal
+import subprocess
+import sys
+import weakref
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import gradwire as gw
+from gradwire._link.offload import weights
+from support.compare import assert_bit_equal, gradients_of
+from support.links import eventually, serving
+from support.workers import (
+    TOKEN,
+    WorkerProcess,
+    discarding,
+    is_far,
+    middle,
+    offload_to,
+    small_network,
+    train,
+)
+
+
+class Labelled(nn.Parameter):
+    pass
+
+
+def with_everything():
+    model = small_network()
+    model[5].weight = model[2].weight
+    model[5].bias = Labelled(model[5].bias.detach())
+    model[5].bias.label = "kept"
+    model[2].bias.register_hook(lambda gradient: gradient * 3)
+    model[6].bias.register_post_accumulate_grad_hook(lambda bias: bias.grad.neg_() is None or None)
+    return model, torch.optim.AdamW(model.parameters(), lr=0.1)
+
+
+def test_a_run_goes_on_across_both_moves(worker):
+    (model, optimizer), (twin, other) = with_everything(), with_everything()
+    before = [(each, type(each)) for each in (*model.parameters(), *model.buffers())]
+    expected = train(twin, other, 2), gradients_of(twin), train(twin, other, 2), gradients_of(twin)
+    first = train(model, optimizer, 2)
+    with worker.offload(middle(model)):
+        assert isinstance(model[5].bias, Labelled)
+        assert is_far(model[2].weight.grad)
+        assert_bit_equal((first, gradients_of(model)), expected[:2])
+        second = train(model, optimizer, 2)
+        assert is_far(optimizer.state[model[2].weight]["exp_avg"])
+        state = model.state_dict()
+    assert_bit_equal((second, gradients_of(model)), expected[2:])
+    assert train(model, optimizer, 2) == train(twin, other, 2)
+    after = [*model.parameters(), *model.buffers()]
+    assert all(
+        new is old and type(new) is cls for new, (old, cls) in zip(after, before, strict=True)
+    )
+    assert vars(model[5].bias) == {"label": "kept"}
+    assert_bit_equal(state, twin.state_dict())
+    assert_bit_equal(optimizer.state_dict(), other.state_dict())
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+
+def test_a_graph_from_before_a_move_raises(worker):
+    model, x = small_network(), torch.randn(3, 4)
+    loss = model(x).sum()
+    with worker.offload(middle(model)):
+        with pytest.raises(gw.GraphError, match="before offload"):
+            loss.backward()
+        loss, inner = model(x).sum(), model[2](torch.ones(8))
+    with pytest.raises(gw.LinkError, match="was closed"):
+        loss.backward()
+    assert_bit_equal(inner, model[2](torch.ones(8)))
+    with pytest.raises(gw.GraphError, match="recall"):
+        inner.sum().backward()
+
+
+def test_large_and_odd_tensors_move_whole(monkeypatch):
+    monkeypatch.setattr(weights, "GROUP_BYTES", 1000)
+    model = nn.Conv2d(30, 40, 3).to(memory_format=torch.channels_last)
+    model.empty = nn.Parameter(torch.empty(0, 3))
+    model.single = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+    model.gaps = nn.Parameter(torch.randn(50, 200)[:, ::2])
+    model.buffers_ = nn.BatchNorm1d(2)
+    model.register_buffer("expanded", torch.arange(3).expand(5, 3))
+    model.register_buffer("sparse", torch.eye(2).to_sparse())
+    expected = {name: each.clone() for name, each in model.state_dict().items()}
+    with WorkerProcess(limits=gw.Limits(message_bytes=20_000)) as small, small.offload(model):
+        assert_bit_equal(model.state_dict(), expected)
+    assert_bit_equal(model.state_dict(), expected)
+    assert model.weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_long_move_shows_progress(worker, monkeypatch, capsys):
+    monkeypatch.setattr(weights, "PROGRESS_DELAY_SECONDS", 0)
+    worker.offload(nn.Linear(100, 100)).recall()
+    shown = capsys.readouterr().err
+    assert "Offloading: 100%" in shown
+    assert "Recalling: 100%" in shown
+
+
+def sharing_with_home():
+    model = small_network()
+    model[0].bias = nn.Parameter(model[2].weight.data[1])
+    return model
+
+
+def with_sparse_weight():
+    model = small_network()
+    model[5].weight = nn.Parameter(model[5].weight.detach().to_sparse())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "problem"),
+    [
+        (sharing_with_home, "2.weight shares memory with a parameter that stays at home"),
+        (with_sparse_weight, "5.weight is a Parameter with the layout torch.sparse_coo"),
+        (lambda: small_network().insert(3, nn.LazyLinear(8)), "3.weight is not initialized"),
+    ],
+)
+def test_what_cannot_move_is_named(worker, build, problem):
+    model = build()
+    with pytest.raises(gw.GraphError, match=problem):
+        worker.offload(middle(model))
+    assert not any(map(is_far, model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("modules", "options", "error"),
+    [
+        ([], {}, ValueError),
+        (torch.ones(2), {}, TypeError),
+        (nn.Linear, {}, TypeError),
+        (nn.ReLU(), {"codec": "int8"}, ValueError),
+        (nn.ReLU(), {"map_location": "cpu"}, TypeError),
+        (nn.ReLU(), {"token": "wrong"}, gw.LinkError),
+    ],
+)
+def test_wrong_arguments(worker, modules, options, error):
+    with pytest.raises(error):
+        worker.offload(modules, **options)
+
+
+def test_offloading_twice_is_refused(worker):
+    model = small_network()
+    with discarding(worker.offload(middle(model))):
+        for again in (model[2], middle(model)):
+            with pytest.raises(gw.GraphError, match="already"):
+                worker.offload(again)
+
+
+def test_a_server_is_no_worker():
+    with serving(nn.ReLU(), token=TOKEN) as address, pytest.raises(gw.LinkError, match="Remote"):
+        offload_to(address, nn.ReLU())
+
+
+def test_a_worker_needs_a_token_on_tcp():
+    with pytest.raises(gw.LinkError, match="even on loopback"):
+        gw.worker(0)
+
+
+def test_weights_without_values_wait_to_be_loaded(worker):
+    with torch.device("meta"):
+        layer = nn.Linear(4, 2)
+    source, x = nn.Linear(4, 2), torch.randn(3, 4)
+    with worker.offload(layer):
+        with pytest.raises(gw.GraphError, match="load_state_dict first"):
+            layer(x)
+        layer.load_state_dict(source.state_dict())
+        assert_bit_equal(layer(x), source(x))
+
+
+def test_the_modules_keep_their_offload_alive_and_no_longer(worker):
+    model = small_network()
+    far = weakref.ref(worker.offload(middle(model)))
+    proxy, x = weakref.ref(far()._worker), torch.randn(30, 8)
+    gc.collect()
+    model[2](x).tolist()
+    del model
+    gc.collect()
+    assert far() is None
+    eventually(lambda: proxy() is None)
+
+
+LOCAL = """
+import torch, gradwire as gw, psutil, time
+model = torch.nn.Linear(2, 2)
+expected = model(torch.ones(2)).tolist()
+with gw.offload(model):
+    assert model(torch.ones(2)).tolist() == expected
+assert not psutil.Process().children() and model(torch.ones(2)).tolist() == expected
+gw.offload(model)
+print(psutil.Process().children()[0].pid, flush=True)
+time.sleep(60)
+"""
+
+
+def test_a_local_worker_ends_with_its_offload_or_its_client(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with subprocess.Popen([sys.executable, "-c", LOCAL], stdout=subprocess.PIPE) as client:
+        child = psutil.Process(int(client.stdout.readline()))
+        client.send_signal(signal.SIGKILL)
+    eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert not list(tmp_path.glob("gradwire-*"))

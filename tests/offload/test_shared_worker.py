@@ -1,0 +1,190 @@
+"""Clients share the weights that they do not write, and nothing else."""
+
+import copy
+import hashlib
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import gradwire as gw
+from gradwire._link.offload.tensor import stored_on
+from gradwire._link.protocol import requests
+from support.compare import assert_bit_equal
+from support.links import eventually, in_thread
+from support.processes import run_python
+from support.workers import (
+    TOKEN,
+    WorkerProcess,
+    discarding,
+    middle,
+    offload_to,
+    small_network,
+    train,
+)
+
+MEGABYTES = 32 << 20
+
+
+def large(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).requires_grad_(False)
+
+
+def uploads(worker, model):
+    with discarding(worker.offload(model)) as far:
+        return round(far.sent_bytes / MEGABYTES, 2)
+
+
+@pytest.mark.unsanitized
+def test_a_second_client_uploads_nothing_and_takes_no_memory():
+    first, second, x = large(), large(), torch.randn(2, 1024)
+    expected = first(x)
+    with WorkerProcess() as worker, discarding(worker.offload(first)):
+        first(x)
+        before = worker.resident_bytes()
+        with discarding(worker.offload(second)) as far:
+            assert far.sent_bytes < MEGABYTES / 100
+            assert_bit_equal(second(x), expected)
+            assert worker.resident_bytes() - before < MEGABYTES / 10
+
+
+def test_clients_that_train_do_not_meet(worker):
+    def run(offloads, steps):
+        model = copy.deepcopy(start)
+        far = offloads and worker.offload(middle(model))
+        train(model, torch.optim.AdamW(model.parameters(), lr=0.1, fused=True), steps)
+        return far, model.state_dict()
+
+    start = small_network()
+    for steps, running in [(steps, in_thread(run, True, steps)) for steps in (0, 20, 30)] + [
+        (0, None)
+    ]:
+        far, state = running.result() if running else run(True, 0)
+        assert_bit_equal(state, run(False, steps)[1])
+        far.close(discard=True)
+
+
+def test_the_least_recently_used_weights_go_past_the_cap():
+    with WorkerProcess(memory=MEGABYTES * 5 // 2) as worker:
+        assert [uploads(worker, large(seed)) for seed in (1, 2, 1, 3, 1)] == [1, 1, 0, 1, 0]
+        assert uploads(worker, large(2)) >= 0.5
+
+
+def test_the_cache_outlasts_a_restart_and_survives_damage(tmp_path):
+    x, folder = torch.randn(2, 1024), tmp_path / "weights"
+    with WorkerProcess(cache=folder) as worker:
+        assert uploads(worker, large()) == 1
+    files = sorted((each for each in folder.iterdir()), key=lambda each: -each.stat().st_size)
+    files[0].write_bytes(files[0].read_bytes()[:-100])
+    files[1].write_bytes(files[2].read_bytes())
+    with WorkerProcess(cache=folder, memory=0) as worker:
+        assert [uploads(worker, large()) for _ in range(2)] == [0.25, 0]
+        with discarding(worker.offload(model := large())):
+            assert_bit_equal(model(x), large()(x))
+
+
+@pytest.fixture
+def neighbours(worker):
+    """A layer of one client's, and the proxy of another client."""
+    layer = nn.Linear(3, 3)
+    digest = hashlib.sha256(layer.weight.detach().numpy().tobytes()).digest()
+    with discarding(worker.offload(layer)), discarding(worker.offload(nn.ReLU())) as other:
+        yield layer, digest, other._worker
+
+
+def test_a_digest_alone_claims_nothing(neighbours):
+    _, digest, other = neighbours
+    assert other.ask(requests.OfferWeights(), [digest])[1] == [True]
+    number = other.queue.reserve(1)
+    claim = number, digest, digest, (3, 3), (3, 1), torch.float32
+    assert other.ask(requests.ClaimWeights(), [claim]) == [False]
+    assert other.read([number]) == [None]
+
+
+def test_a_handle_means_nothing_to_another_session(neighbours):
+    layer, _, other = neighbours
+    forged = stored_on(other, layer.weight._handle.number, ((3, 3), (3, 1), 0, torch.float32))
+    with pytest.raises(gw.GraphError, match="does not have this tensor"):
+        (forged + 1).tolist()
+
+
+def test_new_memory_is_zeros(neighbours):
+    weight = neighbours[0].weight.detach()
+    weight.new_ones(1000).tolist()
+    assert not weight.new_empty(1000).any()
+
+
+@pytest.mark.parametrize("name", ["aten::from_file", "aten::set_", "gw::attach", "prim::Print"])
+def test_only_listed_ops_run(neighbours, name):
+    with pytest.raises(gw.GraphError, match="does not run this op"):
+        neighbours[2].run_op(name, (), {})
+
+
+def test_a_client_s_memory_is_capped():
+    with WorkerProcess(limits=gw.Limits(tensor_bytes=MEGABYTES // 2)) as worker:
+        model, layer = large(), nn.Linear(2, 2)
+        with pytest.raises(gw.LimitError, match="tensor_bytes"):
+            worker.offload(model)
+        assert_bit_equal(model.state_dict(), large().state_dict())
+        with worker.offload(layer):
+            bias = layer.bias.detach()
+            with pytest.raises(gw.LimitError, match=r"new_ones failed .*tensor_bytes"):
+                bias.new_ones(1 << 40).sum().item()
+            with pytest.raises(gw.LimitError, match="tensor_bytes"):
+                [bias.new_ones(50_000) for _ in range(500)][-1].tolist()
+            assert bias.new_ones(1 << 20).sum() == 1 << 20
+
+
+CLIENT = """
+import sys, time, torch, gradwire as gw
+layer = torch.nn.Linear(2, 2)
+gw.offload(layer, sys.argv[1], token=sys.argv[2])
+held = layer.bias.new_ones(1 << 25)
+print(held[0].item(), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_client_s_tensors_end_with_it(is_killed):
+    with WorkerProcess(timeout=1) as worker:
+        command = [sys.executable, "-c", CLIENT, worker.address, TOKEN]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+            assert client.stdout.readline()
+            before = worker.resident_bytes()
+            if is_killed:
+                client.kill()
+        eventually(lambda: worker.resident_bytes() < before - (120 << 20))
+
+
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.delenv("GRADWIRE_TOKEN", raising=False)
+    refused = run_python("-m", "gradwire", "worker", "0", check=False)
+    assert (refused.returncode, "GRADWIRE_TOKEN" in refused.stderr) == (1, True)
+    monkeypatch.setenv("GRADWIRE_TOKEN", TOKEN)
+    command = [
+        sys.executable,
+        "-m",
+        "gradwire",
+        "worker",
+        "0",
+        "--cache",
+        tmp_path / "a b",
+        "--client-memory",
+        "0.01",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            words = process.stdout.readline().replace(",", "").split()
+            assert "trusted" in words
+            with offload_to(words[2], layer := nn.Linear(2, 2)), pytest.raises(gw.LimitError):
+                layer.bias.new_ones(1 << 22).tolist()
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert process.returncode == 0
+    assert len(list((tmp_path / "a b").iterdir())) == 2
