@@ -46,7 +46,8 @@ WRAPPED := -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free
 SANITIZED_TESTS := tests/robustness tests/compatibility tests/format tests/objects tests/messages \
     tests/codecs/test_coded_blocks.py tests/capture/test_native_programs.py \
     tests/capture/test_custom_functions.py tests/link/test_link_framing.py \
-    tests/link/test_remote_tensors.py tests/link/test_training_loops.py
+    tests/link/test_remote_tensors.py tests/link/test_training_loops.py \
+    tests/offload/test_worker_tensors.py
 
 # Python and torch are not instrumented, so the runtime is preloaded, and libstdc++ with it for
 # torch's exceptions. They do not free all at exit, so the tests count leaks themselves.
@@ -111,7 +112,7 @@ test-gpu: $(DEV_SETUP) build ## Run the tests and the benchmark that need an NVI
 	$(PYTEST) -m gpu tests/cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu
 
-test-pretrained: $(DEV_SETUP) build ## Send published models; downloads about 850 MB
+test-pretrained: $(DEV_SETUP) build ## Send published models; downloads about 1.1 GB
 	$(PYTEST) -m pretrained $(ARGS)
 
 test-install: $(DEV_SETUP) build ## Install from a wheel and from a git URL, and run the demo

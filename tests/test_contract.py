@@ -17,6 +17,8 @@ from gradwire._capture.lifter import lifter
 from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.recorder import recorder
 from gradwire._format import signing
+from gradwire._link.client.proxy import ServerProxy
+from gradwire._link.offload.proxy import WorkerProxy
 from gradwire._link.tensors.tensor import RemoteTensor
 from gradwire._link.transport.streams import SocketStream, TlsStream
 from gradwire._replay.context import LoadContext
@@ -91,12 +93,14 @@ def test_each_member_exists(protocol):
         "LifterCallbacks": lifter._Callbacks,
         "LoadCallbacks": LoadContext,
         "ModuleTraceCallbacks": ModuleTrace,
+        "OpPlanner": ServerProxy,
         "OpResolver": LoadContext,
         "PythonStream": TlsStream,
         "Readable": _C.Channel,
         "RecorderCallbacks": recorder._Callbacks,
         "Signer": signing.signer("key"),
         "StoragesModule": module_in("STORAGES_MODULE"),
+        "StreamingServer": WorkerProxy,
         "TensorOnServer": RemoteTensor,
         "TorchModule": module_in("TORCH_MODULE"),
         "Writable": _C.Channel,

@@ -1,4 +1,4 @@
-"""PyTorch's own samples of its operators and modules, by both routes."""
+"""PyTorch's own samples of its operators and modules, by all three routes."""
 
 import json
 from pathlib import Path

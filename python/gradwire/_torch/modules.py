@@ -51,7 +51,7 @@ def backward_hooks(owner: torch.nn.Module | torch.Tensor | None) -> list[Any]:
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Any]:
-    return list(module._forward_pre_hooks.values())
+    return list(vars(module).get("_forward_pre_hooks", {}).values())
 
 
 def loads_itself(module: torch.nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradwire._torch.lookup import private
 
 _swap_contents = private("_swap_tensor_impl", "offload")
+_use_count = private("TensorBase._use_count", "offload")
 _lazy_clone = private("torch:_lazy_clone", "workers")
 
 IS_PARAMETER = "_is_param"
@@ -17,7 +18,7 @@ IS_PARAMETER = "_is_param"
 
 def has_other_holders(tensor: Tensor) -> bool:
     """Whether anything in C++ holds it, as a graph and a view do."""
-    return tensor._use_count() > 1
+    return bool(_use_count(tensor) > 1)
 
 
 def swap_contents(tensor: Tensor, other: Tensor, stale: Callable[[Any], Any]) -> None:

@@ -6,8 +6,6 @@ worker too, which would need all their weights, and leave their `.grad` there.
 
 from typing import Any
 
-from torch import Tensor
-
 from gradwire import _torch
 from gradwire._link.offload.tensor import bring_home
 from gradwire._objects.nodes import InternalHook
@@ -25,11 +23,11 @@ class _BringHome(InternalHook):
 _HOOK = _BringHome()
 
 
-def expect_far_gradient(tensor: Tensor) -> None:
+def expect_far_gradient(tensor: Any) -> None:
     """For a tensor at home that requires grad, and that an op reads beside one on a worker."""
     if (node := tensor.grad_fn) is None:
         if _HOOK not in _torch.leaf_hooks(tensor).values():
-            tensor.register_hook(_HOOK)  # type: ignore[no-untyped-call]
-    elif _HOOK not in (notes := node.metadata):  # type: ignore[operator]
+            tensor.register_hook(_HOOK)
+    elif _HOOK not in node.metadata:
         # Not on the tensor, whose later hooks would be lost after an op in place.
-        notes[_HOOK] = node.register_prehook(_HOOK)  # type: ignore[index]
+        node.metadata[_HOOK] = node.register_prehook(_HOOK)

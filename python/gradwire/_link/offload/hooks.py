@@ -21,20 +21,15 @@ from gradwire._link.offload.tensor import WorkerTensor, bring_home
 from gradwire._objects import walking
 
 
-class _Registrations:
-    """How many modules and parameters have been given to any module."""
+@functools.cache
+def _watch_registrations() -> None:
+    all_modules.register_module_module_registration_hook(_note_registration)
+    all_modules.register_module_parameter_registration_hook(_note_registration)
 
-    count = 0
 
-    @staticmethod
-    @functools.cache
-    def watch() -> None:
-        all_modules.register_module_module_registration_hook(_Registrations.note)
-        all_modules.register_module_parameter_registration_hook(_Registrations.note)
-
-    @staticmethod
-    def note(*_: object) -> None:
-        _Registrations.count += 1
+def _note_registration(parent: nn.Module, *_: object) -> None:
+    if (hooks := hooks_on(parent)) is not None:
+        hooks.has_new_parts = True
 
 
 class IdleHook:
@@ -53,7 +48,7 @@ class _Mark(IdleHook):
         self._queue, self._note = hooks.worker.queue, hooks.worker.marks.append
 
     def __call__(self, *_: Any) -> None:
-        if self.hooks.seen_registrations != _Registrations.count:
+        if self.hooks.has_new_parts:
             self.hooks.adopt()
         self._note((self._queue.total_op_count, self._label))
 
@@ -99,9 +94,9 @@ class ModuleHooks:
     """The modules hold these, and so keep their `owner` alive."""
 
     def __init__(self, owner: Any, worker: WorkerProxy, modules: list[nn.Module]) -> None:
-        self.owner, self.worker, self._modules = owner, worker, modules
-        _Registrations.watch()
-        self.seen_registrations = _Registrations.count
+        self.owner, self.worker, self._roots = owner, worker, modules
+        _watch_registrations()
+        self.has_new_parts = False
         self._handles: list[RemovableHandle] = []
         self._hooked: set[nn.Module] = set()
         self._mark_all()
@@ -109,9 +104,9 @@ class ModuleHooks:
             self._handles.append(module.register_forward_hook(_Exit(), prepend=True))
 
     def _mark_all(self) -> None:
-        for index, root in enumerate(self._modules):
+        for index, root in enumerate(self._roots):
             whole = f"the offloaded {type(root).__name__}"
-            whole += f" at index {index}" if len(self._modules) > 1 else ""
+            whole += f" at index {index}" if len(self._roots) > 1 else ""
             labels: dict[str, str] = {}
             for path, module in root.named_modules():
                 labels[path] = f"{path} ({type(module).__name__}) of {whole}" if path else whole
@@ -126,8 +121,8 @@ class ModuleHooks:
 
     def adopt(self) -> None:
         """A parameter that a graph holds cannot move. It works from home until the next time."""
-        self.seen_registrations = _Registrations.count
-        parameters = {id(each): each for root in self._modules for each in root.parameters()}
+        self.has_new_parts = False
+        parameters = {id(each): each for root in self._roots for each in root.parameters()}
         new = [each for each in parameters.values() if weights.can_move(each) and each.is_cpu]
         new = [
             each

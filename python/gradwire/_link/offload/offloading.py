@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import NoReturn, Self, Unpack
+from typing import Any, NoReturn, Self, Unpack
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -23,7 +23,7 @@ class Offload:
     """What `offload` returns. As a context manager, it closes."""
 
     def __init__(self, modules: list[nn.Module], worker: WorkerProxy) -> None:
-        self._modules, self._worker = modules, worker
+        self._roots, self._worker = modules, worker
         self._hooks: ModuleHooks | None = ModuleHooks(self, worker, modules)
         weakref.finalize(self, worker.uploads.close)
 
@@ -52,7 +52,7 @@ class Offload:
             self._worker.wait()
         except (GraphError, LimitError) as error:
             failure = error  # The weights are worth having all the same.
-        tensors = _tensors_of(self._modules)
+        tensors = _tensors_of(self._roots)
         lost = set(map(id, recalling.recall_all(self._worker, list(tensors.values()))))
         self._end()
         if names := [name for name, tensor in tensors.items() if id(tensor) in lost]:
@@ -89,7 +89,7 @@ class Offload:
 
     def __repr__(self) -> str:
         state = ", closed" if self._hooks is None else ""
-        return f"Offload({len(self._modules)} modules, {self._worker.peer!r}{state})"
+        return f"Offload({len(self._roots)} modules, {self._worker.peer!r}{state})"
 
 
 def offload(
@@ -127,7 +127,7 @@ def offload(
 def _listed(modules: object) -> list[nn.Module]:
     if isinstance(modules, nn.Module) and not isinstance(modules, nn.ModuleList):
         return [modules]
-    roots = list(modules) if isinstance(modules, Iterable) else [modules]
+    roots: list[Any] = list(modules) if isinstance(modules, Iterable) else [modules]
     if strangers := [each for each in roots if not isinstance(each, nn.Module)]:
         raise TypeError(f"offload takes modules, not a {type(strangers[0]).__name__}")
     if not roots:

@@ -43,12 +43,13 @@ def place(worker: Worker, call: OpCall) -> Any:
         return _torch.composite_kernel(call.op)(*call.args, **call.kwargs)  # type: ignore[misc]
     elsewhere = []
     for tensor in call.tensors:
-        if not is_on(worker, tensor):
+        if is_on(worker, tensor):
+            if tensor._handle.access & Flag.BLANK and call.op.name() not in ALIASES:
+                return _use_blank(worker, call, tensor)
+        else:
             elsewhere.append(tensor)
             if tensor.requires_grad and not isinstance(tensor, RemoteTensor):
                 expect_far_gradient(tensor)
-        elif tensor._handle.access & Flag.BLANK and call.op.name() not in ALIASES:  # type: ignore[attr-defined]
-            return _use_blank(worker, call, tensor)  # type: ignore[arg-type]
     if route == Route.RESHAPING:
         return _reshape_in_place(worker, call)
     if route == Route.OUT and _write_out(worker, call):

@@ -112,7 +112,7 @@ def _plan_from(call: OpCall, result: Any, inherited: int) -> RemoteOpPlan | None
             return None
         orders = tuple(map(_order_of, items))
     flags = [inherited | lazy_flags(each.is_conj(), each.is_neg()) for each in results]
-    gather = only_result if isinstance(result, Tensor) else type(result)
+    gather: Any = only_result if isinstance(result, Tensor) else type(result)
     if len(results) < len(items):
         gather = functools.partial(_with_absent, [each is None for each in items])
     made = tuple(map(_result, results, flags))

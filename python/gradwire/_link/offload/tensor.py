@@ -3,7 +3,7 @@
 import enum
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -39,10 +39,11 @@ class WorkerTensor(RemoteTensor):
     _entry: "weakref.ref[WorkerTensor] | None" = None
     _original: _C.Handle | None = None
 
-    contiguous = Tensor.contiguous  # type: ignore[assignment]
+    contiguous = Tensor.contiguous
 
     def _local_value(self) -> Tensor:
-        return bring_home([self])[0]
+        copied: Tensor = bring_home([self])[0]
+        return copied
 
     def _check_readable(self, use: str) -> None:
         if self._handle.access & Flag.BLANK:
@@ -71,14 +72,13 @@ class WorkerTensor(RemoteTensor):
         if not _torch.caller_makes_state_dict() or self._handle.access & Flag.BLANK:
             return super().detach()
         # A tied weight's entries are one object, so that they have one address.
-        entry = self._entry and self._entry()
+        entry: Any = self._entry and self._entry()
         if entry is None or entry._original is not self._handle:
             with _torch.unobserved():
-                entry = super().detach().as_strided(self.shape, self.stride()).detach()  # type: ignore[assignment]
-            assert entry is not None
+                entry = super().detach().as_strided(self.shape, self.stride()).detach()
             entry._handle.access |= Flag.IN_STATE_DICT
             entry._original, self._entry = self._handle, weakref.ref(entry)
-        return entry
+        return cast(Tensor, entry)
 
     @property
     def data(self) -> Tensor:
@@ -96,9 +96,9 @@ class WorkerTensor(RemoteTensor):
                 "that are at home, or call recall() first"
             )
         worker = self._handle.server
-        value = value if is_on(worker, value) else worker.upload(value)
-        if value._handle is not self._handle:  # type: ignore[attr-defined]
-            rebind(self, value)
+        far: Any = value if is_on(worker, value) else worker.upload(value)
+        if far._handle is not self._handle:
+            rebind(self, far)
             worker.has_written = True
 
 

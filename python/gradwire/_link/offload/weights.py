@@ -183,7 +183,7 @@ def _refuse_stale_graph(gradient: object) -> None:
 def exchange(tensor: Any, other: Any) -> None:
     """Makes `tensor` what `other` is, on a worker or at home. `other` gets what it was."""
     is_parameter = isinstance(tensor, nn.Parameter)
-    home_class = type(tensor)
+    home_class: Any = type(tensor)
     if isinstance(tensor, WorkerTensor):
         home_class = vars(tensor).get(_HOME_CLASS, nn.Parameter if is_parameter else Tensor)
     old_handle, new_handle = vars(tensor).get("_handle"), vars(other).get("_handle")

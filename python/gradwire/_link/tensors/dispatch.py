@@ -25,9 +25,9 @@ class OpCall(NamedTuple):
     op: Any
     args: Arguments
     kwargs: Keywords
-    tensors: list[Tensor]
+    tensors: list[Any]
     """All among the arguments,"""
-    written: list[Tensor]
+    written: list[Any]
     """and those that the op may write to."""
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 
@@ -18,7 +19,7 @@ def _end_with_parent(path: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
         os.rmdir(os.path.dirname(path))
-    os._exit(0)
+    os.kill(os.getpid(), signal.SIGKILL)  # No op that is running is worth waiting for.
 
 
 def main(address: str, threads: str, timeout: str) -> None:

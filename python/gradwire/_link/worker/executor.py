@@ -94,7 +94,7 @@ class WorkerExecutor:
     def _encode(self, value: Any) -> bytes:
         """A copy, since a later op may write to the tensors before the answer is acknowledged."""
         body: Any = bodies.encode(value, self.settings, self.settings.codec)[0]
-        return body.to_bytes() if isinstance(body, encoding.Outgoing) else body  # type: ignore[no-any-return]
+        return body.to_bytes() if isinstance(body, encoding.Outgoing) else body
 
     def _answer(self, holdings: WorkerHoldings, request: Request, body: Any) -> Any:
         match request:
