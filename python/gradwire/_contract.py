@@ -442,6 +442,8 @@ class RemoteOpPlan(NamedTuple):
     results: tuple[RemoteResultPlan, ...]
     returns: "int | str | Callable[[list[Tensor]], Any] | None"
     """The position or keyword of an argument, or what makes the return value of the results."""
+    reads_from_home: bool = False
+    """Whether the callback may put `copy_for_reading` in the place of a tensor at home."""
 
 
 class OpPlanner(Protocol):
@@ -455,7 +457,10 @@ class OpPlanner(Protocol):
 
 
 class StreamingServer(Protocol):
-    """A handle's `server`, if its queue has a `stream_after`."""
+    """A handle's `server`, if that is a worker."""
+
+    def copy_for_reading(self, tensor: "Tensor", /) -> "Tensor | None":
+        """There or at home. With None, the op goes to `place_and_run`."""
 
     def stream(self) -> None:
         """Takes the queue, and sends it."""

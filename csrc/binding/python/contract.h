@@ -41,6 +41,7 @@
     X(TensorOnServer, _local_value) \
     X(OpPlanner, make_plan) \
     X(StreamingServer, stream) \
+    X(StreamingServer, copy_for_reading) \
     X(Readable, readinto) \
     X(Writable, write) \
     X(Signer, update) \
@@ -127,7 +128,8 @@
 #define GW_FIELDS_NodePlanItem(X) \
     X(source) X(differentiable) X(field) X(raw_field) X(sizes_field) X(strides_field)
 #define GW_FIELDS_LiftedOp(X) X(name) X(args) X(kwargs) X(results) X(flags)
-#define GW_FIELDS_RemoteOpPlan(X) X(name) X(writes) X(makes_views) X(results) X(returns)
+#define GW_FIELDS_RemoteOpPlan(X) X(name) X(writes) X(makes_views) X(results) X(returns) \
+    X(reads_from_home)
 #define GW_FIELDS_RemoteResultPlan(X) X(geometry) X(access) X(is_prefetched)
 #define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(prefetched) X(first_op)
 

@@ -22,15 +22,17 @@ typedef struct {
     PyObject *server;
     bool is_placed; /* Python has chosen the server, and has copied the tensors at home. */
     bool needs_placement;
+    bool has_unplaced; /* It has a plain tensor at home, which Python has not copied. */
     gw_buffer terms;
     gw_buffer key;
-    GW_ARRAY(gw_remote_operand) operands; /* Their handles are owned. */
+    GW_ARRAY(gw_remote_operand) operands; /* Owned. */
     GW_ARRAY(gw_handle *) results;        /* Owned. */
 } op_call;
 
 static void release_call(op_call *call) {
     for (size_t i = 0; i < call->operands.count; i++) {
         Py_XDECREF((PyObject *)call->operands.items[i].handle);
+        Py_XDECREF(call->operands.items[i].upload);
     }
     for (size_t i = 0; i < call->results.count; i++) {
         Py_XDECREF((PyObject *)call->results.items[i]);
@@ -43,14 +45,22 @@ static void release_call(op_call *call) {
 
 /* Reading the arguments. */
 
-static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *operand) {
+static bool is_remote(PyObject *tensor) {
+    return PyObject_TypeCheck(tensor, (PyTypeObject *)gw_state.remote.tensor_class);
+}
+
+static gw_handle *handle_of(PyObject *tensor) {
     GW_OWNED *found = PyObject_GetAttr(tensor, GW_MEMBER(TensorOnServer, _handle));
-    GW_REQUIRE(found);
-    if (Py_TYPE(found) != gw_state.types.handle) {
+    if (found != NULL && Py_TYPE(found) != gw_state.types.handle) {
         PyErr_SetString(PyExc_TypeError, "a remote tensor's _handle has been replaced");
-        return -1;
+        return NULL;
     }
-    const gw_handle *handle = operand->handle = (gw_handle *)gw_steal(&found);
+    return (gw_handle *)gw_steal(&found);
+}
+
+static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *operand) {
+    const gw_handle *handle = operand->handle = handle_of(tensor);
+    GW_REQUIRE(handle);
     if (call->queue == NULL) {
         call->queue = handle->queue;
         call->server = handle->server;
@@ -68,11 +78,17 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     }
     gw_put_tagged(writer->out, GW_TERM_VALUE, call->operands.count);
     GW_APPEND(operand, call->operands);
-    if (PyObject_TypeCheck(value, (PyTypeObject *)gw_state.remote.tensor_class)) {
+    if (is_remote(value)) {
         GW_CHECK(note_remote(call, value, operand));
     } else {
-        operand->upload = value;
-        call->needs_placement |= !call->is_placed;
+        operand->upload = Py_NewRef(value);
+        if (!call->is_placed) {
+            const int is_nested = gw_to_truth(GW_GET(value, is_nested));
+            GW_CHECK(is_nested);
+            call->has_unplaced = true;
+            call->needs_placement |=
+                is_nested || (PyObject *)Py_TYPE(value) != gw_state.torch.Tensor;
+        }
         gw_put_number(&call->key, 0);
     }
     return call->needs_placement || gw_put_geometry(&call->key, value) == 0 ? 1 : -1;
@@ -217,6 +233,36 @@ static int must_leave_inference_mode(const op_call *call, const gw_RemoteOpPlan 
     return is_inference < 0 ? -1 : !is_inference;
 }
 
+/* Has the server give a copy of each tensor at home. Returns whether it had one for all. */
+static int copy_from_home(op_call *call) {
+    for (size_t i = 0; i < call->operands.count; i++) {
+        gw_remote_operand *operand = &call->operands.items[i];
+        if (operand->upload == NULL) {
+            continue;
+        }
+        GW_OWNED *copy =
+            GW_INVOKE(call->server, StreamingServer, copy_for_reading, operand->upload);
+        GW_REQUIRE(copy);
+        if (copy == Py_None) {
+            return 0;
+        }
+        if (is_remote(copy)) {
+            GW_REQUIRE(operand->handle = handle_of(copy));
+        }
+        gw_replace(&operand->upload, operand->handle == NULL ? gw_steal(&copy) : NULL);
+    }
+    return 1;
+}
+
+/* Returns whether the op can be queued as its plan says. */
+static int prepare(op_call *call, const gw_RemoteOpPlan *plan) {
+    if (call->has_unplaced) {
+        return plan->reads_from_home == Py_True ? copy_from_home(call) : 0;
+    }
+    const int must_leave = must_leave_inference_mode(call, plan);
+    return must_leave < 0 ? -1 : !must_leave;
+}
+
 /* Returns the op's result, or NotImplemented if it has not been queued. */
 static PyObject *try_to_queue(op_call *call) {
     if (read_arguments(call) < 0) {
@@ -233,9 +279,9 @@ static PyObject *try_to_queue(op_call *call) {
     if (GW_UNPACK(RemoteOpPlan, found, &plan) < 0) {
         return NULL;
     }
-    const int must_leave = must_leave_inference_mode(call, &plan);
-    if (must_leave != 0) {
-        return must_leave < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+    const int is_ready = prepare(call, &plan);
+    if (is_ready <= 0) {
+        return is_ready < 0 ? NULL : Py_NewRef(Py_NotImplemented);
     }
     return follow_plan(call, &plan);
 }

@@ -23,7 +23,7 @@ typedef struct {
     uint32_t slot;
 } gw_handle;
 
-/* An op's tensor argument: one of the two is set. Both are borrowed. */
+/* An op's tensor argument: one of the two is set. */
 typedef struct {
     gw_handle *handle;
     PyObject *upload;

@@ -61,6 +61,16 @@ def place(worker: Worker, call: OpCall) -> Any:
     return _run_on_worker(worker, call, elsewhere)
 
 
+def copy_for_reading(worker: Worker, tensor: Tensor) -> Tensor | None:
+    """The commonest case of `place`, which each layer meets: an op that writes nothing reads a
+    plain tensor from home."""
+    if not tensor.is_cpu or type(_torch.base_of(tensor)) is nn.Parameter:
+        return None
+    if tensor.requires_grad:
+        expect_far_gradient(tensor)
+    return worker.upload_once(tensor)
+
+
 def _belongs_at_home(worker: Worker, call: OpCall, elsewhere: list[Tensor]) -> bool:
     if (call.written and not is_on(worker, call.written[0])) or leaves_the_worker(call.kwargs):
         return True

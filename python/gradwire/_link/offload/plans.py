@@ -46,6 +46,8 @@ def make_plan(
     if not (route == Route.DIRECT or is_seeded) or leaves_the_worker(kwargs):
         return None
     call = OpCall.of(op, args, kwargs)
+    if any(each.layout != torch.strided or each.is_quantized for each in call.tensors):
+        return None
     flags = [each._handle.access for each in call.tensors if isinstance(each, WorkerTensor)]
     if any(each & Flag.BLANK for each in flags) or depends_on_default_dtype(call):
         return None
@@ -117,9 +119,8 @@ def _plan_from(call: OpCall, result: Any, inherited: int) -> RemoteOpPlan | None
         gather = functools.partial(_with_absent, [each is None for each in items])
     made = tuple(map(_result, results, flags))
     queued = str(WorkerOp(name, orders, size >> 20))
-    return RemoteOpPlan(
-        queued, writes, is_view, made, _returning(max(flags, key=_LAZY.__and__, default=0), gather)
-    )
+    returns = _returning(max(flags, key=_LAZY.__and__, default=0), gather)
+    return RemoteOpPlan(queued, writes, is_view, made, returns, not (writes or shares))
 
 
 def returned_argument(call: OpCall) -> int | str | None:

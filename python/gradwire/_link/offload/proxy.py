@@ -72,6 +72,7 @@ class WorkerProxy:
 
     make_plan = staticmethod(plans.make_plan)
     place = placement.place
+    copy_for_reading = placement.copy_for_reading
     upload = uploads.upload
 
     def upload_once(self, tensor: Tensor) -> Tensor:
