@@ -205,3 +205,57 @@ void gw_pattern_scatter(const gw_tables *tables, const gw_pattern *pattern, cons
                         uint8_t *spread) {
     copy_axes(tables, pattern, pattern->axis_count, false, spread, packed);
 }
+
+static void copy_in_place(const gw_tables *tables, const gw_pattern *pattern, uint32_t depth,
+                          const uint8_t *source, uint8_t *target) {
+    const gw_axis outer =
+        depth == 0 ? (gw_axis){1, 0} : gw_pattern_axis(tables, pattern, depth - 1);
+    if (depth <= 1) {
+        copy_runs(pattern->run, outer.count, target, outer.stride, source, outer.stride);
+        return;
+    }
+    for (uint64_t i = 0; i < outer.count; i++) {
+        const uint64_t offset = i * outer.stride;
+        copy_in_place(tables, pattern, depth - 1, source + offset, target + offset);
+    }
+}
+
+/* Each pass over the marks doubles the steps that have been taken along an axis. */
+static void mark_bytes(const gw_tables *tables, const gw_pattern *pattern, uint8_t *marks) {
+    uint64_t end = pattern->run;
+    memset(marks, 1, end);
+    for (uint32_t index = 0; index < pattern->axis_count; index++) {
+        const gw_axis axis = gw_pattern_axis(tables, pattern, index);
+        for (uint64_t done = 1; done < axis.count; done *= 2) {
+            const uint64_t shift = gw_min(done, axis.count - done) * axis.stride;
+            for (uint64_t i = end; i-- > 0;) {
+                marks[i + shift] |= marks[i];
+            }
+            end += shift;
+        }
+    }
+}
+
+bool gw_pattern_copy(const gw_tables *tables, const gw_pattern *pattern, const uint8_t *source,
+                     uint8_t *target) {
+    uint64_t size = 0;
+    uint64_t extent = 0;
+    if (!gw_pattern_measure(tables, pattern, &size, &extent)) {
+        return false;
+    }
+    if (size <= extent) {
+        copy_in_place(tables, pattern, pattern->axis_count, source, target);
+        return true;
+    }
+    /* Runs that overlap may be any number, however little they span. */
+    uint8_t *marks = calloc(extent, 1);
+    if (marks == NULL) {
+        return false;
+    }
+    mark_bytes(tables, pattern, marks);
+    for (uint64_t i = 0; i < extent; i++) {
+        target[i] = marks[i] ? source[i] : target[i];
+    }
+    free(marks);
+    return true;
+}

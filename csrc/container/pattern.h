@@ -40,4 +40,9 @@ void gw_pattern_gather(const gw_tables *tables, const gw_pattern *pattern, const
 void gw_pattern_scatter(const gw_tables *tables, const gw_pattern *pattern, const uint8_t *packed,
                         uint8_t *spread);
 
+/* Copies a pattern's bytes to the same places in `target`, in a time that its extent bounds. False
+ * if memory runs out. */
+GW_CHECKED bool gw_pattern_copy(const gw_tables *tables, const gw_pattern *pattern,
+                                const uint8_t *source, uint8_t *target);
+
 #endif

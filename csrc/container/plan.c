@@ -47,7 +47,7 @@ static void anchor_to_names(planner *plan, gw_region *group, size_t count) {
 
 static gw_status add_block(planner *plan, const gw_region *from) {
     gw_block *block = GW_PUSH(plan->tables->blocks);
-    gw_origin *origin = GW_PUSH(*plan->origins);
+    gw_origin *origin = GW_PUSH(plan->origins->blocks);
     if (block == NULL || origin == NULL) {
         return GW_OUT_OF_MEMORY(plan->error);
     }
@@ -78,11 +78,21 @@ static void absorb(planner *plan, size_t index, const gw_region *other) {
     }
 }
 
-/* One block from the first sent byte to the last. Its gaps may hold anything, so it has no dtype.
- */
+static gw_status add_piece(planner *plan, gw_origin *origin, const gw_region *from) {
+    gw_piece *piece = GW_PUSH(plan->origins->pieces);
+    if (piece == NULL) {
+        return GW_OUT_OF_MEMORY(plan->error);
+    }
+    *piece = (gw_piece){from->start - origin->address, from->pattern};
+    origin->piece_count++;
+    origin->first_piece = plan->origins->pieces.count - origin->piece_count;
+    return GW_OK;
+}
+
+/* One block from the first sent byte to the last, with each sent region as a piece. */
 static gw_status add_one_block(planner *plan, const gw_region *group, size_t count) {
     plan->tables->blocks.count = plan->first_block;
-    plan->origins->count = plan->first_block;
+    plan->origins->blocks.count = plan->first_block;
     for (size_t i = 0; i < count; i++) {
         if (!group[i].sent) {
             continue;
@@ -94,6 +104,7 @@ static gw_status add_one_block(planner *plan, const gw_region *group, size_t cou
             plan->tables->blocks.items[plan->first_block].dtype = GW_UINT8;
         }
         absorb(plan, plan->first_block, &group[i]);
+        GW_TRY(add_piece(plan, &plan->origins->blocks.items[plan->first_block], &group[i]));
     }
     return GW_OK;
 }
@@ -144,7 +155,7 @@ static gw_status add_storage(planner *plan, uint64_t size, uint32_t tensor) {
                      .first_block = plan->first_block,
                      .block_count = (uint32_t)plan->tables->blocks.count - plan->first_block};
     for (; plan->first_block < plan->tables->blocks.count; plan->first_block++) {
-        plan->origins->items[plan->first_block].pattern =
+        plan->origins->blocks.items[plan->first_block].pattern =
             plan->tables->blocks.items[plan->first_block].pattern;
     }
     return GW_OK;
@@ -190,7 +201,7 @@ static gw_status plan_compact(planner *plan, gw_region *region) {
     region->end = region->start + extent;
     GW_TRY(plan_group(plan, region, 1, keeps_gaps ? origin_of(plan, region, 1) : region->start));
     if (region->sent) {
-        plan->origins->items[plan->origins->count - 1].pattern = spread;
+        plan->origins->blocks.items[plan->origins->blocks.count - 1].pattern = spread;
     }
     return GW_OK;
 }

@@ -11,9 +11,20 @@ typedef struct {
     uint64_t address;
     gw_pattern pattern; /* It differs from the block's if the tensor was made compact. */
     uint32_t tensor;    /* One whose memory holds them. */
+    /* A block with pieces takes only their bytes from its origin, and is zero between them. */
+    size_t first_piece;
+    size_t piece_count;
 } gw_origin;
 
-typedef GW_ARRAY(gw_origin) gw_origins;
+typedef struct {
+    uint64_t offset; /* In its block. */
+    gw_pattern pattern;
+} gw_piece;
+
+typedef struct {
+    GW_ARRAY(gw_origin) blocks;
+    GW_ARRAY(gw_piece) pieces;
+} gw_origins;
 
 /* Kernels round differently at different alignments, and with and without gaps. */
 typedef struct {
@@ -22,7 +33,8 @@ typedef struct {
 } gw_plan_options;
 
 /* Fills in the storages and blocks, and each strided tensor's storage, offset and anchor.
- * `sources` has an item for each tensor, and `origins` gets one for each block. */
+ * `sources` has an item for each tensor, and `origins` gets one for each block. The caller
+ * releases both its arrays, whatever the outcome. */
 GW_CHECKED gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources,
                                       gw_plan_options options, gw_origins *origins,
                                       gw_error *error);

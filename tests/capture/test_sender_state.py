@@ -1,8 +1,10 @@
 """`dumps` runs the user's code again, and neither another thread nor the sender can tell."""
 
+import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
-from support.compare import assert_bit_equal
+from support.compare import assert_bit_equal, backpropagate
 from support.processes import in_fresh_process
 from support.routes import both_routes, capture, each_program, eager, leaf, observe, receive
 
@@ -66,6 +68,32 @@ def seeds_its_own_generator(x):
     return x
 
 
+USED_STATE = (torch.rand(3, generator=OWN), OWN.get_state())[1]
+
+
+def sets_one_state_twice(generator):
+    def program(x):
+        for _ in range(2):
+            generator.set_state(USED_STATE)
+            x = x * torch.rand(4, generator=generator)
+        return x
+
+    return program
+
+
+def winds_its_own_generator_back(x):
+    state = OWN.get_state()
+    first = torch.rand(4, generator=OWN)
+    second = torch.rand(4, generator=OWN.set_state(state))
+    OWN.set_state(state)
+    return x * (1 + first - second)
+
+
+def seeds_the_default_generator(x):
+    torch.default_generator.manual_seed(7)
+    return x * torch.rand(4)
+
+
 DRAWS = {
     "dropout": lambda x: torch.dropout(x, 0.5, True),
     "native_dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
@@ -77,6 +105,12 @@ DRAWS = {
     "custom_op": lambda x: x * noise(x.detach()),
     "seeded_inside": seeded_inside,
     "own_generator": seeds_its_own_generator,
+    "own_state_twice": sets_one_state_twice(OWN),
+    "default_state_twice": sets_one_state_twice(torch.default_generator),
+    "wound_back": winds_its_own_generator_back,
+    "default_seeded": seeds_the_default_generator,
+    "new_generator": lambda x: x * torch.rand(4, generator=torch.Generator().manual_seed(2)),
+    "copied_generator": lambda x: x * torch.rand(4, generator=copy.copy(OWN.manual_seed(4))),
     "nested": lambda x: checkpoint(nn.Dropout(), nn.Dropout()(x), use_reentrant=False),
     "nested_reentrant": lambda x: checkpoint(nn.Dropout(), nn.Dropout()(x), use_reentrant=True),
 }
@@ -93,21 +127,42 @@ def test_a_recomputation_draws_what_the_forward_drew(any_company, reentrant, pro
     assert_sends_twice("saved", case)
 
 
-def send_a_block_that_seeds_the_default_generator(reentrant):
+def seeded_by_a_kept_method(reentrant):
+    x, seed = leaf(4, 4), torch.default_generator.manual_seed
+
     def block(x):
-        torch.default_generator.manual_seed(7)
+        seed(7)
         return x * torch.rand(4)
 
-    def case():
-        x = leaf(4, 4)
-        return lambda: checkpoint(block, x, use_reentrant=reentrant), {"x": x}
-
-    assert_sends_twice("saved", case)
+    return lambda: checkpoint(block, x, use_reentrant=reentrant), {"x": x}
 
 
 @both_kinds
-def test_a_block_may_seed_the_default_generator_itself(reentrant):
-    in_fresh_process(send_a_block_that_seeds_the_default_generator, reentrant)
+def test_seeding_that_cannot_be_diverted_is_followed(reentrant):
+    in_fresh_process(assert_sends_twice, "saved", partial(seeded_by_a_kept_method, reentrant))
+
+
+@both_kinds
+def test_seeding_that_cannot_be_diverted_is_refused_beside_a_thread(reentrant, elsewhere):
+    with pytest.raises(gw.GraphError, match="cannot be kept from other threads"):
+        gw.dumps(seeded_by_a_kept_method(reentrant)[0]())
+
+
+def test_another_thread_may_seed_while_a_block_runs_again(elsewhere):
+    seeds = []
+
+    def block(x):
+        x = x * torch.rand(4)
+        elsewhere(lambda: [torch.manual_seed(seed) for seed in seeds])
+        return x * torch.rand(4)
+
+    x = leaf(4)
+    y = checkpoint(block, x, use_reentrant=False)
+    expected = observe(y, {"x": x}, partial(backpropagate, retain_graph=True))
+    seeds.append(11)
+    x.grad = None
+    assert_bit_equal(receive(gw.dumps(y, names={"x": x})), expected)
+    assert torch.initial_seed() == 11
 
 
 @both_routes
@@ -186,7 +241,7 @@ def test_another_thread_never_sees_a_buffer_change(route, reentrant, elsewhere):
 
 def test_torch_is_left_as_it_was():
     def names():
-        return dict(vars(torch.Tensor)), dict(vars(nn.Module)), torch.random.default_generator
+        return dict(vars(torch.Tensor)), dict(vars(nn.Module)), dict(vars(torch.Generator))
 
     block = Stateful()
     y = checkpoint(block, leaf(6, 4), use_reentrant=False)

@@ -9,6 +9,7 @@ from torch import nn
 
 import gradwire as gw
 from support import host_device
+from support.compare import assert_bit_equal, gradients_of
 from support.processes import in_fresh_process
 from support.routes import send
 
@@ -50,7 +51,32 @@ def test_a_record_made_with_tf32_loads(layer):
     in_fresh_process(load_tf32_record, layer)
 
 
-@pytest.mark.parametrize(("layer", "factor"), [(linear, 1.002), (convolution, 1.1)])
+def load_tf32_losses_on_the_cpu():
+    def coarse(x, w, *rest):
+        return aten._convolution(as_tf32(x), as_tf32(w), *rest, False, False, True, False)
+
+    warnings.simplefilter("ignore")
+    for seed in range(20):
+        torch.manual_seed(seed)
+        model = nn.Sequential(*(m for _ in range(4) for m in (convolution(), nn.BatchNorm1d(16))))
+        x = torch.randn(4, 16, 12)
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("convolution", coarse, "CPU")
+            with gw.record() as record:
+                loss = model(x)[0, 0, 0] + 4
+        received = gw.loads(gw.dumps(loss, record=record, model=model), model=model)
+        received.backward()
+        found = gradients_of(model)
+        model.zero_grad()
+        (model(x)[0, 0, 0] + 4).backward()
+        assert_bit_equal(found, gradients_of(model))
+
+
+def test_one_number_made_with_tf32_loads_with_the_reader_s_own_gradients():
+    in_fresh_process(load_tf32_losses_on_the_cpu)
+
+
+@pytest.mark.parametrize(("layer", "factor"), [(linear, 1.002), (convolution, 1.006)])
 def test_an_unseen_write_is_more_than_rounding(layer, factor):
     model, x = layer(), torch.randn(16, 16)
 

@@ -55,7 +55,7 @@ def places_in(nested, path=()):
 @pytest.mark.parametrize("wrong", [None, -2, 1, 1 << 70, 1.5, "x", [], [[]], {"a": float("nan")}])
 def test_any_field_of_the_notes_may_be_wrong(monkeypatch, wrong):
     places = []
-    message_with_notes(monkeypatch, lambda fields: places.extend(places_in(fields)))
+    message_with_notes(monkeypatch, lambda fields: places.extend(places_in(fields)) or {})
     refused = 0
     for *path, last in places[1:]:
 

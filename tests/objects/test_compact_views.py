@@ -1,12 +1,14 @@
 """A view with wide gaps costs its reader its own size, unless something depends on its strides."""
 
 import random
+import struct
 
 import pytest
 import torch
 from torch import nn
 
 import gradwire as gw
+from support import host_device
 from support.compare import assert_bit_equal, backpropagate, gradients_of
 from support.links import serving
 from support.processes import in_fresh_process
@@ -163,3 +165,37 @@ def test_a_window_beside_a_graph_is_compact(route):
         y = x.exp()
     message = gw.dumps((y, labels), record=record if route == "recorded" else None)
     assert_bit_equal(gw.loads(message, limits=SMALL), (y, labels))
+
+
+OVERLAPPING = {
+    "windows of columns": lambda table: [table[:, start : start + 4] for start in range(4)],
+    "growing rows": lambda table: [table[:end, :6] for end in range(10, 16)],
+    "a run among them": lambda table: [table[:, :6], table[:, 1:7], table[3]],
+    "one view": lambda table: [table.as_strided((8, 8, 8), (4, 6, 10))],
+}
+
+
+def send_overlapping_views(name, on_device):
+    table = torch.arange(160.0).view(16, 10) + 1000.25
+    sent = OVERLAPPING[name](table.to(host_device.install()) if on_device else table)
+    unsent = set(table.flatten().tolist())
+    for view in OVERLAPPING[name](table):
+        unsent -= set(view.flatten().tolist())
+    message = gw.dumps(sent)
+    assert unsent
+    assert [value for value in unsent if struct.pack("f", value) in message] == []
+    received = gw.loads(message, map_location="cpu")
+    assert_bit_equal(received, OVERLAPPING[name](table))
+    assert len({view.untyped_storage().data_ptr() for view in received}) == 1
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_what_lies_between_overlapping_views_stays_at_home(name, on_device):
+    in_fresh_process(send_overlapping_views, name, on_device)
+
+
+def test_a_view_that_overlaps_itself_costs_what_it_spans():
+    view = torch.arange(400_000.0).as_strided((10_000,) * 3, (4, 6, 10))
+    received = gw.loads(gw.dumps(view))
+    assert torch.equal(received[::999, ::777, -1], view[::999, ::777, -1])

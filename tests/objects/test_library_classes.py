@@ -81,14 +81,19 @@ MODELS = {
 }
 
 
+def answer(message):
+    output = gw.loads(message)
+    output.logits.square().sum().backward()
+    return type(output).__name__, list(output), gw.dumps_grads(output)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_s_default_output_crosses_with_its_gradients(name):
     model, inputs = MODELS[name]()
     output = model(**inputs)
-    received = cross(output)
-    assert (type(received), list(received)) == (type(output), list(output))
-    received.logits.square().sum().backward()
-    gw.backward(output, gw.dumps_grads(received))
+    class_name, keys, reply = in_fresh_process(answer, gw.dumps(output))
+    assert (class_name, keys) == (type(output).__name__, list(output))
+    gw.backward(output, reply)
     found = gradients_of(model)
     model.zero_grad()
     output.logits.square().sum().backward()

@@ -5,6 +5,8 @@
 #include "container/pages.h"
 #include "container/pattern.h"
 
+#include <string.h>
+
 /* One block, while its span is being found. */
 typedef struct {
     gw_encoder *encoder;
@@ -156,13 +158,44 @@ static int prepare_from_device(const pending_block *self, const gw_origin *origi
     return codec == GW_CODEC_RAW ? 0 : code_on_device(self, device, codec);
 }
 
-static int prepare_block(const pending_block *self, const gw_origin *origin, gw_codec codec) {
+/* What lies between a block's pieces belongs to no tensor of the message, and must not travel. */
+static int join_pieces(const pending_block *self, const gw_piece *pieces, size_t count) {
+    const uint64_t size = self->block->size;
+    PyObject *joined = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
+    GW_CHECK(keep(self, joined));
+    uint8_t *target = (uint8_t *)PyByteArray_AsString(joined);
+    PyThreadState *thread = gw_release_gil_for(size);
+    memset(target, 0, size);
+    bool copied = true;
+    for (const gw_piece *piece = pieces; copied && piece < pieces + count; piece++) {
+        copied = gw_pattern_copy(&self->encoder->tables, &piece->pattern,
+                                 self->span->memory + piece->offset, target + piece->offset);
+    }
+    gw_restore_gil(thread);
+    self->span->memory = target;
+    return copied ? 0 : gw_no_memory();
+}
+
+static int download(const pending_block *self, const gw_origin *origin) {
+    GW_OWNED *packed = pack_on_device(self, origin);
+    GW_REQUIRE(packed);
+    return use_tensor(self, GW_CALL_METHOD(packed, cpu));
+}
+
+static int prepare_block(const pending_block *self, const gw_origins *origins,
+                         const gw_origin *origin, gw_codec codec) {
     codec = may_save_space(self->block, codec) ? codec : GW_CODEC_RAW;
-    if (self->encoder->sources.items[origin->tensor].device.size > 0) {
+    const bool is_on_device = self->encoder->sources.items[origin->tensor].device.size > 0;
+    if (is_on_device && origin->piece_count == 0) {
         return prepare_from_device(self, origin, codec);
     }
     self->span->memory = gw_memory_at(origin->address);
-    GW_CHECK(origin->pattern.axis_count > 0 ? gather(self, &origin->pattern) : 0);
+    if (origin->piece_count > 0) {
+        GW_CHECK(is_on_device ? download(self, origin) : 0);
+        GW_CHECK(join_pieces(self, &origins->pieces.items[origin->first_piece], origin->piece_count));
+    } else if (origin->pattern.axis_count > 0) {
+        GW_CHECK(gather(self, &origin->pattern));
+    }
     return code_on_host(self, codec);
 }
 
@@ -206,7 +239,7 @@ static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec 
              i++) {
             const pending_block next = {self, &tables->blocks.items[i], &self->spans.items[i],
                                         &self->relay_contexts.items[i]};
-            GW_CHECK(prepare_block(&next, &origins->items[i],
+            GW_CHECK(prepare_block(&next, origins, &origins->blocks.items[i],
                                    exact != NULL && exact[index] ? GW_CODEC_RAW : codec));
         }
     }
@@ -214,8 +247,8 @@ static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec 
 }
 
 int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec) {
-    if (!GW_EXTEND(self->spans, origins->count) ||
-        !GW_EXTEND(self->relay_contexts, origins->count)) {
+    if (!GW_EXTEND(self->spans, origins->blocks.count) ||
+        !GW_EXTEND(self->relay_contexts, origins->blocks.count)) {
         return gw_no_memory();
     }
     if (!gw_codec_is_lossy(codec)) {

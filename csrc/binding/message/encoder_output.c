@@ -19,7 +19,8 @@ static int lay_out_data(gw_encoder *self, gw_codec codec) {
     const gw_status status =
         gw_plan_storages(&self->tables, self->sources.items, options, &origins, &error);
     const int result = gw_raise(status, &error) < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
-    GW_RELEASE(origins);
+    GW_RELEASE(origins.blocks);
+    GW_RELEASE(origins.pieces);
     GW_CHECK(result);
     if (!gw_place_blocks(&self->tables, &self->header.data_size)) {
         return gw_no_memory();

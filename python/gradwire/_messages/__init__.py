@@ -2,7 +2,8 @@
 
 `encoding` walks the object into the extension's encoder, has `_capture` add the graph if there is
 one, and seals the message. `decoding` reads the tensors, binds them, and then either replays the
-graph or puts stand-in leaves under a cut. `public` and `parcel` are the faces of those two.
+graph or puts stand-in leaves under a cut. `sparse` assembles its sparse tensors, and `tf32_trials`
+helps it to judge a replay that differs. `public` and `parcel` are the faces of those two.
 
 A message with differentiable tensors has a random id. Its sender keeps a receipt under that id
 (`receipts`), with the edge of each tensor. On the reader, `collectors` gathers what reaches the

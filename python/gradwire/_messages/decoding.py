@@ -135,6 +135,7 @@ class _Assembly:
 
     def replay(self, model: nn.Module | None) -> None:
         from gradwire._capture.modules import annotating, origins
+        from gradwire._messages.tf32_trials import Tf32Trials
         from gradwire._replay.agreement import check_agreement
         from gradwire._replay.budget import held_to
 
@@ -145,13 +146,17 @@ class _Assembly:
             inputs[row] = inputs[row].detach()
         notes = outline.read_notes(self._message)
         ends: list[int] | None = [] if notes and notes.outline.calls else None
-        with held_to(self._message.limits):
-            self._replayed = self._message.replay(inputs, self._context, ends)
+
+        def run(ends: list[int] | None = None) -> dict[int, Tensor]:
+            with held_to(self._message.limits):
+                return self._message.replay(inputs, self._context, ends)
+
+        self._replayed, trials = run(ends), Tf32Trials(self._message, run)
         with_history = {row.row for row in self._rows if row.flags & tables.HISTORY}
         for row, result in self._replayed.items():
             if not isinstance(result, Tensor) or (row in with_history and result.grad_fn is None):
                 raise GraphError("replaying the graph did not give a tensor its history")
-            check_agreement(self._tensors[row], result, self._message)
+            check_agreement(self._tensors[row], result, self._message, trials.results_for(row))
             self._tensors[row] = result if row in with_history else result.detach()
         origins.remember(model)
         if notes and ends:

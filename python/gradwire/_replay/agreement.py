@@ -1,7 +1,7 @@
 """Compares what replaying a graph gave with what its sender had."""
 
-import re
 import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from gradwire import _C
 from gradwire._format import devices, storages, tables
 from gradwire.errors import GraphError
 
-# TF32 has as many digits as float16. cuDNN uses it for float32 unless told not to, oneDNN if told
-# to, and matrix products on an accelerator are often told to.
-_TF32_EPSILON = 2.0**-10
-_CONVOLUTIONS = re.compile(r"aten::.*(conv(olution|\dd|_)|_rnn)")
-_PRODUCTS = re.compile(r"aten::(\w*mm|\w*mv|matmul|linear|_trilinear|\w*attention\w*)\b")
+TF32_EPSILON = 2.0**-10
+# A sender's TF32 may move a result this many times as far as a trial did.
+_TF32_MARGIN = 3
 _FLOATS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -40,23 +38,37 @@ def _are_one(sent: Tensor, replayed: Tensor) -> bool:
 
 
 def _coarsest_epsilon(message: _C.Message, replayed: Tensor) -> float:
-    """Of the precisions that may have rounded the result on its way, on either side."""
-    ops = message.listing(tables.GRAPH_SECTION, lambda *_: None).ops
+    """Of the dtypes that may have rounded the result on its way, on either side."""
     epsilons = [torch.finfo(replayed.dtype).eps]
-    is_accelerated = devices.uses_accelerator(message) or not replayed.is_cpu
-    dtypes = {message.tensor(row).dtype for row in range(message.counts.tensors)}
-    if is_accelerated:
+    if devices.uses_accelerator(message) or not replayed.is_cpu:
+        ops = message.listing(tables.GRAPH_SECTION, lambda *_: None).ops
+        dtypes = {message.tensor(row).dtype for row in range(message.counts.tensors)}
         # Under autocast, only the casts show the half precision behind a float32 result.
         dtypes.update(str(op.terms[1].get("dtype")) for op in ops if op.flags & tables.OP_KEYWORDS)
         epsilons += [torch.finfo(_FLOATS[name]).eps for name in dtypes & _FLOATS.keys()]
-    if "float32" in dtypes and any(
-        _CONVOLUTIONS.match(op.name) or (is_accelerated and _PRODUCTS.match(op.name)) for op in ops
-    ):
-        epsilons.append(_TF32_EPSILON)
     return max(epsilons)
 
 
-def check_agreement(sent: Tensor, replayed: Tensor, message: _C.Message) -> None:
+def _is_rounding(
+    difference: float, replayed: Tensor, message: _C.Message, with_tf32: Iterable[Tensor]
+) -> bool:
+    if difference == float("inf"):
+        return False
+    # Rounding, however it adds up, leaves half of the digits alone.
+    if difference <= torch.finfo(replayed.dtype).eps ** 0.5:
+        return True
+    if difference <= _coarsest_epsilon(message, replayed) ** 0.5:
+        return True
+    moves = (_relative_difference(*storages.without_repeats(replayed, each)) for each in with_tf32)
+    return difference <= TF32_EPSILON**0.5 and any(
+        difference <= _TF32_MARGIN * move for move in moves
+    )
+
+
+def check_agreement(
+    sent: Tensor, replayed: Tensor, message: _C.Message, with_tf32: Iterable[Tensor]
+) -> None:
+    """`with_tf32` has what the result might have been with TF32. It is read only in doubt."""
     if (sent.shape, sent.dtype, sent.layout) != (replayed.shape, replayed.dtype, replayed.layout):
         raise GraphError(
             f"replaying the record gave {replayed.dtype} of shape {list(replayed.shape)}, but "
@@ -67,11 +79,7 @@ def check_agreement(sent: Tensor, replayed: Tensor, message: _C.Message) -> None
     if storages.have_same_bytes(sent, replayed):
         return
     difference = _relative_difference(*storages.without_repeats(sent, replayed))
-    # Rounding, however it adds up, leaves half of the digits alone.
-    if difference == float("inf") or (
-        difference > torch.finfo(sent.dtype).eps ** 0.5
-        and difference > _coarsest_epsilon(message, replayed) ** 0.5
-    ):
+    if not _is_rounding(difference, replayed, message, with_tf32):
         raise GraphError(
             f"replaying the record gave other values than were sent (they differ by "
             f"{difference:.3g} of the largest): something that it could not see changed a tensor, "

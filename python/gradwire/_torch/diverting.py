@@ -1,25 +1,26 @@
 """Diverts one thread's changes to torch's shared state, where no dispatch mode sees them.
 
-These are setting a default generator's state, and assigning to a buffer or to `.data`. While any
+These are setting a generator's state, and assigning to a buffer or to `.data`. While any
 thread is diverted, a few of torch's names are replaced by ones that ask which thread is calling.
 For every other thread they do what they did.
 """
 
+import ctypes
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-import torch
 from torch import Generator, Tensor, nn
 
 from gradwire._torch.tensors import TensorBase
 
 
 class Diversion(Protocol):
-    def generator_for(self, default: Generator, /) -> Generator: ...
+    def generator_for(self, real: Generator, /) -> Generator: ...
 
     def before_buffer_assignment(self, module: nn.Module, /) -> None: ...
 
@@ -35,30 +36,64 @@ _thread = _ThisThread()
 _lock = threading.RLock()
 _patches = ExitStack()
 _users = 0
+_seedings = 0
+
+# These reach the real generator on any thread.
+real_state, set_real_state = Generator.get_state, Generator.set_state
+real_seed, seed_real = Generator.initial_seed, Generator.manual_seed
 
 
-def _diverted(default: Generator) -> Generator:
-    return default if _thread.diversion is None else _thread.diversion.generator_for(default)
+def seedings_elsewhere() -> int:
+    """Grows when a thread that is not diverted sets a generator's state, while another is."""
+    return _seedings
 
 
-class _CpuGenerator:
-    """What `torch.get_rng_state`, `torch.manual_seed` and the like call."""
+def _diverting_method(name: str) -> Any:
+    plain = getattr(Generator, name)
+    is_seeding = name in ("manual_seed", "seed", "set_state")
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(_diverted(torch.default_generator), name)
+    @functools.wraps(plain)
+    def method(real: Generator, /, *args: Any, **kwargs: Any) -> Any:
+        global _seedings
+        if _thread.diversion is not None:
+            own = _thread.diversion.generator_for(real)
+            result = plain(own, *args, **kwargs)
+            return real if result is own else result
+        # Before and after, so that no one sees the new state with an old count.
+        _seedings += is_seeding
+        result = plain(real, *args, **kwargs)
+        _seedings += is_seeding
+        return result
+
+    return method
 
 
-class _CudaGenerators(tuple[Generator, ...]):
-    """torch.cuda's functions index this. Iterating gives the real ones."""
+_GENERATOR_METHODS = {
+    name: _diverting_method(name)
+    for name in (
+        "__reduce__",
+        "clone_state",
+        "get_offset",
+        "get_state",
+        "initial_seed",
+        "manual_seed",
+        "seed",
+        "set_offset",
+        "set_state",
+    )
+}
 
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return _diverted(found) if isinstance(found, Generator) else found
+
+_forget_cached_attributes = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
+    ("PyType_Modified", ctypes.pythonapi)
+)
 
 
-def default_generators() -> list[Generator]:
-    """The real ones: the CPU's, and then each GPU's."""
-    return [torch.default_generator, *iter(torch.cuda.default_generators)]
+def _set_generator_method(name: str, method: Any) -> None:
+    """`setattr` refuses a class that is written in C."""
+    (attributes,) = gc.get_referents(vars(Generator))
+    attributes[name] = method
+    _forget_cached_attributes(Generator)
 
 
 def is_only_thread() -> bool:
@@ -94,9 +129,9 @@ def _patch_torch() -> None:
 
     _patch(nn.Module, "register_buffer", register_buffer)
     _patch(Tensor, "__setattr__", set_attribute)
-    _patch(torch.random, "default_generator", _CpuGenerator())
-    if torch.cuda.is_initialized():
-        _patch(torch.cuda, "default_generators", _CudaGenerators(torch.cuda.default_generators))
+    for name, method in _GENERATOR_METHODS.items():
+        _patches.callback(_set_generator_method, name, vars(Generator)[name])
+        _set_generator_method(name, method)
 
 
 @contextmanager

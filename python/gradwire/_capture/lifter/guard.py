@@ -33,8 +33,8 @@ class StateGuard(PrivateWrites):
             raise GraphError(f"{func.name()} cannot be run again as autocast would run it")
         return self._draws.run(self, func, args, kwargs)
 
-    def generator_for(self, default: torch.Generator) -> torch.Generator:
-        return self._draws.generator_for(default)
+    def generator_for(self, real: torch.Generator) -> torch.Generator:
+        return self._draws.generator_for(real)
 
     def before_buffer_assignment(self, module: nn.Module) -> None:
         if id(module) not in self._forked_modules:
@@ -66,7 +66,6 @@ class StateGuard(PrivateWrites):
 
     def restore(self) -> None:
         super().restore()
-        self._draws.restore()
         while self._replaced_data:
             diverting.assign_data(*self._replaced_data.pop())
         while self._forked_modules:

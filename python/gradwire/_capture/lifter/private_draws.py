@@ -15,16 +15,18 @@ from gradwire import _torch
 from gradwire._capture.recorder.op_traits import draws_nothing
 from gradwire._objects.walking import tensors_in
 from gradwire._torch import diverting, redispatching
+from gradwire._torch.diverting import real_state, set_real_state
 from gradwire.errors import GraphError
 
 
-def _copy_of(generator: Generator) -> Generator:
-    return Generator(generator.device).set_state(generator.get_state())
+def _is_just_seeded(state: Tensor, device: torch.device) -> bool:
+    trial = set_real_state(Generator(device), state)
+    diverting.seed_real(trial, diverting.real_seed(trial))
+    return torch.equal(real_state(trial), state)
 
 
-def _was_just_seeded(generator: Generator) -> bool:
-    seeded = Generator(generator.device).manual_seed(generator.initial_seed())
-    return torch.equal(seeded.get_state(), generator.get_state())
+def _default_generators() -> list[Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
 
 
 def _argument_names(overload: Any) -> list[str]:
@@ -52,76 +54,86 @@ def _default_generator(args: Any, kwargs: dict[str, Any]) -> Generator | None:
     if device.type != "cuda":
         return torch.default_generator if device.type == "cpu" else None
     index = torch.cuda.current_device() if device.index is None else device.index
-    return diverting.default_generators()[1 + index]
+    return torch.cuda.default_generators[index]
+
+
+class _Copy:
+    """A generator that stands in for a real one."""
+
+    def __init__(self, real: Generator) -> None:
+        self.real, self.own = real, Generator(real.device)
+        self.note_real_state()
+        set_real_state(self.own, self._real_state)
+
+    def note_real_state(self) -> None:
+        self._seedings, self._real_state = diverting.seedings_elsewhere(), real_state(self.real)
+
+    def follow_seeding(self) -> None:
+        """Nothing diverts C++, or a method that was looked up earlier, but the effect shows."""
+        state = real_state(self.real)
+        if torch.equal(state, self._real_state) or not _is_just_seeded(state, self.real.device):
+            return
+        if self._seedings != diverting.seedings_elsewhere():
+            return
+        if not diverting.is_only_thread():
+            raise GraphError(
+                "it seeds a generator in a way that cannot be kept from other threads (call "
+                "generator.manual_seed(...) by that name)"
+            )
+        set_real_state(self.own, state)
+        set_real_state(self.real, self._real_state)
 
 
 class PrivateDraws:
     def __init__(self) -> None:
-        self._defaults: dict[int, Generator] = {}
-        self._given: dict[int, tuple[Generator, Tensor, Generator]] = {}
-        """By id: a generator that was passed to an op, its state then, and the one to draw from."""
-        self._cpu_state: Tensor | None = None
+        self._copies: dict[int, _Copy] = {}
+        """By the id of the real generator, and by that of its copy."""
 
     def start_again(self) -> None:
         """Each recomputation begins from the default generators as they are."""
-        self._defaults.clear()
-        self._cpu_state = torch.default_generator.get_state()
+        for default in _default_generators():
+            if (old := self._copies.pop(_torch.generator_id(default), None)) is not None:
+                del self._copies[_torch.generator_id(old.own)]
+        for copy in self._copies.values():
+            copy.note_real_state()
 
-    def generator_for(self, default: Generator) -> Generator:
-        key = _torch.generator_id(default)
-        if key not in self._defaults:
-            self._defaults[key] = _copy_of(default)
-        return self._defaults[key]
-
-    def _follow_seeding(self) -> None:
-        """Nothing diverts `torch.default_generator.manual_seed`, but its effect can be seen."""
-        real, state = torch.default_generator, self._cpu_state
-        if state is None or torch.equal(real.get_state(), state):
-            return
-        if diverting.is_only_thread() and _was_just_seeded(real):
-            self.generator_for(real).set_state(real.get_state())
-            real.set_state(state)
-
-    def _in_place_of(self, generator: Generator) -> Generator:
+    def _copy_of(self, generator: Generator) -> _Copy:
         key = _torch.generator_id(generator)
-        if key in map(_torch.generator_id, diverting.default_generators()):
-            self._follow_seeding()
-            return self.generator_for(generator)
-        if key in map(_torch.generator_id, self._defaults.values()):
-            return generator
-        _, state, chosen = self._given.get(key, (None, None, None))
-        if chosen is not None and _torch.generator_id(chosen) == key:
-            return generator
-        if chosen is None or state is None or not torch.equal(state, generator.get_state()):
-            # A copy would miss that the code seeds its generator again. Code that does so cannot
-            # share it with a thread anyway.
-            unshared = diverting.is_only_thread() or _was_just_seeded(generator)
-            chosen = generator if unshared else _copy_of(generator)
-            self._given[key] = generator, generator.get_state(), chosen
-        return chosen
+        if key not in self._copies:
+            copy = self._copies[key] = _Copy(generator)
+            self._copies[_torch.generator_id(copy.own)] = copy
+        return self._copies[key]
+
+    def generator_for(self, real: Generator) -> Generator:
+        if real.device.type not in ("cpu", "cuda"):
+            return real  # Its device's ops are not diverted either.
+        copy = self._copy_of(real)
+        copy.follow_seeding()
+        return copy.own
 
     @contextmanager
     def _lent_to_torch(self) -> Iterator[None]:
         """Puts the copies' states into the real generators, for a kernel that takes no other."""
-        self._follow_seeding()
-        found = [(real, real.get_state()) for real in diverting.default_generators()]
-        for real, _ in found:
-            real.set_state(self.generator_for(real).get_state())
+        found = [
+            (real, self.generator_for(real), real_state(real)) for real in _default_generators()
+        ]
+        for real, own, _ in found:
+            set_real_state(real, real_state(own))
         try:
             with diverting.this_thread_to(None):
                 yield
         finally:
-            for real, state in found:
-                self.generator_for(real).set_state(real.get_state())
-                real.set_state(state)
+            for real, own, state in found:
+                set_real_state(own, real_state(real))
+                set_real_state(real, state)
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], default: Generator) -> Any:
         position = _argument_names(func).index("generator")
         if position < len(args) and not _torch.schema_of(func).arguments[position].kwarg_only:
-            generator = self._in_place_of(args[position] or default)
+            generator = self.generator_for(args[position] or default)
             args = (*args[:position], generator, *args[position + 1 :])
         else:
-            kwargs = {**kwargs, "generator": self._in_place_of(kwargs.get("generator") or default)}
+            kwargs = {**kwargs, "generator": self.generator_for(kwargs.get("generator") or default)}
         return redispatching.run(func, *args, **kwargs)
 
     def run(self, mode: redispatching.SideMode, func: Any, args: Any, kwargs: Any) -> Any:
@@ -148,9 +160,3 @@ class PrivateDraws:
             f"{func.name()} can be run again only with torch's own generator, which other threads "
             "may be using"
         )
-
-    def restore(self) -> None:
-        while self._given:
-            key, (generator, state, chosen) = self._given.popitem()
-            if _torch.generator_id(chosen) == key:
-                generator.set_state(state)
