@@ -147,7 +147,7 @@ static bool flags_agree(const gw_tensor *tensor) {
     forbidden |= (tensor->flags & of_leaves) ? GW_TENSOR_HAS_BASE : 0;
     const bool is_complex = tensor->dtype >= GW_COMPLEX32 && tensor->dtype <= GW_COMPLEX128;
     forbidden |= is_complex ? 0 : GW_TENSOR_CONJUGATE;
-    forbidden |= (tensor->flags & GW_TENSOR_REQUIRES_GRAD) ? 0 : GW_TENSOR_GRAD_DTYPE;
+    forbidden |= (tensor->flags & GW_TENSOR_HISTORY) ? GW_TENSOR_GRAD_DTYPE : 0;
     return (tensor->flags & forbidden) == 0;
 }
 

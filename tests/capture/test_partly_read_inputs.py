@@ -31,7 +31,7 @@ def holds_secret(message):
 
 def changed_in_place(table, w):
     batch = table[PICKED]
-    batch[:, 0] = 0
+    batch[:, 0].mul_(2)
     batch.div_(3)
     batch += w
     return batch
@@ -47,6 +47,12 @@ def copied_then_sliced(table, w):
     buffer = torch.zeros(ROWS + 1, 4)
     buffer[1:] = table
     return buffer[:4] * w
+
+
+def masked_by_index(table, w):
+    masked = table.clone()
+    masked[~KEPT] = 0
+    return masked @ w
 
 
 def after_batch_norm(table, w):
@@ -93,6 +99,11 @@ READERS = {
     "boolean_mask": lambda table, w: table[KEPT] @ w,
     "masked_fill": lambda table, w: table.masked_fill(~KEPT[:, None], 0) @ w,
     "where": lambda table, w: torch.where(KEPT[:, None], table, 0.0) @ w,
+    "times_a_mask": lambda table, w: (table * KEPT[:, None]) @ w,
+    "times_a_made_mask": lambda table, w: (table * (torch.arange(ROWS) < 30)[:, None]) @ w,
+    "plus_noise": lambda table, w: (table + 9 * torch.randn_like(table)) @ w,
+    "masked_by_index": masked_by_index,
+    "scatter": lambda table, w: table.scatter(0, torch.full((1, 4), 500), 0.0) @ w,
     "reduction": lambda table, w: table.mean(0) * w,
     "crop": lambda table, w: functional.pad(table, (0, 0, 0, -900)) @ w,
     "only_its_shape": lambda table, w: torch.ones_like(table) @ w + table.new_ones(4),
@@ -170,6 +181,26 @@ def test_a_slice_that_is_written_to_leaves_the_rest_at_home(route):
         return batch @ names["w"]
 
     y, message = send(route, forward, names=names)
+    assert not holds_secret(message)
+    assert_bit_equal(receive(message), observe(y, names))
+
+
+@each_program(
+    {
+        "itself": lambda table: table,
+        "a copy": torch.clone,
+        "rows": lambda table: table[torch.arange(490, 510)],
+    }
+)
+def test_what_was_overwritten_stays_at_home(program):
+    table, names = make_table(), {"w": leaf(4, 4)}
+
+    def forward():
+        batch = program(table)
+        batch[5:] = 0
+        return batch @ names["w"]
+
+    y, message = send("recorded", forward, names=names)
     assert not holds_secret(message)
     assert_bit_equal(receive(message), observe(y, names))
 

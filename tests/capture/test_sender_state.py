@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -237,6 +239,37 @@ def test_another_thread_never_sees_a_buffer_change(route, reentrant, elsewhere):
     gw.dumps(y, **options)
     assert seen == [before]
     assert state() == before
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.ones(4)
+
+    def forward(self, x):
+        self.scale = self.scale + 1
+        self.side_loss = (x * self.scale * random.random() * numpy.random.rand()).sin()
+        return self.side_loss.cos()
+
+
+def send_a_block_with_python_state(reentrant):
+    def gradient(sends):
+        random.seed(0), numpy.random.seed(0)
+        block, x = Counting(), torch.arange(4.0, requires_grad=True)
+        y = checkpoint(block, x, use_reentrant=reentrant)
+        side_loss = block.side_loss
+        if sends:
+            gw.dumps(y)
+        assert block.side_loss is side_loss
+        y.sum().backward()
+        return x.grad
+
+    assert_bit_equal(gradient(sends=True), gradient(sends=False))
+
+
+@both_kinds
+def test_the_sender_s_backward_finds_python_s_state_as_it_was(reentrant):
+    in_fresh_process(send_a_block_with_python_state, reentrant)
 
 
 def test_torch_is_left_as_it_was():

@@ -154,3 +154,68 @@ def test_an_enum_is_an_error_elsewhere(tmp_path):
     gw.save(Phase.WARM_UP, tmp_path / "file")
     done = run_python("-c", script, tmp_path / "file", check=False)
     assert f"holds a {__name__}.Phase, which is unknown here: import the module" in done.stderr
+
+
+class Spread(list):
+    def __init__(self, *items):
+        super().__init__(items)
+
+
+class Titled(dict):
+    def __init__(self, title="", **items):
+        super().__init__(**items)
+        self.title = title
+
+
+class Tagged(set):
+    __slots__ = ("tag",)
+
+    def __init__(self, tag, items):
+        super().__init__(items)
+        self.tag = tag
+
+
+class Groups(collections.defaultdict):
+    pass
+
+
+class Recent(collections.OrderedDict):
+    def __init__(self, length):
+        super().__init__(b=0, a=length)
+
+
+@pytest.mark.parametrize(
+    "value", [Spread(1, 2), Titled("t", a=1), Tagged("t", {1}), Groups(list, a=[1]), Recent(3)]
+)
+def test_a_subclass_keeps_its_items_whatever_its_constructor_takes(value):
+    received = gw.loads(gw.dumps(value), allow=[type(value)])
+    assert (type(received), received) == (type(value), value)
+    for name in ("title", "tag", "default_factory"):
+        assert getattr(received, name, None) == getattr(value, name, None)
+
+
+@pytest.mark.parametrize(
+    "cls", [collections.OrderedDict, collections.Counter, type("S", (str,), {})]
+)
+def test_attributes_that_have_no_place_are_named(cls):
+    value = cls()
+    value.source = "a"
+    with pytest.warns(UserWarning, match="left out: source"):
+        gw.dumps(value)
+
+
+def test_a_tensor_subclass_keeps_its_plain_attributes():
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    jagged.source, jagged.samples = "a", [torch.ones(1)]
+    with pytest.warns(UserWarning, match="left out: samples"):
+        received = gw.loads(gw.dumps(jagged))
+    assert (received.source, hasattr(received, "samples")) == ("a", False)
+
+
+@pytest.mark.parametrize("grad", [None, torch.full((2,), 1 / 3)])
+def test_a_frozen_parameter_keeps_its_grad_dtype(grad):
+    weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    weight.grad_dtype, weight.grad = torch.float32, grad
+    received = gw.loads(gw.dumps(weight.requires_grad_(False)))
+    assert received.grad_dtype == torch.float32
+    assert_bit_equal(received.grad, grad)

@@ -236,3 +236,16 @@ def test_parcel_open_gives_the_same_with_and_without_workers(workers):
         item = gw.Parcel.open(item)
         item["h"].sum().backward()
         assert gw.leaves(item)["w"].grad.tolist() == [item["index"]] * 2
+
+
+def test_a_reply_says_why_it_cannot_find_a_state_that_is_made_anew():
+    class Rows:
+        def __init__(self, rows):
+            self.rows = list(rows)
+
+    gw.register(Rows, lambda value: torch.stack(value.rows), Rows)
+    sent = Rows([hidden(2), hidden(2)])
+    received = cross(sent, graph=False)
+    received.rows[0].sum().backward()
+    with pytest.raises(gw.GraphError, match="to_state makes new ones"):
+        gw.backward(sent, gw.dumps_grads(received))

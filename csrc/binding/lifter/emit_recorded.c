@@ -270,12 +270,12 @@ static int add_folded_values(writer *self) {
     gw_selection *selection = &self->selection;
     GW_CHECK(mark_sources(self));
     const int folds = gw_choose_folds(selection, select_ops, self);
-    if (folds <= 0) {
-        return folds;
-    }
+    GW_CHECK(folds);
     if (gw_has_stuck_fold(selection)) {
-        return gw_give_up_record(self->graph,
-                                 "an op wrote to an input of which it uses only a part");
+        return gw_give_up_record(self->graph, "an op wrote to a part of its input's data");
+    }
+    if (folds == 0) {
+        return 0;
     }
     GW_OWNED *folded = gw_compute_folds(selection);
     GW_REQUIRE(folded);

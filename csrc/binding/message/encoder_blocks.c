@@ -192,7 +192,8 @@ static int prepare_block(const pending_block *self, const gw_origins *origins,
     self->span->memory = gw_memory_at(origin->address);
     if (origin->piece_count > 0) {
         GW_CHECK(is_on_device ? download(self, origin) : 0);
-        GW_CHECK(join_pieces(self, &origins->pieces.items[origin->first_piece], origin->piece_count));
+        GW_CHECK(
+            join_pieces(self, &origins->pieces.items[origin->first_piece], origin->piece_count));
     } else if (origin->pattern.axis_count > 0) {
         GW_CHECK(gather(self, &origin->pattern));
     }

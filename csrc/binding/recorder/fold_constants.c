@@ -4,8 +4,9 @@
  * lead to a folded value are run again here, when a program is written.
  *
  * A value is folded if it has fewer elements than the largest tensor that would have to travel for
- * it, or if its op leaves out elements whatever its size, as a lookup or a mask does. A named
- * weight that a layer reads whole is no reason to fold, since the reader may bind it. */
+ * it, or if its op leaves out elements whatever its size, as a lookup or a mask does. So is a sum
+ * or a product that would hide one tensor with another, such as noise. A named weight that a layer
+ * reads whole is no reason to fold, since the reader may bind it. */
 #include "binding/recorder/recorder.h"
 
 #include "base/checked.h"
@@ -13,10 +14,12 @@
 /* What follows from the ops so far, for a value or for a memory. */
 typedef struct {
     uint64_t source_elements; /* Of the largest tensor that would travel only for its sake. */
+    uint32_t source; /* An unnamed input or a folded value whose data it holds, plus 1. Or 0. */
     bool has_gradient;
     bool is_named; /* It is a named input, or is made of one alone. */
     /* Only for a memory: */
     bool is_seen;
+    uint64_t elements; /* Of its first value, like its `source`. */
     size_t writes_end; /* The index of the last op that writes to it, plus 1. */
 } origin;
 
@@ -37,7 +40,10 @@ typedef struct {
     uint32_t count; /* Of its tensors. */
     uint32_t first; /* The value of its first tensor, or GW_NO_INDEX. */
     uint64_t first_source_elements;
-    bool is_named; /* Its only tensor is. */
+    uint32_t source;     /* The first that any of them has. */
+    bool has_named;      /* One of its tensors is. */
+    bool sources_differ; /* Having none differs from having one. */
+    bool is_named;       /* Its only tensor is. */
     bool has_gradient;
 } arguments;
 
@@ -58,6 +64,9 @@ static arguments read_arguments(const marker *self, const gw_logged_op *op) {
         found.source_elements = gw_max(found.source_elements, elements);
         found.unnamed_source_elements =
             gw_max(found.unnamed_source_elements, value->is_named ? 0 : elements);
+        found.sources_differ |= found.count > 0 && found.source != value->source;
+        found.source = found.source != 0 ? found.source : value->source;
+        found.has_named |= value->is_named;
         found.is_named = found.count++ == 0 && value->is_named;
         found.has_gradient |= op->has_edges && (value->has_gradient || memory->has_gradient);
         if (found.first == GW_NO_INDEX) {
@@ -79,9 +88,31 @@ static bool holds_less(const gw_logged_op *op, const arguments *from, uint64_t e
     if (source_elements == 0 || elements == GW_NOT_A_TENSOR) {
         return false;
     }
-    return elements < source_elements ||
-           ((op->traits & GW_TRAIT_MASKS) && elements == source_elements) ||
+    const bool hides = (op->traits & GW_TRAIT_MASKS) ||
+                       ((op->traits & GW_TRAIT_MIXES) && from->sources_differ && !from->has_named);
+    return elements < source_elements || (hides && elements == source_elements) ||
            ((op->traits & GW_TRAIT_LOOKS_UP) && from->first_source_elements > 0);
+}
+
+/* Whether the op overwrites a part of some data, as in `batch[:, 0] = 0`. A program would hold the
+ * data as it was before, and no op has the whole of it as its result. */
+static bool overwrites_part(const marker *self, const gw_logged_op *op, const arguments *from) {
+    if (op->write_count == 0 || !(op->traits & GW_TRAIT_IGNORES_VALUES) || from->has_gradient ||
+        from->first == GW_NO_INDEX) {
+        return false;
+    }
+    const origin *memory = &self->memories[memory_of(self->selection, from->first)];
+    const gw_value *values = self->selection->recorder->values.items;
+    return memory->source != 0 && !memory->has_gradient &&
+           values[from->first].elements < memory->elements;
+}
+
+static void note_first_value(origin *memory, const origin *value, uint64_t elements) {
+    if (!memory->is_seen) {
+        memory->is_seen = true;
+        memory->source = value->source;
+        memory->elements = elements;
+    }
 }
 
 static void mark_result(marker *self, size_t index, const arguments *from, uint32_t value) {
@@ -100,8 +131,10 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
                                 (self->values[previous].has_gradient || memory->has_gradient);
     const bool has_gradient =
         from->has_gradient || keeps_gradient || (marks[value] & GW_MARK_GRADIENT);
+    const bool copies_no_data = (op->traits & GW_TRAIT_IGNORES_VALUES) && !memory->is_seen;
     self->values[value] =
         (origin){.source_elements = has_gradient ? 0 : source_of_result(op, from, elements),
+                 .source = has_gradient || copies_no_data ? 0 : from->source,
                  .is_named = from->is_named,
                  .has_gradient = has_gradient};
     /* Tracing has no lifter to fall back on, so there a stuck value is replayed. */
@@ -112,8 +145,9 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
         marks[value] |= GW_MARK_FOLDED | (memory->is_seen ? GW_MARK_APART : 0) |
                         (is_written_later ? GW_MARK_WRITTEN_LATER : 0);
         self->values[value].source_elements = (marks[value] & GW_MARK_TRAVELS) ? 0 : elements;
+        self->values[value].source = self->values[value].source == 0 ? 0 : value + 1;
     }
-    memory->is_seen = true;
+    note_first_value(memory, &self->values[value], elements);
 }
 
 static void mark_values(marker *self) {
@@ -121,13 +155,14 @@ static void mark_values(marker *self) {
     uint8_t *marks = self->selection->marks;
     for (uint32_t i = 0; i < recorder->values.count; i++) {
         const gw_value *value = &recorder->values.items[i];
-        marks[i] &= GW_MARK_GRADIENT | GW_MARK_TRAVELS | GW_MARK_NAMED;
+        marks[i] &= GW_MARK_GRADIENT | GW_MARK_TRAVELS | GW_MARK_NAMED | GW_MARK_ERASES;
         if (value->tensor != NULL || i < recorder->parameter_count) {
             self->values[i] =
                 (origin){.source_elements = (marks[i] & ~GW_MARK_NAMED) ? 0 : value->elements,
+                         .source = marks[i] ? 0 : i + 1,
                          .is_named = marks[i] & GW_MARK_NAMED,
                          .has_gradient = marks[i] & GW_MARK_GRADIENT};
-            self->memories[value->memory].is_seen = true;
+            note_first_value(&self->memories[value->memory], &self->values[i], value->elements);
         }
     }
     for (size_t i = 0; i < recorder->ops.count; i++) {
@@ -139,6 +174,9 @@ static void mark_values(marker *self) {
     for (size_t i = 0; i < recorder->ops.count; i++) {
         const gw_logged_op *op = &recorder->ops.items[i];
         const arguments from = read_arguments(self, op);
+        if (op->result_count > 0 && overwrites_part(self, op, &from)) {
+            marks[op->first_result] |= GW_MARK_ERASES;
+        }
         for (uint32_t j = 0; j < op->write_count; j++) {
             origin *memory = &self->memories[recorder->writes.items[op->first_write + j]];
             memory->has_gradient |= from.has_gradient;
@@ -196,6 +234,13 @@ int gw_choose_folds(gw_selection *self, gw_selector select, void *context) {
 }
 
 bool gw_has_stuck_fold(const gw_selection *self) {
+    for (size_t i = 0; i < self->recorder->ops.count; i++) {
+        const gw_logged_op *op = &self->recorder->ops.items[i];
+        if (self->needs_op[i] && op->result_count > 0 &&
+            (self->marks[op->first_result] & GW_MARK_ERASES)) {
+            return true;
+        }
+    }
     return needs_any_marked(self, GW_MARK_FOLDED | GW_MARK_APART | GW_MARK_WRITTEN_LATER);
 }
 

@@ -22,6 +22,7 @@ enum {
     GW_TRAIT_WRITES_OUT = 1024, /* It is logged as an op that has just its `out` as an argument. */
     GW_TRAIT_LOOKS_UP = 2048,   /* Its result has only some elements of its first argument. */
     GW_TRAIT_MASKS = 4096,      /* It leaves out elements of its arguments, and keeps the shape. */
+    GW_TRAIT_MIXES = 8192, /* One of its arguments may hide the other, as noise or a mask does. */
 };
 
 /* The `elements` of a result that is None or a number. */

@@ -53,14 +53,14 @@ int gw_input_is_unchanged(const gw_value *input);
 
 /* What is known about a value for folding, which fold_constants.c explains. */
 enum {
-    /* The caller of gw_choose_folds sets these three, on inputs and on the results of rebindings.
-     */
+    /* gw_choose_folds's caller sets these three, on inputs and on the results of rebindings. */
     GW_MARK_GRADIENT = 1, /* The program's gradients, or a trace's parameters, reach it. */
     GW_MARK_TRAVELS = 2,  /* The reader gets all of it anyway. */
     GW_MARK_NAMED = 4,    /* The reader may bind it. */
     GW_MARK_FOLDED = 8,   /* It is an input of the program, in place of the ops that made it. */
     GW_MARK_APART = 16, /* It is in a folded view, which has left the rest of its memory behind. */
     GW_MARK_WRITTEN_LATER = 32, /* It is folded, and a later op writes to its memory. */
+    GW_MARK_ERASES = 64,        /* Its op overwrites a part of what was made from an input. */
 };
 
 /* The part of a log that some values depend on, and its copying into a program. */
@@ -105,7 +105,8 @@ static inline bool gw_needs_fold(const gw_selection *self, uint32_t value) {
     return self->needs_value[value] && (self->marks[value] & GW_MARK_FOLDED);
 }
 
-/* Whether a folded view would miss a later write to its base. The selection is then of no use. */
+/* Whether a folded view would miss a later write to its base, or data that was overwritten would
+ * travel. The selection is then of no use. */
 bool gw_has_stuck_fold(const gw_selection *self);
 
 /* A tuple of the tensors for the values that gw_needs_fold accepts, in their order. */

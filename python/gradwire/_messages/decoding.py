@@ -181,7 +181,7 @@ class _Assembly:
     def cut(self, join: Join | None) -> None:
         if self._collector is not None:
             self._collector.is_cut = True
-        if join is not None and self._grad_dtypes:
+        if join is not None and any(self._tensors[row].requires_grad for row in self._grad_dtypes):
             raise GraphError(
                 "a leaf with a grad_dtype of its own would get a rounded gradient over a link: "
                 "send it converted to that dtype"

@@ -1,7 +1,6 @@
 """From an object to a sealed message, ready to be written."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
@@ -65,21 +64,12 @@ def _start(
     return encoder
 
 
-def _name_in(named: dict[str, naming.Named], tensor: Tensor) -> str | None:
-    return next((repr(name) for name, item in named.items() if item.tensor is tensor), None)
-
-
-def _note_leaves(encoder: _C.Encoder, named: dict[str, naming.Named], check_hooks: bool) -> None:
-    grad_dtypes = {}
-    for row, leaf in encoder.tensors(tables.REQUIRES_GRAD).items():
-        if leaf.grad_dtype != leaf.dtype:
-            grad_dtypes[row] = leaf.grad_dtype
-        if check_hooks and (_torch.leaf_hooks(leaf) or _torch.post_accumulate_hooks(leaf)):
+def _check_leaf_hooks(encoder: _C.Encoder, name_of: Callable[[Tensor], str | None]) -> None:
+    for leaf in encoder.tensors(tables.REQUIRES_GRAD).values():
+        if _torch.leaf_hooks(leaf) or _torch.post_accumulate_hooks(leaf):
             from gradwire._capture.hooks import check_leaf
 
-            check_leaf(leaf, partial(_name_in, named))
-    if grad_dtypes:
-        attributes.add_grad_dtypes(encoder, grad_dtypes)
+            check_leaf(leaf, name_of)
 
 
 def _check_tangents(encoder: _C.Encoder) -> None:
@@ -129,7 +119,7 @@ def encode(
                     record,
                     use_record=use_record,
                     drops_hooks=hooks == "drop",
-                    name_of=partial(_name_in, named),
+                    name_of=naming.NameFinder(named),
                     model=model,
                 ):
                     break
@@ -137,9 +127,11 @@ def encode(
         targets = encoder.tensors(_DIFFERENTIABLE)
         message_id = tables.NO_ID
         if targets:
-            _note_leaves(encoder, named, check_hooks=graph and hooks == "error")
+            if graph and hooks == "error":
+                _check_leaf_hooks(encoder, naming.NameFinder(named))
             if replies:
                 message_id = receipts.issue(targets, encoder.tensors(0))
+        attributes.add_grad_dtypes(encoder)
         # This may add weights that the graph holds and no gradient reaches.
         if named:
             naming.name_leaves(encoder, named, by_reference)

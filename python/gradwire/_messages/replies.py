@@ -79,6 +79,11 @@ def backward(
         else receipts.find(message_id)
     )
     if receipt is None or not _answers(receipt, tensors):
+        if not set(map(id, sent_tensors(sent))) >= {id(t) for t in tensors if t.requires_grad}:
+            raise GraphError(
+                "the reply cannot find the tensors that were sent, since a registered class's "
+                "to_state makes new ones each time: let it return tensors that the instance keeps"
+            )
         raise GraphError("the reply is to another message than the one that sent these tensors")
     outputs: list[Any] = []
     placed: list[Tensor] = []

@@ -17,7 +17,7 @@ from gradwire._objects.subclasses import PART_OF
 from gradwire.errors import FormatError, GraphError
 
 _ATTRIBUTES, _GRAD_DTYPES = "attributes", "grad_dtypes"
-# gradwire's own.
+_MAY_GET_GRADIENTS = tables.REQUIRES_GRAD | tables.PARAMETER | tables.HAS_GRAD
 KEPT_ALIVE = "_gradwire_kept_alive"
 _OWN = (KEPT_ALIVE, PART_OF)
 
@@ -64,12 +64,18 @@ def add_attributes(encoder: _C.Encoder, stay_at_home: list[Tensor]) -> None:
         encoder.add_notes({_ATTRIBUTES: plain.to_bytes(None)})
 
 
-def add_grad_dtypes(encoder: _C.Encoder, dtypes: dict[int, torch.dtype | None]) -> None:
+def add_grad_dtypes(encoder: _C.Encoder) -> None:
     """A flag goes with each, so that a reader which would pass over the note refuses the
     message."""
+    dtypes = {
+        row: tensor.grad_dtype
+        for row, tensor in encoder.tensors(_MAY_GET_GRADIENTS).items()
+        if tensor.is_leaf and tensor.grad_dtype != tensor.dtype
+    }
     for row in dtypes:
         encoder.add_flags(row, tables.GRAD_DTYPE)
-    encoder.add_notes({_GRAD_DTYPES: dtypes})
+    if dtypes:
+        encoder.add_notes({_GRAD_DTYPES: dtypes})
 
 
 def _note(message: _C.Message, key: str) -> Any:

@@ -6,6 +6,12 @@ The names are part of the format, and are listed in docs/format.md.
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+Reduce = Callable[[Any], Any]
+"""Gives a ReducedObject, or a value that takes this one's place."""
+
+REGISTER = "gradwire.register(cls, to_state, from_state) at both ends"
+"""The remedy for a class that cannot travel as it is."""
+
 
 class Kind(NamedTuple):
     """For a class that gradwire knows, and so can always rebuild."""

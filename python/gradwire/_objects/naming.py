@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,20 @@ def collect_names(model: nn.Module | None, names: Mapping[str, Tensor] | None) -
         is_weight = model is None or isinstance(tensor, nn.Parameter)
         found.setdefault(name, Named(tensor, 0, is_weight))
     return found
+
+
+class NameFinder:
+    """Gives a tensor's first name, quoted, or None."""
+
+    def __init__(self, named: dict[str, Named]) -> None:
+        self._named = named
+
+    @cached_property
+    def _by_id(self) -> dict[int, str]:
+        return {id(item.tensor): repr(name) for name, item in reversed(self._named.items())}
+
+    def __call__(self, tensor: Tensor) -> str | None:
+        return self._by_id.get(id(tensor))
 
 
 def _digest(tensor: Tensor) -> bytes:

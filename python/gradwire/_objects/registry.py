@@ -7,22 +7,25 @@ classes a reader will rebuild.
 
 import functools
 import importlib
-import threading
 import warnings
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from gradwire import _C
 from gradwire._contract import ReducedObject
-from gradwire._objects import arrays, classes, libraries, subclasses, user_classes
-from gradwire._objects.kinds import Family, Kind, class_name
+from gradwire._objects import (
+    arrays,
+    classes,
+    instance_attributes,
+    libraries,
+    subclasses,
+    user_classes,
+)
+from gradwire._objects.kinds import REGISTER, Family, Kind, Reduce, class_name
 from gradwire._objects.standard_types import STANDARD_TYPES
 from gradwire.errors import Error, FormatError, GraphError
-
-Reduce = Callable[[Any], Any]
-"""Gives a ReducedObject, or a value that takes this one's place."""
 
 
 def _families(graph: bool, grads: bool) -> tuple[Family, ...]:
@@ -47,8 +50,6 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
     float: float.__float__,
     str: "".join,
 }
-
-REGISTER = "gradwire.register(cls, to_state, from_state) at both ends"
 
 
 def add_kind(cls: type, kind: Kind) -> None:
@@ -81,46 +82,6 @@ def _refusal(value: Any) -> GraphError:
     return GraphError(f"{what} cannot travel; {advice}, or call {REGISTER}")
 
 
-class _Trial(threading.local):
-    is_running = False
-
-
-_trial = _Trial()
-
-
-def _can_travel(value: Any, reduce: Reduce) -> bool:
-    """What is inside is not tried one by one, so that a value which leads back here just fails."""
-    if _trial.is_running:
-        return True
-    try:
-        _trial.is_running = True
-        _C.Encoder(False).add_object(value, reduce, [])
-    except (GraphError, RecursionError):
-        return False
-    finally:
-        _trial.is_running = False
-    return True
-
-
-def _with_attributes(value: Any, family: Family, details: Any, reduce: Reduce) -> Any:
-    """Adds those that an instance has beside its contents, such as what `__post_init__` sets."""
-    attributes = getattr(value, "__dict__", None)
-    if family.own_attributes is None or not attributes or attributes is value:
-        return details
-    own = family.own_attributes(value)
-    others = {name: each for name, each in attributes.items() if name not in own}
-    kept = {name: each for name, each in others.items() if _can_travel(each, reduce)}
-    if left_out := others.keys() - kept.keys():
-        warnings.warn(
-            f"these attributes of a {class_name(type(value))} cannot travel, and are left out: "
-            f"{', '.join(sorted(left_out))}. To choose its state, call {REGISTER}",
-            stacklevel=2,
-        )
-    if not kept:
-        return details
-    return (details, None, kept) if isinstance(details, str) else (*details, kept)
-
-
 @functools.cache
 def reducer(graph: bool, grads: bool) -> Reduce:
     """For a message with these options of `dumps`."""
@@ -130,10 +91,13 @@ def reducer(graph: bool, grads: bool) -> Reduce:
         if (kind := _kind_of(value, families)) is not None:
             details, contents = kind.take_apart(value)
             if isinstance(kind, Family):
-                details = _with_attributes(value, kind, details, reduce)
+                details = instance_attributes.add_to_details(value, kind, details, reduce)
+            elif type(value) in (OrderedDict, Counter):
+                instance_attributes.warn_of_all(value)
             return ReducedObject(kind.name, details, contents)
         for scalar, convert in _SCALARS.items():
             if isinstance(value, scalar):
+                instance_attributes.warn_of_all(value)
                 return convert(value)
         is_tensor = isinstance(value, torch.Tensor)
         if not is_tensor and (tensor := arrays.from_other_library(value)) is not None:
@@ -177,8 +141,7 @@ def _rebuild_instance(family: Family, sent: Any, contents: Any, allowed: Mapping
             )
         return contents
     instance = family.build(cls, details, contents)
-    if attributes:
-        vars(instance).update(attributes)
+    instance_attributes.restore(instance, attributes)
     return instance
 
 

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from gradwire import _C
 from gradwire._objects import registry, subclasses
-from gradwire._objects.kinds import class_name
+from gradwire._objects.kinds import REGISTER, Reduce, class_name
 from gradwire.errors import GraphError
 
 _LONGEST_PATH = 12
 
 
-def add_object(encoder: _C.Encoder, obj: Any, reduce: registry.Reduce) -> None:
+def add_object(encoder: _C.Encoder, obj: Any, reduce: Reduce) -> None:
     steps: list[Any] = []
     try:
         encoder.add_object(obj, reduce, steps)
@@ -24,8 +24,7 @@ def add_object(encoder: _C.Encoder, obj: Any, reduce: registry.Reduce) -> None:
         message = f"obj{path}{'...' if len(keys) > _LONGEST_PATH else ''}: {error}"
         if owner := next((cls for cls in owners if cls.__module__ != "collections"), None):
             message += (
-                f". It is inside a {class_name(owner)}, whose state you can choose with "
-                + registry.REGISTER
+                f". It is inside a {class_name(owner)}, whose state you can choose with " + REGISTER
             )
         raise GraphError(message) from error.__cause__
 

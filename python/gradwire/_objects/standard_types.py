@@ -16,25 +16,10 @@ import torch
 from gradwire import _torch
 from gradwire._objects.kinds import Kind
 
-_FACTORIES: dict[str, Any] = {
-    each.__name__: each
-    for each in (
-        bool,
-        bytes,
-        complex,
-        Counter,
-        deque,
-        dict,
-        float,
-        frozenset,
-        int,
-        list,
-        OrderedDict,
-        set,
-        str,
-        tuple,
-    )
-}
+_SCALARS = (bool, bytes, complex, float, int, str)
+_CONTAINERS = (Counter, deque, dict, frozenset, list, OrderedDict, set, tuple)
+FACTORIES: dict[str, Any] = {each.__name__: each for each in (*_SCALARS, *_CONTAINERS)}
+"""Those that a `defaultdict` keeps."""
 
 
 def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]:
@@ -44,9 +29,9 @@ def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]
     return result
 
 
-def _factory_name(value: defaultdict[Any, Any]) -> str | None:
+def factory_name(value: defaultdict[Any, Any]) -> str | None:
     factory = value.default_factory
-    name = next((name for name, kind in _FACTORIES.items() if kind is factory), None)
+    name = next((name for name, kind in FACTORIES.items() if kind is factory), None)
     if name is None and factory is not None:
         warnings.warn(
             f"a defaultdict arrives without its factory, {getattr(factory, '__name__', factory)}, "
@@ -77,8 +62,8 @@ STANDARD_TYPES: dict[type, Kind] = {
     ),
     defaultdict: Kind(
         "default_dict",
-        lambda value: (_factory_name(value), dict(value)),
-        lambda factory, items: defaultdict(_FACTORIES.get(factory), items),
+        lambda value: (factory_name(value), dict(value)),
+        lambda factory, items: defaultdict(FACTORIES.get(factory), items),
         is_container=True,
     ),
     Counter: Kind(

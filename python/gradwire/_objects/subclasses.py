@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _torch
+from gradwire._objects.instance_attributes import attributes_of
 from gradwire._objects.kinds import Family, class_name
 from gradwire.errors import GraphError
 
@@ -221,6 +222,19 @@ def _build_distributed(cls: Any, details: Any, local: Tensor) -> Any:
     return tensor if leaf is None else _as_leaf(tensor, *leaf)
 
 
+def _own_attributes(value: Tensor) -> list[str]:
+    """Those that the class or torch gave it. `detach` makes another with just the former."""
+    made = attributes_of(value.detach())
+    return [
+        name
+        for name in attributes_of(value)
+        if name in made
+        or name == _torch.PARAMETER_MARK
+        or hasattr(type(value), name)
+        or _torch.is_compiler_mark(name)
+    ]
+
+
 def families(graph: bool, grads: bool) -> tuple[Family, Family]:
     """The options are those of `dumps`."""
     return (
@@ -230,12 +244,14 @@ def families(graph: bool, grads: bool) -> tuple[Family, Family]:
             lambda value: take_distributed_apart(value, graph, grads),
             _build_distributed,
             is_container=False,
+            own_attributes=_own_attributes,
         ),
         Family(
             "tensor_subclass",
             follows_protocol,
             lambda value: take_apart(value, graph, grads),
             _build,
+            own_attributes=_own_attributes,
             remedy="import it, and name it in allow=",
         ),
     )

@@ -5,6 +5,7 @@ A reader that lacks the class gets the contents, as a plain value, unless the fa
 
 import dataclasses
 import enum
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gradwire._objects.classes import registrations
 from gradwire._objects.kinds import Family, class_name
+from gradwire._objects.standard_types import FACTORIES, factory_name
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
 
@@ -63,9 +65,11 @@ def _pytree(cls: type, context: Any, contents: Any) -> Any:
     return pytree.SUPPORTED_NODES[cls].unflatten_fn(list(children), context)
 
 
-def _take_subclass_apart(value: Any) -> tuple[str, Any]:
-    base = next(base for base in CONTAINERS if isinstance(value, base))
-    return class_name(type(value)), base(value)
+def _take_subclass_apart(value: Any) -> tuple[Any, Any]:
+    name, base = class_name(type(value)), _base_of(type(value))
+    if isinstance(value, defaultdict):
+        return (name, factory_name(value)), dict(value)
+    return name, base(value)
 
 
 def _mirrored_keys(value: Any) -> Collection[str]:
@@ -74,10 +78,30 @@ def _mirrored_keys(value: Any) -> Collection[str]:
     return {key for key, item in items if vars(value).get(key, value) is item}
 
 
-def _subclass(cls: Any, _: None, contents: Any) -> Any:
-    if not issubclass(cls, CONTAINERS):
+def _base_of(cls: type) -> Any:
+    return next((base for base in CONTAINERS if issubclass(cls, base)), None)
+
+
+def _subclass(cls: Any, factory: str | None, contents: Any) -> Any:
+    if (base := _base_of(cls)) is None:
         return contents
-    return tuple.__new__(cls, contents) if issubclass(cls, tuple) else cls(contents)
+    if base in (tuple, frozenset):
+        return base.__new__(cls, contents)
+    # The constructor sets up what did not travel, but it may take anything for its argument.
+    try:
+        instance = cls(contents)
+    except (AttributeError, TypeError, ValueError):
+        instance = base.__new__(cls)
+    if isinstance(instance, defaultdict) and factory is not None:
+        instance.default_factory = FACTORIES[factory]
+    if base is dict:
+        plain: Any = OrderedDict if isinstance(instance, OrderedDict) else dict
+        plain.clear(instance)
+        for key, item in dict(contents).items():
+            plain.__setitem__(instance, key, item)
+    else:
+        base.__init__(instance, contents)
+    return instance
 
 
 def _registered(cls: type, _: None, state: Any) -> Any:

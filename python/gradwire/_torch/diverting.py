@@ -1,8 +1,8 @@
 """Diverts one thread's changes to torch's shared state, where no dispatch mode sees them.
 
-These are setting a generator's state, and assigning to a buffer or to `.data`. While any
-thread is diverted, a few of torch's names are replaced by ones that ask which thread is calling.
-For every other thread they do what they did.
+These are setting a generator's state, and assigning to a module's attribute or to `.data`. While
+any thread is diverted, a few of torch's names are replaced by ones that ask which thread is
+calling. For every other thread they do what they did.
 """
 
 import ctypes
@@ -23,6 +23,8 @@ class Diversion(Protocol):
     def generator_for(self, real: Generator, /) -> Generator: ...
 
     def before_buffer_assignment(self, module: nn.Module, /) -> None: ...
+
+    def before_assignment(self, module: nn.Module, name: str, value: Any, /) -> None: ...
 
     def takes_data(self, tensor: Tensor, data: Tensor, /) -> bool:
         """Called for `tensor.data = data`. With False, that happens as usual."""
@@ -114,6 +116,7 @@ def _patch(owner: Any, name: str, value: Any) -> None:
 
 def _patch_torch() -> None:
     plain_register, plain_set = nn.Module.register_buffer, Tensor.__setattr__
+    plain_set_in_module = nn.Module.__setattr__
 
     # Adding one of torch's global hooks would break another thread's loop over them.
     @functools.wraps(plain_register)
@@ -122,12 +125,18 @@ def _patch_torch() -> None:
             _thread.diversion.before_buffer_assignment(module)
         plain_register(module, *args, **kwargs)
 
+    def set_in_module(module: nn.Module, name: str, value: Any) -> None:
+        if _thread.diversion is not None:
+            _thread.diversion.before_assignment(module, name, value)
+        plain_set_in_module(module, name, value)
+
     def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
         diversion = _thread.diversion if name == "data" else None
         if diversion is None or not diversion.takes_data(tensor, value):
             plain_set(tensor, name, value)
 
     _patch(nn.Module, "register_buffer", register_buffer)
+    _patch(nn.Module, "__setattr__", set_in_module)
     _patch(Tensor, "__setattr__", set_attribute)
     for name, method in _GENERATOR_METHODS.items():
         _patches.callback(_set_generator_method, name, vars(Generator)[name])

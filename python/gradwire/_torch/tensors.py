@@ -11,6 +11,8 @@ from gradwire._torch.lookup import UnsupportedTorch, private
 
 CPU = torch.device("cpu")
 Device, Parameter, Size = torch.device, nn.Parameter, torch.Size
+PARAMETER_MARK = "_is_param"
+"""The attribute by which an instance of a tensor subclass is an `nn.Parameter`."""
 LIBRARY_PATH = os.fsencode(
     os.path.join(
         os.path.dirname(torch.__file__),

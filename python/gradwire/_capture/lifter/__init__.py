@@ -3,6 +3,7 @@
 The walk is C (csrc/binding/lifter), and `lifter` answers what it asks on the way. A native node is
 read by a plan (`plans`), and `adjustments` finds the fields that Python cannot read. Any other node
 is called on stand-in gradients (`calling`), and the ops of its backward travel (`tracing`). That
-runs the user's code, so `guard` keeps its changes private, with `private_draws` for the generators,
-and `unpacking` leaves the sender what an unpack hook has answered.
+runs the user's code, so `guard` keeps its changes private, with `private_draws` for torch's
+generators and `python_state` for attributes. `unpacking` leaves the sender what an unpack hook has
+answered.
 """

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradwire import _torch
 from gradwire._capture.lifter.private_draws import PrivateDraws
+from gradwire._capture.lifter.python_state import PythonState
 from gradwire._capture.recorder.private_writes import PrivateWrites
 from gradwire._torch import diverting, redispatching
 from gradwire.errors import GraphError
@@ -25,6 +26,7 @@ class StateGuard(PrivateWrites):
     def __init__(self) -> None:
         super().__init__()
         self._draws = PrivateDraws()
+        self._python_state = PythonState()
         self._forked_modules: dict[int, nn.Module] = {}
         self._replaced_data: list[tuple[Tensor, Tensor]] = []
 
@@ -40,6 +42,9 @@ class StateGuard(PrivateWrites):
         if id(module) not in self._forked_modules:
             self._forked_modules[id(module)] = module
             diverting.fork_buffers(module)
+
+    def before_assignment(self, module: nn.Module, name: str, value: Any) -> None:
+        self._python_state.note_assignment(module, name, value)
 
     def takes_data(self, tensor: Tensor, data: Tensor) -> bool:
         if not self.is_shared(tensor):
@@ -58,6 +63,7 @@ class StateGuard(PrivateWrites):
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._draws.start_again()
+        self._python_state.note_generators()
         try:
             with diverting.this_thread_to(self), self:
                 yield
@@ -66,6 +72,7 @@ class StateGuard(PrivateWrites):
 
     def restore(self) -> None:
         super().restore()
+        self._python_state.restore()
         while self._replaced_data:
             diverting.assign_data(*self._replaced_data.pop())
         while self._forked_modules:

@@ -45,7 +45,6 @@ class _Callbacks:
         self._spliced: list[object] = []
 
     def is_named(self, tensor: Tensor) -> bool:
-        # Buffers and draws are many, and finding a name takes a search.
         return type(tensor) is nn.Parameter and self._name_of(tensor) is not None
 
     def check_hooks(self, node: Any) -> None:

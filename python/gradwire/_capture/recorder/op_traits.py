@@ -34,7 +34,11 @@ _LOOKUPS = re.compile(
     r"aten::((_unsafe_(masked_)?)?index|index_select|gather|take|masked_select|embedding"
     r"|_embedding_bag(_forward_only)?|grid_sampler_[23]d|new_\w+|\w+_like)"
 )
-_MASKS = re.compile(r"aten::(where|(masked_fill|masked_scatter|index_fill|tril|triu)_?)")
+_MASKS = re.compile(
+    r"aten::(where|(slice|select|diagonal)_scatter"
+    r"|(masked_(fill|scatter)|index_(fill|copy|put)|put|scatter|tril|triu)_?)"
+)
+_MIXES = re.compile(r"aten::(add|mul|lerp)_?")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -195,6 +199,7 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
     flags |= 0 if tracing else _filling_flags(overload, is_view)
     flags |= _C.TRAIT_LOOKS_UP if _LOOKUPS.fullmatch(schema.name) else 0
     flags |= _C.TRAIT_MASKS if _MASKS.fullmatch(schema.name) else 0
+    flags |= _C.TRAIT_MIXES if _MIXES.fullmatch(schema.name) else 0
     training = -1
     if written and all(argument in _STATISTICS for argument in written.values()):
         flags |= _C.TRAIT_STATISTICS
