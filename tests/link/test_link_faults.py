@@ -53,6 +53,13 @@ def fails_in_time(fate):
     assert fate == "frozen" or not isinstance(caught.value, gw.LinkTimeout)
 
 
+def close_after_failure(*remotes):
+    """Otherwise the interpreter's exit reports the steps that were lost."""
+    for remote in remotes:
+        with contextlib.suppress(gw.LinkError):
+            remote.close()
+
+
 def strike_inside_frame(kind, fate):
     """Makes this process stop half-way through the next frame of `kind` that it sends."""
     write = Connection._write
@@ -107,6 +114,7 @@ def test_a_server_that_stops(phase, fate):
                 strike(server, fate)
             train_step(sgd(remote), y.sum())
             remote.close()
+    close_after_failure(remote)
 
 
 def test_a_server_that_is_frozen_before_the_handshake():
@@ -177,6 +185,8 @@ def test_the_far_end_of_a_chain_stops_and_the_middle_goes_on(fate):
             assert weights_of(middle) == before
             with torch.no_grad():
                 assert remote(torch.randn(2, 4), onward=False).shape == (2, 4)
+            close_after_failure(remote)
+    close_after_failure(far, far)
 
 
 def open_link(rank, transport, folder, timeout):

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from torch.nested._internal.nested_tensor import NestedTensor
 
 import gradwire as gw
 from gradwire import _C
@@ -65,6 +66,14 @@ def many_rows_over_one_storage():
 def test_sparse_indices_must_be_paid_for(make):
     with pytest.raises(gw.LimitError, match=r"Limits\(index_reuse="):
         gw.loads(make(), graph=False)
+
+
+@pytest.mark.parametrize(("stored", "claimed", "count"), [(1, 1 << 28, 1), (1 << 14, 1 << 14, 300)])
+def test_jagged_offsets_must_be_paid_for(stored, claimed, count):
+    offsets = torch.zeros(stored, dtype=torch.int64).expand(claimed)
+    tensors = [NestedTensor(torch.zeros(2), offsets) for _ in range(count)]
+    with pytest.raises(gw.LimitError, match="offsets of jagged tensors"):
+        gw.loads(gw.dumps(tensors))
 
 
 def test_the_errors_advice_loads_shared_indices():

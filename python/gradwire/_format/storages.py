@@ -18,6 +18,10 @@ from gradwire.errors import GraphError, LimitError
 
 # The storages whose bytes no message has paid for, or that have been copied out once already.
 _spent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+# How many more bytes may be read from a storage to check them.
+_walkable: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_MOST_WALKS = 256
+_FREE_WALK = 1 << 16
 
 
 def _out_of_memory(size: int) -> LimitError:
@@ -45,6 +49,7 @@ def lazy_zeros(size: int) -> Tensor:
     except (OSError, RuntimeError) as error:
         raise _out_of_memory(size) from error
     _spent.add(memory.untyped_storage())
+    _walkable[memory.untyped_storage()] = 0
     return memory
 
 
@@ -54,6 +59,15 @@ def may_copy_out(tensor: Tensor) -> bool:
     is_spent = storage in _spent
     _spent.add(storage)
     return not is_spent
+
+
+def may_walk(tensor: Tensor) -> bool:
+    """True until the tensors of a storage have repeated its bytes too often for a check of each."""
+    if tensor.nbytes <= _FREE_WALK:
+        return True
+    storage = tensor.untyped_storage()
+    _walkable[storage] = _walkable.get(storage, _MOST_WALKS * storage.nbytes()) - tensor.nbytes
+    return _walkable[storage] >= 0
 
 
 def map_bytes(buffer: Any, start: int, size: int) -> Tensor:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _torch
+from gradwire._format import storages
 from gradwire._objects.instance_attributes import attributes_of
 from gradwire._objects.kinds import Family, class_name
-from gradwire.errors import GraphError
+from gradwire.errors import GraphError, LimitError
 
 # On a plain tensor that has an outer one's history: that tensor, and which of its parts this is.
 PART_OF = "_gradwire_part_of"
@@ -150,6 +151,13 @@ def take_apart(value: Tensor, graph: bool, grads: bool) -> tuple[Any, Any]:
 def _check_jagged(tensor: Any) -> None:
     """Its kernels trust its offsets and lengths."""
     offsets, lengths = tensor.offsets(), tensor.lengths()
+    if offsets.dim() != 1 or (lengths is not None and lengths.shape != (len(offsets) - 1,)):
+        raise ValueError("its offsets and lengths do not fit each other")
+    if not storages.may_walk(offsets):
+        raise LimitError(
+            "the offsets of jagged tensors repeat the bytes that are stored for them too often; "
+            "have the sender clone() them"
+        )
     ragged = next(at for at, size in enumerate(tensor.shape) if type(size) is not int)
     starts, room = offsets[:-1], tensor.values().size(ragged - 1)
     ends = offsets[1:] if lengths is None else starts + lengths
