@@ -237,6 +237,14 @@ def test_a_frozen_layer_that_reduces_its_input_travels_as_its_result(weights):
     assert_bit_equal(own[1].weight.grad, model[1].weight.grad)
 
 
+def test_a_frozen_residual_block_keeps_the_record(caplog):
+    model = nn.Sequential(nn.Linear(4, 2).requires_grad_(False), nn.Linear(2, 2))
+    x = make_table()
+    with caplog.at_level("INFO", "gradwire"):
+        send("recorded", lambda: model[1](model[0](x).add_(x[:, :2]).relu_()), model=model)
+    assert not caplog.records
+
+
 def test_a_buffer_travels_as_far_as_it_was_read():
     model = nn.Linear(4, 2)
     model.register_buffer("positions", make_table())

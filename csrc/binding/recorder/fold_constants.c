@@ -16,7 +16,8 @@ typedef struct {
     uint64_t source_elements; /* Of the largest tensor that would travel only for its sake. */
     uint32_t source; /* An unnamed input or a folded value whose data it holds, plus 1. Or 0. */
     bool has_gradient;
-    bool is_named; /* It is a named input, or is made of one alone. */
+    bool is_named;       /* It is a named input, or is made of one alone. */
+    bool follows_weight; /* A named input took part in making it. */
     /* Only for a memory: */
     bool is_seen;
     uint64_t elements; /* Of its first value, like its `source`. */
@@ -40,8 +41,9 @@ typedef struct {
     uint32_t count; /* Of its tensors. */
     uint32_t first; /* The value of its first tensor, or GW_NO_INDEX. */
     uint64_t first_source_elements;
-    uint32_t source;     /* The first that any of them has. */
-    bool has_named;      /* One of its tensors is. */
+    uint32_t source; /* The first that any of them has. */
+    bool has_named;  /* One of its tensors is. */
+    bool follows_weight;
     bool sources_differ; /* Having none differs from having one. */
     bool is_named;       /* Its only tensor is. */
     bool has_gradient;
@@ -67,6 +69,7 @@ static arguments read_arguments(const marker *self, const gw_logged_op *op) {
         found.sources_differ |= found.count > 0 && found.source != value->source;
         found.source = found.source != 0 ? found.source : value->source;
         found.has_named |= value->is_named;
+        found.follows_weight |= value->is_named || value->follows_weight;
         found.is_named = found.count++ == 0 && value->is_named;
         found.has_gradient |= op->has_edges && (value->has_gradient || memory->has_gradient);
         if (found.first == GW_NO_INDEX) {
@@ -136,12 +139,16 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
         (origin){.source_elements = has_gradient ? 0 : source_of_result(op, from, elements),
                  .source = has_gradient || copies_no_data ? 0 : from->source,
                  .is_named = from->is_named,
+                 .follows_weight = from->follows_weight,
                  .has_gradient = has_gradient};
     /* Tracing has no lifter to fall back on, so there a stuck value is replayed. */
     const bool is_written_later = memory->writes_end > index + 1;
     const bool is_stuck = memory->is_seen && is_written_later;
+    /* Nor is a frozen layer's `out += shortcut` worth the whole record. */
+    const bool is_shortcut = (op->traits & GW_TRAIT_MIXES) && from->follows_weight &&
+                             elements >= self->values[value].source_elements;
     if (op->name != NULL && holds_less(op, from, elements, self->values[value].source_elements) &&
-        !(is_stuck && recorder->tracing)) {
+        !(is_stuck && (recorder->tracing || is_shortcut))) {
         marks[value] |= GW_MARK_FOLDED | (memory->is_seen ? GW_MARK_APART : 0) |
                         (is_written_later ? GW_MARK_WRITTEN_LATER : 0);
         self->values[value].source_elements = (marks[value] & GW_MARK_TRAVELS) ? 0 : elements;
