@@ -67,8 +67,9 @@ def issue(targets: dict[int, Tensor], roots: dict[int, Tensor]) -> bytes:
 
     The receipt lasts until one of the roots is gone, since nobody can then name them all.
     """
-    owners = zip(targets, map(subclasses.owner_of, targets.values()), strict=True)
-    key = tuple((row, id(item), item.grad_fn, item.output_nr) for row, item in owners)
+    # Only a root can be a part of a subclass, and a graph may have many other leaves.
+    owners = targets | {row: subclasses.owner_of(roots[row]) for row in roots if row in targets}
+    key = tuple([(row, id(item), item.grad_fn, item.output_nr) for row, item in owners.items()])
     message_id = _ids.get(key)
     if message_id is not None:
         return message_id

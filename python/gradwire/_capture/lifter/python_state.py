@@ -7,7 +7,7 @@ import random
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -16,10 +16,16 @@ from gradwire._torch import diverting
 _UNSET = object()
 
 
+class _Assignment(NamedTuple):
+    attributes: dict[str, Any]
+    original: Any
+    latest: Any
+
+
 class PythonState:
     def __init__(self) -> None:
         self._rewinds: list[Callable[[], None]] | None = None
-        self._assignments: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._assignments: dict[tuple[int, str], _Assignment] = {}
 
     def note_generators(self) -> None:
         """Those of `random` and NumPy. Beside other threads, which would repeat their draws, they
@@ -33,16 +39,16 @@ class PythonState:
                 self._rewinds.append(partial(numpy.set_state, numpy.get_state(legacy=False)))
 
     def note_assignment(self, module: nn.Module, name: str, value: Any) -> None:
-        self._assignments.append((vars(module), name, vars(module).get(name, _UNSET), value))
+        key, attributes = (id(vars(module)), name), vars(module)
+        earlier = self._assignments.get(key)
+        original = attributes.get(name, _UNSET) if earlier is None else earlier.original
+        self._assignments[key] = _Assignment(attributes, original, value)
 
     def restore(self) -> None:
         while self._rewinds:
             self._rewinds.pop()()
         while self._assignments:
-            attributes, name, old, assigned = self._assignments.pop()
-            if attributes.get(name, _UNSET) is not assigned:
-                continue  # It is no plain attribute, or another thread has set it since.
-            if old is _UNSET:
-                del attributes[name]
-            else:
-                attributes[name] = old
+            (_, name), (attributes, original, latest) = self._assignments.popitem()
+            # A new attribute may be a new module's, and another value may be another thread's.
+            if original is not _UNSET and attributes.get(name, _UNSET) is latest:
+                attributes[name] = original
