@@ -286,3 +286,14 @@ def test_a_pretrained_chat_model(dtype):
     model, twin = (AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for _ in range(2))
     with gw.offload(model.model.layers[2:28]):
         assert_bit_equal(run(model), run(twin))
+
+
+def test_adapters_that_are_made_of_the_weights(worker):
+    """PEFT assigns what it has computed on the worker to the `.data` of parameters at home."""
+
+    def program(model):
+        adapted = with_lora(model, init_lora_weights="pissa")
+        adapted.add_weighted_adapter(["default"], [0.5], "weaker", combination_type="svd")
+        return adapter_run(adapted)
+
+    assert_same_as_at_home(worker, llama(), middle, program)

@@ -1,6 +1,8 @@
 """`offload` and `recall` keep every object, and change nothing when they refuse."""
 
+import copy
 import gc
+import pickle
 import signal
 import subprocess
 import sys
@@ -207,3 +209,35 @@ def test_a_local_worker_ends_with_its_offload_or_its_client(tmp_path, monkeypatc
         client.send_signal(signal.SIGKILL)
     eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
     assert not list(tmp_path.glob("gradwire-*"))
+
+
+@pytest.mark.parametrize("group_bytes", [1, 1 << 20])
+def test_views_still_share_memory_after_a_recall(worker, monkeypatch, group_bytes):
+    monkeypatch.setattr(weights, "GROUP_BYTES", group_bytes * 16)
+    layer = nn.Linear(4, 4)
+    with worker.offload(layer):
+        flat = nn.utils.parameters_to_vector(layer.parameters()).detach()
+        nn.utils.vector_to_parameters(flat, layer.parameters())
+        column, signs = layer.weight.data[:, 1], flat.view(torch.uint8)[3::4]
+        expected = flat.cpu()
+    assert_bit_equal(flat, expected)
+    flat.copy_(-torch.arange(20.0))
+    assert (layer.bias.tolist(), column.tolist()) == ([-16, -17, -18, -19], [-1, -5, -9, -13])
+    assert signs.min() >= 128
+
+
+def test_copies_of_a_parameter_keep_its_class_and_attributes(worker):
+    model, _ = with_everything()
+    model[2].bias.label = "kept"
+    with discarding(worker.offload(middle(model))):
+        copied, pickled = copy.deepcopy(model[5].bias), pickle.loads(pickle.dumps(model[2].bias))
+    assert (type(copied), vars(copied)) == (Labelled, {})
+    assert (type(pickled), vars(pickled)) == (nn.Parameter, {"label": "kept"})
+
+
+def test_a_module_s_cpu_moves_nothing(worker):
+    model = small_network()
+    with discarding(worker.offload(middle(model))) as far:
+        before = far.round_trips
+        assert all(map(is_far, middle(model.cpu()).buffers()))
+        assert far.round_trips == before

@@ -1,5 +1,6 @@
 """Ops that fail, connections that are lost, and workers that die."""
 
+import copy
 import os
 import random
 import signal
@@ -214,3 +215,49 @@ def test_a_forked_child_leaves_the_session_alone(worker):
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
         assert_bit_equal(layer(torch.ones(2)), expected)
+
+
+def fail_unseen(layer):
+    layer.bias.detach()[torch.tensor([99])]
+
+
+def test_a_failure_loses_no_weight_state_or_table(worker):
+    layer, table = nn.Linear(2, 2), torch.arange(100.0)
+    optimizer = adam(layer)
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    expected = copy.deepcopy((layer.state_dict(), optimizer.state[layer.bias]["exp_avg"]))
+    with discarding(worker.offload(layer)):
+        for use in (
+            layer.double,
+            lambda: setattr(layer.bias, "data", layer.bias.data - 1),
+            optimizer.step,
+            lambda: (layer.bias[0] * table).tolist(),
+        ):
+            fail_unseen(layer)
+            with pytest.raises(gw.GraphError, match="index 99"):
+                use()
+        assert_bit_equal((layer.state_dict(), optimizer.state[layer.bias]["exp_avg"]), expected)
+        assert_bit_equal(layer.bias.detach()[0] * table, expected[0]["bias"][0] * table)
+
+
+def test_a_buffer_that_no_checkpoint_has_outlives_its_worker(worker):
+    block = Calling(lambda self, x: self.inner(x) * self.table, inner=nn.Linear(2, 2))
+    block.register_buffer("table", torch.rand(2), persistent=False)
+    state, expected = copy.deepcopy(block.state_dict()), block(torch.ones(2))
+    for _ in range(2):
+        worker.offload(block).close(discard=True)
+    with discarding(worker.offload(block)):
+        block.load_state_dict(state)
+        assert_bit_equal(block(torch.ones(2)), expected)
+
+
+def test_a_write_that_was_waited_for_outlives_a_connection():
+    layer = nn.Linear(2, 2).requires_grad_(False)
+    expected, ones = layer.weight.data + 1, torch.ones(1, 2, 1)
+    with WorkerProcess(timeout=0.4) as worker, FrameRelay(worker.address) as relay:
+        far = offload_to(relay.address, layer, timeout=0.4)
+        layer.weight.addbmm_(ones, ones.mT)
+        out_of_reach(relay, layer, 1.0)
+        far.recall()
+    assert_bit_equal(layer.weight.data, expected)

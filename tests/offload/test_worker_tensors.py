@@ -6,6 +6,8 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
@@ -319,3 +321,54 @@ def test_a_graph_through_a_worker_does_not_travel(layer, is_recorded):
         y = layer(torch.ones(2, 4)).tanh()
     with pytest.raises(gw.GraphError, match="graph=False"):
         gw.dumps(y, record=record if is_recorded else None)
+
+
+def test_a_result_can_become_the_data_of_a_tensor_at_home(layer):
+    target, result = nn.Parameter(torch.ones(1)), layer.weight.data.t() * 2
+    target.data = result
+    assert type(target.data) is torch.Tensor
+    assert target.detach().numpy().tolist() == (layer.weight.t() * 2).tolist()
+    assert_bit_equal(result + 1, target.data + 1)
+    with pytest.raises(gw.GraphError, match=r"\.cpu\(\)"):
+        target.data = layer.weight.data[0]
+
+
+def shares_new_weights(model):
+    values = torch.randn(8, 8)
+    model[2].weight, model[5].weight = nn.Parameter(values), nn.Parameter(values)
+    return train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+
+
+def with_dual_numbers(model):
+    x = torch.randn(3, 4)
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(model.eval()(forward_ad.make_dual(x, x))))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        shares_new_weights,
+        with_dual_numbers,
+        lambda model: with_dual_numbers(model.requires_grad_(False)),
+        lambda model: torch.func.jvp(model.eval(), (torch.randn(3, 4),), (torch.ones(3, 4),)),
+        lambda model: torch.func.jacrev(model.eval())(torch.randn(3, 4)),
+        lambda model: jacobian(model.eval(), torch.randn(3, 4), vectorize=True),
+    ],
+)
+def test_other_ways_to_differentiate(worker, program):
+    assert_same_as_at_home(worker, small_network(), middle, program)
+
+
+def test_an_encoder_that_nests_its_padded_input(worker):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        with discarding(worker.offload(encoder.layers)):
+            torch.testing.assert_close(encoder(x, src_key_padding_mask=padding), expected)
+
+
+def test_tracing_is_refused(layer):
+    with pytest.raises(gw.GraphError, match=r"jit\.trace"):
+        torch.jit.trace(layer, torch.ones(4))

@@ -108,7 +108,7 @@ def encode(
     omitted = [item.tensor for item in named.values() if item.is_weight] if by_reference else []
     with _torch.unobserved():
         encoder = _start(obj, graph, grads, omitted, keeps_gaps)
-        if _torch.in_forward_mode():
+        if _torch.in_forward_mode() and not _torch.below_autograd():
             _check_tangents(encoder)
         if graph and encoder.tensors(tables.HISTORY):
             from gradwire._capture.lifter.lifter import write_graph

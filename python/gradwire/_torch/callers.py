@@ -19,6 +19,11 @@ def caller_makes_state_dict() -> bool:
     return sys._getframe(2).f_code is torch.nn.Module._save_to_state_dict.__code__
 
 
+def caller_is_module_cpu() -> bool:
+    """Whether `Module.cpu` has called the function that asks, for one of its tensors."""
+    return sys._getframe(2).f_code in torch.nn.Module.cpu.__code__.co_consts
+
+
 def _called_from(*packages: str) -> bool:
     frames = traceback.walk_stack(sys._getframe())
     return any(frame.f_globals.get("__name__", "").startswith(packages) for frame, _ in frames)

@@ -46,6 +46,11 @@ def unobserved() -> AbstractContextManager[object]:
     return guard
 
 
+def below_autograd() -> bool:
+    """Whether an op's kernel or a `__torch_dispatch__` is running, where no tangent is seen."""
+    return bool(_excluded_keys().has(_keys["ADInplaceOrView"]))
+
+
 @lru_cache
 def _autocast_keys() -> list[Any]:
     return [key for name, key in _keys.items() if name.startswith("Autocast")]

@@ -6,8 +6,9 @@ added since, as an adapter's are. And they bring home what the last module retur
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from gradwire._link.offload import weights
 from gradwire._link.offload.proxy import WorkerProxy
 from gradwire._link.offload.tensor import WorkerTensor, bring_home
 from gradwire._objects import walking
+from gradwire.errors import GraphError
 
 
 @functools.cache
@@ -55,6 +57,8 @@ class _Mark(IdleHook):
 
 class _Exit(IdleHook):
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if torch.jit.is_tracing():
+            raise GraphError("torch.jit.trace cannot follow ops to a worker: call recall() first")
         far: list[Tensor] = []
         _map_results(lambda each: far.append(each) or each, output)  # type: ignore[func-returns-value]
         copies = iter(bring_home(far))
@@ -83,6 +87,11 @@ def _last_to_run(module: nn.Module) -> Iterator[nn.Module]:
     elif isinstance(module, nn.ModuleDict):
         for child in module.children():
             yield from _last_to_run(child)
+
+
+def _is_free_to_move(tensor: Tensor) -> TypeGuard[Tensor]:
+    is_weight = isinstance(tensor, nn.Parameter) and weights.can_move(tensor) and tensor.is_cpu
+    return is_weight and not _torch.has_other_holders(tensor)
 
 
 def hooks_on(module: nn.Module) -> "ModuleHooks | None":
@@ -120,18 +129,15 @@ class ModuleHooks:
                     )
 
     def adopt(self) -> None:
-        """A parameter that a graph holds cannot move. It works from home until the next time."""
+        """A parameter that a graph holds, or that shares memory, cannot move. It works from
+        home."""
         self.has_new_parts = False
-        parameters = {id(each): each for root in self._roots for each in root.parameters()}
-        new = [each for each in parameters.values() if weights.can_move(each) and each.is_cpu]
-        new = [
-            each
-            for each in new
-            if isinstance(each, nn.Parameter) and not _torch.has_other_holders(each)
-        ]
-        if new:
-            weights.move_to(self.worker, new, shares=False)  # type: ignore[arg-type]
         self._mark_all()
+        parameters = {id(each): each for root in self._roots for each in root.parameters()}
+        if not (new := list(filter(_is_free_to_move, parameters.values()))):
+            return
+        sharing = set(itertools.chain(*weights.overlapping_pairs(new)))
+        weights.move_to(self.worker, [x for x in new if id(x) not in sharing], shares=False)
 
     def remove(self) -> None:
         while self._handles:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gradwire import _C
-from gradwire._link.offload import optimizers, recalling, weights
+from gradwire._link.offload import optimizers, recalling, unsaved, weights
 from gradwire._link.offload.hooks import ModuleHooks, hooks_on
 from gradwire._link.offload.local import LocalWorker
 from gradwire._link.offload.proxy import WorkerProxy
@@ -57,6 +57,7 @@ class Offload:
         self._end()
         if names := [name for name, tensor in tensors.items() if id(tensor) in lost]:
             raise LinkError(f"{', '.join(names)} could not be recalled: {LOST_TENSOR}") from failure
+        unsaved.drop_copies(nn.ModuleList(self._roots))
         if failure is not None:
             raise failure
 
@@ -113,6 +114,7 @@ def offload(
     try:
         for each in earlier:
             each.close(discard=True)
+        unsaved.keep_copies(nn.ModuleList(roots))
         every = _tensors_of(roots).values()
         moving = [each for each in every if weights.can_move(each) or weights.is_lost(each)]
         weights.move_to(worker, moving, shares=address is not None)

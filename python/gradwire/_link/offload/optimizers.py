@@ -25,11 +25,20 @@ def _far_parameters(optimizer: Optimizer) -> list[WorkerTensor]:
 
 def _move_state(optimizer: Optimizer, *_: Any) -> None:
     """Single numbers, such as step counts, stay at home, as they do for a parameter on a GPU."""
+    places: list[tuple[Any, Any]] = []
+    copies: dict[int, WorkerTensor] = {}
     for parameter in _far_parameters(optimizer):
         state = optimizer.state.get(parameter)
         for key, value in state.items() if isinstance(state, dict) else ():
             if type(value) is Tensor and value.dim() and value.layout == torch.strided:
-                state[key] = parameter._handle.server.upload(value)  # type: ignore[index]
+                places.append((state, key))
+                if id(value) not in copies:
+                    copies[id(value)] = parameter._handle.server.upload(value)
+    # The state at home is the only one until the copies are known to have been made.
+    for worker in {each._handle.server for each in copies.values()}:
+        worker.wait()
+    for state, key in places:
+        state[key] = copies[id(state[key])]
 
 
 def _send_step(optimizer: Optimizer, *_: Any) -> None:

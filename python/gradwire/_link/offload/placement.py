@@ -39,6 +39,8 @@ _SHAPE_ONLY = (operators.COPIES | operators.FACTORIES) - {"aten::clone", "aten::
 
 def place(worker: Worker, call: OpCall) -> Any:
     route = route_of(call.op)
+    if any(each.is_nested for each in call.tensors):
+        return _run_at_home(call)  # A composite op may have another kernel for those.
     if route == Route.COMPOSITE and call.op.name() not in ALIASES:
         return _torch.composite_kernel(call.op)(*call.args, **call.kwargs)  # type: ignore[misc]
     elsewhere = []

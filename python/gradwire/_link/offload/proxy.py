@@ -51,6 +51,7 @@ class WorkerProxy:
         self.queue = _C.OpQueue()
         self.queue.stream_after = 1 if synchronous else _FIRST_BATCH
         self.uploads = uploads.UploadCache()
+        self.weight_numbers: set[int] = set()
         # From each of these ops on, the named module was running.
         self.marks: collections.deque[tuple[int, str | None]] = collections.deque(
             maxlen=_MOST_MARKS
@@ -179,6 +180,7 @@ class WorkerProxy:
             self.is_unreachable, self._bytes_in_flight = False, 0
             self.queue.stream_after = 1 if self._is_synchronous else _FIRST_BATCH
             if flags & requests.OP_FAILED:
+                self.uploads.clear()  # Some may have been among the ops that did not run.
                 self._submit(requests.ClearFailure(), None, False)
                 raise self._explain(*answer)
             return answer

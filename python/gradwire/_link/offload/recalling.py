@@ -10,7 +10,11 @@ from gradwire import _torch
 from gradwire._link.offload import uploads, weights
 from gradwire._link.offload.proxy import WorkerProxy
 from gradwire._link.offload.tensor import Flag, WorkerTensor, is_on
+from gradwire._link.protocol import requests
+from gradwire._link.tensors.plans import on_meta
 from gradwire.errors import GraphError
+
+_ODD = Flag.BLANK | Flag.CONJUGATE | Flag.NEGATIVE
 
 
 def recall_all(worker: WorkerProxy, known: list[Tensor]) -> list[Tensor]:
@@ -27,7 +31,7 @@ def recall_all(worker: WorkerProxy, known: list[Tensor]) -> list[Tensor]:
     leaves = [each for each in every if is_on(worker, each) or type(each) is nn.Parameter]
     gradients = [(each, each.grad) for each in leaves if each.is_leaf and each.grad is not None]
     with torch.no_grad(), _torch.outside_inference(), _torch.unobserved():
-        copies = _fetch_all(worker, list({_name_of(each): each for each in far}.values()))
+        copies = _fetch_with_views(worker, {_name_of(each): each for each in far})
         gradients = [pair for pair in gradients if is_on(worker, pair[0]) or is_on(worker, pair[1])]
         for tensor in far:
             if (values := copies[_name_of(tensor)]) is not None:
@@ -41,6 +45,36 @@ def recall_all(worker: WorkerProxy, known: list[Tensor]) -> list[Tensor]:
 def _name_of(tensor: WorkerTensor) -> int:
     """The same for a weight and its entry in a state dict, which share memory at home."""
     return (tensor._original or tensor._handle).number
+
+
+def _fetch_with_views(
+    worker: WorkerProxy, tensors: dict[int, WorkerTensor]
+) -> dict[int, Tensor | None]:
+    """Those that share memory on the worker come as one run of it, and so share it here too."""
+    runs = []
+    for names in worker.ask(requests.FindSharing(), list(tensors)):
+        if len(plain := [name for name in names if not tensors[name]._handle.access & _ODD]) > 1:
+            views = {name: tensors.pop(name) for name in plain}
+            runs.append((_memory_under(list(views.values())), views))
+    copies = _fetch_all(worker, [*tensors.values(), *(run for run, _ in runs)])
+    for run, views in runs:
+        if (memory := copies[_name_of(run)]) is not None and memory.storage_offset():
+            memory = memory.clone()
+        for name, view in views.items():
+            copies[name] = None if memory is None else _laid_over(memory, view)
+    return copies
+
+
+def _memory_under(views: list[WorkerTensor]) -> Any:
+    """Its elements are the narrowest of theirs, since a wider one might reach past the end."""
+    narrowest = min(views, key=lambda each: each.itemsize)
+    end = max(on_meta(each).untyped_storage().nbytes() for each in views)
+    return narrowest.detach().as_strided((end // narrowest.itemsize,), (1,), 0)
+
+
+def _laid_over(memory: Tensor, like: Tensor) -> Tensor:
+    view = memory.new_empty(0, dtype=like.dtype)
+    return view.set_(memory.untyped_storage(), like.storage_offset(), like.shape, like.stride())
 
 
 def _fetch_all(worker: WorkerProxy, tensors: list[WorkerTensor]) -> dict[int, Tensor | None]:

@@ -1,5 +1,6 @@
 """A tensor on a worker, where it differs from one of a served module."""
 
+import copy
 import enum
 import weakref
 from collections.abc import Sequence
@@ -11,6 +12,10 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._link.tensors.tensor import RemoteTensor, TensorServer, fetch, geometry_of
 from gradwire.errors import GraphError
+
+HOME_CLASS = "_home_class"
+OWN_ATTRIBUTES = ("_handle", "_copy", "_entry", "_original", HOME_CLASS, _torch.IS_PARAMETER)
+"""What a tensor has only while it is on a worker."""
 
 
 class Flag(enum.IntEnum):
@@ -26,6 +31,10 @@ class Flag(enum.IntEnum):
 
 class Worker(TensorServer, Protocol):
     has_written: bool
+    weight_numbers: set[int]
+    """Of the handles of the modules' own tensors."""
+
+    def wait(self) -> None: ...
 
     def run_op(self, name: str, args: Any, kwargs: Any, /) -> Any:
         """Waits for the op. A dict stands for each tensor on the worker, both ways."""
@@ -44,6 +53,38 @@ class WorkerTensor(RemoteTensor):
     def _local_value(self) -> Tensor:
         copied: Tensor = bring_home([self])[0]
         return copied
+
+    def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+        """A module says that it is on the CPU, so its own `cpu()` has nothing to do."""
+        return self if _torch.caller_is_module_cpu() else super().cpu(memory_format)
+
+    def _as_plain(self) -> Tensor:
+        plain = super()._as_plain()
+        plain.__class__ = vars(self).get(HOME_CLASS, type(plain))
+        vars(plain).update({key: x for key, x in vars(self).items() if key not in OWN_ATTRIBUTES})
+        return plain
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """As at home, a parameter's copy has no attributes, and any other has copies of them."""
+        plain = self._as_plain()
+        is_parameter = isinstance(plain, torch.nn.Parameter)
+        plain.__dict__ = {} if is_parameter else copy.deepcopy(vars(plain), memo)
+        return plain
+
+    def _prepare_to_be_data(self) -> None:
+        """torch will hand over this wrapper's own memory, so that becomes a copy of the values.
+
+        A weight is refused, since its copy would be meant as a tie, and would not follow it.
+        """
+        names: Any = self, _torch.base_of(self)
+        numbers = {each._handle.number for each in names if isinstance(each, WorkerTensor)}
+        is_odd = self.storage_offset() or 0 in self.stride() or self.is_conj() or self.is_neg()
+        if is_odd or numbers & self._handle.server.weight_numbers:
+            return super()._prepare_to_be_data()
+        (values,) = fetch([self])
+        with torch.inference_mode(self.is_inference()), _torch.unobserved():
+            memory = values.new_empty_strided(self.shape, self.stride()).copy_(values)
+        _torch.TensorBase.data.__set__(self, memory)
 
     def _check_readable(self, use: str) -> None:
         if self._handle.access & Flag.BLANK:
@@ -111,8 +152,16 @@ def is_on(worker: object, tensor: Tensor) -> bool:
 
 def rebind(tensor: Any, value: Any) -> None:
     """Makes a tensor on a worker another name for `value`, as an assignment to `.data` does."""
+    worker, old_number = tensor._handle.server, tensor._handle.number
+    is_weight = HOME_CLASS in vars(tensor)
+    if is_weight:
+        worker.wait()  # If `value` could not be made, the old values must not be lost.
     _torch.TensorBase.data.__set__(tensor, value)
     tensor._handle, tensor._copy = value._handle, None
+    if is_weight:
+        worker.weight_numbers.discard(old_number)
+        worker.weight_numbers.add(value._handle.number)
+        worker.has_written = True
 
 
 def lazy_flags(is_conjugate: bool, is_negative: bool) -> int:
@@ -148,9 +197,14 @@ class _ComeHome(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        if gradient is None or gradient.layout != torch.strided or is_on(ctx.worker, gradient):
+        # A sparse or a batched gradient has no storage, and goes with the op that reads it.
+        if gradient is None or not _torch.has_storage(gradient) or is_on(ctx.worker, gradient):
             return gradient, None
         return _Leave.apply(gradient, ctx.worker), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return fetch([tangent])[0]
 
 
 class _Leave(torch.autograd.Function):
@@ -162,12 +216,16 @@ class _Leave(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return bring_home([gradient])[0], None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent
+
 
 def bring_home(tensors: Sequence[Any]) -> list[Any]:
     """With a copy for each that is on a worker, in one round trip. Gradients find the way back."""
     far = {id(each): each for each in tensors if isinstance(each, WorkerTensor)}
     copies = dict(zip(far, fetch(list(far.values())), strict=True))
-    for key, tensor in far.items() if torch.is_grad_enabled() else ():
-        if tensor.requires_grad:
+    for key, tensor in far.items():
+        if (tensor.requires_grad and torch.is_grad_enabled()) or _torch.in_forward_mode():
             copies[key] = _ComeHome.apply(tensor, [copies[key]])
     return [copies.get(id(each), each) for each in tensors]

@@ -102,6 +102,9 @@ class UploadCache:
     def close(self) -> None:
         """Its tensors hold their worker's proxy, which the collector cannot see."""
         self._is_closed = True
+        self.clear()
+
+    def clear(self) -> None:
         self._uploads.clear()
 
     def find(self, worker: UploadTarget, tensor: Tensor) -> Tensor:

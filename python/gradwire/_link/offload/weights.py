@@ -13,7 +13,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 from gradwire import _C, _torch
 from gradwire._link.offload import uploads
 from gradwire._link.offload.proxy import WorkerProxy
-from gradwire._link.offload.tensor import Flag, WorkerTensor, stored_on
+from gradwire._link.offload.tensor import HOME_CLASS, OWN_ATTRIBUTES, Flag, WorkerTensor, stored_on
 from gradwire._link.protocol import requests
 from gradwire._link.tensors.worker_ops import digest_of
 from gradwire.errors import GraphError
@@ -22,8 +22,6 @@ from gradwire.errors import GraphError
 GROUP_BYTES = 64 << 20
 # A quicker move shows no progress bar.
 PROGRESS_DELAY_SECONDS = 1.0
-_HOME_CLASS = "_home_class"
-_OWN_ATTRIBUTES = ("_handle", "_copy", "_entry", "_original", _HOME_CLASS)
 
 
 def is_lost(tensor: Tensor) -> bool:
@@ -42,19 +40,29 @@ def can_move(tensor: Tensor) -> bool:
 
 def check_unshared(tensors: Mapping[str, Tensor]) -> None:
     """Two objects over one memory would part ways at the first write."""
-    if _find_overlap(tensors):
-        gc.collect()
-        if pair := _find_overlap(tensors):
-            raise GraphError(
-                f"{pair[0]} shares memory with {pair[1]}, and would stop doing so on a worker. Tie "
-                "them as one Parameter, or give each a clone"
-            )
-
-
-def _find_overlap(tensors: Mapping[str, Tensor]) -> list[str]:
     names = {id(tensor): name for name, tensor in tensors.items()}
+    for pair in overlapping_pairs(list(tensors.values())):
+        first, second, *_ = [names[x] for x in pair if x in names] + [
+            "a parameter that stays at home"
+        ]
+        raise GraphError(
+            f"{first} shares memory with {second}, and would stop doing so on a worker. Tie "
+            "them as one Parameter, or give each a clone"
+        )
+
+
+def overlapping_pairs(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    """The ids of one of these, and of another one or any parameter that has the same memory."""
+    if not _find_overlaps(tensors):
+        return []
+    gc.collect()
+    return _find_overlaps(tensors)
+
+
+def _find_overlaps(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    wanted, pairs = set(map(id, tensors)), []
     others = (each for each in gc.get_objects() if type(each) is nn.Parameter)
-    every = {id(each): each for each in itertools.chain(tensors.values(), others)}
+    every = {id(each): each for each in itertools.chain(tensors, others)}
     spans = []
     for key, tensor in every.items():
         if can_move(tensor) and tensor.is_cpu and tensor.numel() and _torch.has_storage(tensor):
@@ -64,11 +72,9 @@ def _find_overlap(tensors: Mapping[str, Tensor]) -> list[str]:
     open_spans: list[tuple[int, int]] = []
     for start, end, key in sorted(spans):
         open_spans = [each for each in open_spans if each[0] > start]
-        for _, other in open_spans:
-            if found := [names[each] for each in (other, key) if each in names]:
-                return [*found, "a parameter that stays at home"]
+        pairs += [(other, key) for _, other in open_spans if other in wanted or key in wanted]
         open_spans.append((end, key))
-    return []
+    return pairs
 
 
 def in_groups(tensors: list[Any]) -> Iterator[list[Any]]:
@@ -105,6 +111,7 @@ def move_to(worker: WorkerProxy, tensors: list[Tensor], shares: bool) -> None:
                 copies += _copy_group(worker, group, shares, progress)
         worker.has_written = had_written
         for tensor, copy in zip(tensors, copies, strict=True):
+            worker.weight_numbers.add(copy._handle.number)
             exchange(tensor, copy)
             # The copy has the old contents now. A mapped file's pages would outlast them.
             was_dense = type(copy) is Tensor and copy.is_cpu and uploads.is_dense(copy)
@@ -185,15 +192,15 @@ def exchange(tensor: Any, other: Any) -> None:
     is_parameter = isinstance(tensor, nn.Parameter)
     home_class: Any = type(tensor)
     if isinstance(tensor, WorkerTensor):
-        home_class = vars(tensor).get(_HOME_CLASS, nn.Parameter if is_parameter else Tensor)
+        home_class = vars(tensor).get(HOME_CLASS, nn.Parameter if is_parameter else Tensor)
     old_handle, new_handle = vars(tensor).get("_handle"), vars(other).get("_handle")
     _torch.swap_contents(tensor, other, _refuse_stale_graph)
-    for name in (*_OWN_ATTRIBUTES, _torch.IS_PARAMETER):
+    for name in OWN_ATTRIBUTES:
         vars(tensor).pop(name, None)
     tensor.__class__ = home_class if new_handle is None else _far_class(home_class)
     other.__class__ = Tensor if old_handle is None else WorkerTensor
     other._handle = old_handle
     if new_handle is not None:
-        vars(tensor).update({"_handle": new_handle, _HOME_CLASS: home_class})
+        vars(tensor).update({"_handle": new_handle, HOME_CLASS: home_class})
         if is_parameter:
             vars(tensor)[_torch.IS_PARAMETER] = True

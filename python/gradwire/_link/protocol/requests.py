@@ -142,6 +142,10 @@ class KeepWeights(NamedTuple):
     """Says which uploaded tensors are a module's, and which of those other clients may claim."""
 
 
+class FindSharing(NamedTuple):
+    """Asks for the groups among some handles that are views of one memory."""
+
+
 Request = (
     Sync
     | Describe
@@ -161,6 +165,7 @@ Request = (
     | OfferWeights
     | ClaimWeights
     | KeepWeights
+    | FindSharing
 )
 
 # The kind of each request's frame, and the format of its fields.
@@ -183,6 +188,7 @@ _LAYOUTS: dict[type[Any], tuple[int, str]] = {
     OfferWeights: (36, "<"),
     ClaimWeights: (37, "<"),
     KeepWeights: (38, "<"),
+    FindSharing: (39, "<"),
 }
 _BY_KIND = {kind: (request, layout) for request, (kind, layout) in _LAYOUTS.items()}
 

@@ -129,6 +129,12 @@ class RemoteTensor(Tensor):
         _torch.TensorBase.data.__set__(self, value)
         self._handle, self._copy = value._handle, None
 
+    def _prepare_to_be_data(self) -> None:
+        """It is about to be assigned to the `.data` of a tensor at home."""
+        raise GraphError(
+            "a remote tensor has no memory here to become another's .data: assign its .cpu()"
+        )
+
     def _as_plain(self) -> Tensor:
         (values,) = fetch([self])
         if isinstance(self, torch.nn.Parameter):
@@ -153,9 +159,7 @@ class RemoteTensor(Tensor):
 
 def _check_data_assignment(target: Tensor, value: Tensor) -> None:
     if isinstance(value, RemoteTensor) and not isinstance(target, RemoteTensor):
-        raise GraphError(
-            "a remote tensor has no memory here to become another's .data: assign its .cpu()"
-        )
+        value._prepare_to_be_data()
 
 
 _torch.check_data_assignments(_check_data_assignment)

@@ -100,6 +100,8 @@ class WorkerExecutor:
         match request:
             case requests.ReadTensors():
                 return [self._to_send(holdings, holdings.find(number)) for number in body]
+            case requests.FindSharing():
+                return _sharing(holdings, body)
             case requests.RunOp(first_handle):
                 try:
                     return self._run_op(holdings, first_handle, *body)
@@ -168,6 +170,7 @@ class WorkerExecutor:
                 raise GraphError("a worker takes a sparse tensor only to write to a dense one")
         if check is not None:
             check(args, kwargs, None)
+        holdings.has_written |= bool(op and operators.written_places(op))
         result = function(*args, **kwargs)
         memory = {_torch.storage_id(each) for each in tensors_in((args, kwargs))}
 
@@ -211,6 +214,14 @@ class WorkerExecutor:
             memory = storages.storage_bytes(tensor)
             weight = SharedWeight(digest_of(memory), tensor.shape, tensor.stride(), tensor.dtype)
             holdings.keep_shared(number, weight, memory)
+
+
+def _sharing(holdings: WorkerHoldings, numbers: list[int]) -> list[list[int]]:
+    groups: dict[int, list[int]] = {}
+    for number in numbers:
+        if (tensor := holdings.find(number)) is not None and tensor.numel():
+            groups.setdefault(_torch.storage_id(tensor), []).append(number)
+    return [each for each in groups.values() if len(each) > 1]
 
 
 def _checked(digest: object) -> bytes:
