@@ -16,7 +16,7 @@ from torch import nn
 import gradwire as gw
 from gradwire._link.offload import weights
 from support.compare import assert_bit_equal, gradients_of
-from support.links import eventually, serving
+from support.links import Peer, eventually, join_group, serving
 from support.workers import (
     TOKEN,
     WorkerProcess,
@@ -122,6 +122,7 @@ def with_sparse_weight():
     [
         (sharing_with_home, "2.weight shares memory with a parameter that stays at home"),
         (with_sparse_weight, "5.weight is a Parameter with the layout torch.sparse_coo"),
+        (lambda: small_network().insert(3, torch.jit.script(nn.Linear(8, 8))), "TorchScript"),
         (lambda: small_network().insert(3, nn.LazyLinear(8)), "3.weight is not initialized"),
     ],
 )
@@ -241,3 +242,54 @@ def test_a_module_s_cpu_moves_nothing(worker):
         before = far.round_trips
         assert all(map(is_far, middle(model.cpu()).buffers()))
         assert far.round_trips == before
+
+
+def test_an_interrupted_offload_loses_nothing(worker, monkeypatch):
+    (model, optimizer), (twin, other) = with_everything(), with_everything()
+    assert train(model, optimizer, 1) == train(twin, other, 1)
+    seen = []
+
+    def interrupt(tensor):
+        seen.append(tensor)
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(weights, "_page_out_if_mapped", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        worker.offload(middle(model))
+    assert not any(map(is_far, model.parameters()))
+    assert_bit_equal(gradients_of(model), gradients_of(twin))
+    assert train(model, optimizer, 2) == train(twin, other, 2)
+
+
+def test_a_scripted_layer_without_weights_can_be_the_last(worker):
+    model, twin = small_network(), small_network()
+    model[4] = torch.jit.script(model[4])
+    with worker.offload(model[2:5]):
+        losses = train(model, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+    assert losses == train(twin, torch.optim.SGD(twin.parameters(), lr=0.1), 2)
+
+
+def test_a_recall_finds_what_the_collector_has_frozen(worker):
+    model, optimizer = with_everything()
+    try:
+        with worker.offload(middle(model)):
+            train(model, optimizer, 1)
+            gc.freeze()
+    finally:
+        gc.unfreeze()
+    assert not is_far(optimizer.state[model[2].weight]["exp_avg"])
+
+
+def offload_what_is_data_parallel(pipe, address, path):
+    join_group(0, 1, path)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    try:
+        offload_to(address, model.module)
+    except gw.GraphError as error:
+        pipe.send(str(error))
+
+
+def test_layers_that_are_data_parallel_already_are_refused(worker, tmp_path):
+    with Peer(offload_what_is_data_parallel, worker.address, tmp_path / "group") as client:
+        assert "would stop averaging" in client.hear()

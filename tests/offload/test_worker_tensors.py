@@ -2,6 +2,7 @@
 
 import copy
 import io
+import threading
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
 from support.compare import assert_bit_equal, gradients_of
-from support.links import Calling, serving
+from support.links import PATIENCE, Calling, in_thread, serving
 from support.workers import assert_same_as_at_home, discarding, is_far, middle, small_network, train
 
 
@@ -372,3 +373,72 @@ def test_an_encoder_that_nests_its_padded_input(worker):
 def test_tracing_is_refused(layer):
     with pytest.raises(gw.GraphError, match=r"jit\.trace"):
         torch.jit.trace(layer, torch.ones(4))
+
+
+@pytest.mark.parametrize("layers_of", [middle, lambda model: model[2]])
+def test_a_compiled_model_trains_its_offloaded_layers(worker, layers_of):
+    def program(model):
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="eager")
+        return train(compiled, torch.optim.SGD(model.parameters(), lr=0.1), 2)
+
+    assert_same_as_at_home(worker, small_network(), layers_of, program)
+
+
+class Flip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def flips(self, x):
+    y = self.inner(x)
+    x = x.sin()
+    return Flip.apply(y), x
+
+
+def test_a_compiled_function_keeps_its_backward(worker):
+    def program(block):
+        torch.compiler.reset()
+        torch.compile(block, backend="eager")(torch.randn(3, 4))[0].sum().backward()
+        return gradients_of(block)
+
+    assert_same_as_at_home(worker, Calling(flips, inner=nn.Linear(4, 4)), lambda x: x, program)
+
+
+def test_channels_last_with_one_sample(worker):
+    """The meta kernel and the CPU's give the first dimension different strides."""
+    block = Calling(
+        lambda self, x: self.norm((x * self.norm.weight).mT.view(1, 8, 4, 4) / 2),
+        norm=nn.GroupNorm(2, 8),
+    )
+    x = torch.randn(1, 16, 8)
+    expected = block(x)
+    with discarding(worker.offload(block)):
+        torch.testing.assert_close(block(x), expected)
+
+
+def test_a_graph_through_a_worker_can_be_described(layer):
+    assert "addmm" in str(gw.describe(layer(torch.ones(2, 4)))).lower()
+
+
+def test_a_worker_in_a_thread_leaves_the_client_s_draws_alone(tmp_path):
+    def draws(weight):
+        torch.manual_seed(0)
+        pairs = [(torch.randn_like(weight), torch.rand(2000)) for _ in range(100)]
+        return [(far.sum().item(), home.sum().item()) for far, home in pairs]
+
+    layer, ready, stop = nn.Linear(100, 100), threading.Event(), threading.Event()
+    address = f"unix:{tmp_path / 'w'}"
+    running = in_thread(gw.worker, address, ready=lambda _: ready.set(), stop=stop)
+    try:
+        assert ready.wait(PATIENCE)
+        with discarding(gw.offload(layer, address)):
+            assert draws(layer.weight) == draws(layer.weight)
+    finally:
+        stop.set()
+        running.result(PATIENCE)

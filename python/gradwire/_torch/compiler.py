@@ -1,14 +1,17 @@
 """Keeps torch.compile away from gradwire's own code."""
 
 import contextlib
+import itertools
 import sys
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from gradwire._torch.lookup import UnsupportedTorch, private
 
 set_frame_hook = private("_dynamo.eval_frame.set_eval_frame", "recording")
 _frames = private("_dynamo.eval_frame", "torch.compile")
+_BUILDER = "torch._dynamo.variables.builder"
 
 
 def never_compile(function: Callable[..., Any]) -> None:
@@ -19,6 +22,24 @@ def never_compile(function: Callable[..., Any]) -> None:
     with contextlib.suppress(AttributeError, UnsupportedTorch):
         skip = _frames._FrameAction.SKIP
         _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+
+
+def break_graphs_at(cls: type) -> None:
+    """Has torch.compile leave the code that uses a tensor of this subclass to Python.
+
+    It would take one for an object that needs no gradient, and drop the backward of an autograd
+    Function that is given it. It has no hook for this, but it does ask whether one can be traced.
+    """
+
+    def refuse(_: object) -> NoReturn:
+        frames = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
+        if any(frame.f_globals.get("__name__") == _BUILDER for frame, _ in frames):
+            private("torch._dynamo.exc:unimplemented", "torch.compile")(
+                gb_type="Remote tensor", context="", explanation="It is not traced.", hints=[]
+            )
+        raise AttributeError("__tensor_flatten__")
+
+    cls.__tensor_flatten__ = property(refuse)  # type: ignore[attr-defined]
 
 
 def compiler_is_loaded() -> bool:

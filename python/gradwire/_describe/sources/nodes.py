@@ -48,7 +48,9 @@ def _signed(number: int) -> int:
 
 def _storage_of(tensor: Tensor) -> tuple[int, int]:
     """What identifies its memory, and that memory's size."""
-    identity = _torch.storage_id(tensor) if tensor.layout == torch.strided else None
+    # A subclass with a storage method of its own, such as a remote tensor, may have no memory.
+    is_plain = type(tensor).untyped_storage is Tensor.untyped_storage
+    identity = _torch.storage_id(tensor) if is_plain and tensor.layout == torch.strided else None
     if identity is None:
         return id(tensor), 0
     return identity, tensor.untyped_storage().nbytes()

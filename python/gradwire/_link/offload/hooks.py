@@ -78,8 +78,14 @@ def _map_results(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value if is_same else walking.with_parts(value, parts._replace(items=items))
 
 
+def _takes_hooks(module: object) -> bool:
+    return isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule)
+
+
 def _last_to_run(module: nn.Module) -> Iterator[nn.Module]:
     """A slice of a Sequential is a new one, which its parent never calls."""
+    if not _takes_hooks(module):
+        return
     yield module
     is_list = isinstance(module, nn.ModuleList) or type(module).forward is nn.Sequential.forward
     if is_list and len(module):  # type: ignore[arg-type]
@@ -120,8 +126,7 @@ class ModuleHooks:
             for path, module in root.named_modules():
                 labels[path] = f"{path} ({type(module).__name__}) of {whole}" if path else whole
                 parent = labels.get(path.rpartition(".")[0]) if path else None
-                # TorchScript's modules take no hooks.
-                if module not in self._hooked and not isinstance(module, torch.jit.ScriptModule):
+                if module not in self._hooked and _takes_hooks(module):
                     self._hooked.add(module)
                     self._handles += (
                         module.register_forward_pre_hook(_Mark(self, labels[path]), prepend=True),

@@ -1,10 +1,13 @@
 """Moves modules to a worker, and back."""
 
+import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any, NoReturn, Self, Unpack
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from gradwire import _C
@@ -12,7 +15,7 @@ from gradwire._link.offload import optimizers, recalling, unsaved, weights
 from gradwire._link.offload.hooks import ModuleHooks, hooks_on
 from gradwire._link.offload.local import LocalWorker
 from gradwire._link.offload.proxy import WorkerProxy
-from gradwire._link.offload.tensor import WorkerTensor
+from gradwire._link.offload.tensor import WorkerTensor, is_on
 from gradwire._link.protocol.requests import LOST_TENSOR
 from gradwire._link.settings import ConnectionOptions, Settings, settings_for_ops
 from gradwire._link.transport.address import AddressLike, parse_address
@@ -109,6 +112,7 @@ def offload(
     roots = _listed(modules)
     settings = settings_for_ops(options)
     earlier = _earlier_offloads(roots)
+    _check_holders(roots)
     _check_movable(_tensors_of(roots))
     worker = _connect(address, settings, synchronous, options)
     try:
@@ -118,12 +122,15 @@ def offload(
         every = _tensors_of(roots).values()
         moving = [each for each in every if weights.can_move(each) or weights.is_lost(each)]
         weights.move_to(worker, moving, shares=address is not None)
+        _C.trim_heap()
+        optimizers.follow_all()
+        return Offload(roots, worker)
     except BaseException:
+        # After Ctrl-C, say, the worker may have the only copy of some.
+        if moved := [each for each in _tensors_of(roots).values() if is_on(worker, each)]:
+            recalling.recall_all(worker, moved)
         worker.close()
         raise
-    _C.trim_heap()
-    optimizers.follow_all()
-    return Offload(roots, worker)
 
 
 def _listed(modules: object) -> list[nn.Module]:
@@ -161,6 +168,22 @@ def _earlier_offloads(roots: list[nn.Module]) -> list[Offload]:
                     "call recall() first"
                 )
     return lost
+
+
+def _check_holders(roots: list[nn.Module]) -> None:
+    """These hold their tensors in C++, and would go on with the ones at home."""
+    for module in nn.ModuleList(roots).modules():
+        if isinstance(module, torch.jit.ScriptModule) and _tensors_of([module]):
+            raise GraphError("a TorchScript module's weights cannot move: leave that layer at home")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        gc.collect()
+        wrappers = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+        wrapped = {id(each) for wrapper in wrappers for each in wrapper.parameters()}
+        if any(id(each) in wrapped for each in _tensors_of(roots).values()):
+            raise GraphError(
+                "these layers are in a DistributedDataParallel, which would stop averaging their "
+                "gradients: wrap only the layers that stay at home"
+            )
 
 
 def _check_movable(tensors: dict[str, Tensor]) -> None:

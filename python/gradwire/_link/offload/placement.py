@@ -59,7 +59,7 @@ def place(worker: Worker, call: OpCall) -> Any:
     if route in (Route.OUT, Route.HOME) or _belongs_at_home(worker, call, elsewhere):
         return _run_at_home(call)
     if route == Route.RANDOM:
-        call = _seeded(call)
+        return _draw(worker, call, elsewhere)
     return _run_on_worker(worker, call, elsewhere)
 
 
@@ -135,6 +135,13 @@ def _run_and_wait(worker: Worker, call: OpCall) -> Any:
     if written.shape != result.shape:
         rebind(written, result)
     return written
+
+
+def _draw(worker: Worker, call: OpCall, elsewhere: list[Tensor]) -> Any:
+    result = _run_on_worker(worker, _seeded(call), elsewhere)
+    if worker_ops.workers_here:
+        worker.wait()  # A worker in this process may borrow the generator that we draw from.
+    return result
 
 
 def _seeded(call: OpCall) -> OpCall:

@@ -232,3 +232,8 @@ class WorkerProxy:
         self.queue.stream_after = 1
         if self._session is not None:
             self._session.disown()
+
+
+_torch.never_compile(WorkerProxy.stream)
+_torch.never_compile(WorkerProxy.ask)
+_torch.never_compile(WorkerProxy.copy_for_reading)

@@ -24,9 +24,7 @@ def recall_all(worker: WorkerProxy, known: list[Tensor]) -> list[Tensor]:
     here changes until all have arrived.
     """
     worker.uploads.close()
-    gc.collect()
-    found = (each for each in gc.get_objects() if issubclass(type(each), Tensor))
-    every = {id(each): each for each in [*known, *found]}.values()
+    every = {id(each): each for each in [*known, *_live_tensors()]}.values()
     far: list[Any] = [each for each in every if is_on(worker, each)]
     leaves = [each for each in every if is_on(worker, each) or type(each) is nn.Parameter]
     gradients = [(each, each.grad) for each in leaves if each.is_leaf and each.grad is not None]
@@ -40,6 +38,17 @@ def recall_all(worker: WorkerProxy, known: list[Tensor]) -> list[Tensor]:
         for tensor, gradient in gradients:
             tensor.grad = None if is_on(worker, gradient) else gradient
     return [each for each in known if is_on(worker, each)]
+
+
+def _live_tensors() -> list[Tensor]:
+    """The collector lists no object that `gc.freeze` has set aside."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    gc.collect()
+    found = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    if was_frozen:
+        gc.freeze()
+    return found
 
 
 def _name_of(tensor: WorkerTensor) -> int:

@@ -144,6 +144,7 @@ class WorkerTensor(RemoteTensor):
 
 
 _torch.allow_foreach(WorkerTensor)
+_torch.break_graphs_at(WorkerTensor)
 
 
 def is_on(worker: object, tensor: Tensor) -> bool:
@@ -223,9 +224,14 @@ class _Leave(torch.autograd.Function):
 
 def bring_home(tensors: Sequence[Any]) -> list[Any]:
     """With a copy for each that is on a worker, in one round trip. Gradients find the way back."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(bring_home)(tensors)  # type: ignore[no-any-return]
     far = {id(each): each for each in tensors if isinstance(each, WorkerTensor)}
     copies = dict(zip(far, fetch(list(far.values())), strict=True))
     for key, tensor in far.items():
         if (tensor.requires_grad and torch.is_grad_enabled()) or _torch.in_forward_mode():
             copies[key] = _ComeHome.apply(tensor, [copies[key]])
     return [copies.get(id(each), each) for each in tensors]
+
+
+_torch.never_compile(bring_home)

@@ -110,15 +110,21 @@ def move_to(worker: WorkerProxy, tensors: list[Tensor], shares: bool) -> None:
             for group in in_groups(tensors):
                 copies += _copy_group(worker, group, shares, progress)
         worker.has_written = had_written
-        for tensor, copy in zip(tensors, copies, strict=True):
-            worker.weight_numbers.add(copy._handle.number)
-            exchange(tensor, copy)
-            # The copy has the old contents now. A mapped file's pages would outlast them.
-            was_dense = type(copy) is Tensor and copy.is_cpu and uploads.is_dense(copy)
-            if was_dense and not copy.untyped_storage().resizable():
-                _C.page_out(copy)
-        for tensor, gradient in gradients:
-            tensor.grad = gradient
+        worker.weight_numbers.update(each._handle.number for each in copies)
+        try:
+            for tensor, copy in zip(tensors, copies, strict=True):
+                exchange(tensor, copy)
+                _page_out_if_mapped(copy)  # It has the old contents now.
+        finally:
+            for tensor, gradient in gradients:
+                tensor.grad = gradient
+
+
+def _page_out_if_mapped(tensor: Tensor) -> None:
+    """A mapped file's pages would outlast the tensor."""
+    is_dense = type(tensor) is Tensor and tensor.is_cpu and uploads.is_dense(tensor)
+    if is_dense and not tensor.untyped_storage().resizable():
+        _C.page_out(tensor)
 
 
 def _copy_group(
@@ -204,3 +210,6 @@ def exchange(tensor: Any, other: Any) -> None:
         vars(tensor).update({"_handle": new_handle, HOME_CLASS: home_class})
         if is_parameter:
             vars(tensor)[_torch.IS_PARAMETER] = True
+
+
+_torch.never_compile(move_to)

@@ -19,6 +19,9 @@ Order = tuple[int, ...] | None
 SEED = "seed"
 """The keyword that a random op has in place of a generator. It is a float with a whole value."""
 
+workers_here: set[object] = set()
+"""Those that run in threads of this process."""
+
 
 class WorkerOp(NamedTuple):
     """An op, with what the client has foreseen of its results. All this is its name in a batch.

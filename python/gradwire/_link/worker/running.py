@@ -26,6 +26,7 @@ from gradwire.errors import GraphError
 Function = Callable[..., Any]
 
 _MOST_NAMES = 4096
+_CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))
 
 
 class OpFailure(Exception):
@@ -115,9 +116,13 @@ def _in_order(tensor: Tensor | None, order: Order) -> Tensor | None:
     if tensor is None:
         return None
     arranged = tensor.permute(order) if order else tensor
-    if arranged.is_contiguous() and not tensor.storage_offset():
+    if not arranged.is_contiguous() or tensor.storage_offset():
+        arranged = arranged.clone(memory_format=torch.contiguous_format)
+    elif order in _CHANNELS_LAST and 1 in tensor.shape:
+        # Kernels tell this format by every stride, even that of a dimension with one element.
+        arranged = arranged.view(-1).view(arranged.shape)
+    else:
         return tensor
-    arranged = arranged.clone(memory_format=torch.contiguous_format)
     return (
         arranged.permute([order.index(axis) for axis in range(len(order))]) if order else arranged
     )

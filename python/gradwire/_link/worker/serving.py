@@ -10,6 +10,7 @@ import torch
 
 from gradwire._link.server.running import run_server
 from gradwire._link.settings import ConnectionOptions, check_seconds, settings_for_ops
+from gradwire._link.tensors import worker_ops
 from gradwire._link.transport import handshake
 from gradwire._link.transport.address import AddressLike, parse_address
 from gradwire._link.worker.executor import WorkerExecutor
@@ -52,7 +53,12 @@ def worker(
     keep = 0.0 if keep == 0 else check_seconds(keep, "keep")
     folder = None if cache is None else Path(cache).expanduser()
     store = WeightStore(place, _memory_of(place) // 2 if memory is None else memory, folder)
-    run_server(WorkerExecutor(settings, place, store, keep), handshake.WORKER, target, ready, stop)
+    executor = WorkerExecutor(settings, place, store, keep)
+    worker_ops.workers_here.add(executor)
+    try:
+        run_server(executor, handshake.WORKER, target, ready, stop)
+    finally:
+        worker_ops.workers_here.discard(executor)
 
 
 def _usable(device: torch.device | str | None) -> torch.device:
