@@ -57,7 +57,7 @@ class _Mark(IdleHook):
 
 class _Exit(IdleHook):
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise GraphError("torch.jit.trace cannot follow ops to a worker: call recall() first")
         far: list[Tensor] = []
         _map_results(lambda each: far.append(each) or each, output)  # type: ignore[func-returns-value]

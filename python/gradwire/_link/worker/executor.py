@@ -217,7 +217,7 @@ class WorkerExecutor:
 
 
 def _sharing(holdings: WorkerHoldings, numbers: list[int]) -> list[list[int]]:
-    groups: dict[int, list[int]] = {}
+    groups: dict[int | None, list[int]] = {}
     for number in numbers:
         if (tensor := holdings.find(number)) is not None and tensor.numel():
             groups.setdefault(_torch.storage_id(tensor), []).append(number)
