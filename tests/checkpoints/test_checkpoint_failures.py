@@ -164,3 +164,6 @@ def test_a_full_disk_or_a_kill_leaves_the_previous_checkpoint(tmp_path):
     restored = nn.Linear(1024, 1024)
     assert gw.load_checkpoint(file, restored) == "old"
     assert_bit_equal(restored.state_dict(), model.state_dict())
+    assert len(os.listdir(tmp_path)) == 2
+    gw.save_checkpoint(tmp_path / "later.gw", model)
+    assert sorted(os.listdir(tmp_path)) == ["later.gw", "run.gw"]

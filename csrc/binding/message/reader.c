@@ -87,12 +87,26 @@ static gw_status fetch(gw_message *self, gw_data *data, gw_error *error) {
     return gw_trailer_check(&self->header, self->trailer, data->checksums, error);
 }
 
+/* False if one of them has a relay. */
+static bool copy_spans(const uint8_t *region, const gw_span *spans, size_t span_count) {
+    for (size_t i = 0; i < span_count; i++) {
+        if (spans[i].relay != NULL) {
+            return false;
+        }
+        memcpy(spans[i].memory, region + spans[i].position, spans[i].size);
+    }
+    return true;
+}
+
 int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count) {
     if (self->consumed) {
         PyErr_SetString(PyExc_RuntimeError, "the message's data has already been read");
         return -1;
     }
     self->consumed = true;
+    if (self->is_trusted && copy_spans(gw_message_region(self), spans, span_count)) {
+        return 0;
+    }
     gw_data data = {spans, span_count, self->header.data_size,
                     self->trailer + gw_trailer_size(&self->header), false};
     gw_error error;

@@ -17,6 +17,7 @@ typedef struct {
     Py_buffer buffer; /* Of the source, if it is one. */
     gw_file file;     /* Otherwise. */
     bool consumed;    /* The data has been read from the file. */
+    bool is_trusted;  /* The source is a buffer whose data has been checked some other way. */
     bool is_all_here; /* The source is known to hold every byte that the header claims. */
     gw_header header;
     uint8_t *metadata_bytes; /* A copy, which nobody can change once it is verified. */

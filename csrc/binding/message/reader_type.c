@@ -35,6 +35,12 @@ static PyObject *message_verify(PyObject *self, PyObject *Py_UNUSED(none)) {
     return gw_message_fetch((gw_message *)self, NULL, 0) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *message_trust_data(PyObject *object, PyObject *Py_UNUSED(none)) {
+    gw_message *self = (gw_message *)object;
+    self->is_trusted = gw_message_region(self) != NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *message_decode_object(PyObject *object, PyObject *arguments) {
     PyObject *tensors = NULL;
     PyObject *load_context = NULL;
@@ -119,6 +125,8 @@ int gw_message_init(PyObject *module) {
     };
     static PyMethodDef methods[] = {
         {"verify", message_verify, METH_NOARGS, "Checks the data, and keeps none of it."},
+        {"trust_data", message_trust_data, METH_NOARGS,
+         "Spares a buffer's data its check, for a caller that has verified the same bytes."},
         {"read_tensors", gw_message_read_tensors, METH_VARARGS,
          "Reads the data, and returns tensors with no autograd state by row."},
         {"read_plain_message", gw_message_read_plain_message, METH_VARARGS,

@@ -37,6 +37,29 @@ static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
     Py_RETURN_NONE;
 }
 
+static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    gw_tensor_info info;
+    if (inspect_dense(tensor, &info) < 0) {
+        return NULL;
+    }
+    if (info.extent > 0) {
+        gw_prefer_huge_pages(gw_memory_at(info.address), info.extent);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    gw_tensor_info info;
+    if (inspect_dense(tensor, &info) < 0) {
+        return NULL;
+    }
+    PyThreadState *thread = gw_release_gil_for(info.extent);
+    const uint32_t crc =
+        info.extent == 0 ? 0 : gw_crc32c(0, gw_memory_at(info.address), info.extent);
+    gw_restore_gil(thread);
+    return PyLong_FromUnsignedLong(crc);
+}
+
 static PyObject *trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     gw_trim_heap();
     Py_RETURN_NONE;
@@ -94,6 +117,9 @@ int gw_tensor_memory_init(PyObject *module) {
          "Returns a writable memoryview of a dense CPU tensor's bytes."},
         {"page_out", page_out, METH_O,
          "Lets the system take back a dense CPU tensor's pages. Its values stay as they are."},
+        {"prefer_huge_pages", prefer_huge_pages, METH_O,
+         "For a dense CPU tensor that is new, and about to be filled."},
+        {"checksum", checksum, METH_O, "Returns the CRC32C of a dense CPU tensor's bytes."},
         {"trim_heap", trim_heap, METH_NOARGS, "Returns freed memory to the system."},
         {"pack_mask", pack_mask, METH_VARARGS,
          "Sets a bit of the mask for each element that is not zero."},

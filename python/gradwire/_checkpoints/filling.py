@@ -5,6 +5,7 @@ cannot use the walk of `_objects.walking`.
 """
 
 import collections
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +47,7 @@ class Filler:
         taken = id(live) in self._filled or id(live) in self._objects.references
         same_bound = getattr(live, "maxlen", None) == getattr(saved, "maxlen", None)
         if taken or type(live) is not type(saved) or not same_bound:
-            live = saved.copy()
+            live = copy.copy(saved)
             live.clear()
         self._filled[id(live)] = live, saved
         contents = self._entries(live, saved) if isinstance(saved, dict) else saved

@@ -1,12 +1,12 @@
 """The things that a checkpoint saves, each of which is checked before any is restored."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from gradwire import _torch
-from gradwire._checkpoints import remotes
+from gradwire._checkpoints import remotes, unread
 from gradwire._checkpoints.references import (
     ReferenceDecoder,
     ReferenceEncoder,
@@ -17,6 +17,16 @@ from gradwire._checkpoints.references import (
 from gradwire.errors import GraphError
 
 
+class Wanted(NamedTuple):
+    """What a load takes of one member."""
+
+    values: bool = True
+    """A module's weights, or all of another member."""
+    gradients: bool = True
+    attributes: bool = True
+    strict: bool = True
+
+
 class Member:
     """Any object with `state_dict` and `load_state_dict`; the base of the other kinds."""
 
@@ -25,18 +35,31 @@ class Member:
     def __init__(self, name: str, live: Any) -> None:
         self.name = name
         self.live = live
+        self.class_name = type(live).__name__
+        self.wanted = Wanted()
+        self.warnings: list[str] = []
         self.unrestored: list[str] = []  # What the file holds, and restoring passed over.
         self._state: Any = None
 
     def save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
-        return {"kind": self.kind, "class": type(self.live).__name__, **self._save(encoder)}
+        saved = {"kind": self.kind, "class": self.class_name, **self._save(encoder)}
+        classes, encoder.classes = sorted(encoder.classes), set()
+        return saved | {"classes": classes} if classes else saved
 
     def prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> list[str]:
         """Gets ready to restore, and returns what stands in the way. Changes nothing."""
         # A model may come back as another class, such as a stage, so long as its names fit.
-        other_class = self.kind != "module" and saved["class"] != type(self.live).__name__
-        if other_class or saved["kind"] != self.kind:
-            return [f"the file has a {saved['class']}, not a {type(self.live).__name__}"]
+        is_same_class = saved["class"] in (self.class_name, type(self.live).__name__)
+        if saved["kind"] != self.kind or not (is_same_class or self.kind == "module"):
+            return [f"the file has a {saved['class']}, not a {self.class_name}"]
+        if unknown := [
+            each for each in saved.get("classes", ()) if each not in decoder.known_classes
+        ]:
+            return [
+                f"it holds {', '.join(unknown)}, which this run has not shown: pass it in allow="
+            ]
+        if "problem" in saved:
+            return [saved["problem"]]
         problems = [*self._prepare(saved, decoder), *decoder.problems]
         decoder.problems.clear()
         return list(dict.fromkeys(problems))
@@ -118,16 +141,8 @@ def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
     elif (saved.dtype, saved.layout) != (live.dtype, live.layout):
         attribute = "dtype" if saved.dtype != live.dtype else "layout"
         yield f"{name} is {getattr(saved, attribute)} in the file, {getattr(live, attribute)} here"
-    elif _is_expanded(live):
+    elif unread.is_expanded(live) and not torch.equal(live, saved.to(live.device)):
         yield f"{name} is expanded here, so it cannot be written to: clone it"
-
-
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    if tensor.layout != torch.strided or not tensor.numel():
-        return False
-    return any(
-        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
 
 
 def gradient_misfit(name: str, gradient: Any, live: torch.Tensor) -> Iterator[str]:
@@ -140,17 +155,18 @@ def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
     """Sets `.grad`, in place if it is part of a flat buffer such as a DDP bucket."""
     if gradient is not None and is_in_bucket(live.grad) and gradient.layout == torch.strided:
         assert live.grad is not None
-        live.grad.detach().copy_(gradient)
-    else:
-        gradient = None if gradient is None else laid_out_as(live, gradient.to(live.device))
-        live.grad = None if gradient is None else remotes.beside(live, gradient)
+        return unread.copy_into(live.grad.detach(), gradient)
+    live.grad = None
+    if gradient is not None:
+        gradient = laid_out_as(live, unread.read(gradient, live).to(live.device))
+        live.grad = remotes.beside(live, gradient)
 
 
 def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor with the parameter's strides, which fused optimizers assume of grads and state."""
     if tensor.shape != parameter.shape or {tensor.layout, parameter.layout} != {torch.strided}:
         return tensor
-    if tensor.stride() == parameter.stride():
+    if tensor.stride() == parameter.stride() or type(tensor) is not torch.Tensor:
         return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach())
 

@@ -1,6 +1,7 @@
 """A module's weights, buffers and gradients."""
 
 import collections
+import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,72 +10,78 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
-from gradwire._checkpoints import remotes
+from gradwire._checkpoints import attributes, frozen, ranks, remotes, source, unread
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
-from gradwire._checkpoints.references import (
-    ReferenceDecoder,
-    ReferenceEncoder,
-    copy_tensors,
-    protect_groups,
-)
+from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
+from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder, protect_groups
 from gradwire._link.tensors.tensor import is_sealed
 from gradwire._link.tensors.withheld import WithheldGradient
+from gradwire.errors import GraphError
+
+_MOST_NAMED = 8
 
 
 class ModuleMember(Member):
+    """All names here are plain ones, but for the keys of `_current`."""
+
     kind = "module"
 
-    def __init__(self, name: str, live: nn.Module, strict: bool) -> None:
+    def __init__(self, name: str, live: nn.Module) -> None:
         super().__init__(name, live)
-        self._strict = strict
+        self.class_name = type(unwrapped(live)).__name__
+        self.keeps_frozen = True
+        # This comes first, since it has FSDP put its sharded parameters back.
         self._current = live.state_dict()
-        self._gradients: dict[str, Any] = {}
-        self._transient: dict[str, torch.Tensor] = {}
-        self._withheld: dict[str, bool] = {}
+        self._keys = {plain_name(live, key): key for key in self._current}
+        self._layers = list(plain_modules(live))
+        self._saved: dict[str, Any] = {}
         self._self_loading: list[str] = []
 
-    def may_fail(self) -> bool:
-        return bool(self._self_loading)
-
-    def backup(self) -> Callable[[], object]:
-        values = {name: each for name, each in self._current.items() if not is_lazy(each)}
-        state = _with_versions(copy_tensors(values), _torch.state_dict_versions(self._current))
-        return lambda: self.live.load_state_dict(state, strict=False)
-
-    def restore(self) -> None:
-        options = {} if self._strict else {"strict": False}
-        self.live.load_state_dict(protect_groups(self._state), **options)
-
-    def finish(self) -> None:
-        tensors = self._tensors()
-        for name, gradient in self._gradients.items():
-            if tensors[name].is_leaf:
-                set_gradient(tensors[name], gradient)
-        for name, is_zero in self._withheld.items():
-            if is_sealed(tensors.get(name)):
-                tensors[name].grad = WithheldGradient(tensors[name], is_zero)
-        for name, saved in self._transient.items():
-            live = tensors.get(name)
-            if live is not None and not live.is_meta and _equal(live, saved):
-                continue
-            # These are often caches, so one that does not fit is no reason to fail.
-            if live is None or any(misfit(name, saved, live)):
-                self.unrestored.append(f"{self.name}.{name}")
-            else:
-                live.detach().copy_(saved)
-
     def _tensors(self) -> dict[str, torch.Tensor]:
-        parameters = self.live.named_parameters(remove_duplicate=False)
-        return {**dict(parameters), **dict(self.live.named_buffers(remove_duplicate=False))}
+        tables = [(path, _torch.module_tensors(module)) for path, module in self._layers]
+        return {
+            f"{path}.{key}".lstrip("."): tensor
+            for kind in (0, 1)  # Parameters, and then buffers.
+            for path, table in tables
+            for key, tensor in table[kind].items()  # type: ignore[attr-defined]
+            if tensor is not None
+        }
+
+    def _numbers(self) -> dict[str, int | float]:
+        return {
+            f"{path}.{key}".lstrip("."): int(value)
+            if isinstance(value, numbers.Integral)
+            else float(value)
+            for path, module in self._layers
+            if _torch.wrapped_child(module) is None
+            for key, value in vars(module).items()
+            if issubclass(type(value), numbers.Real) and type(value) is not bool
+        }
+
+    # Saving.
 
     def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         tensors = self._tensors()
-        if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
-            raise ValueError(f"{', '.join(lazy)} is not initialized yet: run the model once first")
-        withheld = remotes.withheld_gradients(tensors)
+        self._check_savable(tensors)
+        state = {name: self._current[key] for name, key in self._keys.items()}
+        entries: dict[int, Any] = {}
+        for name in (x for x in state if x in tensors and unread.is_distributed(tensors[x])):
+            # Memory cannot tell a tie on a rank whose shard is empty.
+            state[name] = entries.setdefault(id(tensors[name]), state[name])
+        left_out = {} if self.keeps_frozen else self._frozen(tensors, encoder)
+        versions = _torch.state_dict_versions(self._current)
+        further = {
+            "withheld": remotes.withheld_gradients(tensors),
+            "digests": frozen.digests_of(left_out),
+            "attributes": attributes.save(tensors, encoder),
+            "numbers": self._numbers(),
+            **ranks.notes_on(self.live),
+        }
         return {
-            "state_dict": encoder.encode(dict(self._current), self.name),
-            "versions": _torch.state_dict_versions(self._current),
+            "state_dict": encoder.encode(
+                {name: each for name, each in state.items() if name not in left_out}, self.name
+            ),
+            "versions": {plain_name(self.live, path): each for path, each in versions.items()},
             "gradients": {
                 name: None if tensor.grad is None else encoder.values_of(tensor.grad)
                 for name, tensor in tensors.items()
@@ -82,60 +89,179 @@ class ModuleMember(Member):
                 if not is_sealed(tensor)
             },
             "transient": {name: tensors[name].detach() for name in self._transient_names()},
-            **({"withheld": withheld} if withheld else {}),
+            **{key: each for key, each in further.items() if each != {}},
+        }
+
+    def _check_savable(self, tensors: dict[str, torch.Tensor]) -> None:
+        if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
+            raise ValueError(f"{', '.join(lazy)} is not initialized yet: run the model once first")
+        if empty := [name for name in self._keys if name in tensors and tensors[name].is_meta]:
+            raise GraphError(
+                f"{_some(empty)} of {self.name} is on the meta device, and has no values"
+            )
+        if unreduced := list(_torch.unreduced_gradients(self.live)):
+            raise GraphError(
+                f"FSDP holds gradients in {unreduced[0] or self.name} that it has not reduced, and "
+                "a checkpoint cannot. Save after a backward pass that synchronizes them"
+            )
+
+    def _frozen(self, tensors: dict[str, Any], encoder: ReferenceEncoder) -> dict[str, Any]:
+        """One that an optimizer has state for has been trained, and is in no base model."""
+        optimizers = (x for key, x in encoder.live.objects.items() if key[0] == "optimizer")
+        trained = {id(key) for each in optimizers for key in each.state}
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if isinstance(tensor, nn.Parameter) and name in self._keys
+            if not tensor.requires_grad and id(tensor) not in trained
         }
 
     def _transient_names(self) -> Iterator[str]:
-        for path, module in self.live.named_modules():
+        for path, module in self._layers:
             _, buffers, transient = _torch.module_tensors(module)
             for key, tensor in buffers.items():
                 if key in transient and tensor is not None:
                     yield f"{path}.{key}".lstrip(".")
 
+    # Checking.
+
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
-        state, current = decoder.decode(saved["state_dict"]), self._current
-        self._state = _with_versions(state, saved["versions"])
-        self._gradients, self._transient = saved["gradients"], saved["transient"]
-        self._withheld = dict(saved.get("withheld", {}))
-        self._self_loading = [
-            path for path, module in self.live.named_modules() if _torch.loads_itself(module)
-        ]
-        tensors = self._tensors()
+        self._saved = saved = dict(saved)
+        tensors, wanted = self._tensors(), self.wanted
+        self._self_loading = [path for path, each in self._layers if _torch.loads_itself(each)]
+        saved["state_dict"] = state = decoder.decode(saved["state_dict"])
+        saved["attributes"] = (
+            decoder.decode(saved.get("attributes", {})) if wanted.attributes else {}
+        )
+        if wanted.values:
+            yield from self._weights_misfit(state, dict(saved.get("digests", {})), tensors)
+        gradients = dict(saved["gradients"]) if wanted.gradients else {}
+        for name, gradient in list(gradients.items()):
+            if name not in tensors or is_sealed(tensors[name]):
+                del gradients[name]
+                if wanted.strict and name not in tensors:
+                    yield f"{name} is in the file, but not here"
+            elif name in state and (problems := list(misfit(name, state[name], tensors[name]))):
+                yield from problems
+            else:
+                yield from gradient_misfit(name, gradient, tensors[name])
+        parameters = (name for name, each in tensors.items() if isinstance(each, nn.Parameter))
+        saved["gradients"] = dict.fromkeys(parameters if wanted.gradients else ()) | gradients
+
+    def _weights_misfit(
+        self, state: dict[str, Any], digests: dict[str, bytes], tensors: dict[str, torch.Tensor]
+    ) -> Iterator[str]:
         servers = remotes.by_prefix(self.live)
         counts = remotes.progress_names(servers)
-        if self._strict:
-            missing = (name for name in current if name not in state and name not in counts)
+        known = {name: tensors[name] for name in digests if name in tensors}
+        found = frozen.digests_of(
+            {name: x for name, x in known.items() if not (x.is_meta or is_lazy(x))}
+        )
+        differing = [name for name in known if found.get(name) != digests[name]]
+        missing = [x for x in self._keys if x not in state and x not in counts and x not in digests]
+        surplus = [x for x in (*state, *digests) if x not in self._keys and x not in counts]
+        if self.wanted.strict:
             yield from (f"{name} is missing from the file" for name in missing)
             yield from remotes.progress_misfit(servers, state)
-        else:
-            state = {name: each for name, each in state.items() if name in current}
-            self._state = _with_versions(state, saved["versions"])
-            self._gradients = {
-                name: each
-                for name, each in self._gradients.items()
-                if name in tensors and not is_sealed(tensors[name])
-            }
-        for name, value in state.items():
-            if name in counts:
-                continue
-            if name not in current:
-                yield f"{name} is in the file, but not here"
-            elif isinstance(current[name], torch.Tensor) and not self._may_resize(name, tensors):
-                yield from misfit(name, value, current[name])
-        for name, gradient in self._gradients.items():
-            if name not in tensors:
-                yield f"{name} is in the file, but not here"
-            elif name not in state or not any(misfit(name, state[name], tensors[name])):
-                yield from gradient_misfit(name, gradient, tensors[name])
-        for name, tensor in tensors.items():
-            if isinstance(tensor, nn.Parameter) and name not in self._gradients:
-                self._gradients[name] = None
+            yield from (f"{name} was frozen, and has other values here" for name in differing)
+        elif passed := [*missing, *surplus, *differing]:
+            self.warnings.append(f"{_some(passed)} of {self.name} was passed over")
+        for name in (*state, *digests):
+            if name in surplus:
+                yield from [f"{name} is in the file, but not here"] * self.wanted.strict
+            elif name in state and name not in counts and not self._may_resize(name, tensors):
+                live = self._current[self._keys[name]]
+                yield from misfit(name, state[name], live) if torch.is_tensor(live) else ()
         yield from _new_ties(state, tensors)
 
     def _may_resize(self, name: str, tensors: dict[str, torch.Tensor]) -> bool:
         """Quantization observers, for one, give their buffers the saved shape as they load."""
         is_parameter = isinstance(tensors.get(name), nn.Parameter)
         return not is_parameter and name.rpartition(".")[0] in self._self_loading
+
+    # Restoring.
+
+    def may_fail(self) -> bool:
+        return bool(self._self_loading) and self.wanted.values
+
+    def backup(self) -> Callable[[], object]:
+        values = {
+            key: each
+            for key, each in self._current.items()
+            if not (is_lazy(each) or remotes.is_blank(each))
+        }
+        state = _with_versions(source.set_aside(values), _torch.state_dict_versions(self._current))
+        return lambda: self._load_keys(state, strict=False)
+
+    def restore(self) -> None:
+        if not self.wanted.values:
+            return
+        saved, tensors = self._saved, self._tensors()
+        state = {
+            self._keys[name]: each if name in tensors else unread.read_all(each, None)
+            for name, each in saved["state_dict"].items()
+            if name in self._keys
+        }
+        paths = _torch.state_dict_versions(self._current)
+        versions = {path: saved["versions"].get(plain_name(self.live, path), {}) for path in paths}
+        is_whole = self.wanted.strict and not saved.get("digests")
+        self._load_keys(_with_versions(protect_groups(state), versions), is_whole)
+
+    def _load_keys(self, state: dict[str, Any], strict: bool) -> None:
+        with unread.ReadingCopies():
+            self.live.load_state_dict(state, **({} if strict else {"strict": False}))
+        # A module's own way of loading may have kept a tensor that is still in the file.
+        for path, module in self._layers if self._self_loading else ():
+            if path in self._self_loading:
+                for tensor in (*module.parameters(), *module.buffers(), *vars(module).values()):
+                    if isinstance(tensor, torch.Tensor):
+                        unread.read(tensor)
+
+    def finish(self) -> None:
+        saved, tensors = self._saved, self._tensors()
+        for name, gradient in saved["gradients"].items():
+            if tensors[name].is_leaf:
+                set_gradient(tensors[name], gradient)
+        for name, is_zero in saved.get("withheld", {}).items() if self.wanted.gradients else ():
+            if is_sealed(tensors.get(name)):
+                tensors[name].grad = WithheldGradient(tensors[name], is_zero)
+        for name, found in saved["attributes"].items():
+            if name in tensors:
+                attributes.restore(tensors[name], found)
+        if self.wanted.gradients:
+            ranks.restore_notes(self.live, saved)
+        if self.wanted.values:
+            self._restore_transient(tensors)
+            self._compare_numbers()
+
+    def _restore_transient(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, saved in self._saved["transient"].items():
+            live = tensors.get(name)
+            has_values = live is not None and not (live.is_meta or remotes.is_blank(live))
+            if live is not None and has_values and _equal(live, saved):
+                continue
+            # These are often caches, so one that does not fit is no reason to fail.
+            if live is None or any(misfit(name, saved, live)):
+                self.unrestored.append(f"{self.name}.{name}")
+            else:
+                live.detach().copy_(saved)
+
+    def _compare_numbers(self) -> None:
+        here = self._numbers()
+        if differing := [
+            f"{name} is {here[name]} here and {value} in the file"
+            for name, value in self._saved.get("numbers", {}).items()
+            if name in here and repr(here[name]) != repr(value) and here[name] != value
+        ]:
+            self.warnings.append(
+                f"of {self.name}, {_some(differing)}. A plain number is not restored: set it, or "
+                "make it a buffer"
+            )
+
+
+def _some(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more
 
 
 def _new_ties(state: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Iterator[str]:
@@ -144,15 +270,27 @@ def _new_ties(state: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Iterat
     for name in tensors:
         if name in state:
             first = first_names.setdefault(id(tensors[name]), name)
-            if first != name and not _equal(state[first], state[name]):
+            if state[first] is not state[name] and not _equal(state[first], state[name]):
                 yield f"{first} and {name} are tied here, but differ in the file"
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    first, second = first.to_dense(), second.to_dense().to(first.device)
-    return first.is_set_to(second) or torch.equal(first, second)
+    if (
+        type(first) is type(second) is torch.Tensor
+        and first.layout == second.layout == torch.strided
+    ):
+        second = second.to(first.device)
+        return first.is_set_to(second) or torch.equal(first, second)
+    if torch.strided != first.layout or torch.strided != second.layout:
+        return torch.equal(first.to_dense(), second.to_dense().to(first.device))
+    return frozen.digest_of(_whole(first)) == frozen.digest_of(_whole(second))
+
+
+def _whole(tensor: Any) -> Any:
+    """With no collective, which the other ranks might not join."""
+    return tensor.to_local() if unread.is_distributed(tensor) else unread.read(tensor)
 
 
 def _with_versions(state: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 `Optimizer.load_state_dict` copies the modules in groups, casts state to the parameters' dtype and
 knows nothing of counters kept as attributes. So an optimizer is read and written directly, unless
-it has a `state_dict` of its own, which then says what its state is.
+it has a `state_dict` of its own, which then says what its state is. Of a
+ZeroRedundancyOptimizer, the groups are its own, and the state is that of this rank's share.
 """
 
 import warnings
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from gradwire import _torch
+from gradwire._checkpoints import attributes, unread
 from gradwire._checkpoints.filling import Filler
 from gradwire._checkpoints.members import (
     Member,
@@ -23,6 +25,7 @@ from gradwire._checkpoints.members import (
     set_gradient,
 )
 from gradwire._checkpoints.references import (
+    LiveObjects,
     ReferenceDecoder,
     ReferenceEncoder,
     is_data,
@@ -41,7 +44,10 @@ class OptimizerMember(Member):
     def __init__(self, name: str, live: torch.optim.Optimizer) -> None:
         super().__init__(name, live)
         self._optimizers = dict(optimizers_in(name, live))
-        self._has_own_state_dict = _torch.has_own_state_dict(live)
+        local = _torch.local_optimizer(live)
+        self.class_name = type(local or live).__name__
+        self._has_own_state_dict = local is None and _torch.has_own_state_dict(live)
+        self._attributes: dict[Any, Any] = {}
         self._insides: dict[str, dict[str, Any]] = {}
         self._loose: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
 
@@ -54,11 +60,14 @@ class OptimizerMember(Member):
 
     def finish(self) -> None:
         for name, insides in self._insides.items():
-            _put_back(self._optimizers[name], insides, self._filler)
+            _put_back(self._optimizers[name], insides, self._filler, self._live_objects)
             load_state(self._optimizers[name])
         for live, value, gradient in self._loose:
-            live.detach().copy_(value)
-            set_gradient(live, gradient)
+            unread.copy_into(live.detach(), value)
+            if self.wanted.gradients:
+                set_gradient(live, gradient)
+        for tensor, saved in self._attributes.items():
+            attributes.restore(tensor, saved)
 
     def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         references = encoder.live.references
@@ -75,6 +84,9 @@ class OptimizerMember(Member):
                 and references[id(tensor)] == reference
             },
         }
+        loose = {reference: encoder.live.objects[reference] for reference in saved["loose"]}
+        if found := attributes.save(loose, encoder):
+            saved["attributes_of"] = found
         if self._has_own_state_dict:
             return saved | super()._save(encoder)
         insides = {name: _insides(name, each, encoder) for name, each in self._optimizers.items()}
@@ -111,13 +123,15 @@ class OptimizerMember(Member):
             yield from misfit(reference_name(reference), value, live)
             yield from gradient_misfit(reference_name(reference), gradient, live)
             self._loose.append((live, value, gradient))
+        for reference, found in saved.get("attributes_of", {}).items():
+            self._attributes[decoder.live.objects[reference]] = decoder.decode(found)
         if self._has_own_state_dict:
             yield from super()._prepare(saved, decoder)
             return
+        self._live_objects = decoder.live
         self._filler = Filler(decoder.live, _what_stays(self._optimizers.values()))
         for name in self._optimizers:
             self._insides[name] = decoder.decode(saved["insides"][name])
-            _move_state(self._insides[name])
             groups = zip(
                 self._insides[name]["groups"], self._optimizers[name].param_groups, strict=True
             )
@@ -146,7 +160,8 @@ def _insides(
     name: str, optimizer: torch.optim.Optimizer, encoder: ReferenceEncoder
 ) -> dict[str, Any]:
     """An optimizer's groups, state and other attributes, ready to save."""
-    state = encoder.encode(dict(optimizer.state), f"{name}.state", internal=True)
+    local = _torch.local_optimizer(optimizer)
+    state = encoder.encode(dict((local or optimizer).state), f"{name}.state", internal=True)
     if encoder.left_out:  # A new run can supply its own settings, but not its own state.
         raise GraphError(f"{encoder.left_out[0]}. Give the optimizer a state_dict of its own")
     groups = [dict(group) for group in optimizer.param_groups]
@@ -155,13 +170,13 @@ def _insides(
         "state": state,
         "attributes": {
             key: encoder.encode(value, f"{name}.{key}", internal=True)
-            for key, value in vars(optimizer).items()
+            for key, value in vars(local or optimizer).items()
             if key not in ("state", "param_groups") and not _torch.is_optimizer_hook_table(key)
         },
     }
     while encoder.left_out:
         warnings.warn(f"{encoder.left_out.pop(0)}; it is left out", stacklevel=2)
-    return insides
+    return insides if local is None else insides | {"partitioned": True}
 
 
 def _what_stays(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], bool]:
@@ -178,38 +193,51 @@ def _what_stays(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], 
     return stays
 
 
-def _move_state(insides: dict[str, Any]) -> None:
-    """Puts state on its owner's device. Step counts stay on the CPU, as torch's optimizers need."""
-    on_device = {
-        id(parameter)
-        for group in insides["groups"]
-        if group.get("capturable") or group.get("fused")
-        for parameter in group["params"]
-    }
+def _settle(owner: Any, entries: Any, is_fused: bool, objects: LiveObjects) -> Any:
+    """Reads one owner's state, onto its device. Step counts stay on the CPU, as torch's need."""
+    tensor = next(owner.parameters(), None) if isinstance(owner, nn.Module) else owner
+    like = tensor if isinstance(tensor, torch.Tensor) else None
+    entries = unread.read_all(entries, like, objects.references)
 
     def move(value: Any, device: torch.device) -> Any:
         if isinstance(value, list):  # In place, unlike map_instances: an attribute may share it.
             value[:] = [move(item, device) for item in value]
-        return value.to(device) if isinstance(value, torch.Tensor) else value
+        is_elsewhere = isinstance(value, torch.Tensor) and value.device != device
+        return value.to(device) if is_elsewhere else value
 
-    for owner, entries in insides["state"].items():
-        tensor = next(owner.parameters(), None) if isinstance(owner, nn.Module) else owner
-        if isinstance(tensor, torch.Tensor) and isinstance(entries, dict):
-            for key, value in entries.items():
-                stays = key == "step" and id(owner) not in on_device
-                entries[key] = move(value, torch.device("cpu") if stays else tensor.device)
-                if id(owner) in on_device and isinstance(value, torch.Tensor):
-                    entries[key] = laid_out_as(tensor, entries[key])
+    for key, value in entries.items() if like is not None and isinstance(entries, dict) else ():
+        assert like is not None
+        entries[key] = move(value, _torch.CPU if key == "step" and not is_fused else like.device)
+        if is_fused and isinstance(value, torch.Tensor):
+            entries[key] = laid_out_as(like, entries[key])
+    return entries
 
 
-def _put_back(optimizer: torch.optim.Optimizer, insides: dict[str, Any], filler: Filler) -> None:
+def _put_back(
+    optimizer: torch.optim.Optimizer, insides: dict[str, Any], filler: Filler, objects: LiveObjects
+) -> None:
     # Remove the keys that were added since the save, except settings that have a default.
-    defaults = getattr(optimizer, "defaults", {})
+    defaults, state = getattr(optimizer, "defaults", {}), insides["state"]
     for group, saved in zip(optimizer.param_groups, insides["groups"], strict=True):
         for key in group.keys() - saved.keys() - defaults.keys():
             del group[key]
         filler.update(group, saved)
-    for key in optimizer.state.keys() - insides["state"].keys():
+    if (local := _torch.local_optimizer(optimizer)) is not None:
+        for group, share in zip(optimizer.param_groups, local.param_groups, strict=True):
+            share.update({key: value for key, value in group.items() if key != "params"})
+        optimizer = local
+        state = {x: state[x] for group in local.param_groups for x in group["params"] if x in state}
+    fused = {
+        id(parameter)
+        for group in optimizer.param_groups
+        if group.get("capturable") or group.get("fused")
+        for parameter in group["params"]
+    }
+    for key in optimizer.state.keys() - state.keys():
         del optimizer.state[key]
-    filler.update(optimizer.state, insides["state"])
+    # One owner at a time, so that the old state is freed as the new is read.
+    for owner, entries in state.items():
+        filler.update(
+            optimizer.state, {owner: _settle(owner, entries, id(owner) in fused, objects)}
+        )
     filler.update(vars(optimizer), insides["attributes"])

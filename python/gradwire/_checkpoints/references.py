@@ -15,6 +15,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from gradwire import _torch
+from gradwire._checkpoints import classes
+from gradwire._checkpoints.names import plain_modules
+from gradwire._objects.kinds import class_name
 from gradwire._objects.walking import map_children
 from gradwire._torch import pytree
 
@@ -34,7 +37,7 @@ def optimizers_in(name: str, value: Any) -> Iterator[tuple[str, torch.optim.Opti
         if isinstance(each, torch.optim.Optimizer) and id(each) not in seen:
             seen.add(id(each))
             yield path, each
-            for key, inner in vars(each).items():
+            for key, inner in () if _torch.local_optimizer(each) else vars(each).items():
                 pending.append((f"{path}.{key}", inner))
                 if isinstance(inner, list | tuple | dict):
                     items = inner.values() if isinstance(inner, dict) else inner
@@ -44,19 +47,23 @@ def optimizers_in(name: str, value: Any) -> Iterator[tuple[str, torch.optim.Opti
 class LiveObjects:
     """A run's modules, tensors, optimizers, groups and members, by the references to them.
 
-    A "loose" tensor is one that an optimizer trains and no module holds.
+    A "loose" tensor is one that an optimizer trains and no module holds. Paths leave wrappers out,
+    so a "wrapper" is the outermost module at its path, and a "module" the innermost.
     """
 
     def __init__(self, members: Mapping[str, Any]) -> None:
         self.objects: dict[tuple[Any, ...], Any] = {}
         for owner, member in members.items():
             if isinstance(member, nn.Module):
-                for path, module in member.named_modules(remove_duplicate=False):
+                wrappers: dict[tuple[Any, ...], Any] = {}
+                for path, module in plain_modules(member):
+                    wrappers.setdefault(("wrapper", owner, path), module)
                     self.objects["module", owner, path] = module
                     parameters, buffers, _ = _torch.module_tensors(module)
                     for key, tensor in (*parameters.items(), *buffers.items()):
                         if tensor is not None:
                             self.objects["tensor", owner, f"{path}.{key}".lstrip(".")] = tensor
+                self.objects |= wrappers
         # Of an object's several names, the first is used.
         self.references = {id(each): key for key, each in reversed(self.objects.items())}
         for owner, member in members.items():
@@ -96,6 +103,7 @@ class ReferenceEncoder:
     def __init__(self, live: LiveObjects) -> None:
         self.live = live
         self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
+        self.classes: set[str] = set()  # Those that a reader must know to get values back.
         self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -127,13 +135,18 @@ class ReferenceEncoder:
             return (internal and self._as_view(value)) or self.values_of(value)
         if isinstance(value, torch.Generator):
             return TAG, "generator", str(value.device), value.get_state()
-        if _is_tagged(value):
+        if is_tagged(value):
             return TAG, "tuple", tuple(map(encode, value))
         if internal and not is_data(value):
             if not _is_code(value):
                 kind = type(value).__name__
                 self.left_out.append(f"{path} is a {kind}, which a checkpoint cannot hold")
             return TAG, "kept"
+        if isinstance(value, type) and path.startswith(("model", "optimizer", "state.")):
+            self.classes.add(class_name(value))
+            return TAG, "class", class_name(value)
+        if classes.needs_allowing(type(value)):
+            self.classes.add(class_name(type(value)))
         return map_children(encode, value)
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
@@ -155,8 +168,8 @@ class ParamGroup(dict[str, Any]):
 class ReferenceDecoder:
     """Puts the run's live objects in place of the references in loaded values."""
 
-    def __init__(self, live: LiveObjects) -> None:
-        self.live = live
+    def __init__(self, live: LiveObjects, known: Mapping[str, type]) -> None:
+        self.live, self.known_classes = live, known
         self.problems: list[str] = []
 
     def decode(self, value: Any, *, required: bool = True) -> Any:
@@ -167,7 +180,7 @@ class ReferenceDecoder:
         def decode(item: Any, key: Any = None) -> Any:
             return self.decode(item, required=required)
 
-        if not _is_tagged(value):
+        if not is_tagged(value):
             return map_children(decode, value)
         _, kind, *details = value
         if kind == "kept":
@@ -176,6 +189,8 @@ class ReferenceDecoder:
             return torch.Generator(details[0]).set_state(details[1].cpu())
         if kind == "tuple":
             return tuple(map(decode, details[0]))
+        if kind == "class":
+            return self.known_classes.get(details[0])
         if kind == "view":
             return self._view(*details)
         found = self.live.objects.get(value[1:])
@@ -225,12 +240,12 @@ def protect_groups(value: Any, key: Any = None) -> Any:
     return map_children(protect_groups, value)
 
 
-def _is_tagged(value: Any) -> bool:
+def is_tagged(value: Any) -> bool:
     return type(value) is tuple and len(value) > 0 and type(value[0]) is str and value[0] == TAG
 
 
 def is_data(value: Any) -> bool:
-    """Whether a value comes back from a file as what it was, with no `allow`."""
+    """Whether a value comes back from a file as what it was."""
     if isinstance(value, torch.Tensor | torch.Generator):
         return True
     if isinstance(value, tuple) and type(value) in pytree.SUPPORTED_NODES:  # Such as eigh's result.
@@ -238,7 +253,8 @@ def is_data(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         return True
-    return type(value) in (*PLAIN, *_DICTS, *_COLLECTIONS, *_OTHER_DATA)
+    is_standard = type(value) in (*PLAIN, *_DICTS, *_COLLECTIONS, *_OTHER_DATA)
+    return is_standard or classes.is_whole_data(value)
 
 
 def _is_code(value: Any) -> bool:

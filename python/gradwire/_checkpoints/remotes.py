@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradwire._checkpoints.names import plain_modules
 from gradwire._link.client import progress
 from gradwire._link.client.remote import Remote
+from gradwire._link.offload.tensor import Flag
 from gradwire._link.tensors.tensor import RemoteTensor, fetch, is_sealed
 from gradwire._link.tensors.withheld import WithheldGradient
 from gradwire.errors import GraphError
 
 
 def by_prefix(model: nn.Module) -> dict[str, Remote]:
-    """Its Remotes, by what their entries in a state dict begin with."""
-    modules = model.named_modules(remove_duplicate=False)
+    """Its Remotes, by what their entries in a checkpoint's state dict begin with."""
+    modules = plain_modules(model)
     return {f"{path}.".lstrip("."): each for path, each in modules if isinstance(each, Remote)}
 
 
@@ -57,3 +59,8 @@ def beside(live: Tensor, saved: Tensor) -> Tensor:
         uploaded: Tensor = live._handle.server.upload(saved)
         return uploaded
     return saved
+
+
+def is_blank(value: object) -> bool:
+    """Whether it is an offloaded weight that waits to be loaded."""
+    return isinstance(value, RemoteTensor) and bool(value._handle.access & Flag.BLANK)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -91,11 +92,13 @@ class TierFiles:
         return state
 
     def _load_checkpoint(self, path: Path, optimizer: Optimizer) -> None:
+        parts = "weights", "optimizer", "random"
+        load = functools.partial(gw.load_checkpoint, path, self._module, only=parts, key=self._key)
         try:
-            extra = gw.load_checkpoint(path, self._module, optimizer, key=self._key)
+            extra = load(optimizer)
         except gw.GraphError:
             # Try without the optimizer. If the module is what does not fit, this raises again.
-            extra = gw.load_checkpoint(path, self._module, key=self._key)
+            extra = load(None)
             _say(f"{path} has no optimizer like that of these flags, so this one starts afresh")
         extra = extra if isinstance(extra, dict) else {"seed": self._seed}
         for group in optimizer.param_groups if optimizer else ():

@@ -2,31 +2,38 @@
 
 import errno
 import fcntl
+import glob
 import io
 import mmap
 import os
 import stat
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from gradwire import _C
 from gradwire._format import signing
+from gradwire.errors import FormatError
 from gradwire.limits import DEFAULT_LIMITS, Limits, check_limit, checked
 
 Path = str | bytes | os.PathLike[str]
 File = Path | IO[bytes]
 
 _PIECE_SIZE = 1 << 24
+_SIGNED_PIECE_SIZE = 1 << 20
+_TEMPORARY = ".gradwire-"
+_STALE_SECONDS = 600
 # What a file system answers if it has no way to sync.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
-def _expand(path: Path) -> str:
+def expand(path: Path) -> str:
     return os.path.expanduser(os.fsdecode(path))
 
 
-def _is_path(file: Any, method: str) -> bool:
+def is_path(file: Any, method: str) -> bool:
     if isinstance(file, str | bytes | os.PathLike):
         return True
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
@@ -57,7 +64,7 @@ def _sync(descriptor: int) -> None:
             raise
 
 
-def _sync_folder(folder: str) -> None:
+def sync_folder(folder: str) -> None:
     # A folder can take new files and yet be closed to reading.
     with suppress(PermissionError):
         descriptor = os.open(folder, os.O_RDONLY)
@@ -67,14 +74,28 @@ def _sync_folder(folder: str) -> None:
             os.close(descriptor)
 
 
+def _clear_leftovers(folder: str, own_prefix: str) -> None:
+    """Removes the files of writers that were killed. A living writer holds a lock on its file.
+
+    It may not hold it yet while that is empty, and another host's lock may not show here.
+    """
+    for path in glob.glob(f"{_TEMPORARY}*.tmp", root_dir=folder):
+        with suppress(OSError), open(os.path.join(folder, path), "r+b") as file:
+            status = os.fstat(file.fileno())
+            is_stale = time.time() - status.st_mtime > _STALE_SECONDS
+            if is_stale or (status.st_size and path.startswith(own_prefix)):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.unlink(file.name)
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
     """A file that takes the path's place only once the block has written all of it.
 
     If that ends an older file, the new one is on the disk first: a power cut could otherwise keep
-    the rename and lose the bytes.
+    the rename and lose the bytes. A `durable` one always is, and clears what killed writers left.
     """
-    path = _expand(path)
+    path = expand(path)
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
@@ -85,18 +106,23 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
         return
     refuse_read_only(path)
-    target = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(target), f".gradwire-{os.urandom(8).hex()}.tmp")
+    folder = os.path.dirname(target := os.path.realpath(path))
+    prefix = f"{_TEMPORARY}{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
+    temporary = os.path.join(folder, f"{prefix}{os.urandom(8).hex()}.tmp")
+    if durable:
+        _clear_leftovers(folder, prefix)
     try:
         with open(temporary, "xb", buffering=0) as file:
+            with suppress(OSError):  # Where there are no locks, nothing is cleared.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if mode is not None:
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
             yield file
-            if replaces := os.path.exists(target):
+            if syncs := durable or os.path.exists(target):
                 _sync(file.fileno())
-        os.replace(temporary, target)
-        if replaces:
-            _sync_folder(os.path.dirname(target))
+            os.replace(temporary, target)
+        if syncs:
+            sync_folder(folder)
     except BaseException as error:
         with suppress(OSError):
             os.unlink(temporary)
@@ -106,9 +132,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def writing(file: File) -> Iterator[Any]:
-    if _is_path(file, "write"):
-        with replacing(file) as opened:  # type: ignore[arg-type]
+def writing(file: File, *, durable: bool = False) -> Iterator[Any]:
+    if is_path(file, "write"):
+        with replacing(file, durable=durable) as opened:  # type: ignore[arg-type]
             yield opened
     else:
         yield file
@@ -167,6 +193,19 @@ def _map(file: IO[bytes]) -> mmap.mmap | bytes:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if status.st_size else b""
 
 
+def verify(file: IO[bytes], key: signing.Key | None, limits: Limits) -> None:
+    """Checks every byte of a regular file, from its start, in little memory."""
+    if key is not None:
+        check = signing.SignatureCheck(key)
+        if not _C.read_header(os.pread(file.fileno(), _C.HEADER_SIZE, 0)).is_signed:
+            raise FormatError(signing.UNSIGNED)
+        while piece := file.read(_SIGNED_PIECE_SIZE):
+            check.update(memoryview(piece))
+        check.finish()
+        file.seek(0)
+    _C.Message(file, limits, os.fstat(file.fileno()).st_size).verify()  # type: ignore[arg-type]
+
+
 def _open(
     file: Any, size: int, mapped: bool, key: signing.Key | None, limits: Limits
 ) -> _C.Message:
@@ -189,19 +228,19 @@ def reading(
     limits = checked(limits)
     if isinstance(file, bytes) and b"\0" in file:
         raise TypeError("load takes a path or a file; to read a message's bytes, use loads")
-    if not _is_path(file, "read"):
+    if not is_path(file, "read"):
         yield _open(file, -1, mapped, key, limits)
         return
-    with open(_expand(file), "rb", buffering=0) as opened:  # type: ignore[arg-type]
+    with open(expand(file), "rb", buffering=0) as opened:  # type: ignore[arg-type]
         status = os.fstat(opened.fileno())
         yield _open(
             opened, status.st_size if stat.S_ISREG(status.st_mode) else -1, mapped, key, limits
         )
 
 
-def write_all(file: File, data: bytes) -> None:
-    """For what is not a message. A raw file may take only a part of the data at a time."""
-    with writing(file) as opened:
+def write_all(file: File, data: bytes, *, durable: bool = False) -> None:
+    """A raw file may take only a part of the data at a time."""
+    with writing(file, durable=durable) as opened:
         left = memoryview(data)
         while left:
             left = left[opened.write(left) or len(left) :]

@@ -7,6 +7,8 @@ from gradwire.errors import FormatError
 
 Key = bytes | bytearray | str
 
+UNSIGNED = "the message has no signature, and key= demands one"
+
 
 def signer(key: Key | None) -> hmac.HMAC | None:
     return None if key is None else _start(key)
@@ -24,7 +26,7 @@ def check_signature(message: memoryview, key: Key) -> None:
     expected = _start(key)
     size, is_signed, _ = _C.read_header(message)
     if not is_signed:
-        raise FormatError("the message has no signature, and key= demands one")
+        raise FormatError(UNSIGNED)
     if len(message) < size:
         raise FormatError(f"the message is truncated: {len(message)} of its {size} bytes are here")
     end = size - _C.CHECKSUM_SIZE

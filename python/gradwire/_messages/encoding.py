@@ -33,8 +33,8 @@ class Outgoing(NamedTuple):
     def write(self, file: Any) -> None:
         self.encoder.write(file, signing.signer(self.key))
 
-    def save(self, file: files.File) -> None:
-        with files.writing(file) as opened:
+    def save(self, file: files.File, *, durable: bool = False) -> None:
+        with files.writing(file, durable=durable) as opened:
             self.write(opened)
 
 

@@ -115,7 +115,7 @@ class _Wrap(torch.autograd.Function):
 def differentiable_parts(outer: Any) -> Sequence[Tensor]:
     """Plain tensors whose gradients reach `outer`."""
     with _torch.building_graph():
-        parts = [outer.to_local()] if _is_distributed(type(outer)) else _Unwrap.apply(outer)
+        parts = [outer.to_local()] if is_distributed_class(type(outer)) else _Unwrap.apply(outer)
     for index, part in enumerate(parts):
         vars(part)[PART_OF] = outer, index
     return parts
@@ -189,7 +189,7 @@ def _as_leaf(tensor: Tensor, requires_grad: bool, is_parameter: bool, grad: Any)
 # again for a reader that stands in the same place of the same mesh.
 
 
-def _is_distributed(cls: type) -> bool:
+def is_distributed_class(cls: type) -> bool:
     return any(class_name(base) == "torch.distributed.tensor.DTensor" for base in cls.__mro__)
 
 
@@ -248,7 +248,7 @@ def families(graph: bool, grads: bool) -> tuple[Family, Family]:
     return (
         Family(
             "distributed_tensor",
-            _is_distributed,
+            is_distributed_class,
             lambda value: take_distributed_apart(value, graph, grads),
             _build_distributed,
             is_container=False,

@@ -15,6 +15,7 @@ from torch import Tensor as Tensor
 from gradwire._torch.callers import *
 from gradwire._torch.compiler import *
 from gradwire._torch.dispatch import *
+from gradwire._torch.distributed import *
 from gradwire._torch.engine import *
 from gradwire._torch.lookup import NO_CONTEXT as NO_CONTEXT
 from gradwire._torch.lookup import private

@@ -22,6 +22,26 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+# The modules that only run another, and the attribute under which each holds that one.
+_WRAPPERS = {
+    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
+    ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): (
+        "_checkpoint_wrapped_module"
+    ),
+}
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """For the wrapper of `torch.compile`, of data parallelism or the like: its one child's name."""
+    found = (_WRAPPERS.get((cls.__module__, cls.__name__)) for cls in type(module).__mro__)
+    return next(filter(None, found), None)
+
+
+WRAPPED_CHILDREN = {name: child for (_, name), child in _WRAPPERS.items()}
+
+
 def hook_all_modules(before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
     """Hooks that leave each module as it is, so that it can be copied. Returns their remover."""
     registry = torch.nn.modules.module

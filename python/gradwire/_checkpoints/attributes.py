@@ -1,0 +1,61 @@
+"""What libraries keep on a parameter: sums in float32, master weights, per-sample gradients."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from gradwire import _torch
+from gradwire._checkpoints import unread
+from gradwire._checkpoints.references import ReferenceEncoder, is_data
+from gradwire._link.tensors.tensor import RemoteTensor
+from gradwire._objects import subclasses
+from gradwire._objects.walking import take_apart, tensors_in
+
+
+def _is_all_data(value: Any) -> bool:
+    parts = take_apart(value) if is_data(value) else None
+    return is_data(value) and (parts is None or all(map(_is_all_data, parts.items)))
+
+
+def _state_on(tensor: Any) -> dict[str, Any]:
+    """Counters go with the tensors that they count for. Alone, plain values are marks, such as
+    which layers to shard, and are the script's to set."""
+    own: set[str] = {_torch.IS_PARAMETER, *RemoteTensor.OWN_ATTRIBUTES}
+    if subclasses.follows_protocol(type(tensor)):
+        own.update(vars(tensor.detach()))
+    found = {
+        name: value
+        for name, value in vars(tensor).items()
+        if name not in own and not _torch.is_compiler_mark(name) and _is_all_data(value)
+    }
+    if any(True for _ in tensors_in(found)):
+        return found
+    return {name: value for name, value in found.items() if value is None}
+
+
+def save(tensors: Mapping[Any, Tensor], encoder: ReferenceEncoder) -> dict[Any, Any]:
+    found = {name: _state_on(tensor) for name, tensor in tensors.items() if vars(tensor)}
+    return {
+        name: encoder.encode(state, f"the attributes of {name}", internal=True)
+        for name, state in found.items()
+        if state
+    }
+
+
+def restore(tensor: Tensor, saved: dict[str, Any]) -> None:
+    """In place where it fits, since such a tensor is often part of a flat buffer."""
+    for name, value in saved.items():
+        if hasattr(Tensor, name):
+            continue
+        live = vars(tensor).get(name)
+        is_pair = isinstance(live, Tensor) and isinstance(value, Tensor) and live is not value
+        if is_pair and _fits(live, value):
+            unread.copy_into(live.detach(), value)  # type: ignore[union-attr]
+        elif live is not value:
+            setattr(tensor, name, unread.read_all(value, tensor))
+
+
+def _fits(live: Any, saved: Tensor) -> bool:
+    form = [(each.shape, each.dtype, each.layout) for each in (live, saved)]
+    return form[0] == form[1] and not (live.is_meta or unread.is_expanded(live))

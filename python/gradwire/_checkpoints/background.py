@@ -1,0 +1,41 @@
+"""Writes a checkpoint behind the training, one at a time."""
+
+import concurrent.futures
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+logger = logging.getLogger("gradwire")
+
+_writers: list[threading.Thread] = []
+os.register_at_fork(after_in_child=_writers.clear)
+
+
+def wait() -> None:
+    """So that saves land in their order, a load finds the last, and copies do not pile up."""
+    for writer in list(_writers):
+        if writer is not threading.current_thread():
+            writer.join()
+
+
+def start(write: Callable[[], None]) -> concurrent.futures.Future[None]:
+    """Its thread is no daemon, so the interpreter's exit waits for it."""
+    future: concurrent.futures.Future[None] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+    jobs = [write]
+
+    def run() -> None:
+        try:
+            jobs.pop()()  # The copy is freed before anyone hears that it is written.
+        except Exception as error:
+            # Few scripts look at the future.
+            logger.error("a checkpoint that was being written behind has failed: %s", error)
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    writer = threading.Thread(target=run, name="gradwire-checkpoint", daemon=False)
+    writer.start()
+    _writers[:] = [*(each for each in _writers if each.is_alive()), writer]
+    return future

@@ -1,0 +1,80 @@
+"""The classes that a checkpoint's values come back as, with no `allow=`.
+
+A message never gets a class on its own say. Here the run that loads vouches for those that its
+objects hold now, and for those that the files which define its objects define too: an optimizer
+that has not stepped yet holds no instance of its state's class.
+"""
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire._objects import sending, subclasses, walking
+from gradwire._objects.kinds import class_name
+from gradwire._objects.standard_types import STANDARD_TYPES
+from gradwire._objects.user_classes import CONTAINERS
+from gradwire._torch import pytree
+from gradwire.errors import GraphError
+
+
+def needs_allowing(cls: type) -> bool:
+    """Whether a reader that lacks the class would get a plain container in an instance's place."""
+    if cls in CONTAINERS or cls in STANDARD_TYPES or cls in pytree.SUPPORTED_NODES:
+        return False
+    return dataclasses.is_dataclass(cls) or issubclass(cls, CONTAINERS)
+
+
+def is_whole_data(value: Any) -> bool:
+    """Whether it is an enum's member or a container of any class, all of which can be saved."""
+    if not isinstance(value, enum.Enum) and walking.take_apart(value) is None:
+        return False
+    try:
+        sending.classes_in(value)
+    except GraphError:
+        return False
+    return True
+
+
+def _is_data_class(cls: type) -> bool:
+    return needs_allowing(cls) or issubclass(cls, enum.Enum) or subclasses.follows_protocol(cls)
+
+
+def _held_by(objects: list[Any]) -> Iterator[type]:
+    """The classes of what the objects' attributes hold, at any depth, and those held as values."""
+    pending, seen = [getattr(each, "__dict__", None) for each in objects], {}
+    owners = set(map(type, objects))
+    while pending:
+        if type(value := pending.pop()) in walking.LEAF_TYPES or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, type):
+            yield value
+        elif isinstance(value, nn.Module | torch.optim.Optimizer):
+            pending.append(vars(value))
+            owners.add(type(value))
+        else:
+            if _is_data_class(type(value)):
+                yield type(value)
+            if (parts := walking.take_apart(value)) is not None:
+                pending += parts.items
+    for owner in owners:
+        yield from _defined_beside(owner)
+
+
+def _defined_beside(cls: type) -> Iterator[type]:
+    for base in cls.__mro__:
+        module = sys.modules.get(base.__module__)
+        if module is not None and not base.__module__.startswith(("torch.", "builtins")):
+            members = [*vars(module).values(), *vars(base).values()]
+            yield from (x for x in members if issubclass(type(x), type) and _is_data_class(x))
+
+
+def vouched_for(objects: Iterable[Any], allow: Iterable[Any]) -> dict[str, type]:
+    """By their names. If a class has been defined twice, that of a live instance counts."""
+    found = [*(each for each in allow if isinstance(each, type)), *_held_by(list(objects))]
+    return {class_name(cls): cls for cls in reversed(found)}

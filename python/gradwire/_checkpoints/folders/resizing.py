@@ -1,0 +1,70 @@
+"""Makes one rank's description of those that all the ranks saved."""
+
+from typing import Any
+
+from gradwire._checkpoints import ranks
+from gradwire._messages.encoding import encode
+
+_AS_BEFORE = "load it on as many ranks as saved it, or leave it out with only="
+
+
+def is_partitioned(checkpoint: dict[str, Any]) -> bool:
+    members = checkpoint["members"].values()
+    return any(
+        x.get("partitioned") for member in members for x in member.get("insides", {}).values()
+    )
+
+
+def fit(
+    saved: list[dict[str, Any]], rank: int, size: int
+) -> tuple[dict[str, Any], list[ranks.Note]]:
+    """For this rank of so many. The notes say what could not carry over."""
+    checkpoint, notes = saved[rank if size == len(saved) else 0], list[ranks.Note]()
+    for name, member in checkpoint["members"].items():
+        members = [each["members"].get(name, {}) for each in saved]
+        for key, insides in member.get("insides", {}).items():
+            if insides.get("partitioned"):
+                shares = [each["insides"][key] for each in members]
+                whole = {owner: x for share in shares for owner, x in share["state"].items()}
+                for share in shares:
+                    share["state"] = whole
+        if size != len(saved):
+            notes += _fit_member(name, members, name in checkpoint.get("local", ()))
+    if size == len(saved):
+        return checkpoint, []
+    if _differ([each["extra"] for each in saved]):
+        notes.append(("state", "extra differed between them, and is rank 0's"))
+    checkpoint["random"] = saved[rank]["random"] if rank < len(saved) else None
+    notes.append(("random", "their random states cannot carry over, so the draws will be others"))
+    opening = f"the checkpoint was saved by {len(saved)} ranks, and is loaded by {size}: "
+    return checkpoint, [(part, opening + note) for part, note in notes]
+
+
+def _differ(values: list[Any]) -> bool:
+    return len({encode(each, graph=False, replies=False).to_bytes() for each in values}) > 1
+
+
+def _fit_member(name: str, members: list[dict[str, Any]], is_local: bool) -> list[ranks.Note]:
+    member, notes = members[0], list[ranks.Note]()
+    part = {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
+    member.pop("synchronized", None)
+    if is_local or not all(members):
+        member["problem"] = (
+            f"each rank saved a part of it that cannot be divided anew: {_AS_BEFORE}"
+        )
+        return []
+    loose = [[gradient for _, gradient in each.get("loose", {}).values()] for each in members]
+    if _differ([[x.get("gradients"), x.get("attributes")] for x in members]) or _differ(loose):
+        for each in members:
+            ranks.drop_gradients(each)
+        notes.append(("grads", f"the gradients of {name} differed between them, and are dropped"))
+    if member["kind"] != "module":
+        return notes + [(part, f"{name} differed between them, and is rank 0's")] * _differ(members)
+    states = [each["state_dict"] for each in members]
+    names = dict.fromkeys(key for state in states for key in state)
+    differing = [key for key in names if _differ([state.get(key) for state in states])]
+    if weights := [key for key in differing if any(key in each["gradients"] for each in members)]:
+        member["problem"] = f"the ranks had other values or none for {weights[0]}: {_AS_BEFORE}"
+    elif differing:
+        notes.append((part, f"{', '.join(differing[:4])} differed between them, and is rank 0's"))
+    return notes

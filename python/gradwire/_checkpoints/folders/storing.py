@@ -1,0 +1,101 @@
+"""Takes the large tensors out of a rank's description, and names each for all ranks to agree on.
+
+torch takes plain tensors of one name for copies of each other. But a buffer, or a gradient in the
+middle of accumulation, differs from rank to rank. So such a name ends with a checksum of the
+values.
+"""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire import _C, _torch
+from gradwire._checkpoints import layout, ranks
+from gradwire._checkpoints.references import TAG, is_tagged
+from gradwire._checkpoints.unread import is_distributed
+from gradwire._format import storages
+from gradwire._objects.walking import tensors_in
+from gradwire.errors import GraphError
+
+STORED = "stored"
+
+
+def map_places(convert: Callable[[Any, str], Any], value: Any, path: str) -> Any:
+    """With `convert(item, its path)` for each tensor and reference in plain containers."""
+    if isinstance(value, Tensor) or is_tagged(value):
+        return convert(value, path)
+    if type(value) is dict:
+        labels = {key: ".".join(map(str, key[2:])) if is_tagged(key) else key for key in value}
+        return {key: map_places(convert, x, f"{path}[{labels[key]!r}]") for key, x in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_places(convert, x, f"{path}[{at}]") for at, x in enumerate(value))
+    return value
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and not (tensor.is_meta or tensor.requires_grad or vars(tensor))
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    """The same for the entries of a tied weight."""
+    form = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+    return _torch.storage_id(tensor), *form
+
+
+def _entangled(checkpoint: dict[str, Any]) -> Iterator[int | None]:
+    """The storages that an optimizer's state shares with other tensors, as with a flat buffer.
+    Those must stay in one message with them."""
+    for member in checkpoint["members"].values():
+        for insides in member.get("insides", {}).values():
+            identities = {_identity(x) for x in tensors_in(insides["state"]) if _is_plain(x)}
+            counts = collections.Counter(identity[0] for identity in identities)
+            yield from (storage for storage, count in counts.items() if count > 1)
+            others = tensors_in([insides["groups"], insides["attributes"]])
+            yield from (_torch.storage_id(each) for each in others if _is_plain(each))
+
+
+def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    """Leaves a reference in the place of each, and returns them by their names."""
+    tensors: dict[str, Tensor] = {}
+    references: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+    entangled, has_peers = set(_entangled(checkpoint)), checkpoint["rank"][1] > 1
+
+    def take(tensor: Any, path: str) -> Any:
+        is_sharded = is_distributed(tensor) and not any(x.is_partial() for x in tensor.placements)
+        local = tensor.detach().to_local() if is_sharded else tensor
+        if not _is_plain(local) or (not is_sharded and _torch.storage_id(local) in entangled):
+            return tensor
+        identity = (id(tensor),) if is_sharded or not local.numel() else _identity(local)
+        if identity not in references:
+            name, dimensions = f"{path} {tensor.dtype} {list(tensor.shape)}", None
+            if is_sharded:
+                name += f" on {tensor.device_mesh.mesh.min().item()}"
+                dimensions = [getattr(each, "dim", None) for each in tensor.placements]
+            elif has_peers:
+                name += f" {_C.checksum(storages.value_bytes(tensor).cpu()):08x}"
+            tensors[name], references[identity] = tensor.detach(), (TAG, STORED, name, dimensions)
+        return references[identity]
+
+    originals = []  # No id may be used again meanwhile.
+    for path, holder, key in layout.bulk_of(checkpoint):
+        originals.append(holder[key])
+        holder[key] = map_places(take, holder[key], path)
+    for name, member in [*checkpoint["members"].items(), ("extra", checkpoint["extra"])]:
+        if local := [each for each in tensors_in(member) if is_distributed(each)]:
+            _check_rebuildable(name, local)
+            checkpoint.setdefault("local", []).append(name)
+    return tensors
+
+
+def _check_rebuildable(name: str, tensors: list[Any]) -> None:
+    """These stay in their rank's description, as a message holds a DTensor."""
+    everyone = list(range(ranks.position()[1]))
+    if any(each.device_mesh.mesh.tolist() != everyone for each in tensors):
+        raise GraphError(
+            f"{name} holds a DTensor that is no weight, gradient or plain optimizer state. Such a "
+            "one can be saved only on a one-dimensional mesh of all ranks"
+        )

@@ -1,0 +1,32 @@
+"""The digests that stand for frozen weights, under `frozen=False`."""
+
+import hashlib
+from typing import Any
+
+from torch import Tensor
+
+from gradwire import _C
+from gradwire._checkpoints.unread import is_distributed
+from gradwire._format import storages
+from gradwire._link.tensors.tensor import fetch
+from gradwire._objects import subclasses
+
+
+def digest_of(tensor: Any) -> bytes:
+    """It does not depend on strides, devices or sharding. For a DTensor, it is a collective."""
+    tensor = tensor.detach()
+    tensor = tensor.full_tensor() if is_distributed(tensor) else fetch([tensor])[0]
+    state = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    if subclasses.follows_protocol(type(tensor)):
+        for name in tensor.__tensor_flatten__()[0]:
+            state.update(digest_of(getattr(tensor, name)))
+    else:
+        state.update(_C.memory_of(storages.value_bytes(tensor).cpu()))
+    return state.digest()
+
+
+def digests_of(tensors: dict[str, Tensor]) -> dict[str, bytes]:
+    """A tied weight is read once."""
+    distinct = {id(each): each for each in tensors.values()}
+    digests = {key: digest_of(each) for key, each in distinct.items()}
+    return {name: digests[id(each)] for name, each in tensors.items()}

@@ -1,0 +1,162 @@
+"""`load_checkpoint`."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gradwire._checkpoints import background, classes, layout, migration, ranks, source
+from gradwire._checkpoints.members import Member, Wanted
+from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder
+from gradwire._checkpoints.run import member_for, named_objects
+from gradwire._format import files
+from gradwire._objects.randomness import random_states, restore_random_states
+from gradwire.errors import FormatError, GraphError
+
+PARTS = ("weights", "grads", "optimizer", "state", "random")
+
+
+def load_checkpoint(
+    file: Any,
+    model: torch.nn.Module,
+    optimizer: Any = None,
+    *,
+    state: Mapping[str, Any] | None = None,
+    group: Any = None,
+    strict: bool = True,
+    only: Collection[str] | None = None,
+    map_location: Any = None,
+    allow: Iterable[Any] = (),
+    key: bytes | None = None,
+    limits: Any = None,
+) -> Any:
+    """Restores what `save_checkpoint` saved into these objects, and returns its `extra`.
+
+    If the file does not fit them, a GraphError lists every difference and nothing is changed.
+
+    Args:
+        group: A process group, all of whose ranks make this call, and all succeed or none.
+        strict: If false, names that only one side has are passed over with a warning, and so is a
+            server's count of steps.
+        only: The parts to take, of "weights", "grads", "optimizer", "state" and "random". By
+            default that is all, or just weights and state if the file's optimizer is left out.
+    """
+    ranks.check_group(group)
+    parts = _checked_parts(only)
+    objects = named_objects(model, optimizer, state)
+    members = {name: member_for(name, each) for name, each in objects.items()}
+    allow = [allow] if isinstance(allow, str | type) else list(allow)
+    known = classes.vouched_for(objects.values(), allow)
+    options = source.ReadOptions(map_location, (*allow, *known.values()), key, limits)
+    background.wait()
+    with _naming_malformed_files():
+        checkpoint, notes = _read(file, objects, options, group)
+    with ranks.together(group), _naming_malformed_files():
+        saved, decoder = checkpoint["members"], ReferenceDecoder(LiveObjects(objects), known)
+        if parts is None:
+            parts = {"weights", "state"} if "optimizer" in saved and optimizer is None else {*PARTS}
+        members = _choose(members, parts, strict)
+        problems = _prepare(members, saved, decoder, whole=state is not None and "state" in parts)
+        if problems:
+            raise GraphError(
+                "the checkpoint does not fit, and nothing was changed:\n  " + "\n  ".join(problems)
+            )
+        extra = decoder.decode(checkpoint["extra"], required=False)
+    present = [member for name, member in members.items() if name in saved]
+    _restore(present, checkpoint["random"] if "random" in parts else None, group)
+    unused = [name for member in present for name in member.unrestored]
+    if optimizer is not None and "state" in parts:
+        unused += [name for name in saved if name not in objects]
+    said = [note for part, note in notes if part in parts]
+    said += [each for member in members.values() for each in member.warnings]
+    said += [f"the checkpoint's {', '.join(unused)} was not restored"] if unused else []
+    for each in dict.fromkeys(said):
+        warnings.warn(each, stacklevel=2)
+    return extra
+
+
+def _checked_parts(only: Collection[str] | None) -> set[str] | None:
+    if only is None:
+        return None
+    parts = {only} if isinstance(only, str) else set(only)
+    if unknown := parts - set(PARTS):
+        raise ValueError(f"only= takes {', '.join(map(repr, PARTS))}, not {unknown.pop()!r}")
+    return parts
+
+
+@contextlib.contextmanager
+def _naming_malformed_files() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError) as error:
+        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
+
+
+def _read(
+    file: Any, objects: dict[str, Any], options: source.ReadOptions, group: Any
+) -> tuple[dict[str, Any], list[ranks.Note]]:
+    if files.is_path(file, "read") and os.path.isdir(files.expand(file)):
+        from gradwire._checkpoints.folders.reading import read_folder
+
+        return read_folder(files.expand(file), options, group)
+    with ranks.together(group):
+        layout.check(checkpoint := source.read_file(file, options))
+        checkpoint = migration.upgrade(checkpoint, objects)
+        return checkpoint, ranks.withhold_from_others(checkpoint)
+
+
+def _choose(members: dict[str, Member], parts: set[str], strict: bool) -> dict[str, Member]:
+    """Those of which anything is wanted."""
+    chosen = {}
+    for name, member in members.items():
+        part = {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
+        attributes = not parts.isdisjoint(("grads", "optimizer"))
+        member.wanted = Wanted(part in parts, "grads" in parts, attributes, strict)
+        if part in parts or (name == "model" and attributes):
+            chosen[name] = member
+    return chosen
+
+
+def _prepare(
+    members: dict[str, Member], saved: dict[str, Any], decoder: ReferenceDecoder, *, whole: bool
+) -> list[str]:
+    problems = []
+    for name, member in members.items():
+        if name in saved:
+            try:
+                problems += [f"{name}: {each}" for each in member.prepare(saved[name], decoder)]
+            except (TypeError, ValueError) as error:
+                raise FormatError(f"the checkpoint is malformed: {error!r}") from error
+        elif member.wanted.strict:
+            problems.append(f"{name}: missing from the file")
+        else:
+            member.warnings.append(f"{name} is missing from the file, and was passed over")
+    if whole and all(member.wanted.strict for member in members.values()):
+        unexpected = [name for name in saved if name not in members and name.startswith("state.")]
+        problems += [f"{name}: in the file, but not given" for name in unexpected]
+    return problems
+
+
+def _restore(members: list[Member], generators: dict[str, Any] | None, group: Any) -> None:
+    """First the steps that run others' code and so may fail, each ready to be undone."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(restore_random_states, before := random_states())
+        with ranks.together(group):
+            for member in members:
+                try:
+                    if member.may_fail():
+                        undo.callback(member.backup())
+                        member.restore()
+                except Exception as error:
+                    raise GraphError(
+                        f"{member.name} refused its saved state, and nothing was changed: {error}"
+                    ) from error
+            restore_random_states(generators or before)
+        undo.pop_all()
+    for member in members:
+        if not member.may_fail():
+            member.restore()
+        member.finish()

@@ -1,0 +1,37 @@
+"""A module's names without the wrappers of `torch.compile` and of data parallelism.
+
+A file has only these, so it fits a model however either side has wrapped it.
+"""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from gradwire import _torch
+
+
+def plain_modules(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules` with duplicates. A wrapper and its child have one path."""
+    yield path, root
+    wrapped = _torch.wrapped_child(root)
+    for name, child in _torch.children_of(root).items():
+        if child is not None:
+            yield from plain_modules(
+                child, path if name == wrapped else f"{path}.{name}".lstrip(".")
+            )
+
+
+def plain_name(root: nn.Module, name: str) -> str:
+    """For a path, or a key of a state dict, from which some wrappers have taken themselves."""
+    first, _, rest = name.partition(".")
+    children, wrapped = _torch.children_of(root), _torch.wrapped_child(root)
+    if wrapped is not None and (first == wrapped or first not in children):
+        return plain_name(children[wrapped], rest if first == wrapped else name)
+    if children.get(first) is None or not rest:
+        return name
+    return f"{first}.{plain_name(children[first], rest)}".rstrip(".")
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    wrapped = _torch.wrapped_child(module)
+    return module if wrapped is None else unwrapped(_torch.children_of(module)[wrapped])

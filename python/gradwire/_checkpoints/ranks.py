@@ -1,0 +1,153 @@
+"""What one rank's file may give another, and how the ranks of a group fail together."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire._checkpoints.references import is_tagged
+from gradwire._checkpoints.unread import is_distributed
+from gradwire._objects.walking import tensors_in
+from gradwire.errors import Error, GraphError, LinkError
+
+PASS_GROUP = "pass group= on every rank"
+
+Note = tuple[str, str]
+"""A part of a checkpoint, and a warning for a load that wants that part."""
+
+
+def position(group: Any = None) -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0, 1
+    return dist.get_rank(group), dist.get_world_size(group)
+
+
+def check_group(group: object) -> None:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "group must be a process group that this rank is in, such as "
+            f"torch.distributed.group.WORLD, not {group!r}"
+        )
+
+
+@contextlib.contextmanager
+def together(group: Any) -> Iterator[None]:
+    """If the block fails on any rank of the group, it raises on all."""
+    if group is None:
+        yield
+        return
+    try:
+        yield
+    except Exception as error:
+        kind = type(error) if isinstance(error, Error) else Error
+        with contextlib.suppress(LinkError):
+            _gather(group, (kind, str(error) if kind is not Error else repr(error)))
+        raise
+    for rank, failure in enumerate(_gather(group, None)):
+        if failure is not None:
+            raise failure[0](f"on rank {rank}: {failure[1]}")
+
+
+def _gather(group: Any, value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size(group)
+    with naming_lost_ranks():
+        dist.all_gather_object(values, value, group)
+    return values
+
+
+@contextlib.contextmanager
+def naming_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LinkError(f"a rank was lost in the middle of a checkpoint: {error}") from error
+
+
+# DistributedDataParallel.
+
+
+def _wrappers_of(model: nn.Module) -> list[DistributedDataParallel]:
+    """Also for a model that was given as `wrapper.module`."""
+    layers = set(model.modules())
+    if inside := [each for each in layers if isinstance(each, DistributedDataParallel)]:
+        return inside
+    every = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+    return [each for each in every if model in each.modules()]
+
+
+def _may_have_wrappers(model: nn.Module) -> bool:
+    parameters = list(model.parameters())
+    has_state = any(each.grad is not None or vars(each) for each in parameters)
+    return position()[1] > 1 and has_state and not any(map(is_distributed, parameters))
+
+
+def notes_on(model: nn.Module) -> dict[str, bool]:
+    """`synchronized` says whether the last forward was outside `no_sync`."""
+    wrappers = _wrappers_of(model) if _may_have_wrappers(model) else []
+    return {"synchronized": all(x.require_forward_param_sync for x in wrappers)} if wrappers else {}
+
+
+def restore_notes(model: nn.Module, saved: dict[str, Any]) -> None:
+    """In the middle of an accumulation, a forward does not take rank 0's buffers."""
+    if saved.get("synchronized") is False:
+        for wrapper in _wrappers_of(model):
+            wrapper.require_forward_param_sync = False
+
+
+# A file of one rank.
+
+
+def check_whole(members: dict[str, Any]) -> None:
+    """Without a group, a file must not need what the other ranks have."""
+    for name, member in members.items():
+        is_shared = any(x.get("partitioned") for x in member.get("insides", {}).values())
+        is_sharded = any(map(_has_parts_elsewhere, tensors_in(member)))
+        if is_sharded or (is_shared and position()[1] > 1):
+            raise GraphError(
+                f"{name} is spread over the ranks, and no one file holds it: {PASS_GROUP}"
+            )
+
+
+def _has_parts_elsewhere(tensor: Any) -> bool:
+    return is_distributed(tensor) and tensor.device_mesh.size() > 1
+
+
+def _may_be_nonzero(value: Any) -> bool:
+    """A tensor that a folder stores has not been looked at."""
+    if isinstance(value, torch.Tensor):
+        return type(value) is not torch.Tensor or value.layout != torch.strided or bool(value.any())
+    if is_tagged(value):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return isinstance(value, dict | list | tuple) and any(map(_may_be_nonzero, items))
+
+
+def drop_gradients(member: dict[str, Any]) -> bool:
+    """Takes out what a rank has accumulated by itself. Returns whether that was anything."""
+    had = _may_be_nonzero([member.get("gradients"), member.get("attributes")])
+    for reference, (value, gradient) in member.get("loose", {}).items():
+        had |= _may_be_nonzero(gradient)
+        member["loose"][reference] = value, None
+    if "gradients" in member:
+        member.update(gradients=dict.fromkeys(member["gradients"]), attributes={})
+    return had
+
+
+def withhold_from_others(checkpoint: dict[str, Any]) -> list[Note]:
+    """Takes out of a file what is not for this rank."""
+    (rank, size), (writer, writers) = position(), checkpoint["rank"]
+    if size == 1 or rank == writer:
+        return []
+    checkpoint["random"], lost = None, [("random", "its random state")]
+    for name, member in checkpoint["members"].items() if writers != 1 else ():
+        if not member.get("synchronized") and drop_gradients(member):
+            lost.append(("grads", f"the gradients that it had for {name}"))
+    opening = f"the checkpoint is rank {writer}'s, so rank {rank} does not get"
+    remedy = f"To resume each rank as it was, {PASS_GROUP} when saving and loading"
+    return [(part, f"{opening} {what}. {remedy}") for part, what in lost]

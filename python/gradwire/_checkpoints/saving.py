@@ -1,0 +1,83 @@
+"""`save_checkpoint`."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from gradwire._checkpoints import background, layout, ranks
+from gradwire._checkpoints.modules import ModuleMember
+from gradwire._checkpoints.references import LiveObjects, ReferenceEncoder
+from gradwire._checkpoints.run import member_for, named_objects
+from gradwire._format import files
+from gradwire._messages.encoding import encode
+from gradwire._objects.randomness import random_states
+
+
+def save_checkpoint(
+    file: Any,
+    model: torch.nn.Module,
+    optimizer: Any = None,
+    *,
+    state: Mapping[str, Any] | None = None,
+    extra: Any = None,
+    group: Any = None,
+    blocking: bool = True,
+    frozen: bool = True,
+    key: bytes | None = None,
+) -> Future[None] | None:
+    """Saves weights, buffers, gradients, the optimizer and the random state.
+
+    A path is replaced at once, when the new checkpoint is on the disk.
+
+    Args:
+        state: Maps names to further modules, optimizers, generators, and objects with
+            `state_dict` and `load_state_dict`.
+        extra: Whatever else `dumps` takes. Only its values are kept.
+        group: A process group, all of whose ranks make this call. They write one folder.
+        blocking: If false, it copies the state, and returns a Future of the writing.
+        frozen: If false, a digest stands for each parameter that does not require grad.
+    """
+    ranks.check_group(group)
+    is_path = files.is_path(file, "write")
+    if group is not None and not is_path:
+        raise TypeError("with group=, a checkpoint is a folder, so it needs a path")
+    background.wait()
+    with ranks.together(group):
+        checkpoint = _describe(named_objects(model, optimizer, state), extra, frozen, group)
+    # The working folder may change before the writing begins.
+    file = os.path.join(os.getcwd(), files.expand(file)) if is_path and not blocking else file
+    write: Callable[[], None]
+    if group is not None:
+        from gradwire._checkpoints.folders.writing import plan_folder
+
+        write = plan_folder(files.expand(file), checkpoint, group, key, blocking)
+    else:
+        ranks.check_whole(checkpoint["members"])
+        outgoing = encode(checkpoint, graph=False, key=key, replies=False)
+        if blocking:
+            write = functools.partial(outgoing.save, file, durable=True)
+        else:
+            write = functools.partial(files.write_all, file, outgoing.to_bytes(), durable=True)
+    return write() if blocking else background.start(write)
+
+
+def _describe(objects: dict[str, Any], extra: Any, frozen: bool, group: Any) -> dict[str, Any]:
+    members = {name: member_for(name, each) for name, each in objects.items()}
+    for member in members.values():
+        if isinstance(member, ModuleMember):
+            member.keeps_frozen = frozen
+    encoder = ReferenceEncoder(LiveObjects(objects))
+    saved = {name: member.save(encoder) for name, member in members.items()}
+    has_digests = any("digests" in each for each in saved.values())
+    return {
+        "format": layout.FORMAT,
+        "version": layout.VERSION if has_digests or group is not None else layout.FIRST_VERSION,
+        "rank": ranks.position(group),
+        "members": saved,
+        "random": random_states(),
+        "extra": encoder.encode(extra, "extra"),
+    }

@@ -1,0 +1,133 @@
+"""Opens a checkpoint's file, and leaves its large tensors in it."""
+
+import io
+import mmap
+import os
+import stat
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire import _C, _torch
+from gradwire._checkpoints import layout, unread
+from gradwire._checkpoints.references import TAG, copy_tensors
+from gradwire._format import files
+from gradwire._format.inspection import listings
+from gradwire._format.signing import Key
+from gradwire._messages.decoding import decode
+from gradwire._messages.encoding import encode
+from gradwire._messages.public import load
+from gradwire._replay.context import LoadContext, MapLocation
+from gradwire.limits import DEFAULT_LIMITS, Limits, checked
+
+# A larger backup goes to a temporary file.
+_MOST_BYTES_IN_MEMORY = 16 << 20
+
+Bulk = Callable[[Any], Iterable[Any]]
+"""Gives the parts of a message's object whose tensors may stay in the file."""
+
+
+class ReadOptions(NamedTuple):
+    map_location: MapLocation = None
+    allow: tuple[Any, ...] = ()
+    key: Key | None = None
+    limits: Limits | None = None
+
+
+def bulk_of_checkpoint(obj: Any) -> Iterator[Any]:
+    if layout.is_checkpoint(obj):
+        yield from (holder[key] for _, holder, key in layout.bulk_of(obj))
+
+
+def read_file(file: Any, options: ReadOptions, bulk: Bulk = bulk_of_checkpoint) -> Any:
+    """Verifies all of it. Only a regular file's tensors can stay in it."""
+    is_path = files.is_path(file, "read") and b"\0" not in os.fsencode(file)
+    if not (is_path and stat.S_ISREG(os.stat(files.expand(file)).st_mode)):
+        return load(file, graph=False, **options._asdict())
+    opened = OpenFile(file)
+    opened.verify(options)
+    return opened.decode(options, bulk)
+
+
+class OpenFile(io.FileIO):
+    """It stays open for as long as a tensor is in it, even if a later save takes its path."""
+
+    def __init__(self, path: Any) -> None:
+        descriptor = os.open(files.expand(path), os.O_RDONLY) if type(path) is not int else path
+        super().__init__(descriptor, closefd=False)
+        weakref.finalize(self, os.close, descriptor)
+
+    def verify(self, options: ReadOptions) -> None:
+        files.verify(self, options.key, checked(options.limits))
+
+    def decode(self, options: ReadOptions, bulk: Bulk) -> Any:
+        """For a file that has been verified, by this process or another."""
+        mapping = mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_COPY)
+        message = _C.Message(mapping, checked(options.limits))
+        message.trust_data()
+        devices = LoadContext(options.map_location).for_message(message)
+        try:
+            staying = {row for part in bulk(listings.object_of(message)) for row in _rows_in(part)}
+        except (AttributeError, LookupError, TypeError):
+            staying = set()  # It is malformed, which its reader will say.
+
+        def place(tensors: list[Any]) -> None:
+            start = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+            for row, tensor in enumerate(tensors):
+                if tensor is None or tensor.is_meta:
+                    continue
+                device = devices.device(message.storage(message.tensor(row).storage).device)
+                storage = tensor.untyped_storage()
+                if 0 <= (offset := storage.data_ptr() - start) < len(mapping):
+                    unread.places[storage] = unread.Place(self, mapping, offset, device)
+                    if row not in staying:
+                        unread.read(tensor)
+                elif device != tensor.device:
+                    tensors[row] = tensor.to(device)
+
+        on_cpu = LoadContext(lambda _: _torch.CPU, options.allow)
+        return decode(message, on_cpu, graph=False, mapped=True, fill=place)
+
+
+def _rows_in(listed: Any) -> Iterator[int]:
+    """Only those in plain containers, which is where `unread.read_all` finds them."""
+    if isinstance(listed, listings.Term):
+        if listed.kind == "tensor":
+            yield listed.details
+    elif type(listed) in (dict, list) or (type(listed) is tuple and listed[:1] != (TAG,)):
+        for item in listed.values() if type(listed) is dict else listed:
+            yield from _rows_in(item)
+
+
+def set_aside(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a state dict that takes little memory."""
+    local = {
+        key: each.to_local() if unread.is_distributed(each) else each for key, each in state.items()
+    }
+    plain = {
+        key: x
+        for key, x in local.items()
+        if type(x) is Tensor and not (x.is_meta or x.is_quantized)
+    }
+    if sum(each.numel() * each.itemsize for each in plain.values()) <= _MOST_BYTES_IN_MEMORY:
+        return copy_tensors(state)  # type: ignore[no-any-return]
+    with tempfile.TemporaryFile(buffering=0) as file:
+        encode(plain, graph=False, grads=False, replies=False).write(file)
+        kept = OpenFile(os.dup(file.fileno())).decode(
+            ReadOptions(limits=DEFAULT_LIMITS), lambda x: [x]
+        )
+    copies = copy_tensors({key: each for key, each in state.items() if key not in kept})
+    for key, each in kept.items():
+        copies[key] = _like(state[key], each) if unread.is_distributed(state[key]) else each
+    return copies  # type: ignore[no-any-return]
+
+
+def _like(distributed: Any, local: Tensor) -> Tensor:
+    """Stands for a DTensor, of which it fills this rank's part."""
+    return unread.sharded_value(
+        distributed.shape, distributed.dtype, [], lambda x: unread.copy_into(x.to_local(), local)
+    )

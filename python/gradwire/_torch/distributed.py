@@ -1,0 +1,35 @@
+"""The insides of torch's ways to train on several ranks."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Without importing the module, which takes long."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def local_optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
+    """Of a ZeroRedundancyOptimizer, the optimizer that has this rank's share."""
+    is_zero = _is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return optimizer.optim if is_zero and not optimizer._overlap_with_ddp else None
+
+
+def unreduced_gradients(model: nn.Module) -> Iterator[str]:
+    """The paths of FSDP's modules that hold gradients which no `.grad` shows yet."""
+    for path, module in model.named_modules():
+        if not _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+            continue
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            held = [group._partial_reduce_output]
+            for each in group.fsdp_params:
+                whole = getattr(each, "_unsharded_param", None)
+                held += [each.unsharded_accumulated_grad, None if whole is None else whole.grad]
+            if any(each is not None for each in held):
+                yield path

@@ -1,0 +1,382 @@
+"""Runs on several real ranks stop and resume, on as many ranks or on others."""
+
+import contextlib
+import os
+import shutil
+import signal
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import gradwire as gw
+from support.compare import assert_bit_equal, gradients_of
+from support.links import Peer, join_group
+from support.processes import pack, unpack
+
+pytestmark = pytest.mark.unsanitized
+
+
+def _be_rank(pipe, rank, size, store, function, args):
+    join_group(rank, size, store)
+    torch.manual_seed(rank)
+    try:
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always", UserWarning)
+            found = function(*args)
+        pipe.send(pack((found, [str(each.message) for each in said])))
+    except BaseException as error:
+        pipe.send(pack((error, [])))
+        raise
+    dist.barrier()
+
+
+@contextlib.contextmanager
+def started(size, folder, function, *args):
+    store = folder / f"store-{os.urandom(4).hex()}"
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(Peer(_be_rank, rank, size, store, function, args))
+            for rank in range(size)
+        ]
+
+
+def on_ranks(size, folder, function, *args):
+    """What each rank returns, and the warnings of the last."""
+    with started(size, folder, function, *args) as peers:
+        results = []
+        for peer in peers:
+            found, said = unpack(peer.hear())
+            if isinstance(found, BaseException):
+                raise found
+            results.append(found)
+    return results, " ".join(said)
+
+
+def network():
+    with torch.random.fork_rng():
+        torch.manual_seed(7)
+        layers = [nn.Linear(4, 9), nn.BatchNorm1d(9), nn.Dropout(0.3)]
+        layers += [nn.Linear(9, 9), nn.Linear(9, 9), nn.Linear(9, 1)]
+    layers[4].weight = layers[3].weight
+    return nn.Sequential(*layers)
+
+
+def fsdp(model):
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(model[0])
+    return fully_shard(model)
+
+
+def zero(parameters):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=0.01)
+
+
+def adam(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01)
+
+
+def ddp(model):
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+
+class Factored(torch.optim.SGD):
+    """Its state has another shape than its parameter."""
+
+    @torch.no_grad()
+    def step(self):
+        for each in (x for x in self.param_groups[0]["params"] if x.dim() == 2):
+            rows = each.grad.square().sum(1, keepdim=True)
+            self.state[each]["rows"] = rows = rows + self.state[each].get("rows", 1)
+            each -= 0.01 * each.grad / rows
+
+
+KINDS = {
+    "plain": (lambda model: model, adam),
+    "DDP": (ddp, adam),
+    "ZeRO": (ddp, zero),
+    "FSDP2": (fsdp, adam),
+    "FSDP2 with factored state": (fsdp, Factored),
+}
+
+
+class Run:
+    """A step has two micro-batches, of which the first is not synchronized under DDP."""
+
+    def __init__(self, kind):
+        wrap, make_optimizer = KINDS[kind]
+        self.model = wrap(network())
+        self.optimizer = make_optimizer(self.model.parameters())
+        self.state = {"scheduler": torch.optim.lr_scheduler.StepLR(self.optimizer, 1, 0.9)}
+
+    def go(self, start, stop, pause=lambda: None):
+        for number in range(start, stop):
+            skips = number % 2 == 0 and hasattr(self.model, "no_sync")
+            with self.model.no_sync() if skips else contextlib.nullcontext():
+                self.model(torch.randn(5, 4)).square().mean().backward()
+                if number == stop - 1:
+                    pause()
+            if number % 2:
+                self.optimizer.step()
+                self.state["scheduler"].step()
+                self.optimizer.zero_grad()
+        return self
+
+    def call(self, function, path, **options):
+        options = {"state": self.state, "group": dist.group.WORLD} | options
+        return function(path, self.model, self.optimizer, **options)
+
+    def whole(self):
+        """Weights, gradients and optimizer state, by names that no wrapper has changed."""
+
+        def full(value):
+            return (
+                (value.full_tensor() if hasattr(value, "full_tensor") else value).detach().clone()
+            )
+
+        model = getattr(self.model, "module", self.model)
+        state = getattr(self.optimizer, "optim", self.optimizer).state
+        named = dict(model.named_parameters())
+        return {
+            "weights": {name: full(each) for name, each in model.state_dict().items()},
+            "grads": {name: None if x.grad is None else full(x.grad) for name, x in named.items()},
+            "state": {
+                name: {key: full(each) for key, each in state[parameter].items()}
+                for name, parameter in named.items()
+                if parameter in state
+            },
+            "lr": self.optimizer.param_groups[0]["lr"],
+        }
+
+
+def stop_and_resume(kind, path, blocking):
+    def save():
+        extra, key = {"rank": dist.get_rank()}, b"a secret"
+        futures.append(
+            first.call(gw.save_checkpoint, path, extra=extra, blocking=blocking, key=key)
+        )
+
+    first, futures = Run(kind), []
+    expected = first.go(0, 3, save).go(3, 6).whole()
+    assert blocking or futures[0].result(60) is None
+    torch.manual_seed(99)
+    second = Run(kind)
+    assert second.call(gw.load_checkpoint, path, key=b"a secret") == {"rank": dist.get_rank()}
+    assert_bit_equal(second.go(3, 6).whole(), expected)
+    first.call(gw.load_checkpoint, path)
+    assert_bit_equal(first.go(3, 6).whole(), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "blocking"),
+    [
+        ("DDP", True),
+        ("DDP", False),
+        ("ZeRO", True),
+        ("FSDP2", True),
+        ("FSDP2 with factored state", False),
+    ],
+)
+def test_a_run_stopped_inside_an_accumulation_resumes_bit_equal(kind, blocking, tmp_path):
+    _, said = on_ranks(2, tmp_path, stop_and_resume, kind, tmp_path / "a run", blocking)
+    assert "checkpoint" not in said
+
+
+def save_after(kind, micro_batches, path):
+    run = Run(kind).go(0, micro_batches)
+    run.call(gw.save_checkpoint, path)
+    return run.whole()
+
+
+def load_and_go(kind, path, **options):
+    run = Run(kind)
+    run.call(gw.load_checkpoint, path, **options)
+    found = run.whole()
+    run.go(3, 4)
+    return found
+
+
+def merged(results):
+    return results[0] | {"state": {key: x for each in results for key, x in each["state"].items()}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "loads"),
+    [
+        ("FSDP2", [("FSDP2", 1), ("FSDP2", 3), ("plain", 0)]),
+        ("FSDP2 with factored state", [("FSDP2 with factored state", 1)]),
+        ("ZeRO", [("ZeRO", 3), ("plain", 0)]),
+        ("DDP", [("FSDP2", 1)]),
+    ],
+)
+def test_another_number_of_ranks(kind, loads, tmp_path):
+    path = tmp_path / "run"
+    expected = merged(on_ranks(2, tmp_path, save_after, kind, 3, path)[0])
+    if "FSDP2" not in kind:
+        expected["grads"] = dict.fromkeys(expected["grads"])
+    for other, size in loads:
+        if size:
+            results, said = on_ranks(size, tmp_path, load_and_go, other, path)
+        else:
+            with pytest.warns(UserWarning, match="saved by 2 ranks") as caught:
+                results = [load_and_go(other, path, group=None)]
+            said = " ".join(str(each.message) for each in caught)
+        assert_bit_equal(merged(results), expected)
+        assert "random states cannot carry over" in said
+        assert "1.running_mean" in said
+        assert ("gradients of model differed" in said) == ("FSDP2" not in kind)
+
+
+def save_replicas(path):
+    model = ddp(nn.Linear(512, 512))
+    optimizer = adam(model.parameters())
+    model(torch.randn(2, 512)).sum().backward()
+    optimizer.step()
+    gw.save_checkpoint(path, model, optimizer, group=dist.group.WORLD)
+
+
+def test_what_ranks_hold_alike_is_written_once(tmp_path):
+    on_ranks(2, tmp_path, save_replicas, tmp_path / "run")
+    sizes = [each.stat().st_size / (1 << 20) for each in (tmp_path / "run").glob("*/data-*")]
+    assert [round(each) for each in sizes] == [2, 2]
+
+
+def die_at_a_call(path, victim, count):
+    """The victim is killed at the `count`th call that changes the disk or waits for the others."""
+    calls = iter(range(count - 1, -99, -1))
+
+    def deadly(function):
+        def call(*args, **kwargs):
+            if next(calls) == 0:
+                signal.raise_signal(signal.SIGKILL)
+            return function(*args, **kwargs)
+
+        return call
+
+    run = Run("DDP").go(0, 1)
+    shutil.rmtree(path, ignore_errors=True) if dist.get_rank() == 0 else None
+    run.call(gw.save_checkpoint, path, extra="old")
+    with torch.no_grad():
+        run.model.module[0].bias.fill_(5)
+    if dist.get_rank() == victim:
+        for owner, name in [
+            (os, "mkdir"),
+            (os, "replace"),
+            (shutil, "rmtree"),
+            (dist, "all_gather_object"),
+            (dist, "gather_object"),
+        ]:
+            setattr(owner, name, deadly(getattr(owner, name)))
+    run.call(gw.save_checkpoint, path, extra="new")
+
+
+@pytest.mark.parametrize(
+    ("victim", "counts"),
+    [
+        (0, (3, 7, 9, 11, 12)),
+        (1, (7,)),
+        pytest.param(0, range(1, 14), marks=pytest.mark.slow),
+        pytest.param(1, range(1, 10), marks=pytest.mark.slow),
+    ],
+)
+def test_a_rank_that_is_killed_at_any_phase_leaves_a_whole_checkpoint(victim, counts, tmp_path):
+    path, outcomes = tmp_path / "run", []
+    for count in counts:
+        with started(2, tmp_path, die_at_a_call, path, victim, count) as peers:
+            assert peers[victim].exit_status() == -signal.SIGKILL
+            assert isinstance(unpack(peers[1 - victim].hear())[0], gw.LinkError)
+        model = network()
+        outcomes.append(gw.load_checkpoint(path, model, only=["weights"]))
+        assert bool((model[0].bias == 5).all()) == (outcomes[-1] == "new")
+    assert outcomes[0] == "old"
+    assert len(counts) == 1 or outcomes[-1] == "new"
+    on_ranks(2, tmp_path, save_after, "DDP", 1, path)
+    assert len(list(path.rglob("*"))) == 6
+
+
+def fail_on_one_rank(path):
+    rank, run = dist.get_rank(), Run("DDP").go(0, 2)
+    run.call(gw.save_checkpoint, path)
+    before = run.go(2, 4).whole()
+    with pytest.raises(gw.GraphError, match="cannot travel"):
+        run.call(gw.save_checkpoint, path, extra=rank and object())
+    with pytest.raises(gw.GraphError, match="missing from the file"):
+        run.call(gw.load_checkpoint, path, state=run.state | ({"more": nn.ReLU()} if rank else {}))
+    for file in sorted(path.rglob("*.gw")):
+        whole = file.read_bytes()
+        dist.barrier()
+        if rank == 0:
+            file.write_bytes(whole[:-70] + bytes([whole[-70] ^ 1]) + whole[-69:])
+        dist.barrier()
+        with pytest.raises(gw.FormatError):
+            run.call(gw.load_checkpoint, path)
+        if rank == 0:
+            file.write_bytes(whole)
+    assert_bit_equal(run.whole(), before)
+
+
+def test_what_fails_on_one_rank_fails_on_all_and_changes_nothing(tmp_path):
+    on_ranks(2, tmp_path, fail_on_one_rank, tmp_path / "run")
+
+
+def load_rank_0_s_file(path):
+    found = []
+    for is_synchronized in (False, True):
+        run = Run("DDP")
+        with contextlib.nullcontext() if is_synchronized else run.model.no_sync():
+            run.model(torch.randn(5, 4)).sum().backward()
+        if dist.get_rank() == 0:
+            gw.save_checkpoint(path, run.model.module, run.optimizer)
+        dist.barrier()
+        other = Run("DDP")
+        gw.load_checkpoint(path, other.model, other.optimizer)
+        dist.barrier()
+        found.append((gradients_of(run.model), gradients_of(other.model), torch.rand(3)))
+    return found
+
+
+def test_rank_0_s_file_gives_others_neither_its_draws_nor_its_own_gradients(tmp_path):
+    (first, second), said = on_ranks(2, tmp_path, load_rank_0_s_file, tmp_path / "run.gw")
+    for saved, loaded, _ in (*first, second[1]):
+        assert_bit_equal(loaded, saved)
+    assert set(second[0][1].values()) == {None}
+    assert not first[0][2].equal(second[0][2])
+    assert "rank 1 does not get the gradients" in said
+    assert "group=" in said
+
+
+def save_what_could_not_load(folder):
+    for kind in ("ZeRO", "FSDP2"):
+        with pytest.raises(gw.GraphError, match="pass group="):
+            Run(kind).go(0, 2).call(gw.save_checkpoint, folder / "run.gw", group=None)
+    run = Run("FSDP2")
+    run.model.set_requires_gradient_sync(False)
+    with pytest.raises(gw.GraphError, match="has not reduced"):
+        run.go(0, 1).call(gw.save_checkpoint, folder / "run")
+
+
+def test_a_checkpoint_that_could_not_be_loaded_is_refused(tmp_path):
+    on_ranks(2, tmp_path, save_what_could_not_load, tmp_path)
+    assert not list(tmp_path.glob("run*"))
+
+
+def save_a_frozen_shard(path):
+    runs = [Run("FSDP2") for _ in range(2)]
+    for run in runs:
+        run.model[0].requires_grad_(False)
+    runs[0].go(0, 2).call(gw.save_checkpoint, path, frozen=False)
+    runs[1].call(gw.load_checkpoint, path)
+    assert_bit_equal(runs[1].whole(), runs[0].whole())
+
+
+def test_a_digest_does_not_depend_on_sharding(tmp_path):
+    on_ranks(2, tmp_path, save_a_frozen_shard, tmp_path / "run")
+    gw.load_checkpoint(tmp_path / "run", model := network(), only=["weights"])
+    model[0].bias.data += 1
+    with pytest.raises(gw.GraphError, match=r"0\.bias was frozen"):
+        gw.load_checkpoint(tmp_path / "run", model, only=["weights"])
