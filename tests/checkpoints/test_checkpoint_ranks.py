@@ -278,10 +278,10 @@ def die_at_a_call(path, victim, count):
 @pytest.mark.parametrize(
     ("victim", "counts"),
     [
-        (0, (3, 7, 9, 11, 12)),
-        (1, (7,)),
-        pytest.param(0, range(1, 14), marks=pytest.mark.slow),
-        pytest.param(1, range(1, 10), marks=pytest.mark.slow),
+        (0, (3, 7, 9, 10)),
+        (1, (5,)),
+        pytest.param(0, range(1, 11), marks=pytest.mark.slow),
+        pytest.param(1, range(1, 7), marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_that_is_killed_at_any_phase_leaves_a_whole_checkpoint(victim, counts, tmp_path):
@@ -294,7 +294,7 @@ def test_a_rank_that_is_killed_at_any_phase_leaves_a_whole_checkpoint(victim, co
         outcomes.append(gw.load_checkpoint(path, model, only=["weights"]))
         assert bool((model[0].bias == 5).all()) == (outcomes[-1] == "new")
     assert outcomes[0] == "old"
-    assert len(counts) == 1 or outcomes[-1] == "new"
+    assert outcomes[-1] == ("old" if victim else "new")
     on_ranks(2, tmp_path, save_after, "DDP", 1, path)
     assert len(list(path.rglob("*"))) == 6
 

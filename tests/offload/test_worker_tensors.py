@@ -173,6 +173,17 @@ def test_recurrent_layers(worker, cls, is_packed):
     assert_same_as_at_home(worker, cls(3, 4, 2, bidirectional=True), lambda x: x, program)
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_convolutions_of_a_channels_last_input(worker, batch):
+    def program(network):
+        x = torch.randn(batch, 9, 9, 8).permute(0, 3, 1, 2).requires_grad_()
+        (y := network(x)).square().sum().backward()
+        return y, y.stride(), x.grad, gradients_of(network)
+
+    layers = nn.Conv2d(8, 8, 3, groups=8), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 4, 1)
+    assert_same_as_at_home(worker, nn.Sequential(*layers), lambda x: x, program)
+
+
 OPTIMIZERS = [
     (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "fused": True}),
     (torch.optim.Adam, {"amsgrad": True}),

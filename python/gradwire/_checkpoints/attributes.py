@@ -8,7 +8,7 @@ from torch import Tensor
 from gradwire import _torch
 from gradwire._checkpoints import unread
 from gradwire._checkpoints.references import ReferenceEncoder, is_data
-from gradwire._link.tensors.tensor import RemoteTensor
+from gradwire._link.offload.tensor import OWN_ATTRIBUTES
 from gradwire._objects import subclasses
 from gradwire._objects.walking import take_apart, tensors_in
 
@@ -21,7 +21,7 @@ def _is_all_data(value: Any) -> bool:
 def _state_on(tensor: Any) -> dict[str, Any]:
     """Counters go with the tensors that they count for. Alone, plain values are marks, such as
     which layers to shard, and are the script's to set."""
-    own: set[str] = {_torch.IS_PARAMETER, *RemoteTensor.OWN_ATTRIBUTES}
+    own: set[str] = set(OWN_ATTRIBUTES)
     if subclasses.follows_protocol(type(tensor)):
         own.update(vars(tensor.detach()))
     found = {

@@ -57,6 +57,13 @@ class Filler:
         (live.update if isinstance(live, dict | set) else live.extend)(contents)
         return live
 
+    def take_replaced(self, live: Any, saved: Any) -> list[torch.Tensor]:
+        """Takes out of a dict the tensors that `fill` would replace."""
+        if type(live) is not dict or type(saved) is not dict:
+            return []
+        keys = [key for key, item in saved.items() if torch.is_tensor(item) and key in live]
+        return [live.pop(key) for key in keys if not self._keeps(live[key])]
+
     def _keeps(self, live: Any) -> bool:
         return (
             live is not _ABSENT and id(live) not in self._objects.references and self._stays(live)

@@ -53,7 +53,7 @@ def load_checkpoint(
     options = source.ReadOptions(map_location, (*allow, *known.values()), key, limits)
     background.wait()
     with _naming_malformed_files():
-        checkpoint, notes = _read(file, objects, options, group)
+        checkpoint, notes = _read(file, objects, options, group, parts)
     with ranks.together(group), _naming_malformed_files():
         saved, decoder = checkpoint["members"], ReferenceDecoder(LiveObjects(objects), known)
         if parts is None:
@@ -96,7 +96,11 @@ def _naming_malformed_files() -> Iterator[None]:
 
 
 def _read(
-    file: Any, objects: dict[str, Any], options: source.ReadOptions, group: Any
+    file: Any,
+    objects: dict[str, Any],
+    options: source.ReadOptions,
+    group: Any,
+    parts: set[str] | None,
 ) -> tuple[dict[str, Any], list[ranks.Note]]:
     if files.is_path(file, "read") and os.path.isdir(files.expand(file)):
         from gradwire._checkpoints.folders.reading import read_folder
@@ -104,7 +108,9 @@ def _read(
         return read_folder(files.expand(file), options, group)
     with ranks.together(group):
         layout.check(checkpoint := source.read_file(file, options))
-        checkpoint = migration.upgrade(checkpoint, objects)
+        # Release 1.0 did not note the rank. Whoever asks for the draws takes the file for its own.
+        writer = ranks.position()[0] if parts and "random" in parts else 0
+        checkpoint = migration.upgrade(checkpoint, objects, writer)
         return checkpoint, ranks.withhold_from_others(checkpoint)
 
 

@@ -156,9 +156,9 @@ def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
     if gradient is not None and is_in_bucket(live.grad) and gradient.layout == torch.strided:
         assert live.grad is not None
         return unread.copy_into(live.grad.detach(), gradient)
-    live.grad = None
+    spare, live.grad = unread.spare_memory([live.grad]), None
     if gradient is not None:
-        gradient = laid_out_as(live, unread.read(gradient, live).to(live.device))
+        gradient = laid_out_as(live, unread.read(gradient, live, spare).to(live.device))
         live.grad = remotes.beside(live, gradient)
 
 

@@ -19,7 +19,7 @@ Rename = Callable[[str], str]
 _BY_NAME = ("state_dict", "versions", "gradients", "transient", "withheld")
 
 
-def upgrade(checkpoint: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+def upgrade(checkpoint: dict[str, Any], live: dict[str, Any], writer: int) -> dict[str, Any]:
     if "rank" in checkpoint:
         return checkpoint
     renames = {}
@@ -46,7 +46,7 @@ def upgrade(checkpoint: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
             groups[:] = [list(map(address, group)) for group in groups]
         if member["class"] == "ZeroRedundancyOptimizer":
             _open_state_dict(name, member)
-    return upgraded | {"rank": (0, None)}
+    return upgraded | {"rank": (writer, None)}
 
 
 def _renamer(saved_class: str, live: Any) -> Rename:

@@ -38,12 +38,11 @@ class ModuleMember(Member):
         self._self_loading: list[str] = []
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        tables = [(path, _torch.module_tensors(module)) for path, module in self._layers]
         return {
             f"{path}.{key}".lstrip("."): tensor
-            for kind in (0, 1)  # Parameters, and then buffers.
-            for path, table in tables
-            for key, tensor in table[kind].items()  # type: ignore[attr-defined]
+            for table_of in (_torch.parameter_table, _torch.buffer_table)
+            for path, module in self._layers
+            for key, tensor in table_of(module).items()
             if tensor is not None
         }
 
@@ -53,7 +52,7 @@ class ModuleMember(Member):
             if isinstance(value, numbers.Integral)
             else float(value)
             for path, module in self._layers
-            if _torch.wrapped_child(module) is None
+            if _torch.wrapped_child(module) is None and not remotes.is_far_module(module)
             for key, value in vars(module).items()
             if issubclass(type(value), numbers.Real) and type(value) is not bool
         }

@@ -193,11 +193,8 @@ def _what_stays(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], 
     return stays
 
 
-def _settle(owner: Any, entries: Any, is_fused: bool, objects: LiveObjects) -> Any:
-    """Reads one owner's state, onto its device. Step counts stay on the CPU, as torch's need."""
-    tensor = next(owner.parameters(), None) if isinstance(owner, nn.Module) else owner
-    like = tensor if isinstance(tensor, torch.Tensor) else None
-    entries = unread.read_all(entries, like, objects.references)
+def _move_state(entries: dict[Any, Any], owner: torch.Tensor, is_fused: bool) -> None:
+    """Puts state on its owner's device. Step counts stay on the CPU, as torch's optimizers need."""
 
     def move(value: Any, device: torch.device) -> Any:
         if isinstance(value, list):  # In place, unlike map_instances: an attribute may share it.
@@ -205,12 +202,10 @@ def _settle(owner: Any, entries: Any, is_fused: bool, objects: LiveObjects) -> A
         is_elsewhere = isinstance(value, torch.Tensor) and value.device != device
         return value.to(device) if is_elsewhere else value
 
-    for key, value in entries.items() if like is not None and isinstance(entries, dict) else ():
-        assert like is not None
-        entries[key] = move(value, _torch.CPU if key == "step" and not is_fused else like.device)
+    for key, value in entries.items():
+        entries[key] = move(value, _torch.CPU if key == "step" and not is_fused else owner.device)
         if is_fused and isinstance(value, torch.Tensor):
-            entries[key] = laid_out_as(like, entries[key])
-    return entries
+            entries[key] = laid_out_as(owner, entries[key])
 
 
 def _put_back(
@@ -237,7 +232,10 @@ def _put_back(
         del optimizer.state[key]
     # One owner at a time, so that the old state is freed as the new is read.
     for owner, entries in state.items():
-        filler.update(
-            optimizer.state, {owner: _settle(owner, entries, id(owner) in fused, objects)}
-        )
+        spare = unread.spare_memory(filler.take_replaced(optimizer.state.get(owner), entries))
+        like = next(owner.parameters(), None) if isinstance(owner, nn.Module) else owner
+        entries = unread.read_all(entries, like, objects.references, spare)
+        if isinstance(like, torch.Tensor) and isinstance(entries, dict):
+            _move_state(entries, like, id(owner) in fused)
+        filler.update(optimizer.state, {owner: entries})
     filler.update(vars(optimizer), insides["attributes"])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradwire._checkpoints.names import plain_modules
 from gradwire._link.client import progress
+from gradwire._link.client.mirror import Mirror
 from gradwire._link.client.remote import Remote
 from gradwire._link.offload.tensor import Flag
 from gradwire._link.tensors.tensor import RemoteTensor, fetch, is_sealed
@@ -64,3 +65,7 @@ def beside(live: Tensor, saved: Tensor) -> Tensor:
 def is_blank(value: object) -> bool:
     """Whether it is an offloaded weight that waits to be loaded."""
     return isinstance(value, RemoteTensor) and bool(value._handle.access & Flag.BLANK)
+
+
+def is_far_module(module: nn.Module) -> bool:
+    return isinstance(module, Mirror)

@@ -52,9 +52,9 @@ def save_checkpoint(
     file = os.path.join(os.getcwd(), files.expand(file)) if is_path and not blocking else file
     write: Callable[[], None]
     if group is not None:
-        from gradwire._checkpoints.folders.writing import plan_folder
+        from gradwire._checkpoints.folders.writing import prepare_folder
 
-        write = plan_folder(files.expand(file), checkpoint, group, key, blocking)
+        write = prepare_folder(files.expand(file), checkpoint, group, key, blocking)
     else:
         ranks.check_whole(checkpoint["members"])
         outgoing = encode(checkpoint, graph=False, key=key, replies=False)
@@ -62,7 +62,10 @@ def save_checkpoint(
             write = functools.partial(outgoing.save, file, durable=True)
         else:
             write = functools.partial(files.write_all, file, outgoing.to_bytes(), durable=True)
-    return write() if blocking else background.start(write)
+    if not blocking:
+        return background.start(write)
+    write()
+    return None
 
 
 def _describe(objects: dict[str, Any], extra: Any, frozen: bool, group: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ resident.
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,8 +35,8 @@ places: weakref.WeakKeyDictionary[torch.UntypedStorage, Place] = weakref.WeakKey
 # The storage that was read for each, so that tensors which shared memory do so again.
 _copies: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
-_TRIM_BYTES = 8 << 20
-_allocated = 0
+
+Spare = Sequence[torch.UntypedStorage]
 
 
 class ShardedValue(Tensor):
@@ -134,7 +134,7 @@ def _has_same_bytes(target: Tensor, saved: Tensor) -> bool:
     return form[0] == form[1] and _is_dense(target) and bool(target.data_ptr())
 
 
-def read(saved: Tensor, like: Any = None) -> Tensor:
+def read(saved: Tensor, like: Any = None, spare: Spare = ()) -> Tensor:
     """A saved tensor with memory of its own. Beside a DTensor, it is sharded as that is."""
     is_sharded = isinstance(saved, ShardedValue)
     if is_distributed(like) and not is_distributed(saved) and saved.shape == like.shape:
@@ -144,7 +144,7 @@ def read(saved: Tensor, like: Any = None) -> Tensor:
     elif is_sharded:
         copy = torch.empty(saved.shape, dtype=saved.dtype, device=_torch.CPU)
     else:
-        return _read_in_place(saved)
+        return _read_in_place(saved, spare)
     copy_into(copy, saved)
     return copy
 
@@ -157,19 +157,24 @@ def _empty_on(mesh: Any, saved: Any) -> Tensor:
     return distributed.empty(saved.shape, dtype=saved.dtype, device_mesh=mesh, placements=placed)
 
 
-def _allocate(size: int) -> Tensor:
-    """malloc cannot put an aligned block where one of the same size has just been freed. So the
-    state that a load replaces would stay resident, unless it is given back now and then."""
-    global _allocated
-    if (_allocated := _allocated + size) >= _TRIM_BYTES:
-        _allocated = 0
-        _C.trim_heap()
+def spare_memory(tensors: Iterable[Any]) -> Spare:
+    """For tensors that are about to be dropped. New memory would cost more than the reading."""
+    plain = (x for x in tensors if type(x) is Tensor and x.is_cpu and x.layout == torch.strided)
+    return [each.untyped_storage() for each in plain]
+
+
+def _allocate(size: int, spare: Spare) -> Tensor:
+    for storage in spare:
+        is_free = _torch.is_unused(storage) and storage.resizable() and not storage.is_shared()
+        # Asking for a writable address ends any sharing by copy-on-write.
+        if is_free and storage.nbytes() == size and storage.data_ptr():
+            return torch.empty(0, dtype=torch.uint8, device=_torch.CPU).set_(storage)
     memory = storages.allocate(size, zeroed=False)
     _C.prefer_huge_pages(memory)
     return memory
 
 
-def _read_in_place(saved: Tensor) -> Tensor:
+def _read_in_place(saved: Tensor, spare: Spare) -> Tensor:
     """It stays the same object, so that all who hold it follow."""
     if (place := _place_of(saved)) is None:
         return saved
@@ -178,7 +183,7 @@ def _read_in_place(saved: Tensor) -> Tensor:
         saved.data = saved.data.to(place.device, copy=True)
         return saved
     if (storage := _copies[mapped]() if mapped in _copies else None) is None:
-        _read_bytes(place, 0, memory := _allocate(mapped.nbytes()))
+        _read_bytes(place, 0, memory := _allocate(mapped.nbytes(), spare))
         storage = memory.to(place.device).untyped_storage()
         _copies[mapped] = weakref.ref(storage)
     empty = torch.empty(0, dtype=saved.dtype, device=place.device)
@@ -186,16 +191,16 @@ def _read_in_place(saved: Tensor) -> Tensor:
     return saved
 
 
-def read_all(value: Any, like: Tensor | None, live: Container[int] = ()) -> Any:
+def read_all(value: Any, like: Tensor | None, live: Container[int] = (), spare: Spare = ()) -> Any:
     """`read` for the tensors in plain containers, but for those whose ids are `live`."""
     if id(value) in live:
         return value
     if type(value) is tuple:
-        return tuple(read_all(item, like, live) for item in value)
+        return tuple(read_all(item, like, live, spare) for item in value)
     if type(value) in (list, dict):
         for key in range(len(value)) if type(value) is list else value:
-            value[key] = read_all(value[key], like, live)
-    return read(value, like) if isinstance(value, Tensor) else value
+            value[key] = read_all(value[key], like, live, spare)
+    return read(value, like, spare) if isinstance(value, Tensor) else value
 
 
 class ReadingCopies(redispatching.SideMode):

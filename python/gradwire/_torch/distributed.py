@@ -24,7 +24,7 @@ def unreduced_gradients(model: nn.Module) -> Iterator[str]:
     for path, module in model.named_modules():
         if not _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
             continue
-        state = module._get_fsdp_state()  # type: ignore[operator]
+        state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         for group in filter(None, groups):
             held = [group._partial_reduce_output]

@@ -16,6 +16,8 @@ has_autocast_rule = private("_dispatch_has_kernel_for_dispatch_key", "recording"
 dispatch_key_for_device = private("_dispatch_key_for_device", "map_location")
 _has_computed_kernel = private("_dispatch_has_computed_kernel_for_dispatch_key", "map_location")
 _has_own_kernel = private("_dispatch_has_kernel_for_dispatch_key", "offload")
+_convolution_backend = private("_select_conv_backend", "offload")
+_convolution_format = private("_conv_determine_backend_memory_format", "offload")
 _COMPOSITE_KEY = private("DispatchKey.CompositeImplicitAutograd", "offload")
 
 
@@ -52,6 +54,15 @@ def composite_kernel(overload: Any) -> Callable[..., Any] | None:
     if not _has_own_kernel(name, key) or _has_own_kernel(name, "CPU"):
         return None
     return functools.partial(overload._op_dk, key)
+
+
+def convolution_format(arguments: Mapping[str, Any]) -> torch.memory_format:
+    """That of the results of a convolution, or of its backward, with these arguments by name."""
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    tensors = arguments["input"], arguments["weight"]
+    backend = _convolution_backend(*tensors, arguments.get("bias"), *map(arguments.get, names))
+    found: torch.memory_format = _convolution_format(*tensors, backend)
+    return found
 
 
 def is_op(function: Any) -> bool:

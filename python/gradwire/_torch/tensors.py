@@ -28,6 +28,7 @@ set_conjugate = private("_set_conj", "shared memory")
 set_negative = private("_set_neg", "shared memory")
 set_versions = private("_autograd._unsafe_set_version_counter", "tracing a backward")
 same_memory = private("_is_alias_of", "stages")
+_storage_use_count = private("_storage_Use_Count", "checkpoints")
 CreationMeta = private("_autograd.CreationMeta", "views")
 creation_meta = private("_autograd._get_creation_meta", "views")
 set_creation_meta = private("_autograd._set_creation_meta", "views")
@@ -59,6 +60,11 @@ def storage_id(tensor: Tensor) -> int | None:
 def generator_id(generator: torch.Generator) -> int:
     """The same for each Python object of one generator."""
     return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def is_unused(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor is on it any more."""
+    return bool(_storage_use_count(storage._cdata) == 1)
 
 
 def sparse_indices(tensor: Tensor) -> Tensor:

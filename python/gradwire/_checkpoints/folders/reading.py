@@ -5,8 +5,14 @@ import os
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 
 from gradwire._checkpoints import layout, ranks, source, unread
 from gradwire._checkpoints.folders import manifest, resizing, storing
@@ -52,7 +58,7 @@ class _Folder:
         if not manifest.SAVE_NAME.fullmatch(str(self._save)) or type(self.ranks) is not int:
             raise FormatError("the checkpoint's manifest is malformed")
         self._files: dict[str, OpenFile] = {}
-        self._pieces: dict[int, dict[Any, Tensor]] = {}
+        self._data: dict[int, dict[str, Any]] = {}
         self._sharded: dict[str, Tensor] = {}
 
     def _open(self, path: str) -> OpenFile:
@@ -78,41 +84,53 @@ class _Folder:
             raise FormatError(f"{path} belongs to another save or another rank")
         return found
 
-    def description(self, writer: int) -> dict[str, Any]:
-        layout.check(found := self._decode(writer, 0, source.bulk_of_checkpoint))
-        return found  # type: ignore[no-any-return]
+    def _data_of(self, writer: int) -> dict[str, Any]:
+        if writer not in self._data:
+            self._data[writer] = self._decode(writer, 1, lambda obj: [obj])
+        return self._data[writer]
 
-    def _piece(self, name: str, offsets: tuple[int, ...], writer: int) -> Tensor:
-        if writer not in self._pieces:
-            self._pieces[writer] = self._decode(writer, 1, lambda obj: [obj])["pieces"]
-        return self._pieces[writer][name, offsets]
+    def description(self, writer: int) -> dict[str, Any]:
+        """Its references have the names that the ranks share, so that they can be compared."""
+        layout.check(found := self._decode(writer, 0, source.bulk_of_checkpoint))
+        names = self._data_of(writer)["names"]
+
+        def rename(value: Any, path: str) -> Any:
+            return (*value[:2], names[value[2]], value[3]) if _is_stored(value) else value
+
+        for name, holder, key in layout.bulk_of(found):
+            holder[key] = storing.map_places(rename, holder[key], name)
+        return found  # type: ignore[no-any-return]
 
     def find(self, value: Any, path: str) -> Any:
         """The tensor that a reference stands for."""
-        if isinstance(value, Tensor) or value[:2] != (TAG, storing.STORED):
+        if not _is_stored(value):
             return value
         name, dimensions = value[2:]
         sizes, dtype, chunks = self._tensors[name]
         # Finding every piece now leaves nothing to fail while the model is being written.
-        pieces = {offsets: self._piece(name, offsets, writer) for offsets, _, writer in chunks}
+        pieces = {
+            offsets: self._data_of(writer)["pieces"][name, offsets] for offsets, _, writer in chunks
+        }
         if dimensions is None:
             return next(iter(pieces.values()))
         fill = functools.partial(_fill, name, sizes, dtype, pieces)
         return self._sharded.setdefault(name, unread.sharded_value(sizes, dtype, dimensions, fill))
 
 
+def _is_stored(value: Any) -> bool:
+    return not isinstance(value, Tensor) and value[:2] == (TAG, storing.STORED)
+
+
 def _fill(
     name: str, sizes: Any, dtype: torch.dtype, pieces: dict[Any, Tensor], target: Tensor
 ) -> None:
     """torch says which part of which piece goes where in the target, or in this rank's shard."""
-    chunks = [dcp.ChunkStorageMetadata(torch.Size(at), each.shape) for at, each in pieces.items()]
-    stored = dcp.TensorStorageMetadata(
-        dcp.metadata.TensorProperties(dtype), torch.Size(sizes), chunks
-    )
+    chunks = [ChunkStorageMetadata(torch.Size(at), each.shape) for at, each in pieces.items()]
+    stored = TensorStorageMetadata(TensorProperties(dtype), torch.Size(sizes), chunks)
     is_direct = unread.is_distributed(target) or type(target.detach()) is Tensor
     whole = target.detach() if is_direct else torch.empty(sizes, dtype=dtype)
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner({name: whole}, dcp.Metadata({name: stored}))
+    planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    planner.set_up_planner({name: whole}, Metadata({name: stored}))
     with torch.no_grad():
         for item in planner.create_local_plan().items:
             piece = pieces[tuple(item.storage_index.offset or ())]

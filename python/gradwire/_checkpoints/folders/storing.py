@@ -59,10 +59,10 @@ def _entangled(checkpoint: dict[str, Any]) -> Iterator[int | None]:
 
 
 def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-    """Leaves a reference in the place of each, and returns them by their names."""
+    """Leaves a reference in the place of each, and returns them by their paths."""
     tensors: dict[str, Tensor] = {}
     references: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    entangled, has_peers = set(_entangled(checkpoint)), checkpoint["rank"][1] > 1
+    entangled = set(_entangled(checkpoint))
 
     def take(tensor: Any, path: str) -> Any:
         is_sharded = is_distributed(tensor) and not any(x.is_partial() for x in tensor.placements)
@@ -71,13 +71,10 @@ def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
             return tensor
         identity = (id(tensor),) if is_sharded or not local.numel() else _identity(local)
         if identity not in references:
-            name, dimensions = f"{path} {tensor.dtype} {list(tensor.shape)}", None
-            if is_sharded:
-                name += f" on {tensor.device_mesh.mesh.min().item()}"
-                dimensions = [getattr(each, "dim", None) for each in tensor.placements]
-            elif has_peers:
-                name += f" {_C.checksum(storages.value_bytes(tensor).cpu()):08x}"
-            tensors[name], references[identity] = tensor.detach(), (TAG, STORED, name, dimensions)
+            dimensions = (
+                [getattr(x, "dim", None) for x in tensor.placements] if is_sharded else None
+            )
+            tensors[path], references[identity] = tensor.detach(), (TAG, STORED, path, dimensions)
         return references[identity]
 
     originals = []  # No id may be used again meanwhile.
@@ -89,6 +86,13 @@ def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
             _check_rebuildable(name, local)
             checkpoint.setdefault("local", []).append(name)
     return tensors
+
+
+def shared_name(path: str, tensor: Any, has_peers: bool) -> str:
+    name = f"{path} {tensor.dtype} {list(tensor.shape)}"
+    if is_distributed(tensor):
+        return f"{name} on {tensor.device_mesh.mesh.min().item()}"
+    return f"{name} {_C.checksum(storages.value_bytes(tensor).cpu()):08x}" if has_peers else name
 
 
 def _check_rebuildable(name: str, tensors: list[Any]) -> None:

@@ -9,26 +9,20 @@ from torch import Tensor
 
 from gradwire import _torch
 from gradwire._contract import RemoteOpPlan, RemoteResultPlan
+from gradwire._link.offload.foreseeing import foresee
 from gradwire._link.offload.routes import Route, leaves_the_worker, route_of
 from gradwire._link.offload.tensor import Flag, WorkerTensor, lazy_flags, set_lazy_flags
 from gradwire._link.offload.uploads import is_dense
 from gradwire._link.tensors import operators, worker_ops
 from gradwire._link.tensors.dispatch import OpCall
-from gradwire._link.tensors.plans import ALIASES, on_meta, only_result
+from gradwire._link.tensors.plans import ALIASES, only_result
 from gradwire._link.tensors.tensor import geometry_of
 from gradwire._link.tensors.worker_ops import ABSENT, CONTIGUOUS, Order, WorkerOp
-from gradwire._objects.walking import map_instances, tensors_in
+from gradwire._objects.walking import tensors_in
 
 _LAZY = Flag.CONJUGATE | Flag.NEGATIVE
 # Their results have the strides that they are asked for, or those of their arguments.
 _AS_THEY_COME = ("aten::new_empty_strided", "aten::_foreach_")
-# Their meta kernels give other sizes or dtypes than the CPU's.
-_MISLEADING_META = (
-    "aten::_batch_norm_with_update",
-    "aten::addbmm_",
-    "aten::multilabel_margin_loss_forward",
-)
-_NORMS = ("aten::native_batch_norm", "aten::_native_batch_norm_legit", "aten::native_layer_norm")
 
 
 def make_plan(
@@ -51,18 +45,12 @@ def make_plan(
     flags = [each._handle.access for each in call.tensors if isinstance(each, WorkerTensor)]
     if any(each & Flag.BLANK for each in flags) or depends_on_default_dtype(call):
         return None
-    if name in _MISLEADING_META:
-        return None
     if name in operators.FUSED or name == operators.UNSCALE:
         return RemoteOpPlan(name, True, False, (), None)
-    try:
-        with _torch.unobserved():
-            on_meta_call = OpCall.of(op, *_meta_arguments(args, kwargs))
-            result = _as_on_cpu(on_meta_call, op(*on_meta_call.args, **on_meta_call.kwargs))
-    except Exception:
-        return None  # It has no meta kernel, its sizes depend on data, or it is about to fail.
+    if (foreseen := foresee(call)) is None:
+        return None
     inherited = Flag.IN_STATE_DICT * (bool(flags) and all(x & Flag.IN_STATE_DICT for x in flags))
-    return _plan_from(on_meta_call, result, inherited)
+    return _plan_from(*foreseen, inherited)
 
 
 def depends_on_default_dtype(call: OpCall) -> bool:
@@ -71,29 +59,6 @@ def depends_on_default_dtype(call: OpCall) -> bool:
     if torch.get_default_dtype() == torch.float32 or any(is_inexact) or not call.tensors:
         return False
     return torch.Tag.pointwise in call.op.tags and call.op.name() != "aten::clone"
-
-
-def _meta_arguments(args: Any, kwargs: dict[str, Any]) -> Any:
-    def convert(tensor: Tensor) -> Tensor:
-        made = on_meta(tensor)
-        _torch.set_conjugate(made, tensor.is_conj())
-        _torch.set_negative(made, tensor.is_neg())
-        return made
-
-    args, kwargs = map_instances(convert, (args, kwargs))
-    return args, kwargs | {"device": torch.device("meta")} if "device" in kwargs else kwargs
-
-
-def _as_on_cpu(call: OpCall, result: Any) -> Any:
-    """The meta kernels of the norms give the statistics that CUDA's would."""
-    if call.op.name().partition(".")[0] not in _NORMS:
-        return result
-    output, *statistics = result
-    is_mixed = len({each.dtype for each in call.tensors}) > 1
-    arguments = dict(zip(worker_ops.argument_names(call.op), call.args, strict=False))
-    is_frozen = "momentum" in arguments and not arguments.get("training")
-    dtype = torch.float32 if is_mixed else output.dtype
-    return output, *(x.new_empty((0,) if is_frozen else x.shape, dtype=dtype) for x in statistics)
 
 
 def _plan_from(call: OpCall, result: Any, inherited: int) -> RemoteOpPlan | None:
