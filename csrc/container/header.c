@@ -54,17 +54,25 @@ static bool has_at(gw_bytes bytes, size_t offset, const char *text, size_t size)
 
 #define HAS_AT(bytes, offset, literal) has_at(bytes, offset, literal, sizeof(literal) - 1)
 
+#define CONVERT "make a gradwire file of it with `gradwire convert FILE model.gw`"
+
 /* Says what bytes with the wrong magic are. */
 static const char *diagnose(gw_bytes bytes) {
+    /* This comes first, since the length before it may look like the start of anything. */
+    if (HAS_AT(bytes, 4, "\0\0\0\0{")) {
+        return "not a gradwire message: this is a safetensors file; read it with safetensors, "
+               "or " CONVERT;
+    }
     if (HAS_AT(bytes, 0, "PK\3\4")) {
         return "not a gradwire message: this is a zip archive, as torch.save writes; read it "
-               "with torch.load";
+               "with torch.load, or " CONVERT;
     }
     if (HAS_AT(bytes, 0, "\x80") && bytes.size > 1 && bytes.data[1] >= 2 && bytes.data[1] <= 5) {
-        return "not a gradwire message: this is a pickle, or a file in torch.save's legacy format";
+        return "not a gradwire message: this is a pickle, or a file in torch.save's legacy format; "
+               "if it is the latter, " CONVERT;
     }
-    if (HAS_AT(bytes, 4, "\0\0\0\0{")) {
-        return "not a gradwire message: this is a safetensors file; read it with safetensors";
+    if (HAS_AT(bytes, 0, "{\"") || HAS_AT(bytes, 0, "{\n") || HAS_AT(bytes, 0, "{\r")) {
+        return "not a gradwire message: this is JSON; if it is an index of shards, " CONVERT;
     }
     /* Re-encoding drops the first byte or widens it, after a byte order mark perhaps. */
     for (size_t offset = 0; offset <= 6; offset++) {

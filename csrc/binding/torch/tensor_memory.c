@@ -26,6 +26,15 @@ static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     return gw_memoryview_of(tensor, memory, info.extent, true);
 }
 
+static PyObject *checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    gw_tensor_info info;
+    if (inspect_dense(tensor, &info) < 0) {
+        return NULL;
+    }
+    return PyLong_FromUnsignedLong(
+        info.extent == 0 ? 0 : gw_crc32c(0, gw_memory_at(info.address), info.extent));
+}
+
 static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
     gw_tensor_info info;
     if (inspect_dense(tensor, &info) < 0) {
@@ -115,6 +124,7 @@ int gw_tensor_memory_init(PyObject *module) {
     static PyMethodDef functions[] = {
         {"memory_of", memory_of, METH_O,
          "Returns a writable memoryview of a dense CPU tensor's bytes."},
+        {"checksum_of", checksum_of, METH_O, "Returns the CRC32C of a dense CPU tensor's bytes."},
         {"page_out", page_out, METH_O,
          "Lets the system take back a dense CPU tensor's pages. Its values stay as they are."},
         {"prefer_huge_pages", prefer_huge_pages, METH_O,

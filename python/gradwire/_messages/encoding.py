@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from gradwire import _C, _torch
+from gradwire._contract import ReducedObject
 from gradwire._format import codecs, files, signing, tables
 from gradwire._messages import receipts
 from gradwire._objects import attributes, naming, registry, sending, views
@@ -52,13 +53,25 @@ def _check_options(record: object, weights: str, hooks: str, codec: str | None) 
         codecs.check(codec)
 
 
+def _omitting_stage_grads(encoder: _C.Encoder, reduce: registry.Reduce, value: Any) -> Any:
+    """A stage is a model to hand on, and its gradients would disclose the last batch."""
+    reduced = reduce(value)
+    if type(reduced) is ReducedObject and reduced.kind == "stage":
+        encoder.omit_grads(reduced.contents["tensors"].values())
+    return reduced
+
+
 def _start(
-    obj: Any, graph: bool, grads: bool, weights: list[Tensor], keeps_gaps: bool
+    obj: Any, graph: bool, grads: bool | None, weights: list[Tensor], keeps_gaps: bool
 ) -> _C.Encoder:
-    encoder = _C.Encoder(grads, keeps_gaps)
+    sends_grads = True if grads is None else grads
+    encoder = _C.Encoder(sends_grads, keeps_gaps)
     if weights:
         encoder.omit_grads(weights)
-    sending.add_object(encoder, obj, registry.reducer(graph, grads))
+    reduce = registry.reducer(graph, sends_grads)
+    if grads is None:
+        reduce = partial(_omitting_stage_grads, encoder, reduce)
+    sending.add_object(encoder, obj, reduce)
     if encoder.roots_share():
         views.link_views(encoder)
     return encoder
@@ -86,7 +99,7 @@ def encode(
     model: nn.Module | None = None,
     names: Mapping[str, Tensor] | None = None,
     weights: str = "embed",
-    grads: bool = True,
+    grads: bool | None = None,
     hooks: str = "error",
     codec: str | None = None,
     key: signing.Key | None = None,

@@ -31,7 +31,7 @@ def dumps(
     model: nn.Module | None = None,
     names: Mapping[str, Tensor] | None = None,
     weights: str = "embed",
-    grads: bool = True,
+    grads: bool | None = None,
     hooks: str = "error",
     codec: str | None = None,
     key: Key | None = None,
@@ -45,7 +45,7 @@ def dumps(
         graph: If false, makes a cut: only values travel, and gradients come back by `backward`.
         model, names: Name the leaves, for `leaves` and for binding.
         weights: "embed" sends the named weights; "ref" sends a digest of each.
-        grads: Whether each `.grad` travels.
+        grads: Whether each `.grad` travels. By default it does, except a stage's.
         hooks: "error" refuses a graph that has a hook; "drop" sends it without.
         codec: "sparse" or "zstd", which are lossless; or, for a cut, "fp16", "bf16" or "int8".
         key: Signs the message.

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.distributions import Distribution
 
 from gradwire._torch.lookup import private
@@ -12,6 +13,8 @@ DataDependentError = private(
     "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode", "making a stage"
 )
 """Raised in a trace by a branch on a tensor's values."""
+
+_FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode", "making a stage")
 
 # What each class of a size's expression computes. Some are sympy's, and the rest torch's own.
 _OPERATIONS = {
@@ -74,6 +77,26 @@ def is_reentrant_checkpoint(function: type) -> bool:
 def only_saves_inputs(function: type) -> bool:
     """Whether this is the autograd.Function with which torch 2.11 keeps a checkpoint's inputs."""
     return function.__name__ == "_NoopSaveInputs"
+
+
+def without_memory() -> Any:
+    """A context in which new tensors have sizes, a dtype and a device, but no values."""
+    return _FakeTensorMode()
+
+
+@contextlib.contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """Export notes the Python stack at each op, which takes a tenth of its time."""
+    settings = getattr(torch.fx, "config", None)
+    before = getattr(settings, "do_not_emit_stack_traces", None)
+    if settings is None or before is None:
+        yield
+        return
+    settings.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        settings.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Makes stages: traces each mode, cuts the programs, and checks the result against the module."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,16 +12,25 @@ import torch
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._replay.ops import is_allowed
 from gradwire._stages.making.assemble import Assembly, TracedMode
-from gradwire._stages.making.compare import Tensors
+from gradwire._stages.making.compare import first_difference
+from gradwire._stages.making.cuts import Cuts, check_cuts, cuts_in_run, parse_cuts
 from gradwire._stages.making.example import make_example
 from gradwire._stages.making.functional_module import FunctionalModule, Mode, SlotKind
 from gradwire._stages.making.graph import Graph, Op
 from gradwire._stages.making.partition import place_exits
-from gradwire._stages.making.specializer import Specializer
+from gradwire._stages.making.progress import Progress
+from gradwire._stages.making.specializer import MODE_NAMES, ReferenceRun, Specializer
+from gradwire._stages.making.trials import Forward, Tensors
+from gradwire._stages.making.watch import USE_REMOTE
 from gradwire._stages.module import Stage
 from gradwire.errors import GraphError
 
 _lock = threading.RLock()  # torch.export keeps its state in globals.
+
+_NO_SUCH_MODE = (
+    "the module computes something else now than in train mode or in eval mode, which are all that "
+    "its stage could tell apart. Call its train() or eval() first, or give a Keras layer training="
+)
 
 
 def build_stages(
@@ -29,42 +39,140 @@ def build_stages(
     with _lock, _neutral_settings():
         functional = FunctionalModule(module)
         forward = getattr(module, "call", None) if functional.keras.layers else None
-        example = make_example(forward or module.forward, args, kwargs, free)
-        cuts = _parse_cuts(functional, after)
-        specializer = Specializer(functional, example, cuts)
+        example = functools.partial(make_example, forward or module.forward, args, kwargs)
+        asked, cuts = example(free), parse_cuts(functional, after)
+        size = sum(slot.tensor.numel() * slot.tensor.itemsize for slot in functional.slots.values())
+        title = f"{'splitting' if cuts else 'making a stage of'} {type(module).__name__}"
+        with contextlib.closing(Progress(title, size)) as progress:
+            builder = _Builder(Specializer(functional, asked, cuts), cuts, progress)
+            builder.run_module()
+            try:
+                stages, cautions = builder.build()
+            except GraphError as error:
+                if asked.free and "free=()" not in str(error):
+                    fixed = Specializer(functional, example(()), cuts)
+                    if _Builder(fixed, cuts, progress).succeeds():
+                        reason = str(error).removesuffix(f". {USE_REMOTE}")
+                        error.args = (f"{reason}. It works with free=(), which fixes every size",)
+                raise
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=3)
+    return stages
 
-        modes: dict[Mode, dict[str, bool]] = {
-            mode: functional.training_flags(mode) for mode in (True, False)
-        }
-        present = functional.training_flags(False if functional.keras.frozen else None)
-        if present not in modes.values():
-            modes[None] = present
-        found = {mode: TracedMode(modes[mode], specializer.find(mode)) for mode in modes}
-        if cuts:
+
+class _Builder:
+    """Takes the quick steps first, for every mode, so that a refusal comes early."""
+
+    def __init__(self, specializer: Specializer, cuts: Cuts, progress: Progress) -> None:
+        self._specializer = specializer
+        self._functional = specializer.functional
+        self._cuts = cuts
+        self._progress = progress
+        self._flags: dict[Mode, dict[str, bool]] = {}
+        self._runs: dict[Mode, ReferenceRun] = {}
+        self._present: Mode = None  # The mode that computes what a call of the module does now.
+
+    def succeeds(self) -> bool:
+        try:
+            self.run_module()
+            self.build()
+        except Exception:
+            return False
+        return True
+
+    def run_module(self) -> None:
+        functional = self._functional
+        flags = self._flags = {mode: functional.training_flags(mode) for mode in (True, False)}
+        self._progress.expect(len(flags) * (3 if self._cuts else 2))
+        for mode in flags:
+            self._runs[mode] = self._run(mode)
+        now = functional.training_flags(None)
+        if functional.keras.is_block:
+            # Keras has no mode. A plain call is usually as with training=False, but need not be.
+            now = dict.fromkeys(now, True) | {"": False}
+            candidates = [False, True]
+        else:
+            candidates = [mode for mode in (True, False) if flags[mode] == now]
+            if candidates and not any(map(_has_own_train, functional.modules.values())):
+                self._present = candidates[0]
+                return
+        self._progress.expect(1)
+        run = self._run(None)
+        self._present = next((mode for mode in candidates if _alike(run, self._runs[mode])), None)
+        if self._present is None:
+            if now in flags.values():
+                raise GraphError(_NO_SUCH_MODE)
+            flags[None], self._runs[None] = now, run
+            self._progress.expect(2 if self._cuts else 1)
+
+    def _run(self, mode: Mode) -> ReferenceRun:
+        with self._progress.step(f"running it {MODE_NAMES[mode]}"):
+            run = self._specializer.run_example(mode)
+        runs = [*self._runs.values(), run]
+        check_cuts(self._cuts, [cuts_in_run(self._cuts, each.modules) for each in runs])
+        return run
+
+    def build(self) -> tuple[list[Stage], list[str]]:
+        """The stages, and what to warn of."""
+        specializer, progress = self._specializer, self._progress
+        found: dict[Mode, TracedMode] = {}
+        for mode, run in self._runs.items():
+            with progress.step(f"tracing it {MODE_NAMES[mode]}"):
+                found[mode] = TracedMode(self._flags[mode], specializer.trace_general(mode, run))
+            progress.expect(len(specializer.corners_of(found[mode].programs.general)))
+        self._refuse_early(found)
+        for mode, each in found.items():
+            for corner in specializer.corners_of(each.programs.general):
+                with progress.step(f"checking it {MODE_NAMES[mode]} at sizes of 1"):
+                    specializer.try_corner(mode, each.programs, corner)
+        if self._cuts:
             _align_corners(specializer, found)
-        graphs = [graph for mode in found.values() for graph in mode.graphs()]
-        _check_cuts(graphs, list(cuts.values()))
-        _settle_updates(functional, graphs)
-
-        parts = {op: part for graph in graphs for op, part in place_exits(graph).items()}
-        assembly = Assembly(specializer, list(found.values()), parts)
-        if cuts:
-            for mode, each in found.items():
+        assembly, parts = self._assemble(found)
+        for mode, each in found.items() if self._cuts else ():
+            with progress.step(f"checking the stages {MODE_NAMES[mode]}"):
                 if _keeps_draw_order(each.programs.general, parts):
                     _check_chain(specializer, assembly, mode, each)
-        stages = assembly.stages(functional.copy_state(), present)
-    if tied := assembly.tied():
-        listed = ", ".join(" = ".join(functional.slots[slot].names) for slot in tied)
-        warnings.warn(
-            f"tied across a cut: {listed}. These stages share one tensor, but stages saved to "
-            "separate files each get a copy: freeze it there, or sum its gradients yourself",
-            stacklevel=3,
-        )
-    if unlisted := sorted({name for graph in graphs for name in _unlisted(graph.ops)}):
-        warnings.warn(
-            f"to load this stage, a process needs these ops, and allow={unlisted}", stacklevel=3
-        )
-    return stages
+        stages = assembly.stages(self._functional.copy_state(), self._flags[self._present])
+        # A stage tells that mode from eval mode by the flags of its submodules.
+        is_mixed_block = self._present is None and self._functional.keras.is_block
+        if is_mixed_block and not all(list(stage.children()) for stage in stages):
+            raise GraphError(_NO_SUCH_MODE)
+        return stages, list(self._cautions(assembly, found))
+
+    def _refuse_early(self, found: dict[Mode, TracedMode]) -> None:
+        """Assembles the general programs alone, since the corners may take as long again."""
+        generals = [each.programs.general for each in found.values()]
+        updates = [graph.updates for graph in generals]
+        self._assemble(found)
+        for graph, before in zip(generals, updates, strict=True):
+            graph.updates = before  # A corner may yet read what was dropped as unread.
+
+    def _assemble(self, found: dict[Mode, TracedMode]) -> tuple[Assembly, dict[Op, int]]:
+        graphs = [graph for mode in found.values() for graph in mode.graphs()]
+        check_cuts(self._cuts, [list(graph.cuts) for graph in graphs])
+        _settle_updates(self._functional, graphs)
+        parts = {op: part for graph in graphs for op, part in place_exits(graph).items()}
+        return Assembly(self._specializer, list(found.values()), parts), parts
+
+    def _cautions(self, assembly: Assembly, found: dict[Mode, TracedMode]) -> Iterator[str]:
+        if tied := assembly.tied():
+            listed = ", ".join(" = ".join(self._functional.slots[slot].names) for slot in tied)
+            yield (
+                f"tied across a cut: {listed}. These stages share one tensor, but stages saved to "
+                "separate files each get a copy: freeze it there, or sum its gradients yourself"
+            )
+        graphs = [graph for mode in found.values() for graph in mode.graphs()]
+        if unlisted := sorted({name for graph in graphs for name in _unlisted(graph.ops)}):
+            yield f"to load this stage, a process needs these ops, and allow={unlisted}"
+
+
+def _has_own_train(module: torch.nn.Module) -> bool:
+    """Such a method may change more than the flags, and may not have been called yet."""
+    return getattr(module.train, "__func__", None) is not torch.nn.Module.train
+
+
+def _alike(first: ReferenceRun, second: ReferenceRun) -> bool:
+    return first.calls == second.calls and first_difference(first.outcome, second.outcome) is None
 
 
 def _unlisted(ops: list[Op]) -> Iterator[str]:
@@ -87,34 +195,6 @@ def _neutral_settings() -> Iterator[None]:
         for device_type in {"cpu", accelerator.type if accelerator else "cpu"}:
             settings.enter_context(torch.autocast(device_type, enabled=False))
         yield
-
-
-def _parse_cuts(
-    functional: FunctionalModule, after: Sequence[str]
-) -> dict[tuple[str, int | None], str]:
-    first_paths = {id(module): path for path, module in functional.module.named_modules()}
-    cuts: dict[tuple[str, int | None], str] = {}
-    for name in [after] if isinstance(after, str) else after:
-        path, _, number = name.partition("#")
-        if not path or path not in functional.modules or (number and not number.isdecimal()):
-            known = ", ".join(name for name, _ in functional.module.named_children())
-            raise ValueError(f"the model has no submodule {name!r}; its children are {known}")
-        key = first_paths[id(functional.modules[path])], int(number) if number else None
-        if key in cuts:
-            raise ValueError(f"after= names {name} twice")
-        cuts[key] = name
-    return cuts
-
-
-def _check_cuts(graphs: list[Graph], names: list[str]) -> None:
-    for graph in graphs:
-        if absent := [name for name in names if name not in graph.cuts]:
-            raise ValueError(
-                f"cannot cut after {', '.join(absent)}: the model must call it in both train and "
-                "eval mode. For a ModuleList, name one of its items"
-            )
-        if list(graph.cuts) != list(graphs[0].cuts):
-            raise GraphError("the modules in after= do not always run in the same order")
 
 
 def _align_corners(specializer: Specializer, found: dict[Mode, TracedMode]) -> None:
@@ -164,15 +244,18 @@ def _check_chain(
     specializer: Specializer, assembly: Assembly, mode: Mode, found: TracedMode
 ) -> None:
     """Compares the finished stages, run one after another, with the real run."""
-    state = specializer.state()
-    first, *others = assembly.stages(state, found.training)
 
-    def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
-        value = first(**specializer.example.named_arguments(tensors))
-        for stage in others:
-            value = stage(value)
-        buffers = {name: each for stage in [first, *others] for name, each in stage.named_buffers()}
-        return value, {name: each for name, each in buffers.items() if name in state}
+    def make_call(state: dict[str, torch.Tensor]) -> Forward:
+        stages = assembly.stages(state, found.training)
 
-    outcome = specializer.observe(call, specializer.example, state, repeats=2)
+        def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
+            value = stages[0](**specializer.example.named_arguments(tensors))
+            for stage in stages[1:]:
+                value = stage(value)
+            buffers = {name: each for stage in stages for name, each in stage.named_buffers()}
+            return value, {name: each for name, each in buffers.items() if name in state}
+
+        return call
+
+    outcome = specializer.observe(make_call, specializer.example, repeats=2)
     specializer.require_same(outcome, found.programs.run, mode)

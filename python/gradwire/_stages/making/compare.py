@@ -1,120 +1,200 @@
-"""Runs the module and its stage on the example, and compares all that they produce.
+"""Compares all that the module and its stage produce on the example.
 
 This catches whatever tracing gets wrong that no specific check looks for.
+
+Only a checksum of each tensor is kept, since the two usually agree in every bit. If some do not,
+both are run again for those tensors, as many at a time as a limit on memory allows, to see whether
+they agree to rounding.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from gradwire._torch import pytree
+from gradwire import _C
+from gradwire._format import storages
+from gradwire._stages.making.trials import Listener, Trial
 
-SECOND_CALL = "in a second call"
-
-Tensors = Mapping[str, torch.Tensor]
-# Takes the inputs, and returns the output and the state after it.
-Forward = Callable[[Sequence[torch.Tensor]], tuple[Any, Tensors]]
+# Tensors are compared in pieces of so many elements, so that temporaries are small.
+_PIECE = 1 << 18
+_LEAST_BYTES_AT_A_TIME = 1 << 24
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """What is kept of a tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    layout: torch.layout
+    checksum: int
+    is_cpu: bool = dataclasses.field(compare=False)
+
+    @property
+    def size(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+def _summary(tensor: torch.Tensor) -> Summary:
+    values = tensor.dequantize() if tensor.is_quantized else tensor
+    checksum = _C.checksum_of(storages.value_bytes(values).cpu())
+    return Summary(tensor.shape, tensor.dtype, tensor.layout, checksum, tensor.is_cpu)
+
+
 class Outcome:
-    """What calls of a module produced, by descriptions that an error can quote."""
+    """What a trial produced: plain values, and summaries of tensors and of gradients' terms."""
 
-    values: dict[str, Any] = dataclasses.field(default_factory=dict)
-    gradients: dict[str, torch.Tensor | None] = dataclasses.field(default_factory=dict)
-
-
-def observe(call: Forward, inputs: Tensors, state: Tensors, repeats: int) -> Outcome:
-    """Makes `repeats` calls, and keeps their results and the gradients of the first.
-
-    A second call reveals state that is kept in Python. Its floating inputs are halved, which keeps
-    them in the usual ranges and exposes anything that the first call derived from its data.
-    """
-    outcome = Outcome()
-    leaves = {name: each for name, each in {**inputs, **state}.items() if each.requires_grad}
-    for repeat in range(repeats):
-        copies = [
-            tensor / 2 if repeat and tensor.is_floating_point() else tensor.clone()
-            for tensor in inputs.values()
-        ]
-        output, after = call(copies)
-        named = {
-            f"output{pytree.keystr(path)}": leaf
-            for path, leaf in pytree.tree_flatten_with_path(output)[0]
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self.gradients: dict[str, list[Summary]] = {}
+        self.values = {
+            name: _summary(value) if torch.is_tensor(value) else value
+            for name, value in trial(self._note).items()
         }
-        if repeat == 0:
-            outcome.gradients = _gradients(list(named.values()), leaves)
-        named |= dict(zip(inputs, copies, strict=True))
-        if repeat == repeats - 1:
-            named |= after
-            named |= {f"the history of {name}": each.is_leaf for name, each in after.items()}
-        for name, value in named.items():
-            description = f"{name} {SECOND_CALL}" if repeat else name
-            outcome.values[description] = value.detach() if torch.is_tensor(value) else value
-    return outcome
+
+    def _note(self, name: str, term: torch.Tensor | None, is_last: bool) -> None:
+        if term is not None:
+            self.gradients.setdefault(name, []).append(_summary(term))
 
 
-def _gradients(outputs: list[Any], leaves: Tensors) -> dict[str, torch.Tensor | None]:
-    roots = [each for each in outputs if isinstance(each, torch.Tensor) and each.requires_grad]
-    gradients: Sequence[torch.Tensor | None] = [None] * len(leaves)
-    if roots and leaves:
-        generator = torch.Generator().manual_seed(0)
-        weights = [torch.randn(root.shape, generator=generator).to(root) for root in roots]
-        # autograd.grad would fail on a reentrant checkpoint, before tracing could give advice.
-        torch.autograd.backward(roots, weights)
-        gradients = [leaf.grad for leaf in leaves.values()]
-        for leaf in leaves.values():
-            leaf.grad = None
-    names = [f"the gradient of {name}" for name in leaves]
-    return dict(zip(names, gradients, strict=True))
+class _Distance(NamedTuple):
+    """The norms of a difference, and of what was expected."""
+
+    error: float
+    scale: float
 
 
 def first_difference(actual: Outcome, expected: Outcome) -> str | None:
     """Describes the first value of `actual` that is not `expected`'s within rounding."""
-    pairs = [(name, value, expected.values.get(name)) for name, value in actual.values.items()]
-    tensors = [each for _, _, each in pairs if torch.is_tensor(each)]
+    doubtful: dict[str, Summary] = {}
+    for name, ours in actual.values.items():
+        theirs = expected.values.get(name)
+        if type(ours) is not type(theirs):
+            return name
+        if isinstance(ours, Summary) and ours != theirs:
+            doubtful[name] = ours
+        elif ours != theirs and ours == ours:
+            return name
+    for name in expected.values.keys() - actual.values.keys():
+        if name.startswith(("output[", "output.")) and expected.values[name] is not None:
+            return name
+    for name in expected.gradients | actual.gradients:
+        terms = expected.gradients.get(name) or actual.gradients[name]
+        if actual.gradients.get(name) != expected.gradients.get(name):
+            doubtful[name] = terms[0]
+    return _beyond_rounding(actual, expected, doubtful) if doubtful else None
+
+
+def _beyond_rounding(actual: Outcome, expected: Outcome, doubtful: dict[str, Summary]) -> str | None:
+    tensors = [each for each in actual.values.values() if isinstance(each, Summary)]
     epsilon = max(
-        (torch.finfo(each.dtype).eps for each in tensors if each.is_floating_point()),
+        (torch.finfo(each.dtype).eps for each in tensors if each.dtype.is_floating_point),
         default=torch.finfo(torch.float32).eps,
     )
     # A library may pick other kernels while it is traced, so the tolerance is loose. Bit-equal
     # results on the CPU show that it did not, and then the gradients get a tight one.
-    exact = all(_within(ours, theirs, 0, 0) for _, ours, theirs in pairs)
-    exact = exact and all(each.is_cpu for each in tensors)
-    tolerance = min(math.sqrt(epsilon), 100 * epsilon) if exact else math.sqrt(epsilon)
-    for name, ours, theirs in pairs:
-        if not _within(ours, theirs, tolerance, 0):
-            return name
-    # A gradient that is zero in theory, such as a bias before BatchNorm, is all rounding error.
-    norms = [_norm(each) for each in expected.gradients.values() if each is not None]
-    floor = 10 * epsilon * max(norms, default=0)
-    for name, theirs in expected.gradients.items():
-        if not _within(actual.gradients.get(name), theirs, tolerance, floor):
-            return name
+    loose = math.sqrt(epsilon)
+    exact = all(each.is_cpu for each in tensors)
+    limit = max(sum(each.size for each in tensors) // 3, _LEAST_BYTES_AT_A_TIME)
+    for names in _in_groups(doubtful, limit):  # Values come before gradients.
+        distances, largest_gradient = _measure(actual.trial, expected.trial, names)
+        for name in names:
+            error, scale = distances.get(name, _Distance(math.inf, 0))
+            if name in actual.values:
+                exact, allowed = exact and error == 0, loose * scale
+            else:
+                # A gradient that is zero in theory, such as a bias before BatchNorm, is all
+                # rounding error.
+                tolerance = min(loose, 100 * epsilon) if exact else loose
+                allowed = tolerance * scale + 10 * epsilon * largest_gradient
+            if not error <= allowed:
+                return name
     return None
 
 
-def _within(ours: Any, theirs: Any, tolerance: float, floor: float) -> bool:
-    if not (torch.is_tensor(ours) and torch.is_tensor(theirs)):
-        return type(ours) is type(theirs) and (ours == theirs or ours != ours)
+def _in_groups(tensors: dict[str, Summary], limit: int) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for name, summary in tensors.items():
+        if group and size + summary.size > limit:
+            yield group
+            group, size = [], 0
+        group.append(name)
+        size += summary.size
+    yield group
+
+
+def _measure(
+    actual: Trial, expected: Trial, names: Collection[str]
+) -> tuple[dict[str, _Distance], float]:
+    """The distances of these tensors, where both trials have them, and the largest gradient."""
+    kept: dict[str, torch.Tensor] = {}
+    distances: dict[str, _Distance] = {}
+    norms = [0.0]
+
+    def keep(name: str, gradient: torch.Tensor) -> None:
+        norms.append(_norm(gradient))
+        if name in names:
+            kept[name] = gradient
+
+    def compare(name: str, ours: Any) -> None:
+        if name in kept and torch.is_tensor(ours):
+            distances[name] = _distance(ours, kept.pop(name))
+
+    values = expected(_summing(keep, lambda _: True))
+    kept |= {name: values[name].clone() for name in names if torch.is_tensor(values.get(name))}
+    del values
+    for name, value in actual(_summing(compare, kept.__contains__)).items():
+        compare(name, value)
+    return distances, max(norms)
+
+
+def _summing(take: Callable[[str, torch.Tensor], None], wanted: Callable[[str], bool]) -> Listener:
+    """Adds up the terms of each gradient that is wanted, and hands on the sum."""
+    sums: dict[str, torch.Tensor] = {}
+
+    def listen(name: str, term: torch.Tensor | None, is_last: bool) -> None:
+        if term is not None and wanted(name):
+            if name not in sums:
+                sums[name] = term.clone()  # The backward pass may still use the term.
+            elif sums[name].layout == torch.strided:
+                sums[name] += term
+            else:
+                sums[name] = term + sums[name]
+        if is_last and name in sums:
+            take(name, sums.pop(name))
+
+    return listen
+
+
+def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> _Distance:
+    different = _Distance(math.inf, 0)
     if (ours.shape, ours.dtype, ours.layout) != (theirs.shape, theirs.dtype, theirs.layout):
-        return False
-    ours, theirs = ours.to_dense(), theirs.to_dense()
-    if torch.equal(ours, theirs):
-        return True
-    if not (ours.is_floating_point() or ours.is_complex()):
-        return False
-    finite = theirs.isfinite()
-    if not torch.allclose(ours[~finite], theirs[~finite], equal_nan=True):
-        return False
-    if not ours[finite].isfinite().all():
-        return False
-    return _norm(ours[finite] - theirs[finite]) <= tolerance * _norm(theirs) + floor
+        return different
+    error = 0.0
+    for first, second in zip(_pieces(ours), _pieces(theirs), strict=True):
+        if torch.equal(first, second):
+            continue
+        if not (first.is_floating_point() or first.is_complex()):
+            return different
+        finite = second.isfinite()
+        if not finite.all():
+            if not torch.allclose(first[~finite], second[~finite], equal_nan=True):
+                return different
+            first, second = first[finite], second[finite]
+        if not first.isfinite().all():
+            return different
+        error = math.hypot(error, _norm(first - second))
+    return _Distance(error, _norm(theirs) if error else 0)
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensor.to_dense().reshape(-1).split(_PIECE)
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    magnitudes = tensor.to_dense().abs().nan_to_num(0, 0, 0)
-    return float(torch.linalg.vector_norm(magnitudes.cpu(), dtype=torch.float64))
+    magnitudes = (piece.abs().nan_to_num(0, 0, 0).cpu() for piece in _pieces(tensor))
+    return math.hypot(*(torch.linalg.vector_norm(each, dtype=torch.float64) for each in magnitudes))

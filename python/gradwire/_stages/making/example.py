@@ -41,6 +41,10 @@ class Example:
     def size_name(self, place: Place) -> str:
         return f"{self.names[place[0]]}.shape[{place[1]}]"
 
+    def fixed(self) -> Self:
+        """The example with no free size."""
+        return dataclasses.replace(self, free=frozenset(), required=frozenset())
+
     def with_ones(self, places: frozenset[Place]) -> Self:
         """The example with these sizes fixed at 1."""
         tensors = list(self.tensors)

@@ -13,18 +13,17 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from gradwire import _torch
-from gradwire._stages.making.example import LITERALS, Example
+from gradwire._stages.making.example import Example
 from gradwire._stages.making.export_patches import export_patches
 from gradwire._stages.making.function_patch import patch_functions
 from gradwire._stages.making.functional_module import FunctionalModule, Mode
 from gradwire._stages.making.functions import FunctionTracer
 from gradwire._stages.making.markers import Event, Markers
+from gradwire._stages.making.outputs import SYMBOLIC, check_output
 from gradwire._stages.making.watch import USE_REMOTE, CallWatcher, user_line
 from gradwire._torch import pytree
-from gradwire._torch.export import DataDependentError
+from gradwire._torch.export import DataDependentError, without_stack_traces
 from gradwire.errors import GraphError
-
-_SYMBOLIC = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # These return their argument when it needs no conversion, and the tracer then takes every later
 # use of the argument for a use of the result. That is wrong once the stage has another dtype.
@@ -168,7 +167,7 @@ def _export(
         for number in range(len(inputs))
     ]
     try:
-        with _quiet():
+        with _quiet(), without_stack_traces():
             program = torch.export.export(
                 _Harness(run),
                 (list(inputs), list(state.values())),
@@ -218,16 +217,10 @@ def _note_modules(functional: FunctionalModule, markers: Markers, running: list[
 
 def _separate(output: Any) -> tuple[Any, list[Any]]:
     """The output with RESULT in place of each traced value, and those values."""
-    leaves, structure = pytree.tree_flatten_with_path(output)
-    for path, leaf in leaves:
-        if not isinstance(leaf, (*_SYMBOLIC, *LITERALS)):
-            raise GraphError(
-                f"output{pytree.keystr(path)} is a {type(leaf).__name__}. A stage returns tensors "
-                "and plain values, in lists, tuples, dicts and registered pytree nodes"
-                + (". Pass use_cache=False" if type(leaf).__name__.endswith("Cache") else "")
-            )
-    marked = [RESULT if isinstance(leaf, _SYMBOLIC) else leaf for _, leaf in leaves]
-    return structure.unflatten(marked), [leaf for _, leaf in leaves if isinstance(leaf, _SYMBOLIC)]
+    check_output(output)
+    leaves, structure = pytree.tree_flatten(output)
+    marked = [RESULT if isinstance(leaf, SYMBOLIC) else leaf for leaf in leaves]
+    return structure.unflatten(marked), [leaf for leaf in leaves if isinstance(leaf, SYMBOLIC)]
 
 
 @contextlib.contextmanager

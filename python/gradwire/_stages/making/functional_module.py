@@ -69,6 +69,7 @@ class FunctionalModule:
         self.order: list[str] = []  # Every name, in the order of the module's state dict.
         self.slots = self._find_slots()
         _refuse_backward_hooks(self.modules, self.slots)
+        self._copies: dict[Any, torch.Tensor] = {}
         tensors = [slot.tensor for slot in self.slots.values()]
         self.reference = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
@@ -84,7 +85,10 @@ class FunctionalModule:
             return {path: module.training for path, module in self.modules.items()}
 
     def copy_state(self) -> dict[str, torch.Tensor]:
-        """A copy of each slot's tensor, by its first name."""
+        """A copy of each slot's tensor, by its first name.
+
+        Each call overwrites the memory of the one before, so there is one copy of the weights.
+        """
         copies: dict[Any, torch.Tensor] = {}
         state: dict[str, torch.Tensor] = {}
         for name, slot in self.slots.items():
@@ -94,13 +98,24 @@ class FunctionalModule:
             if tensor.layout == torch.strided and tensor.data_ptr():
                 key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
             if key not in copies:
-                copies[key] = tensor.clone()
+                copies[key] = self._copy(key, tensor)
             if slot.kind is SlotKind.PARAMETER:
                 state[name] = nn.Parameter(copies[key], slot.tensor.requires_grad)
             else:
                 wants_gradient = slot.tensor.requires_grad and slot.tensor.is_leaf
                 state[name] = copies[key].detach().requires_grad_(wants_gradient)
+            if slot.tensor.is_leaf and slot.tensor.grad_dtype != tensor.dtype:
+                state[name].grad_dtype = slot.tensor.grad_dtype
         return state
+
+    def _copy(self, key: Any, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            return tensor.clone()
+        copy = self._copies.get(key)
+        if copy is None or copy.untyped_storage().nbytes() != copy.nbytes:  # A run resized it.
+            self._copies[key] = tensor.clone()
+            return self._copies[key]
+        return copy.copy_(tensor)
 
     @contextlib.contextmanager
     def borrowed(self, state: Mapping[str, torch.Tensor], mode: Mode) -> Iterator[list[str]]:
@@ -123,7 +138,7 @@ class FunctionalModule:
             for name, tensor in state.items():
                 for table, key in self.slots[name].homes:
                     table[key] = tensor
-            self.keras.prepare()
+            self.keras.prepare(mode)
             wanted = {name: tensor.requires_grad for name, tensor in state.items()}
             if mode is not None:
                 with ForbidWrites():

@@ -24,8 +24,14 @@ class KerasLayers:
             if not getattr(layer, "built", True):
                 raise GraphError(f"the Keras layer {layer.name} is not built: call it once first")
         # Keras runs a frozen block as in inference. Its stage can be unfrozen, so it gets both
-        # programs and starts in eval mode.
-        self.frozen = self._root is not None and not self._root.trainable
+        # programs.
+        self._frozen = self._root is not None and not self._root.trainable
+        self._training: bool | None = None
+
+    @property
+    def is_block(self) -> bool:
+        """Whether the module is itself a Keras layer, whose `training` flag Keras ignores."""
+        return self._root is not None
 
     def weights(self) -> Iterator[tuple[torch.Tensor, tuple[dict[str, Any], str], bool]]:
         """Each variable's tensor, where Keras keeps it, and whether gradients can ever train it.
@@ -36,15 +42,19 @@ class KerasLayers:
         for variable in self.variables:
             yield variable._value, (vars(variable), "_value"), id(variable) in learned
 
-    def prepare(self) -> None:
-        """Unfreezes the layers for a run. `FunctionalModule.borrowed` undoes it."""
-        if self.frozen:
+    def prepare(self, training: bool | None) -> None:
+        """Unfreezes the layers for a run, which `FunctionalModule.borrowed` undoes.
+
+        With None, the block is to run as a plain call of it does.
+        """
+        self._training = training
+        if self._frozen and training is not None:
             for layer in self.layers:
                 vars(layer)["_trainable"] = True
 
     def call_options(self) -> dict[str, Any]:
         """Keras takes its mode from an argument, where torch has a flag."""
-        return {} if self._root is None else {"training": self._root.training}
+        return {} if self._root is None or self._training is None else {"training": self._training}
 
 
 def _nested(layer: Any) -> Any:

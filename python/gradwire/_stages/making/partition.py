@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from gradwire._stages.making.graph import Graph, Op, Variable, close, variables_in
+from gradwire._stages.making.outputs import named_leaves
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
 
@@ -148,8 +149,8 @@ def partition(graph: Graph, parts: dict[Op, int], count: int) -> list[Piece]:
     """Divides a graph into `count` pieces, last first: each returns what the next one lacks."""
     made_in = {result: parts[op] for op in graph.ops for result in op.results}
     output_names = {
-        leaf: f"output{pytree.keystr(path)}"
-        for path, leaf in pytree.tree_flatten_with_path(graph.outputs)[0]
+        leaf: name
+        for name, leaf in named_leaves(graph.outputs)
         if isinstance(leaf, Variable) and leaf in made_in
     }
     pieces: list[Piece] = []

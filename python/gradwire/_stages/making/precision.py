@@ -34,8 +34,8 @@ def mentions_dtype(lowered: Lowered) -> bool:
     )
 
 
-def follow_dtype(lowered: Lowered, other: Lowered) -> None:
-    """Replaces the constants that depend on the dtype, or marks the graph as fixed to its own."""
+def follow_dtype(lowered: Lowered, other: Lowered) -> str | None:
+    """Replaces the constants that depend on the dtype, or says why that cannot be done."""
     graph = lowered.graph
     pairs = dict(
         zip([*graph.inputs, *graph.state], [*other.graph.inputs, *other.graph.state], strict=True)
@@ -45,6 +45,8 @@ def follow_dtype(lowered: Lowered, other: Lowered) -> None:
         if isinstance(ours, list | tuple):
             return [unify(*pair) for pair in _zip(ours, theirs)]
         if isinstance(ours, Variable):
+            if ours.shape is None and ours.formula is not None and isinstance(theirs, int | float):
+                return ours  # It is computed from free sizes, which the other trace has fixed.
             if not isinstance(theirs, Variable) or pairs.get(ours, theirs) is not theirs:
                 raise _Different
             return ours
@@ -80,11 +82,11 @@ def follow_dtype(lowered: Lowered, other: Lowered) -> None:
             edits.append((op, unify(op.args, twin.args), kwargs))
             pairs.update(_zip(op.results, twin.results))
     except _Different:
-        graph.dtype_refusal = f"the module runs another program in {other.graph.dtype}{where}"
-        return
+        return f"the module runs another program in {other.graph.dtype}{where}"
     graph.constants.update(constants)
     for op, args, kwargs in edits:
         op.args, op.kwargs = args, kwargs
+    return None
 
 
 def _zip(ours: Any, theirs: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,35 +1,35 @@
 """Finds the programs that a module runs, and checks each against the module itself."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._stages.making import functions, precision
-from gradwire._stages.making.compare import (
-    SECOND_CALL,
-    Forward,
-    Outcome,
-    Tensors,
-    first_difference,
-    observe,
-)
+from gradwire._stages.making.compare import Outcome, first_difference
+from gradwire._stages.making.cuts import Cuts, counting_calls
 from gradwire._stages.making.emit import pattern_of, variant_payload
 from gradwire._stages.making.example import Example, Place
 from gradwire._stages.making.export import export
 from gradwire._stages.making.functional_module import FunctionalModule, Mode, SlotKind
 from gradwire._stages.making.graph import Graph
 from gradwire._stages.making.lower import Lowered, Lowering
+from gradwire._stages.making.outputs import check_output
 from gradwire._stages.making.partition import Flow, drop_unused, partition
+from gradwire._stages.making.trials import SECOND_CALL, Forward, Listener, Tensors, run_trial
 from gradwire._stages.making.watch import USE_REMOTE, forbid_python_draws, watched
 from gradwire._stages.variants import Variant, choose_variant
+from gradwire._torch.export import without_memory
 from gradwire.errors import GraphError
 
 # Each combination of free sizes is tried at 1, so their number must stay small.
 _MOST_FREE_SIZES = 6
+
+MODE_NAMES = {True: "in train mode", False: "in eval mode", None: "in its present mode"}
 
 Corner = frozenset[Place]  # The free sizes that are 1.
 
@@ -40,6 +40,7 @@ class ReferenceRun:
 
     outcome: Outcome
     calls: list[str]
+    modules: list[str]  # The paths of the modules to cut after, each time that one returned.
 
 
 @dataclasses.dataclass
@@ -59,7 +60,7 @@ class Specializer:
         self,
         functional: FunctionalModule,
         example: Example,
-        cuts: dict[tuple[str, int | None], str],
+        cuts: Cuts,
     ) -> None:
         self.functional = functional
         self.example = example
@@ -75,35 +76,35 @@ class Specializer:
         self._thawed = True
         self._random_states = random_states()
 
-    def find(self, mode: Mode) -> ModePrograms:
-        """The general program for a mode, and one for each corner where that does not serve."""
+    def run_example(self, mode: Mode) -> ReferenceRun:
         try:
-            run = self._first_run(mode)
+            return self._first_run(mode)
         except Exception as error:
             if self.example.doubled and not isinstance(error, GraphError):
                 error.add_note(
                     f"The example was doubled in {', '.join(self.example.doubled)}, since a free "
-                    "size cannot be traced at 1. Give a larger one, or name the sizes with free="
+                    "size cannot be traced at 1. Give a larger one, or name the sizes with free= "
+                    "(free=() for none)"
                 )
             raise
-        general = self._trace(mode, self.example, run, repeats=2)
-        programs = ModePrograms(run, general, {})
-        variant = self._variant(general, self.example)
-        for corner in self.corners_of(general):
-            example = self.example.with_ones(corner)
-            try:
-                small = self._run_module(mode, example, repeats=1)
-            except Exception as error:
-                programs.corners[corner] = self._refusal(corner, error)
-                continue
-            beyond_another = any(other < corner for other in programs.corners)
-            if (
-                beyond_another
-                or small.calls != run.calls
-                or not self._serves(variant, example, small)
-            ):
-                programs.corners[corner] = self.trace_corner(mode, corner)
-        return programs
+
+    def trace_general(self, mode: Mode, run: ReferenceRun) -> ModePrograms:
+        return ModePrograms(run, self._trace(mode, self.example, run, repeats=2), {})
+
+    def try_corner(self, mode: Mode, programs: ModePrograms, corner: Corner) -> None:
+        """Gives a corner its own program, or a refusal, if the general one does not serve it."""
+        example = self.example.with_ones(corner)
+        try:
+            small = self._run_module(mode, example, repeats=1)
+        except Exception as error:
+            programs.corners[corner] = self._refusal(corner, error)
+            return
+        if (
+            any(other < corner for other in programs.corners)
+            or small.calls != programs.run.calls
+            or not self._serves(self._variant(programs.general, self.example), example, small)
+        ):
+            programs.corners[corner] = self.trace_corner(mode, corner, small)
 
     def corners_of(self, graph: Graph) -> list[Corner]:
         """Every combination of the independent free sizes, smaller ones first."""
@@ -123,20 +124,33 @@ class Specializer:
             for chosen in itertools.combinations(places.values(), count)
         ]
 
-    def trace_corner(self, mode: Mode, corner: Corner) -> Graph | str:
+    def trace_corner(self, mode: Mode, corner: Corner, run: ReferenceRun | None = None) -> Graph | str:
         """The corner's own program, or the reason why it has none."""
         example = self.example.with_ones(corner)
         try:
-            return self._trace(mode, example, self._run_module(mode, example, 1), repeats=1)
+            return self._trace(mode, example, run or self._run_module(mode, example, 1), repeats=1)
         except Exception as error:
             return self._refusal(corner, error)
 
     def corner_name(self, corner: Corner) -> str:
         return " and ".join(f"{self.example.size_name(place)} is 1" for place in sorted(corner))
 
-    def observe(self, call: Forward, example: Example, state: Tensors, repeats: int) -> Outcome:
+    def observe(
+        self, make_call: Callable[[dict[str, torch.Tensor]], Forward], example: Example, repeats: int
+    ) -> Outcome:
+        """The outcome of what `make_call` makes of a fresh state."""
+
+        def trial(listener: Listener) -> dict[str, Any]:
+            state = self.state()
+            return self._run(make_call(state), example, state, repeats, listener)
+
+        return Outcome(trial)
+
+    def _run(
+        self, call: Forward, example: Example, state: Tensors, repeats: int, listener: Listener
+    ) -> dict[str, Any]:
         restore_random_states(self._random_states)
-        return observe(call, self._inputs(example), state, repeats)
+        return run_trial(call, self._inputs(example), state, repeats, listener)
 
     def _inputs(self, example: Example) -> dict[str, torch.Tensor]:
         return {
@@ -154,7 +168,6 @@ class Specializer:
     def require_same(self, actual: Outcome, run: ReferenceRun, mode: Mode) -> None:
         difference = first_difference(actual, run.outcome)
         if difference is not None:
-            described = {True: "in train mode", False: "in eval mode", None: "in its present mode"}
             cause = (
                 "The module keeps state that a stage cannot. If it sets itself up from its first "
                 "batch, run it once first; otherwise use a buffer of a fixed shape"
@@ -163,7 +176,7 @@ class Specializer:
                 f"saved-tensor hooks, seeding or changing requires_grad. {USE_REMOTE}"
             )
             raise GraphError(
-                f"the traced program differs from the module {described[mode]}, in {difference}. "
+                f"the traced program differs from the module {MODE_NAMES[mode]}, in {difference}. "
                 + cause
             )
 
@@ -187,36 +200,39 @@ class Specializer:
         return self._run_module(mode, self.example, repeats=2)
 
     def _run_module(self, mode: Mode, example: Example, repeats: int) -> ReferenceRun:
-        functional, state = self.functional, self.state()
-        calls: list[list[str]] = []
+        functional = self.functional
+        made: list[tuple[list[str], list[str]]] = []
 
-        def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
-            args, kwargs = example.call_arguments(tensors)
-            before = functional.plain_attributes()
-            with watched() as watch:
-                output = functional.call(args, kwargs)
-            after = functional.plain_attributes()
-            changed = [name for name, value in before.items() if after.get(name) != value]
-            if calls and changed:  # The first call may fill caches.
-                raise GraphError(
-                    f"each call changes {', '.join(changed)}, which a stage would keep at one "
-                    "value. Hold it in a buffer"
-                )
-            calls.append(watch.calls)
-            return output, functional.current_state(state)
+        def trial(listener: Listener) -> dict[str, Any]:
+            state = self.state()
+            made.clear()
 
-        with functional.borrowed(state, mode), forbid_python_draws():
-            return ReferenceRun(self.observe(call, example, state, repeats), calls[0])
+            def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
+                args, kwargs = example.call_arguments(tensors)
+                before = functional.plain_attributes()
+                with counting_calls(functional, self._cuts) as modules, watched() as watch:
+                    output = functional.call(args, kwargs)
+                check_output(output)
+                after = functional.plain_attributes()
+                changed = [name for name, value in before.items() if after.get(name) != value]
+                if made and changed:  # The first call may fill caches.
+                    raise GraphError(
+                        f"each call changes {', '.join(changed)}, which a stage would keep at one "
+                        "value. Hold it in a buffer"
+                    )
+                made.append((watch.calls, modules))
+                return output, functional.current_state(state)
+
+            with functional.borrowed(state, mode), forbid_python_draws():
+                return self._run(call, example, state, repeats, listener)
+
+        return ReferenceRun(Outcome(trial), *made[0])
 
     def _trace(self, mode: Mode, example: Example, run: ReferenceRun, repeats: int) -> Graph:
         lowered = self._lower(mode, example, self._dtype)
         graph = lowered.graph
         if precision.mentions_dtype(lowered):
-            other = precision.other_dtype(self._dtype)
-            try:
-                precision.follow_dtype(lowered, self._lower(mode, example, other))
-            except GraphError:
-                graph.dtype_refusal = f"the module cannot be traced in {other}"
+            graph.dtype_refusal = self._follow_dtype(mode, example, lowered)
         for op, call in lowered.calls.items():
             functions.fold(op, call)
         self._settle_state(graph)
@@ -228,10 +244,37 @@ class Specializer:
         self.require_same(outcome, run, mode)
         return graph
 
+    def _follow_dtype(self, mode: Mode, example: Example, lowered: Lowered) -> str | None:
+        """Lets the program follow `.to(dtype)`, or says why it cannot.
+
+        A trace with fixed sizes is much quicker, and serves unless fixing them changes the ops.
+        """
+        other = precision.other_dtype(self._dtype)
+        for attempt in [example.fixed(), example] if example.free else [example]:
+            try:
+                refusal = precision.follow_dtype(lowered, self._lower(mode, attempt, other))
+            except GraphError:
+                refusal = f"the module cannot be traced in {other}"
+            if refusal is None:
+                break
+        return refusal
+
     def _lower(self, mode: Mode, example: Example, dtype: torch.dtype) -> Lowered:
+        no_memory = contextlib.nullcontext() if dtype == self._dtype else without_memory()
+        addresses: set[int] = set()
+
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
             # Export reads no values, and would mistake shared memory for a tie.
-            empty = torch.empty_like(tensor, dtype=dtype if tensor.dtype == self._dtype else None)
+            wanted = dtype if tensor.dtype == self._dtype else tensor.dtype
+            if tensor.layout != torch.strided or tensor.is_quantized:
+                empty = torch.empty_like(tensor, dtype=wanted)
+            elif dtype == self._dtype and tensor.data_ptr() not in addresses:
+                addresses.add(tensor.data_ptr())
+                empty = tensor.detach()
+            else:
+                sizes, strides, device = tensor.shape, tensor.stride(), tensor.device
+                with no_memory:
+                    empty = torch.empty_strided(sizes, strides, dtype=wanted, device=device)
             if isinstance(tensor, torch.nn.Parameter):
                 return torch.nn.Parameter(empty, tensor.requires_grad)
             return empty.requires_grad_(tensor.requires_grad)
@@ -270,16 +313,18 @@ class Specializer:
         return Variant(variant_payload(graph, piece, inputs, piece.outputs, names))
 
     def _run_variant(self, variant: Variant, example: Example, repeats: int) -> Outcome:
-        state = self.state()
-        current = dict(state)
+        def make_call(state: dict[str, torch.Tensor]) -> Forward:
+            current = dict(state)
 
-        def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Mapping[str, torch.Tensor]]:
-            _, inputs = choose_variant([variant], example.named_arguments(tensors))
-            output, updates = variant.run(current, inputs)
-            current.update(updates)
-            return output, current
+            def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Mapping[str, torch.Tensor]]:
+                _, inputs = choose_variant([variant], example.named_arguments(tensors))
+                output, updates = variant.run(current, inputs)
+                current.update(updates)
+                return output, current
 
-        return self.observe(call, example, state, repeats)
+            return call
+
+        return self.observe(make_call, example, repeats)
 
     def _serves(self, variant: Variant, example: Example, run: ReferenceRun) -> bool:
         """Whether a variant gives the real run's results on this example."""

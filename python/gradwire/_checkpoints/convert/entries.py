@@ -1,0 +1,114 @@
+"""Takes one entry of a file's content: the one that `--select` names, or a checkpoint's model."""
+
+import argparse
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from gradwire._checkpoints import is_checkpoint
+from gradwire._checkpoints.convert.losses import Losses, some_of
+from gradwire._checkpoints.convert.pickles import StandIn
+from gradwire._checkpoints.convert.versions import versions_of, with_versions
+from gradwire._stages import Stage
+from gradwire.errors import Error, FormatError
+
+_CHECKPOINT_VERSIONS = (1, 2)
+_MISSING = "frozen weights that are missing from the checkpoint, which has only their digests"
+
+
+def select(content: Any, key: str, losses: Losses) -> Any:
+    """Dots lead into nested entries, and then to the names in a state dict that begin so."""
+    if is_checkpoint(content):
+        with _reading_checkpoint(content):
+            members = dict(content["members"])
+            name = _longest_start(key, [*members, "extra"])
+            if name is None:
+                raise _absent(key, "the checkpoint", [*members, "extra"])
+            entry = content["extra"] if name == "extra" else _state_of(members[name], losses)
+        return entry if name == key else _follow(entry, key[len(name) + 1 :], name)
+    return _follow(content, key, "the source")
+
+
+def _longest_start(key: str, names: Any) -> str | None:
+    return max((each for each in names if f"{key}.".startswith(f"{each}.")), key=len, default=None)
+
+
+def _follow(value: Any, key: str, where: str) -> Any:
+    items = _entries_of(value)
+    if key in items:
+        return items[key]
+    prefix = f"{key}."
+    if below := {name.removeprefix(prefix): items[name] for name in items if name.startswith(prefix)}:
+        versions = {
+            str(path)[len(prefix) :]: notes
+            for path, notes in versions_of(value).items()
+            if f"{path}.".startswith(prefix)
+        }
+        return with_versions(below, versions)
+    name = _longest_start(key, items)
+    if name is None:
+        raise _absent(key, where, items)
+    return _follow(items[name], key[len(name) + 1 :], name)
+
+
+def _entries_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, Stage):
+        value = value.state_dict()
+    elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        value = vars(value)
+    elif isinstance(value, StandIn):
+        if not value.name.endswith("Namespace"):
+            raise Error(f"--select cannot look into a {value.name}: reading it would run code")
+        value = value.state
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _absent(key: str, where: str, names: Any) -> Error:
+    known = f"; it has {some_of(names, 20)}" if names else ""
+    return Error(f"{where} has no entry {key!r}{known}")
+
+
+def model_of(checkpoint: dict[str, Any], losses: Losses) -> Any:
+    with _reading_checkpoint(checkpoint):
+        members = dict(checkpoint["members"])
+        state = _state_of(members.pop("model"), losses)
+        extra = [] if checkpoint["extra"] is None else ["extra"]
+        for name in [*members, "the random state", *extra]:
+            losses.add("the rest of a checkpoint", name)
+        return state
+
+
+@contextlib.contextmanager
+def _reading_checkpoint(checkpoint: dict[str, Any]) -> Iterator[None]:
+    version = checkpoint.get("version")
+    if type(version) is not int or version not in _CHECKPOINT_VERSIONS:
+        raise FormatError(f"this checkpoint has version {version!r}; upgrade gradwire")
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
+
+
+def _state_of(member: dict[str, Any], losses: Losses) -> Any:
+    """What the member's `load_state_dict` takes."""
+    if member["kind"] == "optimizer" and "state_dict" not in member:
+        raise Error(
+            "a checkpoint holds an optimizer in a form that needs the live one: call "
+            "gw.load_checkpoint, and save the optimizer's state_dict()"
+        )
+    if member["kind"] != "module":
+        return member["state_dict"]
+    for name in member.get("digests", ()):
+        losses.add(_MISSING, name)
+    for name, gradient in member["gradients"].items():
+        if gradient is not None:
+            losses.add(".grad", name)
+    for name in member["transient"]:
+        losses.add("non-persistent buffers", name)
+    for name, attributes in member.get("attributes", {}).items():
+        for attribute in attributes:
+            losses.add("attributes of tensors", f"{name}.{attribute}")
+    return with_versions(member["state_dict"], member["versions"])
