@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -194,3 +195,49 @@ def test_other_files_get_one_line_and_names_stay_text(command, tmp_path, name):
     for path in ("other", "missing"):
         assert command(name, path, status=1).err.count("\n") == 1
     assert command(name, "hostile").out.replace("\n", "").isprintable()
+
+
+def test_inspect_gives_a_checkpoints_bytes_their_roles(command):
+    model = nn.Sequential(nn.Embedding(10, 4, sparse=True), nn.Linear(4, 8), nn.BatchNorm1d(8))
+    loose = nn.Parameter(torch.ones(8))
+    optimizer = torch.optim.SGD([*model[1:].parameters(), loose], momentum=0.9)
+    (model(torch.arange(3)) * loose).square().sum().backward()
+    optimizer.step()
+    extra = {"losses": torch.zeros(5), "view": model[1].weight.detach()}
+    gw.save_checkpoint("run.gw", model, optimizer, state={"draws": torch.Generator()}, extra=extra)
+
+    summary = json.loads(command("inspect", "run.gw", "--json").out)
+    trained = 4 * (32 + 8 + 16 + 8)
+    sizes = {role: size for role, size in summary["bytes"].items() if size}
+    assert sizes.pop("random") >= 2 * torch.get_rng_state().numel()
+    assert sizes.pop("metadata")
+    assert sizes == {
+        "weight": trained + 4 * 40,
+        "buffer": 4 * 16 + 8,
+        "gradient": trained + 3 * (8 + 4 * 4),
+        "optimizer": trained,
+        "extra": 20,
+    }
+    roles = {row["path"]: row["roles"] for row in summary["tensors"]}
+    assert roles["obj['members']['model']['state_dict']['2.running_var']"] == ["buffer"]
+    text = command("inspect", "run.gw").out
+    assert "a checkpoint of model, optimizer, state.draws" in text
+    assert "\nvalue " not in text
+
+
+@pytest.mark.parametrize("folder", ["version1", "version1-split"])
+def test_inspect_knows_the_roles_in_a_checkpoint_of_the_first_release(command, folder):
+    path = Path(__file__).parents[1] / "compatibility" / folder / "checkpoint.gw"
+    sizes = json.loads(command("inspect", str(path), "--json").out)["bytes"]
+    assert sizes["value"] == 0
+    assert sizes["weight"] > 0
+    assert sizes["random"] > 0
+
+
+def test_inspect_takes_any_dict_that_calls_itself_a_checkpoint(command):
+    x = torch.ones(2)
+    odd = {"kind": "module", "state_dict": x, "gradients": {1: 2}, "digests": [[]]}
+    for members in (None, x, {3: x, "a": odd, "b": {"kind": "optimizer", "loose": {0: 1}}}):
+        gw.save({"format": "gradwire.checkpoint", "members": members, "x": x}, "odd.gw")
+        sizes = json.loads(command("inspect", "odd.gw", "--json").out)["bytes"]
+        assert sum(sizes.values()) - sizes["metadata"] == 8

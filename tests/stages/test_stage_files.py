@@ -59,14 +59,35 @@ def test_dropout_masks_are_fresh(stage):
     assert torch.equal(stage.eval()(x), stage(x))
 
 
-def test_gradients_and_freezing_are_saved(stage, tmp_path):
+def test_freezing_is_saved_and_gradients_on_request(stage, tmp_path):
     stage.get_submodule("0").requires_grad_(False)
     stage(torch.randn(3, 4)).sum().backward()
-    gw.save({"stage": stage, "note": 1}, tmp_path / "stage.gw")
+    gw.save({"stage": stage, "note": 1}, tmp_path / "stage.gw", grads=True)
     loaded = gw.load(tmp_path / "stage.gw", mmap=True)["stage"]
     for ours, theirs in zip(loaded.parameters(), stage.parameters(), strict=True):
         assert ours.requires_grad == theirs.requires_grad
         assert_bit_equal(ours.grad, theirs.grad)
+
+
+def test_a_saved_stage_does_not_disclose_its_last_batch(stage, tmp_path):
+    x = torch.randn(3, 4, requires_grad=True)
+    stage(x).sum().backward()
+    gw.save({"stages": [stage], "x": x}, tmp_path / "stage.gw")
+    loaded = gw.load(tmp_path / "stage.gw")
+    assert_bit_equal(loaded["x"].grad, x.grad)
+    secret = stage.get_parameter("0.weight").grad.numpy().tobytes()
+    assert secret not in (tmp_path / "stage.gw").read_bytes()
+    for each in (loaded["stages"][0], gw.loads(gw.dumps(stage)), gw.Parcel(stage).open()):
+        assert {parameter.grad for parameter in each.parameters()} == {None}
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_stage_keeps_grad_dtype(frozen):
+    model, x = nn.Linear(4, 2).bfloat16(), torch.randn(3, 4).bfloat16()
+    model.weight.grad_dtype = torch.float32
+    stage = gw.loads(gw.dumps(gw.stage(model.requires_grad_(not frozen), x, free=())))
+    assert_same_step(stage.requires_grad_(), model.requires_grad_(), x)
+    assert (stage.weight.grad.dtype, stage.bias.grad.dtype) == (torch.float32, torch.bfloat16)
 
 
 def test_a_stage_works_where_a_module_does(model, stage):

@@ -95,3 +95,35 @@ def test_a_symbolic_tensor_is_explained(keras):
         gw.dumps({"h": symbolic})
     with pytest.raises(gw.GraphError, match="no values"):
         gw.stage(convolution_block(keras, 3), (symbolic,))
+
+
+def always_drops(keras):
+    inputs = keras.Input((4,))
+    normal = keras.layers.BatchNormalization()(inputs)
+    return keras.Model(inputs, keras.layers.Dropout(0.5)(normal, training=True))
+
+
+def trains_by_default(keras):
+    class Scaled(keras.layers.Layer):
+        def call(self, x, training=True):
+            return x * (2 if training else 3)
+
+    return Scaled()
+
+
+def normalizes(keras):
+    return keras.Sequential([keras.Input((4,)), keras.layers.BatchNormalization()])
+
+
+@pytest.mark.parametrize("make", [normalizes, always_drops, trains_by_default])
+def test_a_new_stage_computes_what_a_call_of_the_block_does(keras, make):
+    block, x = make(keras), torch.randn(5, 4)
+    block(x)
+    stage = gw.loads(gw.dumps(gw.stage(block, (x,), free=())))
+    for options in ({}, {"training": True}, {"training": False}):
+        if options:
+            stage.train(options["training"])
+        torch.manual_seed(1)
+        expected = block(x, **options)
+        torch.manual_seed(1)
+        assert_bit_equal(stage(x).detach(), expected.detach())

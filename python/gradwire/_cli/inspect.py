@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradwire._cli.reading import opened
+from gradwire._format.inspection import checkpoints
 from gradwire._format.inspection.summary import ROLES, summarize
 from gradwire._format.inspection.text import (
     count_text,
@@ -51,6 +52,8 @@ def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str
     yield "Size", f"{size_text(summary['size'])}, format {summary['version']}"
     yield "Signed", "yes, but not checked here" if summary["signed"] else "no"
     yield "Graph", _GRAPHS[summary["graph"]]
+    if summary["checkpoint"] is not None:
+        yield "Holds", f"a checkpoint of {listed(summary['checkpoint'])}"
     yield "Stages", listed(summary["stages"])
     yield "Codecs", listed(summary["codecs"])
     yield "Ops", listed([f"{count} {name}" for name, count in summary["ops"].items()])
@@ -79,13 +82,16 @@ def _tensor_row(tensor: dict[str, Any], title: str) -> list[str]:
 
 def _lines(summary: dict[str, Any], most: int | None) -> Iterator[str]:
     yield from (f"{title:9}{text}" for title, text in _facts(summary, most) if text)
+    usual = ROLES if summary["checkpoint"] is None else checkpoints.ROLES
     meanings = {
         **ROLES,
+        **usual,
         "metadata": "shapes, names, ops, layer settings, plain values and checksums",
     }
     shares = (
         [role, size_text(size), f"{size / summary['size']:.1%}", meanings[role]]
         for role, size in summary["bytes"].items()
+        if size or role in usual
     )
     yield ""
     yield from table_lines(("Bytes of", ">Size", ">Share", "Meaning"), shares)

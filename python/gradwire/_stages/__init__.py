@@ -40,7 +40,7 @@ def stage(
 
     `free` lists the dimensions of the tensor arguments whose sizes may change, for all of them or
     by argument name or position. The default is the batch size. The module and the random state
-    are left as they were.
+    are left as they were, and the stage starts by computing what the module does.
     """
     return split(module, example_args, example_kwargs, after=(), free=free)[0]
 

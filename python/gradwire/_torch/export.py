@@ -1,10 +1,10 @@
 """What making a stage needs of torch.export's insides."""
 
 import contextlib
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.distributions import Distribution
 
 from gradwire._torch.lookup import private
@@ -15,6 +15,9 @@ DataDependentError = private(
 """Raised in a trace by a branch on a tensor's values."""
 
 _FakeTensorMode = private("torch._subclasses.fake_tensor:FakeTensorMode", "making a stage")
+_use_lazy_graph_module = private(
+    "torch.fx._lazy_graph_module:_use_lazy_graph_module", "making a stage quickly"
+)
 
 # What each class of a size's expression computes. Some are sympy's, and the rest torch's own.
 _OPERATIONS = {
@@ -85,18 +88,20 @@ def without_memory() -> Any:
 
 
 @contextlib.contextmanager
-def without_stack_traces() -> Iterator[None]:
-    """Export notes the Python stack at each op, which takes a tenth of its time."""
-    settings = getattr(torch.fx, "config", None)
-    before = getattr(settings, "do_not_emit_stack_traces", None)
-    if settings is None or before is None:
+def quick_export() -> Iterator[None]:
+    """Spares export a stack trace for each op, and Python code for its graph after each pass.
+
+    A stage uses neither, and they take a fifth of the time. A torch without these switches is just
+    slower.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, ImportError):
+            settings, name = importlib.import_module("torch.fx.config"), "do_not_emit_stack_traces"
+            undo.callback(setattr, settings, name, getattr(settings, name))
+            setattr(settings, name, True)
+        with contextlib.suppress(ImportError):
+            undo.enter_context(_use_lazy_graph_module(True))
         yield
-        return
-    settings.do_not_emit_stack_traces = True
-    try:
-        yield
-    finally:
-        settings.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from gradwire._checkpoints import is_checkpoint
 from gradwire._checkpoints.convert.losses import Losses, some_of
-from gradwire._checkpoints.convert.pickles import StandIn
+from gradwire._checkpoints.convert.pickles import StandIn, items_of
 from gradwire._checkpoints.convert.versions import versions_of, with_versions
 from gradwire._stages import Stage
 from gradwire.errors import Error, FormatError
@@ -39,7 +39,9 @@ def _follow(value: Any, key: str, where: str) -> Any:
     if key in items:
         return items[key]
     prefix = f"{key}."
-    if below := {name.removeprefix(prefix): items[name] for name in items if name.startswith(prefix)}:
+    if below := {
+        name.removeprefix(prefix): items[name] for name in items if name.startswith(prefix)
+    }:
         versions = {
             str(path)[len(prefix) :]: notes
             for path, notes in versions_of(value).items()
@@ -62,7 +64,7 @@ def _entries_of(value: Any) -> dict[str, Any]:
             raise Error(f"--select cannot look into a {value.name}: reading it would run code")
         value = value.state
     if isinstance(value, list | tuple):
-        value = dict(enumerate(value))
+        value = dict(enumerate(items_of(value)))
     return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
 
 

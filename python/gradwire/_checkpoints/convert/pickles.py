@@ -14,9 +14,9 @@ import re
 import types
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -27,21 +27,35 @@ from gradwire.errors import FormatError
 
 _MOST_CLASSES = 500
 _CONTAINERS = (dict, collections.OrderedDict, collections.Counter, list, tuple, set)
-_CLASS_OF = "class in the file"  # An attribute of the OrderedDict that stands for a dict's subclass.
+_CLASS_OF = (
+    "class in the file"  # An attribute of the OrderedDict that stands for a dict's subclass.
+)
 _TRUST = "If you trust it, load it in Python and pass its state dict to gw.save"
+
+
+class _ListOf(NamedTuple):
+    """The first item of the list that stands for a deque, or for a list's subclass."""
+
+    name: str
+
+
+def items_of(sequence: Sequence[Any]) -> Sequence[Any]:
+    return sequence[1:] if sequence and type(sequence[0]) is _ListOf else sequence
 
 
 class StandIn:
     """What a pickle would have called, and with what. Each name has a subclass."""
 
     name: str
-    takes_items = False
+    holds: type | None = None  # dict or list, once the pickle has tried to put items into one.
     arguments: tuple[Any, ...]
     state: Any = None
 
     def __new__(cls, *arguments: Any) -> Self:
         made: Any
-        if cls.takes_items:  # torch puts items only into the dicts that it knows.
+        if cls.holds is list:  # torch puts items only into the containers that it knows.
+            made = [_ListOf(cls.name)]
+        elif cls.holds is dict:
             made = collections.OrderedDict()
             vars(made)[_CLASS_OF] = cls.name
         else:
@@ -102,10 +116,10 @@ def _adapt(stand_ins: dict[str, type[StandIn]], complaint: str) -> bool:
             return False
         stand_ins[name] = type(name, (StandIn,), {"name": name})
         return True
-    if "SETITEM" in complaint:
+    if found := re.search("Can only (SETITEM|append|extend)", complaint):
         for cls in stand_ins.values():
-            if repr(cls) in complaint and not cls.takes_items:
-                cls.takes_items = True
+            if repr(cls) in complaint and cls.holds is None:
+                cls.holds = dict if found[1] == "SETITEM" else list
                 return True
     return False
 
@@ -113,7 +127,7 @@ def _adapt(stand_ins: dict[str, type[StandIn]], complaint: str) -> bool:
 def _refusal(source: Path, error: Exception, unknown: list[str]) -> FormatError:
     complaint = str(error)
     named = re.findall(r"GLOBAL (\S+)", complaint) or re.findall(r"to load (DTensor)s", complaint)
-    named = named or [name for name in unknown if f"{name}'>" in complaint]
+    named = named or [name for name in unknown if re.search(re.escape(name) + "[' ]", complaint)]
     if not named and isinstance(error, AttributeError | TypeError):
         named = [name for name in unknown if name not in _BUILDERS]
     if named:
@@ -198,6 +212,13 @@ class _Resolver:
     def resolve(self, value: Any, path: str) -> Any:
         if isinstance(value, type) and issubclass(value, StandIn):
             raise _Stopped(value.name, path)
+        if isinstance(value, torch.Tensor):
+            for name, attribute in list(vars(value).items()):
+                try:
+                    vars(value)[name] = self.resolve(attribute, f"{path}.{name}")
+                except _Stopped as stopped:
+                    self._losses.add(f"a tensor's attribute with a {stopped.args[0]}", path)
+                    del vars(value)[name]
         if not isinstance(value, StandIn) and type(value) not in _CONTAINERS:
             return value
         if id(value) not in self._done:
@@ -210,6 +231,9 @@ class _Resolver:
 
         if isinstance(value, StandIn):
             return self._build(value, path)
+        if type(value) is list and items_of(value) is not value:
+            self._losses.add(f"the class {value[0].name} (written as a list)", path)
+            value = items_of(value)
         if not isinstance(value, dict):
             return type(value)(inner(*pair) for pair in enumerate(value))
         made = type(value)()

@@ -85,7 +85,8 @@ def _without_graphs(value: Any, path: str, losses: Losses, seen: dict[int, Any])
             versions = versions_of(value) or None
             return with_versions(items, _without_graphs(versions, path, losses, seen))
         return list(items.values()) if isinstance(value, list) else tuple(items.values())
-    if type(value) in _TORCH_VALUES:
+    # Empty bytes are pickled as a call that weights_only=True refuses.
+    if type(value) in _TORCH_VALUES and (value or type(value) is not bytes):
         return value
     if isinstance(value, PurePath):
         losses.add("paths (written as text)", path)

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradwire import _C
 from gradwire._format import codecs, outline, tables
-from gradwire._format.inspection import listings
+from gradwire._format.inspection import checkpoints, listings
 
 _LONGEST_DEVICE = 64
 
@@ -19,16 +19,35 @@ ROLES = {
 }
 
 
-def _storage_summary(message: _C.Message, storage: int) -> tuple[str | None, list[str], int]:
+def _checkpoint_roles(message: _C.Message, checkpoint: Any) -> dict[int, str]:
+    """The role of each storage that a checkpoint's object accounts for."""
+    rank = list(checkpoints.ROLES).index
+    by_row: dict[int, str] = {}
+    for row, role in checkpoints.roles_by_row(checkpoint):
+        by_row[row] = min(role, by_row.get(row, role), key=rank)
+    roles: dict[int, str] = {}
+    for row, role in by_row.items():
+        if 0 <= row < message.counts.tensors:
+            sent = message.tensor(row)
+            for storage in [message.tensor(part).storage for part in sent.parts] or [sent.storage]:
+                roles[storage] = min(role, roles.get(storage, role), key=rank)
+    return roles
+
+
+def _storage_summary(
+    message: _C.Message, storage: int, role: str | None
+) -> tuple[str | None, list[str], int]:
     """Its device, its roles and its stored size, which are repeated for each of its tensors."""
     if storage == tables.NO_ROW:
         return None, [], 0
     _, device, blocks = message.storage(storage)
-    roles = sorted({block.role for block in blocks})
+    roles = sorted({role or block.role for block in blocks})
     return device[:_LONGEST_DEVICE], roles, sum(block.stored_size for block in blocks)
 
 
-def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, Any]]:
+def _tensor_rows(
+    message: _C.Message, paths: dict[int, str], known: dict[int, str]
+) -> list[dict[str, Any]]:
     names: dict[int, tables.NameRow] = {}
     for entry in message.names():
         names.setdefault(entry.row, entry)
@@ -44,7 +63,7 @@ def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, A
             continue  # It is a view of a leaf, which has a row of its own.
         is_first = sent.storage not in counted
         if sent.storage not in held:
-            held[sent.storage] = _storage_summary(message, sent.storage)
+            held[sent.storage] = _storage_summary(message, sent.storage, known.get(sent.storage))
         device, roles, stored_size = held[sent.storage]
         if not (roles or named or sent.in_object):
             continue  # It is zeros that stand in for what no gradient needs.
@@ -71,14 +90,18 @@ def _tensor_rows(message: _C.Message, paths: dict[int, str]) -> list[dict[str, A
 
 def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
     size, signed, version = _C.read_header(header)
-    stored, decoded = dict.fromkeys(ROLES, 0), dict.fromkeys(ROLES, 0)
+    obj = listings.object_of(message)
+    members = checkpoints.member_names(obj)
+    known = {} if members is None else _checkpoint_roles(message, obj)
+    roles = ROLES if members is None else checkpoints.ROLES | ROLES
+    stored, decoded = dict.fromkeys(roles, 0), dict.fromkeys(roles, 0)
     used_codecs = set()
     for storage in range(message.counts.storages):
         for role, codec, block_size, stored_size in message.storage(storage).blocks:
-            stored[role] += stored_size
-            decoded[role] += block_size
+            stored[known.get(storage, role)] += stored_size
+            decoded[known.get(storage, role)] += block_size
             used_codecs.add(codecs.NAMES[codec])
-    found = list(listings.walk(listings.object_of(message)))
+    found = list(listings.walk(obj))
     paths = {term.details: path for path, term in reversed(found) if term.kind == "tensor"}
     graph = message.listing(tables.GRAPH_SECTION, lambda *_: None)
     programs = [term.details for _, term in found if term.kind == "program"]
@@ -91,11 +114,12 @@ def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
         "signed": signed,
         "id": None if message.id == tables.NO_ID else message.id.hex(),
         "graph": message.capture_method,
+        "checkpoint": members,
         "stages": [path for path, term in found if listings.is_stage(term)],
         "codecs": sorted(name for name in used_codecs if name is not None),
         "bytes": {**stored, "metadata": size - sum(stored.values())},
         "decoded_bytes": decoded,
-        "tensors": _tensor_rows(message, paths),
+        "tensors": _tensor_rows(message, paths, known),
         "ops": dict(ops.most_common()),
         "modules": [
             {"path": path, "class": class_name, "settings": listings.as_json(settings)}

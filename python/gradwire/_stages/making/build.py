@@ -93,7 +93,7 @@ class _Builder:
             candidates = [False, True]
         else:
             candidates = [mode for mode in (True, False) if flags[mode] == now]
-            if candidates and not any(map(_has_own_train, functional.modules.values())):
+            if candidates and functional.is_as_after_train(candidates[0]):
                 self._present = candidates[0]
                 return
         self._progress.expect(1)
@@ -164,11 +164,6 @@ class _Builder:
         graphs = [graph for mode in found.values() for graph in mode.graphs()]
         if unlisted := sorted({name for graph in graphs for name in _unlisted(graph.ops)}):
             yield f"to load this stage, a process needs these ops, and allow={unlisted}"
-
-
-def _has_own_train(module: torch.nn.Module) -> bool:
-    """Such a method may change more than the flags, and may not have been called yet."""
-    return getattr(module.train, "__func__", None) is not torch.nn.Module.train
 
 
 def _alike(first: ReferenceRun, second: ReferenceRun) -> bool:

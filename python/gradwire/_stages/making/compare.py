@@ -88,7 +88,9 @@ def first_difference(actual: Outcome, expected: Outcome) -> str | None:
     return _beyond_rounding(actual, expected, doubtful) if doubtful else None
 
 
-def _beyond_rounding(actual: Outcome, expected: Outcome, doubtful: dict[str, Summary]) -> str | None:
+def _beyond_rounding(
+    actual: Outcome, expected: Outcome, doubtful: dict[str, Summary]
+) -> str | None:
     tensors = [each for each in actual.values.values() if isinstance(each, Summary)]
     epsilon = max(
         (torch.finfo(each.dtype).eps for each in tensors if each.dtype.is_floating_point),

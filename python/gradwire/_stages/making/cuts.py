@@ -12,9 +12,7 @@ from gradwire.errors import GraphError
 Cuts = dict[tuple[str, int | None], str]
 
 
-def parse_cuts(
-    functional: FunctionalModule, after: Sequence[str]
-) -> Cuts:
+def parse_cuts(functional: FunctionalModule, after: Sequence[str]) -> Cuts:
     first_paths = {id(module): path for path, module in functional.module.named_modules()}
     cuts: Cuts = {}
     for name in [after] if isinstance(after, str) else after:
@@ -40,7 +38,9 @@ def counting_calls(functional: FunctionalModule, cuts: Cuts) -> Iterator[list[st
                 paths.append(path)
 
             # Through the base class, since the parts of a stage within the module refuse hooks.
-            hooks.enter_context(torch.nn.Module.register_forward_hook(functional.modules[path], note))
+            hooks.enter_context(
+                torch.nn.Module.register_forward_hook(functional.modules[path], note)
+            )
         yield paths
 
 

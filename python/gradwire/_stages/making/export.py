@@ -22,7 +22,7 @@ from gradwire._stages.making.markers import Event, Markers
 from gradwire._stages.making.outputs import SYMBOLIC, check_output
 from gradwire._stages.making.watch import USE_REMOTE, CallWatcher, user_line
 from gradwire._torch import pytree
-from gradwire._torch.export import DataDependentError, without_stack_traces
+from gradwire._torch.export import DataDependentError, quick_export
 from gradwire.errors import GraphError
 
 # These return their argument when it needs no conversion, and the tracer then takes every later
@@ -119,11 +119,13 @@ def export(
     example: Example,
     inputs: Sequence[torch.Tensor],
     state: Mapping[str, torch.Tensor],
+    *,
+    marks_modules: bool,
 ) -> Export:
     """Traces one mode. Replacing `len` affects the whole process, so it is done only at need."""
     with contextlib.suppress(_NeedsSymbolicLen):
-        return _export(functional, mode, example, inputs, state, symbolic_len=False)
-    return _export(functional, mode, example, inputs, state, symbolic_len=True)
+        return _export(functional, mode, example, inputs, state, marks_modules, symbolic_len=False)
+    return _export(functional, mode, example, inputs, state, marks_modules, symbolic_len=True)
 
 
 def _export(
@@ -132,6 +134,7 @@ def _export(
     example: Example,
     inputs: Sequence[torch.Tensor],
     state: Mapping[str, torch.Tensor],
+    marks_modules: bool,
     *,
     symbolic_len: bool,
 ) -> Export:
@@ -146,7 +149,8 @@ def _export(
         args, kwargs = example.call_arguments([markers.fresh("same", each) for each in inputs])
         modules = list(functional.module.modules())
         with functional.borrowed(given, mode), export_patches(modules, symbolic_len=symbolic_len):
-            _note_modules(functional, markers, running)
+            if marks_modules:
+                _note_modules(functional, markers, running)
             functions = FunctionTracer(markers)
             rewrite = _Rewrite(markers, functions)
             try:
@@ -167,7 +171,7 @@ def _export(
         for number in range(len(inputs))
     ]
     try:
-        with _quiet(), without_stack_traces():
+        with _quiet(), quick_export():
             program = torch.export.export(
                 _Harness(run),
                 (list(inputs), list(state.values())),

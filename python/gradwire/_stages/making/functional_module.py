@@ -84,10 +84,18 @@ class FunctionalModule:
                 )
             return {path: module.training for path, module in self.modules.items()}
 
-    def copy_state(self) -> dict[str, torch.Tensor]:
+    def is_as_after_train(self, mode: bool) -> bool:
+        """Whether the module's own `train(mode)`, which may do anything, would replace nothing."""
+        with self.borrowed(self.copy_state(), None):
+            before = self._snapshots()
+            self.module.train(mode)
+            return not any(_has_changed(container, parts) for container, parts in before)
+
+    def copy_state(self, *, values: bool = True) -> dict[str, torch.Tensor]:
         """A copy of each slot's tensor, by its first name.
 
         Each call overwrites the memory of the one before, so there is one copy of the weights.
+        Without `values`, that memory is left as the last run left it.
         """
         copies: dict[Any, torch.Tensor] = {}
         state: dict[str, torch.Tensor] = {}
@@ -98,7 +106,7 @@ class FunctionalModule:
             if tensor.layout == torch.strided and tensor.data_ptr():
                 key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
             if key not in copies:
-                copies[key] = self._copy(key, tensor)
+                copies[key] = self._copy(key, tensor, values)
             if slot.kind is SlotKind.PARAMETER:
                 state[name] = nn.Parameter(copies[key], slot.tensor.requires_grad)
             else:
@@ -108,14 +116,14 @@ class FunctionalModule:
                 state[name].grad_dtype = slot.tensor.grad_dtype
         return state
 
-    def _copy(self, key: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def _copy(self, key: Any, tensor: torch.Tensor, values: bool) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.clone()
         copy = self._copies.get(key)
         if copy is None or copy.untyped_storage().nbytes() != copy.nbytes:  # A run resized it.
             self._copies[key] = tensor.clone()
             return self._copies[key]
-        return copy.copy_(tensor)
+        return copy.copy_(tensor) if values else copy
 
     @contextlib.contextmanager
     def borrowed(self, state: Mapping[str, torch.Tensor], mode: Mode) -> Iterator[list[str]]:
@@ -123,17 +131,7 @@ class FunctionalModule:
 
         Yields the names whose requires_grad the change of mode would have switched.
         """
-        owners = [*self._holders().values(), *self.keras.layers, *self.keras.variables]
-        tables = [vars(owner) for owner in owners]
-        containers = [
-            value
-            for table in tables
-            for value in table.values()
-            if isinstance(value, dict | list | set)
-        ]
-        snapshots = [
-            (each, parts) for each in [*tables, *containers] if (parts := take_apart(each))
-        ]
+        snapshots = self._snapshots()
         try:
             for name, tensor in state.items():
                 for table, key in self.slots[name].homes:
@@ -150,6 +148,17 @@ class FunctionalModule:
         finally:
             for container, parts in snapshots:
                 _restore(container, parts)
+
+    def _snapshots(self) -> list[tuple[Any, Parts]]:
+        owners = [*self._holders().values(), *self.keras.layers, *self.keras.variables]
+        tables = [vars(owner) for owner in owners]
+        containers = [
+            value
+            for table in tables
+            for value in table.values()
+            if isinstance(value, dict | list | set)
+        ]
+        return [(each, parts) for each in [*tables, *containers] if (parts := take_apart(each))]
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self.module(*args, **{**self.keras.call_options(), **kwargs})
@@ -235,11 +244,15 @@ def _identities(parts: Parts) -> list[int]:
     return [id(each) for each in (*(parts.keys or ()), *parts.items)]
 
 
-def _restore(container: Any, before: Parts) -> None:
-    """Writes only if something has changed: some containers are read-only, or track writes."""
+def _has_changed(container: Any, before: Parts) -> bool:
     now = take_apart(container)
     assert now is not None
-    if _identities(now) != _identities(before):
+    return _identities(now) != _identities(before)
+
+
+def _restore(container: Any, before: Parts) -> None:
+    """Writes only if something has changed: some containers are read-only, or track writes."""
+    if _has_changed(container, before):
         refill(container, before)
 
 

@@ -4,6 +4,7 @@ A trace holds `x.dtype` and `torch.float32` as the same constant. A second trace
 tells them apart: whatever differs between the two was read from a tensor.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,9 +35,19 @@ def mentions_dtype(lowered: Lowered) -> bool:
     )
 
 
-def follow_dtype(lowered: Lowered, other: Lowered) -> str | None:
-    """Replaces the constants that depend on the dtype, or says why that cannot be done."""
+def follow_dtype(lowered: Lowered, other: Lowered, *, fixed: bool) -> str | None:
+    """Replaces the constants that depend on the dtype, or says why that cannot be done.
+
+    `fixed` says that the other trace was made with fixed sizes, where this one has free ones.
+    """
     graph = lowered.graph
+    # torch leaves out a slice that takes everything, but only of a fixed size.
+    idle = {op for op in lowered.every_op if fixed and _takes_all(op) and not _has_bound(op)}
+    idle |= {op for op in other.every_op if fixed and _takes_all(op)}
+    sources: dict[Variable, Variable] = {}
+    for op in (*lowered.every_op, *other.every_op):
+        if op in idle:
+            sources[op.results[0]] = sources.get(op.args[0], op.args[0])
     pairs = dict(
         zip([*graph.inputs, *graph.state], [*other.graph.inputs, *other.graph.state], strict=True)
     )
@@ -45,9 +56,12 @@ def follow_dtype(lowered: Lowered, other: Lowered) -> str | None:
         if isinstance(ours, list | tuple):
             return [unify(*pair) for pair in _zip(ours, theirs)]
         if isinstance(ours, Variable):
-            if ours.shape is None and ours.formula is not None and isinstance(theirs, int | float):
-                return ours  # It is computed from free sizes, which the other trace has fixed.
-            if not isinstance(theirs, Variable) or pairs.get(ours, theirs) is not theirs:
+            if fixed and ours.size is not None and type(theirs) is int:
+                return ours
+            if not isinstance(theirs, Variable):
+                raise _Different
+            theirs = sources.get(theirs, theirs)
+            if pairs.get(sources.get(ours, ours), theirs) is not theirs:
                 raise _Different
             return ours
         if ours == theirs or (ours != ours and theirs != theirs):
@@ -70,7 +84,8 @@ def follow_dtype(lowered: Lowered, other: Lowered) -> str | None:
             if ours.shape != theirs.shape or not torch.equal(wide.to(narrow.dtype), narrow):
                 raise _Different
             constants[variable] = wide
-        for op, twin in _zip(lowered.every_op, other.every_op):
+        ops = ([op for op in each.every_op if op not in idle] for each in (lowered, other))
+        for op, twin in _zip(*ops):
             where = f" at {op.name} in {op.scope or 'its forward'}"
             if (op.name, op.context, op.kwargs.keys()) != (
                 twin.name,
@@ -87,6 +102,16 @@ def follow_dtype(lowered: Lowered, other: Lowered) -> str | None:
     for op, args, kwargs in edits:
         op.args, op.kwargs = args, kwargs
     return None
+
+
+def _takes_all(op: Op) -> bool:
+    is_slice = op.name in ("aten::slice.Tensor", "aten::alias")
+    return is_slice and op.results[0].shape == op.args[0].shape
+
+
+def _has_bound(op: Op) -> bool:
+    """Whether a slice has a constant end, which may have come from the dtype."""
+    return any(type(each) is int and each not in (0, sys.maxsize) for each in op.args[2:4])
 
 
 def _zip(ours: Any, theirs: Any) -> Iterator[tuple[Any, Any]]:

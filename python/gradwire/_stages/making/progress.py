@@ -16,7 +16,13 @@ class Progress:
         # Steps differ too much in length for a rate, or a time that is left.
         layout = "{desc}: {n}/{total} |{bar:20}| {elapsed}{postfix}"
         self._bar = tqdm(
-            desc=title, total=1, delay=delay, leave=False, miniters=0, mininterval=0, bar_format=layout
+            desc=title,
+            total=1,
+            delay=delay,
+            leave=False,
+            miniters=0,
+            mininterval=0,
+            bar_format=layout,
         )
         self._expected = 0
 

@@ -124,7 +124,9 @@ class Specializer:
             for chosen in itertools.combinations(places.values(), count)
         ]
 
-    def trace_corner(self, mode: Mode, corner: Corner, run: ReferenceRun | None = None) -> Graph | str:
+    def trace_corner(
+        self, mode: Mode, corner: Corner, run: ReferenceRun | None = None
+    ) -> Graph | str:
         """The corner's own program, or the reason why it has none."""
         example = self.example.with_ones(corner)
         try:
@@ -136,7 +138,10 @@ class Specializer:
         return " and ".join(f"{self.example.size_name(place)} is 1" for place in sorted(corner))
 
     def observe(
-        self, make_call: Callable[[dict[str, torch.Tensor]], Forward], example: Example, repeats: int
+        self,
+        make_call: Callable[[dict[str, torch.Tensor]], Forward],
+        example: Example,
+        repeats: int,
     ) -> Outcome:
         """The outcome of what `make_call` makes of a fresh state."""
 
@@ -158,8 +163,8 @@ class Specializer:
             for name, tensor in zip(example.names, example.tensors, strict=True)
         }
 
-    def state(self) -> dict[str, torch.Tensor]:
-        state = self.functional.copy_state()
+    def state(self, *, values: bool = True) -> dict[str, torch.Tensor]:
+        state = self.functional.copy_state(values=values)
         for name, slot in self.functional.slots.items():
             if slot.kind is SlotKind.PARAMETER:
                 self._thaw(state[name])
@@ -252,7 +257,8 @@ class Specializer:
         other = precision.other_dtype(self._dtype)
         for attempt in [example.fixed(), example] if example.free else [example]:
             try:
-                refusal = precision.follow_dtype(lowered, self._lower(mode, attempt, other))
+                second = self._lower(mode, attempt, other)
+                refusal = precision.follow_dtype(lowered, second, fixed=attempt is not example)
             except GraphError:
                 refusal = f"the module cannot be traced in {other}"
             if refusal is None:
@@ -260,7 +266,8 @@ class Specializer:
         return refusal
 
     def _lower(self, mode: Mode, example: Example, dtype: torch.dtype) -> Lowered:
-        no_memory = contextlib.nullcontext() if dtype == self._dtype else without_memory()
+        is_own = dtype == self._dtype
+        no_memory = contextlib.nullcontext() if is_own else without_memory()
         addresses: set[int] = set()
 
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -268,7 +275,7 @@ class Specializer:
             wanted = dtype if tensor.dtype == self._dtype else tensor.dtype
             if tensor.layout != torch.strided or tensor.is_quantized:
                 empty = torch.empty_like(tensor, dtype=wanted)
-            elif dtype == self._dtype and tensor.data_ptr() not in addresses:
+            elif is_own and tensor.data_ptr() not in addresses:
                 addresses.add(tensor.data_ptr())
                 empty = tensor.detach()
             else:
@@ -280,8 +287,9 @@ class Specializer:
             return empty.requires_grad_(tensor.requires_grad)
 
         inputs = [stand_in(tensor) for tensor in self._inputs(example).values()]
-        state = {name: stand_in(tensor) for name, tensor in self.state().items()}
-        exported = export(self.functional, mode, example, inputs, state)
+        state = {name: stand_in(tensor) for name, tensor in self.state(values=False).items()}
+        # Of a trace in another dtype, only the ops' arguments are used.
+        exported = export(self.functional, mode, example, inputs, state, marks_modules=is_own)
         return Lowering(self.functional, example, self._cuts, dtype, self._device).run(exported)
 
     def _settle_state(self, graph: Graph) -> None:

@@ -1,0 +1,76 @@
+"""The roles of a checkpoint's tensors, from their places in its object.
+
+A checkpoint is written as a cut, so its blocks call nearly everything a value.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeGuard
+
+from gradwire._format.inspection import listings
+
+_FORMAT = "gradwire.checkpoint"
+
+# Memory that tensors of several roles share counts for the first of these.
+ROLES = {
+    "weight": "parameters",
+    "buffer": "the rest of modules' state, such as running statistics",
+    "gradient": "the gradients at the time of saving, which disclose the last batches",
+    "optimizer": "the optimizers' state, such as moments",
+    "attribute": "tensors that are kept on parameters, such as sums and per-sample gradients",
+    "random": "the generators' state",
+    "state": "the other objects in state=",
+    "extra": "what was given as extra=",
+}
+
+
+def _dict(value: Any) -> dict[Any, Any]:
+    """The file may be malformed anywhere."""
+    return value if isinstance(value, dict) else {}
+
+
+def member_names(obj: Any) -> list[str] | None:
+    """None unless this is a checkpoint."""
+    if _dict(obj).get("format") != _FORMAT:
+        return None
+    return [name for name in _dict(obj.get("members")) if isinstance(name, str)]
+
+
+def roles_by_row(checkpoint: dict[Any, Any]) -> Iterator[tuple[int, str]]:
+    parts = [("random", checkpoint.get("random")), ("extra", checkpoint.get("extra"))]
+    for member in _dict(checkpoint.get("members")).values():
+        parts += _parts_of(_dict(member))
+    for role, part in parts:
+        yield from (
+            (term.details, role) for _, term in listings.walk(part) if term.kind == "tensor"
+        )
+
+
+def _parts_of(member: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    kind = member.get("kind")
+    if kind == "module":
+        yield from _module_parts(member)
+    elif kind == "optimizer":
+        for pair in _dict(member.get("loose")).values():
+            if isinstance(pair, tuple):
+                yield from zip(("weight", "gradient"), pair, strict=False)
+        yield "optimizer", member
+    else:
+        yield "random" if kind == "generator" else "state", member
+
+
+def _module_parts(member: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    state, gradients = _dict(member.get("state_dict")), _dict(member.get("gradients"))
+    # Every parameter has an entry among the gradients, if only None. Where a module's state dict
+    # gives its parameters other names, buffers cannot be told from them.
+    digests = member.get("digests")
+    left_out = {each for each in digests if isinstance(each, str)} if _is_listing(digests) else ()
+    is_renamed = any(name not in state and name not in left_out for name in gradients)
+    for name, value in state.items():
+        yield "weight" if is_renamed or name in gradients else "buffer", value
+    yield "gradient", gradients
+    yield "buffer", member.get("transient")
+    yield "attribute", member.get("attributes")
+
+
+def _is_listing(value: Any) -> TypeGuard[Iterable[Any]]:
+    return isinstance(value, dict | list | tuple | set | frozenset)

@@ -1,0 +1,201 @@
+"""What making a stage costs, how early it fails, and what its comparison catches."""
+
+import pytest
+import torch
+from torch import nn
+
+import gradwire as gw
+from gradwire._stages.making import compare, progress
+from support.compare import assert_bit_equal
+from support.models import small_network
+from support.processes import run_python
+from support.stages import Chain, Lambda, assert_same_step
+
+MEASURE = """
+import re, sys, torch, gradwire as gw
+from pathlib import Path
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.table = nn.Embedding(4 * width, width)
+        self.body = nn.Sequential(*(nn.Linear(width, width) for _ in range(6)))
+
+    def forward(self, tokens):
+        hidden = self.body(self.table(tokens)).to(self.table.weight.dtype)
+        if sys.argv[1] == "rounded" and torch.compiler.is_compiling():
+            hidden = hidden / 3 * 3
+        return hidden @ self.table.weight.t()
+
+def resident(field):
+    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+gw.split(Model(4), torch.arange(2), after=["body.2"], free=())
+model = Model(1500)
+Path("/proc/self/clear_refs").write_text("5")
+before = resident("VmRSS")
+gw.split(model, torch.arange(2), after=["body.2"], free=())
+print((resident("VmHWM") - before) / sum(each.nbytes for each in model.parameters()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("agreement", "most"), [("exact", 2.5), pytest.param("rounded", 3, marks=pytest.mark.slow)]
+)
+def test_splitting_takes_little_memory_beyond_the_stages(agreement, most):
+    assert float(run_python("-c", MEASURE, agreement).stdout) < most
+
+
+def traced_otherwise(change):
+    """A module whose trace has `change` applied to one layer's weight."""
+
+    def forward(module, x):
+        weight = module.last.weight
+        if torch.compiler.is_compiling():
+            weight = change(weight)
+        return (module.fc(x) + module.fc(x * 2)) @ weight
+
+    return Lambda(forward, last=nn.Linear(4, 4, bias=False))
+
+
+def one_wrong_gradient(weight):
+    mask = torch.zeros(4, 4)
+    mask[3, 3] = 0.01
+    return weight + (weight - weight.detach()) * mask
+
+
+@pytest.mark.parametrize("bytes_at_a_time", [1, 1 << 24])
+def test_rounding_passes_and_more_does_not(bytes_at_a_time, monkeypatch):
+    monkeypatch.setattr(compare, "_LEAST_BYTES_AT_A_TIME", bytes_at_a_time)
+    x = torch.randn(3, 4)
+    module = traced_otherwise(lambda weight: weight * (1 + 1e-6))
+    assert_same_step(gw.stage(module, x, free=()), module, x, exact=False)
+    for change, where in [
+        (lambda weight: weight * 1.01, "output"),
+        (one_wrong_gradient, "the gradient of last.weight"),
+        (torch.Tensor.detach, "the gradient of last.weight"),
+    ]:
+        with pytest.raises(gw.GraphError, match=f"in train mode, in {where}\\."):
+            gw.stage(traced_otherwise(change), x, free=())
+
+
+def test_an_output_that_the_trace_lacks_is_refused():
+    module = Lambda(
+        lambda m, x: {"y": m.fc(x)} | ({} if torch.compiler.is_compiling() else {"x": x})
+    )
+    with pytest.raises(gw.GraphError, match=r"differs .* in output\['x'\]"):
+        gw.stage(module, torch.randn(3, 4), free=())
+
+
+def test_trial_runs_leave_no_mark_on_the_weights():
+    def forward(module, x):
+        module.fc.weight.data.mul_(2)
+        return module.fc(x)
+
+    module = Lambda(forward)
+    before = module.fc.weight.detach().clone()
+    stage = gw.stage(module, torch.randn(3, 4), free=())
+    assert_bit_equal([module.fc.weight.detach(), stage.fc.weight.detach()], [before, before])
+    assert stage.fc.weight.data_ptr() != module.fc.weight.data_ptr()
+
+
+class SomeCache:
+    pass
+
+
+@pytest.mark.parametrize(
+    ("forward", "after", "message"),
+    [
+        (lambda m, x: (m.fc(x), SomeCache()), ["fc"], "use_cache=False"),
+        (lambda m, x: m.fc(m.fc(x)), ["fc"], "runs more than once"),
+        (lambda m, x: m.fc(x), ["fc#2"], "cannot cut after fc#2"),
+        (lambda m, x: m.fc(x) if m.training else x, ["fc"], "cannot cut after fc"),
+        (lambda m, x: m.fc(x if m.training else x[:, :2]), ["fc"], "cannot be multiplied"),
+    ],
+)
+def test_what_a_plain_run_shows_is_refused_before_any_trace(forward, after, message):
+    traced = []
+    module = Lambda(forward)
+    module.register_forward_pre_hook(lambda *_: traced.append(torch.compiler.is_compiling()))
+    with pytest.raises((gw.GraphError, RuntimeError, ValueError), match=message):
+        gw.split(module, torch.randn(3, 4), after=after)
+    assert set(traced) == {False}
+
+
+def test_progress_is_shown_and_counts_every_step(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    gw.split(small_network(), torch.randn(3, 4), after=["1"])
+    shown = capsys.readouterr().err
+    assert "tracing it in eval mode" in shown
+    assert "splitting Sequential: 7/8" in shown
+    assert "8/" not in shown
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.fc(x) * {3: 1.0}[x.shape[0]],
+        lambda m, x: m.fc(x) * (2 if isinstance(x.shape[0], int) else 1),
+    ],
+)
+def test_a_refusal_names_fixed_sizes_where_they_work(forward):
+    module, x = Lambda(forward), torch.randn(3, 4)
+    with pytest.raises(gw.GraphError, match=r"works with free=\(\)"):
+        gw.stage(module, x)
+    assert_same_step(gw.stage(module, x, free=()), module, x)
+
+
+def test_a_refusal_does_not_name_fixed_sizes_where_they_fail_too():
+    with pytest.raises(gw.GraphError, match="depends on its data") as caught:
+        gw.stage(Lambda(lambda m, x: m.fc(x) if x.sum() > 0 else x), torch.randn(3, 4))
+    assert "free=" not in str(caught.value)
+
+
+class Tempered(nn.Linear):
+    temperature = 1.0
+
+    def train(self, mode=True):
+        self.temperature = 2.0 if mode else 1.0
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+def test_a_train_method_that_changes_the_result_must_have_run():
+    module, x = Tempered(4, 4), torch.randn(3, 4)
+    with pytest.raises(gw.GraphError, match=r"Call its train\(\) or eval\(\) first"):
+        gw.stage(module, x, free=())
+    assert_same_step(gw.stage(module.train(), x, free=()), module, x)
+
+
+def test_a_stage_with_whole_slices_follows_a_change_of_dtype():
+    module = Lambda(
+        lambda m, x: m.fc(x[:, :][0 : x.shape[0]]).to(x.dtype)[:, : x.element_size() // 4]
+    )
+    with pytest.raises(gw.GraphError, match=r"runs in torch\.float32 only"):
+        gw.stage(module, torch.randn(3, 4)).double()(torch.randn(2, 4).double())
+    module = Lambda(lambda m, x: m.fc(x[:, :][0 : x.shape[0]]).to(x.dtype))
+    stage = gw.stage(module, torch.randn(3, 4))
+    assert_same_step(stage.double(), module.double(), torch.randn(5, 4).double())
+
+
+def test_a_unet_splits_with_its_own_output_class():
+    from diffusers import UNet2DModel
+
+    model = UNet2DModel(
+        block_out_channels=(4,),
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        mid_block_type=None,
+        layers_per_block=1,
+        norm_num_groups=2,
+    )
+    example = torch.randn(2, 3, 4, 4), torch.tensor([3, 7])
+    chain = Chain(gw.loads(gw.dumps(gw.split(model, example, after=["down_blocks.0"]))))
+    arguments = torch.randn(3, 3, 4, 4), torch.tensor([1, 5, 9])
+    output, expected = chain(*arguments), model(*arguments)
+    assert type(output) is type(expected)
+    assert_bit_equal(output.sample, expected.sample)
+    assert_same_step(chain, model, *arguments)
