@@ -220,7 +220,7 @@ class Settings(dict):
 
 class Explosive:
     def __reduce__(self):
-        return pathlib.Path.touch, (pathlib.Path("ran"),)
+        return open, ("ran", "w")
 
 
 class Tracker:
@@ -260,7 +260,7 @@ def test_a_trainers_settings_do_not_stop_its_file(convert, legacy):
         (Tracker(), "Tracker at other.0"),
         (argparse.Namespace(act=nn.ReLU), "activation.ReLU at other.0.act"),
         (numpy.array([None]), "numpy.dtype at other.0"),
-        (Explosive(), "getattr"),
+        (Explosive(), "io.open at other.0"),
     ],
 )
 def test_a_class_that_stops_a_file_is_named_and_can_be_passed_by(convert, value, named):

@@ -194,7 +194,7 @@ def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> _Distance:
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tensor.to_dense().reshape(-1).split(_PIECE)
+    return torch.split(tensor.to_dense().reshape(-1), _PIECE)
 
 
 def _norm(tensor: torch.Tensor) -> float:
