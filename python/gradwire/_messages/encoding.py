@@ -1,6 +1,7 @@
 """From an object to a sealed message, ready to be written."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
