@@ -140,23 +140,15 @@ class Stage(_torch.ConvertibleModule):
     def _to_payload(self) -> dict[str, Any]:
         """The stage as plain data, tensors and programs."""
         parts = self._parts()
-        tensors = self._tensors(parts)
-        # A message has the grad_dtype of whatever requires grad, but a stage can be unfrozen.
-        grad_dtypes = {
-            name: tensor.grad_dtype
-            for name, tensor in tensors.items()
-            if not tensor.requires_grad and tensor.grad_dtype != tensor.dtype
-        }
         return {
             "version": VERSION,
             "plan": self._plan.payload,
             # A buffer that the forward reassigns may have history, which is no part of the stage.
             "tensors": {
                 name: tensor if tensor.is_leaf else tensor.detach()
-                for name, tensor in tensors.items()
+                for name, tensor in self._tensors(parts).items()
             },
             "training": [part.training for part in parts],
-            **({"grad_dtypes": grad_dtypes} if grad_dtypes else {}),
         }
 
     @classmethod
@@ -169,12 +161,10 @@ class Stage(_torch.ConvertibleModule):
             plan, tensors = payload["plan"], dict(listed(payload, "tensors"))
             for tensor in tensors.values():
                 untag_leaf(tensor, _NO_REPLY)
-            for name, dtype in payload.get("grad_dtypes", {}).items():
-                tensors[name].grad_dtype = dtype
             for alias, name in plan["aliases"].items():
                 tensors[alias] = tensors[name]
             return cls(plan, tensors, listed(payload, "training"))
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise FormatError(f"the message holds a malformed stage: {error!r}") from error
 
     def _convert_tensors(self, convert: Callable[..., Any], recurse: bool) -> None:

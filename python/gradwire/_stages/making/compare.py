@@ -147,7 +147,7 @@ def _measure(
             distances[name] = _distance(ours, kept.pop(name))
 
     values = expected(_summing(keep, lambda _: True))
-    kept |= {name: values[name].clone() for name in names if torch.is_tensor(values.get(name))}
+    kept |= {name: _copy_of(values[name]) for name in names if torch.is_tensor(values.get(name))}
     del values
     for name, value in actual(_summing(compare, kept.__contains__)).items():
         compare(name, value)
@@ -159,9 +159,11 @@ def _summing(take: Callable[[str, torch.Tensor], None], wanted: Callable[[str], 
     sums: dict[str, torch.Tensor] = {}
 
     def listen(name: str, term: torch.Tensor | None, is_last: bool) -> None:
+        if term is not None and term.numel() > _PIECE:
+            _C.trim_heap()  # The allocator would keep the memory of the terms that were dropped.
         if term is not None and wanted(name):
             if name not in sums:
-                sums[name] = term.clone()  # The backward pass may still use the term.
+                sums[name] = _copy_of(term)  # The backward pass may still use the term.
             elif sums[name].layout == torch.strided:
                 sums[name] += term
             else:
@@ -170,6 +172,12 @@ def _summing(take: Callable[[str, torch.Tensor], None], wanted: Callable[[str], 
             take(name, sums.pop(name))
 
     return listen
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, so that its pieces need no further copy."""
+    is_strided = tensor.layout == torch.strided
+    return tensor.clone(memory_format=torch.contiguous_format if is_strided else None)
 
 
 def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> _Distance:
