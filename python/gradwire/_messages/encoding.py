@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from gradwire import _C, _torch
-from gradwire._contract import ReducedObject
+from gradwire._contract import Reduce, ReducedObject
 from gradwire._format import codecs, files, signing, tables
 from gradwire._messages import receipts
 from gradwire._objects import attributes, naming, registry, sending, views
@@ -54,7 +54,7 @@ def _check_options(record: object, weights: str, hooks: str, codec: str | None) 
         codecs.check(codec)
 
 
-def _omitting_stage_grads(encoder: _C.Encoder, reduce: registry.Reduce, value: Any) -> Any:
+def _omitting_stage_grads(encoder: _C.Encoder, reduce: Reduce, value: Any) -> Any:
     """A stage is a model to hand on, and its gradients would disclose the last batch."""
     reduced = reduce(value)
     if type(reduced) is ReducedObject and reduced.kind == "stage":
