@@ -26,15 +26,6 @@ static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     return gw_memoryview_of(tensor, memory, info.extent, true);
 }
 
-static PyObject *checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
-    gw_tensor_info info;
-    if (inspect_dense(tensor, &info) < 0) {
-        return NULL;
-    }
-    return PyLong_FromUnsignedLong(
-        info.extent == 0 ? 0 : gw_crc32c(0, gw_memory_at(info.address), info.extent));
-}
-
 static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
     gw_tensor_info info;
     if (inspect_dense(tensor, &info) < 0) {
@@ -57,7 +48,7 @@ static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *tensor
     Py_RETURN_NONE;
 }
 
-static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *tensor) {
+static PyObject *checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     gw_tensor_info info;
     if (inspect_dense(tensor, &info) < 0) {
         return NULL;
@@ -129,7 +120,6 @@ int gw_tensor_memory_init(PyObject *module) {
          "Lets the system take back a dense CPU tensor's pages. Its values stay as they are."},
         {"prefer_huge_pages", prefer_huge_pages, METH_O,
          "For a dense CPU tensor that is new, and about to be filled."},
-        {"checksum", checksum, METH_O, "Returns the CRC32C of a dense CPU tensor's bytes."},
         {"trim_heap", trim_heap, METH_NOARGS, "Returns freed memory to the system."},
         {"pack_mask", pack_mask, METH_VARARGS,
          "Sets a bit of the mask for each element that is not zero."},

@@ -92,7 +92,7 @@ def shared_name(path: str, tensor: Any, has_peers: bool) -> str:
     name = f"{path} {tensor.dtype} {list(tensor.shape)}"
     if is_distributed(tensor):
         return f"{name} on {tensor.device_mesh.mesh.min().item()}"
-    return f"{name} {_C.checksum(storages.value_bytes(tensor).cpu()):08x}" if has_peers else name
+    return f"{name} {_C.checksum_of(storages.value_bytes(tensor).cpu()):08x}" if has_peers else name
 
 
 def _check_rebuildable(name: str, tensors: list[Any]) -> None:
