@@ -109,6 +109,7 @@ class Ends:
         if rank == 0:
             raw, linked, served = pipe.recv()
             self.socket, self.link = socket.create_connection(raw), gw.connect(linked)
+            self.tcp_link = gw.connect(linked, shared_memory=False)
             self.remote = gw.Remote(served)
         else:
             raw, listener = socket.create_server(("127.0.0.1", 0)), gw.listen()
@@ -119,6 +120,7 @@ class Ends:
             server = {"module": loss_of, "address": 0, "ready": ready}
             threading.Thread(target=gw.serve, kwargs=server, daemon=True).start()
             self.socket, self.link = raw.accept()[0], listener.accept()
+            self.tcp_link = listener.accept()
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def steps(self, size: int) -> dict[str, Step]:
@@ -126,6 +128,7 @@ class Ends:
         return {
             "raw socket": over_socket(self.rank, x, self.socket),
             "Link": over_link(self.rank, x, self.link),
+            "Link over TCP": over_link(self.rank, x, self.tcp_link),
             "gloo": over_gloo(self.rank, x),
             "Link.from_group": over_link(self.rank, x, self.group_link),
             "pipelining": over_pipelining(self.rank, x),
@@ -180,7 +183,8 @@ def main() -> None:
             for label, (size, count, rounds) in SIZES.items():
                 times = time_steps(ends.steps(size), count, rounds, pipe)
                 print_times(f"One step, {label} each way", times, baseline="raw socket")
-                print(f"\nRPC / Link: {times['RPC'] / times['Link']:.2f}")
+                print(f"\nRPC / Link: {times['RPC'] / times['Link']:.2f}", end="; ")
+                print(f"over TCP: {times['RPC'] / times['Link over TCP']:.2f}")
         back.join()
 
 

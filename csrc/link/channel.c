@@ -42,7 +42,7 @@ static gw_status check_interrupt(gw_channel *channel, progress *state, double ti
         return GW_OK;
     }
     state->next_interrupt = time + (GW_TRANSPORT_SLICE_MS * 1e-3);
-    return channel->interrupted(channel->stream.context, error);
+    return channel->interrupted(channel->interrupt_context, error);
 }
 
 /* Called between the attempts to move a frame that is not finished. */

@@ -39,8 +39,9 @@ typedef struct {
     gw_transport stream;
     double timeout;         /* In seconds. */
     uint64_t max_body_size; /* Of a received frame. It also bounds what a sender reads ahead. */
-    /* Called with the stream's context while waiting, unless NULL. A failure ends the wait. */
+    /* Called while waiting, unless NULL. A failure ends the wait. */
     gw_status (*interrupted)(void *context, gw_error *error);
+    void *interrupt_context;
     bool may_spin; /* A read that finds nothing is cheap, and holds up no other thread. */
     gw_inbound inbound;
     gw_outbound outbound;

@@ -3,6 +3,7 @@
 
 #include "base/checked.h"
 #include "link/channel.h"
+#include "link/rings.h"
 
 /* A body up to this size is returned with its header, as bytes. */
 #define INLINE_BODY_SIZE ((uint64_t)64 * 1024)
@@ -13,6 +14,7 @@ typedef struct {
     int descriptor;
     PyObject *stream;
     gw_channel channel;
+    gw_rings rings;
     /* The GIL guards these. Whoever leaves a closed channel last closes its stream, so that no
      * thread ever waits on a descriptor whose number has been reused. */
     int users;
@@ -126,6 +128,7 @@ static bool dispose_if_unused(channel_object *self) {
     }
     self->stream = NULL;
     gw_channel_destroy(&self->channel);
+    gw_rings_close(&self->rings);
     PyMem_Free(self->fields);
     self->fields = NULL;
     PyObject *result = GW_INVOKE_NO_ARGS(stream, Closable, close);
@@ -169,6 +172,7 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
         .timeout = timeout,
         .max_body_size = max_body_size,
         .interrupted = interrupted,
+        .interrupt_context = &self->descriptor,
         .may_spin = descriptor >= 0,
     };
     gw_error error;
@@ -186,6 +190,7 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
 
 static void channel_dealloc(channel_object *self) {
     gw_channel_destroy(&self->channel);
+    gw_rings_close(&self->rings);
     PyMem_Free(self->fields);
     Py_XDECREF(self->stream);
     gw_free_instance((PyObject *)self);
@@ -202,6 +207,33 @@ static PyObject *channel_set_max_body_size(channel_object *self, PyObject *size)
         return NULL;
     }
     self->channel.max_body_size = value;
+    Py_RETURN_NONE;
+}
+
+/* Shared memory. */
+
+static PyObject *create_rings(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned size = 0;
+    return PyArg_ParseTuple(args, "I", &size) ? PyLong_FromLong(gw_rings_create(size)) : NULL;
+}
+
+static PyObject *channel_open_rings(channel_object *self, PyObject *args) {
+    int memory = -1;
+    int is_creator = 0;
+    if (!PyArg_ParseTuple(args, "ip", &memory, &is_creator)) {
+        return NULL;
+    }
+    return PyBool_FromLong(!self->closed && self->descriptor >= 0 && self->rings.mapping == NULL &&
+                           gw_rings_open(&self->rings, memory, self->descriptor, is_creator));
+}
+
+static PyObject *channel_use_rings(channel_object *self, PyObject *uses) {
+    const bool is_in_use = self->channel.stream.context == &self->rings;
+    if (uses == Py_True && self->rings.mapping != NULL && self->users == 0) {
+        self->channel.stream = gw_rings_transport(&self->rings);
+    } else if (!is_in_use) {
+        gw_rings_close(&self->rings);
+    }
     Py_RETURN_NONE;
 }
 
@@ -361,6 +393,10 @@ int gw_channel_init(PyObject *module) {
          "Reads the next part of a large body, and returns its size."},
         {"set_max_body_size", (PyCFunction)channel_set_max_body_size, METH_O,
          "Sets the size of the largest body that the peer may send."},
+        {"open_rings", (PyCFunction)channel_open_rings, METH_VARARGS,
+         "Maps the memory of create_rings, and returns whether it could."},
+        {"use_rings", (PyCFunction)channel_use_rings, METH_O,
+         "Sends and receives through that memory from now on or, with False, unmaps it."},
         {"close", (PyCFunction)channel_close, METH_NOARGS,
          "Ends the waits of other threads, and closes the stream after the last of "
          "them."},
@@ -386,6 +422,12 @@ int gw_channel_init(PyObject *module) {
     };
     static PyStructSequence_Desc frame = {"gradwire._C.Frame", "A frame of a link, as received.",
                                           fields, GW_COUNT_OF(fields) - 1};
+    static PyMethodDef functions[] = {
+        {"create_rings", create_rings, METH_VARARGS,
+         "Returns the descriptor of shared memory for a channel's two directions, or -1."},
+        {0},
+    };
+    GW_CHECK(PyModule_AddFunctions(module, functions));
     GW_REQUIRE(gw_state.types.frame = PyStructSequence_NewType(&frame));
     GW_CHECK(PyModule_AddType(module, gw_state.types.frame));
     return gw_add_type(module, &spec) == NULL ? -1 : 0;

@@ -30,6 +30,7 @@ class ConnectionOptions(TypedDict, total=False):
     tls: ssl.SSLContext | bool | None
     codec: str | None
     limits: Limits | None
+    shared_memory: bool
 
 
 class Options(ConnectionOptions, total=False):
@@ -59,6 +60,7 @@ class Settings:
     accept_graph: bool
     allow: tuple[Any, ...]
     map_location: MapLocation
+    shared_memory: bool
     # Tensors on this device go by NCCL.
     nccl_device: torch.device | None = None
     _contexts: dict[Any, LoadContext] = dataclasses.field(default_factory=dict, repr=False)
@@ -107,6 +109,7 @@ def make_settings(
     accept_graph: bool = False,
     allow: Collection[Any] = (),
     map_location: MapLocation = None,
+    shared_memory: bool = True,
 ) -> Settings:
     if token is not None and not (isinstance(token, str | bytes) and token):
         raise ValueError("token must be a non-empty str or bytes")
@@ -123,4 +126,5 @@ def make_settings(
         accept_graph=accept_graph,
         allow=tuple(allow),
         map_location=map_location,
+        shared_memory=bool(shared_memory),
     )

@@ -31,6 +31,8 @@ class Kind(enum.IntEnum):
     ATTACH = 8
     ATTACHED = 9
     REPLY = 10
+    # At the end of a handshake on one host.
+    MEMORY = 11
     # Between ranks with NCCL, before the frame whose tensors it holds.
     TENSOR_BYTES = 14
     # A receiver skips the kinds above this one.

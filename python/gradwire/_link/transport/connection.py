@@ -64,6 +64,7 @@ class Connection:
         self.peer_timeout: float | None = None
         self.peer_max_size = 1 << 63
         self.goodbye: Frame | None = None
+        self.shares_memory = False
         self._tensors = tensors
         # No body is accepted before the handshake has ended.
         self._channel = _C.Channel(stream, stream.descriptor, timeout, 0)
@@ -82,6 +83,14 @@ class Connection:
 
     def accept_bodies(self, max_size: int) -> None:
         self._channel.set_max_body_size(max_size)
+
+    def open_rings(self, memory: int, is_creator: bool) -> bool:
+        """Whether this side could go on through this shared memory. `use_rings` decides."""
+        return memory >= 0 and self._channel.open_rings(memory, is_creator)
+
+    def use_rings(self, uses: bool) -> None:
+        self._channel.use_rings(uses)
+        self.shares_memory = uses
 
     def note_hello(self, fields: bytes) -> None:
         members = frames.unpack_json(fields)

@@ -52,13 +52,13 @@ class Stream(Protocol):
 class SocketStream:
     def __init__(self, connected: socket.socket, timeout: float) -> None:
         self.descriptor = connected.fileno()
-        self._socket = connected
+        self.socket = connected
         self._linger = timeout if connected.family != socket.AF_UNIX else 0.0
         self._process = os.getpid()
 
     def sleep_when_idle(self, seconds: float) -> None:
         interval = struct.pack("ll", *divmod(int(seconds * 1e6) + 1, 1_000_000))
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
 
     def abort(self) -> None:
         self._linger = 0.0
@@ -71,14 +71,14 @@ class SocketStream:
                     self.deliver()
         finally:
             self._shut_down()
-            self._socket.close()
+            self.socket.close()
 
     def _shut_down(self) -> None:
         # Forked children, such as a DataLoader's, share the socket. They must not end it, nor
         # keep it open once this process is done with it.
         if self._process == os.getpid():
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def deliver(self) -> int:
         """TCP drops unsent bytes if more come in after a close. A Unix socket has none."""
@@ -86,11 +86,11 @@ class SocketStream:
             return 0
         least, deadline = 1 << 63, 0.0
         failure = select.poll()
-        failure.register(self._socket, select.POLLHUP)
+        failure.register(self.socket, select.POLLHUP)
         while True:
-            unsent = _unsent_bytes(self._socket)
+            unsent = _unsent_bytes(self.socket)
             if unsent == 0 or failure.poll(1):
-                return _unsent_bytes(self._socket)
+                return _unsent_bytes(self.socket)
             if unsent < least:
                 least, deadline = unsent, time.monotonic() + self._linger
             elif time.monotonic() >= deadline:
