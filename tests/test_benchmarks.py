@@ -46,9 +46,11 @@ def test_a_notebook_runs(name):
         ("micro_batches", "steps=1, rounds=1"),
         ("far_optimizer", "tokens=4, rounds=1, n_layer=2, n_embd=24"),
         ("clients", "many=3, steps=6, rounds=1"),
+        ("one_host", "size=1 << 20, rounds=1"),
+        ("checkpoints", "width=8, rounds=1"),
     ],
 )
-def test_a_benchmark_of_remotes_runs(name, sizes):
+def test_a_benchmark_runs(name, sizes):
     program = f"from benchmarks.{name} import main; main({sizes})"
     assert "| --- |" in run_python("-c", program, cwd=FOLDER.parent).stdout
 

@@ -9,9 +9,6 @@
 
 enum {
     GAP_PIECE_SIZE = 4096,
-    /* A file that is written in aligned pieces of this size gets huge pages in the page cache,
-     * where the file system has them, and is then quicker to map. */
-    WRITE_SIZE = 2 << 20,
 };
 
 typedef enum {
@@ -81,14 +78,17 @@ static gw_status move_across_chunks(walk *self, uint8_t *memory, size_t size) {
 
 static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
     walk *self = context;
-    if (self->job->direction != WRITE) {
+    gw_stream *stream = self->job->stream;
+    if (stream == NULL) {
         return move_across_chunks(self, memory, size);
     }
-    gw_stream *stream = self->job->stream;
+    const size_t piece_size = stream->piece_size == 0 ? GW_FILE_PIECE_SIZE : stream->piece_size;
     for (size_t done = 0, part = 0; done < size; done += part) {
-        part = gw_min(size - done, WRITE_SIZE - (stream->position % WRITE_SIZE));
+        part = gw_min(size - done, piece_size - (stream->position % piece_size));
         GW_TRY(move_across_chunks(self, memory + done, part));
-        GW_TRY(gw_stream_write(stream, memory + done, part, &self->error));
+        if (self->job->direction == WRITE) {
+            GW_TRY(gw_stream_write(stream, memory + done, part, &self->error));
+        }
     }
     return GW_OK;
 }

@@ -9,18 +9,27 @@
 #include <stdint.h>
 
 enum {
-    GW_STAGE_SIZE = 1 << 16
+    GW_STAGE_SIZE = 1 << 16,
+    /* A file that is written in aligned pieces of this size gets huge pages in the page cache,
+     * where the file system has them, and is then quicker to map. */
+    GW_FILE_PIECE_SIZE = 2 << 20,
+    /* A piece of this size is still in the cache for its second pass, and a peer that waits for it
+     * can start soon. */
+    GW_LINK_PIECE_SIZE = 256 << 10,
 };
 
 /* Moves up to `size` bytes and says how many. Moving none means the end of the stream. */
 typedef gw_status (*gw_move_function)(void *context, uint8_t *memory, size_t size, size_t *moved);
 
-/* A stream is either read or written. Set the first four fields, and zero the rest. */
+/* A stream is either read or written. Set the first five fields, and zero the rest. */
 typedef struct {
     gw_move_function move;
     void *context;
     uint8_t *stage; /* GW_STAGE_SIZE bytes. */
-    uint64_t size;  /* Reading never goes past this position. */
+    /* The data region moves in pieces of this size, each checksummed right before or after. With
+     * 0, it is that of a file. */
+    size_t piece_size;
+    uint64_t size; /* Reading never goes past this position. */
     uint64_t position;
     size_t staged_start;
     size_t staged_end;

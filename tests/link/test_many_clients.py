@@ -122,5 +122,6 @@ def test_close_delivers_for_as_long_as_the_peer_reads():
 
 
 def test_close_raises_if_the_peer_reads_no_more():
-    with linked(timeout=0.5) as (near, _), pytest.raises(gw.LinkTimeout, match="delivered"):
+    over_tcp = linked(timeout=0.5, shared_memory=False)
+    with over_tcp as (near, _), pytest.raises(gw.LinkTimeout, match="delivered"):
         send_and_close(near, 40)

@@ -19,8 +19,10 @@ from support.workers import WorkerProcess, discarding
 
 
 def mappings(process="self"):
+    """The address and the inode of each. Those of earlier tests may end at any time."""
     with open(f"/proc/{process}/maps") as lines:
-        return [int(line.partition("-")[0], 16) for line in lines if "memfd:gradwire" in line]
+        shared = [line.split() for line in lines if "memfd:gradwire" in line]
+    return {(int(words[0].partition("-")[0], 16), words[4]) for words in shared}
 
 
 def echo(pipe, address, set_up=None):
@@ -41,20 +43,20 @@ def assert_echoes(link, sizes=(0, 1, 5000, 3_000_001)):
 
 @pytest.mark.parametrize("is_unix", [False, True])
 def test_it_is_chosen_by_itself_and_freed(tmp_path, is_unix):
-    before, sizes = len(mappings()), random.Random(0)
+    before, sizes = mappings(), random.Random(0)
     with Peer(echo, tmp_path / "socket" if is_unix else 0) as peer:
         with gw.connect(peer.hear(), timeout=PATIENCE) as link:
             assert_echoes(link, [int(2 ** sizes.uniform(0, 21)) for _ in range(200)])
             assert len(mappings(peer.process.pid)) == 1
-            assert len(mappings()) == before + 1
-        assert len(mappings()) == before
+            assert len(mappings() - before) == 1
+        assert mappings() <= before
 
 
 def test_a_remote_and_a_worker_choose_it_too():
     with serving(nn.ReLU()) as address, gw.Remote(address) as remote:
-        before = len(mappings())
+        before = mappings()
         remote(torch.ones(2))
-        assert len(mappings()) == before + 2
+        assert len(mappings() - before) == 2
     with WorkerProcess() as worker, discarding(worker.offload(nn.Linear(2, 2))):
         assert len(mappings(worker.process.pid)) == 1
 
@@ -83,17 +85,17 @@ def pass_memory_that_can_shrink():
     "set_up", [run_short_of_memory, become_another_user, pass_memory_that_can_shrink]
 )
 def test_the_socket_carries_on(set_up):
-    before = len(mappings())
+    before = mappings()
     with Peer(echo, 0, set_up) as peer, gw.connect(peer.hear(), timeout=PATIENCE) as link:
         assert_echoes(link)
-        assert len(mappings()) == before
+        assert mappings() <= before
 
 
 def test_either_side_can_refuse_it():
-    before = len(mappings())
+    before = mappings()
     for near, far in ((False, True), (True, False)):
         with linked(shared_memory=near, far={"shared_memory": far}):
-            assert len(mappings()) == before
+            assert mappings() <= before
 
 
 def test_a_relay_is_not_bypassed():
@@ -135,11 +137,11 @@ def test_what_a_dead_peer_sent_is_read_and_then_its_end():
     with gw.listen(timeout=PATIENCE) as listener, Peer(send_and_die, listener.address) as peer:
         link = listener.accept()
         assert peer.exit_status() == -signal.SIGKILL
-    before = len(mappings())
+    before = mappings()
     assert_bit_equal(link.recv(), torch.arange(1000))
     with pytest.raises(gw.LinkError, match="closed"):
         link.recv()
-    eventually(lambda: len(mappings()) == before - 1)
+    eventually(lambda: mappings() < before)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
@@ -154,7 +156,7 @@ def test_a_full_ring_is_no_endless_wait(fate):
 
 def lie(pipe, address, offset, data):
     link = gw.connect(address)
-    (start,) = mappings()
+    ((start, _),) = mappings()
     ctypes.memmove(start + offset, data, len(data))
     pipe.send(None)
     pipe.recv()

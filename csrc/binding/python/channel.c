@@ -430,5 +430,6 @@ int gw_channel_init(PyObject *module) {
     GW_CHECK(PyModule_AddFunctions(module, functions));
     GW_REQUIRE(gw_state.types.frame = PyStructSequence_NewType(&frame));
     GW_CHECK(PyModule_AddType(module, gw_state.types.frame));
-    return gw_add_type(module, &spec) == NULL ? -1 : 0;
+    GW_REQUIRE(gw_state.types.channel = gw_add_type(module, &spec));
+    return 0;
 }

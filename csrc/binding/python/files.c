@@ -97,7 +97,10 @@ static gw_status move_out(void *context, uint8_t *memory, size_t size, size_t *m
 int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner) {
     uint8_t *stage = self->stream.stage != NULL ? self->stream.stage : malloc(GW_STAGE_SIZE);
     *self = (gw_file){
-        .stream = {.move = writing ? move_out : move_in, .context = self, .stage = stage},
+        .stream = {.move = writing ? move_out : move_in,
+                   .context = self,
+                   .stage = stage,
+                   .piece_size = Py_TYPE(file) == gw_state.types.channel ? GW_LINK_PIECE_SIZE : 0},
         .file = file,
         .owner = owner,
     };

@@ -82,6 +82,7 @@ typedef struct {
     /* The file that defines each type, on import. */
     struct {
         PyTypeObject *borrowed_memory;
+        PyTypeObject *channel;
         PyTypeObject *frame;
         PyTypeObject *outputs_mode;
         PyTypeObject *value;

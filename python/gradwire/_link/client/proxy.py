@@ -345,6 +345,8 @@ class ServerProxy:
                 self._closed_by_user = True
                 if self._session is not None:
                     self._session.close(f"the Remote of {self.peer} was closed")
+                # A step that is still unconfirmed is what `synchronize` has just raised for.
+                self.status.failure = None
 
     def __del__(self) -> None:
         lifetime.close_soon(self, self._session)

@@ -286,7 +286,9 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     if "_target" in state:
         state["_address"] = str(state.pop("_target"))
         settings = vars(state.pop("_settings"))
-        state["_options"] = {name: settings[name] for name in make_settings().options()}
+        state["_options"] = {
+            name: settings[name] for name in settings.keys() & make_settings().options()
+        }
         state["_mode_changes"] = [] if state.pop("training") else [(0, True, False)]
         state["_unseen_are_frozen"] = False
     return state
