@@ -183,6 +183,10 @@ class WorkerProxy:
                 self.uploads.clear()  # Some may have been among the ops that did not run.
                 self._submit(requests.ClearFailure(), None, False)
                 raise self._explain(*answer)
+            if len(self.marks) > 1 and not self.queue.op_count:
+                latest = self.marks[-1]
+                self.marks.clear()
+                self.marks.append(latest)
             return answer
 
     def _explain(self, op_number: int, what: str, is_limit: bool, cause: str) -> Error:
