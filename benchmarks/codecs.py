@@ -11,7 +11,7 @@ import gradwire as gw
 from benchmarks.harness import best_times, print_table
 from benchmarks.workloads import huge_page_copy
 
-CODECS = [None, "sparse", "fp16", "bf16", "int8", "zstd"]
+CODECS = [None, "sparse", "fp16", "bf16", "int8", "rot8", "rot4", "zstd"]
 
 
 class Result(NamedTuple):

@@ -4,12 +4,12 @@ The extension imports these modules by name, and tells these streams by their la
 """
 
 from gradwire import _contract, _torch
-from gradwire._format import codecs, devices, storages
+from gradwire._format import devices, storages, zstd
 from gradwire._link.transport.group import GroupStream
 from gradwire._link.transport.streams import TlsStream
 
 torch_module: _contract.TorchModule = _torch
 storages_module: _contract.StoragesModule = storages
-zstd_module: _contract.ZstdModule = codecs
+zstd_module: _contract.ZstdModule = zstd
 devices_module: _contract.DevicesModule = devices
 streams: list[type[_contract.PythonStream]] = [GroupStream, TlsStream]

@@ -43,6 +43,7 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
         gw_call_with_outputs_init,
         gw_listing_init,
         gw_format_constants_init,
+        gw_byte_planes_init,
         gw_encoder_init,
         gw_message_init,
         gw_plain_messages_init,

@@ -5,7 +5,7 @@
 #include "base/checked.h"
 #include "kernels/kernels.h"
 
-/* Both count bytes of elements. No run grows in coding, so its coded bytes stay in the L1 cache. */
+/* Both count bytes of elements. A run's coded bytes fit in RUN_SIZE too, and in the L1 cache. */
 enum {
     RUN_SIZE = 16 << 10,
     TASK_SIZE = 1 << 20

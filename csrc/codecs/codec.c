@@ -5,22 +5,34 @@
 #include "base/checked.h"
 #include "kernels/element.h"
 #include "kernels/table.h"
+#include "kernels/tile.h"
 
 _Static_assert(GW_RUN_ALIGNMENT % GW_GROUP_ELEMENTS == 0, "a run holds whole groups");
+_Static_assert(GW_RUN_ALIGNMENT % GW_TILE_ELEMENTS == 0, "a run holds whole tiles");
 
 const char *gw_codec_name(gw_codec codec) {
-    static const char *const names[GW_CODEC_COUNT] = {"raw",  "sparse", "zstd",
-                                                      "fp16", "bf16",   "int8"};
+    static const char *const names[GW_CODEC_COUNT] = {
+        "raw", "sparse", "zstd", "fp16", "bf16", "int8", "rot8", "rot4", "zstd-planes"};
     return names[codec];
 }
 
 bool gw_codec_is_lossy(gw_codec codec) {
-    return codec == GW_CODEC_FP16 || codec == GW_CODEC_BF16 || codec == GW_CODEC_INT8;
+    return codec == GW_CODEC_FP16 || codec == GW_CODEC_BF16 || codec == GW_CODEC_INT8 ||
+           gw_tile_code_bits(codec) > 0;
+}
+
+bool gw_codec_is_zstd(gw_codec codec) {
+    return codec == GW_CODEC_ZSTD || codec == GW_CODEC_ZSTD_PLANES;
+}
+
+bool gw_codec_runs_on_device(gw_codec codec) {
+    return codec == GW_CODEC_RAW || codec == GW_CODEC_SPARSE || codec == GW_CODEC_FP16 ||
+           codec == GW_CODEC_BF16 || codec == GW_CODEC_INT8;
 }
 
 bool gw_codec_takes(gw_codec codec, gw_dtype dtype) {
     const bool is_wide = dtype == GW_FLOAT32 || dtype == GW_FLOAT64;
-    if (codec == GW_CODEC_INT8) {
+    if (codec == GW_CODEC_INT8 || codec == GW_CODEC_ZSTD_PLANES || gw_tile_code_bits(codec) > 0) {
         return is_wide || dtype == GW_FLOAT16 || dtype == GW_BFLOAT16;
     }
     return is_wide || !gw_codec_is_lossy(codec);
@@ -28,6 +40,10 @@ bool gw_codec_takes(gw_codec codec, gw_dtype dtype) {
 
 gw_dtype gw_cast_dtype(gw_codec codec) {
     return codec == GW_CODEC_FP16 ? GW_FLOAT16 : GW_BFLOAT16;
+}
+
+unsigned gw_tile_code_bits(gw_codec codec) {
+    return codec == GW_CODEC_ROT8 ? 8 : (codec == GW_CODEC_ROT4 ? 4 : 0);
 }
 
 uint64_t gw_mask_size(gw_coding coding) {
@@ -46,6 +62,10 @@ uint64_t gw_run_size(gw_coding run, const uint8_t *mask) {
         return 2 * run.count;
     case GW_CODEC_INT8:
         return run.count + (run.count + GW_GROUP_ELEMENTS - 1) / GW_GROUP_ELEMENTS * GW_STEP_BYTES;
+    case GW_CODEC_ROT8:
+    case GW_CODEC_ROT4:
+        return (run.count + GW_TILE_ELEMENTS - 1) / GW_TILE_ELEMENTS *
+               gw_tile_bytes(gw_tile_code_bits(run.codec));
     default:
         return run.count * gw_dtype_size(run.dtype);
     }
@@ -58,6 +78,9 @@ void gw_encode_run(gw_coding run, uint8_t *coded, uint64_t size, const uint8_t *
         gw_kernels()->pack(coded, size / width, mask, elements, run.count, width);
     } else if (run.codec == GW_CODEC_INT8) {
         gw_kernels()->quantize(coded, elements, run.dtype, run.count);
+    } else if (gw_tile_code_bits(run.codec) > 0) {
+        gw_kernels()->encode_tiles(coded, gw_tile_code_bits(run.codec), elements, run.dtype,
+                                   run.count);
     } else {
         gw_kernels()->cast(coded, gw_cast_dtype(run.codec), elements, run.dtype, run.count);
     }
@@ -70,6 +93,9 @@ void gw_decode_run(gw_coding run, uint8_t *elements, const uint8_t *mask, const 
         gw_kernels()->unpack(elements, mask, coded, size / width, run.count, width);
     } else if (run.codec == GW_CODEC_INT8) {
         gw_kernels()->dequantize(elements, run.dtype, coded, run.count);
+    } else if (gw_tile_code_bits(run.codec) > 0) {
+        gw_kernels()->decode_tiles(elements, run.dtype, coded, gw_tile_code_bits(run.codec),
+                                   run.count);
     } else {
         gw_kernels()->cast(elements, run.dtype, coded, gw_cast_dtype(run.codec), run.count);
     }
@@ -86,7 +112,7 @@ gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_error *erro
     if (coding.codec == GW_CODEC_SPARSE) {
         least = gw_mask_size(coding);
         most = least + coding.count * gw_dtype_size(coding.dtype);
-    } else if (coding.codec != GW_CODEC_ZSTD) {
+    } else if (!gw_codec_is_zstd(coding.codec)) {
         least = most = gw_run_size(coding, NULL);
     }
     if (stored_size < least || stored_size > most) {

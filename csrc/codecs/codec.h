@@ -3,13 +3,13 @@
  * A coded block is a mask, which only "sparse" has, and then the coded elements. Those can be
  * made and read in independent runs that each start at a multiple of GW_RUN_ALIGNMENT elements,
  * which is how streams and threads divide a block. codec.c codes one run in memory that its
- * caller owns, and block.h drives it over a whole block. zstd is a number here; its coding is
- * not in C.
+ * caller owns, and block.h drives it over a whole block. zstd is two numbers here, without
+ * byte planes and with; Python drives its coding.
  *
  * To add a codec, append it to gw_codec, and give it its case in each function of codec.c.
  * Python takes the names from there. Its arithmetic goes in kernels/, with a scalar reference.
- * For a GPU, give it kernels in cuda/launch.c and a sample in cuda/self_check.c, or have
- * binding/torch/devices.c keep it on the host, as zstd is. */
+ * For a GPU, give it kernels in cuda/launch.c and a sample in cuda/self_check.c, and add it to
+ * gw_codec_runs_on_device. Otherwise it runs on the host. */
 #ifndef GW_CODECS_CODEC_H
 #define GW_CODECS_CODEC_H
 
@@ -26,10 +26,13 @@ typedef enum {
     GW_CODEC_FP16,
     GW_CODEC_BF16,
     GW_CODEC_INT8,
+    GW_CODEC_ROT8,
+    GW_CODEC_ROT4,
+    GW_CODEC_ZSTD_PLANES,
     GW_CODEC_COUNT
 } gw_codec;
 
-_Static_assert(GW_CODEC_INT8 == 5, "codec numbers are part of the format");
+_Static_assert(GW_CODEC_ZSTD_PLANES == 8, "codec numbers are part of the format");
 
 enum {
     GW_RUN_ALIGNMENT = 128,
@@ -45,12 +48,17 @@ typedef struct {
 
 const char *gw_codec_name(gw_codec codec);
 bool gw_codec_is_lossy(gw_codec codec);
+bool gw_codec_is_zstd(gw_codec codec);
+bool gw_codec_runs_on_device(gw_codec codec);
 
 /* Whether the format lets `codec` store `dtype`. */
 bool gw_codec_takes(gw_codec codec, gw_dtype dtype);
 
 /* The dtype that "fp16" or "bf16" stores. */
 gw_dtype gw_cast_dtype(gw_codec codec);
+
+/* The size of a code of "rot8" or "rot4", or 0 for a codec without tiles. */
+unsigned gw_tile_code_bits(gw_codec codec);
 
 /* The size of the block's mask, padding included. */
 uint64_t gw_mask_size(gw_coding coding);

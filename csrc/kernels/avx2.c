@@ -1,4 +1,4 @@
-/* The vector operations of the mask and floating-point kernels, for x86 with AVX2 and F16C. */
+/* The vector operations of the codecs' kernels, for x86 with AVX2 and F16C. */
 #include "kernels/element.h"
 #include "kernels/table.h"
 
@@ -9,6 +9,7 @@
 #define TARGET __attribute__((target("avx2,f16c,popcnt")))
 
 typedef __m256 floats;
+typedef uint8_t sixteen __attribute__((vector_size(16)));
 enum {
     LANES = 8
 };
@@ -152,11 +153,43 @@ TARGET GW_INLINE bool has_special_code(const uint8_t *codes) {
     return _mm256_movemask_epi8(_mm256_add_epi8(largest, _mm256_set1_epi8(1))) != 0;
 }
 
+/* The lower lane of each pair gets their sum, and the upper their difference. */
+TARGET GW_INLINE floats butterfly(floats values, floats partners, floats upper_signs) {
+    return _mm256_add_ps(partners, _mm256_xor_ps(values, upper_signs));
+}
+
+TARGET GW_INLINE floats hadamard_of_lanes(floats values) {
+    const float flip = -0.0F;
+    values = butterfly(values, _mm256_permute_ps(values, _MM_SHUFFLE(2, 3, 0, 1)),
+                       _mm256_setr_ps(0, flip, 0, flip, 0, flip, 0, flip));
+    values = butterfly(values, _mm256_permute_ps(values, _MM_SHUFFLE(1, 0, 3, 2)),
+                       _mm256_setr_ps(0, 0, flip, flip, 0, 0, flip, flip));
+    return butterfly(values, _mm256_permute2f128_ps(values, values, 1),
+                     _mm256_setr_ps(0, 0, 0, 0, flip, flip, flip, flip));
+}
+
+TARGET GW_INLINE floats limit_magnitudes(floats values, uint32_t limit) {
+    const __m256i limited = _mm256_min_epu32(magnitudes_of(values), _mm256_set1_epi32((int)limit));
+    return _mm256_or_ps(_mm256_castsi256_ps(limited), _mm256_and_ps(values, _mm256_set1_ps(-0.0F)));
+}
+
+TARGET GW_INLINE sixteen zip_low(sixteen left, sixteen right) {
+    return (sixteen)_mm_unpacklo_epi8((__m128i)left, (__m128i)right);
+}
+
+TARGET GW_INLINE sixteen zip_high(sixteen left, sixteen right) {
+    return (sixteen)_mm_unpackhi_epi8((__m128i)left, (__m128i)right);
+}
+
 #include "kernels/float_loops.h"
 #include "kernels/mask_loops.h"
+#include "kernels/plane_loops.h"
+#include "kernels/tile_loops.h"
 
 void gw_use_avx2(gw_kernel_table *table) {
     use_mask_loops(table);
     use_float_loops(table);
+    use_tile_loops(table);
+    use_plane_loops(table);
 }
 #endif

@@ -1,4 +1,4 @@
-/* Byte-level kernels: CRC32C, masks, casts and quantisation.
+/* Byte-level kernels: CRC32C, masks, casts, quantisation and byte planes.
  *
  * scalar.c is the reference for each kernel, and defines its result to the bit. Each instruction
  * set has a file that overwrites those entries of a gw_kernel_table (table.h) that it does

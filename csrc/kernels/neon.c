@@ -1,4 +1,4 @@
-/* The vector operations of the mask and floating-point kernels, for 64-bit Arm. */
+/* The vector operations of the codecs' kernels, for 64-bit Arm. */
 #include "kernels/element.h"
 #include "kernels/table.h"
 
@@ -10,6 +10,7 @@
 #define TARGET
 
 typedef float32x4_t floats;
+typedef uint8x16_t sixteen;
 enum {
     LANES = 4
 };
@@ -129,11 +130,41 @@ GW_INLINE bool has_special_code(const uint8_t *codes) {
     return vmaxvq_s8(largest) > GW_CODE_LARGEST;
 }
 
+/* The lower lane of each pair gets their sum, and the upper their difference. */
+GW_INLINE floats butterfly(floats values, floats partners, uint32x4_t upper_signs) {
+    return vaddq_f32(partners,
+                     vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(values), upper_signs)));
+}
+
+GW_INLINE floats hadamard_of_lanes(floats values) {
+    values = butterfly(values, vrev64q_f32(values), (uint32x4_t){0, GW_SIGN_BIT, 0, GW_SIGN_BIT});
+    return butterfly(values, vextq_f32(values, values, 2),
+                     (uint32x4_t){0, 0, GW_SIGN_BIT, GW_SIGN_BIT});
+}
+
+GW_INLINE floats limit_magnitudes(floats values, uint32_t limit) {
+    const uint32x4_t limited =
+        vminq_u32(vreinterpretq_u32_f32(vabsq_f32(values)), vdupq_n_u32(limit));
+    return vbslq_f32(vdupq_n_u32(GW_SIGN_BIT), values, vreinterpretq_f32_u32(limited));
+}
+
+GW_INLINE sixteen zip_low(sixteen left, sixteen right) {
+    return vzip1q_u8(left, right);
+}
+
+GW_INLINE sixteen zip_high(sixteen left, sixteen right) {
+    return vzip2q_u8(left, right);
+}
+
 #include "kernels/float_loops.h"
 #include "kernels/mask_loops.h"
+#include "kernels/plane_loops.h"
+#include "kernels/tile_loops.h"
 
 void gw_use_neon(gw_kernel_table *table) {
     use_mask_loops(table);
     use_float_loops(table);
+    use_tile_loops(table);
+    use_plane_loops(table);
 }
 #endif

@@ -3,6 +3,7 @@
 #include "kernels/crc32c.h"
 #include "kernels/element.h"
 #include "kernels/table.h"
+#include "kernels/tile.h"
 
 static void mask_of(uint8_t *mask, const uint8_t *elements, size_t count, size_t width) {
     for (size_t index = 0; 8 * index < count; index++) {
@@ -88,6 +89,32 @@ static void dequantize(uint8_t *elements, gw_dtype dtype, const uint8_t *groups,
     }
 }
 
+static void split_planes(uint8_t *planes, size_t stride, const uint8_t *elements, size_t count,
+                         size_t width) {
+    for (size_t index = 0; index < count; index++, elements += width) {
+        for (size_t plane = 0; plane < width - 2; plane++) {
+            planes[plane * stride + index] = elements[plane];
+        }
+        const uint8_t low = elements[width - 2];
+        const uint8_t high = elements[width - 1];
+        planes[(width - 2) * stride + index] = (uint8_t)(low << 1 | high >> 7);
+        planes[(width - 1) * stride + index] = (uint8_t)(high << 1 | low >> 7);
+    }
+}
+
+static void join_planes(uint8_t *elements, const uint8_t *planes, size_t stride, size_t count,
+                        size_t width) {
+    for (size_t index = 0; index < count; index++, elements += width) {
+        for (size_t plane = 0; plane < width - 2; plane++) {
+            elements[plane] = planes[plane * stride + index];
+        }
+        const uint8_t low = planes[(width - 2) * stride + index];
+        const uint8_t high = planes[(width - 1) * stride + index];
+        elements[width - 2] = (uint8_t)(low >> 1 | high << 7);
+        elements[width - 1] = (uint8_t)(high >> 1 | low << 7);
+    }
+}
+
 const gw_kernel_table gw_scalar_kernels = {
     .name = "scalar",
     .crc32c = gw_crc32c_scalar,
@@ -99,4 +126,8 @@ const gw_kernel_table gw_scalar_kernels = {
     .cast = cast,
     .quantize = quantize,
     .dequantize = dequantize,
+    .encode_tiles = gw_encode_tiles_scalar,
+    .decode_tiles = gw_decode_tiles_scalar,
+    .split_planes = split_planes,
+    .join_planes = join_planes,
 };

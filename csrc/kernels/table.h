@@ -49,6 +49,18 @@ typedef struct {
     /* Between elements and the int8 codec's groups, of which the last may be short. */
     void (*quantize)(uint8_t *groups, const uint8_t *elements, gw_dtype dtype, size_t count);
     void (*dequantize)(uint8_t *elements, gw_dtype dtype, const uint8_t *groups, size_t count);
+    /* Between elements and the tiles of tile.h, whose codes have 8 or 4 `bits`. */
+    void (*encode_tiles)(uint8_t *tiles, unsigned bits, const uint8_t *elements, gw_dtype dtype,
+                         size_t count);
+    void (*decode_tiles)(uint8_t *elements, gw_dtype dtype, const uint8_t *tiles, unsigned bits,
+                         size_t count);
+
+    /* Between elements of 2, 4 or 8 bytes and a plane for each byte, `stride` apart. An element's
+     * top 16 bits are rotated left by one, which gives a float32's exponent a plane to itself. */
+    void (*split_planes)(uint8_t *planes, size_t stride, const uint8_t *elements, size_t count,
+                         size_t width);
+    void (*join_planes)(uint8_t *elements, const uint8_t *planes, size_t stride, size_t count,
+                        size_t width);
 } gw_kernel_table;
 
 extern const gw_kernel_table gw_scalar_kernels;

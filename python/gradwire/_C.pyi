@@ -100,6 +100,9 @@ NO_CALL: Final[int]
 CODEC_NAMES: Final[tuple[str, ...]]
 LOSSY_CODECS: Final[tuple[str, ...]]
 
+def split_planes(planes: memoryview, elements: memoryview, width: int, /) -> None: ...
+def join_planes(elements: memoryview, planes: memoryview, width: int, /) -> None: ...
+
 @final
 class Encoder:
     """One message on its way out. Tensors are known by their rows in its table."""

@@ -78,16 +78,22 @@ static int compress(const pending_block *self) {
     GW_OWNED *raw =
         gw_memoryview_of((PyObject *)self->encoder, self->span->memory, self->block->size, false);
     GW_REQUIRE(raw);
-    GW_OWNED *frame = GW_INVOKE(module, ZstdModule, compress, raw);
+    const gw_dtype dtype = self->block->dtype;
+    const int width = gw_codec_takes(GW_CODEC_ZSTD_PLANES, dtype) ? (int)gw_dtype_size(dtype) : 0;
+    GW_OWNED *result = GW_INVOKE_FORMAT(module, ZstdModule, compress, "(Oi)", raw, width);
+    PyObject *frames = NULL;
+    int has_planes = 0;
+    if (result == NULL || !PyArg_ParseTuple(result, "Sp", &frames, &has_planes)) {
+        return -1;
+    }
     char *bytes = NULL;
     Py_ssize_t size = 0;
-    GW_REQUIRE(frame);
-    GW_CHECK(PyBytes_AsStringAndSize(frame, &bytes, &size));
-    if (!adopt(self->block, GW_CODEC_ZSTD, (uint64_t)size)) {
+    GW_CHECK(PyBytes_AsStringAndSize(frames, &bytes, &size));
+    if (!adopt(self->block, has_planes ? GW_CODEC_ZSTD_PLANES : GW_CODEC_ZSTD, (uint64_t)size)) {
         return 0;
     }
     self->span->memory = (uint8_t *)bytes;
-    return keep(self, gw_steal(&frame));
+    return keep(self, gw_steal(&result));
 }
 
 static gw_status relay_coded(const gw_span *span, uint64_t offset, uint64_t size,
@@ -96,7 +102,7 @@ static gw_status relay_coded(const gw_span *span, uint64_t offset, uint64_t size
 }
 
 static int code_on_host(const pending_block *self, gw_codec codec) {
-    if (codec == GW_CODEC_RAW || codec == GW_CODEC_ZSTD) {
+    if (codec == GW_CODEC_RAW || gw_codec_is_zstd(codec)) {
         return codec == GW_CODEC_RAW ? 0 : compress(self);
     }
     gw_coder *coder = &self->relay_context->coder;

@@ -91,6 +91,7 @@ int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject 
 
 /* For module.c. */
 int gw_format_constants_init(PyObject *module);
+int gw_byte_planes_init(PyObject *module);
 int gw_encoder_init(PyObject *module);
 int gw_message_init(PyObject *module);
 int gw_plain_messages_init(PyObject *module);

@@ -9,15 +9,16 @@ static int decompress(gw_message *self, const gw_block *block, const uint8_t *st
                       uint8_t *elements) {
     GW_OWNED *module = PyImport_ImportModule(GW_ZSTD_MODULE);
     GW_REQUIRE(module);
+    const int width = block->codec == GW_CODEC_ZSTD_PLANES ? (int)gw_dtype_size(block->dtype) : 0;
     return gw_discard(GW_INVOKE_FORMAT(
-        module, ZstdModule, decompress, "(NN)",
+        module, ZstdModule, decompress, "(NNi)",
         gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
-        gw_memoryview_of((PyObject *)self, elements, block->size, true)));
+        gw_memoryview_of((PyObject *)self, elements, block->size, true), width));
 }
 
 static int decode(gw_message *self, const gw_block *block, const uint8_t *stored,
                   uint8_t *elements) {
-    if (block->codec == GW_CODEC_ZSTD) {
+    if (gw_codec_is_zstd(block->codec)) {
         return decompress(self, block, stored, elements);
     }
     gw_error error;

@@ -55,7 +55,7 @@
     X(DevicesModule, find_queue)
 
 #define GW_CONTRACT_MODULE "gradwire._contract"
-#define GW_ZSTD_MODULE "gradwire._format.codecs"
+#define GW_ZSTD_MODULE "gradwire._format.zstd"
 #define GW_DEVICES_MODULE "gradwire._format.devices"
 
 /* The members of a TorchModule and of a StoragesModule, which gw_torch_load fetches once. */

@@ -10,7 +10,7 @@ static int queue_from(PyObject *capsule, unsigned long long stream, gw_queue *qu
 }
 
 int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
-    if (codec == GW_CODEC_ZSTD) {
+    if (!gw_codec_runs_on_device(codec)) {
         return 0;
     }
     GW_OWNED *module = PyImport_ImportModule(GW_DEVICES_MODULE);

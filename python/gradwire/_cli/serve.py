@@ -10,6 +10,8 @@ GRADWIRE_KEY is set, the files that are read must be signed with it, and those w
 import argparse
 from pathlib import Path
 
+from gradwire._format import codecs
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a stage that gw.save wrote, or package.module:factory")
@@ -76,7 +78,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     link = parser.add_argument_group("links, to clients and to the next server")
     link.add_argument("--timeout", metavar="SECONDS", type=float, default=60.0)
-    link.add_argument("--codec", choices=["sparse", "zstd", "fp16", "bf16", "int8"])
+    link.add_argument("--codec", choices=codecs.NAMES[1:])
     link.add_argument(
         "--certificate", metavar="FILE", help="serve with TLS: a certificate and its key, as PEM"
     )

@@ -153,7 +153,7 @@ def encode(
             attributes.add_attributes(encoder, omitted)
         if set_aside is not None:
             set_aside(encoder)
-        number = codecs.NAMES.index(codecs.lossless_part(codec) if graph else codec) if codec else 0
+        number = codecs.number_of(codecs.lossless_part(codec) if graph else codec) if codec else 0
         return Outgoing(encoder, encoder.seal(message_id, key is not None, number), targets, key)
 
 

@@ -47,7 +47,8 @@ def dumps(
         weights: "embed" sends the named weights; "ref" sends a digest of each.
         grads: Whether each `.grad` travels. By default it does, except a stage's.
         hooks: "error" refuses a graph that has a hook; "drop" sends it without.
-        codec: "sparse" or "zstd", which are lossless; or, for a cut, "fp16", "bf16" or "int8".
+        codec: "sparse" or "zstd", which are lossless; or, for a cut, "fp16", "bf16", "int8",
+            "rot8" or "rot4".
         key: Signs the message.
 
     Raises:

@@ -100,7 +100,7 @@ def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
         for role, codec, block_size, stored_size in message.storage(storage).blocks:
             stored[known.get(storage, role)] += stored_size
             decoded[known.get(storage, role)] += block_size
-            used_codecs.add(codecs.NAMES[codec])
+            used_codecs.add(codecs.NAMES_BY_NUMBER[codec])
     found = list(listings.walk(obj))
     paths = {term.details: path for path, term in reversed(found) if term.kind == "tensor"}
     graph = message.listing(tables.GRAPH_SECTION, lambda *_: None)

@@ -1,0 +1,49 @@
+/* Gives the byte planes' kernels to Python, which calls zstd between them. */
+#include "binding/message/message.h"
+
+#include "kernels/table.h"
+
+static PyObject *convert(PyObject *arguments, bool splits) {
+    Py_buffer target;
+    Py_buffer source;
+    Py_ssize_t width = 0;
+    if (!PyArg_ParseTuple(arguments, "w*y*n", &target, &source, &width)) {
+        return NULL;
+    }
+    const bool fits = (width == 2 || width == 4 || width == 8) && target.len == source.len &&
+                      source.len % width == 0;
+    if (fits) {
+        const size_t count = (size_t)(source.len / width);
+        PyThreadState *thread = gw_release_gil_for((uint64_t)source.len);
+        if (splits) {
+            gw_kernels()->split_planes(target.buf, count, source.buf, count, (size_t)width);
+        } else {
+            gw_kernels()->join_planes(target.buf, source.buf, count, count, (size_t)width);
+        }
+        gw_restore_gil(thread);
+    }
+    PyBuffer_Release(&target);
+    PyBuffer_Release(&source);
+    return fits ? Py_NewRef(Py_None)
+                : PyErr_Format(PyExc_ValueError,
+                               "both buffers must hold the same count of 2, 4 or 8-byte elements");
+}
+
+static PyObject *split_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    return convert(arguments, true);
+}
+
+static PyObject *join_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    return convert(arguments, false);
+}
+
+int gw_byte_planes_init(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"split_planes", split_planes, METH_VARARGS,
+         "Fills a buffer with the byte planes of another's elements."},
+        {"join_planes", join_planes, METH_VARARGS,
+         "Fills a buffer with the elements whose byte planes another holds."},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}
