@@ -46,7 +46,8 @@ class CutModel(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
     def backpropagate(self, tokens: Tensor, there: str | None, back: str | None) -> Tensor:
-        """Crosses the cut as messages with these codecs, and returns the gradient that came home."""
+        """Crosses the cut as messages with these codecs, and returns the gradient that came
+        home."""
         sent = self.front(tokens)
         sent.retain_grad()
         received = gw.loads(gw.dumps(sent, graph=False, codec=there))

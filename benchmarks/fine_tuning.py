@@ -55,7 +55,8 @@ class Sink(nn.Module):
         self.scale = nn.Parameter(torch.ones(()))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return hidden.sum() * self.scale
+        # The gradient of a plain sum is one value expanded, which would cost no bytes.
+        return hidden.flatten().dot(hidden.detach().flatten()) * self.scale
 
 
 def cross(remote: gw.Remote, hidden: Tensor) -> None:

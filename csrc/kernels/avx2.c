@@ -168,6 +168,11 @@ TARGET GW_INLINE floats hadamard_of_lanes(floats values) {
                      _mm256_setr_ps(0, 0, 0, 0, flip, flip, flip, flip));
 }
 
+TARGET GW_INLINE floats larger_bits(floats left, floats right) {
+    return _mm256_castsi256_ps(
+        _mm256_max_epu32(_mm256_castps_si256(left), _mm256_castps_si256(right)));
+}
+
 TARGET GW_INLINE floats limit_magnitudes(floats values, uint32_t limit) {
     const __m256i limited = _mm256_min_epu32(magnitudes_of(values), _mm256_set1_epi32((int)limit));
     return _mm256_or_ps(_mm256_castsi256_ps(limited), _mm256_and_ps(values, _mm256_set1_ps(-0.0F)));

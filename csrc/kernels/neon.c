@@ -142,6 +142,11 @@ GW_INLINE floats hadamard_of_lanes(floats values) {
                      (uint32x4_t){0, 0, GW_SIGN_BIT, GW_SIGN_BIT});
 }
 
+GW_INLINE floats larger_bits(floats left, floats right) {
+    return vreinterpretq_f32_u32(
+        vmaxq_u32(vreinterpretq_u32_f32(left), vreinterpretq_u32_f32(right)));
+}
+
 GW_INLINE floats limit_magnitudes(floats values, uint32_t limit) {
     const uint32x4_t limited =
         vminq_u32(vreinterpretq_u32_f32(vabsq_f32(values)), vdupq_n_u32(limit));

@@ -80,11 +80,13 @@ static void encode_tile(uint8_t *tile, unsigned bits, const uint8_t *elements, g
 
     /* Dividing first keeps the sums finite. */
     float rotated[GW_TILE_ELEMENTS];
+    int zeros = 0;
     for (size_t index = 0; index < GW_TILE_ELEMENTS; index++) {
         rotated[index] = plain[index] * gw_tile_signs[index] * (1.0F / GW_TILE_ELEMENTS);
+        zeros += plain[index] == 0;
     }
     hadamard(rotated);
-    gw_choose_step(&head, largest_magnitude(plain), largest_magnitude(rotated), bits);
+    gw_choose_step(&head, largest_magnitude(plain), largest_magnitude(rotated), zeros, bits);
 
     const float *chosen = head.is_rotated ? rotated : plain;
     for (size_t index = 0; index < GW_TILE_ELEMENTS; index++) {

@@ -48,9 +48,11 @@ static inline float gw_tile_step(float largest, int top_code) {
 }
 
 /* Takes the largest magnitudes beside the peak, before and after rotation. Rotating back multiplies
- * errors by the square root of 128. */
-static inline void gw_choose_step(gw_tile_head *head, float plain, float rotated, unsigned bits) {
-    head->is_rotated = !head->has_specials && rotated * 11.3125F < plain;
+ * errors by the square root of 128. It would also blur the zeros of a mask or a ReLU. */
+static inline void gw_choose_step(gw_tile_head *head, float plain, float rotated, int zeros,
+                                  unsigned bits) {
+    head->is_rotated =
+        !head->has_specials && zeros < GW_TILE_ELEMENTS / 4 && rotated * 11.3125F < plain;
     head->step = gw_tile_step(head->is_rotated ? rotated : plain,
                               gw_top_code(bits) - (head->has_specials ? 1 : 0));
 }

@@ -2,6 +2,7 @@
  * defines what float_loops.h needs, and:
  *
  *   hadamard_of_lanes(values)         the stages of the transform that lie within one vector
+ *   larger_bits(left, right)          each lane, compared as an unsigned integer
  *   limit_magnitudes(values, limit)   gw_limit_magnitude of each lane
  *
  * A short tile, and one with an infinity or a NaN, are left to the reference.
@@ -14,7 +15,8 @@
 
 enum {
     TILE_VECTORS = GW_TILE_ELEMENTS / LANES,
-    HALF_TILE = GW_TILE_ELEMENTS / 2
+    HALF_TILE = GW_TILE_ELEMENTS / 2,
+    BATCH_TILES = 8
 };
 
 typedef int32_t words __attribute__((vector_size(sizeof(floats))));
@@ -50,28 +52,50 @@ TARGET GW_INLINE void hadamard(floats *values) {
     }
 }
 
-/* As bits. Two chains halve the wait for each comparison. */
-TARGET GW_INLINE uint32_t largest_in_tile(const floats *values) {
-    floats even = values[0];
-    floats odd = values[1];
-#pragma GCC unroll 16
-    for (size_t vector = 2; vector < TILE_VECTORS; vector += 2) {
-        even = larger_magnitudes(even, values[vector]);
-        odd = larger_magnitudes(odd, values[vector + 1]);
-    }
-    return largest_lane(larger_magnitudes(even, odd));
+TARGET GW_INLINE floats magnitudes_in(floats values) {
+    return (floats)((words)values & (int32_t)GW_MAGNITUDE_BITS);
 }
 
-TARGET GW_INLINE uint32_t first_with_magnitude(const floats *values, uint32_t magnitude) {
+/* As bits. Two chains halve the wait for each comparison. */
+TARGET GW_INLINE uint32_t largest_in_tile(const floats *values) {
+    floats even = magnitudes_in(values[0]);
+    floats odd = magnitudes_in(values[1]);
+#pragma GCC unroll 16
+    for (size_t vector = 2; vector < TILE_VECTORS; vector += 2) {
+        even = larger_bits(even, magnitudes_in(values[vector]));
+        odd = larger_bits(odd, magnitudes_in(values[vector + 1]));
+    }
+    return largest_lane(larger_bits(even, odd));
+}
+
+TARGET GW_INLINE int count_zeros(const floats *values) {
+    words counts = {0};
+#pragma GCC unroll 32
+    for (size_t vector = 0; vector < TILE_VECTORS; vector++) {
+        counts -= values[vector] == 0; /* True is -1. */
+    }
+    int total = 0;
+    for (size_t lane = 0; lane < LANES; lane++) {
+        total += counts[lane];
+    }
+    return total;
+}
+
+/* Moves the first element of that magnitude from `values` to a new head. */
+TARGET GW_INLINE gw_tile_head take_peak(floats *values, uint32_t magnitude) {
     floats from_end = {0};
 #pragma GCC unroll 32
     for (size_t vector = 0; vector < TILE_VECTORS; vector++) {
-        const words has_it =
-            ((words)values[vector] & (int32_t)GW_MAGNITUDE_BITS) == (int32_t)magnitude;
+        const words has_it = (words)magnitudes_in(values[vector]) == (int32_t)magnitude;
         from_end =
-            larger_magnitudes(from_end, (floats)(has_it & (GW_TILE_ELEMENTS - indices_at(vector))));
+            larger_bits(from_end, (floats)(has_it & (GW_TILE_ELEMENTS - indices_at(vector))));
     }
-    return GW_TILE_ELEMENTS - largest_lane(from_end);
+    gw_tile_head head = {.peak_index = GW_TILE_ELEMENTS - largest_lane(from_end)};
+    head.peak = gw_load_float((const uint8_t *)values, head.peak_index, GW_FLOAT32);
+    const size_t vector = head.peak_index / LANES;
+    values[vector] =
+        (floats)((words)values[vector] & (indices_at(vector) != (int32_t)head.peak_index));
+    return head;
 }
 
 TARGET GW_INLINE void pack_nibbles(uint8_t *target, const uint8_t *codes) {
@@ -96,48 +120,70 @@ TARGET GW_INLINE void unpack_nibbles(uint8_t *codes, const uint8_t *source) {
     }
 }
 
-/* Codes a tile whose peak is in `head`, and zero in `plain`. */
-TARGET static void code_tile(uint8_t *tile, unsigned bits, gw_tile_head head, const floats *plain) {
+/* A tile on its way to being encoded. The magnitudes are bits. */
+typedef struct {
+    floats plain[TILE_VECTORS];
     floats rotated[TILE_VECTORS];
+    uint32_t peak_magnitude;
+    uint32_t largest_plain;
+    uint32_t largest_rotated;
+    int zeros;
+    gw_tile_head head;
+    float reciprocal;
+} pending_tile;
+
+TARGET GW_INLINE void load_tile(pending_tile *tile, const uint8_t *elements, gw_dtype dtype) {
+    gw_read_ahead(elements, GW_TILE_ELEMENTS * width_of(dtype));
 #pragma GCC unroll 32
     for (size_t vector = 0; vector < TILE_VECTORS; vector++) {
-        rotated[vector] = plain[vector] * signs_at(vector) * (1.0F / GW_TILE_ELEMENTS);
+        tile->plain[vector] = load_floats(elements + vector * LANES * width_of(dtype), dtype);
     }
-    hadamard(rotated);
-    gw_choose_step(&head, gw_float_of(largest_in_tile(plain)),
-                   gw_float_of(largest_in_tile(rotated)), bits);
-    gw_write_tile_head(tile, head);
+    tile->peak_magnitude = largest_in_tile(tile->plain);
+}
 
-    const floats *chosen = head.is_rotated ? rotated : plain;
+TARGET GW_INLINE void rotate_tile(pending_tile *tile) {
+    tile->largest_plain = largest_in_tile(tile->plain);
+    tile->zeros = count_zeros(tile->plain);
+#pragma GCC unroll 32
+    for (size_t vector = 0; vector < TILE_VECTORS; vector++) {
+        tile->rotated[vector] = tile->plain[vector] * signs_at(vector) * (1.0F / GW_TILE_ELEMENTS);
+    }
+    hadamard(tile->rotated);
+    tile->largest_rotated = largest_in_tile(tile->rotated);
+}
+
+TARGET GW_INLINE void store_tile(uint8_t *target, unsigned bits, const pending_tile *tile) {
+    gw_write_tile_head(target, tile->head);
+    const floats *chosen = tile->head.is_rotated ? tile->rotated : tile->plain;
+    const float reciprocal = tile->reciprocal;
     uint8_t wide[GW_TILE_ELEMENTS];
-    uint8_t *codes = bits == 8 ? tile + GW_TILE_HEAD_BYTES : wide;
+    uint8_t *codes = bits == 8 ? target + GW_TILE_HEAD_BYTES : wide;
 #pragma GCC unroll 8
     for (size_t vector = 0; vector < TILE_VECTORS; vector += 4) {
-        store_codes(codes + vector * LANES, chosen + vector, 1.0F / head.step);
+        store_codes(codes + vector * LANES, chosen + vector, reciprocal);
     }
     if (bits == 4) {
-        pack_nibbles(tile + GW_TILE_HEAD_BYTES, wide);
+        pack_nibbles(target + GW_TILE_HEAD_BYTES, wide);
     }
 }
 
-TARGET GW_INLINE void encode_tile(uint8_t *tile, unsigned bits, const uint8_t *elements,
-                                  gw_dtype dtype) {
-    floats values[TILE_VECTORS];
-#pragma GCC unroll 32
-    for (size_t vector = 0; vector < TILE_VECTORS; vector++) {
-        values[vector] = load_floats(elements + vector * LANES * width_of(dtype), dtype);
+/* Each stage waits for the end of the one before. Taking several tiles through each stage gives the
+ * processor other work meanwhile. */
+TARGET static void code_tiles(uint8_t *target, unsigned bits, pending_tile *tiles, size_t count) {
+    for (pending_tile *tile = tiles; tile < tiles + count; tile++) {
+        tile->head = take_peak(tile->plain, tile->peak_magnitude);
     }
-    const uint32_t largest = largest_in_tile(values);
-    if (largest >= GW_INFINITY_BITS) {
-        gw_encode_tiles_scalar(tile, bits, elements, dtype, GW_TILE_ELEMENTS);
-        return;
+    for (pending_tile *tile = tiles; tile < tiles + count; tile++) {
+        rotate_tile(tile);
     }
-    /* The remainder keeps the index inside the tile whatever the comparisons found. */
-    const uint32_t index = first_with_magnitude(values, largest) % GW_TILE_ELEMENTS;
-    const words with_peak = (words)values[index / LANES];
-    const gw_tile_head head = {.peak = (uint32_t)with_peak[index % LANES], .peak_index = index};
-    values[index / LANES] = (floats)(with_peak & (indices_at(index / LANES) != (int32_t)index));
-    code_tile(tile, bits, head, values);
+    for (pending_tile *tile = tiles; tile < tiles + count; tile++) {
+        gw_choose_step(&tile->head, gw_float_of(tile->largest_plain),
+                       gw_float_of(tile->largest_rotated), tile->zeros, bits);
+        tile->reciprocal = 1.0F / tile->head.step;
+    }
+    for (size_t index = 0; index < count; index++) {
+        store_tile(target + index * gw_tile_bytes(bits), bits, &tiles[index]);
+    }
 }
 
 TARGET GW_INLINE void decode_tile(uint8_t *elements, const uint8_t *tile, unsigned bits,
@@ -175,11 +221,25 @@ TARGET GW_INLINE void decode_tile(uint8_t *elements, const uint8_t *tile, unsign
 
 TARGET GW_INLINE void encode_tiles_loop(uint8_t *tiles, unsigned bits, const uint8_t *elements,
                                         size_t count, gw_dtype dtype) {
-    for (; count >= GW_TILE_ELEMENTS; count -= GW_TILE_ELEMENTS) {
-        gw_read_ahead(elements, GW_TILE_ELEMENTS * width_of(dtype));
-        encode_tile(tiles, bits, elements, dtype);
-        tiles += gw_tile_bytes(bits);
-        elements += GW_TILE_ELEMENTS * width_of(dtype);
+    const size_t size = GW_TILE_ELEMENTS * width_of(dtype);
+    pending_tile batch[BATCH_TILES];
+    while (count >= GW_TILE_ELEMENTS) {
+        size_t taken = 0;
+        for (; taken < BATCH_TILES && (taken + 1) * GW_TILE_ELEMENTS <= count; taken++) {
+            load_tile(&batch[taken], elements + taken * size, dtype);
+            if (batch[taken].peak_magnitude >= GW_INFINITY_BITS) {
+                break;
+            }
+        }
+        if (taken > 0) {
+            code_tiles(tiles, bits, batch, taken);
+        } else {
+            gw_encode_tiles_scalar(tiles, bits, elements, dtype, GW_TILE_ELEMENTS);
+            taken = 1;
+        }
+        tiles += taken * gw_tile_bytes(bits);
+        elements += taken * size;
+        count -= taken * GW_TILE_ELEMENTS;
     }
     gw_encode_tiles_scalar(tiles, bits, elements, dtype, count);
 }

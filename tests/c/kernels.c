@@ -6,6 +6,7 @@
 #include "kernels/element.h"
 #include "kernels/kernels.h"
 #include "kernels/table.h"
+#include "kernels/tile.h"
 
 enum {
     CAPACITY = 1 << 20,
@@ -135,10 +136,33 @@ static void test_masks(void) {
 
 #define FLOAT_CASE "%s, %zu of %s", table->name, count, gw_dtype_name(dtype)
 
+static void check_tiles(const uint8_t *elements, gw_dtype dtype, size_t count, unsigned bits) {
+    const size_t width = gw_dtype_size(dtype);
+    const size_t size =
+        gw_round_up(count, GW_TILE_ELEMENTS) / GW_TILE_ELEMENTS * gw_tile_bytes(bits);
+    COMPARE(size, encode_tiles(output, bits, elements, dtype, count), FLOAT_CASE);
+    uint8_t *tiles = memcpy(mask_end - size, expected, size);
+    COMPARE(count * width, decode_tiles(output, dtype, tiles, bits, count), FLOAT_CASE);
+    fill_random(tiles, size);
+    COMPARE(count * width, decode_tiles(output, dtype, tiles, bits, count), FLOAT_CASE);
+}
+
+static void check_planes(const uint8_t *elements, gw_dtype dtype, size_t count) {
+    const size_t width = gw_dtype_size(dtype);
+    const size_t size = count * width;
+    COMPARE(size, split_planes(output, count, elements, count, width), FLOAT_CASE);
+    const uint8_t *planes = memcpy(mask_end - size, expected, size);
+    COMPARE(size, join_planes(output, planes, count, count, width), FLOAT_CASE);
+    CHECK(memcmp(expected, elements, size) == 0, "planes of %zu of width %zu", count, width);
+}
+
 static void check_floats(const uint8_t *elements, gw_dtype dtype, size_t count) {
     static const gw_dtype narrow[] = {GW_FLOAT16, GW_BFLOAT16};
     static const gw_dtype wide[] = {GW_FLOAT32, GW_FLOAT64};
     const size_t width = gw_dtype_size(dtype);
+    check_tiles(elements, dtype, count, 8);
+    check_tiles(elements, dtype, count, 4);
+    check_planes(elements, dtype, count);
     for (size_t index = 0; index < 2; index++) {
         const gw_dtype other = width == 2 ? wide[index] : narrow[index];
         COMPARE(count * gw_dtype_size(other), cast(output, other, elements, dtype, count),
@@ -170,6 +194,22 @@ static void fill_similar(uint8_t *elements, gw_dtype dtype, size_t count) {
     }
 }
 
+/* Tiles on both sides of each choice: with outliers that tie, with more and fewer zeros, and now
+ * and then with a value that is not finite. */
+static void add_outliers(uint8_t *elements, gw_dtype dtype, size_t count) {
+    const uint32_t outlier = count == 0 ? 0 : gw_load_float(elements, 0, dtype) + (5U << 23);
+    const uint64_t zeros = random_word() % 400;
+    for (size_t index = 0; index < count; index++) {
+        const uint64_t draw = random_word() % 1000;
+        if (draw < zeros) {
+            gw_store_float(elements, index, dtype, (uint32_t)draw << 31);
+        } else if (draw >= 975) {
+            gw_store_float(elements, index, dtype,
+                           draw == 999 ? GW_INFINITY_BITS : outlier ^ (uint32_t)draw << 31);
+        }
+    }
+}
+
 static void test_floats(void) {
     for (size_t index = 0; index < GW_COUNT_OF(FLOAT_DTYPES); index++) {
         const gw_dtype dtype = FLOAT_DTYPES[index];
@@ -178,6 +218,8 @@ static void test_floats(void) {
             fill_random(elements, count * gw_dtype_size(dtype));
             check_floats(elements, dtype, count);
             fill_similar(elements, dtype, count);
+            check_floats(elements, dtype, count);
+            add_outliers(elements, dtype, count);
             check_floats(elements, dtype, count);
         }
     }

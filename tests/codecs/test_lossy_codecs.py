@@ -7,7 +7,7 @@ import torch
 import gradwire as gw
 from support.compare import assert_bit_equal
 
-LOSSY = ["fp16", "bf16", "int8"]
+LOSSY = ["fp16", "bf16", "int8", "rot8", "rot4"]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 GROUP = 128
 
@@ -60,7 +60,8 @@ def test_zeros_infinities_and_nan_stay_in_place(codec, dtype):
     x[[0, 130, 999]] = torch.tensor([math.inf, math.nan, -math.inf], dtype=dtype)
     x[256:384] = math.nan
     received = across(x, codec)
-    torch.testing.assert_close(received, x, rtol=0, atol=0.04, equal_nan=True)
+    tolerance = 0.4 if codec == "rot4" else 0.04
+    torch.testing.assert_close(received, x, rtol=0, atol=tolerance, equal_nan=True)
     assert (received[x == 0] == 0).all()
 
 
@@ -68,7 +69,10 @@ def test_fp16_shows_overflow_to_a_loss_scaler():
     assert across(torch.full((100,), 65520.0), "fp16").isposinf().all()
 
 
-@pytest.mark.parametrize(("codec", "share"), [("fp16", 0.5), ("bf16", 0.5), ("int8", 33 / 128)])
+@pytest.mark.parametrize(
+    ("codec", "share"),
+    [("fp16", 0.5), ("bf16", 0.5), ("int8", 33 / 128), ("rot8", 135 / 512), ("rot4", 71 / 512)],
+)
 def test_sizes_and_streams(codec, share):
     x = torch.randn(1_500_001)
     file = io.BytesIO()

@@ -1,10 +1,11 @@
 /* The input is a dtype, a count and bytes, which are tried both as a stored block and as elements.
  * FUZZ_CODECS, in the environment, names some codecs; without it, the input goes through each.
- * zstd is left out: its coding is the zstandard package's. */
+ * Of zstd, only the byte planes are here: the rest is the zstandard package's. */
 #include "fuzz.h"
 
 #include "base/checked.h"
 #include "codecs/block.h"
+#include "kernels/element.h"
 #include "kernels/table.h"
 
 enum {
@@ -27,6 +28,9 @@ static void compare_with_scalar(gw_coding coding, const uint8_t *stored, uint64_
                                  coding.count, width);
     } else if (coding.codec == GW_CODEC_INT8) {
         gw_scalar_kernels.dequantize(expected, coding.dtype, stored, coding.count);
+    } else if (gw_tile_code_bits(coding.codec) > 0) {
+        gw_scalar_kernels.decode_tiles(expected, coding.dtype, stored,
+                                       gw_tile_code_bits(coding.codec), coding.count);
     } else {
         gw_scalar_kernels.cast(expected, coding.dtype, stored, gw_cast_dtype(coding.codec),
                                coding.count);
@@ -53,6 +57,38 @@ static uint8_t *decode(gw_coding coding, gw_bytes block, uint64_t size) {
     return elements;
 }
 
+/* Tiles match the reference's, and leave each element finite, infinite or NaN as it was. */
+static void check_tiles(gw_coding coding, const uint8_t *elements, gw_bytes block,
+                        const uint8_t *decoded) {
+    uint8_t *expected = exact_zeros(block.size);
+    gw_scalar_kernels.encode_tiles(expected, gw_tile_code_bits(coding.codec), elements,
+                                   coding.dtype, coding.count);
+    EXPECT(memcmp(expected, block.data, block.size) == 0);
+    free(expected);
+    for (uint64_t index = 0; index < coding.count; index++) {
+        const float sent = gw_float_of(gw_load_float(elements, index, coding.dtype));
+        const float received = gw_float_of(gw_load_float(decoded, index, coding.dtype));
+        EXPECT(isnan(sent) ? isnan(received)
+                           : (isinf(sent) ? sent == received : isfinite(received)));
+    }
+}
+
+static void try_planes(gw_coding coding, gw_bytes pattern) {
+    const uint64_t width = gw_dtype_size(coding.dtype);
+    const uint64_t size = coding.count * width;
+    uint8_t *elements = exact_repeat(pattern, size);
+    uint8_t *planes = exact_zeros(size);
+    uint8_t *other = exact_zeros(size);
+    gw_kernels()->split_planes(planes, coding.count, elements, coding.count, width);
+    gw_scalar_kernels.split_planes(other, coding.count, elements, coding.count, width);
+    EXPECT(memcmp(other, planes, size) == 0);
+    gw_kernels()->join_planes(other, planes, coding.count, coding.count, width);
+    EXPECT(memcmp(other, elements, size) == 0);
+    free(other);
+    free(planes);
+    free(elements);
+}
+
 /* The block is emitted in two parts, as threads and checksummed chunks divide it. */
 static void round_trip(gw_coding coding, gw_bytes pattern, uint8_t split) {
     const uint64_t size = coding.count * gw_dtype_size(coding.dtype);
@@ -68,6 +104,9 @@ static void round_trip(gw_coding coding, gw_bytes pattern, uint8_t split) {
     uint8_t *decoded = decode(coding, gw_buffer_bytes(&block), block.size);
     EXPECT(decoded != NULL);
     EXPECT(gw_codec_is_lossy(coding.codec) || memcmp(decoded, elements, size) == 0);
+    if (gw_tile_code_bits(coding.codec) > 0) {
+        check_tiles(coding, elements, gw_buffer_bytes(&block), decoded);
+    }
     free(decoded);
     free(elements);
     gw_buffer_release(&block);
@@ -77,6 +116,12 @@ static void round_trip(gw_coding coding, gw_bytes pattern, uint8_t split) {
 static void try_codec(gw_codec codec, const uint8_t *prefix, gw_bytes bytes) {
     const uint64_t count = 1 + prefix[1] + (256 * (prefix[2] % 24));
     const gw_coding coding = {codec, prefix[0] % GW_DTYPE_COUNT, count};
+    if (codec == GW_CODEC_ZSTD_PLANES) {
+        if (gw_codec_takes(codec, coding.dtype)) {
+            try_planes(coding, bytes);
+        }
+        return;
+    }
     free(decode(coding, bytes, bytes.size));
     if (gw_codec_takes(codec, coding.dtype)) {
         /* The size is repaired, from the mask that the block will have. */
@@ -88,7 +133,9 @@ static void try_codec(gw_codec codec, const uint8_t *prefix, gw_bytes bytes) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const gw_codec codecs[] = {GW_CODEC_SPARSE, GW_CODEC_FP16, GW_CODEC_BF16, GW_CODEC_INT8};
+    static const gw_codec codecs[] = {GW_CODEC_SPARSE,     GW_CODEC_FP16, GW_CODEC_BF16,
+                                      GW_CODEC_INT8,       GW_CODEC_ROT8, GW_CODEC_ROT4,
+                                      GW_CODEC_ZSTD_PLANES};
     const char *chosen = getenv("FUZZ_CODECS");
     for (size_t i = 0; size >= PREFIX_SIZE && i < GW_COUNT_OF(codecs); i++) {
         if (chosen == NULL || strstr(chosen, gw_codec_name(codecs[i])) != NULL) {

@@ -52,7 +52,7 @@ def test_bytes_around_an_unaligned_tensor_still_hold_it(tmp_path):
     assert_bit_equal(loaded, sent)
 
 
-@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8"])
+@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "rot8"])
 def test_a_lossy_codec_gives_what_it_gives_for_an_aligned_copy(codec):
     values = torch.randn(1001)
     moved, aligned = (

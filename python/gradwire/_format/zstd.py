@@ -36,14 +36,17 @@ def compress(raw: memoryview, width: int) -> tuple[bytes, bool]:
         return whole.compress(raw), False
     chunks = list(_chunks(raw, width))
     writer = _PlaneWriter(len(chunks[0]), width)
+    frames = [writer.frames(chunk) for chunk in chunks]
+    size = sum(len(frame) for each in frames for frame in each)
     # Planes hide the repeats of whole values, as in a table or in weights that were quantised.
-    # One chunk shows which way is better, and a near tie goes to planes, which decode faster.
-    sample = chunks[(len(chunks) - 1) // 2]
-    sample_frames, sample_whole = writer.frames(sample), whole.compress(sample)
-    if len(sample_whole) + len(sample) // 1024 < sum(map(len, sample_frames)):
-        return (sample_whole if len(chunks) == 1 else whole.compress(raw)), False
-    parts = (sample_frames if chunk is sample else writer.frames(chunk) for chunk in chunks)
-    return b"".join(frame for frames in parts for frame in frames), True
+    # One chunk shows if there are any.
+    middle = (len(chunks) - 1) // 2
+    sample = whole.compress(chunks[middle])
+    if len(sample) < max(sum(map(len, frames[middle])), len(chunks[middle]) // 4):
+        unsplit = sample if len(chunks) == 1 else whole.compress(raw)
+        if len(unsplit) <= size:
+            return unsplit, False
+    return b"".join(frame for each in frames for frame in each), True
 
 
 class _PlaneWriter:
