@@ -74,7 +74,7 @@ def transfer_times() -> dict[str, float]:
             address = Throttle(servers[name].address, 100e6).address
             remote = stack.enter_context(gw.Remote(address, codec=codecs.there))
             steps[name] = partial(cross, remote, hidden)
-        return best_times(steps, rounds=5)
+        return best_times(steps, rounds=9)
 
 
 def main() -> None:

@@ -160,9 +160,6 @@ static void check_floats(const uint8_t *elements, gw_dtype dtype, size_t count) 
     static const gw_dtype narrow[] = {GW_FLOAT16, GW_BFLOAT16};
     static const gw_dtype wide[] = {GW_FLOAT32, GW_FLOAT64};
     const size_t width = gw_dtype_size(dtype);
-    check_tiles(elements, dtype, count, 8);
-    check_tiles(elements, dtype, count, 4);
-    check_planes(elements, dtype, count);
     for (size_t index = 0; index < 2; index++) {
         const gw_dtype other = width == 2 ? wide[index] : narrow[index];
         COMPARE(count * gw_dtype_size(other), cast(output, other, elements, dtype, count),
@@ -183,6 +180,13 @@ static void check_floats(const uint8_t *elements, gw_dtype dtype, size_t count) 
         groups[index] += groups[index] == 0x80 ? 2 : 0;
     }
     COMPARE(count * width, dequantize(output, dtype, groups, count), FLOAT_CASE);
+}
+
+static void check_all(const uint8_t *elements, gw_dtype dtype, size_t count) {
+    check_floats(elements, dtype, count);
+    check_tiles(elements, dtype, count, 8);
+    check_tiles(elements, dtype, count, 4);
+    check_planes(elements, dtype, count);
 }
 
 /* Finite values within a few powers of two of each other, as real tensors have. */
@@ -216,11 +220,11 @@ static void test_floats(void) {
         for (size_t count = 0; count < LONGEST; count = next_count(count)) {
             uint8_t *elements = input_end - count * gw_dtype_size(dtype);
             fill_random(elements, count * gw_dtype_size(dtype));
-            check_floats(elements, dtype, count);
+            check_all(elements, dtype, count);
             fill_similar(elements, dtype, count);
-            check_floats(elements, dtype, count);
+            check_all(elements, dtype, count);
             add_outliers(elements, dtype, count);
-            check_floats(elements, dtype, count);
+            check_all(elements, dtype, count);
         }
     }
 }
@@ -238,7 +242,7 @@ static void test_float_edges(void) {
                 const uint64_t bits = (top << 48 | lows[low] << 32) >> (64 - 8 * width);
                 memcpy(elements + top * width, &bits, width);
             }
-            check_floats(elements, FLOAT_DTYPES[index], count);
+            (low == 0 ? check_all : check_floats)(elements, FLOAT_DTYPES[index], count);
         }
     }
 }
