@@ -15,7 +15,7 @@ the steps that cannot fail.
 - `members`: the phases, as the methods of `Member`, and the simple kinds of member.
 - `modules` and `optimizers`: those two kinds. `attributes` and `frozen` are about their tensors.
 - `references`: names live objects, and finds them again. `names` sees through wrappers, and
-  `classes` finds the classes that a file may name.
+  `classes` finds the classes that a file may name. `unbuilt` stands in for values of any other.
 - `filling`: puts an optimizer's saved data into the containers that it already has.
 - `ranks`: what one rank's file may give another, and how ranks fail together.
 - `remotes`: the parts of a model that are on servers.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from gradwire._format import folders
 from gradwire.errors import FormatError
 
 FORMAT = "gradwire.checkpoint"
@@ -14,6 +15,12 @@ def is_checkpoint(value: Any) -> bool:
     """Whether this is what `load` returns for a checkpoint."""
     name = value.get("format") if isinstance(value, dict) else None
     return isinstance(name, str) and name == FORMAT
+
+
+def check_alone(value: Any) -> None:
+    """For a file that was named by itself."""
+    if folders.is_part(value):
+        raise FormatError("this file is only a part of a checkpoint: name the checkpoint's folder")
 
 
 def check(value: Any) -> None:

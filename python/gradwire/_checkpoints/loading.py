@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradwire._checkpoints import background, classes, layout, migration, ranks, source
+from gradwire._checkpoints import background, classes, layout, migration, ranks, source, unbuilt
 from gradwire._checkpoints.members import Member, Wanted
 from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder
 from gradwire._checkpoints.run import member_for, named_objects
@@ -45,20 +45,28 @@ def load_checkpoint(
             default that is all, or just weights and state if the file's optimizer is left out.
     """
     ranks.check_group(group)
-    parts = _checked_parts(only)
-    objects = named_objects(model, optimizer, state)
-    members = {name: member_for(name, each) for name, each in objects.items()}
-    allow = [allow] if isinstance(allow, str | type) else list(allow)
-    known = classes.vouched_for(objects.values(), allow)
-    options = source.ReadOptions(map_location, (*allow, *known.values()), key, limits)
     background.wait()
+    with ranks.together(group):
+        parts = _checked_parts(only)
+        objects = named_objects(model, optimizer, state)
+        members = {name: member_for(name, each) for name, each in objects.items()}
+        allow = [allow] if isinstance(allow, str | type) else list(allow)
+        known = classes.vouched_for(objects.values(), allow)
+        options = source.ReadOptions(map_location, (*allow, *known.values()), key, limits)
+        is_folder = files.is_path(file, "read") and os.path.isdir(files.expand(file))
     with _naming_malformed_files():
-        checkpoint, notes = _read(file, objects, options, group, parts)
+        if is_folder:
+            from gradwire._checkpoints.folders.reading import read_folder
+
+            checkpoint, notes = read_folder(files.expand(file), options, group)
+        else:
+            checkpoint, notes = _read_file(file, objects, options, group, parts)
     with ranks.together(group), _naming_malformed_files():
         saved, decoder = checkpoint["members"], ReferenceDecoder(LiveObjects(objects), known)
         if parts is None:
             parts = {"weights", "state"} if "optimizer" in saved and optimizer is None else {*PARTS}
         members = _choose(members, parts, strict)
+        unbuilt.refuse_any([checkpoint["extra"], *(saved.get(name) for name in members)])
         problems = _prepare(members, saved, decoder, whole=state is not None and "state" in parts)
         if problems:
             raise GraphError(
@@ -95,19 +103,17 @@ def _naming_malformed_files() -> Iterator[None]:
         raise FormatError(f"the checkpoint is malformed: {error!r}") from error
 
 
-def _read(
+def _read_file(
     file: Any,
     objects: dict[str, Any],
     options: source.ReadOptions,
     group: Any,
     parts: set[str] | None,
 ) -> tuple[dict[str, Any], list[ranks.Note]]:
-    if files.is_path(file, "read") and os.path.isdir(files.expand(file)):
-        from gradwire._checkpoints.folders.reading import read_folder
-
-        return read_folder(files.expand(file), options, group)
     with ranks.together(group):
-        layout.check(checkpoint := source.read_file(file, options))
+        checkpoint = source.read_file(file, options)
+        layout.check_alone(checkpoint)
+        layout.check(checkpoint)
         # Release 1.0 did not note the rank. Whoever asks for the draws takes the file for its own.
         writer = ranks.position()[0] if parts and "random" in parts else 0
         checkpoint = migration.upgrade(checkpoint, objects, writer)

@@ -16,6 +16,8 @@ from gradwire._checkpoints.references import (
 )
 from gradwire.errors import GraphError
 
+_AS_BEFORE = "load it on as many ranks as saved it, or leave it out with only="
+
 
 class Wanted(NamedTuple):
     """What a load takes of one member."""
@@ -59,7 +61,7 @@ class Member:
                 f"it holds {', '.join(unknown)}, which this run has not shown: pass it in allow="
             ]
         if "problem" in saved:
-            return [saved["problem"]]
+            return [f"{saved['problem']}: {_AS_BEFORE}"]
         problems = [*self._prepare(saved, decoder), *decoder.problems]
         decoder.problems.clear()
         return list(dict.fromkeys(problems))

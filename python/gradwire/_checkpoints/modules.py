@@ -48,9 +48,7 @@ class ModuleMember(Member):
 
     def _numbers(self) -> dict[str, int | float]:
         return {
-            f"{path}.{key}".lstrip("."): int(value)
-            if isinstance(value, numbers.Integral)
-            else float(value)
+            f"{path}.{key}".lstrip("."): _plain_number(value)
             for path, module in self._layers
             if _torch.wrapped_child(module) is None and not remotes.is_far_module(module)
             for key, value in vars(module).items()
@@ -71,7 +69,7 @@ class ModuleMember(Member):
         versions = _torch.state_dict_versions(self._current)
         further = {
             "withheld": remotes.withheld_gradients(tensors),
-            "digests": frozen.digests_of(left_out),
+            "digests": left_out,  # `saving` digests them, once no rank has failed.
             "attributes": attributes.save(tensors, encoder),
             "numbers": self._numbers(),
             **ranks.notes_on(self.live),
@@ -106,8 +104,11 @@ class ModuleMember(Member):
 
     def _frozen(self, tensors: dict[str, Any], encoder: ReferenceEncoder) -> dict[str, Any]:
         """One that an optimizer has state for has been trained, and is in no base model."""
-        optimizers = (x for key, x in encoder.live.objects.items() if key[0] == "optimizer")
-        trained = {id(key) for each in optimizers for key in each.state}
+        trained: set[int] = set()
+        for optimizer in (x for key, x in encoder.live.objects.items() if key[0] == "optimizer"):
+            trained.update(map(id, optimizer.state))
+            if _torch.local_optimizer(optimizer) is not None:  # Any rank may have state for these.
+                trained.update(id(x) for group in optimizer.param_groups for x in group["params"])
         return {
             name: tensor
             for name, tensor in tensors.items()
@@ -127,6 +128,12 @@ class ModuleMember(Member):
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         self._saved = saved = dict(saved)
         tensors, wanted = self._tensors(), self.wanted
+        is_lost = ranks.cannot_take_gradients(saved, tensors.values())
+        if is_lost and ranks.drop_gradients(saved) and wanted.gradients:
+            self.warnings.append(
+                f"the gradients of {self.name} were saved inside no_sync, which a sharded model "
+                "cannot go on from, and are dropped"
+            )
         self._self_loading = [path for path, each in self._layers if _torch.loads_itself(each)]
         saved["state_dict"] = state = decoder.decode(saved["state_dict"])
         saved["attributes"] = (
@@ -167,7 +174,8 @@ class ModuleMember(Member):
             self.warnings.append(f"{_some(passed)} of {self.name} was passed over")
         for name in (*state, *digests):
             if name in surplus:
-                yield from [f"{name} is in the file, but not here"] * self.wanted.strict
+                if self.wanted.strict:
+                    yield f"{name} is in the file, but not here"
             elif name in state and name not in counts and not self._may_resize(name, tensors):
                 live = self._current[self._keys[name]]
                 yield from misfit(name, state[name], live) if torch.is_tensor(live) else ()
@@ -218,6 +226,8 @@ class ModuleMember(Member):
 
     def finish(self) -> None:
         saved, tensors = self._saved, self._tensors()
+        if self.wanted.gradients:
+            ranks.restore_notes(self.live, saved)
         for name, gradient in saved["gradients"].items():
             if tensors[name].is_leaf:
                 set_gradient(tensors[name], gradient)
@@ -227,8 +237,6 @@ class ModuleMember(Member):
         for name, found in saved["attributes"].items():
             if name in tensors:
                 attributes.restore(tensors[name], found)
-        if self.wanted.gradients:
-            ranks.restore_notes(self.live, saved)
         if self.wanted.values:
             self._restore_transient(tensors)
             self._compare_numbers()
@@ -256,6 +264,10 @@ class ModuleMember(Member):
                 f"of {self.name}, {_some(differing)}. A plain number is not restored: set it, or "
                 "make it a buffer"
             )
+
+
+def _plain_number(value: Any) -> int | float:
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
 def _some(items: list[str]) -> str:

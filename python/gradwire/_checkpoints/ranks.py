@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,11 @@ from gradwire._objects.walking import tensors_in
 from gradwire.errors import Error, GraphError, LinkError
 
 PASS_GROUP = "pass group= on every rank"
+
+_BUILT_IN_ERRORS = (
+    *(each for each in OSError.__subclasses__() if each.__module__ == "builtins"),
+    *(OSError, TypeError, ValueError),
+)
 
 Note = tuple[str, str]
 """A part of a checkpoint, and a warning for a load that wants that part."""
@@ -45,16 +50,18 @@ def together(group: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        kind = type(error) if isinstance(error, Error) else Error
+        # Ranks that catch the same class go on in step.
+        is_portable = isinstance(error, Error) or type(error) in _BUILT_IN_ERRORS
+        kind = type(error) if is_portable else Error
         with contextlib.suppress(LinkError):
-            _gather(group, (kind, str(error) if kind is not Error else repr(error)))
+            gather(group, (kind, str(error) if kind is not Error else repr(error)))
         raise
-    for rank, failure in enumerate(_gather(group, None)):
+    for rank, failure in enumerate(gather(group, None)):
         if failure is not None:
             raise failure[0](f"on rank {rank}: {failure[1]}")
 
 
-def _gather(group: Any, value: Any) -> list[Any]:
+def gather(group: Any, value: Any) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     with naming_lost_ranks():
         dist.all_gather_object(values, value, group)
@@ -72,32 +79,41 @@ def naming_lost_ranks() -> Iterator[None]:
 # DistributedDataParallel.
 
 
-def _wrappers_of(model: nn.Module) -> list[DistributedDataParallel]:
-    """Also for a model that was given as `wrapper.module`."""
-    layers = set(model.modules())
-    if inside := [each for each in layers if isinstance(each, DistributedDataParallel)]:
-        return inside
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    return [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+
+
+def _wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
+    """For a model that was given as `wrapper.module`. The search is slow."""
     every = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
     return [each for each in every if model in each.modules()]
 
 
-def _may_have_wrappers(model: nn.Module) -> bool:
+def _may_be_accumulating(model: nn.Module) -> bool:
     parameters = list(model.parameters())
     has_state = any(each.grad is not None or vars(each) for each in parameters)
     return position()[1] > 1 and has_state and not any(map(is_distributed, parameters))
 
 
+def _wrappers_of(model: nn.Module) -> list[DistributedDataParallel]:
+    return _wrappers_in(model) or (_wrappers_around(model) if _may_be_accumulating(model) else [])
+
+
 def notes_on(model: nn.Module) -> dict[str, bool]:
     """`synchronized` says whether the last forward was outside `no_sync`."""
-    wrappers = _wrappers_of(model) if _may_have_wrappers(model) else []
+    wrappers = _wrappers_of(model)
     return {"synchronized": all(x.require_forward_param_sync for x in wrappers)} if wrappers else {}
 
 
 def restore_notes(model: nn.Module, saved: dict[str, Any]) -> None:
-    """In the middle of an accumulation, a forward does not take rank 0's buffers."""
-    if saved.get("synchronized") is False:
-        for wrapper in _wrappers_of(model):
-            wrapper.require_forward_param_sync = False
+    """In the middle of an accumulation, a forward does not take rank 0's buffers. Call this while
+    the model still has its own gradients, which may be from the middle of another."""
+    is_synchronized = saved.get("synchronized") is not False
+    wrappers = _wrappers_of(model)
+    if not (wrappers or is_synchronized):
+        wrappers = _wrappers_around(model)
+    for wrapper in wrappers:
+        wrapper.require_forward_param_sync = is_synchronized
 
 
 # A file of one rank.
@@ -137,6 +153,11 @@ def drop_gradients(member: dict[str, Any]) -> bool:
     if "gradients" in member:
         member.update(gradients=dict.fromkeys(member["gradients"]), attributes={})
     return had
+
+
+def cannot_take_gradients(member: dict[str, Any], tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether its gradients are a rank's own, of which these tensors would keep only a shard."""
+    return member.get("synchronized") is False and any(map(_has_parts_elsewhere, tensors))
 
 
 def withhold_from_others(checkpoint: dict[str, Any]) -> list[Note]:

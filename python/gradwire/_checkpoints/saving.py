@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradwire._checkpoints import background, layout, ranks
+from gradwire._checkpoints.frozen import digests_of
 from gradwire._checkpoints.modules import ModuleMember
 from gradwire._checkpoints.references import LiveObjects, ReferenceEncoder
 from gradwire._checkpoints.run import member_for, named_objects
@@ -42,21 +43,28 @@ def save_checkpoint(
         frozen: If false, a digest stands for each parameter that does not require grad.
     """
     ranks.check_group(group)
-    is_path = files.is_path(file, "write")
-    if group is not None and not is_path:
-        raise TypeError("with group=, a checkpoint is a folder, so it needs a path")
     background.wait()
     with ranks.together(group):
+        if files.is_path(file, "write"):
+            file = files.expand(file)
+            # The working folder may change before the writing begins.
+            file = file if blocking or os.path.isabs(file) else os.path.join(os.getcwd(), file)
+        elif group is not None:
+            raise TypeError("with group=, a checkpoint is a folder, so it needs a path")
         checkpoint = _describe(named_objects(model, optimizer, state), extra, frozen, group)
-    # The working folder may change before the writing begins.
-    file = os.path.join(os.getcwd(), files.expand(file)) if is_path and not blocking else file
+    if group is None:
+        ranks.check_whole(checkpoint["members"])
+    # The digest of a sharded weight is a collective, which a rank that has failed would not join.
+    with ranks.together(group):
+        for member in checkpoint["members"].values():
+            if "digests" in member:
+                member["digests"] = digests_of(member["digests"])
     write: Callable[[], None]
     if group is not None:
         from gradwire._checkpoints.folders.writing import prepare_folder
 
-        write = prepare_folder(files.expand(file), checkpoint, group, key, blocking)
+        write = prepare_folder(file, checkpoint, group, key, blocking)
     else:
-        ranks.check_whole(checkpoint["members"])
         outgoing = encode(checkpoint, graph=False, key=key, replies=False)
         if blocking:
             write = functools.partial(outgoing.save, file, durable=True)

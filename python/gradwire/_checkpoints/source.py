@@ -1,5 +1,6 @@
 """Opens a checkpoint's file, and leaves its large tensors in it."""
 
+import collections
 import io
 import mmap
 import os
@@ -15,12 +16,12 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._checkpoints import layout, unread
 from gradwire._checkpoints.references import TAG, copy_tensors
+from gradwire._checkpoints.unbuilt import DeferringContext
 from gradwire._format import files
 from gradwire._format.inspection import listings
 from gradwire._format.signing import Key
 from gradwire._messages.decoding import decode
 from gradwire._messages.encoding import encode
-from gradwire._messages.public import load
 from gradwire._replay.context import LoadContext, MapLocation
 from gradwire.limits import DEFAULT_LIMITS, Limits, checked
 
@@ -36,6 +37,7 @@ class ReadOptions(NamedTuple):
     allow: tuple[Any, ...] = ()
     key: Key | None = None
     limits: Limits | None = None
+    context: Callable[[MapLocation, Iterable[Any]], LoadContext] = DeferringContext
 
 
 def bulk_of_checkpoint(obj: Any) -> Iterator[Any]:
@@ -47,7 +49,9 @@ def read_file(file: Any, options: ReadOptions, bulk: Bulk = bulk_of_checkpoint) 
     """Verifies all of it. Only a regular file's tensors can stay in it."""
     is_path = files.is_path(file, "read") and b"\0" not in os.fsencode(file)
     if not (is_path and stat.S_ISREG(os.stat(files.expand(file)).st_mode)):
-        return load(file, graph=False, **options._asdict())
+        context = options.context(options.map_location, options.allow)
+        with files.reading(file, key=options.key, limits=options.limits) as message:
+            return decode(message, context, graph=False)
     opened = OpenFile(file)
     opened.verify(options)
     return opened.decode(options, bulk)
@@ -71,7 +75,7 @@ class OpenFile(io.FileIO):
         message.trust_data()
         devices = LoadContext(options.map_location).for_message(message)
         try:
-            staying = {row for part in bulk(listings.object_of(message)) for row in _rows_in(part)}
+            staying = _rows_only_in(bulk, listings.object_of(message))
         except (AttributeError, LookupError, TypeError):
             staying = set()  # It is malformed, which its reader will say.
 
@@ -89,8 +93,16 @@ class OpenFile(io.FileIO):
                 elif device != tensor.device:
                     tensors[row] = tensor.to(device)
 
-        on_cpu = LoadContext(lambda _: _torch.CPU, options.allow)
+        on_cpu = options.context(lambda _: _torch.CPU, options.allow)
         return decode(message, on_cpu, graph=False, mapped=True, fill=place)
+
+
+def _rows_only_in(bulk: Bulk, listed: Any) -> set[int]:
+    """A tensor that is also elsewhere, as in `extra`, would stay mapped for as long as it lives."""
+    inside = collections.Counter(row for part in bulk(listed) for row in _rows_in(part))
+    terms = (term for _, term in listings.walk(listed) if term.kind == "tensor")
+    everywhere = collections.Counter(term.details for term in terms)
+    return {row for row, count in inside.items() if count >= everywhere[row]}
 
 
 def _rows_in(listed: Any) -> Iterator[int]:

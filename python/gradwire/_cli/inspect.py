@@ -1,4 +1,4 @@
-"""Show what a file holds, and which of its bytes disclose what.
+"""Show what a file or a checkpoint's folder holds, and which of its bytes disclose what.
 
 Only the metadata is read and checked, so this is quick on any size of file, and safe on any bytes.
 Use verify to check the data and the signature.
@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from gradwire._cli.reading import opened
+from gradwire._cli.reading import checkpoint_folder, opened
 from gradwire._format.inspection import checkpoints
+from gradwire._format.inspection.folder_summary import summarize_folder
 from gradwire._format.inspection.summary import ROLES, summarize
 from gradwire._format.inspection.text import (
     count_text,
@@ -30,14 +31,19 @@ _GRAPHS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a gradwire file, or - for standard input")
+    parser.add_argument(
+        "file", help="a gradwire file, a checkpoint's folder, or - for standard input"
+    )
     parser.add_argument("--all", action="store_true", help="list every tensor, op and class")
     parser.add_argument("--json", action="store_true", help="print all of it as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with opened(arguments.file) as source:
-        summary = summarize(source.read_metadata(), source.header)
+    if (folder := checkpoint_folder(arguments.file)) is not None:
+        summary = summarize_folder(folder)
+    else:
+        with opened(arguments.file) as source:
+            summary = summarize(source.read_metadata(), source.header)
     if arguments.json:
         print(json.dumps(summary, indent=2))
     else:
@@ -52,8 +58,11 @@ def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str
     yield "Size", f"{size_text(summary['size'])}, format {summary['version']}"
     yield "Signed", "yes, but not checked here" if summary["signed"] else "no"
     yield "Graph", _GRAPHS[summary["graph"]]
-    if summary["checkpoint"] is not None:
+    if summary["part_of_folder"]:
+        yield "Holds", "only a part of a checkpoint: inspect its folder for the whole"
+    elif summary["checkpoint"] is not None:
         yield "Holds", f"a checkpoint of {listed(summary['checkpoint'])}"
+    yield "Ranks", str(summary.get("ranks", ""))
     yield "Stages", listed(summary["stages"])
     yield "Codecs", listed(summary["codecs"])
     yield "Ops", listed([f"{count} {name}" for name, count in summary["ops"].items()])
@@ -61,12 +70,14 @@ def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str
     yield "Modules", listed([f"{count} {name}" for name, count in classes.most_common()])
 
 
-def _titles(tensors: list[dict[str, Any]]) -> dict[int, str]:
-    titles = {item["row"]: item["name"] or item["path"] for item in tensors}
+def _titles(tensors: list[dict[str, Any]]) -> dict[tuple[str | None, int], str]:
+    """By file and row. Only a folder's tensors name a file."""
+    titles = {(item.get("file"), item["row"]): item["name"] or item["path"] for item in tensors}
     for item in tensors:
-        if owner := titles.get(item["grad_of"]):
-            titles[item["row"]] = titles[item["row"]] or f"{owner}.grad"
-    return {row: title or f"row {row}" for row, title in titles.items()}
+        file, row = item.get("file"), item["row"]
+        if owner := titles.get((file, item["grad_of"])):
+            titles[file, row] = titles[file, row] or f"{owner}.grad"
+    return {(file, row): title or f"row {row}" for (file, row), title in titles.items()}
 
 
 def _tensor_row(tensor: dict[str, Any], title: str) -> list[str]:
@@ -100,7 +111,7 @@ def _lines(summary: dict[str, Any], most: int | None) -> Iterator[str]:
         yield ""
         header = ("Tensor", "Role", "Shape", "Dtype", "Device", ">Size")
         titles = _titles(tensors)
-        rows = (_tensor_row(item, titles[item["row"]]) for item in tensors[:most])
+        rows = (_tensor_row(item, titles[item.get("file"), item["row"]]) for item in tensors[:most])
         yield from table_lines(header, rows)
     if most is not None and len(tensors) > most:
         yield f"and {count_text(len(tensors) - most, 'more tensor')}; --all lists them"

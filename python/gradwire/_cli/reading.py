@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradwire import _C
+from gradwire._format import folders
 from gradwire.errors import Error
 from gradwire.limits import DEFAULT_LIMITS
 
@@ -20,6 +21,13 @@ def key_from_environment() -> bytes | None:
     if key == b"":
         raise Error("GRADWIRE_KEY is empty: give it the key, or unset it to check no signature")
     return key
+
+
+def checkpoint_folder(path: str) -> str | None:
+    """The folder that a path stands for, if it is to be read as a checkpoint of several ranks."""
+    if path == "-":
+        return None
+    return path if os.path.isdir(path) else folders.folder_of(path)
 
 
 class Source:

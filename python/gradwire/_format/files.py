@@ -25,6 +25,10 @@ _PIECE_SIZE = 1 << 24
 _SIGNED_PIECE_SIZE = 1 << 20
 _TEMPORARY = ".gradwire-"
 _STALE_SECONDS = 600
+_FOLDER_ADVICE = (
+    "This is a folder, not a message. Restore a checkpoint's folder with gw.load_checkpoint, or "
+    "make one file of its weights with `gradwire convert FOLDER model.gw`"
+)
 # What a file system answers if it has no way to sync.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
@@ -231,7 +235,9 @@ def reading(
     if not is_path(file, "read"):
         yield _open(file, -1, mapped, key, limits)
         return
-    with open(expand(file), "rb", buffering=0) as opened:  # type: ignore[arg-type]
+    if os.path.isdir(path := expand(file)):  # type: ignore[arg-type]
+        raise IsADirectoryError(errno.EISDIR, _FOLDER_ADVICE, path)
+    with open(path, "rb", buffering=0) as opened:
         status = os.fstat(opened.fileno())
         yield _open(
             opened, status.st_size if stat.S_ISREG(status.st_mode) else -1, mapped, key, limits

@@ -19,6 +19,18 @@ def local_optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
     return optimizer.optim if is_zero and not optimizer._overlap_with_ddp else None
 
 
+def unregistered_group(group: Any, prefix: str) -> Any:
+    """The same ranks over gloo. Only they take part in making it, it has no effect on the names of
+    later groups, and `destroy_process_group` leaves it working."""
+    dist: Any = torch.distributed
+    place = dist.PrefixStore(prefix, group.get_group_store()), group.rank(), group.size()
+    made, gloo = dist.ProcessGroup(*place), dist.ProcessGroup.BackendType.GLOO
+    made._set_default_backend(gloo)
+    backend = dist.ProcessGroupGloo(*place, dist.default_pg_timeout)
+    made._register_backend(torch.device("cpu"), gloo, backend)
+    return made
+
+
 def unreduced_gradients(model: nn.Module) -> Iterator[str]:
     """The paths of FSDP's modules that hold gradients which no `.grad` shows yet."""
     for path, module in model.named_modules():

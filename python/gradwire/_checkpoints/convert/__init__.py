@@ -15,6 +15,7 @@ for, fitted to the target's format, and written.
 
 from typing import Any
 
+from gradwire._checkpoints import is_checkpoint, unbuilt
 from gradwire._checkpoints.convert import entries, pickles, sources
 from gradwire._checkpoints.convert.finding import Source, find
 from gradwire._checkpoints.convert.losses import Losses
@@ -30,6 +31,10 @@ def read(
     source_format, content = sources.read(source, losses, key)
     if select is not None:
         content = entries.select(content, select, losses)
+    elif source.is_checkpoint_folder:
+        content = entries.model_of(content, losses)
     if source_format == "torch":
         content = pickles.resolve(content, source.path, select, losses)
+    if not is_checkpoint(content):  # Of one, only the model is taken.
+        unbuilt.refuse_any(content)
     return source_format, content

@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from gradwire._checkpoints import is_checkpoint
+from gradwire._checkpoints import is_checkpoint, unbuilt, unread
 from gradwire._checkpoints.convert.losses import Losses, some_of
 from gradwire._checkpoints.convert.pickles import StandIn, items_of
 from gradwire._checkpoints.convert.versions import versions_of, with_versions
@@ -26,6 +26,7 @@ def select(content: Any, key: str, losses: Losses) -> Any:
             if name is None:
                 raise _absent(key, "the checkpoint", [*members, "extra"])
             entry = content["extra"] if name == "extra" else _state_of(members[name], losses)
+            _add_notes(content, name, losses)
         return entry if name == key else _follow(entry, key[len(name) + 1 :], name)
     return _follow(content, key, "the source")
 
@@ -55,6 +56,8 @@ def _follow(value: Any, key: str, where: str) -> Any:
 
 
 def _entries_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, unbuilt.Unbuilt):
+        raise value.error
     if isinstance(value, Stage):
         value = value.state_dict()
     elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
@@ -77,10 +80,19 @@ def model_of(checkpoint: dict[str, Any], losses: Losses) -> Any:
     with _reading_checkpoint(checkpoint):
         members = dict(checkpoint["members"])
         state = _state_of(members.pop("model"), losses)
+        unbuilt.refuse_any(state)
+        _add_notes(checkpoint, "model", losses)
         extra = [] if checkpoint["extra"] is None else ["extra"]
         for name in [*members, "the random state", *extra]:
             losses.add("the rest of a checkpoint", name)
         return state
+
+
+def _add_notes(checkpoint: dict[str, Any], member: str, losses: Losses) -> None:
+    """A folder's notes say where rank 0 stands for ranks that differed."""
+    for part, note in checkpoint.get("notes", ()):
+        if part == ("weights" if member == "model" else "state"):
+            losses.add("each rank's own values", note.partition(": ")[2])
 
 
 @contextlib.contextmanager
@@ -96,6 +108,8 @@ def _reading_checkpoint(checkpoint: dict[str, Any]) -> Iterator[None]:
 
 def _state_of(member: dict[str, Any], losses: Losses) -> Any:
     """What the member's `load_state_dict` takes."""
+    if "problem" in member:
+        raise Error(f"no one state dict holds the {member['class']}: {member['problem']}")
     if member["kind"] == "optimizer" and "state_dict" not in member:
         raise Error(
             "a checkpoint holds an optimizer in a form that needs the live one: call "
@@ -113,4 +127,8 @@ def _state_of(member: dict[str, Any], losses: Losses) -> Any:
     for name, attributes in member.get("attributes", {}).items():
         for attribute in attributes:
             losses.add("attributes of tensors", f"{name}.{attribute}")
-    return with_versions(member["state_dict"], member["versions"])
+    # A folder's tensors are still in its files, and a tied one is read once.
+    distinct = {id(each): each for each in member["state_dict"].values()}
+    found = {key: unread.read_all(each, None) for key, each in distinct.items()}
+    state = {name: found[id(each)] for name, each in member["state_dict"].items()}
+    return with_versions(state, member["versions"])

@@ -6,6 +6,7 @@ import re
 from pathlib import Path, PurePath
 
 from gradwire._checkpoints.convert.losses import some_of
+from gradwire._format.folders import MANIFEST, folder_of
 from gradwire._format.foreign import format_by_suffix
 from gradwire.errors import Error, FormatError
 
@@ -30,10 +31,17 @@ class Source:
     files: list[Path]
     is_sharded: bool = False
     places: dict[str, Path] = dataclasses.field(default_factory=dict)  # Each tensor's shard.
+    is_checkpoint_folder: bool = False
 
 
 def find(path: Path) -> Source:
+    if (folder := folder_of(str(path))) is not None:
+        return Source(Path(folder), _files_in(Path(folder)), is_checkpoint_folder=True)
     return _in_folder(path) if path.is_dir() else _of_file(path)
+
+
+def _files_in(checkpoint: Path) -> list[Path]:
+    return [*checkpoint.glob(MANIFEST), *checkpoint.glob("save-*/*.gw")]
 
 
 def _of_file(path: Path) -> Source:
@@ -67,7 +75,6 @@ def _of_index(path: Path) -> Source:
 
 
 def _in_folder(folder: Path) -> Source:
-    """The one place where a folder is recognised."""
     if (folder / ".metadata").exists() and any(folder.glob("*.distcp")):
         raise Error(
             f"{folder} was written by torch.distributed.checkpoint. Make one file of it first: "

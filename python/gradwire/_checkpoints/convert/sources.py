@@ -3,19 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+from gradwire._checkpoints import layout
 from gradwire._checkpoints.convert import pickles, safetensors_files
 from gradwire._checkpoints.convert.finding import Source
 from gradwire._checkpoints.convert.losses import Losses, some_of
 from gradwire._checkpoints.convert.versions import versions_of, with_versions
+from gradwire._checkpoints.source import ReadOptions
+from gradwire._checkpoints.unbuilt import DeferringContext
 from gradwire._format import files
 from gradwire._messages.decoding import decode
-from gradwire._replay.context import LoadContext
 from gradwire.errors import FormatError
 
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
 
-class _WithoutClasses(LoadContext):
+class _WithoutClasses(DeferringContext):
     """The command has none of a user's classes, so it takes the contents of their instances."""
 
     def __init__(self, losses: Losses) -> None:
@@ -30,6 +32,8 @@ class _WithoutClasses(LoadContext):
 
 
 def read(source: Source, losses: Losses, key: bytes | None) -> tuple[str, Any]:
+    if source.is_checkpoint_folder:
+        return "folder", _read_checkpoint_folder(source.path, losses, key)
     if not source.is_sharded:
         return _read_file(source.path, losses, key)
     joined: dict[str, Any] = {}
@@ -54,6 +58,17 @@ def read(source: Source, losses: Losses, key: bytes | None) -> tuple[str, Any]:
     return formats.pop(), with_versions(dict.fromkeys(source.places) | joined, versions)
 
 
+def _read_checkpoint_folder(path: Path, losses: Losses, key: bytes | None) -> dict[str, Any]:
+    from gradwire._checkpoints.folders.reading import read_whole
+
+    options = ReadOptions("cpu", key=key, context=lambda *_: _WithoutClasses(losses))
+    try:
+        checkpoint, notes = read_whole(str(path), options)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
+    return checkpoint | {"notes": notes}
+
+
 def _read_file(path: Path, losses: Losses, key: bytes | None) -> tuple[str, Any]:
     with path.open("rb") as file:
         start = file.read(32)
@@ -65,4 +80,6 @@ def _read_file(path: Path, losses: Losses, key: bytes | None) -> tuple[str, Any]
     if start.startswith(b"version https://git-lfs"):
         raise FormatError(f"{path} is only a pointer of Git LFS: fetch the file with git lfs pull")
     with files.reading(path, key=key) as message:
-        return "gradwire", decode(message, _WithoutClasses(losses), graph=False)
+        content = decode(message, _WithoutClasses(losses), graph=False)
+    layout.check_alone(content)
+    return "gradwire", content

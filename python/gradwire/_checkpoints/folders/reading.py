@@ -1,7 +1,6 @@
 """Gives a rank its description back from a folder, with tensors that are still in their files."""
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -15,9 +14,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from gradwire._checkpoints import layout, ranks, source, unread
-from gradwire._checkpoints.folders import manifest, resizing, storing
+from gradwire._checkpoints.folders import resizing, storing
 from gradwire._checkpoints.references import TAG
 from gradwire._checkpoints.source import OpenFile, ReadOptions
+from gradwire._format import folders
 from gradwire.errors import FormatError
 
 
@@ -28,38 +28,53 @@ def read_folder(
     rank, size = ranks.position(group)
     with ranks.together(group):
         folder = _Folder(path, options)
-        for writer in range(folder.ranks)[
-            slice(None) if group is None else slice(rank, None, size)
-        ]:
-            folder.verify(writer)
+        writers = range(folder.ranks)
+        folder.verify(writers if group is None else writers[rank::size])
+    if group is not None and len(set(ranks.gather(group, folder.save))) > 1:
+        raise FormatError(
+            f"the ranks have found different saves, this one in {path}: all must name the same "
+            "folder, while nothing else saves there"
+        )
     with ranks.together(group):
-        notes: list[ranks.Note] = []
-        if size == folder.ranks:
-            checkpoint = folder.description(rank)
-        if size != folder.ranks or resizing.is_partitioned(checkpoint):
-            descriptions = [folder.description(writer) for writer in range(folder.ranks)]
-            checkpoint, notes = resizing.fit(descriptions, rank, size)
-        for name, holder, key in layout.bulk_of(checkpoint):
-            holder[key] = storing.map_places(folder.find, holder[key], name)
-        return checkpoint, notes
+        return folder.checkpoint_for(rank, size)
+
+
+def read_whole(path: str, options: ReadOptions) -> tuple[dict[str, Any], list[ranks.Note]]:
+    """As one process would load it, whatever rank this one is."""
+    folder = _Folder(path, options)
+    folder.verify(range(folder.ranks))
+    return folder.checkpoint_for(0, 1)
 
 
 class _Folder:
     def __init__(self, path: str, options: ReadOptions) -> None:
-        self._path, self._options = path, options
-        if not os.path.exists(os.path.join(path, manifest.MANIFEST)):
-            raise FormatError(f"{path} has no {manifest.MANIFEST}, so no save there was completed")
-        found = source.read_file(os.path.join(path, manifest.MANIFEST), options)
-        if not isinstance(found, dict) or found.get("format") != manifest.FORMAT:
-            raise FormatError(f"{path} is not a folder that save_checkpoint wrote with group=")
-        if found["version"] != manifest.VERSION:
-            raise FormatError(f"this checkpoint has version {found['version']!r}; upgrade gradwire")
-        self._save, self.ranks, self._tensors = found["save"], found["ranks"], found["tensors"]
-        if not manifest.SAVE_NAME.fullmatch(str(self._save)) or type(self.ranks) is not int:
-            raise FormatError("the checkpoint's manifest is malformed")
+        found = source.read_file(folders.manifest_path(path), options)
+        self._manifest = folders.parse_manifest(path, found)
+        self.save, self.ranks = self._manifest.save, self._manifest.ranks
+        self._options, self._tensors = options, found["tensors"]
         self._files: dict[str, OpenFile] = {}
         self._data: dict[int, dict[str, Any]] = {}
         self._sharded: dict[str, Tensor] = {}
+
+    def verify(self, writers: range) -> None:
+        # All are opened first, so that a later save that removes them does no harm.
+        paths = (path for writer in writers for path in self._manifest.files_of(writer))
+        for path, file in [(path, self._open(path)) for path in paths]:
+            try:
+                file.verify(self._options)
+            except FormatError as error:
+                raise FormatError(f"{path}: {error}") from None
+
+    def checkpoint_for(self, rank: int, size: int) -> tuple[dict[str, Any], list[ranks.Note]]:
+        notes: list[ranks.Note] = []
+        if size == self.ranks:
+            checkpoint = self._description(rank)
+        if size != self.ranks or resizing.is_partitioned(checkpoint):
+            descriptions = [self._description(writer) for writer in range(self.ranks)]
+            checkpoint, notes = resizing.fit(descriptions, rank, size)
+        for name, holder, key in layout.bulk_of(checkpoint):
+            holder[key] = storing.map_places(self._find, holder[key], name)
+        return checkpoint, notes
 
     def _open(self, path: str) -> OpenFile:
         if path not in self._files:
@@ -69,29 +84,21 @@ class _Folder:
                 raise FormatError(f"the checkpoint lacks its file {path}") from None
         return self._files[path]
 
-    def verify(self, writer: int) -> None:
-        for path in manifest.files_of(self._path, self._save, writer):
-            file = self._open(path)
-            try:
-                file.verify(self._options)
-            except FormatError as error:
-                raise FormatError(f"{path}: {error}") from None
-
-    def _decode(self, writer: int, which: int, bulk: source.Bulk) -> Any:
-        path = manifest.files_of(self._path, self._save, writer)[which]
+    def _decode(self, path: str, writer: int, bulk: source.Bulk) -> Any:
         found = self._open(path).decode(self._options, bulk)
-        if (found["save"], found["writer"]) != (self._save, writer):
-            raise FormatError(f"{path} belongs to another save or another rank")
+        self._manifest.check_label(found, writer, path)
         return found
 
     def _data_of(self, writer: int) -> dict[str, Any]:
         if writer not in self._data:
-            self._data[writer] = self._decode(writer, 1, lambda obj: [obj])
+            path = self._manifest.files_of(writer).data
+            self._data[writer] = self._decode(path, writer, lambda obj: [obj])
         return self._data[writer]
 
-    def description(self, writer: int) -> dict[str, Any]:
+    def _description(self, writer: int) -> dict[str, Any]:
         """Its references have the names that the ranks share, so that they can be compared."""
-        layout.check(found := self._decode(writer, 0, source.bulk_of_checkpoint))
+        path = self._manifest.files_of(writer).description
+        layout.check(found := self._decode(path, writer, source.bulk_of_checkpoint))
         names = self._data_of(writer)["names"]
 
         def rename(value: Any, path: str) -> Any:
@@ -101,7 +108,7 @@ class _Folder:
             holder[key] = storing.map_places(rename, holder[key], name)
         return found  # type: ignore[no-any-return]
 
-    def find(self, value: Any, path: str) -> Any:
+    def _find(self, value: Any, path: str) -> Any:
         """The tensor that a reference stands for."""
         if not _is_stored(value):
             return value
@@ -134,13 +141,8 @@ def _fill(
     with torch.no_grad():
         for item in planner.create_local_plan().items:
             piece = pieces[tuple(item.storage_index.offset or ())]
-            window = tuple(
-                map(
-                    slice,
-                    item.storage_offsets,
-                    map(sum, zip(item.storage_offsets, item.lengths, strict=True)),
-                )
-            )
+            spans = zip(item.storage_offsets, item.lengths, strict=True)
+            window = tuple(slice(start, start + length) for start, length in spans)
             unread.copy_into(planner.resolve_tensor(item), piece[window])
         if not is_direct:
             target.copy_(whole)

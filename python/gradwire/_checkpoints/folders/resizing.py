@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from gradwire._checkpoints import ranks
+from gradwire._checkpoints import ranks, unbuilt
 from gradwire._messages.encoding import encode
-
-_AS_BEFORE = "load it on as many ranks as saved it, or leave it out with only="
 
 
 def is_partitioned(checkpoint: dict[str, Any]) -> bool:
@@ -41,6 +39,8 @@ def fit(
 
 
 def _differ(values: list[Any]) -> bool:
+    if unbuilt.first_in(values) is not None:
+        return False  # Whoever wants them gets an error.
     return len({encode(each, graph=False, replies=False).to_bytes() for each in values}) > 1
 
 
@@ -49,9 +49,7 @@ def _fit_member(name: str, members: list[dict[str, Any]], is_local: bool) -> lis
     part = {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
     member.pop("synchronized", None)
     if is_local or not all(members):
-        member["problem"] = (
-            f"each rank saved a part of it that cannot be divided anew: {_AS_BEFORE}"
-        )
+        member["problem"] = "each rank saved a part of it that cannot be divided anew"
         return []
     loose = [[gradient for _, gradient in each.get("loose", {}).values()] for each in members]
     if _differ([[x.get("gradients"), x.get("attributes")] for x in members]) or _differ(loose):
@@ -59,12 +57,14 @@ def _fit_member(name: str, members: list[dict[str, Any]], is_local: bool) -> lis
             ranks.drop_gradients(each)
         notes.append(("grads", f"the gradients of {name} differed between them, and are dropped"))
     if member["kind"] != "module":
-        return notes + [(part, f"{name} differed between them, and is rank 0's")] * _differ(members)
+        if _differ(members):
+            notes.append((part, f"{name} differed between them, and is rank 0's"))
+        return notes
     states = [each["state_dict"] for each in members]
     names = dict.fromkeys(key for state in states for key in state)
     differing = [key for key in names if _differ([state.get(key) for state in states])]
     if weights := [key for key in differing if any(key in each["gradients"] for each in members)]:
-        member["problem"] = f"the ranks had other values or none for {weights[0]}: {_AS_BEFORE}"
+        member["problem"] = f"the ranks had other values or none for {weights[0]}"
     elif differing:
         notes.append((part, f"{', '.join(differing[:4])} differed between them, and is rank 0's"))
     return notes

@@ -74,6 +74,8 @@ def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
             dimensions = (
                 [getattr(x, "dim", None) for x in tensor.placements] if is_sharded else None
             )
+            while path in tensors:  # Keys that differ may print alike.
+                path += "'"
             tensors[path], references[identity] = tensor.detach(), (TAG, STORED, path, dimensions)
         return references[identity]
 
@@ -83,7 +85,7 @@ def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
         holder[key] = map_places(take, holder[key], path)
     for name, member in [*checkpoint["members"].items(), ("extra", checkpoint["extra"])]:
         if local := [each for each in tensors_in(member) if is_distributed(each)]:
-            _check_rebuildable(name, local)
+            _check_rebuildable(name, local, checkpoint["rank"][1])
             checkpoint.setdefault("local", []).append(name)
     return tensors
 
@@ -95,11 +97,11 @@ def shared_name(path: str, tensor: Any, has_peers: bool) -> str:
     return f"{name} {_C.checksum_of(storages.value_bytes(tensor).cpu()):08x}" if has_peers else name
 
 
-def _check_rebuildable(name: str, tensors: list[Any]) -> None:
+def _check_rebuildable(name: str, tensors: list[Any], size: int) -> None:
     """These stay in their rank's description, as a message holds a DTensor."""
     everyone = list(range(ranks.position()[1]))
-    if any(each.device_mesh.mesh.tolist() != everyone for each in tensors):
+    if size != len(everyone) or any(each.device_mesh.mesh.tolist() != everyone for each in tensors):
         raise GraphError(
             f"{name} holds a DTensor that is no weight, gradient or plain optimizer state. Such a "
-            "one can be saved only on a one-dimensional mesh of all ranks"
+            "one can be saved only by all ranks, from a one-dimensional mesh of them"
         )

@@ -1,30 +1,31 @@
-"""gradwire as the storage of torch.distributed.checkpoint."""
+"""Writes what torch.distributed.checkpoint has planned, and commits it.
+
+Its planner is called from here, since its `save` needs a group that torch has registered, and a
+save behind the training must outlive `destroy_process_group`.
+"""
 
 import contextlib
 import functools
+import math
 import os
 import shutil
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
-from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
+from torch.distributed.checkpoint.planner import SavePlan
 
+from gradwire import _torch
 from gradwire._checkpoints import ranks
-from gradwire._checkpoints.folders import manifest, storing
-from gradwire._format import files
+from gradwire._checkpoints.folders import storing
+from gradwire._format import files, folders
 from gradwire._format.signing import Key
 from gradwire._messages.encoding import encode
-from gradwire._messages.public import load
-from gradwire.errors import Error
+from gradwire.errors import Error, GraphError
 
+# For each group, the same ranks, for collectives that run while the training's own do.
 _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -33,128 +34,124 @@ def prepare_folder(
 ) -> Callable[[], None]:
     """Returns what plans, writes and commits. Unless `blocking`, that has a copy of all that it
     needs, and any thread may run it."""
-    names = [manifest.new_save_name()]
-    with ranks.naming_lost_ranks():
-        dist.broadcast_object_list(names, group=group, group_src=0)
+    save = ranks.gather(group, folders.new_save_name())[0]
     with ranks.together(group):
         tensors, (rank, size) = storing.take_out_tensors(checkpoint), checkpoint["rank"]
-        label = {"save": names[0], "writer": rank}
-        description = encode(checkpoint | label, graph=False, key=key, replies=False).to_bytes()
+        labeled = checkpoint | {"save": save, "writer": rank}
+        description = encode(labeled, graph=False, key=key, replies=False).to_bytes()
         if not blocking:
             tensors = {path: each.to("cpu", copy=True) for path, each in tensors.items()}
-    writer = _FolderWriter(folder, names[0], rank, size, key, description)
-    return functools.partial(_save, tensors, writer, group if blocking else _side_group(group))
+    if not blocking:
+        if group not in _side_groups:
+            with ranks.naming_lost_ranks():
+                _side_groups[group] = _torch.unregistered_group(group, f"gradwire/{save}")
+        group = _side_groups[group]
+    writer = _FolderWriter(folders.Manifest(folder, save, size), rank, key)
+    return functools.partial(_save, description, tensors, writer, group)
 
 
-def _save(tensors: dict[str, Any], writer: "_FolderWriter", group: Any) -> None:
-    writer.names = {
-        path: storing.shared_name(path, x, writer.size > 1) for path, x in tensors.items()
-    }
-    named = {writer.names[path]: each for path, each in tensors.items()}
+def _save(description: bytes, tensors: dict[str, Any], writer: "_FolderWriter", group: Any) -> None:
+    is_first, size = group.rank() == 0, group.size()
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    try:
-        with ranks.naming_lost_ranks():
-            save(named, storage_writer=writer, planner=planner, process_group=group)
-    except CheckpointException as caught:
-        error, _ = caught.failures.get(writer.rank) or next(iter(caught.failures.values()))
-        raise error from None
+    with ranks.together(group):
+        names = {path: storing.shared_name(path, each, size > 1) for path, each in tensors.items()}
+        named = {names[path]: each for path, each in tensors.items()}
+        planner.set_up_planner(named, is_coordinator=is_first)
+        offer = planner.create_local_plan()
+    plans: Any = [None] * size if is_first else None
+    with ranks.naming_lost_ranks():
+        dist.gather_object(offer, plans, group=group, group_dst=0)
+    with ranks.together(group):
+        if is_first:
+            _check_covered(plans)
+            plans, _ = planner.create_global_plan(plans)
+            writer.begin()
+    own: list[Any] = [None]
+    with ranks.naming_lost_ranks():
+        dist.scatter_object_list(own, plans, group=group, group_src=0)
+    with ranks.together(group):
+        items = planner.finish_plan(own[0]).items
+        pieces = {
+            (x.index.fqn, tuple(x.index.offset or ())): planner.resolve_data(x) for x in items
+        }
+        writer.write(description, names, pieces)
+    with ranks.together(group):
+        if is_first:
+            writer.commit(_table_of(plans))
 
 
-def _side_group(group: Any) -> Any:
-    """The same ranks, for collectives that run while the training's own do."""
-    if group not in _side_groups:
-        members = dist.get_process_group_ranks(group)
-        _side_groups[group] = dist.new_group(
-            members, backend="gloo", use_local_synchronization=True
-        )
-    return _side_groups[group]
+def _table_of(plans: list[SavePlan]) -> dict[str, Any]:
+    """The manifest's `tensors`."""
+    table: dict[str, Any] = {}
+    for writer, plan in enumerate(plans):
+        for item in plan.items:
+            found: Any = item.tensor_data
+            form = tuple(found.size), found.properties.dtype
+            *_, chunks = table.setdefault(item.index.fqn, (*form, []))
+            chunks.append((tuple(found.chunk.offsets), tuple(found.chunk.sizes), writer))
+    return table
 
 
-class _FolderWriter(StorageWriter):
+def _check_covered(plans: list[SavePlan]) -> None:
+    for name, (sizes, _, chunks) in _table_of(plans).items():
+        distinct = {(offsets, lengths) for offsets, lengths, _ in chunks}
+        if sum(math.prod(lengths) for _, lengths in distinct) < math.prod(sizes):
+            raise GraphError(
+                f"{folders.path_in(name)} has shards on ranks that are not in the group: pass a "
+                "group that holds all of it"
+            )
+
+
+class _FolderWriter:
     """Whatever fails or is killed before the manifest is replaced, the last save stays whole.
 
-    Only rank 0 is asked to `prepare_global_plan` and to `finish`.
+    Only rank 0 is to `begin` and to `commit`.
     """
 
-    def __init__(
-        self, folder: str, save: str, rank: int, size: int, key: Key | None, description: bytes
-    ) -> None:
-        self.rank, self.size = rank, size
-        self.names: dict[str, str] = {}
-        self._folder, self._save, self._key, self._description = folder, save, key, description
+    def __init__(self, manifest: folders.Manifest, rank: int, key: Key | None) -> None:
+        self._manifest, self._rank, self._key = manifest, rank, key
+        self._folder, self._save = manifest.folder, manifest.save
+        self._manifest_path = os.path.join(self._folder, folders.MANIFEST)
 
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return True
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        pass
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+    def begin(self) -> None:
         os.makedirs(self._folder, exist_ok=True)
-        path = os.path.join(self._folder, manifest.MANIFEST)
-        files.refuse_read_only(path)
+        files.refuse_read_only(self._manifest_path)
         # With a manifest that cannot be read, it is unknown which save counts.
         with contextlib.suppress(Error, OSError, LookupError, TypeError):
-            self._remove_saves_but(load(path, graph=False)["save"] if os.path.exists(path) else "")
+            exists = os.path.exists(self._manifest_path)
+            self._remove_saves_but(
+                folders.listing_of(self._manifest_path)["save"] if exists else ""
+            )
         os.mkdir(os.path.join(self._folder, self._save))
         files.sync_folder(self._folder)
         files.sync_folder(os.path.dirname(os.path.realpath(self._folder)))
-        return plans
+
+    def write(self, description: bytes, names: dict[str, str], pieces: dict[Any, Any]) -> None:
+        if not os.path.isdir(os.path.join(self._folder, self._save)):
+            raise Error(
+                f"{self._folder} is not the folder of rank 0: all ranks must name the same one, "
+                "on a file system that they share"
+            )
+        paths = self._manifest.files_of(self._rank)
+        files.write_all(paths.description, description, durable=True)
+        data = {"save": self._save, "writer": self._rank, "names": names, "pieces": pieces}
+        self._write(data, paths.data)
+
+    def commit(self, tensors: dict[str, Any]) -> None:
+        content = {
+            "format": folders.FORMAT,
+            "version": folders.VERSION,
+            "save": self._save,
+            "ranks": self._manifest.ranks,
+            "tensors": tensors,
+        }
+        self._write(content, self._manifest_path)
+        self._remove_saves_but(self._save)
 
     def _write(self, content: dict[str, Any], path: str) -> None:
         encode(content, graph=False, key=self._key, replies=False).save(path, durable=True)
 
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Any:
-        if not os.path.isdir(os.path.join(self._folder, self._save)):
-            raise Error(f"{self._folder} is not on a file system that all the ranks share")
-        pieces = {
-            (item.index.fqn, tuple(item.index.offset or ())): planner.resolve_data(item)
-            for item in plan.items
-        }
-        description, data = manifest.files_of(self._folder, self._save, self.rank)
-        files.write_all(description, self._description, durable=True)
-        self._write(
-            {"save": self._save, "writer": self.rank, "names": self.names, "pieces": pieces}, data
-        )
-        done: Any = torch.futures.Future()
-        done.set_result([WriteResult(item.index, 0, self.rank) for item in plan.items])
-        return done
-
-    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        writers = {each.index: each.storage_data for result in results for each in result}
-        tensors = {
-            name: (
-                tuple(found.size),
-                found.properties.dtype,
-                [
-                    (
-                        tuple(x.offsets),
-                        tuple(x.sizes),
-                        writers[MetadataIndex(name, x.offsets)],
-                    )
-                    for x in found.chunks
-                ],
-            )
-            for name, found in metadata.state_dict_metadata.items()
-        }
-        content = {
-            "format": manifest.FORMAT,
-            "version": manifest.VERSION,
-            "save": self._save,
-            "ranks": self.size,
-            "tensors": tensors,
-        }
-        self._write(content, os.path.join(self._folder, manifest.MANIFEST))
-        self._remove_saves_but(self._save)
-
     def _remove_saves_but(self, kept: str) -> None:
         for name in os.listdir(self._folder):
-            if name != kept and manifest.SAVE_NAME.fullmatch(name):
+            if name != kept and folders.SAVE_NAME.fullmatch(name):
                 shutil.rmtree(os.path.join(self._folder, name), ignore_errors=True)

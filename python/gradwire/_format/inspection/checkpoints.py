@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 from gradwire._format.inspection import listings
 
 _FORMAT = "gradwire.checkpoint"
+_STORED = ("gradwire.reference", "stored")
 
 # Memory that tensors of several roles share counts for the first of these.
 ROLES = {
@@ -36,13 +37,31 @@ def member_names(obj: Any) -> list[str] | None:
 
 
 def roles_by_row(checkpoint: dict[Any, Any]) -> Iterator[tuple[int, str]]:
-    parts = [("random", checkpoint.get("random")), ("extra", checkpoint.get("extra"))]
-    for member in _dict(checkpoint.get("members")).values():
-        parts += _parts_of(_dict(member))
-    for role, part in parts:
+    for role, part in _parts(checkpoint):
         yield from (
             (term.details, role) for _, term in listings.walk(part) if term.kind == "tensor"
         )
+
+
+def roles_by_path(description: dict[Any, Any]) -> Iterator[tuple[str, str]]:
+    """For the tensors that a folder stores apart from a rank's description."""
+    for role, part in _parts(description):
+        yield from ((path, role) for path in _stored_in(part))
+
+
+def _stored_in(value: Any) -> Iterator[str]:
+    if isinstance(value, tuple) and value[:2] == _STORED:
+        yield value[2]
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _stored_in(item)
+
+
+def _parts(checkpoint: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    yield "random", checkpoint.get("random")
+    yield "extra", checkpoint.get("extra")
+    for member in _dict(checkpoint.get("members")).values():
+        yield from _parts_of(_dict(member))
 
 
 def _parts_of(member: dict[Any, Any]) -> Iterator[tuple[str, Any]]:

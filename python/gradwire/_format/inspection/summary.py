@@ -1,10 +1,11 @@
 """What a message holds and discloses, from its metadata alone."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from gradwire import _C
-from gradwire._format import codecs, outline, tables
+from gradwire._format import codecs, folders, outline, tables
 from gradwire._format.inspection import checkpoints, listings
 
 _LONGEST_DEVICE = 64
@@ -19,11 +20,11 @@ ROLES = {
 }
 
 
-def _checkpoint_roles(message: _C.Message, checkpoint: Any) -> dict[int, str]:
+def _checkpoint_roles(message: _C.Message, found: Iterable[tuple[int, str]]) -> dict[int, str]:
     """The role of each storage that a checkpoint's object accounts for."""
     rank = list(checkpoints.ROLES).index
     by_row: dict[int, str] = {}
-    for row, role in checkpoints.roles_by_row(checkpoint):
+    for row, role in found:
         by_row[row] = min(role, by_row.get(row, role), key=rank)
     roles: dict[int, str] = {}
     for row, role in by_row.items():
@@ -88,12 +89,17 @@ def _tensor_rows(
     return rows
 
 
-def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
+def summarize(
+    message: _C.Message, header: bytes, row_roles: Iterable[tuple[int, str]] | None = None
+) -> dict[str, Any]:
+    """`row_roles` is for a file of a checkpoint's folder, whose tensors' roles another one has."""
     size, signed, version = _C.read_header(header)
     obj = listings.object_of(message)
     members = checkpoints.member_names(obj)
-    known = {} if members is None else _checkpoint_roles(message, obj)
-    roles = ROLES if members is None else checkpoints.ROLES | ROLES
+    if members is not None:
+        row_roles = checkpoints.roles_by_row(obj)
+    known = _checkpoint_roles(message, row_roles or ())
+    roles = ROLES if row_roles is None else checkpoints.ROLES | ROLES
     stored, decoded = dict.fromkeys(roles, 0), dict.fromkeys(roles, 0)
     used_codecs = set()
     for storage in range(message.counts.storages):
@@ -115,6 +121,7 @@ def summarize(message: _C.Message, header: bytes) -> dict[str, Any]:
         "id": None if message.id == tables.NO_ID else message.id.hex(),
         "graph": message.capture_method,
         "checkpoint": members,
+        "part_of_folder": folders.is_part(obj),
         "stages": [path for path, term in found if listings.is_stage(term)],
         "codecs": sorted(name for name in used_codecs if name is not None),
         "bytes": {**stored, "metadata": size - sum(stored.values())},

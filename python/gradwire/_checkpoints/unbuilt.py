@@ -1,0 +1,49 @@
+"""Values whose class the reader lacks. They are an error only in the parts that it wants.
+
+So a run's weights can be had without the library of its optimizer.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gradwire._replay.context import LoadContext, MapLocation
+from gradwire.errors import GraphError
+
+
+class Unbuilt:
+    def __init__(self, error: GraphError) -> None:
+        self.error = error
+
+
+class DeferringContext(LoadContext):
+    """Whatever holds such a value is unbuilt too, so one is only ever in plain containers."""
+
+    def __init__(self, map_location: MapLocation = None, allow: Iterable[Any] = ()) -> None:
+        super().__init__(map_location, allow)
+        self._has_deferred = False
+
+    def rebuild(self, kind: str, payload: Any) -> Any:
+        if self._has_deferred and (inner := first_in(payload)) is not None:
+            return inner
+        try:
+            return super().rebuild(kind, payload)
+        except GraphError as error:
+            self._has_deferred = True
+            return Unbuilt(error)
+
+
+def first_in(value: Any) -> Unbuilt | None:
+    pending = [value]
+    for each in pending:
+        if isinstance(each, Unbuilt):
+            return each
+        if isinstance(each, dict):
+            pending += [*each, *each.values()]
+        elif isinstance(each, list | tuple | set | frozenset):
+            pending += each
+    return None
+
+
+def refuse_any(value: Any) -> None:
+    if (found := first_in(value)) is not None:
+        raise found.error

@@ -1,0 +1,73 @@
+"""What a checkpoint's folder holds: the summaries of the files that count, as one."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from gradwire import _C
+from gradwire._format import files, folders
+from gradwire._format.inspection import checkpoints
+from gradwire._format.inspection.summary import summarize
+from gradwire.errors import FormatError
+
+
+def summarize_folder(folder: str) -> dict[str, Any]:
+    path = folders.manifest_path(folder)
+    manifest = folders.parse_manifest(folder, folders.listing_of(path))
+    parts = {path: _summarize_file(path)}
+    try:
+        roles = dict(_stored_roles(manifest))
+        for rank in range(manifest.ranks):
+            description, data = manifest.files_of(rank)
+            pieces = folders.listing_of(data)["pieces"]
+            rows = [(term.details, roles[name]) for (name, _), term in pieces.items()]
+            parts[description] = _summarize_file(description)
+            parts[data] = _summarize_file(data, rows)
+            names = {term.details: _title(*key) for key, term in pieces.items()}
+            for tensor in parts[data]["tensors"]:
+                tensor["path"] = names.get(tensor["row"], tensor["path"])
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
+    return _joined(parts) | {"ranks": manifest.ranks, "part_of_folder": False}
+
+
+def _summarize_file(path: str, roles: list[tuple[int, str]] | None = None) -> dict[str, Any]:
+    with open(path, "rb") as file, files.reading(path) as message:
+        return summarize(message, file.read(_C.HEADER_SIZE), roles)
+
+
+def _stored_roles(manifest: folders.Manifest) -> Iterator[tuple[str, str]]:
+    """By the names that the ranks share. Of a tensor's several roles, the first comes last."""
+    order = list(checkpoints.ROLES).index
+    for rank in range(manifest.ranks):
+        paths = manifest.files_of(rank)
+        description, data = map(folders.listing_of, paths)
+        manifest.check_label(description, rank, paths.description)
+        manifest.check_label(data, rank, paths.data)
+        found = sorted(checkpoints.roles_by_path(description), key=lambda pair: -order(pair[1]))
+        yield from ((data["names"][path], role) for path, role in found)
+
+
+def _title(name: str, offsets: tuple[int, ...]) -> str:
+    path = folders.path_in(name)
+    return f"{path} from {list(offsets)}" if any(offsets) else path
+
+
+def _joined(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    summaries = list(parts.values())
+    whole = summaries[0] | {
+        "size": sum(each["size"] for each in summaries),
+        "signed": all(each["signed"] for each in summaries),
+        "checkpoint": list(
+            dict.fromkeys(x for each in summaries for x in each["checkpoint"] or ())
+        ),
+        "stages": [path for each in summaries for path in each["stages"]],
+        "codecs": sorted({name for each in summaries for name in each["codecs"]}),
+        "tensors": [row | {"file": path} for path in parts for row in parts[path]["tensors"]],
+    }
+    for key in ("bytes", "decoded_bytes", "ops"):
+        total: Counter[str] = Counter()
+        for each in reversed(summaries):  # A data file has a checkpoint's roles, in their order.
+            total.update(each[key])
+        whole[key] = dict(total)
+    return whole
