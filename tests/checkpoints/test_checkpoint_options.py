@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import enum
 import fcntl
+import gc
 import io
 import os
 import threading
@@ -387,3 +388,34 @@ def extra_memory(file, loads_itself):
 @pytest.mark.parametrize("loads_itself", [False, True])
 def test_a_load_needs_little_memory_and_can_still_be_undone(file, loads_itself):
     assert in_fresh_process(extra_memory, file, loads_itself) < 0.1
+
+
+def test_a_sum_that_began_after_the_save_is_named(file):
+    gw.save_checkpoint(file, model := network())
+    model[0].weight.total = torch.ones(4, 4)
+    with pytest.warns(UserWarning, match=r"has no 0\.weight\.total"):
+        gw.load_checkpoint(file, model)
+
+
+def test_extra_does_not_depend_on_the_file_through_a_part_that_is_left_out(file):
+    model = nn.Linear(4, 2)
+    model(X).sum().backward()
+    gw.save_checkpoint(file, model, extra=model.weight.grad)
+    extra = gw.load_checkpoint(file, nn.Linear(4, 2), only=["weights"])
+    with open(file, "r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    assert_bit_equal(extra, model.weight.grad)
+
+
+def test_weights_load_without_the_classes_of_the_optimizer_s_state(file):
+    phases = enum.Enum("Phases", "EARLY", module="a_library_that_is_absent")
+    model, fresh = nn.Linear(4, 2), nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state[model.weight]["phase"] = collections.OrderedDict(now=phases.EARLY)
+    gw.save_checkpoint(file, model, optimizer)
+    del phases, optimizer
+    gc.collect()
+    with pytest.raises(gw.GraphError, match="Phases"):
+        gw.load_checkpoint(file, fresh, torch.optim.SGD(fresh.parameters()))
+    gw.load_checkpoint(file, fresh)
+    assert_bit_equal(fresh.weight.data, model.weight.data)

@@ -1,9 +1,11 @@
 """Runs on several real ranks stop and resume, on as many ranks or on others."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
+import threading
 import warnings
 
 import pytest
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradwire as gw
+from gradwire._cli import main
 from support.compare import assert_bit_equal, gradients_of
 from support.links import Peer, join_group
 from support.processes import pack, unpack
@@ -187,6 +190,47 @@ def test_a_run_stopped_inside_an_accumulation_resumes_bit_equal(kind, blocking, 
     assert "checkpoint" not in said
 
 
+def save_then_resume_after(micro_batches, path):
+    first = Run("DDP").go(0, micro_batches)
+    first.call(gw.save_checkpoint, path)
+    expected = first.go(micro_batches, 7).whole()
+    # The first is now in the middle of an accumulation, and cannot get its first buckets back.
+    for run in (Run("DDP"), first) if micro_batches > 1 else [Run("DDP")]:
+        run.call(gw.load_checkpoint, path)
+        assert_bit_equal(run.go(micro_batches, 7).whole(), expected)
+
+
+def resume_at_each_point(path):
+    for micro_batches in range(1, 5):
+        save_then_resume_after(micro_batches, path)
+
+
+def test_three_ranks_add_their_gradients_in_the_order_of_the_run_that_saved(tmp_path):
+    on_ranks(3, tmp_path, resume_at_each_point, tmp_path / "run")
+
+
+def save_behind_and_leave(folder):
+    rank, may_write = dist.get_rank(), threading.Event()
+    dist.new_group([0])  # The ranks are now in different numbers of groups.
+    run, gather = Run("FSDP2").go(0, 2), dist.gather_object
+    expected = run.whole()["weights"]
+    dist.gather_object = lambda *args, **kwargs: may_write.wait(60) and gather(*args, **kwargs)
+    future = run.call(gw.save_checkpoint, folder / "run", blocking=False)
+    run.go(2, 4)
+    dist.destroy_process_group()
+    may_write.set()
+    future.result(60)
+    join_group(rank, 2, folder / "another store")
+    return expected
+
+
+def test_a_save_behind_the_training_outlives_the_process_group(tmp_path):
+    (expected, _), _ = on_ranks(2, tmp_path, save_behind_and_leave, tmp_path)
+    with pytest.warns(UserWarning, match="running_mean"):
+        gw.load_checkpoint(tmp_path / "run", model := network(), only=["weights"])
+    assert_bit_equal(dict(model.state_dict()), expected)
+
+
 def save_after(kind, micro_batches, path):
     run = Run(kind).go(0, micro_batches)
     run.call(gw.save_checkpoint, path)
@@ -270,6 +314,7 @@ def die_at_a_call(path, victim, count):
             (shutil, "rmtree"),
             (dist, "all_gather_object"),
             (dist, "gather_object"),
+            (dist, "scatter_object_list"),
         ]:
             setattr(owner, name, deadly(getattr(owner, name)))
     run.call(gw.save_checkpoint, path, extra="new")
@@ -278,10 +323,10 @@ def die_at_a_call(path, victim, count):
 @pytest.mark.parametrize(
     ("victim", "counts"),
     [
-        (0, (3, 7, 9, 10)),
-        (1, (5,)),
-        pytest.param(0, range(1, 11), marks=pytest.mark.slow),
-        pytest.param(1, range(1, 7), marks=pytest.mark.slow),
+        (0, (6, 11, 14, 15)),
+        (1, (9,)),
+        pytest.param(0, range(1, 17), marks=pytest.mark.slow),
+        pytest.param(1, range(1, 11), marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_that_is_killed_at_any_phase_leaves_a_whole_checkpoint(victim, counts, tmp_path):
@@ -307,6 +352,13 @@ def fail_on_one_rank(path):
         run.call(gw.save_checkpoint, path, extra=rank and object())
     with pytest.raises(gw.GraphError, match="missing from the file"):
         run.call(gw.load_checkpoint, path, state=run.state | ({"more": nn.ReLU()} if rank else {}))
+    with pytest.raises(TypeError, match="has no state_dict"):
+        run.call(gw.load_checkpoint, path, state={"count": 1} if rank else run.state)
+    run.call(gw.save_checkpoint, other := path.with_name("other"))
+    with pytest.raises(gw.FormatError, match="different saves"):
+        run.call(gw.load_checkpoint, other if rank else path)
+    with pytest.raises(NotADirectoryError):
+        run.call(gw.save_checkpoint, path / "checkpoint.gw" / "inside")
     for file in sorted(path.rglob("*.gw")):
         whole = file.read_bytes()
         dist.barrier()
@@ -355,6 +407,17 @@ def save_what_could_not_load(folder):
         with pytest.raises(gw.GraphError, match="pass group="):
             Run(kind).go(0, 2).call(gw.save_checkpoint, folder / "run.gw", group=None)
     run = Run("FSDP2")
+    alone, _ = dist.new_subgroups(1)
+    with pytest.raises(gw.GraphError, match="not in the group"):
+        run.call(gw.save_checkpoint, folder / f"run-{dist.get_rank()}", group=alone)
+    run.model[0].requires_grad_(False)
+    state = {"count": 1} if dist.get_rank() else {}
+    # Digests are collectives, which the other rank does not join.
+    with pytest.raises(TypeError, match="has no state_dict"):
+        run.call(gw.save_checkpoint, folder / "run", frozen=False, state=state)
+    if dist.get_rank() == 0:
+        with pytest.raises(gw.GraphError, match="pass group="):
+            run.call(gw.save_checkpoint, folder / "run.gw", group=None, frozen=False)
     run.model.set_requires_gradient_sync(False)
     with pytest.raises(gw.GraphError, match="has not reduced"):
         run.go(0, 1).call(gw.save_checkpoint, folder / "run")
@@ -380,3 +443,102 @@ def test_a_digest_does_not_depend_on_sharding(tmp_path):
     model[0].bias.data += 1
     with pytest.raises(gw.GraphError, match=r"0\.bias was frozen"):
         gw.load_checkpoint(tmp_path / "run", model, only=["weights"])
+
+
+def shard_what_was_not_synchronized(path):
+    Run("DDP").go(0, 3).call(gw.save_checkpoint, path)
+    (run := Run("FSDP2")).call(gw.load_checkpoint, path)
+    return run.whole()["grads"]
+
+
+def test_a_rank_s_own_gradients_do_not_become_shards(tmp_path):
+    (found, _), said = on_ranks(2, tmp_path, shard_what_was_not_synchronized, tmp_path / "run")
+    assert set(found.values()) == {None}
+    assert "inside no_sync" in said
+
+
+# Commands, given a folder.
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    results, _ = on_ranks(2, folder, save_after, "FSDP2", 3, folder / "run")
+    return folder / "run", results[0]
+
+
+@pytest.fixture
+def saved(sharded, tmp_path, monkeypatch):
+    """What rank 0 had when the ranks saved ./run."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GRADWIRE_KEY", raising=False)
+    shutil.copytree(sharded[0], "run")
+    return sharded[1]
+
+
+@pytest.mark.parametrize("source", ["run", "run/checkpoint.gw"])
+@pytest.mark.parametrize(("target", "read"), [("a.pt", torch.load), ("a.gw", gw.load)])
+def test_convert_gives_the_whole_state_dict(saved, source, target, read, capsys):
+    assert main(["convert", source, target]) == 0
+    assert "1.running_mean, 1.running_var differed" in capsys.readouterr().err
+    found = read(target)
+    assert_bit_equal(dict(found), saved["weights"])
+    assert found["3.weight"].is_set_to(found["4.weight"])
+    assert found._metadata == network().state_dict()._metadata
+
+
+def test_convert_selects_from_a_folder(saved):
+    assert main(["convert", "run", "a.pt", "--select", "model.0"]) == 0
+    assert_bit_equal(torch.load("a.pt")["weight"], saved["weights"]["0.weight"])
+
+
+def save_a_pipeline(path):
+    gw.save_checkpoint(path, nn.Linear(2, 2), group=dist.group.WORLD)
+
+
+def test_convert_does_not_pass_one_rank_s_weights_for_all(tmp_path, capsys):
+    on_ranks(2, tmp_path, save_a_pipeline, tmp_path / "run")
+    assert main(["convert", str(tmp_path / "run"), str(tmp_path / "a.pt")]) == 1
+    assert "the ranks had other values" in capsys.readouterr().err
+
+
+def test_a_folder_or_a_part_of_one_is_not_taken_for_a_file(saved, tmp_path, capsys):
+    with pytest.raises(IsADirectoryError, match="load_checkpoint"):
+        gw.load("run")
+    for part in tmp_path.glob("run/*/*.gw"):
+        with pytest.raises(gw.FormatError, match="only a part"):
+            gw.load_checkpoint(part, network())
+        assert main(["convert", str(part), "a.pt"]) == 1
+        assert main(["inspect", str(part)]) == 0
+        assert all("only a part" in text for text in capsys.readouterr())
+
+
+@pytest.mark.parametrize("source", ["run", "run/checkpoint.gw"])
+def test_verify_checks_every_file_of_the_save_that_counts(saved, source, tmp_path, capsys):
+    files = sorted(tmp_path.glob("run/**/*.gw"))
+    (tmp_path / "run" / f"save-{'0' * 16}").mkdir()
+    (tmp_path / "run" / f"save-{'0' * 16}" / "data-0.gw").write_bytes(b"of a killed save")
+    assert len(files) == 5
+    assert main(["verify", source]) == 0
+    for file, other in zip(files, files[1:] + files[-2:-1], strict=True):
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-70] + bytes([whole[-70] ^ 1]) + whole[-69:])
+        assert main(["verify", source]) == 1
+        assert file.name in capsys.readouterr().err
+        file.write_bytes(other.read_bytes())
+        assert main(["verify", "run"]) == 1
+        file.unlink()
+        assert main(["verify", source]) == 1
+        file.write_bytes(whole)
+
+
+def test_inspect_gives_a_folder_s_bytes_their_roles(saved, tmp_path, capsys):
+    assert main(["inspect", "run", "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    weights = sum(each.nbytes for each in network().parameters())
+    moments = sum(x.nbytes for state in saved["state"].values() for x in state.values())
+    sizes = summary["bytes"]
+    assert (sizes["weight"], sizes["gradient"], sizes["optimizer"]) == (weights, weights, moments)
+    assert sum(sizes.values()) == sum(x.stat().st_size for x in tmp_path.glob("run/**/*.gw"))
+    assert main(["inspect", "run"]) == 0
+    assert "a checkpoint of model, optimizer, state.scheduler" in capsys.readouterr().out

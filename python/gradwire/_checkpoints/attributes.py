@@ -43,6 +43,17 @@ def save(tensors: Mapping[Any, Tensor], encoder: ReferenceEncoder) -> dict[Any, 
     }
 
 
+def unsaved(tensors: Mapping[str, Tensor], saved: Mapping[str, Any]) -> list[str]:
+    """The names of the tensors that are kept on these, and that a file lacks."""
+    return [
+        f"{name}.{key}"
+        for name, tensor in tensors.items()
+        if vars(tensor)
+        for key, value in _state_on(tensor).items()
+        if key not in saved.get(name, ()) and any(True for _ in tensors_in(value))
+    ]
+
+
 def restore(tensor: Tensor, saved: dict[str, Any]) -> None:
     """In place where it fits, since such a tensor is often part of a flat buffer."""
     for name, value in saved.items():

@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from gradwire._checkpoints import background, classes, layout, migration, ranks, source, unbuilt
+from gradwire._checkpoints import (
+    background,
+    classes,
+    layout,
+    migration,
+    ranks,
+    replicas,
+    source,
+    unbuilt,
+)
 from gradwire._checkpoints.members import Member, Wanted
 from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder
 from gradwire._checkpoints.run import member_for, named_objects
@@ -74,7 +83,14 @@ def load_checkpoint(
             )
         extra = decoder.decode(checkpoint["extra"], required=False)
     present = [member for name, member in members.items() if name in saved]
-    _restore(present, checkpoint["random"] if "random" in parts else None, group)
+    _restore_undoably(present, checkpoint["random"] if "random" in parts else None, group)
+    if group is not None:
+        orders = saved.get("model", {}).get("bucket_orders", []) if "grads" in parts else []
+        replicas.restore_bucket_orders(model, orders, group)
+    for member in present:
+        if not member.may_fail():
+            member.restore()
+        member.finish()
     unused = [name for member in present for name in member.unrestored]
     if optimizer is not None and "state" in parts:
         unused += [name for name in saved if name not in objects]
@@ -152,8 +168,8 @@ def _prepare(
     return problems
 
 
-def _restore(members: list[Member], generators: dict[str, Any] | None, group: Any) -> None:
-    """First the steps that run others' code and so may fail, each ready to be undone."""
+def _restore_undoably(members: list[Member], generators: dict[str, Any] | None, group: Any) -> None:
+    """The steps that run others' code and so may fail, each ready to be undone."""
     with contextlib.ExitStack() as undo:
         undo.callback(restore_random_states, before := random_states())
         with ranks.together(group):
@@ -168,7 +184,3 @@ def _restore(members: list[Member], generators: dict[str, Any] | None, group: An
                     ) from error
             restore_random_states(generators or before)
         undo.pop_all()
-    for member in members:
-        if not member.may_fail():
-            member.restore()
-        member.finish()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
-from gradwire._checkpoints import attributes, frozen, ranks, remotes, source, unread
+from gradwire._checkpoints import attributes, frozen, ranks, remotes, replicas, source, unread
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
 from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
 from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder, protect_groups
@@ -72,7 +72,7 @@ class ModuleMember(Member):
             "digests": left_out,  # `saving` digests them, once no rank has failed.
             "attributes": attributes.save(tensors, encoder),
             "numbers": self._numbers(),
-            **ranks.notes_on(self.live),
+            **replicas.notes_on(self.live),
         }
         return {
             "state_dict": encoder.encode(
@@ -128,7 +128,7 @@ class ModuleMember(Member):
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         self._saved = saved = dict(saved)
         tensors, wanted = self._tensors(), self.wanted
-        is_lost = ranks.cannot_take_gradients(saved, tensors.values())
+        is_lost = replicas.cannot_take_gradients(saved, tensors.values())
         if is_lost and ranks.drop_gradients(saved) and wanted.gradients:
             self.warnings.append(
                 f"the gradients of {self.name} were saved inside no_sync, which a sharded model "
@@ -139,6 +139,10 @@ class ModuleMember(Member):
         saved["attributes"] = (
             decoder.decode(saved.get("attributes", {})) if wanted.attributes else {}
         )
+        if wanted.attributes and (later := attributes.unsaved(tensors, saved["attributes"])):
+            self.warnings.append(
+                f"the checkpoint has no {_some(later)} of {self.name}, which stays as it is"
+            )
         if wanted.values:
             yield from self._weights_misfit(state, dict(saved.get("digests", {})), tensors)
         gradients = dict(saved["gradients"]) if wanted.gradients else {}
@@ -227,7 +231,7 @@ class ModuleMember(Member):
     def finish(self) -> None:
         saved, tensors = self._saved, self._tensors()
         if self.wanted.gradients:
-            ranks.restore_notes(self.live, saved)
+            replicas.restore_notes(self.live, saved)
         for name, gradient in saved["gradients"].items():
             if tensors[name].is_leaf:
                 set_gradient(tensors[name], gradient)

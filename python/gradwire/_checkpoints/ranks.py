@@ -1,14 +1,11 @@
 """What one rank's file may give another, and how the ranks of a group fail together."""
 
 import contextlib
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from gradwire._checkpoints.references import is_tagged
 from gradwire._checkpoints.unread import is_distributed
@@ -76,46 +73,6 @@ def naming_lost_ranks() -> Iterator[None]:
         raise LinkError(f"a rank was lost in the middle of a checkpoint: {error}") from error
 
 
-# DistributedDataParallel.
-
-
-def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
-    return [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
-
-
-def _wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
-    """For a model that was given as `wrapper.module`. The search is slow."""
-    every = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
-    return [each for each in every if model in each.modules()]
-
-
-def _may_be_accumulating(model: nn.Module) -> bool:
-    parameters = list(model.parameters())
-    has_state = any(each.grad is not None or vars(each) for each in parameters)
-    return position()[1] > 1 and has_state and not any(map(is_distributed, parameters))
-
-
-def _wrappers_of(model: nn.Module) -> list[DistributedDataParallel]:
-    return _wrappers_in(model) or (_wrappers_around(model) if _may_be_accumulating(model) else [])
-
-
-def notes_on(model: nn.Module) -> dict[str, bool]:
-    """`synchronized` says whether the last forward was outside `no_sync`."""
-    wrappers = _wrappers_of(model)
-    return {"synchronized": all(x.require_forward_param_sync for x in wrappers)} if wrappers else {}
-
-
-def restore_notes(model: nn.Module, saved: dict[str, Any]) -> None:
-    """In the middle of an accumulation, a forward does not take rank 0's buffers. Call this while
-    the model still has its own gradients, which may be from the middle of another."""
-    is_synchronized = saved.get("synchronized") is not False
-    wrappers = _wrappers_of(model)
-    if not (wrappers or is_synchronized):
-        wrappers = _wrappers_around(model)
-    for wrapper in wrappers:
-        wrapper.require_forward_param_sync = is_synchronized
-
-
 # A file of one rank.
 
 
@@ -123,14 +80,14 @@ def check_whole(members: dict[str, Any]) -> None:
     """Without a group, a file must not need what the other ranks have."""
     for name, member in members.items():
         is_shared = any(x.get("partitioned") for x in member.get("insides", {}).values())
-        is_sharded = any(map(_has_parts_elsewhere, tensors_in(member)))
+        is_sharded = any(map(has_parts_elsewhere, tensors_in(member)))
         if is_sharded or (is_shared and position()[1] > 1):
             raise GraphError(
                 f"{name} is spread over the ranks, and no one file holds it: {PASS_GROUP}"
             )
 
 
-def _has_parts_elsewhere(tensor: Any) -> bool:
+def has_parts_elsewhere(tensor: Any) -> bool:
     return is_distributed(tensor) and tensor.device_mesh.size() > 1
 
 
@@ -153,11 +110,6 @@ def drop_gradients(member: dict[str, Any]) -> bool:
     if "gradients" in member:
         member.update(gradients=dict.fromkeys(member["gradients"]), attributes={})
     return had
-
-
-def cannot_take_gradients(member: dict[str, Any], tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether its gradients are a rank's own, of which these tensors would keep only a shard."""
-    return member.get("synchronized") is False and any(map(_has_parts_elsewhere, tensors))
 
 
 def withhold_from_others(checkpoint: dict[str, Any]) -> list[Note]:

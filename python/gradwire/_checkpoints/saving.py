@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradwire._checkpoints import background, layout, ranks
+from gradwire._checkpoints import background, layout, ranks, replicas
 from gradwire._checkpoints.frozen import digests_of
 from gradwire._checkpoints.modules import ModuleMember
 from gradwire._checkpoints.references import LiveObjects, ReferenceEncoder
@@ -54,11 +54,13 @@ def save_checkpoint(
         checkpoint = _describe(named_objects(model, optimizer, state), extra, frozen, group)
     if group is None:
         ranks.check_whole(checkpoint["members"])
-    # The digest of a sharded weight is a collective, which a rank that has failed would not join.
+    # These are collectives, which a rank that has failed would not join.
     with ranks.together(group):
         for member in checkpoint["members"].values():
             if "digests" in member:
                 member["digests"] = digests_of(member["digests"])
+        if group is not None and (orders := replicas.bucket_orders(model, group)):
+            checkpoint["members"]["model"]["bucket_orders"] = orders
     write: Callable[[], None]
     if group is not None:
         from gradwire._checkpoints.folders.writing import prepare_folder

@@ -32,8 +32,9 @@ class Manifest(NamedTuple):
     def check_label(self, content: Any, rank: int, path: str) -> None:
         """A file that is whole may still have been copied from elsewhere."""
         label = (content.get("save"), content.get("writer")) if isinstance(content, dict) else None
-        if label != (self.save, rank):
-            raise FormatError(f"{path} belongs to another save or another rank")
+        is_data = path == self.files_of(rank).data
+        if label != (self.save, rank) or ("pieces" in content) != is_data:
+            raise FormatError(f"{path} belongs to another save, another rank or another name")
 
 
 def new_save_name() -> str:

@@ -1,5 +1,6 @@
 """The insides of torch's ways to train on several ranks."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -45,3 +46,77 @@ def unreduced_gradients(model: nn.Module) -> Iterator[str]:
                 held += [each.unsharded_accumulated_grad, None if whole is None else whole.grad]
             if any(each is not None for each in held):
                 yield path
+
+
+# DistributedDataParallel's buckets. An order lists the positions of its reducer's parameters.
+
+
+def _reduced_parameters(wrapper: Any) -> list[nn.Parameter]:
+    named = wrapper.module.named_parameters()
+    return [x for name, x in named if x.requires_grad and name not in wrapper.parameters_to_ignore]
+
+
+def can_order_buckets(wrapper: Any) -> bool:
+    """Whether it reduces in the usual way. Hooks other than the casts may keep state."""
+    embeddings = (x for x in wrapper.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
+    homes = (getattr(hook, "__module__", "") for hook, _ in wrapper._comm_hooks)
+    return not (
+        wrapper.find_unused_parameters
+        or wrapper.static_graph
+        or wrapper._delay_all_reduce_params
+        or wrapper._use_python_reducer
+        or any(each.sparse for each in embeddings)
+        or any(not each.endswith("ddp_comm_hooks.default_hooks") for each in homes)
+        or any(hasattr(each, "_in_backward_optimizers") for each in wrapper.parameters())
+    )
+
+
+def _has_final_buckets(wrapper: Any) -> bool:
+    """A collective. It first lays them out if the next forward would."""
+    if not wrapper._has_rebuilt_buckets:
+        with contextlib.suppress(RuntimeError):  # A forward pass awaits its backward.
+            wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+    return bool(wrapper._has_rebuilt_buckets)
+
+
+def bucket_order(wrapper: Any) -> list[int] | None:
+    """None while it has the buckets that it began with."""
+    if not _has_final_buckets(wrapper):
+        return None
+    parameters = _reduced_parameters(wrapper)
+    positions = {id(each): at for at, each in enumerate(parameters)}
+    try:
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+        return [positions[id(each)] for bucket in buckets for each in bucket.parameters()]
+    except (torch.OutOfMemoryError, KeyError):  # Parameters may have been frozen since.
+        return None
+
+
+def fits_buckets(wrapper: Any, order: Any) -> bool:
+    """A collective. Buckets are laid out only once."""
+    if _has_final_buckets(wrapper) or order is None:
+        return False
+    parameters = _reduced_parameters(wrapper)
+    return sorted(order) == list(range(len(parameters)))
+
+
+def order_buckets(wrapper: Any, order: list[int]) -> None:
+    """Shows the reducer a backward pass whose gradients come in this order, and are zero."""
+
+    def announce(_: torch.Tensor) -> None:
+        for position in order:
+            wrapper.reducer._autograd_hook(position)
+
+    parameters = _reduced_parameters(wrapper)
+    gradients = [each.grad for each in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    wrapper.reducer.prepare_for_forward()
+    wrapper.reducer.prepare_for_backward([])
+    with torch.inference_mode(False), torch.enable_grad():
+        start = torch.zeros((), device=parameters[0].device, requires_grad=True)
+        start.register_hook(announce)  # type: ignore[no-untyped-call]
+        start.backward()  # type: ignore[no-untyped-call]
+    _has_final_buckets(wrapper)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient

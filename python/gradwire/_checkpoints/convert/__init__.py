@@ -35,6 +35,6 @@ def read(
         content = entries.model_of(content, losses)
     if source_format == "torch":
         content = pickles.resolve(content, source.path, select, losses)
-    if not is_checkpoint(content):  # Of one, only the model is taken.
+    elif not is_checkpoint(content):  # Of one, only the model is taken.
         unbuilt.refuse_any(content)
     return source_format, content

@@ -48,6 +48,7 @@ def _fit_member(name: str, members: list[dict[str, Any]], is_local: bool) -> lis
     member, notes = members[0], list[ranks.Note]()
     part = {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
     member.pop("synchronized", None)
+    member.pop("bucket_orders", None)
     if is_local or not all(members):
         member["problem"] = "each rank saved a part of it that cannot be divided anew"
         return []

@@ -1,0 +1,87 @@
+"""What DistributedDataParallel holds beside its model, and a resume needs."""
+
+import gc
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradwire import _torch
+from gradwire._checkpoints import ranks
+from gradwire._checkpoints.unread import is_distributed
+
+
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    return [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
+
+
+def _wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
+    """For a model that was given as `wrapper.module`. The search is slow."""
+    every = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+    return [each for each in every if model in each.modules()]
+
+
+def _may_be_accumulating(model: nn.Module) -> bool:
+    parameters = list(model.parameters())
+    has_state = any(each.grad is not None or vars(each) for each in parameters)
+    return ranks.position()[1] > 1 and has_state and not any(map(is_distributed, parameters))
+
+
+def _wrappers_of(model: nn.Module) -> list[DistributedDataParallel]:
+    return _wrappers_in(model) or (_wrappers_around(model) if _may_be_accumulating(model) else [])
+
+
+def notes_on(model: nn.Module) -> dict[str, bool]:
+    """`synchronized` says whether the last forward was outside `no_sync`."""
+    wrappers = _wrappers_of(model)
+    return {"synchronized": all(x.require_forward_param_sync for x in wrappers)} if wrappers else {}
+
+
+def restore_notes(model: nn.Module, saved: dict[str, Any]) -> None:
+    """In the middle of an accumulation, a forward does not take rank 0's buffers. Call this while
+    the model still has its own gradients, which may be from the middle of another."""
+    is_synchronized = saved.get("synchronized") is not False
+    wrappers = _wrappers_of(model)
+    if not (wrappers or is_synchronized):
+        wrappers = _wrappers_around(model)
+    for wrapper in wrappers:
+        wrapper.require_forward_param_sync = is_synchronized
+
+
+def cannot_take_gradients(member: dict[str, Any], tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether its gradients are a rank's own, of which these tensors would keep only a shard."""
+    return member.get("synchronized") is False and any(map(ranks.has_parts_elsewhere, tensors))
+
+
+# A gradient's place in its bucket decides the order in which the ranks' values are added, and so
+# the rounding if there are more than two. A wrapper lays its buckets out anew after its first
+# backward pass, so the first step of a resumed run would be rounded otherwise.
+
+
+def _bucketed(model: nn.Module, group: Any) -> list[DistributedDataParallel]:
+    """The wrappers whose ranks all make this call."""
+    present = set(dist.get_process_group_ranks(group))
+    return [
+        each
+        for each in _wrappers_in(model)
+        if each.process_group.size() > 2 and _torch.can_order_buckets(each)
+        if present.issuperset(dist.get_process_group_ranks(each.process_group))
+    ]
+
+
+def bucket_orders(model: nn.Module, group: Any) -> list[list[int] | None]:
+    """A collective."""
+    return [_torch.bucket_order(each) for each in _bucketed(model, group)]
+
+
+def restore_bucket_orders(model: nn.Module, orders: list[Any], group: Any) -> None:
+    """A collective."""
+    wrappers = _bucketed(model, group)
+    pairs = list(zip(wrappers, orders, strict=True)) if len(wrappers) == len(orders) else []
+    is_ready = len(pairs) == len(wrappers) and all(_torch.fits_buckets(*each) for each in pairs)
+    if all(ranks.gather(group, is_ready)):
+        for wrapper, order in pairs:
+            _torch.order_buckets(wrapper, order)
