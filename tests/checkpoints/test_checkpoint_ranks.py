@@ -445,6 +445,22 @@ def test_a_digest_does_not_depend_on_sharding(tmp_path):
         gw.load_checkpoint(tmp_path / "run", model, only=["weights"])
 
 
+def go_back_from_held_gradients(path):
+    run = Run("FSDP2").go(0, 2)
+    run.call(gw.save_checkpoint, path)
+    expected = run.go(2, 4).whole()
+    run.model.set_requires_gradient_sync(False)
+    run.go(4, 5).model.set_requires_gradient_sync(True)
+    with torch.no_grad():
+        run.model(torch.randn(5, 4))  # This leaves the root's weights gathered.
+    run.call(gw.load_checkpoint, path)
+    assert_bit_equal(run.go(2, 4).whole(), expected)
+
+
+def test_a_sharded_run_that_goes_back_keeps_no_gradient_that_it_held(tmp_path):
+    on_ranks(2, tmp_path, go_back_from_held_gradients, tmp_path / "run")
+
+
 def shard_what_was_not_synchronized(path):
     Run("DDP").go(0, 3).call(gw.save_checkpoint, path)
     (run := Run("FSDP2")).call(gw.load_checkpoint, path)

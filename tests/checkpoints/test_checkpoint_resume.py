@@ -1,6 +1,7 @@
 """A run that stops at a checkpoint and resumes in a new process ends as if it had not stopped."""
 
 import collections
+import copy
 import dataclasses
 import random
 import runpy
@@ -344,6 +345,20 @@ def test_a_scaler_is_saved_between_backward_and_step(tmp_path):
     for scaler, (_, optimizer) in zip(scalers, runs, strict=True):
         scaler.step(optimizer)
     assert_bit_equal(models[1].state_dict(), models[0].state_dict())
+
+
+def test_a_run_goes_back_from_after_its_scaler_has_unscaled(tmp_path):
+    model, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu")
+    plain, x = copy.deepcopy(model), torch.randn(2)
+    optimizer = torch.optim.SGD(model.parameters())
+    scaler.scale(model(x).sum()).backward()
+    gw.save_checkpoint(tmp_path / "run.gw", model, optimizer, state={"scaler": scaler})
+    scaler.unscale_(optimizer)
+    gw.load_checkpoint(tmp_path / "run.gw", model, optimizer, state={"scaler": scaler})
+    scaler.step(optimizer)
+    plain(x).sum().backward()
+    torch.optim.SGD(plain.parameters()).step()
+    assert_bit_equal(model.state_dict(), plain.state_dict())
 
 
 def test_a_deque_comes_back_with_the_bound_that_it_had(tmp_path):

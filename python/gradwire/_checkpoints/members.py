@@ -110,6 +110,8 @@ class ScalerMember(Member):
     """A GradScaler, which may be saved between a backward pass and its step."""
 
     def finish(self) -> None:
+        if self.wanted.gradients:
+            _torch.forget_unscaling(self.live)
         # A scaler makes its scale at the first `scale()`, and refuses to step before that.
         if self._device is not None:
             self.live.scale(torch.zeros((), device=self._device))

@@ -232,6 +232,7 @@ class ModuleMember(Member):
         saved, tensors = self._saved, self._tensors()
         if self.wanted.gradients:
             replicas.restore_notes(self.live, saved)
+            _torch.drop_unreduced_gradients(self.live)
         for name, gradient in saved["gradients"].items():
             if tensors[name].is_leaf:
                 set_gradient(tensors[name], gradient)

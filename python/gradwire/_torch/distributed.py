@@ -32,20 +32,32 @@ def unregistered_group(group: Any, prefix: str) -> Any:
     return made
 
 
+def _fsdp_groups(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for path, module in model.named_modules():
+        if _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from ((path, group) for group in groups if group)
+
+
 def unreduced_gradients(model: nn.Module) -> Iterator[str]:
     """The paths of FSDP's modules that hold gradients which no `.grad` shows yet."""
-    for path, module in model.named_modules():
-        if not _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
-            continue
-        state = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for group in filter(None, groups):
-            held = [group._partial_reduce_output]
-            for each in group.fsdp_params:
-                whole = getattr(each, "_unsharded_param", None)
-                held += [each.unsharded_accumulated_grad, None if whole is None else whole.grad]
-            if any(each is not None for each in held):
-                yield path
+    for path, group in _fsdp_groups(model):
+        held = [group._partial_reduce_output]
+        for each in group.fsdp_params:
+            whole = getattr(each, "_unsharded_param", None)
+            held += [each.unsharded_accumulated_grad, None if whole is None else whole.grad]
+        if any(each is not None for each in held):
+            yield path
+
+
+def drop_unreduced_gradients(model: nn.Module) -> None:
+    for _, group in _fsdp_groups(model):
+        group._partial_reduce_output = None
+        for each in group.fsdp_params:
+            each.unsharded_accumulated_grad = None
+            if (whole := getattr(each, "_unsharded_param", None)) is not None:
+                whole.grad = None
 
 
 # DistributedDataParallel's buckets. An order lists the positions of its reducer's parameters.
@@ -115,8 +127,8 @@ def order_buckets(wrapper: Any, order: list[int]) -> None:
     wrapper.reducer.prepare_for_backward([])
     with torch.inference_mode(False), torch.enable_grad():
         start = torch.zeros((), device=parameters[0].device, requires_grad=True)
-        start.register_hook(announce)  # type: ignore[no-untyped-call]
-        start.backward()  # type: ignore[no-untyped-call]
+        start.register_hook(announce)
+        start.backward()
     _has_final_buckets(wrapper)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient

@@ -21,6 +21,12 @@ def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
     return any(state["stage"].name == "UNSCALED" for state in states)
 
 
+def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+    """As `update` does, so that the next `step` unscales the gradients that it finds."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
 def device_type_of(scaler: torch.amp.GradScaler) -> str:
     return scaler._device
 
