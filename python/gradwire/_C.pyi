@@ -272,6 +272,9 @@ class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
     def value_shapes(self) -> list[int]:
         """Each value's index in `shapes`, or -1 for a result that is no tensor."""
     def ops(self) -> list[ModuleTraceOp]: ...
+    def summaries(self) -> tuple[list[tuple[int, tuple[int, ...]]], list[int]]:
+        """The distinct pairs of a call and result shapes, and each op's index in those."""
+
     def arguments(self, make: MakeTerm, /) -> list[list[Any]]:
         """Each op's terms, as a ListedOp has them."""
 

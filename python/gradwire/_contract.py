@@ -376,11 +376,20 @@ class NodePlan(NamedTuple):
     adjust: Adjustment | None
 
 
+class InnerNode(NamedTuple):
+    """A node that another holds, and by whose plan that other is read. Their edges correspond."""
+
+    node: Node
+    plan: NodePlan
+
+
 class NodeType(NamedTuple):
     plan: NodePlan | None
     """None if its nodes have to be traced."""
     raw_fields: tuple[str, ...]
     """The attributes that hold its saved tensors, still packed."""
+    find_inner: Callable[[Node], InnerNode | None] | None = None
+    """For nodes that hold another. It answers None for one that has to be traced."""
 
 
 class LifterCallbacks(Protocol):
@@ -390,6 +399,10 @@ class LifterCallbacks(Protocol):
 
     def check_hooks(self, node: Node, /) -> None:
         """Called for a node that may have hooks. It raises if they may not be left behind."""
+
+    def hook_places(self, node: Node, /) -> tuple[int, ...] | None:
+        """For all nodes of this one's class: the offsets of the words that are zero unless a saved
+        tensor has hooks. None if only the node's attributes can tell."""
 
     def is_exact(self, unpack_hook: Any, /) -> bool:
         """Whether a saved tensor's hook gives back just what was saved."""

@@ -40,6 +40,7 @@ SUITES = {
     "bfloat16": Suite(torch.bfloat16),
     "complex64": Suite(torch.complex64),
     "in-place": Suite(torch.float32, "in-place"),
+    "on-views": Suite(torch.float32, "on-views"),
     "double-backward": Suite(torch.float64, order=2),
     "modules": Suite(torch.float32, "module"),
 }
@@ -78,8 +79,13 @@ def samples_of(entry, suite):
     def in_place(first, *args, **kwargs):
         return entry.inplace_variant(pytree.tree_map(torch.clone, first), *args, **kwargs)
 
+    def on_view(first, *args, **kwargs):
+        base = torch.stack([first * 2, first], dim=-1)
+        entry.inplace_variant(base[..., 1], *args, **kwargs)
+        return base
+
+    function = {"in-place": in_place, "on-views": on_view}.get(suite.variant, entry)
     for sample in entry.sample_inputs("cpu", suite.dtype, requires_grad=True):
-        function = in_place if suite.variant == "in-place" else entry
         yield function, (sample.input, *sample.args), sample.kwargs
 
 

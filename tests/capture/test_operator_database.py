@@ -45,6 +45,7 @@ def test_all_samples_of_each_operator(tmp_path):
         ("bfloat16", 400),
         ("complex64", 270),
         ("in-place", 120),
+        ("on-views", 120),
         ("double-backward", 260),
         ("modules", 100),
     ],

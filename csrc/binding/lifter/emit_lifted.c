@@ -163,7 +163,10 @@ static int resolve_operand(gw_graph *graph, uint32_t node, gw_operand *operand) 
         return resolve_input(graph, node, operand);
     }
     if (operand->output >= 0) {
-        return output_term(graph, (gw_edge){node, (uint32_t)operand->output}, &operand->term);
+        const gw_edge own = {node, (uint32_t)operand->output};
+        return operand->strides != Py_None
+                   ? zeros_term(graph, own, operand->strides, &operand->term)
+                   : output_term(graph, own, &operand->term);
     }
     const gw_node *owner = &graph->nodes.items[node];
     PyObject *arguments = owner->op.args;

@@ -43,6 +43,7 @@ void gw_graph_release(gw_graph *graph) {
         Py_XDECREF(graph->outputs.items[i].strides);
     }
     Py_XDECREF(graph->node_types);
+    Py_XDECREF(graph->hook_places);
     GW_RELEASE(graph->nodes);
     GW_RELEASE(graph->edges);
     GW_RELEASE(graph->outputs);

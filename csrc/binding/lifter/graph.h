@@ -98,6 +98,7 @@ typedef struct {
     gw_encoder *encoder;
     PyObject *callbacks;   /* A LifterCallbacks. */
     PyObject *node_types;  /* From a node's class to its NodeType. */
+    PyObject *hook_places; /* From a node's class to what that callback gave for it. */
     gw_recorder *recorder; /* May be NULL. */
     PyObject *sources;     /* None, or a list that gets what each op came from. */
     PyObject *problem;     /* Why the recorder will not do, or NULL. */
@@ -119,7 +120,7 @@ typedef struct {
 /* A tensor in a LiftedOp. With `edge`, it is the input on that edge of the node; with `output`, it
  * is that output; with neither, it has no history. `value` is the tensor that the node saved for
  * it. Without one, it is zeros, with these `sizes` (if it has no history), `strides` and `dtype`.
- */
+ * An output with `strides` stands for zeros like that output. */
 typedef struct {
     PyObject_HEAD
     int edge;

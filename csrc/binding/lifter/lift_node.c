@@ -31,8 +31,23 @@ static PyObject *unpack_hook_of(PyObject *node, PyObject *raw_field) {
     Py_RETURN_NONE;
 }
 
+/* Much quicker than asking the node for each of its saved tensors. */
+static int may_be_packed(gw_graph *graph, PyObject *node) {
+    PyObject *type = (PyObject *)Py_TYPE(node);
+    GW_OWNED *places = Py_XNewRef(PyDict_GetItem(graph->hook_places, type));
+    if (places == NULL) {
+        GW_REQUIRE(places = GW_INVOKE(graph->callbacks, LifterCallbacks, hook_places, node));
+        GW_CHECK(PyDict_SetItem(graph->hook_places, type, places));
+    }
+    return places == Py_None ? 1 : gw_node_has_any(node, places);
+}
+
 int gw_check_packing(gw_graph *graph, uint32_t index) {
     PyObject *node = graph->nodes.items[index].object;
+    const int packed = may_be_packed(graph, node);
+    if (packed <= 0) {
+        return packed;
+    }
     gw_NodeType type;
     GW_OWNED *owner = type_of(graph, node, &type);
     GW_REQUIRE(owner);
@@ -198,12 +213,13 @@ static PyObject *split_keywords(PyObject *values, PyObject *names) {
 }
 
 /* None if the plan's own adjustment finds that the node has to be traced. */
-static PyObject *read_by_plan(gw_graph *graph, uint32_t index, const gw_NodePlan *plan) {
+static PyObject *read_by_plan(gw_graph *graph, uint32_t index, PyObject *object,
+                              const gw_NodePlan *plan) {
     const gw_node *node = &graph->nodes.items[index];
     const uint32_t single_edges = (uint32_t)PyLong_AsLong(plan->single_edges);
     const uint32_t list_size =
         node->edge_count > single_edges ? node->edge_count - single_edges : 0;
-    reader read = {.graph = graph, .index = index, .object = node->object, .list_size = list_size};
+    reader read = {.graph = graph, .index = index, .object = object, .list_size = list_size};
     GW_OWNED *values = read_items(&read, plan->arguments, node->edge_count);
     GW_OWNED *keywords = values == NULL ? NULL : split_keywords(values, plan->keywords);
     if (keywords == NULL) {
@@ -222,7 +238,7 @@ static PyObject *read_by_plan(gw_graph *graph, uint32_t index, const gw_NodePlan
                                                          : PyList_AsTuple(results),
                                .flags = Py_NewRef(plan->flags));
     return lifted == NULL || plan->adjust == Py_None ? gw_steal(&lifted)
-                                                     : GW_CALL(plan->adjust, node->object, lifted);
+                                                     : GW_CALL(plan->adjust, object, lifted);
 }
 
 static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
@@ -247,18 +263,34 @@ static bool has_edges(const gw_graph *graph, uint32_t index) {
     return false;
 }
 
+/* None if the node has to be traced. */
+static PyObject *read_natively(gw_graph *graph, uint32_t index, const gw_NodeType *type) {
+    gw_InnerNode source = {.node = graph->nodes.items[index].object, .plan = type->plan};
+    if (!has_edges(graph, index)) {
+        Py_RETURN_NONE;
+    }
+    GW_OWNED *inner =
+        type->find_inner == Py_None ? Py_NewRef(Py_None) : GW_CALL(type->find_inner, source.node);
+    if (inner == NULL || (inner != Py_None && GW_UNPACK(InnerNode, inner, &source) < 0)) {
+        return NULL;
+    }
+    if (source.plan == Py_None) {
+        Py_RETURN_NONE;
+    }
+    gw_NodePlan plan;
+    return GW_UNPACK(NodePlan, source.plan, &plan) < 0
+               ? NULL
+               : read_by_plan(graph, index, source.node, &plan);
+}
+
 int gw_lift_node(gw_graph *graph, uint32_t index) {
     gw_node *node = &graph->nodes.items[index];
     GW_CHECK(PyErr_CheckSignals());
     gw_NodeType type;
     GW_OWNED *owner = type_of(graph, node->object, &type);
     GW_REQUIRE(owner);
-    if (type.plan != Py_None && has_edges(graph, index)) {
-        gw_NodePlan plan;
-        GW_CHECK(GW_UNPACK(NodePlan, type.plan, &plan));
-        GW_REQUIRE(node->lifted = read_by_plan(graph, index, &plan));
-    }
-    if (node->lifted == NULL || node->lifted == Py_None) {
+    GW_REQUIRE(node->lifted = read_natively(graph, index, &type));
+    if (node->lifted == Py_None) {
         gw_replace(&node->lifted, read_by_tracing(graph, index));
         GW_REQUIRE(node->lifted);
     }

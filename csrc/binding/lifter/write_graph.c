@@ -26,6 +26,7 @@ static int write_section(const gw_graph *graph) {
 static int write_graph(gw_graph *graph) {
     GW_REQUIRE(graph->node_types =
                    PyObject_GetAttr(graph->callbacks, GW_MEMBER(LifterCallbacks, node_types)));
+    GW_REQUIRE(graph->hook_places = PyDict_New());
     if (graph->recorder != NULL && gw_settle(graph->recorder, false) < 0) {
         GW_CHECK(gw_invalidate_log(graph->recorder));
         return gw_give_up_record(graph, "its last op cannot be followed");

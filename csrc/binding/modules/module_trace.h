@@ -54,6 +54,11 @@ static inline bool gw_module_trace_listens(const gw_module_trace *self) {
     return self->running && self->thread == PyThread_get_thread_ident();
 }
 
+/* With no model, no node has a module to be marked with. */
+static inline bool gw_module_trace_has_modules(const gw_module_trace *self) {
+    return self->module_indices.count > 0;
+}
+
 /* From module_trace_ops.c. */
 
 /* The value that a tensor has now. One that is new to the module trace becomes an input. */

@@ -38,6 +38,9 @@ static int mark(gw_module_trace *self, PyObject *node) {
     self->nodes.items[index].marked = true;
     self->marked++;
     GW_CHECK(gw_free_in_steps(node));
+    if (!gw_module_trace_has_modules(self)) {
+        return 1;
+    }
     GW_OWNED *metadata = GW_GET(node, metadata);
     GW_REQUIRE(metadata);
     /* A graph that was loaded in the meantime keeps the marks that it came with. */
@@ -86,6 +89,11 @@ static PyObject *node_of(const gw_module_trace *self, uint32_t value) {
 
 /* `op` is the op that made the value just now, or NULL. */
 static int mark_value(gw_module_trace *self, uint32_t value, const gw_module_trace_op *op) {
+    const bool is_new_kind =
+        op != NULL && op->kind != GW_NO_INDEX && !self->kinds_examined.items[op->kind];
+    if (!is_new_kind && !self->keeps_values && !gw_module_trace_has_modules(self)) {
+        return 0;
+    }
     GW_OWNED *node = node_of(self, value);
     GW_REQUIRE(node);
     if (node == Py_None) {
@@ -94,11 +102,11 @@ static int mark_value(gw_module_trace *self, uint32_t value, const gw_module_tra
     const int is_new = mark(self, node);
     GW_CHECK(is_new);
     /* The newest node may be that of the op about to run, which nothing leads to yet. */
-    if (is_new &&
+    if (is_new && gw_module_trace_has_modules(self) &&
         self->marked + !self->nodes.items[self->nodes.count - 1].marked < self->nodes.count) {
         GW_CHECK(mark_under(self, node));
     }
-    if (is_new && op != NULL && op->kind != GW_NO_INDEX && !self->kinds_examined.items[op->kind]) {
+    if (is_new && is_new_kind) {
         const int examined = gw_to_truth(GW_INVOKE_FORMAT((PyObject *)self, ModuleTraceCallbacks,
                                                           examine_node, "(IO)", op->kind, node));
         GW_CHECK(examined);

@@ -12,10 +12,12 @@ typedef struct {
     uint32_t first;
 } arguments_seen;
 
-static int find_shape(gw_module_trace *self, PyObject *tensor, uint32_t *shape) {
-    gw_tensor_info info;
+/* `known` is what the tensor is, or NULL. */
+static int find_shape(gw_module_trace *self, PyObject *tensor, const gw_tensor_info *known,
+                      uint32_t *shape) {
+    gw_tensor_info info = known != NULL ? *known : (gw_tensor_info){0};
     const char *problem = NULL;
-    const int readable = gw_try_inspect_tensor(tensor, &info, &problem);
+    const int readable = known != NULL ? 1 : gw_try_inspect_tensor(tensor, &info, &problem);
     GW_CHECK(readable);
     const uint32_t next = (uint32_t)PyList_Size(self->shapes);
     if (!readable || info.layout != GW_STRIDED) {
@@ -48,9 +50,9 @@ static uint32_t find_value(const gw_module_trace *self, PyObject *tensor) {
     return known == tensor ? value : GW_NO_INDEX;
 }
 
-static int add_value(gw_module_trace *self, PyObject *tensor) {
+static int add_value(gw_module_trace *self, PyObject *tensor, const gw_tensor_info *known) {
     uint32_t shape = 0;
-    GW_CHECK(find_shape(self, tensor, &shape));
+    GW_CHECK(find_shape(self, tensor, known, &shape));
     GW_OWNED *reference = PyWeakref_NewRef(tensor, NULL);
     GW_REQUIRE(reference);
     GW_APPEND(value, self->values)
@@ -62,7 +64,7 @@ int gw_module_trace_use(gw_module_trace *self, PyObject *tensor, uint32_t *value
     *value = find_value(self, tensor);
     if (*value == GW_NO_INDEX) {
         *value = (uint32_t)self->values.count;
-        GW_CHECK(add_value(self, tensor));
+        GW_CHECK(add_value(self, tensor, NULL));
         GW_CHECK(self->keeps_values
                      ? gw_discard(GW_INVOKE_FORMAT((PyObject *)self, ModuleTraceCallbacks,
                                                    keep_input, "(I)", *value))
@@ -137,11 +139,11 @@ static int renew_base(gw_module_trace *self, gw_module_trace_op *op, PyObject *t
     GW_REQUIRE(base);
     op->wrote_view = base != Py_None;
     op->written_base = base == Py_None ? GW_NO_INDEX : find_value(self, base);
-    return op->written_base == GW_NO_INDEX ? 0 : add_value(self, base);
+    return op->written_base == GW_NO_INDEX ? 0 : add_value(self, base, NULL);
 }
 
 int gw_module_trace_end_op(PyObject *trace, gw_module_trace_op *op, PyObject *result,
-                           uint32_t *index) {
+                           const gw_tensor_info *known, uint32_t *index) {
     gw_module_trace *self = (gw_module_trace *)trace;
     op->first_result = (uint32_t)self->values.count;
     const bool in_place = find_value(self, result) != GW_NO_INDEX;
@@ -149,7 +151,7 @@ int gw_module_trace_end_op(PyObject *trace, gw_module_trace_op *op, PyObject *re
     GW_CHECK(gw_flatten(result, &self->flat));
     for (size_t i = 0; i < self->flat.count; i++) {
         if (gw_is_tensor(self->flat.items[i])) {
-            GW_CHECK(add_value(self, self->flat.items[i]));
+            GW_CHECK(add_value(self, self->flat.items[i], known));
         } else if (self->flat.items[i] != result) {
             /* It keeps its place, so that results stay in the order of the schema. */
             GW_APPEND(absent, self->values)

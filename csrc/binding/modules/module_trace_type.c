@@ -199,6 +199,9 @@ static int may_be_stale(const gw_module_trace *self, uint32_t value) {
 
 static int flush(gw_module_trace *self) {
     GW_CHECK(catch_up(self));
+    if (!self->keeps_values && !gw_module_trace_has_modules(self)) {
+        return 0;
+    }
     /* A custom Function's result that nothing has used yet. Only a tensor's latest value counts. */
     for (size_t i = 0; i < self->value_indices.capacity && self->marked < self->nodes.count; i++) {
         const gw_map_slot slot = self->value_indices.slots[i];
@@ -259,6 +262,46 @@ static PyObject *module_trace_ops(PyObject *object, PyObject *Py_UNUSED(none)) {
     return gw_steal(&rows);
 }
 
+static PyObject *summarise(const gw_module_trace *self, const gw_module_trace_op *op) {
+    GW_OWNED *shapes = PyList_New(0);
+    for (uint32_t i = 0; shapes != NULL && i < op->result_count; i++) {
+        const uint32_t shape = self->values.items[op->first_result + i].shape;
+        if (gw_append(shapes, PyLong_FromLong((int32_t)shape)) < 0) {
+            return NULL;
+        }
+    }
+    return shapes == NULL ? NULL : Py_BuildValue("(iN)", op->call, PyList_AsTuple(shapes));
+}
+
+static int list_summaries(const gw_module_trace *self, gw_map *known, PyObject *summaries,
+                          PyObject *indices) {
+    for (size_t i = 0; i < self->ops.count; i++) {
+        const gw_module_trace_op *op = &self->ops.items[i];
+        uint64_t key = gw_mix(gw_mix(0, (uint32_t)op->call), op->result_count);
+        for (uint32_t j = 0; j < op->result_count; j++) {
+            key = gw_mix(key, self->values.items[op->first_result + j].shape);
+        }
+        uint32_t index = gw_map_get(known, key);
+        if (index == GW_NO_INDEX) {
+            index = (uint32_t)PyList_Size(summaries);
+            GW_CHECK(gw_append(summaries, summarise(self, op)));
+            GW_CHECK(gw_remember(known, key, index));
+        }
+        GW_CHECK(gw_append(indices, PyLong_FromUnsignedLong(index)));
+    }
+    return 0;
+}
+
+static PyObject *module_trace_summaries(PyObject *object, PyObject *Py_UNUSED(none)) {
+    GW_OWNED *summaries = PyList_New(0);
+    GW_OWNED *indices = summaries == NULL ? NULL : PyList_New(0);
+    gw_map known = {0};
+    const bool listed = indices != NULL &&
+                        list_summaries((gw_module_trace *)object, &known, summaries, indices) == 0;
+    gw_map_release(&known);
+    return listed ? PyTuple_Pack(2, summaries, indices) : NULL;
+}
+
 static PyObject *module_trace_arguments(PyObject *object, PyObject *make) {
     const gw_module_trace *self = (gw_module_trace *)object;
     GW_OWNED *rows = PyList_New(0);
@@ -287,6 +330,8 @@ int gw_module_trace_init(PyObject *module) {
          "Returns each value's index in `shapes`, or -1 for a result that is no "
          "tensor."},
         {"ops", module_trace_ops, METH_NOARGS, "Returns a row for each op."},
+        {"summaries", module_trace_summaries, METH_NOARGS,
+         "Returns the distinct pairs of a call and result shapes, and each op's index in those."},
         {"arguments", module_trace_arguments, METH_O, "Returns each op's arguments as plain data."},
         {0},
     };

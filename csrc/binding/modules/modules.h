@@ -7,7 +7,8 @@
  *
  * Autograd gives an op's results their node only after the dispatch mode has returned. So the
  * trace looks at an op's nodes when the next op or module call begins, and then writes into each
- * node's metadata which call made it.
+ * node's metadata which call made it. A trace with no model marks nothing, and looks at only one
+ * node of each kind.
  *
  * A trace holds no tensor and no node, only weak references to tensors. Each marked node holds
  * the trace, which therefore lives as long as the graph. It hears only the thread that made it. */
@@ -15,6 +16,8 @@
 #define GW_BINDING_MODULES_MODULES_H
 
 #include "binding/python/python.h"
+
+#include "binding/torch/torch.h"
 
 /* One op of a trace. Callers only provide the room for it. */
 typedef struct {
@@ -40,9 +43,10 @@ static inline bool gw_is_module_trace(PyObject *object) {
 int gw_module_trace_begin_op(PyObject *trace, gw_module_trace_op *op, PyObject *overload,
                              PyObject *arguments, PyObject *keywords);
 
-/* After the op has succeeded. Gives its index in the trace. */
+/* After the op has succeeded. Gives its index in the trace. `known` is NULL, or what the result
+ * is, if that is one tensor and has just been inspected. */
 int gw_module_trace_end_op(PyObject *trace, gw_module_trace_op *op, PyObject *result,
-                           uint32_t *index);
+                           const gw_tensor_info *known, uint32_t *index);
 
 /* For module.c. */
 int gw_module_trace_init(PyObject *module);

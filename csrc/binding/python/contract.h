@@ -24,6 +24,7 @@
     X(RecorderCallbacks, in_activation_checkpoint) \
     X(LifterCallbacks, node_types) \
     X(LifterCallbacks, check_hooks) \
+    X(LifterCallbacks, hook_places) \
     X(LifterCallbacks, is_exact) \
     X(LifterCallbacks, is_named) \
     X(LifterCallbacks, unpack) \
@@ -94,7 +95,8 @@
     X(NameRow) X(PlainMessage) X(ReducedObject) X(SparseParts) X(CudaQueue) X(ProgramOp) \
     X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) X(ValueShape) X(ModuleCall) \
     X(ModuleTraceOp) X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
-    X(NodePlan) X(NodePlanItem) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) X(OpBatch)
+    X(NodePlan) X(NodePlanItem) X(InnerNode) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) \
+    X(OpBatch)
 
 #define GW_FIELDS_Limits(X) X(message_bytes) X(tensor_bytes) X(nesting) X(tensors) X(ops)
 #define GW_FIELDS_Header(X) X(size) X(is_signed) X(version)
@@ -122,7 +124,8 @@
 #define GW_FIELDS_OpTraits(X) X(function) X(name) X(flags) X(written) X(training) X(substitute)
 #define GW_FIELDS_SubstituteOp(X) X(name) X(args) X(kwargs) X(draws)
 #define GW_FIELDS_BackwardTrace(X) X(program) X(constants)
-#define GW_FIELDS_NodeType(X) X(plan) X(raw_fields)
+#define GW_FIELDS_NodeType(X) X(plan) X(raw_fields) X(find_inner)
+#define GW_FIELDS_InnerNode(X) X(node) X(plan)
 #define GW_FIELDS_NodePlan(X) \
     X(name) X(arguments) X(keywords) X(results) X(flags) X(single_edges) X(adjust)
 #define GW_FIELDS_NodePlanItem(X) \

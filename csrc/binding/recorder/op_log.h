@@ -149,7 +149,9 @@ typedef struct {
     bool rebound; /* One of its arguments had to be rebound. */
     /* During one callback: the slot that was settled last. Its edge need not be read again. */
     uint32_t settled;
-    const PyObject *unread; /* During one callback: the argument whose values do not matter. */
+    const PyObject *unread;    /* During one callback: the argument whose values do not matter. */
+    const PyObject *inspected; /* During one callback: the latest new result, */
+    gw_tensor_info inspection; /* and what it is. */
     gw_buffer scratch;
     gw_objects flat;
 } gw_recorder;

@@ -255,6 +255,8 @@ static int add_result(const call *op, PyObject *result, bool traced, bool saves)
     gw_tensor_info info;
     uint32_t memory = 0;
     GW_CHECK(gw_inspect_tensor(result, &info));
+    self->inspected = result;
+    self->inspection = info;
     GW_CHECK(choose_memory(op, &info, &memory));
     GW_CHECK(gw_new_value(self, memory, gw_count_elements(&info), &value));
     GW_CHECK(gw_new_slot(self, result, &index));

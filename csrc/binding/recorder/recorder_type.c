@@ -134,12 +134,14 @@ static PyObject *dispatch_with_module_trace(PyObject *object, PyObject *packed) 
         gw_module_trace_begin_op(trace, &op, PyTuple_GetItem(packed, 0), PyTuple_GetItem(packed, 2),
                                  count > 3 ? PyTuple_GetItem(packed, 3) : NULL);
     const size_t logged = self->ops.count;
+    self->inspected = NULL;
     GW_OWNED *result = begun < 0 ? NULL : gw_recorder_dispatch(object, packed);
     if (result == NULL || begun == 0) {
         return gw_steal(&result);
     }
     uint32_t index = 0;
-    if (gw_module_trace_end_op(trace, &op, result, &index) < 0) {
+    const gw_tensor_info *known = self->inspected == result ? &self->inspection : NULL;
+    if (gw_module_trace_end_op(trace, &op, result, known, &index) < 0) {
         return NULL;
     }
     /* Any ops before the last are rebindings of its arguments. */

@@ -54,6 +54,20 @@ bool gw_may_have_hooks(PyObject *node) {
     return address == NULL;
 }
 
+int gw_node_has_any(PyObject *node, PyObject *places) {
+    const char *address = address_of(node);
+    const Py_ssize_t count = PyTuple_Size(places);
+    GW_CHECK(count);
+    for (Py_ssize_t i = 0; address != NULL && i < count; i++) {
+        const Py_ssize_t offset = PyLong_AsSsize_t(PyTuple_GetItem(places, i));
+        GW_CHECK(offset);
+        if (pointer_at(address, offset) != NULL) {
+            return 1;
+        }
+    }
+    return address == NULL;
+}
+
 int gw_node_sequence(PyObject *node, uint64_t *sequence) {
     GW_OWNED *number = GW_CALL_METHOD(node, _sequence_nr);
     GW_REQUIRE(number);

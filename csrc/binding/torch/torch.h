@@ -119,6 +119,9 @@ PyObject *gw_edge_of(PyObject *tensor, uint32_t *output);
 /* False only if the node has never had a hook. */
 bool gw_may_have_hooks(PyObject *node);
 
+/* 1 unless the node is known to have a null pointer at each offset in the tuple `places`. */
+int gw_node_has_any(PyObject *node, PyObject *places);
+
 /* The edge along which a tensor's gradient goes. */
 typedef struct {
     PyObject *node; /* Owned. NULL for a leaf, or if there is no edge. */

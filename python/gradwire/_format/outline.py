@@ -101,7 +101,8 @@ def read_notes(message: _C.Message) -> Notes | None:
 
 
 def _check_numbers(what: str, numbers: Iterable[Any], start: int, end: int) -> None:
-    if any(type(number) is not int or not start <= number < end for number in numbers):
+    items = list(numbers)
+    if items and not ({*map(type, items)} == {int} and start <= min(items) <= max(items) < end):
         raise ValueError(f"{what} is out of range")
 
 

@@ -57,7 +57,7 @@ def _view(
     _require(inside or 0 in size, "its view reaches outside of its input")
 
 
-def _relative_view(self: Tensor, storage_offset: int, **others: Any) -> None:
+def relative_view(self: Tensor, storage_offset: int, **others: Any) -> None:
     _view(self, storage_offset=int(self.storage_offset()) + storage_offset, **others)
 
 
@@ -230,7 +230,7 @@ COMPUTED = _table(
     ("native_batch_norm_backward batch_norm_backward", _batch_norm_backward),
     ("native_layer_norm_backward _fused_rms_norm_backward", _layer_norm_backward),
     ("_weight_norm_interface", _weight_norm),
-) | {"gw::as_strided": _relative_view}
+) | {"gw::as_strided": relative_view}
 
 GIVEN = _table(
     # Being composite, this runs its kernels whatever it is given.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -13,6 +13,7 @@ from gradwire._contract import OpCheck, ResolvedOp
 from gradwire._format import storages
 from gradwire._replay import checks
 from gradwire._replay.builtins import BUILTINS, DISPATCHED_BY
+from gradwire._replay.copy_slices import copy_slices
 
 _ARITHMETIC = {"add.Tensor", "div.Tensor", "mul.Tensor", "sub.Tensor"}
 UNINITIALISED = {
@@ -34,7 +35,7 @@ def _allowed() -> frozenset[str]:
 
 
 def is_allowed(name: str) -> bool:
-    return name in BUILTINS or name in _allowed()
+    return name in _BUILTINS or name in _allowed()
 
 
 def find_overload(name: str) -> Any:
@@ -46,6 +47,31 @@ def find_overload(name: str) -> Any:
     except (AttributeError, RuntimeError, TypeError):
         return None
     return found if _torch.schema_of(found) is not None else None
+
+
+@cache
+def _in_place_op(name: str) -> Any:
+    overload = find_overload(name)
+    if overload is None or not _torch.is_dispatched(name) or _torch.composite_kernel(overload):
+        return None
+    schema = _torch.schema_of(overload)
+    aliases = [item.alias_info for item in (*schema.arguments[:1], *schema.returns)]
+    in_place = len(aliases) == 2 and all(alias and alias.is_write for alias in aliases)
+    return overload if in_place and torch.Tag.inplace_view not in overload.tags else None
+
+
+def writes_first_argument(name: str) -> bool:
+    """Whether a message may run this op, and it is one kernel that changes a tensor's values."""
+    return name in _allowed() and name not in checks.GIVEN and _in_place_op(name) is not None
+
+
+def _op_for_view(name: str) -> Any:
+    if not writes_first_argument(name):
+        raise ValueError(f"{name!r} is not an in-place op that a message may run")
+    return _in_place_op(name)
+
+
+_BUILTINS = BUILTINS | {"gw::copy_slices": partial(copy_slices, _op_for_view)}
 
 
 def quickest_call(overload: Any) -> Callable[..., Any]:
@@ -98,10 +124,10 @@ def _by_name(check: checks.Check | None, overload: Any) -> OpCheck | None:
 @cache
 def resolve_allowed(name: str) -> ResolvedOp | None:
     """None if this torch lacks the op."""
-    overload = DISPATCHED_BY.get(name) if name in BUILTINS else find_overload(name)
+    overload = DISPATCHED_BY.get(name) if name in _BUILTINS else find_overload(name)
     if overload is None:
-        return ResolvedOp(BUILTINS[name], None) if name in BUILTINS else None
-    function = BUILTINS.get(name) or quickest_call(overload)
+        return ResolvedOp(_BUILTINS[name], None) if name in _BUILTINS else None
+    function = _BUILTINS.get(name) or quickest_call(overload)
     if name in UNINITIALISED:
         function = _zero_filled(function)
     elif _SPARSE_CONSTRUCTORS.match(name):

@@ -5,8 +5,9 @@ that has dropped one fails in the feature that uses it, with an error that names
 
 The small files are gathered here, to be used as `_torch.name`. These are imported by their users:
 `redispatching` runs an op from a dispatch mode, `node_layout` reads a node's hooks from its memory,
-`saved_hooks` replaces a saved tensor's hook, `diverting` gives a thread its own generators and
-buffers, `activation_checkpoints` looks into torch.utils.checkpoint, and `export` into torch.export.
+`copy_slices` the node of an in-place op on a view, `saved_hooks` replaces a saved tensor's hook,
+`diverting` gives a thread its own generators and buffers, `activation_checkpoints` looks into
+torch.utils.checkpoint, and `export` into torch.export.
 """
 
 # ruff: noqa: F403

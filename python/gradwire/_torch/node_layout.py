@@ -143,13 +143,18 @@ def _word(address: int) -> int:
     return ctypes.c_uint64.from_address(address).value
 
 
-def hooks_of(node: Any) -> list[object]:
-    """The hooks that would run with a node. One written in C++ is given as None."""
+def address_of(node: Any) -> int:
+    """Of the C++ node behind a Python object."""
     layout = calibrate()
     is_python = isinstance(node, _torch.PythonNode)
-    address = _word(id(node) + (layout.node_in_python if is_python else layout.node_in_native))
+    return _word(id(node) + (layout.node_in_python if is_python else layout.node_in_native))
+
+
+def hooks_of(node: Any) -> list[object]:
+    """The hooks that would run with a node. One written in C++ is given as None."""
+    address = address_of(node)
     found: list[object] = []
-    for kind in layout.hooks if address else ():
+    for kind in calibrate().hooks if address else ():
         for item in range(_word(address + kind.vector), _word(address + kind.vector + WORD), WORD):
             hook = _word(item)
             if _word(hook) == kind.vtable:

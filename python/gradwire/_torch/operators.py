@@ -32,6 +32,13 @@ def bare_call(overload: Any) -> Callable[..., Any]:
     return function
 
 
+def overloads_named(name: str) -> list[Any]:
+    """All overloads of an op such as "aten::add_", if there is one."""
+    namespace, _, op = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), op, None)
+    return [] if packet is None else [getattr(packet, each) for each in packet.overloads()]
+
+
 def qualified_name(op: Any) -> str | None:
     """Of an overload, a packet of overloads, or what `torch.library.custom_op` returns."""
     names = (getattr(op, each, "") for each in ("_name", "_qualified_op_name", "_qualname"))

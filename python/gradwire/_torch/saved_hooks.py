@@ -7,30 +7,20 @@ reports.
 """
 
 import ctypes
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import torch
 
 from gradwire import _torch
-from gradwire._torch import node_layout
-from gradwire._torch.lookup import private
+from gradwire._torch import copy_slices, node_layout
 from gradwire._torch.node_layout import WORD, try_words
 from gradwire.errors import GraphError
 
-_CopySlices = private("_functions.CopySlices", "graphs")
 _SEARCHED_WORDS = 16
-_NODE_WORDS = 128
-# torch::autograd::functionToPyObject, for each kind of pointer that torch has kept its nodes in.
-_TO_PYTHON = (
-    "_ZN5torch8autograd18functionToPyObjectERKN3c1013intrusive_ptrINS0_4NodeENS1_6detail34"
-    "intrusive_target_default_null_typeIS3_EEEE",
-    "_ZN5torch8autograd18functionToPyObjectERKSt10shared_ptrINS0_4NodeEE",
-    "_ZN5torch8autograd18functionToPyObjectERKNSt3__110shared_ptrINS0_4NodeEEE",
-)
+_LARGEST_NODE = 4096
+_hook_places: dict[type, tuple[int, ...] | None] = {}
 
 
 def _word(address: int) -> ctypes.c_uint64:
@@ -75,38 +65,31 @@ def wrap_unpack_hook(saved: Any, wrap: Callable[[Any], Any]) -> None:
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(hook))
 
 
-def _address_of(node: Any) -> int:
-    return _word(id(node) + node_layout.calibrate().node_in_native).value
+def _find_hook_places(node: Any) -> tuple[int, ...] | None:
+    places = []
+    for field in _torch.raw_fields_of(type(node)):
+        saved = getattr(node, field)
+        # Only an object that refers into the node is the same each time. A list's are elsewhere.
+        if saved is None or isinstance(saved, tuple) or saved is not getattr(node, field):
+            return None
+        places.append(_saved_variable(saved) - node_layout.address_of(node) + _hook_offsets()[0])
+    return tuple(places) if all(0 < place < _LARGEST_NODE for place in places) else None
 
 
-def _copy_slices_probe() -> Any:
-    probe = _probe_leaf().clone()
-    probe[0].sin_()
-    return probe.grad_fn
-
-
-@cache
-def _inner_node_access() -> tuple[int, Callable[[int], Any]] | None:
-    """Where a CopySlices points to its op's node, and what makes a Python object of that."""
-    with _torch.unobserved(), _torch.building_graph():
-        # In one probe, unused bytes could hold such a pointer by chance.
-        probes, plain = [_copy_slices_probe() for _ in range(8)], _probe_leaf().sin()
-    vtable = try_words(_address_of(plain.grad_fn), 1)
-    columns = zip(*(try_words(_address_of(node), _NODE_WORDS) for node in probes), strict=True)
-    folder, name = os.path.split(os.fsdecode(_torch.LIBRARY_PATH))
-    for index, words in enumerate(columns):
-        if len(set(words)) == len(words) and all(try_words(word, 1) == vtable for word in words):
-            for symbol in _TO_PYTHON:
-                with suppress(AttributeError, OSError):
-                    library = ctypes.PyDLL(os.path.join(folder, name.replace("_cpu", "_python")))
-                    to_python = library[symbol]
-                    to_python.argtypes, to_python.restype = [ctypes.c_void_p], ctypes.py_object
-                    return index * WORD, to_python
-    return None
+def hook_places(node: Any) -> tuple[int, ...] | None:
+    """Where nodes of this one's class point to the hooks of their saved tensors, if that is
+    fixed."""
+    if type(node) not in _hook_places:
+        try:
+            places = _find_hook_places(node) if _torch.is_native_node(type(node)) else None
+        except (GraphError, RuntimeError):
+            places = None  # The experiment failed, or a backward has freed a list.
+        _hook_places[type(node)] = places
+    return _hook_places[type(node)]
 
 
 def raw_saved_tensors(node: Any) -> list[Any]:
     """Those that Python can reach. For an in-place op on a view, they are another node's."""
-    while type(node) is _CopySlices and (access := _inner_node_access()) is not None:
-        node = access[1](_address_of(node) + access[0])
+    while type(node) is copy_slices.CopySlices:
+        node = copy_slices.inner_node(node)
     return [] if node is None else _torch.raw_saved_of(node)

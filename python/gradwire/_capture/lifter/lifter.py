@@ -31,6 +31,7 @@ class _Callbacks:
     """The contract's LifterCallbacks."""
 
     node_types = NODE_TYPES
+    hook_places = staticmethod(saved_hooks.hook_places)
     is_exact = staticmethod(activation_checkpoints.is_exact)
 
     def __init__(

@@ -1,14 +1,17 @@
 """How the C lifter reads each type of native node. See csrc/binding/lifter/lift_node.c."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from gradwire import _C, _torch
 from gradwire._capture.lifter.adjustments import ADJUSTMENTS
+from gradwire._capture.lifter.view_writes import find_inner
 from gradwire._capture.node_table import node_rows
 from gradwire._contract import NodePlan, NodePlanItem, NodeType
 from gradwire._replay.ops import find_overload
+from gradwire._torch.copy_slices import CopySlices
 
 # A view's shape comes from its output, so an in-place one is made again by its twin.
 _TWINS = {"aten::as_strided_", "aten::squeeze_", "aten::t_", "aten::transpose_", "aten::unsqueeze_"}
@@ -127,9 +130,9 @@ class _NodeTypes(dict[type, NodeType]):
     def __missing__(self, node_type: type) -> NodeType:
         if issubclass(node_type, torch.autograd.function.BackwardCFunction):
             return NodeType(None, ())
-        raw_fields = tuple(
-            name for name in dir(node_type) if name.startswith(_torch.RAW_SAVED_PREFIX)
-        )
+        if node_type is CopySlices:
+            return self.setdefault(node_type, NodeType(None, (), partial(find_inner, self)))
+        raw_fields = tuple(_torch.raw_fields_of(node_type))
         return self.setdefault(node_type, NodeType(_find_plan(node_type), raw_fields))
 
 

@@ -93,16 +93,18 @@ def add_notes(
     excerpt = Excerpt(model)
     results: dict[tuple[int, ...], int] = {}
     op_calls, op_results = [], []
-    ops, shapes = ([], []) if trace is None else (trace.ops(), trace.value_shapes())
+    summaries, summary_of = ([], []) if trace is None else trace.summaries()
+    noted: dict[int, tuple[int, int]] = {}
     origins.flush()
     call = NO_CALL
     for source in sources:
         result = NO_RESULTS
         if trace is not None and type(source) is int:
-            op = ops[source]
-            call = excerpt.add_call(trace, op.call)
-            made = shapes[op.first_result : op.first_result + op.result_count]
-            result = results.setdefault(tuple(made), len(results))
+            if (summary := summary_of[source]) not in noted:
+                call, made = summaries[summary]
+                result = results.setdefault(made, len(results))
+                noted[summary] = excerpt.add_call(trace, call), result
+            call, result = noted[summary]
         elif source is not None:
             origin = origins.origin_of(source)
             call = NO_CALL if origin is None else excerpt.add_call(*origin)

@@ -116,6 +116,8 @@ class _Graph:
         title = short_name(name)
         if name == "gw::traced":
             title, given, args = str(args[2][0])[:200], args[1], args[:1]
+        elif name == "gw::copy_slices":
+            title, given, args = "CopySlices", args[1], [[args[0], *args[4][1]]]
         values, settings = part_arguments(argument_names(name), args, kwargs, self.resolve)
         if flags & tables.OP_GIVEN:
             kept = kept_arguments().get(name, ())
