@@ -15,6 +15,7 @@ import gradwire as gw
 from benchmarks.harness import (
     Prepared,
     best_times,
+    milliseconds,
     plot_times,
     print_plot,
     print_table,
@@ -32,6 +33,18 @@ class TinyOps(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return tiny_ops(x, self.count)
+
+
+class ScaledSines(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.w = nn.Parameter(torch.full((4,), 1.01))
+
+    def forward(self, y: torch.Tensor) -> torch.Tensor:
+        w = self.w
+        for _ in range(500):
+            y = (y * w).sin()
+        return y
 
 
 def recorded(model: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, "gw.Record"]:
@@ -65,7 +78,16 @@ def recording(title: str, model: nn.Module, x: torch.Tensor, rounds: int) -> Non
         "record()": lambda: recorded(model, x),
         "record(model)": with_modules,
     }
-    print_times(f"Forward: {title}", cpu_times(contenders, rounds=rounds), baseline="eager")
+    times = cpu_times(contenders, rounds=rounds)
+    baselines = times["eager"], times["an empty dispatch mode"]
+    print_table(
+        f"Forward: {title}",
+        ["", "ms", "time / eager", "time / an empty dispatch mode"],
+        [
+            [name, milliseconds(seconds), *(f"{seconds / base:.2f}" for base in baselines)]
+            for name, seconds in times.items()
+        ],
+    )
 
 
 def by_record(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
@@ -92,10 +114,14 @@ def by_export(model: nn.Module, x: torch.Tensor) -> object:
 OUR_ROUTES = {"gradwire, record": by_record, "gradwire, no record": by_saved_tensors}
 
 
-def time_crossing(model: nn.Module, x: torch.Tensor, rounds: int) -> dict[str, float]:
+def time_beside_jit(model: nn.Module, x: torch.Tensor, rounds: int) -> dict[str, float]:
     routes = {**OUR_ROUTES, "torch.jit": by_trace}
     contenders = {name: functools.partial(route, model, x) for name, route in routes.items()}
-    times = cpu_times(contenders, rounds=rounds)
+    return cpu_times(contenders, rounds=rounds)
+
+
+def time_crossing(model: nn.Module, x: torch.Tensor, rounds: int) -> dict[str, float]:
+    times = time_beside_jit(model, x, rounds)
     # An export takes seconds, which a few rounds measure well enough.
     return times | cpu_times({"torch.export": lambda: by_export(model, x)}, rounds=2)
 
@@ -149,12 +175,63 @@ def backward(title: str, model: nn.Module, x: torch.Tensor, rounds: int) -> None
     print_times(f"Backward: {title}", cpu_times(contenders, rounds=rounds), baseline="original")
 
 
+def scaled_sines() -> None:
+    title, model, x = (
+        "500 rounds of `(y * w).sin()`",
+        ScaledSines(),
+        torch.randn(4, requires_grad=True),
+    )
+    recording(title, model, x, rounds=30)
+    times = time_beside_jit(model, x, rounds=12)
+    print_times(f"Forward, write and read: {title}", times, baseline="gradwire, record")
+
+
+ROW_WRITES: dict[str, Callable[[torch.Tensor, int, torch.Tensor], object]] = {
+    "`out[t] = row`": torch.Tensor.__setitem__,
+    "`out[t].add_(row)`": lambda out, step, row: out[step].add_(row),
+    "`out[t].mul_(row)`": lambda out, step, row: out[step].mul_(row),
+}
+
+
+def time_row_writes(write: Callable[[torch.Tensor, int, torch.Tensor], object]) -> dict[str, float]:
+    row = torch.randn(8, requires_grad=True)
+
+    def forward() -> torch.Tensor:
+        out = torch.ones(100, 8)
+        for step in range(100):
+            write(out, step, row)
+        return out.sum()
+
+    message = gw.dumps(forward())
+    contenders = {
+        "backward": Prepared(forward, torch.Tensor.backward),
+        "dumps": Prepared(forward, gw.dumps),
+        "loads": lambda: gw.loads(message),
+    }
+    return cpu_times(contenders, rounds=15)
+
+
+def slice_assignments() -> None:
+    rows = []
+    for name, write in ROW_WRITES.items():
+        times = time_row_writes(write)
+        ratios = (f"{times[step] / times['backward']:.1f}" for step in ("dumps", "loads"))
+        rows.append([name, milliseconds(times["backward"]), *ratios])
+    print_table(
+        "100 writes to rows of a tensor, with no record",
+        ["", "backward, ms", "`dumps` / backward", "`loads` / backward"],
+        rows,
+    )
+
+
 def main() -> None:
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", message=".*torch.jit.*deprecated")
     for measure in recording, crossing, backward:
         measure("1000 tiny ops", TinyOps(), torch.randn(4, requires_grad=True), rounds=30)
         measure("ResNet-18, batch 8", resnet18(), torch.randn(8, 3, 224, 224), rounds=12)
+    scaled_sines()
+    slice_assignments()
     scaling()
 
 

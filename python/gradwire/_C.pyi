@@ -81,6 +81,7 @@ TRAIT_WRITES_OUT: Final[int]
 TRAIT_LOOKS_UP: Final[int]
 TRAIT_MASKS: Final[int]
 TRAIT_MIXES: Final[int]
+TRAIT_POINTWISE: Final[int]
 
 # The flags of a LiftedOp, and the sources of a NodePlanItem: csrc/binding/lifter/graph.h.
 LIFTED_GIVEN: Final[int]
@@ -383,7 +384,9 @@ SHALLOW_GRAPH: Final[int]
 def free_in_steps(node: Node, /) -> None:
     """For each node of a walk past SHALLOW_GRAPH. csrc/binding/torch/node_freeing.c says why."""
 
-def set_node_layout(native: int, python: int, hooks: tuple[int, ...], custom: type, /) -> None: ...
+def set_node_layout(
+    native: int, python: int, hooks: tuple[int, ...], sequence: int, custom: type, /
+) -> None: ...
 def memory_of(tensor: Tensor, /) -> memoryview: ...
 def checksum_of(tensor: Tensor, /) -> int: ...
 def page_out(tensor: Tensor, /) -> None: ...

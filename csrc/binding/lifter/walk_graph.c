@@ -46,24 +46,17 @@ static int add_edges(gw_graph *graph, uint32_t node, PyObject *pairs) {
     return 0;
 }
 
-static int current_sequence(uint64_t *sequence) {
-    int64_t number = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &number));
-    *sequence = (uint64_t)number;
-    return 0;
-}
-
 /* Returns 1 if Python has another graph to take this custom node's place. */
 static int splice(gw_graph *graph, uint32_t node) {
     gw_splice range = {.order = graph->nodes.items[node].order};
-    GW_CHECK(current_sequence(&range.start));
+    GW_CHECK(gw_next_sequence(&range.start));
     GW_OWNED *pairs =
         GW_INVOKE(graph->callbacks, LifterCallbacks, splice, graph->nodes.items[node].object);
     GW_REQUIRE(pairs);
     if (pairs == Py_None) {
         return 0;
     }
-    GW_CHECK(current_sequence(&range.end));
+    GW_CHECK(gw_next_sequence(&range.end));
     GW_APPEND(item, graph->splices)
     *item = range;
     graph->nodes.items[node].kind = GW_NODE_SPLICED;

@@ -7,9 +7,9 @@
 #include "binding/torch/torch.h"
 
 int gw_module_trace_count_nodes(gw_module_trace *self) {
-    int64_t sequence = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
-    while (self->first_sequence + (int64_t)self->nodes.count < sequence) {
+    uint64_t sequence = 0;
+    GW_CHECK(gw_next_sequence(&sequence));
+    while ((uint64_t)self->first_sequence + self->nodes.count < sequence) {
         GW_APPEND(node, self->nodes)
         node->call = self->call;
     }

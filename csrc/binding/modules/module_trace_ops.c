@@ -82,7 +82,7 @@ static int put_tensor(gw_term_writer *writer, PyObject *tensor) {
     GW_CHECK(gw_module_trace_use(seen->module_trace, tensor, &value));
     gw_put_tagged(writer->out, GW_TERM_VALUE, value);
     seen->first = seen->first == GW_NO_INDEX ? value : seen->first;
-    const int requires_grad = seen->in_graph ? gw_to_truth(GW_GET(tensor, requires_grad)) : 0;
+    const int requires_grad = seen->in_graph ? gw_requires_grad(tensor) : 0;
     GW_CHECK(requires_grad);
     seen->kind = gw_mix(seen->kind, (uint64_t)requires_grad);
     seen->makes_node |= requires_grad;

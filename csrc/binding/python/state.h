@@ -57,6 +57,18 @@ typedef struct {
     int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, gw_task task, void *context);
 } gw_libtorch;
 
+/* Some of libtorch's C++ functions, which are several times as quick as their attributes in Python.
+ * They are not promised to stay, so they are used only if all are `found`. None of them throws,
+ * except `grad_fn` for a view. */
+typedef struct {
+    bool found;
+    bool (*is_view)(void *handle);
+    const char *const *(*grad_fn)(void *handle);
+    int64_t (*output_nr)(void *handle);
+    bool (*requires_grad)(void *implementation);
+    uint64_t (*sequence_number)(void);
+} gw_shortcuts;
+
 /* For each value of one of torch's enums: gradwire's number plus one, or 0 until it is first met.
  */
 typedef struct {
@@ -105,6 +117,7 @@ typedef struct {
         PyObject *memory_formats[GW_MEMORY_FORMAT_COUNT];
     } torch;
     gw_libtorch libtorch;
+    gw_shortcuts shortcuts;
     bool forked; /* This process is the child of a fork. */
 
     /* torch/tensors.c. */
@@ -119,6 +132,7 @@ typedef struct {
             node_in_native; /* Of the pointer to the node, in either kind of Python object. */
         Py_ssize_t node_in_python;
         Py_ssize_t hook_vectors[GW_HOOK_KINDS]; /* In the node. */
+        Py_ssize_t sequence;                    /* In the node, or 0 if it was not found. */
         PyObject *custom_cpp_type; /* The Python type of every C++ node that has none of its own. */
     } node_layout;
 

@@ -43,8 +43,8 @@ static int rebind(gw_recorder *self, uint32_t index, const gw_observed_edge *see
     gw_slot *slot = &self->slots.items[index];
     const size_t terms_start = self->terms.size;
     gw_put_tagged(&self->terms, GW_TERM_VALUE, slot->value);
-    int64_t sequence = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
+    uint64_t sequence = 0;
+    GW_CHECK(gw_next_sequence(&sequence));
     GW_CHECK(gw_renew_value(self, &slot->value));
     GW_APPEND(op, self->ops)
     *op = (gw_logged_op){
@@ -52,7 +52,7 @@ static int rebind(gw_recorder *self, uint32_t index, const gw_observed_edge *see
         .terms_size = self->terms.size - terms_start,
         .first_result = slot->value,
         .result_count = 1,
-        .sequence = (uint64_t)sequence,
+        .sequence = sequence,
         .node = seen->node_key,
         .output = seen->output,
     };
@@ -143,10 +143,21 @@ static int can_have_history(PyObject *tensor) {
 
 /* 1 if replay gives the tensor its real edge. Otherwise its next use will rebind it. */
 static int settle_tensor(gw_recorder *self, uint32_t slot, PyObject *tensor) {
+    gw_observed_edge peeked = {0};
+    uint64_t node_class = 0;
+    const bool is_usual = !self->writes_in_place && !self->rebound &&
+                          gw_peek_edge(tensor, &peeked, &node_class) && node_class != 0;
+    if (is_usual && peeked.edge != self->slots.items[slot].edge &&
+        gw_map_get(&self->native_classes, node_class) != GW_NO_INDEX) {
+        return accept_edge(self, slot, &peeked) < 0 ? -1 : 1;
+    }
     gw_observed_edge seen;
     GW_CHECK(gw_observe_edge(tensor, &seen));
     GW_OWNED *node = seen.node;
     const int natural = made_by_latest_op(self, &seen, self->slots.items[slot].edge);
+    if (natural > 0 && is_usual && peeked.edge == seen.edge) {
+        GW_CHECK(gw_remember(&self->native_classes, node_class, 0));
+    }
     if (natural != 0) {
         return natural < 0 || accept_edge(self, slot, &seen) < 0 ? -1 : 1;
     }

@@ -23,6 +23,7 @@ enum {
     GW_TRAIT_LOOKS_UP = 2048,   /* Its result has only some elements of its first argument. */
     GW_TRAIT_MASKS = 4096,      /* It leaves out elements of its arguments, and keeps the shape. */
     GW_TRAIT_MIXES = 8192, /* One of its arguments may hide the other, as noise or a mask does. */
+    GW_TRAIT_POINTWISE = 16384, /* Its results are laid out as its arguments are. */
 };
 
 /* The `elements` of a result that is None or a number. */
@@ -137,7 +138,8 @@ typedef struct {
     gw_buffer terms;
     GW_ARRAY(gw_replayed_edge) edges;
     gw_map edge_indices;
-    gw_map nodes; /* The keys of the nodes that replay makes by itself. */
+    gw_map nodes;          /* The keys of the nodes that replay makes by itself. */
+    gw_map native_classes; /* Of nodes, for those that have been seen to be an ATen op's. */
 
     /* About the latest op. Autograd gives its results their edges only after the mode returns. */
     GW_ARRAY(gw_key) argument_edges;

@@ -254,7 +254,8 @@ static int add_result(const call *op, PyObject *result, bool traced, bool saves)
     }
     gw_tensor_info info;
     uint32_t memory = 0;
-    GW_CHECK(gw_inspect_tensor(result, &info));
+    GW_CHECK((op->kind.traits & GW_TRAIT_POINTWISE) ? gw_inspect_pointwise_result(result, &info)
+                                                    : gw_inspect_tensor(result, &info));
     self->inspected = result;
     self->inspection = info;
     GW_CHECK(choose_memory(op, &info, &memory));
@@ -296,8 +297,8 @@ static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject 
         GW_CHECK(for_each_written(op, check_written_view));
     }
 
-    int64_t sequence = 0;
-    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &sequence));
+    uint64_t sequence = 0;
+    GW_CHECK(gw_next_sequence(&sequence));
     const uint32_t first_result = (uint32_t)self->values.count;
     self->flat.count = 0;
     GW_CHECK(result == Py_None ? 0 : gw_flatten(result, &self->flat));
@@ -318,7 +319,7 @@ static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject 
         .result_count = (uint32_t)self->values.count - first_result,
         .first_write = op->first_write,
         .write_count = (uint32_t)self->writes.count - op->first_write,
-        .sequence = (uint64_t)sequence,
+        .sequence = sequence,
     };
     gw_put_buffer(&self->terms, &self->scratch);
     return self->terms.failed ? gw_no_memory() : 0;
@@ -411,14 +412,25 @@ static int after_op(const call *op, PyObject *result) {
     return log_op(op, op->kind.name, op->arguments, op->keywords, result);
 }
 
+/* PyArg_ParseTuple would take twice as long. */
+static int unpack_call(PyObject *packed, PyObject **overload, PyObject **arguments,
+                       PyObject **keywords) {
+    PyObject *types = NULL;
+    GW_REQUIRE(PyArg_UnpackTuple(packed, "__torch_dispatch__", 3, 4, overload, &types, arguments,
+                                 keywords));
+    if (!PyTuple_Check(*arguments) || (*keywords != NULL && !PyDict_Check(*keywords))) {
+        PyErr_SetString(PyExc_TypeError, "an op's arguments are a tuple and a dict");
+        return -1;
+    }
+    return 0;
+}
+
 PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed) {
     gw_recorder *self = (gw_recorder *)object;
     call op = {.recorder = self};
     PyObject *overload = NULL;
-    PyObject *types = NULL;
     PyObject *arguments = NULL;
-    if (!PyArg_ParseTuple(packed, "OOO!|O!", &overload, &types, &PyTuple_Type, &arguments,
-                          &PyDict_Type, &op.keywords) ||
+    if (unpack_call(packed, &overload, &arguments, &op.keywords) < 0 ||
         find_kind(self, overload, &op.kind) < 0) {
         return NULL;
     }

@@ -68,6 +68,7 @@ static void recorder_dealloc(PyObject *object) {
     gw_map_release(&self->input_memories);
     gw_map_release(&self->edge_indices);
     gw_map_release(&self->nodes);
+    gw_map_release(&self->native_classes);
     gw_buffer_release(&self->terms);
     gw_buffer_release(&self->scratch);
     gw_free_instance(object);
@@ -207,21 +208,14 @@ int gw_recorder_init(PyObject *module) {
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
                                slots};
     static const gw_constant constants[] = {
-        GW_CONSTANT(TRAIT_OPAQUE),
-        GW_CONSTANT(TRAIT_VIEW),
-        GW_CONSTANT(TRAIT_DETACH),
-        GW_CONSTANT(TRAIT_INVALIDATES),
-        GW_CONSTANT(TRAIT_STATISTICS),
-        GW_CONSTANT(TRAIT_READS_DATA),
-        GW_CONSTANT(TRAIT_SELECTS),
-        GW_CONSTANT(TRAIT_SAVES_RESULT),
-        GW_CONSTANT(TRAIT_ALLOCATES),
-        GW_CONSTANT(TRAIT_IGNORES_VALUES),
-        GW_CONSTANT(TRAIT_WRITES_OUT),
-        GW_CONSTANT(TRAIT_LOOKS_UP),
-        GW_CONSTANT(TRAIT_MASKS),
-        GW_CONSTANT(TRAIT_MIXES),
-        {0},
+        GW_CONSTANT(TRAIT_OPAQUE),     GW_CONSTANT(TRAIT_VIEW),
+        GW_CONSTANT(TRAIT_DETACH),     GW_CONSTANT(TRAIT_INVALIDATES),
+        GW_CONSTANT(TRAIT_STATISTICS), GW_CONSTANT(TRAIT_READS_DATA),
+        GW_CONSTANT(TRAIT_SELECTS),    GW_CONSTANT(TRAIT_SAVES_RESULT),
+        GW_CONSTANT(TRAIT_ALLOCATES),  GW_CONSTANT(TRAIT_IGNORES_VALUES),
+        GW_CONSTANT(TRAIT_WRITES_OUT), GW_CONSTANT(TRAIT_LOOKS_UP),
+        GW_CONSTANT(TRAIT_MASKS),      GW_CONSTANT(TRAIT_MIXES),
+        GW_CONSTANT(TRAIT_POINTWISE),  {0},
     };
     GW_CHECK(gw_add_constants(module, constants));
     gw_state.types.recorder = gw_add_type(module, &spec);

@@ -85,11 +85,19 @@ int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *
     gw_tensor_info info = {.dtype = known->dtype};
     GW_CHECK(known->is_strided ? gw_inspect_tensor_again(tensor, &info)
                                : gw_inspect_tensor(tensor, &info));
-    if (*slot == self->settled && known->signature == gw_tensor_signature(&info) &&
-        !was_filled_unseen(self, known, tensor)) {
+    const bool is_as_known = known->value != GW_NO_INDEX &&
+                             known->signature == gw_tensor_signature(&info) &&
+                             !was_filled_unseen(self, known, tensor);
+    if (is_as_known && *slot == self->settled) {
         return note_argument(self, *slot, &info, in_graph ? known->edge : GW_NO_EDGE);
     }
     gw_observed_edge seen = {0};
+    uint64_t node_class = 0;
+    if (in_graph && is_as_known && gw_peek_edge(tensor, &seen, &node_class) &&
+        seen.edge == known->edge) {
+        GW_CHECK(self->stopped ? 0 : gw_check_shared_input(self, *slot, false));
+        return note_argument(self, *slot, &info, seen.edge);
+    }
     GW_CHECK(in_graph ? gw_observe_edge(tensor, &seen) : 0);
     GW_OWNED *node = seen.node;
     GW_CHECK(give_value(self, *slot, tensor, &info, &seen));

@@ -7,6 +7,27 @@
 #include <pthread.h>
 #include <string.h>
 
+static void load_shortcuts(void *handle) {
+    const struct {
+        void *place;
+        const char *name;
+    } symbols[] = {
+        {(void *)&gw_state.shortcuts.is_view, "_ZNK2at10TensorBase7is_viewEv"},
+        {(void *)&gw_state.shortcuts.grad_fn, "_ZNK2at10TensorBase7grad_fnEv"},
+        {(void *)&gw_state.shortcuts.output_nr, "_ZNK2at10TensorBase9output_nrEv"},
+        {(void *)&gw_state.shortcuts.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv"},
+        {(void *)&gw_state.shortcuts.sequence_number, "_ZN2at15sequence_number4peekEv"},
+    };
+    for (size_t i = 0; i < GW_COUNT_OF(symbols); i++) {
+        void *symbol = dlsym(handle, symbols[i].name);
+        if (symbol == NULL) {
+            return;
+        }
+        memcpy(symbols[i].place, (const void *)&symbol, sizeof symbol);
+    }
+    gw_state.shortcuts.found = true;
+}
+
 static int load_library(void) {
     const struct {
         void *place;
@@ -40,6 +61,7 @@ static int load_library(void) {
         }
         memcpy(symbols[i].place, (const void *)&symbol, sizeof symbol);
     }
+    load_shortcuts(handle);
     return 0;
 }
 

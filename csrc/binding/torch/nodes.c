@@ -5,11 +5,11 @@
 
 static PyObject *set_node_layout(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *custom_cpp_type = NULL;
-    if (!PyArg_ParseTuple(arguments, "nn(nnn)O", &gw_state.node_layout.node_in_native,
-                          &gw_state.node_layout.node_in_python,
-                          &gw_state.node_layout.hook_vectors[0],
-                          &gw_state.node_layout.hook_vectors[1],
-                          &gw_state.node_layout.hook_vectors[2], &custom_cpp_type)) {
+    if (!PyArg_ParseTuple(
+            arguments, "nn(nnn)nO", &gw_state.node_layout.node_in_native,
+            &gw_state.node_layout.node_in_python, &gw_state.node_layout.hook_vectors[0],
+            &gw_state.node_layout.hook_vectors[1], &gw_state.node_layout.hook_vectors[2],
+            &gw_state.node_layout.sequence, &custom_cpp_type)) {
         return NULL;
     }
     gw_replace(&gw_state.node_layout.custom_cpp_type, Py_NewRef(custom_cpp_type));
@@ -75,6 +75,17 @@ int gw_node_sequence(PyObject *node, uint64_t *sequence) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
+int gw_next_sequence(uint64_t *sequence) {
+    if (gw_state.shortcuts.found) {
+        *sequence = gw_state.shortcuts.sequence_number();
+        return 0;
+    }
+    int64_t number = 0;
+    GW_CHECK(gw_to_integer(PyObject_CallNoArgs(gw_state.torch.sequence_number), &number));
+    *sequence = (uint64_t)number;
+    return 0;
+}
+
 gw_key gw_node_key(PyObject *node, uint64_t sequence) {
     return gw_mix((uintptr_t)address_of(node), sequence);
 }
@@ -121,7 +132,7 @@ int gw_find_edge_keys(PyObject *node, gw_observed_edge *seen) {
 
 int gw_observe_edge(PyObject *tensor, gw_observed_edge *seen) {
     *seen = (gw_observed_edge){0};
-    const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
+    const int requires_grad = gw_requires_grad(tensor);
     if (requires_grad <= 0) {
         return requires_grad;
     }
@@ -138,6 +149,27 @@ int gw_observe_edge(PyObject *tensor, gw_observed_edge *seen) {
     GW_CHECK(gw_free_in_steps(node));
     seen->node = gw_steal(&node);
     return 0;
+}
+
+bool gw_peek_edge(PyObject *tensor, gw_observed_edge *seen, uint64_t *node_class) {
+    void *handle = gw_handle_of(tensor);
+    if (!gw_state.shortcuts.found || gw_state.node_layout.sequence == 0 ||
+        !gw_is_plain_tensor(tensor) || gw_state.shortcuts.is_view(handle)) {
+        return false;
+    }
+    *seen = (gw_observed_edge){0};
+    const char *node = *gw_state.shortcuts.grad_fn(handle);
+    /* A C++ object begins with the address of its class's virtual functions. */
+    *node_class = node == NULL ? 0 : (uintptr_t)pointer_at(node, 0);
+    if (node == NULL) {
+        seen->edge = gw_requires_grad(tensor) ? gw_leaf_key(tensor) : GW_NO_EDGE;
+        return true;
+    }
+    memcpy(&seen->sequence, node + gw_state.node_layout.sequence, sizeof seen->sequence);
+    seen->output = (uint32_t)gw_state.shortcuts.output_nr(handle);
+    seen->node_key = gw_mix((uintptr_t)node, seen->sequence);
+    seen->edge = gw_edge_key(seen->node_key, seen->output);
+    return true;
 }
 
 int gw_nodes_init(PyObject *module) {

@@ -13,11 +13,6 @@ int gw_position_in(PyObject *const *table, int count, PyObject *object) {
     return -1;
 }
 
-/* A tensor's Python object holds its at::Tensor first. gradwire._torch checks that on import. */
-static void *handle_of(PyObject *tensor) {
-    return (char *)tensor + sizeof(PyObject);
-}
-
 /* Translates a value of one of torch's enums by asking the tensor for the attribute, and remembers
  * the answer. Returns its position in `table`, or `count` if it has none. */
 static int translate(gw_enum_cache *cache, int32_t number, PyObject *tensor, PyObject *attribute,
@@ -54,7 +49,7 @@ static void measure(gw_tensor_info *info) {
 
 static int inspect_memory(PyObject *tensor, bool on_meta, gw_tensor_info *info,
                           const char **problem) {
-    void *handle = handle_of(tensor);
+    void *handle = gw_handle_of(tensor);
     int64_t rank = 0;
     int64_t offset = 0;
     int64_t storage_size = 0;
@@ -85,18 +80,17 @@ static int inspect_memory(PyObject *tensor, bool on_meta, gw_tensor_info *info,
     return all_zeros != 0 ? all_zeros : refuse(problem, "a tensor whose storage has been freed");
 }
 
-int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **problem) {
-
+/* An `ordinary` tensor is known not to be nested, and to have a storage if it is strided. */
+static int inspect(PyObject *tensor, bool ordinary, gw_tensor_info *info, const char **problem) {
     *info = (gw_tensor_info){0};
-    PyObject *type = (PyObject *)Py_TYPE(tensor);
-    if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter) {
+    if (!gw_is_plain_tensor(tensor)) {
         return refuse(problem, "a tensor subclass");
     }
-    const int nested = gw_to_truth(GW_GET(tensor, is_nested));
+    const int nested = ordinary ? 0 : gw_to_truth(GW_GET(tensor, is_nested));
     if (nested != 0) {
         return nested < 0 ? -1 : refuse(problem, "a nested tensor");
     }
-    void *handle = handle_of(tensor);
+    void *handle = gw_handle_of(tensor);
     int32_t scalar_type = 0;
     int32_t layout_number = 0;
     int32_t device_type = 0;
@@ -123,18 +117,36 @@ int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **p
     if (layout != GW_STRIDED) {
         return 1;
     }
-    const int stored = gw_to_truth(GW_CALL(gw_state.torch.has_storage, tensor));
+    const int stored = ordinary ? 1 : gw_to_truth(GW_CALL(gw_state.torch.has_storage, tensor));
     if (stored <= 0) {
         return stored < 0 ? -1 : refuse(problem, "a tensor with no storage, as torch.func makes");
     }
     return inspect_memory(tensor, device_type == gw_state.libtorch.meta_device(), info, problem);
 }
 
+int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **problem) {
+    return inspect(tensor, false, info, problem);
+}
+
+int gw_inspect_pointwise_result(PyObject *tensor, gw_tensor_info *info) {
+    const char *problem = NULL;
+    const int readable = inspect(tensor, true, info, &problem);
+    GW_CHECK(readable);
+    return readable ? 0 : gw_inspect_tensor(tensor, info);
+}
+
+int gw_requires_grad(PyObject *tensor) {
+    if (gw_state.shortcuts.found && gw_is_plain_tensor(tensor)) {
+        return gw_state.shortcuts.requires_grad(*(void **)gw_handle_of(tensor));
+    }
+    return gw_to_truth(GW_GET(tensor, requires_grad));
+}
+
 int gw_inspect_tensor_again(PyObject *tensor, gw_tensor_info *info) {
     int32_t device_type = 0;
     const char *problem = NULL;
     *info = (gw_tensor_info){.dtype = info->dtype};
-    if (gw_state.libtorch.device_type(handle_of(tensor), &device_type) != 0 ||
+    if (gw_state.libtorch.device_type(gw_handle_of(tensor), &device_type) != 0 ||
         inspect_memory(tensor, device_type == gw_state.libtorch.meta_device(), info, &problem) <=
             0) {
         PyErr_Clear();
@@ -156,7 +168,7 @@ int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info) {
 }
 
 int gw_put_geometry(gw_buffer *buffer, PyObject *tensor) {
-    void *handle = handle_of(tensor);
+    void *handle = gw_handle_of(tensor);
     struct {
         int32_t dtype;
         int32_t layout;

@@ -38,6 +38,17 @@ static inline bool gw_is_tensor(PyObject *object) {
 
 /* Tensors. */
 
+/* A tensor's Python object holds its at::Tensor first. gradwire._torch checks that on import. */
+static inline void *gw_handle_of(PyObject *tensor) {
+    return (char *)tensor + sizeof(PyObject);
+}
+
+/* Not a subclass, whose attributes may say anything. */
+static inline bool gw_is_plain_tensor(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == gw_state.torch.Tensor || type == gw_state.torch.Parameter;
+}
+
 /* What a tensor is, borrowed from it. Only the first three fields hold for a sparse one. */
 typedef struct {
     gw_dtype dtype;
@@ -60,6 +71,11 @@ int gw_inspect_tensor_again(PyObject *tensor, gw_tensor_info *info);
 
 /* The same as gw_try_inspect_tensor, but a tensor that cannot be read is a GraphError. */
 int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info);
+
+/* The same, and quicker, for what a pointwise op made of tensors that have been inspected. */
+int gw_inspect_pointwise_result(PyObject *tensor, gw_tensor_info *info);
+
+int gw_requires_grad(PyObject *tensor);
 
 /* A hash of its address, dtype, sizes and strides. */
 uint64_t gw_tensor_signature(const gw_tensor_info *info);
@@ -104,6 +120,9 @@ bool gw_is_native(PyObject *node);
 
 int gw_node_sequence(PyObject *node, uint64_t *sequence);
 
+/* The number that this thread's next node will get. */
+int gw_next_sequence(uint64_t *sequence);
+
 gw_key gw_node_key(PyObject *node, uint64_t sequence);
 gw_key gw_edge_key(gw_key node, uint32_t output);
 
@@ -135,6 +154,11 @@ typedef struct {
 int gw_find_edge_keys(PyObject *node, gw_observed_edge *seen);
 
 int gw_observe_edge(PyObject *tensor, gw_observed_edge *seen);
+
+/* The same, but it gives the node no Python object, and so leaves `node` NULL. `node_class` is then
+ * the same number for all nodes of one class, or 0 if there is no node. False if it cannot tell,
+ * as for a view. */
+bool gw_peek_edge(PyObject *tensor, gw_observed_edge *seen, uint64_t *node_class);
 
 enum {
     /* A walk may leave this many nodes as they are. Freeing them takes about 200 KiB of stack. */

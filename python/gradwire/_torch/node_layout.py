@@ -33,6 +33,7 @@ class _Layout(NamedTuple):
     node_in_native: int
     node_in_python: int
     materialize: int
+    sequence: int
     hooks: tuple[_HookKind, ...]
 
 
@@ -111,6 +112,14 @@ def _find_materialize(node: Any) -> int:
     return [offset for offset in offsets if (before[offset], after[offset]) == (1, 0)][0]  # noqa: RUF015
 
 
+def _find_sequence(nodes: list[Any], node_in_native: int) -> int:
+    """0 if it is not found, which only makes recording slower."""
+    addresses = [try_words(id(node) + node_in_native, 1)[0] for node in nodes]
+    columns = list(zip(*(try_words(address, _NODE_WORDS) for address in addresses), strict=True))
+    numbers = tuple(map(_torch.sequence_of, nodes))
+    return columns.index(numbers) * WORD if numbers in columns else 0
+
+
 def _experiment() -> _Layout:
     leaf = torch.zeros((), device=_torch.CPU, requires_grad=True)
     native_size = type(leaf.clone().grad_fn).__basicsize__
@@ -118,7 +127,10 @@ def _experiment() -> _Layout:
     python_size = _torch.PythonNode.__basicsize__
     node_in_python, _ = _find_node(lambda: _Probe.apply(leaf), python_size, hooks)
     probed = _Probe.apply(leaf)
-    return _Layout(node_in_native, node_in_python, _find_materialize(probed.grad_fn), hooks)
+    sequence = _find_sequence([leaf.clone().grad_fn for _ in range(3)], node_in_native)
+    return _Layout(
+        node_in_native, node_in_python, _find_materialize(probed.grad_fn), sequence, hooks
+    )
 
 
 @cache
@@ -135,7 +147,9 @@ def calibrate() -> _Layout:
             "(graph=False) can travel; upgrade gradwire"
         ) from error
     vectors = tuple(kind.vector for kind in layout.hooks)
-    _C.set_node_layout(layout.node_in_native, layout.node_in_python, vectors, custom_cpp_type)
+    _C.set_node_layout(
+        layout.node_in_native, layout.node_in_python, vectors, layout.sequence, custom_cpp_type
+    )
     return layout
 
 

@@ -200,6 +200,7 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
     flags |= _C.TRAIT_LOOKS_UP if _LOOKUPS.fullmatch(schema.name) else 0
     flags |= _C.TRAIT_MASKS if _MASKS.fullmatch(schema.name) else 0
     flags |= _C.TRAIT_MIXES if _MIXES.fullmatch(schema.name) else 0
+    flags |= _C.TRAIT_POINTWISE if is_simple and not is_view else 0
     training = -1
     if written and all(argument in _STATISTICS for argument in written.values()):
         flags |= _C.TRAIT_STATISTICS
