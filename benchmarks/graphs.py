@@ -186,10 +186,18 @@ def scaled_sines() -> None:
     print_times(f"Forward, write and read: {title}", times, baseline="gradwire, record")
 
 
+def add_to_row(out: torch.Tensor, step: int, row: torch.Tensor) -> None:
+    out[step] += row
+
+
+def multiply_row(out: torch.Tensor, step: int, row: torch.Tensor) -> None:
+    out[step] *= row
+
+
 ROW_WRITES: dict[str, Callable[[torch.Tensor, int, torch.Tensor], object]] = {
     "`out[t] = row`": torch.Tensor.__setitem__,
-    "`out[t].add_(row)`": lambda out, step, row: out[step].add_(row),
-    "`out[t].mul_(row)`": lambda out, step, row: out[step].mul_(row),
+    "`out[t] += row`": add_to_row,
+    "`out[t] *= row`": multiply_row,
 }
 
 
