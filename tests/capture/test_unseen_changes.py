@@ -376,3 +376,12 @@ def test_compiled_code_crosses_with_a_record_and_otherwise_advises_one():
     assert_crosses("recorded", case)
     error = assert_crosses_or_is_refused("saved", case)
     assert error is None or "record()" in str(error)
+
+
+def test_a_hook_put_on_a_recorded_node_s_saved_tensor_is_noticed():
+    x = leaf(64)
+    with gw.record() as record:
+        y = x.exp().sin().sin()
+    y.grad_fn._raw_saved_self.register_hooks(torch.Tensor.bfloat16, torch.Tensor.float)
+    loaded = gw.loads(gw.dumps(y, record=record, names={"x": x}))
+    assert_bit_equal(observe(loaded, gw.leaves(loaded)), observe(y, {"x": x}))

@@ -13,6 +13,7 @@ from support.routes import (
     each_program,
     eager,
     leaf,
+    observe,
     receive,
     refusal,
     round_trip,
@@ -46,7 +47,7 @@ def broadcast_into_a_permuted_base(x, w):
 
 
 def base_with_gaps_and_an_offset(x):
-    out = torch.zeros(9, 9)[1::2, 1:5].detach()
+    out = torch.zeros(9, 9999)[1::2, 1:5].detach()
     out[1:, 2] = x[0, 1:]
     out[2] += x[3]
     return out
@@ -76,6 +77,7 @@ def saves_a_view_without_history(x):
 def saves_the_view(x, w):
     out = x * 2
     out[1] *= w[0]
+    out[3] += x[2]
     out[:, 2].sin_()
     out.diagonal().div_(w[1])
     return out
@@ -132,6 +134,25 @@ def test_a_loaded_graph_travels_on_and_keeps_to_a_budget(program):
     loaded = gw.loads(gw.dumps(forward(), names=leaves), limits=gw.Limits(replay_bytes=1 << 20))
     assert type(loaded.grad_fn).__name__ == "CopySlices"
     assert_bit_equal(receive(gw.dumps(loaded, names=gw.leaves(loaded))), expected)
+
+
+@each_program(ONCE)
+@pytest.mark.parametrize("pack", [torch.Tensor.clone, torch.Tensor.detach, torch.Tensor.cpu])
+def test_the_reader_s_hooks_pack_the_saved_values(program, pack):
+    expected = eager(case_of(program))
+    torch.manual_seed(0)
+    forward, leaves = case_of(program)()
+    message = gw.dumps(forward(), names=leaves)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed):
+        loaded = gw.loads(message)
+    assert_bit_equal(observe(loaded, gw.leaves(loaded)), expected)
+
+
+@each_program([rows_of_a_buffer, saves_both])
+def test_it_moves_to_another_device(program):
+    loaded = round_trip(case_of(program)()[0](), map_location="meta")
+    loaded.sum().backward()
+    assert [item.grad.is_meta for item in gw.leaves(loaded).values()] == [True, True]
 
 
 def second_derivatives(out, leaves):

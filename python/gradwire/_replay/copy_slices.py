@@ -4,6 +4,7 @@ The op is given its result, so no kernel runs, and the zeros are neither read no
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,6 +38,18 @@ class _SavedValues(redispatching.SideMode):
         if func in self.answers and args[0] is self._view:
             return self.answers.pop(func)
         return redispatching.run(func, *args, **(kwargs or {}))
+
+    def packing(self) -> AbstractContextManager[object]:
+        """A pack hook of the reader's is handed the view itself, with no detach."""
+        hooks = _torch.saved_tensor_hooks(True)
+        if hooks is None or _torch.DETACH not in self.answers:
+            return _torch.NO_CONTEXT
+        pack, unpack = hooks
+        # The node keeps its hooks, which must not keep the view.
+        pending = {id(self._view): self.answers.pop(_torch.DETACH)}
+        return torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: pack(pending.pop(id(tensor), tensor)), unpack
+        )
 
 
 class _OnlyOnce(InternalHook):
@@ -75,7 +88,7 @@ def copy_slices(
     if before is None and after is None:
         _C.call_with_outputs(overload, (view, *args), None, kwargs)
     else:
-        with _SavedValues(view, before, after) as mode:
+        with _SavedValues(view, before, after) as mode, mode.packing():
             _C.call_with_outputs(overload, (view, *args), None, kwargs)
         if _torch.DETACH in mode.answers:
             raise ValueError(f"{name} did not save its result")
