@@ -232,6 +232,14 @@ def test_other_writes_are_traced(program):
     assert_crosses("saved", case_of(program))
 
 
+def test_a_view_that_is_moved_within_its_base_crosses_with_a_record():
+    def program(x):
+        out = x * 2
+        return out[2].as_strided_((3,), (2,), 1).sin()
+
+    assert_crosses("recorded", case_of(program))
+
+
 def test_a_description_has_the_node_and_its_inputs():
     message = gw.dumps(rows_of_a_buffer(leaf(4, 4), leaf(4, 4)))
     writes = [op for op in gw.describe(message).ops if op.name == "CopySlices"]

@@ -4,7 +4,7 @@ The op is given its result, so no kernel runs, and the zeros are neither read no
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class _SavedValues(redispatching.SideMode):
         """A pack hook of the reader's is handed the view itself, with no detach."""
         hooks = _torch.saved_tensor_hooks(True)
         if hooks is None or _torch.DETACH not in self.answers:
-            return _torch.NO_CONTEXT
+            return nullcontext()
         pack, unpack = hooks
         # The node keeps its hooks, which must not keep the view.
         pending = {id(self._view): self.answers.pop(_torch.DETACH)}

@@ -1,6 +1,6 @@
 """An autograd node's fields, and the hooks of a leaf."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -37,15 +37,17 @@ def sequence_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-@lru_cache(maxsize=1024)
-def raw_fields_of(node_type: type) -> list[str]:
+def _raw_fields(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith(RAW_SAVED_PREFIX)]
+
+
+raw_fields_of: Callable[[type], list[str]] = lru_cache(maxsize=1024)(_raw_fields)
 
 
 def saved_tensors_of(node: Any) -> dict[str, list[Tensor]]:
     """What a node still keeps for backward, by field. A field that a hook packed is empty."""
     found: dict[str, list[Tensor]] = {}
-    for field in raw_fields_of(type(node)):  # type: ignore[arg-type]
+    for field in raw_fields_of(type(node)):
         name = field.removeprefix(RAW_SAVED_PREFIX)
         try:
             raw = getattr(node, field)
@@ -74,7 +76,7 @@ def saved_field(node: Any, name: str) -> Any:
 def raw_saved_of(node: Any) -> list[Any]:
     """The objects that hold a node's saved tensors, each with its `unpack_hook`."""
     found: list[Any] = []
-    for field in raw_fields_of(type(node)):  # type: ignore[arg-type]
+    for field in raw_fields_of(type(node)):
         raw = getattr(node, field)
         found += raw if isinstance(raw, tuple) else (raw,)
     return [raw for raw in found if raw is not None]

@@ -114,6 +114,13 @@ def _relative_offset(
     return SubstituteOp("gw::as_strided", (tensor, args[1], args[2], offset), {})
 
 
+def _unless_on_view(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) -> SubstituteOp:
+    """On a view, `as_strided_` may reach the rest of the base, which no reader allows."""
+    if _torch.base_of(args[0]) is not args[0]:
+        raise GraphError("as_strided_ was called on a view")
+    return SubstituteOp("aten::as_strided_", args, kwargs)
+
+
 def _explicit_dtype(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
 ) -> SubstituteOp:
@@ -161,6 +168,8 @@ def _substitute(overload: Any, tracing: bool) -> Substitute | None:
         return partial(_store_draws, overload, tracing)
     if overload.name() == "aten::as_strided":
         return partial(_relative_offset, tracing)
+    if overload.name() == "aten::as_strided_" and not tracing:
+        return _unless_on_view
     if overload.name() in redispatching.AUTOCAST_INSIDE:
         return partial(_unless_recomputed, overload.name())
     is_factory = not any("Tensor" in str(argument.type) for argument in arguments)
