@@ -23,6 +23,7 @@ from benchmarks.harness import (
     plot_times,
     print_plot,
     print_table,
+    print_times,
     with_peak_memory,
 )
 from benchmarks.workloads import Tensors, huge_page_copy, one_tensor, resnet50_weights, size_of
@@ -111,6 +112,47 @@ def time_files(tensors: Tensors, folder: Path, rounds: int = 9) -> dict[str, Tim
     }
 
 
+def time_without_copy(tensors: Tensors) -> Times:
+    data = bytearray(gw.dumps(tensors))
+    readers = {
+        "`loads`": partial(gw.loads, data),
+        "`loads(copy=False)`": partial(gw.loads, data, copy=False),
+    }
+    return best_times(readers, clock=thread_time)
+
+
+def time_one_entry(folder: Path, elements: int) -> dict[str, Times]:
+    ours, theirs, key = folder / "many.gw", folder / "many.safetensors", "layer17"
+    tensors = {f"layer{number}": torch.randn(elements) for number in range(32)}
+    gw.save(tensors, ours)
+    safetensors.torch.save_file(tensors, theirs)
+    assert torch.equal(gw.load(ours, only=[key])[key], tensors[key])
+
+    def mapped_by_safetensors() -> torch.Tensor:
+        with safetensors.safe_open(theirs, "pt") as file:
+            return file.get_tensor(key)
+
+    tasks = {
+        "load into own memory": (
+            lambda: gw.load(ours, only=[key]),
+            lambda: mapped_by_safetensors().clone(),
+        ),
+        "map, with every byte read once": (
+            lambda: gw.load(ours, only=[key], mmap=True),
+            lambda: read_every_byte({key: mapped_by_safetensors()}),
+        ),
+    }
+    return {
+        task: best_times(
+            dict(zip(("gradwire", "safetensors"), pair, strict=True)),
+            rounds=30,
+            calls=4,
+            clock=thread_time,
+        )
+        for task, pair in tasks.items()
+    }
+
+
 def peak_memory(workload: str, folder: Path) -> dict[str, float]:
     """How far each call raises the process's resident memory, as a share of the tensors' size."""
     gw.save(gw.loads(gw.dumps(one_tensor(4096))), folder / "x.gw")
@@ -180,6 +222,25 @@ def report_files(folder: Path) -> None:
     )
 
 
+def report_parts(folder: Path) -> None:
+    print_times("64 MiB without a copy", time_without_copy(LARGE["64 MiB"]()), baseline="`loads`")
+    sizes = {"4 MiB": 1 << 20, "4 MB, across the checksums' chunks": 1_000_000}
+    print_table(
+        "One tensor of 32, from a file in the page cache",
+        ["", "", "safetensors, ms", "gradwire, ms", "/ safetensors"],
+        [
+            [
+                label,
+                task,
+                *(milliseconds(times[name]) for name in ("safetensors", "gradwire")),
+                f"{times['gradwire'] / times['safetensors']:.2f}",
+            ]
+            for label, elements in sizes.items()
+            for task, times in time_one_entry(folder, elements).items()
+        ],
+    )
+
+
 def report_peaks(folder: Path) -> None:
     peaks = {label: in_new_process(peak_memory, label, folder) for label in LARGE}
     print_table(
@@ -206,6 +267,7 @@ def main() -> None:
     report_in_memory()
     with tempfile.TemporaryDirectory() as folder:
         report_files(Path(folder))
+        report_parts(Path(folder))
         report_peaks(Path(folder))
     report_huge_page_torch()
     report_threads()

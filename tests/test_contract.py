@@ -98,6 +98,7 @@ def test_each_member_exists(protocol):
         "PythonStream": TlsStream,
         "Readable": _C.Channel,
         "RecorderCallbacks": recorder._Callbacks,
+        "Seekable": io.BytesIO,
         "Signer": signing.signer("key"),
         "StoragesModule": module_in("STORAGES_MODULE"),
         "StreamingServer": WorkerProxy,

@@ -18,7 +18,7 @@ ORDER = {
     "_link _stages _checkpoints _describe _cli __main__ _pickled_names",
     "gradwire._capture": "node_table hooks modules recorder lifter",
     "gradwire._link": "protocol settings history arguments tensors transport mailboxes bodies "
-    "links listening client server offload worker",
+    "links listening children client server spawning offload worker",
 }
 
 PATHS = {
@@ -99,8 +99,8 @@ THEIRS = INHERITED | private_names_of(
 
 
 def own_names():
-    """What gradwire itself defines, and what a named tuple has."""
-    names = {"_asdict", "_fields", "_make", "_replace"}
+    """What gradwire itself defines, what a named tuple has, and `os._exit`."""
+    names = {"_asdict", "_fields", "_make", "_replace", "_exit"}
     for node in (node for tree in TREES.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             names.add(node.name)

@@ -20,6 +20,7 @@ typedef enum {
 
 typedef struct {
     const gw_data *data;
+    gw_chunks chunks;
     direction direction;
     uint8_t *region;   /* To store and fetch. */
     gw_stream *stream; /* To write and read. */
@@ -138,38 +139,53 @@ static void move_chunks(int64_t begin, int64_t end, void *context) {
     transfer *job = context;
     walk self;
     self.job = job;
-    self.position = (uint64_t)begin * GW_CHUNK_SIZE;
+    self.position = (job->chunks.begin + (uint64_t)begin) * GW_CHUNK_SIZE;
     self.checksum = 0;
-    const gw_status status =
-        move_until(&self, gw_min((uint64_t)end * GW_CHUNK_SIZE, job->data->size));
+    const gw_status status = move_until(
+        &self, gw_min((job->chunks.begin + (uint64_t)end) * GW_CHUNK_SIZE, job->data->size));
     gw_status none_yet = GW_OK;
     if (status != GW_OK && atomic_compare_exchange_strong(&job->status, &none_yet, status)) {
         *job->error = self.error;
     }
 }
 
+static gw_chunks all_chunks(const gw_data *data) {
+    return (gw_chunks){0, gw_round_up(data->size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE};
+}
+
 static gw_status run(transfer *job, gw_parallel_for parallel_for) {
-    const uint64_t chunk_count = gw_round_up(job->data->size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE;
-    gw_run_tasks(parallel_for, chunk_count, move_chunks, job);
+    gw_run_tasks(parallel_for, job->chunks.end - job->chunks.begin, move_chunks, job);
     return job->status;
 }
 
 gw_status gw_data_store(const gw_data *data, uint8_t *region, gw_parallel_for parallel_for,
                         gw_error *error) {
-    return run(&(transfer){data, STORE, region, NULL, error, GW_OK}, parallel_for);
+    return run(&(transfer){data, all_chunks(data), STORE, region, NULL, error, GW_OK},
+               parallel_for);
 }
 
 gw_status gw_data_fetch(const gw_data *data, const uint8_t *region, gw_parallel_for parallel_for,
                         gw_error *error) {
-    return run(&(transfer){data, FETCH, (uint8_t *)region, NULL, error, GW_OK}, parallel_for);
+    return gw_data_fetch_chunks(data, all_chunks(data), region, parallel_for, error);
+}
+
+gw_status gw_data_fetch_chunks(const gw_data *data, gw_chunks chunks, const uint8_t *region,
+                               gw_parallel_for parallel_for, gw_error *error) {
+    return run(&(transfer){data, chunks, FETCH, (uint8_t *)region, NULL, error, GW_OK},
+               parallel_for);
 }
 
 gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error) {
-    return run(&(transfer){data, WRITE, NULL, stream, error, GW_OK}, NULL);
+    return run(&(transfer){data, all_chunks(data), WRITE, NULL, stream, error, GW_OK}, NULL);
 }
 
 gw_status gw_data_read(const gw_data *data, gw_stream *stream, gw_error *error) {
-    return run(&(transfer){data, READ, NULL, stream, error, GW_OK}, NULL);
+    return gw_data_read_chunks(data, all_chunks(data), stream, error);
+}
+
+gw_status gw_data_read_chunks(const gw_data *data, gw_chunks chunks, gw_stream *stream,
+                              gw_error *error) {
+    return run(&(transfer){data, chunks, READ, NULL, stream, error, GW_OK}, NULL);
 }
 
 bool gw_data_has_relays(const gw_data *data) {

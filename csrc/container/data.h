@@ -33,6 +33,12 @@ typedef struct {
     bool is_cold;       /* For fetching: the spans are not in the cache, and would not fit. */
 } gw_data;
 
+/* The chunks from `begin` up to `end`. */
+typedef struct {
+    uint64_t begin;
+    uint64_t end;
+} gw_chunks;
+
 bool gw_data_has_relays(const gw_data *data);
 
 /* `parallel_for` may be NULL. Only a relay can fail. */
@@ -43,5 +49,12 @@ GW_CHECKED gw_status gw_data_fetch(const gw_data *data, const uint8_t *region,
 
 GW_CHECKED gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error);
 GW_CHECKED gw_status gw_data_read(const gw_data *data, gw_stream *stream, gw_error *error);
+
+/* The same for some chunks only. The stream stands at the first of them. */
+GW_CHECKED gw_status gw_data_fetch_chunks(const gw_data *data, gw_chunks chunks,
+                                          const uint8_t *region, gw_parallel_for parallel_for,
+                                          gw_error *error);
+GW_CHECKED gw_status gw_data_read_chunks(const gw_data *data, gw_chunks chunks, gw_stream *stream,
+                                         gw_error *error);
 
 #endif

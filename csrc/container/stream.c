@@ -77,3 +77,11 @@ gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error
     }
     return GW_OK;
 }
+
+uint64_t gw_stream_skip_to(gw_stream *stream, uint64_t position) {
+    const uint64_t size = position - stream->position;
+    const size_t staged = gw_min(size, stream->staged_end - stream->staged_start);
+    stream->staged_start += staged;
+    stream->position = position;
+    return size - staged;
+}

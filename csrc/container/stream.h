@@ -45,4 +45,8 @@ GW_CHECKED gw_status gw_stream_read_some(gw_stream *stream, uint8_t *data, size_
 
 GW_CHECKED gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error *error);
 
+/* Counts the bytes up to `position` as read. Returns how many of them the stream has yet to take
+ * from its source, which the caller must move on by as many. */
+uint64_t gw_stream_skip_to(gw_stream *stream, uint64_t position);
+
 #endif

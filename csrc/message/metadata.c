@@ -44,16 +44,14 @@ void gw_metadata_write(const gw_tables *tables, const gw_sections *sections, gw_
     }
 }
 
-/* Marks all that the marked tensors refer to. */
-static gw_status mark_dependencies(gw_metadata *metadata, gw_error *error) {
-    const gw_tables *tables = &metadata->tables;
+gw_status gw_mark_dependencies(const gw_tables *tables, bool *marks, gw_error *error) {
     uint32_t *pending = calloc(tables->tensors.count + 1, sizeof *pending);
     if (pending == NULL) {
         return GW_OUT_OF_MEMORY(error);
     }
     size_t count = 0;
     for (uint32_t i = 0; i < tables->tensors.count; i++) {
-        if (metadata->in_object[i]) {
+        if (marks[i]) {
             pending[count++] = i;
         }
     }
@@ -64,8 +62,8 @@ static gw_status mark_dependencies(gw_metadata *metadata, gw_error *error) {
         const size_t link_count =
             GW_COUNT_OF(links) - GW_MAX_PARTS + gw_layout_parts(tensor->layout);
         for (size_t i = 0; i < link_count; i++) {
-            if (links[i] != GW_NO_INDEX && !metadata->in_object[links[i]]) {
-                metadata->in_object[links[i]] = true;
+            if (links[i] != GW_NO_INDEX && !marks[links[i]]) {
+                marks[links[i]] = true;
                 /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): a row is added only once. */
                 pending[count++] = links[i];
             }
@@ -81,7 +79,7 @@ static gw_status read_object(gw_metadata *metadata, gw_verifier *verifier) {
         return GW_OUT_OF_MEMORY(verifier->error);
     }
     GW_TRY(gw_verify_term(verifier, metadata->sections.object, metadata->in_object));
-    return mark_dependencies(metadata, verifier->error);
+    return gw_mark_dependencies(&metadata->tables, metadata->in_object, verifier->error);
 }
 
 /* A graph's outputs are a dict from the index of a tensor to what takes its place. */

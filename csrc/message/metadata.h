@@ -57,6 +57,9 @@ GW_CHECKED gw_status gw_metadata_read(const gw_header *header, const uint8_t *by
                                       const gw_limits *limits, gw_metadata *metadata,
                                       gw_error *error);
 
+/* `marks` has a flag for each tensor. Sets those of all that the marked ones refer to. */
+GW_CHECKED gw_status gw_mark_dependencies(const gw_tables *tables, bool *marks, gw_error *error);
+
 void gw_metadata_release(gw_metadata *metadata);
 
 #endif

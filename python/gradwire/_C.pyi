@@ -157,6 +157,10 @@ class Message:
         """Checks the data, and keeps none of it."""
     def trust_data(self) -> None:
         """Spares a buffer's data its check, for a caller that has verified the same bytes."""
+    def keys(self) -> list[Any] | None:
+        """Those of the object, or None if it is no dict. `...` stands for one that is not plain."""
+    def select(self, chosen: list[bool], graph: bool, can_seek: bool, /) -> bool:
+        """Narrows it to the entries with these keys, and returns whether they need the graph."""
     def read_tensors(self, everything: bool, context: LoadCallbacks, mapped: bool, /) -> list[Any]:
         """Plain tensors by row. None for those that are sparse, by reference or not needed."""
     def read_plain_message(

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gradwire._link.listening import Listener, connect, listen
     from gradwire._link.offload.offloading import Offload, offload
     from gradwire._link.server.serving import serve
+    from gradwire._link.spawning import spawn
     from gradwire._link.worker.serving import worker
     from gradwire._messages.collectors import leaves
     from gradwire._messages.parcel import Parcel
@@ -60,6 +61,7 @@ __all__ = [
     "save",
     "save_checkpoint",
     "serve",
+    "spawn",
     "split",
     "stage",
     "worker",
@@ -83,6 +85,7 @@ _EXPORTS = {
     "_link.listening": ("Listener", "connect", "listen"),
     "_link.client.remote": ("Remote",),
     "_link.server.serving": ("serve",),
+    "_link.spawning": ("spawn",),
     "_link.offload.offloading": ("Offload", "offload"),
     "_link.worker.serving": ("worker",),
     "_messages.public": ("dumps", "load", "loads", "save"),

@@ -94,6 +94,10 @@ class Readable(Protocol):
     def readinto(self, buffer: memoryview, /) -> int | None: ...
 
 
+class Seekable(Protocol):
+    def seek(self, offset: int, whence: int, /) -> int: ...
+
+
 class Writable(Protocol):
     def write(self, buffer: memoryview, /) -> int | None: ...
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import signal
 import time
 
 import pytest
@@ -258,5 +259,62 @@ def answer_before_anyone_reads(pipe, rank, folder):
 
 def test_many_small_answers_may_wait_over_a_group(tmp_path):
     run = answer_before_anyone_reads
+    with Peer(run, 0, tmp_path) as first, Peer(run, 1, tmp_path) as second:
+        assert (first.exit_status(), second.exit_status()) == (0, 0)
+
+
+def packets_of_every_size():
+    torch.manual_seed(0)
+    sizes = [0, 5, 60_000, 1 << 16, 70_000, 9, 1 << 20, 3, (3 << 20) + 1, 1, 2, 40_000]
+    return [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
+
+
+def exchange_at_every_pace(pipe, rank, folder):
+    """The pauses hand the waiting from the reader to the stream's thread, and back."""
+    join_group(rank, 2, folder / "store")
+    with gw.Link.from_group(1 - rank, timeout=30) as link:
+        for pause in (0, 0.002, 0.025):
+            for values in packets_of_every_size():
+                if rank == 0:
+                    link.send(values)
+                    assert torch.equal(link.recv(), values)
+                else:
+                    link.send(link.recv())
+                time.sleep(pause * rank)
+        with pytest.raises(gw.LinkTimeout):
+            link.recv(timeout=0.05)
+        dist.barrier()
+        # Both send more than the windows hold, and then less than that with nobody reading.
+        link.send(torch.full((10 << 20,), rank, dtype=torch.int32))
+        assert link.recv().eq(1 - rank).all()
+        for values in packets_of_every_size() * 3:
+            link.send(values)
+        dist.barrier()
+        assert_bit_equal([link.recv() for _ in range(36)], packets_of_every_size() * 3)
+        dist.barrier()
+
+
+def test_a_group_keeps_bytes_in_order_at_every_pace(tmp_path):
+    run = exchange_at_every_pace
+    with Peer(run, 0, tmp_path) as first, Peer(run, 1, tmp_path) as second:
+        assert (first.exit_status(), second.exit_status()) == (0, 0)
+
+
+def interrupt_after_quick_steps(pipe, rank, folder):
+    join_group(rank, 2, folder / "store")
+    link = gw.Link.from_group(1 - rank, timeout=1000)
+    for number in range(50):
+        link.send(number)
+        assert link.recv() == number
+    if rank == 0:
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with pytest.raises(gw.LinkError if rank else KeyboardInterrupt):
+        link.recv()
+    dist.barrier()
+
+
+def test_ctrl_c_ends_a_wait_over_a_group_and_leaves_the_job_s_own(tmp_path):
+    run = interrupt_after_quick_steps
     with Peer(run, 0, tmp_path) as first, Peer(run, 1, tmp_path) as second:
         assert (first.exit_status(), second.exit_status()) == (0, 0)

@@ -14,6 +14,8 @@
  *
  *   reader.c -> reader_tensors.c -> reader_blocks.c, with the type in reader_type.c
  *
+ * Before that, reader_entries.c can narrow it to some entries of its dict.
+ *
  * An Encoder holds a reference to each of its tensors, and no copy, so they must not change
  * until it has been written. A Message holds its source, and a copy of the metadata that nobody
  * can change.

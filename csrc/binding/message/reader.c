@@ -69,14 +69,50 @@ const uint8_t *gw_message_region(const gw_message *self) {
                : NULL;
 }
 
+static gw_status move_selected(gw_message *self, const gw_data *data, const uint8_t *region,
+                               gw_parallel_for parallel_for, gw_error *error) {
+    const uint64_t data_start = GW_HEADER_SIZE + self->header.metadata_size;
+    const uint64_t count = gw_chunk_count(&self->header);
+    for (gw_chunks run = {0, 0}; run.begin < count; run.begin = ++run.end) {
+        while (run.end < count && self->subset.chunks[run.end]) {
+            run.end++;
+        }
+        if (run.end > run.begin && region != NULL) {
+            GW_TRY(gw_data_fetch_chunks(data, run, region, parallel_for, error));
+        } else if (run.end > run.begin) {
+            GW_TRY(gw_file_skip_to(&self->file, data_start + (run.begin * GW_CHUNK_SIZE)));
+            GW_TRY(gw_data_read_chunks(data, run, &self->file.stream, error));
+        }
+    }
+    return region != NULL ? GW_OK : gw_file_skip_to(&self->file, data_start + data->size);
+}
+
+static gw_status move_data(gw_message *self, const gw_data *data, const uint8_t *region,
+                           gw_parallel_for parallel_for, gw_error *error) {
+    if (self->subset.chunks != NULL && (region != NULL || self->can_seek)) {
+        return move_selected(self, data, region, parallel_for, error);
+    }
+    return region != NULL ? gw_data_fetch(data, region, parallel_for, error)
+                          : gw_data_read(data, &self->file.stream, error);
+}
+
+/* No tensor has a byte of these, so their checksums are taken on the trailer's word. */
+static void pass_unselected(const gw_message *self, uint8_t *checksums) {
+    for (uint64_t i = 0; self->subset.chunks != NULL && i < gw_chunk_count(&self->header); i++) {
+        if (!self->subset.chunks[i]) {
+            memcpy(checksums + (i * GW_CHECKSUM_SIZE), self->trailer + (i * GW_CHECKSUM_SIZE),
+                   GW_CHECKSUM_SIZE);
+        }
+    }
+}
+
 static gw_status fetch(gw_message *self, gw_data *data, gw_error *error) {
     const uint64_t trailer_size = gw_trailer_size(&self->header);
     const uint8_t *region = gw_message_region(self);
     const gw_parallel_for parallel_for = gw_torch_is_loaded() ? gw_torch_parallel_for : NULL;
     PyThreadState *thread = gw_release_gil_to_move(data, region == NULL);
     data->is_cold = self->is_all_here && gw_prefer_huge_pages_under(data);
-    const gw_status status = region != NULL ? gw_data_fetch(data, region, parallel_for, error)
-                                            : gw_data_read(data, &self->file.stream, error);
+    const gw_status status = move_data(self, data, region, parallel_for, error);
     gw_restore_gil(thread);
     GW_TRY(status);
     if (region != NULL) {
@@ -84,6 +120,7 @@ static gw_status fetch(gw_message *self, gw_data *data, gw_error *error) {
     } else {
         GW_TRY(gw_stream_read(&self->file.stream, self->trailer, trailer_size, error));
     }
+    pass_unselected(self, data->checksums);
     return gw_trailer_check(&self->header, self->trailer, data->checksums, error);
 }
 

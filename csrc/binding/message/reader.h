@@ -4,7 +4,7 @@
 
 #include "binding/message/message.h"
 
-#include "message/metadata.h"
+#include "message/subset.h"
 
 enum {
     GW_NO_ROW = -1 /* What Python is given for GW_NO_INDEX. */
@@ -19,9 +19,11 @@ typedef struct {
     bool consumed;    /* The data has been read from the file. */
     bool is_trusted;  /* The source is a buffer whose data has been checked some other way. */
     bool is_all_here; /* The source is known to hold every byte that the header claims. */
+    bool can_seek;    /* The file can pass over the chunks that `subset` leaves out. */
     gw_header header;
     uint8_t *metadata_bytes; /* A copy, which nobody can change once it is verified. */
     gw_metadata metadata;
+    gw_subset subset;
     uint8_t *trailer; /* The trailer, and after it the checksums of what was read. */
     PyObject *kept;   /* Objects whose memory a file may have seen. */
 } gw_message;
@@ -30,7 +32,7 @@ typedef struct {
  * negative if that is not known. */
 int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object, int64_t available);
 
-/* Reads the data region into `spans`, and checks all of it. */
+/* Reads the data region into `spans`, and checks all of it, or all that is selected. */
 int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count);
 
 /* The data region if the source is a buffer, and otherwise NULL. */
@@ -50,13 +52,15 @@ PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *
 
 PyObject *gw_device_name(const gw_storage *storage);
 
-/* Methods, from reader_tensors.c, reader_tables.c and plain_messages.c. */
+/* Methods, from reader_tensors.c, reader_tables.c, reader_entries.c and plain_messages.c. */
 PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments);
 PyObject *gw_message_flagged(PyObject *object, PyObject *everything);
 PyObject *gw_message_tensor(PyObject *object, PyObject *argument);
 PyObject *gw_message_storage(PyObject *object, PyObject *argument);
 PyObject *gw_message_names(PyObject *object, PyObject *none);
 PyObject *gw_message_listing(PyObject *object, PyObject *arguments);
+PyObject *gw_message_keys(PyObject *object, PyObject *none);
+PyObject *gw_message_select(PyObject *object, PyObject *arguments);
 PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments);
 
 #endif

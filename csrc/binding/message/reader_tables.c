@@ -32,6 +32,7 @@ PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
         const gw_tensor *tensor = &metadata->tables.tensors.items[i];
         const bool is_sparse = tensor->layout != GW_STRIDED;
         if ((everything == Py_True || metadata->in_object[i]) &&
+            gw_subset_has(&((gw_message *)object)->subset, i) &&
             ((tensor->flags & ~done_in_c) || is_sparse) &&
             gw_append(rows, flagged_row(i, tensor)) < 0) {
             return NULL;
@@ -95,6 +96,9 @@ PyObject *gw_message_names(PyObject *object, PyObject *Py_UNUSED(none)) {
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < tables->names.count; i++) {
         const gw_name *name = &tables->names.items[i];
+        if (!gw_subset_has(&((gw_message *)object)->subset, name->tensor)) {
+            continue;
+        }
         PyObject *row = GW_PACK(
             NameRow, .row = PyLong_FromUnsignedLong(name->tensor), .name = gw_text_from(name->name),
             .flags = PyLong_FromUnsignedLong(name->flags), .digest = gw_bytes_from(name->digest));

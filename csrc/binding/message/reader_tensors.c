@@ -17,6 +17,7 @@ enum {
 typedef struct {
     uint32_t user_count;
     uint32_t user; /* One of the tensors that need it. */
+    size_t widest; /* The size of their largest elements. */
     PyObject *device;
     PyObject *holder; /* That tensor itself if `direct`, and otherwise a tensor of bytes. */
     uint8_t *memory;  /* NULL if nothing is to be copied. */
@@ -43,6 +44,7 @@ static void choose_tensors(tensor_loader *loader, bool everything) {
     const gw_tables *tables = loader->tables;
     for (size_t i = 0; i < tables->tensors.count; i++) {
         loader->wanted[i] = tables->tensors.items[i].layout == GW_STRIDED &&
+                            gw_subset_has(&loader->message->subset, i) &&
                             (everything || loader->message->metadata.in_object[i]);
     }
     for (size_t i = 0; i < tables->names.count; i++) {
@@ -54,8 +56,10 @@ static void choose_tensors(tensor_loader *loader, bool everything) {
             loader->wanted[i] &= loader->wanted[tensor->anchor];
         }
         if (loader->wanted[i]) {
-            loader->destinations[tensor->storage].user_count++;
-            loader->destinations[tensor->storage].user = i;
+            destination *into = &loader->destinations[tensor->storage];
+            into->user_count++;
+            into->user = i;
+            into->widest = gw_max(into->widest, gw_dtype_size(tensor->dtype));
         }
     }
 }
@@ -163,7 +167,9 @@ static int prepare_storage(tensor_loader *loader, const gw_storage *storage, des
     }
     const bool is_skewed = storage->skew != 0 && storage->size > 0 && loader->replays &&
                            into->device == gw_state.torch.CPU;
-    if (loader->mapped && !is_skewed && whole != NULL && gw_block_is_plain(whole)) {
+    /* Some kernels crash on elements that are not aligned, so such a buffer's are copied. */
+    const bool is_aligned = (uintptr_t)loader->message->buffer.buf % into->widest == 0;
+    if (loader->mapped && is_aligned && !is_skewed && whole != NULL && gw_block_is_plain(whole)) {
         const uint64_t start = GW_HEADER_SIZE + loader->message->header.metadata_size +
                                whole->position - whole->offset;
         into->holder =

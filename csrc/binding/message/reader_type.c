@@ -23,6 +23,7 @@ static void message_dealloc(PyObject *object) {
     PyBuffer_Release(&self->buffer);
     gw_file_release(&self->file);
     gw_metadata_release(&self->metadata);
+    gw_subset_release(&self->subset);
     free(self->metadata_bytes);
     free(self->trailer);
     Py_XDECREF(self->source);
@@ -127,6 +128,10 @@ int gw_message_init(PyObject *module) {
         {"verify", message_verify, METH_NOARGS, "Checks the data, and keeps none of it."},
         {"trust_data", message_trust_data, METH_NOARGS,
          "Spares a buffer's data its check, for a caller that has verified the same bytes."},
+        {"keys", gw_message_keys, METH_NOARGS,
+         "Returns the keys of the object, or None if it is no dict."},
+        {"select", gw_message_select, METH_VARARGS,
+         "Narrows the message to some entries of that dict."},
         {"read_tensors", gw_message_read_tensors, METH_VARARGS,
          "Reads the data, and returns tensors with no autograd state by row."},
         {"read_plain_message", gw_message_read_plain_message, METH_VARARGS,

@@ -44,6 +44,7 @@
     X(StreamingServer, stream) \
     X(StreamingServer, copy_for_reading) \
     X(Readable, readinto) \
+    X(Seekable, seek) \
     X(Writable, write) \
     X(Signer, update) \
     X(Signer, digest) \

@@ -94,6 +94,18 @@ static gw_status move_out(void *context, uint8_t *memory, size_t size, size_t *m
     return result < 0 ? GW_CALLBACK : GW_OK;
 }
 
+gw_status gw_file_skip_to(gw_file *self, uint64_t position) {
+    const unsigned long long size = gw_stream_skip_to(&self->stream, position);
+    if (size == 0) {
+        return GW_OK;
+    }
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    const int result =
+        gw_discard(GW_INVOKE_FORMAT(self->file, Seekable, seek, "(Ki)", size, SEEK_CUR));
+    PyGILState_Release(gil);
+    return result < 0 ? GW_CALLBACK : GW_OK;
+}
+
 int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner) {
     uint8_t *stage = self->stream.stage != NULL ? self->stream.stage : malloc(GW_STAGE_SIZE);
     *self = (gw_file){

@@ -205,6 +205,9 @@ typedef struct {
 int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner);
 void gw_file_release(gw_file *self);
 
+/* Moves a file that is being read, and can seek, ahead to a position of its stream. */
+GW_CHECKED gw_status gw_file_skip_to(gw_file *self, uint64_t position);
+
 /* Releases the GIL for a move of `data`, where that pays. A span with a relay may wait for a
  * GPU, so the GIL is always released for it. Otherwise a stream keeps the GIL, since its Python
  * file needs it for every chunk and releases it by itself while it waits. */

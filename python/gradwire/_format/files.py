@@ -29,6 +29,7 @@ _FOLDER_ADVICE = (
     "This is a folder, not a message. Restore a checkpoint's folder with gw.load_checkpoint, or "
     "make one file of its weights with `gradwire convert FOLDER model.gw`"
 )
+_NOT_A_PATH = "loads takes a message's bytes; to read a path, use load"
 # What a file system answers if it has no way to sync.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
@@ -144,10 +145,24 @@ def writing(file: File, *, durable: bool = False) -> Iterator[Any]:
         yield file
 
 
+def writable_view(data: Any) -> memoryview:
+    """A view that nobody else can release. While it lives, `data` cannot be resized or closed."""
+    if isinstance(data, str | os.PathLike):
+        raise TypeError(_NOT_A_PATH)
+    view = memoryview(data)
+    if view.readonly or not view.c_contiguous:
+        raise TypeError(
+            "with copy=False the tensors stay in the buffer, which must be writable and "
+            f"contiguous, and this {type(data).__name__} is not: receive into a bytearray, or "
+            "leave copy=False out"
+        )
+    return view
+
+
 def from_buffer(data: Any, key: signing.Key | None, limits: Limits | None) -> _C.Message:
     if type(data) is not bytes:
         if isinstance(data, str | os.PathLike):
-            raise TypeError("loads takes a message's bytes; to read a path, use load")
+            raise TypeError(_NOT_A_PATH)
         view = memoryview(data)
         data = view.cast("B") if view.c_contiguous and view.nbytes else view.tobytes()
     if key is not None:
@@ -160,6 +175,9 @@ class _ReadInto:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
+
+    def seek(self, offset: int, whence: int) -> int:
+        return self._file.seek(offset, whence)
 
     def readinto(self, buffer: memoryview) -> int:
         data = self._file.read(len(buffer))
@@ -242,6 +260,15 @@ def reading(
         yield _open(
             opened, status.st_size if stat.S_ISREG(status.st_mode) else -1, mapped, key, limits
         )
+
+
+def can_seek(file: Any) -> bool:
+    if is_path(file, "read"):
+        return os.path.isfile(expand(file))
+    try:
+        return bool(file.seekable())
+    except AttributeError:  # A member of a tar stream has the method, and fails in it.
+        return False
 
 
 def write_all(file: File, data: bytes, *, durable: bool = False) -> None:

@@ -10,4 +10,5 @@ A `Remote` (`client`) stands for a module that `serve` (`server`) runs. The two 
 which outlives any one connection and in which each request takes effect once. The Remote's
 parameters are remote tensors (`tensors`): autograd and the optimizer run in the client as they
 always do, and the ops that they issue on those tensors are queued, and replayed by the server.
+`spawn` (`spawning`) makes both, with the server in a child process (`children`).
 """

@@ -1,13 +1,14 @@
 """`dumps`, `loads`, `save` and `load`."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from gradwire._format import codecs, files
 from gradwire._format.signing import Key
+from gradwire._messages import entries
 from gradwire._messages.decoding import decode
 from gradwire._messages.encoding import encode
 from gradwire._replay.context import DEFAULT_CONTEXT, LoadContext, MapLocation
@@ -79,6 +80,7 @@ def _context(map_location: MapLocation, allow: Iterable[Any]) -> LoadContext:
 def loads(
     data: Any,
     *,
+    copy: bool = True,
     graph: bool = True,
     model: nn.Module | None = None,
     names: Mapping[str, Tensor] | None = None,
@@ -92,6 +94,8 @@ def loads(
     A graph is a program, so load one only from a sender that you trust.
 
     Args:
+        copy: If false, the tensors stay in `data`, which must be writable and is kept alive. A
+            change to either is then a change to both.
         graph: If false, reads only the values, as a cut, and runs no op from the message.
         model, names: Bind the named leaves to these tensors, which must hold the same bytes.
         map_location: A device, or a dict or function from device to device. With one
@@ -105,8 +109,9 @@ def loads(
         LimitError: The message is beyond `limits`.
         GraphError: The graph cannot be rebuilt here with the same gradients.
     """
-    message = files.from_buffer(data, key, limits)
-    return decode(message, _context(map_location, allow), graph=graph, model=model, names=names)
+    message = files.from_buffer(data if copy else files.writable_view(data), key, limits)
+    context = _context(map_location, allow)
+    return decode(message, context, graph=graph, model=model, names=names, mapped=not copy)
 
 
 def save(obj: Any, file: files.File, **options: Any) -> None:
@@ -121,6 +126,7 @@ def load(
     file: files.File,
     *,
     mmap: bool = False,
+    only: Iterable[Hashable] | None = None,
     graph: bool = True,
     model: nn.Module | None = None,
     names: Mapping[str, Tensor] | None = None,
@@ -133,7 +139,14 @@ def load(
 
     With `mmap`, the file is verified and its tensors are mapped copy-on-write. It may then be
     replaced, as `save` does, but not changed in place.
+
+    With `only`, it reads and verifies just the entries of a dict that have these keys. A key that
+    the file lacks is a KeyError.
     """
+    wanted = None if only is None else entries.wanted_keys(only)
     context = _context(map_location, allow)
     with files.reading(file, mapped=mmap, key=key, limits=limits) as message:
-        return decode(message, context, graph=graph, model=model, names=names, mapped=mmap)
+        if wanted is not None:
+            graph = entries.select(message, wanted, graph, files.can_seek(file))
+        loaded = decode(message, context, graph=graph, model=model, names=names, mapped=mmap)
+    return loaded if wanted is None else entries.drop_others(loaded, wanted)

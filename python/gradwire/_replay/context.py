@@ -30,7 +30,7 @@ class LoadContext:
             if isinstance(item, type):
                 self._classes[class_name(item)] = item
             else:
-                self._ops.add(_op_name(item))
+                self._ops.add(op_name(item))
 
     def for_message(self, message: _C.Message) -> "LoadContext":
         """What a sender kept on the CPU beside its accelerator, it had a reason to keep there. So
@@ -132,7 +132,7 @@ def _unless_cpu(target: torch.device, source: torch.device) -> torch.device:
     return source if source.type == "cpu" else target
 
 
-def _op_name(op: Any) -> str:
+def op_name(op: Any) -> str:
     if isinstance(op, str):
         name = op if "::" in op else op.replace(".", "::", 1)
         return name.removesuffix(".default")

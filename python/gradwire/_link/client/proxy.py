@@ -60,6 +60,8 @@ class ServerProxy:
         self._step_is_open = False
         # Whether its own optimizer has had gradients since it last stepped.
         self.step_is_due = False
+        # For `Remote.close`. A proxy that is only dropped leaves a spawned server to its copies.
+        self.after_close: Callable[[], object] = bool
         lifetime.add(self)
         if isinstance(target, Connection):
             # A link's server is already listening for signs of life.

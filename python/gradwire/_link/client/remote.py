@@ -202,9 +202,12 @@ class Remote(mirror.Mirror):
     def close(self) -> None:
         """Waits for the last step, and ends the session with all that the server held for it.
 
-        A later call connects again.
+        A later call connects again, unless `spawn` made this Remote: its process ends too.
         """
-        self._server.close()
+        try:
+            self._server.close()
+        finally:
+            self._server.after_close()
 
     def __enter__(self) -> Self:
         return self
@@ -222,6 +225,7 @@ class Remote(mirror.Mirror):
         memo[id(self)] = copied
         state = self.__getstate__()
         shared = {name: state.pop(name) for name in ("_address", "_options")}
+        shared["_address"] = self._server.target  # Unlike its text, it keeps a spawned server.
         copied.__setstate__(copy.deepcopy(state, memo) | shared)
         return copied
 

@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from gradwire import _C
+from gradwire._link.children.process import ChildProcess
 from gradwire._link.offload import optimizers, recalling, unsaved, weights
 from gradwire._link.offload.hooks import ModuleHooks, hooks_on
-from gradwire._link.offload.local import LocalWorker
 from gradwire._link.offload.proxy import WorkerProxy
 from gradwire._link.offload.tensor import WorkerTensor, is_on
 from gradwire._link.protocol.requests import LOST_TENSOR
@@ -209,7 +209,12 @@ def _connect(
         return WorkerProxy(parse_address(address), settings, synchronous)
     # Only this user can open its socket, so it has no use for these.
     local_settings = settings_for_ops(options | {"token": None, "tls": None})
-    local = LocalWorker(settings.timeout)
+    local = ChildProcess(
+        "the worker on this machine",
+        "gradwire._link.worker.child",
+        [torch.get_num_threads(), settings.timeout],
+        timeout=settings.timeout,
+    )
     try:
         worker = WorkerProxy(local.address, local_settings, synchronous)
     except BaseException:

@@ -8,8 +8,6 @@ from typing import Any
 
 from gradwire.errors import LinkError
 
-AddressLike = str | int | tuple[str, int] | os.PathLike[str]
-
 LOOPBACK = "127.0.0.1"
 
 
@@ -35,7 +33,12 @@ class Address:
         return [(row[0], row[4]) for row in found]
 
 
+AddressLike = str | int | tuple[str, int] | os.PathLike[str] | Address
+
+
 def parse_address(address: AddressLike) -> Address:
+    if isinstance(address, Address):
+        return address
     if isinstance(address, os.PathLike):
         return Address(os.fspath(address), None)
     if isinstance(address, str):

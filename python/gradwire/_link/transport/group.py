@@ -1,15 +1,15 @@
 """A byte stream to another rank of a torch.distributed job.
 
 A wait in gloo ignores Ctrl-C, and when it times out it breaks every connection of its group. So a
-link has a gloo group of its own, for two, and threads do the waiting. The user's group only names
-the ranks and lends its store: its collectives never queue behind a link, or fail with one.
+link has a gloo group of its own, for two, and threads do any waiting (`packets`). The user's group
+only names the ranks and lends its store: its collectives never queue behind a link, or fail with
+one.
 """
 
 import collections
 import contextlib
 import datetime
 import os
-import queue
 import secrets
 import threading
 import time
@@ -24,16 +24,10 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from gradwire._link.settings import Settings
 from gradwire._link.transport import handshake, nccl
 from gradwire._link.transport.connection import Connection
-from gradwire._link.transport.nccl import UNTIL_ABORTED, NcclTransport, Store
+from gradwire._link.transport.nccl import NcclTransport, Store
+from gradwire._link.transport.packets import Inbox, Outbox
 
-# A packet is its payload's size in 8 bytes, and then the payload. An empty one ends the stream.
-_PREFIX = 8
-_PAYLOAD = 1 << 20
-# How many packets may wait in each direction.
-_WINDOW = 16
-# A payload up to this size joins the packet before it, so that small frames do not fill the window.
-_SMALL = 64 << 10
-_DATA_TAG, _UNUSED_TAG = 0, 1
+_UNUSED_TAG = 1
 
 # By group, how many links this process has made to each rank. The store cannot do the counting,
 # because torchrun keeps it when it restarts the processes.
@@ -41,14 +35,6 @@ _link_counts: "weakref.WeakKeyDictionary[Any, collections.Counter[int]]" = (
     weakref.WeakKeyDictionary()
 )
 _counting = threading.Lock()
-
-
-class _Packet:
-    def __init__(self, capacity: int) -> None:
-        self.memory = memoryview(bytearray(_PREFIX + capacity))
-        self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
-        # Of a received packet: memory[start:end] has yet to be read.
-        self.start = self.end = 0
 
 
 def connect_to_rank(
@@ -98,49 +84,24 @@ class GroupStream:
         self._timeout = timeout
         self._process = os.getpid()
         self._group: Any = None
-        self._changed = threading.Condition()
-        self._ending: str | None = None
+        self._lock = threading.RLock()  # A finalizer may write, on any thread.
+        self._changed = threading.Condition(self._lock)
         self._aborted = False
-        self._outgoing: queue.SimpleQueue[tuple[_Packet, int] | None] = queue.SimpleQueue()
-        self._unsent = self._unsent_bytes = 0
-        self._incoming: collections.deque[_Packet] = collections.deque()
-        self._spare: list[_Packet] = []
+        self._outbox = Outbox(self._peer, self._changed)
+        self._inbox = Inbox(self._peer, self._lock, self._changed, timeout)
+        self.read, self.write = self._inbox.read, self._outbox.write
         self._threads: list[threading.Thread] = []
-        self._start(self._send_packets, store, place)
-
-    def read(self, target: memoryview) -> int:
-        with self._changed:
-            if not self._incoming:
-                self._check()
-                return 0
-            packet = self._incoming[0]
-            moved = min(len(target), packet.end - packet.start)
-            target[:moved] = packet.memory[packet.start : packet.start + moved]
-            packet.start += moved
-            if packet.start == packet.end:
-                self._incoming.popleft()
-                self._spare.append(packet)
-                self._changed.notify_all()
-        return moved
-
-    def write(self, source: memoryview) -> int:
-        with self._changed:
-            self._check()
-            if self._unsent >= _WINDOW:
-                return 0
-            moved = min(len(source), _PAYLOAD)
-            self._unsent += 1
-            self._unsent_bytes += moved
-            packet = self._take_packet()
-        packet.memory[:_PREFIX] = moved.to_bytes(_PREFIX, "little")
-        packet.memory[_PREFIX : _PREFIX + moved] = source[:moved]
-        self._outgoing.put((packet, moved))
-        return moved
+        self._start(self._run_sender, store, place)
 
     def wait(self, readable: bool, writable: bool, seconds: float) -> None:
-        with self._changed:
-            ready = (readable and self._incoming) or (writable and self._unsent < _WINDOW)
-            if not ready and self._ending is None:
+        inbox, outbox = self._inbox, self._outbox
+        if readable and not writable and inbox.spin():
+            return
+        with self._lock:
+            ready = (readable and inbox.has_bytes) or (writable and not outbox.is_blocked)
+            if not ready and inbox.ending is None:
+                if readable:
+                    inbox.call_thread()
                 self._changed.wait(seconds)
 
     def sleep_when_idle(self, seconds: float) -> None:
@@ -153,7 +114,6 @@ class GroupStream:
             self._aborted = True
             group = self._group
         self._end("the link was closed")
-        self._outgoing.put(None)
         if self._tensors is not None:
             self._tensors.abort()
         if group is not None:
@@ -179,33 +139,34 @@ class GroupStream:
 
     def deliver(self) -> int:
         """The peer answers the empty packet by dropping the connection, having read all before."""
-        if self._aborted:
-            return self._unsent_bytes
-        if self._tensors is not None:
-            self._tensors.drain()
-        with self._changed:
-            self._unsent += 1
-            packet = self._take_packet()
-            packet.memory[:_PREFIX] = bytes(_PREFIX)
-            self._outgoing.put((packet, 0))
-            while self._ending is None:
-                unsent = self._unsent
-                self._changed.wait_for(lambda: self._ending is not None, self._timeout)
-                if self._ending is None and self._unsent == unsent:
+        if not self._aborted:
+            if self._tensors is not None:
+                self._tensors.drain()
+            self._outbox.finish()
+            self._wait_for_end()
+        # Its thread has yet to count what was sent, and no longer waits for any of it.
+        if self._threads[0] is not threading.current_thread():
+            self._threads[0].join(1.0)
+        return self._outbox.unsent_bytes
+
+    def _wait_for_end(self) -> None:
+        def has_ended() -> bool:
+            return self._outbox.ending is not None
+
+        with self._lock:
+            self._inbox.call_thread()
+            unsent = self._outbox.unsent_bytes
+            while not self._changed.wait_for(has_ended, self._timeout):
+                if unsent == (unsent := self._outbox.unsent_bytes):
                     raise TimeoutError
-            return self._unsent_bytes
 
     def _check(self) -> None:
-        if self._ending is not None:
-            raise ConnectionError(self._ending)
-
-    def _take_packet(self) -> _Packet:
-        return self._spare.pop() if self._spare else _Packet(_PAYLOAD)
+        if self._inbox.ending is not None:
+            raise ConnectionError(self._inbox.ending)
 
     def _end(self, reason: str) -> None:
-        with self._changed:
-            self._ending = self._ending or reason
-            self._changed.notify_all()
+        self._inbox.end(reason)
+        self._outbox.end(reason)
 
     def _start(self, loop: Callable[..., None], *arguments: Any) -> None:
         def run() -> None:
@@ -245,49 +206,18 @@ class GroupStream:
             self._group = group
             self._check()
 
-    def _send_packets(self, store: Store, place: int) -> None:
+    def _run_sender(self, store: Store, place: int) -> None:
         store = self._meet_peer(store, place)
         self._join_peer(store, place)
-        self._start(self._receive_packets)
+        self._start(self._run_receiver)
         if self._tensors is not None:
             self._start(self._tensors.run_sender, self._group, store)
             self._start(self._tensors.run_receiver, self._group, store)
-        while (item := self._outgoing.get()) is not None:
-            packet, size = item
-            sending = self._group.send([packet.tensor[: _PREFIX + size]], self._peer, _DATA_TAG)
-            sending.wait(UNTIL_ABORTED)
-            with self._changed:
-                self._unsent -= 1
-                self._unsent_bytes -= size
-                self._spare.append(packet)
-                self._changed.notify_all()
+        self._outbox.run(self._group)
 
-    def _receive_packets(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: len(self._incoming) < _WINDOW or self._aborted)
-                self._check()
-                packet = self._take_packet()
-            self._group.recv([packet.tensor], self._peer, _DATA_TAG).wait(UNTIL_ABORTED)
-            size = int.from_bytes(packet.memory[:_PREFIX], "little")
-            if size == 0:
-                if self._tensors is not None:
-                    self._tensors.finish_receiving()
-                self._end("the connection was closed")
-                self.abort()
-                return
-            self._file(packet, size)
-
-    def _file(self, packet: _Packet, size: int) -> None:
-        if size > _PAYLOAD:
-            raise ConnectionError(f"a packet claims {size} bytes")
-        with self._changed:
-            last = self._incoming[-1] if self._incoming else None
-            if last is not None and size <= min(_SMALL, len(last.memory) - last.end):
-                last.memory[last.end : last.end + size] = packet.memory[_PREFIX : _PREFIX + size]
-                last.end += size
-                self._spare.append(packet)
-            else:
-                packet.start, packet.end = _PREFIX, _PREFIX + size
-                self._incoming.append(packet)
-            self._changed.notify_all()
+    def _run_receiver(self) -> None:
+        self._inbox.run(self._group)
+        if self._tensors is not None:
+            self._tensors.finish_receiving()
+        self._end("the connection was closed")
+        self.abort()

@@ -1,0 +1,63 @@
+/* The keys of a message's top-level dict, and the choice among its entries. */
+#include "binding/message/reader.h"
+
+#include "binding/program/program.h"
+
+static PyObject *key_of(const gw_entry *entry) {
+    gw_term_reader reader = {.cursor = gw_cursor_over(entry->terms)};
+    return entry->has_plain_key ? gw_read_term(&reader) : Py_NewRef(Py_Ellipsis);
+}
+
+static PyObject *list_keys(const gw_message *self, gw_entries *found) {
+    gw_error error;
+    if (gw_raise(gw_list_entries(&self->metadata, found, &error), &error) < 0) {
+        return NULL;
+    }
+    GW_OWNED *keys = found->is_dict ? PyList_New(0) : Py_NewRef(Py_None);
+    for (size_t i = 0; keys != NULL && i < found->entries.count; i++) {
+        if (gw_append(keys, key_of(&found->entries.items[i])) < 0) {
+            return NULL;
+        }
+    }
+    return gw_steal(&keys);
+}
+
+PyObject *gw_message_keys(PyObject *object, PyObject *Py_UNUSED(none)) {
+    gw_entries found = {0};
+    PyObject *keys = list_keys((gw_message *)object, &found);
+    GW_RELEASE(found.entries);
+    return keys;
+}
+
+static int select_entries(gw_message *self, gw_entries *found, PyObject *chosen, bool graph) {
+    gw_error error;
+    GW_CHECK(gw_raise(gw_list_entries(&self->metadata, found, &error), &error));
+    if (!found->is_dict || (size_t)PyList_Size(chosen) != found->entries.count || self->consumed ||
+        self->subset.object.size > 0) {
+        PyErr_SetString(PyExc_ValueError, "expected a flag for each key of an unread dict, once");
+        return -1;
+    }
+    for (size_t i = 0; i < found->entries.count; i++) {
+        found->entries.items[i].is_chosen = PyList_GetItem(chosen, (Py_ssize_t)i) == Py_True;
+    }
+    const gw_status status =
+        gw_take_subset(&self->header, &self->metadata, found, graph, &self->subset, &error);
+    /* Half a subset could leave a tensor's chunks unread. */
+    self->consumed = status != GW_OK;
+    return gw_raise(status, &error);
+}
+
+PyObject *gw_message_select(PyObject *object, PyObject *arguments) {
+    gw_message *self = (gw_message *)object;
+    PyObject *chosen = NULL;
+    int graph = 0;
+    int can_seek = 0;
+    if (!PyArg_ParseTuple(arguments, "O!pp", &PyList_Type, &chosen, &graph, &can_seek)) {
+        return NULL;
+    }
+    self->can_seek = can_seek;
+    gw_entries found = {0};
+    const int result = select_entries(self, &found, chosen, graph);
+    GW_RELEASE(found.entries);
+    return result < 0 ? NULL : PyBool_FromLong(self->subset.needs_graph);
+}
