@@ -382,6 +382,10 @@ static PyObject *channel_readinto(channel_object *self, PyObject *target) {
     return done ? PyLong_FromSize_t(size) : NULL;
 }
 
+bool gw_is_native_channel(PyObject *object) {
+    return Py_TYPE(object) == gw_state.types.channel && ((channel_object *)object)->descriptor >= 0;
+}
+
 int gw_channel_init(PyObject *module) {
     static PyMethodDef methods[] = {
         {"send", (PyCFunction)channel_send, METH_VARARGS,

@@ -112,7 +112,7 @@ int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner) {
         .stream = {.move = writing ? move_out : move_in,
                    .context = self,
                    .stage = stage,
-                   .piece_size = Py_TYPE(file) == gw_state.types.channel ? GW_LINK_PIECE_SIZE : 0},
+                   .piece_size = gw_is_native_channel(file) ? GW_LINK_PIECE_SIZE : 0},
         .file = file,
         .owner = owner,
     };

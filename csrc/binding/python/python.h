@@ -205,6 +205,9 @@ typedef struct {
 int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner);
 void gw_file_release(gw_file *self);
 
+/* Whether it is a Channel whose stream is not written in Python, where each piece costs more. */
+bool gw_is_native_channel(PyObject *object);
+
 /* Moves a file that is being read, and can seek, ahead to a position of its stream. */
 GW_CHECKED gw_status gw_file_skip_to(gw_file *self, uint64_t position);
 
