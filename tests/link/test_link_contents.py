@@ -318,3 +318,18 @@ def test_ctrl_c_ends_a_wait_over_a_group_and_leaves_the_job_s_own(tmp_path):
     run = interrupt_after_quick_steps
     with Peer(run, 0, tmp_path) as first, Peer(run, 1, tmp_path) as second:
         assert (first.exit_status(), second.exit_status()) == (0, 0)
+
+
+def close_at_the_same_moment(pipe, rank, folder):
+    join_group(rank, 2, folder / "store")
+    for lag in range(30):
+        with gw.Link.from_group(1 - rank) as link:
+            link.send(rank)
+            assert link.recv() == 1 - rank
+            time.sleep(rank * lag / 1000)
+
+
+def test_a_goodbye_that_comes_too_late_over_a_group_is_no_lost_message(tmp_path):
+    run = close_at_the_same_moment
+    with Peer(run, 0, tmp_path) as first, Peer(run, 1, tmp_path) as second:
+        assert (first.exit_status(), second.exit_status()) == (0, 0)

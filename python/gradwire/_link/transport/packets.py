@@ -89,10 +89,10 @@ class Outbox:
     def write(self, source: memoryview) -> int:
         if self.is_blocked:
             return 0
-        if self.ending is None:
-            size = self._add(source[:_PAYLOAD])
         if self.ending is not None:
             raise ConnectionError(self.ending)
+        # Bytes that gloo refuses count as written and not sent, so only the next write raises.
+        size = self._add(source[:_PAYLOAD])
         # A large packet's memory should come back while it is still in the cache.
         if size > _SMALL or len(self._posted) >= _WINDOW // 2:
             self._calls.put(None)
