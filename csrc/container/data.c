@@ -80,7 +80,7 @@ static gw_status move_across_chunks(walk *self, uint8_t *memory, size_t size) {
 static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
     walk *self = context;
     gw_stream *stream = self->job->stream;
-    if (stream == NULL) {
+    if (stream == NULL || memory == NULL) {
         return move_across_chunks(self, memory, size);
     }
     const size_t piece_size = stream->piece_size == 0 ? GW_FILE_PIECE_SIZE : stream->piece_size;
