@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import enum
 import fcntl
-import gc
 import io
 import os
 import threading
@@ -407,15 +406,19 @@ def test_extra_does_not_depend_on_the_file_through_a_part_that_is_left_out(file)
     assert_bit_equal(extra, model.weight.grad)
 
 
-def test_weights_load_without_the_classes_of_the_optimizer_s_state(file):
+def save_with_an_enum_of_this_process(file):
     phases = enum.Enum("Phases", "EARLY", module="a_library_that_is_absent")
-    model, fresh = nn.Linear(4, 2), nn.Linear(4, 2)
+    model = nn.Linear(4, 2)
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.state[model.weight]["phase"] = collections.OrderedDict(now=phases.EARLY)
     gw.save_checkpoint(file, model, optimizer)
-    del phases, optimizer
-    gc.collect()
+    return model.weight.data
+
+
+def test_weights_load_without_the_classes_of_the_optimizer_s_state(file):
+    weight = in_fresh_process(save_with_an_enum_of_this_process, str(file))
+    fresh = nn.Linear(4, 2)
     with pytest.raises(gw.GraphError, match="Phases"):
         gw.load_checkpoint(file, fresh, torch.optim.SGD(fresh.parameters()))
     gw.load_checkpoint(file, fresh)
-    assert_bit_equal(fresh.weight.data, model.weight.data)
+    assert_bit_equal(fresh.weight.data, weight)

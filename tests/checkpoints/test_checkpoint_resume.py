@@ -313,6 +313,7 @@ def test_a_stage_and_its_module_share_checkpoints(tmp_path):
     assert_bit_equal(stage.state_dict(), model.state_dict())
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_lazy_module_takes_its_shape_from_the_file(tmp_path):
     model, other = (nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()) for _ in range(2))
     model(torch.rand(4, 3)).square().sum().backward()

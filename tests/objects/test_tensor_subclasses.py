@@ -71,6 +71,7 @@ def test_a_graph_under_one_is_refused_with_the_remedy():
         gw.dumps(jagged(requires_grad=True) * 2)
 
 
+@pytest.mark.filterwarnings("error:these attributes")
 def test_a_leaf_stays_one_with_its_gradient():
     jagged_loss(x := jagged(requires_grad=True)).backward()
     received = gw.loads(gw.dumps(x))

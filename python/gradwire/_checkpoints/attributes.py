@@ -27,7 +27,7 @@ def _state_on(tensor: Any) -> dict[str, Any]:
     found = {
         name: value
         for name, value in vars(tensor).items()
-        if name not in own and not _torch.is_compiler_mark(name) and _is_all_data(value)
+        if name not in own and not _torch.is_process_local(name) and _is_all_data(value)
     }
     if any(True for _ in tensors_in(found)):
         return found

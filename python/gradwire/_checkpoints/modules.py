@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
@@ -51,6 +52,7 @@ class ModuleMember(Member):
             f"{path}.{key}".lstrip("."): _plain_number(value)
             for path, module in self._layers
             if _torch.wrapped_child(module) is None and not remotes.is_far_module(module)
+            if not isinstance(module, LazyModuleMixin)  # It sets its own at its first call.
             for key, value in vars(module).items()
             if issubclass(type(value), numbers.Real) and type(value) is not bool
         }

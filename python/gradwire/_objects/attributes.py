@@ -23,7 +23,7 @@ _OWN = (KEPT_ALIVE, PART_OF)
 
 
 def _is_local(name: str) -> bool:
-    return name in _OWN or _torch.is_compiler_mark(name)
+    return name in _OWN or _torch.is_process_local(name)
 
 
 def _encode(value: Any) -> _C.Encoder | None:

@@ -239,7 +239,7 @@ def _own_attributes(value: Tensor) -> list[str]:
         if name in made
         or name == _torch.PARAMETER_MARK
         or hasattr(type(value), name)
-        or _torch.is_compiler_mark(name)
+        or _torch.is_process_local(name)
     ]
 
 

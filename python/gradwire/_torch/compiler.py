@@ -45,8 +45,3 @@ def break_graphs_at(cls: type) -> None:
 def compiler_is_loaded() -> bool:
     """Importing it takes seconds, and nothing can have been compiled before."""
     return "torch._dynamo" in sys.modules
-
-
-def is_compiler_mark(name: str) -> bool:
-    """Whether an attribute of a tensor is the compiler's, which is of no use to another process."""
-    return name.startswith("_dynamo_")

@@ -98,3 +98,8 @@ def as_number(tensor: Tensor) -> object:
 
 def constant_named(name: str) -> object:
     return getattr(torch, name, None)
+
+
+def is_process_local(attribute: str) -> bool:
+    """Whether an attribute of a tensor is the compiler's mark, or torch's cache of its sizes."""
+    return attribute.startswith("_dynamo_") or attribute.endswith(("_capsule", "_capsule_len"))
