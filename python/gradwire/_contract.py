@@ -273,6 +273,9 @@ class ModuleTraceCallbacks(Protocol):
     def examine_node(self, kind: int, node: Node, /) -> bool:
         """False if the node is not the op's own, so that the next op of this kind is asked."""
 
+    def note_arguments(self, values: list[int], args: Any, kwargs: Any, /) -> None:
+        """A call of the model itself has ended. `values` are those of its arguments."""
+
     def keep_input(self, value: int, /) -> None: ...
 
     def keep_results(self, overload: Overload, argument: int, first: int, count: int, /) -> None:

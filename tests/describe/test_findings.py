@@ -1,6 +1,8 @@
 """What a description says is wrong with a network's values, and what it must let pass."""
 
 import json
+import linecache
+import os
 
 import pytest
 import torch
@@ -17,8 +19,13 @@ def findings_of(model, x, kind):
     description = gw.describe(record)
     json.dumps(description.to_dict(), allow_nan=False)
     found = [finding for finding in description.findings if finding.kind == kind]
-    assert all(finding.text in str(description) for finding in found)
+    assert all(finding.text in " ".join(str(description).split()) for finding in found)
+    assert all(f"{os.path.basename(each.file)}:{each.line}." in each.text for each in found)
     return found
+
+
+def source_of(finding):
+    return linecache.getline(finding.file, finding.line).strip()
 
 
 class Logarithm(nn.Module):
@@ -30,7 +37,8 @@ def test_the_first_nan_and_the_first_infinity():
     model = nn.Sequential(nn.Tanh(), Logarithm(), nn.Linear(3, 3))
     x = torch.tensor([[1.0, -1.0, -2.0], [1.0, 0.0, 1.0]])
     (nan,), (infinity,) = findings_of(model, x, "nan"), findings_of(model, x, "infinity")
-    assert nan.text == "The first NaN is in the output of log (op 1) in 1: 2 of 6 values."
+    assert nan.text.startswith("The first NaN is in the output of log (op 1) in 1: 2 of 6 values")
+    assert source_of(nan) == "return x.log()"
     assert (infinity.op.name, infinity.op.call.path) == ("log", "1")
 
 
@@ -40,7 +48,7 @@ def test_a_gradient_that_stops_being_finite():
             return x.abs().sqrt() * 2
 
     (finding,) = findings_of(Root(), torch.zeros(2, requires_grad=True), "non-finite gradient")
-    assert finding.op.name == "sqrt"
+    assert (finding.op.name, source_of(finding)) == ("sqrt", "return x.abs().sqrt() * 2")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +87,8 @@ def test_a_gradient_that_arrives_spoiled_is_not_blamed_on_a_layer():
         output = model(torch.ones(1, 2))
     (output * torch.nan).sum().backward()
     description = gw.describe(record)
-    (finding,) = description.findings
+    loss, finding = description.findings
+    assert loss.value.role == "loss"
     assert finding.value is description[""].outputs[0]
     assert "from outside" in finding.text
     assert " nan\n" in str(description)
@@ -125,3 +134,92 @@ def test_dead_units_of_relu6():
 def test_a_faint_side_branch_is_no_vanishing_gradient():
     model = nn.Sequential(nn.Linear(4, 4), Running(lambda x: x + x.sin() * 1e-9))
     assert findings_of(model, torch.randn(2, 4), "vanishing gradient") == []
+
+
+def test_dead_units_of_many_layers_are_one_finding():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.ReLU()) for _ in range(4)))
+    for (layer, _), dead in zip(model, (1, 0, 3, 2), strict=True):
+        layer.bias.data = torch.tensor([-1e6] * dead + [1e3] * (6 - dead))
+        layer.weight.data *= 1e-3
+    (finding,) = findings_of(model, torch.randn(8, 6), "dead units")
+    assert finding.text.startswith("6 of 24 units are zero for the whole batch, in 3 of 4")
+    assert (finding.op.call.path, finding.op.dead_units) == ("2.1", 3)
+
+
+def recorded(model, x):
+    """Its output, and a function that describes it both by its record and by its graph."""
+    with gw.record(model, values=True) as record:
+        output = model(x)
+    return output, lambda: [gw.describe(record), gw.describe(output)]
+
+
+@pytest.mark.parametrize("way", ["backward", "grad", "list"])
+def test_a_nan_loss_outside_the_record_is_found_though_its_gradient_is_finite(way):
+    model = nn.Linear(4, 8)
+    output, descriptions = recorded(model, torch.randn(8, 4))
+    assert [each.findings for each in descriptions()] == [[], []]
+    loss = output.log().sum()
+    if way == "backward":
+        loss.backward(retain_graph=True)
+    elif way == "grad":
+        torch.autograd.grad(loss, model.weight, retain_graph=True)
+    else:
+        torch.autograd.backward([output.sum(), loss], retain_graph=True)
+    for description in descriptions():
+        (finding,) = description.findings
+        assert (finding.kind, finding.op) == ("nan", None)
+        assert "the loss, which was computed outside the record" in finding.text
+        assert "retain_graph=True" in source_of(finding)
+        assert finding.text in description.to_html()
+
+
+def test_a_nan_loss_inside_the_record_is_blamed_on_its_op():
+    with gw.record(values=True) as record:
+        loss = (-torch.ones(2, requires_grad=True)).log().sum()
+    loss.backward()
+    assert [finding.op.name for finding in gw.describe(record).findings] == ["log"]
+
+
+@pytest.mark.parametrize("change", ["step", "data", "another pass", "input"])
+def test_what_changed_after_the_pass_is_not_blamed(change):
+    model, x = nn.Linear(4, 8), torch.randn(8, 4, requires_grad=True)
+    output, descriptions = recorded(model, x)
+    output.sum().backward()
+    if change == "step":
+        torch.optim.SGD(model.parameters(), torch.inf).step()
+    elif change == "another pass":
+        (model(x) * torch.nan).sum().backward()
+    else:
+        (x if change == "input" else model.weight).data.fill_(torch.nan)
+    by_record, by_graph = descriptions()
+    assert by_record.findings == by_graph.findings == []
+    assert "Not finite now" in by_graph.notes[0]
+
+
+def test_a_gradient_that_was_spoiled_before_the_pass_is_not_blamed_on_it():
+    model = nn.Linear(4, 8)
+    model.weight.grad = torch.full((8, 4), torch.nan)
+    output, descriptions = recorded(model, torch.randn(8, 4))
+    output.sum().backward()
+    for description in descriptions():
+        assert description.findings == []
+        assert "the .grad of weight" in description.notes[0]
+
+
+def test_a_weight_that_was_spoiled_is_blamed_though_it_has_been_mended():
+    model = nn.Linear(4, 8)
+    model.weight.data[0, 0] = torch.nan
+    _, descriptions = recorded(model, torch.randn(8, 4))
+    model.reset_parameters()
+    for description in descriptions():
+        (finding,) = description.findings
+        assert (finding.value.name, source_of(finding)) == ("weight", "output = model(x)")
+
+
+def test_a_weight_s_spoiled_gradient_is_found_after_zero_grad():
+    model = nn.Linear(1, 1)
+    output, descriptions = recorded(model, torch.full((1, 1), 1e30))
+    output.backward(torch.full((1, 1), 1e30))
+    model.zero_grad()
+    for description in descriptions():
+        assert [finding.kind for finding in description.findings] == ["non-finite gradient"]

@@ -130,6 +130,31 @@ def test_a_finding_leads_to_its_op(browser, show):
     assert find(browser, ".selected.flagged")[0].get_attribute("aria-label") == "threshold"
 
 
+def test_the_charts_show_the_layers_that_are_not_finite(browser, show):
+    model = nn.Sequential(
+        nn.Linear(2, 2), nn.Tanh(), nn.Threshold(2, float("nan")), nn.Linear(2, 2)
+    )
+    show(described(model, torch.randn(3, 2)).to_html())
+    bars = find(browser, ".profile.activation rect")
+    assert [bar.get_attribute("class") == "spoiled" for bar in bars] == [False, False, True, True]
+    assert len(find(browser, ".profile.gradient .spoiled")) == 2
+    bars[2].click()
+    assert find(browser, ".selected")[0].get_attribute("aria-label") == "2"
+
+
+def test_the_graph_fits_the_window_and_names_its_input(browser, show):
+    show(described(*(make() for make in DESCRIBED["resnet18"])).to_html())
+    assert find(browser, "#v0")[0].get_attribute("aria-label") == "input"
+    assert "Inputs\ninput" in find(browser, "#details")[0].text
+    find(browser, "#expand")[0].click()
+    overflows = (
+        "const view = document.getElementById('view'); return view.scrollHeight > view.clientHeight"
+    )
+    for expected in (False, True, False):
+        find(browser, "#fit")[0].click()
+        assert browser.execute_script(overflows) == expected
+
+
 def test_names_stay_text_in_a_page(browser, show):
     show(gw.describe(hostile_message()).to_html())
     search(browser, "onerror")

@@ -7,6 +7,7 @@
 #include <structmember.h>
 
 enum {
+    ROOT_MODULE = 0,
     MAX_DEPTH = 8 /* Of the containers in which a module's tensors are looked for. */
 };
 
@@ -134,7 +135,8 @@ static int enter(gw_module_trace *self, uint32_t module, PyObject *arguments) {
 
 /* A call that was never entered is ignored: it began before the trace did, or an earlier hook
  * failed. */
-static int leave(gw_module_trace *self, uint32_t module, PyObject *keywords, PyObject *output) {
+static int leave(gw_module_trace *self, uint32_t module, PyObject *arguments, PyObject *keywords,
+                 PyObject *output) {
     if (self->call == GW_NO_CALL) {
         return 0;
     }
@@ -149,7 +151,12 @@ static int leave(gw_module_trace *self, uint32_t module, PyObject *keywords, PyO
     GW_CHECK(collect_values(self, keywords, call.inputs, 0));
     GW_CHECK(collect_values(self, output, call.outputs, 0));
     self->call = (int32_t)PyLong_AsLong(call.parent);
-    return 0;
+    /* After an exception, torch passes no keywords. */
+    if (module != ROOT_MODULE || self->call != GW_NO_CALL || !PyDict_Check(keywords)) {
+        return 0;
+    }
+    return gw_discard(GW_INVOKE((PyObject *)self, ModuleTraceCallbacks, note_arguments, call.inputs,
+                                arguments, keywords));
 }
 
 /* Both hooks are global, so they hear of every module in every thread. */
@@ -179,8 +186,9 @@ static PyObject *module_trace_leave(PyObject *object, PyObject *packed) {
         return NULL;
     }
     const uint32_t index = module_index(self, module);
-    return index != GW_NO_INDEX && leave(self, index, keywords, output) < 0 ? NULL
-                                                                            : Py_NewRef(Py_None);
+    return index != GW_NO_INDEX && leave(self, index, arguments, keywords, output) < 0
+               ? NULL
+               : Py_NewRef(Py_None);
 }
 
 /* Asking a view whose base has changed for its node makes it a new one. That would come sooner than

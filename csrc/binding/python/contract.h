@@ -35,6 +35,7 @@
     X(LifterCallbacks, explain_change) \
     X(ModuleTraceCallbacks, shape_of) \
     X(ModuleTraceCallbacks, examine_node) \
+    X(ModuleTraceCallbacks, note_arguments) \
     X(ModuleTraceCallbacks, keep_input) \
     X(ModuleTraceCallbacks, keep_results) \
     X(ModuleTraceCallbacks, watch_gradient) \

@@ -37,6 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--ops", action="store_true", help="show the ops inside each layer")
     parser.add_argument("--depth", type=int, help="show modules only down to this depth")
+    parser.add_argument(
+        "--full", action="store_true", help="fold no rows of the table, and let it be of any width"
+    )
     parser.set_defaults(usage_error=parser.error)
 
 
@@ -62,7 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _render(description: "Description", kind: str, arguments: argparse.Namespace) -> bytes:
     if kind == "txt":
-        return f"{description.to_table(ops=arguments.ops, depth=arguments.depth)}\n".encode()
+        table = description.to_table(ops=arguments.ops, depth=arguments.depth, full=arguments.full)
+        return f"{table}\n".encode()
     if kind == "json":
         return f"{json.dumps(description.to_dict())}\n".encode()
     if kind == "html":

@@ -8,19 +8,22 @@ after the reading depends on the kind of source.
 - `network`: the model.
 - `sources`: a reader for each kind of source, which fills in what that source knows.
 - `analysis`: derives the rest, such as the tree of calls, their totals and the cost of each cut.
-- `statistics` sums up one tensor, and `findings` looks for NaNs, dead units and the like.
+- `flops` counts one op's work, and `statistics` sums up one tensor.
+- `findings`: looks for NaNs, dead units and the like.
 - `views`: shows a network as a table, rows of data, Graphviz source or a page.
 - `description`: `Description`, the public class over all of these.
 """
 
 import mmap
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from gradwire._capture.recorder.record import Record
 from gradwire._describe.description import Description
+from gradwire._describe.sources.example import example_of, read_call
 from gradwire._describe.sources.message import read_message
 from gradwire._describe.sources.nodes import read_nodes
 from gradwire._describe.sources.record import read_record
@@ -36,7 +39,10 @@ __all__ = ["Description", "describe"]
 
 def describe(
     source: Any,
+    example_args: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
     *,
+    values: bool = False,
     model: nn.Module | None = None,
     key: Key | None = None,
     limits: Limits | None = None,
@@ -44,14 +50,24 @@ def describe(
     """Joins a network's topology, modules, shapes, settings and values in one description.
 
     Args:
-        source: A record; a tensor, or any nesting of tensors; a stage, or a sequence of them;
-            or a message, as a path, a binary file or bytes. No op of a stage or a message is run.
+        source: A model; a record; a tensor, or any nesting of tensors; a stage, or a sequence of
+            them; or a message, as a path, a binary file or bytes. No op of a message is run, nor
+            of a stage that is given no example.
+        example_args, example_kwargs: For a model, what to call it with. Its buffers and the random
+            state are left as they were.
+        values: For a model, keeps its activations, as `record` does.
         model: For tensors that were computed with no record: names their parameters, and the
             modules that those reveal.
         key, limits: For a message, as in `load`.
     """
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if example_args is not None or example_kwargs is not None:
+        if not isinstance(source, nn.Module):
+            raise TypeError(f"example arguments are for an nn.Module, not {type(source).__name__}")
+        return Description(read_call(source, example_of(example_args, example_kwargs), values))
+    if values:
+        raise TypeError("values=True is for a model and its example. Otherwise pass it to record")
     if isinstance(source, Record):
         return Description(read_record(source))
     if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
@@ -66,8 +82,8 @@ def describe(
         return Description(read_stages(parts))
     if isinstance(source, nn.Module):
         raise TypeError(
-            "a module has no topology until it runs: call it inside "
-            "`with gradwire.record(model) as record:`, and describe the record"
+            "a module has no topology until it runs: pass example arguments, as in "
+            "`describe(model, (x,))`, or describe a `gradwire.record(model)` of a call"
         )
     tensors = list(tensors_in(source))
     if not tensors:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, groupby
 
 from gradwire._describe.network import (
@@ -17,6 +17,8 @@ from gradwire._describe.network import (
     Value,
 )
 
+SizeOf = Callable[[Value], int | None]
+
 _PRODUCT = re.compile(r"(?:(\d{1,18})\*)?[A-Za-z_][\w.\[\]']*(?:\*[A-Za-z_][\w.\[\]']*)*")
 
 
@@ -27,7 +29,9 @@ def complete(network: Network) -> None:
     _build_tree(network)
     _find_settings(network)
     _find_ports(network, weights)
-    _price_cuts(network, weights)
+    prices = crossing_bytes(network, bytes_of) if network.calls else []
+    for call in network.calls:
+        call.cut_bytes = None if call.end is None else prices[call.end - 1]
 
 
 def _find_constants(network: Network) -> None:
@@ -99,6 +103,8 @@ def _build_tree(network: Network) -> None:
             call.end = op.index + 1
             if op.saved_bytes is not None:
                 call.saved_bytes = (call.saved_bytes or 0) + op.saved_bytes
+            if op.flops is not None:
+                call.flops = (call.flops or 0) + op.flops
             for value in parameters:
                 if (call, value) not in used:
                     used.add((call, value))
@@ -146,7 +152,7 @@ def _find_ports(network: Network, weights: dict[Value, Value]) -> None:
         call.inputs, call.outputs = list(inputs[call]), list(outputs[call]) or last
 
 
-def _bytes_of(value: Value) -> int | None:
+def bytes_of(value: Value) -> int | None:
     """Where a stage has free sizes, each is taken as 1."""
     if value.bytes is not None or value.shape is None:
         return value.bytes
@@ -158,10 +164,12 @@ def _bytes_of(value: Value) -> int | None:
     return Value(shape, value.dtype).bytes
 
 
-def _price_cuts(network: Network, weights: dict[Value, Value]) -> None:
-    """Each run of the model is priced by itself, whatever ran before and after it."""
-    if not network.calls:
-        return
+def crossing_bytes(network: Network, size_of: SizeOf) -> list[int | None]:
+    """For each op, the sum of the sizes of what would cross a cut after it.
+
+    Each run of the model is priced by itself, whatever ran before and after it.
+    """
+    weights = weights_behind(network)
     runs: dict[Call | None, Call | None] = {None: None}
     for call in network.calls:
         is_run = call.parent is None and not call.path and not call.inferred
@@ -170,13 +178,16 @@ def _price_cuts(network: Network, weights: dict[Value, Value]) -> None:
     last_uses |= dict.fromkeys(network.outputs, len(network.ops))
     prices: list[int | None] = []
     for run, ops in groupby(network.ops, lambda op: runs[op.call]):
-        prices += _prices(list(ops), set(run.inputs if run else ()), last_uses, weights)
-    for call in network.calls:
-        call.cut_bytes = None if call.end is None else prices[call.end - 1]
+        prices += _prices(list(ops), set(run.inputs if run else ()), last_uses, weights, size_of)
+    return prices
 
 
 def _prices(
-    ops: list[Op], given: set[Value], last_uses: dict[Value, int], weights: dict[Value, Value]
+    ops: list[Op],
+    given: set[Value],
+    last_uses: dict[Value, int],
+    weights: dict[Value, Value],
+    size_of: SizeOf,
 ) -> list[int | None]:
     """The bytes that cross after each op: what is made or given before it, and used later."""
     spans: dict[Value, tuple[int, int]] = {}
@@ -189,7 +200,7 @@ def _prices(
     sizes, unsized = [0] * (len(ops) + 1), [0] * (len(ops) + 1)
     for value, (start, end) in spans.items():
         if start < end and value not in weights:
-            changes, amount = (unsized, 1) if (size := _bytes_of(value)) is None else (sizes, size)
+            changes, amount = (unsized, 1) if (size := size_of(value)) is None else (sizes, size)
             changes[start] += amount
             changes[end] -= amount
     totals = zip(accumulate(sizes[:-2]), accumulate(unsized[:-2]), strict=True)

@@ -38,6 +38,12 @@ class Description:
         """What the source could not tell."""
         return self._network.notes
 
+    @property
+    def flops(self) -> int | None:
+        """The floating-point operations of the forward. Only a model or a record tells them."""
+        total: int | None = data.totals_of(self._network)["flops"]
+        return total
+
     @cached_property
     def findings(self) -> list[findings.Finding]:
         """The first NaN and infinity, dead units and vanishing gradients, if values were kept."""
@@ -60,9 +66,12 @@ class Description:
 
     __iter__ = None
 
-    def to_table(self, *, ops: bool = False, depth: int | None = None) -> str:
-        """A row for each module call down to `depth`, or with `ops`, for each op too."""
-        return table.to_table(self._network, self.findings, ops, depth)
+    def to_table(self, *, ops: bool = False, depth: int | None = None, full: bool = False) -> str:
+        """A row for each module call down to `depth`, or with `ops`, for each op too.
+
+        It folds repeated layers and fits 120 columns, unless it is `full`.
+        """
+        return table.to_table(self._network, self.findings, ops, depth, full)
 
     def to_dict(self, *, tensors: bool = False) -> dict[str, Any]:
         """Lists of rows, for JSON and pandas. `tensors` adds the values themselves, as lists."""

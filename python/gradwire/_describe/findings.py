@@ -1,11 +1,13 @@
 """What is wrong with a network's values: NaNs, infinities, dead units and vanishing gradients."""
 
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradwire import _torch
+from gradwire._capture.modules.surroundings import Line
 from gradwire._describe.analysis import weights_behind
-from gradwire._describe.network import CONSTANT, PARAMETER, Network, Op, Value
+from gradwire._describe.network import CONSTANT, LOSS, PARAMETER, Network, Op, Value
 from gradwire._describe.statistics import Statistics, numbers_of
 from gradwire._format.inspection.text import count_text
 
@@ -26,13 +28,49 @@ class Finding(NamedTuple):
     op: Op | None
     value: Value
     text: str
+    file: str | None
+    line: int | None
+
+
+def line_text(line: Line | None) -> str | None:
+    """A library's path is given from its package on, and any other from the current folder."""
+    if line is None:
+        return None
+    path = line[0].rpartition("-packages/")[2].removeprefix(os.path.join(os.getcwd(), ""))
+    return f"{path}:{line[1]}"
+
+
+def _finding(
+    kind: str, op: Op | None, value: Value, text: str, line: Line | None, lead: str = ", at"
+) -> Finding:
+    """`lead` joins the line to the text."""
+    text += "." if line is None else f"{lead} {line_text(line)}."
+    return Finding(kind, op, value, text, *(line or (None, None)))
+
+
+def _line_of(op: Op) -> Line | None:
+    return next((value.line for value in op.outputs if value.line), None)
+
+
+def _first_line_with(value: Value, network: Network) -> Line | None:
+    """A weight has no line of its own, and neither has a view of one."""
+    if value.line is not None:
+        return value.line
+    reached = {value}
+    for op in network.ops:
+        if not reached.isdisjoint(op.inputs):
+            if line := _line_of(op):
+                return line
+            reached.update(op.outputs)
+    return None
 
 
 def find(network: Network) -> list[Finding]:
     if all(value.activation is None for value in network.values):
         return []
     with _torch.unobserved():
-        # Dead units may be many, and must not crowd out the rest.
+        for value in _masks(network):
+            value.is_mask = True
         checks = _first_non_finite, _first_non_finite_gradient, _vanishing, _dead_units
         return [finding for check in checks for finding in check(network)]
 
@@ -40,6 +78,8 @@ def find(network: Network) -> list[Finding]:
 def _place(value: Value) -> str:
     if value.producer is not None:
         return f"the output of {value.producer.label}"
+    if value.role == LOSS:
+        return "the loss, which was computed outside the record"
     return f"the {value.role} {value.name or f'of shape {value.shape}'}"
 
 
@@ -80,14 +120,17 @@ def _masks(network: Network) -> set[Value]:
 
 
 def _first_non_finite(network: Network) -> Iterator[Finding]:
-    masks = _masks(network)
     for kind, name, field in (("nan", "NaN", "nans"), ("infinity", "infinity", "infinities")):
         for value in network.values:
             statistics = value.activation_statistics
             count = getattr(statistics, field, 0)
-            if statistics and count and (kind == "nan" or value not in masks):
-                text = f"The first {name} is in {_place(value)}: {_share(count, statistics)}."
-                yield Finding(kind, value.producer, value, text)
+            if statistics and count and (kind == "nan" or not value.is_mask):
+                text = f"The first {name} is in {_place(value)}: {_share(count, statistics)}"
+                verb = "Its backward is called" if value.role == LOSS else "It is first used"
+                line, lead = _first_line_with(value, network), f". {verb} at"
+                yield _finding(
+                    kind, value.producer, value, text, line, ", at" if value.producer else lead
+                )
                 break
 
 
@@ -104,9 +147,17 @@ def _first_non_finite_gradient(network: Network) -> Iterator[Finding]:
             if statistics and (count := statistics.nans + statistics.infinities):
                 text = (
                     f"The first gradient that is not finite is that of {_place(value)}: "
-                    f"{_share(count, statistics)}. It comes from {_sources(users.get(value, []))}."
+                    f"{_share(count, statistics)}. It comes from {_sources(users.get(value, []))}"
                 )
-                yield Finding("non-finite gradient", op, value, text)
+                line = _line_of(op) or _first_line_with(value, network)
+                yield _finding(
+                    "non-finite gradient",
+                    op,
+                    value,
+                    text,
+                    line,
+                    ", at" if value in users else ". The value is made at",
+                )
                 return
 
 
@@ -135,15 +186,28 @@ def _is_rectifier(op: Op) -> bool:
 
 
 def _dead_units(network: Network) -> Iterator[Finding]:
+    """One finding for all rectifiers, since a trained network has a few in most of its layers."""
+    widths: dict[Op, int] = {}
     for op in network.ops:
         numbers = numbers_of(op.outputs[0].activation) if _is_rectifier(op) else None
         if numbers is None or numbers.dim() < 2 or numbers.numel() == 0:
             continue
         units = numbers.movedim(_unit_dimension(op, numbers.dim()), 0).flatten(1)
-        dead = int((units == 0).all(1).sum())
-        if dead and units.shape[1] >= _FEWEST_SAMPLES:
-            text = f"{dead:,} of {len(units):,} units of {op.label} are zero for the whole batch."
-            yield Finding("dead units", op, op.outputs[0], text)
+        if units.shape[1] >= _FEWEST_SAMPLES:
+            op.dead_units, widths[op] = int((units == 0).all(1).sum()), len(units)
+    dead = {op: op.dead_units for op in widths if op.dead_units}
+    if not dead:
+        return
+    worst = max(dead, key=lambda op: dead[op] / widths[op])
+    text = f"{dead[worst]:,} of {widths[worst]:,} units of {worst.label}"
+    if len(dead) == 1:
+        text += " are zero for the whole batch"
+    else:
+        text = (
+            f"{sum(dead.values()):,} of {sum(widths.values()):,} units are zero for the whole "
+            f"batch, in {len(dead):,} of {len(widths):,} rectifiers. The largest share is {text}"
+        )
+    yield _finding("dead units", worst, worst.outputs[0], text, _line_of(worst))
 
 
 def _vanishing(network: Network) -> Iterator[Finding]:
@@ -167,6 +231,6 @@ def _vanishing(network: Network) -> Iterator[Finding]:
         op, value, ratio = faded[0]
         text = (
             f"The gradient vanishes at {_place(value)}: its norm is {ratio:.1g} of the largest "
-            f"after it. It is below {_VANISHED:.0e} of that at {count_text(len(faded), 'layer')}."
+            f"after it. It is below {_VANISHED:.0e} of that at {count_text(len(faded), 'layer')}"
         )
-        yield Finding("vanishing gradient", op, value, text)
+        yield _finding("vanishing gradient", op, value, text, value.line, ". It runs at")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire._capture.modules.surroundings import Line
 from gradwire._describe.statistics import Statistics, statistics_of
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.outline import NO_CALL, Outline
 
 INPUT, PARAMETER, BUFFER = "input", "parameter", "buffer"
-CONSTANT, ACTIVATION, VALUE = "constant", "activation", "value"
+CONSTANT, ACTIVATION, VALUE, LOSS = "constant", "activation", "value", "loss"
 
 # The result of one of these on a weight still counts as that weight.
 REARRANGING = {"_to_copy", "expand", "permute", "t", "transpose", "unsqueeze", "view"}
@@ -41,6 +43,10 @@ class Value:
     producer: Op | None = field(default=None, repr=False)
     activation: Tensor | None = field(default=None, repr=False)
     gradient: Tensor | None = field(default=None, repr=False)
+    line: Line | None = field(default=None, repr=False)
+    """Where it was computed, or for an input, first used. It is known if values were kept."""
+    is_mask: bool = field(default=False, repr=False)
+    """Whether its infinities are meant. The search for findings sets it."""
 
     @cached_property
     def count(self) -> int | None:
@@ -63,6 +69,12 @@ class Value:
     def gradient_statistics(self) -> Statistics | None:
         return statistics_of(self.gradient)
 
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether it has a NaN, or an infinity that is not meant."""
+        found = self.activation_statistics
+        return found is not None and bool(found.nans or (found.infinities and not self.is_mask))
+
 
 @dataclass(eq=False, slots=True)
 class Op:
@@ -79,6 +91,10 @@ class Op:
     watched: bool = True
     """Whether modules were being recorded. If so, a `call` of None means outside all of them."""
     index: int = 0
+    flops: int | None = None
+    """Of its forward."""
+    dead_units: int | None = None
+    """For a rectifier. The search for findings sets it."""
 
     @property
     def label(self) -> str:
@@ -109,6 +125,7 @@ class Call:
     parameters: list[Value] = field(default_factory=list, repr=False)
     """Those that it used, or the calls inside it."""
     saved_bytes: int | None = None
+    flops: int | None = None
     cut_bytes: int | None = None
     """What would be sent if the model were cut after it."""
 
@@ -127,7 +144,11 @@ class Call:
 
     @property
     def parameter_count(self) -> int:
-        return sum(value.count or 0 for value in self.parameters)
+        return count_of(self.parameters)
+
+    @property
+    def trainable_count(self) -> int:
+        return count_of(value for value in self.parameters if value.requires_grad)
 
 
 @dataclass
@@ -179,6 +200,10 @@ class Network:
 
     def call_at(self, index: int) -> Call | None:
         return None if index == NO_CALL else self.calls[index]
+
+
+def count_of(values: Iterable[Value]) -> int:
+    return sum(value.count or 0 for value in values)
 
 
 def value_with(shape: tuple[str, Any], role: str = ACTIVATION) -> Value:

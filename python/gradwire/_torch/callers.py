@@ -1,7 +1,10 @@
 """Reads the call stack, where torch tells a module nothing of why it is being asked."""
 
 import sys
+import threading
 import traceback
+from collections.abc import Iterator
+from types import FrameType
 
 import torch
 
@@ -38,3 +41,29 @@ def in_data_parallel_setup() -> bool:
 
 def in_jit_setup() -> bool:
     return _called_from("torch.jit._trace")
+
+
+def _frames(thread: int) -> Iterator[FrameType]:
+    is_own = thread == threading.get_ident()
+    frame = sys._getframe() if is_own else sys._current_frames().get(thread)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_line(thread: int) -> tuple[str, int] | None:
+    """The file and line of a thread's innermost caller that is neither torch nor gradwire."""
+    for frame in _frames(thread):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "gradwire"):
+            return frame.f_code.co_filename, frame.f_lineno
+    return None
+
+
+def roots_of_backward(thread: int) -> list[torch.Tensor]:
+    """The tensors that a thread is differentiating. The engine tells a hook nothing of them."""
+    names = {torch.autograd.backward.__code__: "tensors", torch.autograd.grad.__code__: "outputs"}
+    calls = [frame for frame in _frames(thread) if frame.f_code in names]
+    # The inner ones are those of activation checkpoints.
+    roots = calls[-1].f_locals[names[calls[-1].f_code]] if calls else ()
+    listed = roots if isinstance(roots, list | tuple) else [roots]
+    return [root for root in listed if isinstance(root, torch.Tensor)]

@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from gradwire import _C, _torch
 from gradwire._capture.modules import observations
 from gradwire._capture.modules.settings import settings_of
+from gradwire._capture.modules.surroundings import Line, Surroundings, copy_of
 from gradwire._contract import ValueShape
 from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline
 
 ORIGIN_KEY = "gradwire.origin"
 """In a node's metadata: its NodeOrigin."""
+
+_DEEPEST_NAME = 3
 
 running: set["ModuleTrace"] = set()
 
@@ -52,6 +55,16 @@ def _effect(overload: Any) -> str:
     return "view" if aliases and not aliases[0].is_write else "own"
 
 
+def _paths(nested: Any, path: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """The id of each tensor, and the keys that lead to it. Nothing of the user's is called."""
+    if isinstance(nested, Tensor):
+        yield id(nested), path
+    elif isinstance(nested, dict | list | tuple) and len(path) < _DEEPEST_NAME:
+        for key, item in dict.items(nested) if isinstance(nested, dict) else enumerate(nested):
+            if isinstance(key, int | str):
+                yield from _paths(item, (*path, key))
+
+
 class ModuleTrace(_C.ModuleTrace):
     shape_of = staticmethod(shape_of)
 
@@ -60,6 +73,9 @@ class ModuleTrace(_C.ModuleTrace):
         self.modules = [(path, type(item), weakref.ref(item)) for path, item in modules]
         self.kinds: dict[int, NodeKind] = {}
         self.observations: dict[int, observations.Observation] = {}
+        self.surroundings = Surroundings()
+        self.given: dict[int, tuple[Any, ...]] = {}
+        """For each value that the model was called with: its position or keyword, and its keys."""
         self._outline: Outline | None = None
         detach = torch.ops.aten.detach.default
         members = [item for _, item in modules]
@@ -111,26 +127,36 @@ class ModuleTrace(_C.ModuleTrace):
             self.kinds[kind] = NodeKind(node.name(), tuple(_torch.saved_tensors_of(node)))
         return True
 
-    def _keep(self, value: int) -> None:
+    def note_arguments(self, values: list[int], args: Any, kwargs: Any) -> None:
+        paths = dict(_paths(dict(enumerate(args)) | kwargs, ()))
+        for value in values:
+            if (path := paths.get(id(self.tensor(value)))) is not None:
+                self.given.setdefault(value, path)
+
+    def _keep(self, value: int, line: Line | None) -> None:
         tensor = self.tensor(value)
         if tensor is not None and not nn.parameter.is_lazy(tensor):
-            self.observations[value] = observations.Observation(observations.copy_of(tensor))
+            self.observations[value] = observations.Observation(copy_of(tensor), line)
 
     def keep_input(self, value: int) -> None:
-        if not isinstance(self.tensor(value), nn.Parameter):
-            self._keep(value)
+        tensor = self.tensor(value)
+        if tensor is not None:
+            self.surroundings.note_leaf(tensor)
+        if not isinstance(tensor, nn.Parameter):
+            self._keep(value, _torch.user_line(self.surroundings.thread))
 
     def keep_results(self, overload: Any, argument: int, first: int, count: int) -> None:
         """Views of weights are left out, and so is memory that nothing has written to yet."""
         effect = _effect(overload)
         source = self.observations.get(argument)
         if effect == "detach" and source is not None:
-            self.observations[first] = observations.Observation(source.activation)
+            self.observations[first] = observations.Observation(source.activation, source.line)
         elif effect == "own" or (effect == "view" and source is not None):
+            line = _torch.user_line(self.surroundings.thread)
             for value in range(first, first + count):
-                self._keep(value)
+                self._keep(value, line)
 
     def watch_gradient(self, value: int, node: Any) -> None:
         tensor = self.tensor(value)
         if tensor is not None and value in self.observations:
-            observations.watch(node, tensor.output_nr, self.observations[value])
+            observations.watch(node, tensor.output_nr, self.observations[value], self.surroundings)

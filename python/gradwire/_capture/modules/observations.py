@@ -6,23 +6,20 @@ import torch
 from torch import Tensor
 
 from gradwire import _torch
+from gradwire._capture.modules.surroundings import Line, Surroundings
 from gradwire._objects.nodes import InternalHook
 
 _KEY = "gradwire.values"
 
 
-def copy_of(tensor: Tensor) -> Tensor:
-    with _torch.unobserved(), torch.no_grad():
-        return tensor.clone()
-
-
 class Observation:
     """One tensor at one moment. Like `.grad`, its gradient is the sum over all backward passes."""
 
-    __slots__ = ("activation", "gradient")
+    __slots__ = ("activation", "gradient", "line")
 
-    def __init__(self, activation: Tensor) -> None:
+    def __init__(self, activation: Tensor, line: Line | None) -> None:
         self.activation = activation
+        self.line = line
         self.gradient: Tensor | None = None
 
     def add_gradient(self, gradient: Tensor) -> None:
@@ -38,19 +35,21 @@ class Observation:
 class _Watcher(InternalHook):
     """Runs before a node, and so after the hooks of the tensors that the node made."""
 
-    def __init__(self) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings = surroundings
         self.outputs: dict[Observation, int] = {}
 
     def __call__(self, gradients: tuple[Tensor | None, ...]) -> None:
+        self.surroundings.note_backward()
         for observation, output in self.outputs.items():
             if (gradient := gradients[output]) is not None:
                 observation.add_gradient(gradient)
 
 
-def watch(node: Any, output: int, observation: Observation) -> None:
+def watch(node: Any, output: int, observation: Observation, surroundings: Surroundings) -> None:
     watcher = node.metadata.get(_KEY)
     if watcher is None:
-        watcher = node.metadata[_KEY] = _Watcher()
+        watcher = node.metadata[_KEY] = _Watcher(surroundings)
         node.register_prehook(watcher)
     watcher.outputs[observation] = output
 
@@ -59,3 +58,8 @@ def observations_of(node: Any) -> dict[int, Observation]:
     """By the node's output."""
     watcher = node.metadata.get(_KEY)
     return {} if watcher is None else {at: item for item, at in watcher.outputs.items()}
+
+
+def surroundings_of(node: Any) -> Surroundings | None:
+    watcher: _Watcher | None = node.metadata.get(_KEY)
+    return None if watcher is None else watcher.surroundings

@@ -1,20 +1,28 @@
 """Helpers for the two sources that have real tensors: records and autograd graphs."""
 
+import inspect
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 
 from gradwire import _torch
-from gradwire._capture.modules.module_trace import shape_of
+from gradwire._capture.modules.module_trace import ModuleTrace, shape_of
 from gradwire._capture.modules.observations import Observation
-from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Value, value_with
+from gradwire._capture.modules.surroundings import Surroundings, is_finite
+from gradwire._describe.network import BUFFER, INPUT, LOSS, PARAMETER, Network, Value, value_with
 from gradwire._messages import collectors
 
 
-class Names:
-    """Knows the tensors of some models. The first model to have a tensor names it."""
+class Leaves:
+    """Makes values of the tensors that no op of a description made.
 
-    def __init__(self, models: Iterable[nn.Module]) -> None:
+    The first model to have a tensor names it. `surroundings` are those of the records that kept
+    values, and with none, no tensor's values are shown.
+    """
+
+    def __init__(self, models: Iterable[nn.Module], surroundings: list[Surroundings]) -> None:
+        self._surroundings = surroundings
+        self._spoiled_since: list[str] = []
         self._known: dict[int, tuple[str, str]] = {}
         for model in models:
             for path, module in model.named_modules():
@@ -23,25 +31,70 @@ class Names:
                     for name, tensor in tensors.items():
                         self._known.setdefault(id(tensor), (role, f"{path}.{name}".lstrip(".")))
 
-    def value_of(self, tensor: Tensor, with_values: bool) -> Value:
-        """For a tensor that no op of the description made."""
+    def value_of(self, tensor: Tensor, input_name: str | None = None) -> Value:
         value = value_with(
             shape_of(tensor), PARAMETER if isinstance(tensor, nn.Parameter) else INPUT
         )
         value.requires_grad = tensor.requires_grad
         value.role, value.name = self._known.get(id(tensor)) or (
             value.role,
-            collectors.sent_name(tensor),
+            collectors.sent_name(tensor) or input_name,
         )
-        if with_values:
+        if self._surroundings:
             value.activation = tensor.detach()
             value.gradient = tensor.grad if tensor.is_leaf else None
+        if leaf := next(filter(None, (each.leaf(tensor) for each in self._surroundings)), None):
+            name = value.name or f"the {value.role} of shape {value.shape}"
+            value.activation = self._at_the_time(leaf.activation, value.activation, name)
+            value.gradient = self._at_the_time(
+                leaf.gradient, value.gradient, f"the .grad of {name}"
+            )
         return value
+
+    def _at_the_time(
+        self, spoiled: Tensor | None, present: Tensor | None, name: str
+    ) -> Tensor | None:
+        if spoiled is not None:
+            return spoiled
+        if is_finite(present):
+            return present
+        self._spoiled_since.append(name)
+        return None
+
+    def add_surroundings(self, network: Network) -> None:
+        """Call it last, so that a loss is the first to have a NaN only if no op made one."""
+        if names := self._spoiled_since:
+            network.notes.append(
+                f"Not finite now, but no cause of anything in this pass: {names[0]}"
+                + (f" and {len(names) - 1:,} more." if names[1:] else ".")
+                + " Look at what wrote that, such as an optimizer's step."
+            )
+        for loss in filter(None, (each.loss for each in self._surroundings)):
+            value = value_with(shape_of(loss.activation), LOSS)
+            value.activation, value.line = loss
+            network.add_value(value)
+
+
+def input_names(trace: ModuleTrace) -> dict[int, str]:
+    """What the model's forward calls each value that it was given."""
+    if not trace.given:
+        return {}
+    try:
+        parameters = list(inspect.signature(trace.modules[0][1].forward).parameters.values())[1:]
+    except (AttributeError, TypeError, ValueError):  # A scripted module has no such method.
+        parameters = []
+    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = {}
+    for value, (place, *keys) in trace.given.items():
+        if isinstance(place, int):
+            place = positional[place] if place < len(positional) else f"args[{place}]"
+        names[value] = place + "".join(f"[{key!r}]" for key in keys)
+    return names
 
 
 def observe(value: Value, observation: Observation | None) -> Value:
     if observation is not None:
-        value.activation = observation.activation
+        value.activation, value.line = observation.activation, observation.line
         if observation.gradient is not None:
             value.gradient = observation.gradient
     return value

@@ -44,6 +44,9 @@ class _Rows:
         sent = self._row(term.details)
         return sent.dtype, sent.sizes
 
+    def requires_grad(self, term: Term) -> bool:
+        return bool(self._row(term.details).flags & tables.REQUIRES_GRAD)
+
     def value(self, row: int, name: str | None = None) -> Value | None:
         """None for the zeros that stand in where no gradient needs a tensor's values."""
         row = self._anchors.get(row, row)  # A frozen weight is used through a view of it.
@@ -153,7 +156,7 @@ def _read_object(message: _C.Message, network: Network) -> None:
     found = list(listings.walk(obj))
     rows = _Rows(message, network)
     stages = [listings.contents_of(term) for _, term in found if listings.is_stage(term)]
-    reader = stage.StageReader(network, rows.shape, lambda term: term.details)
+    reader = stage.StageReader(network, rows.shape, rows.requires_grad, lambda term: term.details)
     for payload in stages:
         reader.add_stage(payload, follows=isinstance(obj, list | tuple))
     if not stages:

@@ -11,11 +11,11 @@ from gradwire._capture.lifter.plans import NODE_TYPES
 from gradwire._capture.modules import origins
 from gradwire._capture.modules.annotating import Excerpt
 from gradwire._capture.modules.module_trace import ModuleTrace
-from gradwire._capture.modules.observations import observations_of
+from gradwire._capture.modules.observations import observations_of, surroundings_of
 from gradwire._capture.modules.settings import settings_of
 from gradwire._describe.network import PARAMETER, Network, Op, Value
 from gradwire._describe.sources.arguments import short_name
-from gradwire._describe.sources.live import Names, observe
+from gradwire._describe.sources.live import Leaves, input_names, observe
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.outline import NO_CALL
 from gradwire._objects.nodes import nodes_under
@@ -73,17 +73,24 @@ def _in_order(tensors: list[Tensor]) -> list[Any]:
 
 
 class _Reader:
-    def __init__(self, nodes: list[Any], models: list[nn.Module]) -> None:
+    def __init__(
+        self, nodes: list[Any], models: list[nn.Module], traces: list[ModuleTrace]
+    ) -> None:
         self.network = Network("tensor")
-        self._names = Names(models)
-        self._with_values = any(map(observations_of, nodes))
+        self.leaves = Leaves(models, list(dict.fromkeys(filter(None, map(surroundings_of, nodes)))))
+        self._input_names = {
+            id(trace.tensor(value)): name
+            for trace in traces
+            for value, name in input_names(trace).items()
+        }
         self._outputs: dict[Any, list[Value]] = {}
         self._leaves: dict[int, tuple[Value, Tensor]] = {}
         self._kept: dict[int, Tensor] = {}
 
     def leaf(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._leaves:
-            value = self.network.add_value(self._names.value_of(tensor, self._with_values))
+            value = self.leaves.value_of(tensor, self._input_names.get(id(tensor)))
+            self.network.add_value(value)
             self._leaves[id(tensor)] = value, tensor
             if value.role == PARAMETER:
                 self._kept[_storage_of(tensor)[0]] = tensor
@@ -166,7 +173,7 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
     models = [
         item for item in (model, *recorded.values(), *origins.known_models()) if item is not None
     ]
-    reader = _Reader(nodes, models)
+    reader = _Reader(nodes, models, list(recorded))
     network = reader.network
     network.add_outline(excerpt.outline)
     for call, (tree, index) in zip(network.calls, excerpt.sources, strict=True):
@@ -182,6 +189,7 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
                 reader.leaf(tensor)
             else:
                 network.outputs.append(reader.edge(tensor.grad_fn, tensor.output_nr))
+        reader.leaves.add_surroundings(network)
     if None in calls:
         _name_modules(network, models, reader.parameters())
     if not nodes:

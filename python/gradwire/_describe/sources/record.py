@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from gradwire import _torch
 from gradwire._capture.recorder.record import Record
 from gradwire._contract import ModuleTraceOp
+from gradwire._describe.flops import flops_of
 from gradwire._describe.network import INPUT, PARAMETER, Network, Op, Value, value_with
 from gradwire._describe.sources.arguments import flattened, names_in, part_arguments, short_name
-from gradwire._describe.sources.live import Names, observe
+from gradwire._describe.sources.live import Leaves, input_names, observe
 from gradwire._format.inspection.listings import Term
 
 # Autograd and some kernels run these for their own ends. They count only if their result is used.
@@ -40,7 +41,11 @@ class _Reader:
     def __init__(self, record: Record) -> None:
         self.network = Network("record")
         self._trace = record.module_trace
-        self._names = Names([] if record.model is None else [record.model])
+        self.leaves = Leaves(
+            [] if record.model is None else [record.model],
+            [self._trace.surroundings] if self._trace.observations else [],
+        )
+        self._input_names = input_names(self._trace)
         self._shapes = self._trace.value_shapes()
         self._by_index: dict[int, Value] = {}
         self._memories: dict[Value, Value] = {}
@@ -51,9 +56,10 @@ class _Reader:
         if index not in self._by_index:
             tensor = self._trace.tensor(index)
             value = value_with(self._trace.shapes[self._shapes[index]], INPUT)
+            value.name = self._input_names.get(index)
             if tensor is not None:
                 sizes = value.shape
-                value = self._names.value_of(tensor, bool(self._trace.observations))
+                value = self.leaves.value_of(tensor, value.name)
                 # An op such as `t_` may have changed it since. A lazy parameter had none yet.
                 value.shape = value.shape if sizes is None else sizes
             observe(value, self._trace.observations.get(index))
@@ -62,6 +68,7 @@ class _Reader:
 
     def _result(self, index: int, in_graph: bool) -> Value:
         value = self._by_index[index] = value_with(self._trace.shapes[self._shapes[index]])
+        value.name = self._input_names.get(index)
         value.requires_grad = in_graph and (
             "float" in (dtype := value.dtype or "") or "complex" in dtype
         )
@@ -90,6 +97,7 @@ class _Reader:
             self._memories.update(dict.fromkeys(outputs, self._memory(inputs[0])))
         op = Op(signature.name, self.network.call_at(call), inputs, outputs, settings)
         op.watched = bool(self._trace.modules)
+        op.flops = flops_of(op, overload, terms, lambda term: self.value(term.details))
         op.node = None if kind is None else kind.name
         saved = () if kind is None else kind.saved
         op.saved_bytes = sum(self._keep(value) for name in saved for value in values.get(name, ()))
@@ -134,6 +142,9 @@ def read_record(record: Record) -> Network:
             call.outputs = list(map(reader.value, outputs))
             call.start = starts[start]
             network.outputs += call.outputs if call.parent is None and not call.path else []
+        reader.leaves.add_surroundings(network)
+    if unknown := [op.name for op in network.ops if op.flops is None]:
+        network.notes.append(f"The FLOPs leave out {', '.join(dict.fromkeys(unknown))}.")
     if trace.modules and network.ops and not trace.calls:
         network.notes.append(
             "No module of the model was called: use model(x), not model.forward(x)."

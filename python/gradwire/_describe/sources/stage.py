@@ -56,18 +56,20 @@ def _fits(value: Any, expected: Value) -> bool:
 class StageReader:
     """Adds stages' payloads to a network.
 
-    A payload is a live stage's or is listed from a message. `shape_of` and `program_of` read a
-    tensor and a program in whichever form it has them.
+    A payload is a live stage's or is listed from a message. `shape_of`, `requires_grad` and
+    `program_of` read a tensor and a program in whichever form it has them.
     """
 
     def __init__(
         self,
         network: Network,
         shape_of: Callable[[Any], tuple[str, Any]],
+        requires_grad: Callable[[Any], bool],
         program_of: Callable[[Any], Any],
     ) -> None:
         self._network = network
         self._shape_of = shape_of
+        self._requires_grad = requires_grad
         self._program_of = program_of
         self._classes: dict[str, str] = {}
         self._open: list[Call] = []
@@ -100,6 +102,7 @@ class StageReader:
             if name not in self._weights:
                 role = PARAMETER if name in parameters else BUFFER
                 weight = _value(*self._shape_of(payload["tensors"][name]), role, name)
+                weight.requires_grad = self._requires_grad(payload["tensors"][name])
                 self._weights[name] = network.add_value(weight)
             held.append(self._weights[name])
         results = self._add_body(variant["body"], [None, None, *held, *inputs])
@@ -171,7 +174,12 @@ class StageReader:
 
 def read_stages(stages: Iterable[Stage]) -> Network:
     network = Network("stage")
-    reader = StageReader(network, shape_of, lambda program: _C.list_program(program.encoded, Term))
+    reader = StageReader(
+        network,
+        shape_of,
+        lambda tensor: tensor.requires_grad,
+        lambda program: _C.list_program(program.encoded, Term),
+    )
     for stage in stages:
         reader.add_stage(stage._to_payload(), follows=True)
     return network

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwire._describe.findings import Finding
-from gradwire._describe.network import PARAMETER, Call, Network, Op, Value
+from gradwire._describe.findings import Finding, line_text
+from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, count_of
 from gradwire._describe.statistics import Statistics
 
 Row = dict[str, Any]
@@ -18,10 +18,14 @@ def cuts_of(network: Network) -> list[Call]:
 
 def totals_of(network: Network) -> Row:
     saved = [op.saved_bytes for op in network.ops if op.saved_bytes is not None]
+    flops = [op.flops for op in network.ops if op.flops is not None]
+    parameters = [value for value in network.values if value.role == PARAMETER]
     return {
         "ops": len(network.ops),
         "module_calls": len(network.calls),
-        "parameters": sum(value.count or 0 for value in network.values if value.role == PARAMETER),
+        "parameters": count_of(parameters),
+        "trainable_parameters": count_of(value for value in parameters if value.requires_grad),
+        "flops": sum(flops) if flops else None,
         "saved_bytes": sum(saved) if saved else None,
     }
 
@@ -55,6 +59,8 @@ def _ports(item: Call | Op) -> Row:
         "output_dtypes": [value.dtype for value in item.outputs],
         "settings": item.settings,
         "saved_bytes": item.saved_bytes,
+        "flops": item.flops,
+        "is_spoiled": any(value.is_spoiled for value in item.outputs),
         "activation": _statistics(first.activation_statistics) if first else None,
         "gradient": _statistics(first.gradient_statistics) if first else None,
     }
@@ -73,6 +79,7 @@ def _call_row(call: Call) -> Row:
         "ops": [item.index for item in call.contents if isinstance(item, Op)],
         "parameters": [value.name for value in call.parameters],
         "parameter_count": call.parameter_count,
+        "trainable_count": call.trainable_count,
         "cut_bytes": call.cut_bytes,
         **_ports(call),
     }
@@ -88,6 +95,7 @@ def _op_row(op: Op) -> Row:
         "class": op.call.class_name if op.call else None,
         "call": op.call.number if op.call else None,
         "parameters": [value.name for value in op.inputs if value.role == PARAMETER],
+        "dead_units": op.dead_units,
         **_ports(op),
     }
 
@@ -103,6 +111,7 @@ def _value_row(value: Value, tensors: bool) -> Row:
         "bytes": value.bytes,
         "requires_grad": value.requires_grad,
         "producer": _index(value.producer),
+        "line": line_text(value.line),
         "activation": _statistics(value.activation_statistics),
         "gradient": _statistics(value.gradient_statistics),
     }
@@ -131,7 +140,14 @@ def to_dict(network: Network, findings: list[Finding], tensors: bool) -> Row:
             for call in cuts_of(network)
         ],
         "findings": [
-            {"kind": item.kind, "op": _index(item.op), "value": item.value.index, "text": item.text}
+            {
+                "kind": item.kind,
+                "op": _index(item.op),
+                "value": item.value.index,
+                "text": item.text,
+                "file": item.file,
+                "line": item.line,
+            }
             for item in findings
         ],
         "notes": list(network.notes),

@@ -65,11 +65,13 @@ function itemDetails(key) {
   const [around] = callsAround(key);
   const size = (title, bytes) => bytes !== null && bytes !== undefined && [title, sizeText(bytes)];
   const weights = (row.weights ?? []).map((index) => data.values[index]);
+  const line = key[0] === "o" ? data.values[row.outputs[0]]?.line : row.line;
   const findings = data.findings.filter((finding) => keysOf(finding).includes(key));
   return [
     html("button", { class: "link back", click: () => select(null) }, "Overview"),
     html("h2", {}, nameOf(key)),
     html("p", { class: "faint" }, kind, around ? [" in ", link(around, nameOf(around))] : []),
+    line ? html("p", { class: "faint" }, line) : null,
     findings.slice(0, 5).map((finding) => html("p", { class: "alarm" }, finding.text)),
     table(
       [
@@ -77,6 +79,9 @@ function itemDetails(key) {
           ? [["shape", `${shapeText(row.shape)} ${row.dtype ?? ""}`], size("size", row.bytes)]
           : [...tensorRows(row, "input"), ...tensorRows(row, "output")]),
         row.parameter_count > 0 && ["parameters", row.parameter_count.toLocaleString("en")],
+        row.trainable_count < row.parameter_count && ["trainable", row.trainable_count.toLocaleString("en")],
+        row.flops > 0 && ["FLOPs", row.flops.toLocaleString("en")],
+        row.dead_units > 0 && ["dead units", row.dead_units.toLocaleString("en")],
         size("saved for backward", row.saved_bytes),
         size("a cut after it sends", row.cut_bytes),
       ].filter(Boolean),
@@ -94,20 +99,28 @@ function itemDetails(key) {
   ];
 }
 
-// A bar for each layer in the order of execution, on a log scale.
-function profile(title, kind, read) {
-  const layers = data.modules.filter((row) => row.is_layer && read(row) > 0);
-  if (layers.length < 2) return [];
-  const sizes = layers.map(read).sort((a, b) => a - b);
+// A bar for each layer in the order of execution, on a log scale. One that is not finite is red.
+function profile(measure, kind) {
+  const [read, isSpoiled] = [MEASURES[measure], SPOILED[measure]];
+  const layers = data.modules.filter((row) => row.is_layer && (read(row) > 0 || isSpoiled(row)));
+  const sizes = layers.filter((row) => !isSpoiled(row)).map(read).sort((a, b) => a - b);
+  const spoiled = layers.length - sizes.length;
+  if (layers.length < 2 && !spoiled) return [];
   const [low, high] = [Math.log10(sizes[0]) - 0.5, Math.log10(sizes.at(-1))];
   const bars = layers.map((row, x) => {
     const key = `m${row.index}`;
-    const height = (Math.log10(read(row)) - low) / (high - low);
-    const tip = svg("title", {}, `${nameOf(key)}: ${numberText(read(row))}`);
-    return svg("rect", { x, y: 1 - height, width: 0.88, height, click: () => reveal(key) }, tip);
+    const [height, text, marks] = isSpoiled(row)
+      ? [1, "not finite", { class: "spoiled" }]
+      : [(Math.log10(read(row)) - low) / (high - low), numberText(read(row)), {}];
+    const place = { x, y: 1 - height, width: 0.88, height };
+    return svg("rect", { ...place, ...marks, click: () => reveal(key) }, svg("title", {}, `${nameOf(key)}: ${text}`));
   });
-  const scale = `${numberText(sizes[0])} to ${numberText(sizes.at(-1))}, log scale`;
-  return [html("h3", {}, title), ...chart(`profile ${kind}`, bars, ["first", scale, "last"])];
+  const scale = sizes.length ? `${numberText(sizes[0])} to ${numberText(sizes.at(-1))}, log scale` : "";
+  return [
+    html("h3", {}, `${measure} by layer`),
+    ...chart(`profile ${kind}`, bars, ["first", scale, "last"]),
+    spoiled > 0 && html("p", { class: "alarm" }, `Red: ${spoiled} of ${layers.length} layers, not finite`),
+  ];
 }
 
 function cutRows(cuts) {
@@ -126,14 +139,16 @@ function overview() {
     const next = data.cuts[at + 1];
     return !next || data.modules[cut.module].parent !== next.module || next.bytes !== cut.bytes;
   });
+  const inputs = data.values.filter((row) => row.name && ["input", "activation"].includes(row.role));
   const shown = outermost.filter((cut) => document.getElementById(`m${cut.module}`));
   return [
     html("h2", {}, "Overview"),
     html("p", { class: "faint" }, "Select a box for details, or + to look inside."),
     data.notes.map((note) => html("p", {}, note)),
     findings.length ? [html("h3", {}, "Findings"), ...findings.slice(0, MOST_ROWS)] : [],
-    profile("Activation std by layer", "activation", MEASURES["Activation std"]),
-    profile("Gradient norm by layer", "gradient", MEASURES["Gradient norm"]),
+    section("Inputs", inputs.map((row) => [link(`v${row.index}`, row.name), `${shapeText(row.shape)} ${row.dtype ?? ""}`])),
+    profile("Activation std", "activation"),
+    profile("Gradient norm", "gradient"),
     section("What a cut would send", cutRows(shown)),
   ];
 }

@@ -1,6 +1,8 @@
 // Colours, and what the reader can do.
 const BOXES_AT_FIRST = 40;
 const MOST_BOXES = 5000;
+const SCROLL_BAR = 18;
+const SMALLEST_READABLE = 0.7;
 
 // What a finding is about, and each call around that.
 function keysOf(finding) {
@@ -11,10 +13,16 @@ function keysOf(finding) {
 const flagged = new Set(data.findings.flatMap(keysOf));
 
 const MEASURES = {
+  FLOPs: (row) => row.flops,
   "Saved bytes": (row) => row.saved_bytes,
   "Cut bytes": (row) => row.cut_bytes,
   "Activation std": (row) => row.activation?.std,
   "Gradient norm": (row) => row.gradient?.norm,
+};
+// Whether what a measure sums up has a NaN, or an infinity that is no mask.
+const SPOILED = {
+  "Activation std": (row) => row.is_spoiled,
+  "Gradient norm": (row) => row.gradient?.nans > 0 || row.gradient?.infinities > 0,
 };
 const ranges = new Map();
 for (const [name, read] of Object.entries(MEASURES)) {
@@ -38,6 +46,7 @@ function colourOf(key) {
     const hue = HUES.find(([pattern]) => pattern.test(row.class))?.[1] ?? 260;
     return key[0] === "m" ? `hsl(${hue} 70% var(--tone))` : "var(--paper)";
   }
+  if (SPOILED[state.colour]?.(row)) return "color-mix(in srgb, var(--alarm) 60%, var(--paper))";
   const size = MEASURES[state.colour](row);
   const [low, high] = ranges.get(state.colour);
   const share = size > 0 ? 8 + (62 * (Math.log(size) - low)) / (high - low || 1) : 0;
@@ -131,6 +140,20 @@ function zoom(factor) {
   view.scrollTop = middle - view.clientHeight / 2;
 }
 
+// The zooms at which the window shows the graph's width, and all of it.
+function fittingZooms() {
+  const view = document.getElementById("view");
+  const { width, height } = document.getElementById("graph").viewBox.baseVal;
+  const wide = Math.min((view.offsetWidth - SCROLL_BAR) / width, 1);
+  return [wide, Math.min(wide, (view.offsetHeight - SCROLL_BAR) / height)];
+}
+
+// A second time it fits only the width, which suits a deep network.
+function fit() {
+  const [wide, whole] = fittingZooms();
+  zoom((Math.abs(state.zoom - whole) < 1e-6 ? wide : whole) / state.zoom);
+}
+
 function control(id, listeners, ...children) {
   return fill(document.getElementById(id), listeners, children);
 }
@@ -141,6 +164,7 @@ control("summary", { title: data.summary }, data.summary);
 control("view", { click: () => select(null) });
 control("expand", { click: () => openUpTo(MOST_BOXES, true) });
 control("collapse", { click: () => openUpTo(0, false) });
+control("fit", { click: fit });
 control("smaller", { click: () => zoom(1 / 1.25) });
 control("larger", { click: () => zoom(1.25) });
 control("search", { keydown: (event) => event.key === "Enter" && findNext(event.target.value) });
@@ -153,8 +177,10 @@ control(
     },
   },
   ["Class", ...ranges.keys()].map((name) =>
-    html("option", { value: name }, `Colour: ${name.toLowerCase()}`),
+    html("option", { value: name }, `Colour: ${name === "FLOPs" ? name : name.toLowerCase()}`),
   ),
 );
 openUpTo(BOXES_AT_FIRST, false);
+state.zoom = Math.max(fittingZooms()[0], SMALLEST_READABLE);
+drawGraph();
 document.querySelector(".box")?.scrollIntoView({ block: "nearest", inline: "center" });

@@ -1,27 +1,34 @@
 """A network as a table for the terminal."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 from gradwire._describe.findings import Finding
-from gradwire._describe.network import MINOR, PARAMETER, Call, Network, Op, Value
+from gradwire._describe.network import MINOR, PARAMETER, Call, Network, Op, Value, count_of
 from gradwire._describe.statistics import Statistics
+from gradwire._describe.views import fitting
 from gradwire._describe.views.data import totals_of
+from gradwire._describe.views.folding import Likeness, repeats
 from gradwire._format.inspection.text import (
     count_text,
+    flops_text,
     printable,
     shape_text,
     size_text,
     table_lines,
 )
 
-_HEADER = (
+Row = list[str]
+
+_HEADER: tuple[str, ...] = (
     "Module",
     "Class",
     "Output",
     ">Parameters",
+    ">Trainable",
+    ">FLOPs",
     ">Saved",
     ">Cut",
     ">Mean",
@@ -29,10 +36,16 @@ _HEADER = (
     ">Grad norm",
     "Settings",
 )
-_MOST_FINDINGS = 12
+_NARROWEST = {"Output": 20, "Shape": 20, "Name": 22, "Module": 22, "Class": 14, "Settings": 20}
+_SPARE = ("Settings", ">Mean", ">Saved", ">Trainable", ">FLOPs", ">Cut", "Class", ">Parameters")
+_FEWEST_FOLDED = 3
+"""Rows."""
 _LONGEST_RUN = 3
 """In a table by module, a longer run of a module's own ops becomes one row."""
 _WIDEST_RUN = 80
+_WRAPPER = textwrap.TextWrapper(
+    fitting.WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+)
 
 # The table leaves out what shapes show, and what nearly every layer has.
 _SHOWN_ELSEWHERE = {"in_channels", "out_channels", "in_features", "out_features", "num_features"}
@@ -63,17 +76,23 @@ def settings_text(settings: dict[str, Any]) -> str:
     return " ".join(shown)
 
 
-def _measure(statistics: Statistics | None, name: str) -> str:
+def _measure(statistics: Statistics | None, name: str, is_mask: bool = False) -> str:
     if statistics is not None and statistics.nans:
         return "nan"
+    if statistics is not None and statistics.infinities and not is_mask:
+        return "inf"
     number = getattr(statistics, name, None)
     return "" if number is None else f"{number:.3g}"
 
 
 def _measures(outputs: list[Value]) -> list[str]:
-    activation = outputs[0].activation_statistics if outputs else None
-    gradient = outputs[0].gradient_statistics if outputs else None
-    return [_measure(activation, "mean"), _measure(activation, "std"), _measure(gradient, "norm")]
+    if not outputs:
+        return [""] * 3
+    first = outputs[0]
+    return [
+        *(_measure(first.activation_statistics, name, first.is_mask) for name in ("mean", "std")),
+        _measure(first.gradient_statistics, "norm"),
+    ]
 
 
 def _output_text(outputs: list[Value]) -> str:
@@ -84,55 +103,85 @@ def _output_text(outputs: list[Value]) -> str:
     return shape_text(first.shape) + dtype + (f" +{len(outputs) - 1}" if outputs[1:] else "")
 
 
-def _row(item: Call | Op, level: int) -> list[str]:
+def _name(item: Call | Op) -> str:
     if isinstance(item, Op):
-        return _ops_row([item], level)
+        return f"{item.name}()"
     name = item.label + ("?" if item.inferred else "")
-    if item.parent is not None and item.parent.path:
-        name = name.removeprefix(f"{item.parent.path}.")
+    return name.removeprefix(f"{item.parent.path}.") if item.parent and item.parent.path else name
+
+
+def _parameters(item: Call | Op) -> list[Value]:
+    if isinstance(item, Call):
+        return item.parameters
+    return [value for value in item.inputs if value.role == PARAMETER]
+
+
+def _row(level: int, name: str, kind: str | None, items: Sequence[Call | Op], last: str) -> Row:
+    """The amounts are those of all the items together, and the values those of the last."""
+    parameters = {value for item in items for value in _parameters(item)}
+    counts = count_of(parameters), count_of(each for each in parameters if each.requires_grad)
     return [
         "  " * level + name,
-        item.class_name or "",
-        *_amounts(item.outputs, item.parameter_count, item.saved_bytes, item.cut_bytes),
-        settings_text(item.settings),
+        kind or "",
+        _output_text(items[-1].outputs),
+        *(f"{count:,}" if count else "" for count in counts),
+        flops_text(sum(item.flops or 0 for item in items) or None),
+        size_text(sum(item.saved_bytes or 0 for item in items) or None),
+        size_text(items[-1].cut_bytes if isinstance(items[-1], Call) else None),
+        *_measures(items[-1].outputs),
+        last,
     ]
 
 
-def _ops_row(run: list[Op], level: int) -> list[str]:
-    last = run[-1]
-    parameters = {value for op in run for value in op.inputs if value.role == PARAMETER}
-    count = sum(value.count or 0 for value in parameters)
-    amounts = _amounts(last.outputs, count, sum(op.saved_bytes or 0 for op in run), None)
-    if len(run) == 1:
-        title = "  " * level + f"{last.name}()"
-        return [title, last.node or "", *amounts, settings_text(last.settings)]
-    names = dict.fromkeys(op.name for op in run if op.name not in MINOR)
-    listed = textwrap.shorten(" ".join(names), _WIDEST_RUN, placeholder=" ...")
-    return ["  " * level + f"({len(run):,} ops)", "", *amounts, listed]
+class _Writer:
+    def __init__(self, ops: bool, depth: int | None, likeness: Likeness | None) -> None:
+        self._ops, self._depth, self._likeness = ops, depth, likeness
+
+    def _groups(self, contents: list[Call | Op], level: int) -> Iterator[list[Call | Op]]:
+        """What gets a row: a call, an op, or a long run of ops."""
+        for is_op, group in groupby(contents, lambda item: isinstance(item, Op)):
+            items = list(group)
+            if is_op and level and not self._ops and len(items) > _LONGEST_RUN:
+                yield items
+            else:
+                yield from ([item] for item in items)
+
+    def _rows_of(self, group: list[Call | Op], level: int) -> Iterator[Row]:
+        item = group[0]
+        if len(group) > 1:
+            names = dict.fromkeys(op.name for op in group if op.name not in MINOR)
+            listed = textwrap.shorten(" ".join(names), _WIDEST_RUN, placeholder=" ...")
+            yield _row(level, f"({len(group):,} ops)", None, group, listed)
+            return
+        kind = item.node if isinstance(item, Op) else item.class_name
+        yield _row(level, _name(item), kind, group, settings_text(item.settings))
+        is_deepest = self._depth is not None and level >= self._depth
+        if isinstance(item, Call) and (self._ops or not item.is_layer) and not is_deepest:
+            yield from self.rows(item.contents, level + 1)
+
+    def rows(self, contents: list[Call | Op], level: int) -> Iterator[Row]:
+        groups, likeness = list(self._groups(contents, level)), self._likeness
+        kinds = [tuple(map(likeness or id, group)) for group in groups]
+        for start, period, count in repeats(kinds):
+            shown = groups[start : start + period]
+            rows = [row for group in shown for row in self._rows_of(group, level)]
+            yield from rows
+            rest = groups[start + period : start + period * count]
+            if len(rows) * (count - 1) >= _FEWEST_FOLDED:
+                yield _folded_row(rest, count - 1, level)
+            else:
+                yield from (row for group in rest for row in self._rows_of(group, level))
 
 
-def _amounts(outputs: list[Value], count: int, saved: int | None, cut: int | None) -> list[str]:
-    return [
-        _output_text(outputs),
-        f"{count:,}" if count else "",
-        size_text(saved or None),
-        size_text(cut),
-        *_measures(outputs),
-    ]
-
-
-def _rows(
-    contents: list[Call | Op], level: int, ops: bool, depth: int | None
-) -> Iterator[list[str]]:
-    for is_op, group in groupby(contents, lambda item: isinstance(item, Op)):
-        items: list[Any] = list(group)
-        if is_op and level and not ops and len(items) > _LONGEST_RUN:
-            yield _ops_row(items, level)
-            continue
-        for item in items:
-            yield _row(item, level)
-            if not is_op and (ops or not item.is_layer) and (depth is None or level < depth):
-                yield from _rows(item.contents, level + 1, ops, depth)
+def _folded_row(groups: list[list[Call | Op]], times: int, level: int) -> Row:
+    items = [item for group in groups for item in group]
+    named = [item for item in items if isinstance(item, Call)] or items
+    first, last = _name(named[0]), _name(named[-1])
+    if first.rpartition(".")[0] == last.rpartition(".")[0]:
+        last = last.rpartition(".")[2]
+    period = len(groups) // times
+    kind = f"({times:,} more)" if period == 1 else f"({times:,} more of {period})"
+    return _row(level, first if len(named) == 1 else f"{first} to {last}", kind, items, "")
 
 
 def summary_text(network: Network) -> str:
@@ -142,22 +191,47 @@ def summary_text(network: Network) -> str:
         count_text(totals["module_calls"], "module call"),
         count_text(totals["parameters"], "parameter"),
     ]
+    if totals["parameters"]:
+        is_all = totals["trainable_parameters"] == totals["parameters"]
+        parts[-1] += (
+            f" ({'all' if is_all else format(totals['trainable_parameters'], ',')} trainable)"
+        )
+    if totals["flops"]:
+        parts.append(f"{flops_text(totals['flops'])}FLOPs")
     if totals["saved_bytes"] is not None:
         parts.append(f"{size_text(totals['saved_bytes'])} saved for backward")
     return ", ".join(parts)
 
 
-def to_table(network: Network, findings: list[Finding], ops: bool, depth: int | None) -> str:
+def _columns(network: Network, writer: _Writer) -> fitting.Columns:
     if network.contents:
-        lines = table_lines(_HEADER, _rows(network.contents, 0, ops, depth))
+        header, rows = _HEADER, list(writer.rows(network.contents, 0))
     else:
-        rows = (
+        header = "Name", "Role", "Shape", ">Size"
+        rows = [
             [item.name or "", item.role, _output_text([item]), size_text(item.bytes)]
             for item in network.values
-        )
-        lines = table_lines(("Name", "Role", "Shape", ">Size"), rows)
-    remarks = [summary_text(network), *network.notes]
-    remarks += [finding.text for finding in findings[:_MOST_FINDINGS]]
-    if len(findings) > _MOST_FINDINGS:
-        remarks.append(f"{len(findings) - _MOST_FINDINGS:,} more are in .findings.")
-    return "\n".join([*lines, "", *map(printable, remarks)]).lstrip("\n")
+        ]
+    columns = {title: [row[at] for row in rows] for at, title in enumerate(header)}
+    if columns.get(">Trainable") == columns.get(">Parameters"):
+        columns.pop(">Trainable", None)
+    return columns
+
+
+def to_table(
+    network: Network, findings: list[Finding], ops: bool, depth: int | None, full: bool
+) -> str:
+    likeness = None if full or ops else Likeness({finding.op for finding in findings})
+    columns = _columns(network, _Writer(ops, depth, likeness))
+    remarks = [summary_text(network), *network.notes, *(finding.text for finding in findings)]
+    remarks = list(map(printable, remarks))
+    if not full:
+        columns, left_out = fitting.fit(columns, _NARROWEST, _SPARE)
+        if left_out:
+            remarks.insert(
+                1,
+                f"There is no room for {', '.join(left_out)}: see to_table(full=True), or --full.",
+            )
+        remarks = [line for text in remarks for line in _WRAPPER.wrap(text)]
+    lines = table_lines(list(columns), zip(*columns.values(), strict=True))
+    return "\n".join([*lines, "", *remarks]).lstrip("\n")

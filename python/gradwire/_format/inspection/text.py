@@ -21,6 +21,26 @@ def size_text(size: int | None) -> str:
     return f"{size} B"
 
 
+def flops_text(count: float | None) -> str:
+    """Such as "8.18 G". A count below a thousand ends in a space."""
+    if count is None:
+        return ""
+    rounded = float(f"{count:.3g}")
+    for power, unit in ((15, "P"), (12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if rounded >= 10**power:
+            return f"{rounded / 10**power:.3g} {unit}"
+    return f"{rounded:.3g} "
+
+
+def seconds_text(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 1e-5:
+        return "<0.01 ms"
+    rounded = float(f"{seconds:.3g}")
+    return f"{rounded:,g} s" if rounded >= 1 else f"{rounded * 1e3:.3g} ms"
+
+
 def shape_text(shape: Iterable[int | str] | None) -> str:
     return "?" if shape is None else f"[{', '.join(map(str, shape))}]"
 
