@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parent.parent / "python" / "gradwire"
 # Each may import only those before it. The same holds inside the packages that have a list.
 ORDER = {
     "gradwire": "errors limits _contract _C _torch _format _objects _replay _capture _messages "
-    "_link _stages _checkpoints _describe _cli __main__ _pickled_names",
+    "_link _stages _checkpoints _describe _plan _cli __main__ _pickled_names",
     "gradwire._capture": "node_table hooks modules recorder lifter",
     "gradwire._link": "protocol settings history arguments tensors transport mailboxes bodies "
     "links listening children client server spawning offload worker",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gradwire._messages.public import dumps, load, loads, save
     from gradwire._messages.replies import backward, dumps_grads
     from gradwire._objects.classes import register
+    from gradwire._plan import Plan, plan
     from gradwire._stages import Stage, merge, split, stage
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Listener",
     "Offload",
     "Parcel",
+    "Plan",
     "Record",
     "Remote",
     "Stage",
@@ -56,6 +58,7 @@ __all__ = [
     "merge",
     "module_of",
     "offload",
+    "plan",
     "record",
     "register",
     "save",
@@ -92,6 +95,7 @@ _EXPORTS = {
     "_objects.classes": ("register",),
     "_messages.parcel": ("Parcel",),
     "_messages.replies": ("backward", "dumps_grads"),
+    "_plan": ("Plan", "plan"),
     "_stages": ("Stage", "merge", "split", "stage"),
 }
 

@@ -8,6 +8,7 @@ Every command's module is imported to build the parser, and torch takes seconds 
 command imports torch inside `run`, if at all, and `inspect` and `verify` never do.
 
 - `reading`: opens a message, and reads the signing key from the environment.
+- `planning`: the options of `plan` and `split`. `factories` makes their model, and `serve`'s.
 - `tier`: the body of `serve`. A tier is one server in a chain of stages.
 - `hosting`: the signals and the certificate of `serve` and `worker`.
 - `tier_files`: the files that `serve` resumes from and writes.
@@ -26,6 +27,8 @@ from gradwire.errors import Error
 
 COMMANDS = [
     "demo",
+    "plan",
+    "split",
     "serve",
     "worker",
     "inspect",
@@ -53,11 +56,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+class _Version(argparse.Action):
+    """argparse's own action would have every command pay for reading the package's metadata."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"gradwire {version('gradwire')}")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gradwire",
         description="Send a PyTorch tensor to another process with its backward graph.",
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")

@@ -4,10 +4,7 @@ import argparse
 import fnmatch
 import itertools
 import os
-import pkgutil
-import re
 import ssl
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from gradwire._cli.factories import FACTORY, call_factory
 from gradwire._cli.hosting import server_tls, stopping_on_signals
 from gradwire._cli.reading import key_from_environment
 from gradwire._cli.tier_files import TierFiles, given_settings
@@ -22,7 +20,6 @@ from gradwire._link.server.modes import pinned_layers
 from gradwire._stages import Stage
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-_FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 class Tier(nn.Module):
@@ -94,8 +91,8 @@ def _module(arguments: argparse.Namespace, key: Any) -> nn.Module:
     source = arguments.source
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
-    if _FACTORY.fullmatch(source) and not Path(source).exists():
-        made = _call_factory(source)
+    if FACTORY.fullmatch(source) and not Path(source).exists():
+        made, _ = call_factory(source)
         return made.to(device) if device else made
     stage = gw.load(source, map_location=device or None, key=key)
     if not isinstance(stage, Stage):
@@ -104,19 +101,6 @@ def _module(arguments: argparse.Namespace, key: Any) -> nn.Module:
             "Write one with gw.save(gw.stage(module, example_args), file)"
         )
     return stage
-
-
-def _call_factory(name: str) -> nn.Module:
-    """Imports and calls `package.module:factory`. Its own exceptions keep their tracebacks."""
-    sys.path.insert(0, os.getcwd())  # As `python -m` does, and the installed command does not.
-    try:
-        factory = pkgutil.resolve_name(name)
-    except (AttributeError, ImportError) as error:
-        raise gw.Error(f"{name} is no file, and cannot be imported: {error}") from error
-    module = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
-    if not isinstance(module, nn.Module):
-        raise gw.Error(f"{name} gives a {type(module).__name__}, not an nn.Module")
-    return module
 
 
 def _check_pins(module: nn.Module, patterns: list[str]) -> None:

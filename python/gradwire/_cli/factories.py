@@ -1,0 +1,64 @@
+"""The model that `package.module:factory` makes, and an example of its arguments."""
+
+import os
+import pkgutil
+import re
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwire._cli.planning import Input
+from gradwire._describe.sources.example import Example, example_of
+from gradwire.errors import Error
+
+FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+
+
+def call_factory(name: str) -> tuple[nn.Module, Example | None]:
+    """A factory returns a module, or that with example args and perhaps kwargs.
+
+    Its own exceptions keep their tracebacks.
+    """
+    if not FACTORY.fullmatch(name):
+        raise Error(f"{name} is not of the form package.module:factory")
+    sys.path.insert(0, os.getcwd())  # As `python -m` does, and the installed command does not.
+    try:
+        factory = pkgutil.resolve_name(name)
+    except (AttributeError, ImportError) as error:
+        raise Error(f"{name} is no file, and cannot be imported: {error}") from error
+    made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
+    module, *example = made if type(made) is tuple and len(made) in (2, 3) else (made,)
+    if not isinstance(module, nn.Module):
+        raise Error(f"{name} gives a {type(module).__name__}, not an nn.Module")
+    return module, example_of(example[0], example[1] if example[1:] else None) if example else None
+
+
+def _made_up(wanted: Input, model: nn.Module) -> torch.Tensor:
+    """Integers are ones, which suit a token and a mask alike."""
+    like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
+    dtype: Any = like.dtype if wanted.dtype is None else vars(torch).get(wanted.dtype)
+    if not isinstance(dtype, torch.dtype):
+        raise Error(f"torch has no dtype {wanted.dtype!r}")
+    make: Any = torch.randn if dtype.is_floating_point or dtype.is_complex else torch.ones
+    tensor: torch.Tensor = make(wanted.shape, dtype=dtype, device=like.device)
+    return tensor
+
+
+def model_and_example(name: str, inputs: list[Input], training: bool) -> tuple[nn.Module, Example]:
+    """The example is made up from `inputs`, if there are any."""
+    model, example = call_factory(name)
+    if not (training and model.training):  # A mix of modes for training is the factory's choice.
+        model.train(training)
+    if inputs:
+        args = tuple(_made_up(each, model) for each in inputs if each.keyword is None)
+        example = Example(
+            args, {each.keyword: _made_up(each, model) for each in inputs if each.keyword}
+        )
+    if example is None:
+        raise Error(
+            f"{name} gives no example. Pass one, such as --input 1x3x224x224, or return "
+            "(model, example_args) from it"
+        )
+    return model, example

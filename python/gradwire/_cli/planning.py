@@ -1,0 +1,98 @@
+"""The options that `plan` and `split` share."""
+
+import argparse
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gradwire._format import codecs
+from gradwire.errors import Error
+
+if TYPE_CHECKING:
+    from gradwire._plan import Plan
+
+_INPUT = re.compile(r"(?:([A-Za-z_]\w*)=)?(\d+(?:[x,]\d+)*)(?::(\w+))?")
+
+
+class Input(NamedTuple):
+    keyword: str | None
+    shape: list[int]
+    dtype: str | None
+
+
+def _input(text: str) -> Input:
+    if (match := _INPUT.fullmatch(text)) is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not like 1x3x224x224 or input_ids=1x128:int64"
+        )
+    return Input(match[1], list(map(int, re.split("[x,]", match[2]))), match[3])
+
+
+def configure(parser: argparse.ArgumentParser, needs_hardware: bool) -> None:
+    parser.add_argument(
+        "factory",
+        help="package.module:factory, which returns a model, or (model, example_args[, kwargs])",
+    )
+    parser.add_argument(
+        "--input",
+        metavar="[NAME=]SHAPE[:DTYPE]",
+        type=_input,
+        action="append",
+        default=[],
+        help="an example argument, such as 1x3x224x224 or input_ids=1x128:int64; may be repeated",
+    )
+    parser.add_argument(
+        "--training",
+        action="store_true",
+        help="plan for a training step, with the model in train mode",
+    )
+    numbers: dict[str, Any] = {"type": float, "nargs": "+", "metavar": "N"}
+    hardware = parser.add_argument_group("tiers and links, the device's first")
+    hardware.add_argument(
+        "--flops", required=needs_hardware, help="each tier's FLOP/s, such as 5e9 2e11", **numbers
+    )
+    hardware.add_argument(
+        "--mbit", required=needs_hardware, help="each link's Mbit/s, or one for all", **numbers
+    )
+    hardware.add_argument("--latency-ms", help="their round trips (default: 0)", **numbers)
+    hardware.add_argument("--codec", choices=codecs.NAMES[1:], help="what the links will use")
+    parser.set_defaults(usage_error=parser.error)
+
+
+def check_hardware(arguments: argparse.Namespace) -> None:
+    """Before a large model is built."""
+    from gradwire._plan.hardware import hardware_of
+
+    try:
+        hardware_of(arguments.flops, arguments.mbit, arguments.latency_ms or 0, arguments.training)
+    except ValueError as error:
+        arguments.usage_error(f"--{str(error).replace('latency_ms', 'latency-ms')}")
+
+
+@contextmanager
+def running_the_example(arguments: argparse.Namespace) -> Iterator[None]:
+    """What the model makes of an --input that does not suit it is an error of one line."""
+    try:
+        yield
+    except Error:
+        raise
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        if not arguments.input:
+            raise
+        raise Error(f"the model fails on that --input: {type(error).__name__}: {error}") from error
+
+
+def make_plan(arguments: argparse.Namespace, model: Any, example: Any) -> "Plan":
+    from gradwire._plan import plan
+
+    with running_the_example(arguments):
+        return plan(
+            model,
+            *example,
+            flops=arguments.flops,
+            mbit=arguments.mbit,
+            latency_ms=arguments.latency_ms or 0,
+            codec=arguments.codec,
+            training=arguments.training,
+        )

@@ -1,0 +1,106 @@
+"""Cut a model into stage files, one for each machine.
+
+The cuts are those of --after, or the quickest for --flops and --mbit, as `gradwire plan` finds
+them. It writes tier0.gw for the device, tier1.gw for the next machine and so on, and prints the
+commands that serve them. A tier that is to run nothing gets no file. If GRADWIRE_KEY is set, the
+files are signed with it.
+"""
+
+import argparse
+import shlex
+import tempfile
+from pathlib import Path
+
+from gradwire._cli import planning
+from gradwire._cli.reading import key_from_environment
+from gradwire._format.inspection.text import count_text, printable, size_text
+from gradwire.errors import Error
+
+_FIRST_PORT = 7000
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    planning.configure(parser, needs_hardware=False)
+    parser.add_argument(
+        "-o", "--output", metavar="FOLDER", type=Path, default=Path(), help="(default: this one)"
+    )
+    parser.add_argument(
+        "--after",
+        metavar="MODULE",
+        nargs="+",
+        action="extend",
+        help="cut after these, with no plan",
+    )
+    parser.add_argument(
+        "--free",
+        metavar="DIMENSION",
+        type=int,
+        nargs="*",
+        help="the inputs' dimensions whose sizes may change, or none (default: the batch)",
+    )
+
+
+def _usage_problem(arguments: argparse.Namespace) -> str | None:
+    if arguments.after and (arguments.flops or arguments.mbit or arguments.latency_ms):
+        return "--after names the cuts, so --flops, --mbit and --latency-ms would be ignored"
+    if not (arguments.after or (arguments.flops and arguments.mbit)):
+        return "give --after, or --flops and --mbit"
+    return None
+
+
+def _prepare(folder: Path) -> None:
+    """Fails now, and not after the tracing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    if old := sorted(folder.glob("tier[0-9]*.gw")):
+        raise Error(
+            f"{old[0]} is there already, and may have been trained: move it, or pass another -o"
+        )
+
+
+def _commands(paths: dict[int, Path], codec: str | None) -> list[str]:
+    """From the last tier to the first, in which order they are started."""
+    lines, following = [], ""
+    for tier, path in sorted(paths.items(), reverse=True):
+        if tier > 0:
+            address = f"127.0.0.1:{_FIRST_PORT + tier}"
+            # A path that starts with a dash would be taken for an option.
+            file = shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+            lines.append(
+                f"  gradwire serve {file} {address}{following}"
+                + (f" --codec {codec}" if codec else "")
+            )
+            following = f" --next {address}"
+    return lines
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if problem := _usage_problem(arguments):
+        arguments.usage_error(problem)
+    if not arguments.after:
+        planning.check_hardware(arguments)
+    key, folder = key_from_environment(), arguments.output.expanduser()
+    _prepare(folder)
+    import gradwire as gw
+    from gradwire._cli.factories import model_and_example
+
+    model, example = model_and_example(arguments.factory, arguments.input, arguments.training)
+    if after := arguments.after:
+        tiers = list(range(len(after) + 1))
+    else:
+        plan = planning.make_plan(arguments, model, example)
+        print(plan, end="\n\n", flush=True)
+        after, tiers = plan.after, plan.tiers
+    with planning.running_the_example(arguments):
+        try:
+            stages = gw.split(model, *example, after=after, free=arguments.free)
+        except ValueError as error:  # A name or a dimension that the model does not have.
+            raise Error(str(error)) from error
+    paths = {tier: folder / f"tier{tier}.gw" for tier in tiers}
+    for stage, path in zip(stages, paths.values(), strict=True):
+        gw.save(stage, path, key=key)
+        count = count_text(sum(each.numel() for each in stage.parameters()), "parameter")
+        print(printable(f"{path}: {count}, {size_text(path.stat().st_size)}"))
+    if commands := _commands(paths, arguments.codec):
+        print("\nTo try it on this machine:", *map(printable, commands), sep="\n")
+    return 0

@@ -1,0 +1,137 @@
+"""The places at which a model can be cut: the work before each, and what would cross it."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _torch
+from gradwire._capture.modules.module_trace import shape_of
+from gradwire._capture.recorder.record import record
+from gradwire._describe import analysis
+from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, value_with
+from gradwire._describe.sources.example import Example, leaving_no_trace
+from gradwire._describe.sources.record import read_record
+from gradwire._format import codecs
+from gradwire._messages.public import dumps
+from gradwire._objects.walking import tensors_in
+from gradwire.errors import GraphError
+
+_ATTENTION_BACKWARD = 2.5
+"""Times its forward, as torch's counter has it."""
+
+
+class Place(NamedTuple):
+    after: str | None
+    """As `split` takes it. None for the two ends."""
+    depth: int
+    """How deep in the model that module lies."""
+    work: int
+    """The floating-point operations of all that comes before it."""
+    size: int | None
+    """The bytes that a link here carries, both ways together. None at the last place."""
+
+
+def _work(op: Op, training: bool) -> int:
+    """A product's backward is one more such product for each factor that needs a gradient."""
+    flops = op.flops or 0
+    if not training or not any(value.requires_grad for value in op.outputs):
+        return flops
+    if "attention" in op.name:
+        return int(flops * (1 + _ATTENTION_BACKWARD))
+    factors = [value for value in op.inputs if (value.shape or [])[1:]]
+    return flops * (1 + min(sum(bool(value.requires_grad) for value in factors), 2))
+
+
+def _sizer(codec: str | None, training: bool) -> Callable[[Value], int | None]:
+    """The bytes of a value on a link, with those of its gradient."""
+
+    def coded(tensor: Tensor | None, value: Value) -> int | None:
+        if codec is None or tensor is None:
+            return value.bytes
+        return len(dumps(tensor.detach().contiguous(), graph=False, codec=codec))
+
+    @cache
+    def size_of(value: Value) -> int | None:
+        there = coded(value.activation, value)
+        if there is None or not (training and value.requires_grad):
+            return there
+        is_by_shape = codec in codecs.LOSSY
+        return there + ((there if is_by_shape else coded(value.gradient, value)) or 0)
+
+    return size_of
+
+
+def _values_in(nested: Any) -> Iterable[Value]:
+    for tensor in {id(each): each for each in tensors_in(nested)}.values():
+        value = value_with(shape_of(tensor))
+        value.activation, value.requires_grad = tensor, tensor.requires_grad
+        yield value
+
+
+def _find_gradients(model: nn.Module, example: Example, output: Any) -> None:
+    """Runs a backward for the record to watch, which touches no `.grad`."""
+    roots = [each for each in tensors_in(output) if each.requires_grad]
+    leaves = [each for each in (*model.parameters(), *tensors_in(example)) if each.requires_grad]
+    if roots and leaves:
+        torch.autograd.grad(roots, leaves, list(map(torch.randn_like, roots)), allow_unused=True)
+
+
+def _tied_spans(network: Network) -> dict[Value, range]:
+    """For each trained parameter, the ends of the calls after which a cut would tie it."""
+    spans: dict[Value, range] = {}
+    for op in network.ops:
+        for value in op.inputs:
+            if value.role == PARAMETER and value.requires_grad:
+                first = spans[value].start if value in spans else op.index + 1
+                spans[value] = range(first, op.index + 1)
+    return {value: span for value, span in spans.items() if span}
+
+
+def _outermost_calls(network: Network) -> dict[int, Call]:
+    """By how many ops have run when they return."""
+    calls = sorted(network.calls, key=lambda call: -call.depth)
+    return {
+        call.end: call for call in calls if call.path and call.end and call.cut_bytes is not None
+    }
+
+
+def survey(
+    model: nn.Module, example: Example, codec: str | None, training: bool
+) -> tuple[list[Place], list[str]]:
+    """The places in order, and what the user should know of them."""
+    # With gradients, since a stage runs the ops that the model runs with them.
+    with _torch.outside_inference(), torch.enable_grad(), leaving_no_trace(model):
+        with record(model, values=codec is not None) as recorded:
+            output = model(*example.args, **example.kwargs)
+        if training and codecs.lossless_part(codec):
+            _find_gradients(model, example, output)
+        network = read_record(recorded)
+    analysis.complete(network)
+    size_of = _sizer(codec, training)
+    inputs, outputs = ([size_of(each) for each in _values_in(end)] for end in (example, output))
+    if None in (*inputs, *outputs):
+        raise GraphError("plan cannot size a nested tensor among the model's arguments or results")
+    returned = sum(filter(None, outputs))
+    work = [0, *accumulate(_work(op, training) for op in network.ops)]
+    sizes = analysis.crossing_bytes(network, size_of)
+    tied = _tied_spans(network) if training else {}
+    places = [Place(None, 0, 0, sum(filter(None, inputs)) + returned)]
+    for end, call in sorted(_outermost_calls(network).items()):
+        if (size := sizes[end - 1]) is not None and not any(end in span for span in tied.values()):
+            places.append(Place(call.name, call.depth, work[end], size + returned))
+    places.append(Place(None, 0, work[-1], None))
+
+    notes = list(network.notes)
+    if tied:
+        name = max(tied, key=lambda value: len(tied[value])).name
+        notes.append(
+            f"No cut is offered between two uses of a trained weight, such as {name}. "
+            "Freeze it to allow those."
+        )
+    if not work[-1]:
+        notes.append("The model has no product or convolution, so only the links are counted.")
+    return places, notes

@@ -1,0 +1,110 @@
+"""The Plan that `plan` returns, and its table."""
+
+import os
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from gradwire._describe.views import fitting
+from gradwire._format.inspection.text import printable, seconds_text, size_text, table_lines
+from gradwire._plan import plot
+from gradwire._plan.hardware import Hardware
+from gradwire._plan.places import Place
+from gradwire._plan.search import Alternative, alternative_at, best_by_place
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_CUTS_SHOWN = 6
+_NARROWEST = {"Cut": 44}
+
+
+def _label(option: Alternative, links: int) -> str:
+    first = option.tiers[0]
+    start = [] if first == 0 else ["send the input" + (f" to tier {first}" if links > 1 else "")]
+    cuts = [f"after {', '.join(option.after)}"] if option.after else []
+    return "; ".join(start + cuts) or "stay at home"
+
+
+class Plan:
+    """Where to cut a model, and what the other ways would take. `print` it.
+
+    Attributes:
+        after: What `split` takes. It is empty if one tier is to run the whole model.
+        tiers: The tier that runs each stage: [0] to stay at home, [1] to send the input to tier 1.
+        seconds: The predicted time of a call.
+        alternatives: The best plan for each place of each link, the quickest first.
+    """
+
+    def __init__(self, places: list[Place], hardware: Hardware, notes: list[str]) -> None:
+        self._places, self._links, self.notes = places, len(hardware.mbit), notes
+        best = best_by_place(places, hardware)
+        last = len(places) - 1
+        whole = [(0,) * tier + (last,) * (self._links - tier) for tier in range(self._links + 1)]
+        candidates = [*whole, *(positions for row in best for positions in row)]
+        found = {each: alternative_at(each, places, hardware) for each in candidates}
+        self._curves = [[found[positions] for positions in row] for row in best]
+
+        def rank(positions: tuple[int, ...]) -> tuple[float, int, int]:
+            seconds, cuts = found[positions].seconds, len(found[positions].after)
+            return float(f"{seconds:.9g}"), cuts, sum(places[at].depth for at in positions)
+
+        self.alternatives = [found[positions] for positions in sorted(found, key=rank)]
+        self.after, self.tiers, self.seconds = self.alternatives[0][:3]
+
+    def _shown(self) -> list[Alternative]:
+        """All that need no cut, and the quickest others. Those that tie are shown once."""
+        distinct: dict[tuple[str, ...], Alternative] = {}
+        for option in self.alternatives:
+            times = map(seconds_text, (*option.tier_seconds, *option.link_seconds))
+            distinct.setdefault(tuple(times), option)
+        cuts = [option for option in distinct.values() if option.after][:_CUTS_SHOWN]
+        return [option for option in self.alternatives if not option.after or option in cuts]
+
+    def to_table(self, *, full: bool = False) -> str:
+        """The quickest alternatives and those with no cut, or with `full`, all."""
+        options = self.alternatives if full else self._shown()
+        columns = {
+            "Cut": [_label(option, self._links) for option in options],
+            ">Time": [seconds_text(option.seconds) for option in options],
+        }
+        for tier in range(self._links + 1):
+            times = (each.tier_seconds[tier] if tier in each.tiers else None for each in options)
+            columns[f">Tier {tier}"] = list(map(seconds_text, times))
+            if tier < self._links:
+                name = f"{tier}-{tier + 1}"
+                columns[f">Link {name}"] = [
+                    seconds_text(each.link_seconds[tier] or None) for each in options
+                ]
+                columns[f">Bytes {name}"] = [
+                    size_text(each.link_bytes[tier] or None) for each in options
+                ]
+        if not full:
+            spare = [title for title in columns if title.startswith(">Bytes")]
+            if fitting.fit(columns, _NARROWEST, spare)[1]:
+                columns = {title: cells for title, cells in columns.items() if title not in spare}
+            columns, _ = fitting.fit(columns, _NARROWEST, ())
+        verdict = (
+            f"The quickest: {_label(self.alternatives[0], self._links)}, in "
+            f"{seconds_text(self.seconds)}."
+        )
+        if self.after:
+            verdict += f" The stages run on tiers {', '.join(map(str, self.tiers))}."
+        remarks = (textwrap.fill(printable(text), fitting.WIDTH) for text in (verdict, *self.notes))
+        return "\n".join(
+            [*table_lines(list(columns), zip(*columns.values(), strict=True)), "", *remarks]
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON and pandas."""
+        rows = [option._asdict() for option in self.alternatives]
+        return {**rows[0], "alternatives": rows, "notes": list(self.notes)}
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draws the time against each link's place, with matplotlib, and saves it if told where."""
+        figure = plot.draw(self._places, self._curves, self.alternatives[0])
+        if file is not None:
+            figure.savefig(file)
+        return figure
+
+    def __repr__(self) -> str:
+        return self.to_table()
