@@ -1,78 +1,86 @@
-"""Runs the manual's examples.
+"""Runs the manual's examples, and follows its links. `support.pages` says how a page is run."""
 
-The ```python blocks of a page form one script, run by a new interpreter in an empty folder. A block
-after the line `<!-- background -->` is a script of its own, such as a server: it starts before the
-page's script and is ended after it.
-"""
-
-import contextlib
 import re
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
 import gradwire
-from support.processes import run_python
+from support.pages import follow, has_examples
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-BLOCK = re.compile(
-    r"(?P<background><!-- background -->\s*)?^ *```python\n(?P<code>.*?)^ *```$",
-    re.MULTILINE | re.DOTALL,
-)
-LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)")
-
-
-def scripts_of(text):
-    """The page's script and its background scripts. Each line keeps its number in the page."""
-    script, background = "", []
-    for block in BLOCK.finditer(text):
-        line = text.count("\n", 0, block.start("code"))
-        code = textwrap.dedent(block["code"])
-        if block["background"]:
-            background.append("\n" * line + code)
-        else:
-            script += "\n" * (line - script.count("\n")) + code
-    return script, background
-
-
-def run_examples(text, folder):
-    script, background = scripts_of(text)
-    with contextlib.ExitStack() as stack:
-        helpers = []
-        for number, code in enumerate(background):
-            path = folder / f"background_{number}.py"
-            path.write_text(code)
-            helpers.append(
-                stack.enter_context(subprocess.Popen([sys.executable, path], cwd=folder))
-            )
-            stack.callback(helpers[-1].kill)
-        (folder / "page.py").write_text(script)
-        run_python("page.py", cwd=folder)
-        assert not any(helper.poll() for helper in helpers), "a background block failed"
+LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)")
+FENCED = re.compile(r"```.*?```", re.DOTALL)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page", [page for page in PAGES if has_examples(page.read_text())], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path):
-    run_examples(page.read_text(), tmp_path)
+    follow(page.read_text(), tmp_path)
 
 
-def test_a_failing_example_is_reported_with_its_line(tmp_path):
-    text = "# Title\n```python\nx = 1\n```\nText.\n```python\nassert x == 2\n```\n"
-    with pytest.raises(AssertionError, match="line 7"):
-        run_examples(text, tmp_path)
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("# Title\n```python\nx = 1\n```\nText.\n```python\nassert x == 2\n```\n", "line 7"),
+        ("```sh\nfalse\ntrue\n```\n", "line 2 has status 1"),
+        ("```console\n$ echo one two\none three\n```\n", "line 2 should print"),
+        ("<!-- background -->\n```sh\nexit 3\n```\n```sh\nsleep 60\n```\n", "line 3 has status 3"),
+    ],
+)
+def test_a_failing_example_is_reported_with_its_line(text, error, tmp_path):
+    with pytest.raises(AssertionError, match=error):
+        follow(text, tmp_path)
 
 
-def test_links_lead_to_files():
+SERVER_PAGE = """
+```python
+# server.py
+import pathlib, time
+try:
+    pathlib.Path("address").write_text("127.0.0.1:7000")
+    time.sleep(60)
+finally:
+    pathlib.Path("saved").write_text("on the way out")
+```
+<!-- background -->
+```sh
+python server.py
+```
+```sh
+until test -s address; do sleep 0.02; done
+test $(cat address) = 127.0.0.1:7000
+```
+<!-- interrupt -->
+```console
+$ cat \\
+    saved
+on ... out
+```
+"""
+
+
+def test_a_page_may_have_files_and_terminals(tmp_path):
+    follow(SERVER_PAGE, tmp_path)
+    assert (tmp_path / "address").read_text() != "127.0.0.1:7000"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
+    broken = []
     for page in PAGES:
-        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-        for target in LINK.findall(prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", page.read_text()))
+        for path, anchor in LINK.findall(prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name} links to {path}#{anchor}")
+    assert not broken, "\n".join(broken)
 
 
 def test_the_api_page_has_every_public_name():
