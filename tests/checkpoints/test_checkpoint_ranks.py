@@ -190,6 +190,37 @@ def test_a_run_stopped_inside_an_accumulation_resumes_bit_equal(kind, blocking, 
     assert "checkpoint" not in said
 
 
+class Experts(nn.ModuleList):
+    def forward(self, x, chosen):
+        return self[chosen](x)
+
+
+def resume_with_unused_parameters(path):
+    def start():
+        torch.manual_seed(7)
+        experts = Experts(nn.Linear(4, 1) for _ in range(4))
+        return nn.parallel.DistributedDataParallel(experts, find_unused_parameters=True)
+
+    def finish(model):
+        model(x, 2).sum().backward()
+        return gradients_of(model)
+
+    x, first, options = torch.randn(5, 4), start(), {"group": dist.group.WORLD}
+    with first.no_sync():  # Each rank uses an expert that nothing else does. None uses the last.
+        first(x, dist.get_rank()).sum().backward()
+    gw.save_checkpoint(path, first, **options)
+    expected = finish(first)
+    awaiting_backward = start()
+    awaiting_backward(x, 2)
+    for model in (start(), awaiting_backward):
+        gw.load_checkpoint(path, model, **options)
+        assert_bit_equal(finish(model), expected)
+
+
+def test_gradients_that_only_the_micro_batches_before_a_resume_made_are_averaged(tmp_path):
+    on_ranks(2, tmp_path, resume_with_unused_parameters, tmp_path / "run")
+
+
 def save_then_resume_after(micro_batches, path):
     first = Run("DDP").go(0, micro_batches)
     first.call(gw.save_checkpoint, path)

@@ -238,6 +238,8 @@ class ModuleMember(Member):
         for name, gradient in saved["gradients"].items():
             if tensors[name].is_leaf:
                 set_gradient(tensors[name], gradient)
+        if self.wanted.gradients:
+            replicas.restore_use(self.live, saved)
         for name, is_zero in saved.get("withheld", {}).items() if self.wanted.gradients else ():
             if is_sealed(tensors.get(name)):
                 tensors[name].grad = WithheldGradient(tensors[name], is_zero)

@@ -51,6 +51,15 @@ def restore_notes(model: nn.Module, saved: dict[str, Any]) -> None:
         wrapper.require_forward_param_sync = is_synchronized
 
 
+def restore_use(model: nn.Module, saved: dict[str, Any]) -> None:
+    """With `find_unused_parameters`, a wrapper averages only the gradients that it has seen a
+    backward pass make. Call this once the model has the saved ones."""
+    if saved.get("synchronized") is False:
+        for wrapper in _wrappers_of(model):
+            if wrapper.find_unused_parameters and not wrapper.static_graph:
+                _torch.mark_used_parameters(wrapper)
+
+
 def cannot_take_gradients(member: dict[str, Any], tensors: Iterable[torch.Tensor]) -> bool:
     """Whether its gradients are a rank's own, of which these tensors would keep only a shard."""
     return member.get("synchronized") is False and any(map(ranks.has_parts_elsewhere, tensors))

@@ -68,6 +68,14 @@ def _reduced_parameters(wrapper: Any) -> list[nn.Parameter]:
     return [x for name, x in named if x.requires_grad and name not in wrapper.parameters_to_ignore]
 
 
+def mark_used_parameters(wrapper: Any) -> None:
+    """Tells a reducer that finds unused parameters that those with a gradient have been used."""
+    wrapper.reducer._reset_state()  # Its hooks would reduce, if a forward awaited its backward.
+    for position, parameter in enumerate(_reduced_parameters(wrapper)):
+        if parameter.grad is not None:
+            wrapper.reducer._autograd_hook(position)
+
+
 def can_order_buckets(wrapper: Any) -> bool:
     """Whether it reduces in the usual way. Hooks other than the casts may keep state."""
     embeddings = (x for x in wrapper.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
