@@ -433,6 +433,20 @@ def test_copies_are_new_clients_and_hold_no_state():
     assert repr(remote) == f"Remote('{address}')"
 
 
+def test_a_saved_model_s_file_does_not_hold_its_token(tmp_path, monkeypatch):
+    file, x = tmp_path / "model.pt", batch()
+    with serving(nn.Tanh(), token="a long secret") as address:
+        torch.save(nn.Sequential(gw.Remote(address, token="a long secret")), file)
+        assert b"a long secret" not in file.read_bytes()
+        monkeypatch.delenv("GRADWIRE_TOKEN", raising=False)
+        with pytest.warns(UserWarning, match="GRADWIRE_TOKEN"):
+            without = torch.load(file, weights_only=False)
+        with pytest.raises(gw.LinkError, match="token"):
+            without(x)
+        monkeypatch.setenv("GRADWIRE_TOKEN", "a long secret")
+        assert_bit_equal(torch.load(file, weights_only=False)(x), x.tanh())
+
+
 def test_a_compiled_model_calls_its_remote():
     front, whole = twins(nn.Linear(4, 4))
     x = batch()

@@ -209,15 +209,11 @@ def test_a_run_and_its_resumption_end_as_in_one_process(name, tiers, owner, tmp_
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_resumption_against_a_server_at_another_step_is_reported(name, tmp_path):
+def test_a_resumption_against_a_server_at_another_step_is_refused(name, tmp_path):
     train, recipe = RUNS[name]
     with split_model(1, 2, recipe, tmp_path) as (model, _):
         train(model, tmp_path, resume=False)
-    message = rf"had made \[{HALFWAY}\] steps"
-    # These two load with strict=False, whatever their user wants.
-    if name.startswith(("Trainer", "accelerate")):
-        report = pytest.warns(UserWarning, match=message)
-    else:
-        report = pytest.raises(gw.GraphError, match=message)
+    # Trainer and accelerate load with strict=False, which is not their user's choice.
+    report = pytest.raises(gw.GraphError, match=rf"had made \[{HALFWAY}\] steps")
     with split_model(2, 2, recipe, tmp_path, resume_at=HALFWAY + 1) as (model, _), report:
         train(model, tmp_path, resume=True)

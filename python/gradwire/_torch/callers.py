@@ -5,13 +5,24 @@ import traceback
 
 import torch
 
+# These pass strict=False for the sake of tied weights, whatever their own caller wants. That is in
+# their argument `strict`, if they have one. accelerate resumes through the last.
+_LENIENT_LOADERS = {
+    ("transformers.trainer", "_load_from_checkpoint"),
+    ("transformers.trainer", "_load_best_model"),
+    ("safetensors.torch", "load_model"),
+}
+
 
 def loads_strictly() -> bool:
-    """The `strict` of the running `load_state_dict`, which tells each module True regardless."""
+    """The user's `strict` for the running `load_state_dict`, which tells each module True."""
+    strict = None
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is torch.nn.Module.load_state_dict.__code__:
-            return bool(frame.f_locals["strict"])
-    return True
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _LENIENT_LOADERS:
+            return bool(frame.f_locals.get("strict", True))
+        if strict is None and frame.f_code is torch.nn.Module.load_state_dict.__code__:
+            strict = bool(frame.f_locals["strict"])
+    return strict is not False
 
 
 def caller_makes_state_dict() -> bool:
@@ -34,6 +45,10 @@ def in_data_parallel_setup() -> bool:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
     return _called_from("torch.nn.parallel.distributed", "torch.distributed.fsdp")
+
+
+def in_torch_save() -> bool:
+    return _called_from("torch.serialization")
 
 
 def in_jit_setup() -> bool:

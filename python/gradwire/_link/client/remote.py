@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -163,7 +164,10 @@ class Remote(mirror.Mirror):
         _check_regular(self._server)
         if problem := progress.misfit(self._server, state_dict, prefix):
             if _torch.loads_strictly():
-                raise GraphError(f"the state dict does not fit: {problem}, or pass strict=False")
+                raise GraphError(
+                    f"the state dict does not fit: {problem}, or call load_state_dict with "
+                    "strict=False"
+                )
             warnings.warn(f"the state dict is loaded, although {problem}", stacklevel=2)
         saved, _ = (state_dict.pop(prefix + key, None) for key in progress.KEYS)
         has_count = saved is not None or not description.counts_steps
@@ -230,7 +234,11 @@ class Remote(mirror.Mirror):
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return object.__new__, (self._own_class,), self.__getstate__()
+        state = self.__getstate__()
+        # A model's file gets passed around, and must not let its readers into the server.
+        if self._server.settings.token is not None and _torch.in_torch_save():
+            state |= {"_options": state["_options"] | {"token": None}, "_needs_token": True}
+        return object.__new__, (self._own_class,), state
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a new client of the same server."""
@@ -258,6 +266,8 @@ class Remote(mirror.Mirror):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _upgraded(dict(state))
+        if state.pop("_needs_token", False):
+            state["_options"] = state["_options"] | {"token": _token_from_environment()}
         Remote.__init__(self, state.pop("_address"), **state.pop("_options"))
         changes = [ModeChange(*each) for each in state.pop("_mode_changes")]
         frozen = state.pop("_unseen_are_frozen")
@@ -296,6 +306,17 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
         state["_mode_changes"] = [] if state.pop("training") else [(0, True, False)]
         state["_unseen_are_frozen"] = False
     return state
+
+
+def _token_from_environment() -> str | None:
+    token = os.environ.get("GRADWIRE_TOKEN") or None
+    if token is None:
+        warnings.warn(
+            "torch.save left out this Remote's token, so it cannot connect: set GRADWIRE_TOKEN "
+            "before loading, or make a new Remote",
+            stacklevel=3,
+        )
+    return token
 
 
 def _check_regular(server: ServerProxy) -> None:
