@@ -30,7 +30,8 @@ class Tokens(nn.Module):
         super().__init__()
         self.embed, self.head = nn.Embedding(9, 4), nn.Linear(4, 2)
 
-    def forward(self, tokens, scale):
+    def forward(self, tokens, scale, use_cache=True):
+        assert not use_cache
         return self.head(self.embed(tokens) * scale)
 """
 HARDWARE = "--flops 1e7 4e7 1e12 --mbit 1 0.1"
@@ -92,13 +93,15 @@ def test_a_tier_that_runs_nothing_gets_no_file(command, tmp_path):
 
 def test_split_by_name_with_keywords_free_sizes_and_a_key(command, monkeypatch):
     monkeypatch.setenv("GRADWIRE_KEY", "secret")
-    inputs = "--input 2x5:int64 --input scale=2,5,1"
+    inputs = "--input 2x5:int64 --input scale=2,5,1 --input use_cache=False"
     assert (
         command(f"split my_factories:Tokens {inputs} --after embed --free 0 1 --training")[0] == 0
     )
     front, back = (gw.load(f"tier{tier}.gw", key="secret") for tier in (0, 1))
     assert front.training
-    assert back(front(torch.ones(3, 7).long(), scale=torch.ones(3, 7, 1))).shape == (3, 7, 2)
+    assert back(
+        front(torch.ones(3, 7).long(), scale=torch.ones(3, 7, 1), use_cache=False)
+    ).shape == (3, 7, 2)
 
 
 @pytest.mark.parametrize(

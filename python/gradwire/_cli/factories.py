@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradwire._cli.planning import Input
+from gradwire._cli.planning import Input, Switch
 from gradwire._describe.sources.example import Example, example_of
 from gradwire.errors import Error
 
@@ -35,8 +35,10 @@ def call_factory(name: str) -> tuple[nn.Module, Example | None]:
     return module, example_of(example[0], example[1] if example[1:] else None) if example else None
 
 
-def _made_up(wanted: Input, model: nn.Module) -> torch.Tensor:
+def _made_up(wanted: Input | Switch, model: nn.Module) -> torch.Tensor | bool | None:
     """Integers are ones, which suit a token and a mask alike."""
+    if isinstance(wanted, Switch):
+        return wanted.value
     like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
     dtype: Any = like.dtype if wanted.dtype is None else vars(torch).get(wanted.dtype)
     if not isinstance(dtype, torch.dtype):
@@ -46,7 +48,9 @@ def _made_up(wanted: Input, model: nn.Module) -> torch.Tensor:
     return tensor
 
 
-def model_and_example(name: str, inputs: list[Input], training: bool) -> tuple[nn.Module, Example]:
+def model_and_example(
+    name: str, inputs: list[Input | Switch], training: bool
+) -> tuple[nn.Module, Example]:
     """The example is made up from `inputs`, if there are any."""
     model, example = call_factory(name)
     if not (training and model.training):  # A mix of modes for training is the factory's choice.

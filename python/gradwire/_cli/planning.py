@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gradwire._plan import Plan
 
 _INPUT = re.compile(r"(?:([A-Za-z_]\w*)=)?(\d+(?:[x,]\d+)*)(?::(\w+))?")
+_SWITCHES = {"True": True, "False": False, "None": None}
 
 
 class Input(NamedTuple):
@@ -21,7 +22,17 @@ class Input(NamedTuple):
     dtype: str | None
 
 
-def _input(text: str) -> Input:
+class Switch(NamedTuple):
+    """An argument such as use_cache=False."""
+
+    keyword: str
+    value: bool | None
+
+
+def _input(text: str) -> Input | Switch:
+    keyword, _, value = text.partition("=")
+    if keyword.isidentifier() and value in _SWITCHES:
+        return Switch(keyword, _SWITCHES[value])
     if (match := _INPUT.fullmatch(text)) is None:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not like 1x3x224x224 or input_ids=1x128:int64"
@@ -40,7 +51,8 @@ def configure(parser: argparse.ArgumentParser, needs_hardware: bool) -> None:
         type=_input,
         action="append",
         default=[],
-        help="an example argument, such as 1x3x224x224 or input_ids=1x128:int64; may be repeated",
+        help="an example argument, such as 1x3x224x224, input_ids=1x128:int64 or "
+        "use_cache=False; may be repeated",
     )
     parser.add_argument(
         "--training",
