@@ -100,6 +100,51 @@ def way_after(name, model, x, **options):
     return next(way for way in plan.alternatives if way.after == [name])
 
 
+class Wired(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.second, self.function = nn.Linear(4, 4), nn.Linear(4, 4), function
+        self.shift = nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def with_a_view_of_a_weight(model, x):
+    return model.shift.expand(x.shape) + model.second(model.first(x))
+
+
+def with_the_input_returned(model, x):
+    return model.second(model.first(x)), x
+
+
+@torch.autocast("cpu")
+def with_a_cast_used_twice(model, x):
+    return model.first(model.second(model.first(x)))
+
+
+@pytest.mark.filterwarnings("ignore:tied across a cut")
+@pytest.mark.parametrize(
+    ("function", "after"),
+    [
+        (with_a_view_of_a_weight, "first"),
+        (with_the_input_returned, "first"),
+        (with_a_cast_used_twice, "second"),
+    ],
+)
+def test_all_that_a_stage_hands_on_is_priced(function, after):
+    model, x = Wired(function), torch.randn(8, 4)
+    front, _ = gw.split(model, x, after=[after], free=())
+    sent = torch.utils._pytree.tree_leaves((front(x), model(x)))
+    assert way_after(after, model, x).link_bytes == [sum(each.nbytes for each in sent)]
+
+
+def test_training_cuts_no_weight_that_autocast_shares():
+    model = Wired(with_a_cast_used_twice)
+    plan = gw.plan(model, X[:, :4], flops=[1, 2], mbit=1, training=True)
+    assert not any(way.after for way in plan.alternatives)
+
+
 @pytest.mark.parametrize("codec", ["sparse", "zstd", "bf16", "int8", "rot4"])
 def test_a_codec_is_priced_on_the_example_s_values(codec):
     model = hourglass()

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import accumulate, groupby
 
 from gradwire._describe.network import (
@@ -46,17 +46,26 @@ def _find_constants(network: Network) -> None:
                     value.role = CONSTANT
 
 
-def weights_behind(network: Network) -> dict[Value, Value]:
-    """For each parameter or buffer, and each rearrangement or update of one: that tensor."""
+def weights_behind(network: Network, through: Container[str] = REARRANGING) -> dict[Value, Value]:
+    """For each parameter or buffer, each update of one and what `through` makes of it: that tensor."""
     weights = {value: value for value in network.values if value.role in (PARAMETER, BUFFER)}
     for op in network.ops:
         if (
             op.inputs
             and op.inputs[0] in weights
-            and (op.name in REARRANGING or op.name[-1:] == "_")
+            and (op.name in through or op.name[-1:] == "_")
         ):
             weights.update(dict.fromkeys(op.outputs, weights[op.inputs[0]]))
     return weights
+
+
+def held_weights(network: Network) -> dict[Value, Value]:
+    """The values that each stage has for itself, and their weights.
+
+    Autocast casts a weight once for all its uses, and will do so on each side of a cut. A view of a
+    weight is sent like any other value.
+    """
+    return weights_behind(network, {"_to_copy"})
 
 
 def enclosing(call: Call | None) -> Iterator[Call]:
@@ -169,7 +178,7 @@ def crossing_bytes(network: Network, size_of: SizeOf) -> list[int | None]:
 
     Each run of the model is priced by itself, whatever ran before and after it.
     """
-    weights = weights_behind(network)
+    weights = held_weights(network)
     runs: dict[Call | None, Call | None] = {None: None}
     for call in network.calls:
         is_run = call.parent is None and not call.path and not call.inferred
@@ -178,18 +187,19 @@ def crossing_bytes(network: Network, size_of: SizeOf) -> list[int | None]:
     last_uses |= dict.fromkeys(network.outputs, len(network.ops))
     prices: list[int | None] = []
     for run, ops in groupby(network.ops, lambda op: runs[op.call]):
-        prices += _prices(list(ops), set(run.inputs if run else ()), last_uses, weights, size_of)
+        prices += _prices(list(ops), run, last_uses, weights, size_of)
     return prices
 
 
 def _prices(
     ops: list[Op],
-    given: set[Value],
+    run: Call | None,
     last_uses: dict[Value, int],
     weights: dict[Value, Value],
     size_of: SizeOf,
 ) -> list[int | None]:
     """The bytes that cross after each op: what is made or given before it, and used later."""
+    given = set(run.inputs if run else ())
     spans: dict[Value, tuple[int, int]] = {}
     for at, op in enumerate(ops):
         for value in op.inputs:
@@ -197,6 +207,7 @@ def _prices(
                 spans[value] = spans.get(value, (0 if value in given else at,))[0], at
         for value in op.outputs:
             spans[value] = at, min(last_uses.get(value, op.index) - ops[0].index, len(ops))
+    spans |= dict.fromkeys(given.intersection(run.outputs if run else ()), (0, len(ops)))
     sizes, unsized = [0] * (len(ops) + 1), [0] * (len(ops) + 1)
     for value, (start, end) in spans.items():
         if start < end and value not in weights:

@@ -82,13 +82,23 @@ def _find_gradients(model: nn.Module, example: Example, output: Any) -> None:
 
 def _tied_spans(network: Network) -> dict[Value, range]:
     """For each trained parameter, the ends of the calls after which a cut would tie it."""
+    weights = analysis.held_weights(network)
     spans: dict[Value, range] = {}
     for op in network.ops:
-        for value in op.inputs:
+        for value in filter(None, map(weights.get, op.inputs)):
             if value.role == PARAMETER and value.requires_grad:
                 first = spans[value].start if value in spans else op.index + 1
                 spans[value] = range(first, op.index + 1)
     return {value: span for value, span in spans.items() if span}
+
+
+def _depths(spans: Iterable[range], length: int) -> list[int]:
+    """For each number below `length`, how many of the spans hold it."""
+    changes = [0] * length
+    for span in spans:
+        changes[span.start] += 1
+        changes[span.stop] -= 1
+    return list(accumulate(changes))
 
 
 def _outermost_calls(network: Network) -> dict[int, Call]:
@@ -119,9 +129,10 @@ def survey(
     work = [0, *accumulate(_work(op, training) for op in network.ops)]
     sizes = analysis.crossing_bytes(network, size_of)
     tied = _tied_spans(network) if training else {}
+    ties = _depths(tied.values(), len(work))
     places = [Place(None, 0, 0, sum(filter(None, inputs)) + returned)]
     for end, call in sorted(_outermost_calls(network).items()):
-        if (size := sizes[end - 1]) is not None and not any(end in span for span in tied.values()):
+        if (size := sizes[end - 1]) is not None and not ties[end]:
             places.append(Place(call.name, call.depth, work[end], size + returned))
     places.append(Place(None, 0, work[-1], None))
 
