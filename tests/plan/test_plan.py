@@ -200,6 +200,22 @@ def test_a_model_on_the_meta_device_is_planned_as_a_real_one():
     options = {"flops": [1e8, 1e10], "mbit": 10, "training": True}
     blank = gw.plan(hourglass().to("meta"), X.to("meta"), **options)
     assert blank.alternatives == gw.plan(hourglass(), X, **options).alternatives
+    with pytest.raises(gw.GraphError, match="meta device"):
+        gw.plan(hourglass().to("meta"), X.to("meta"), codec="int8", **options)
+
+
+def test_the_example_stays_as_it_was():
+    x = X.clone()
+    gw.plan(nn.Sequential(nn.ReLU(inplace=True), hourglass()), x, flops=[1, 2], mbit=1)
+    assert torch.equal(x, X)
+
+
+def test_a_model_or_an_example_that_was_made_in_inference_mode():
+    plain, options = hourglass(), {"flops": [1e8, 1e10], "mbit": 10}
+    with torch.inference_mode():
+        plans = [gw.plan(model, X.clone(), **options) for model in (plain, hourglass())]
+    for plan in plans:
+        assert plan.alternatives == gw.plan(plain, X, **options).alternatives
 
 
 @pytest.mark.parametrize("model", [nn.Identity(), Running(torch.sin), nn.Linear(4096, 2)])

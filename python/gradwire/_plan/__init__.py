@@ -40,7 +40,8 @@ def plan(
     """Finds the cuts with which a call like the example takes the least time.
 
     The input starts on the first tier, and the output must get back there. The model is called
-    once, in its present mode. Its buffers, its `.grad` and the random state are left as they were.
+    once, in its present mode. Its buffers, its `.grad`, the example and the random state are left
+    as they were.
 
     Args:
         flops: Each tier's floating-point operations a second, the device's first.

@@ -17,7 +17,7 @@ from gradwire._describe.sources.example import Example, leaving_no_trace
 from gradwire._describe.sources.record import read_record
 from gradwire._format import codecs
 from gradwire._messages.public import dumps
-from gradwire._objects.walking import tensors_in
+from gradwire._objects.walking import map_instances, tensors_in
 from gradwire.errors import GraphError
 
 _ATTENTION_BACKWARD = 2.5
@@ -52,6 +52,8 @@ def _sizer(codec: str | None, training: bool) -> Callable[[Value], int | None]:
     def coded(tensor: Tensor | None, value: Value) -> int | None:
         if codec is None or tensor is None:
             return value.bytes
+        if tensor.is_meta:
+            raise GraphError("a codec is priced on real values, and the meta device has none")
         return len(dumps(tensor.detach().contiguous(), graph=False, codec=codec))
 
     @cache
@@ -70,6 +72,17 @@ def _values_in(nested: Any) -> Iterable[Value]:
         value = value_with(shape_of(tensor))
         value.activation, value.requires_grad = tensor, tensor.requires_grad
         yield value
+
+
+def _is_inference(weight: Tensor) -> bool:
+    return not nn.parameter.is_lazy(weight) and weight.is_inference()
+
+
+def _copy_of(example: Example) -> Example:
+    """One that the model may write to, and that autograd can save if it is an inference tensor."""
+    copies = {id(each): each.clone() for each in tensors_in(example) if type(each) is Tensor}
+    copied: Example = map_instances(lambda each: copies.get(id(each), each), example)
+    return copied
 
 
 def _find_gradients(model: nn.Module, example: Example, output: Any) -> None:
@@ -113,8 +126,10 @@ def survey(
     model: nn.Module, example: Example, codec: str | None, training: bool
 ) -> tuple[list[Place], list[str]]:
     """The places in order, and what the user should know of them."""
-    # With gradients, since a stage runs the ops that the model runs with them.
-    with _torch.outside_inference(), torch.enable_grad(), leaving_no_trace(model):
+    # With gradients if the weights allow it, since a stage runs the ops that the model runs then.
+    with_grad = training or not any(map(_is_inference, model.parameters()))
+    with _torch.outside_inference(), torch.set_grad_enabled(with_grad), leaving_no_trace(model):
+        example = _copy_of(example)
         with record(model, values=codec is not None) as recorded:
             output = model(*example.args, **example.kwargs)
         if training and codecs.lossless_part(codec):
