@@ -243,6 +243,15 @@ def test_bad_hardware_is_refused_before_the_model_runs(options, error, words):
         gw.plan(Running(pytest.fail), X, **{"flops": [1, 2], "mbit": 1, **options})
 
 
+@pytest.mark.parametrize("tiers", [2, 4, 8])
+def test_the_table_fits_a_terminal(tiers):
+    model = nn.Sequential()
+    model.add_module("long" * 20, hourglass())
+    plan = gw.plan(model, X, flops=[1e6 * 3**tier for tier in range(tiers)], mbit=1)
+    assert max(map(len, str(plan).splitlines())) <= 120
+    assert ("Tier 0" in str(plan)) == (tiers < 8)
+
+
 def test_the_plot_has_each_link_s_times_and_names_as_text(tmp_path):
     import matplotlib
 

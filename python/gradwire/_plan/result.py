@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CUTS_SHOWN = 6
-_NARROWEST = {"Cut": 44}
+_SPARE = {(">Bytes",): 44, (">Tier", ">Link"): 24}
+"""Columns that are left out together, sooner than the cuts' names get less than this width."""
 
 
 def _label(option: Alternative, links: int) -> str:
@@ -23,6 +24,16 @@ def _label(option: Alternative, links: int) -> str:
     start = [] if first == 0 else ["send the input" + (f" to tier {first}" if links > 1 else "")]
     cuts = [f"after {', '.join(option.after)}"] if option.after else []
     return "; ".join(start + cuts) or "stay at home"
+
+
+def _fitted(columns: fitting.Columns) -> fitting.Columns:
+    for starts, width in _SPARE.items():
+        spare = [title for title in columns if title.startswith(starts)]
+        fitted, left_out = fitting.fit(columns, {"Cut": width}, spare)
+        if not left_out:
+            return fitted
+        columns = {title: cells for title, cells in columns.items() if title not in spare}
+    return fitting.fit(columns, {"Cut": width}, ())[0]
 
 
 class Plan:
@@ -79,10 +90,7 @@ class Plan:
                     size_text(each.link_bytes[tier] or None) for each in options
                 ]
         if not full:
-            spare = [title for title in columns if title.startswith(">Bytes")]
-            if fitting.fit(columns, _NARROWEST, spare)[1]:
-                columns = {title: cells for title, cells in columns.items() if title not in spare}
-            columns, _ = fitting.fit(columns, _NARROWEST, ())
+            columns = _fitted(columns)
         verdict = (
             f"The quickest: {_label(self.alternatives[0], self._links)}, in "
             f"{seconds_text(self.seconds)}."
