@@ -173,6 +173,21 @@ def test_a_nan_loss_outside_the_record_is_found_though_its_gradient_is_finite(wa
         assert finding.text in description.to_html()
 
 
+def test_a_loss_of_minus_infinity_is_no_mask():
+    output, descriptions = recorded(nn.Linear(4, 8), torch.randn(8, 4))
+    (output.sum() - torch.inf).backward()
+    for description in descriptions():
+        (finding,) = description.findings
+        assert (finding.kind, finding.value.role) == ("infinity", "loss")
+
+
+def test_a_backward_from_a_masked_output_is_no_finding():
+    model = nn.Sequential(nn.Linear(4, 4), Running(lambda x: x.masked_fill(CAUSAL < 0, -torch.inf)))
+    output, descriptions = recorded(model, torch.randn(4, 4))
+    output.backward(torch.ones(4, 4))
+    assert [each.findings for each in descriptions()] == [[], []]
+
+
 def test_a_nan_loss_inside_the_record_is_blamed_on_its_op():
     with gw.record(values=True) as record:
         loss = (-torch.ones(2, requires_grad=True)).log().sum()

@@ -102,8 +102,17 @@ def _is_given_mask(value: Value) -> bool:
     statistics = value.activation_statistics
     if statistics is None or value.producer is not None or not statistics.infinities:
         return False
+    if value.role == LOSS:
+        return False
     is_binary = statistics.zeros + statistics.infinities == statistics.count
     return value.role == CONSTANT or (is_binary and _is_minus_infinite(value))
+
+
+def _are_equal(first: Value, second: Value) -> bool:
+    if first.shape != second.shape:
+        return False
+    ours, theirs = numbers_of(first.activation), numbers_of(second.activation)
+    return ours is not None and theirs is not None and ours.equal(theirs)
 
 
 def _masks(network: Network) -> set[Value]:
@@ -116,6 +125,11 @@ def _masks(network: Network) -> set[Value]:
         is_told = any(item in ("inf", "-inf") for item in op.settings.values())
         if is_told or op.name.startswith(_FILLING) or masks.intersection(op.inputs):
             masks.update(filter(_is_infinite, op.outputs))
+    results = [value for value in masks if value.producer is not None]
+    for loss in (value for value in network.values if value.role == LOSS):
+        # A backward may start from a masked result, with a gradient from elsewhere.
+        if any(_are_equal(loss, result) for result in results):
+            masks.add(loss)
     return masks
 
 
