@@ -86,6 +86,19 @@ def test_split_writes_the_planned_stages_and_replaces_none(command, factories, t
     assert [file.read_bytes() for file in files] == before
 
 
+def test_a_split_that_fails_half_way_leaves_no_file(command, tmp_path, monkeypatch):
+    save = gw.save
+
+    def save_until_full(stage, path, **options):
+        if path.name == "tier1.gw":
+            raise OSError("No space left on device")
+        save(stage, path, **options)
+
+    monkeypatch.setattr(gw, "save", save_until_full)
+    assert command("split my_factories:with_example --after 0")[:2] == (1, "")
+    assert list(tmp_path.glob("*.gw")) == []
+
+
 def test_a_tier_that_runs_nothing_gets_no_file(command, tmp_path):
     assert command("split my_factories:with_example --flops 1 1 1e12 --mbit 1000")[0] == 0
     assert [file.name for file in tmp_path.glob("*.gw")] == ["tier2.gw"]
@@ -110,6 +123,8 @@ def test_split_by_name_with_keywords_free_sizes_and_a_key(command, monkeypatch):
         (f"plan my_factories:plain {HARDWARE}", 1, "gives no example"),
         (f"plan my_factories:plain --input 8x7 {HARDWARE}", 1, "fails on that --input"),
         (f"plan my_factories:plain --input 8x4096:fp32 {HARDWARE}", 1, "no dtype 'fp32'"),
+        (f"plan my_factories:Tokens --input 2:int64 --input 4 {HARDWARE}", 1, "AssertionError"),
+        (f"plan my_factories:plain --input {2**62}x4096 {HARDWARE}", 1, "cannot make an --input"),
         (f"plan my_factories:plain --input eight {HARDWARE}", 2, "is not like"),
         (f"plan my_factories:absent {HARDWARE}", 1, "cannot be imported"),
         (f"plan my_factories.py {HARDWARE}", 1, "not of the form"),

@@ -44,7 +44,11 @@ def _made_up(wanted: Input | Switch, model: nn.Module) -> torch.Tensor | bool | 
     if not isinstance(dtype, torch.dtype):
         raise Error(f"torch has no dtype {wanted.dtype!r}")
     make: Any = torch.randn if dtype.is_floating_point or dtype.is_complex else torch.ones
-    tensor: torch.Tensor = make(wanted.shape, dtype=dtype, device=like.device)
+    try:
+        tensor: torch.Tensor = make(wanted.shape, dtype=dtype, device=like.device)
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise Error(f"cannot make an --input of {wanted.shape} in {dtype}: {reason}") from error
     return tensor
 
 

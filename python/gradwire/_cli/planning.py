@@ -89,7 +89,7 @@ def running_the_example(arguments: argparse.Namespace) -> Iterator[None]:
         yield
     except Error:
         raise
-    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+    except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
         if not arguments.input:
             raise
         raise Error(f"the model fails on that --input: {type(error).__name__}: {error}") from error

@@ -9,6 +9,7 @@ files are signed with it.
 import argparse
 import shlex
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from gradwire._cli import planning
@@ -97,8 +98,12 @@ def run(arguments: argparse.Namespace) -> int:
         except ValueError as error:  # A name or a dimension that the model does not have.
             raise Error(str(error)) from error
     paths = {tier: folder / f"tier{tier}.gw" for tier in tiers}
+    with ExitStack() as undo:  # Some of the files are of no use, and would stop the next try.
+        for stage, path in zip(stages, paths.values(), strict=True):
+            gw.save(stage, path, key=key)
+            undo.callback(path.unlink, missing_ok=True)
+        undo.pop_all()
     for stage, path in zip(stages, paths.values(), strict=True):
-        gw.save(stage, path, key=key)
         count = count_text(sum(each.numel() for each in stage.parameters()), "parameter")
         print(printable(f"{path}: {count}, {size_text(path.stat().st_size)}"))
     if commands := _commands(paths, arguments.codec):
