@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gradwire as gw
 from support.compare import assert_bit_equal
 from support.oracles import DESCRIBED, Running
+from support.workers import WorkerProcess
 
 
 def counted(model, *args):
@@ -126,6 +127,15 @@ def test_a_model_that_is_not_plain_python_keeps_its_buffers_too(kind):
     before = copy.deepcopy(made.state_dict())
     assert gw.describe(made, x).flops == 2 * 4 * 3 * 3
     assert_bit_equal(made.state_dict(), before)
+
+
+def test_an_offloaded_layer_keeps_its_buffers_and_is_not_planned():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), torch.randn(4, 3)
+    with WorkerProcess() as worker, worker.offload(model[1]):
+        gw.describe(model, x)
+        with pytest.raises(gw.GraphError, match=r"1\.weight is on another machine"):
+            gw.plan(model, x, flops=[1, 2], mbit=1)
+    assert_bit_equal(model[1].state_dict(), nn.BatchNorm1d(3).state_dict())
 
 
 class Taking(nn.Module):

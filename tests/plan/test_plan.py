@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradwire as gw
 from support.compare import assert_bit_equal
+from support.links import serving
 from support.models import resnet18
 from support.oracles import Running
 
@@ -202,6 +203,12 @@ def test_a_model_on_the_meta_device_is_planned_as_a_real_one():
     assert blank.alternatives == gw.plan(hourglass(), X, **options).alternatives
     with pytest.raises(gw.GraphError, match="meta device"):
         gw.plan(hourglass().to("meta"), X.to("meta"), codec="int8", **options)
+
+
+def test_a_remote_part_is_refused_before_it_is_called():
+    refusal = pytest.raises(gw.GraphError, match="1 is on another machine")
+    with serving(Running(pytest.fail)) as address, gw.Remote(address) as remote, refusal:
+        gw.plan(nn.Sequential(hourglass(), remote), X, flops=[1, 2], mbit=1)
 
 
 def test_the_example_stays_as_it_was():

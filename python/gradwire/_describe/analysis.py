@@ -47,14 +47,10 @@ def _find_constants(network: Network) -> None:
 
 
 def weights_behind(network: Network, through: Container[str] = REARRANGING) -> dict[Value, Value]:
-    """For each parameter or buffer, each update of one and what `through` makes of it: that tensor."""
+    """For each weight, each update of one and what `through` makes of it: that weight."""
     weights = {value: value for value in network.values if value.role in (PARAMETER, BUFFER)}
     for op in network.ops:
-        if (
-            op.inputs
-            and op.inputs[0] in weights
-            and (op.name in through or op.name[-1:] == "_")
-        ):
+        if op.inputs and op.inputs[0] in weights and (op.name in through or op.name[-1:] == "_"):
             weights.update(dict.fromkeys(op.outputs, weights[op.inputs[0]]))
     return weights
 

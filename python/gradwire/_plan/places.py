@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, valu
 from gradwire._describe.sources.example import Example, leaving_no_trace
 from gradwire._describe.sources.record import read_record
 from gradwire._format import codecs
+from gradwire._link.client.remote import Remote
+from gradwire._link.offload.tensor import WorkerTensor
 from gradwire._messages.public import dumps
 from gradwire._objects.walking import map_instances, tensors_in
 from gradwire.errors import GraphError
@@ -74,6 +76,17 @@ def _values_in(nested: Any) -> Iterable[Value]:
         yield value
 
 
+def _refuse_far_parts(model: nn.Module) -> None:
+    """A record does not see what they send, and `split` takes neither."""
+    remotes = (path for path, module in model.named_modules() if isinstance(module, Remote))
+    offloaded = (name for name, each in model.named_parameters() if isinstance(each, WorkerTensor))
+    if (name := next(chain(remotes, offloaded), None)) is not None:
+        raise GraphError(
+            f"{name or 'the model'} is on another machine already. Plan with the whole model, "
+            "before gradwire.Remote or gradwire.offload"
+        )
+
+
 def _is_inference(weight: Tensor) -> bool:
     return not nn.parameter.is_lazy(weight) and weight.is_inference()
 
@@ -126,6 +139,7 @@ def survey(
     model: nn.Module, example: Example, codec: str | None, training: bool
 ) -> tuple[list[Place], list[str]]:
     """The places in order, and what the user should know of them."""
+    _refuse_far_parts(model)
     # With gradients if the weights allow it, since a stage runs the ops that the model runs then.
     with_grad = training or not any(map(_is_inference, model.parameters()))
     with _torch.outside_inference(), torch.set_grad_enabled(with_grad), leaving_no_trace(model):

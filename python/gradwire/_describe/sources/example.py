@@ -11,6 +11,7 @@ from gradwire._capture.modules.surroundings import is_finite
 from gradwire._capture.recorder.record import record
 from gradwire._describe.network import Network
 from gradwire._describe.sources.record import read_record
+from gradwire._link.offload.tensor import WorkerTensor
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._objects.walking import tensors_in
 
@@ -56,7 +57,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
     copies = {
         id(buffer): buffer.detach().clone().requires_grad_(buffer.requires_grad)
         for buffer in model.buffers()
-        if type(buffer) is Tensor
+        if type(buffer) in (Tensor, WorkerTensor)
     }
     with ExitStack() as loans:
         loans.callback(restore_random_states, random_states())
