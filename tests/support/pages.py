@@ -20,6 +20,7 @@ import contextlib
 import doctest
 import os
 import re
+import runpy
 import shlex
 import signal
 import socket
@@ -28,6 +29,8 @@ import sys
 import tempfile
 import textwrap
 from pathlib import Path
+
+from support.processes import in_fresh_process
 
 STEP = re.compile(
     r"^<!-- interrupt -->$|(?P<background><!-- background -->\s*)?"
@@ -67,15 +70,13 @@ def follow(text, folder):
                     (folder / name[1]).write_text(code)
                     continue
                 # Blank lines give each line of code the number that it has in the page.
-                if step["background"]:
-                    file, code = f"background_{line}.py", "\n" * line + code
-                else:
+                if not step["background"]:
                     script += "\n" * (line - script.count("\n")) + code
-                    if step is not script_blocks[-1]:
-                        continue
-                    file, code = "page.py", script
-                (folder / file).write_text(code)
-                code = f"python {file}"
+                    if step is script_blocks[-1]:
+                        _run_script(script, folder, beside=running)
+                    continue
+                (folder / f"background_{line}.py").write_text("\n" * line + code)
+                code = f"python background_{line}.py"
             terminal = terminals.enter_context(_Terminal(code, line + 1, folder, environment))
             if step["background"]:
                 running.append(terminal)
@@ -83,6 +84,22 @@ def follow(text, folder):
                 terminal.finish(expected, beside=running)
         for terminal in running:
             terminal.check()
+
+
+def _run_script(script, folder, beside):
+    """In a fork that has imported torch, which is most of a short script's time."""
+    (folder / "page.py").write_text(script)
+    try:
+        in_fresh_process(_run_as_main, folder / "page.py", timeout=TIMEOUT)
+    finally:
+        for terminal in beside:
+            terminal.check()
+
+
+def _run_as_main(path):
+    os.chdir(path.parent)
+    sys.path.insert(0, str(path.parent))
+    runpy.run_path(str(path), run_name="__main__")
 
 
 def _is_part_of_script(step):
