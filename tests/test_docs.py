@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import gradwire
 from support.pages import follow, has_examples
@@ -12,13 +13,35 @@ ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)")
 FENCED = re.compile(r"```.*?```", re.DOTALL)
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def save_tiny_chat_model(folder):
+    """`from_pretrained` takes a folder of the model's name before it asks the hub."""
+    from tokenizers import Tokenizer, models
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+    PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=128, num_hidden_layers=4, **sizes)
+    LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if has_examples(page.read_text())], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path):
+    if f'"{CHAT_MODEL}"' in page.read_text():
+        save_tiny_chat_model(tmp_path / CHAT_MODEL)
     follow(page.read_text(), tmp_path)
+
+
+@pytest.mark.pretrained
+def test_the_real_chat_model_learns_what_its_page_shows(tmp_path):
+    text = (ROOT / "docs" / "how-to" / "hugging-face.md").read_text()
+    follow(text, tmp_path)
+    assert f"```text\n{(tmp_path / 'far.txt').read_text()}```" in text
 
 
 @pytest.mark.parametrize(
