@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import threading
 import warnings
 
@@ -405,6 +406,19 @@ def fail_on_one_rank(path):
 
 def test_what_fails_on_one_rank_fails_on_all_and_changes_nothing(tmp_path):
     on_ranks(2, tmp_path, fail_on_one_rank, tmp_path / "run")
+
+
+def call_without_numpy(path):
+    run = Run("plain")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "numpy", None)
+        for function in (gw.save_checkpoint, gw.load_checkpoint):
+            with pytest.raises(ImportError, match="pip install numpy"):
+                run.call(function, path)
+
+
+def test_a_missing_numpy_is_named(tmp_path):
+    on_ranks(1, tmp_path, call_without_numpy, tmp_path / "run")
 
 
 def load_rank_0_s_file(path):

@@ -1,6 +1,7 @@
 """What one rank's file may give another, and how the ranks of a group fail together."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,9 @@ def check_group(group: object) -> None:
             "group must be a process group that this rank is in, such as "
             f"torch.distributed.group.WORLD, not {group!r}"
         )
+    # Without it, torch's collectives of objects fail with what looks like a lost rank.
+    if group is not None and importlib.util.find_spec("numpy") is None:
+        raise ImportError("torch.distributed needs NumPy for group=: pip install numpy")
 
 
 @contextlib.contextmanager
