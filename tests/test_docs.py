@@ -31,10 +31,14 @@ def save_tiny_chat_model(folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if has_examples(page.read_text())], ids=lambda page: page.name
 )
-def test_examples_run(page, tmp_path):
+@pytest.mark.parametrize(
+    "forks",
+    [pytest.param(True, id="forked"), pytest.param(False, id="new", marks=pytest.mark.slow)],
+)
+def test_examples_run(page, forks, tmp_path):
     if f'"{CHAT_MODEL}"' in page.read_text():
         save_tiny_chat_model(tmp_path / CHAT_MODEL)
-    follow(page.read_text(), tmp_path)
+    follow(page.read_text(), tmp_path, forks)
 
 
 @pytest.mark.pretrained
@@ -50,6 +54,7 @@ def test_the_real_chat_model_learns_what_its_page_shows(tmp_path):
         ("# Title\n```python\nx = 1\n```\nText.\n```python\nassert x == 2\n```\n", "line 7"),
         ("```sh\nfalse\ntrue\n```\n", "line 2 has status 1"),
         ("```console\n$ echo one two\none three\n```\n", "line 2 should print"),
+        ("```python\n# a.py\nprint(1)\n```\n```console\n$ python a.py\n2\n```\n", "line 6 printed"),
         ("<!-- background -->\n```sh\nexit 3\n```\n```sh\nsleep 60\n```\n", "line 3 has status 3"),
     ],
 )

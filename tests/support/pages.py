@@ -14,10 +14,14 @@ The page's fenced blocks are taken in order:
 
 Blocks in other languages, such as `text`, are only shown. `python`, `gradwire` and `torchrun` are
 those of this interpreter, and each port after `127.0.0.1:` is replaced by a free one.
+
+Importing torch is most of a short script's time. So the page's script, and a block that only runs
+scripts with `python`, run in forks that have imported it, unless `forks` is false.
 """
 
 import contextlib
 import doctest
+import io
 import os
 import re
 import runpy
@@ -40,6 +44,7 @@ STEP = re.compile(
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
 PORT = re.compile(r"(?<=127\.0\.0\.1:)[1-9]\d+")
 PROMPTED = re.compile(r"^\$ ((?:.*\\\n)*.*\n)", re.MULTILINE)
+ONLY_SCRIPTS = re.compile(r"(python \w+\.py[\w ]*\n)+")
 PROGRAMS = {"python": "", "gradwire": "-m gradwire", "torchrun": "-m torch.distributed.run"}
 TIMEOUT = 240
 
@@ -48,7 +53,7 @@ def has_examples(text):
     return STEP.search(text) is not None
 
 
-def follow(text, folder):
+def follow(text, folder, forks=True):
     """Runs the page's examples in `folder`. A failure names the page's line."""
     text = _with_free_ports(text)
     steps = list(STEP.finditer(text))
@@ -70,13 +75,21 @@ def follow(text, folder):
                     (folder / name[1]).write_text(code)
                     continue
                 # Blank lines give each line of code the number that it has in the page.
-                if not step["background"]:
+                if step["background"]:
+                    file, code = f"background_{line}.py", "\n" * line + code
+                else:
                     script += "\n" * (line - script.count("\n")) + code
-                    if step is script_blocks[-1]:
-                        _run_script(script, folder, beside=running)
-                    continue
-                (folder / f"background_{line}.py").write_text("\n" * line + code)
-                code = f"python background_{line}.py"
+                    if step is not script_blocks[-1]:
+                        continue
+                    file, code = "page.py", script
+                (folder / file).write_text(code)
+                code = f"python {file}\n"
+            if forks and not step["background"] and ONLY_SCRIPTS.fullmatch(code):
+                printed = _run_in_forks(code, folder, beside=running)
+                assert _matches(expected, printed), (
+                    f"the block at line {line + 1} printed\n{printed}"
+                )
+                continue
             terminal = terminals.enter_context(_Terminal(code, line + 1, folder, environment))
             if step["background"]:
                 running.append(terminal)
@@ -86,20 +99,29 @@ def follow(text, folder):
             terminal.check()
 
 
-def _run_script(script, folder, beside):
-    """In a fork that has imported torch, which is most of a short script's time."""
-    (folder / "page.py").write_text(script)
+def _run_in_forks(commands, folder, beside):
     try:
-        in_fresh_process(_run_as_main, folder / "page.py", timeout=TIMEOUT)
+        return "".join(
+            in_fresh_process(_run_as_main, folder, command.split()[1:], timeout=TIMEOUT)
+            for command in commands.splitlines()
+        )
     finally:
         for terminal in beside:
             terminal.check()
 
 
-def _run_as_main(path):
-    os.chdir(path.parent)
-    sys.path.insert(0, str(path.parent))
-    runpy.run_path(str(path), run_name="__main__")
+def _run_as_main(folder, arguments):
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    sys.argv = arguments
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(folder / arguments[0]), run_name="__main__")
+    return printed.getvalue()
+
+
+def _matches(expected, printed):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return expected is None or doctest.OutputChecker().check_output(expected, printed, flags)
 
 
 def _is_part_of_script(step):
@@ -164,10 +186,7 @@ class _Terminal(contextlib.AbstractContextManager):
             for terminal in beside:
                 terminal.check()
         assert self.process.poll() == 0, self._report(f"has status {self.process.returncode}")
-        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-        if expected is not None:
-            same = doctest.OutputChecker().check_output(expected, _read(self.output), flags)
-            assert same, self._report(f"should print\n{expected}")
+        assert _matches(expected, _read(self.output)), self._report(f"should print\n{expected}")
 
     def check(self):
         assert not self.process.poll(), self._report(f"has status {self.process.returncode}")
