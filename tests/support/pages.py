@@ -14,12 +14,17 @@ The page's fenced blocks are taken in order:
 
 Blocks in other languages, such as `text`, are only shown. `python`, `gradwire` and `torchrun` are
 those of this interpreter, and each port after `127.0.0.1:` is replaced by a free one.
+
+Importing torch is most of a short script's time. So the page's script, and a block that only runs
+scripts with `python`, run in forks that have imported it, unless `forks` is false.
 """
 
 import contextlib
 import doctest
+import io
 import os
 import re
+import runpy
 import shlex
 import signal
 import socket
@@ -29,6 +34,8 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+from support.processes import in_fresh_process
+
 STEP = re.compile(
     r"^<!-- interrupt -->$|(?P<background><!-- background -->\s*)?"
     r"^ *```(?P<language>python|sh|console)\n(?P<code>.*?)^ *```$",
@@ -37,6 +44,7 @@ STEP = re.compile(
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
 PORT = re.compile(r"(?<=127\.0\.0\.1:)[1-9]\d+")
 PROMPTED = re.compile(r"^\$ ((?:.*\\\n)*.*\n)", re.MULTILINE)
+ONLY_SCRIPTS = re.compile(r"(python \w+\.py[\w ]*\n)+")
 PROGRAMS = {"python": "", "gradwire": "-m gradwire", "torchrun": "-m torch.distributed.run"}
 TIMEOUT = 240
 
@@ -45,7 +53,7 @@ def has_examples(text):
     return STEP.search(text) is not None
 
 
-def follow(text, folder):
+def follow(text, folder, forks=True):
     """Runs the page's examples in `folder`. A failure names the page's line."""
     text = _with_free_ports(text)
     steps = list(STEP.finditer(text))
@@ -75,7 +83,13 @@ def follow(text, folder):
                         continue
                     file, code = "page.py", script
                 (folder / file).write_text(code)
-                code = f"python {file}"
+                code = f"python {file}\n"
+            if forks and not step["background"] and ONLY_SCRIPTS.fullmatch(code):
+                printed = _run_in_forks(code, folder, beside=running)
+                assert _matches(expected, printed), (
+                    f"the block at line {line + 1} printed\n{printed}"
+                )
+                continue
             terminal = terminals.enter_context(_Terminal(code, line + 1, folder, environment))
             if step["background"]:
                 running.append(terminal)
@@ -83,6 +97,31 @@ def follow(text, folder):
                 terminal.finish(expected, beside=running)
         for terminal in running:
             terminal.check()
+
+
+def _run_in_forks(commands, folder, beside):
+    try:
+        return "".join(
+            in_fresh_process(_run_as_main, folder, command.split()[1:], timeout=TIMEOUT)
+            for command in commands.splitlines()
+        )
+    finally:
+        for terminal in beside:
+            terminal.check()
+
+
+def _run_as_main(folder, arguments):
+    os.chdir(folder)
+    sys.path.insert(0, str(folder))
+    sys.argv = arguments
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(str(folder / arguments[0]), run_name="__main__")
+    return printed.getvalue()
+
+
+def _matches(expected, printed):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return expected is None or doctest.OutputChecker().check_output(expected, printed, flags)
 
 
 def _is_part_of_script(step):
@@ -147,10 +186,7 @@ class _Terminal(contextlib.AbstractContextManager):
             for terminal in beside:
                 terminal.check()
         assert self.process.poll() == 0, self._report(f"has status {self.process.returncode}")
-        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-        if expected is not None:
-            same = doctest.OutputChecker().check_output(expected, _read(self.output), flags)
-            assert same, self._report(f"should print\n{expected}")
+        assert _matches(expected, _read(self.output)), self._report(f"should print\n{expected}")
 
     def check(self):
         assert not self.process.poll(), self._report(f"has status {self.process.returncode}")
