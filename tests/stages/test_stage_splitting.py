@@ -75,6 +75,40 @@ def test_tied_weights_are_reported_and_must_agree_to_merge():
         gw.merge([front, back])
 
 
+@pytest.mark.filterwarnings("ignore:tied across a cut")
+@pytest.mark.parametrize("tie", ["two names", "one module", "three stages"])
+def test_no_step_is_taken_on_a_part_of_a_tied_weight_s_gradient(tie):
+    model, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), torch.randn(3, 4)
+    if tie == "one module":
+        model[3] = model[0]
+    model[3].weight = model[0].weight
+    if tie == "three stages":
+        model[2].weight = model[0].weight
+    stages = gw.split(model, x, after=["1", "2"])
+
+    def step(parts):
+        whole = nn.Sequential(*parts)
+        optimizer = torch.optim.SGD(whole.parameters(), 0.1)
+        optimizer.zero_grad()
+        whole(x).sum().backward()
+        optimizer.step()
+
+    alone = [*gw.loads(gw.dumps(stages[:2])), gw.loads(gw.dumps(stages[2]))]
+    with pytest.raises(gw.GraphError, match=r"0\.weight = .*3\.weight is tied across a cut"):
+        step(alone)
+    assert_bit_equal(gw.merge(alone), model.state_dict())
+    step([gw.loads(gw.dumps(stage.untie())) for stage in alone])
+
+    frozen = apart(stages)
+    for stage in frozen:
+        for name in stage.tied_names:
+            stage.get_parameter(name).requires_grad_(False)
+    step(frozen)
+    step(stages)
+    step(model)
+    assert_bit_equal(gw.merge(stages), model.state_dict())
+
+
 class EarlyExits(nn.Module):
     def __init__(self, heads_last):
         super().__init__()

@@ -11,6 +11,7 @@ from gradwire._messages.collectors import untag_leaf
 from gradwire._messages.parcel import Parcel
 from gradwire._objects import registry
 from gradwire._objects.kinds import Kind
+from gradwire._stages import ties
 from gradwire._stages.regions import listed
 from gradwire._stages.variants import Variant, choose_variant
 from gradwire.errors import FormatError, GraphError
@@ -111,6 +112,11 @@ class Stage(_torch.ConvertibleModule):
         """For each tensor that another stage holds too, all its names in the whole model."""
         return dict(self._plan.tied)
 
+    def untie(self) -> Self:
+        """Makes its copies of those tensors its own, to be trained whatever the others do."""
+        self._plan = StagePlan(self._plan.payload | {"tied": {}})
+        return self
+
     @property
     def exit_keys(self) -> list[str]:
         """The keys, in the dict handed on, of the model's outputs that this stage finishes."""
@@ -120,6 +126,8 @@ class Stage(_torch.ConvertibleModule):
         parts = self._parts()
         variant, inputs = choose_variant(self._variants(parts), self._bind(args, kwargs))
         output, updates = variant.run(self._tensors(parts), inputs)
+        if self._plan.tied:
+            ties.note_run(self)
         if updates:
             for name, (owner, key) in self._plan.buffers.items():
                 first_name = self._plan.aliases.get(name, name)

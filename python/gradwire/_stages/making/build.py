@@ -159,7 +159,7 @@ class _Builder:
             listed = ", ".join(" = ".join(self._functional.slots[slot].names) for slot in tied)
             yield (
                 f"tied across a cut: {listed}. These stages share one tensor, but stages saved to "
-                "separate files each get a copy: freeze it there, or sum its gradients yourself"
+                "separate files each get a copy, which must be frozen or untied"
             )
         graphs = [graph for mode in found.values() for graph in mode.graphs()]
         if unlisted := sorted({name for graph in graphs for name in _unlisted(graph.ops)}):
