@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+import weakref
 
 import pytest
 import torch
@@ -279,6 +280,20 @@ def test_assigning_to_data(layer):
     assert layer.weight is weight
     assert is_far(weight)
     assert_bit_equal(layer(torch.eye(4)), values.t())
+
+
+def test_a_write_to_what_was_assigned_to_data_is_not_missed(layer):
+    flat = torch.randn(20)
+    nn.utils.vector_to_parameters(flat, layer.parameters())
+    assert_bit_equal(layer(torch.zeros(4)), flat[16:])
+    flat[-1] += 1
+    with pytest.raises(gw.GraphError, match="has changed since it was assigned"):
+        layer(torch.zeros(4))
+    nn.utils.vector_to_parameters(flat, layer.parameters())
+    expected, memory = flat[16:].clone(), weakref.ref(flat.untyped_storage())
+    del flat
+    assert memory() is None
+    assert_bit_equal(layer(torch.zeros(4)), expected)
 
 
 def test_copies_of_a_module_are_at_home(worker):

@@ -12,5 +12,6 @@ The `WorkerProxy` (`proxy`) sends the queue in batches as it fills, and waits on
 Autograd and optimizers stay here. Values come home at the last module's output (`hooks`), and
 gradients at each tensor from home that a far op has read (`homecoming`). `optimizers` keeps an
 optimizer's state beside its parameters, `unsaved` keeps the buffers that a checkpoint lacks,
-`recalling` brings everything home, and `local` starts a worker on this machine.
+`assignments` watches what was assigned to a weight's `.data`, and `recalling` brings everything
+home.
 """

@@ -56,9 +56,13 @@ class _Mark(IdleHook):
 
 
 class _Exit(IdleHook):
+    def __init__(self, worker: WorkerProxy) -> None:
+        self._assignments = worker.assignments
+
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise GraphError("torch.jit.trace cannot follow ops to a worker: call recall() first")
+        self._assignments.check()
         far: list[Tensor] = []
         _map_results(lambda each: far.append(each) or each, output)  # type: ignore[func-returns-value]
         copies = iter(bring_home(far))
@@ -116,7 +120,7 @@ class ModuleHooks:
         self._hooked: set[nn.Module] = set()
         self._mark_all()
         for module in _last_to_run(modules[-1]):
-            self._handles.append(module.register_forward_hook(_Exit(), prepend=True))
+            self._handles.append(module.register_forward_hook(_Exit(worker), prepend=True))
 
     def _mark_all(self) -> None:
         for index, root in enumerate(self._roots):

@@ -13,6 +13,7 @@ from gradwire._link import bodies
 from gradwire._link.client import lifetime
 from gradwire._link.client.session import ClientSession, Pending, ServerStatus, SessionEnded
 from gradwire._link.offload import placement, plans, uploads
+from gradwire._link.offload.assignments import Assignments
 from gradwire._link.protocol import frames, requests
 from gradwire._link.protocol.frames import Frame
 from gradwire._link.protocol.requests import Request
@@ -52,6 +53,7 @@ class WorkerProxy:
         self.queue.stream_after = 1 if synchronous else _FIRST_BATCH
         self.uploads = uploads.UploadCache()
         self.weight_numbers: set[int] = set()
+        self.assignments = Assignments()
         # From each of these ops on, the named module was running.
         self.marks: collections.deque[tuple[int, str | None]] = collections.deque(
             maxlen=_MOST_MARKS

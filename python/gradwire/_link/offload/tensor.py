@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
+from gradwire._link.offload.assignments import Assignments
 from gradwire._link.tensors.tensor import RemoteTensor, TensorServer, fetch, geometry_of
 from gradwire.errors import GraphError
 
@@ -31,6 +32,7 @@ class Flag(enum.IntEnum):
 
 class Worker(TensorServer, Protocol):
     has_written: bool
+    assignments: Assignments
     weight_numbers: set[int]
     """Of the handles of the modules' own tensors."""
 
@@ -140,6 +142,8 @@ class WorkerTensor(RemoteTensor):
         far: Any = value if is_on(worker, value) else worker.upload(value)
         if far._handle is not self._handle:
             rebind(self, far)
+            if HOME_CLASS in vars(self):
+                worker.assignments.note(self, value)
             worker.has_written = True
 
 
