@@ -272,3 +272,30 @@ def test_loading_drops_the_gradients_that_the_server_has_yet_to_apply(file):
         gw.load_checkpoint(file, model, optimizer)
         train(model, optimizer, [1])
     assert_bit_equal(dict(served.named_parameters()), dict(whole.named_parameters()))
+
+
+def serve_with_dropout(pipe, seed, below):
+    torch.manual_seed(seed)
+    layers = nn.Linear(4, 4), nn.Dropout(), *([gw.Remote(below)] if below else [])
+    gw.serve(nn.Sequential(*layers), 0, trainable=True, ready=pipe.send)
+
+
+def test_dropout_on_trainable_servers_resumes_bit_for_bit(tmp_path):
+    def run(seed, begin):
+        with (
+            Peer(serve_with_dropout, seed, None) as last,
+            Peer(serve_with_dropout, seed + 1, last.hear()) as middle,
+            gw.Remote(middle.hear()) as remote,
+        ):
+            model = nn.Sequential(nn.Linear(4, 4), remote)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            model(torch.ones(8, 4))
+            begin(tmp_path / "run.gw", model, optimizer)
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(torch.ones(8, 4)).square().sum().backward()
+                optimizer.step()
+            return {name: each.cpu() for name, each in model.state_dict().items()}
+
+    whole = run(0, gw.save_checkpoint)
+    assert_bit_equal(run(2, gw.load_checkpoint), whole)

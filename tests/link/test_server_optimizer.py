@@ -223,3 +223,16 @@ def test_the_interpreter_s_exit_waits_for_the_last_step_and_reports_a_failure():
         done = run_python("-c", LAST_STEP_AND_EXIT, address, failing.hear(), check=False)
         assert far.calls == ["step", "zero_grad"]
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_freezing_a_model_freezes_a_server_that_shows_no_parameters():
+    back = nn.Linear(4, 2)
+    before, x = weights_of(back), torch.ones(3, 4, requires_grad=True)
+    with serving(back, optimizer=sgd(back), step="manual") as address, gw.Remote(address) as remote:
+        model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(remote))
+        model.requires_grad_(False)(x).sum().backward()
+        remote.step()
+        assert weights_of(back) == before
+        model.requires_grad_(True)(x).sum().backward()
+        remote.step()
+        assert weights_of(back) != before

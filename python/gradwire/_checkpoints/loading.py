@@ -14,6 +14,7 @@ from gradwire._checkpoints import (
     layout,
     migration,
     ranks,
+    remotes,
     replicas,
     source,
     unbuilt,
@@ -83,7 +84,8 @@ def load_checkpoint(
             )
         extra = decoder.decode(checkpoint["extra"], required=False)
     present = [member for name, member in members.items() if name in saved]
-    _restore_undoably(present, checkpoint["random"] if "random" in parts else None, group)
+    generators = checkpoint["random"] if "random" in parts else None
+    _restore_undoably(present, generators, group)
     if group is not None:
         orders = saved.get("model", {}).get("bucket_orders", []) if "grads" in parts else []
         replicas.restore_bucket_orders(model, orders, group)
@@ -91,6 +93,7 @@ def load_checkpoint(
         if not member.may_fail():
             member.restore()
         member.finish()
+    remotes.restore_random_states(objects, generators or {})
     unused = [name for member in present for name in member.unrestored]
     if optimizer is not None and "state" in parts:
         unused += [name for name in saved if name not in objects]

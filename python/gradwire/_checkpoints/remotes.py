@@ -33,6 +33,24 @@ def progress_misfit(remotes: Mapping[str, Remote], state: Mapping[str, Any]) -> 
             yield f"{problem}, or pass strict=False"
 
 
+def _among(objects: Mapping[str, Any]) -> Iterator[tuple[str, Remote]]:
+    for name, each in objects.items():
+        for prefix, remote in by_prefix(each).items() if isinstance(each, nn.Module) else ():
+            yield f"{name}.{prefix}".rstrip("."), remote
+
+
+def random_states(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint's random state gains from servers whose weights the checkpoint holds."""
+    found = {name: remote._server.random_states() for name, remote in _among(objects)}
+    found = {name: states for name, states in found.items() if states is not None}
+    return {"servers": found} if found else {}
+
+
+def restore_random_states(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for name, remote in _among(objects) if "servers" in states else ():
+        remote._server.set_random_states(states["servers"].get(name))
+
+
 def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
     """The gradients for servers' own optimizers, which cannot be read, and whether each is zero.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradwire._checkpoints import background, layout, ranks, replicas
+from gradwire._checkpoints import background, layout, ranks, remotes, replicas
 from gradwire._checkpoints.frozen import digests_of
 from gradwire._checkpoints.modules import ModuleMember
 from gradwire._checkpoints.references import LiveObjects, ReferenceEncoder
@@ -91,6 +91,6 @@ def _describe(objects: dict[str, Any], extra: Any, frozen: bool, group: Any) -> 
         "version": layout.VERSION if has_digests or group is not None else layout.FIRST_VERSION,
         "rank": ranks.position(group),
         "members": saved,
-        "random": random_states(),
+        "random": random_states() | remotes.random_states(objects),
         "extra": encoder.encode(extra, "extra"),
     }

@@ -82,3 +82,11 @@ def roots_of_backward(thread: int) -> list[torch.Tensor]:
     roots = calls[-1].f_locals[names[calls[-1].f_code]] if calls else ()
     listed = roots if isinstance(roots, list | tuple) else [roots]
     return [root for root in listed if isinstance(root, torch.Tensor)]
+
+
+def requires_grad_being_set() -> bool | None:
+    """What a running `Module.requires_grad_` was given. It tells submodules nothing."""
+    for frame in _frames(threading.get_ident()):
+        if frame.f_code is torch.nn.Module.requires_grad_.__code__:
+            return bool(frame.f_locals["requires_grad"])
+    return None

@@ -330,6 +330,17 @@ class ServerProxy:
             counts[:1] = [(self.status.lost_version, 0)]
         return counts
 
+    def random_states(self) -> Any:
+        """Those of the servers that this client trains, from here down. None if it trains none."""
+        if self.describe().training != Training.CLIENT:
+            return None
+        body, _ = bodies.encode(None, self.settings, None)
+        return self.request(requests.RandomStates(False), body, self.read)
+
+    def set_random_states(self, states: Any) -> None:
+        if states is not None and self.describe().training == Training.CLIENT:
+            self.request(requests.RandomStates(True), bodies.encode(states, self.settings, None)[0])
+
     def _forget_failed_step(self) -> None:
         """Ops for weights that a restart has lost would stand in the way of loading new ones."""
         self._live_session()

@@ -121,6 +121,9 @@ class Remote(mirror.Mirror):
                 f"a Remote's parameters are on its server, which no rank can reduce or shard: "
                 f"{WRAP_ONLY_THE_FRONT}"
             )
+        # A model that is being frozen or thawed finds no parameter here, and looks only this far.
+        if not self._far_parameters and (wanted := _torch.requires_grad_being_set()) is not None:
+            self._frozen = not wanted
         yield from super().named_modules(memo, prefix, remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:

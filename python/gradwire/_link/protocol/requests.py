@@ -104,6 +104,12 @@ class CountSteps(NamedTuple):
     purpose: int
 
 
+class RandomStates(NamedTuple):
+    """Reads or sets the generators of the chain's servers that the client trains."""
+
+    sets: bool
+
+
 # A worker's requests. docs/link-protocol.md has their bodies.
 
 
@@ -158,6 +164,7 @@ Request = (
     | ForgetClient
     | ReadModes
     | CountSteps
+    | RandomStates
     | RunBatch
     | RunOp
     | ReadTensors
@@ -181,6 +188,7 @@ _LAYOUTS: dict[type[Any], tuple[int, str]] = {
     ForgetClient: (24, "<Q"),
     ReadModes: (25, "<"),
     CountSteps: (26, "<B"),
+    RandomStates: (27, "<?"),
     RunBatch: (32, "<Q?"),
     RunOp: (33, "<Q"),
     ReadTensors: (34, "<"),

@@ -22,6 +22,7 @@ from gradwire._link.server.served import ServedModule
 from gradwire._link.server.turns import ClientScheduler, TurnRequest
 from gradwire._link.server.weights import ServedWeights
 from gradwire._link.settings import Settings
+from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire.errors import Error
 
 logger = logging.getLogger("gradwire.link")
@@ -65,7 +66,7 @@ class ModuleExecutor:
             return self._calls.decode_backward(source)
         if type(request) is requests.RunOps:
             return self._ops.decode(source, holdings)
-        if type(request) is requests.ReadModes:
+        if isinstance(request, requests.ReadModes | requests.RandomStates):
             return bodies.decode(source, self.settings, self.settings.context_on(None), None)
         return None
 
@@ -111,6 +112,10 @@ class ModuleExecutor:
                 return self._plain(bytes(self.modes.flags(body)))
             case requests.CountSteps(purpose):
                 return self._plain(self._count_steps(requests.CountFor(purpose)))
+            case requests.RandomStates(sets) if self.served.training == Training.CLIENT:
+                if not sets:
+                    return self._plain(self._random_states())
+                self._set_random_states(holdings, body)
             case requests.ApplyGradients(client, grad_scale, check_only):
                 return self._ledger.apply(holdings, client, grad_scale, check_only), b"", None
             case requests.DiscardGradients(client):
@@ -132,6 +137,16 @@ class ModuleExecutor:
         for remote in self.served.remotes:
             counts += remote._server.count_steps(purpose)
         return counts
+
+    def _random_states(self) -> tuple[dict[str, Any], list[Any]]:
+        return random_states(), [each._server.random_states() for each in self.served.remotes]
+
+    def _set_random_states(self, holdings: Holdings, states: Any) -> None:
+        self.weights.claim(holdings)
+        own, below = states
+        restore_random_states(own)
+        for remote, each in zip(self.served.remotes, below, strict=False):
+            remote._server.set_random_states(each)
 
     def flags_of(self, holdings: Holdings) -> int:
         flags = requests.IS_WRITER if self.weights.writer is holdings else 0

@@ -107,13 +107,15 @@ class ServedWeights:
         place = getattr(_torch.base_of(tensor), "_served_place", None)
         if type(place) is not _Place:
             return
-        if writer is not self.writer:
-            self._take_over(writer)
+        self.claim(writer)
         self.was_written = True
         if may_be_undone and place not in self._before_step:
             self._before_step[place] = self._served.shown[place].current().detach().clone()
 
-    def _take_over(self, writer: Writer) -> None:
+    def claim(self, writer: Writer) -> None:
+        """Makes it the one client that may write."""
+        if writer is self.writer:
+            return
         if self.writer is not None:
             if self.writer.is_connected:
                 raise GraphError(
