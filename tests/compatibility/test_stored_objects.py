@@ -1,17 +1,18 @@
-"""What format 1.1 has added loads for ever. As a program, this writes the file if it is missing."""
+"""The kinds of objects that format 1.1 has added load for ever."""
 
 import argparse
+import collections
 import dataclasses
 import enum
-from pathlib import Path
+import types
 
 import tensordict
+import tokenizers
 import torch
 import transformers
 
 import gradwire as gw
-
-FILE = Path(__file__).parent / "version1.1" / "objects.gw"
+from support.stored import FOLDER, write_missing
 
 
 class Phase(enum.Enum):
@@ -28,7 +29,17 @@ class Box:
         self.content = content
 
 
-for cls in (Phase, Batch, Box):
+class Tally(collections.defaultdict):
+    pass
+
+
+@tensordict.tensorclass
+class Step:
+    reward: torch.Tensor
+    label: str
+
+
+for cls in (Phase, Batch, Box, Tally, Step):
     cls.__module__ = "stored"
 gw.register(Box, lambda box: box.content, Box)
 
@@ -51,7 +62,7 @@ def make():
 
 
 def test_the_stored_objects_are_whole():
-    found = gw.load(FILE, allow=[Batch])
+    found = gw.load(FOLDER / "objects.gw", allow=[Batch])
     assert (found["weight"].grad_dtype, found["weight"].no_decay) == (torch.float32, True)
     assert found["plain"] == [Phase.MAIN, argparse.Namespace(lr=0.5), Batch(3)]
     assert (found["plain"][2].source, found["box"].content) == ("train", 7)
@@ -60,7 +71,36 @@ def test_the_stored_objects_are_whole():
     assert [row.tolist() for row in found["jagged"].unbind()] == [[1], [1, 1]]
 
 
+def make_containers():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    rows = [tensordict.TensorDict(x=torch.ones(size)) for size in (1, 2)]
+    return {
+        "namespace": types.SimpleNamespace(lr=0.5),
+        "counters": collections.defaultdict(collections.Counter, a=collections.Counter("xx")),
+        "tally": Tally(int, a=2),
+        "encoding": words.encode("b a"),
+        "stack": tensordict.lazy_stack(rows),
+        "step": Step(torch.ones(2), "b", batch_size=[2]),
+    }
+
+
+def test_the_stored_containers_are_whole():
+    found, expected = gw.load(FOLDER / "containers.gw", allow=[Tally, Step]), make_containers()
+    assert [*map(type, found.values())] == [*map(type, expected.values())]
+    for name in "namespace", "counters", "tally":
+        assert found[name] == expected[name]
+    assert (found["counters"]["new"], found["tally"]["new"]) == (collections.Counter(), 0)
+    assert (found["encoding"].ids, found["encoding"].tokens) == ([1, 0], ["b", "a"])
+    assert [row["x"].tolist() for row in found["stack"]] == [[1], [1, 1]]
+    step = found["step"]
+    assert (step.reward.tolist(), step.label, step.batch_size) == ([1, 1], "b", (2,))
+
+
 if __name__ == "__main__":
-    FILE.parent.mkdir(exist_ok=True)
-    with FILE.open("xb") as file:
-        gw.save(make(), file)
+    write_missing(
+        {
+            "objects.gw": lambda path: gw.save(make(), path),
+            "containers.gw": lambda path: gw.save(make_containers(), path),
+        }
+    )
