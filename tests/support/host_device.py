@@ -90,7 +90,7 @@ def implement(name, function):
         with torch.autocast("cpu", enabled=False), torch.no_grad():
             return pytree.tree_map_only(torch.Tensor, _on_device, function(*args, **kwargs))
 
-    _libraries[-1].impl(name, kernel, "PrivateUse1")
+    _libraries[-1].impl(name, kernel, "PrivateUse1", allow_override=True)
 
 
 def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
