@@ -150,6 +150,14 @@ def between_steps(draw):
     return [("save", way), ("save", way), ("roll_back",), ("roll_back",), ("restart", way)]
 
 
+def norm_of(gradient):
+    """The same op on both models: a sparse gradient that stays on its server looks dense here, and
+    a dense copy sums in another order. Before 2.14, torch has no norm of a sparse tensor."""
+    if gradient.is_sparse and torch.__version__ < "2.14":
+        gradient = gradient.to_dense()
+    return torch.linalg.vector_norm(gradient)
+
+
 class Run:
     def __init__(self, program, is_split):
         self.program, self.is_split = program, is_split
@@ -284,8 +292,7 @@ class Run:
         x = self.batch(3)
         wanted = [x for x in self.trained(self.model.get_submodule(layer)) if x.requires_grad]
         own, *others = torch.autograd.grad(self.loss(x), [x, *wanted], allow_unused=True)
-        dense = [each.to_dense() if each.is_sparse else each for each in others]
-        self.see(own, *map(torch.linalg.vector_norm, dense))
+        self.see(own, *map(norm_of, others))
 
     def snapshot(self, way):
         """Returns a function that loads it."""
