@@ -416,8 +416,14 @@ def test_a_dropped_output_frees_the_server_s_graph():
 def test_a_pending_graph_outlives_its_remote_and_the_server_s_timeout():
     x = batch().requires_grad_()
     with serving(nn.Tanh(), timeout=1.0) as address:
-        y = gw.Remote(address)(x)
-        gc.collect()
+        # A pass over all that the suite has imported would hold the GIL for longer than the
+        # timeout.
+        gc.freeze()
+        try:
+            y = gw.Remote(address)(x)
+            gc.collect()
+        finally:
+            gc.unfreeze()
         time.sleep(1.5)
         y.sum().backward()
     assert_bit_equal(x.grad, torch.autograd.grad(x.tanh().sum(), x)[0])
