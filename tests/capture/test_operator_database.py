@@ -4,11 +4,16 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from support.processes import run_python
 
 SURVEY = Path(__file__).with_name("operator_survey.py")
 MANUAL = Path(__file__).parents[2] / "docs" / "operators.md"
+# torch 2.11 has no single formula for the gradient of `cumprod`: any tensor subclass gets another.
+ROUNDED_ON_A_WORKER = (
+    {"cumprod", "linalg.vander", "masked.cumprod"} if torch.__version__ < "2.13" else set()
+)
 
 
 def check(folder, suite, *options, operators):
@@ -16,13 +21,15 @@ def check(folder, suite, *options, operators):
     done = run_python(SURVEY, suite, *options, "--json", folder / "found.json", timeout=3600)
     print(done.stdout)
     shares = []
-    for findings in json.loads((folder / "found.json").read_text()).values():
+    for route, findings in json.loads((folder / "found.json").read_text()).items():
         assert len(findings) >= operators, "the survey has lost operators"
         unequal = {name: found for name, found in findings.items() if found["verdict"] != "equal"}
         for name, found in unequal.items():
             assert found["verdict"] in ("refused", "rounding"), f"{name}: {found}"
             assert f"`{name}`" in MANUAL.read_text(), f"the manual does not list {name}: {found}"
-        shares.append(1 - len(unequal) / len(findings))
+        excused = ROUNDED_ON_A_WORKER if route == "worker" else set()
+        counted = [x for x in unequal if x not in excused or unequal[x]["verdict"] != "rounding"]
+        shares.append(1 - len(counted) / len(findings))
     return min(shares)
 
 
