@@ -335,6 +335,9 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # The database seeds before each sample. torch's own function keeps a formatted stack for each
+    # accelerator that is not in use, which takes longer than all the rest.
+    torch.manual_seed = torch.default_generator.manual_seed
     path, limits = arguments.json, SampleLimits(arguments.samples, arguments.alone)
     findings = json.loads(path.read_text()) if path and path.exists() else {}
     names = list(filter(re.compile(arguments.only).search, entries_of(SUITES[arguments.suite])))

@@ -11,7 +11,7 @@ COMPILER = os.environ.get("CC", "cc")
 
 def test_the_corpus_gives_no_finding(tmp_path):
     assert set(TARGETS) == {path.stem for path in HERE.glob("*.c")} - {"replay_corpus"}
-    objects = compile_core(tmp_path, COMPILER)
+    objects = compile_core(tmp_path, COMPILER, "-O0")  # Compiling takes longer than the run.
     for target in TARGETS:
         program = link_target(tmp_path, target, COMPILER, HERE / "replay_corpus.c", *objects)
         inputs = unpack_corpus(target, tmp_path / f"{target}-corpus")

@@ -15,7 +15,13 @@ from torch.utils.data import DataLoader
 import gradwire as gw
 from support.compare import assert_bit_equal, gradients_of
 from support.links import serving
-from support.processes import in_fresh_process, run_python
+from support.processes import another_process, run_python
+
+
+@pytest.fixture(scope="module")
+def elsewhere():
+    with another_process() as call:
+        yield call
 
 
 def cross(obj, **options):
@@ -88,10 +94,10 @@ def answer(message):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_s_default_output_crosses_with_its_gradients(name):
+def test_a_model_s_default_output_crosses_with_its_gradients(name, elsewhere):
     model, inputs = MODELS[name]()
     output = model(**inputs)
-    class_name, keys, reply = in_fresh_process(answer, gw.dumps(output))
+    class_name, keys, reply = elsewhere(answer, gw.dumps(output))
     assert (class_name, keys) == (type(output).__name__, list(output))
     gw.backward(output, reply)
     found = gradients_of(model)
@@ -106,12 +112,12 @@ def next_logits(message):
     return model(TOKENS[:, :1], past_key_values=gw.loads(message).past_key_values).logits.detach()
 
 
-def test_a_cache_goes_on_generating_in_another_process():
+def test_a_cache_goes_on_generating_in_another_process(elsewhere):
     torch.manual_seed(1)
     model, inputs = MODELS["Llama"]()
     message = gw.dumps(output := model(**inputs))
     expected = model(TOKENS[:, :1], past_key_values=output.past_key_values).logits
-    assert_bit_equal(in_fresh_process(next_logits, message), expected.detach())
+    assert_bit_equal(elsewhere(next_logits, message), expected.detach())
 
 
 @torch.no_grad()
@@ -194,18 +200,18 @@ def gradient_through(message, registers):
     return gw.dumps_grads(graph)
 
 
-def test_register_teaches_both_ends_a_class():
+def test_register_teaches_both_ends_a_class(elsewhere):
     x = torch.ones(2, requires_grad=True)
     sent = {"graph": Graph(x * 3)}
     with pytest.raises(gw.GraphError, match=r"obj\['graph'\]: .*Graph cannot travel.*register"):
         gw.dumps(sent)
     register_graph()
-    gw.backward(sent, in_fresh_process(gradient_through, gw.dumps(sent), True))
-    assert x.grad.tolist() == [3, 3]
     with pytest.raises(
         gw.GraphError, match=r"Graph, which is unknown here: call gradwire\.register"
     ):
-        in_fresh_process(gradient_through, gw.dumps(sent), False)
+        elsewhere(gradient_through, gw.dumps(sent), False)
+    gw.backward(sent, elsewhere(gradient_through, gw.dumps(sent), True))
+    assert x.grad.tolist() == [3, 3]
 
 
 def test_an_error_names_the_class_that_holds_the_culprit():

@@ -5,8 +5,6 @@ import weakref
 
 import pytest
 import torch
-import torchao.optim.subclass_8bit
-import torchao.quantization
 from torch import nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
 from torch.testing._internal.two_tensor import TwoTensor
@@ -91,6 +89,8 @@ def test_offsets_that_reach_outside_are_refused():
     "config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"]
 )
 def test_a_quantized_weight(config):
+    import torchao.quantization
+
     layer, x = nn.Linear(32, 32), torch.randn(20, 32)
     torchao.quantization.quantize_(layer, getattr(torchao.quantization, config)())
     weight = gw.loads(gw.dumps(layer.weight))
@@ -100,6 +100,8 @@ def test_a_quantized_weight(config):
 
 
 def test_the_state_of_an_eight_bit_optimizer():
+    import torchao.optim.subclass_8bit
+
     state = torchao.optim.subclass_8bit.OptimState8bit.zeros((256,)).copy_(torch.randn(256))
     assert_bit_equal(gw.loads(gw.dumps(state)).dequantize(), state.dequantize())
 

@@ -1,5 +1,6 @@
 """Runs code in another process."""
 
+import contextlib
 import faulthandler
 import io
 import multiprocessing
@@ -8,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -44,6 +46,21 @@ def in_fresh_process(function, *args, timeout=120, **kwargs):
     if error is not None:
         raise error
     return result
+
+
+@contextlib.contextmanager
+def another_process():
+    """Yields a function like `in_fresh_process`, whose calls all go to one process.
+
+    A process imports the module of the function that it runs, which can take seconds.
+    """
+    with ProcessPoolExecutor(1, FORK_SERVER, initializer=torch.seed) as pool:
+        yield lambda *call: unpack(pool.submit(_call, pack(call)).result(120))
+
+
+def _call(call):
+    function, *args = unpack(call)
+    return pack(function(*args))
 
 
 def run_python(*arguments, check=True, timeout=120, **options):
