@@ -20,16 +20,20 @@ RUN_SETUP := .venv/run.installed
 DEV_SETUP := .venv/dev.installed
 endif
 
+# Tests start a thousand processes, and without bytecode each compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest
 PYTHON_HEADERS = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
-.PHONY: help build demo lint lint-python lint-c format benchmark clean
+.PHONY: help setup build demo lint lint-python lint-c format benchmark clean
 .PHONY: test test-slow test-pretrained test-install test-versions test-emulated test-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+setup: $(DEV_SETUP) ## Install what the tests and the linters need
 
 build: $(EXTENSION) ## Compile the extension in place
 
@@ -39,7 +43,7 @@ demo: build ## Send AlexNet's activation to a second process and compare gradien
 test: $(DEV_SETUP) build ## Run the default suite; ARGS goes to pytest
 	$(PYTEST) -n $(WORKERS) --dist worksteal $(ARGS)
 
-.PHONY: test-sanitized fuzz
+.PHONY: build-sanitized test-sanitized fuzz
 SANITIZED := build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 WRAPPED := -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free
@@ -49,13 +53,17 @@ SANITIZED_TESTS := tests/robustness tests/compatibility tests/format tests/objec
     tests/link/test_remote_tensors.py tests/link/test_training_loops.py \
     tests/offload/test_worker_tensors.py
 
-# Python and torch are not instrumented, so the runtime is preloaded, and libstdc++ with it for
-# torch's exceptions. They do not free all at exit, so the tests count leaks themselves.
-test-sanitized: $(DEV_SETUP) ## Run the extension's tests under ASan and UBSan, and fail its allocations
+# It writes nothing outside its folder, so that it can run beside the ordinary build.
+build-sanitized: $(DEV_SETUP)
 	mkdir -p $(SANITIZED)
 	$(CC) -fPIC -c tests/c/failing_allocator.c -o $(SANITIZED)/failing_allocator.o
 	CFLAGS="-g $(SANITIZERS)" LDFLAGS="$(SANITIZERS) $(WRAPPED) $(SANITIZED)/failing_allocator.o" \
-	    $(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/site
+	    $(BIN)/python setup.py --quiet egg_info --egg-base $(SANITIZED) \
+	    build --build-base $(SANITIZED) --build-lib $(SANITIZED)/site
+
+# Python and torch are not instrumented, so the runtime is preloaded, and libstdc++ with it for
+# torch's exceptions. They do not free all at exit, so the tests count leaks themselves.
+test-sanitized: build-sanitized ## Run the extension's tests under ASan and UBSan, and fail its allocations
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" PYTHONMALLOC=malloc \
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:suppressions=$(CURDIR)/tests/c/asan.supp \
 	    PYTHONPATH=$(CURDIR)/$(SANITIZED)/site $(PYTEST) -n $(WORKERS) --dist worksteal --capture=sys \
