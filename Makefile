@@ -120,7 +120,7 @@ test-gpu: $(DEV_SETUP) build ## Run the tests and the benchmark that need an NVI
 	$(PYTEST) -m gpu tests/cuda $(ARGS)
 	$(BIN)/python -m benchmarks gpu
 
-test-pretrained: $(DEV_SETUP) build ## Send published models; downloads about 1.1 GB
+test-pretrained: $(DEV_SETUP) build ## Send published models; downloads about 1.4 GB
 	$(PYTEST) -m pretrained $(ARGS)
 
 test-install: $(DEV_SETUP) build ## Install from a wheel and from a git URL, and run the demo
