@@ -50,12 +50,13 @@ static gw_status move_within_chunk(walk *self, uint8_t *memory, size_t size) {
                                    self->checksum, memory, job->region + self->position, size);
         break;
     case WRITE:
+        if (job->stream->move_summed != NULL) {
+            return gw_stream_write_summed(job->stream, memory, size, &self->checksum, &self->error);
+        }
         self->checksum = gw_crc32c(self->checksum, memory, size);
         break;
     case READ:
-        GW_TRY(gw_stream_read(job->stream, memory, size, &self->error));
-        self->checksum = gw_crc32c(self->checksum, memory, size);
-        break;
+        return gw_stream_read_summed(job->stream, memory, size, &self->checksum, &self->error);
     }
     return GW_OK;
 }
@@ -80,7 +81,7 @@ static gw_status move_across_chunks(walk *self, uint8_t *memory, size_t size) {
 static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
     walk *self = context;
     gw_stream *stream = self->job->stream;
-    if (stream == NULL || memory == NULL) {
+    if (stream == NULL || memory == NULL || stream->move_summed != NULL) {
         return move_across_chunks(self, memory, size);
     }
     const size_t piece_size = stream->piece_size == 0 ? GW_FILE_PIECE_SIZE : stream->piece_size;

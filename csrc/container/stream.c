@@ -1,6 +1,7 @@
 #include "container/stream.h"
 
 #include "base/checked.h"
+#include "kernels/kernels.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -75,6 +76,41 @@ gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error
                        "the message is truncated: %" PRIu64 " of its %" PRIu64 " bytes are here",
                        stream->position, stream->size);
     }
+    return GW_OK;
+}
+
+/* Takes off the front of a range what the stream can move and checksum in one pass. */
+static gw_status move_summed(gw_stream *stream, uint8_t **data, size_t *size, uint32_t *checksum) {
+    size_t moved = 0;
+    GW_TRY(stream->move_summed(stream->context, *data, *size, checksum, &moved));
+    stream->position += moved;
+    *data += moved;
+    *size -= moved;
+    return GW_OK;
+}
+
+gw_status gw_stream_write_summed(gw_stream *stream, uint8_t *data, size_t size, uint32_t *checksum,
+                                 gw_error *error) {
+    if (stream->move_summed != NULL && size >= LARGE) {
+        GW_TRY(gw_stream_flush(stream, error));
+        GW_TRY(move_summed(stream, &data, &size, checksum));
+    }
+    *checksum = gw_crc32c(*checksum, data, size);
+    return gw_stream_write(stream, data, size, error);
+}
+
+gw_status gw_stream_read_summed(gw_stream *stream, uint8_t *data, size_t size, uint32_t *checksum,
+                                gw_error *error) {
+    const size_t staged = stream->staged_end - stream->staged_start;
+    if (stream->move_summed != NULL && size >= staged + LARGE) {
+        GW_TRY(gw_stream_read(stream, data, staged, error));
+        *checksum = gw_crc32c(*checksum, data, staged);
+        data += staged;
+        size -= staged;
+        GW_TRY(move_summed(stream, &data, &size, checksum));
+    }
+    GW_TRY(gw_stream_read(stream, data, size, error));
+    *checksum = gw_crc32c(*checksum, data, size);
     return GW_OK;
 }
 

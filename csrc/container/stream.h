@@ -21,9 +21,14 @@ enum {
 /* Moves up to `size` bytes and says how many. Moving none means the end of the stream. */
 typedef gw_status (*gw_move_function)(void *context, uint8_t *memory, size_t size, size_t *moved);
 
-/* A stream is either read or written. Set the first five fields, and zero the rest. */
+/* Continues a CRC32C over the bytes as it moves them. Any that it leaves go the other way. */
+typedef gw_status (*gw_summing_function)(void *context, uint8_t *memory, size_t size,
+                                         uint32_t *checksum, size_t *moved);
+
+/* A stream is either read or written. Set the fields up to `size`, and zero the rest. */
 typedef struct {
     gw_move_function move;
+    gw_summing_function move_summed; /* Or NULL. */
     void *context;
     uint8_t *stage; /* GW_STAGE_SIZE bytes. */
     /* The data region moves in pieces of this size, each checksummed right before or after. With
@@ -44,6 +49,12 @@ GW_CHECKED gw_status gw_stream_read_some(gw_stream *stream, uint8_t *data, size_
                                          size_t *received);
 
 GW_CHECKED gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error *error);
+
+/* These also continue a CRC32C over the bytes, in one pass where the stream can. */
+GW_CHECKED gw_status gw_stream_write_summed(gw_stream *stream, uint8_t *data, size_t size,
+                                            uint32_t *checksum, gw_error *error);
+GW_CHECKED gw_status gw_stream_read_summed(gw_stream *stream, uint8_t *data, size_t size,
+                                           uint32_t *checksum, gw_error *error);
 
 /* Counts the bytes up to `position` as read. Returns how many of them the stream has yet to take
  * from its source, which the caller must move on by as many. */

@@ -1,6 +1,7 @@
 #include "link/channel.h"
 
 #include "base/checked.h"
+#include "kernels/kernels.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -85,16 +86,19 @@ static size_t buffered(const gw_inbound *inbound) {
 }
 
 /* A stream reports its end once, perhaps to a sender that reads ahead, so the end is kept. */
-static gw_status pull(gw_channel *channel, void *target, size_t size, bool wait, size_t *moved,
-                      gw_error *error) {
+static gw_status pull(gw_channel *channel, void *target, size_t size, bool wait, uint32_t *checksum,
+                      size_t *moved, gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
     *moved = 0;
     if (inbound->ended) {
         *error = inbound->ending;
         return GW_CLOSED;
     }
+    const gw_transport *stream = &channel->stream;
     const gw_status status =
-        channel->stream.read(channel->stream.context, target, size, wait, moved, error);
+        checksum == NULL
+            ? stream->read(stream->context, target, size, wait, moved, error)
+            : stream->read_summed(stream->context, target, size, checksum, moved, error);
     if (status == GW_CLOSED) {
         inbound->ended = true;
         inbound->ending = *error;
@@ -126,12 +130,13 @@ static gw_status fill(gw_channel *channel, size_t size, bool wait, size_t *moved
         (void)resize(inbound, BUFFER_SIZE);
     }
     size = gw_min(size, inbound->capacity - inbound->end);
-    GW_TRY(pull(channel, inbound->data + inbound->end, size, wait, moved, error));
+    GW_TRY(pull(channel, inbound->data + inbound->end, size, wait, NULL, moved, error));
     inbound->end += *moved;
     return GW_OK;
 }
 
-static gw_status read_body(gw_channel *channel, uint8_t *target, uint64_t size, gw_error *error) {
+static gw_status read_body(gw_channel *channel, uint8_t *target, uint64_t size, uint32_t *checksum,
+                           gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
     if (size > inbound->body_left) {
         return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
@@ -141,12 +146,15 @@ static gw_status read_body(gw_channel *channel, uint8_t *target, uint64_t size, 
         size_t taken = gw_min(size, buffered(inbound));
         size_t moved = 0;
         if (taken > 0) {
-            if (target != NULL) {
+            if (checksum != NULL) {
+                *checksum =
+                    gw_copy_crc32c(*checksum, target, inbound->data + inbound->start, taken);
+            } else if (target != NULL) {
                 memcpy(target, inbound->data + inbound->start, taken);
             }
             inbound->start += taken;
         } else if (target != NULL && size >= DIRECT_SIZE) {
-            GW_TRY(pull(channel, target, size, true, &moved, error));
+            GW_TRY(pull(channel, target, size, true, checksum, &moved, error));
             taken = moved;
         } else {
             GW_TRY(fill(channel, DIRECT_SIZE, true, &moved, error));
@@ -183,7 +191,7 @@ static gw_status take_head(gw_channel *channel, bool *arrived, gw_frame *frame, 
 
 static gw_status next_head(gw_channel *channel, double seconds, bool *arrived, gw_frame *frame,
                            uint8_t *fields, gw_error *error) {
-    GW_TRY(read_body(channel, NULL, channel->inbound.body_left, error));
+    GW_TRY(read_body(channel, NULL, channel->inbound.body_left, NULL, error));
     GW_TRY(take_head(channel, arrived, frame, fields, error));
     progress state = start_progress(seconds);
     const double quick_until = state.deadline - seconds + SPIN_SECONDS;
@@ -218,8 +226,13 @@ gw_status gw_channel_next(gw_channel *channel, double seconds, bool *arrived, gw
 }
 
 gw_status gw_channel_read(gw_channel *channel, void *target, size_t size, gw_error *error) {
+    return gw_channel_read_summed(channel, target, size, NULL, error);
+}
+
+gw_status gw_channel_read_summed(gw_channel *channel, void *target, size_t size, uint32_t *checksum,
+                                 gw_error *error) {
     (void)pthread_mutex_lock(&channel->inbound.lock);
-    const gw_status status = read_body(channel, target, size, error);
+    const gw_status status = read_body(channel, target, size, checksum, error);
     (void)pthread_mutex_unlock(&channel->inbound.lock);
     return status;
 }
@@ -251,12 +264,25 @@ static gw_status read_ahead(gw_channel *channel, bool *listening, size_t *moved,
     gw_status status = GW_OK;
     if (make_room(channel)) {
         status = pull(channel, inbound->data + inbound->end, inbound->capacity - inbound->end,
-                      false, moved, error);
+                      false, NULL, moved, error);
         inbound->end += *moved;
         *listening = status == GW_OK;
     }
     (void)pthread_mutex_unlock(&inbound->lock);
     return status;
+}
+
+/* Called between the attempts to write, with what the last one moved. */
+static gw_status keep_sending(gw_channel *channel, progress *state, size_t moved, gw_error *error) {
+    if (moved == 0) {
+        bool listening = false;
+        size_t heard = 0;
+        GW_TRY(read_ahead(channel, &listening, &heard, error));
+        if (heard == 0) {
+            GW_TRY(channel->stream.wait_writable(channel->stream.context, listening, error));
+        }
+    }
+    return keep_going(channel, state, moved, "receiving", error);
 }
 
 /* Sends what is buffered, and then `size` bytes of `source`. */
@@ -279,15 +305,7 @@ static gw_status flush(gw_channel *channel, const void *source, size_t size, gw_
         if (spans[0].iov_len + spans[1].iov_len == 0) {
             return GW_OK;
         }
-        if (moved == 0) {
-            bool listening = false;
-            size_t heard = 0;
-            GW_TRY(read_ahead(channel, &listening, &heard, error));
-            if (heard == 0) {
-                GW_TRY(stream->wait_writable(stream->context, listening, error));
-            }
-        }
-        GW_TRY(keep_going(channel, &state, moved, "receiving", error));
+        GW_TRY(keep_sending(channel, &state, moved, error));
     }
 }
 
@@ -319,5 +337,28 @@ gw_status gw_channel_write(gw_channel *channel, const void *source, size_t size,
         outbound->size += size;
     }
     outbound->body_left -= size;
+    return GW_OK;
+}
+
+gw_status gw_channel_write_summed(gw_channel *channel, void *source, size_t size,
+                                  uint32_t *checksum, gw_error *error) {
+    const gw_transport *stream = &channel->stream;
+    if (size > channel->outbound.body_left) {
+        return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
+    }
+    if (channel->outbound.size > 0) {
+        GW_TRY(flush(channel, NULL, 0, error));
+    }
+    progress state = start_progress(channel->timeout);
+    for (size_t done = 0; done < size;) {
+        size_t moved = 0;
+        GW_TRY(stream->write_summed(stream->context, (uint8_t *)source + done, size - done,
+                                    checksum, &moved, error));
+        done += moved;
+        if (done < size) {
+            GW_TRY(keep_sending(channel, &state, moved, error));
+        }
+    }
+    channel->outbound.body_left -= size;
     return GW_OK;
 }

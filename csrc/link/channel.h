@@ -67,4 +67,11 @@ GW_CHECKED gw_status gw_channel_next(gw_channel *channel, double seconds, bool *
 GW_CHECKED gw_status gw_channel_read(gw_channel *channel, void *target, size_t size,
                                      gw_error *error);
 
+/* Only for a stream that has `read_summed` and `write_summed`: a read and a write that continue a
+ * CRC32C over their bytes. */
+GW_CHECKED gw_status gw_channel_read_summed(gw_channel *channel, void *target, size_t size,
+                                            uint32_t *checksum, gw_error *error);
+GW_CHECKED gw_status gw_channel_write_summed(gw_channel *channel, void *source, size_t size,
+                                             uint32_t *checksum, gw_error *error);
+
 #endif

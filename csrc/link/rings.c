@@ -3,6 +3,7 @@
 #if defined(__linux__)
 
 #include "base/checked.h"
+#include "kernels/kernels.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -116,10 +117,18 @@ static bool was_asleep(_Atomic uint32_t *sleeps) {
     return atomic_load(sleeps) != 0 && atomic_exchange(sleeps, 0) != 0;
 }
 
+static void copy(void *target, const void *source, size_t size, uint32_t *checksum) {
+    if (checksum == NULL) {
+        memcpy(target, source, size);
+    } else {
+        *checksum = gw_copy_crc32c(*checksum, target, source, size);
+    }
+}
+
 /* Reading. */
 
-static gw_status take(gw_rings *rings, uint8_t *target, size_t size, size_t *moved,
-                      gw_error *error) {
+static gw_status take(gw_rings *rings, uint8_t *target, size_t size, uint32_t *checksum,
+                      size_t *moved, gw_error *error) {
     gw_ring *ring = &rings->in;
     for (*moved = 0; *moved < size;) {
         const uint32_t available = atomic_load(&ring->counts->written) - ring->position;
@@ -130,7 +139,7 @@ static gw_status take(gw_rings *rings, uint8_t *target, size_t size, size_t *mov
             break;
         }
         const size_t piece = next_piece(rings, ring, size - *moved, available);
-        memcpy(target + *moved, ring->bytes + (ring->position & (rings->size - 1)), piece);
+        copy(target + *moved, ring->bytes + (ring->position & (rings->size - 1)), piece, checksum);
         *moved += piece;
         ring->position += (uint32_t)piece;
         rings->is_in_long_body = piece == PIECE_SIZE || *moved > PIECE_SIZE;
@@ -167,18 +176,28 @@ static bool listen_for_bytes(gw_rings *rings, bool wait) {
     return is_there;
 }
 
-static gw_status read_ring(void *context, void *target, size_t size, bool wait, size_t *moved,
-                           gw_error *error) {
-    gw_rings *rings = context;
+static gw_status read_some(gw_rings *rings, void *target, size_t size, bool wait,
+                           uint32_t *checksum, size_t *moved, gw_error *error) {
     const bool is_there = !is_empty(&rings->in) || listen_for_bytes(rings, wait);
     /* What the peer wrote before it left can still be read. */
-    GW_TRY(take(rings, target, size, moved, error));
+    GW_TRY(take(rings, target, size, checksum, moved, error));
     return *moved > 0 || is_there ? GW_OK : GW_FAIL(error, GW_CLOSED, "the connection was closed");
+}
+
+static gw_status read_ring(void *context, void *target, size_t size, bool wait, size_t *moved,
+                           gw_error *error) {
+    return read_some(context, target, size, wait, NULL, moved, error);
+}
+
+static gw_status read_summed(void *context, void *target, size_t size, uint32_t *checksum,
+                             size_t *moved, gw_error *error) {
+    return read_some(context, target, size, true, checksum, moved, error);
 }
 
 /* Writing. */
 
-static gw_status put(gw_rings *rings, const struct iovec *span, size_t *moved, gw_error *error) {
+static gw_status put(gw_rings *rings, const struct iovec *span, uint32_t *checksum, size_t *moved,
+                     gw_error *error) {
     gw_ring *ring = &rings->out;
     for (*moved = 0; *moved < span->iov_len;) {
         const uint32_t used = ring->position - atomic_load(&ring->counts->read);
@@ -189,8 +208,8 @@ static gw_status put(gw_rings *rings, const struct iovec *span, size_t *moved, g
             break;
         }
         const size_t piece = next_piece(rings, ring, span->iov_len - *moved, rings->size - used);
-        memcpy(ring->bytes + (ring->position & (rings->size - 1)),
-               (const uint8_t *)span->iov_base + *moved, piece);
+        copy(ring->bytes + (ring->position & (rings->size - 1)),
+             (const uint8_t *)span->iov_base + *moved, piece, checksum);
         *moved += piece;
         ring->position += (uint32_t)piece;
         atomic_store(&ring->counts->written, ring->position);
@@ -202,19 +221,28 @@ static gw_status put(gw_rings *rings, const struct iovec *span, size_t *moved, g
     return GW_OK;
 }
 
-static gw_status write_ring(void *context, struct iovec *spans, size_t count, size_t *moved,
-                            gw_error *error) {
-    gw_rings *rings = context;
+static gw_status write_some(gw_rings *rings, const struct iovec *spans, size_t count,
+                            uint32_t *checksum, size_t *moved, gw_error *error) {
     struct pollfd watched = {.fd = rings->socket, .events = POLLRDHUP};
     *moved = 0;
     if (poll(&watched, 1, 0) > 0) {
         return GW_FAIL(error, GW_CLOSED, "the connection was closed");
     }
     for (size_t i = 0, part = 0; i < count && (i == 0 || part == spans[i - 1].iov_len); i++) {
-        GW_TRY(put(rings, &spans[i], &part, error));
+        GW_TRY(put(rings, &spans[i], checksum, &part, error));
         *moved += part;
     }
     return GW_OK;
+}
+
+static gw_status write_ring(void *context, struct iovec *spans, size_t count, size_t *moved,
+                            gw_error *error) {
+    return write_some(context, spans, count, NULL, moved, error);
+}
+
+static gw_status write_summed(void *context, void *source, size_t size, uint32_t *checksum,
+                              size_t *moved, gw_error *error) {
+    return write_some(context, &(struct iovec){source, size}, 1, checksum, moved, error);
 }
 
 static gw_status wait_for_room(void *context, bool or_readable, gw_error *error) {
@@ -236,7 +264,7 @@ static gw_status wait_for_room(void *context, bool or_readable, gw_error *error)
 }
 
 gw_transport gw_rings_transport(gw_rings *rings) {
-    return (gw_transport){rings, read_ring, write_ring, wait_for_room};
+    return (gw_transport){rings, read_ring, write_ring, wait_for_room, read_summed, write_summed};
 }
 
 #else

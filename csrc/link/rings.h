@@ -1,6 +1,6 @@
 /* A stream between two processes of one host, through a ring of shared memory for each direction.
  *
- * Bytes are copied in by their sender and out by their receiver, both at once, and are checked only
+ * Bytes are copied in by their sender and out by their receiver, both at once, and are parsed only
  * after that. So nothing that a peer does to the memory can change what has been received. Of what
  * else it holds, each side reads only the peer's two counts, and refuses any that cannot be.
  *

@@ -110,7 +110,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     uint8_t *stream = exact_repeat((gw_bytes){data + 1, size - 1}, stream_size);
     repair(stream, stream_size);
     peer other = {.rest = {stream, stream_size}, .dice = data[0]};
-    gw_channel channel = {.stream = {&other, peer_read, peer_write, peer_wait},
+    gw_channel channel = {.stream = {.context = &other,
+                                     .read = peer_read,
+                                     .write = peer_write,
+                                     .wait_writable = peer_wait},
                           .timeout = 1000,
                           .max_body_size = MAX_BODY_SIZE};
     gw_error error;

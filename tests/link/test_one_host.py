@@ -13,6 +13,7 @@ from torch import nn
 
 import gradwire as gw
 from gradwire import _C
+from gradwire._link.protocol.frames import Kind
 from support.compare import assert_bit_equal
 from support.links import PATIENCE, Peer, eventually, in_thread, linked, serving, tapped
 from support.workers import WorkerProcess, discarding
@@ -182,3 +183,25 @@ def test_a_peer_that_lies_is_an_error(offset, data, problem):
         peer.hear()
         with pytest.raises(gw.LinkError, match=problem):
             link.recv() if offset == 256 else link.send(torch.ones(1))
+
+
+@pytest.mark.parametrize("sizes", [[70_001], [(1 << 20) + 3, 5, 40_000, (5 << 20) - 1]])
+def test_checksums_that_are_taken_while_copying_are_those_of_a_file(sizes):
+    tensors = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
+    whole = gw.dumps(tensors, graph=False)
+    with linked() as (near, far):
+        assert far._connection.shares_memory
+        sending = in_thread(near.send, tensors)
+        frame = far._connection.detach(far._connection.receive(PATIENCE))
+        sending.result(PATIENCE)
+        assert_bit_equal(gw.loads(bytes(frame.body)), tensors)
+
+        damaged = bytearray(whole)
+        damaged[len(whole) * 3 // 4] ^= 1
+        sending = in_thread(near._connection.send, Kind.MESSAGE, 2, body=bytes(damaged))
+        with pytest.raises(gw.FormatError, match="checksum"):
+            far.recv()
+        sending.result(PATIENCE)
+        sending = in_thread(near._connection.send, Kind.MESSAGE, 3, body=whole)
+        assert_bit_equal(far.recv(), tensors)
+        sending.result(PATIENCE)

@@ -168,7 +168,10 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     self->descriptor = descriptor;
     self->fields = PyMem_Malloc(GW_FRAME_MAX_FIELDS);
     self->channel = (gw_channel){
-        .stream = {&self->descriptor, read_object, write_object, wait_writable_object},
+        .stream = {.context = &self->descriptor,
+                   .read = read_object,
+                   .write = write_object,
+                   .wait_writable = wait_writable_object},
         .timeout = timeout,
         .max_body_size = max_body_size,
         .interrupted = interrupted,
@@ -384,6 +387,26 @@ static PyObject *channel_readinto(channel_object *self, PyObject *target) {
 
 bool gw_is_native_channel(PyObject *object) {
     return Py_TYPE(object) == gw_state.types.channel && ((channel_object *)object)->descriptor >= 0;
+}
+
+bool gw_channel_sums(PyObject *object) {
+    return gw_is_native_channel(object) &&
+           ((channel_object *)object)->channel.stream.read_summed != NULL;
+}
+
+int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t size,
+                           uint32_t *checksum, size_t *moved) {
+    channel_object *self = (channel_object *)object;
+    if (!enter(self)) {
+        return -1;
+    }
+    *moved = writing ? size : gw_min(size, self->channel.inbound.body_left);
+    gw_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    const gw_status status = (writing ? gw_channel_write_summed : gw_channel_read_summed)(
+        &self->channel, memory, *moved, checksum, &error);
+    PyEval_RestoreThread(thread);
+    return leave(self, status, &error) ? 0 : -1;
 }
 
 int gw_channel_init(PyObject *module) {

@@ -94,6 +94,30 @@ static gw_status move_out(void *context, uint8_t *memory, size_t size, size_t *m
     return result < 0 ? GW_CALLBACK : GW_OK;
 }
 
+static gw_status move_summed(const gw_file *self, bool writing, uint8_t *memory, size_t size,
+                             uint32_t *checksum, size_t *moved) {
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    const int result =
+        PyErr_CheckSignals() < 0
+            ? -1
+            : gw_channel_move_summed(self->file, writing, memory, size, checksum, moved);
+    PyGILState_Release(gil);
+    return result < 0 ? GW_CALLBACK : GW_OK;
+}
+
+static gw_status move_in_summed(void *context, uint8_t *memory, size_t size, uint32_t *checksum,
+                                size_t *moved) {
+    return move_summed(context, false, memory, size, checksum, moved);
+}
+
+static gw_status move_out_summed(void *context, uint8_t *memory, size_t size, uint32_t *checksum,
+                                 size_t *moved) {
+    /* A signer must see each byte, so it leaves all of them to `move_out`. */
+    *moved = 0;
+    const gw_file *self = context;
+    return self->signer != NULL ? GW_OK : move_summed(self, true, memory, size, checksum, moved);
+}
+
 gw_status gw_file_skip_to(gw_file *self, uint64_t position) {
     const unsigned long long size = gw_stream_skip_to(&self->stream, position);
     if (size == 0) {
@@ -116,6 +140,9 @@ int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner) {
         .file = file,
         .owner = owner,
     };
+    if (gw_channel_sums(file)) {
+        self->stream.move_summed = writing ? move_out_summed : move_in_summed;
+    }
     return stage == NULL ? gw_no_memory() : 0;
 }
 

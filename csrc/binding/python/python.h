@@ -208,6 +208,12 @@ void gw_file_release(gw_file *self);
 /* Whether it is a Channel whose stream is not written in Python, where each piece costs more. */
 bool gw_is_native_channel(PyObject *object);
 
+/* Whether it is a Channel that can checksum a large body as it copies it, which the next one does.
+ */
+bool gw_channel_sums(PyObject *object);
+int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t size,
+                           uint32_t *checksum, size_t *moved);
+
 /* Moves a file that is being read, and can seek, ahead to a position of its stream. */
 GW_CHECKED gw_status gw_file_skip_to(gw_file *self, uint64_t position);
 
