@@ -138,7 +138,7 @@ def plot_times(title: str, groups: Mapping[str, Mapping[str, float]]) -> "Figure
     return plot_bars(title, "ms, less is better", scaled)
 
 
-def print_plot(name: str, draw: Callable[[], "Figure"]) -> None:
+def print_plot(name: str, draw: Callable[[], "Figure"], title: str = "") -> None:
     """Saves a plot and prints its link, if this run is writing the docs."""
     if (folder := os.environ.get(PLOTS_VARIABLE)) is None:
         return
@@ -148,7 +148,7 @@ def print_plot(name: str, draw: Callable[[], "Figure"]) -> None:
     # Text stays text and ids are repeatable, so that the files are small and compare well.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
         figure.savefig(Path(folder, f"{name}.svg"), metadata={"Date": None})
-    print(f"\n![{figure.get_suptitle()}]({Path(folder).name}/{name}.svg)")
+    print(f"\n![{title or figure.get_suptitle()}]({Path(folder).name}/{name}.svg)")
 
 
 def milliseconds(seconds: float) -> str:

@@ -158,7 +158,9 @@ def main(rates: Sequence[float] = (10, 100, 1000), rounds: int = 2) -> None:
         model = AutoModelForImageClassification.from_pretrained(path)
         results[name] = compare(model, image, rates, rounds)
     report(results)
-    print_plot("planning", results["ResNet-50"][rates[len(rates) // 2]][0].plot)
+    rate = rates[len(rates) // 2]
+    title = f"ResNet-50 at {rate} Mbit/s: predicted time against cut"
+    print_plot("planning", results["ResNet-50"][rate][0].plot, title)
 
 
 if __name__ == "__main__":
