@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import gradwire as gw
 from support.compare import assert_bit_equal
 from support.models import small_network
+from support.processes import in_fresh_process
 from support.routes import both_routes, capture, leaf, observe, receive
 
 
@@ -54,7 +55,8 @@ def test_the_last_of_nested_records_restores_the_compiler(backend):
     assert backend.runs == 1
 
 
-def test_gradwire_is_not_compiled_inside_a_compiled_function(backend):
+def record_inside_a_compiled_function():
+    backend = Backend()
     model, x = small_network(), torch.randn(6, 4)
 
     @torch.compile(backend=backend)
@@ -66,6 +68,11 @@ def test_gradwire_is_not_compiled_inside_a_compiled_function(backend):
     y, loaded = step()
     assert backend.graphs == 0
     assert_bit_equal(observe(loaded, gw.leaves(loaded)), observe(y, model))
+
+
+def test_gradwire_is_not_compiled_inside_a_compiled_function():
+    """In a new process, since the first record does more than later ones."""
+    in_fresh_process(record_inside_a_compiled_function)
 
 
 @both_routes

@@ -59,6 +59,10 @@ class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]
         _torch.TorchDispatchMode.__init__(self)
 
 
+# The first one's calibration runs ops of its own.
+_torch.never_compile(Recorder.__init__)
+
+
 class TraceRecorder(Recorder, redispatching.ThreadMode):  # type: ignore[misc]
     """Logs a node's backward, as a function of its gradients.
 
