@@ -283,6 +283,7 @@ def test_loading_a_lifted_batch_norm_updates_no_statistics():
 
 
 def replay_half_precision_batch_norm():
+    torch.manual_seed(0)
     device, model = host_device.install(), nn.BatchNorm1d(3).bfloat16()
     x = torch.randn(8, 3).bfloat16() + 4
     sent, message = send("recorded", lambda: [model(x), model.eval()(x)])

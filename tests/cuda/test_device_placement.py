@@ -134,6 +134,7 @@ def a_ticket_does_not_wait_for_the_devices_thread(device):
 
 
 def on_stand_in(check):
+    torch.manual_seed(0)
     check(host_device.install())
 
 

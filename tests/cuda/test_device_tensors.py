@@ -207,6 +207,7 @@ def variable(name, kind=ctypes.c_long):
 
 
 def on_stand_in(check, driver):
+    torch.manual_seed(0)
     devices.DRIVER = driver
     devices.current_stream = lambda device: STREAM
     # The stand-in device's own ops do not go through the driver's queue, so they cannot wait.
