@@ -2,7 +2,6 @@
 
 import os
 import pkgutil
-import re
 import sys
 from typing import Any
 
@@ -11,9 +10,8 @@ from torch import nn
 
 from gradwire._cli.planning import Input, Switch
 from gradwire._describe.sources.example import Example, example_of
+from gradwire._link.spawning import FACTORY_NAME
 from gradwire.errors import Error
-
-FACTORY = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 def call_factory(name: str) -> tuple[nn.Module, Example | None]:
@@ -21,7 +19,7 @@ def call_factory(name: str) -> tuple[nn.Module, Example | None]:
 
     Its own exceptions keep their tracebacks.
     """
-    if not FACTORY.fullmatch(name):
+    if not FACTORY_NAME.fullmatch(name):
         raise Error(f"{name} is not of the form package.module:factory")
     sys.path.insert(0, os.getcwd())  # As `python -m` does, and the installed command does not.
     try:

@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._cli.factories import FACTORY, call_factory
+from gradwire._cli.factories import call_factory
 from gradwire._cli.hosting import server_tls, stopping_on_signals
 from gradwire._cli.reading import key_from_environment
 from gradwire._cli.tier_files import TierFiles, given_settings
 from gradwire._link.server.modes import pinned_layers
+from gradwire._link.spawning import FACTORY_NAME
 from gradwire._stages import Stage
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -91,7 +92,7 @@ def _module(arguments: argparse.Namespace, key: Any) -> nn.Module:
     source = arguments.source
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
-    if FACTORY.fullmatch(source) and not Path(source).exists():
+    if FACTORY_NAME.fullmatch(source) and not Path(source).exists():
         made, _ = call_factory(source)
         return made.to(device) if device else made
     stage = gw.load(source, map_location=device or None, key=key)

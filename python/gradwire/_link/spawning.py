@@ -18,7 +18,7 @@ from gradwire._objects.sending import sent_tensors
 from gradwire._replay.context import op_name
 from gradwire.errors import GraphError, LinkError
 
-_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+FACTORY_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 # Callbacks and events stay in their process, and only this user can open the child's socket.
 _REFUSED = {"module", "address", "ready", "stepped", "stop", "token", "tls", "options"}
 # For the child's `finally` blocks and exit handlers.
@@ -95,7 +95,7 @@ def _check(factory: object, args: object, options: dict[str, Any]) -> None:
 def _check_name(taker: str, name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f'{taker} takes a name, "package.module:function", and not {name!r}')
-    if not _NAME.fullmatch(name) or name.startswith("__main__:"):
+    if not FACTORY_NAME.fullmatch(name) or name.startswith("__main__:"):
         raise ValueError(
             f'{taker} takes a name that another process can import, "package.module:function", '
             f"and not {name!r}"

@@ -9,6 +9,6 @@ asks that table. `walking` is the one walk over nested values in Python, and `no
 graph.
 
 `naming` gives a message's leaves their names and binds them to a reader's tensors, `views` keeps
-tensors that share memory as views of each other, and `randomness` makes values of random
-generators.
+tensors that share memory as views of each other, `randomness` makes values of random generators,
+and `signatures` names a call's arguments.
 """

@@ -1,7 +1,7 @@
 """Helpers for the two sources that have real tensors: records and autograd graphs."""
 
-import inspect
 from collections.abc import Iterable
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -11,6 +11,7 @@ from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.surroundings import Surroundings, is_finite
 from gradwire._describe.network import BUFFER, INPUT, LOSS, PARAMETER, Network, Value, value_with
 from gradwire._messages import collectors
+from gradwire._objects.signatures import positional_names
 
 
 class Leaves:
@@ -79,17 +80,17 @@ def input_names(trace: ModuleTrace) -> dict[int, str]:
     """What the model's forward calls each value that it was given."""
     if not trace.given:
         return {}
-    try:
-        parameters = list(inspect.signature(trace.modules[0][1].forward).parameters.values())[1:]
-    except (AttributeError, TypeError, ValueError):  # A scripted module has no such method.
-        parameters = []
-    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    names = {}
-    for value, (place, *keys) in trace.given.items():
-        if isinstance(place, int):
-            place = positional[place] if place < len(positional) else f"args[{place}]"
-        names[value] = place + "".join(f"[{key!r}]" for key in keys)
-    return names
+    forward = getattr(trace.modules[0][1], "forward", None)  # A scripted module's class has none.
+    bound = partial(forward if callable(forward) else nn.Module.forward, None)
+    count = max(
+        (place + 1 for place, *_ in trace.given.values() if isinstance(place, int)), default=0
+    )
+    positional = positional_names(bound, count)
+    return {
+        value: (positional[place] if isinstance(place, int) else place)
+        + "".join(f"[{key!r}]" for key in keys)
+        for value, (place, *keys) in trace.given.items()
+    }
 
 
 def observe(value: Value, observation: Observation | None) -> Value:

@@ -1,13 +1,13 @@
 """The example arguments, and which of their sizes are free."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 
 from gradwire._objects.arrays import refuse_symbolic
+from gradwire._objects.signatures import positional_names
 from gradwire._stages.patterns import Pattern
 from gradwire.errors import GraphError
 
@@ -60,7 +60,7 @@ def make_example(
     forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], free: Any
 ) -> Example:
     args = tuple(args) if type(args) in (tuple, list) else (args,)
-    positional = _positional_names(forward, len(args))
+    positional = positional_names(forward, len(args))
     arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
     found = [
         (argument, name, tensor)
@@ -85,15 +85,6 @@ def make_example(
     return Example(
         arguments, positional, names, tensors, frozenset(places), frozenset(required), doubled
     )
-
-
-def _positional_names(forward: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(forward).parameters.values())
-    except ValueError:  # A builtin has no signature.
-        parameters = []
-    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
 
 
 def _batch_places(tensors: list[torch.Tensor]) -> tuple[set[Place], set[Place]]:

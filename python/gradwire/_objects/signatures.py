@@ -1,0 +1,15 @@
+"""The names of a call's arguments, as stages and descriptions show them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def positional_names(forward: Callable[..., Any], count: int) -> list[str]:
+    """What it calls its first `count` arguments. One without a name is "args[2]" or the like."""
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())
+    except ValueError:  # A builtin has no signature.
+        parameters = []
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
