@@ -25,7 +25,7 @@ static int compare_regions(const void *left_pointer, const void *right_pointer) 
     const gw_region *left = left_pointer;
     const gw_region *right = right_pointer;
     const int keys[] = {
-        order(left->lane, right->lane),     order(left->device, right->device),
+        order(left->lane, right->lane),     order(left->space, right->space),
         order(left->start, right->start),   order(right->end, left->end),
         order(right->size, left->size),     order(right->named, left->named),
         order(left->tensor, right->tensor),
@@ -43,7 +43,7 @@ size_t gw_group_size(const gw_regions *regions, size_t first) {
     uint64_t end = group->end;
     size_t count = 1;
     for (; first + count < regions->count && group[count].lane == group->lane &&
-           group[count].device == group->device && group[count].start < end;
+           group[count].space == group->space && group[count].start < end;
          count++) {
         end = gw_max(end, group[count].end);
     }
@@ -193,7 +193,8 @@ static gw_status add_region(gw_tables *tables, const gw_source *source, uint32_t
         return GW_OUT_OF_MEMORY(error);
     }
     const gw_tensor *tensor = &tables->tensors.items[row];
-    *next = (gw_region){.device = (uintptr_t)source->device.data,
+    *next = (gw_region){.space = source->lazy_storage != 0 ? source->lazy_storage
+                                                           : (uintptr_t)source->device.data,
                         .start = source->address,
                         .tensor = row,
                         .element_size = (uint32_t)gw_dtype_size(tensor->dtype),

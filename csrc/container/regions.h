@@ -9,6 +9,9 @@ typedef struct {
     uint64_t address; /* Of its first element. 0 if it has no memory. */
     uint64_t storage_address;
     gw_bytes device; /* Equal devices have equal pointers. */
+    /* Copy-on-write clones have one address until one is written to, and are separate tensors all
+     * the same. For such a tensor this is the address of its storage object, and otherwise 0. */
+    uintptr_t lazy_storage;
     gw_role role;
     bool hollow;        /* Only its place matters, not its values. */
     bool named;         /* The reader may supply it, so others in its memory are anchored to it. */
@@ -18,7 +21,7 @@ typedef struct {
 
 /* The memory of one tensor. */
 typedef struct {
-    uintptr_t device;
+    uintptr_t space; /* Its device or its lazy storage. Addresses compare only within one. */
     uint64_t start;
     uint64_t end;
     gw_pattern pattern;

@@ -22,6 +22,34 @@ def test_equal_tensors_stay_apart():
     assert not second.any()
 
 
+def test_copy_on_write_clones_stay_apart_and_keep_their_own_views():
+    def clones():
+        weight = torch.arange(6.0)
+        first, second = weight._lazy_clone(), weight._lazy_clone()
+        return [weight, first, second, first[2:], second.detach()[:3], weight.view(2, 3)]
+
+    sent, expected = clones(), clones()
+    loaded = round_trip(sent)
+    assert all(torch._C._is_cow_tensor(tensor) for tensor in sent)
+    for group in expected, loaded:
+        for index, tensor in enumerate(group):
+            tensor.add_(10**index)
+    assert_bit_equal(loaded, expected)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_saved_tensor_is_not_changed_through_its_copy_on_write_clone(recorded):
+    x = torch.randn(5, requires_grad=True)
+    with gw.record() as record:
+        y = x.exp()
+    sent = [x, y, y.detach()._lazy_clone(), x.detach()._lazy_clone()]
+    loaded_x, loaded_y, *clones = gw.loads(gw.dumps(sent, record=record if recorded else None))
+    for clone in clones:
+        clone.zero_()
+    loaded_y.sum().backward()
+    assert_bit_equal([loaded_x.detach(), loaded_x.grad], [x.detach(), y.detach()])
+
+
 def test_overlapping_views_still_overlap():
     base = torch.arange(24.0).view(4, 6)
     views = [base[:3], base[2:, 1::2], base.t()[1], base.view(torch.int32)[2]]

@@ -103,6 +103,14 @@ static int add_strided(gw_encoder *self, PyObject *tensor, const gw_tensor_info 
     return push_row(self, description, source, row);
 }
 
+static int note_lazy_storage(gw_encoder *self, uint32_t row) {
+    int64_t storage = 0;
+    GW_CHECK(gw_to_integer(GW_CALL(gw_state.torch.lazy_storage_id, self->entries.items[row].tensor),
+                           &storage));
+    self->sources.items[row].lazy_storage = (uintptr_t)storage;
+    return 0;
+}
+
 static int add_row(gw_encoder *self, PyObject *tensor, gw_role role, gw_map *map, uint32_t *row) {
     gw_tensor_info info;
     GW_CHECK(gw_inspect_tensor(tensor, &info));
@@ -111,10 +119,13 @@ static int add_row(gw_encoder *self, PyObject *tensor, gw_role role, gw_map *map
                                        : add_sparse(self, tensor, &info, role, row));
     self->entries.items[*row].tensor = Py_NewRef(tensor);
     if (info.address != 0) {
-        if (gw_map_get(&self->memories, info.storage_address) == GW_NO_INDEX) {
+        const uint32_t first = gw_map_get(&self->memories, info.storage_address);
+        if (first == GW_NO_INDEX) {
             GW_CHECK(gw_remember(&self->memories, info.storage_address, *row));
         } else {
             self->roots_share |= map == &self->identities;
+            GW_CHECK(note_lazy_storage(self, first));
+            GW_CHECK(note_lazy_storage(self, *row));
         }
     }
     return map == NULL ? 0 : gw_remember(map, (uintptr_t)tensor, *row);

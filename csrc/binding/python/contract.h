@@ -65,8 +65,8 @@
 #define GW_TORCH_MODULE "gradwire._torch"
 #define GW_TORCH_OBJECTS(X) \
     X(AccumulateGrad) X(as_number) X(constant_named) X(CPU) X(DETACH) X(Device) X(exclude_key) \
-    X(has_storage) X(LIBRARY_PATH) X(Parameter) X(pop_mode) X(push_mode) X(PythonNode) \
-    X(sequence_number) X(set_frame_hook) X(Size) X(Tensor) X(VIEW_KEY)
+    X(has_storage) X(lazy_storage_id) X(LIBRARY_PATH) X(Parameter) X(pop_mode) X(push_mode) \
+    X(PythonNode) X(sequence_number) X(set_frame_hook) X(Size) X(Tensor) X(VIEW_KEY)
 
 #define GW_STORAGES_MODULE "gradwire._format.storages"
 #define GW_STORAGE_FUNCTIONS(X) \
