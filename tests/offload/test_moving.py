@@ -293,3 +293,16 @@ def offload_what_is_data_parallel(pipe, address, path):
 def test_layers_that_are_data_parallel_already_are_refused(worker, tmp_path):
     with Peer(offload_what_is_data_parallel, worker.address, tmp_path / "group") as client:
         assert "would stop averaging" in client.hear()
+
+
+def test_weights_with_equal_bytes_come_back_apart(worker):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.LayerNorm(4))
+
+    model, twin = build(), build()
+    worker.offload(model).recall()
+    assert len({each.data_ptr() for each in model.parameters()}) == 6
+    for each in (model, twin):
+        train(each, torch.optim.SGD(each.parameters(), lr=0.1), 3)
+    assert_bit_equal(model.state_dict(), twin.state_dict())

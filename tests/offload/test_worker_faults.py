@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import signal
+import threading
 import time
 
 import pytest
@@ -261,3 +262,14 @@ def test_a_write_that_was_waited_for_outlives_a_connection():
         out_of_reach(relay, layer, 1.0)
         far.recall()
     assert_bit_equal(layer.weight.data, expected)
+
+
+def test_an_idle_client_keeps_its_gradients_if_its_threads_start_slowly(monkeypatch):
+    start, layer = threading.Thread.start, nn.Linear(2, 2)
+    with WorkerProcess(timeout=1, keep=0) as worker:
+        monkeypatch.setattr(threading.Thread, "start", lambda self: start(self) or time.sleep(0.1))
+        with worker.offload(layer):
+            layer(torch.ones(2)).sum().backward()
+            assert layer.bias.grad.tolist() == [1, 1]
+            time.sleep(2)
+            assert layer.bias.grad.tolist() == [1, 1]

@@ -97,6 +97,7 @@ class ServerProxy:
         self._session = ClientSession(self.target, self.settings, self.status, when_idle)
         self._closed_by_user = False
         lifetime.close_all_at_exit()
+        self._session.start_heartbeat()
         return self._session
 
     def _live_session(self) -> ClientSession:

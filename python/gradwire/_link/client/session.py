@@ -99,6 +99,9 @@ class ClientSession:
             self._frames = self._demultiplex(connection)
             self._note_instance(attached)
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def start_heartbeat(self) -> None:
+        """Call this once the owner has stored the session, because `when_idle` may use it."""
         threading.Thread(target=self._keep_alive, name="gradwire-heartbeat", daemon=True).start()
 
     # Requests.

@@ -72,6 +72,7 @@ class WorkerProxy:
         self.piece_bytes = max(min(_PIECE_BYTES, self._session.peer_max_size // 4), 16)
         lifetime.add(self)
         lifetime.close_all_at_exit()
+        self._session.start_heartbeat()
 
     make_plan = staticmethod(plans.make_plan)
     place = placement.place
