@@ -49,8 +49,8 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 WRAPPED := -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free
 SANITIZED_TESTS := tests/robustness tests/compatibility tests/format tests/objects tests/messages \
     tests/codecs/test_coded_blocks.py tests/capture/test_native_programs.py \
-    tests/capture/test_custom_functions.py tests/link/test_link_framing.py \
-    tests/link/test_remote_tensors.py tests/link/test_training_loops.py \
+    tests/capture/test_custom_functions.py tests/transport/test_link_framing.py \
+    tests/remote_tensors/test_remote_tensors.py tests/serving/test_training_loops.py \
     tests/offload/test_worker_tensors.py
 
 # It writes nothing outside its folder, so that it can run beside the ordinary build.
@@ -104,10 +104,10 @@ test-browser: $(DEV_SETUP) build ## Try the page of a description in Chromium
 .PHONY: test-examples test-namespaces
 test-examples: $(DEV_SETUP) build ## Install what examples/ need, and run them
 	$(BIN)/pip install --quiet ray scikit-learn
-	$(PYTEST) -m examples tests/link $(ARGS)
+	$(PYTEST) -m examples tests/links tests/serving $(ARGS)
 
 test-namespaces: $(DEV_SETUP) build ## Cut the network between two namespaces; needs root and iproute2
-	$(PYTEST) -m namespaces tests/link $(ARGS)
+	$(PYTEST) -m namespaces tests/transport $(ARGS)
 
 # In a folder of its own, because it is large and pins the versions of other packages.
 .PHONY: test-tensorflow

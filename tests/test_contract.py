@@ -17,11 +17,11 @@ from gradwire._capture.lifter import lifter
 from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.recorder import recorder
 from gradwire._format import signing
-from gradwire._link.client.proxy import ServerProxy
-from gradwire._link.offload.proxy import WorkerProxy
-from gradwire._link.tensors.tensor import RemoteTensor
-from gradwire._link.transport.streams import SocketStream, TlsStream
+from gradwire._offload.proxy import WorkerProxy
+from gradwire._remote_tensors.tensor import RemoteTensor
 from gradwire._replay.context import LoadContext
+from gradwire._serving.client.proxy import ServerProxy
+from gradwire._transport.streams import SocketStream, TlsStream
 
 ROOT = Path(__file__).parent.parent
 BINDING = ROOT / "csrc" / "binding"

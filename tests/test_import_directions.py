@@ -15,10 +15,9 @@ PACKAGE = Path(__file__).parent.parent / "python" / "gradwire"
 # Each may import only those before it. The same holds inside the packages that have a list.
 ORDER = {
     "gradwire": "errors limits _contract _C _torch _format _objects _replay _capture _messages "
-    "_link _stages _checkpoints _describe _plan _cli __main__ _pickled_names",
+    "_transport _links _sessions _remote_tensors _serving _offload "
+    "_stages _checkpoints _describe _plan _cli __main__ _pickled_names",
     "gradwire._capture": "node_table hooks modules recorder lifter",
-    "gradwire._link": "protocol settings history arguments tensors transport mailboxes bodies "
-    "links listening children client server spawning offload worker",
 }
 
 PATHS = {
@@ -147,7 +146,9 @@ assert gw.loads(gw.dumps({{"x": torch.ones(1)}}))["x"].item() == 1
 def test_a_plain_round_trip_loads_no_feature():
     loaded = run_python("-c", ROUND_TRIP.format(before="", after="print(*sys.modules)")).stdout
     assert "gradwire._messages.encoding" in loaded.split()
-    assert re.findall(r"gradwire\._(?:capture|link|stages|checkpoints|describe)\S*", loaded) == []
+    assert (
+        re.findall(r"gradwire\._(?:capture|transport|stages|checkpoints|describe)\S*", loaded) == []
+    )
 
 
 def test_a_private_name_that_torch_drops_fails_only_its_feature():

@@ -5,8 +5,8 @@ The extension imports these modules by name, and tells these streams by their la
 
 from gradwire import _contract, _torch
 from gradwire._format import devices, storages, zstd
-from gradwire._link.transport.group import GroupStream
-from gradwire._link.transport.streams import TlsStream
+from gradwire._transport.group import GroupStream
+from gradwire._transport.streams import TlsStream
 
 torch_module: _contract.TorchModule = _torch
 storages_module: _contract.StoragesModule = storages

@@ -12,19 +12,19 @@ if TYPE_CHECKING:
     from gradwire._capture.recorder.record import Record, record
     from gradwire._checkpoints import load_checkpoint, save_checkpoint
     from gradwire._describe import Description, describe
-    from gradwire._link.client.remote import Remote
-    from gradwire._link.links import Link, Ticket
-    from gradwire._link.listening import Listener, connect, listen
-    from gradwire._link.offload.offloading import Offload, offload
-    from gradwire._link.server.serving import serve
-    from gradwire._link.spawning import spawn
-    from gradwire._link.worker.serving import worker
+    from gradwire._links.link import Link, Ticket
+    from gradwire._links.listener import Listener, connect, listen
     from gradwire._messages.collectors import leaves
     from gradwire._messages.parcel import Parcel
     from gradwire._messages.public import dumps, load, loads, save
     from gradwire._messages.replies import backward, dumps_grads
     from gradwire._objects.classes import register
+    from gradwire._offload.offload import Offload, offload
+    from gradwire._offload.worker.main import worker
     from gradwire._plan import Plan, plan
+    from gradwire._serving.client.remote import Remote
+    from gradwire._serving.server.serve import serve
+    from gradwire._serving.spawn import spawn
     from gradwire._stages import Stage, merge, split, stage
 
 __all__ = [
@@ -84,13 +84,13 @@ _EXPORTS = {
     "_checkpoints": ("load_checkpoint", "save_checkpoint"),
     "_messages.collectors": ("leaves",),
     "_describe": ("Description", "describe"),
-    "_link.links": ("Link", "Ticket"),
-    "_link.listening": ("Listener", "connect", "listen"),
-    "_link.client.remote": ("Remote",),
-    "_link.server.serving": ("serve",),
-    "_link.spawning": ("spawn",),
-    "_link.offload.offloading": ("Offload", "offload"),
-    "_link.worker.serving": ("worker",),
+    "_links.link": ("Link", "Ticket"),
+    "_links.listener": ("Listener", "connect", "listen"),
+    "_serving.client.remote": ("Remote",),
+    "_serving.server.serve": ("serve",),
+    "_serving.spawn": ("spawn",),
+    "_offload.offload": ("Offload", "offload"),
+    "_offload.worker.main": ("worker",),
     "_messages.public": ("dumps", "load", "loads", "save"),
     "_objects.classes": ("register",),
     "_messages.parcel": ("Parcel",),

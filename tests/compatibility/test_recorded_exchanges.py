@@ -142,8 +142,8 @@ def deterministic():
     """A client's heartbeat would carry off acknowledgements and releases, as the clock decides."""
     with (
         mock.patch("secrets.token_hex", return_value=NONCE),
-        mock.patch("gradwire._link.client.relay.random_number", return_value=1001),
-        mock.patch("gradwire._link.client.session.ClientSession._keep_alive"),
+        mock.patch("gradwire._serving.client.relay.random_number", return_value=1001),
+        mock.patch("gradwire._sessions.client.ClientSession._keep_alive"),
     ):
         yield
 

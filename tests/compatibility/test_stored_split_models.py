@@ -124,3 +124,23 @@ def test_a_pickled_stage_runs_and_is_trained_through_a_remote():
         for each in remote, model:
             train(each, x, torch.optim.SGD(each.parameters(), lr=0.5))
     assert_bit_equal(stage.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["remote.pickle", "remote.pt"])
+def test_a_remote_that_release_2_pickled_connects(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRADWIRE_TOKEN", "stored")
+    file = FOLDER.with_name("version1.1-pickles") / name
+    is_plain = name == "remote.pickle"
+    model = pickle.loads(file.read_bytes()) if is_plain else torch.load(file, weights_only=False)
+    back, x = stored_front(), torch.randn(3, 2, requires_grad=True)
+    with serving(back, "unix:stored.socket", token="stored"):
+        assert_bit_equal(found := model(x), back(x))
+        found.sum().backward()
+    # The plain pickle is of a frozen Remote.
+    assert (back.weight.grad is None) == is_plain
+
+
+def test_a_model_that_release_2_saved_while_it_was_offloaded_runs():
+    model = torch.load(FOLDER.with_name("version1.1-pickles") / "offloaded.pt", weights_only=False)
+    assert_bit_equal(model(x := torch.randn(3, 2)), stored_front()(x))

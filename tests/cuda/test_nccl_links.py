@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import gradwire as gw
-from gradwire._link.transport import nccl
+from gradwire._transport import nccl
 from support.links import Peer, join_group, strike_self
 from support.processes import in_fresh_process
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._link.offload import weights
+from gradwire._offload import weights
 from support.compare import assert_bit_equal, gradients_of
 from support.links import Peer, eventually, join_group, serving
 from support.workers import (

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._link.offload.tensor import stored_on
-from gradwire._link.protocol import requests
+from gradwire._offload.tensor import stored_on
+from gradwire._sessions import requests
 from support.compare import assert_bit_equal
 from support.links import eventually, in_thread
 from support.processes import run_python

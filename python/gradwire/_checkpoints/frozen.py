@@ -8,8 +8,8 @@ from torch import Tensor
 from gradwire import _C
 from gradwire._checkpoints.unread import is_distributed
 from gradwire._format import storages
-from gradwire._link.tensors.tensor import fetch
 from gradwire._objects import subclasses
+from gradwire._remote_tensors.tensor import fetch
 
 
 def digest_of(tensor: Any) -> bytes:

@@ -15,8 +15,8 @@ from gradwire._checkpoints import attributes, frozen, ranks, remotes, replicas, 
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
 from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
 from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder, protect_groups
-from gradwire._link.tensors.tensor import is_sealed
-from gradwire._link.tensors.withheld import WithheldGradient
+from gradwire._remote_tensors.tensor import is_sealed
+from gradwire._remote_tensors.withheld import WithheldGradient
 from gradwire.errors import GraphError
 
 _MOST_NAMED = 8

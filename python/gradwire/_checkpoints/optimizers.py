@@ -33,8 +33,8 @@ from gradwire._checkpoints.references import (
     optimizers_in,
     reference_name,
 )
-from gradwire._link.client.optimizers import load_state
-from gradwire._link.tensors.tensor import is_sealed
+from gradwire._remote_tensors.tensor import is_sealed
+from gradwire._serving.client.optimizers import load_state
 from gradwire.errors import GraphError
 
 

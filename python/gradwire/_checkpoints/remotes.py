@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from gradwire._checkpoints.names import plain_modules
-from gradwire._link.client import progress
-from gradwire._link.client.mirror import Mirror
-from gradwire._link.client.remote import Remote
-from gradwire._link.offload.tensor import Flag
-from gradwire._link.tensors.tensor import RemoteTensor, fetch, is_sealed
-from gradwire._link.tensors.withheld import WithheldGradient
+from gradwire._offload.tensor import Flag
+from gradwire._remote_tensors.tensor import RemoteTensor, fetch, is_sealed
+from gradwire._remote_tensors.withheld import WithheldGradient
+from gradwire._serving.client import step_counts
+from gradwire._serving.client.mirror import Mirror
+from gradwire._serving.client.remote import Remote
 from gradwire.errors import GraphError
 
 
@@ -24,12 +24,12 @@ def by_prefix(model: nn.Module) -> dict[str, Remote]:
 
 def progress_names(remotes: Mapping[str, Remote]) -> set[str]:
     """The entries that say how far servers have trained. A file may lack them."""
-    return {prefix + key for prefix in remotes for key in progress.KEYS}
+    return {prefix + key for prefix in remotes for key in step_counts.KEYS}
 
 
 def progress_misfit(remotes: Mapping[str, Remote], state: Mapping[str, Any]) -> Iterator[str]:
     for prefix, remote in remotes.items():
-        if problem := progress.misfit(remote._server, state, prefix):
+        if problem := step_counts.misfit(remote._server, state, prefix):
             yield f"{problem}, or pass strict=False"
 
 

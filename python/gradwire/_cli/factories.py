@@ -10,7 +10,7 @@ from torch import nn
 
 from gradwire._cli.planning import Input, Switch
 from gradwire._describe.sources.example import Example, example_of
-from gradwire._link.spawning import FACTORY_NAME
+from gradwire._serving.spawn import FACTORY_NAME
 from gradwire.errors import Error
 
 

@@ -16,8 +16,8 @@ from gradwire._cli.factories import call_factory
 from gradwire._cli.hosting import server_tls, stopping_on_signals
 from gradwire._cli.reading import key_from_environment
 from gradwire._cli.tier_files import TierFiles, given_settings
-from gradwire._link.server.modes import pinned_layers
-from gradwire._link.spawning import FACTORY_NAME
+from gradwire._serving.server.modes import pinned_layers
+from gradwire._serving.spawn import FACTORY_NAME
 from gradwire._stages import Stage
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}

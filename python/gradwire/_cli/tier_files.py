@@ -15,7 +15,7 @@ from torch import nn
 import gradwire as gw
 from gradwire._format.files import refuse_read_only
 from gradwire._format.inspection.text import printable
-from gradwire._link.server.weights import STEP_COUNT
+from gradwire._serving.server.weights import STEP_COUNT
 from gradwire._stages import Stage
 
 Optimizer = torch.optim.Optimizer | None

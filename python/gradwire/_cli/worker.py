@@ -53,7 +53,7 @@ def _bytes(gibibytes: str) -> int:
 def run(arguments: argparse.Namespace) -> int:
     import gradwire as gw
     from gradwire._cli.hosting import server_tls, stopping_on_signals
-    from gradwire._link.transport.address import parse_address
+    from gradwire._transport.address import parse_address
 
     token, cap = os.environ.get("GRADWIRE_TOKEN") or None, arguments.client_memory
     try:

@@ -2,9 +2,9 @@
 
 import sys
 
-from gradwire._link.client.remote import Remote
-from gradwire._link.settings import Settings, _WithoutPrograms
-from gradwire._link.transport.address import Address
+from gradwire._serving.client.remote import Remote
+from gradwire._transport.address import Address
+from gradwire._transport.settings import Settings, _WithoutPrograms
 
 __all__ = ["Address", "Remote", "Settings", "_WithoutPrograms"]
 

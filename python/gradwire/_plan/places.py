@@ -16,10 +16,10 @@ from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, valu
 from gradwire._describe.sources.example import Example, leaving_no_trace
 from gradwire._describe.sources.record import read_record
 from gradwire._format import codecs
-from gradwire._link.client.remote import Remote
-from gradwire._link.offload.tensor import WorkerTensor
 from gradwire._messages.public import dumps
 from gradwire._objects.walking import map_instances, tensors_in
+from gradwire._offload.tensor import WorkerTensor
+from gradwire._serving.client.remote import Remote
 from gradwire.errors import GraphError
 
 _ATTENTION_BACKWARD = 2.5

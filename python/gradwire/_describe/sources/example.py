@@ -11,9 +11,9 @@ from gradwire._capture.modules.surroundings import is_finite
 from gradwire._capture.recorder.record import record
 from gradwire._describe.network import Network
 from gradwire._describe.sources.record import read_record
-from gradwire._link.offload.tensor import WorkerTensor
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._objects.walking import tensors_in
+from gradwire._offload.tensor import WorkerTensor
 
 
 class Example(NamedTuple):

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from gradwire import _torch
-from gradwire._link.client.remote import Remote, local_layers
 from gradwire._objects.nodes import InternalHook
 from gradwire._objects.walking import Parts, refill, take_apart
+from gradwire._serving.client.remote import Remote, local_layers
 from gradwire._stages.making.keras import KerasLayers
 from gradwire._stages.making.watch import USE_REMOTE, ForbidWrites
 from gradwire.errors import GraphError

@@ -1,0 +1,382 @@
+"""A link between two peers, either of which sends cuts and gets their gradients back."""
+
+import contextlib
+import functools
+import itertools
+import time
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+import torch
+
+from gradwire import _C
+from gradwire._format import codecs
+from gradwire._links import bodies, cuts
+from gradwire._links.cuts import Gradients, Targets
+from gradwire._links.mailboxes import Mailboxes, is_last_answer
+from gradwire._messages import decoding, encoding
+from gradwire._objects import naming
+from gradwire._replay.context import LoadContext, MapLocation
+from gradwire._transport import frames
+from gradwire._transport.address import Address, AddressLike, parse_address
+from gradwire._transport.connection import Connection
+from gradwire._transport.demultiplexer import FrameDemultiplexer
+from gradwire._transport.frames import Body, Frame, Kind, Source, TwoParts
+from gradwire._transport.settings import Options, Settings, check_seconds, make_settings
+from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
+
+if TYPE_CHECKING:
+    from gradwire._capture.recorder.record import Record
+
+
+class Ticket:
+    """The claim on a sent message's gradient. Dropping it drops the gradient."""
+
+    def __init__(self, link: "Link", number: int, targets: Targets) -> None:
+        self._link = link
+        self._number = number
+        self._targets: Targets | None = targets
+        self._passes: list[Gradients] = []
+        self._complete = not targets
+
+    def backward(
+        self,
+        loss: torch.Tensor | None = None,
+        *,
+        retain_graph: bool = False,
+        timeout: float | None = None,
+    ) -> bool:
+        """Waits for the message's gradient, and runs the local backward from it.
+
+        Returns False if there is no gradient, because the peer dropped the message or nothing in it
+        required one. A local `loss`, such as an early exit's, joins the same backward pass. After a
+        LinkTimeout, the call may be repeated.
+        """
+        if self._targets is None:
+            raise GraphError("this ticket is spent: a gradient is applied at most once")
+        if loss is not None and not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            raise TypeError(
+                "loss must be a tensor of one element; the gradient comes from the peer"
+            )
+        if loss is not None and not (loss.requires_grad and loss.is_floating_point()):
+            raise ValueError("loss must be real, and require grad")
+        if not self._complete:
+            self._collect(self._link._seconds(timeout))
+        targets, passes = self._targets, self._passes
+        self._targets, self._passes = None, []
+        for gradients in passes[:-1]:
+            cuts.run_backward(targets, gradients, retain_graph=True)
+        cuts.run_backward(targets, passes[-1] if passes else {}, retain_graph, loss=loss)
+        return bool(passes)
+
+    def _collect(self, seconds: float) -> None:
+        """One pass of several would be a different gradient, so it waits for the last."""
+        connection, box = self._link._connection, self._link._mailboxes.answers[self._number]
+        deadline = time.monotonic() + seconds
+        while not self._complete:
+            try:
+                arrived = self._link._frames.take(box, deadline, self._accept)
+            except LinkError:
+                if self._passes and connection.goodbye and self._targets is not None:
+                    break
+                raise
+            if not arrived:
+                raise LinkTimeout(
+                    f"{connection.peer} ran backward with retain_graph=True, and after "
+                    f"{seconds:g} s still holds the message: it must drop it or call release()"
+                    if self._passes
+                    else f"in {seconds:g} s {connection.peer} neither sent a gradient nor dropped "
+                    "the message"
+                )
+
+    def _accept(self, frame: Frame) -> bool:
+        link, targets = self._link, self._targets
+        assert targets is not None
+        # Until the frame has been taken in whole, the ticket counts as spent.
+        self._targets = None
+        if is_last_answer(frame):
+            self._complete = True
+            link._mailboxes.close_box(self._number)
+        if frame.kind == Kind.FAILURE:
+            raise frames.unpack_failure(frame.fields, link._connection.peer)
+        if frame.kind == Kind.GRADIENT:
+            self._passes.append(
+                link._connection.read_body(frame, bodies.decode_gradients, link._settings, targets)
+            )
+        self._targets = targets
+        return True
+
+    def __del__(self) -> None:
+        if not self._complete:
+            self._link._mailboxes.abandon_box(self._number)
+
+
+class _GradientSender:
+    """The way home for a received message's gradients. Its autograd node keeps it alive."""
+
+    def __init__(
+        self, connection: Connection, number: int, settings: Settings, register: "GradientSenders"
+    ) -> None:
+        self._connection = connection
+        self._number = number
+        self._settings = settings
+        self.codec = settings.codec
+        self._open = True
+        self._register = register
+        register[number] = weakref.ref(self)
+
+    def deliver(self, gradients: Gradients, keep_graph: bool) -> None:
+        if not self._open:
+            raise GraphError(
+                "this message's last gradient has gone back, or it was released: to run backward "
+                "through it twice, pass retain_graph=True the first time"
+            )
+        try:
+            body, _ = bodies.encode(gradients, self._settings, self.codec)
+            self._open = keep_graph
+            flags = frames.KEEP_GRAPH if keep_graph else 0
+            self._connection.send(Kind.GRADIENT, self._number, flags, b"", body)
+        except Exception as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        self._open = False
+        with contextlib.suppress(Error):
+            self._connection.send(Kind.FAILURE, self._number, 0, frames.pack_failure(error))
+
+    def release(self) -> None:
+        if self._open:
+            self._open = False
+            self._connection.post(Kind.RELEASE, self._number)
+
+    def __del__(self) -> None:
+        self._register.pop(self._number, None)
+        self.release()
+
+
+GradientSenders = dict[int, "weakref.ref[_GradientSender]"]
+
+
+def _join_unbound(
+    join: decoding.Join, own: Mapping[str, naming.Named], tensors: dict[int, torch.Tensor]
+) -> Mapping[int, torch.Tensor]:
+    """A join changes the history of its tensors, so none may be the receiver's own."""
+    joined = set(map(id, tensors.values()))
+    for name, item in own.items():
+        if id(item.tensor) in joined:
+            raise GraphError(
+                f"{name!r} is both in the cut and bound, so its gradient from this message cannot "
+                "be told from any other: receive it without model= and names="
+            )
+    return join(tensors)
+
+
+def _check_names(method: str, options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"{method} does not take {', '.join(sorted(unknown))}")
+
+
+class DumpsOptions(TypedDict, total=False):
+    record: "Record | None"
+    model: torch.nn.Module | None
+    names: Mapping[str, torch.Tensor] | None
+    weights: str
+    grads: bool
+    hooks: str
+    codec: str | None
+
+
+class LoadsOptions(TypedDict, total=False):
+    graph: bool
+    model: torch.nn.Module | None
+    names: Mapping[str, torch.Tensor] | None
+    map_location: MapLocation
+    allow: Collection[Any]
+
+
+class Link:
+    """One end of a connection. `connect`, `Listener.accept` and `Link.from_group` make one.
+
+    Several threads may use it at once. It closes when it, its tickets and the graphs that came
+    over it are all gone.
+    """
+
+    def __init__(self, connection: Connection, settings: Settings) -> None:
+        self._connection = connection
+        self._settings = settings
+        self._mailboxes = Mailboxes()
+        self._frames = FrameDemultiplexer(connection, self._mailboxes.sort, settings.limits.pending)
+        self._numbers = itertools.count(1)
+        self._senders: GradientSenders = {}
+
+    @classmethod
+    def from_group(
+        cls,
+        rank: int,
+        group: "torch.distributed.ProcessGroup | None" = None,
+        **options: Unpack[Options],
+    ) -> "Link":
+        """A link to the process of global `rank`, which makes the matching call.
+
+        It returns at once, so the order of the calls does not matter.
+        """
+        from gradwire._transport.group import connect_to_rank
+
+        return cls(*connect_to_rank(rank, group, make_settings(**options)))
+
+    @property
+    def peer(self) -> str:
+        return self._connection.peer
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.closed
+
+    def send(
+        self, obj: Any, *, graph: bool = False, **dumps_options: Unpack[DumpsOptions]
+    ) -> Ticket:
+        """Sends `obj`, whose tensors may be changed once this returns."""
+        if graph or dumps_options:
+            body, tensors = self._encode(obj, graph, dumps_options)
+        else:
+            body, tensors = bodies.encode(obj, self._settings, self._settings.codec)
+        number, mailboxes = next(self._numbers), self._mailboxes
+        if tensors:
+            mailboxes.open_box(number)
+        try:
+            self._connection.send(
+                Kind.MESSAGE, number, frames.WANTS_GRADIENT if tensors else 0, b"", body
+            )
+            # While the peer is already at work.
+            ticket = Ticket(self, number, cuts.targets_of(tensors))
+        except BaseException:
+            mailboxes.close_box(number)
+            raise
+        if mailboxes.abandoned:
+            # A side that only sends would hoard the answers that nobody waits for. A failure is
+            # remembered by the connection, for the next wait to report.
+            with contextlib.suppress(Error):
+                self._frames.poll()
+        return ticket
+
+    def _encode(
+        self, obj: Any, graph: bool, options: DumpsOptions
+    ) -> tuple[Body, dict[int, torch.Tensor]]:
+        if "key" in options:
+            raise TypeError("a link does not sign messages: use token= and tls=")
+        _check_names("send", options, DumpsOptions)
+        options = {"codec": self._settings.codec, "grads": False, **options}
+        outgoing = encoding.encode(obj, graph=graph, replies=graph, keeps_gaps=True, **options)
+        return outgoing, outgoing.targets
+
+    def recv(self, *, timeout: float | None = None, **loads_options: Unpack[LoadsOptions]) -> Any:
+        """The next message. A backward pass that reaches it sends its gradient home."""
+        settings, seconds = self._settings, self._seconds(timeout)
+        if loads_options:
+            _check_names("recv", loads_options, LoadsOptions)
+        context = settings.context_on(None)
+        if "map_location" in loads_options or "allow" in loads_options:
+            places = loads_options.pop("map_location", settings.map_location)
+            context = settings.make_context(
+                places, [*settings.allow, *loads_options.pop("allow", ())]
+            )
+        accept = functools.partial(self._accept, context, loads_options)
+        received = self._frames.take(self._mailboxes.messages, time.monotonic() + seconds, accept)
+        if received is None:
+            raise LinkTimeout(f"{self.peer} sent no message in {seconds:g} s")
+        return received[0]
+
+    def _accept(self, context: LoadContext, options: LoadsOptions, frame: Frame) -> tuple[Any]:
+        connection, settings = self._connection, self._settings
+        sender = join = None
+        if frame.flags & frames.WANTS_GRADIENT:
+            sender = _GradientSender(connection, frame.number, settings, self._senders)
+            join = functools.partial(cuts.attach, sender.deliver)
+        try:
+            if (options or settings.accept_graph) and not isinstance(frame.body, TwoParts):
+                return (connection.read_body(frame, self._decode, context, options, sender, join),)
+            return (connection.read_body(frame, bodies.decode, settings, context, join),)
+        except Exception as error:
+            if sender is not None:
+                sender.fail(error)
+            raise
+
+    def _decode(
+        self,
+        source: Source,
+        context: LoadContext,
+        options: Any,
+        sender: _GradientSender | None,
+        join: decoding.Join | None,
+    ) -> Any:
+        """For a message that may hold a graph, or names to bind."""
+        assert not isinstance(source, TwoParts)
+        message = _C.Message(source, self._settings.limits)
+        replays = options.get("graph", True) and message.capture_method is not None
+        if replays and not self._settings.accept_graph:
+            raise GraphError(bodies.REFUSED_GRAPH)
+        join = join or bodies.without_history
+        if not replays and options.keys() & {"model", "names"}:
+            own = naming.collect_names(options.get("model"), options.get("names"))
+            join = functools.partial(_join_unbound, join, own)
+        received = decoding.decode(message, context, join=join, **options)
+        if replays and sender is not None:
+            sender.codec = codecs.lossless_part(sender.codec)
+            cuts.watch_leaves(sender.deliver, received)
+        return received
+
+    def release(self) -> None:
+        """Tells the peer that no more gradient will come for any message received so far.
+
+        A message that nothing refers to is released by itself.
+        """
+        for reference in self._senders.copy().values():
+            if (sender := reference()) is not None:
+                sender.release()
+
+    def close(self) -> None:
+        """Delivers what was sent, for as long as the peer reads, and otherwise raises."""
+        self._connection.close()
+
+    def _seconds(self, timeout: float | None) -> float:
+        return self._settings.timeout if timeout is None else check_seconds(timeout)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The messages until the peer calls `close`. A peer that dies is a LinkError."""
+        while True:
+            try:
+                yield self.recv()
+            except LinkError:
+                if self._connection.goodbye:
+                    return
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        elif isinstance(error, Exception) and not isinstance(error, LinkTimeout):
+            self._connection.refuse(error)
+        else:
+            self._connection.abort(f"the link to {self.peer} is closed")
+
+    def __repr__(self) -> str:
+        return f"<{'closed ' if self.closed else ''}gradwire.Link to {self.peer}>"
+
+
+def endpoint_of(
+    address: AddressLike | Link, options: Options
+) -> tuple[Address | Connection, Settings]:
+    """For `serve` and `Remote`. Given a link, they are its only user from then on."""
+    if not isinstance(address, Link):
+        return parse_address(address), make_settings(**options)
+    if options:
+        raise TypeError(f"pass {', '.join(options)} where the Link is made")
+    return address._connection, address._settings

@@ -1,0 +1,267 @@
+"""The tree of modules that stands for a served one, with its names and classes. It never runs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import nn
+
+from gradwire import _torch
+from gradwire._remote_tensors.operators import Access
+from gradwire._remote_tensors.tensor import (
+    WRAP_ONLY_THE_FRONT,
+    RemoteTensor,
+    geometry_of,
+    is_sealed,
+    make_remote,
+)
+from gradwire._serving.client.modes import RemoteModes
+from gradwire._serving.client.proxy import ServerProxy
+from gradwire._serving.description import Description, LayerInfo, ModeChange, Training
+from gradwire.errors import FormatError, GraphError
+
+_PROBE_DTYPES = (torch.float32, torch.float64)
+# What ParameterList and ParameterDict need beside their parameters.
+PRIVATE_ATTRIBUTES = ("_keys", "_size")
+
+
+class Mirror(_torch.OverridableModule):
+    """What a Remote and its submodules have in common."""
+
+    _server: ServerProxy
+    _modes: RemoteModes
+    _layer: int
+    _info: LayerInfo | None = None
+
+    def _set_up(self, server: ServerProxy, modes: RemoteModes, layer: int) -> None:
+        # torch's constructor assigns to `training`, which is no wish of the user's.
+        vars(self).update(_server=server, _modes=RemoteModes(server), _layer=layer)
+        nn.Module.__init__(self)
+        vars(self)["_modes"] = modes
+
+    @property
+    def training(self) -> bool:
+        return self._modes.is_training(self._layer)
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._modes.add(ModeChange(self._layer, False, bool(mode)))
+
+    def train(self, mode: bool = True) -> Self:
+        """The served layer runs as after its own `train(mode)`."""
+        if not isinstance(mode, bool):
+            raise ValueError("training mode is expected to be boolean")
+        self._modes.add(ModeChange(self._layer, True, mode))
+        return self
+
+    def _convert_tensors(self, convert: Callable[..., Any], recurse: bool) -> None:
+        """The server has chosen its device, so a move is no change. A cast cannot be made."""
+        probes = [torch.empty((2, 2, 2, 2), dtype=dtype, device="cpu") for dtype in _PROBE_DTYPES]
+        with torch.no_grad():
+            results = [(probe, convert(probe)) for probe in probes]
+        casts = {new.dtype for old, new in results if new.dtype != old.dtype}
+        reorders = any(new.stride() != old.stride() for old, new in results)
+        if casts or reorders:
+            description = self._server.describe()
+            strides = (each.strides for each in description.tensors if len(each.sizes) == 4)
+            if casts and not casts.issuperset(description.float_dtypes):
+                _refuse(f"a cast to {casts.pop()}", "Convert the module before it is served")
+            if reorders and any(each[1] != 1 for each in strides):
+                _refuse("a change of memory format", "Convert the module before it is served")
+
+    def _check_change(self, name: str) -> None:
+        if self._info is not None:
+            _check_replacement(self._info, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `layer.weight -= x` assigns what it has read.
+        if name == "training" or _torch.parameter_table(self).get(name, self) is not value:
+            self._check_change(name)
+            nn.Module.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._check_change(name)
+        super().__delattr__(name)
+
+    def _own_tensors(self) -> dict[str, Any]:
+        parameters, buffers, _ = _torch.module_tensors(self)
+        return parameters | buffers
+
+    def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_own_state(destination, prefix, keep_vars)
+        for name, tensor in self._own_tensors().items():
+            if is_sealed(tensor):
+                del destination[prefix + name]
+            elif isinstance(entry := destination.get(prefix + name), RemoteTensor):
+                entry._lends_memory = not keep_vars
+
+    def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        metadata, strict, missing, unexpected, errors = rest
+        sealed = {prefix + name for name, each in self._own_tensors().items() if is_sealed(each)}
+        unexpected += sorted(sealed.intersection(state_dict))
+        state_dict = {key: value for key, value in state_dict.items() if key not in sealed}
+        # A layer's own way of loading reads older files, and expects all its tensors to be here.
+        is_whole = self._server.describe().training == Training.CLIENT and not sealed
+        load = type(self).__bases__[-1] if is_whole and self._has_torch_class() else nn.Module
+        lacking: list[str] = []
+        _torch.load_own_tensors(
+            load, self, state_dict, prefix, metadata, strict, lacking, unexpected, errors
+        )
+        missing += [key for key in lacking if key not in sealed]
+
+    def _has_torch_class(self) -> bool:
+        return self._info is not None and _torch_class(self._info) is not nn.Module
+
+
+def _refuse(what: str, remedy: str) -> NoReturn:
+    raise GraphError(f"{what} would not reach the module that a Remote stands for. {remedy}")
+
+
+def _check_replacement(info: LayerInfo, name: str) -> None:
+    tables = (info.attributes, info.children, info.parameters, info.buffers)
+    if any(name in table for table in tables):
+        _refuse(
+            f"replacing {name}",
+            "Write values with copy_() or load_state_dict(), change the module on its server, and "
+            + WRAP_ONLY_THE_FRONT,
+        )
+
+
+class _ServedTable(dict[str, Any]):
+    """A layer's parameters, buffers or children. Containers and `functional_call` write to it."""
+
+    def __init__(self, entries: dict[str, Any], info: LayerInfo, may_grow: bool) -> None:
+        super().__init__(entries)
+        self._info, self._may_grow = info, may_grow
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if self.get(name, self) is not value:
+            _check_replacement(self._info, name)
+            if not self._may_grow:
+                _refuse(f"adding {name}", "Change the module on its server, or wrap the Remote")
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        _check_replacement(self._info, name)
+        super().__delitem__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class RemoteLayer(Mirror):
+    """A submodule of a Remote."""
+
+    def _name_to_display(self) -> str:
+        return "RemoteLayer" if self._info is None else self._info.class_name
+
+    def extra_repr(self) -> str:
+        return ""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(
+                f"this {self._name_to_display()} is part of a Remote, and its server does not show "
+                f"{name!r}. It shows torch's own settings, and all tensors with trainable=True"
+            ) from None
+
+    def _refuse_use(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GraphError(
+            f"this {self._name_to_display()} is part of a Remote, and runs on its server: it "
+            "cannot be called, hooked, copied or given new parts here. Do that to the served module"
+        )
+
+    # A hook would never fire, and whatever relied on it would go wrong in silence.
+    forward = __reduce_ex__ = _refuse_use
+    register_forward_hook = register_forward_pre_hook = register_backward_hook = _refuse_use
+    register_full_backward_hook = register_full_backward_pre_hook = _refuse_use
+    register_parameter = register_buffer = add_module = _refuse_use
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward" or isinstance(value, nn.Module):
+            self._refuse_use()
+        super().__setattr__(name, value)
+
+
+def _torch_class(info: LayerInfo) -> Any:
+    found = getattr(nn, info.torch_class, None)
+    return found if isinstance(found, type) and issubclass(found, nn.Module) else nn.Module
+
+
+@functools.cache
+def _mixed_class(own: Any, torch_class: Any) -> Any:
+    """Trainers choose weight decay by class, and users look for their BatchNorms by it."""
+    if torch_class is nn.Module:
+        return own
+    members: dict[str, Any] = {"__module__": own.__module__}
+    if hasattr(torch_class, "__getitem__"):
+
+        def item(self: Any, key: Any) -> Any:
+            if isinstance(key, slice):
+                _refuse("a slice", "Serve that part by itself")
+            return torch_class.__getitem__(self, key)
+
+        members["__getitem__"] = item
+    if hasattr(torch_class, "flatten_parameters"):
+        members["flatten_parameters"] = lambda self: None  # It changes no value.
+    return type(own.__name__, (own, torch_class), members)
+
+
+def build(root: Mirror, own_class: Any, description: Description) -> list[RemoteTensor]:
+    """Makes `root` the mirror of a description. Returns the tensors, by their handles."""
+    server = root._server
+    if root._info is None:
+        _check_early_changes(root, description.layers[0])
+    try:
+        tensors = [_make_tensor(server, description, at) for at in range(len(description.tensors))]
+        classes = [_mixed_class(RemoteLayer, _torch_class(info)) for info in description.layers[1:]]
+        layers = [root, *map(object.__new__, classes)]
+        for index, layer in enumerate(layers[1:], start=1):
+            layer._set_up(server, root._modes, index)
+        for layer, info in zip(layers, description.layers, strict=True):
+            _fill(layer, info, layers, tensors)
+        mixed = _mixed_class(own_class, _torch_class(description.layers[0]))
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise FormatError(f"the server's description is malformed: {error!r}") from error
+    object.__setattr__(root, "__class__", mixed)
+    return tensors
+
+
+def _check_early_changes(root: Mirror, info: LayerInfo) -> None:
+    """Until it has connected, a Remote cannot tell that a name is the served module's."""
+    parameters, buffers, _ = _torch.module_tensors(root)
+    for name in (*vars(root), *_torch.children_of(root), *parameters, *buffers):
+        _check_replacement(info, name)
+
+
+def _make_tensor(server: ServerProxy, description: Description, place: int) -> Any:
+    info = description.tensors[place]
+    handle = server.queue.handle(server, place, Access.SEALED if info.sealed else Access.OPEN)
+    with _torch.unobserved(), _torch.outside_inference():
+        tensor = make_remote(handle, geometry_of(info.sizes, info.strides, 0, info.dtype))
+        return nn.Parameter(tensor, info.requires_grad) if info.is_parameter else tensor
+
+
+def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[Any]) -> None:
+    _torch.replace_tables(layer, dict)
+    parameters, buffers, transient = _torch.module_tensors(layer)
+    children = _torch.children_of(layer)
+    for name in layer._info.children if layer._info else ():
+        del children[name]
+    if 0 in info.children.values():
+        raise ValueError("the module contains itself")
+    children.update({name: layers[index] for name, index in info.children.items()})
+    for table, places in ((parameters, info.parameters), (buffers, info.buffers)):
+        table.update({name: None if at is None else tensors[at] for name, at in places.items()})
+    transient.update(info.transient)
+    for name, value in info.attributes.items():
+        is_hidden = name.startswith("_") and name not in PRIVATE_ATTRIBUTES
+        if not (is_hidden or hasattr(type(layer), name)):
+            vars(layer)[name] = value
+    vars(layer)["_info"] = info
+    # A subclass of Remote may have parts of its own, but a container would be expected to run them.
+    may_grow = layer is layers[0] and not hasattr(_torch_class(info), "__getitem__")
+    _torch.replace_tables(layer, lambda entries: _ServedTable(entries, info, may_grow))

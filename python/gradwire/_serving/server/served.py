@@ -1,0 +1,258 @@
+"""A served module: its layers, the tensors that clients see, and the description that says so."""
+
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _C, _torch
+from gradwire._links import bodies
+from gradwire._remote_tensors.tensor import RemoteTensor, is_sealed
+from gradwire._serving.client import step_counts
+from gradwire._serving.client.mirror import PRIVATE_ATTRIBUTES, Mirror
+from gradwire._serving.client.remote import Remote, local_layers
+from gradwire._serving.description import Description, LayerInfo, TensorInfo, Training
+from gradwire._serving.server import functions
+from gradwire.errors import GraphError
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class Shown(NamedTuple):
+    """A tensor that clients have a handle for."""
+
+    name: str
+    tensor: Tensor
+    buffer_of: tuple[dict[str, Any], str] | None
+    sealed: bool
+    first_geometry: tuple[Any, ...]
+
+    def has_changed_shape(self) -> bool:
+        """Clients keep the shape that they were told, and a forward may give a buffer another."""
+        return self.buffer_of is not None and _geometry(self.current()) != self.first_geometry
+
+    def current(self) -> Tensor:
+        """A forward may assign a new tensor to a buffer."""
+        return self.tensor if self.buffer_of is None else self.buffer_of[0][self.buffer_of[1]]
+
+
+def _geometry(tensor: Tensor | None) -> tuple[Any, ...]:
+    if tensor is None or tensor.layout != torch.strided:
+        return ()
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+class ServedModule:
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        optimizer: torch.optim.Optimizer | None,
+        training: Training,
+    ) -> None:
+        self.target, self.optimizer, self.training = target, optimizer, training
+        self.is_function = not isinstance(target, nn.Module)
+        self.root = target if isinstance(target, nn.Module) else functions.root_for(target)
+        found = local_layers(self.root)
+        self.remotes = [layer for layer in found.values() if isinstance(layer, Remote)]
+        self.named_layers = found
+        self.own_layers = [layer for layer in found.values() if not isinstance(layer, Mirror)]
+        own = (each for layer in self.own_layers for each in layer.parameters(recurse=False))
+        every = dict.fromkeys([*own, *self.optimized()])
+        self.own_parameters = [each for each in every if not isinstance(each, RemoteTensor)]
+        self.device = bodies.device_of(self.own_parameters)
+        self._tied = dict(self._tied_across_cuts())
+        self.check_ties()
+        self._check_initialized()
+
+    def optimized(self) -> list[Tensor]:
+        groups = [] if self.optimizer is None else self.optimizer.param_groups
+        return [parameter for group in groups for parameter in group["params"]]
+
+    def buffers_checksum(self) -> int:
+        """Of those that a state dict of its own would hold. It is 0 if there are none."""
+        checksum = 0
+        for layer in self.own_layers:
+            _, buffers, transient = _torch.module_tensors(layer)
+            for name, each in buffers.items():
+                if type(each) is Tensor and each.layout == torch.strided and name not in transient:
+                    checksum = zlib.crc32(_C.memory_of(each.detach().cpu().contiguous()), checksum)
+        return checksum
+
+    def _tied_across_cuts(self) -> Iterator[tuple[str, Tensor]]:
+        trained = self.own_parameters if self.training == Training.CLIENT else self.optimized()
+        for path, layer in self.named_layers.items():
+            # A stage knows which of its weights another stage holds too.
+            if isinstance(getattr(type(layer), "tied_names", None), property):
+                named = dict(layer.named_parameters(remove_duplicate=False))
+                for name in named.keys() & layer.tied_names:  # type: ignore[operator]
+                    if any(named[name] is each for each in trained):
+                        yield f"{path}.{name}".lstrip("."), named[name]
+
+    def check_ties(self) -> None:
+        if tied := sorted(name for name, each in self._tied.items() if each.requires_grad):
+            raise GraphError(
+                f"{', '.join(tied)} is tied to a weight of another stage, and this server would "
+                "see only part of its gradient. Freeze it here, and there too"
+            )
+
+    def _check_initialized(self) -> None:
+        shows_tensors = self.training in (Training.CLIENT, Training.AUTO)
+        if shows_tensors and any(map(nn.parameter.is_lazy, self.own_parameters)):
+            raise ValueError("the module has lazy parameters: run it once before serving it")
+
+    # The rest needs the servers below, and so waits for the first client.
+
+    def describe_below(self) -> list[Description]:
+        """Connects to them. No cached property may do that: in Python 3.11 its lock is shared with
+        every other server of this process, which may be the one below."""
+        return [remote._mirror() for remote in self.remotes]
+
+    @functools.cached_property
+    def layers(self) -> list[nn.Module]:
+        return list(self.root.modules())
+
+    @functools.cached_property
+    def shown(self) -> list[Shown]:
+        if self.training not in (Training.CLIENT, Training.AUTO):
+            return []
+        found: dict[int, Shown] = {}
+        optimized = {id(each): each for each in self.optimized()}
+        for path, layer in self.root.named_modules():
+            parameters, buffers, _ = _torch.module_tensors(layer)
+            for name, tensor in (*parameters.items(), *buffers.items()):
+                if tensor is not None and id(tensor) not in found:
+                    sealed = is_sealed(tensor) or id(tensor) in optimized
+                    if sealed or self.training == Training.CLIENT:
+                        table = (buffers, name) if name in buffers else None
+                        found[id(tensor)] = Shown(
+                            f"{path}.{name}".lstrip("."), tensor, table, sealed, _geometry(tensor)
+                        )
+        for number, key in enumerate(key for key in optimized if key not in found):
+            found[key] = Shown(
+                f"parameter_{number}", optimized[key], None, True, _geometry(optimized[key])
+            )
+        return list(found.values())
+
+    @functools.cached_property
+    def first_flags(self) -> list[bool]:
+        """Whether each shown tensor requires grad, as every client is told."""
+        return [each.buffer_of is None and each.tensor.requires_grad for each in self.shown]
+
+    @functools.cached_property
+    def trained(self) -> set[int]:
+        """The ids of the parameters that a step will reach."""
+        return {id(each.tensor) for each in self.shown}.union(map(id, self.optimized()))
+
+    def describe(
+        self, below: list[Description], modes: list[bool], plain_modes: bool
+    ) -> Description:
+        places = {id(each.current()): at for at, each in enumerate(self.shown)}
+        places.pop(id(None), None)
+        indices = {id(layer): index for index, layer in enumerate(self.layers)}
+        layers = [
+            self._describe_layer(layer, mode, indices, places)
+            for layer, mode in zip(self.layers, modes, strict=True)
+        ]
+        listed = {
+            at for layer in layers for at in (*layer.parameters.values(), *layer.buffers.values())
+        }
+        layers[0].parameters.update(
+            {each.name: at for at, each in enumerate(self.shown) if at not in listed}
+        )
+        dtypes = [each.dtype for each in self.own_parameters if each.is_floating_point()]
+        dtypes += [dtype for each in below for dtype in each.float_dtypes]
+        return Description(
+            training=int(self.training),
+            layers=layers,
+            tensors=list(map(_describe_tensor, self.shown, self.first_flags)),
+            float_dtypes=list(dict.fromkeys(dtypes)),
+            plain_modes=plain_modes and all(each.plain_modes for each in below),
+            counts_steps=self.optimizer is not None or any(each.counts_steps for each in below),
+            steps_manually=self.training == Training.MANUAL
+            or any(each.steps_manually for each in below),
+            is_chain=bool(below),
+            irregular_keys=self._irregular_keys(below),
+        )
+
+    def _describe_layer(
+        self, layer: nn.Module, mode: bool, indices: dict[int, int], places: dict[int, int]
+    ) -> LayerInfo:
+        parameters, buffers, transient = _torch.module_tensors(layer)
+
+        def shown(table: dict[str, Any]) -> dict[str, int | None]:
+            is_shown = self.training == Training.CLIENT
+            found = {name: each for name, each in table.items() if id(each) in places or is_shown}
+            return {name: places.get(id(each)) for name, each in found.items()}
+
+        torch_class = _nearest_torch_class(layer)
+        attributes = {name: vars(layer).get(name, layer) for name in _setting_names(torch_class)}
+        children = _torch.children_of(layer).items()
+        return LayerInfo(
+            class_name=_torch.display_name(layer),
+            torch_class=torch_class.__name__,
+            training=mode,
+            attributes={name: each for name, each in attributes.items() if _is_plain(each)},
+            children={name: indices[id(each)] for name, each in children if each is not None},
+            parameters=shown(parameters),
+            buffers=shown(buffers),
+            transient=sorted(transient),
+        )
+
+    def _irregular_keys(self, below: list[Description]) -> list[str]:
+        if self.training != Training.CLIENT:
+            return []
+        if found := [key for each in below for key in each.irregular_keys]:
+            return found
+        expected = set()
+        usable = {id(each.current()) for each in self.shown if not each.has_changed_shape()}
+        for path, layer in self.root.named_modules(remove_duplicate=False):
+            parameters, buffers, transient = _torch.module_tensors(layer)
+            for name, tensor in (*parameters.items(), *buffers.items()):
+                if id(tensor) in usable and name not in transient and not is_sealed(tensor):
+                    expected.add(f"{path}.{name}".lstrip("."))
+        keys = {
+            key for key in self.root.state_dict() if key.rpartition(".")[2] not in step_counts.KEYS
+        }
+        return sorted(keys ^ expected)[:10]
+
+
+def _describe_tensor(shown: Shown, requires_grad: bool) -> TensorInfo:
+    if not shown.first_geometry:
+        raise GraphError(f"{shown.name} is sparse, and a Remote shows only dense weights")
+    sizes, strides, dtype = shown.first_geometry
+    return TensorInfo(sizes, strides, dtype, shown.buffer_of is None, requires_grad, shown.sealed)
+
+
+def _nearest_torch_class(layer: nn.Module) -> Any:
+    # A stage's part has the name of the class that it stands for. A DataParallel would be
+    # unwrapped.
+    names = [vars(layer).get("_class_name", ""), *(base.__name__ for base in type(layer).__mro__)]
+    for name in names:
+        found: Any = getattr(nn, name, None) if isinstance(name, str) else None
+        is_layer = isinstance(found, type) and issubclass(found, nn.Module)
+        if (
+            is_layer
+            and found is not nn.DataParallel
+            and (name is names[0] or isinstance(layer, found))
+        ):
+            return found
+    return nn.Module
+
+
+@functools.cache
+def _setting_names(torch_class: type[nn.Module]) -> list[str]:
+    """Only torch's own settings are shown. A subclass's attributes may be anything."""
+    arguments = inspect.signature(torch_class.__init__).parameters
+    names = [*getattr(torch_class, "__constants__", ()), *arguments, *PRIVATE_ATTRIBUTES]
+    return [] if torch_class is nn.Module else list(dict.fromkeys(names))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        values = value.values() if isinstance(value, dict) else ()
+        return all(type(each) in _PLAIN for each in (*value, *values))
+    return type(value) in _PLAIN

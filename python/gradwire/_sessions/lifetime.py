@@ -1,0 +1,84 @@
+"""What happens to a client's proxies when they idle, are dropped, are forked or meet the exit."""
+
+import functools
+import logging
+import multiprocessing.util
+import os
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+from gradwire._sessions.client import ClientSession
+from gradwire.errors import Error
+
+logger = logging.getLogger("gradwire.link")
+
+
+class Proxy(Protocol):
+    def tidy(self) -> None:
+        """While the client idles, lets the far side free what the client has dropped."""
+
+    def close(self) -> None: ...
+
+    def renew_after_fork(self) -> None: ...
+
+
+_proxies: weakref.WeakSet[Proxy] = weakref.WeakSet()
+_dropped: set[Proxy] = set()
+_exit_hook_process = 0
+
+add = _proxies.add
+
+
+def tidier(proxy: Proxy) -> Callable[[], None]:
+    """A session's `when_idle`, which does not keep the proxy alive."""
+    return functools.partial(_tidy_if_alive, weakref.ref(proxy))
+
+
+def _tidy_if_alive(reference: weakref.ref[Proxy]) -> None:
+    if (proxy := reference()) is not None:
+        proxy.tidy()
+
+
+def close_soon(proxy: Proxy, session: ClientSession | None) -> None:
+    """For a finalizer, which must not wait. The session's thread does the closing."""
+    if session is not None and session.ending is None:
+        _dropped.add(proxy)
+        session.run_soon(functools.partial(_close_dropped, proxy))
+
+
+def _close_dropped(proxy: Proxy) -> None:
+    try:
+        proxy.close()
+    except Error as error:
+        logger.error("a Remote was dropped, and its last step failed: %s", error)
+    finally:
+        _dropped.discard(proxy)
+
+
+def _close_all() -> None:
+    failures = []
+    for proxy in {*_proxies, *_dropped}:
+        try:
+            proxy.close()
+        except Error as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+
+
+def close_all_at_exit() -> None:
+    """Unlike atexit, this also runs in multiprocessing's children, and before it ends daemons."""
+    global _exit_hook_process
+    if _exit_hook_process != os.getpid():
+        _exit_hook_process = os.getpid()
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=20)
+
+
+def _renew_after_fork() -> None:
+    for proxy in {*_proxies, *_dropped}:
+        proxy.renew_after_fork()
+    _dropped.clear()
+
+
+os.register_at_fork(after_in_child=_renew_after_fork)

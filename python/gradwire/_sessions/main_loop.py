@@ -1,0 +1,90 @@
+"""A server's main loop, from when it listens until it is told to stop."""
+
+import contextlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from gradwire._sessions.registry import TICK_SECONDS, SessionRegistry
+from gradwire._sessions.service import Executor
+from gradwire._transport.address import Address
+from gradwire._transport.connection import Connection
+from gradwire._transport.settings import Settings
+from gradwire._transport.sockets import Acceptor
+
+logger = logging.getLogger("gradwire.link")
+
+
+def run_server(
+    executor: Executor,
+    service: str,
+    target: Address | Connection,
+    ready: Callable[[str], object] | None,
+    stop: threading.Event | None,
+) -> None:
+    stop = stop or threading.Event()
+    registry = SessionRegistry(executor)
+    try:
+        with _stopping_on_sigterm(stop):
+            if isinstance(target, Connection):
+                _serve_link(registry, target, stop)
+            else:
+                _serve_clients(registry, executor.settings, service, target, ready, stop)
+    finally:
+        registry.close()
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _serve_clients(
+    registry: SessionRegistry,
+    settings: Settings,
+    service: str,
+    address: Address,
+    ready: Callable[[str], object] | None,
+    stop: threading.Event,
+) -> None:
+    acceptor = Acceptor(address, settings, service, registry.admit)
+    try:
+        logger.info("serving on %s", acceptor.address)
+        if ready is not None:
+            ready(str(acceptor.address))
+        # Not `stop.wait`: a signal's handler that sets it would deadlock on the lock that takes.
+        while not stop.is_set():
+            time.sleep(TICK_SECONDS)
+            registry.tick()
+    finally:
+        acceptor.close()
+        registry.close()
+
+
+def _serve_link(registry: SessionRegistry, connection: Connection, stop: threading.Event) -> None:
+    """The module runs on the caller's thread, which has the job's device and process groups."""
+    done = threading.Event()
+
+    def keep_time() -> None:
+        while not done.wait(TICK_SECONDS):
+            registry.tick()
+            if stop.is_set():
+                return registry.close()
+
+    clock = threading.Thread(target=keep_time, name="gradwire-clock", daemon=True)
+    clock.start()
+    try:
+        registry.serve_link(connection, stop)
+    finally:
+        done.set()
+        clock.join()

@@ -1,0 +1,310 @@
+"""Frames to and from one peer, over any transport. It knows nothing of what they carry."""
+
+import collections
+import contextlib
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+from gradwire import _C
+from gradwire._transport import frames
+from gradwire._transport.frames import Body, Frame, Kind, TwoParts
+from gradwire._transport.streams import Stream
+from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
+
+T = TypeVar("T")
+
+# More than a frame's header and what TLS adds to it.
+_FRAME_OVERHEAD = 64
+# The kinds between these two need nothing of the connection, which is true of most frames.
+_GOODBYE, _TENSOR_BYTES = int(Kind.GOODBYE), int(Kind.TENSOR_BYTES)
+_MESSAGE, _HEARTBEAT = int(Kind.MESSAGE), int(Kind.HEARTBEAT)
+
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """A frame from a child, even a finalizer's, would land inside one of its parent's."""
+    for connection in _connections:
+        connection.disown()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
+
+
+class TensorTransport(Protocol):
+    """A way for the values of tensors to move beside the stream. With none, they go inline.
+
+    It carries runs of bytes, in order. `packing` makes such a run of a message's tensors.
+    """
+
+    def send(self, memory: Tensor, /) -> None:
+        """Queues a tensor of bytes, which nobody may change."""
+
+    def receive(self) -> Tensor:
+        """The next run, which the stream has announced."""
+
+
+class Connection:
+    """Any thread may send. Its user sees to it that one thread receives at a time."""
+
+    def __init__(
+        self, stream: Stream, peer: str, timeout: float, tensors: TensorTransport | None = None
+    ) -> None:
+        self.peer = peer
+        self.timeout = timeout
+        self.stream = stream
+        # These two come with the peer's HELLO.
+        self.peer_timeout: float | None = None
+        self.peer_max_size = 1 << 63
+        self.goodbye: Frame | None = None
+        self.shares_memory = False
+        self._tensors = tensors
+        # No body is accepted before the handshake has ended.
+        self._channel = _C.Channel(stream, stream.descriptor, timeout, 0)
+        self._close_channel = weakref.finalize(self, self._channel.close)
+        self._writing = threading.Lock()
+        self._posted: collections.deque[tuple[int, int, int]] = collections.deque()
+        self._bytes_after_message = 1 << 63
+        # Text, because an exception would keep its frames and their tensors alive.
+        self._ending: str | None = None
+        self._send_failure: str | None = None
+        _connections.add(self)
+
+    @property
+    def closed(self) -> bool:
+        return self._ending is not None
+
+    def accept_bodies(self, max_size: int) -> None:
+        self._channel.set_max_body_size(max_size)
+
+    def open_rings(self, memory: int, is_creator: bool) -> bool:
+        """Whether this side could go on through this shared memory. `use_rings` decides."""
+        return memory >= 0 and self._channel.open_rings(memory, is_creator)
+
+    def use_rings(self, uses: bool) -> None:
+        self._channel.use_rings(uses)
+        self.shares_memory = uses
+
+    def note_hello(self, fields: bytes) -> None:
+        members = frames.unpack_json(fields)
+        versions, timeout, size = (members.get(key) for key in ("versions", "timeout", "max_size"))
+        if not isinstance(versions, list) or frames.VERSION not in versions:
+            raise LinkError(
+                f"one side speaks link protocol {[frames.VERSION]}, and the other {versions}: "
+                "install the same release of gradwire on both"
+            )
+        if not (isinstance(timeout, int | float) and 0 < timeout <= 1e9 and isinstance(size, int)):
+            raise LinkError("the HELLO frame lacks a valid timeout or max_size")
+        self.peer_timeout, self.peer_max_size = timeout, size
+
+    def check_size(self, body: Body) -> int:
+        size = len(body) if isinstance(body, bytes) else body.size
+        if size > self.peer_max_size:
+            raise LimitError(
+                f"the message has {size} bytes, and the limits= of {self.peer} "
+                f"allow {self.peer_max_size}"
+            )
+        return size
+
+    def send(
+        self, kind: int, number: int = 0, flags: int = 0, fields: bytes = b"", body: Body = b""
+    ) -> None:
+        if type(body) is not bytes or (size := len(body)) > self.peer_max_size:
+            size = self.check_size(body)
+        if not self._writing.acquire(True, self.timeout):
+            raise LinkTimeout(f"another thread kept the link to {self.peer} for {self.timeout:g} s")
+        try:
+            if self._posted:
+                self._write_posted()
+            self._write(kind, number, flags, fields, body)
+            if kind == _MESSAGE:
+                self._bytes_after_message = 0
+            else:
+                self._bytes_after_message += _FRAME_OVERHEAD + len(fields) + size + size // 256
+        finally:
+            self._writing.release()
+        if self._posted:
+            self._flush_posted()
+
+    def post(self, kind: int, number: int = 0, flags: int = 0) -> None:
+        """Sends a bare frame, now or right after the one being sent, and ignores failure.
+
+        It is for finalizers, which can interrupt any code of any thread.
+        """
+        if self._ending is None and self._send_failure is None:
+            self._posted.append((kind, number, flags))
+            self._flush_posted()
+
+    def _flush_posted(self) -> None:
+        while self._posted and self._writing.acquire(blocking=False):
+            try:
+                self._write_posted()
+            except Error:
+                self._posted.clear()
+            finally:
+                self._writing.release()
+
+    def _write_posted(self) -> None:
+        while self._posted:
+            self._write(*self._posted.popleft(), b"", b"")
+            self._bytes_after_message += _FRAME_OVERHEAD
+
+    def _write(self, kind: int, number: int, flags: int, fields: bytes, body: Body) -> None:
+        if failure := self._ending or self._send_failure:
+            raise LinkError(failure)
+        try:
+            if isinstance(body, bytes):
+                self._channel.send(kind, flags, number, fields, body)
+            elif isinstance(body, TwoParts):
+                assert self._tensors is not None
+                self._tensors.send(body.memory)
+                rows = b"".join(map(frames.ROW.pack, body.rows))
+                self._channel.send(Kind.TENSOR_BYTES, 0, 0, rows, b"")
+                self._channel.send(kind, flags, number, fields, bytes(body.message))
+            else:
+                self._channel.send(kind, flags, number, fields, body.size)
+                body.write(self._channel)
+        except LinkTimeout as error:
+            raise self._broken_by(error) from None
+        except LinkError as error:
+            # What the peer sent before it left can still be read.
+            self._send_failure = self._ending or f"{self.peer}: {error}"
+            raise LinkError(self._send_failure) from None
+        except BaseException as error:
+            raise self._broken_by(error) from error.__cause__
+
+    def receive(self, seconds: float) -> Frame | None:
+        """The next frame for the layer above, or None if none begins in time."""
+        if self._ending is not None:
+            raise LinkError(self._ending)
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                frame = self._channel.receive(seconds)
+                if frame is None or _GOODBYE < (kind := frame.kind) < _TENSOR_BYTES:
+                    return frame
+                if kind == _TENSOR_BYTES and self._tensors is not None:
+                    return self._receive_two_parts(self._tensors, frame.fields)
+                if kind == _GOODBYE:
+                    self.goodbye = frame
+                    raise LinkError(frames.reason_of(frame))
+                if kind <= _HEARTBEAT:
+                    return frame
+            except BaseException as error:
+                raise self._broken_by(error) from error.__cause__
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return None
+
+    def _receive_two_parts(self, tensors: TensorTransport, fields: bytes) -> Frame:
+        if len(fields) % frames.ROW.size:
+            raise LinkError("the fields of a TENSOR_BYTES frame are not whole rows")
+        rows = [row for (row,) in frames.ROW.iter_unpack(fields)]
+        memory, frame = tensors.receive(), self._channel.receive(self.timeout)
+        if frame is None:
+            raise LinkTimeout(f"the peer stopped sending for {self.timeout:g} s inside a message")
+        message = self._read(frame.body) if isinstance(frame.body, int) else frame.body
+        return frames.with_body(frame, TwoParts(message, rows, memory))
+
+    def _read(self, size: int) -> mmap.mmap:
+        # Its pages are taken as the bytes come, and not on the peer's word.
+        body = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        self._channel.readinto(body)
+        return body
+
+    def read_body(self, frame: Frame, decode: Callable[..., T], *arguments: Any) -> T:
+        """Returns `decode(source, *arguments)`. If that fails, the connection stays open."""
+        if not isinstance(frame.body, int):
+            return decode(frame.body, *arguments)
+        try:
+            return decode(self._channel, *arguments)
+        except BaseException as error:
+            if isinstance(error, LinkError) or not isinstance(error, Exception):
+                raise self._broken_by(error) from error.__cause__
+            raise
+
+    def detach(self, frame: Frame) -> Frame:
+        """Reads the body of the frame just received, for it to be decoded later."""
+        if not isinstance(frame.body, int):
+            return frame
+        try:
+            return frames.with_body(frame, self._read(frame.body))
+        except BaseException as error:
+            raise self._broken_by(error) from error.__cause__
+
+    def note_aside(self, frame: Frame) -> None:
+        """For a frame that its receiver does not wait for. Over a process group, nobody waits for
+        the peer's HELLO, so it comes by here."""
+        if frame.kind == Kind.HEARTBEAT:
+            return
+        if frame.kind == Kind.FAILURE and frame.number == 0:
+            message = str(frames.unpack_failure(frame.fields, self.peer))
+            self.abort(message)
+            raise LinkError(message)
+        if frame.kind != Kind.HELLO or self.peer_timeout is not None:
+            raise self.violated(f"it sent an unexpected frame of kind {frame.kind}")
+        try:
+            self.note_hello(frame.fields)
+        except LinkError as error:
+            raise self._broken_by(error) from None
+
+    def violated(self, how: str) -> BaseException:
+        return self._broken_by(LinkError(how))
+
+    def _broken_by(self, error: BaseException) -> BaseException:
+        """Ends the connection, whose place in the stream is lost, and returns what to raise."""
+        if not isinstance(error, Error):
+            self.abort(f"the link to {self.peer} was closed by a {type(error).__name__}")
+            return error
+        message = self._ending or f"{self.peer}: {error}"
+        self.abort(message)
+        return type(error)(message)
+
+    def abort(self, reason: str) -> None:
+        if self._ending is None:
+            self._ending = reason
+            self.stream.abort()
+        self._close_channel()
+
+    def close(self) -> None:
+        """Delivers what was sent for as long as the peer reads, or raises. Then ends."""
+        if self._ending is not None:
+            self._close_channel()
+            return
+        self.post(Kind.GOODBYE)
+        stalled, self._ending = self._ending, self._ending or f"the link to {self.peer} is closed"
+        try:
+            lost = 0 if stalled else self.stream.deliver()
+        except TimeoutError:
+            stalled = f"{self.peer} read nothing for {self.timeout:g} s"
+        finally:
+            self.stream.abort()
+            self._close_channel()
+        if stalled:
+            raise LinkTimeout(f"not all that was sent has been delivered: {stalled}")
+        # A peer that has left has no use for answers, but a message is news to it.
+        if lost > self._bytes_after_message:
+            raise LinkError(f"{self.peer} left before all that was sent had been delivered")
+
+    def end_with(self, kind: int, number: int = 0, fields: bytes = b"") -> None:
+        """Delivers a last frame, if the peer can still be told, and closes."""
+        try:
+            with contextlib.suppress(Error, OSError, ValueError):  # Another thread may close it.
+                self.send(kind, number, 0, fields)
+                self.stream.deliver()
+        finally:
+            self.abort(f"the link to {self.peer} is closed")
+
+    def refuse(self, error: BaseException, **more: object) -> None:
+        self.end_with(Kind.FAILURE, 0, frames.pack_failure(error, **more))
+
+    def disown(self) -> None:
+        self._ending = f"the link to {self.peer} belongs to the parent process"
+        self._writing = threading.Lock()
+        self._close_channel()

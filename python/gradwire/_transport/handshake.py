@@ -1,0 +1,139 @@
+"""Opens a connection: versions, roles, proof that both sides hold the token, and shared memory."""
+
+import hmac
+import secrets
+import socket
+import time
+
+from gradwire._transport import frames, shared_memory
+from gradwire._transport.connection import Connection
+from gradwire._transport.frames import Kind
+from gradwire._transport.settings import Settings
+from gradwire._transport.streams import SocketStream
+from gradwire.errors import LinkError, LinkTimeout
+
+LINK, REMOTE, WORKER = "link", "remote", "worker"
+_ENDS = {LINK: ("connect", "listen"), REMOTE: ("Remote", "serve"), WORKER: ("offload", "worker")}
+
+# A link's user may send before the peer receives, as a socket's buffers allow. A server has many
+# clients, and is always reading.
+_RING_SIZES = {LINK: 4 << 20, REMOTE: 1 << 20, WORKER: 1 << 20}
+_NO, _YES = b"\0", b"\1"
+
+
+class Busy(LinkError):
+    """The listener has no room now, and may have later."""
+
+
+class CutOff(LinkError):
+    """The connection ended during the handshake."""
+
+
+def say_hello(connection: Connection, settings: Settings, **more: object) -> bytes:
+    fields = frames.pack_json(
+        versions=[frames.VERSION],
+        timeout=settings.timeout,
+        max_size=settings.limits.message_bytes,
+        **more,
+    )
+    connection.send(Kind.HELLO, fields=fields)
+    return fields
+
+
+def _introduce(connection: Connection, settings: Settings, service: str, memory: object) -> bytes:
+    nonce = secrets.token_hex(16) if settings.token else None
+    more = {"memory": memory} if memory else {}
+    return say_hello(connection, settings, service=service, nonce=nonce, **more)
+
+
+def _plain_socket(connection: Connection, settings: Settings) -> socket.socket | None:
+    """Its socket, if it may move to shared memory."""
+    stream = connection.stream
+    is_wanted = settings.shared_memory and shared_memory.IS_SUPPORTED
+    return stream.socket if is_wanted and type(stream) is SocketStream else None
+
+
+def expect(connection: Connection, kind: int, deadline: float) -> bytes:
+    frame = connection.receive(max(deadline - time.monotonic(), 1e-3))
+    while frame is not None and frame.kind == Kind.HEARTBEAT:
+        frame = connection.receive(left) if (left := deadline - time.monotonic()) > 0 else None
+    if frame is None:
+        raise LinkTimeout(f"{connection.peer} did not answer the handshake in time")
+    if frame.kind == Kind.FAILURE:
+        members = frames.unpack_json(frame.fields)
+        refusal = Busy if members.get("retry") else LinkError
+        raise refusal(f"{connection.peer} refused the connection: {members.get('message')}")
+    if frame.kind != kind:
+        raise connection.violated(f"it sent an unexpected frame of kind {frame.kind}")
+    if kind == Kind.HELLO:
+        connection.note_hello(frame.fields)
+    return frame.fields
+
+
+def _proof(token: bytes, side: bytes, first: bytes, second: bytes) -> bytes:
+    """Covers both HELLOs, so that it is good for one connection and nothing in them can change."""
+    transcript = b"gradwire link " + side + len(first).to_bytes(2, "little") + first + second
+    return hmac.digest(token, transcript, "sha256")
+
+
+def greet(connection: Connection, settings: Settings, service: str, deadline: float) -> None:
+    """The side that connected."""
+    with shared_memory.inviting(_plain_socket(connection, settings)) as invitation:
+        own = _introduce(connection, settings, service, invitation and invitation.members)
+        other = expect(connection, Kind.HELLO, deadline)
+        if token := settings.token:
+            connection.send(Kind.PROOF, fields=_proof(token, b"connector", own, other))
+            proof = expect(connection, Kind.PROOF, deadline)
+            if not hmac.compare_digest(proof, _proof(token, b"listener", own, other)):
+                raise LinkError(f"{connection.peer} does not hold the token")
+        is_answered = invitation is not None and frames.unpack_json(other).get("memory")
+        if invitation and is_answered and expect(connection, Kind.MEMORY, deadline) == _YES:
+            with invitation.received() as memory:
+                shares = connection.open_rings(memory, False)
+            connection.send(Kind.MEMORY, fields=_YES if shares else _NO)
+            connection.use_rings(shares)
+    connection.accept_bodies(settings.limits.message_bytes)
+
+
+class Admission:
+    """The side that listened. It gives no proof before it has one, so strangers learn nothing."""
+
+    def __init__(
+        self, connection: Connection, settings: Settings, service: str, deadline: float
+    ) -> None:
+        """Runs the handshake up to, and not including, the frame that lets the peer in."""
+        self._connection, self._settings, self._service = connection, settings, service
+        self._proof: bytes | None = None
+        self._deadline = deadline
+        other = expect(connection, Kind.HELLO, deadline)
+        members = frames.unpack_json(other)
+        if members.get("service") != service:
+            caller, listener = _ENDS[service]
+            raise LinkError(f"the address belongs to {listener}(), so reach it with {caller}()")
+        self._invitation = shared_memory.invited_to(
+            _plain_socket(connection, settings), members.get("memory")
+        )
+        if bool(members.get("nonce")) != bool(settings.token):
+            raise LinkError("only one side has a token=")
+        if token := settings.token:
+            own = _introduce(connection, settings, service, bool(self._invitation))
+            proof = expect(connection, Kind.PROOF, deadline)
+            if not hmac.compare_digest(proof, _proof(token, b"connector", other, own)):
+                raise LinkError("the token is wrong")
+            self._proof = _proof(token, b"listener", other, own)
+
+    def complete(self) -> None:
+        self._connection.accept_bodies(self._settings.limits.message_bytes)
+        if self._proof is None:
+            _introduce(self._connection, self._settings, self._service, bool(self._invitation))
+        else:
+            self._connection.send(Kind.PROOF, fields=self._proof)
+        if self._invitation is not None:
+            self._offer_memory(self._invitation)
+
+    def _offer_memory(self, invitation: str) -> None:
+        connection = self._connection
+        with shared_memory.offering(invitation, _RING_SIZES[self._service]) as memory:
+            shares = connection.open_rings(memory, True)
+        connection.send(Kind.MEMORY, fields=_YES if shares else _NO)
+        connection.use_rings(shares and expect(connection, Kind.MEMORY, self._deadline) == _YES)
