@@ -1,6 +1,7 @@
 """Runs on several real ranks stop and resume, on as many ranks or on others."""
 
 import contextlib
+import datetime
 import json
 import os
 import shutil
@@ -14,9 +15,10 @@ import torch.distributed as dist
 from torch import nn
 
 import gradwire as gw
+from gradwire._checkpoints import background
 from gradwire._cli import main
 from support.compare import assert_bit_equal, gradients_of
-from support.links import join_group
+from support.links import join_group, strike_self
 from support.processes import unpack
 from support.ranks import on_ranks, started
 
@@ -338,6 +340,22 @@ def test_a_rank_that_is_killed_at_any_phase_leaves_a_whole_checkpoint(victim, co
     assert outcomes[-1] == ("old" if victim else "new")
     on_ranks(2, tmp_path, save_after, "DDP", 1, path)
     assert len(list(path.rglob("*"))) == 6
+
+
+def lose_a_rank_behind_the_training(path, fate):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    if dist.get_rank() == 1:
+        background.start = lambda _: strike_self(fate)
+    dist.barrier()
+    return gw.save_checkpoint(path, nn.Linear(2, 2), group=group, blocking=False).exception(20)
+
+
+@pytest.mark.parametrize("fate", ["killed", pytest.param("frozen", marks=pytest.mark.slow)])
+def test_a_rank_that_is_lost_behind_the_training_is_a_link_error(fate, tmp_path):
+    with started(2, tmp_path, lose_a_rank_behind_the_training, tmp_path / "run", fate) as peers:
+        error, _ = unpack(peers[0].hear())
+    assert isinstance(error, gw.LinkError)
+    assert "a rank was lost" in str(error)
 
 
 def fail_on_one_rank(path):

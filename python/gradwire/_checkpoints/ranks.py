@@ -73,8 +73,12 @@ def gather(group: Any, value: Any) -> list[Any]:
 def naming_lost_ranks() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        raise LinkError(f"a rank was lost in the middle of a checkpoint: {error}") from error
+    except (RuntimeError, ValueError) as error:
+        # torch logs a failed collective, and that raises a ValueError for an unregistered group.
+        cause = error if isinstance(error, RuntimeError) else error.__context__
+        if not isinstance(cause, RuntimeError):
+            raise
+        raise LinkError(f"a rank was lost in the middle of a checkpoint: {cause}") from cause
 
 
 # A file of one rank.

@@ -21,13 +21,14 @@ def local_optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
 
 
 def unregistered_group(group: Any, prefix: str) -> Any:
-    """The same ranks over gloo. Only they take part in making it, it has no effect on the names of
-    later groups, and `destroy_process_group` leaves it working."""
+    """The same ranks over gloo, with the same timeout. Only they take part in making it, it has no
+    effect on the names of later groups, and `destroy_process_group` leaves it working."""
     dist: Any = torch.distributed
     place = dist.PrefixStore(prefix, group.get_group_store()), group.rank(), group.size()
     made, gloo = dist.ProcessGroup(*place), dist.ProcessGroup.BackendType.GLOO
     made._set_default_backend(gloo)
-    backend = dist.ProcessGroupGloo(*place, dist.default_pg_timeout)
+    timeout = group._get_backend(group._device_types[0]).options._timeout
+    backend = dist.ProcessGroupGloo(*place, timeout)
     made._register_backend(torch.device("cpu"), gloo, backend)
     return made
 

@@ -4,6 +4,7 @@ Its planner is called from here, since its `save` needs a group that torch has r
 save behind the training must outlive `destroy_process_group`.
 """
 
+import atexit
 import contextlib
 import functools
 import math
@@ -27,6 +28,8 @@ from gradwire.errors import Error, GraphError
 
 # For each group, the same ranks, for collectives that run while the training's own do.
 _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Freeing a group joins its threads. One that frees a tensor while Python exits aborts the process.
+atexit.register(_side_groups.clear)
 
 
 def prepare_folder(
