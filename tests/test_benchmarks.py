@@ -48,6 +48,7 @@ def test_a_notebook_runs(name):
         ("clients", "many=3, steps=6, rounds=1"),
         ("one_host", "size=1 << 20, rounds=1"),
         ("checkpoints", "width=8, rounds=1"),
+        ("store", "count=20, messages=2, rounds=1"),
     ],
 )
 def test_a_benchmark_runs(name, sizes):

@@ -47,6 +47,7 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
         gw_encoder_init,
         gw_message_init,
         gw_plain_messages_init,
+        gw_column_init,
         gw_module_trace_init,
         gw_recorder_init,
         gw_lifter_init,

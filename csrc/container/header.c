@@ -142,8 +142,10 @@ gw_status gw_header_check_size(const gw_header *header, uint64_t available, gw_e
     }
     if (available > size) {
         return GW_FAIL(error, GW_FORMAT,
-                       "the message is damaged: %" PRIu64 " trailing bytes follow its end",
-                       available - size);
+                       "trailing bytes follow the message's end, at byte %" PRIu64
+                       "; if more messages were appended to it, read the file with gw.open, or "
+                       "open it and call gw.load once for each",
+                       size);
     }
     return GW_OK;
 }

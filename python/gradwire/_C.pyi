@@ -157,6 +157,9 @@ class Message:
         """Checks the data, and keeps none of it."""
     def trust_data(self) -> None:
         """Spares a buffer's data its check, for a caller that has verified the same bytes."""
+    def locate(self, descriptor: int, position: int, /) -> tuple[int, int]:
+        """Prepares it to be read by a Column, from its place in a file. Returns the checksums of
+        its metadata and of its trailer."""
     def keys(self) -> list[Any] | None:
         """Those of the object, or None if it is no dict. `...` stands for one that is not plain."""
     def select(self, chosen: list[bool], graph: bool, can_seek: bool, /) -> bool:
@@ -185,6 +188,16 @@ class Message:
     def decode_object(self, tensors: list[Any], context: LoadCallbacks, /) -> Any: ...
     def listing(self, section: int, make: MakeTerm, /) -> Any:
         """The object, the notes or the graph as plain data, or None. A graph is a ListedProgram."""
+
+@final
+class Column:
+    """The index of tensors in a file that are joined along their first dimension."""
+
+    def __len__(self) -> int: ...
+    def append(self, message: Message, row: int, /) -> None:
+        """Adds the rows of a strided tensor in a located message."""
+    def read(self, descriptor: int, rows: Sequence[int], target: Buffer, /) -> None:
+        """Fills `target` with these rows, verified. Negative ones count from the end."""
 
 @final
 class Frame:

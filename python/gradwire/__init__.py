@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from gradwire._messages.parcel import Parcel
     from gradwire._messages.public import dumps, load, loads, save
     from gradwire._messages.replies import backward, dumps_grads
+    from gradwire._messages.store import Store
+    from gradwire._messages.store import open as open
     from gradwire._objects.classes import register
     from gradwire._offload.offload import Offload, offload
     from gradwire._offload.worker.main import worker
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from gradwire._serving.spawn import spawn
     from gradwire._stages import Stage, merge, split, stage
 
+# `open` is public too, but `from gradwire import *` must not replace the built-in one.
 __all__ = [
     "Description",
     "Error",
@@ -44,6 +47,7 @@ __all__ = [
     "Record",
     "Remote",
     "Stage",
+    "Store",
     "Ticket",
     "backward",
     "connect",
@@ -95,6 +99,7 @@ _EXPORTS = {
     "_objects.classes": ("register",),
     "_messages.parcel": ("Parcel",),
     "_messages.replies": ("backward", "dumps_grads"),
+    "_messages.store": ("Store", "open"),
     "_plan": ("Plan", "plan"),
     "_stages": ("Stage", "merge", "split", "stage"),
 }
@@ -110,4 +115,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "open"]

@@ -9,6 +9,13 @@ class FormatError(Error):
     """The bytes are damaged, truncated, wrongly signed or not a gradwire message."""
 
 
+class EndOfStream(FormatError, EOFError):
+    """A file has no further message. Users catch it as an `EOFError`."""
+
+    def __str__(self) -> str:
+        return "the file has no message left to read: it is empty, or at its end"
+
+
 class LimitError(Error):
     """A message needs more than `limits=` allows."""
 

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch import nn
 import gradwire as gw
 from gradwire._cli import main, reading
 from gradwire._format.signing import SignatureCheck
+from support.compare import assert_bit_equal
 from support.oracles import hostile_message
 from support.processes import run_python
 
@@ -126,6 +129,53 @@ def test_verify_reports_each_file(command, tmp_path):
     assert "checksum" in rows[1]["error"]
     assert "100%" not in command("verify", "good", "--no-progress").err
     assert "good:   0%" in command("verify", "good", "--progress").err
+
+
+def append(path, count, **options):
+    batches = [{"x": torch.randn(3, 50), "y": torch.arange(3)} for _ in range(count)]
+    with open(path, "ab") as file:
+        for batch in batches:
+            gw.save(batch, file, **options)
+    return {name: torch.cat([batch[name] for batch in batches]) for name in "xy"}
+
+
+def test_appended_messages_are_verified_inspected_and_converted(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADWIRE_KEY", "secret")
+    whole = append("a.gw", 4, key="secret")
+    assert command("verify", "a.gw").out == "a.gw: ok, signature valid\n"
+    summary = json.loads(command("inspect", "a.gw", "--json").out)
+    assert (summary["messages"], summary["size"]) == (4, (tmp_path / "a.gw").stat().st_size)
+    assert [(each["shape"], each["bytes"]) for each in summary["tensors"]] == [
+        ([12, 50], 2400),
+        ([12], 96),
+    ]
+    assert "Messages 4" in command("inspect", "a.gw").out
+    for target, load in ("b.pt", torch.load), ("b.gw", gw.load):
+        assert command("convert", "a.gw", target).err == ""
+        assert_bit_equal(load(target), whole)
+    append("a.gw", 1)
+    for arguments in ["verify", "a.gw"], ["convert", "a.gw", "c.pt"]:
+        assert re.search("message 5, at byte .*no signature", command(*arguments, status=1).err)
+
+
+def test_a_truncated_last_message_is_reported_by_every_command(command, tmp_path):
+    whole = append("a.gw", 3)
+    os.truncate("a.gw", (tmp_path / "a.gw").stat().st_size - 10)
+    assert re.search("message 3, at byte .*truncated", command("verify", "a.gw", status=1).err)
+    shown = command("inspect", "a.gw")
+    assert "Messages 2" in shown.out
+    assert "message 3 is truncated" in shown.err
+    assert "truncated" in command("convert", "a.gw", "b.pt", "--strict", status=1).err
+    assert "truncated" in command("convert", "a.gw", "b.pt").err
+    assert_bit_equal(torch.load("b.pt"), {name: each[:6] for name, each in whole.items()})
+
+
+def test_inspect_adds_up_what_appended_graphs_disclose(command):
+    with open("a.gw", "wb") as file:
+        for route in "cut", "lifted", "lifted":
+            save_network(file, route)
+    summary = json.loads(command("inspect", "a.gw", "--json").out)
+    assert (summary["graph"], summary["bytes"]["weight"]) == ("lifted", 2 * 2560)
 
 
 def test_signatures(command, monkeypatch):

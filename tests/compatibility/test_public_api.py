@@ -44,7 +44,7 @@ CONSTRUCTED = {"Parcel", "Remote"}
 
 
 def public_api():
-    for name in gw.__all__:
+    for name in [*gw.__all__, "open"]:
         member = getattr(gw, name)
         if inspect.isclass(member):
             yield from describe_class(name, member)

@@ -268,3 +268,22 @@ def test_a_wrong_call_of_save_writes_nothing(tmp_path):
     with pytest.raises(TypeError, match="save does not take replies"):
         gw.save(1, tmp_path / "file", replies=False)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("missing", ["replace", "fchmod"])
+def test_a_mount_that_cannot_replace_fails_before_writing(missing, tmp_path, monkeypatch):
+    def refuse(*_):
+        sizes.extend(each.stat().st_size for each in tmp_path.glob(".*"))
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    path, sizes = tmp_path / "a.gw", []
+    gw.save(torch.zeros(3), path)
+    monkeypatch.setattr(os, missing, refuse)
+    with pytest.raises(OSError, match=r"needs rename and chmod.*open\(path, 'wb'\)") as raised:
+        gw.save(torch.ones(3), path)
+    assert (raised.value.errno, raised.value.filename, sizes) == (errno.ENOSYS, str(path), [0])
+    assert list(tmp_path.iterdir()) == [path]
+    assert not gw.load(path).any()
+    with open(path, "wb") as file:
+        gw.save(torch.ones(3), file)
+    assert gw.load(path).all()

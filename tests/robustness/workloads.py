@@ -1,6 +1,7 @@
 """Small whole uses of the extension. Each makes a function to repeat, which checks its results."""
 
 import io
+import tempfile
 
 import pytest
 import torch
@@ -84,6 +85,20 @@ def stage():
     return lambda: assert_bit_equal(gw.loads(gw.dumps(made))(x), layer(x))
 
 
+def store():
+    folder = tempfile.TemporaryDirectory()
+    sent = {"a": torch.randn(6, 9, 50).relu()[:, 1:], "b": torch.ones(50, 6).t()}
+    with open(f"{folder.name}/a.gw", "wb") as file:
+        for codec in None, "sparse", "zstd":
+            gw.save(sent, file, codec=codec)
+
+    def run():
+        with gw.open(f"{folder.name}/a.gw") as opened:
+            assert_bit_equal(opened[:], {name: torch.cat([sent[name]] * 3) for name in sent})
+
+    return run
+
+
 def refusals():
     x = torch.randn(3, requires_grad=True)
     message = gw.dumps(x.exp())
@@ -103,5 +118,14 @@ def refusals():
     return run
 
 
-WORKLOADS = [plain_values, tensors, lifted_graph, recorded_graph, cut_and_reply, stage, refusals]
+WORKLOADS = [
+    plain_values,
+    tensors,
+    lifted_graph,
+    recorded_graph,
+    cut_and_reply,
+    stage,
+    store,
+    refusals,
+]
 each_workload = pytest.mark.parametrize("workload", WORKLOADS)

@@ -18,6 +18,10 @@ static gw_status read_header(gw_message *self, int64_t available, gw_error *erro
         start.data = bytes;
         self->file.stream.size = GW_HEADER_SIZE;
         GW_TRY(gw_stream_read_some(&self->file.stream, bytes, GW_HEADER_SIZE, &start.size));
+        if (start.size == 0) {
+            PyErr_SetNone(gw_state.errors.end_of_stream);
+            return GW_CALLBACK;
+        }
     }
     GW_TRY(gw_header_read(start, &self->header, error));
     self->file.stream.size = gw_message_size(&self->header);

@@ -10,6 +10,14 @@ enum {
     GW_NO_ROW = -1 /* What Python is given for GW_NO_INDEX. */
 };
 
+/* A place at which a block can begin to be decoded, as an offset in both of its forms. */
+typedef struct {
+    uint64_t decoded;
+    uint64_t stored;
+} gw_boundary;
+
+typedef GW_ARRAY(gw_boundary) gw_boundaries;
+
 typedef struct {
     PyObject_HEAD
     PyObject *source;
@@ -26,6 +34,11 @@ typedef struct {
     gw_subset subset;
     uint8_t *trailer; /* The trailer, and after it the checksums of what was read. */
     PyObject *kept;   /* Objects whose memory a file may have seen. */
+
+    /* For a Column, once the message has been located in its file. */
+    uint64_t data_position;
+    GW_ARRAY(uint64_t) verified;    /* For each chunk: the file's stamp when it passed, or 0. */
+    GW_ARRAY(gw_boundaries) pieces; /* For each block. Empty until a piece of it is needed. */
 } gw_message;
 
 /* Reads and verifies the header and the metadata. `available` is the size of the source, or
@@ -40,6 +53,9 @@ const uint8_t *gw_message_region(const gw_message *self);
 
 /* Host memory that lasts as long as the message. */
 uint8_t *gw_message_scratch(gw_message *self, uint64_t size);
+
+/* Decodes zstd frames of a block from one memoryview into another. It consumes both. */
+int gw_decompress(const gw_block *block, PyObject *stored, PyObject *elements);
 
 /* Both put a block that is not plain at `target`, its place in its storage. The second takes a
  * block without gaps, and decodes it on a device. */

@@ -5,21 +5,23 @@
 #include "container/pages.h"
 #include "container/pattern.h"
 
-static int decompress(gw_message *self, const gw_block *block, const uint8_t *stored,
-                      uint8_t *elements) {
+int gw_decompress(const gw_block *block, PyObject *stored, PyObject *elements) {
+    GW_OWNED *frames = stored;
+    GW_OWNED *target = elements;
+    GW_REQUIRE(frames != NULL && target != NULL);
     GW_OWNED *module = PyImport_ImportModule(GW_ZSTD_MODULE);
     GW_REQUIRE(module);
     const int width = block->codec == GW_CODEC_ZSTD_PLANES ? (int)gw_dtype_size(block->dtype) : 0;
-    return gw_discard(GW_INVOKE_FORMAT(
-        module, ZstdModule, decompress, "(NNi)",
-        gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
-        gw_memoryview_of((PyObject *)self, elements, block->size, true), width));
+    return gw_discard(
+        GW_INVOKE_FORMAT(module, ZstdModule, decompress, "(OOi)", frames, target, width));
 }
 
 static int decode(gw_message *self, const gw_block *block, const uint8_t *stored,
                   uint8_t *elements) {
     if (gw_codec_is_zstd(block->codec)) {
-        return decompress(self, block, stored, elements);
+        return gw_decompress(
+            block, gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
+            gw_memoryview_of((PyObject *)self, elements, block->size, true));
     }
     gw_error error;
     PyThreadState *thread = gw_release_gil_for(block->size);

@@ -77,6 +77,7 @@
 #define GW_ERRORS_MODULE "gradwire.errors"
 #define GW_ERRORS(X) \
     X(format, FormatError) \
+    X(end_of_stream, EndOfStream) \
     X(limit, LimitError) \
     X(graph, GraphError) \
     X(link, LinkError) \

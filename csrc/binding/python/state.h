@@ -100,6 +100,7 @@ typedef struct {
         PyTypeObject *value;
         PyTypeObject *program;
         PyTypeObject *encoder;
+        PyTypeObject *message;
         PyTypeObject *module_trace;
         PyTypeObject *recorder;
         PyTypeObject *operand;

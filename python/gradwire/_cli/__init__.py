@@ -7,7 +7,7 @@ prints a gradwire error or an OSError as one line, with no traceback.
 Every command's module is imported to build the parser, and torch takes seconds to import. So a
 command imports torch inside `run`, if at all, and `inspect` and `verify` never do.
 
-- `reading`: opens a message, and reads the signing key from the environment.
+- `reading`: expands a path, opens a message, and reads the signing key from the environment.
 - `planning`: the options of `plan` and `split`. `factories` makes their model, and `serve`'s.
 - `tier`: the body of `serve`. A tier is one server in a chain of stages.
 - `hosting`: the signals and the certificate of `serve` and `worker`.
@@ -17,6 +17,7 @@ command imports torch inside `run`, if at all, and `inspect` and `verify` never 
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -40,6 +41,9 @@ COMMANDS = [
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status: 0, 1 for a failure, 2 for wrong usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot encode is escaped, as it is on standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     try:
         status: int = arguments.run(arguments)

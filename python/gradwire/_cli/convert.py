@@ -3,23 +3,23 @@
 The source is a file, an index of shards or a model's folder, and is known by its content. The
 target is known by its suffix: .gw, .safetensors, or .pt, .pth, .bin, .ckpt and .pth.tar for
 torch.save. No code from the source is run. A stage or a checkpoint becomes its model's state dict.
-What the target cannot hold is listed on standard error. If GRADWIRE_KEY is set, a gradwire source
-must be signed with it, and a gradwire target is.
+Appended messages are joined along their first dimension. What the target cannot hold is listed on
+standard error. If GRADWIRE_KEY is set, a gradwire source must be signed with it, and a gradwire
+target is.
 """
 
 import argparse
 import sys
-from pathlib import Path
 
-from gradwire._cli.reading import key_from_environment
+from gradwire._cli.reading import key_from_environment, user_path
 from gradwire._format.foreign import SUFFIXES, format_by_suffix
 from gradwire._format.inspection.text import printable
 from gradwire.errors import Error
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path)
-    parser.add_argument("target", type=Path)
+    parser.add_argument("source", type=user_path)
+    parser.add_argument("target", type=user_path)
     parser.add_argument(
         "--to", choices=sorted(set(SUFFIXES.values())), help="the format, whatever the suffix"
     )

@@ -1,8 +1,12 @@
-"""The model that `package.module:factory` makes, and an example of its arguments."""
+"""The model that a factory makes, and an example of its arguments."""
 
+import importlib.util
+import operator
 import os
 import pkgutil
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,19 +17,37 @@ from gradwire._describe.sources.example import Example, example_of
 from gradwire._serving.spawn import FACTORY_NAME
 from gradwire.errors import Error
 
+_IN_FILE = re.compile(r"(.+\.py):(\w+(?:\.\w+)*)")
+
+
+def is_factory(name: str) -> bool:
+    return bool(_IN_FILE.fullmatch(name) or FACTORY_NAME.fullmatch(name))
+
+
+def _from_file(path: Path, attribute: str) -> Any:
+    """As for a script, the file can import its neighbours. Its `__name__` is not "__main__"."""
+    sys.path.insert(0, str(path.resolve().parent))
+    # A file may have the name of a module that is in use, such as `random.py`.
+    name = f"{path.stem}.py" if path.stem in sys.modules else path.stem
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return operator.attrgetter(attribute)(module)
+
 
 def call_factory(name: str) -> tuple[nn.Module, Example | None]:
     """A factory returns a module, or that with example args and perhaps kwargs.
 
     Its own exceptions keep their tracebacks.
     """
-    if not FACTORY_NAME.fullmatch(name):
-        raise Error(f"{name} is not of the form package.module:factory")
+    if not is_factory(name):
+        raise Error(f"{name} is not of the form package.module:factory or file.py:factory")
     sys.path.insert(0, os.getcwd())  # As `python -m` does, and the installed command does not.
     try:
-        factory = pkgutil.resolve_name(name)
+        found = _IN_FILE.fullmatch(name)
+        factory = _from_file(Path(found[1]), found[2]) if found else pkgutil.resolve_name(name)
     except (AttributeError, ImportError) as error:
-        raise Error(f"{name} is no file, and cannot be imported: {error}") from error
+        raise Error(f"{name} cannot be imported: {error}") from error
     made = factory() if callable(factory) and not isinstance(factory, nn.Module) else factory
     module, *example = made if type(made) is tuple and len(made) in (2, 3) else (made,)
     if not isinstance(module, nn.Module):

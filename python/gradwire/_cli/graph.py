@@ -10,10 +10,9 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradwire._cli.reading import key_from_environment
+from gradwire._cli.reading import key_from_environment, user_path
 from gradwire._format import files
 from gradwire.errors import Error
 
@@ -26,9 +25,9 @@ _SECONDS_TO_DRAW = 300
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a gradwire file, or - for standard input")
+    parser.add_argument("file", type=files.expand, help="a gradwire file, or - for standard input")
     parser.add_argument(
-        "-o", "--output", type=Path, help="the file to write (default: standard output)"
+        "-o", "--output", type=user_path, help="the file to write (default: standard output)"
     )
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--format", choices=_FORMATS, help="whatever the suffix (default: txt)")
@@ -59,7 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     source = sys.stdin.buffer if is_piped else arguments.file
     content = _render(describe(source, key=key_from_environment()), kind, arguments)
-    files.write_all(sys.stdout.buffer if output is None else output, content)
+    if output is None and kind == "txt":
+        print(content.decode(), end="")  # A table is for the terminal, in that one's encoding.
+    else:
+        files.write_all(sys.stdout.buffer if output is None else output, content)
     return 0
 
 

@@ -5,6 +5,9 @@ import signal
 import ssl
 import threading
 from collections.abc import Iterator
+from pathlib import Path
+
+from gradwire.errors import Error
 
 
 @contextlib.contextmanager
@@ -24,9 +27,19 @@ def stopping_on_signals() -> Iterator[threading.Event]:
         yield stop
 
 
-def server_tls(certificate: str | None) -> ssl.SSLContext | None:
+@contextlib.contextmanager
+def reading_pem(path: Path) -> Iterator[None]:
+    """The errors of `ssl` do not say which file they are about."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"{path} cannot be used for TLS: {error}") from error
+
+
+def server_tls(certificate: Path | None) -> ssl.SSLContext | None:
     if certificate is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(certificate)
+    with reading_pem(certificate):
+        context.load_cert_chain(certificate)
     return context

@@ -6,14 +6,16 @@ Use verify to check the data and the signature.
 
 import argparse
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from gradwire._cli.reading import checkpoint_folder, opened
+from gradwire._cli.reading import Source, checkpoint_folder, opened
+from gradwire._format import appended, files
 from gradwire._format.inspection import checkpoints
 from gradwire._format.inspection.folder_summary import summarize_folder
-from gradwire._format.inspection.summary import ROLES, summarize
+from gradwire._format.inspection.summary import ROLES, join_appended, summarize
 from gradwire._format.inspection.text import (
     count_text,
     printable,
@@ -32,7 +34,9 @@ _GRAPHS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", help="a gradwire file, a checkpoint's folder, or - for standard input"
+        "file",
+        type=files.expand,
+        help="a gradwire file, a checkpoint's folder, or - for standard input",
     )
     parser.add_argument("--all", action="store_true", help="list every tensor, op and class")
     parser.add_argument("--json", action="store_true", help="print all of it as JSON")
@@ -43,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         summary = summarize_folder(folder)
     else:
         with opened(arguments.file) as source:
-            summary = summarize(source.read_metadata(), source.header)
+            summary = _summarize_file(source)
     if arguments.json:
         print(json.dumps(summary, indent=2))
     else:
@@ -51,11 +55,27 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _summarize_file(source: Source) -> dict[str, Any]:
+    """A pipe cannot pass over a message's data, so only its first message is shown."""
+    if source.size < 0:
+        return summarize(source.read_metadata(), source.header)
+    starts, truncation = appended.find_messages(source.file.fileno(), source.size)
+    summaries = []
+    for number, start in enumerate(starts, 1):
+        source.file.seek(start)
+        with appended.naming_errors(number, start):
+            summaries.append(summarize(source.read_metadata(), source.header))
+    if truncation is not None:
+        print(f"gradwire inspect: {truncation}", file=sys.stderr)
+    return join_appended(summaries)
+
+
 def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str]]:
     def listed(items: list[str]) -> str:
         return ", ".join(items[:most]) + (", ..." if items[most or len(items) :] else "")
 
     yield "Size", f"{size_text(summary['size'])}, format {summary['version']}"
+    yield "Messages", str(summary.get("messages", ""))
     yield "Signed", "yes, but not checked here" if summary["signed"] else "no"
     yield "Graph", _GRAPHS[summary["graph"]]
     if summary["part_of_folder"]:

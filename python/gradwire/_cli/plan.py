@@ -6,9 +6,9 @@ quickest ways to spread it. `gradwire split` takes the same options, and writes 
 
 import argparse
 import json
-from pathlib import Path
 
 from gradwire._cli import planning
+from gradwire._cli.reading import user_path
 
 _PICTURES = (".svg", ".png", ".pdf")
 
@@ -16,7 +16,7 @@ _PICTURES = (".svg", ".png", ".pdf")
 def configure(parser: argparse.ArgumentParser) -> None:
     planning.configure(parser, needs_hardware=True)
     parser.add_argument(
-        "--plot", metavar="FILE", type=Path, help="draw time against cut: .svg, .png or .pdf"
+        "--plot", metavar="FILE", type=user_path, help="draw time against cut: .svg, .png or .pdf"
     )
     parser.add_argument("--full", action="store_true", help="list every alternative")
     parser.add_argument("--json", action="store_true", help="print them all as JSON")
@@ -32,5 +32,5 @@ def run(arguments: argparse.Namespace) -> int:
     plan = planning.make_plan(arguments, model, example)
     print(json.dumps(plan.to_dict()) if arguments.json else plan.to_table(full=arguments.full))
     if arguments.plot:
-        plan.plot(arguments.plot.expanduser())
+        plan.plot(arguments.plot)
     return 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradwire._format import codecs
+from gradwire._format import codecs, files
 from gradwire.errors import Error
 
 if TYPE_CHECKING:
@@ -43,7 +43,9 @@ def _input(text: str) -> Input | Switch:
 def configure(parser: argparse.ArgumentParser, needs_hardware: bool) -> None:
     parser.add_argument(
         "factory",
-        help="package.module:factory, which returns a model, or (model, example_args[, kwargs])",
+        type=files.expand,
+        help="package.module:factory or file.py:factory, which returns a model, or "
+        "(model, example_args[, kwargs])",
     )
     parser.add_argument(
         "--input",

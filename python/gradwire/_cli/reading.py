@@ -1,4 +1,4 @@
-"""What the commands that read a message share."""
+"""What the commands that read a message, or take a path, share."""
 
 import io
 import os
@@ -6,14 +6,20 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from gradwire import _C
-from gradwire._format import folders
+from gradwire._format import files, folders
 from gradwire.errors import Error
 from gradwire.limits import DEFAULT_LIMITS
 
 _PIECE_SIZE = 1 << 24
+
+
+def user_path(text: str) -> Path:
+    """The type of an argument that is a path. A shell leaves the ~ of `--save=~/a` unexpanded."""
+    return Path(files.expand(text))
 
 
 def key_from_environment() -> bytes | None:
@@ -31,24 +37,26 @@ def checkpoint_folder(path: str) -> str | None:
 
 
 class Source:
-    """A file that remembers its header, and tells a listener what is read from it."""
+    """A file that remembers its message's header, and tells a listener what is read from it."""
 
     def __init__(self, file: io.RawIOBase) -> None:
-        self._file = file
+        self.file = file
         status = os.fstat(file.fileno())
         self.size = status.st_size if stat.S_ISREG(status.st_mode) else -1
         self.header = b""
-        self.listeners: list[Callable[[memoryview], object]] = []
+        self.listeners: dict[str, Callable[[memoryview], object]] = {}
 
     def readinto(self, buffer: memoryview) -> int:
-        count = self._file.readinto(buffer[:_PIECE_SIZE]) or 0
+        count = self.file.readinto(buffer[:_PIECE_SIZE]) or 0
         self.header += buffer[: min(count, _C.HEADER_SIZE - len(self.header))]
-        for listener in self.listeners:
+        for listener in self.listeners.values():
             listener(buffer[:count])
         return count
 
     def read_metadata(self) -> _C.Message:
-        return _C.Message(self, DEFAULT_LIMITS, self.size)
+        """Of the message that begins where the file stands."""
+        self.header = b""
+        return _C.Message(self, DEFAULT_LIMITS)
 
 
 @contextmanager

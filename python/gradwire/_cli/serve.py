@@ -10,11 +10,16 @@ GRADWIRE_KEY is set, the files that are read must be signed with it, and those w
 import argparse
 from pathlib import Path
 
-from gradwire._format import codecs
+from gradwire._cli.reading import user_path
+from gradwire._format import codecs, files
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="a stage that gw.save wrote, or package.module:factory")
+    parser.add_argument(
+        "source",
+        type=files.expand,
+        help="a stage that gw.save wrote, package.module:factory or file.py:factory",
+    )
     parser.add_argument(
         "address",
         nargs="?",
@@ -63,13 +68,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     training.add_argument(
         "--save",
         metavar="FILE",
-        type=_path,
+        type=user_path,
         help="where the trained stage or state dict goes; resume from it if it exists",
     )
     training.add_argument(
         "--checkpoint",
         metavar="FILE",
-        type=_path,
+        type=user_path,
         help="the same, with the optimizer's and the random state",
     )
     training.add_argument(
@@ -80,16 +85,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     link.add_argument("--timeout", metavar="SECONDS", type=float, default=60.0)
     link.add_argument("--codec", choices=codecs.NAMES[1:])
     link.add_argument(
-        "--certificate", metavar="FILE", help="serve with TLS: a certificate and its key, as PEM"
+        "--certificate",
+        metavar="FILE",
+        type=user_path,
+        help="serve with TLS: a certificate and its key, as PEM",
     )
     link.add_argument(
-        "--next-authority", metavar="FILE", help="reach --next with TLS, trusting this PEM file"
+        "--next-authority",
+        metavar="FILE",
+        type=user_path,
+        help="reach --next with TLS, trusting this PEM file",
     )
     parser.set_defaults(usage_error=parser.error)
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,12 +8,12 @@ files are signed with it.
 
 import argparse
 import shlex
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 from gradwire._cli import planning
-from gradwire._cli.reading import key_from_environment
+from gradwire._cli.reading import key_from_environment, user_path
+from gradwire._format.files import check_writable
 from gradwire._format.inspection.text import count_text, printable, size_text
 from gradwire.errors import Error
 
@@ -23,7 +23,7 @@ _FIRST_PORT = 7000
 def configure(parser: argparse.ArgumentParser) -> None:
     planning.configure(parser, needs_hardware=False)
     parser.add_argument(
-        "-o", "--output", metavar="FOLDER", type=Path, default=Path(), help="(default: this one)"
+        "-o", "--output", metavar="FOLDER", type=user_path, default=".", help="(default: this one)"
     )
     parser.add_argument(
         "--after",
@@ -52,7 +52,7 @@ def _usage_problem(arguments: argparse.Namespace) -> str | None:
 def _prepare(folder: Path) -> None:
     """Fails now, and not after the tracing."""
     folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+    check_writable(folder / "tier0.gw")
     if old := sorted(folder.glob("tier[0-9]*.gw")):
         raise Error(
             f"{old[0]} is there already, and may have been trained: move it, or pass another -o"
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.usage_error(problem)
     if not arguments.after:
         planning.check_hardware(arguments)
-    key, folder = key_from_environment(), arguments.output.expanduser()
+    key, folder = key_from_environment(), arguments.output
     _prepare(folder)
     import gradwire as gw
     from gradwire._cli.factories import model_and_example

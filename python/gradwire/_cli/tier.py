@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._cli.factories import call_factory
-from gradwire._cli.hosting import server_tls, stopping_on_signals
+from gradwire._cli.factories import call_factory, is_factory
+from gradwire._cli.hosting import reading_pem, server_tls, stopping_on_signals
 from gradwire._cli.reading import key_from_environment
 from gradwire._cli.tier_files import TierFiles, given_settings
+from gradwire._format.inspection.text import printable
 from gradwire._serving.server.modes import pinned_layers
-from gradwire._serving.spawn import FACTORY_NAME
 from gradwire._stages import Stage
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -48,7 +48,7 @@ def serve_tier(arguments: argparse.Namespace) -> None:
     def ready(address: str) -> None:
         nonlocal listening
         listening = True
-        print(f"serving {arguments.source} at {address}", flush=True)
+        print(printable(f"serving {arguments.source} at {address}"), flush=True)
 
     def stepped() -> None:
         if arguments.save_every and next(steps) % arguments.save_every == 0:
@@ -92,7 +92,7 @@ def _module(arguments: argparse.Namespace, key: Any) -> nn.Module:
     source = arguments.source
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
-    if FACTORY_NAME.fullmatch(source) and not Path(source).exists():
+    if is_factory(source) and not Path(source).exists():
         made, _ = call_factory(source)
         return made.to(device) if device else made
     stage = gw.load(source, map_location=device or None, key=key)
@@ -146,5 +146,6 @@ def _optimizer(module: nn.Module, arguments: argparse.Namespace) -> torch.optim.
 
 def _following(arguments: argparse.Namespace, options: dict[str, Any]) -> nn.Module:
     authority = arguments.next_authority
-    tls = ssl.create_default_context(cafile=authority) if authority else None
+    with reading_pem(authority):
+        tls = ssl.create_default_context(cafile=authority) if authority else None
     return gw.Remote(arguments.next, tls=tls, **options)

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._format.files import refuse_read_only
+from gradwire._format.files import check_writable
 from gradwire._format.inspection.text import printable
 from gradwire._serving.server.weights import STEP_COUNT
 from gradwire._stages import Stage
@@ -57,8 +56,7 @@ class TierFiles:
         for path in filter(None, (self._save, self._checkpoint)):
             if path.is_dir():
                 raise IsADirectoryError(f"{path} is a folder")
-            tempfile.TemporaryFile(dir=path.parent).close()  # Fail now, not after the training.
-            refuse_read_only(path)
+            check_writable(path)  # Fail now, not after the training.
 
     def resume(self, optimizer: Optimizer) -> None:
         """Goes on from what an earlier run wrote, which `write` would otherwise replace."""

@@ -1,8 +1,8 @@
 """Check every byte of some files, and run nothing from them.
 
-A checkpoint's folder stands for every file of its last complete save. If GRADWIRE_KEY is set, each
-file must be signed with it. The exit status is 1 if any file is damaged, wrongly signed or cannot
-be read. Large files show a progress bar.
+A file may hold several appended messages. A checkpoint's folder stands for every file of its last
+complete save. If GRADWIRE_KEY is set, each message must be signed with it. The exit status is 1 if
+any file is damaged, wrongly signed or cannot be read. Large files show a progress bar.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from typing import Any
 
 from gradwire import _C
 from gradwire._cli.reading import Source, checkpoint_folder, key_from_environment, opened
-from gradwire._format import folders
+from gradwire._format import appended, files, folders
 from gradwire._format.inspection.text import printable
 from gradwire._format.signing import SignatureCheck
 from gradwire.errors import Error, FormatError
@@ -24,7 +24,11 @@ _PROGRESS_FROM = 1 << 26
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="+", metavar="file", help="or a checkpoint's folder, or - for standard input"
+        "files",
+        type=files.expand,
+        nargs="+",
+        metavar="file",
+        help="or a checkpoint's folder, or - for standard input",
     )
     parser.add_argument("--json", action="store_true", help="print a JSON list, with a row a file")
     parser.add_argument(
@@ -40,9 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
         row: dict[str, Any] = {"file": path, "ok": True, "signature": None, "error": None}
         try:
             if (folder := checkpoint_folder(path)) is not None:
-                row["signature"] = _verify_folder(folder, arguments.progress)
+                signatures = _verify_folder(folder, arguments.progress)
             else:
-                row["signature"] = _verify(path, arguments.progress)
+                signatures = _verify(path, arguments.progress)
+            row["signature"] = "absent" if "absent" in signatures else signatures[0]
         except (Error, OSError) as error:
             row.update(ok=False, error=_reason(error))
         rows.append(row)
@@ -58,12 +63,10 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _verify_folder(folder: str, progress: bool | None) -> str:
-    """Its signature is absent if that of any file is."""
-
+def _verify_folder(folder: str, progress: bool | None) -> list[str]:
     def verified(path: str) -> Any:
         try:
-            signatures.append(_verify(path, progress))
+            signatures.extend(_verify(path, progress))
         except (Error, OSError) as error:
             raise FormatError(f"{path}: {_reason(error)}") from None
         return folders.listing_of(path)
@@ -73,26 +76,34 @@ def _verify_folder(folder: str, progress: bool | None) -> str:
     for rank in range(manifest.ranks):
         for path in manifest.files_of(rank):
             manifest.check_label(verified(path), rank, path)
-    return "absent" if "absent" in signatures else signatures[0]
+    return signatures
 
 
-def _verify(path: str, progress: bool | None) -> str:
-    """Returns the state of the signature."""
-    key = key_from_environment()
+def _verify(path: str, progress: bool | None) -> list[str]:
+    """Returns the state of each message's signature."""
+    key, start = key_from_environment(), 0
+    signatures: list[str] = []
+    with opened(path) as source, _showing_progress(source, printable(path), progress):
+        while True:
+            with appended.naming_errors(len(signatures) + 1, start):
+                try:
+                    signatures.append(_verify_next(source, key))
+                except EOFError:
+                    if not signatures:
+                        raise
+                    return signatures
+            start += _C.read_header(source.header).size
+
+
+def _verify_next(source: Source, key: bytes | None) -> str:
     check = None if key is None else SignatureCheck(key)
-    with opened(path) as source:
-        if check is not None:
-            source.listeners.append(check.update)
-        message = source.read_metadata()
-        size, signed, _ = _C.read_header(source.header)
-        if check is not None and not signed:
-            raise FormatError("the message has no signature, and GRADWIRE_KEY demands one")
-        if progress is None:
-            progress = size >= _PROGRESS_FROM and sys.stderr.isatty()
-        with _showing_progress(source, printable(path), size, progress):
-            message.verify()
-        if source.readinto(memoryview(bytearray(1))):
-            raise FormatError("more bytes follow the message")
+    if check is not None:
+        source.listeners["signature"] = check.update
+    message = source.read_metadata()
+    signed = _C.read_header(source.header).is_signed
+    if check is not None and not signed:
+        raise FormatError("the message has no signature, and GRADWIRE_KEY demands one")
+    message.verify()
     if check is None:
         return "unchecked" if signed else "absent"
     check.finish()
@@ -100,14 +111,15 @@ def _verify(path: str, progress: bool | None) -> str:
 
 
 @contextmanager
-def _showing_progress(source: Source, title: str, size: int, wanted: bool) -> Iterator[None]:
-    if not wanted:
+def _showing_progress(source: Source, title: str, wanted: bool | None) -> Iterator[None]:
+    if not (source.size >= _PROGRESS_FROM and sys.stderr.isatty() if wanted is None else wanted):
         yield
         return
     from tqdm import tqdm  # type: ignore[import-untyped]
 
+    size = source.size if source.size > 0 else None
     with tqdm(
         desc=title, total=size, unit="B", unit_scale=True, unit_divisor=1024, leave=False
     ) as bar:
-        source.listeners.append(lambda piece: bar.update(len(piece)))
+        source.listeners["progress"] = lambda piece: bar.update(len(piece))
         yield

@@ -9,6 +9,7 @@ import argparse
 import math
 import os
 
+from gradwire._cli.reading import user_path
 from gradwire.errors import Error
 
 
@@ -40,7 +41,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--timeout", metavar="SECONDS", type=float, default=60.0)
     parser.add_argument(
-        "--certificate", metavar="FILE", help="use TLS: a certificate and its key, as PEM"
+        "--certificate",
+        metavar="FILE",
+        type=user_path,
+        help="use TLS: a certificate and its key, as PEM",
     )
 
 

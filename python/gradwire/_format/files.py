@@ -15,19 +15,23 @@ from typing import IO, Any
 
 from gradwire import _C
 from gradwire._format import signing
-from gradwire.errors import FormatError
+from gradwire.errors import EndOfStream
 from gradwire.limits import DEFAULT_LIMITS, Limits, check_limit, checked
 
 Path = str | bytes | os.PathLike[str]
 File = Path | IO[bytes]
 
 _PIECE_SIZE = 1 << 24
-_SIGNED_PIECE_SIZE = 1 << 20
 _TEMPORARY = ".gradwire-"
 _STALE_SECONDS = 600
 _FOLDER_ADVICE = (
     "This is a folder, not a message. Restore a checkpoint's folder with gw.load_checkpoint, or "
     "make one file of its weights with `gradwire convert FOLDER model.gw`"
+)
+_MOUNT_ADVICE = (
+    "Saving to a path replaces it atomically, which needs rename and chmod, and this file system "
+    "refuses one of them. Save to a local disk and copy the result, or write in place with "
+    "`with open(path, 'wb') as file: gw.save(obj, file)`"
 )
 _NOT_A_PATH = "loads takes a message's bytes; to read a path, use load"
 # What a file system answers if it has no way to sync.
@@ -94,6 +98,45 @@ def _clear_leftovers(folder: str, own_prefix: str) -> None:
 
 
 @contextmanager
+def _temporary_for(path: str, clears_leftovers: bool) -> Iterator[tuple[IO[bytes], str]]:
+    """A new file beside the path's target, with that one's permissions, and its name.
+
+    The file is removed unless the block renames it. An error names `path`, and not this file.
+    """
+    refuse_read_only(path)
+    folder = os.path.dirname(os.path.realpath(path))
+    prefix = f"{_TEMPORARY}{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
+    names = [os.path.join(folder, f"{prefix}{os.urandom(8).hex()}.tmp") for _ in range(2)]
+    if clears_leftovers:
+        _clear_leftovers(folder, prefix)
+    try:
+        with open(names[0], "xb", buffering=0) as file:
+            with suppress(OSError):  # Where there are no locks, nothing is cleared.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                with suppress(FileNotFoundError):
+                    os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
+                os.replace(*names)  # A mount that cannot rename fails before anything is written.
+            except OSError as error:
+                raise OSError(error.errno, f"{error.strerror}. {_MOUNT_ADVICE}", path) from error
+            yield file, names[1]
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, *names):
+            raise
+        raise OSError(error.errno, error.strerror, path) from error
+    finally:
+        for name in names:
+            with suppress(OSError):
+                os.unlink(name)
+
+
+def check_writable(path: Path) -> None:
+    """Raises now what saving to a regular file at this path would."""
+    with _temporary_for(expand(path), clears_leftovers=False):
+        pass
+
+
+@contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
     """A file that takes the path's place only once the block has written all of it.
 
@@ -101,39 +144,19 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
     the rename and lose the bytes. A `durable` one always is, and clears what killed writers left.
     """
     path = expand(path)
-    try:
-        mode = os.stat(path).st_mode
-    except FileNotFoundError:
-        mode = None
-    if not os.path.basename(path) or (mode is not None and not stat.S_ISREG(mode)):
+    if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):
         # A pipe or a device cannot be replaced, and holds nothing to lose. A folder fails here.
         with open(path, "wb", buffering=0) as file:
             yield file
         return
-    refuse_read_only(path)
-    folder = os.path.dirname(target := os.path.realpath(path))
-    prefix = f"{_TEMPORARY}{zlib.crc32(os.fsencode(os.uname().nodename)):08x}-"
-    temporary = os.path.join(folder, f"{prefix}{os.urandom(8).hex()}.tmp")
-    if durable:
-        _clear_leftovers(folder, prefix)
-    try:
-        with open(temporary, "xb", buffering=0) as file:
-            with suppress(OSError):  # Where there are no locks, nothing is cleared.
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if mode is not None:
-                os.fchmod(file.fileno(), stat.S_IMODE(mode))
-            yield file
-            if syncs := durable or os.path.exists(target):
-                _sync(file.fileno())
-            os.replace(temporary, target)
-        if syncs:
-            sync_folder(folder)
-    except BaseException as error:
-        with suppress(OSError):
-            os.unlink(temporary)
-        if isinstance(error, OSError) and error.filename == temporary:
-            error.filename = path
-        raise
+    target = os.path.realpath(path)
+    with _temporary_for(path, clears_leftovers=durable) as (opened, temporary):
+        yield opened
+        if syncs := durable or os.path.exists(target):
+            _sync(opened.fileno())
+        os.replace(temporary, target)
+    if syncs:
+        sync_folder(os.path.dirname(target))
 
 
 @contextmanager
@@ -199,6 +222,8 @@ def _read_whole(file: IO[bytes], limits: Limits, to_end: bool) -> bytearray:
     """A signature is checked before anything is decoded, so its message is read first."""
     data = bytearray()
     _read_up_to(file, data, _C.HEADER_SIZE)
+    if not data:
+        raise EndOfStream
     size = _C.read_header(data).size
     check_limit(limits, "message_bytes", size)
     _read_up_to(file, data, size + to_end)
@@ -218,13 +243,7 @@ def _map(file: IO[bytes]) -> mmap.mmap | bytes:
 def verify(file: IO[bytes], key: signing.Key | None, limits: Limits) -> None:
     """Checks every byte of a regular file, from its start, in little memory."""
     if key is not None:
-        check = signing.SignatureCheck(key)
-        if not _C.read_header(os.pread(file.fileno(), _C.HEADER_SIZE, 0)).is_signed:
-            raise FormatError(signing.UNSIGNED)
-        while piece := file.read(_SIGNED_PIECE_SIZE):
-            check.update(memoryview(piece))
-        check.finish()
-        file.seek(0)
+        signing.check_in_file(file.fileno(), 0, key)
     _C.Message(file, limits, os.fstat(file.fileno()).st_size).verify()  # type: ignore[arg-type]
 
 

@@ -1,13 +1,15 @@
 """Signatures: HMAC-SHA256 over every byte of a message that comes before the signature."""
 
 import hmac
+import os
 
 from gradwire import _C
 from gradwire.errors import FormatError
 
 Key = bytes | bytearray | str
 
-UNSIGNED = "the message has no signature, and key= demands one"
+_UNSIGNED = "the message has no signature, and key= demands one"
+_PIECE_SIZE = 1 << 20
 
 
 def signer(key: Key | None) -> hmac.HMAC | None:
@@ -26,7 +28,7 @@ def check_signature(message: memoryview, key: Key) -> None:
     expected = _start(key)
     size, is_signed, _ = _C.read_header(message)
     if not is_signed:
-        raise FormatError(UNSIGNED)
+        raise FormatError(_UNSIGNED)
     if len(message) < size:
         raise FormatError(f"the message is truncated: {len(message)} of its {size} bytes are here")
     end = size - _C.CHECKSUM_SIZE
@@ -57,3 +59,16 @@ class SignatureCheck:
 
     def finish(self) -> None:
         _compare(self._expected, self._end[: _C.SIGNATURE_SIZE])
+
+
+def check_in_file(descriptor: int, start: int, key: Key) -> None:
+    """Checks the message that begins at `start` in a regular file, in little memory."""
+    check = SignatureCheck(key)
+    size, is_signed, _ = _C.read_header(os.pread(descriptor, _C.HEADER_SIZE, start))
+    if not is_signed:
+        raise FormatError(_UNSIGNED)
+    end = start + size
+    while piece := os.pread(descriptor, min(end - start, _PIECE_SIZE), start):
+        check.update(memoryview(piece))
+        start += len(piece)
+    check.finish()

@@ -15,6 +15,8 @@ from gradwire.errors import Error, FormatError
 # Higher levels gain little on floating-point data, at several times the cost.
 _LEVEL = 1
 _LARGEST_WINDOW = 8 << 20
+# A store decodes a whole frame to read any row in it.
+_FRAME_SIZE = 1 << 20
 # Part of the format. A chunk's planes stay in the cache between zstd and the kernel.
 _CHUNK_ELEMENTS = 1 << 16
 
@@ -33,7 +35,7 @@ def compress(raw: memoryview, width: int) -> tuple[bytes, bool]:
     """Also says if it made planes. `width` is the size of a float, or 0 for other elements."""
     whole = library().ZstdCompressor(level=_LEVEL)
     if not width:
-        return whole.compress(raw), False
+        return _in_frames(whole, raw), False
     chunks = list(_chunks(raw, width))
     writer = _PlaneWriter(len(chunks[0]), width)
     frames = [writer.frames(chunk) for chunk in chunks]
@@ -43,10 +45,15 @@ def compress(raw: memoryview, width: int) -> tuple[bytes, bool]:
     middle = (len(chunks) - 1) // 2
     sample = whole.compress(chunks[middle])
     if len(sample) < max(sum(map(len, frames[middle])), len(chunks[middle]) // 4):
-        unsplit = sample if len(chunks) == 1 else whole.compress(raw)
+        unsplit = sample if len(chunks) == 1 else _in_frames(whole, raw)
         if len(unsplit) <= size:
             return unsplit, False
     return b"".join(frame for each in frames for frame in each), True
+
+
+def _in_frames(compressor: Any, raw: memoryview) -> bytes:
+    starts = range(0, len(raw), _FRAME_SIZE)
+    return b"".join(compressor.compress(raw[start : start + _FRAME_SIZE]) for start in starts)
 
 
 class _PlaneWriter:

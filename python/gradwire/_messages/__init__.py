@@ -4,6 +4,7 @@
 one, and seals the message. `decoding` reads the tensors, binds them, and then either replays the
 graph or puts stand-in leaves under a cut. `sparse` assembles its sparse tensors, and `tf32_trials`
 helps it to judge a replay that differs. `public` and `parcel` are the faces of those two.
+`store` reads rows of a file's tensors without decoding its messages.
 
 A message with differentiable tensors has a random id. Its sender keeps a receipt under that id
 (`receipts`), with the edge of each tensor. On the reader, `collectors` gathers what reaches the

@@ -48,7 +48,7 @@ def _of_file(path: Path) -> Source:
     with path.open("rb") as file:
         start = file.read(64)
     # The length at the start of a safetensors file may look like a brace, but has zero bytes.
-    if start.lstrip().startswith(b"{") and b"\0" not in start:
+    if (start.lstrip().startswith(b"{") and b"\0" not in start) or _INDEX.fullmatch(path.name):
         return _of_index(path)
     return Source(path, [path])
 
@@ -58,6 +58,8 @@ def _of_index(path: Path) -> Source:
         with path.open("rb") as file:
             names = json.loads(file.read(_LARGEST_INDEX))["weight_map"]
         shards = {name: PurePath(shard) for name, shard in names.items()}
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise FormatError(f"{path} is not valid JSON, as an index of shards is: {error}") from error
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise FormatError(
             f'{path} is not an index of shards, which is JSON with a "weight_map": {error!r}'

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from gradwire import _C
 from gradwire._checkpoints import layout
 from gradwire._checkpoints.convert import pickles, safetensors_files
 from gradwire._checkpoints.convert.finding import Source
@@ -12,7 +13,9 @@ from gradwire._checkpoints.source import ReadOptions
 from gradwire._checkpoints.unbuilt import DeferringContext
 from gradwire._format import files
 from gradwire._messages.decoding import decode
+from gradwire._messages.store import Store
 from gradwire.errors import FormatError
+from gradwire.limits import DEFAULT_LIMITS
 
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
@@ -69,9 +72,19 @@ def _read_checkpoint_folder(path: Path, losses: Losses, key: bytes | None) -> di
     return checkpoint | {"notes": notes}
 
 
+def _read_appended(path: Path, losses: Losses, key: bytes | None) -> Any:
+    with Store(str(path), key, DEFAULT_LIMITS) as store:
+        if store.truncation is not None:
+            losses.add("a truncated message", "the last one")
+        if store.has_graph:
+            losses.add("backward graphs", "")
+        content = {name: column[:] for name, column in store.columns.items()}
+    return content[None] if list(content) == [None] else content
+
+
 def _read_file(path: Path, losses: Losses, key: bytes | None) -> tuple[str, Any]:
     with path.open("rb") as file:
-        start = file.read(32)
+        start = file.read(_C.HEADER_SIZE)
     # This comes first, since the length before it may look like the start of anything.
     if start[4:9] == b"\0\0\0\0{":
         return "safetensors", safetensors_files.read(path, losses)
@@ -79,6 +92,8 @@ def _read_file(path: Path, losses: Losses, key: bytes | None) -> tuple[str, Any]
         return "torch", pickles.read(path)
     if start.startswith(b"version https://git-lfs"):
         raise FormatError(f"{path} is only a pointer of Git LFS: fetch the file with git lfs pull")
+    if path.stat().st_size > _C.read_header(start).size:
+        return "appended", _read_appended(path, losses, key)
     with files.reading(path, key=key) as message:
         content = decode(message, _WithoutClasses(losses), graph=False)
     layout.check_alone(content)

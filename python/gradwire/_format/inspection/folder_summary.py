@@ -1,13 +1,12 @@
 """What a checkpoint's folder holds: the summaries of the files that count, as one."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from gradwire import _C
 from gradwire._format import files, folders
 from gradwire._format.inspection import checkpoints
-from gradwire._format.inspection.summary import summarize
+from gradwire._format.inspection.summary import add_up, summarize
 from gradwire.errors import FormatError
 
 
@@ -28,7 +27,15 @@ def summarize_folder(folder: str) -> dict[str, Any]:
                 tensor["path"] = names.get(tensor["row"], tensor["path"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"the checkpoint is malformed: {error!r}") from error
-    return _joined(parts) | {"ranks": manifest.ranks, "part_of_folder": False}
+    summaries = list(parts.values())
+    return add_up(summaries) | {
+        "checkpoint": list(
+            dict.fromkeys(x for each in summaries for x in each["checkpoint"] or ())
+        ),
+        "tensors": [row | {"file": path} for path in parts for row in parts[path]["tensors"]],
+        "ranks": manifest.ranks,
+        "part_of_folder": False,
+    }
 
 
 def _summarize_file(path: str, roles: list[tuple[int, str]] | None = None) -> dict[str, Any]:
@@ -51,23 +58,3 @@ def _stored_roles(manifest: folders.Manifest) -> Iterator[tuple[str, str]]:
 def _title(name: str, offsets: tuple[int, ...]) -> str:
     path = folders.path_in(name)
     return f"{path} from {list(offsets)}" if any(offsets) else path
-
-
-def _joined(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    summaries = list(parts.values())
-    whole = summaries[0] | {
-        "size": sum(each["size"] for each in summaries),
-        "signed": all(each["signed"] for each in summaries),
-        "checkpoint": list(
-            dict.fromkeys(x for each in summaries for x in each["checkpoint"] or ())
-        ),
-        "stages": [path for each in summaries for path in each["stages"]],
-        "codecs": sorted({name for each in summaries for name in each["codecs"]}),
-        "tensors": [row | {"file": path} for path in parts for row in parts[path]["tensors"]],
-    }
-    for key in ("bytes", "decoded_bytes", "ops"):
-        total: Counter[str] = Counter()
-        for each in reversed(summaries):  # A data file has a checkpoint's roles, in their order.
-            total.update(each[key])
-        whole[key] = dict(total)
-    return whole

@@ -133,3 +133,39 @@ def summarize(
             for path, class_name, settings, _ in modules
         ],
     }
+
+
+def add_up(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    """One summary for several messages. What cannot be added up is the first one's."""
+    whole = summaries[0] | {
+        "size": sum(each["size"] for each in summaries),
+        "signed": all(each["signed"] for each in summaries),
+        "graph": next((each["graph"] for each in summaries if each["graph"]), None),
+        "stages": [path for each in summaries for path in each["stages"]],
+        "codecs": sorted({name for each in summaries for name in each["codecs"]}),
+    }
+    for key in ("bytes", "decoded_bytes", "ops"):
+        total: Counter[str] = Counter()
+        for each in reversed(summaries):  # A data file has a checkpoint's roles, in their order.
+            total.update(each[key])
+        whole[key] = dict(total)
+    return whole
+
+
+def join_appended(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    """One summary for the messages of a file, whose tensors are joined as `gw.open` joins them.
+
+    The copies of a tensor that only the graphs need, such as a weight, count in one row.
+    """
+    if len(summaries) == 1:
+        return summaries[0]
+    tensors: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for tensor in (row for summary in summaries for row in summary["tensors"]):
+        path, shape = tensor["path"], tensor["shape"]
+        key = path or tensor["row"], tensor["dtype"], len(shape), *shape[1 if path else 0 :]
+        first = tensors.setdefault(key, tensor)
+        if first is not tensor:
+            first["bytes"] += tensor["bytes"]
+            if path and shape:
+                first["shape"][0] += shape[0]
+    return add_up(summaries) | {"tensors": list(tensors.values()), "messages": len(summaries)}
