@@ -7,7 +7,7 @@
 
 enum {
     GW_FORMAT_MAJOR = 1,
-    GW_FORMAT_MINOR = 1,
+    GW_FORMAT_MINOR = 2,
     GW_HEADER_SIZE = 64,
     GW_ALIGNMENT = 64,
     GW_ID_SIZE = 16,

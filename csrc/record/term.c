@@ -29,6 +29,7 @@ static const payload payloads[GW_TERM_TAG_COUNT] = {
     [GW_TERM_FROZENSET] = COUNT,
     [GW_TERM_DICT] = COUNT,
     [GW_TERM_OBJECT] = SIZED_BYTES,
+    [GW_TERM_SHARED] = NUMBER,
 };
 
 gw_token gw_take_token(gw_cursor *cursor) {
@@ -56,7 +57,7 @@ gw_token gw_take_token(gw_cursor *cursor) {
 }
 
 uint64_t gw_token_children(const gw_token *token) {
-    if (token->tag == GW_TERM_OBJECT) {
+    if (token->tag == GW_TERM_OBJECT || token->tag == GW_TERM_SHARED) {
         return 1;
     }
     if (token->tag == GW_TERM_DICT) {

@@ -34,10 +34,12 @@ typedef enum {
     GW_TERM_DICT,
     /* The kind follows as sized bytes, and then one child. */
     GW_TERM_OBJECT,
+    /* A number follows, and then one child. Terms with the same number are one container. */
+    GW_TERM_SHARED,
     GW_TERM_TAG_COUNT,
 } gw_tag;
 
-_Static_assert(GW_TERM_OBJECT == 21, "tags are part of the format");
+_Static_assert(GW_TERM_SHARED == 22, "tags are part of the format");
 
 enum {
     GW_MEMORY_FORMAT_COUNT = 4

@@ -124,6 +124,8 @@ class Encoder:
         """False if no two tensors of the object share a storage."""
     def loose_rows(self) -> list[int]:
         """The tensors that lie among wide gaps, and share no byte with another."""
+    def add_grad(self, row: int, grad: Tensor, /) -> None:
+        """Gives a row a `.grad` that its tensor does not have."""
     def add_base(self, base: Tensor, /) -> int: ...
     def leave_out(self, row: int, /) -> None:
         """Sends the place of a strided tensor, and not its values."""
@@ -287,6 +289,8 @@ class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
     def stop(self) -> None: ...
     def tensor(self, value: int, /) -> Tensor | None:
         """None once it is gone."""
+    def result_of(self, node: Any, /) -> int:
+        """A value that has had this grad_fn, or -1."""
     def value_shapes(self) -> list[int]:
         """Each value's index in `shapes`, or -1 for a result that is no tensor."""
     def ops(self) -> list[ModuleTraceOp]: ...

@@ -1,5 +1,6 @@
 """A view whose base has changed gets its new node on demand, which decides the order of sums."""
 
+import pytest
 import torch
 
 import gradwire as gw
@@ -95,3 +96,22 @@ def test_a_view_that_only_the_record_asks_is_summed_alike_on_both_sides():
     sent = observe(result, leaves)
     assert_bit_equal(in_fresh_process(receive, message), sent)
     torch.testing.assert_close(sent["gradients"], expected["gradients"])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_view_that_was_made_under_no_grad(recorded):
+    """It requires grad and has no edge, so what is computed from it alone leads to no leaf."""
+    weight = torch.randn(4, 4, requires_grad=True)
+    with gw.record() as record:
+        with torch.no_grad():
+            column, row = weight[:, 1], weight.exp()[0]
+        alone = column.sin().cumsum(0)
+        sent = [weight, alone, alone[1:] + row[1:], torch.ones(4).mul_(column), alone * weight]
+    loaded = gw.loads(gw.dumps(sent, record=record if recorded else None))
+    for each, expected in zip(loaded[1:], sent[1:], strict=True):
+        assert torch.equal(each, expected)
+        assert each.grad_fn is not None
+    for group in sent, loaded:
+        sum(each.sum() for each in group[1:]).backward()
+    assert torch.equal(loaded[0].grad, weight.grad)

@@ -455,6 +455,21 @@ def test_a_checkpoint_that_could_not_be_loaded_is_refused(tmp_path):
     assert not list(tmp_path.glob("run*"))
 
 
+def save_a_shard_as_extra(path):
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+    extra = distribute_tensor(torch.arange(4.0), DeviceMesh("cpu", [0, 1]), [Shard(0)])
+    gw.save_checkpoint(path, network(), extra=extra, group=dist.group.WORLD)
+    return gw.load_checkpoint(path, network(), group=dist.group.WORLD).full_tensor().tolist()
+
+
+def test_a_shard_in_extra_does_not_pass_for_the_whole(tmp_path):
+    assert on_ranks(2, tmp_path, save_a_shard_as_extra, tmp_path / "run")[0] == [[0, 1, 2, 3]] * 2
+    with pytest.raises(gw.GraphError, match="extra holds a DTensor"):
+        gw.load_checkpoint(tmp_path / "run", network())
+    assert main(["convert", str(tmp_path / "run"), str(tmp_path / "weights.pt")]) == 0
+
+
 def save_a_frozen_shard(path):
     runs = [Run("FSDP2") for _ in range(2)]
     for run in runs:

@@ -189,7 +189,7 @@ def assert_means_the_same(found, recorded):
     else:
         assert found[3].startswith(fields)
     if kind == RUN_OPS:  # Only a server reads a body with an op record in it.
-        assert found[4] == body
+        assert found[4][64:] == body[64:]  # The header has the format's minor version.
     else:
         assert_bit_equal(found[4] and gw.loads(found[4]), body and gw.loads(body))
 

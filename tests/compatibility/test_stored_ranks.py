@@ -125,8 +125,9 @@ def test_one_process_goes_on_from_a_folder(kind):
     assert_close(*(each.go(3, 6, range(RANKS)).weights() for each in (found, expected)))
 
 
-def test_one_process_gets_the_local_part_of_each_shard():
-    parts = [gw.load(FOLDER / "shards" / f"{rank}.gw") for rank in range(RANKS)]
+def test_one_process_gets_the_local_part_of_each_shard_with_a_warning():
+    with pytest.warns(UserWarning, match=r"only rank \d's part of a DTensor of shape \[5, 2\]"):
+        parts = [gw.load(FOLDER / "shards" / f"{rank}.gw") for rank in range(RANKS)]
     assert_close(torch.cat(parts), ramp(5, 2))
 
 

@@ -392,3 +392,44 @@ def test_a_custom_function_is_named_in_a_file():
 def test_what_cannot_be_described(source, text):
     with pytest.raises(TypeError, match=text):
         gw.describe(source)
+
+
+@pytest.mark.parametrize("source", ["record", "tensor"])
+def test_a_node_leads_to_its_op(source):
+    model = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Linear(3, 3), nn.Tanh())
+    seen = {}
+    for path, layer in model.named_children():
+        layer.register_forward_hook(
+            lambda _, __, y, path=path: seen.update({path: (y.grad_fn, y.detach().clone())})
+        )
+    with gw.record(model, values=True) as record:
+        loss = model(torch.randn(2, 3)).sum()
+    description = gw.describe(record if source == "record" else loss)
+    for path, (node, output) in seen.items():
+        op = description[node]
+        assert (op.call.path, op.node) == (path, node.name())
+        assert torch.equal(op.outputs[0].activation, output)
+    assert (description[loss.grad_fn].name, description[loss.grad_fn].call) == ("sum", None)
+    with gw.record(model):
+        other = model(torch.randn(2, 3))
+    with pytest.raises(KeyError, match="TanhBackward0 is the node of no op"):
+        description[other.grad_fn]
+
+
+class Language(nn.Module):
+    def forward(self, tokens=None, answers=None, **options):
+        return torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda x: ((x,), {"answers": x}), "tokens"),
+        (lambda x: ((), {"answers": x, "tokens": x}), "tokens"),
+        (lambda x: ((), {"labels": x, "input_ids": x}), "input_ids"),
+        (lambda x: (({"labels": x, "ids": x},), {}), "tokens['ids']"),
+    ],
+)
+def test_an_input_that_is_given_twice_is_named_after_what_feeds_the_model(call, name):
+    description = gw.describe(Language(), *call(torch.ones(2)))
+    assert {value.name for value in description[""].inputs} == {name}

@@ -238,3 +238,20 @@ def test_a_weight_s_spoiled_gradient_is_found_after_zero_grad():
     model.zero_grad()
     for description in descriptions():
         assert [finding.kind for finding in description.findings] == ["non-finite gradient"]
+
+
+def test_one_image_shows_only_a_layer_that_is_dead_as_a_whole():
+    model, image = nn.Sequential(nn.Conv2d(3, 6, 1), nn.ReLU()), torch.randn(1, 3, 8, 8)
+    model[0].bias.data[:5] = -100
+    assert findings_of(model, image, "dead units") == []
+    model[0].bias.data[5] = -100
+    (finding,) = findings_of(model, image, "dead units")
+    assert finding.text.startswith("6 of 6 units")
+
+
+@pytest.mark.pretrained
+def test_a_trained_resnet_has_no_finding_for_one_image():
+    from transformers import ResNetForImageClassification
+
+    model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    assert gw.describe(model, (torch.randn(1, 3, 224, 224),), values=True).findings == []

@@ -217,3 +217,22 @@ def test_calls_may_nest_more_deeply_than_a_message_says():
     finally:
         sys.setrecursionlimit(limit)
     assert gw.module_of(loaded.grad_fn) is inner
+
+
+def test_the_log_says_why_there_is_no_module(caplog):
+    model, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    with gw.record(model):
+        y = model(x)
+        loss = y.sum()
+    cases = {
+        "has no grad_fn": x.grad_fn,
+        "no parameter of a known model": torch.autograd.graph.get_gradient_edge(x).node,
+        "SumBackward0: it was made outside the model": loss.grad_fn,
+        "not made under gw.record(model)": model(x).exp().grad_fn,
+        "load the graph with model=": gw.loads(gw.dumps(y)).grad_fn,
+    }
+    with caplog.at_level("INFO", "gradwire"):
+        assert gw.module_of(y.grad_fn) is model
+        assert [gw.module_of(node) for node in cases.values()] == [None] * len(cases)
+    for reason, logged in zip(cases, caplog.messages, strict=True):
+        assert reason in logged

@@ -270,7 +270,7 @@ def test_a_wrong_call_of_save_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("missing", ["replace", "fchmod"])
+@pytest.mark.parametrize("missing", ["rename", "fchmod"])
 def test_a_mount_that_cannot_replace_fails_before_writing(missing, tmp_path, monkeypatch):
     def refuse(*_):
         sizes.extend(each.stat().st_size for each in tmp_path.glob(".*"))

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gradwire as gw
@@ -137,10 +137,13 @@ def cross_a_shard(pipe, rank, folder):
     received.full_tensor().square().sum().backward()
     gw.backward(h, gw.dumps_grads(received))
     assert_bit_equal(x.grad.full_tensor(), values * 8)
-    pipe.send(message)
+    pipe.send((message, gw.dumps(x.detach().redistribute(placements=[Replicate()]))))
 
 
-def test_a_distributed_tensor_is_itself_on_its_rank_and_its_local_part_elsewhere(tmp_path):
+def test_a_distributed_tensor_is_itself_on_its_rank_and_elsewhere_whole_or_refused(tmp_path):
     with Peer(cross_a_shard, 0, tmp_path) as first, Peer(cross_a_shard, 1, tmp_path) as second:
-        parts = [gw.loads(peer.hear()) for peer in (first, second)]
-    assert_bit_equal(torch.cat(parts).detach(), torch.arange(8.0).view(4, 2) * 2)
+        sent = [peer.hear() for peer in (first, second)]
+    for rank, (shard, replica) in enumerate(sent):
+        assert_bit_equal(gw.loads(replica), torch.arange(8.0).view(4, 2))
+        with pytest.raises(gw.GraphError, match=rf"only rank {rank}'s part.*full_tensor\(\)"):
+            gw.loads(shard)

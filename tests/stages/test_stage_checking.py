@@ -199,3 +199,32 @@ def test_a_unet_splits_with_its_own_output_class():
     assert type(output) is type(expected)
     assert_bit_equal(output.sample, expected.sample)
     assert_same_step(chain, model, *arguments)
+
+
+class Branching(nn.Module):
+    def __init__(self, condition, other):
+        super().__init__()
+        self.layer, self.condition, self.other = nn.Linear(4, 4), condition, other
+
+    def forward(self, x):
+        hidden = self.layer(x)
+        return self.other(hidden) if self.condition(self, hidden) else hidden * 2
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda *_: torch.is_grad_enabled(),
+        lambda *_: torch.is_inference_mode_enabled(),
+        lambda _, hidden: hidden.requires_grad,
+        lambda module, _: not module.training and not torch.is_grad_enabled(),
+    ],
+)
+def test_a_branch_on_the_grad_mode_is_refused_if_it_changes_the_result(condition):
+    x = torch.randn(3, 4)
+    with pytest.raises(gw.GraphError, match=r"another result without grad mode.*self\.training"):
+        gw.stage(Branching(condition, torch.tanh), x, free=())
+    module = Branching(condition, lambda hidden: hidden + hidden).eval()
+    stage = gw.stage(module, x, free=())
+    with torch.no_grad():
+        assert torch.equal(stage(x), module(x))

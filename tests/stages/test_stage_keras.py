@@ -127,3 +127,45 @@ def test_a_new_stage_computes_what_a_call_of_the_block_does(keras, make):
         expected = block(x, **options)
         torch.manual_seed(1)
         assert_bit_equal(stage(x).detach(), expected.detach())
+
+
+def nested_model(keras):
+    layers, inputs = keras.layers, keras.Input((4,))
+    inner = [layers.Dense(3, name="dense"), layers.BatchNormalization(name="norm")]
+    inner.append(layers.ReLU(name="relu.1"))
+    hidden = keras.Sequential(inner, name="block")(layers.Dense(4, name="first")(inputs))
+    return keras.Model(inputs, layers.Dense(2, name="last")(hidden))
+
+
+def test_layers_are_modules_under_their_own_names(keras):
+    model, x = nested_model(keras), torch.randn(5, 4)
+    with gw.record(model) as record:
+        y = model(x)
+    last = model.get_layer("last")
+    assert gw.module_of(y.grad_fn) is last
+    assert gw.module_of(torch.autograd.graph.get_gradient_edge(last.bias.value).node) is last
+    message = gw.dumps(y, model=model)
+    assert gw.module_of(gw.loads(message, model=model).grad_fn) is last
+    for source in record, y, message:
+        paths = [call.path for call in gw.describe(source).modules]
+        assert paths[:3] + paths[-1:] == ["", "first", "block", "last"]
+        assert paths[3:-1] == ["block.dense", "block.norm", "block.relu_1"]
+    description = gw.describe(model, (x,))
+    assert [each.name for each in description["last"].parameters] == ["last.kernel", "last.bias"]
+    assert description[""].inputs[0].name == "inputs"
+
+
+def test_a_model_is_split_after_its_layers(keras):
+    model, batches = nested_model(keras), [torch.randn(5, 4) for _ in range(2)]
+    with pytest.raises(ValueError, match=r"its children are .*first, block, last"):
+        gw.split(model, batches[0], after=["second"])
+    stages = gw.split(model, batches[0], after=["first", "block.dense"])
+    chain = torch.nn.Sequential(*(gw.loads(gw.dumps(each)) for each in stages))
+    assert [len(list(each.parameters())) for each in chain] == [2, 2, 4]
+    assert_bit_equal(chain(batches[0]).detach(), model(batches[0]).detach())
+    train(chain.train(), chain.parameters(), batches)
+    weights = [weight.value for weight in model.trainable_weights]
+    train(lambda x: model(x, training=True), weights, batches)
+    merged = gw.merge(chain)
+    assert_bit_equal({name: merged[name] for name in model.state_dict()}, dict(model.state_dict()))
+    model.load_state_dict(merged)

@@ -77,7 +77,7 @@ def test_tied_weights_are_reported_and_must_agree_to_merge():
 
 @pytest.mark.filterwarnings("ignore:tied across a cut")
 @pytest.mark.parametrize("tie", ["two names", "one module", "three stages"])
-def test_no_step_is_taken_on_a_part_of_a_tied_weight_s_gradient(tie):
+def test_no_part_of_a_tied_weight_s_gradient_is_accumulated(tie):
     model, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4))), torch.randn(3, 4)
     if tie == "one module":
         model[3] = model[0]
@@ -94,8 +94,11 @@ def test_no_step_is_taken_on_a_part_of_a_tied_weight_s_gradient(tie):
         optimizer.step()
 
     alone = [*gw.loads(gw.dumps(stages[:2])), gw.loads(gw.dumps(stages[2]))]
-    with pytest.raises(gw.GraphError, match=r"0\.weight = .*3\.weight is tied across a cut"):
-        step(alone)
+    with pytest.raises(gw.GraphError, match=r"0\.\w+ = .*3\.\w+ is tied across a cut"):
+        nn.Sequential(*alone)(x).sum().backward()
+    assert all(alone[2].get_parameter(name).grad is None for name in alone[2].tied_names)
+    with torch.no_grad():
+        assert_bit_equal(nn.Sequential(*alone)(x), model(x))
     assert_bit_equal(gw.merge(alone), model.state_dict())
     step([gw.loads(gw.dumps(stage.untie())) for stage in alone])
 
@@ -107,6 +110,20 @@ def test_no_step_is_taken_on_a_part_of_a_tied_weight_s_gradient(tie):
     step(stages)
     step(model)
     assert_bit_equal(gw.merge(stages), model.state_dict())
+
+
+@pytest.mark.filterwarnings("error", "ignore:tied across a cut")
+def test_stages_that_share_a_tied_weight_can_be_copied_sent_and_traced_after_a_backward():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(3, 4)
+    model[1].weight = model[0].weight
+    chain = nn.Sequential(*gw.split(model, x, after=["0"]))
+    chain(x).sum().backward()
+    chain.zero_grad()
+    assert_bit_equal(gw.loads(gw.dumps(chain(x))).detach(), model(x).detach())
+    model(x).sum().backward()
+    for each in copy.deepcopy(chain), gw.stage(chain, x), chain:
+        each(x).sum().backward()
+        assert_bit_equal(each.get_parameter("0.0.weight").grad, model[0].weight.grad)
 
 
 class EarlyExits(nn.Module):

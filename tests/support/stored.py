@@ -1,4 +1,4 @@
-"""The golden files of format 1.1.
+"""The golden files of formats 1.1 and 1.2.
 
 A test module that has some writes the missing ones when it is run as a program, as in
 `PYTHONPATH=tests python tests/compatibility/test_stored_graphs.py`.
@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 
 FOLDER = Path(__file__).parents[1] / "compatibility" / "version1.1"
+FOLDER_1_2 = FOLDER.with_name("version1.2")
 
 
-def write_missing(writers):
+def write_missing(writers, folder=FOLDER):
     """Each function is given the path of its name, unless that exists: none is written twice."""
     for name, write in writers.items():
-        if not (FOLDER / name).exists():
-            write(FOLDER / name)
+        if not (folder / name).exists():
+            write(folder / name)
 
 
 def ramp(*shape, start=0):

@@ -338,15 +338,39 @@ static int emit_ops(writer *self) {
     return gw_emit_nodes_before(self->graph, UINT64_MAX);
 }
 
+/* A view that was made under no_grad requires grad and has no edge. So an op on it makes a node
+ * that leads to no leaf, and in replay, where the view is a constant, makes none. The walk found
+ * most nodes before those that they lead to, so few passes are needed. */
+static void find_dead_ends(gw_graph *graph) {
+    for (bool found = true; found;) {
+        found = false;
+        for (uint32_t i = (uint32_t)graph->nodes.count; i-- > 0;) {
+            gw_node *node = &graph->nodes.items[i];
+            bool is_new = node->kind != GW_NODE_LEAF && !node->is_dead_end;
+            for (uint32_t j = 0; is_new && j < node->edge_count; j++) {
+                const uint32_t next = gw_node_edge(graph, i, j).node;
+                is_new = next == GW_NO_INDEX || graph->nodes.items[next].is_dead_end;
+            }
+            node->is_dead_end |= is_new;
+            found |= is_new;
+        }
+    }
+}
+
 static int emit_roots(writer *self) {
-    for (size_t i = 0; i < self->graph->roots.count; i++) {
-        gw_root *root = &self->graph->roots.items[i];
+    gw_graph *graph = self->graph;
+    find_dead_ends(graph);
+    for (size_t i = 0; i < graph->roots.count; i++) {
+        gw_root *root = &graph->roots.items[i];
         const uint32_t slot = self->root_slots.items[i];
         if (slot == GW_NO_INDEX) {
-            GW_CHECK(gw_emit_lifted_root(self->graph, root));
-            continue;
+            GW_CHECK(gw_emit_lifted_root(graph, root));
+        } else {
+            root->term = self->selection.terms[self->recorder->slots.items[slot].value];
         }
-        root->term = self->selection.terms[self->recorder->slots.items[slot].value];
+        if (root->edge.node != GW_NO_INDEX && graph->nodes.items[root->edge.node].is_dead_end) {
+            GW_CHECK(gw_emit_builtin(graph, "gw::dead_end", root->term, NULL, &root->term));
+        }
     }
     return 0;
 }

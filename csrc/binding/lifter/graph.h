@@ -44,8 +44,9 @@ typedef struct {
     uint64_t sequence;
     uint32_t first_edge;
     uint32_t edge_count;
-    uint32_t row; /* A leaf's. */
-    bool frozen;  /* The leaf has stopped requiring grad, so its accumulator does nothing. */
+    uint32_t row;     /* A leaf's. */
+    bool frozen;      /* The leaf has stopped requiring grad, so its accumulator does nothing. */
+    bool is_dead_end; /* It leads to no leaf. Only a record's emitter finds that out. */
 
     /* Only for a lifted node: */
     PyObject *metadata; /* Of each output: its shape, dtype and device. */

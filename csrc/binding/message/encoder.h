@@ -7,6 +7,9 @@
 /* The message's object. On failure, the list `path` holds the keys that lead to the culprit. */
 int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject *path);
 
+/* Adds `grad` as the .grad of a row. */
+int gw_set_grad(gw_encoder *self, uint32_t row, PyObject *grad);
+
 /* Ends the message, whose header the caller has begun. */
 int gw_seal(gw_encoder *self, gw_codec codec);
 

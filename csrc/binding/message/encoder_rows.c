@@ -151,6 +151,14 @@ static int autograd_flags(PyObject *tensor) {
     return GW_TENSOR_HISTORY | (retains ? GW_TENSOR_RETAINS_GRAD : 0);
 }
 
+int gw_set_grad(gw_encoder *self, uint32_t row, PyObject *grad) {
+    uint32_t grad_row = 0;
+    GW_CHECK(gw_add_root(self, grad, GW_ROLE_GRADIENT, &grad_row));
+    self->tables.tensors.items[row].flags |= GW_TENSOR_HAS_GRAD;
+    self->tables.tensors.items[row].grad = grad_row;
+    return 0;
+}
+
 static int add_grad(gw_encoder *self, uint32_t row) {
     const uint32_t flags = self->tables.tensors.items[row].flags;
     if (!self->sends_grads || ((flags & GW_TENSOR_HISTORY) && !(flags & GW_TENSOR_RETAINS_GRAD)) ||
@@ -171,11 +179,7 @@ static int add_grad(gw_encoder *self, uint32_t row) {
                         "create_graph=True; put that leaf in the object, or pass grads=False");
         return -1;
     }
-    uint32_t grad_row = 0;
-    GW_CHECK(gw_add_root(self, grad, GW_ROLE_GRADIENT, &grad_row));
-    self->tables.tensors.items[row].flags |= GW_TENSOR_HAS_GRAD;
-    self->tables.tensors.items[row].grad = grad_row;
-    return 0;
+    return gw_set_grad(self, row, grad);
 }
 
 /* Returns 1 if the row is new. */
@@ -301,5 +305,5 @@ int gw_add_object(gw_encoder *self, PyObject *value, PyObject *reduce, PyObject 
                              .context = self,
                              .reduce = reduce,
                              .path = path};
-    return gw_write_term(&writer, value);
+    return gw_write_object(&writer, value);
 }

@@ -142,6 +142,17 @@ static PyObject *encoder_add_base(PyObject *object, PyObject *tensor) {
     return gw_add_base((gw_encoder *)object, tensor, &row) < 0 ? NULL : PyLong_FromLong(row);
 }
 
+static PyObject *encoder_add_grad(PyObject *object, PyObject *arguments) {
+    gw_encoder *self = (gw_encoder *)object;
+    unsigned row = 0;
+    PyObject *grad = NULL;
+    if (!PyArg_ParseTuple(arguments, "IO", &row, &grad) || check_row(self, row) < 0 ||
+        gw_set_grad(self, row, grad) < 0) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
 static PyObject *encoder_leave_out(PyObject *object, PyObject *arguments) {
     gw_encoder *self = (gw_encoder *)object;
     unsigned row = 0;
@@ -275,6 +286,7 @@ int gw_encoder_init(PyObject *module) {
          "Returns the rows that lie among wide gaps, and share no byte with another."},
         {"add_base", encoder_add_base, METH_O,
          "Adds the base of views in the object, and returns its row."},
+        {"add_grad", encoder_add_grad, METH_VARARGS, "Gives a row a .grad that its tensor lacks."},
         {"leave_out", encoder_leave_out, METH_VARARGS,
          "Sends the place of a strided tensor, and not its values."},
         {"link_view", encoder_link_view, METH_VARARGS,

@@ -159,7 +159,10 @@ PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *
     if (term.size == 0) {
         Py_RETURN_NONE;
     }
-    gw_term_reader reader = {
-        .cursor = gw_cursor_over(term), .tensors = tensors, .load_context = load_context};
-    return gw_read_term(&reader);
+    GW_OWNED *shared = PyDict_New();
+    gw_term_reader reader = {.cursor = gw_cursor_over(term),
+                             .tensors = tensors,
+                             .shared = shared,
+                             .load_context = load_context};
+    return shared == NULL ? NULL : gw_read_term(&reader);
 }

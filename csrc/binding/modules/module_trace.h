@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     int32_t call;
     bool marked;
+    uint32_t result; /* The first value that was seen to have this node, or GW_NO_INDEX. */
 } gw_module_trace_node;
 
 typedef struct {
@@ -68,6 +69,9 @@ int gw_module_trace_use(gw_module_trace *self, PyObject *tensor, uint32_t *value
 
 /* Gives the current call all nodes that were made since the last time. */
 int gw_module_trace_count_nodes(gw_module_trace *self);
+
+/* The method that gives a node's `result`, or -1. */
+PyObject *gw_module_trace_result_of(PyObject *object, PyObject *node);
 
 /* Looks at the nodes of the latest ops, which autograd makes only after the mode has returned. */
 int gw_module_trace_settle(gw_module_trace *self);

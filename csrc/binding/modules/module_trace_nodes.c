@@ -11,7 +11,7 @@ int gw_module_trace_count_nodes(gw_module_trace *self) {
     GW_CHECK(gw_next_sequence(&sequence));
     while ((uint64_t)self->first_sequence + self->nodes.count < sequence) {
         GW_APPEND(node, self->nodes)
-        node->call = self->call;
+        *node = (gw_module_trace_node){.call = self->call, .result = GW_NO_INDEX};
     }
     return 0;
 }
@@ -28,10 +28,25 @@ static int find_node(gw_module_trace *self, PyObject *node, uint32_t *index) {
     return 0;
 }
 
-/* 1 if the node is one of the module trace's, and had no mark of it. */
-static int mark(gw_module_trace *self, PyObject *node) {
+PyObject *gw_module_trace_result_of(PyObject *object, PyObject *node) {
+    const gw_module_trace *self = (gw_module_trace *)object;
+    uint64_t sequence = 0;
+    if (gw_node_sequence(node, &sequence) < 0) {
+        return NULL;
+    }
+    const uint64_t index = sequence - (uint64_t)self->first_sequence;
+    return PyLong_FromLong(index < self->nodes.count ? (int32_t)self->nodes.items[index].result
+                                                     : -1);
+}
+
+/* 1 if the node is one of the module trace's, and had no mark of it. `value` has this node, or is
+ * GW_NO_INDEX. */
+static int mark(gw_module_trace *self, PyObject *node, uint32_t value) {
     uint32_t index = 0;
     GW_CHECK(find_node(self, node, &index));
+    if (index != GW_NO_INDEX && self->nodes.items[index].result == GW_NO_INDEX) {
+        self->nodes.items[index].result = value;
+    }
     if (index == GW_NO_INDEX || self->nodes.items[index].marked) {
         return 0;
     }
@@ -64,7 +79,7 @@ static int mark_under(gw_module_trace *self, PyObject *top) {
             PyObject *next = NULL;
             uint32_t output = 0;
             GW_CHECK(gw_split_edge(PyTuple_GetItem(pairs, j), &next, &output));
-            const int is_new = next == Py_None ? 0 : mark(self, next);
+            const int is_new = next == Py_None ? 0 : mark(self, next, GW_NO_INDEX);
             GW_CHECK(is_new > 0 ? PyList_Append(found, next) : is_new);
         }
     }
@@ -99,7 +114,7 @@ static int mark_value(gw_module_trace *self, uint32_t value, const gw_module_tra
     if (node == Py_None) {
         return 0;
     }
-    const int is_new = mark(self, node);
+    const int is_new = mark(self, node, value);
     GW_CHECK(is_new);
     /* The newest node may be that of the op about to run, which nothing leads to yet. */
     if (is_new && gw_module_trace_has_modules(self) &&

@@ -334,6 +334,8 @@ int gw_module_trace_init(PyObject *module) {
         {"stop", module_trace_stop, METH_NOARGS, "Flushes, and hears nothing more."},
         {"tensor", module_trace_tensor, METH_O,
          "Returns a value's tensor, or None once that is gone."},
+        {"result_of", gw_module_trace_result_of, METH_O,
+         "Returns a value that a node made, or -1."},
         {"value_shapes", module_trace_value_shapes, METH_NOARGS,
          "Returns each value's index in `shapes`, or -1 for a result that is no "
          "tensor."},

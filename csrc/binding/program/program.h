@@ -36,13 +36,23 @@ struct gw_term_writer {
     /* After a failure: the keys that lead to the culprit, the innermost first. May be NULL. */
     PyObject *path;
     int depth;
+    /* For gw_write_object: the containers written so far, which it keeps alive, and from the
+     * address of each to its position in `out`. */
+    PyObject *containers;
+    gw_map positions;
+    gw_map repeated; /* The positions, plus one, of those that were met again. */
 };
 
 int gw_write_term(gw_term_writer *writer, PyObject *value);
 
+/* The same for a message's object, in which a container that appears twice stays one. `out` must be
+ * empty. */
+int gw_write_object(gw_term_writer *writer, PyObject *value);
+
 typedef struct gw_term_reader {
     gw_cursor cursor;  /* Over terms that the verifier has accepted. */
     PyObject *tensors; /* A list, for GW_TERM_TENSOR. */
+    PyObject *shared;  /* A dict, for GW_TERM_SHARED. If NULL, each such term is read by itself. */
     /* A LoadCallbacks, which rebuilds objects, places devices and resolves ops. */
     PyObject *load_context;
     /* Inside a running program: its values, each dropped at its last use. */

@@ -97,6 +97,32 @@ static PyObject *read_object(gw_term_reader *reader, const gw_token *token) {
     return GW_INVOKE(reader->load_context, LoadCallbacks, rebuild, kind, payload);
 }
 
+/* Each occurrence holds the container in full, so no small message unfolds into a huge value for
+ * code that walks over it. The later ones are only compared with the first. */
+static PyObject *read_shared(gw_term_reader *reader, const gw_token *token) {
+    if (reader->shared == NULL) {
+        return gw_read_term(reader);
+    }
+    GW_OWNED *number = PyLong_FromUnsignedLongLong(token->number);
+    PyObject *known = number == NULL ? NULL : PyDict_GetItem(reader->shared, number);
+    if (known != NULL) {
+        const size_t size = PyLong_AsSize_t(PyTuple_GetItem(known, 2));
+        const gw_bytes copy = gw_take_raw(&reader->cursor, size);
+        const bool is_same =
+            copy.size == size &&
+            memcmp(copy.data, PyLong_AsVoidPtr(PyTuple_GetItem(known, 1)), size) == 0;
+        return is_same ? Py_NewRef(PyTuple_GetItem(known, 0))
+                       : malformed("the copies of a container differ");
+    }
+    const uint8_t *start = reader->cursor.next;
+    GW_OWNED *value = number == NULL ? NULL : gw_read_term(reader);
+    GW_OWNED *entry = value == NULL ? NULL
+                                    : Py_BuildValue("ONn", value, PyLong_FromVoidPtr((void *)start),
+                                                    reader->cursor.next - start);
+    return entry == NULL || PyDict_SetItem(reader->shared, number, entry) < 0 ? NULL
+                                                                              : gw_steal(&value);
+}
+
 static bool needs_torch(gw_tag tag) {
     return tag == GW_TERM_DTYPE || tag == GW_TERM_LAYOUT || tag == GW_TERM_MEMORY_FORMAT ||
            tag == GW_TERM_DEVICE || tag == GW_TERM_PROGRAM;
@@ -157,6 +183,8 @@ PyObject *gw_read_term(gw_term_reader *reader) {
         return read_dict(reader, &token);
     case GW_TERM_OBJECT:
         return read_object(reader, &token);
+    case GW_TERM_SHARED:
+        return read_shared(reader, &token);
     case GW_TERM_TAG_COUNT:
         break;
     }

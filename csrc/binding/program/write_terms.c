@@ -4,6 +4,18 @@
 #include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
 
+enum {
+    /* Half of what a reader allows, which leaves room for the programs that a term may hold. */
+    DEEPEST = GW_MAX_NESTING / 2,
+    MOST_REPEATED_TERMS = 1 << 25,
+};
+
+static int too_deep(void) {
+    PyErr_Format(gw_state.errors.graph, "it contains itself, or is nested more than %d deep",
+                 DEEPEST);
+    return -1;
+}
+
 static void put_bytes(gw_term_writer *writer, gw_tag tag, const void *data, size_t size) {
     gw_put_token(writer->out, (gw_token){.tag = tag, .bytes = {data, size}});
 }
@@ -184,15 +196,90 @@ static int put_value(gw_term_writer *writer, PyObject *value) {
     return written ? 0 : put_rare(writer, value);
 }
 
+/* Whether it is a tuple such as `(0.9, 0.999)`. Python shares those by itself, and nothing can be
+ * changed through one, so its identity is not kept. */
+static bool is_constant_tuple(PyObject *value) {
+    bool is_constant = PyTuple_CheckExact(value);
+    for (Py_ssize_t i = 0; is_constant && i < PyTuple_Size(value); i++) {
+        PyObject *item = PyTuple_GetItem(value, i);
+        is_constant =
+            item == Py_None || PyLong_Check(item) || PyFloat_Check(item) || PyUnicode_Check(item);
+    }
+    return is_constant;
+}
+
+/* A container that was written before becomes a GW_TERM_SHARED with that one's position, and for
+ * now with no child. */
+static int put_once(gw_term_writer *writer, PyObject *value) {
+    const uint32_t known = gw_map_get(&writer->positions, (uintptr_t)value);
+    if (known != GW_NO_INDEX) {
+        gw_put_tagged(writer->out, GW_TERM_SHARED, known);
+        return gw_remember(&writer->repeated, (uint64_t)known + 1, 0);
+    }
+    const size_t position = writer->out->size;
+    GW_CHECK(put_value(writer, value));
+    if (writer->out->failed || position >= GW_NO_INDEX ||
+        writer->out->data[position] < GW_TERM_LIST || is_constant_tuple(value)) {
+        return 0;
+    }
+    GW_CHECK(PyList_Append(writer->containers, value));
+    return gw_remember(&writer->positions, (uintptr_t)value, (uint32_t)position);
+}
+
 int gw_write_term(gw_term_writer *writer, PyObject *value) {
-    /* Half of what a reader allows, which leaves room for the programs that a term may hold. */
-    if (writer->depth > GW_MAX_NESTING / 2) {
-        PyErr_Format(gw_state.errors.graph, "it contains itself, or is nested more than %d deep",
-                     GW_MAX_NESTING / 2);
-        return -1;
+    if (writer->depth > DEEPEST) {
+        return too_deep();
     }
     writer->depth++;
-    const int result = put_value(writer, value);
+    const int result = (writer->containers == NULL ? put_value : put_once)(writer, value);
     writer->depth--;
     return result == 0 && writer->out->failed ? gw_no_memory() : result;
+}
+
+/* Copies a term of the first pass, and writes each repeated container in full, under its mark. */
+static int unfold(gw_term_writer *writer, gw_bytes folded, gw_cursor *cursor, int depth,
+                  uint64_t *terms_left) {
+    const uint64_t position = folded.size - cursor->left;
+    const gw_token token = gw_take_token(cursor);
+    if (token.tag == GW_TERM_SHARED) {
+        gw_cursor first = gw_cursor_over(folded);
+        (void)gw_take_raw(&first, token.number);
+        return unfold(writer, folded, &first, depth, terms_left);
+    }
+    if (gw_map_get(&writer->repeated, position + 1) != GW_NO_INDEX) {
+        gw_put_tagged(writer->out, GW_TERM_SHARED, position);
+        depth++;
+    }
+    if (depth > DEEPEST) {
+        return too_deep();
+    }
+    if ((*terms_left)-- == 0) {
+        PyErr_Format(gw_state.errors.graph,
+                     "its repeated containers hold more than %d values, when each is counted as "
+                     "often as it appears; send each once, and refer to it by a key",
+                     MOST_REPEATED_TERMS);
+        return -1;
+    }
+    gw_put_token(writer->out, token);
+    for (uint64_t left = gw_token_children(&token); left > 0; left--) {
+        GW_CHECK(unfold(writer, folded, cursor, depth + 1, terms_left));
+    }
+    return writer->out->failed ? gw_no_memory() : 0;
+}
+
+int gw_write_object(gw_term_writer *writer, PyObject *value) {
+    GW_OWNED *containers = writer->containers = PyList_New(0);
+    int result = containers == NULL ? -1 : gw_write_term(writer, value);
+    if (result == 0 && writer->repeated.count > 0) {
+        gw_buffer folded = *writer->out;
+        *writer->out = (gw_buffer){0};
+        gw_cursor cursor = gw_cursor_over(gw_buffer_bytes(&folded));
+        /* No term is shorter than a byte, so the first copies cannot use up the allowance. */
+        uint64_t terms_left = folded.size + MOST_REPEATED_TERMS;
+        result = unfold(writer, gw_buffer_bytes(&folded), &cursor, 0, &terms_left);
+        gw_buffer_release(&folded);
+    }
+    gw_map_release(&writer->positions);
+    gw_map_release(&writer->repeated);
+    return result;
 }

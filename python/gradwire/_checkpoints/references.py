@@ -7,7 +7,7 @@ import collections
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -97,6 +97,19 @@ def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     return (tensor.device, tensor.dtype, address) if address else None
 
 
+class _Copies:
+    """Converts each container once for each option, so that one that appears twice stays one."""
+
+    def __init__(self) -> None:
+        # An original is kept beside its copy, so that no other object gets its id.
+        self._made: dict[tuple[int, bool], tuple[Any, Any]] = {}
+
+    def map_children(self, convert: Callable[[Any, Any], Any], value: Any, option: bool) -> Any:
+        if (key := (id(value), option)) not in self._made:
+            self._made[key] = value, map_children(convert, value)
+        return self._made[key][1]
+
+
 class ReferenceEncoder:
     """Prepares values for saving, with a reference in place of each of the run's objects."""
 
@@ -105,6 +118,7 @@ class ReferenceEncoder:
         self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
         self.classes: set[str] = set()  # Those that a reader must know to get values back.
         self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._copies = _Copies()
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor without its history, and the same object each time, so that ties are kept."""
@@ -147,7 +161,7 @@ class ReferenceEncoder:
             return TAG, "class", class_name(value)
         if classes.needs_allowing(type(value)):
             self.classes.add(class_name(type(value)))
-        return map_children(encode, value)
+        return self._copies.map_children(encode, value, internal)
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[Any, ...] | None:
         reference = self.live.by_memory.get(memory_of(tensor))
@@ -171,6 +185,7 @@ class ReferenceDecoder:
     def __init__(self, live: LiveObjects, known: Mapping[str, type]) -> None:
         self.live, self.known_classes = live, known
         self.problems: list[str] = []
+        self._copies = _Copies()
 
     def decode(self, value: Any, *, required: bool = True) -> Any:
         """Notes a problem for each reference to nothing, or if not `required` gives None."""
@@ -181,7 +196,7 @@ class ReferenceDecoder:
             return self.decode(item, required=required)
 
         if not is_tagged(value):
-            return map_children(decode, value)
+            return self._copies.map_children(decode, value, required)
         _, kind, *details = value
         if kind == "kept":
             return KEPT

@@ -18,6 +18,9 @@ class Unbuilt:
 class DeferringContext(LoadContext):
     """Whatever holds such a value is unbuilt too, so one is only ever in plain containers."""
 
+    # A rank reads the others' files too, and a checkpoint itself says which members hold parts.
+    refuses_parts = False
+
     def __init__(self, map_location: MapLocation = None, allow: Iterable[Any] = ()) -> None:
         super().__init__(map_location, allow)
         self._has_deferred = False

@@ -1,8 +1,11 @@
 """The Description that `describe` returns."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
+from torch.autograd.graph import Node
+
+from gradwire._capture.modules import origins
 from gradwire._describe import analysis, findings
 from gradwire._describe.network import Call, Network, Op, Value
 from gradwire._describe.views import data, dot, page, table
@@ -13,6 +16,7 @@ class Description:
     """A network by op and by module. `print` it, or let a notebook show it.
 
     `description["layer1.0"]` is a module's first call, and `description["relu#2"]` its second.
+    `description[tensor.grad_fn]` is the op that made an autograd node.
     """
 
     def __init__(self, network: Network) -> None:
@@ -58,10 +62,24 @@ class Description:
     def _calls(self) -> dict[str, Call]:
         return {f"{call.path}#{call.number}": call for call in reversed(self.modules)}
 
-    def __getitem__(self, name: str) -> Call:
-        call = self._calls.get(name) or self._calls.get(f"{name}#1")
+    @overload
+    def __getitem__(self, key: str) -> Call: ...
+
+    @overload
+    def __getitem__(self, key: Node) -> Op: ...
+
+    def __getitem__(self, key: str | Node) -> Call | Op:
+        if isinstance(key, Node):
+            for result in filter(None, map(self._network.results.get, origins.keys_of(key))):
+                if result.producer is not None:
+                    return result.producer
+            raise KeyError(
+                f"{key.name()} is the node of no op in the description. Describe a tensor whose "
+                "graph has it, or the gw.record(model) that it was made under"
+            )
+        call = self._calls.get(key) or self._calls.get(f"{key}#1")
         if call is None:
-            raise KeyError(f"no module call {name!r} is in the description")
+            raise KeyError(f"no module call {key!r} is in the description")
         return call
 
     __iter__ = None

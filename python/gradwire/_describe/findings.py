@@ -13,8 +13,11 @@ from gradwire._format.inspection.text import count_text
 
 _VANISHED = 1e-6
 """A gradient has vanished below this fraction of the largest one nearer to the loss."""
-_FEWEST_SAMPLES = 8
+_FEWEST_NUMBERS = 8
 """With fewer, a healthy unit is too often off for all of them."""
+_FEWEST_SAMPLES = 4
+"""The pixels of one image do not stand for other images: a trained network's channel is off for
+most of those. So in a smaller batch, only a layer with no unit on counts as dead."""
 _LAYER_OPS = 4
 """How far before a rectifier its layer is looked for."""
 _MASKED = ("softmax", "logsumexp", "attention")
@@ -207,8 +210,9 @@ def _dead_units(network: Network) -> Iterator[Finding]:
         if numbers is None or numbers.dim() < 2 or numbers.numel() == 0:
             continue
         units = numbers.movedim(_unit_dimension(op, numbers.dim()), 0).flatten(1)
-        if units.shape[1] >= _FEWEST_SAMPLES:
-            op.dead_units, widths[op] = int((units == 0).all(1).sum()), len(units)
+        is_off = (units == 0).all(1)
+        if units.shape[1] >= _FEWEST_NUMBERS and (len(numbers) >= _FEWEST_SAMPLES or is_off.all()):
+            op.dead_units, widths[op] = int(is_off.sum()), len(units)
     dead = {op: op.dead_units for op in widths if op.dead_units}
     if not dead:
         return

@@ -167,6 +167,8 @@ class Network:
     """What this source cannot tell."""
     modules: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
     """The class and settings, by path, of modules whose calls may be inferred."""
+    results: dict[object, Value] = field(default_factory=dict)
+    """A result of each live autograd node that it describes, by one of `origins.keys_of`."""
 
     def add_value(self, value: Value) -> Value:
         value.index = len(self.values)

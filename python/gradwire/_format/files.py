@@ -98,6 +98,14 @@ def _clear_leftovers(folder: str, own_prefix: str) -> None:
 
 
 @contextmanager
+def _advising_on_mounts(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"{error.strerror}. {_MOUNT_ADVICE}", path) from error
+
+
+@contextmanager
 def _temporary_for(path: str, clears_leftovers: bool) -> Iterator[tuple[IO[bytes], str]]:
     """A new file beside the path's target, with that one's permissions, and its name.
 
@@ -113,12 +121,10 @@ def _temporary_for(path: str, clears_leftovers: bool) -> Iterator[tuple[IO[bytes
         with open(names[0], "xb", buffering=0) as file:
             with suppress(OSError):  # Where there are no locks, nothing is cleared.
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            try:
+            with _advising_on_mounts(path):
                 with suppress(FileNotFoundError):
                     os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
-                os.replace(*names)  # A mount that cannot rename fails before anything is written.
-            except OSError as error:
-                raise OSError(error.errno, f"{error.strerror}. {_MOUNT_ADVICE}", path) from error
+                os.rename(*names)  # A mount that cannot rename fails before anything is written.
             yield file, names[1]
     except OSError as error:
         if error.errno is None or error.filename not in (None, *names):
@@ -154,7 +160,8 @@ def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
         yield opened
         if syncs := durable or os.path.exists(target):
             _sync(opened.fileno())
-        os.replace(temporary, target)
+        with _advising_on_mounts(path):  # Some can rename, but not over another file.
+            os.replace(temporary, target)
     if syncs:
         sync_folder(os.path.dirname(target))
 

@@ -11,7 +11,7 @@ from gradwire import _C, _torch
 from gradwire._contract import Reduce, ReducedObject
 from gradwire._format import codecs, files, signing, tables
 from gradwire._messages import receipts
-from gradwire._objects import attributes, naming, registry, sending, views
+from gradwire._objects import attributes, naming, registry, sending, state_dicts, views
 from gradwire.errors import GraphError
 
 if TYPE_CHECKING:
@@ -138,6 +138,8 @@ def encode(
                 ):
                     break
                 encoder = _start(obj, graph, grads, omitted, keeps_gaps)
+        if grads and replies:
+            state_dicts.add_gradients(encoder, obj, named)
         targets = encoder.tensors(_DIFFERENTIABLE)
         message_id = tables.NO_ID
         if targets:

@@ -8,7 +8,8 @@ tensors, and in `instance_attributes` for the rest. `sending` hands an object to
 asks that table. `walking` is the one walk over nested values in Python, and `nodes` the one over a
 graph.
 
-`naming` gives a message's leaves their names and binds them to a reader's tensors, `views` keeps
-tensors that share memory as views of each other, `randomness` makes values of random generators,
-and `signatures` names a call's arguments.
+`naming` gives a message's leaves their names and binds them to a reader's tensors, `state_dicts`
+finds the gradients of detached parameters, `views` keeps tensors that share memory as views of each
+other, `randomness` makes values of random generators, and `signatures` names a call's arguments.
+`keras` lists a model's layers, with those of Keras.
 """

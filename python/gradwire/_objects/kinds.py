@@ -39,6 +39,8 @@ class Family(NamedTuple):
     """Those of an instance that its contents cover. With this, its other attributes travel too."""
     remedy: str | None = None
     """What a reader that lacks the class is told to do. With None, it gets the contents."""
+    builds_without_class: bool = False
+    """For such a reader, `build` gets None as the class, and decides."""
 
 
 def class_name(cls: type) -> str:

@@ -71,12 +71,15 @@ def _kind_of(value: Any, families: tuple[Family, ...]) -> Kind | Family | None:
 def _refusal(value: Any) -> GraphError:
     what, advice = f"a value of type {class_name(type(value))}", "send plain values"
     if isinstance(value, torch.nn.Module):
-        advice = "make a stage of it with gw.stage, send its state_dict()"
+        advice = (
+            "make a stage of it with gw.stage, save a training run with gw.save_checkpoint, send "
+            "its state_dict()"
+        )
     elif isinstance(value, torch.Tensor):
         what = f"a tensor subclass ({class_name(type(value))})"
         advice = "make it a plain torch.Tensor first"
     elif hasattr(value, "state_dict"):
-        advice = "send its state_dict()"
+        advice = "save it with gw.save_checkpoint, send its state_dict()"
     elif type(value).__module__ == "builtins":
         return GraphError(f"{what} cannot travel; {advice}")
     return GraphError(f"{what} cannot travel; {advice}, or call {REGISTER}")
@@ -139,7 +142,7 @@ def _rebuild_instance(family: Family, sent: Any, contents: Any, allowed: Mapping
                 "name the class in allow=",
                 stacklevel=2,
             )
-        return contents
+        return family.build(None, details, contents) if family.builds_without_class else contents
     instance = family.build(cls, details, contents)
     instance_attributes.restore(instance, attributes)
     return instance
@@ -155,7 +158,7 @@ def rebuild(name: str, payload: Any, allowed: Mapping[str, type]) -> Any:
         if isinstance(kind, Kind):
             return kind.build(details, contents)
         return _rebuild_instance(kind, details, contents, allowed)
-    except (Error, MemoryError, Warning):
+    except (Error, MemoryError, Warning, subclasses.OnlyAPart):
         raise
     except Exception as error:
         raise FormatError(f"malformed message: its {name!r} cannot be rebuilt: {error}") from error

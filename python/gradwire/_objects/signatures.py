@@ -2,7 +2,12 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from torch import nn
+
+from gradwire._objects.keras import keras_layer_class
 
 
 def positional_names(forward: Callable[..., Any], count: int) -> list[str]:
@@ -13,3 +18,11 @@ def positional_names(forward: Callable[..., Any], count: int) -> list[str]:
         parameters = []
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
+
+
+def forward_names(cls: Any, count: int) -> list[str]:
+    """The same for a class of modules. That of a scripted module has no forward."""
+    forward = getattr(cls, "call" if issubclass(cls, keras_layer_class()) else "forward", None)
+    return positional_names(
+        partial(forward if callable(forward) else nn.Module.forward, None), count
+    )

@@ -186,7 +186,16 @@ def _as_leaf(tensor: Tensor, requires_grad: bool, is_parameter: bool, grad: Any)
 
 
 # A DTensor's mesh holds process groups, which cannot travel. Its local part does, and is a DTensor
-# again for a reader that stands in the same place of the same mesh.
+# again for a reader that stands in the same place of the same mesh. Any other reader gets a plain
+# tensor if that part is the whole.
+
+
+class OnlyAPart(Exception):
+    """The reader cannot rebuild a DTensor, and the message holds less than all of it.
+
+    Its arguments are the error's text, the local part, and whether the message forbids taking that
+    part, as every message since format 1.2 does.
+    """
 
 
 def is_distributed_class(cls: type) -> bool:
@@ -205,23 +214,33 @@ def take_distributed_apart(value: Any, graph: bool, grads: bool) -> tuple[Any, A
     is_cut = value.requires_grad and not graph
     local = differentiable_parts(value)[0] if is_cut else value.detach().to_local()
     mesh, placements = value.device_mesh, list(map(_placement_name, value.placements))
-    place = mesh.mesh.tolist(), mesh.mesh_dim_names, torch.distributed.get_rank(), placements
+    place = mesh.mesh.tolist(), mesh.mesh_dim_names, torch.distributed.get_rank(), placements, True
     grad = value.grad if grads and value.is_leaf else None
     leaf = None if is_cut else (value.requires_grad, isinstance(value, nn.Parameter), grad)
     return ("torch.distributed.tensor.DTensor", (place, *_geometry(value), leaf)), local
 
 
 def _build_distributed(cls: Any, details: Any, local: Tensor) -> Any:
-    from torch.distributed import tensor as distributed
-    from torch.distributed.device_mesh import DeviceMesh
-
-    (ranks, names, rank, placements), sizes, strides, leaf = details
-    world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 0
+    (ranks, names, rank, placements, *needs_mesh), sizes, strides, leaf = details
+    is_rank = cls is not None and torch.distributed.is_initialized()
+    world = torch.distributed.get_world_size() if is_rank else 0
     # Any other mesh makes process groups, which every rank would have to join in.
     is_world = ranks == list(range(world)) or torch.tensor(ranks).numel() == world == 1
     is_replica = all(name == "Replicate" for name, _ in placements)
     if not (is_world and (is_replica or rank == torch.distributed.get_rank())):
+        if not is_replica and torch.tensor(ranks).numel() > 1:
+            raise OnlyAPart(
+                f"the message holds only rank {rank}'s part of a DTensor of shape {list(sizes)}, "
+                f"and this process is not that rank of a mesh {ranks} over all ranks, with "
+                "torch.distributed.tensor imported. Send its full_tensor() or its to_local(), or "
+                "save a sharded model with gw.save_checkpoint(group=)",
+                local,
+                bool(needs_mesh),
+            )
         return local
+    from torch.distributed import tensor as distributed
+    from torch.distributed.device_mesh import DeviceMesh
+
     kinds = {name: getattr(distributed, name) for name in ("Partial", "Replicate", "Shard")}
     placed = [kinds[name]() if each is None else kinds[name](each) for name, each in placements]
     mesh = DeviceMesh(local.device.type, ranks, mesh_dim_names=names)
@@ -252,6 +271,7 @@ def families(graph: bool, grads: bool) -> tuple[Family, Family]:
             lambda value: take_distributed_apart(value, graph, grads),
             _build_distributed,
             is_container=False,
+            builds_without_class=True,
             own_attributes=_own_attributes,
         ),
         Family(

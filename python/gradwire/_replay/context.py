@@ -1,6 +1,7 @@
 """The reader's choices, as the extension asks for them while it decodes and replays."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +13,7 @@ from gradwire._contract import ResolvedOp
 from gradwire._format import devices
 from gradwire._objects import registry
 from gradwire._objects.kinds import class_name
+from gradwire._objects.subclasses import OnlyAPart
 from gradwire._replay import moving, ops
 from gradwire.errors import Error, FormatError, GraphError, LimitError
 
@@ -20,6 +22,9 @@ MapLocation = Place | Mapping[Any, Place] | Callable[[torch.device], Place | Non
 
 
 class LoadContext:
+    refuses_parts = True
+    """Whether one rank's part of a DTensor is refused in place of the whole."""
+
     def __init__(self, map_location: MapLocation = None, allow: Iterable[Any] = ()) -> None:
         """`allow` holds classes to rebuild, and further ops to run, as objects or by name."""
         self._map_location = map_location
@@ -80,7 +85,15 @@ class LoadContext:
             ) from error
 
     def rebuild(self, kind: str, payload: Any) -> Any:
-        return registry.rebuild(kind, payload, self._classes)
+        try:
+            return registry.rebuild(kind, payload, self._classes)
+        except OnlyAPart as found:
+            problem, part, is_forbidden = found.args
+        if self.refuses_parts:
+            if is_forbidden:
+                raise GraphError(problem)
+            warnings.warn(f"{problem}. This older file loads as that part", stacklevel=2)
+        return part
 
     def resolve(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         """Looks up all of a program's ops, and reports all that it may not or cannot run."""

@@ -10,7 +10,7 @@ the first whose pattern fits the arguments, and runs its program on them and on 
 
 - `module`: `Stage`, the `Part`s that stand for submodules, and the stored form.
 - `variants`: chooses a variant and runs it. Stored payloads list them under the key "routes".
-- `ties`: keeps optimizers from a weight whose other uses are in stages that ran elsewhere.
+- `ties`: refuses the gradient of a weight whose other uses are in stages that ran elsewhere.
 - `patterns`: matches arguments against the shapes and constants that a variant was traced for.
 - `regions`: runs a program, with its `no_grad` and autocast blocks and its custom Functions.
 - `making`: traces and splits a module. It is imported only for that, since torch.export takes

@@ -125,9 +125,11 @@ class Stage(_torch.ConvertibleModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         parts = self._parts()
         variant, inputs = choose_variant(self._variants(parts), self._bind(args, kwargs))
-        output, updates = variant.run(self._tensors(parts), inputs)
-        if self._plan.tied:
-            ties.note_run(self)
+        tensors = self._tensors(parts)
+        if tied := self._plan.tied:
+            first_names = self._plan.aliases
+            ties.note_run(self, {name: tensors[first_names.get(name, name)] for name in tied})
+        output, updates = variant.run(tensors, inputs)
         if updates:
             for name, (owner, key) in self._plan.buffers.items():
                 first_name = self._plan.aliases.get(name, name)

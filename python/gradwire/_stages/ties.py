@@ -1,18 +1,19 @@
-"""Refuses an optimizer's step on a part of the gradient of a weight that is tied across a cut.
+"""Refuses a part of the gradient of a weight that is tied across a cut.
 
-Stages that were loaded apart, or whose fellows run in another process, each see only their own use
-of such a weight. A backward pass does no harm by itself, so the step is what raises.
+Stages that were loaded apart, or that run in different processes, each see only their own use of
+such a weight. Any update from that gradient would be wrong, so the backward pass raises before the
+gradient reaches `.grad`.
 """
 
-import collections
-import functools
 import weakref
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gradwire import _torch
+from gradwire._objects.nodes import InternalHook
 from gradwire.errors import GraphError
 
 
@@ -20,50 +21,33 @@ class Holder(Protocol):
     @property
     def tied_names(self) -> dict[str, list[str]]: ...
 
-    def named_parameters(self, *, remove_duplicate: bool) -> Any: ...
+
+class _TieCheck(InternalHook):
+    """A weight's hook, which knows the stages that have run with this very tensor."""
+
+    def __init__(self) -> None:
+        self.names: weakref.WeakKeyDictionary[Holder, set[str]] = weakref.WeakKeyDictionary()
+
+    def __call__(self, _: Tensor) -> None:
+        seen = set().union(*self.names.values())
+        for stage, names in self.names.items():
+            for every_name in filter(None, map(stage.tied_names.get, names)):
+                if len(self.names) < 2 or not seen.issuperset(every_name):
+                    raise GraphError(
+                        f"{' = '.join(every_name)} is tied across a cut, and this copy gets only "
+                        "one side's part of its gradient. Freeze it on both sides; or call untie() "
+                        "on each stage, if you sum the gradients yourself or want the copies to "
+                        "part"
+                    )
 
 
-_have_run: "weakref.WeakSet[Holder]" = weakref.WeakSet()
-
-
-def note_run(stage: Holder) -> None:
-    """For a stage that has tied tensors."""
-    if torch.is_grad_enabled():
-        _watch_steps()
-        _have_run.add(stage)
-
-
-@functools.cache
-def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_check_step)
-
-
-def _partly_seen() -> dict[Tensor, list[str]]:
-    """The trained weights that not all of their stages have run with, and their names."""
-    uses: dict[Tensor, list[tuple[Holder, str]]] = collections.defaultdict(list)
-    for stage in list(_have_run):
-        tied = stage.tied_names
-        for name, weight in stage.named_parameters(remove_duplicate=False):
-            if name in tied and (weight.requires_grad or weight.grad is not None):
-                uses[weight].append((stage, name))
-    found = {}
-    for weight, seen in uses.items():
-        stages, names = map(set, zip(*seen, strict=True))
-        every_name = seen[0][0].tied_names[seen[0][1]]
-        if len(stages) < 2 or not names.issuperset(every_name):
-            found[weight] = every_name
-    return found
-
-
-def _check_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not _have_run or not (partly_seen := _partly_seen()):
-        return
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            if weight in partly_seen:
-                raise GraphError(
-                    f"{' = '.join(partly_seen[weight])} is tied across a cut, and this copy gets "
-                    "only one side's part of its gradient. Freeze it on both sides; or call "
-                    "untie() on each stage, if you sum the gradients yourself or want the copies "
-                    "to part"
-                )
+def note_run(stage: Holder, tied: Mapping[str, Tensor]) -> None:
+    """`tied` has the stage's tensors that another stage holds too, by each of their names."""
+    for name, weight in tied.items():
+        if weight.requires_grad and torch.is_grad_enabled():
+            hooks = _torch.backward_hooks(weight)
+            check = next((hook for hook in hooks if isinstance(hook, _TieCheck)), None)
+            if check is None:
+                with _torch.without_function_modes():  # The stage may be inside a traced module.
+                    weight.register_hook(check := _TieCheck())
+            check.names.setdefault(stage, set()).add(name)

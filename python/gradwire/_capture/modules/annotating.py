@@ -19,6 +19,7 @@ from gradwire._format.outline import (
     Outline,
     write_notes,
 )
+from gradwire._objects.keras import named_layers
 from gradwire._objects.nodes import nodes_under
 
 
@@ -31,7 +32,7 @@ class Excerpt:
         """Where each call came from."""
         self._paths = None
         if model is not None:
-            self._paths = {id(module): path for path, module in model.named_modules()}
+            self._paths = {id(module): path for path, module in named_layers(model)}
         self._outlines: dict[origins.Tree, Outline] = {}
         self._calls: dict[tuple[origins.Tree, int], int] = {}
         self._module_rows: dict[object, int] = {}
@@ -121,7 +122,7 @@ def mark_loaded(
 ) -> None:
     """`ends` has, for each op, the sequence number of the first node made after that op."""
     outline = notes.outline
-    own = {} if model is None else dict(model.named_modules(remove_duplicate=False))
+    own = {} if model is None else dict(named_layers(model, remove_duplicate=False))
     for index, row in enumerate(outline.modules):
         if row.in_model and row.path in own:
             outline.references[index] = weakref.ref(own[row.path])

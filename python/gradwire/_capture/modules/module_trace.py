@@ -16,11 +16,14 @@ from gradwire._capture.modules.settings import settings_of
 from gradwire._capture.modules.surroundings import Line, Surroundings, copy_of
 from gradwire._contract import ValueShape
 from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline
+from gradwire._objects.signatures import forward_names
 
 ORIGIN_KEY = "gradwire.origin"
 """In a node's metadata: its NodeOrigin."""
 
 _DEEPEST_NAME = 3
+_MOST_ARGUMENTS = 32
+_TARGETS = {"label", "labels", "target", "targets"}
 
 running: set["ModuleTrace"] = set()
 
@@ -71,6 +74,8 @@ class ModuleTrace(_C.ModuleTrace):
     def __init__(self, modules: list[tuple[str, nn.Module]], values: bool) -> None:
         # A module may keep a tensor, whose node keeps this. No collector sees that cycle.
         self.modules = [(path, type(item), weakref.ref(item)) for path, item in modules]
+        self.identity = object()
+        """What descriptions know it by. They do not keep it alive."""
         self.kinds: dict[int, NodeKind] = {}
         self.observations: dict[int, observations.Observation] = {}
         self.surroundings = Surroundings()
@@ -128,7 +133,12 @@ class ModuleTrace(_C.ModuleTrace):
         return True
 
     def note_arguments(self, values: list[int], args: Any, kwargs: Any) -> None:
-        paths = dict(_paths(dict(enumerate(args)) | kwargs, ()))
+        """A tensor that is given twice, as `input_ids` and as `labels`, is named after what feeds
+        the model: the first argument in the signature that is no target."""
+        names = forward_names(self.modules[0][1], _MOST_ARGUMENTS) if len(kwargs) > 1 else []
+        in_order = dict.fromkeys(name for name in names if name in kwargs)
+        found = _paths(dict(enumerate(args)) | in_order | kwargs, ())
+        paths = dict(sorted(found, key=lambda item: item[1][-1] in _TARGETS)[::-1])
         for value in values:
             if (path := paths.get(id(self.tensor(value)))) is not None:
                 self.given.setdefault(value, path)

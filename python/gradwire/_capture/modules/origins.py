@@ -1,5 +1,6 @@
 """`module_of`: from an autograd node to the module that made it."""
 
+import logging
 import weakref
 from typing import Any
 
@@ -9,8 +10,13 @@ from gradwire import _torch
 from gradwire._capture.modules.module_trace import ORIGIN_KEY, ModuleTrace, running
 from gradwire._contract import NodeOrigin
 from gradwire._format.outline import NO_CALL, Outline
+from gradwire._objects.keras import named_layers, own_parameters
+
+logger = logging.getLogger("gradwire")
 
 Tree = ModuleTrace | Outline
+
+_IDENTITY_KEY = "gradwire.identity"
 
 # Through these, a weight is still that weight.
 _REARRANGING = {
@@ -67,15 +73,15 @@ def weights_of(node: Any) -> list[Tensor]:
 def _known_owner(leaf: Tensor) -> nn.Module | None:
     reference, name = _owners.get(id(leaf), (None, ""))
     owner = None if reference is None else reference()
-    return owner if owner is not None and _torch.parameter_table(owner).get(name) is leaf else None
+    return owner if owner is not None and own_parameters(owner).get(name) is leaf else None
 
 
 def _owner(leaf: Tensor) -> nn.Module | None:
     if isinstance(leaf, nn.Parameter) and _known_owner(leaf) is None:
         found: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         for model in known_models():
-            for module in model.modules():
-                for name, parameter in _torch.parameter_table(module).items():
+            for _, module in named_layers(model):
+                for name, parameter in own_parameters(module).items():
                     found.setdefault(id(parameter), (weakref.ref(module), name))
         _owners.clear()
         _owners.update(found)
@@ -90,20 +96,48 @@ def module_of(grad_fn: Any, *, model: nn.Module | None = None) -> nn.Module | No
 
     For a graph that was built with no record, pass `model`. A node that takes the parameters of
     just one module is then taken to be that module's, and any other is unknown: None.
+
+    The logger "gradwire" says at the level INFO why an answer is None.
     """
-    if grad_fn is None:
-        return None
-    if isinstance(grad_fn, Tensor) or not hasattr(grad_fn, "next_functions"):
+    is_node = not isinstance(grad_fn, Tensor) and hasattr(grad_fn, "next_functions")
+    if grad_fn is not None and not is_node:
         raise TypeError(f"expected a node, such as tensor.grad_fn, not {type(grad_fn).__name__}")
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     remember(model)
-    if isinstance(grad_fn, _torch.AccumulateGrad):
-        return _owner(grad_fn.variable)
-    if ORIGIN_KEY not in grad_fn.metadata:
+    module, reason = _find_module(grad_fn)
+    if module is None:
+        logger.info("module_of gives None for %s: %s", grad_fn and grad_fn.name(), reason)
+    return module
+
+
+def _find_module(node: Any) -> tuple[nn.Module | None, str]:
+    """The module, and the reason that holds if it is None."""
+    if node is None:
+        return None, "the tensor has no grad_fn, since it is a leaf or needs no gradient"
+    if isinstance(node, _torch.AccumulateGrad):
+        return _owner(node.variable), "its leaf is no parameter of a known model; pass model="
+    if ORIGIN_KEY not in node.metadata:
         flush()
-    if (origin := origin_of(grad_fn)) is not None:
-        tree: Tree = origin.tree
-        return None if origin.call == NO_CALL else tree.module_at(origin.call)
-    owners = {id(owner): owner for owner in map(_owner, weights_of(grad_fn))}
-    return owners.popitem()[1] if len(owners) == 1 else None
+    if (origin := origin_of(node)) is None:
+        owners = {id(owner): owner for owner in map(_owner, weights_of(node))}
+        return owners.popitem()[1] if len(owners) == 1 else None, (
+            "it was not made under gw.record(model), and it does not take the parameters of just "
+            "one module of a known model"
+        )
+    if origin.call == NO_CALL:
+        return None, "it was made outside the model's modules, as a loss is, or by model.forward()"
+    return origin.tree.module_at(origin.call), (
+        "its module is not in this process. Keep the model alive, or load the graph with model="
+    )
+
+
+def keys_of(node: Any) -> list[object]:
+    """What a description knows a node by, without keeping it alive.
+
+    The first key is for a description of a graph, and the second for one of a record.
+    """
+    keys = [node.metadata.setdefault(_IDENTITY_KEY, object())]
+    if (origin := origin_of(node)) is not None and isinstance(origin.tree, ModuleTrace):
+        keys.append((origin.tree.identity, origin.tree.result_of(node)))
+    return keys

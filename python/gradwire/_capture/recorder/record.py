@@ -10,6 +10,7 @@ from gradwire._capture.modules import origins
 from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.recorder import compiling
 from gradwire._capture.recorder.recorder import Recorder
+from gradwire._objects.keras import named_layers
 from gradwire._torch import activation_checkpoints
 
 
@@ -23,7 +24,7 @@ class Record:
     def __init__(self, model: nn.Module | None, values: bool) -> None:
         self.model = model
         # The trace knows modules by their addresses, so none may go away while it listens.
-        self._named_modules = [] if model is None else list(model.named_modules())
+        self._named_modules = [] if model is None else list(named_layers(model))
         self.recorder = Recorder()
         self.recorder.module_trace = self.module_trace = ModuleTrace(self._named_modules, values)
         if model is not None:

@@ -95,6 +95,8 @@ def _read_file(path: Path, losses: Losses, key: bytes | None) -> tuple[str, Any]
     if path.stat().st_size > _C.read_header(start).size:
         return "appended", _read_appended(path, losses, key)
     with files.reading(path, key=key) as message:
-        content = decode(message, _WithoutClasses(losses), graph=False)
+        context = _WithoutClasses(losses)
+        context.refuses_parts = True
+        content = decode(message, context, graph=False)
     layout.check_alone(content)
     return "gradwire", content

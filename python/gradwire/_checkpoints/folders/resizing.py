@@ -4,6 +4,12 @@ from typing import Any
 
 from gradwire._checkpoints import ranks, unbuilt
 from gradwire._messages.encoding import encode
+from gradwire.errors import GraphError
+
+_SHARDED_EXTRA = (
+    "extra holds a DTensor, which cannot be divided anew. Load the checkpoint on as many ranks as "
+    "saved it, or take its weights with `gradwire convert`"
+)
 
 
 def is_partitioned(checkpoint: dict[str, Any]) -> bool:
@@ -30,7 +36,9 @@ def fit(
             notes += _fit_member(name, members, name in checkpoint.get("local", ()))
     if size == len(saved):
         return checkpoint, []
-    if _differ([each["extra"] for each in saved]):
+    if "extra" in checkpoint.get("local", ()):
+        checkpoint["extra"] = unbuilt.Unbuilt(GraphError(_SHARDED_EXTRA))
+    elif _differ([each["extra"] for each in saved]):
         notes.append(("state", "extra differed between them, and is rank 0's"))
     checkpoint["random"] = saved[rank]["random"] if rank < len(saved) else None
     notes.append(("random", "their random states cannot carry over, so the draws will be others"))

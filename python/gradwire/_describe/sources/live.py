@@ -1,7 +1,6 @@
 """Helpers for the two sources that have real tensors: records and autograd graphs."""
 
 from collections.abc import Iterable
-from functools import partial
 
 from torch import Tensor, nn
 
@@ -11,7 +10,8 @@ from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.surroundings import Surroundings, is_finite
 from gradwire._describe.network import BUFFER, INPUT, LOSS, PARAMETER, Network, Value, value_with
 from gradwire._messages import collectors
-from gradwire._objects.signatures import positional_names
+from gradwire._objects.keras import named_layers, own_parameters
+from gradwire._objects.signatures import forward_names
 
 
 class Leaves:
@@ -26,8 +26,8 @@ class Leaves:
         self._spoiled_since: list[str] = []
         self._known: dict[int, tuple[str, str]] = {}
         for model in models:
-            for path, module in model.named_modules():
-                parameters, buffers, _ = _torch.module_tensors(module)
+            for path, module in named_layers(model):
+                parameters, buffers = own_parameters(module), _torch.buffer_table(module)
                 for role, tensors in ((PARAMETER, parameters), (BUFFER, buffers)):
                     for name, tensor in tensors.items():
                         self._known.setdefault(id(tensor), (role, f"{path}.{name}".lstrip(".")))
@@ -80,12 +80,10 @@ def input_names(trace: ModuleTrace) -> dict[int, str]:
     """What the model's forward calls each value that it was given."""
     if not trace.given:
         return {}
-    forward = getattr(trace.modules[0][1], "forward", None)  # A scripted module's class has none.
-    bound = partial(forward if callable(forward) else nn.Module.forward, None)
     count = max(
         (place + 1 for place, *_ in trace.given.values() if isinstance(place, int)), default=0
     )
-    positional = positional_names(bound, count)
+    positional = forward_names(trace.modules[0][1], count)
     return {
         value: (positional[place] if isinstance(place, int) else place)
         + "".join(f"[{key!r}]" for key in keys)

@@ -18,6 +18,7 @@ from gradwire._describe.sources.arguments import short_name
 from gradwire._describe.sources.live import Leaves, input_names, observe
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.outline import NO_CALL
+from gradwire._objects.keras import named_layers, own_parameters
 from gradwire._objects.nodes import nodes_under
 from gradwire._objects.walking import map_instances
 
@@ -138,6 +139,8 @@ class _Reader:
             observe(_output(metadata), observed.get(index))
             for index, metadata in enumerate(_torch.outputs_of(node))
         ]
+        if outputs:
+            self.network.results[origins.keys_of(node)[0]] = outputs[0]
         name = fields.name or node.name().rpartition("::")[2]
         op = Op(
             name, self.network.call_at(NO_CALL if call is None else call), inputs, outputs, settings
@@ -199,6 +202,6 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
 
 def _name_modules(network: Network, models: list[nn.Module], parameters: set[int]) -> None:
     for model in models:
-        for path, module in model.named_modules():
-            if not parameters.isdisjoint(map(id, _torch.parameter_table(module).values())):
+        for path, module in named_layers(model):
+            if not parameters.isdisjoint(map(id, own_parameters(module).values())):
                 network.modules.setdefault(path, (type(module).__name__, settings_of(module)))

@@ -69,6 +69,7 @@ class _Reader:
     def _result(self, index: int, in_graph: bool) -> Value:
         value = self._by_index[index] = value_with(self._trace.shapes[self._shapes[index]])
         value.name = self._input_names.get(index)
+        self.network.results[self._trace.identity, index] = value
         value.requires_grad = in_graph and (
             "float" in (dtype := value.dtype or "") or "complex" in dtype
         )

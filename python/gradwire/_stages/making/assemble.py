@@ -173,12 +173,12 @@ class Assembly:
             while path not in wanted:
                 wanted.add(path)
                 path = _parent(path)
-        paths = [path for path in functional.modules if path in wanted]
+        paths = [path for path in functional.layers if path in wanted]
         slots = {name: functional.slots[slot_of[name]] for name in names}
         tied = set(self.tied())
         plan = {
             "arguments": ["input"] if part else list(self._specializer.example.arguments),
-            "modules": {path: type(functional.modules[path]).__name__ for path in paths},
+            "modules": {path: type(functional.layers[path]).__name__ for path in paths},
             "parameters": [name for name in names if slots[name].kind is SlotKind.PARAMETER],
             "buffers": {
                 name: slot.names[name]

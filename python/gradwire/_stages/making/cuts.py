@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from gradwire._objects.keras import children_of, named_layers
 from gradwire._stages.making.functional_module import FunctionalModule
 from gradwire.errors import GraphError
 
@@ -13,14 +14,14 @@ Cuts = dict[tuple[str, int | None], str]
 
 
 def parse_cuts(functional: FunctionalModule, after: Sequence[str]) -> Cuts:
-    first_paths = {id(module): path for path, module in functional.module.named_modules()}
+    first_paths = {id(module): path for path, module in named_layers(functional.module)}
     cuts: Cuts = {}
     for name in [after] if isinstance(after, str) else after:
         path, _, number = name.partition("#")
-        if not path or path not in functional.modules or (number and not number.isdecimal()):
-            known = ", ".join(name for name, _ in functional.module.named_children())
+        if not path or path not in functional.layers or (number and not number.isdecimal()):
+            known = ", ".join(children_of(functional.module))
             raise ValueError(f"the model has no submodule {name!r}; its children are {known}")
-        key = first_paths[id(functional.modules[path])], int(number) if number else None
+        key = first_paths[id(functional.layers[path])], int(number) if number else None
         if key in cuts:
             raise ValueError(f"after= names {name} twice")
         cuts[key] = name
@@ -39,7 +40,7 @@ def counting_calls(functional: FunctionalModule, cuts: Cuts) -> Iterator[list[st
 
             # Through the base class, since the parts of a stage within the module refuse hooks.
             hooks.enter_context(
-                torch.nn.Module.register_forward_hook(functional.modules[path], note)
+                torch.nn.Module.register_forward_hook(functional.layers[path], note)
             )
         yield paths
 

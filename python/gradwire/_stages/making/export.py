@@ -13,6 +13,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from gradwire import _torch
+from gradwire._objects.keras import named_layers
 from gradwire._stages.making.example import Example
 from gradwire._stages.making.export_patches import export_patches
 from gradwire._stages.making.function_patch import patch_functions
@@ -202,7 +203,7 @@ def _note_modules(functional: FunctionalModule, markers: Markers, running: list[
     `FunctionalModule.borrowed` removes the hooks when it ends.
     """
     calls: collections.Counter[str] = collections.Counter()
-    for path, module in functional.module.named_modules():
+    for path, module in named_layers(functional.module):
 
         def enter(module: torch.nn.Module, args: Any, path: str = path) -> None:
             running.append(f"{path or 'the model'} ({type(module).__name__})")

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gradwire import _torch
+from gradwire._objects.keras import named_layers
 from gradwire._objects.nodes import InternalHook
 from gradwire._objects.walking import Parts, refill, take_apart
 from gradwire._serving.client.remote import Remote, local_layers
@@ -65,6 +66,7 @@ class FunctionalModule:
                     f"{path or 'the module'} is TorchScript, which cannot be traced. Use the "
                     f"module that it was made from. {USE_REMOTE}"
                 )
+        self.layers = dict(named_layers(module, remove_duplicate=False))  # With those of Keras.
         self.keras = KerasLayers(module)
         self.order: list[str] = []  # Every name, in the order of the module's state dict.
         self.slots = self._find_slots()
@@ -82,7 +84,10 @@ class FunctionalModule:
                     f"{', '.join(switched)}, which a stage's cannot. If it only freezes them, "
                     "call it once first"
                 )
-            return {path: module.training for path, module in self.modules.items()}
+            flags = {path: module.training for path, module in self.modules.items()}
+        for path in self.layers:  # `train` does not reach a Keras layer, which follows its parent.
+            flags.setdefault(path, flags[path.rpartition(".")[0]])
+        return flags
 
     def is_as_after_train(self, mode: bool) -> bool:
         """Whether the module's own `train(mode)`, which may do anything, would replace nothing."""

@@ -1,11 +1,11 @@
 """What Keras 3 layers need beyond being torch modules. Keras itself is never imported here."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from gradwire._objects.keras import is_keras_layer, named_layers
 from gradwire.errors import GraphError
 
 
@@ -13,12 +13,9 @@ class KerasLayers:
     """The Keras layers in a module, which usually has none."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        layer_class = getattr(sys.modules.get("keras"), "Layer", ())
-        outermost = [each for each in module.modules() if isinstance(each, layer_class)]
-        self._root: Any = module if isinstance(module, layer_class) else None
-        self.layers: list[Any] = list(
-            {id(layer): layer for each in outermost for layer in _nested(each)}.values()
-        )
+        outermost = list(filter(is_keras_layer, module.modules()))
+        self._root: Any = module if is_keras_layer(module) else None
+        self.layers: list[Any] = [each for _, each in named_layers(module) if is_keras_layer(each)]
         self.variables = [variable for layer in self.layers for variable in layer.variables]
         for layer in outermost:
             if not getattr(layer, "built", True):
@@ -55,7 +52,3 @@ class KerasLayers:
     def call_options(self) -> dict[str, Any]:
         """Keras takes its mode from an argument, where torch has a flag."""
         return {} if self._root is None or self._training is None else {"training": self._training}
-
-
-def _nested(layer: Any) -> Any:
-    return layer._flatten_layers()

@@ -89,7 +89,25 @@ class Specializer:
             raise
 
     def trace_general(self, mode: Mode, run: ReferenceRun) -> ModePrograms:
-        return ModePrograms(run, self._trace(mode, self.example, run, repeats=2), {})
+        graph = self._trace(mode, self.example, run, repeats=2)
+        self._require_same_without_grad(mode, self._variant(graph, self.example))
+        return ModePrograms(run, graph, {})
+
+    def _require_same_without_grad(self, mode: Mode, variant: Variant) -> None:
+        """A trace has grad mode on, and so holds only one side of a branch on that.
+
+        Inference mode shows a branch on either setting, but some modules cannot run in it.
+        """
+        for without_grad in (torch.inference_mode, torch.no_grad):
+            with without_grad(), contextlib.suppress(AssertionError, RuntimeError):
+                expected = self._run_module(mode, self.example, repeats=1).outcome
+                if name := first_difference(self._run_variant(variant, self.example, 1), expected):
+                    raise GraphError(
+                        f"the module gives another result without grad mode {MODE_NAMES[mode]}, in "
+                        f"{name}, and a stage has one program for both. Branch on self.training, "
+                        f"and not on torch.is_grad_enabled() or requires_grad. {USE_REMOTE}"
+                    )
+                return
 
     def try_corner(self, mode: Mode, programs: ModePrograms, corner: Corner) -> None:
         """Gives a corner its own program, or a refusal, if the general one does not serve it."""

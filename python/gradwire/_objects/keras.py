@@ -1,0 +1,58 @@
+"""A model's layers: its torch submodules, and the Keras layers that torch does not know of.
+
+A Keras layer on the torch backend is a torch module. But a Keras model keeps its layers in a list
+of its own, and all their weights in one ParameterDict. Keras itself is never imported here.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from gradwire import _torch
+
+
+def keras_layer_class() -> Any:
+    """For `isinstance`. Until Keras has been imported, it matches nothing."""
+    return getattr(sys.modules.get("keras"), "Layer", ())
+
+
+def is_keras_layer(module: object) -> bool:
+    return isinstance(module, keras_layer_class())
+
+
+def children_of(module: Any) -> dict[str, nn.Module]:
+    """A Keras layer is under its own name, after any name that it has as an attribute."""
+    children = {name: each for name, each in _torch.children_of(module).items() if each is not None}
+    if is_keras_layer(module):
+        for layer in module._flatten_layers(include_self=False, recursive=False):
+            name = re.sub("[.#]", "_", layer.name)  # Those two have a meaning in a path.
+            while children.setdefault(name, layer) is not layer:
+                name += "_"
+        # Keras's own containers come last, so that no layer or weight is named after one of them.
+        children = dict(sorted(children.items(), key=lambda item: item[0].startswith("_")))
+    return children
+
+
+def named_layers(
+    model: nn.Module, *, remove_duplicate: bool = True
+) -> Iterator[tuple[str, nn.Module]]:
+    """As `model.named_modules`, with the Keras layers too."""
+    pending, seen = [("", model)], set()
+    while pending:
+        path, module = pending.pop()
+        if not (remove_duplicate and id(module) in seen):
+            seen.add(id(module))
+            yield path, module
+            children = reversed(children_of(module).items())
+            pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
+
+
+def own_parameters(module: Any) -> dict[str, Any]:
+    """A layer's own, by name. Those of a torch module that Keras wraps are that module's."""
+    if not is_keras_layer(module) or type(module).__name__ == "TorchModuleWrapper":
+        return _torch.parameter_table(module)
+    variables = (*module._trainable_variables, *module._non_trainable_variables)
+    return {variable.name: variable.value for variable in variables}
