@@ -228,3 +228,13 @@ def test_a_branch_on_the_grad_mode_is_refused_if_it_changes_the_result(condition
     stage = gw.stage(module, x, free=())
     with torch.no_grad():
         assert torch.equal(stage(x), module(x))
+
+
+def test_a_weight_of_zeros_does_not_hide_such_a_branch():
+    module = Branching(lambda *_: torch.is_grad_enabled(), lambda hidden: hidden * 3)
+    for weight in module.parameters():
+        nn.init.zeros_(weight)
+    with pytest.raises(gw.GraphError, match="another result without grad mode"):
+        gw.stage(module, torch.randn(3, 4), free=())
+    stage = gw.stage(module.layer, torch.randn(3, 4))
+    assert not any(weight.any() for weight in stage.parameters())

@@ -169,3 +169,25 @@ def test_a_model_is_split_after_its_layers(keras):
     merged = gw.merge(chain)
     assert_bit_equal({name: merged[name] for name in model.state_dict()}, dict(model.state_dict()))
     model.load_state_dict(merged)
+
+
+def test_a_subclassed_model_with_a_list_and_a_torch_layer(keras):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.encoder = keras.layers.Dense(3, name="own")
+            self.blocks = [keras.layers.Dense(3, name="same"), keras.layers.ReLU(name="same")]
+            self.head = torch.nn.Linear(3, 2)
+
+        def call(self, x):
+            return self.head(self.blocks[1](self.blocks[0](self.encoder(x))))
+
+    model, x = Model(), torch.randn(5, 4)
+    model(x)
+    for name in "encoder", "own", "same_":
+        chain = torch.nn.Sequential(*gw.split(model, x, after=[name], free=()))
+        assert_bit_equal(chain(x).detach(), model(x).detach())
+    outer = torch.nn.Sequential(model, torch.nn.Identity())
+    outer[1].owner = outer
+    paths = [call.path for call in gw.describe(outer, (x,)).modules]
+    assert paths == ["", "0", "0.encoder", "0.same", "0.same_", "0.head", "0.head.module", "1"]

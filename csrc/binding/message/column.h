@@ -35,7 +35,8 @@ int gw_locate_message(gw_message *message, int descriptor, uint64_t position);
 
 int gw_stamp_of(int descriptor, uint64_t *stamp);
 
-/* Each copies `size` bytes from `start` to `target`: of the data region, and of a storage. */
+/* Each copies `size` bytes from `start` to `target`: of the data region, and of a storage that has
+ * a block. */
 int gw_read_data(const gw_row_reader *reader, uint64_t start, uint64_t size, uint8_t *target);
 int gw_read_storage(gw_row_reader *reader, const gw_storage *storage, uint64_t start, uint64_t size,
                     uint8_t *target);

@@ -201,10 +201,6 @@ static int read_runs(gw_row_reader *reader, const gw_block *block, gw_pattern pa
 
 int gw_read_storage(gw_row_reader *reader, const gw_storage *storage, uint64_t start, uint64_t size,
                     uint8_t *target) {
-    if (storage->block_count == 0) {
-        memset(target, 0, size);
-        return 0;
-    }
     const gw_tables *tables = &reader->message->metadata.tables;
     const gw_block *first = &tables->blocks.items[storage->first_block];
     const bool is_covered = first->pattern.axis_count == 0 && first->offset <= start &&

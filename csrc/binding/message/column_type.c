@@ -83,6 +83,10 @@ static int add_part(column *self, gw_message *message, uint32_t index) {
                         "malformed message: its rows are too large or many");
         return -1;
     }
+    if (size > 0 && next.storage->block_count == 0) {
+        PyErr_SetString(gw_state.errors.format, "a tensor has no values, as on the meta device");
+        return -1;
+    }
     GW_APPEND(place, self->parts)
     *place = next;
     Py_INCREF((PyObject *)message);

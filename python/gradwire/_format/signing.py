@@ -2,13 +2,13 @@
 
 import hmac
 import os
+from collections.abc import Callable
 
 from gradwire import _C
 from gradwire.errors import FormatError
 
 Key = bytes | bytearray | str
 
-_UNSIGNED = "the message has no signature, and key= demands one"
 _PIECE_SIZE = 1 << 20
 
 
@@ -22,23 +22,6 @@ def _start(key: Key) -> hmac.HMAC:
     if not key:
         raise ValueError("key must not be empty")
     return hmac.new(key.encode() if isinstance(key, str) else key, digestmod="sha256")
-
-
-def check_signature(message: memoryview, key: Key) -> None:
-    expected = _start(key)
-    size, is_signed, _ = _C.read_header(message)
-    if not is_signed:
-        raise FormatError(_UNSIGNED)
-    if len(message) < size:
-        raise FormatError(f"the message is truncated: {len(message)} of its {size} bytes are here")
-    end = size - _C.CHECKSUM_SIZE
-    expected.update(message[: end - _C.SIGNATURE_SIZE])
-    _compare(expected, message[end - _C.SIGNATURE_SIZE : end])
-
-
-def _compare(expected: hmac.HMAC, signature: bytes | memoryview) -> None:
-    if not hmac.compare_digest(expected.digest(), signature):
-        raise FormatError("the message's signature is wrong: it is damaged, or has another key")
 
 
 class SignatureCheck:
@@ -58,17 +41,28 @@ class SignatureCheck:
         self._end = bytes(piece[-held:])
 
     def finish(self) -> None:
-        _compare(self._expected, self._end[: _C.SIGNATURE_SIZE])
+        if not hmac.compare_digest(self._expected.digest(), self._end[: _C.SIGNATURE_SIZE]):
+            raise FormatError("the message's signature is wrong: it is damaged, or has another key")
 
 
-def check_in_file(descriptor: int, start: int, key: Key) -> None:
-    """Checks the message that begins at `start` in a regular file, in little memory."""
-    check = SignatureCheck(key)
-    size, is_signed, _ = _C.read_header(os.pread(descriptor, _C.HEADER_SIZE, start))
+def _check(read: Callable[[int, int], bytes | memoryview], key: Key) -> None:
+    """`read(start, size)` gives those bytes of the message, or as many of them as there are."""
+    check, done = SignatureCheck(key), 0
+    size, is_signed, _ = _C.read_header(read(0, _C.HEADER_SIZE))
     if not is_signed:
-        raise FormatError(_UNSIGNED)
-    end = start + size
-    while piece := os.pread(descriptor, min(end - start, _PIECE_SIZE), start):
+        raise FormatError("the message has no signature, and key= demands one")
+    while piece := read(done, min(size - done, _PIECE_SIZE)):
         check.update(memoryview(piece))
-        start += len(piece)
+        done += len(piece)
+    if done < size:
+        raise FormatError(f"the message is truncated: {done} of its {size} bytes are here")
     check.finish()
+
+
+def check_signature(message: memoryview, key: Key) -> None:
+    _check(lambda start, size: message[start : start + size], key)
+
+
+def check_in_file(descriptor: int, position: int, key: Key) -> None:
+    """Checks the message that begins at `position` in a regular file, in little memory."""
+    _check(lambda start, size: os.pread(descriptor, size, position + start), key)

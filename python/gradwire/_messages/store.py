@@ -108,7 +108,7 @@ def _entries_of(message: _C.Message) -> dict[Hashable, int]:
     return {name: term.details for name, term in obj.items()}
 
 
-def _obstacle(message: _C.Message, row: int, sent: tables.TensorRow) -> str | None:
+def _obstacle(sent: tables.TensorRow, is_absent: bool) -> str | None:
     """What keeps a tensor from being read by rows."""
     if sent.layout != "strided":
         return "is sparse; save to_dense() of it, with codec='sparse'"
@@ -116,13 +116,13 @@ def _obstacle(message: _C.Message, row: int, sent: tables.TensorRow) -> str | No
         return "has no first dimension; save unsqueeze(0) of it"
     if sent.flags & (tables.CONJUGATE | tables.NEGATIVE):
         return "is a conjugate or negative view; save resolve_conj().resolve_neg() of it"
-    if 0 not in sent.sizes and not message.storage(sent.storage).blocks:
-        return "has no values in the file, as on the meta device or with weights='ref'"
-    if absent := {name.row for name in message.names() if name.digest}:
-        anchors = {each.anchor for each in message.flagged(False) if each.row == row}
-        if absent & {row, *anchors}:
-            return "has no values in the file, because of weights='ref'"
-    return None
+    return "has no values in the file, because of weights='ref'" if is_absent else None
+
+
+def _absent_rows(message: _C.Message) -> set[int]:
+    """The weights that were sent by reference, and the tensors in their memory."""
+    rows = {name.row for name in message.names() if name.digest}
+    return rows and rows | {each.row for each in message.flagged(False) if each.anchor in rows}
 
 
 class Store(Dataset[Any]):
@@ -165,13 +165,13 @@ class Store(Dataset[Any]):
         message = _C.Message(self._file, limits)
         checksums = message.locate(self._file.fileno(), start)
         self.has_graph |= message.capture_method is not None
-        entries = _entries_of(message)
+        entries, absent = _entries_of(message), _absent_rows(message)
         if start and entries.keys() != self.columns.keys():
             raise FormatError(f"it has the keys {list(entries)}, and not {list(self.columns)}")
         counts = {}
         for name, row in entries.items():
             sent = message.tensor(row)
-            if obstacle := _obstacle(message, row, sent):
+            if obstacle := _obstacle(sent, row in absent):
                 raise FormatError(f"{_title(name)} {obstacle}")
             row_size = torch.Size(sent.sizes[1:]).numel() * getattr(torch, sent.dtype).itemsize
             check_limit(limits, "tensor_bytes", row_size)

@@ -36,18 +36,23 @@ def children_of(module: Any) -> dict[str, nn.Module]:
     return children
 
 
-def named_layers(
-    model: nn.Module, *, remove_duplicate: bool = True
-) -> Iterator[tuple[str, nn.Module]]:
+def _walk(path: str, module: nn.Module, around: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    """A layer may refer to one that holds it, so the walk passes over those `around` it."""
+    yield path, module
+    for name, child in children_of(module).items():
+        if id(child) not in (inside := around | {id(module)}):
+            yield from _walk(f"{path}.{name}" if path else name, child, inside)
+
+
+def named_layers(model: nn.Module, *, remove_duplicate: bool = True) -> list[tuple[str, nn.Module]]:
     """As `model.named_modules`, with the Keras layers too."""
-    pending, seen = [("", model)], set()
-    while pending:
-        path, module = pending.pop()
-        if not (remove_duplicate and id(module) in seen):
-            seen.add(id(module))
-            yield path, module
-            children = reversed(children_of(module).items())
-            pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
+    found = list(model.named_modules(remove_duplicate=remove_duplicate))
+    if not any(is_keras_layer(module) for _, module in found):
+        return found
+    first: dict[object, tuple[str, nn.Module]] = {}
+    for path, module in _walk("", model, set()):
+        first.setdefault(id(module) if remove_duplicate else path, (path, module))
+    return list(first.values())
 
 
 def own_parameters(module: Any) -> dict[str, Any]:

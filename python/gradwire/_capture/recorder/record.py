@@ -24,7 +24,7 @@ class Record:
     def __init__(self, model: nn.Module | None, values: bool) -> None:
         self.model = model
         # The trace knows modules by their addresses, so none may go away while it listens.
-        self._named_modules = [] if model is None else list(named_layers(model))
+        self._named_modules = [] if model is None else named_layers(model)
         self.recorder = Recorder()
         self.recorder.module_trace = self.module_trace = ModuleTrace(self._named_modules, values)
         if model is not None:

@@ -74,6 +74,7 @@ class Specializer:
             raise GraphError("a stage is checked on real values, and meta tensors have none")
         # A stage can be unfrozen later, so it is made as if everything needed a gradient.
         self._thawed = True
+        self._fills_zeros = False
         self._random_states = random_states()
 
     def run_example(self, mode: Mode) -> ReferenceRun:
@@ -90,7 +91,10 @@ class Specializer:
 
     def trace_general(self, mode: Mode, run: ReferenceRun) -> ModePrograms:
         graph = self._trace(mode, self.example, run, repeats=2)
+        # A weight that starts at zero, as a gate's or an adapter's does, would hide its branch.
+        self._fills_zeros = True
         self._require_same_without_grad(mode, self._variant(graph, self.example))
+        self._fills_zeros = False
         return ModePrograms(run, graph, {})
 
     def _require_same_without_grad(self, mode: Mode, variant: Variant) -> None:
@@ -185,7 +189,9 @@ class Specializer:
         state = self.functional.copy_state(values=values)
         for name, slot in self.functional.slots.items():
             if slot.kind is SlotKind.PARAMETER:
-                self._thaw(state[name])
+                weight = self._thaw(state[name]).detach()
+                if self._fills_zeros and weight.is_floating_point() and not weight.any():
+                    weight.fill_(0.125)
         return state
 
     def require_same(self, actual: Outcome, run: ReferenceRun, mode: Mode) -> None:
