@@ -16,7 +16,7 @@ PACKAGE = Path(__file__).parent.parent / "python" / "gradwire"
 ORDER = {
     "gradwire": "errors limits _contract _C _torch _format _objects _replay _capture _messages "
     "_transport _links _sessions _remote_tensors _serving _offload "
-    "_stages _checkpoints _describe _plan _cli __main__ _pickled_names",
+    "_stages _checkpoints _describe _diff _plan _cli __main__ _pickled_names",
     "gradwire._capture": "node_table hooks modules recorder lifter",
 }
 

@@ -9,7 +9,7 @@
  *   program/    terms, programs and replay
  *   message/    the encoder and the reader
  *   modules/    which module made each op and node
- *   recorder/   logs a forward pass
+ *   recorder/   logs a forward pass, and a whole step
  *   lifter/     writes a backward graph, with or without a recorder's log
  *   remote/     queues the ops on remote tensors */
 #include "base/checked.h"
@@ -50,6 +50,7 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
         gw_column_init,
         gw_module_trace_init,
         gw_recorder_init,
+        gw_step_log_init,
         gw_lifter_init,
         gw_remote_init,
     };

@@ -35,6 +35,7 @@ from gradwire._contract import (
     RecorderCallbacks,
     Reduce,
     Signer,
+    StepCallbacks,
     StorageRow,
     TensorOnServer,
     TensorRow,
@@ -263,6 +264,7 @@ class Program:
     def run(self, parameters: Sequence[Any], /) -> Any: ...
     def run_until_failure(self, parameters: Sequence[Any], /) -> tuple[Any, BaseException | None]:
         """The outputs, with None for each that was not made, and the failed op's exception."""
+    def resolved_by(self, context: LoadCallbacks, /) -> Program: ...
     def __deepcopy__(self, memo: Any, /) -> Program: ...
 
 class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
@@ -280,6 +282,8 @@ class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
     ) -> None: ...
     @property
     def calls(self) -> list[ModuleCall]: ...
+    @property
+    def call(self) -> int: ...
     @property
     def shapes(self) -> list[ValueShape]: ...
     def enter(self, module: Any, args: Any, /) -> None: ...
@@ -300,10 +304,28 @@ class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
     def arguments(self, make: MakeTerm, /) -> list[list[Any]]:
         """Each op's terms, as a ListedOp has them."""
 
+class StepLog(StepCallbacks, metaclass=ABCMeta):
+    """Every op of a block, as one program. See csrc/binding/recorder/step_log.c."""
+
+    def __init__(self) -> None: ...
+    @property
+    def places(self) -> list[Any]: ...
+    @property
+    def problem(self) -> str | None: ...
+    def value_of(self, tensor: Tensor, /) -> int:
+        """Its latest value, or -1."""
+    def forget(self, value: int, tensor: Tensor, /) -> None:
+        """A write to the tensor changes this input. Unless the log knows the tensor as a view of
+        it, the input becomes a new one when it is next read."""
+    def stop(self) -> list[tuple[int, int, bool, bool]]:
+        """For each value, the fields of a `steps.ValueRow`."""
+    def to_program(self, resolver: OpResolver, /) -> Program: ...
+
 class Recorder:
     """A dispatch mode that logs ops. With `tracing`, it logs a function of some parameters."""
 
     module_trace: ModuleTrace | None
+    step_log: StepLog | None
     def __init__(self, callbacks: RecorderCallbacks, tracing: bool) -> None: ...
     @property
     def problem(self) -> BaseException | None:

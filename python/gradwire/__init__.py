@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gradwire._capture.recorder.record import Record, record
     from gradwire._checkpoints import load_checkpoint, save_checkpoint
     from gradwire._describe import Description, describe
+    from gradwire._diff import Diff, diff, replay
     from gradwire._links.link import Link, Ticket
     from gradwire._links.listener import Listener, connect, listen
     from gradwire._messages.collectors import leaves
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 # `open` is public too, but `from gradwire import *` must not replace the built-in one.
 __all__ = [
     "Description",
+    "Diff",
     "Error",
     "FormatError",
     "GraphError",
@@ -52,6 +54,7 @@ __all__ = [
     "backward",
     "connect",
     "describe",
+    "diff",
     "dumps",
     "dumps_grads",
     "leaves",
@@ -65,6 +68,7 @@ __all__ = [
     "plan",
     "record",
     "register",
+    "replay",
     "save",
     "save_checkpoint",
     "serve",
@@ -88,6 +92,7 @@ _EXPORTS = {
     "_checkpoints": ("load_checkpoint", "save_checkpoint"),
     "_messages.collectors": ("leaves",),
     "_describe": ("Description", "describe"),
+    "_diff": ("Diff", "diff", "replay"),
     "_links.link": ("Link", "Ticket"),
     "_links.listener": ("Listener", "connect", "listen"),
     "_serving.client.remote": ("Remote",),

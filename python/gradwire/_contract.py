@@ -338,6 +338,40 @@ class RecorderCallbacks(Protocol):
         """Whether a backward will run the present op again."""
 
 
+class StepTraits(NamedTuple):
+    name: str | None
+    """None for an op that is not logged."""
+    allocates: bool = False
+    """Its result is uninitialised."""
+    ignores_first: bool = False
+    """It does not compute with the values of its first argument."""
+    needs_preparing: bool = False
+    needs_keeping: bool = False
+
+
+class StepCallbacks(Protocol):
+    """What a subclass of `_C.StepLog` adds. An op's keywords are None if it has none."""
+
+    def traits_of(self, overload: Overload, /) -> StepTraits:
+        """Called once for each overload."""
+
+    def place(self) -> object:
+        """Where the op that is about to run stands, such as its module call and source line."""
+
+    def add_geometry(self, tensor: "Tensor", /) -> int:
+        """A number for all tensors with this one's dtype, sizes and strides."""
+
+    def add_input(self, tensor: "Tensor", value: int, /) -> None: ...
+
+    def prepare(self, overload: Overload, args: Any, kwargs: Any, /) -> "list[Tensor]":
+        """Called before an op that needs it. Returns the tensors that the op will write to."""
+
+    def keep(
+        self, overload: Overload, args: Any, kwargs: Any, results: list[Any], first: int, /
+    ) -> None:
+        """Called after an op that needs it. `first` is the value of its first result."""
+
+
 # The lifter.
 
 
@@ -510,6 +544,7 @@ class TorchModule(Protocol):
     CPU: "torch.device"
     DETACH: Overload
     Device: Any
+    Generator: Any
     LIBRARY_PATH: bytes
     Parameter: Any
     PythonNode: Any

@@ -348,6 +348,8 @@ int gw_module_trace_init(PyObject *module) {
     static PyMemberDef members[] = {
         {"calls", T_OBJECT_EX, offsetof(gw_module_trace, calls), READONLY,
          "The module calls, in the order in which they began."},
+        {"call", T_INT, offsetof(gw_module_trace, call), READONLY,
+         "The innermost call that is running, or NO_CALL."},
         {"shapes", T_OBJECT_EX, offsetof(gw_module_trace, shapes), READONLY,
          "The dtypes and sizes that its values have."},
         {0},

@@ -112,6 +112,13 @@ static PyObject *program_run_until_failure(PyObject *object, PyObject *inputs) {
     return gw_replay_until_failure(&self->program, self->functions, parameters, self->load_context);
 }
 
+static PyObject *program_resolved_by(PyObject *object, PyObject *load_context) {
+    PyObject *encoded = ((gw_program_object *)object)->bytes;
+    const gw_bytes bytes = {(const uint8_t *)PyBytes_AsString(encoded),
+                            (size_t)PyBytes_Size(encoded)};
+    return gw_program_from(bytes, load_context);
+}
+
 /* A program never changes, so a copy of its owner may share it. */
 static PyObject *program_deepcopy(PyObject *self, PyObject *Py_UNUSED(memo)) {
     return Py_NewRef(self);
@@ -136,6 +143,8 @@ int gw_program_init(PyObject *module) {
         {"run", program_run, METH_O, "Runs the ops on these parameters, and returns the outputs."},
         {"run_until_failure", program_run_until_failure, METH_O,
          "Returns the outputs that were made, and the exception of the op that failed or None."},
+        {"resolved_by", program_resolved_by, METH_O,
+         "Returns the same program, with the ops that another context finds for its names."},
         {"__deepcopy__", program_deepcopy, METH_O,
          "Returns the program itself, since it never changes."},
         {0},

@@ -22,6 +22,12 @@
     X(RecorderCallbacks, traits) \
     X(RecorderCallbacks, is_packing) \
     X(RecorderCallbacks, in_activation_checkpoint) \
+    X(StepCallbacks, traits_of) \
+    X(StepCallbacks, place) \
+    X(StepCallbacks, add_geometry) \
+    X(StepCallbacks, add_input) \
+    X(StepCallbacks, prepare) \
+    X(StepCallbacks, keep) \
     X(LifterCallbacks, node_types) \
     X(LifterCallbacks, check_hooks) \
     X(LifterCallbacks, hook_places) \
@@ -66,7 +72,7 @@
 #define GW_TORCH_OBJECTS(X) \
     X(AccumulateGrad) X(as_number) X(constant_named) X(CPU) X(DETACH) X(Device) X(exclude_key) \
     X(has_storage) X(lazy_storage_id) X(LIBRARY_PATH) X(Parameter) X(pop_mode) X(push_mode) \
-    X(PythonNode) X(sequence_number) X(set_frame_hook) X(Size) X(Tensor) X(VIEW_KEY)
+    X(PythonNode) X(sequence_number) X(set_frame_hook) X(Size) X(Tensor) X(VIEW_KEY) X(Generator)
 
 #define GW_STORAGES_MODULE "gradwire._format.storages"
 #define GW_STORAGE_FUNCTIONS(X) \
@@ -99,7 +105,7 @@
     X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) X(ValueShape) X(ModuleCall) \
     X(ModuleTraceOp) X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
     X(NodePlan) X(NodePlanItem) X(InnerNode) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) \
-    X(OpBatch)
+    X(OpBatch) X(StepTraits)
 
 #define GW_FIELDS_Limits(X) X(message_bytes) X(tensor_bytes) X(nesting) X(tensors) X(ops)
 #define GW_FIELDS_Header(X) X(size) X(is_signed) X(version)
@@ -126,6 +132,8 @@
 #define GW_FIELDS_NodeOrigin(X) X(tree) X(call)
 #define GW_FIELDS_OpTraits(X) X(function) X(name) X(flags) X(written) X(training) X(substitute)
 #define GW_FIELDS_SubstituteOp(X) X(name) X(args) X(kwargs) X(draws)
+#define GW_FIELDS_StepTraits(X) \
+    X(name) X(allocates) X(ignores_first) X(needs_preparing) X(needs_keeping)
 #define GW_FIELDS_BackwardTrace(X) X(program) X(constants)
 #define GW_FIELDS_NodeType(X) X(plan) X(raw_fields) X(find_inner)
 #define GW_FIELDS_InnerNode(X) X(node) X(plan)

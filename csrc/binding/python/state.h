@@ -103,6 +103,7 @@ typedef struct {
         PyTypeObject *message;
         PyTypeObject *module_trace;
         PyTypeObject *recorder;
+        PyTypeObject *step_log;
         PyTypeObject *operand;
         PyTypeObject *handle;
         PyTypeObject *op_queue;

@@ -121,6 +121,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *callbacks;    /* A RecorderCallbacks. */
     PyObject *module_trace; /* A ModuleTrace that hears of each op too, or NULL. */
+    PyObject *step_log;     /* The same for a StepLog. */
     bool tracing;           /* It records one node's backward, as a function of some parameters. */
     bool stopped;
     PyObject *problem; /* Why the log is invalid, or NULL. */

@@ -413,8 +413,8 @@ static int after_op(const call *op, PyObject *result) {
 }
 
 /* PyArg_ParseTuple would take twice as long. */
-static int unpack_call(PyObject *packed, PyObject **overload, PyObject **arguments,
-                       PyObject **keywords) {
+int gw_unpack_call(PyObject *packed, PyObject **overload, PyObject **arguments,
+                   PyObject **keywords) {
     PyObject *types = NULL;
     GW_REQUIRE(PyArg_UnpackTuple(packed, "__torch_dispatch__", 3, 4, overload, &types, arguments,
                                  keywords));
@@ -430,7 +430,7 @@ PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed) {
     call op = {.recorder = self};
     PyObject *overload = NULL;
     PyObject *arguments = NULL;
-    if (unpack_call(packed, &overload, &arguments, &op.keywords) < 0 ||
+    if (gw_unpack_call(packed, &overload, &arguments, &op.keywords) < 0 ||
         find_kind(self, overload, &op.kind) < 0) {
         return NULL;
     }

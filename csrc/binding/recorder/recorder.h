@@ -18,7 +18,9 @@
  *
  * The log holds its inputs, and a copy of one only once an op is about to overwrite it. It holds
  * no intermediate tensor and no node. The lifter reads the log's tables, which are in op_log.h,
- * and copies the ops that it needs through a gw_selection. */
+ * and copies the ops that it needs through a gw_selection.
+ *
+ * The recorder also passes each op to a step log, which step_log.c explains. */
 #ifndef GW_BINDING_RECORDER_RECORDER_H
 #define GW_BINDING_RECORDER_RECORDER_H
 
@@ -121,5 +123,6 @@ static inline gw_bytes gw_terms_of(const gw_recorder *recorder, const gw_logged_
 
 /* For module.c. */
 int gw_recorder_init(PyObject *module);
+int gw_step_log_init(PyObject *module);
 
 #endif

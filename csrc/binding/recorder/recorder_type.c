@@ -22,6 +22,7 @@ static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(object));
     Py_VISIT(self->callbacks);
     Py_VISIT(self->problem);
+    Py_VISIT(self->step_log);
     for (size_t i = 0; i < self->values.count; i++) {
         Py_VISIT(self->values.items[i].tensor);
     }
@@ -33,6 +34,7 @@ static int recorder_clear(PyObject *object) {
     self->stopped = true;
     gw_release_inputs(self);
     Py_CLEAR(self->problem);
+    Py_CLEAR(self->step_log);
     return 0;
 }
 
@@ -152,10 +154,16 @@ static PyObject *dispatch_with_module_trace(PyObject *object, PyObject *packed) 
     return gw_steal(&result);
 }
 
+static PyObject *dispatch_with_step_log(PyObject *object, PyObject *packed) {
+    GW_OWNED *log = Py_XNewRef(((gw_recorder *)object)->step_log);
+    return log == NULL ? dispatch_with_module_trace(object, packed)
+                       : gw_log_step_op(log, dispatch_with_module_trace, object, packed);
+}
+
 /* Inside a compiled function, torch would compile the Python that the recorder calls. */
 static PyObject *dispatch_uncompiled(PyObject *self, PyObject *packed) {
     GW_OWNED *hook = GW_CALL(gw_state.torch.set_frame_hook, Py_None);
-    GW_OWNED *result = hook == NULL ? NULL : dispatch_with_module_trace(self, packed);
+    GW_OWNED *result = hook == NULL ? NULL : dispatch_with_step_log(self, packed);
     if (hook == NULL || hook == Py_None) {
         return gw_steal(&result);
     }
@@ -188,6 +196,8 @@ int gw_recorder_init(PyObject *module) {
     static PyMemberDef members[] = {
         {"module_trace", T_OBJECT, offsetof(gw_recorder, module_trace), 0,
          "The module trace that hears of each op too, or None."},
+        {"step_log", T_OBJECT, offsetof(gw_recorder, step_log), 0,
+         "The step log that hears of each op too, or None."},
         {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY,
          "The exception that made the log unusable, or None."},
         {0},

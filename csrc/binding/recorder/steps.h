@@ -48,8 +48,17 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph);
 /* Runs and logs an op. `packed` holds the arguments of `__torch_dispatch__`. */
 PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed);
 
+/* Borrows the parts of `packed`. `keywords` stays as it is if there are none. */
+int gw_unpack_call(PyObject *packed, PyObject **overload, PyObject **arguments,
+                   PyObject **keywords);
+
 /* 1 if a tensor among `arguments` depends on a backward trace's parameters. */
 int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
+
+/* From step_log.c. */
+
+/* Returns `run(recorder, packed)`, and adds that op to the step log. */
+PyObject *gw_log_step_op(PyObject *log, binaryfunc run, PyObject *recorder, PyObject *packed);
 
 /* From backward_trace.c. */
 

@@ -35,6 +35,8 @@ COMMANDS = [
     "inspect",
     "verify",
     "graph",
+    "diff",
+    "replay",
     "convert",
 ]
 

@@ -1,5 +1,6 @@
 """What the commands that read a message, or take a path, share."""
 
+import argparse
 import io
 import os
 import stat
@@ -27,6 +28,14 @@ def key_from_environment() -> bytes | None:
     if key == b"":
         raise Error("GRADWIRE_KEY is empty: give it the key, or unset it to check no signature")
     return key
+
+
+def refuse_overwriting(
+    arguments: argparse.Namespace, output: Path | None, paths: list[str]
+) -> None:
+    if output is not None and output.exists():
+        if any(os.path.exists(path) and output.samefile(path) for path in paths):
+            arguments.usage_error("the output is the file itself")
 
 
 def checkpoint_folder(path: str) -> str | None:

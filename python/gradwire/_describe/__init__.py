@@ -21,13 +21,14 @@ from typing import Any
 
 from torch import nn
 
-from gradwire._capture.recorder.record import Record
+from gradwire._capture.recorder.record import Record, StoredRecord
 from gradwire._describe.description import Description
 from gradwire._describe.sources.example import example_of, read_call
 from gradwire._describe.sources.message import read_message
 from gradwire._describe.sources.nodes import read_nodes
 from gradwire._describe.sources.record import read_record
 from gradwire._describe.sources.stage import read_stages
+from gradwire._describe.sources.step import read_step
 from gradwire._format import files
 from gradwire._format.signing import Key
 from gradwire._objects.walking import tensors_in
@@ -68,6 +69,8 @@ def describe(
         return Description(read_call(source, example_of(example_args, example_kwargs), values))
     if values:
         raise TypeError("values=True is for a model and its example. Otherwise pass it to record")
+    if isinstance(source, StoredRecord):
+        return Description(read_step(source.step()))
     if isinstance(source, Record):
         return Description(read_record(source))
     if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):

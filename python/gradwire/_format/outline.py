@@ -87,20 +87,25 @@ def read_notes(message: _C.Message) -> Notes | None:
         allowed = _BYTES_ALLOWED + _BYTES_ALLOWED_FOR_AN_OP * op_count
         text = zlib.decompressobj().decompress(section[_NOTE], allowed)
         modules, calls, shapes, op_calls, results, op_results = json.loads(text)
-        outline = Outline(
-            [ModuleRow(*row) for row in modules],
-            [CallRow(*row) for row in calls],
-            [ValueShape(dtype, None if sizes is None else tuple(sizes)) for dtype, sizes in shapes],
-        )
-        notes = Notes(outline, op_calls, results, op_results)
-        _check_outline(outline)
+        notes = Notes(from_tables(modules, calls, shapes), op_calls, results, op_results)
         _check_ops(notes, op_count)
     except (RecursionError, TypeError, ValueError, zlib.error) as error:
         raise FormatError(f"malformed message: its notes cannot be read: {error}") from error
     return notes
 
 
-def _check_numbers(what: str, numbers: Iterable[Any], start: int, end: int) -> None:
+def from_tables(modules: Any, calls: Any, shapes: Any) -> Outline:
+    """Raises a TypeError or a ValueError if the tables are malformed."""
+    outline = Outline(
+        [ModuleRow(*row) for row in modules],
+        [CallRow(*row) for row in calls],
+        [ValueShape(dtype, None if sizes is None else tuple(sizes)) for dtype, sizes in shapes],
+    )
+    _check_outline(outline)
+    return outline
+
+
+def check_numbers(what: str, numbers: Iterable[Any], start: int, end: int) -> None:
     items = list(numbers)
     if items and not ({*map(type, items)} == {int} and start <= min(items) <= max(items) < end):
         raise ValueError(f"{what} is out of range")
@@ -111,12 +116,12 @@ def _check_outline(outline: Outline) -> None:
         raise ValueError("a module has the wrong fields")
     if any(type(dtype) is not str or len(sizes or ()) > 1024 for dtype, sizes in outline.shapes):
         raise ValueError("a shape has the wrong fields")
-    _check_numbers("a size", (n for _, sizes in outline.shapes for n in sizes or ()), 0, 1 << 63)
+    check_numbers("a size", (n for _, sizes in outline.shapes for n in sizes or ()), 0, 1 << 63)
     calls = outline.calls
-    _check_numbers("a call's module", (call.module for call in calls), 0, len(outline.modules))
-    _check_numbers("a call's number", (call.number for call in calls), 1, 1 << 63)
+    check_numbers("a call's module", (call.module for call in calls), 0, len(outline.modules))
+    check_numbers("a call's number", (call.number for call in calls), 1, 1 << 63)
     ports = (shape for call in calls for shape in (*call.inputs, *call.outputs))
-    _check_numbers("a call's shape", ports, 0, len(outline.shapes))
+    check_numbers("a call's shape", ports, 0, len(outline.shapes))
     depths = {NO_CALL: 0}
     for index, call in enumerate(calls):
         if type(call.parent) is not int or depths.get(call.parent, MAX_DEPTH) >= MAX_DEPTH:
@@ -130,6 +135,6 @@ def _check_ops(notes: Notes, op_count: int) -> None:
     if len(notes.op_calls) != op_count or len(notes.op_results) != op_count:
         raise ValueError("they are about another number of ops")
     shapes = (shape for result in notes.results for shape in result)
-    _check_numbers("a result's shape", shapes, -1, len(notes.outline.shapes))
-    _check_numbers("an op's call", notes.op_calls, NO_CALL, len(notes.outline.calls))
-    _check_numbers("an op's results", notes.op_results, NO_RESULTS, len(notes.results))
+    check_numbers("a result's shape", shapes, -1, len(notes.outline.shapes))
+    check_numbers("an op's call", notes.op_calls, NO_CALL, len(notes.outline.calls))
+    check_numbers("an op's results", notes.op_results, NO_RESULTS, len(notes.results))

@@ -42,9 +42,9 @@ class Outgoing(NamedTuple):
 
 def _check_options(record: object, weights: str, hooks: str, codec: str | None) -> None:
     if record is not None:
-        from gradwire._capture.recorder.record import Record
+        from gradwire._capture.recorder.record import Record, StoredRecord
 
-        if not isinstance(record, Record):
+        if not isinstance(record, Record) or isinstance(record, StoredRecord):
             raise TypeError(f"record must be what `with record() as ...` yields, not {record!r}")
     if weights not in ("embed", "ref"):
         raise ValueError(f'weights must be "embed" or "ref", not {weights!r}')

@@ -43,7 +43,7 @@ _BUILT_IN: list[Kind | Family] = [
 ]
 _by_name = {each.name: each for each in _BUILT_IN}
 # The public names whose modules add a kind. They are imported only if a message has that kind.
-_ADDED_BY = {"stage": "Stage"}
+_ADDED_BY = {"record": "Record", "stage": "Stage"}
 
 _SCALARS: dict[type, Callable[[Any], Any]] = {
     int: int.__int__,

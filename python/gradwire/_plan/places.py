@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradwire import _torch
 from gradwire._capture.modules.module_trace import shape_of
-from gradwire._capture.recorder.record import record
+from gradwire._capture.recorder.record import recording
 from gradwire._describe import analysis
 from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, value_with
 from gradwire._describe.sources.example import Example, leaving_no_trace
@@ -144,7 +144,7 @@ def survey(
     with_grad = training or not any(map(_is_inference, model.parameters()))
     with _torch.outside_inference(), torch.set_grad_enabled(with_grad), leaving_no_trace(model):
         example = _copy_of(example)
-        with record(model, values=codec is not None) as recorded:
+        with recording(model, values=codec is not None) as recorded:
             output = model(*example.args, **example.kwargs)
         if training and codecs.lossless_part(codec):
             _find_gradients(model, example, output)

@@ -10,7 +10,7 @@ import torch
 
 from gradwire import _C, _torch
 from gradwire._contract import ResolvedOp
-from gradwire._format import devices
+from gradwire._format import devices, steps
 from gradwire._objects import registry
 from gradwire._objects.kinds import class_name
 from gradwire._objects.subclasses import OnlyAPart
@@ -19,6 +19,20 @@ from gradwire.errors import Error, FormatError, GraphError, LimitError
 
 Place = torch.device | str | int
 MapLocation = Place | Mapping[Any, Place] | Callable[[torch.device], Place | None] | None
+
+
+def _refuse_step(*_: object, **__: object) -> None:
+    raise GraphError("a record's program runs only through gradwire.replay and gradwire.diff")
+
+
+class _StepResolver:
+    """Loading a record runs none of its ops, so they are looked up only when it is replayed."""
+
+    def resolve(self, names: list[str]) -> tuple[ResolvedOp, ...]:
+        return (ResolvedOp(_refuse_step, None),) * len(names)
+
+
+STEP_RESOLVER = _StepResolver()
 
 
 class LoadContext:
@@ -97,6 +111,11 @@ class LoadContext:
 
     def resolve(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         """Looks up all of a program's ops, and reports all that it may not or cannot run."""
+        if steps.INPUT_OP in names:
+            return STEP_RESOLVER.resolve(names)
+        return self.find_all(names)
+
+    def find_all(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         if refused := [name for name in names if not self._permits(name)]:
             raise GraphError(
                 f"the graph uses ops that are not allowed: {', '.join(map(repr, refused))}; "

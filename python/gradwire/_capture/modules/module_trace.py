@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -81,6 +81,10 @@ class ModuleTrace(_C.ModuleTrace):
         self.surroundings = Surroundings()
         self.given: dict[int, tuple[Any, ...]] = {}
         """For each value that the model was called with: its position or keyword, and its keys."""
+        self.latest_copies: dict[int, Tensor] = {}
+        """By the id of each result of the latest op: its copy, which the step log shares."""
+        self.on_return: Callable[[dict[str, Tensor], list[Tensor]], None] | None = None
+        """Gets the named arguments and the outputs of each call of the model itself."""
         self._outline: Outline | None = None
         detach = torch.ops.aten.detach.default
         members = [item for _, item in modules]
@@ -142,6 +146,27 @@ class ModuleTrace(_C.ModuleTrace):
         for value in values:
             if (path := paths.get(id(self.tensor(value)))) is not None:
                 self.given.setdefault(value, path)
+        if self.on_return is not None:
+            call = next(call for call in reversed(self.calls) if call.inputs is values)
+            names = self.input_names(values)
+            arguments: dict[str, Any] = {name: self.tensor(value) for value, name in names.items()}
+            outputs: list[Any] = list(map(self.tensor, call.outputs))
+            self.on_return(arguments, outputs)
+
+    def input_names(self, values: list[int] | None = None) -> dict[int, str]:
+        """What the model's forward calls each value that it was given, or each of these."""
+        given = {at: self.given[at] for at in values or self.given if at in self.given}
+        if not given:
+            return {}
+        count = max(
+            (place + 1 for place, *_ in given.values() if isinstance(place, int)), default=0
+        )
+        positional = forward_names(self.modules[0][1], count)
+        return {
+            value: (positional[place] if isinstance(place, int) else place)
+            + "".join(f"[{key!r}]" for key in keys)
+            for value, (place, *keys) in given.items()
+        }
 
     def _keep(self, value: int, line: Line | None) -> None:
         tensor = self.tensor(value)
@@ -158,6 +183,7 @@ class ModuleTrace(_C.ModuleTrace):
     def keep_results(self, overload: Any, argument: int, first: int, count: int) -> None:
         """Views of weights are left out, and so is memory that nothing has written to yet."""
         effect = _effect(overload)
+        self.latest_copies.clear()
         source = self.observations.get(argument)
         if effect == "detach" and source is not None:
             self.observations[first] = observations.Observation(source.activation, source.line)
@@ -165,6 +191,8 @@ class ModuleTrace(_C.ModuleTrace):
             line = _torch.user_line(self.surroundings.thread)
             for value in range(first, first + count):
                 self._keep(value, line)
+                if value in self.observations:
+                    self.latest_copies[id(self.tensor(value))] = self.observations[value].activation
 
     def watch_gradient(self, value: int, node: Any) -> None:
         tensor = self.tensor(value)

@@ -4,4 +4,7 @@ It is a dispatch mode written in C (csrc/binding/recorder). `op_traits` tells it
 overload, what the op does. `recorder` makes it a mode that torch accepts, and `record` is the
 public context manager. Whatever it cannot follow invalidates the log, and the lifter takes the
 graph. `private_writes` lets ops run again without changing their inputs.
+
+The mode also feeds a `step_log`, which has the block's forward, backward and update as one program
+for `replay` and `diff`. `step_inputs` keeps that program's inputs as they were.
 """

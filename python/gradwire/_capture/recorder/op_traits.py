@@ -11,6 +11,7 @@ from gradwire import _C, _torch
 from gradwire._capture.node_table import saves_result
 from gradwire._contract import OpTraits, Substitute, SubstituteOp
 from gradwire._format import masks
+from gradwire._objects.walking import tensors_in
 from gradwire._replay.ops import UNINITIALISED, is_allowed, quickest_call
 from gradwire._torch import activation_checkpoints, redispatching
 from gradwire.errors import GraphError
@@ -51,6 +52,30 @@ def written_arguments(overload: Any) -> dict[int, str]:
         for position, argument in enumerate(_torch.schema_of(overload).arguments)
         if argument.name in undeclared or (argument.alias_info and argument.alias_info.is_write)
     }
+
+
+def written_tensors(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that one call of an op writes to."""
+    written = written_arguments(overload)
+    if (
+        _STATISTICS[0] in written.values()
+        and _argument(overload, args, kwargs, "training") is False
+    ):
+        return []
+    found = [args[at] if at < len(args) else kwargs.get(name) for at, name in written.items()]
+    return list(tensors_in(found))
+
+
+@cache
+def returns_views(overload: Any) -> bool:
+    """Whether an op's results may lie in the memory of its first argument, which it leaves alone."""
+    aliases = any(result.alias_info for result in _torch.schema_of(overload).returns)
+    return overload.name() == "aten::_unsafe_view" or (aliases and not written_arguments(overload))
+
+
+def reads_data(overload: Any) -> bool:
+    """Whether an op gives Python, or a shape, the values of its arguments."""
+    return bool(_DATA_TAGS.intersection(overload.tags))
 
 
 def _argument(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
@@ -151,7 +176,7 @@ def _writes_only_out(overload: Any) -> bool:
     return overload.namespace == "aten" and described == [("out", True, "Tensor")]
 
 
-def _filling_flags(overload: Any, is_view: bool) -> int:
+def filling_flags(overload: Any, is_view: bool) -> int:
     arguments = _torch.schema_of(overload).arguments
     draws_in_place = torch.Tag.nondeterministic_seeded in overload.tags and (
         0 in written_arguments(overload)
@@ -189,7 +214,7 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
     is_view = not written and any(result.alias_info for result in schema.returns)
     is_simple = overload.namespace == "aten" and (is_view or torch.Tag.pointwise in overload.tags)
     function = quickest_call(overload) if is_simple else partial(redispatching.run, overload)
-    flags = _C.TRAIT_READS_DATA if _DATA_TAGS.intersection(overload.tags) else 0
+    flags = _C.TRAIT_READS_DATA if reads_data(overload) else 0
     flags |= _C.TRAIT_SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
     # Collectives write to their arguments without saying so.
     changes = bool(written) or schema.name.endswith("_")
@@ -205,7 +230,7 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
         return OpTraits(function, name, flags)
     flags |= (_C.TRAIT_VIEW if is_view else 0) | (_C.TRAIT_DETACH if name == "aten::detach" else 0)
     flags |= _C.TRAIT_SAVES_RESULT if saves_result(name) else 0
-    flags |= 0 if tracing else _filling_flags(overload, is_view)
+    flags |= 0 if tracing else filling_flags(overload, is_view)
     flags |= _C.TRAIT_LOOKS_UP if _LOOKUPS.fullmatch(schema.name) else 0
     flags |= _C.TRAIT_MASKS if _MASKS.fullmatch(schema.name) else 0
     flags |= _C.TRAIT_MIXES if _MIXES.fullmatch(schema.name) else 0

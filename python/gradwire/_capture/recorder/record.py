@@ -1,27 +1,33 @@
-"""`record`: notes a forward pass, so that a message can hold its ops and not its saved tensors."""
+"""`record`: notes the ops of a block, to be sent in place of saved tensors, or saved as a step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
+from gradwire import _torch
 from gradwire._capture.modules import origins
 from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.recorder import compiling
 from gradwire._capture.recorder.recorder import Recorder
+from gradwire._capture.recorder.step_log import StepLog, geometry_of
+from gradwire._format import steps
+from gradwire._objects import registry
 from gradwire._objects.keras import named_layers
+from gradwire._objects.kinds import Kind
 from gradwire._torch import activation_checkpoints
 
 
 class Record:
-    """The ops of a forward pass, for `dumps(record=...)` and `describe`.
+    """The ops of a block, for `dumps(record=...)`, `describe`, `replay` and `diff`.
 
-    It holds the pass's inputs and random draws. Only with `values=True` does it hold any of its
-    intermediate results.
+    It holds the block's inputs and random draws. Only with `values=True` does it hold its
+    intermediate results. It can be saved and sent like any other object.
     """
 
-    def __init__(self, model: nn.Module | None, values: bool) -> None:
+    def __init__(self, model: nn.Module | None, values: bool, keeps_step: bool = True) -> None:
         self.model = model
         # The trace knows modules by their addresses, so none may go away while it listens.
         self._named_modules = [] if model is None else named_layers(model)
@@ -29,6 +35,16 @@ class Record:
         self.recorder.module_trace = self.module_trace = ModuleTrace(self._named_modules, values)
         if model is not None:
             origins.remember(model, self.module_trace)
+        self.step_log = StepLog(self.module_trace, values) if keeps_step else None
+        if self.step_log is not None:
+            self.recorder.step_log = self.step_log
+            self.module_trace.on_return = self.step_log.note_return
+
+    def step(self) -> steps.Step:
+        """All of the block as one program. This is internal, as a step's layout is."""
+        assert self.step_log is not None
+        with _torch.unobserved():
+            return self.step_log.to_step()
 
     def _note_assignment(self, _: nn.Module, name: str, __: object) -> None:
         if activation_checkpoints.pending_recomputation() is not None:
@@ -37,20 +53,60 @@ class Record:
             )
 
 
-@contextmanager
-def record(model: nn.Module | None = None, *, values: bool = False) -> Iterator[Record]:
-    """Records the ops that this thread runs inside the `with` block.
+class StoredRecord(Record):
+    """A record that was loaded or replayed. It has a step, and no model or graph."""
 
-    Args:
-        model: Notes which of its modules ran each op, for `module_of` and `describe`.
-        values: Keeps a copy of each activation, and of its gradient, for `describe`.
-    """
-    if model is not None and not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    result = Record(model, values)
+    def __init__(self, step: steps.Step) -> None:
+        self.model = None
+        self._step = step
+
+    def step(self) -> steps.Step:
+        return self._step
+
+
+def _load(_: object, payload: Any) -> Record:
+    step = steps.from_payload(payload)
+    for value, item in step.stored.items():
+        geometry = step.geometry_of(value)
+        if isinstance(item, Tensor):
+            fits = geometry is not None and geometry_of(item)[:2] == geometry[:2]
+            step.stored[value] = item.detach()
+        else:
+            fits = geometry is None and isinstance(item, int | float | complex)
+        if not fits:
+            raise ValueError("a stored value has another shape or dtype than its table says")
+    return StoredRecord(step)
+
+
+registry.add_kind(Record, Kind(steps.KIND, lambda item: (None, item.step().to_payload()), _load))
+
+
+@contextmanager
+def recording(model: nn.Module | None, values: bool, keeps_step: bool = False) -> Iterator[Record]:
+    """`record`. Without `keeps_step`, the result is only for `describe` and `dumps(record=...)`."""
+    result = Record(model, values, keeps_step)
     assignments = register_module_buffer_registration_hook(result._note_assignment)
     try:
         with assignments, compiling.eagerly, result.module_trace.listening(), result.recorder:
             yield result
     finally:
         result.recorder.stop()
+        # Nodes keep the trace alive, and must not keep the step's tensors.
+        result.module_trace.on_return = None
+        result.module_trace.latest_copies.clear()
+        if result.step_log is not None:
+            result.step_log.finish(model)
+
+
+def record(
+    model: nn.Module | None = None, *, values: bool = False
+) -> AbstractContextManager[Record]:
+    """Records the ops that this thread runs inside the `with` block, with those of any backward.
+
+    Args:
+        model: Notes which of its modules ran each op, for `module_of`, `describe` and `diff`.
+        values: Keeps a copy of each op's results, and of each activation's gradient.
+    """
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    return recording(model, values, keeps_step=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradwire import _torch
 from gradwire._capture.modules.surroundings import is_finite
-from gradwire._capture.recorder.record import record
+from gradwire._capture.recorder.record import recording
 from gradwire._describe.network import Network
 from gradwire._describe.sources.record import read_record
 from gradwire._objects.randomness import random_states, restore_random_states
@@ -69,7 +69,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 def read_call(model: nn.Module, example: Example, values: bool) -> Network:
     with leaving_no_trace(model):
-        with record(model, values=values) as recorded:
+        with recording(model, values) as recorded:
             output = model(*example.args, **example.kwargs)
         network = read_record(recorded)
     if not values and not all(map(is_finite, tensors_in(output))):

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from gradwire import _torch
-from gradwire._capture.modules.module_trace import ModuleTrace, shape_of
+from gradwire._capture.modules.module_trace import shape_of
 from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.surroundings import Surroundings, is_finite
 from gradwire._describe.network import BUFFER, INPUT, LOSS, PARAMETER, Network, Value, value_with
 from gradwire._messages import collectors
 from gradwire._objects.keras import named_layers, own_parameters
-from gradwire._objects.signatures import forward_names
 
 
 class Leaves:
@@ -74,21 +73,6 @@ class Leaves:
             value = value_with(shape_of(loss.activation), LOSS)
             value.activation, value.line = loss
             network.add_value(value)
-
-
-def input_names(trace: ModuleTrace) -> dict[int, str]:
-    """What the model's forward calls each value that it was given."""
-    if not trace.given:
-        return {}
-    count = max(
-        (place + 1 for place, *_ in trace.given.values() if isinstance(place, int)), default=0
-    )
-    positional = forward_names(trace.modules[0][1], count)
-    return {
-        value: (positional[place] if isinstance(place, int) else place)
-        + "".join(f"[{key!r}]" for key in keys)
-        for value, (place, *keys) in trace.given.items()
-    }
 
 
 def observe(value: Value, observation: Observation | None) -> Value:

@@ -13,7 +13,8 @@ from gradwire._describe.sources.arguments import (
     short_name,
     terms_in,
 )
-from gradwire._format import tables
+from gradwire._describe.sources.step import read_step
+from gradwire._format import steps, tables
 from gradwire._format.inspection import listings
 from gradwire._format.inspection.listings import Term
 from gradwire._format.outline import NO_CALL, NO_RESULTS, Notes, read_notes
@@ -169,6 +170,8 @@ def _read_object(message: _C.Message, network: Network) -> None:
 
 def read_message(message: _C.Message) -> Network:
     network = Network("message")
+    for step in steps.listed_in(listings.object_of(message)):
+        return read_step(step)
     try:
         (_read_object if message.capture_method is None else _read_graph)(message, network)
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -15,7 +15,7 @@ from gradwire._capture.modules.observations import observations_of, surroundings
 from gradwire._capture.modules.settings import settings_of
 from gradwire._describe.network import PARAMETER, Network, Op, Value
 from gradwire._describe.sources.arguments import short_name
-from gradwire._describe.sources.live import Leaves, input_names, observe
+from gradwire._describe.sources.live import Leaves, observe
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.outline import NO_CALL
 from gradwire._objects.keras import named_layers, own_parameters
@@ -82,7 +82,7 @@ class _Reader:
         self._input_names = {
             id(trace.tensor(value)): name
             for trace in traces
-            for value, name in input_names(trace).items()
+            for value, name in trace.input_names().items()
         }
         self._outputs: dict[Any, list[Value]] = {}
         self._leaves: dict[int, tuple[Value, Tensor]] = {}

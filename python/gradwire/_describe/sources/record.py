@@ -9,7 +9,7 @@ from gradwire._contract import ModuleTraceOp
 from gradwire._describe.flops import flops_of
 from gradwire._describe.network import INPUT, PARAMETER, Network, Op, Value, value_with
 from gradwire._describe.sources.arguments import flattened, names_in, part_arguments, short_name
-from gradwire._describe.sources.live import Leaves, input_names, observe
+from gradwire._describe.sources.live import Leaves, observe
 from gradwire._format.inspection.listings import Term
 
 # Autograd and some kernels run these for their own ends. They count only if their result is used.
@@ -45,7 +45,7 @@ class _Reader:
             [] if record.model is None else [record.model],
             [self._trace.surroundings] if self._trace.observations else [],
         )
-        self._input_names = input_names(self._trace)
+        self._input_names = self._trace.input_names()
         self._shapes = self._trace.value_shapes()
         self._by_index: dict[int, Value] = {}
         self._memories: dict[Value, Value] = {}

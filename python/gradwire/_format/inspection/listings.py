@@ -44,9 +44,9 @@ def _step_into(path: str, key: Any) -> str:
 
 
 def walk(obj: Any, path: str = "obj") -> Iterator[tuple[str, Term]]:
-    """The tensors, programs and stages in a message's object, each with the way to it."""
+    """The tensors, programs, stages and records in a message's object, each with the way to it."""
     if isinstance(obj, Term):
-        if obj.kind != "object" or is_stage(obj):
+        if obj.kind != "object" or obj.details.kind in ("stage", "record"):
             yield path, obj
         if obj.kind == "object":
             yield from walk(contents_of(obj), path)

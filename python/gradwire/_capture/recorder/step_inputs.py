@@ -1,0 +1,97 @@
+"""Keeps the inputs of a step as they were when it first read them.
+
+Weights are large, so an input is only referred to, with a checksum, until something is about to
+change it. It is copied then, and the checksum shows whether a change came unannounced.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _C, _torch
+from gradwire._capture.modules.surroundings import copy_of
+from gradwire._format import steps, storages
+from gradwire.errors import GraphError
+
+
+def _checksum(tensor: Tensor) -> object:
+    if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
+        return _C.checksum_of(tensor)
+    with _torch.unobserved():
+        # The version is left out: a write that leaves the values as they were does no harm.
+        return storages.fingerprint(tensor)[::2]
+
+
+def _span(tensor: Tensor) -> range:
+    """Its bytes in its storage, from the first to the last."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset())
+    return range(start * tensor.itemsize, (start + reach + 1) * tensor.itemsize)
+
+
+@dataclass(slots=True)
+class Input:
+    value: int
+    tensor: Tensor
+    """The user's memory until `is_copy`."""
+    checksum: object
+    span: range
+    is_copy: bool = False
+    has_changed: bool = False
+
+    def check(self) -> None:
+        self.has_changed |= not self.is_copy and _checksum(self.tensor) != self.checksum
+
+    def copy(self) -> None:
+        self.check()
+        if not (self.is_copy or self.has_changed):
+            self.tensor, self.is_copy = copy_of(self.tensor), True
+
+
+class StepInputs:
+    def __init__(self) -> None:
+        self.all: list[Input] = []
+        self.roles: dict[int, tuple[str, str | None]] = {}
+        self._by_storage: dict[int | None, list[Input]] = {}
+        self._storages: list[Tensor] = []  # They are held so that their ids are not reused.
+
+    def add(self, tensor: Tensor, value: int) -> None:
+        self.roles[value] = steps.PARAMETER if type(tensor) is nn.Parameter else steps.INPUT, None
+        with _torch.unobserved():
+            # An alias holds no graph, and stays as it is if `.data` is assigned to.
+            alias = tensor.detach()
+        span = _span(alias) if alias.layout == torch.strided else range(1)
+        self.all.append(item := Input(value, alias, _checksum(alias), span))
+        self._by_storage.setdefault(_torch.storage_id(alias), []).append(item)
+        self._storages.append(alias)
+
+    def in_storage_of(self, tensor: Tensor) -> list[Input]:
+        """All sparse tensors count as one storage."""
+        return self._by_storage.get(_torch.storage_id(tensor), [])
+
+    def before_write(self, tensor: Tensor) -> list[Input]:
+        """Copies the inputs that a write to this tensor will change, and returns them."""
+        found = self.in_storage_of(tensor)
+        if len(found) > 1 and tensor.layout == torch.strided:
+            span = _span(tensor)
+            found = [i for i in found if i.span.start < span.stop and span.start < i.span.stop]
+        for item in found:
+            item.copy()
+        return found
+
+    def stop(self) -> None:
+        self._by_storage, self._storages = {}, []
+
+    def tensors(self) -> dict[int, Tensor]:
+        for item in self.all:
+            item.check()
+            if item.has_changed:
+                role, name = self.roles[item.value]
+                raise GraphError(
+                    f"the {role} {name or f'of shape {list(item.tensor.shape)}'} has been changed "
+                    "since the record read it, and the record has no copy. Save the record before "
+                    "that change, or record with values=True. Inside the block, change tensors "
+                    "with torch's ops, and not through NumPy"
+                )
+        return {item.value: item.tensor for item in self.all}

@@ -1,0 +1,310 @@
+"""The step log of a record. It is C (csrc/binding/recorder/step_log.c), with these callbacks."""
+
+import threading
+import weakref
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradwire import _C, _torch
+from gradwire._capture.modules.module_trace import ModuleTrace
+from gradwire._capture.modules.surroundings import copy_of
+from gradwire._capture.recorder import op_traits
+from gradwire._capture.recorder.step_inputs import StepInputs
+from gradwire._contract import StepTraits
+from gradwire._format import steps
+from gradwire._format.outline import NO_CALL, Outline
+from gradwire._format.steps import BACKWARD, FORWARD, NONE, PARAMETER, UPDATE, Geometry, Place, Step
+from gradwire._objects.walking import tensors_in
+from gradwire._replay.context import STEP_RESOLVER
+from gradwire.errors import GraphError
+
+# These choose indices by comparing numbers, so rounding can change their choice.
+_CHOOSING = {"argmax", "argmin", "argsort", "kthvalue", "max", "min", "sort", "topk"}
+_STRIDING = ("aten::as_strided", "aten::_reshape_alias")
+_SMALL_BYTES = 1 << 20
+
+_waiting: "weakref.WeakSet[StepLog]" = weakref.WeakSet()
+"""The logs that are open, or that refer to weights which an optimizer may yet change."""
+
+
+@cache
+def _hook_optimizers() -> None:
+    """The hooks are never removed, since torch fails if that happens during a step."""
+
+    def before(optimizer: Optimizer, *_: object) -> None:
+        for log in list(_waiting):
+            log.before_step(optimizer)
+
+    def after(*_: object) -> None:
+        for log in list(_waiting):
+            log.stepping.discard(threading.get_ident())
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
+@cache
+def _chooses(overload: Any) -> bool:
+    name = _torch.schema_of(overload).name.removeprefix("aten::")
+    return name in _CHOOSING or op_traits.reads_data(overload)
+
+
+@cache
+def _traits(overload: Any, keeps_values: bool) -> StepTraits:
+    name, schema = overload.name(), _torch.schema_of(overload)
+    if schema is None or overload.namespace in ("c10d", "_c10d_functional"):
+        raise GraphError(f"it runs {name}, which cannot be replayed")
+    writes = bool(op_traits.written_arguments(overload)) and name != "aten::record_stream"
+    has_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+    if not (writes or has_tensors or _chooses(overload)):
+        return StepTraits(None)
+    flags = op_traits.filling_flags(overload, op_traits.returns_views(overload))
+    draws = torch.Tag.nondeterministic_seeded in overload.tags
+    return StepTraits(
+        name,
+        allocates=bool(flags & _C.TRAIT_ALLOCATES),
+        ignores_first=bool(flags & _C.TRAIT_IGNORES_VALUES),
+        needs_preparing=writes or name.startswith(_STRIDING),
+        needs_keeping=keeps_values or draws or _chooses(overload),
+    )
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Geometry(dtype, tuple(tensor.shape), strides, tensor.device.type)
+
+
+def uses_tf32() -> bool:
+    backends = torch.backends
+    settings = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv  # type: ignore[attr-defined]
+    return any(each.fp32_precision in ("tf32", "bf16") for each in settings)
+
+
+class StepLog(_C.StepLog):
+    def __init__(self, trace: ModuleTrace, keeps_values: bool) -> None:
+        super().__init__()
+        self.stepping: set[int] = set()
+        """The threads that are in an optimizer's step."""
+        self._trace = trace
+        self._outline: Outline | None = None
+        self._call: Callable[[], int] = partial(getattr, trace, "call")
+        self._keeps_values = keeps_values
+        self._thread = threading.get_ident()
+        self._first_sequence = _torch.sequence_number()
+        self._uses_tf32 = uses_tf32()
+        self._inputs = StepInputs()
+        self._roles: dict[int, tuple[str, str | None]] = {}
+        self._stored: dict[int, Any] = {}
+        self._geometries: dict[Geometry, int] = {}
+        self._names: list[tuple[int, str, str]] = []
+        self._outputs: list[int] = []
+        self._optimizers: dict[Optimizer, None] = {}
+        self._rows: list[tuple[int, int, bool, bool]] | None = None
+        self._has_backward = False
+        _hook_optimizers()
+        _waiting.add(self)
+
+    def follow_outline(self, outline: Outline, call: Callable[[], int]) -> None:
+        """For ops that no module runs here, but whose calls a message has noted."""
+        self._outline, self._call = outline, call
+
+    def traits_of(self, overload: Any) -> StepTraits:
+        return _traits(overload, self._keeps_values)
+
+    def place(self) -> tuple[str, int, Any, int, int, int]:
+        """The phase, the call, the line, autograd's next sequence number and, in a backward, the
+        sequence number of the node or the value of the leaf whose gradient it accumulates."""
+        phase, sequence, leaf = FORWARD, NONE, NONE
+        thread = threading.get_ident()
+        if _torch.current_task() >= 0:
+            phase, node, self._has_backward = BACKWARD, _torch.current_node(), True
+            if isinstance(node, _torch.AccumulateGrad):
+                leaf = self.value_of(node.variable)
+            elif node is not None:
+                _C.free_in_steps(node)
+                sequence = _torch.sequence_of(node)
+        elif thread in self.stepping and not torch.is_grad_enabled():
+            phase = UPDATE
+        # Each thread numbers its own nodes.
+        following = _torch.sequence_number() if thread == self._thread else 0
+        return phase, self._call(), _torch.user_line(thread), following, sequence, leaf
+
+    def add_geometry(self, tensor: Tensor) -> int:
+        return self._geometries.setdefault(geometry_of(tensor), len(self._geometries))
+
+    def add_input(self, tensor: Tensor, value: int) -> None:
+        self._inputs.add(tensor, value)
+
+    def prepare(self, overload: Any, args: Any, kwargs: Any) -> list[Tensor]:
+        if overload.name().startswith(_STRIDING):
+            for item in self._inputs.in_storage_of(args[0]):
+                if item.span != range(item.tensor.nbytes):
+                    raise GraphError(f"it runs {overload.name()} on a part of a larger input")
+        written = op_traits.written_tensors(overload, args, kwargs or {})
+        for tensor in written:
+            for item in self._inputs.before_write(tensor):
+                self.forget(item.value, tensor)
+        return written
+
+    def _store(self, value: int, result: Any, role: str | None = None) -> None:
+        if isinstance(result, Tensor) and value not in self._stored:
+            copy = self._trace.latest_copies.get(id(result))
+            self._stored[value] = copy_of(result) if copy is None else copy
+        elif isinstance(result, int | float | complex):
+            self._stored[value] = result
+        if role is not None and result is not None:
+            self._roles.setdefault(value, (role, None))
+
+    def keep(self, overload: Any, args: Any, kwargs: Any, results: list[Any], first: int) -> None:
+        numbered = list(enumerate(results, first))
+        if torch.Tag.nondeterministic_seeded in overload.tags:
+            if not op_traits.draws_nothing(overload, args, kwargs or {}):
+                # Dropout's first result is computed again from its second, the mask.
+                for value, result in numbered[overload.name() == "aten::native_dropout" :]:
+                    self._store(value, result, steps.DRAW)
+        elif _chooses(overload):
+            for value, result in numbered:
+                if not isinstance(result, Tensor) or result.dtype == torch.int64:
+                    self._store(value, result, steps.CHOICE)
+            for mask in tensors_in(args[1:]):
+                if mask.dtype == torch.bool and self.value_of(mask) not in self._inputs.roles:
+                    self._store(self.value_of(mask), mask, steps.CHOICE)
+        if self._keeps_values and not self.traits_of(overload).allocates:
+            # Some ops only may return a view, such as `reshape` under inference_mode.
+            viewed = _torch.storage_id(args[0]) if op_traits.returns_views(overload) else None
+            for value, result in numbered:
+                if viewed is None or _torch.storage_id(result) != viewed:
+                    self._store(value, result)
+        self._trace.latest_copies.clear()
+
+    def name(self, role: str, named: Iterable[tuple[str, Any]]) -> None:
+        found = ((self.value_of(item), role, name) for name, item in named)
+        self._names += [row for row in found if row[0] != NONE]
+
+    def note_return(self, arguments: dict[str, Tensor], outputs: list[Tensor]) -> None:
+        """A call of the model itself has ended."""
+        self.name(steps.INPUT, arguments.items())
+        self._outputs += [value for value in map(self.value_of, outputs) if value != NONE]
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self._rows is None:
+            self.stepping.add(threading.get_ident())
+            self._optimizers[optimizer] = None
+            return
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        changed = {_torch.storage_id(weight) for weight in weights if type(weight) is nn.Parameter}
+        for item in self._inputs.all:
+            if _torch.storage_id(item.tensor) in changed:
+                item.copy()
+
+    def skip_later_steps(self) -> None:
+        """A record that was sent as a graph is not worth a copy of the weights at each step."""
+        if self._rows is not None:
+            _waiting.discard(self)
+
+    def finish(self, model: nn.Module | None) -> None:
+        """Ends the log. A whole step is meant to be kept, so its inputs are copied now."""
+        self._rows = self.stop()
+        self._inputs.stop()
+        optimizers, self._optimizers = self._optimizers, {}
+        if self.problem is not None:
+            self._inputs, self._stored = StepInputs(), {}
+            return
+        if model is not None:
+            self._name_weights(model, optimizers)
+        for item in self._inputs.all:
+            is_small = item.tensor.numel() * item.tensor.itemsize <= _SMALL_BYTES
+            is_weight = self._inputs.roles[item.value][0] == PARAMETER
+            if self._has_backward or self._keeps_values or (is_small and not is_weight):
+                item.copy()
+
+    def _name_weights(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        weights = list(model.named_parameters())
+        self.name(PARAMETER, weights)
+        self.name(steps.BUFFER, model.named_buffers())
+        self.name(steps.STATE, ((f"{name}.grad", w.grad) for name, w in weights if w.is_leaf))
+        for optimizer in optimizers:
+            for name, weight in weights:
+                state = optimizer.state.get(weight, {})
+                self.name(steps.STATE, ((f"{name}.{key}", item) for key, item in state.items()))
+
+    def to_step(self) -> Step:
+        if self._rows is None:
+            raise GraphError("the record is still open: use it after its `with` block")
+        if self.problem is not None:
+            raise GraphError(f"this record cannot be saved or replayed: {self.problem}")
+        values = list(map(steps.ValueRow._make, self._rows))
+        roles = self._inputs.roles
+        named = {values[value].memory: (role, name) for value, role, name in reversed(self._names)}
+        roles |= {value: named[value] for value in named.keys() & roles.keys()}
+        step = Step(
+            program=self.to_program(STEP_RESOLVER),
+            geometries=list(self._geometries),
+            values=values,
+            places=[],
+            lines=[],
+            outline=self._outline or self._trace.outline(),
+            roles=self._roles | roles,
+            outputs=self._outputs,
+            stored=self._stored | self._inputs.tensors(),
+            has_values=self._keeps_values,
+            uses_tf32=self._uses_tf32,
+            torch_version=str(torch.__version__),
+        )
+        _place_ops(step, self.places, self._first_sequence)
+        _find_updates_and_constants(step)
+        return step
+
+
+def _place_ops(step: Step, noted: list[Any], first_sequence: int) -> None:
+    """Gives each backward op the module call and the line of the op that made its node."""
+    # A node was made by the first op after which its sequence number had been used.
+    following = list(accumulate((row[3] for row in noted), max))
+    lines: dict[Any, int] = {}
+    for _, group in groupby(noted, lambda row: row[0]):
+        rows = list(group)
+        # Any line but that of `loss.backward()` is in a hook or a custom Function.
+        usual = Counter(row[2] for row in rows).most_common(1)[0][0]
+        for phase, call, source, _, sequence, leaf in rows:
+            line = NONE if source is None else lines.setdefault(source, len(lines))
+            origin = NONE if leaf == NONE else step.producers[step.values[leaf].memory].number
+            if sequence >= first_sequence:
+                origin = bisect_right(following, sequence)
+                while origin < len(step.places) and step.ops[origin].name.startswith("gw::"):
+                    origin += 1
+            # Inside a module's call, an activation checkpoint is running its forward again.
+            if call != NO_CALL or not 0 <= origin < len(step.places):
+                origin = NONE
+            else:
+                call = step.places[origin].call
+                line = step.places[origin].line if source in (usual, None) else line
+            step.places.append(Place(phase, call, origin, line))
+    step.lines = list(lines)
+
+
+def _find_updates_and_constants(step: Step) -> None:
+    """An update need not be an optimizer's: it is whatever uses gradients or writes to weights."""
+    gradients = {value for value in step.roles if step.role_of(value) == steps.STATE}
+    for op, place in zip(step.ops, step.places, strict=True):
+        in_weights = {v for v in op.results if step.role_of(step.values[v].memory) == PARAMETER}
+        writes_weight = any(step.values[value].is_written for value in in_weights)
+        is_update = writes_weight or not gradients.isdisjoint(op.operands)
+        if is_update and (place.phase, place.call) == (FORWARD, NO_CALL):
+            step.places[op.number] = place._replace(phase=UPDATE)
+        if step.places[op.number].phase != FORWARD and op.name != steps.INPUT_OP:
+            gradients.update(set(op.results) - in_weights)
+        if op.name == "aten::lift_fresh" and step.roles.get(op.operands[0]) == (steps.INPUT, None):
+            step.roles[op.operands[0]] = steps.CONSTANT, None

@@ -1,0 +1,49 @@
+"""Run a recorded step again, and print its findings, such as the first NaN.
+
+A record is a program, so replay only files from a sender that you trust. If GRADWIRE_KEY is set,
+the file must be signed with it, and the output is signed too.
+"""
+
+import argparse
+from pathlib import Path
+
+from gradwire._cli.diff import add_allow, source_of
+from gradwire._cli.reading import key_from_environment, refuse_overwriting
+from gradwire._format.inspection.text import count_text, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a file with a record, or - for standard input")
+    parser.add_argument("--device", help="where to run (default: where it was recorded)")
+    parser.add_argument(
+        "--dtype",
+        choices=("float64", "float32", "bfloat16", "float16"),
+        help="takes the place of every floating-point type",
+    )
+    parser.add_argument("-o", "--output", type=Path, help="save the replay, with its values")
+    add_allow(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    refuse_overwriting(arguments, arguments.output, [arguments.file])
+    import torch
+
+    import gradwire as gw
+
+    key = key_from_environment()
+    record = gw.replay(
+        source_of(arguments.file),
+        device=arguments.device,
+        dtype=arguments.dtype and getattr(torch, arguments.dtype),
+        allow=arguments.allow,
+        key=key,
+    )
+    if arguments.output is not None:
+        gw.save(record, arguments.output, key=key)
+    findings = gw.describe(record).findings
+    print(
+        f"Replayed {count_text(len(record.step().ops), 'op')}.{'' if findings else ' No findings.'}"
+    )
+    for finding in findings:
+        print(printable(finding.text))
+    return 0

@@ -1,0 +1,275 @@
+"""From the results that differ in float64, back to the op at which the runs part.
+
+A value is matched if the other run has the same one anywhere. Runs with different ops have many
+values that are not, and no harm is done if they agree again later. So the search starts at the
+results that differ, and walks back through unmatched values only. The earliest one is the start.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradwire._describe.sources.arguments import argument_names, part_arguments, short_name
+from gradwire._diff import fingerprints
+from gradwire._diff.flow import GRADIENT, OTHER, WEIGHT, Result
+from gradwire._diff.pairing import Pairing
+from gradwire._diff.runs import Run
+from gradwire._format import steps
+from gradwire._format.steps import NONE, StepOp
+
+_WINDOW = 3
+"""The runs are in step again where so many ops in a row are alike."""
+_NO_SETTINGS = {"dtype", "half_to_float", "input_dtype", "memory_format", "non_blocking"}
+
+
+def settings_of(run: Run, op: StepOp) -> dict[str, Any]:
+    """An op's plain arguments, without those that only say where and how its result is kept."""
+    _, settings = part_arguments(argument_names(op.name), op.args, op.kwargs, lambda _: None)
+    return {
+        name: run.numbers.get((op.name, item), item) if type(item) is float else item
+        for name, item in settings.items()
+        if name not in _NO_SETTINGS and "..." not in (item if type(item) is list else ())
+    }
+
+
+def kind_of(op: StepOp) -> str:
+    return short_name(op.name).removesuffix("_")
+
+
+class Side:
+    """One run, with what the other has of its values."""
+
+    def __init__(self, run: Run, other: Run) -> None:
+        self.run, self.flow = run, run.flow
+        tables = run.rows, run.tolerances, other.rows, other.tolerances
+        self.partners = fingerprints.find_partners(*tables, ordered=True)
+        self.is_zero: list[bool] = (run.sizes <= run.tolerances).tolist()
+        self.matched = [z or p != NONE for z, p in zip(self.is_zero, self.partners, strict=True)]
+        rearranged = fingerprints.find_partners(*tables, ordered=False)
+        self.loosely_matched = [
+            m or p != NONE for m, p in zip(self.matched, rearranged, strict=True)
+        ]
+        self.differing: list[Result] = []
+
+    def walk(self, seeds: list[int], stream: Any, strict: bool) -> tuple[list[int], list[int]]:
+        """The unmatched values that lead to the seeds within a stream, and those that feed them."""
+        matched = self.matched if strict else self.loosely_matched
+        inside, feeding, seen = [], [], set()
+        pending = [self.flow.sources[value] for value in seeds]
+        while pending:
+            if (value := pending.pop()) in seen or matched[value]:
+                continue
+            seen.add(value)
+            if self.flow.stream_of(value) == stream:
+                inside.append(value)
+                pending += self.flow.parents[value]
+            else:
+                feeding.append(value)
+        ops = self.flow.op_of
+        return sorted(v for v in inside if ops(v).name != steps.UPDATED_OP), sorted(feeding)
+
+
+@dataclass
+class Start:
+    """Where the runs part: for each, its unmatched values from there on. One list may be empty."""
+
+    values: tuple[list[int], list[int]]
+    blamed: int
+    """The run whose first value shows the place: 1 for b, or 0 if b only lacks something."""
+    is_one_op: bool = False
+    is_same_op: bool = False
+    """Both have the same op with the same settings, and the difference is in what it is given."""
+
+
+class Matching:
+    def __init__(self, a: Run, b: Run, pairing: Pairing) -> None:
+        self.sides = Side(a, b), Side(b, a)
+        self.pairing = pairing
+        self._match_unpaired_inputs()
+        for side, other, counterparts in (
+            (*self.sides, {ours: theirs for theirs, ours in pairing.pairs.items()}),
+            (*self.sides[::-1], pairing.pairs),
+        ):
+            side.differing = self._differing(side, other, counterparts)
+        self._excuse_rearranged_weights()
+        # What only one run computes, such as a statistic for its log, is no difference.
+        phases = [
+            {side.flow.phase_of(each.value) for each in side.differing} for side in self.sides
+        ]
+        for side, others in zip(self.sides, reversed(phases), strict=True):
+            side.differing = [
+                each
+                for each in side.differing
+                if _is_required(side.run, each) or side.flow.phase_of(each.value) in others
+            ]
+
+    def _pooled_agree(self, groups: list[list[int]]) -> bool:
+        """Whether two groups of tensors have the same elements, however those are divided."""
+        runs = [side.run for side in self.sides]
+        sums = [run.rows[group].sum(0) for run, group in zip(runs, groups, strict=True)]
+        tolerance = sum(run.tolerances[g].sum() for run, g in zip(runs, groups, strict=True))
+        return all(groups) and bool(fingerprints.agree_in_any_order(*sums, tolerance))  # type: ignore[arg-type, call-arg]
+
+    def _match_unpaired_inputs(self) -> None:
+        groups = [
+            [value for value in values if side.run.step.role_of(value) == steps.PARAMETER]
+            for side, values in zip(self.sides, self.pairing.unpaired, strict=True)
+        ]
+        self._rearranged: list[set[int]] = [set(), set()]
+        if self._pooled_agree(groups):
+            self._rearranged = list(map(set, groups))
+            for side, group in zip(self.sides, groups, strict=True):
+                for value in group:
+                    side.matched[value] = side.loosely_matched[value] = True
+
+    def _excuse_rearranged_weights(self) -> None:
+        """The gradients and updates of weights that one run has transposed or joined."""
+        for kind in {each.kind for side in self.sides for each in side.differing}:
+            groups = [
+                [each for each in side.differing if each.kind == kind and each.owner in owners]
+                for side, owners in zip(self.sides, self._rearranged, strict=True)
+            ]
+            agree = self._pooled_agree([[each.value for each in group] for group in groups])
+            for side, group in zip(self.sides, map(set, groups), strict=True):
+                # If they differ, any other result that does is the better guide to the place.
+                others = [each for each in side.differing if each not in group]
+                if agree or any(each.kind == kind for each in others):
+                    side.differing = others
+
+    def _differing(self, side: Side, other: Side, counterparts: dict[int, int]) -> list[Result]:
+        """A result must be a result of the other run too, and of the same weight if that is known."""
+        run, results = side.run, side.flow.results
+        ours, theirs = ([each.value for each in s.flow.results] for s in (side, other))
+        tables = run.rows[ours], run.tolerances[ours]
+        tables += other.run.rows[theirs], other.run.tolerances[theirs]  # type: ignore[assignment]
+        strict, loose = (fingerprints.find_partners(*tables, ordered=o) for o in (True, False))  # type: ignore[call-arg]
+        of_weight = {(each.kind, each.owner): each.value for each in other.flow.results}
+        found = []
+        for at, result in enumerate(results):
+            value, kind, owner = result
+            is_named = self.pairing.shares_names and run.step.name_of(owner) is not None
+            namesake = of_weight.get((kind, counterparts.get(owner, NONE - 1)))
+            is_whole = is_named and run.step.count_of(value) == run.step.count_of(owner)
+            if is_whole and kind in (GRADIENT, WEIGHT) and namesake is not None:
+                agrees = _distance(run, value, other.run, namesake) <= 1
+            else:
+                agrees = side.is_zero[value] or strict[at] != NONE
+                agrees |= kind == WEIGHT and _distance(run, value, run, owner) <= 1
+                if not agrees and loose[at] != NONE:
+                    # With another shape, it is the same result in another layout.
+                    shapes = (
+                        run.step.geometry_of(value),
+                        other.run.step.geometry_of(theirs[loose[at]]),
+                    )
+                    agrees = len({each and each.sizes for each in shapes}) > 1
+            if not agrees and not bool(run.sizes[value].isnan()):
+                found.append(result)
+        return found
+
+    def first_differing(self) -> tuple[list[int], list[int]] | None:
+        """The results of the earliest phase in which some differ, for each run."""
+        firsts = [s.flow.phase_of(s.differing[0].value) for s in self.sides if s.differing]
+        if not firsts:
+            return None
+        phase = min(firsts, key=steps.PHASES.index)
+        found = [[r for r in s.differing if s.flow.phase_of(r.value) == phase] for s in self.sides]
+        if any(each.kind != OTHER for results in found for each in results):
+            # Other results may be unrelated to the difference, and come before it.
+            found = [[r for r in results if r.kind != OTHER] or results for results in found]
+        return [each.value for each in found[0]], [each.value for each in found[1]]
+
+    def locate(self) -> Start | None:
+        if (results := self.first_differing()) is None:
+            return None
+        seeds, strict, start = results, False, None
+        while True:
+            stream = self._stream_of(seeds)
+            walks = [s.walk(own, stream, strict) for s, own in zip(self.sides, seeds, strict=True)]
+            values = walks[0][0], walks[1][0]
+            if any(values):
+                start = self._align(values)
+                if stream[0] == steps.INPUT:
+                    return start
+                # If the op is the same, then the difference is in its operands.
+                seeds = self._operands(start)
+                if not (start.is_same_op or self._are_inputs(seeds, strict)):
+                    return start
+            elif walks[0][1] or walks[1][1]:
+                seeds = walks[0][1], walks[1][1]
+            elif not strict:
+                strict = True  # The elements are the same, so their order differs.
+            else:
+                return start or Start(results, 1 if results[1] else 0)
+
+    def _stream_of(self, seeds: tuple[list[int], list[int]]) -> Any:
+        streams = [
+            [
+                s.flow.stream_of(v)
+                for v in sorted(s.flow.sources[v] for v in own)
+                if not s.matched[v]
+            ]
+            for s, own in zip(self.sides, seeds, strict=True)
+        ]
+        inputs = steps.INPUT, False
+        if all(inputs in each for each in streams):
+            return inputs
+        return max(streams[0] + streams[1], key=lambda each: each[1], default=inputs)
+
+    def _operands(self, start: Start) -> tuple[list[int], list[int]]:
+        ours, theirs = (
+            side.flow.parents[values[0]] if values else []
+            for side, values in zip(self.sides, start.values, strict=True)
+        )
+        return ours, theirs
+
+    def _are_inputs(self, operands: tuple[list[int], list[int]], strict: bool) -> bool:
+        """Whether each run's op reads an input that the other run lacks."""
+        inputs = steps.INPUT, False
+        pairs = zip(self.sides, operands, strict=True)
+        return all(side.walk(own, inputs, strict)[0] for side, own in pairs)
+
+    def _signatures(self, side: Side, values: list[int]) -> list[tuple[Any, ...]]:
+        flow, step = side.flow, side.run.step
+        firsts = {flow.op_of(value).number: value for value in reversed(values)}
+        return [
+            (
+                kind_of(flow.op_of(v)),
+                step.count_of(v),
+                self.pairing.shares_names and flow.module_of(v),
+            )
+            for v in sorted(firsts.values())
+        ]
+
+    def _align(self, values: tuple[list[int], list[int]]) -> Start:
+        """Finds how many ops each run has before both go on alike."""
+        if not all(values):
+            return Start(values, 1 if values[1] else 0, is_one_op=True)
+        ours, theirs = map(self._signatures, self.sides, values)
+        windows = {tuple(ours[at : at + _WINDOW]): at for at in reversed(range(len(ours) + 1))}
+        found = (
+            (windows.get(tuple(theirs[at : at + _WINDOW])), at) for at in range(len(theirs) + 1)
+        )
+        skipped = min(((i, j) for i, j in found if i is not None), key=sum)
+        ops = [side.flow.op_of(own[0]) for side, own in zip(self.sides, values, strict=True)]
+        if ours[0][:2] == theirs[0][:2] and (0 not in skipped or skipped == (0, 0)):
+            first, second = map(settings_of, (side.run for side in self.sides), ops)
+            return Start(values, 1, is_one_op=first != second, is_same_op=first == second)
+        if skipped[0] == 0:
+            return Start(([], values[1]), 1, is_one_op=True)
+        if skipped[1] == 0 or (theirs[0] in ours[1:] and ours[0] not in theirs and theirs[0][2]):
+            return Start((values[0], []), 0)
+        return Start(values, 1, is_one_op=skipped[1] == 1)
+
+
+def _is_required(run: Run, result: Result) -> bool:
+    """Whether it is a difference even if the other run has no result in its place."""
+    is_of_weight = run.step.role_of(result.owner) in (steps.PARAMETER, steps.BUFFER)
+    return is_of_weight and result.kind in (GRADIENT, WEIGHT)
+
+
+def _distance(run: Run, value: int, other: Run, other_value: int) -> float:
+    """In tolerances."""
+    tolerance = torch.maximum(run.tolerances[value], other.tolerances[other_value])
+    distance = fingerprints.lengths(run.rows[value] - other.rows[other_value])
+    return 0.0 if distance <= tolerance else float(distance / tolerance)

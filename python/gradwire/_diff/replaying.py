@@ -1,0 +1,172 @@
+"""`replay`, and the reading of a step from a record, a file or a message."""
+
+import mmap
+import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwire import _C, _torch
+from gradwire._capture.recorder.record import Record, StoredRecord, record
+from gradwire._capture.recorder.step_log import geometry_of, uses_tf32
+from gradwire._diff.execution import Execution, Options, progress_bar
+from gradwire._format import files, outline, steps, tables
+from gradwire._format.inspection import listings
+from gradwire._format.signing import Key
+from gradwire._format.steps import NONE, Geometry, Step, StepOp
+from gradwire._messages.decoding import decode
+from gradwire._objects.walking import instances_in
+from gradwire._replay.budget import held_to
+from gradwire._replay.context import LoadContext
+from gradwire.errors import GraphError
+from gradwire.limits import Limits, checked
+
+_HOW_TO_SAVE = (
+    "save what `with gradwire.record(model) as run` yields, with gradwire.save(run, path)"
+)
+
+
+def options_for(title: str, allow: Iterable[Any], limits: Limits | None) -> Options:
+    allowed = (allow,) if isinstance(allow, str | type) else tuple(allow)
+    return Options(allowed, checked(limits), progress_bar(title))
+
+
+def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
+    """Runs a recorded graph under a record, with the backward of a result that is one number."""
+    if any(entry.digest for entry in message.names()):
+        raise GraphError('the graph was saved with weights="ref", so its weights are missing')
+    with _torch.unobserved(), _torch.building_graph():
+        tensors = message.read_tensors(True, context, False)
+        for row, flags, *_ in message.flagged(True):
+            if tensors[row] is not None and flags & (tables.PARAMETER | tables.REQUIRES_GRAD):
+                kind = nn.Parameter if flags & tables.PARAMETER else Tensor
+                trains = bool(flags & tables.REQUIRES_GRAD)
+                tensors[row] = _torch.make_subclass(kind, tensors[row], trains)
+        notes, ends = outline.read_notes(message), list[int]()
+        with held_to(message.limits), record() as run:
+            log = run.step_log
+            assert log is not None
+            if notes is not None:
+                # `ends` grows by one with each op of the graph.
+                calls = [*notes.op_calls, outline.NO_CALL]
+                log.follow_outline(notes.outline, lambda: calls[len(ends)])
+            results = [*message.replay(tensors, context, ends).values()]
+            log.note_return({}, results)
+            for entry in message.names():
+                is_weight = isinstance(tensors[entry.row], nn.Parameter)
+                role = steps.PARAMETER if is_weight else steps.INPUT
+                log.name(role, [(entry.name, tensors[entry.row])])
+            losses = [each for each in results if each.numel() == 1 and each.requires_grad]
+            if len(losses) == 1 and losses[0].is_floating_point():
+                losses[0].backward()
+    return run.step()
+
+
+def read_step(source: Any, options: Options, key: Key | None, device: str | None = "cpu") -> Step:
+    """`device` is where the tensors of a file go, or None for where they were."""
+    if isinstance(source, Record):
+        return source.step()
+    opened: AbstractContextManager[_C.Message]
+    is_path = isinstance(source, str | os.PathLike)
+    mapped = is_path and os.path.isfile(files.expand(source))
+    if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
+        opened = nullcontext(files.from_buffer(source, key, options.limits))
+    elif is_path or hasattr(source, "read"):
+        opened = files.reading(source, mapped=mapped, key=key, limits=options.limits)
+    else:
+        raise TypeError(f"expected a record or its file, not {type(source).__name__}")
+    context = LoadContext(device, options.allow)
+    with opened as message:
+        terms = listings.walk(listings.object_of(message))
+        if not any(t.kind == "object" and t.details.kind == steps.KIND for _, t in terms):
+            if message.capture_method == "recorded":
+                return _step_of_graph(message, context)
+            found = []
+        else:
+            found = [*instances_in(decode(message, context, graph=False, mapped=mapped), Record)]
+    name = os.fspath(source) if is_path else "the message"
+    if not found:
+        raise GraphError(f"{name} holds no record: {_HOW_TO_SAVE}")
+    if found[1:]:
+        raise GraphError(f"{name} holds {len(found)} records: load it, and pass one of them")
+    step: Step = found[0].step()
+    return step
+
+
+class _Keeper(Execution):
+    """Makes the step that a record of this replay would have, with values."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._geometries: dict[Geometry, int] = {}
+        self._values: list[steps.ValueRow] = []
+        self._stored: dict[int, Any] = {}
+
+    def visit(self, op: StepOp, results: list[Any]) -> None:
+        for value, result in zip(op.results, results, strict=True):
+            row, index = self.step.values[value], NONE
+            if isinstance(result, Tensor):
+                index = self._geometries.setdefault(geometry_of(result), len(self._geometries))
+            self._values.append(row._replace(geometry=index))
+            is_own = row.is_written or (row.memory == value and value not in self.placeholders)
+            if result is not None and (is_own or value in self.step.roles):
+                is_overwritten = index != NONE and row.memory in self.written_memories
+                self._stored[value] = result.clone() if is_overwritten else result
+
+    def to_step(self) -> Step:
+        return replace(
+            self.step,
+            geometries=list(self._geometries),
+            values=self._values,
+            stored=self._stored,
+            has_values=True,
+            uses_tf32=uses_tf32(),
+            torch_version=str(torch.__version__),
+            device=None if self.target is None else str(self.target),
+            dtype=None if self.dtype is None else str(self.dtype).removeprefix("torch."),
+        )
+
+
+def _available(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise GraphError(f"cannot replay on the device {device!r}: {reason}") from error
+
+
+def replay(
+    source: Any,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    allow: Iterable[Any] = (),
+    key: Key | None = None,
+    limits: Limits | None = None,
+) -> Record:
+    """Runs a record again, with its recorded draws, and returns a record of that with values.
+
+    A record is a program, so replay one only from a sender that you trust.
+
+    Args:
+        source: A record or its file, or a file that `save(loss, record=...)` wrote.
+        device: Where to run. By default, where the record was made.
+        dtype: Takes the place of every floating-point type.
+        allow, key, limits: As in `load`.
+
+    Raises:
+        GraphError: An op cannot run here. The error names it.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point type such as torch.float64, not {dtype!r}")
+    target = None if device is None else _available(device)
+    options = options_for("replay", allow, limits)
+    with options.progress:
+        step = read_step(source, options, key, None if target is None else "cpu")
+        keeper = _Keeper(step, options, target, dtype)
+        keeper.run()
+    return StoredRecord(keeper.to_step())
