@@ -196,6 +196,20 @@ class Flow:
         own = (value for value, source in enumerate(self.sources) if value == source)
         return [value for value in own if step.geometry_of(value) and not self.is_given(value)]
 
+    def module_outputs(self) -> dict[tuple[str | None, int], list[int]]:
+        """By a module's path and the number of its call: what it computed for other modules."""
+        step, calls = self.step, self.step.outline.calls
+        found: dict[tuple[str | None, int], list[int]] = {}
+        for value in self._computed():
+            phase, user, _, _ = step.places[self.op_of(value).number]
+            for parent in self.parents[value] if phase == FORWARD else ():
+                call, inner = step.places[self.op_of(parent).number].call, user
+                while inner > call:
+                    inner = calls[inner].parent
+                if inner != call and self.stream_of(parent) == (FORWARD, True):
+                    found.setdefault((step.path_of(call), calls[call].number), []).append(parent)
+        return found
+
     def scaled_values(self) -> dict[int, int]:
         """The loss and the gradients that a `GradScaler` has scaled, each with its scale."""
         step, scaled = self.step, dict[int, int]()

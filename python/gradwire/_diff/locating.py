@@ -171,13 +171,25 @@ class Matching:
         """The results of the earliest phase in which some differ, for each run."""
         firsts = [s.flow.phase_of(s.differing[0].value) for s in self.sides if s.differing]
         if not firsts:
-            return None
+            return self._differing_module()
         phase = min(firsts, key=steps.PHASES.index)
         found = [[r for r in s.differing if s.flow.phase_of(r.value) == phase] for s in self.sides]
         if any(each.kind != OTHER for results in found for each in results):
             # Other results may be unrelated to the difference, and come before it.
             found = [[r for r in results if r.kind != OTHER] or results for results in found]
         return [each.value for each in found[0]], [each.value for each in found[1]]
+
+    def _differing_module(self) -> tuple[list[int], list[int]] | None:
+        """A module of both runs may compute something else, and a later one hide that in this step,
+        as a norm hides a shift."""
+        (a, b), shares_names = self.sides, self.pairing.shares_names
+        outputs = a.flow.module_outputs()
+        for key, values in b.flow.module_outputs().items() if shares_names else ():
+            ours = [value for value in outputs.get(key, ()) if not a.loosely_matched[value]]
+            theirs = [value for value in values if not b.loosely_matched[value]]
+            if {*map(a.run.step.count_of, ours)} & {*map(b.run.step.count_of, theirs)}:
+                return ours, theirs
+        return None
 
     def locate(self) -> Start | None:
         if (results := self.first_differing()) is None:
