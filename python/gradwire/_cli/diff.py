@@ -8,19 +8,22 @@ rounding, and 3 for any other difference. If GRADWIRE_KEY is set, the files must
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
-from gradwire._cli.reading import key_from_environment, refuse_overwriting
+from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
 from gradwire._format import files
 
 _DIFFERENT = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", help="a file with a record, or - for standard input")
-    parser.add_argument("b", nargs="?", help="the record to compare with it")
-    parser.add_argument("-o", "--output", type=Path, help="also write a .html, .json or .txt file")
+    parser.add_argument(
+        "a", type=files.expand, help="a file with a record, or - for standard input"
+    )
+    parser.add_argument("b", type=files.expand, nargs="?", help="the record to compare with it")
+    parser.add_argument(
+        "-o", "--output", type=user_path, help="also write a .html, .json or .txt file"
+    )
     parser.add_argument("--json", action="store_true", help="print all of it as JSON")
     parser.add_argument("--case", metavar="FOLDER", help="save the blamed op for a bug report")
     add_allow(parser)

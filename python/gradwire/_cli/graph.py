@@ -12,7 +12,7 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
-from gradwire._cli.reading import key_from_environment, user_path
+from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
 from gradwire._format import files
 from gradwire.errors import Error
 
@@ -50,8 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.depth is not None and arguments.depth < 0:
         arguments.usage_error("--depth cannot be negative")
     is_piped = arguments.file == "-"
-    if output is not None and output.exists() and not is_piped and output.samefile(arguments.file):
-        arguments.usage_error("the output is the file itself")
+    refuse_overwriting(arguments, output, [arguments.file])
     if kind in _PICTURES and shutil.which("dot") is None:
         raise Error(f"{kind} needs Graphviz's dot program; install that, or write html")
     from gradwire._describe import describe

@@ -13,7 +13,7 @@ from typing import Any
 
 from gradwire._cli.reading import Source, checkpoint_folder, opened
 from gradwire._format import appended, files
-from gradwire._format.inspection import checkpoints
+from gradwire._format.inspection import checkpoints, records
 from gradwire._format.inspection.folder_summary import summarize_folder
 from gradwire._format.inspection.summary import ROLES, join_appended, summarize
 from gradwire._format.inspection.text import (
@@ -77,13 +77,18 @@ def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str
     yield "Size", f"{size_text(summary['size'])}, format {summary['version']}"
     yield "Messages", str(summary.get("messages", ""))
     yield "Signed", "yes, but not checked here" if summary["signed"] else "no"
-    yield "Graph", _GRAPHS[summary["graph"]]
+    yield "Graph", _GRAPHS[summary["graph"]] if summary["graph"] or not summary["records"] else ""
     if summary["part_of_folder"]:
         yield "Holds", "only a part of a checkpoint: inspect its folder for the whole"
     elif summary["checkpoint"] is not None:
         yield "Holds", f"a checkpoint of {listed(summary['checkpoint'])}"
     yield "Ranks", str(summary.get("ranks", ""))
     yield "Stages", listed(summary["stages"])
+    for record in summary["records"][:most]:
+        ops = ", ".join(f"{count:,} {phase}" for phase, count in record["ops"].items()) or "no"
+        results = "with" if record["values"] else "without"
+        yield "Record", f"{ops} ops, {results} values, from torch {record['torch']}"
+        yield "Sources", listed(record["source_files"])
     yield "Codecs", listed(summary["codecs"])
     yield "Ops", listed([f"{count} {name}" for name, count in summary["ops"].items()])
     classes = Counter(item["class"] for item in summary["modules"])
@@ -114,6 +119,7 @@ def _tensor_row(tensor: dict[str, Any], title: str) -> list[str]:
 def _lines(summary: dict[str, Any], most: int | None) -> Iterator[str]:
     yield from (f"{title:9}{text}" for title, text in _facts(summary, most) if text)
     usual = ROLES if summary["checkpoint"] is None else checkpoints.ROLES
+    usual = records.ROLES if summary["records"] else usual
     meanings = {
         **ROLES,
         **usual,

@@ -33,9 +33,9 @@ def key_from_environment() -> bytes | None:
 def refuse_overwriting(
     arguments: argparse.Namespace, output: Path | None, paths: list[str]
 ) -> None:
-    if output is not None and output.exists():
-        if any(os.path.exists(path) and output.samefile(path) for path in paths):
-            arguments.usage_error("the output is the file itself")
+    inputs = [path for path in paths if path != "-" and os.path.exists(path)]
+    if output is not None and output.exists() and any(map(output.samefile, inputs)):
+        arguments.usage_error("the output is the file itself")
 
 
 def checkpoint_folder(path: str) -> str | None:

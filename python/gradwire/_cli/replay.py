@@ -5,22 +5,24 @@ the file must be signed with it, and the output is signed too.
 """
 
 import argparse
-from pathlib import Path
 
 from gradwire._cli.diff import add_allow, source_of
-from gradwire._cli.reading import key_from_environment, refuse_overwriting
+from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
+from gradwire._format import files
 from gradwire._format.inspection.text import count_text, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a file with a record, or - for standard input")
+    parser.add_argument(
+        "file", type=files.expand, help="a file with a record, or - for standard input"
+    )
     parser.add_argument("--device", help="where to run (default: where it was recorded)")
     parser.add_argument(
         "--dtype",
         choices=("float64", "float32", "bfloat16", "float16"),
         help="takes the place of every floating-point type",
     )
-    parser.add_argument("-o", "--output", type=Path, help="save the replay, with its values")
+    parser.add_argument("-o", "--output", type=user_path, help="save the replay, with its values")
     add_allow(parser)
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from gradwire import _C
 from gradwire._cli.reading import Source, checkpoint_folder, key_from_environment, opened
-from gradwire._format import appended, files, folders
+from gradwire._format import appended, files, folders, steps
+from gradwire._format.inspection import listings
 from gradwire._format.inspection.text import printable
 from gradwire._format.signing import SignatureCheck
 from gradwire.errors import Error, FormatError
@@ -104,6 +105,8 @@ def _verify_next(source: Source, key: bytes | None) -> str:
     if check is not None and not signed:
         raise FormatError("the message has no signature, and GRADWIRE_KEY demands one")
     message.verify()
+    # A record has tables of its own, which must fit its program.
+    list(steps.listed_in(listings.object_of(message)))
     if check is None:
         return "unchecked" if signed else "absent"
     check.finish()

@@ -13,6 +13,7 @@ have the same ops or the same module names.
 - `runs`: the replays of one step that a comparison needs.
 - `pairing`: finds the inputs and the constants that differ only by a change of dtype.
 - `locating`: from the results that differ, back to the op at which they begin to.
+- `branches`: tells whether rounding made the runs decide differently.
 - `comparison`: puts these together into a verdict.
 - `report`, `page` and `case`: the verdict as text, as a page and as a script.
 - `result`: `Diff`, the public class, and `diff`.

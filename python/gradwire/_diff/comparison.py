@@ -1,19 +1,20 @@
 """Compares two runs, or one with float64, and comes to a verdict."""
 
+import copy
 import math
+import operator
 from dataclasses import dataclass, field
 from itertools import product
 
 from torch import Tensor
 
-from gradwire._diff import fingerprints
+from gradwire._diff import branches, fingerprints
 from gradwire._diff.execution import Options
 from gradwire._diff.flow import is_floating
-from gradwire._diff.locating import Matching, Start, kind_of, settings_of
+from gradwire._diff.locating import Matching, Start, settings_of
 from gradwire._diff.pairing import Pairing
 from gradwire._diff.runs import Run
-from gradwire._format import steps, storages
-from gradwire._format.outline import NO_CALL
+from gradwire._format import steps
 from gradwire._format.steps import NONE, Step
 from gradwire.errors import GraphError
 
@@ -21,10 +22,12 @@ EQUAL, ROUNDING, INPUT, PROGRAM, KERNEL = "equal", "rounding", "input", "program
 
 _NEAREST = 24
 """The size of a difference is looked for among so many values from its start."""
-_ITEM_MARGIN = 4
 _BRANCH = (
     "the runs took different branches here. Rounding tipped a close choice, and what follows was "
     "recorded for each run's own choice, so it was not compared. Record both in float32 or float64"
+)
+_TIPPED = (
+    "Rounding tipped a close choice, such as a router's. The runs were compared with float64's."
 )
 _ITEM = (
     "the constants differ by no more than numbers that .item() gave earlier, from which Python may "
@@ -45,6 +48,8 @@ class Verdict:
     blamed: int = -1
     """The run that shows the place."""
     blames_op: bool = False
+    cut: int | None = None
+    """A value of the other run, which lacks a gradient: the one through which none passed."""
     size: float | None = None
     """Of the difference, relative to the value: in float64, or for a kernel, from float64."""
     noise: float | None = None
@@ -62,27 +67,23 @@ def relative(difference: Tensor, size: Tensor) -> float | None:
     return None if math.isnan(ratio) else min(ratio, 1e99)
 
 
-def _same_item(first: object, second: object) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-        return is_alike and storages.have_same_bytes(first.cpu(), second.cpu())
-    return repr(first) == repr(second)
-
-
 def _are_identical(a: Step, b: Step) -> bool:
     return (
         a.program.encoded == b.program.encoded
         and [a.geometries, a.dtype, a.outputs] == [b.geometries, b.dtype, b.outputs]
         and a.stored.keys() == b.stored.keys()
-        and all(_same_item(item, b.stored[value]) for value, item in a.stored.items())
+        and all(branches.are_same(item, b.stored[value]) for value, item in a.stored.items())
     )
 
 
 def _kernel_verdict(runs: list[Run], at: int) -> Verdict | None:
-    if (wrong := runs[at].as_run.wrong) is None:
+    run = runs[at]
+    found = run.as_run.wrong, branches.wrong_choice(run) if run.step.has_values else None
+    if not any(found):
         return None
-    values: list[int | None] = [wrong[0] if run is runs[at] else None for run in runs]
-    return Verdict(KERNEL, runs, values, at, True, *wrong[1])
+    value, (size, allowed) = min(filter(None, found))
+    values = [value if each is run else None for each in runs]
+    return Verdict(KERNEL, runs, values, at, blames_op=True, size=size, noise=allowed)
 
 
 def check_one(step: Step, options: Options) -> Verdict:
@@ -105,119 +106,46 @@ def _find_start(
 ) -> tuple[Matching, Start | None]:
     for run in runs:
         run.replay_exactly(follows_choices)
-    matching = Matching(runs[0], runs[1], pairing)
-    start = matching.locate()
-    if start is None or (pairing.differing and _input_verdict(runs, start)):
-        return matching, start
-    # The difference may be float64's own noise. That is measured up to the end of its phase.
-    phases = {
-        run.flow.phase_of(v)
-        for run, own in zip(runs, matching.first_differing() or (), strict=True)
-        for v in own
-    }
-    for run in runs:
-        run.measure_noise(
-            max((n for n, p in enumerate(run.step.places) if p.phase in phases), default=0)
-        )
-    matching = Matching(runs[0], runs[1], pairing)
-    start = matching.locate()
-    if start is not None and not phases & {
-        runs[start.blamed].flow.phase_of(start.values[start.blamed][0])
-    }:
-        for run in runs:
-            run.measure_noise(len(run.step.ops))
+    measured = [NONE, NONE]
+    while True:
         matching = Matching(runs[0], runs[1], pairing)
         start = matching.locate()
-    return matching, start
+        if start is None or (pairing.differing and _is_input(runs, start)):
+            return matching, start
+        # The difference may be float64's own noise. That is measured as far as is needed.
+        ends = [run.end_of(matching.phase) for run in runs]
+        if all(map(operator.le, ends, measured)):
+            return matching, start
+        measured = list(map(max, ends, measured))
+        for run, end in zip(runs, measured, strict=True):
+            run.measure_noise(end)
 
 
-def _firsts(start: Start) -> list[int | None]:
-    return [values[0] if values else None for values in start.values]
-
-
-def _input_verdict(runs: list[Run], start: Start) -> Verdict | None:
-    value = start.values[start.blamed][0]
-    step = runs[start.blamed].step
-    if not runs[start.blamed].flow.is_given(value) or step.role_of(value) == steps.CONSTANT:
-        return None
-    return Verdict(INPUT, runs, _firsts(start), start.blamed)
-
-
-def _choices(run: Run) -> list[int]:
-    return [v for v in sorted(run.step.roles) if type(run.step.stored[v]) in (bool, int)]
-
-
-def _took_other_branches(runs: list[Run], start: Start) -> list[int | None] | None:
-    """The choices at which they did, if that is where the difference starts."""
-    firsts = _firsts(start)
-    for pair in zip(*map(_choices, runs), strict=False):
-        is_earlier = all(first is None or v < first for v, first in zip(pair, firsts, strict=True))
-        differs = runs[0].step.stored[pair[0]] != runs[1].step.stored[pair[1]]
-        was_tipped = any(v in r.exact.other_choices for v, r in zip(pair, runs, strict=True))
-        if is_earlier and differs and was_tipped and not _is_tipped(runs, start):
-            return list(pair)
-    return firsts if _is_tipped(runs, start) else None
-
-
-def _is_tipped(runs: list[Run], start: Start) -> bool:
-    """Whether the first op made a choice that it would not have made in exact arithmetic."""
-    ops = [
-        (run, run.flow.op_of(v))
-        for run, v in zip(runs, _firsts(start), strict=True)
-        if v is not None
-    ]
-    kinds = {kind_of(op) for _, op in ops}
-    if len(ops) == 2 and len(kinds) == 1 and not start.is_same_op:
-        return False
-    return any(not run.exact.other_choices.isdisjoint(op.results) for run, op in ops)
+def _is_input(runs: list[Run], start: Start) -> bool:
+    run, value = runs[start.blamed], start.values[start.blamed][0]
+    return run.flow.is_given(value) and run.step.role_of(value) != steps.CONSTANT
 
 
 def _without_choices(
-    runs: list[Run], pairing: Pairing, choice: int
+    runs: list[Run], pairing: Pairing, choice: int | None
 ) -> tuple[Matching, Start | None] | None:
-    """Compares the runs with float64's own choices. That holds if no shape depends on them."""
+    """Compares the runs with float64's own choices, which is sound if no shape depends on them."""
+    if any(map(branches.wrong_choice, runs)):
+        return None
+    runs = list(map(copy.copy, runs))
     try:
         matching, start = _find_start(runs, pairing, follows_choices=False)
     except GraphError:
         return None
-    for run in runs:
-        for value in run.exact.other_choices:
-            if not run.flow.op_of(value).name.startswith(_RANKING):
-                return None
-    if start is None or not start.values[1]:
-        return matching, start
+    if any(run.exact.other_choices - run.exact.gaps.keys() for run in runs):
+        return None
     # Sizes may have gone through `tolist()`, which no record sees. They are used near the choice.
-    step, calls = runs[1].step, runs[1].step.outline.calls
-    around = step.places[step.producers[choice].number].call
-    around = around if around == NO_CALL else calls[around].parent
-    first = step.producers[start.values[1][0]]
-    call = step.places[first.number].call
-    while call not in (around, NO_CALL):
-        call = calls[call].parent
-    has_sizes = any(type(item) in (int, list) for item in settings_of(runs[1], first).values())
-    return None if call == around and has_sizes and not start.is_same_op else (matching, start)
-
-
-_RANKING = tuple(f"aten::{name}" for name in ("arg", "kthvalue", "max", "min", "sort", "topk"))
-
-
-def _follows_from_item(runs: list[Run], start: Start, ratios: list[float]) -> bool:
-    if not (ratios and all(start.values)):
-        return False
-    ops = [run.flow.op_of(values[0]) for run, values in zip(runs, start.values, strict=True)]
-    ours, theirs = map(settings_of, runs, ops)
-    if kind_of(ops[0]) != kind_of(ops[1]) or ours.keys() != theirs.keys():
-        return False
-    stored = runs[1].step.stored
-    if not any(type(item) is float and v < ops[1].results[0] for v, item in stored.items()):
-        return False
-    most = _ITEM_MARGIN * max(map(abs, ratios))
-    pairs = [(ours[name], theirs[name]) for name in ours if ours[name] != theirs[name]]
-    # A number that someone typed is short.
-    return bool(pairs) and all(
-        type(x) is type(y) is float and math.isclose(x, y, rel_tol=most) and float(f"{y:.6g}") != y
-        for x, y in pairs
-    )
+    if start is not None and choice is not None and (first := start.firsts[1]) is not None:
+        settings = settings_of(runs[1], runs[1].flow.op_of(first)).values()
+        has_sizes = any(type(item) in (int, list) for item in settings)
+        if has_sizes and branches.is_near(runs[1], first, choice):
+            return None
+    return matching, start
 
 
 def _measure(verdict: Verdict, start: Start) -> None:
@@ -242,20 +170,29 @@ def _measure(verdict: Verdict, start: Start) -> None:
         verdict.size, verdict.noise = min(found)[0], max(min(found)[1:])
 
 
+def _program_verdict(runs: list[Run], pairing: Pairing, start: Start) -> Verdict:
+    kind = INPUT if _is_input(runs, start) else PROGRAM
+    verdict = Verdict(kind, runs, start.firsts, start.blamed, cut=start.cut)
+    _measure(verdict, start)
+    if branches.may_follow_from_item(runs, start, pairing.item_ratios):
+        verdict.undecided = _ITEM
+    elif kind == PROGRAM:
+        verdict.blames_op = start.is_one_op and start.blamed == 1 and start.cut is None
+    return verdict
+
+
 def _first_other_bits(runs: list[Run], pairing: Pairing, partners: list[int]) -> Verdict:
     a, b = runs
     known = set(a.as_run.checksums.values())
     results = {b.flow.sources[each.value] for each in b.flow.results}
     for value, checksum in b.as_run.checksums.items():
         partner = pairing.pairs.get(value, partners[value])
+        # A mask may be kept in another dtype, and change no bit of any result.
         counts = is_floating(b.step, value) and (b.flow.depends[value] or value in results)
         is_alike = partner != NONE and a.step.count_of(partner) == b.step.count_of(value)
-        if counts and (is_alike or value in results) and checksum not in known:
-            if partner == NONE:
-                continue
-            verdict = Verdict(ROUNDING, runs, [partner, value], 1)
-            verdict.noise = relative(a.rows_as_run[partner] - b.rows_as_run[value], b.sizes[value])
-            return verdict
+        if counts and is_alike and checksum not in known:
+            noise = relative(a.rows_as_run[partner] - b.rows_as_run[value], b.sizes[value])
+            return Verdict(ROUNDING, runs, [partner, value], 1, noise=noise)
     return Verdict(EQUAL, runs)
 
 
@@ -278,37 +215,25 @@ def compare(first: Step, second: Step, options: Options) -> Verdict:
         return Verdict(EQUAL, runs)
     pairing = Pairing(*runs)
     matching, start = _find_start(runs, pairing, follows_choices=True)
-    branch = None if start is None else _took_other_branches(runs, start)
     for run in runs:
         run.replay_as_run()
-    if start is not None and branch is not None and branch[1] is not None:
-        if (again := _without_choices(runs, pairing, branch[1])) is not None:
-            (matching, start), branch = again, None
-            pairing.notes.append(
-                "Rounding tipped a close choice, such as a router's or an argmax's."
-            )
-    found = [_kernel_verdict(runs, 1), _kernel_verdict(runs, 0)]
+    found = [each for at in (1, 0) if (each := _kernel_verdict(runs, at))]
+    branch = None if start is None else branches.other_branches(runs, start)
+    if branch is not None and (again := _without_choices(runs, pairing, branch[1])):
+        (matching, start), branch = again, None
+        runs = [side.run for side in matching.sides]
+        pairing.notes.append(_TIPPED)
     if pairing.differing:
-        pair = min(pairing.differing, key=lambda pair: pair[1])
-        found.append(verdict := Verdict(INPUT, runs, list(pair), 1))
-        _measure(verdict, Start(([pair[0]], [pair[1]]), 1, is_same_op=True))
+        ours, theirs = min(pairing.differing, key=lambda pair: pair[1])
+        found.append(_program_verdict(runs, pairing, Start(([ours], [theirs]), 1, is_same_op=True)))
     if branch is not None:
         found.append(Verdict(PROGRAM, runs, branch, int(branch[1] is not None), undecided=_BRANCH))
     elif start is not None:
-        verdict = _input_verdict(runs, start) or Verdict(
-            PROGRAM, runs, _firsts(start), start.blamed
-        )
-        _measure(verdict, start)
-        if verdict.kind == PROGRAM and _follows_from_item(runs, start, pairing.item_ratios):
-            verdict.undecided = _ITEM
-        verdict.blames_op = verdict.kind == PROGRAM and start.is_one_op and not verdict.undecided
-        verdict.blames_op &= start.blamed == 1
-        found.append(verdict)
+        found.append(_program_verdict(runs, pairing, start))
     partners = matching.sides[1].partners
-    verdict = None  # type: ignore[assignment]
-    for each in filter(None, found):
-        verdict = each if verdict is None or not _is_earlier(verdict, each) else verdict
-    verdict = verdict or _first_other_bits(runs, pairing, partners)
+    verdict = found[0] if found else _first_other_bits(runs, pairing, partners)
+    for each in found[1:]:
+        verdict = verdict if _is_earlier(verdict, each) else each
     if verdict.kind == INPUT and len(pairing.pairs) == len(pairing.differing):
         verdict.undecided = _NOTHING_SHARED
     verdict.partners, verdict.notes = partners, list(dict.fromkeys(pairing.notes))

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from gradwire import _torch
 from gradwire._capture.recorder.op_traits import written_tensors
+from gradwire._capture.recorder.step_log import RANKING_OPS
 from gradwire._contract import ResolvedOp
 from gradwire._format import steps
 from gradwire._format.steps import Geometry, Step, StepOp
@@ -131,6 +132,8 @@ class Execution(LoadContext):
         """Whether the recorded indices and masks take the place of those computed here."""
         self.other_choices: set[int] = set()
         """The choices for which this replay computed something else than the record has."""
+        self.gaps: dict[int, float] = {}
+        """For those that rank elements: how far off the recorded ones are, beside the largest."""
         self.placeholders: set[int] = set()
         """The workspaces that a fused kernel made, and its equivalent did not."""
         self._options = options
@@ -180,7 +183,8 @@ class Execution(LoadContext):
             path = self.step.path_of(self.step.places[index].call)
             error.args = (
                 f"op {index} of the record, {name}{f' in {path}' if path else ''}, cannot be "
-                f"replayed on {self.target or 'its device'} in {self.dtype or 'its dtype'}: {cause}",
+                f"replayed on {self.target or 'its device'} in {self.dtype or 'its dtype'}: "
+                f"{cause}",
             )
         return error
 
@@ -266,15 +270,27 @@ class Execution(LoadContext):
         if computed.equal(recorded):
             return
         self.other_choices.add(value)
-        if not self.follows_choices:
-            return
-        is_written = self.step.values[value].is_written
-        results[at] = computed.copy_(recorded) if is_written else recorded.clone()
-        if at == 1 and len(results) == 2:
-            # As in `topk` and `sort`, the first result has the elements at these indices.
-            dim = by_name(self.overload_of(op), args, kwargs)["dim"]
-            indices = recorded if recorded.dim() == args[0].dim() else recorded.unsqueeze(dim)
-            results[0] = args[0].gather(dim, indices).reshape(recorded.shape)
+        elements = None
+        if (
+            op.name.removeprefix("aten::").partition(".")[0] in RANKING_OPS
+            and value == op.results[-1]
+        ):
+            arguments = by_name(self.overload_of(op), args, kwargs)
+            dim = arguments.get("dim")
+            source, dim = (args[0].flatten(), 0) if dim is None else (args[0], dim)
+            shape = [-1 if at == dim % source.dim() else n for at, n in enumerate(source.shape)]
+            elements, right = (
+                source.gather(dim, each.reshape(shape)) for each in (recorded, computed)
+            )
+            is_sorted = arguments.get("sorted", True)
+            gap = elements - right if is_sorted else elements.sort(dim)[0] - right.sort(dim)[0]
+            largest = source.abs().where(source.abs() < 1e30, 0).max()
+            self.gaps[value] = float(gap.nan_to_num(0).abs().max() / largest)
+        if self.follows_choices:
+            is_written = self.step.values[value].is_written
+            results[at] = computed.copy_(recorded) if is_written else recorded.clone()
+            if at == 1 and elements is not None:
+                results[0] = elements.reshape(recorded.shape)
 
     def conformed(self, op: StepOp, value: int, result: Any, args: tuple[Any, ...]) -> Any:
         geometry, row = self.step.geometry_of(value), self.step.values[value]
@@ -320,7 +336,7 @@ class Execution(LoadContext):
         if self._needs_equivalent(op, args, dtype):
             arguments = by_name(overload, args, kwargs)
             wide = arguments if written else {k: moving.widened(v) for k, v in arguments.items()}
-            results = list(STEP_EQUIVALENTS[op.name].compute(wide, None))
+            results: list[Any] = list(STEP_EQUIVALENTS[op.name].compute(wide, None))
             results += [None] * (len(op.results) - len(written) - len(results))
         else:
             try:

@@ -33,7 +33,7 @@ def _projections() -> tuple[Tensor, Tensor, Tensor]:
     def draw(count: int, length: int) -> Tensor:
         shape = count, length
         numbers = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-        return numbers / numbers.norm(dim=0)
+        return numbers / numbers.square().sum(0).sqrt()
 
     return draw(SKETCH, _DENSE), draw(_ROW_MIXES, _ROWS), draw(SKETCH // _ROW_MIXES, _ROW).t()
 
@@ -105,7 +105,7 @@ def agree_in_any_order(ours: Tensor, theirs: Tensor, tolerances: Tensor) -> Tens
 def find_partners(
     ours: Tensor, our_tolerances: Tensor, theirs: Tensor, their_tolerances: Tensor, ordered: bool
 ) -> list[int]:
-    """For each of our rows, one of theirs that agrees with it, or NONE. Rows of NaN agree with none.
+    """For each of our rows, one of theirs that agrees with it, or NONE. A row of NaN has none.
 
     Agreement in one number all but implies it in the others, so only the two rows that are nearest
     in that number are tried.

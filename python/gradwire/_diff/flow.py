@@ -77,6 +77,13 @@ class Flow:
         step = self.step
         is_literal = name == "lift_fresh" and operands and step.role_of(operands[0]) == "constant"
         is_copy = not is_literal and name in _COPYING and self._has_elements_of(value, operands)
+        if is_copy and name == "t":
+            # Weights and their gradients are transposed all the time, and are large.
+            is_copy = (
+                self.stream_of(operands[0]) != (FORWARD, True) or self.phase_of(value) != FORWARD
+            )
+        elif is_copy and operands[0] in self.transposed:
+            is_copy = not name.endswith(("view", "reshape"))
         self.sources.append(self.sources[operands[0]] if is_copy else value)
         if is_copy and (name == "t" or operands[0] in self.transposed):
             self.transposed.add(value)
@@ -117,6 +124,14 @@ class Flow:
 
     def phase_of(self, value: int) -> str:
         return self.step.places[self.op_of(value).number].phase
+
+    def is_forward(self, value: int) -> bool:
+        return self.phase_of(value) == FORWARD or self.is_given(value)
+
+    def has_backward(self, value: int) -> bool:
+        """Whether the node of the op that made this value ran any op."""
+        number = self.op_of(self.sources[value]).number
+        return any(place.origin == number for place in self.step.places)
 
     def is_given(self, value: int) -> bool:
         """Whether it is an input or a random draw."""
@@ -162,14 +177,14 @@ class Flow:
             if step.role_of(memory) in (steps.PARAMETER, steps.BUFFER):
                 found |= {value: Result(value, WEIGHT, memory) for value in values}
         covered = {self.sources[value] for value in found}
-        for value in self._other_results(writes):
+        for value in self._other_results(writes, has_gradients=bool(gradients)):
             if self.sources[value] not in covered and step.geometry_of(value):
                 covered.add(self.sources[value])
                 kind = STATE if self.phase_of(value) == UPDATE else OTHER
                 found[value] = Result(value, kind, self.owners[value] if kind == STATE else NONE)
         return sorted(found.values())
 
-    def _other_results(self, writes: dict[int, list[int]]) -> list[int]:
+    def _other_results(self, writes: dict[int, list[int]], has_gradients: bool) -> list[int]:
         """Losses, what the update and `autograd.grad` leave behind, and whatever no op reads."""
         step = self.step
         read = {self.sources[each] for value in self._computed() for each in self.parents[value]}
@@ -185,9 +200,10 @@ class Flow:
         for value in self._computed():
             is_first = value == self.op_of(value).results[0]
             is_final = writes.get(step.values[value].memory, [value])[-1] <= value
-            is_update = self.phase_of(value) == UPDATE and self.depends[value]
+            phase, is_main = self.stream_of(value)
+            counts = {UPDATE: self.depends[value], BACKWARD: is_main and not has_gradients}
             if value not in read and is_first and is_final and self.parents[value]:
-                found += [value] if self.phase_of(value) == FORWARD or is_update else []
+                found += [value] if counts.get(phase, True) else []
         return found
 
     def _computed(self) -> list[int]:

@@ -105,9 +105,14 @@ def check(
         return None
     inexact = [each for each in (recorded, *operands) if is_inexact(each.dtype)]
     if not is_inexact(recorded.dtype):
-        # Rounding may tip a comparison of floating-point numbers either way.
-        wrong = 0 if inexact else int((elements_of(recorded) != elements_of(exact)).sum())
-        return KernelError(wrong / recorded.numel(), 0.0) if wrong else None
+        wrong = elements_of(recorded) != elements_of(exact)
+        if inexact and wrong.any():
+            # A comparison may have rounded its constant, and a reduction may break ties at will.
+            rounding = max(torch.finfo(each.dtype).eps for each in inexact)
+            for trial in range(_TRIALS):
+                wrong &= elements_of(recorded) != elements_of(trials.perturbed(rounding, trial)[at])
+            wrong &= is_pointwise
+        return KernelError(float(wrong.double().mean()), 0.0) if wrong.any() else None
     limits = torch.finfo(recorded.dtype)
     epsilon = max(torch.finfo(each.dtype).eps for each in inexact)
     rounding = max(epsilon, TF32_EPSILON if may_use_tf32 else 0) / 2

@@ -5,7 +5,9 @@ values that are not, and no harm is done if they agree again later. So the searc
 results that differ, and walks back through unmatched values only. The earliest one is the start.
 """
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from gradwire._format.steps import NONE, StepOp
 
 _WINDOW = 3
 """The runs are in step again where so many ops in a row are alike."""
+_SMALLEST = 2e-14
 _NO_SETTINGS = {"dtype", "half_to_float", "input_dtype", "memory_format", "non_blocking"}
 
 
@@ -42,15 +45,26 @@ class Side:
 
     def __init__(self, run: Run, other: Run) -> None:
         self.run, self.flow = run, run.flow
-        tables = run.rows, run.tolerances, other.rows, other.tolerances
-        self.partners = fingerprints.find_partners(*tables, ordered=True)
+        self.partners = self._partners(other, ordered=True)
         self.is_zero: list[bool] = (run.sizes <= run.tolerances).tolist()
         self.matched = [z or p != NONE for z, p in zip(self.is_zero, self.partners, strict=True)]
-        rearranged = fingerprints.find_partners(*tables, ordered=False)
+        for value in run.exact.placeholders:
+            self.matched[value] = True
+        rearranged = self._partners(other, ordered=False)
         self.loosely_matched = [
             m or p != NONE for m, p in zip(self.matched, rearranged, strict=True)
         ]
         self.differing: list[Result] = []
+
+    def _partners(self, other: Run, ordered: bool) -> list[int]:
+        """A backward may compute the like of a forward's value, as that of `sin` computes `cos`."""
+        find = partial(fingerprints.find_partners, self.run.rows, self.run.tolerances)
+        anywhere = find(other.rows, other.tolerances, ordered)
+        later = [v for v in range(len(other.rows)) if not other.flow.is_forward(v)]
+        only_forward = other.rows.clone()
+        only_forward[later] = torch.nan
+        in_forward = find(only_forward, other.tolerances, ordered)
+        return [in_forward[v] if self.flow.is_forward(v) else p for v, p in enumerate(anywhere)]
 
     def walk(self, seeds: list[int], stream: Any, strict: bool) -> tuple[list[int], list[int]]:
         """The unmatched values that lead to the seeds within a stream, and those that feed them."""
@@ -78,14 +92,23 @@ class Start:
     blamed: int
     """The run whose first value shows the place: 1 for b, or 0 if b only lacks something."""
     is_one_op: bool = False
+    has_other_settings: bool = False
     is_same_op: bool = False
     """Both have the same op with the same settings, and the difference is in what it is given."""
+    cut: int | None = None
+    """If one run lacks a gradient: its forward's value through which none has passed."""
+
+    @property
+    def firsts(self) -> list[int | None]:
+        return [values[0] if values else None for values in self.values]
 
 
 class Matching:
     def __init__(self, a: Run, b: Run, pairing: Pairing) -> None:
         self.sides = Side(a, b), Side(b, a)
         self.pairing = pairing
+        self.phase = steps.FORWARD
+        """That of the results from which `locate` has walked back."""
         self._match_unpaired_inputs()
         for side, other, counterparts in (
             (*self.sides, {ours: theirs for theirs, ours in pairing.pairs.items()}),
@@ -109,7 +132,7 @@ class Matching:
         runs = [side.run for side in self.sides]
         sums = [run.rows[group].sum(0) for run, group in zip(runs, groups, strict=True)]
         tolerance = sum(run.tolerances[g].sum() for run, g in zip(runs, groups, strict=True))
-        return all(groups) and bool(fingerprints.agree_in_any_order(*sums, tolerance))  # type: ignore[arg-type, call-arg]
+        return all(groups) and bool(fingerprints.agree_in_any_order(*sums, tolerance))  # type: ignore[call-arg]
 
     def _match_unpaired_inputs(self) -> None:
         groups = [
@@ -138,7 +161,7 @@ class Matching:
                     side.differing = others
 
     def _differing(self, side: Side, other: Side, counterparts: dict[int, int]) -> list[Result]:
-        """A result must be a result of the other run too, and of the same weight if that is known."""
+        """A result must be one of the other run's too, and of the same weight if that is known."""
         run, results = side.run, side.flow.results
         ours, theirs = ([each.value for each in s.flow.results] for s in (side, other))
         tables = run.rows[ours], run.tolerances[ours]
@@ -167,12 +190,12 @@ class Matching:
                 found.append(result)
         return found
 
-    def first_differing(self) -> tuple[list[int], list[int]] | None:
+    def _first_differing(self) -> tuple[list[int], list[int]] | None:
         """The results of the earliest phase in which some differ, for each run."""
         firsts = [s.flow.phase_of(s.differing[0].value) for s in self.sides if s.differing]
         if not firsts:
             return self._differing_module()
-        phase = min(firsts, key=steps.PHASES.index)
+        self.phase = phase = min(firsts, key=steps.PHASES.index)
         found = [[r for r in s.differing if s.flow.phase_of(r.value) == phase] for s in self.sides]
         if any(each.kind != OTHER for results in found for each in results):
             # Other results may be unrelated to the difference, and come before it.
@@ -185,15 +208,38 @@ class Matching:
         (a, b), shares_names = self.sides, self.pairing.shares_names
         outputs = a.flow.module_outputs()
         for key, values in b.flow.module_outputs().items() if shares_names else ():
-            ours = [value for value in outputs.get(key, ()) if not a.loosely_matched[value]]
-            theirs = [value for value in values if not b.loosely_matched[value]]
-            if {*map(a.run.step.count_of, ours)} & {*map(b.run.step.count_of, theirs)}:
-                return ours, theirs
+            ours, theirs = sorted({*outputs.get(key, ())}), sorted({*values})
+            if len(ours) == len(theirs) == 1 and a.run.step.count_of(*ours) == b.run.step.count_of(
+                *theirs
+            ):
+                tolerance = a.run.tolerances[ours].fmax(b.run.tolerances[theirs])
+                rows = a.run.rows[ours], b.run.rows[theirs]
+                if not (fingerprints.agree_in_any_order(*rows, tolerance) or tolerance.isnan()):
+                    return ours, theirs
+        return None
+
+    def _slightly_other_setting(self) -> Start | None:
+        """An epsilon of 1e-12 may change its op's result by less than the tolerance. The difference
+        is real if it is above float64's own rounding, and the op's setting explains it."""
+        a, b = self.sides
+        distances = fingerprints.lengths(b.run.rows - a.run.rows[b.partners]) / b.run.sizes
+        for value in (distances > _SMALLEST).nonzero()[:, 0].tolist():
+            if (partner := b.partners[value]) == NONE or b.is_zero[value]:
+                continue
+            inherited = max((float(distances[each]) for each in b.flow.parents[value]), default=0)
+            ours, theirs = a.flow.op_of(partner), b.flow.op_of(value)
+            if distances[value] > 10 * inherited and ours.name == theirs.name:
+                settings = settings_of(a.run, ours).values(), settings_of(b.run, theirs).values()
+                pairs = [
+                    pair for pair in zip(*settings, strict=False) if {*map(type, pair)} == {float}
+                ]
+                if not all(math.isclose(x, y, rel_tol=1e-6) for x, y in pairs):
+                    return Start(([partner], [value]), 1, True, has_other_settings=True)
         return None
 
     def locate(self) -> Start | None:
-        if (results := self.first_differing()) is None:
-            return None
+        if (results := self._first_differing()) is None:
+            return self._slightly_other_setting()
         seeds, strict, start = results, False, None
         while True:
             stream = self._stream_of(seeds)
@@ -206,13 +252,50 @@ class Matching:
                 # If the op is the same, then the difference is in its operands.
                 seeds = self._operands(start)
                 if not (start.is_same_op or self._are_inputs(seeds, strict)):
+                    start.cut = self._find_cut(start)
                     return start
             elif walks[0][1] or walks[1][1]:
                 seeds = walks[0][1], walks[1][1]
             elif not strict:
                 strict = True  # The elements are the same, so their order differs.
-            else:
+            elif start is None or not self._unmatch_namesakes(seeds):
                 return start or Start(results, 1 if results[1] else 0)
+
+    def _find_cut(self, start: Start) -> int | None:
+        """If one run lacks the gradient of an op's operand, the cause is where that operand was
+        made: by a `detach`, or under `no_grad`."""
+        has, lacks = self.sides[start.blamed], self.sides[1 - start.blamed]
+        value, step, flow = start.values[start.blamed][0], has.run.step, lacks.flow
+        origin = step.places[has.flow.op_of(value).number].origin
+        gradients = {has.flow.sources[r.value] for r in has.flow.results if r.kind == GRADIENT}
+        if all(start.values) or origin == NONE or value in gradients:
+            return None
+        result = next((has.partners[each] for each in step.ops[origin].results), NONE)
+        for operand in () if result == NONE else flow.op_of(result).operands:
+            if flow.step.count_of(operand) != step.count_of(value) or flow.is_given(operand):
+                continue
+            while flow.sources[operand] != operand and kind_of(flow.op_of(operand)) != "detach":
+                operand = flow.op_of(operand).operands[-1]
+            partner = lacks.partners[operand]
+            only_one_goes_on = partner != NONE and has.flow.has_backward(partner)
+            if flow.sources[operand] != operand or only_one_goes_on > flow.has_backward(operand):
+                return operand
+        return None
+
+    def _unmatch_namesakes(self, operands: tuple[list[int], list[int]]) -> bool:
+        """An operand may be matched by chance, with some other value of the other run. If both
+        runs made theirs with the same op in the same module, the search goes on from there."""
+        found = False
+        for pair in zip(*operands, strict=False):
+            ours, theirs = (self._signatures(s, [v]) for s, v in zip(self.sides, pair, strict=True))
+            if (
+                ours == theirs
+                and _distance(self.sides[0].run, pair[0], self.sides[1].run, pair[1]) > 1
+            ):
+                for side, value in zip(self.sides, pair, strict=True):
+                    found |= side.matched[value]
+                    side.matched[value] = False
+        return found
 
     def _stream_of(self, seeds: tuple[list[int], list[int]]) -> Any:
         streams = [
@@ -266,7 +349,8 @@ class Matching:
         ops = [side.flow.op_of(own[0]) for side, own in zip(self.sides, values, strict=True)]
         if ours[0][:2] == theirs[0][:2] and (0 not in skipped or skipped == (0, 0)):
             first, second = map(settings_of, (side.run for side in self.sides), ops)
-            return Start(values, 1, is_one_op=first != second, is_same_op=first == second)
+            differs = first != second
+            return Start(values, 1, differs, has_other_settings=differs, is_same_op=not differs)
         if skipped[0] == 0:
             return Start(([], values[1]), 1, is_one_op=True)
         if skipped[1] == 0 or (theirs[0] in ours[1:] and ours[0] not in theirs and theirs[0][2]):

@@ -49,10 +49,18 @@ def differ_only_by_dtype(first: Tensor, second: Tensor) -> bool:
     return storages.have_same_bytes(fine.to(coarse.dtype), coarse)
 
 
+def _sample(tensor: Tensor) -> Tensor:
+    return elements_of(tensor.cpu())[:: max(tensor.numel() // _SAMPLES, 1)].double()
+
+
 def _signs(tensor: Tensor) -> tuple[Any, ...]:
     """What any cast of a tensor has in common with it."""
-    sample = elements_of(tensor.cpu())[:: max(tensor.numel() // _SAMPLES, 1)]
-    return tuple(tensor.shape), *sample.double().signbit().tolist()
+    return tuple(tensor.shape), *_sample(tensor).signbit().tolist()
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    sample = _sample(tensor)
+    return len(sample) > 1 and bool((sample == sample[0]).all())
 
 
 def _by_name(step: Step) -> dict[tuple[str, str, int], int]:
@@ -114,6 +122,8 @@ class Pairing:
         for value in self._given(a, {*self.pairs.values()}):
             waiting[_signs(a.step.stored[value])][value] = None
         for value in self._given(b, {*self.pairs}):
+            if b.step.role_of(value) == steps.PARAMETER and _is_constant(b.step.stored[value]):
+                continue  # Fresh biases are all alike, so their content says nothing.
             candidates = waiting[_signs(b.step.stored[value])]
             if any(self._pair(each, value) for each in islice(candidates, _MOST_TRIES)):
                 del candidates[self.pairs[value]]

@@ -40,7 +40,7 @@ def _defaults(op: StepOp) -> dict[str, Any]:
 
 
 def _op_rows(verdict: Verdict) -> list[dict[str, Any]]:
-    """What each run has at the place. A setting that one op leaves out is shown with its default."""
+    """What each run has at the place. A setting that one op leaves out shows its default."""
     placed = [(r, v) for r, v in zip(verdict.runs, verdict.values, strict=False) if v is not None]
     given = [settings_of(run, run.flow.op_of(value)) for run, value in placed]
     rows = []
@@ -169,6 +169,12 @@ def _notes(verdict: Verdict) -> Iterator[str]:
 def to_data(verdict: Verdict) -> dict[str, Any]:
     ops = _op_rows(verdict)
     place = next((row for row in ops if row["run"] == verdict.runs[verdict.blamed].label), {})
+    notes = list(_notes(verdict))
+    if verdict.cut is not None:
+        run = verdict.runs[1 - verdict.blamed]
+        op, place = run.flow.op_of(verdict.cut), place | {"module": run.flow.module_of(verdict.cut)}
+        where = line_text(run.step.line_of(op)) or "an unknown line"
+        notes.insert(0, f"In {run.label}, no gradient passes through {kind_of(op)} at {where}.")
     is_replayed = verdict.runs[-1].is_replayed
     return {
         "kind": verdict.kind,
@@ -186,7 +192,7 @@ def to_data(verdict: Verdict) -> dict[str, Any]:
         "ops": ops,
         "error_sources": _error_sources(verdict) if verdict.kind == ROUNDING else [],
         "modules": list(_module_rows(verdict)) if is_replayed else [],
-        "notes": list(_notes(verdict)),
+        "notes": notes,
     }
 
 

@@ -68,6 +68,12 @@ class Run:
                 change = fingerprints.lengths(self.rows[value] - self.rows[row.memory])
                 self.tolerances[value] = _TOLERANCE * change + _WEIGHT_TOLERANCE * self.sizes[value]
 
+    def end_of(self, phase: str) -> int:
+        """The number of its last op."""
+        return max(
+            (at for at, each in enumerate(self.step.places) if each.phase == phase), default=0
+        )
+
     def measure_noise(self, last_op: int) -> None:
         """Widens the tolerances of values that even float64 does not determine well.
 
@@ -174,8 +180,9 @@ class AsRunReplay(_Fingerprinting):
         operands = dict(zip((flow.sources[v] for v in op.operands), trials.operands, strict=False))
         for at, value in enumerate(op.results):
             recorded, geometry = step.stored.get(value), step.geometry_of(value)
-            # Kernels break ties in different ways, so choices are not checked.
-            if geometry is None or recorded is None or step.role_of(value) == steps.CHOICE:
+            # Kernels break ties in different ways. `branches.wrong_choice` allows for that.
+            is_ranked = step.role_of(value) == steps.CHOICE and not trials.is_pointwise
+            if geometry is None or recorded is None or is_ranked:
                 continue
             by_default = geometry.device_type != "cpu" and _TF32_BY_DEFAULT.search(op.name)
             tf32 = bool(by_default or (step.uses_tf32 and _PRODUCTS.search(op.name)))

@@ -68,7 +68,7 @@ def written_tensors(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 @cache
 def returns_views(overload: Any) -> bool:
-    """Whether an op's results may lie in the memory of its first argument, which it leaves alone."""
+    """Whether an op's results may lie in its first argument's memory, which it leaves alone."""
     aliases = any(result.alias_info for result in _torch.schema_of(overload).returns)
     return overload.name() == "aten::_unsafe_view" or (aliases and not written_arguments(overload))
 

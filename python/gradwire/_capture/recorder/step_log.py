@@ -31,7 +31,7 @@ from gradwire._replay.context import STEP_RESOLVER
 from gradwire.errors import GraphError
 
 # These choose indices by comparing numbers, so rounding can change their choice.
-_CHOOSING = {"argmax", "argmin", "argsort", "kthvalue", "max", "min", "sort", "topk"}
+RANKING_OPS = {"argmax", "argmin", "argsort", "kthvalue", "max", "min", "sort", "topk"}
 _STRIDING = ("aten::as_strided", "aten::_reshape_alias")
 _SMALL_BYTES = 1 << 20
 
@@ -58,7 +58,7 @@ def _hook_optimizers() -> None:
 @cache
 def _chooses(overload: Any) -> bool:
     name = _torch.schema_of(overload).name.removeprefix("aten::")
-    return name in _CHOOSING or op_traits.reads_data(overload)
+    return name in RANKING_OPS or op_traits.reads_data(overload)
 
 
 @cache
@@ -176,8 +176,10 @@ class StepLog(_C.StepLog):
                 for value, result in numbered[overload.name() == "aten::native_dropout" :]:
                     self._store(value, result, steps.DRAW)
         elif _chooses(overload):
+            # The largest of some integers is no index, and no rounding can change it.
+            is_choice = op_traits.reads_data(overload) or args[0].is_floating_point()
             for value, result in numbered:
-                if not isinstance(result, Tensor) or result.dtype == torch.int64:
+                if not isinstance(result, Tensor) or (result.dtype == torch.int64 and is_choice):
                     self._store(value, result, steps.CHOICE)
             for mask in tensors_in(args[1:]):
                 if mask.dtype == torch.bool and self.value_of(mask) not in self._inputs.roles:

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
+from gradwire._capture.modules.surroundings import is_finite
 from gradwire._describe import network as roles
+from gradwire._describe.analysis import enclosing
 from gradwire._describe.network import Network, Op, Value
 from gradwire._describe.sources.arguments import (
     argument_names,
@@ -10,7 +12,6 @@ from gradwire._describe.sources.arguments import (
     part_arguments,
     short_name,
 )
-from gradwire._capture.modules.surroundings import is_finite
 from gradwire._format import steps
 from gradwire._format.steps import BACKWARD, NONE, UPDATE, Step, StepOp
 
@@ -87,10 +88,10 @@ class _Reader:
         geometry = self._step.geometry_of(gradient)
         for index in candidates:
             value = self.values.get(index)
-            if value and geometry and value.shape == list(geometry.sizes):
-                if "float" in (value.dtype or "") and "float" in geometry.dtype:
-                    value.gradient, value.requires_grad = self.tensor(gradient), True
-                    return [index]
+            fits = value and geometry and value.shape == list(geometry.sizes)
+            if value and fits and "float" in (value.dtype or ""):
+                value.gradient, value.requires_grad = self.tensor(gradient), True
+                return [index]
         return []
 
 
@@ -98,13 +99,16 @@ def read_step(step: Step) -> Network:
     reader = _Reader(step)
     network = reader.network
     network.add_outline(step.outline)
-    updated = []
+    updated: list[int] = []
     for op, place in zip(step.ops, step.places, strict=True):
         if place.phase != BACKWARD and op.name != steps.INPUT_OP:
             reader.add_op(op)
             updated += op.results if place.phase == UPDATE else ()
     network.outputs += map(reader.value, step.outputs)
     reader.add_gradients()
+    for call in {call for op in network.ops for call in enclosing(op.call) if step.has_values}:
+        # The outline has only their shapes. Without those, the values themselves are found.
+        call.inputs, call.outputs = [], []
     if updated and not all(is_finite(value.gradient) for value in network.values):
         # The update only passes on what is wrong with the gradients.
         for index in reader.values.keys() & set(updated):

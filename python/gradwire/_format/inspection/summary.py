@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradwire import _C
-from gradwire._format import codecs, folders, outline, tables
-from gradwire._format.inspection import checkpoints, listings
+from gradwire._format import codecs, folders, outline, steps, tables
+from gradwire._format.inspection import checkpoints, listings, records
 
 _LONGEST_DEVICE = 64
 
@@ -100,6 +100,11 @@ def summarize(
         row_roles = checkpoints.roles_by_row(obj)
     known = _checkpoint_roles(message, row_roles or ())
     roles = ROLES if row_roles is None else checkpoints.ROLES | ROLES
+    recorded, titles = list(steps.listed_in(obj)), {}
+    for step in recorded:
+        roles = roles | records.ROLES
+        for row, role, title in records.tensors_of(step):
+            known[message.tensor(row).storage], titles[row] = role, title
     stored, decoded = dict.fromkeys(roles, 0), dict.fromkeys(roles, 0)
     used_codecs = set()
     for storage in range(message.counts.storages):
@@ -113,7 +118,8 @@ def summarize(
     programs = [term.details for _, term in found if term.kind == "program"]
     ops = Counter(op.name for program in [graph, *programs] if program for op in program.ops)
     notes = outline.read_notes(message)
-    modules = [] if notes is None else notes.outline.modules
+    outlines = [each.outline for each in (notes, *recorded) if each is not None]
+    modules = [row for each in outlines for row in each.modules]
     return {
         "size": size,
         "version": "{}.{}".format(*version),
@@ -123,10 +129,11 @@ def summarize(
         "checkpoint": members,
         "part_of_folder": folders.is_part(obj),
         "stages": [path for path, term in found if listings.is_stage(term)],
+        "records": list(map(records.summary_of, recorded)),
         "codecs": sorted(name for name in used_codecs if name is not None),
         "bytes": {**stored, "metadata": size - sum(stored.values())},
         "decoded_bytes": decoded,
-        "tensors": _tensor_rows(message, paths, known),
+        "tensors": _tensor_rows(message, paths | titles, known),
         "ops": dict(ops.most_common()),
         "modules": [
             {"path": path, "class": class_name, "settings": listings.as_json(settings)}
@@ -142,6 +149,7 @@ def add_up(summaries: list[dict[str, Any]]) -> dict[str, Any]:
         "signed": all(each["signed"] for each in summaries),
         "graph": next((each["graph"] for each in summaries if each["graph"]), None),
         "stages": [path for each in summaries for path in each["stages"]],
+        "records": [record for each in summaries for record in each["records"]],
         "codecs": sorted({name for each in summaries for name in each["codecs"]}),
     }
     for key in ("bytes", "decoded_bytes", "ops"):
