@@ -192,7 +192,9 @@ def _first_other_bits(runs: list[Run], pairing: Pairing, partners: list[int]) ->
         is_alike = partner != NONE and a.step.count_of(partner) == b.step.count_of(value)
         if counts and is_alike and checksum not in known:
             noise = relative(a.rows_as_run[partner] - b.rows_as_run[value], b.sizes[value])
-            return Verdict(ROUNDING, runs, [partner, value], 1, noise=noise)
+            # A weight may be in a wider dtype, and have the same values.
+            if noise or not b.flow.is_given(value):
+                return Verdict(ROUNDING, runs, [partner, value], 1, noise=noise)
     return Verdict(EQUAL, runs)
 
 

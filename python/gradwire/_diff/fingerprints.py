@@ -11,6 +11,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gradwire._format.steps import NONE
 
@@ -45,24 +46,25 @@ def _chunk_weight(index: int) -> float:
 
 def _fill(row: Tensor, elements: Tensor, is_tamed: bool, order_free: bool) -> None:
     dense, rows, columns = _projections()
-    mixed = None
-    for index, start in enumerate(range(0, len(elements), _CHUNK)):
-        chunk = elements[start : start + _CHUNK].to(torch.float64)
+    count, positive, squares = elements.numel(), 0.0, 0.0
+    mixed = row.new_zeros(_ROW_MIXES, _ROW) if count > _DENSE else None
+    for index, start in enumerate(range(0, max(count, 1), _CHUNK)):
+        size = min(count - start, _CHUNK)
+        chunk = (elements if size == count else elements[start : start + size]).double()
         if is_tamed:
             chunk = chunk.where(chunk.abs() < _HUGE, chunk.sign() * math.e).nan_to_num(math.pi)
         if order_free:
-            row[_POSITIVE:] += torch.stack([chunk.relu().sum(), chunk.dot(chunk)])
-        if len(elements) <= _DENSE:
-            torch.mv(dense[:, : len(chunk)], chunk, out=row[:SKETCH])
-            return
-        if spare := -len(chunk) % _ROW:
-            chunk = torch.nn.functional.pad(chunk, (0, spare))
-        mixed = row.new_zeros(_ROW_MIXES, _ROW) if mixed is None else mixed
-        mixed.addmm_(
-            rows[:, : len(chunk) // _ROW], chunk.view(-1, _ROW), alpha=_chunk_weight(index)
-        )
+            positive += chunk.relu().sum().item()
+            squares += chunk.dot(chunk).item()
+        if mixed is None:
+            torch.mv(dense[:, :size], chunk, out=row[:SKETCH])
+        else:
+            matrix = functional.pad(chunk, (0, -size % _ROW)) if size % _ROW else chunk
+            used = rows if size == _CHUNK else rows[:, : -(-size // _ROW)]
+            mixed.addmm_(used, matrix.view(-1, _ROW), alpha=_chunk_weight(index))
     if mixed is not None:
-        row[:SKETCH] = (mixed @ columns).view(-1)
+        torch.mm(mixed, columns, out=row[:SKETCH].view(_ROW_MIXES, -1))
+    row[_POSITIVE], row[_SQUARES] = positive, squares
 
 
 def elements_of(tensor: Tensor) -> Tensor:
@@ -76,10 +78,10 @@ def take(row: Tensor, elements: Tensor, order_free: bool = True) -> bool:
 
     NaNs, infinities and huge numbers are replaced by small ones, so that the rest still counts.
     """
-    _fill(row.zero_(), elements, False, order_free)
+    _fill(row, elements, False, order_free)
     is_moderate = float(row[:SKETCH].abs().max()) < _HUGE / 1e6
     if not is_moderate:
-        _fill(row.zero_(), elements, True, order_free)
+        _fill(row, elements, True, order_free)
     return is_moderate
 
 

@@ -218,12 +218,12 @@ class Matching:
                     return ours, theirs
         return None
 
-    def _slightly_other_setting(self) -> Start | None:
+    def _slightly_other_setting(self, end: int | None = None) -> Start | None:
         """An epsilon of 1e-12 may change its op's result by less than the tolerance. The difference
         is real if it is above float64's own rounding, and the op's setting explains it."""
         a, b = self.sides
         distances = fingerprints.lengths(b.run.rows - a.run.rows[b.partners]) / b.run.sizes
-        for value in (distances > _SMALLEST).nonzero()[:, 0].tolist():
+        for value in (distances[:end] > _SMALLEST).nonzero()[:, 0].tolist():
             if (partner := b.partners[value]) == NONE or b.is_zero[value]:
                 continue
             inherited = max((float(distances[each]) for each in b.flow.parents[value]), default=0)
@@ -259,7 +259,10 @@ class Matching:
             elif not strict:
                 strict = True  # The elements are the same, so their order differs.
             elif start is None or not self._unmatch_namesakes(seeds):
-                return start or Start(results, 1 if results[1] else 0)
+                earlier = (
+                    start and start.firsts[1] and self._slightly_other_setting(start.values[1][0])
+                )
+                return earlier or start or Start(results, 1 if results[1] else 0)
 
     def _find_cut(self, start: Start) -> int | None:
         """If one run lacks the gradient of an op's operand, the cause is where that operand was
