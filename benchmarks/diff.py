@@ -128,7 +128,7 @@ def time_growth(depths: tuple[int, ...], rounds: int) -> dict[int, tuple[float, 
             "record": functools.partial(run, models[0], x),
             "diff": functools.partial(gw.diff, a, b),
         }
-        times, ops = cpu_times(contenders, rounds=rounds), len(a.step().ops)
+        times, ops = cpu_times(contenders, rounds=rounds), len(a._to_step().ops)
         found[ops] = times["record"] / ops, times["diff"] / ops
     return found
 

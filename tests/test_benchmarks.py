@@ -33,7 +33,7 @@ def run_notebook(path):
     return len(figures)
 
 
-@pytest.mark.parametrize("name", ["serialization", "graph_transfer", "split_training"])
+@pytest.mark.parametrize("name", ["serialization", "graph_transfer", "split_training", "diff"])
 def test_a_notebook_runs(name):
     assert in_fresh_process(run_notebook, FOLDER / f"{name}.ipynb") >= 2
 
@@ -47,6 +47,7 @@ def test_a_notebook_runs(name):
         ("far_optimizer", "tokens=4, rounds=1, n_layer=2, n_embd=24"),
         ("clients", "many=3, steps=6, rounds=1"),
         ("one_host", "size=1 << 20, rounds=1"),
+        ("diff", "small=True, faults=2, harmless=2, rounds=1"),
         ("checkpoints", "width=8, rounds=1"),
         ("store", "count=20, messages=2, rounds=1"),
     ],

@@ -345,6 +345,8 @@ class StepTraits(NamedTuple):
     """Its result is uninitialised."""
     ignores_first: bool = False
     """It does not compute with the values of its first argument."""
+    fills_lists: bool = False
+    """It may be given lists of uninitialised tensors to fill."""
     needs_preparing: bool = False
     needs_keeping: bool = False
 

@@ -238,7 +238,7 @@ def test_a_record_is_freed_at_once_with_its_copies():
     try:
         with gw.record(model := mlp(), values=True) as record:
             loss = train(model)
-        copies = [weakref.ref(record.step().stored[value]) for value in record.step().roles]
+        copies = [weakref.ref(record._to_step().stored[value]) for value in record._to_step().roles]
         del record
         assert loss.grad_fn is not None
         assert [each() for each in copies] == [None] * 7

@@ -20,9 +20,11 @@ from test_native_programs import PROGRAMS
 from test_reported_cases import TRAVELLING
 
 import gradwire as gw
+from gradwire._objects.walking import tensors_in
 from support.compare import bits
 from support.models import MODELS
 from support.routes import ROUTES, capture, case_of, observe
+from support.stored import ramp, with_ramps
 
 
 def model_case(build, make_input):
@@ -39,6 +41,27 @@ CASES = {
     **{name: case_of(program) for name, program in PROGRAMS.items()},
     **{f"function_{name}": with_backward(backward) for name, backward in TRACEABLE.items()},
 }
+STEPS = "transformer", "lstm"
+
+
+def step_of(name, changed=False):
+    """Its numbers come from no generator, and it draws none, since those differ between versions."""
+    build, make_input = MODELS[name]
+    model, x = with_ramps(build()).eval(), make_input()
+    x = ramp(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view(x.shape) % 7
+    optimizer = torch.optim.AdamW(model.parameters(), 1.001e-3 if changed else 1e-3)
+    with gw.record(model, values=True) as record:
+        next(tensors_in(model(x))).square().mean().backward()
+        optimizer.step()
+    return record
+
+
+def compare_step(path):
+    """Whether a record's values are bit-equal to this torch's. Raises unless it is only rounding."""
+    found = gw.diff(path, step_of(path.stem))
+    assert found.kind in ("equal", "rounding"), found
+    assert gw.diff(path, step_of(path.stem, changed=True)).phase == "update"
+    return found.kind == "equal"
 
 
 def write(folder):
@@ -51,6 +74,9 @@ def write(folder):
             result, options = capture(route, forward)
             gw.save(result, folder / f"{name}-{route}.gw", names=leaves, **options)
             torch.save(observe(result, leaves)["gradients"], folder / f"{name}-{route}.pt")
+    (folder / "steps").mkdir(exist_ok=True)
+    for name in STEPS:
+        gw.save(step_of(name), folder / "steps" / f"{name}.gw")
     return True
 
 
@@ -72,9 +98,9 @@ def read(folder):
     writers, failures = sorted(folder.iterdir()), 0
     for writer in writers:
         equal = []
-        for path in sorted(writer.glob("*.gw")):
+        for path in sorted(writer.rglob("*.gw")):
             try:
-                equal.append(compare(path))
+                equal.append((compare_step if path.parent.name == "steps" else compare)(path))
             except Exception:
                 failures += 1
                 print(f"{path}:\n{traceback.format_exc(limit=0)}")

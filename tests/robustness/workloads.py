@@ -99,6 +99,22 @@ def store():
     return run
 
 
+def replayed_step():
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.Dropout()), torch.randn(4, 3)
+
+    def run():
+        model.zero_grad()
+        with gw.record(model) as record:
+            y = model(x)
+            y[0] = 1
+            y.sum().backward()
+        found = gw.describe(gw.replay(gw.dumps(record))).values
+        (weight,) = (value for value in found if value.name == "0.weight")
+        assert_bit_equal(weight.gradient.flatten(), model[0].weight.grad.flatten())
+
+    return run
+
+
 def refusals():
     x = torch.randn(3, requires_grad=True)
     message = gw.dumps(x.exp())
@@ -126,6 +142,7 @@ WORKLOADS = [
     cut_and_reply,
     stage,
     store,
+    replayed_step,
     refusals,
 ]
 each_workload = pytest.mark.parametrize("workload", WORKLOADS)

@@ -61,6 +61,6 @@ def kernel(name, function):
 
 def replayed_weights(record):
     """By name: what each weight is at the end of a record with values."""
-    step = record.step()
+    step = record._to_step()
     written = [(row.memory, value) for value, row in enumerate(step.values) if row.is_written]
     return {step.name_of(memory): step.stored[value] for memory, value in written}

@@ -133,7 +133,7 @@
 #define GW_FIELDS_OpTraits(X) X(function) X(name) X(flags) X(written) X(training) X(substitute)
 #define GW_FIELDS_SubstituteOp(X) X(name) X(args) X(kwargs) X(draws)
 #define GW_FIELDS_StepTraits(X) \
-    X(name) X(allocates) X(ignores_first) X(needs_preparing) X(needs_keeping)
+    X(name) X(allocates) X(ignores_first) X(fills_lists) X(needs_preparing) X(needs_keeping)
 #define GW_FIELDS_BackwardTrace(X) X(program) X(constants)
 #define GW_FIELDS_NodeType(X) X(plan) X(raw_fields) X(find_inner)
 #define GW_FIELDS_InnerNode(X) X(node) X(plan)

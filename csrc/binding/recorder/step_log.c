@@ -155,8 +155,9 @@ static int put_tensor(gw_term_writer *writer, PyObject *tensor) {
         const step_value *known = &self->values.items[value];
         const step_value *memory = &self->values.items[known->memory];
         /* An assignment to `.data` changes the signature. */
-        const bool is_input = known->signature != gw_tensor_signature(&info) ||
-                              (memory->is_unknown && tensor != op->unread);
+        const bool is_input =
+            known->signature != gw_tensor_signature(&info) ||
+            (memory->is_unknown && tensor != op->unread && op->traits.fills_lists != Py_True);
         is_current = !is_input && known->write == memory->latest_write;
         value = is_input ? GW_NO_INDEX : value;
     }

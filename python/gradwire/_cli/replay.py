@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         gw.save(record, arguments.output, key=key)
     findings = gw.describe(record).findings
     print(
-        f"Replayed {count_text(len(record.step().ops), 'op')}.{'' if findings else ' No findings.'}"
+        f"Replayed {count_text(len(record._to_step().ops), 'op')}.{'' if findings else ' No findings.'}"
     )
     for finding in findings:
         print(printable(finding.text))

@@ -70,7 +70,7 @@ def describe(
     if values:
         raise TypeError("values=True is for a model and its example. Otherwise pass it to record")
     if isinstance(source, StoredRecord):
-        return Description(read_step(source.step()))
+        return Description(read_step(source._to_step()))
     if isinstance(source, Record):
         return Description(read_record(source))
     if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):

@@ -63,13 +63,13 @@ def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
             losses = [each for each in results if each.numel() == 1 and each.requires_grad]
             if len(losses) == 1 and losses[0].is_floating_point():
                 losses[0].backward()
-    return run.step()
+    return run._to_step()
 
 
 def read_step(source: Any, options: Options, key: Key | None, device: str | None = "cpu") -> Step:
     """`device` is where the tensors of a file go, or None for where they were."""
     if isinstance(source, Record):
-        return source.step()
+        return source._to_step()
     opened: AbstractContextManager[_C.Message]
     is_path = isinstance(source, str | os.PathLike)
     mapped = is_path and os.path.isfile(files.expand(source))
@@ -93,7 +93,7 @@ def read_step(source: Any, options: Options, key: Key | None, device: str | None
         raise GraphError(f"{name} holds no record: {_HOW_TO_SAVE}")
     if found[1:]:
         raise GraphError(f"{name} holds {len(found)} records: load it, and pass one of them")
-    step: Step = found[0].step()
+    step: Step = found[0]._to_step()
     return step
 
 

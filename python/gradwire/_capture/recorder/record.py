@@ -40,8 +40,8 @@ class Record:
             self.recorder.step_log = self.step_log
             self.module_trace.on_return = self.step_log.note_return
 
-    def step(self) -> steps.Step:
-        """All of the block as one program. This is internal, as a step's layout is."""
+    def _to_step(self) -> steps.Step:
+        """All of the block as one program."""
         assert self.step_log is not None
         with _torch.unobserved():
             return self.step_log.to_step()
@@ -60,7 +60,7 @@ class StoredRecord(Record):
         self.model = None
         self._step = step
 
-    def step(self) -> steps.Step:
+    def _to_step(self) -> steps.Step:
         return self._step
 
 
@@ -78,7 +78,9 @@ def _load(_: object, payload: Any) -> Record:
     return StoredRecord(step)
 
 
-registry.add_kind(Record, Kind(steps.KIND, lambda item: (None, item.step().to_payload()), _load))
+registry.add_kind(
+    Record, Kind(steps.KIND, lambda item: (None, item._to_step().to_payload()), _load)
+)
 
 
 @contextmanager

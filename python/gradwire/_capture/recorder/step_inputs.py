@@ -15,8 +15,16 @@ from gradwire._format import steps, storages
 from gradwire.errors import GraphError
 
 
+_SLAB_BYTES = 1 << 26
+_ALIGNMENT = 64
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
+
+
 def _checksum(tensor: Tensor) -> object:
-    if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
+    if _is_plain(tensor):
         return _C.checksum_of(tensor)
     with _torch.unobserved():
         # The version is left out: a write that leaves the values as they were does no harm.
@@ -43,17 +51,13 @@ class Input:
     def check(self) -> None:
         self.has_changed |= not self.is_copy and _checksum(self.tensor) != self.checksum
 
-    def copy(self) -> None:
-        self.check()
-        if not (self.is_copy or self.has_changed):
-            self.tensor, self.is_copy = copy_of(self.tensor), True
-
 
 class StepInputs:
     def __init__(self) -> None:
         self.all: list[Input] = []
         self.roles: dict[int, tuple[str, str | None]] = {}
         self._by_storage: dict[int | None, list[Input]] = {}
+        self._slab = memoryview(b"")
         self._storages: list[Tensor] = []  # They are held so that their ids are not reused.
 
     def add(self, tensor: Tensor, value: int) -> None:
@@ -77,8 +81,27 @@ class StepInputs:
             span = _span(tensor)
             found = [i for i in found if i.span.start < span.stop and span.start < i.span.stop]
         for item in found:
-            item.copy()
+            self.copy(item)
         return found
+
+    def copy(self, item: Input) -> None:
+        if not (item.is_copy or item.has_changed):
+            copy = self._copy_of(item.tensor)
+            item.check()  # The copy has just brought it into the cache.
+            item.tensor, item.is_copy = copy, True
+
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        """Page faults are most of a copy's time. So weights go into slabs of huge pages."""
+        if not (_is_plain(tensor) and tensor.nbytes >= _SLAB_BYTES // 256):
+            return copy_of(tensor)
+        size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        with _torch.unobserved(), _torch.without_function_modes():
+            if len(self._slab) < size:
+                slab = storages.allocate(max(size, _SLAB_BYTES), zeroed=False)
+                _C.prefer_huge_pages(slab)
+                self._slab = _C.memory_of(slab)
+            memory, self._slab = self._slab[: tensor.nbytes], self._slab[size:]
+            return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def stop(self) -> None:
         self._by_storage, self._storages = {}, []

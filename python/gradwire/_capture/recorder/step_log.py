@@ -33,6 +33,7 @@ from gradwire.errors import GraphError
 # These choose indices by comparing numbers, so rounding can change their choice.
 RANKING_OPS = {"argmax", "argmin", "argsort", "kthvalue", "max", "min", "sort", "topk"}
 _STRIDING = ("aten::as_strided", "aten::_reshape_alias")
+_FILLING_LISTS = ("aten::_foreach_copy_", "aten::_foreach_zero_", "aten::_fused_sgd_")
 _SMALL_BYTES = 1 << 20
 
 _waiting: "weakref.WeakSet[StepLog]" = weakref.WeakSet()
@@ -76,6 +77,7 @@ def _traits(overload: Any, keeps_values: bool) -> StepTraits:
         name,
         allocates=bool(flags & _C.TRAIT_ALLOCATES),
         ignores_first=bool(flags & _C.TRAIT_IGNORES_VALUES),
+        fills_lists=name.startswith(_FILLING_LISTS),
         needs_preparing=writes or name.startswith(_STRIDING),
         needs_keeping=keeps_values or draws or _chooses(overload),
     )
@@ -210,7 +212,7 @@ class StepLog(_C.StepLog):
         changed = {_torch.storage_id(weight) for weight in weights if type(weight) is nn.Parameter}
         for item in self._inputs.all:
             if _torch.storage_id(item.tensor) in changed:
-                item.copy()
+                self._inputs.copy(item)
 
     def skip_later_steps(self) -> None:
         """A record that was sent as a graph is not worth a copy of the weights at each step."""
@@ -231,7 +233,7 @@ class StepLog(_C.StepLog):
             is_small = item.tensor.numel() * item.tensor.itemsize <= _SMALL_BYTES
             is_weight = self._inputs.roles[item.value][0] == PARAMETER
             if self._has_backward or self._keeps_values or (is_small and not is_weight):
-                item.copy()
+                self._inputs.copy(item)
 
     def _name_weights(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         weights = list(model.named_parameters())
