@@ -49,7 +49,8 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 WRAPPED := -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=free
 SANITIZED_TESTS := tests/robustness tests/compatibility tests/format tests/objects tests/messages \
     tests/codecs/test_coded_blocks.py tests/capture/test_native_programs.py \
-    tests/capture/test_custom_functions.py tests/transport/test_link_framing.py \
+    tests/diff/test_replay.py tests/capture/test_custom_functions.py \
+    tests/transport/test_link_framing.py \
     tests/remote_tensors/test_remote_tensors.py tests/serving/test_training_loops.py \
     tests/offload/test_worker_tensors.py
 

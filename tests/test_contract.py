@@ -16,6 +16,7 @@ from gradwire import _C, _contract
 from gradwire._capture.lifter import lifter
 from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.recorder import recorder
+from gradwire._capture.recorder.step_log import StepLog
 from gradwire._format import signing
 from gradwire._offload.proxy import WorkerProxy
 from gradwire._remote_tensors.tensor import RemoteTensor
@@ -100,6 +101,7 @@ def test_each_member_exists(protocol):
         "RecorderCallbacks": recorder._Callbacks,
         "Seekable": io.BytesIO,
         "Signer": signing.signer("key"),
+        "StepCallbacks": StepLog,
         "StoragesModule": module_in("STORAGES_MODULE"),
         "StreamingServer": WorkerProxy,
         "TensorOnServer": RemoteTensor,

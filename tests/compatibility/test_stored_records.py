@@ -1,4 +1,4 @@
-"""The records of format 1.2 load and replay for ever. As a program, this writes the missing ones."""
+"""The records of format 1.2 load and replay for ever. As a program, this writes missing ones."""
 
 from pathlib import Path
 

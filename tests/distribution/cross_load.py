@@ -45,7 +45,7 @@ STEPS = "transformer", "lstm"
 
 
 def step_of(name, changed=False):
-    """Its numbers come from no generator, and it draws none, since those differ between versions."""
+    """It draws no random numbers, since those may differ between versions."""
     build, make_input = MODELS[name]
     model, x = with_ramps(build()).eval(), make_input()
     x = ramp(*x.shape) if x.is_floating_point() else torch.arange(x.numel()).view(x.shape) % 7
@@ -57,7 +57,7 @@ def step_of(name, changed=False):
 
 
 def compare_step(path):
-    """Whether a record's values are bit-equal to this torch's. Raises unless it is only rounding."""
+    """Whether a record's values are bit-equal to this torch's. Raises if they really differ."""
     found = gw.diff(path, step_of(path.stem))
     assert found.kind in ("equal", "rounding"), found
     assert gw.diff(path, step_of(path.stem, changed=True)).phase == "update"

@@ -43,9 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         gw.save(record, arguments.output, key=key)
     findings = gw.describe(record).findings
-    print(
-        f"Replayed {count_text(len(record._to_step().ops), 'op')}.{'' if findings else ' No findings.'}"
-    )
+    ops = count_text(len(record._to_step().ops), "op")
+    print(f"Replayed {ops}.{'' if findings else ' No findings.'}")
     for finding in findings:
         print(printable(finding.text))
     return 0

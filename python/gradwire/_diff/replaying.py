@@ -103,7 +103,7 @@ class _Keeper(Execution):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._geometries: dict[Geometry, int] = {}
-        self._values: list[steps.ValueRow] = []
+        self._rows: list[steps.ValueRow] = []
         self._stored: dict[int, Any] = {}
 
     def visit(self, op: StepOp, results: list[Any]) -> None:
@@ -111,7 +111,7 @@ class _Keeper(Execution):
             row, index = self.step.values[value], NONE
             if isinstance(result, Tensor):
                 index = self._geometries.setdefault(geometry_of(result), len(self._geometries))
-            self._values.append(row._replace(geometry=index))
+            self._rows.append(row._replace(geometry=index))
             is_own = row.is_written or (row.memory == value and value not in self.placeholders)
             if result is not None and (is_own or value in self.step.roles):
                 is_overwritten = index != NONE and row.memory in self.written_memories
@@ -121,7 +121,7 @@ class _Keeper(Execution):
         return replace(
             self.step,
             geometries=list(self._geometries),
-            values=self._values,
+            values=self._rows,
             stored=self._stored,
             has_values=True,
             uses_tf32=uses_tf32(),

@@ -148,8 +148,8 @@ class ModuleTrace(_C.ModuleTrace):
                 self.given.setdefault(value, path)
         if self.on_return is not None:
             call = next(call for call in reversed(self.calls) if call.inputs is values)
-            names = self.input_names(values)
-            arguments: dict[str, Any] = {name: self.tensor(value) for value, name in names.items()}
+            named = self.input_names(values)
+            arguments: dict[str, Any] = {name: self.tensor(value) for value, name in named.items()}
             outputs: list[Any] = list(map(self.tensor, call.outputs))
             self.on_return(arguments, outputs)
 

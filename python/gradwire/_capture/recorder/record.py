@@ -97,7 +97,7 @@ def recording(model: nn.Module | None, values: bool, keeps_step: bool = False) -
         result.module_trace.on_return = None
         result.module_trace.latest_copies.clear()
         if result.step_log is not None:
-            result.step_log.finish(model)
+            result.step_log.finish(result._named_modules)
 
 
 def record(

@@ -14,7 +14,6 @@ from gradwire._capture.modules.surroundings import copy_of
 from gradwire._format import steps, storages
 from gradwire.errors import GraphError
 
-
 _SLAB_BYTES = 1 << 26
 _ALIGNMENT = 64
 

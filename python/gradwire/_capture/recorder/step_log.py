@@ -26,6 +26,7 @@ from gradwire._contract import StepTraits
 from gradwire._format import steps
 from gradwire._format.outline import NO_CALL, Outline
 from gradwire._format.steps import BACKWARD, FORWARD, NONE, PARAMETER, UPDATE, Geometry, Place, Step
+from gradwire._objects.keras import own_parameters
 from gradwire._objects.walking import tensors_in
 from gradwire._replay.context import STEP_RESOLVER
 from gradwire.errors import GraphError
@@ -219,7 +220,7 @@ class StepLog(_C.StepLog):
         if self._rows is not None:
             _waiting.discard(self)
 
-    def finish(self, model: nn.Module | None) -> None:
+    def finish(self, modules: list[tuple[str, nn.Module]]) -> None:
         """Ends the log. A whole step is meant to be kept, so its inputs are copied now."""
         self._rows = self.stop()
         self._inputs.stop()
@@ -227,23 +228,23 @@ class StepLog(_C.StepLog):
         if self.problem is not None:
             self._inputs, self._stored = StepInputs(), {}
             return
-        if model is not None:
-            self._name_weights(model, optimizers)
+        for path, module in modules:
+            self._name_weights(path, module, optimizers)
         for item in self._inputs.all:
             is_small = item.tensor.numel() * item.tensor.itemsize <= _SMALL_BYTES
             is_weight = self._inputs.roles[item.value][0] == PARAMETER
             if self._has_backward or self._keeps_values or (is_small and not is_weight):
                 self._inputs.copy(item)
 
-    def _name_weights(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-        weights = list(model.named_parameters())
-        self.name(PARAMETER, weights)
-        self.name(steps.BUFFER, model.named_buffers())
-        self.name(steps.STATE, ((f"{name}.grad", w.grad) for name, w in weights if w.is_leaf))
-        for optimizer in optimizers:
-            for name, weight in weights:
-                state = optimizer.state.get(weight, {})
-                self.name(steps.STATE, ((f"{name}.{key}", item) for key, item in state.items()))
+    def _name_weights(self, path: str, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        prefix = f"{path}." if path else ""
+        self.name(steps.BUFFER, ((prefix + k, v) for k, v in _torch.buffer_table(module).items()))
+        for name, weight in own_parameters(module).items():
+            if weight is not None and self.value_of(weight) != NONE:
+                self.name(PARAMETER, [(prefix + name, weight)])
+                states = [each.state.get(weight, {}) for each in optimizers]
+                for state in {"grad": weight.grad if weight.is_leaf else None}, *states:
+                    self.name(steps.STATE, ((f"{prefix}{name}.{k}", v) for k, v in state.items()))
 
     def to_step(self) -> Step:
         if self._rows is None:
