@@ -1,6 +1,6 @@
 """The records of format 1.2 load and replay for ever. As a program, this writes missing ones."""
 
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
@@ -10,9 +10,9 @@ import gradwire as gw
 from support.mutations import load_mutations
 from support.processes import in_fresh_process
 from support.steps import replayed_weights
-from support.stored import ramp, with_ramps
+from support.stored import FOLDER_1_2 as FOLDER
+from support.stored import ramp, with_ramps, write_missing
 
-FOLDER = Path(__file__).parent / "version1.2"
 FILES = {"record.gw": False, "record-with-values.gw": True}
 
 # A record has the path of each source file, and that must not be the writer's.
@@ -55,9 +55,10 @@ def test_a_changed_record_with_repaired_checksums_loads_or_is_refused(name, coun
     assert in_fresh_process(load_mutations, (FOLDER / name).read_bytes(), count) < count
 
 
+def write(values, path):
+    model, record = train(values, dropout=0.25 * values)
+    gw.save({"run": record, "weights": dict(model.state_dict())}, path)
+
+
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
-    for name, values in FILES.items():
-        if not (FOLDER / name).exists():
-            model, record = train(values, dropout=0.25 * values)
-            gw.save({"run": record, "weights": dict(model.state_dict())}, FOLDER / name)
+    write_missing({name: partial(write, values) for name, values in FILES.items()}, FOLDER)

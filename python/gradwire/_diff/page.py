@@ -15,8 +15,8 @@ _WIDTH, _HEIGHT, _LEFT, _TOP = 1000, 340, 52, 22
 _LOWEST, _HIGHEST = -17, 1
 """The powers of ten at the ends of the axis."""
 _SERIES = {
-    "as_run": "The difference as run",
     "rounding": "Rounding: the distance from float64",
+    "as_run": "The difference as run",
     "in_float64": "The difference in float64, which is real above 1e-10",
 }
 

@@ -96,7 +96,12 @@ class StepInputs:
         size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         with _torch.unobserved(), _torch.without_function_modes():
             if len(self._slab) < size:
-                slab = storages.allocate(max(size, _SLAB_BYTES), zeroed=False)
+                wanted = sum(
+                    each.tensor.nbytes
+                    for each in self.all
+                    if not each.is_copy and _is_plain(each.tensor)
+                )
+                slab = storages.allocate(max(size, min(wanted, _SLAB_BYTES)), zeroed=False)
                 _C.prefer_huge_pages(slab)
                 self._slab = _C.memory_of(slab)
             memory, self._slab = self._slab[: tensor.nbytes], self._slab[size:]

@@ -23,7 +23,7 @@ from gradwire._capture.modules.surroundings import copy_of
 from gradwire._capture.recorder import op_traits
 from gradwire._capture.recorder.step_inputs import StepInputs
 from gradwire._contract import StepTraits
-from gradwire._format import steps
+from gradwire._format import masks, steps
 from gradwire._format.outline import NO_CALL, Outline
 from gradwire._format.steps import BACKWARD, FORWARD, NONE, PARAMETER, UPDATE, Geometry, Place, Step
 from gradwire._objects.keras import own_parameters
@@ -34,8 +34,8 @@ from gradwire.errors import GraphError
 # These choose indices by comparing numbers, so rounding can change their choice.
 RANKING_OPS = {"argmax", "argmin", "argsort", "kthvalue", "max", "min", "sort", "topk"}
 _STRIDING = ("aten::as_strided", "aten::_reshape_alias")
+_MASKING = ("aten::bernoulli", "aten::native_dropout")
 _FILLING_LISTS = ("aten::_foreach_copy_", "aten::_foreach_zero_", "aten::_fused_sgd_")
-_SMALL_BYTES = 1 << 20
 
 _waiting: "weakref.WeakSet[StepLog]" = weakref.WeakSet()
 """The logs that are open, or that refer to weights which an optimizer may yet change."""
@@ -46,11 +46,11 @@ def _hook_optimizers() -> None:
     """The hooks are never removed, since torch fails if that happens during a step."""
 
     def before(optimizer: Optimizer, *_: object) -> None:
-        for log in list(_waiting):
+        for log in [] if torch.compiler.is_compiling() else list(_waiting):
             log.before_step(optimizer)
 
     def after(*_: object) -> None:
-        for log in list(_waiting):
+        for log in [] if torch.compiler.is_compiling() else list(_waiting):
             log.stepping.discard(threading.get_ident())
 
     register_optimizer_step_pre_hook(before)
@@ -111,6 +111,8 @@ class StepLog(_C.StepLog):
         self._inputs = StepInputs()
         self._roles: dict[int, tuple[str, str | None]] = {}
         self._stored: dict[int, Any] = {}
+        self._masks: dict[int, tuple[Tensor, torch.Size, torch.dtype]] = {}
+        """Dropout masks, with a bit for each element."""
         self._geometries: dict[Geometry, int] = {}
         self._names: list[tuple[int, str, str]] = []
         self._outputs: list[int] = []
@@ -177,7 +179,12 @@ class StepLog(_C.StepLog):
             if not op_traits.draws_nothing(overload, args, kwargs or {}):
                 # Dropout's first result is computed again from its second, the mask.
                 for value, result in numbered[overload.name() == "aten::native_dropout" :]:
-                    self._store(value, result, steps.DRAW)
+                    if overload.name().startswith(_MASKING) and not self._keeps_values:
+                        self._roles[value] = steps.DRAW, None
+                        with _torch.unobserved():
+                            self._masks[value] = masks.pack(result), result.shape, result.dtype
+                    else:
+                        self._store(value, result, steps.DRAW)
         elif _chooses(overload):
             # The largest of some integers is no index, and no rounding can change it.
             is_choice = op_traits.reads_data(overload) or args[0].is_floating_point()
@@ -230,11 +237,8 @@ class StepLog(_C.StepLog):
             return
         for path, module in modules:
             self._name_weights(path, module, optimizers)
-        for item in self._inputs.all:
-            is_small = item.tensor.numel() * item.tensor.itemsize <= _SMALL_BYTES
-            is_weight = self._inputs.roles[item.value][0] == PARAMETER
-            if self._has_backward or self._keeps_values or (is_small and not is_weight):
-                self._inputs.copy(item)
+        for item in self._inputs.all if self._has_backward or self._keeps_values else ():
+            self._inputs.copy(item)
 
     def _name_weights(self, path: str, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         prefix = f"{path}." if path else ""
@@ -255,6 +259,7 @@ class StepLog(_C.StepLog):
         roles = self._inputs.roles
         named = {values[value].memory: (role, name) for value, role, name in reversed(self._names)}
         roles |= {value: named[value] for value in named.keys() & roles.keys()}
+        unpacked = {value: masks.unpack(*mask) for value, mask in self._masks.items()}
         step = Step(
             program=self.to_program(STEP_RESOLVER),
             geometries=list(self._geometries),
@@ -264,7 +269,7 @@ class StepLog(_C.StepLog):
             outline=self._outline or self._trace.outline(),
             roles=self._roles | roles,
             outputs=self._outputs,
-            stored=self._stored | self._inputs.tensors(),
+            stored=self._stored | unpacked | self._inputs.tensors(),
             has_values=self._keeps_values,
             uses_tf32=self._uses_tf32,
             torch_version=str(torch.__version__),
@@ -272,6 +277,10 @@ class StepLog(_C.StepLog):
         _place_ops(step, self.places, self._first_sequence)
         _find_updates_and_constants(step)
         return step
+
+
+_torch.never_compile(StepLog.__init__)
+_torch.never_compile(StepLog.finish)
 
 
 def _place_ops(step: Step, noted: list[Any], first_sequence: int) -> None:
