@@ -1,6 +1,7 @@
 """Runs the manual's examples, and follows its links. `support.pages` says how a page is run."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import gradwire
 from support.pages import follow, has_examples
+from support.processes import run_python
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -114,3 +116,37 @@ def test_links_lead_to_files_and_headings():
 def test_the_api_page_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
     assert set(gradwire.__all__) <= words
+
+
+# Stands for a loaded machine: gloo's threads get the processor, and the GIL, as late as they can.
+LATE_THREADS = """
+import os, pathlib, sys, time
+import torch.distributed
+
+def join(backend, join=torch.distributed.init_process_group):
+    rank = int(sys.argv[2])
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[-rank]})
+    join(backend, init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+    time.sleep(0.3)  # The threads name themselves.
+    for task in pathlib.Path("/proc/self/task").iterdir():
+        if "gloo_runloop" in (task / "comm").read_text():
+            os.sched_setscheduler(int(task.name), os.SCHED_IDLE, os.sched_param(0))
+    sys.setswitchinterval(5)
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.distributed.init_process_group = join
+exec(open("train_ranks.py").read())
+end = time.monotonic() + 0.1
+while time.monotonic() < end:
+    pass
+"""
+
+
+@pytest.mark.slow
+def test_the_ranks_of_the_resume_page_end_cleanly_under_load(tmp_path):
+    page = (ROOT / "docs" / "how-to" / "resume.md").read_text()
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(run_python, "-c", LATE_THREADS, "2", x, cwd=tmp_path) for x in "01"]
+    assert [run.result().returncode for run in runs] == [0, 0]

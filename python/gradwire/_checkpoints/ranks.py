@@ -74,8 +74,10 @@ def naming_lost_ranks() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        # torch logs a failed collective, and that raises a ValueError for an unregistered group.
-        cause = error if isinstance(error, RuntimeError) else error.__context__
+        # torch logs each failed call, and that raises a ValueError for an unregistered group.
+        cause: BaseException | None = error
+        while isinstance(cause, ValueError):
+            cause = cause.__context__
         if not isinstance(cause, RuntimeError):
             raise
         raise LinkError(f"a rank was lost in the middle of a checkpoint: {cause}") from cause

@@ -26,7 +26,8 @@ from gradwire._format.signing import Key
 from gradwire._messages.encoding import encode
 from gradwire.errors import Error, GraphError
 
-# For each group, the same ranks, for collectives that run while the training's own do.
+# For each group, the same ranks, for collectives that run while the training's own do, or
+# just before the process exits.
 _side_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 # Freeing a group joins its threads. One that frees a tensor while Python exits aborts the process.
 atexit.register(_side_groups.clear)
@@ -44,7 +45,8 @@ def prepare_folder(
         description = encode(labeled, graph=False, key=key, replies=False).to_bytes()
         if not blocking:
             tensors = {path: each.to("cpu", copy=True) for path, each in tensors.items()}
-    if not blocking:
+    # A script often ends with a save, and gloo's threads must have let go of its tensors by then.
+    if not blocking or "gloo" in dist.get_backend_config(group):
         if group not in _side_groups:
             with ranks.naming_lost_ranks():
                 _side_groups[group] = _torch.unregistered_group(group, f"gradwire/{save}")
