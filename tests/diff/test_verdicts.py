@@ -158,6 +158,13 @@ def test_joined_weights_against_separate_ones(dtype):
     assert place_of(gw.diff(a, run(other)))[:3] == ("program", "forward", "")
 
 
+def test_what_b_lacks_is_put_in_a_module_of_b():
+    skipping, frozen = nn.Sequential(mlp(lambda x: x)), nn.Sequential(mlp())
+    frozen[0][2].weight.requires_grad_(False)
+    assert gw.diff(recorded(mlp()), recorded(skipping)).module == "0.1"
+    assert gw.diff(recorded(mlp()), recorded(frozen)).module == "0.2"
+
+
 def test_names_that_have_shifted_are_not_taken_for_the_same_weights():
     assert_harmless(recorded(mlp()), recorded(nn.Sequential(nn.Identity(), nn.Identity(), *mlp())))
 
@@ -209,6 +216,8 @@ def test_dropout_is_compared_by_its_draws(dtype):
     found = gw.diff(a, recorded(reseeded))
     assert (found.kind, found.module) == ("input", "1")
     assert "draw" in found.name
+    found = gw.diff(a, recorded(mlp(nn.Dropout(0.5), dtype)))
+    assert place_of(found) == ("program", "forward", "1", "bernoulli_")
     assert gw.diff(a, recorded(mlp(nn.Dropout(0.3), dtype).eval())).module == "1"
 
 
@@ -528,6 +537,13 @@ def test_a_wrong_kernel_is_found_with_one_run_or_two(name, wrong, place):
 )
 def test_cancellation_and_long_sums_are_no_wrong_kernels(middle, dtype):
     assert gw.diff(recorded(mlp(middle, dtype))).kind == "rounding"
+
+
+def test_an_empty_record_is_not_called_equal():
+    with gw.record() as empty:
+        pass
+    with pytest.raises(gw.GraphError, match="run b computes nothing"):
+        gw.diff(recorded(mlp()), empty)
 
 
 def test_one_run_needs_values():

@@ -63,7 +63,7 @@ def save_case(verdict: Verdict, folder: files.Path) -> None:
     if not verdict.blames_op:
         raise Error(f"this difference, of kind {verdict.kind!r}, blames no single op to save")
     pairs = zip(verdict.runs, verdict.values, strict=True)
-    calls = [_call_of(r, v) for r, v in pairs if v is not None and not r.flow.is_given(v)]
+    calls = [_call_of(r, v) for r, v in pairs if v is not None and r.flow.op_of(v).operands]
     path = files.expand(folder)
     os.makedirs(path, exist_ok=True)
     with files.writing(os.path.join(path, "inputs.pt")) as file:

@@ -123,7 +123,9 @@ def _find_start(
 
 def _is_input(runs: list[Run], start: Start) -> bool:
     run, value = runs[start.blamed], start.values[start.blamed][0]
-    return run.flow.is_given(value) and run.step.role_of(value) != steps.CONSTANT
+    # Draws that were made with other settings, as by another dropout rate, are a program's.
+    is_given = run.flow.is_given(value) and not start.has_other_settings
+    return is_given and run.step.role_of(value) != steps.CONSTANT
 
 
 def _without_choices(
@@ -215,6 +217,11 @@ def compare(first: Step, second: Step, options: Options) -> Verdict:
     runs = [Run("a", first, options), Run("b", second, options)]
     if _are_identical(first, second):
         return Verdict(EQUAL, runs)
+    for run in runs:
+        if not run.flow.results:
+            raise GraphError(
+                f"run {run.label} computes nothing: put the step inside its `with` block"
+            )
     pairing = Pairing(*runs)
     matching, start = _find_start(runs, pairing, follows_choices=True)
     for run in runs:

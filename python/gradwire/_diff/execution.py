@@ -1,6 +1,7 @@
 """Runs a step on any device and in any floating-point type, with its recorded draws and choices."""
 
 import math
+import mmap
 import re
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
-from gradwire import _torch
-from gradwire._capture.recorder.op_traits import written_tensors
+from gradwire import _C, _torch
+from gradwire._capture.recorder.op_traits import returns_views, written_tensors
 from gradwire._capture.recorder.step_log import RANKING_OPS
 from gradwire._contract import ResolvedOp
 from gradwire._format import steps
@@ -24,6 +25,7 @@ from gradwire.errors import FormatError, GraphError
 from gradwire.limits import Limits
 
 _DELAY_SECONDS = 5.0
+_OPS_BETWEEN_RELEASES = 8
 _UPDATE_OPS = (
     *(f"aten::_fused_{name}_" for name in ("adagrad", "adam", "adamw", "sgd")),
     *("aten::_amp_foreach_non_finite_check_and_unscale_", "aten::_amp_update_scale_"),
@@ -42,6 +44,8 @@ class Options(NamedTuple):
     allow: tuple[Any, ...]
     limits: Limits
     progress: Any
+    mappings: list[mmap.mmap]
+    """The files that have been mapped. Nothing writes to their tensors."""
 
 
 def progress_bar(title: str) -> Any:
@@ -86,7 +90,14 @@ def laid_out(tensor: Tensor, geometry: Geometry, dtype: torch.dtype, copy: bool 
     if not copy and tensor.dtype == dtype and tensor.stride() == geometry.strides:
         return tensor
     assert geometry.strides is not None
-    return tensor.new_empty_strided(geometry.sizes, geometry.strides, dtype=dtype).copy_(tensor)
+    return filled(tensor.new_empty_strided(geometry.sizes, geometry.strides, dtype=dtype), tensor)
+
+
+def filled(target: Tensor, source: Tensor) -> Tensor:
+    """Copies into new memory, for which page faults would take most of the time."""
+    if target.is_cpu:
+        _C.prefer_huge_pages(target)
+    return target.copy_(source)
 
 
 def by_name(overload: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -135,13 +146,14 @@ class Execution(LoadContext):
         self.gaps: dict[int, float] = {}
         """For those that rank elements: how far off the recorded ones are, beside the largest."""
         self.placeholders: set[int] = set()
-        """The workspaces that a fused kernel made, and its equivalent did not."""
+        """The workspaces that a kernel made in the run, and that are missing or differ here."""
         self._options = options
         self.target = device or step.device
         is_mixed = len({each.device_type for each in step.geometries}) > 1
         self._keeps_cpu = is_mixed and step.device is None
         self.written_memories = {row.memory for row in step.values if row.is_written}
         self._found: dict[str, ResolvedOp] = {}
+        self._missing: set[int] = set()
         self._next = 0
 
     def _move(self, source: torch.device) -> torch.device | str | None:
@@ -193,6 +205,10 @@ class Execution(LoadContext):
             raise Stop
         op = self.step.ops[self._next]
         self._next += 1
+        if op.number % _OPS_BETWEEN_RELEASES == 0:
+            # Values are read once, and a file of them may be larger than the memory.
+            for mapping in self._options.mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)
         self._options.progress.update()
         if op.name == steps.INPUT_OP:
             results = [self.stored(op.results[0], self.input(op.results[0]))]
@@ -205,6 +221,10 @@ class Execution(LoadContext):
 
     def overload_of(self, op: StepOp) -> Any:
         return self._found[op.name].overload
+
+    def reads(self, op: StepOp, values: set[int]) -> bool:
+        """Whether an operand is one of these values, or a view of one."""
+        return bool(values) and any(self.step.values[v].memory in values for v in op.operands)
 
     def input(self, value: int) -> Tensor:
         tensor: Tensor = self.step.stored[value]
@@ -297,13 +317,15 @@ class Execution(LoadContext):
         if geometry is None or row.is_written:
             return result
         dtype = replaced(dtype_named(geometry.dtype), self.dtype)
-        if result is None:
+        # This kernel makes its workspace only for operands that require grad, and none does here.
+        if result is None or (op.name == "aten::_sparse_mm_reduce_impl" and value > op.results[0]):
             self.placeholders.add(value)
+            self._missing.add(value)
             device = self.device(geometry.device_type)
             return torch.zeros((), dtype=dtype, device=device).expand(geometry.sizes)
         if result.shape != geometry.sizes:
             # The later results of a kernel are often workspaces, whose sizes vary.
-            if value == op.results[0] and self.placeholders.isdisjoint(op.operands):
+            if value == op.results[0] and not self.reads(op, self.placeholders):
                 raise ValueError(f"its result has shape {[*result.shape]}, not {[*geometry.sizes]}")
             self.placeholders.add(value)
             return result
@@ -338,6 +360,8 @@ class Execution(LoadContext):
             wide = arguments if written else {k: moving.widened(v) for k, v in arguments.items()}
             results: list[Any] = list(STEP_EQUIVALENTS[op.name].compute(wide, None))
             results += [None] * (len(op.results) - len(written) - len(results))
+        elif self.reads(op, self._missing) and not returns_views(overload):
+            raise ValueError("it has no portable equivalent, and needs its forward's workspace")
         else:
             try:
                 result = function(*args, **kwargs)

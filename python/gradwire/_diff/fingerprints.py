@@ -70,6 +70,8 @@ def _fill(row: Tensor, elements: Tensor, is_tamed: bool, order_free: bool) -> No
 def elements_of(tensor: Tensor) -> Tensor:
     """In row-major order, as real numbers in one dimension."""
     tensor = tensor.to_dense().resolve_conj().resolve_neg().contiguous()
+    if not tensor.data_ptr():  # Some derivatives are zeros with no memory.
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
 
 

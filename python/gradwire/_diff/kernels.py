@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradwire._capture.recorder.op_traits import written_tensors
-from gradwire._diff.execution import is_inexact, replaced
+from gradwire._diff.execution import filled, is_inexact, replaced
 from gradwire._diff.fingerprints import elements_of
 from gradwire._objects.walking import map_instances, tensors_in
 from gradwire._replay.agreement import TF32_EPSILON
@@ -22,8 +22,11 @@ from gradwire._replay.agreement import TF32_EPSILON
 # How many roundings a kernel may be off by. Those for half precision compute in float32.
 _ROUNDINGS = {(True, True): 2, (True, False): 4, (False, True): 16, (False, False): 128}
 """By whether the dtype is half precision, and whether the op works element by element."""
+_HALF_EPSILON = 1e-4
 _LOCAL_MARGIN = 4
 _TRIALS = 4
+_CHUNK = 1 << 16
+"""So many elements stay in the processor's cache, and one that is wrong shows among them."""
 
 
 class KernelError(NamedTuple):
@@ -37,6 +40,11 @@ def _sizes(tensor: Tensor) -> Tensor:
     """Its norm, and its largest magnitude, which shows one wrong element among many."""
     low, high = tensor.aminmax()
     return torch.stack([tensor.dot(tensor).sqrt(), high.maximum(-low)])
+
+
+def _is_close(wanted: Tensor, ours: Tensor, bound: float) -> bool:
+    error = wanted - ours
+    return error.dot(error).item() <= bound**2 * wanted.dot(wanted).item() < math.inf
 
 
 class Trials:
@@ -64,7 +72,10 @@ class Trials:
         return self._call(*arguments, dtype)
 
     def _widened(self, tensor: Tensor) -> Tensor:
-        return tensor.to(replaced(tensor.dtype, torch.float64), copy=id(tensor) in self._written)
+        dtype, is_written = replaced(tensor.dtype, torch.float64), id(tensor) in self._written
+        if tensor.layout != torch.strided or (dtype == tensor.dtype and not is_written):
+            return tensor.to(dtype, copy=is_written)
+        return filled(torch.empty_like(tensor, dtype=dtype), tensor)
 
     def original_of(self, result: Tensor) -> Tensor:
         """For an exact result that was written in place: the operand that it is a copy of."""
@@ -117,8 +128,10 @@ def check(
     epsilon = max(torch.finfo(each.dtype).eps for each in inexact)
     rounding = max(epsilon, TF32_EPSILON if may_use_tf32 else 0) / 2
     ours, wanted = elements_of(recorded), elements_of(exact)
-    size, error = _sizes(wanted), _sizes(wanted - ours)
-    if (error <= 2 * rounding * size).all() and size.isfinite().all():
+    if all(
+        _is_close(*pair, 2 * rounding)
+        for pair in zip(wanted.split(_CHUNK), ours.split(_CHUNK), strict=True)
+    ):
         return None
     # Nothing is checked where float64 is not finite, or where the recorded dtype overflows.
     fits = wanted.abs() < limits.max * (1 - 4 * rounding)
@@ -133,7 +146,7 @@ def check(
 
     size, error = _sizes(wanted.where(fits, 0)), distance(recorded)
     counts = torch.tensor([math.sqrt(len(wanted)), 1.0], dtype=torch.float64, device="cpu")
-    roundings = _ROUNDINGS[epsilon > 1e-4, is_pointwise]
+    roundings = _ROUNDINGS[epsilon > _HALF_EPSILON, is_pointwise]
     allowed = least = roundings * (rounding * size + limits.tiny * counts)
     for trial in range(_TRIALS):
         if (error <= allowed).all():
@@ -143,10 +156,11 @@ def check(
     if (error <= allowed).all():
         return None
     # A long sum may add up its errors, and a formula may cancel inside. That is taken for rounding
-    # if this machine's kernel is about as far off, and the worst case explains it.
+    # if this machine's kernel is about as far off, and the worst case explains it. In half precision
+    # the worst case is any finite error.
     terms = 1 if is_pointwise else max(each.numel() for each in inexact)
     worst = allowed * math.sqrt(terms) + roundings * rounding * max(largest, 1) * counts
-    is_possible = bool((error <= worst).all())
+    is_possible = bool((error.isfinite() if epsilon > _HALF_EPSILON else error <= worst).all())
     if is_possible and (error <= _LOCAL_MARGIN * distance(trials.local[at])).all():
         return None
     measure = 0 if error[0] > allowed[0] else 1

@@ -240,6 +240,7 @@ class Matching:
     def locate(self) -> Start | None:
         if (results := self._first_differing()) is None:
             return self._slightly_other_setting()
+        # With `strict`, values that have the same elements in another order do not match.
         seeds, strict, start = results, False, None
         while True:
             stream = self._stream_of(seeds)

@@ -32,7 +32,7 @@ _HOW_TO_SAVE = (
 
 def options_for(title: str, allow: Iterable[Any], limits: Limits | None) -> Options:
     allowed = (allow,) if isinstance(allow, str | type) else tuple(allow)
-    return Options(allowed, checked(limits), progress_bar(title))
+    return Options(allowed, checked(limits), progress_bar(title), [])
 
 
 def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
@@ -66,6 +66,16 @@ def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
     return run._to_step()
 
 
+def _mapped(path: files.Path, options: Options, key: Key | None) -> _C.Message:
+    """It is verified as a stream, so that only the pages that are in use take memory."""
+    with open(files.expand(path), "rb", buffering=0) as file:
+        files.verify(file, key, options.limits)
+        options.mappings.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    message = _C.Message(options.mappings[-1], options.limits)
+    message.trust_data()
+    return message
+
+
 def read_step(source: Any, options: Options, key: Key | None, device: str | None = "cpu") -> Step:
     """`device` is where the tensors of a file go, or None for where they were."""
     if isinstance(source, Record):
@@ -75,8 +85,10 @@ def read_step(source: Any, options: Options, key: Key | None, device: str | None
     mapped = is_path and os.path.isfile(files.expand(source))
     if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
         opened = nullcontext(files.from_buffer(source, key, options.limits))
+    elif mapped:
+        opened = nullcontext(_mapped(source, options, key))
     elif is_path or hasattr(source, "read"):
-        opened = files.reading(source, mapped=mapped, key=key, limits=options.limits)
+        opened = files.reading(source, key=key, limits=options.limits)
     else:
         raise TypeError(f"expected a record or its file, not {type(source).__name__}")
     context = LoadContext(device, options.allow)

@@ -48,7 +48,7 @@ def _op_rows(verdict: Verdict) -> list[dict[str, Any]]:
         op, geometry = run.flow.op_of(value), run.step.geometry_of(value)
         defaults = {k: v for k, v in _defaults(op).items() if any(k in each for each in given)}
         file, line = run.step.line_of(op) or (None, None)
-        is_input = run.flow.is_given(value)
+        is_input = run.flow.is_given(value) and not (verdict.blames_op and op.operands)
         rows.append(
             {
                 "run": run.label,
@@ -166,10 +166,42 @@ def _notes(verdict: Verdict) -> Iterator[str]:
             yield f"Run {run.label} has no {' and no '.join(missing)}."
 
 
+def _module_in_b(verdict: Verdict, value: int) -> str | None:
+    """For a value that only a has, if b has other names: its module that is as many calls from the
+    last value which both have. None unless that is of the same class."""
+    a, b = verdict.runs
+    op = a.flow.op_of(value if a.flow.owners[value] == NONE else a.flow.owners[value])
+    origin = a.step.places[op.number].origin
+    op = op if origin == NONE else a.step.ops[origin]
+    pairs = (
+        (a.flow.sources[u], b.flow.sources[v]) for v, u in enumerate(verdict.partners) if u >= 0
+    )
+    shared = [(u, v) for u, v in pairs if u <= op.results.stop]
+    anchors = [(u, v) for u, v in shared if b.flow.stream_of(v) == (steps.FORWARD, True)]
+    if not anchors:
+        return None
+    ours, theirs = (
+        r.step.places[r.flow.op_of(v).number].call
+        for r, v in zip((a, b), max(anchors), strict=True)
+    )
+    call = a.step.places[op.number].call
+    if min(call, ours, theirs) < 0 or not 0 <= (other := call - ours + theirs) < len(
+        b.step.outline.calls
+    ):
+        return None
+    rows = [
+        r.step.outline.modules[r.step.outline.calls[c].module] for r, c in ((a, call), (b, other))
+    ]
+    return rows[1].path if rows[1].class_name in (rows[0].class_name, "Identity") else None
+
+
 def to_data(verdict: Verdict) -> dict[str, Any]:
     ops = _op_rows(verdict)
     place = next((row for row in ops if row["run"] == verdict.runs[verdict.blamed].label), {})
     notes = list(_notes(verdict))
+    paths = {module.path for module in verdict.runs[-1].step.outline.modules}
+    if verdict.blamed == 0 < len(verdict.runs) - 1 and place["module"] not in (None, *paths):
+        place = place | {"module": _module_in_b(verdict, verdict.values[0] or 0) or place["module"]}
     if verdict.cut is not None:
         run = verdict.runs[1 - verdict.blamed]
         op, place = run.flow.op_of(verdict.cut), place | {"module": run.flow.module_of(verdict.cut)}

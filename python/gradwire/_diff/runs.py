@@ -23,6 +23,8 @@ _NUDGE = 2.0**-50
 _NOISE_MARGIN = 100
 _ALL_NOISE = 100
 _PRODUCTS = re.compile(r"mm|conv|rnn|lstm|attention|matmul|linear|einsum")
+_AMBIGUOUS = re.compile(r"svd|_eig|_qr|geqrf|_lu|_ldl")
+"""Decompositions that have several right results, as with the signs of eigenvectors."""
 _TF32_BY_DEFAULT = re.compile(r"conv|rnn|lstm")
 
 
@@ -162,7 +164,9 @@ class AsRunReplay(_Fingerprinting):
         if not has_values or is_drawn or torch.Tag.inplace_view in overload.tags:
             return super().compute(op, args, kwargs)
         trials = kernels.Trials(partial(self.call, op), overload, args, kwargs)
-        if self.checks_kernels and self.placeholders.isdisjoint(op.operands):
+        if self.checks_kernels and not (
+            self.reads(op, self.placeholders) or _AMBIGUOUS.search(op.name)
+        ):
             self._check(op, trials)
         results = []
         for value, exact in zip(op.results, trials.exact, strict=True):
@@ -177,6 +181,8 @@ class AsRunReplay(_Fingerprinting):
 
     def _check(self, op: StepOp, trials: kernels.Trials) -> None:
         step, flow = self.step, self._run.flow
+        if op.name == "aten::copy_" and len({step.values[v].memory for v in op.operands}) == 1:
+            return  # Circular padding copies parts of its result that it has yet to fill.
         operands = dict(zip((flow.sources[v] for v in op.operands), trials.operands, strict=False))
         for at, value in enumerate(op.results):
             recorded, geometry = step.stored.get(value), step.geometry_of(value)

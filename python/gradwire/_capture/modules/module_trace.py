@@ -155,7 +155,8 @@ class ModuleTrace(_C.ModuleTrace):
 
     def input_names(self, values: list[int] | None = None) -> dict[int, str]:
         """What the model's forward calls each value that it was given, or each of these."""
-        given = {at: self.given[at] for at in values or self.given if at in self.given}
+        wanted = self.given if values is None else values
+        given = {at: self.given[at] for at in wanted if at in self.given}
         if not given:
             return {}
         count = max(
