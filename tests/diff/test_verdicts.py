@@ -474,6 +474,40 @@ def test_a_wrong_choice_is_a_kernel_and_not_a_tipped_one():
     assert place_of(gw.diff(right, without_values))[:3] == ("program", "forward", "1")
 
 
+@pytest.mark.parametrize("scale", [1, 1e-3])
+def test_an_epsilon_that_torch_rounds_to_float32_is_the_same_one(scale):
+    by_hand = mlp(lambda x: (h := x * scale) * (h.square().mean(-1, True) + 1e-5).rsqrt())
+    built_in = mlp(lambda x: functional.rms_norm(x * scale, (16,), eps=1e-5), BF16)
+    assert_harmless(with_adam(by_hand), with_adam(built_in))
+
+
+def test_a_module_that_is_given_the_wrong_tensor_is_its_callers_fault():
+    def run(wiring):
+        inner = nn.ModuleList([nn.Tanh(), nn.Softplus()])
+        outer = Apply(lambda x: wiring(x, inner[0](x), inner[1]))
+        outer.inner = inner
+        return recorded(mlp(outer))
+
+    found = gw.diff(
+        run(lambda x, h, last: x + h + last(h)), run(lambda x, h, last: x + h + last(x))
+    )
+    assert place_of(found) == ("program", "forward", "1", None)
+    assert "given different tensors" in str(found)
+
+
+def test_micro_batches_are_compared_by_their_gradients():
+    def accumulated(divisor):
+        with gw.record(model := mlp(dtype=BF16)) as record:
+            for part in X.to(BF16).split(4):
+                (model(part).square().mean() / divisor).backward()
+        return record
+
+    assert_harmless(recorded(mlp()), accumulated(2))
+    found = gw.diff(recorded(mlp()), accumulated(1))
+    assert (found.kind, found.op) == ("program", None)
+    assert "different number of times" in found.undecided
+
+
 def test_an_epsilon_below_the_tolerance_is_found():
     a, b = (recorded(mlp(nn.LayerNorm(16, eps), BF16)) for eps in (1e-12, 2e-12))
     assert place_of(gw.diff(a, b)) == ("program", "forward", "1", "native_layer_norm")

@@ -29,6 +29,11 @@ _BRANCH = (
 _TIPPED = (
     "Rounding tipped a close choice, such as a router's. The runs were compared with float64's."
 )
+_MAGNIFIED = "this op magnifies a difference in its operands, which is too small to be traced"
+_OTHER_BATCHES = (
+    "the results differ, but the runs call the model a different number of times, so their "
+    "activations do not correspond. Divide the batch alike to find the place"
+)
 _ITEM = (
     "the constants differ by no more than numbers that .item() gave earlier, from which Python may "
     "have computed them. What follows was not compared"
@@ -48,8 +53,8 @@ class Verdict:
     blamed: int = -1
     """The run that shows the place."""
     blames_op: bool = False
-    cut: int | None = None
-    """A value of the other run, which lacks a gradient: the one through which none passed."""
+    start: Start | None = None
+    """For a program or an input that differs."""
     size: float | None = None
     """Of the difference, relative to the value: in float64, or for a kernel, from float64."""
     noise: float | None = None
@@ -172,12 +177,17 @@ def _measure(verdict: Verdict, start: Start) -> None:
         verdict.size, verdict.noise = min(found)[0], max(min(found)[1:])
 
 
-def _program_verdict(runs: list[Run], pairing: Pairing, start: Start) -> Verdict:
+def _program_verdict(matching: Matching, start: Start) -> Verdict:
+    runs = [side.run for side in matching.sides]
     kind = INPUT if _is_input(runs, start) else PROGRAM
-    verdict = Verdict(kind, runs, start.firsts, start.blamed, cut=start.cut)
+    verdict = Verdict(kind, runs, start.firsts, start.blamed, start=start)
     _measure(verdict, start)
-    if branches.may_follow_from_item(runs, start, pairing.item_ratios):
+    if branches.may_follow_from_item(runs, start, matching.pairing.item_ratios):
         verdict.undecided = _ITEM
+    elif start.is_magnified:
+        verdict.undecided = _MAGNIFIED
+    elif matching.splits_batch and not (start.has_other_settings or matching.pairing.differing):
+        verdict.undecided = _OTHER_BATCHES
     elif kind == PROGRAM:
         verdict.blames_op = start.is_one_op and start.blamed == 1 and start.cut is None
     return verdict
@@ -194,8 +204,8 @@ def _first_other_bits(runs: list[Run], pairing: Pairing, partners: list[int]) ->
         is_alike = partner != NONE and a.step.count_of(partner) == b.step.count_of(value)
         if counts and is_alike and checksum not in known:
             noise = relative(a.rows_as_run[partner] - b.rows_as_run[value], b.sizes[value])
-            # A weight may be in a wider dtype, and have the same values.
-            if noise or not b.flow.is_given(value):
+            # Pretrained weights often have the same values in a wider dtype.
+            if noise or a.step.geometry_of(partner) == b.step.geometry_of(value):
                 return Verdict(ROUNDING, runs, [partner, value], 1, noise=noise)
     return Verdict(EQUAL, runs)
 
@@ -234,11 +244,11 @@ def compare(first: Step, second: Step, options: Options) -> Verdict:
         pairing.notes.append(_TIPPED)
     if pairing.differing:
         ours, theirs = min(pairing.differing, key=lambda pair: pair[1])
-        found.append(_program_verdict(runs, pairing, Start(([ours], [theirs]), 1, is_same_op=True)))
+        found.append(_program_verdict(matching, Start(([ours], [theirs]), 1, is_same_op=True)))
     if branch is not None:
         found.append(Verdict(PROGRAM, runs, branch, int(branch[1] is not None), undecided=_BRANCH))
     elif start is not None:
-        found.append(_program_verdict(runs, pairing, start))
+        found.append(_program_verdict(matching, start))
     partners = matching.sides[1].partners
     verdict = found[0] if found else _first_other_bits(runs, pairing, partners)
     for each in found[1:]:

@@ -156,8 +156,8 @@ def check(
     if (error <= allowed).all():
         return None
     # A long sum may add up its errors, and a formula may cancel inside. That is taken for rounding
-    # if this machine's kernel is about as far off, and the worst case explains it. In half precision
-    # the worst case is any finite error.
+    # if this machine's kernel is about as far off, and the worst case explains it. In half
+    # precision, the worst case is any finite error.
     terms = 1 if is_pointwise else max(each.numel() for each in inexact)
     worst = allowed * math.sqrt(terms) + roundings * rounding * max(largest, 1) * counts
     is_possible = bool((error.isfinite() if epsilon > _HALF_EPSILON else error <= worst).all())

@@ -14,7 +14,7 @@ import torch
 
 from gradwire._describe.sources.arguments import argument_names, part_arguments, short_name
 from gradwire._diff import fingerprints
-from gradwire._diff.flow import GRADIENT, OTHER, WEIGHT, Result
+from gradwire._diff.flow import GRADIENT, OTHER, OUTPUT, WEIGHT, Result
 from gradwire._diff.pairing import Pairing
 from gradwire._diff.runs import Run
 from gradwire._format import steps
@@ -95,6 +95,9 @@ class Start:
     has_other_settings: bool = False
     is_same_op: bool = False
     """Both have the same op with the same settings, and the difference is in what it is given."""
+    is_magnified: bool = False
+    blames_caller: bool = False
+    """The op's module was called with another tensor."""
     cut: int | None = None
     """If one run lacks a gradient: its forward's value through which none has passed."""
 
@@ -116,6 +119,13 @@ class Matching:
         ):
             side.differing = self._differing(side, other, counterparts)
         self._excuse_rearranged_weights()
+        # With micro-batches, each run has other outputs and losses, and their gradients must agree.
+        flows = a.flow, b.flow
+        calls = {sum(call.module == 0 for call in run.step.outline.calls) for run in (a, b)}
+        has_gradients = all(any(each.kind == GRADIENT for each in flow.results) for flow in flows)
+        self.splits_batch = has_gradients and len(calls - {0}) > 1
+        for side in self.sides if self.splits_batch else ():
+            side.differing = [each for each in side.differing if each.kind not in (OUTPUT, OTHER)]
         # What only one run computes, such as a statistic for its log, is no difference.
         phases = [
             {side.flow.phase_of(each.value) for each in side.differing} for side in self.sides
@@ -205,7 +215,7 @@ class Matching:
     def _differing_module(self) -> tuple[list[int], list[int]] | None:
         """A module of both runs may compute something else, and a later one hide that in this step,
         as a norm hides a shift."""
-        (a, b), shares_names = self.sides, self.pairing.shares_names
+        (a, b), shares_names = self.sides, self.pairing.shares_names and not self.splits_batch
         outputs = a.flow.module_outputs()
         for key, values in b.flow.module_outputs().items() if shares_names else ():
             ours, theirs = sorted({*outputs.get(key, ())}), sorted({*values})
@@ -259,11 +269,28 @@ class Matching:
                 seeds = walks[0][1], walks[1][1]
             elif not strict:
                 strict = True  # The elements are the same, so their order differs.
-            elif start is None or not self._unmatch_namesakes(seeds):
-                earlier = (
-                    start and start.firsts[1] and self._slightly_other_setting(start.values[1][0])
-                )
-                return earlier or start or Start(results, 1 if results[1] else 0)
+            elif start is None:
+                return Start(results, 1 if results[1] else 0)
+            elif not self._unmatch_namesakes(seeds):
+                return self._slightly_other_setting(start.values[1][0]) or self._explained(start)
+
+    def _explained(self, start: Start) -> Start:
+        """For the same op on operands that both runs have. Either they are not the same ones, or
+        the op has magnified a difference that is below the tolerance."""
+        runs = [side.run for side in self.sides]
+        pairs = zip(*self._operands(start), strict=False)
+        other = next((p for p in pairs if _distance(runs[0], p[0], runs[1], p[1]) > 1), None)
+        start.is_magnified = other is None
+        if other is not None and self.phase == steps.FORWARD:
+            users = [
+                run.flow.module_of(own[0]) for run, own in zip(runs, start.values, strict=True)
+            ]
+            makers = [run.flow.module_of(value) for run, value in zip(runs, other, strict=True)]
+            start.blames_caller = all(
+                user and not f"{maker}.".startswith(f"{user}.")
+                for user, maker in zip(users, makers, strict=True)
+            )
+        return start
 
     def _find_cut(self, start: Start) -> int | None:
         """If one run lacks the gradient of an op's operand, the cause is where that operand was
@@ -340,10 +367,17 @@ class Matching:
             for v in sorted(firsts.values())
         ]
 
+    def _one_sided(self, values: tuple[list[int], list[int]], op_count: int) -> Start:
+        """One run has ops that the other lacks. A view that begins several is seldom at fault."""
+        blamed = 1 if values[1] else 0
+        first = values[blamed][0]
+        row = self.sides[blamed].run.step.values[first]
+        return Start(values, blamed, op_count == 1 or row.memory == first or row.is_written)
+
     def _align(self, values: tuple[list[int], list[int]]) -> Start:
         """Finds how many ops each run has before both go on alike."""
         if not all(values):
-            return Start(values, 1 if values[1] else 0, is_one_op=True)
+            return self._one_sided(values, len(values[0] + values[1]))
         ours, theirs = map(self._signatures, self.sides, values)
         windows = {tuple(ours[at : at + _WINDOW]): at for at in reversed(range(len(ours) + 1))}
         found = (
@@ -356,7 +390,7 @@ class Matching:
             differs = first != second
             return Start(values, 1, differs, has_other_settings=differs, is_same_op=not differs)
         if skipped[0] == 0:
-            return Start(([], values[1]), 1, is_one_op=True)
+            return self._one_sided(([], values[1]), skipped[1])
         if skipped[1] == 0 or (theirs[0] in ours[1:] and ours[0] not in theirs and theirs[0][2]):
             return Start((values[0], []), 0)
         return Start(values, 1, is_one_op=skipped[1] == 1)

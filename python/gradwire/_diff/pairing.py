@@ -3,6 +3,7 @@
 For the replays in float64, both runs then get the same ones.
 """
 
+import ctypes
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -144,6 +145,15 @@ class Pairing:
     def _pair_numbers(self) -> None:
         a, b = self._runs
         ours, theirs = (dict.fromkeys(_numbers_in(run.step)) for run in self._runs)
+        for run, own, others in (a, ours, theirs), (b, theirs, ours):
+            # Some functions round their constants to float32, as `rms_norm` does with its epsilon.
+            exact = {ctypes.c_float(number).value: number for _, number in others}
+            known = {number for _, number in others}
+            run.numbers |= {
+                key: exact[key[1]] for key in own if key[1] in exact and key[1] not in known
+            }
+        dtypes = [{each.dtype for each in run.step.geometries} for run in self._runs]
+        limits = _LIMITS if dtypes[0] != dtypes[1] else []
         unmatched = defaultdict(list)
         for name, number in ours:
             if (name, number) not in theirs:
@@ -155,7 +165,7 @@ class Pairing:
             start = max(positions[name] - _MOST_TRIES // 2, 0)
             positions[name] += 1
             for other in unmatched[name][start : start + _MOST_TRIES]:
-                if any(number in row and other in row for row in _LIMITS):
+                if any(number in row and other in row for row in limits):
                     reason = "a limit of the dtype, such as finfo.min"
                 elif _follows_item(other, number, ratios):
                     reason = "a number that Python computed from .item()"

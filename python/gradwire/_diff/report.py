@@ -154,6 +154,13 @@ def _error_sources(verdict: Verdict) -> list[dict[str, Any]]:
 
 
 def _notes(verdict: Verdict) -> Iterator[str]:
+    if (start := verdict.start) and start.cut is not None:
+        run = verdict.runs[1 - start.blamed]
+        op = run.flow.op_of(start.cut)
+        where = line_text(run.step.line_of(op)) or "an unknown line"
+        yield f"In {run.label}, no gradient passes through {kind_of(op)} at {where}."
+    elif start and start.is_same_op and verdict.kind == PROGRAM and not verdict.undecided:
+        yield "The op is the same in both runs, and is given different tensors."
     yield from verdict.notes
     if lacking := [run.label for run in verdict.runs if not run.step.has_values]:
         yield (
@@ -195,23 +202,29 @@ def _module_in_b(verdict: Verdict, value: int) -> str | None:
     return rows[1].path if rows[1].class_name in (rows[0].class_name, "Identity") else None
 
 
+def _module(verdict: Verdict, own: str | None) -> str | None:
+    """`own` is that of the value that shows the place. The cause may lie in another."""
+    start, b = verdict.start, verdict.runs[-1]
+    if start is None:
+        return own
+    if start.cut is not None:
+        return verdict.runs[1 - start.blamed].flow.module_of(start.cut)
+    if start.blames_caller:
+        call = b.step.places[b.flow.op_of(start.values[1][0]).number].call
+        return b.step.path_of(b.step.outline.calls[call].parent)
+    if start.blamed == 0 and own not in (None, *(each.path for each in b.step.outline.modules)):
+        return _module_in_b(verdict, start.values[0][0]) or own
+    return own
+
+
 def to_data(verdict: Verdict) -> dict[str, Any]:
     ops = _op_rows(verdict)
     place = next((row for row in ops if row["run"] == verdict.runs[verdict.blamed].label), {})
-    notes = list(_notes(verdict))
-    paths = {module.path for module in verdict.runs[-1].step.outline.modules}
-    if verdict.blamed == 0 < len(verdict.runs) - 1 and place["module"] not in (None, *paths):
-        place = place | {"module": _module_in_b(verdict, verdict.values[0] or 0) or place["module"]}
-    if verdict.cut is not None:
-        run = verdict.runs[1 - verdict.blamed]
-        op, place = run.flow.op_of(verdict.cut), place | {"module": run.flow.module_of(verdict.cut)}
-        where = line_text(run.step.line_of(op)) or "an unknown line"
-        notes.insert(0, f"In {run.label}, no gradient passes through {kind_of(op)} at {where}.")
     is_replayed = verdict.runs[-1].is_replayed
     return {
         "kind": verdict.kind,
         "phase": place.get("phase"),
-        "module": place.get("module"),
+        "module": _module(verdict, place.get("module")),
         **{key: place[key] if verdict.blames_op else None for key in ("op", "file", "line")},
         "name": place["input"] if verdict.kind == INPUT else None,
         "size": verdict.size,
@@ -224,7 +237,7 @@ def to_data(verdict: Verdict) -> dict[str, Any]:
         "ops": ops,
         "error_sources": _error_sources(verdict) if verdict.kind == ROUNDING else [],
         "modules": list(_module_rows(verdict)) if is_replayed else [],
-        "notes": notes,
+        "notes": list(_notes(verdict)),
     }
 
 

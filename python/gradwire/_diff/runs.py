@@ -17,8 +17,9 @@ from gradwire._format.steps import Step, StepOp
 
 _TOLERANCE = 1e-10
 """Values agree if they are this close in float64, relative to their size."""
-_WEIGHT_TOLERANCE = 1e-14
-"""An update is small beside its weight. So `_TOLERANCE` applies to the change, and this to all."""
+_CHANGE_TOLERANCE, _WEIGHT_TOLERANCE = 1e-8, 1e-14
+"""An update is small beside its weight, so it has a tolerance of its own. That is wider than the
+gradient's, since Adam magnifies a difference in the gradient's small elements."""
 _NUDGE = 2.0**-50
 _NOISE_MARGIN = 100
 _ALL_NOISE = 100
@@ -68,7 +69,9 @@ class Run:
         for value, row in enumerate(self.step.values):
             if row.is_written and self.step.role_of(row.memory) == steps.PARAMETER:
                 change = fingerprints.lengths(self.rows[value] - self.rows[row.memory])
-                self.tolerances[value] = _TOLERANCE * change + _WEIGHT_TOLERANCE * self.sizes[value]
+                self.tolerances[value] = (
+                    _CHANGE_TOLERANCE * change + _WEIGHT_TOLERANCE * self.sizes[value]
+                )
 
     def end_of(self, phase: str) -> int:
         """The number of its last op."""
