@@ -182,7 +182,9 @@ class Flow:
                 covered.add(self.sources[value])
                 kind = STATE if self.phase_of(value) == UPDATE else OTHER
                 found[value] = Result(value, kind, self.owners[value] if kind == STATE else NONE)
-        return sorted(found.values())
+        # A block may only draw numbers, or only make a view.
+        tensors = [value for value in range(len(step.values)) if step.geometry_of(value)]
+        return sorted(found.values()) or [Result(value, OTHER, NONE) for value in tensors[-1:]]
 
     def _other_results(self, writes: dict[int, list[int]], has_gradients: bool) -> list[int]:
         """Losses, what the update and `autograd.grad` leave behind, and whatever no op reads."""
