@@ -39,7 +39,7 @@ def test_the_operator_database_raises_no_alarm():
     found = json.loads(run_python(Path(__file__).with_name("step_survey.py"), timeout=280).stdout)
     assert len(found.pop("harmless")) > 600
     assert len(found.pop("refused")) < 10
-    # These draw other numbers in bfloat16. torch's `matrix_exp` really gives NaN there.
-    assert found.pop("input").keys() <= {"nn.functional.rrelu", "normal", "normal.number_mean"}
+    # Continuous distributions give other numbers in bfloat16, and `matrix_exp` really gives NaN.
+    assert all("the draw of" in text for text in found.pop("input").values())
     assert found.pop("kernel", {}).keys() <= {"matrix_exp"}
     assert found == {}

@@ -24,8 +24,8 @@ _NUDGE = 2.0**-50
 _NOISE_MARGIN = 100
 _ALL_NOISE = 100
 _PRODUCTS = re.compile(r"mm|conv|rnn|lstm|attention|matmul|linear|einsum")
-_AMBIGUOUS = re.compile(r"svd|_eig|_qr|geqrf|_lu|_ldl")
-"""Decompositions that have several right results, as with the signs of eigenvectors."""
+_AMBIGUOUS = re.compile(r"svd|_eig|_qr|geqrf|_lu|_ldl|ctc_loss(?!_backward)")
+"""These have several right results: eigenvectors have signs, and a workspace has unused parts."""
 _TF32_BY_DEFAULT = re.compile(r"conv|rnn|lstm")
 
 
