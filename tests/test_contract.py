@@ -19,9 +19,10 @@ from gradwire._capture.recorder import recorder
 from gradwire._capture.recorder.step_log import StepLog
 from gradwire._format import signing
 from gradwire._offload.proxy import WorkerProxy
+from gradwire._remote_tensors.executor import OpExecutor
+from gradwire._remote_tensors.sealed import SealedGradient
 from gradwire._remote_tensors.tensor import RemoteTensor
 from gradwire._replay.context import LoadContext
-from gradwire._serving.client.proxy import ServerProxy
 from gradwire._transport.streams import SocketStream, TlsStream
 
 ROOT = Path(__file__).parent.parent
@@ -94,7 +95,9 @@ def test_each_member_exists(protocol):
         "LifterCallbacks": lifter._Callbacks,
         "LoadCallbacks": LoadContext,
         "ModuleTraceCallbacks": ModuleTrace,
-        "OpPlanner": ServerProxy,
+        "HeldValue": SealedGradient,
+        "ServedWeight": _contract.ServedWeight,
+        "TableCallbacks": OpExecutor,
         "OpResolver": LoadContext,
         "PythonStream": TlsStream,
         "Readable": _C.Channel,
@@ -103,7 +106,7 @@ def test_each_member_exists(protocol):
         "Signer": signing.signer("key"),
         "StepCallbacks": StepLog,
         "StoragesModule": module_in("STORAGES_MODULE"),
-        "StreamingServer": WorkerProxy,
+        "TensorProxy": WorkerProxy,
         "TensorOnServer": RemoteTensor,
         "TorchModule": module_in("TORCH_MODULE"),
         "Writable": _C.Channel,

@@ -69,6 +69,12 @@ def test_imports_point_down(package):
     assert [pair for pair in inside if level(pair[0]) < level(pair[1])] == []
 
 
+def test_serving_and_offloading_do_not_import_each_other():
+    packages = {tuple(name.split(".")[1] for name in pair) for pair in PAIRS if "." in pair[1]}
+    assert ("_offload", "_remote_tensors") in packages
+    assert not packages & {("_offload", "_serving"), ("_serving", "_offload")}
+
+
 def test_imports_have_no_cycle():
     order = graphlib.TopologicalSorter()
     for importer, imported in PAIRS:

@@ -11,7 +11,7 @@
  *   modules/    which module made each op and node
  *   recorder/   logs a forward pass, and a whole step
  *   lifter/     writes a backward graph, with or without a recorder's log
- *   remote/     queues the ops on remote tensors */
+ *   remote/     queues the ops on remote tensors, and runs them on a server */
 #include "base/checked.h"
 #include "binding/lifter/lifter.h"
 #include "binding/message/message.h"
@@ -53,6 +53,7 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
         gw_step_log_init,
         gw_lifter_init,
         gw_remote_init,
+        gw_handle_table_init,
     };
     GW_OWNED *module = PyModule_Create(&definition);
     for (size_t i = 0; module != NULL && i < GW_COUNT_OF(parts); i++) {

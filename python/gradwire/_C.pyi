@@ -16,6 +16,7 @@ from gradwire._contract import (
     Closable,
     Counts,
     FlaggedRow,
+    HandleOp,
     Header,
     LifterCallbacks,
     ListedProgram,
@@ -37,6 +38,7 @@ from gradwire._contract import (
     Signer,
     StepCallbacks,
     StorageRow,
+    TableCallbacks,
     TensorOnServer,
     TensorRow,
     ValueShape,
@@ -355,45 +357,108 @@ class Operand:
     dtype: torch.dtype | None
 
 @final
+class Memory:
+    """A storage on a server, which the handles of its views share."""
+
+    version: int
+    """How many ops have written to it."""
+    is_weight: bool
+    """Whether a module's parameter or buffer is stored in it."""
+    has_local_alias: bool
+    """Whether the proxy's `check_write` is called before an op writes to it."""
+
+@final
 class Handle:
     """A server's tensor, which is released when this dies."""
 
     @property
-    def server(self) -> Any: ...
+    def proxy(self) -> Any: ...
+    @property
+    def memory(self) -> Memory: ...
     @property
     def number(self) -> int: ...
-    access: int
     @property
-    def is_weight(self) -> bool: ...
+    def made_by(self) -> int:
+        """One more than the number of the queued op that makes it, or else 0."""
+    flags: int
+    def attach(self, tensor: Tensor, /) -> None:
+        """Makes this the tensor's `_handle`, and adds the tensor to its queue's `tensors`."""
 
 @final
 class OpQueue:
     """The ops that wait to be sent to one server. See csrc/binding/remote/remote.h."""
 
     @property
-    def op_count(self) -> int: ...
+    def op_count(self) -> int:
+        """How many ops are waiting."""
     @property
-    def total_op_count(self) -> int: ...
+    def released_count(self) -> int:
+        """How many stored tensors have died since the queue was last taken."""
+    @property
+    def writes(self) -> bool:
+        """Whether a waiting op changes a tensor."""
+    @property
+    def total_op_count(self) -> int:
+        """How many ops it has ever had, which is the number of the next one."""
+    @property
+    def fallible_op_count(self) -> int:
+        """What `total_op_count` was after the latest op that may fail."""
+    @property
+    def used_bytes(self) -> int:
+        """The size of all Memory objects that are alive."""
+    @property
+    def tensors(self) -> list[Callable[[], Any]]:
+        """Weak references to every tensor that has had one of its handles."""
+    @property
+    def op_counts(self) -> dict[int, int]:
+        """By thread, `total_op_count` after its last op. Clear it once all ops have run."""
+    memory_limit: int
     stream_after: int
-    """With so many ops waiting, the callback calls the server's `stream`. With 0 it never does."""
-    @property
-    def released_count(self) -> int: ...
-    @property
-    def writes(self) -> bool: ...
+    """With so many ops waiting, the callback calls the proxy's `stream`. With 0 it never does."""
+    has_written_weights: bool
     def reserve(self, count: int, /) -> int:
         """The first of so many new numbers for handles."""
-    def handle(self, server: object, number: int, access: int, /) -> Handle:
-        """For a tensor that the server has, or is about to make."""
+    def handle(self, proxy: object, number: int, flags: int, memory: Memory | int, /) -> Handle:
+        """For a tensor that the server has or is about to make, with its memory or its size."""
     def take(self, resolver: OpResolver, /) -> OpBatch: ...
+    def cancel(self, first_op: int, make_error: Callable[[], BaseException], /) -> int:
+        """Drops the waiting ops, and returns the number of the next op. Each thread that has
+        issued an op from `first_op` on gets the error at its next op or `raise_failure`."""
+    def raise_failure(self) -> None: ...
+
+@final
+class HandleTable:
+    """The tensors behind one client's handles. See csrc/binding/remote/handle_table.c."""
+
+    def __new__(cls, memory_limit: int, handle_limit: int, /) -> HandleTable: ...
+    @property
+    def tensors(self) -> dict[int, Any]: ...
+    memory_limit: int
+    def run_batch(
+        self,
+        callbacks: TableCallbacks,
+        program: Program,
+        inputs: list[Any],
+        kept: list[int],
+        released: tuple[int, ...],
+        /,
+    ) -> BaseException | None:
+        """Runs the ops until one fails, and returns its exception. It empties `inputs`."""
+    def run_op(
+        self, callbacks: TableCallbacks, op: HandleOp, args: Any, kwargs: dict[str, Any], /
+    ) -> Any:
+        """Runs one op with the same checks. `...` stands for a handle that the table lacks."""
+    def keep(self, callbacks: TableCallbacks, number: int, value: Any, /) -> None: ...
 
 def dispatch_remote(func: Overload, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
-def queue_op(queue: OpQueue, server: object, func: Overload, args: Any, kwargs: Any, /) -> Any:
-    """The op's result, or NotImplemented if it has no plan. Tensors at home are not copied."""
+def queue_op(queue: OpQueue, proxy: object, func: Overload, args: Any, kwargs: Any, /) -> Any:
+    """The op's result, or NotImplemented if it has no plan. Local tensors are not copied."""
 
 def set_remote_callbacks(
     *,
     tensor_class: type[TensorOnServer],
     make_tensor: Callable[..., Tensor],
+    forbid_pointer: Callable[[Tensor], None],
     place_and_run: Callable[[Overload, tuple[Any, ...], dict[str, Any] | None], Any],
     in_inference_mode: Callable[[], bool],
     default_dtype: Callable[[], torch.dtype],

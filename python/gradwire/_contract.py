@@ -477,46 +477,56 @@ class LifterCallbacks(Protocol):
 
 class TensorOnServer(Protocol):
     _handle: "_C.Handle"
+    _local_copy: Any
+    """Unless it is None, Python chooses where each op on this tensor runs."""
 
     def _local_value(self) -> "Tensor":
-        """A copy at home, which the encoder sends in this tensor's place."""
+        """A local copy, which the encoder sends in this tensor's place."""
 
 
 class RemoteResultPlan(NamedTuple):
     geometry: tuple[Any, ...]
     """The arguments of `make_tensor`."""
-    access: int
-    is_prefetched: bool
-    """It is a single number, such as a norm, of which clipping soon reads many."""
+    flags: int
+    size: int = 0
+    """The bytes of its own memory."""
+    view_of: int | None = None
+    """The operand whose memory it shares. An op's operands are its tensors, in order."""
 
 
 class RemoteOpPlan(NamedTuple):
     name: str | None
     """None if the result is the first argument under another name, so that nothing is queued."""
-    writes: bool
-    makes_views: bool
     results: tuple[RemoteResultPlan, ...]
     returns: "int | str | Callable[[list[Tensor]], Any] | None"
     """The position or keyword of an argument, or what makes the return value of the results."""
-    reads_from_home: bool = False
-    """Whether the callback may put `copy_for_reading` in the place of a tensor at home."""
+    written: tuple[int, ...] = ()
+    """The operands that it writes to."""
+    makes_views: bool = False
+    reads_local: bool = False
+    """Whether the callback may put `copy_for_reading` in the place of a local tensor."""
+    size: int = 0
+    """The bytes that its results take together."""
+    may_fail: bool = True
 
 
-class OpPlanner(Protocol):
-    """A handle's `server`."""
+class TensorProxy(Protocol):
+    """A handle's `proxy`: the client's side of a server or a worker."""
 
     def make_plan(
         self, op: Overload, args: tuple[Any, ...], kwargs: dict[str, Any] | None, /
     ) -> RemoteOpPlan | Callable[..., Any] | None:
-        """For any call with this geometry. A function is called in the op's place, and with None
-        the call goes to `place_and_run`."""
+        """Plans every call with this geometry, for every proxy of this class. A function is called
+        in the op's place, and with None the call goes to `place_and_run`."""
 
+    def make_room(self, op: Overload, size: int, /) -> None:
+        """Frees enough of the session's memory for so many bytes, or raises."""
 
-class StreamingServer(Protocol):
-    """A handle's `server`, if that is a worker."""
+    def check_write(self, memory: "_C.Memory", /) -> None:
+        """May refuse an op that writes to memory with a local alias."""
 
     def copy_for_reading(self, tensor: "Tensor", /) -> "Tensor | None":
-        """There or at home. With None, the op goes to `place_and_run`."""
+        """A local or a remote copy. With None, the op goes to `place_and_run`."""
 
     def stream(self) -> None:
         """Takes the queue, and sends it."""
@@ -531,10 +541,49 @@ class OpBatch(NamedTuple):
     """For each output of the program."""
     released: tuple[int, ...]
     """The handles that have died."""
-    prefetched: list[int]
-    """The outputs that are single numbers."""
+    writes: bool
     first_op: int
     """How many ops the queue has had before these."""
+
+
+class HandleOp(NamedTuple):
+    """An op as a HandleTable runs it."""
+
+    function: Callable[..., Any]
+    check: OpCheck | None
+    written: dict[int, str]
+    """The position and the name of each argument that it may write to."""
+    is_view: bool
+    orders: tuple[tuple[int, ...] | None, ...]
+    """The layouts that the client has given its results. With none, they stay as they come."""
+
+
+class TableCallbacks(Protocol):
+    """What a HandleTable asks in the rare cases."""
+
+    def arrange(self, result: Any, orders: tuple[tuple[int, ...] | None, ...], /) -> Any:
+        """An op's results, laid out as the client expects."""
+
+    def before_write(self, weight: "ServedWeight", /) -> bool:
+        """May refuse a write. Returns whether to report the later writes of this batch too."""
+
+    def refuse_missing(self) -> None:
+        """Raises for an op that reads a handle which the table lacks."""
+
+    def refuse_memory(self, size: int, /) -> None:
+        """Raises for an op that needs so many bytes, which is past the limit."""
+
+
+class HeldValue(Protocol):
+    """A value in a HandleTable that is no tensor, so that no op takes it by mistake."""
+
+    @property
+    def stored(self) -> "Tensor":
+        """The tensor whose memory is counted for it."""
+
+
+class ServedWeight(Protocol):
+    _served_place: int
 
 
 # The modules that the extension imports when it first needs them. tools/check_contract_types.py

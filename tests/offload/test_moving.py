@@ -120,7 +120,7 @@ def with_sparse_weight():
 @pytest.mark.parametrize(
     ("build", "problem"),
     [
-        (sharing_with_home, "2.weight shares memory with a parameter that stays at home"),
+        (sharing_with_home, "2.weight shares memory with a parameter that stays local"),
         (with_sparse_weight, "5.weight is a Parameter with the layout torch.sparse_coo"),
         (lambda: small_network().insert(3, torch.jit.script(nn.Linear(8, 8))), "TorchScript"),
         (lambda: small_network().insert(3, nn.LazyLinear(8)), "3.weight is not initialized"),
@@ -254,7 +254,7 @@ def test_an_interrupted_offload_loses_nothing(worker, monkeypatch):
         if len(seen) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(weights, "_page_out_if_mapped", interrupt)
+    monkeypatch.setattr(weights, "page_out_if_mapped", interrupt)
     with pytest.raises(KeyboardInterrupt):
         worker.offload(middle(model))
     assert not any(map(is_far, model.parameters()))

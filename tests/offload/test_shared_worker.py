@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._offload.tensor import stored_on
+from gradwire._remote_tensors.tensor import Geometry, make_remote
 from gradwire._sessions import requests
 from support.compare import assert_bit_equal
 from support.links import eventually, in_thread
@@ -100,14 +100,16 @@ def test_a_digest_alone_claims_nothing(neighbours):
     _, digest, other = neighbours
     assert other.ask(requests.OfferWeights(), [digest])[1] == [True]
     number = other.queue.reserve(1)
-    claim = number, digest, digest, (3, 3), (3, 1), torch.float32
+    claim = number, digest, digest, ((3, 3), (3, 1), 0, torch.float32)
     assert other.ask(requests.ClaimWeights(), [claim]) == [False]
-    assert other.read([number]) == [None]
+    assert other.read_tensors([number]) == [None]
 
 
 def test_a_handle_means_nothing_to_another_session(neighbours):
     layer, _, other = neighbours
-    forged = stored_on(other, layer.weight._handle.number, ((3, 3), (3, 1), 0, torch.float32))
+    forged = make_remote(
+        other.queue.handle(other, layer.weight._handle.number, 0, 0), Geometry.of(layer.weight)
+    )
     with pytest.raises(gw.GraphError, match="does not have this tensor"):
         (forged + 1).tolist()
 
@@ -120,7 +122,7 @@ def test_new_memory_is_zeros(neighbours):
 
 @pytest.mark.parametrize("name", ["aten::from_file", "aten::set_", "gw::attach", "prim::Print"])
 def test_only_listed_ops_run(neighbours, name):
-    with pytest.raises(gw.GraphError, match="does not run this op"):
+    with pytest.raises(gw.GraphError, match="does not run"):
         neighbours[2].run_op(name, (), {})
 
 

@@ -64,9 +64,9 @@ def test_results_from_before_a_failure_stay_and_later_ones_raise(worker):
         later = [bias.add_(1) * 2 for _ in range(300)]
         with pytest.raises(gw.GraphError, match="outside any module"):
             earlier.tolist()
-        for lost in (failed, later[-1], later[0] + 1):
+        for use in (failed.tolist, later[-1].tolist, later[0].neg):
             with pytest.raises(gw.GraphError, match="came after one that failed"):
-                lost.tolist()
+                use()
         assert earlier.tolist() == bias.tolist() == expected
 
 
@@ -162,11 +162,7 @@ def test_weights_outlive_a_connection(has_written):
         other.tolist()
         out_of_reach(relay, layer, 1.0)
         assert_bit_equal(layer(torch.ones(2)), expected)
-        if has_written:
-            assert_bit_equal(other, layer[0].bias * 2)
-        else:
-            with pytest.raises(gw.GraphError, match="has freed it"):
-                other.tolist()
+        assert_bit_equal(other, layer[0].bias * 2)
         far.recall()
     assert_bit_equal(layer(torch.ones(2)), expected)
 

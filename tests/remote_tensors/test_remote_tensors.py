@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradwire as gw
-from gradwire._remote_tensors import operators, served_planner
+from gradwire._remote_tensors import sealed as sealed_rules
 from support.compare import assert_bit_equal
 from support.links import serving, sgd, synchronize, weights_of
 
@@ -112,16 +112,16 @@ def test_a_handle_means_nothing_to_another_client():
         owner, other = (gw.Remote(address).bias.detach() for _ in range(2))
         secret = owner * 2
         secret.cpu()
-        with pytest.raises(gw.LinkError, match="does not have this remote tensor"):
-            other._handle.server.fetch([secret._handle.number])
+        with pytest.raises(gw.LinkError, match="does not have this tensor"):
+            other._handle.proxy.fetch([secret._handle.number])
 
 
 def test_the_server_refuses_an_unlisted_op_whatever_the_client_believes(layers, monkeypatch):
     bias = layers[0].bias.detach()
     with monkeypatch.context() as patch:
-        patch.setattr(operators, "OPEN_OPS", {"aten::lgamma"})
+        patch.setattr(bias._handle.proxy, "runs", lambda name: True)
         result = bias.lgamma()
-    with pytest.raises(gw.GraphError, match="does not run 'aten::lgamma'"):
+    with pytest.raises(gw.GraphError, match="does not run aten::lgamma"):
         result.cpu()
 
 
@@ -178,11 +178,11 @@ def test_a_sealed_weight_is_neither_read_nor_written(sealed, use):
 
 
 def test_the_server_keeps_the_seal_whatever_the_client_believes(sealed, monkeypatch):
-    weight, server = sealed[0], sealed[0]._handle.server
+    weight, server = sealed[0], sealed[0]._handle.proxy
     for tensor in (weight, weight.grad):
         with pytest.raises(gw.GraphError, match=r"not open to its clients|cannot be read"):
             server.fetch([tensor._handle.number])
-    monkeypatch.setattr(served_planner, "_result_access", lambda *_: operators.Access.SUMMARY)
+    monkeypatch.setattr(sealed_rules, "result_flags", lambda call: 0)
     for peek in (lambda g: torch.linalg.vector_norm(g, 3, [0]), lambda g: g.amin()):
         with pytest.raises(gw.GraphError, match=r"can be scaled|does not run"):
             peek(weight.grad).cpu()

@@ -19,7 +19,7 @@ from support.processes import FORK_SERVER
 
 PATIENCE = 30
 # The kinds of some requests, from docs/link-protocol.md.
-CALL, BACKWARD, RUN_OPS = 18, 19, 21
+CALL, BACKWARD, STEP, RUN_OPS = 18, 19, 22, 32
 
 
 @contextlib.contextmanager
@@ -143,7 +143,7 @@ def _read_exactly(connected, size):
 
 
 def hello(service, **changes):
-    members = {"versions": [2], "timeout": 60, "max_size": 1 << 30, "service": service}
+    members = {"versions": [3], "timeout": 60, "max_size": 1 << 30, "service": service}
     return encode_frame(1, fields=json.dumps({**members, **changes}).encode())
 
 

@@ -95,10 +95,21 @@ PyObject *gw_resolve_ops(const gw_program *program, PyObject *load_context);
 PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *parameters,
                     PyObject *tensors, PyObject *load_context, PyObject *ends);
 
-/* Returns a pair: the outputs and None or, if an op fails, the outputs with None for each that was
- * not made and the op's exception. */
-PyObject *gw_replay_until_failure(const gw_program *program, PyObject *functions,
-                                  PyObject *parameters, PyObject *load_context);
+/* Calls a program's ops in place of the replay loop, for a caller that has checks of its own. */
+typedef struct gw_op_runner {
+    /* `resolved` is whatever the program's context gave for the op's name. `keywords` may be NULL.
+     */
+    PyObject *(*run)(struct gw_op_runner *runner, PyObject *resolved, PyObject *arguments,
+                     PyObject *keywords);
+    /* The loop sets these: the program's values, with NULL for each that is not alive. */
+    PyObject **values;
+    size_t value_count;
+} gw_op_runner;
+
+/* Runs a Program object, and empties the list `parameters`, so that each can be freed at its last
+ * use. Returns a pair: the outputs and None or, if an op fails, the outputs with None for each
+ * that was not made and the op's exception. `runner` may be NULL. */
+PyObject *gw_replay_until_failure(PyObject *program, PyObject *parameters, gw_op_runner *runner);
 
 /* Listing, which needs no torch. What has no plain form is whatever `make(kind, details)` returns
  * for it: see `list_program` in python/gradwire/_C.pyi. */

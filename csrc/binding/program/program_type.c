@@ -104,12 +104,8 @@ static PyObject *program_run(PyObject *object, PyObject *inputs) {
 }
 
 static PyObject *program_run_until_failure(PyObject *object, PyObject *inputs) {
-    gw_program_object *self = (gw_program_object *)object;
-    GW_OWNED *parameters = PySequence_Tuple(inputs);
-    if (parameters == NULL) {
-        return NULL;
-    }
-    return gw_replay_until_failure(&self->program, self->functions, parameters, self->load_context);
+    GW_OWNED *parameters = PySequence_List(inputs);
+    return parameters == NULL ? NULL : gw_replay_until_failure(object, parameters, NULL);
 }
 
 static PyObject *program_resolved_by(PyObject *object, PyObject *load_context) {

@@ -2,6 +2,7 @@
 #include "binding/program/program.h"
 
 #include "binding/program/call_with_outputs.h"
+#include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
 
 enum {
@@ -14,6 +15,7 @@ typedef struct {
     bool caller_grad;
     size_t value_count;
     gw_objects results;
+    gw_op_runner *runner; /* Or NULL. */
 } replay;
 
 static int keep_results(replay *run, const gw_op *op, PyObject *result) {
@@ -62,12 +64,7 @@ static int check_call(const gw_ResolvedOp *resolved, const gw_op_call *call) {
 static int run_op(replay *run, const gw_op *op) {
     PyObject *found = PyTuple_GetItem(run->functions, op->name);
     GW_REQUIRE(found);
-    gw_ResolvedOp resolved;
-    GW_CHECK(GW_UNPACK(ResolvedOp, found, &resolved));
-    gw_op_call call = {.function = resolved.function,
-                       .overload = resolved.overload,
-                       .makes_views = op->flags & GW_OP_VIEW};
-
+    gw_op_call call = {.makes_views = op->flags & GW_OP_VIEW};
     run->reader.cursor = gw_cursor_over(op->terms);
     GW_OWNED *arguments = call.arguments = gw_read_term(&run->reader);
     GW_REQUIRE(arguments);
@@ -75,6 +72,14 @@ static int run_op(replay *run, const gw_op *op) {
     if (op->flags & GW_OP_KEYWORDS) {
         GW_REQUIRE(keywords = call.keywords = gw_read_term(&run->reader));
     }
+    if (run->runner != NULL) {
+        GW_OWNED *result = run->runner->run(run->runner, found, arguments, keywords);
+        return result == NULL ? -1 : keep_results(run, op, result);
+    }
+    gw_ResolvedOp resolved;
+    GW_CHECK(GW_UNPACK(ResolvedOp, found, &resolved));
+    call.function = resolved.function;
+    call.overload = resolved.overload;
     GW_OWNED *given = NULL;
     if (op->flags & GW_OP_GIVEN) {
         GW_REQUIRE(given = call.results = gw_read_term(&run->reader));
@@ -130,9 +135,9 @@ static PyObject *salvage(replay *run) {
 
 static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends, bool salvages) {
     const gw_program *program = run.reader.program;
-    if (PyTuple_Size(parameters) != program->parameter_count) {
+    if (PySequence_Size(parameters) != program->parameter_count) {
         return PyErr_Format(gw_state.errors.graph, "the program takes %u values, and was given %zd",
-                            program->parameter_count, PyTuple_Size(parameters));
+                            program->parameter_count, PySequence_Size(parameters));
     }
     PyObject **values = (PyObject **)calloc(program->last_uses.count + 1, sizeof *values);
     if (values == NULL) {
@@ -142,7 +147,14 @@ static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends, b
     run.caller_grad = gw_grad_is_enabled();
     run.value_count = program->parameter_count;
     for (uint32_t i = 0; i < program->parameter_count; i++) {
-        values[i] = Py_NewRef(PyTuple_GetItem(parameters, i));
+        values[i] = PySequence_GetItem(parameters, i);
+    }
+    if (run.runner != NULL) {
+        run.runner->values = values;
+        run.runner->value_count = program->last_uses.count;
+    }
+    if (salvages) {
+        (void)PyList_SetSlice(parameters, 0, PY_SSIZE_T_MAX, NULL);
     }
     const int result = run_ops(&run, ends);
     gw_set_grad_enabled(run.caller_grad);
@@ -171,11 +183,12 @@ PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *pa
     return run_program(run, parameters, ends, false);
 }
 
-PyObject *gw_replay_until_failure(const gw_program *program, PyObject *functions,
-                                  PyObject *parameters, PyObject *load_context) {
+PyObject *gw_replay_until_failure(PyObject *program, PyObject *parameters, gw_op_runner *runner) {
+    const gw_program_object *self = (gw_program_object *)program;
     const replay run = {
-        .reader = {.load_context = load_context, .program = program},
-        .functions = functions,
+        .reader = {.load_context = self->load_context, .program = &self->program},
+        .functions = self->functions,
+        .runner = runner,
     };
     return run_program(run, parameters, NULL, true);
 }

@@ -47,9 +47,18 @@
     X(ModuleTraceCallbacks, watch_gradient) \
     X(TensorOnServer, _handle) \
     X(TensorOnServer, _local_value) \
-    X(OpPlanner, make_plan) \
-    X(StreamingServer, stream) \
-    X(StreamingServer, copy_for_reading) \
+    X(TensorOnServer, _local_copy) \
+    X(TensorProxy, make_plan) \
+    X(TensorProxy, make_room) \
+    X(TensorProxy, check_write) \
+    X(TensorProxy, stream) \
+    X(TensorProxy, copy_for_reading) \
+    X(TableCallbacks, arrange) \
+    X(TableCallbacks, before_write) \
+    X(TableCallbacks, refuse_missing) \
+    X(TableCallbacks, refuse_memory) \
+    X(HeldValue, stored) \
+    X(ServedWeight, _served_place) \
     X(Readable, readinto) \
     X(Seekable, seek) \
     X(Writable, write) \
@@ -105,7 +114,7 @@
     X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) X(ValueShape) X(ModuleCall) \
     X(ModuleTraceOp) X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
     X(NodePlan) X(NodePlanItem) X(InnerNode) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) \
-    X(OpBatch) X(StepTraits)
+    X(OpBatch) X(HandleOp) X(StepTraits)
 
 #define GW_FIELDS_Limits(X) X(message_bytes) X(tensor_bytes) X(nesting) X(tensors) X(ops)
 #define GW_FIELDS_Header(X) X(size) X(is_signed) X(version)
@@ -142,10 +151,11 @@
 #define GW_FIELDS_NodePlanItem(X) \
     X(source) X(differentiable) X(field) X(raw_field) X(sizes_field) X(strides_field)
 #define GW_FIELDS_LiftedOp(X) X(name) X(args) X(kwargs) X(results) X(flags)
-#define GW_FIELDS_RemoteOpPlan(X) X(name) X(writes) X(makes_views) X(results) X(returns) \
-    X(reads_from_home)
-#define GW_FIELDS_RemoteResultPlan(X) X(geometry) X(access) X(is_prefetched)
-#define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(prefetched) X(first_op)
+#define GW_FIELDS_RemoteOpPlan(X) \
+    X(name) X(written) X(makes_views) X(results) X(returns) X(reads_local) X(size) X(may_fail)
+#define GW_FIELDS_RemoteResultPlan(X) X(geometry) X(flags) X(size) X(view_of)
+#define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(writes) X(first_op)
+#define GW_FIELDS_HandleOp(X) X(function) X(check) X(written) X(is_view) X(orders)
 
 /* clang-format on */
 

@@ -105,6 +105,7 @@ typedef struct {
         PyTypeObject *recorder;
         PyTypeObject *step_log;
         PyTypeObject *operand;
+        PyTypeObject *memory;
         PyTypeObject *handle;
         PyTypeObject *op_queue;
     } types;
@@ -146,6 +147,7 @@ typedef struct {
     struct {
         PyObject *tensor_class;
         PyObject *make_tensor;
+        PyObject *forbid_pointer;
         PyObject *place_and_run;
         PyObject *in_inference_mode;
         PyObject *default_dtype;

@@ -19,10 +19,10 @@ typedef struct {
     PyObject *arguments;
     PyObject *keywords;
     gw_op_queue *queue;
-    PyObject *server;
-    bool is_placed; /* Python has chosen the server, and has copied the tensors at home. */
+    PyObject *proxy;
+    bool is_placed; /* Python has chosen the server, and has copied the local tensors. */
     bool needs_placement;
-    bool has_unplaced; /* It has a plain tensor at home, which Python has not copied. */
+    bool has_unplaced; /* It has a plain local tensor, which Python has not copied. */
     gw_buffer terms;
     gw_buffer key;
     GW_ARRAY(gw_remote_operand) operands; /* Owned. */
@@ -62,12 +62,17 @@ static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *opera
     const gw_handle *handle = operand->handle = handle_of(tensor);
     GW_REQUIRE(handle);
     if (call->queue == NULL) {
-        call->queue = handle->queue;
-        call->server = handle->server;
+        call->queue = handle->memory->queue;
+        call->proxy = handle->proxy;
     }
-    call->needs_placement |= handle->queue != call->queue;
-    /* In a key, 0 stands for a tensor at home. */
-    gw_put_number(&call->key, handle->access + 1);
+    call->needs_placement |= handle->memory->queue != call->queue;
+    if (!call->is_placed) {
+        GW_OWNED *copy = PyObject_GetAttr(tensor, GW_MEMBER(TensorOnServer, _local_copy));
+        GW_REQUIRE(copy);
+        call->needs_placement |= copy != Py_None;
+    }
+    /* In a key, 0 stands for a local tensor. */
+    gw_put_number(&call->key, handle->flags + 1);
     return 0;
 }
 
@@ -101,7 +106,7 @@ static int finish_key(op_call *call) {
     GW_REQUIRE(default_dtype);
     gw_put_number(&call->key, (uintptr_t)default_dtype);
     gw_put_number(&call->key, (uintptr_t)call->overload);
-    gw_put_number(&call->key, (uintptr_t)Py_TYPE(call->server));
+    gw_put_number(&call->key, (uintptr_t)Py_TYPE(call->proxy));
     for (gw_cursor cursor = gw_cursor_over(gw_buffer_bytes(&call->terms)); cursor.left > 0;) {
         const gw_token token = gw_take_token(&cursor);
         if (token.tag == GW_TERM_FLOAT) {
@@ -145,7 +150,7 @@ static PyObject *find_plan(const op_call *call) {
         if (PyDict_Size(gw_state.remote.plans) >= MOST_PLANS) {
             PyDict_Clear(gw_state.remote.plans);
         }
-        found = GW_INVOKE(call->server, OpPlanner, make_plan, call->overload, call->arguments,
+        found = GW_INVOKE(call->proxy, TensorProxy, make_plan, call->overload, call->arguments,
                           call->keywords);
         if (found == NULL || PyDict_SetItem(gw_state.remote.plans, key, found) < 0) {
             return NULL;
@@ -156,30 +161,61 @@ static PyObject *find_plan(const op_call *call) {
 
 /* Making the results. */
 
+static gw_handle *make_handle(op_call *call, const gw_RemoteResultPlan *result) {
+    int64_t flags = 0;
+    int64_t size = 0;
+    if (gw_to_integer(Py_NewRef(result->flags), &flags) < 0 ||
+        gw_to_integer(Py_NewRef(result->size), &size) < 0) {
+        return NULL;
+    }
+    const gw_handle *base = result->view_of == Py_None
+                                ? NULL
+                                : call->operands.items[PyLong_AsLong(result->view_of)].handle;
+    return gw_new_handle(call->queue, call->proxy, (unsigned)flags,
+                         base == NULL ? NULL : base->memory, (uint64_t)size);
+}
+
 static PyObject *make_result(op_call *call, const gw_RemoteOpPlan *plan, PyObject *result_plan) {
     gw_RemoteResultPlan result;
-    int64_t access = 0;
-    if (GW_UNPACK(RemoteResultPlan, result_plan, &result) < 0 ||
-        gw_to_integer(Py_NewRef(result.access), &access) < 0) {
+    if (GW_UNPACK(RemoteResultPlan, result_plan, &result) < 0) {
         return NULL;
     }
     gw_handle **handle = GW_PUSH(call->results);
     if (handle == NULL) {
         return PyErr_NoMemory();
     }
-    if (plan->name == Py_None) {
-        *handle = (gw_handle *)Py_NewRef((PyObject *)call->operands.items[0].handle);
-    } else if ((*handle = gw_new_handle(call->queue, call->server, (unsigned)access)) == NULL) {
-        return NULL;
-    } else {
-        (*handle)->is_prefetched = result.is_prefetched == Py_True;
-    }
-    GW_OWNED *tensor = PyObject_CallObject(gw_state.remote.make_tensor, result.geometry);
-    if (tensor == NULL ||
-        PyObject_SetAttr(tensor, GW_MEMBER(TensorOnServer, _handle), (PyObject *)*handle) < 0) {
+    *handle = plan->name == Py_None
+                  ? (gw_handle *)Py_NewRef((PyObject *)call->operands.items[0].handle)
+                  : make_handle(call, &result);
+    GW_OWNED *tensor =
+        *handle == NULL ? NULL : PyObject_CallObject(gw_state.remote.make_tensor, result.geometry);
+    if (tensor == NULL || gw_discard(GW_CALL(gw_state.remote.forbid_pointer, tensor)) < 0 ||
+        gw_attach_handle(tensor, *handle) < 0) {
         return NULL;
     }
     return gw_steal(&tensor);
+}
+
+/* Raises here, at the op, if its results would not fit in the session's memory. */
+static int check_room(const op_call *call, const gw_RemoteOpPlan *plan) {
+    int64_t size = 0;
+    GW_CHECK(gw_to_integer(Py_NewRef(plan->size), &size));
+    if (size == 0 || gw_queue_has_room(call->queue, (uint64_t)size)) {
+        return 0;
+    }
+    return gw_discard(GW_INVOKE(call->proxy, TensorProxy, make_room, call->overload, plan->size));
+}
+
+static int check_writes(const op_call *call, const gw_RemoteOpPlan *plan) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(plan->written); i++) {
+        const long index = PyLong_AsLong(PyTuple_GetItem(plan->written, i));
+        const gw_handle *handle = call->operands.items[index].handle;
+        if (handle != NULL && handle->memory->has_local_alias) {
+            GW_CHECK(gw_discard(
+                GW_INVOKE(call->proxy, TensorProxy, check_write, (PyObject *)handle->memory)));
+        }
+    }
+    return 0;
 }
 
 static PyObject *returned_by(const op_call *call, const gw_RemoteOpPlan *plan, PyObject *tensors) {
@@ -193,6 +229,9 @@ static PyObject *returned_by(const op_call *call, const gw_RemoteOpPlan *plan, P
 }
 
 static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
+    if (check_room(call, plan) < 0 || check_writes(call, plan) < 0) {
+        return NULL;
+    }
     GW_OWNED *tensors = PyList_New(0);
     for (Py_ssize_t i = 0; tensors != NULL && i < PyTuple_Size(plan->results); i++) {
         if (gw_append(tensors, make_result(call, plan, PyTuple_GetItem(plan->results, i))) < 0) {
@@ -201,7 +240,8 @@ static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
     }
     const gw_remote_op op = {
         .name = plan->name,
-        .writes = plan->writes == Py_True,
+        .written = plan->written,
+        .may_fail = plan->may_fail == Py_True,
         .has_keywords = has_keywords(call),
         .terms = gw_buffer_bytes(&call->terms),
         .operands = call->operands.items,
@@ -212,7 +252,7 @@ static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
         return NULL;
     }
     if (plan->name != Py_None && gw_queue_is_due(call->queue) &&
-        gw_discard(GW_INVOKE_NO_ARGS(call->server, StreamingServer, stream)) < 0) {
+        gw_discard(GW_INVOKE_NO_ARGS(call->proxy, TensorProxy, stream)) < 0) {
         return NULL;
     }
     return returned_by(call, plan, tensors);
@@ -233,15 +273,14 @@ static int must_leave_inference_mode(const op_call *call, const gw_RemoteOpPlan 
     return is_inference < 0 ? -1 : !is_inference;
 }
 
-/* Has the server give a copy of each tensor at home. Returns whether it had one for all. */
-static int copy_from_home(op_call *call) {
+/* Has the proxy give a copy of each local tensor. Returns whether it had one for all. */
+static int copy_local_operands(op_call *call) {
     for (size_t i = 0; i < call->operands.count; i++) {
         gw_remote_operand *operand = &call->operands.items[i];
         if (operand->upload == NULL) {
             continue;
         }
-        GW_OWNED *copy =
-            GW_INVOKE(call->server, StreamingServer, copy_for_reading, operand->upload);
+        GW_OWNED *copy = GW_INVOKE(call->proxy, TensorProxy, copy_for_reading, operand->upload);
         GW_REQUIRE(copy);
         if (copy == Py_None) {
             return 0;
@@ -257,7 +296,7 @@ static int copy_from_home(op_call *call) {
 /* Returns whether the op can be queued as its plan says. */
 static int prepare(op_call *call, const gw_RemoteOpPlan *plan) {
     if (call->has_unplaced) {
-        return plan->reads_from_home == Py_True ? copy_from_home(call) : 0;
+        return plan->reads_local == Py_True ? copy_local_operands(call) : 0;
     }
     const int must_leave = must_leave_inference_mode(call, plan);
     return must_leave < 0 ? -1 : !must_leave;
@@ -313,7 +352,7 @@ static PyObject *dispatch_remote(PyObject *Py_UNUSED(module), PyObject *argument
 static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
     op_call call = {.is_placed = true};
     PyObject *queue = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!OOO!O", gw_state.types.op_queue, &queue, &call.server,
+    if (!PyArg_ParseTuple(arguments, "O!OOO!O", gw_state.types.op_queue, &queue, &call.proxy,
                           &call.overload, &PyTuple_Type, &call.arguments, &call.keywords)) {
         return NULL;
     }
@@ -323,17 +362,20 @@ static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyObject *set_remote_callbacks(PyObject *Py_UNUSED(module), PyObject *arguments,
                                       PyObject *keywords) {
-    static char *names[] = {"tensor_class",      "make_tensor",   "place_and_run",
-                            "in_inference_mode", "default_dtype", NULL};
+    static char *names[] = {
+        "tensor_class",  "make_tensor", "forbid_pointer", "place_and_run", "in_inference_mode",
+        "default_dtype", NULL};
     __typeof__(gw_state.remote) given = {0};
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OOOO", names, &PyType_Type,
-                                     &given.tensor_class, &given.make_tensor, &given.place_and_run,
-                                     &given.in_inference_mode, &given.default_dtype) ||
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!OOOOO", names, &PyType_Type,
+                                     &given.tensor_class, &given.make_tensor, &given.forbid_pointer,
+                                     &given.place_and_run, &given.in_inference_mode,
+                                     &given.default_dtype) ||
         gw_torch_load() < 0 || (given.plans = PyDict_New()) == NULL) {
         return NULL;
     }
     gw_replace(&gw_state.remote.tensor_class, Py_NewRef(given.tensor_class));
     gw_replace(&gw_state.remote.make_tensor, Py_NewRef(given.make_tensor));
+    gw_replace(&gw_state.remote.forbid_pointer, Py_NewRef(given.forbid_pointer));
     gw_replace(&gw_state.remote.default_dtype, Py_NewRef(given.default_dtype));
     gw_replace(&gw_state.remote.place_and_run, Py_NewRef(given.place_and_run));
     gw_replace(&gw_state.remote.in_inference_mode, Py_NewRef(given.in_inference_mode));

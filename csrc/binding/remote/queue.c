@@ -1,4 +1,4 @@
-/* The OpQueue and Handle types. */
+/* The OpQueue, Handle and Memory types. */
 #include "binding/remote/queue.h"
 
 #include "binding/program/program.h"
@@ -14,7 +14,6 @@ typedef struct {
     uint32_t value; /* Its number in the op record. */
     bool is_result;
     bool is_kept;
-    bool is_prefetched;
 } slot;
 
 typedef struct {
@@ -38,7 +37,23 @@ struct gw_op_queue {
     uint64_t batch_number;
     uint64_t last_handle;
     unsigned long long total_op_count;
+    unsigned long long fallible_op_count; /* The total after the latest op that may fail. */
+    unsigned long long used_bytes;
+    unsigned long long memory_limit;
     Py_ssize_t stream_after;
+    bool has_written_weights;
+    /* Weak references to the tensors. The dead ones are dropped when there are `prune_at`. */
+    PyObject *tensors;
+    Py_ssize_t prune_at;
+    /* By the id of each other thread than the latest: the total after its last op. */
+    PyObject *op_counts;
+    uint64_t latest_thread;
+    /* By the id of each thread whose ops were cancelled: a function that makes its error. */
+    PyObject *failures;
+};
+
+enum {
+    FEWEST_TO_PRUNE = 1024
 };
 
 /* Handles that the client makes begin here. Those below are places in the server's description. */
@@ -59,36 +74,155 @@ static void release_batch(batch *self) {
 
 /* Handles. */
 
-static gw_handle *make_handle(gw_op_queue *queue, PyObject *server, uint64_t number,
-                              unsigned access) {
-    gw_handle *self = (gw_handle *)PyType_GenericAlloc(gw_state.types.handle, 0);
+static gw_remote_memory *new_memory(gw_op_queue *queue, uint64_t size) {
+    gw_remote_memory *self = (gw_remote_memory *)PyType_GenericAlloc(gw_state.types.memory, 0);
     if (self != NULL) {
         self->queue = (gw_op_queue *)Py_NewRef((PyObject *)queue);
-        self->server = Py_NewRef(server);
-        self->number = number;
-        self->access = access;
-        self->is_weight = number < FIRST_HANDLE;
+        self->size = size;
+        queue->used_bytes += size;
     }
     return self;
 }
 
-gw_handle *gw_new_handle(gw_op_queue *queue, PyObject *server, unsigned access) {
-    return make_handle(queue, server, ++queue->last_handle, access);
+static void memory_dealloc(gw_remote_memory *self) {
+    PyObject_ClearWeakRefs((PyObject *)self);
+    self->queue->used_bytes -= self->size;
+    Py_DECREF((PyObject *)self->queue);
+    gw_free_instance((PyObject *)self);
+}
+
+static gw_handle *make_handle(gw_op_queue *queue, PyObject *proxy, unsigned flags,
+                              gw_remote_memory *memory, uint64_t size) {
+    GW_OWNED *owned =
+        memory != NULL ? Py_NewRef((PyObject *)memory) : (PyObject *)new_memory(queue, size);
+    gw_handle *self =
+        owned == NULL ? NULL : (gw_handle *)PyType_GenericAlloc(gw_state.types.handle, 0);
+    if (self != NULL) {
+        self->memory = (gw_remote_memory *)gw_steal(&owned);
+        self->proxy = Py_NewRef(proxy);
+        self->flags = flags;
+    }
+    return self;
+}
+
+gw_handle *gw_new_handle(gw_op_queue *queue, PyObject *proxy, unsigned flags,
+                         gw_remote_memory *memory, uint64_t size) {
+    gw_handle *self = make_handle(queue, proxy, flags, memory, size);
+    if (self != NULL) {
+        self->number = ++queue->last_handle;
+    }
+    return self;
 }
 
 static void handle_dealloc(gw_handle *self) {
-    batch *waiting = &self->queue->waiting;
-    if (self->batch == self->queue->batch_number) {
+    gw_op_queue *queue = self->memory->queue;
+    batch *waiting = &queue->waiting;
+    if (self->batch == queue->batch_number) {
         waiting->slots.items[self->slot].handle = NULL;
     }
     /* Without memory for the note, the server keeps the tensor until the session ends. */
-    uint64_t *released = self->is_stored && !self->is_weight ? GW_PUSH(waiting->released) : NULL;
+    const bool is_own = self->is_stored && self->number >= FIRST_HANDLE;
+    uint64_t *released = is_own ? GW_PUSH(waiting->released) : NULL;
     if (released != NULL) {
         *released = self->number;
     }
-    Py_DECREF((PyObject *)self->queue);
-    Py_DECREF(self->server);
+    Py_DECREF((PyObject *)self->memory);
+    Py_DECREF(self->proxy);
     gw_free_instance((PyObject *)self);
+}
+
+bool gw_queue_has_room(const gw_op_queue *queue, uint64_t size) {
+    return size <= queue->memory_limit && queue->used_bytes <= queue->memory_limit - size;
+}
+
+/* Tracking tensors. */
+
+static int prune_tensors(gw_op_queue *self) {
+    GW_OWNED *alive = PyList_New(0);
+    GW_REQUIRE(alive);
+    for (Py_ssize_t i = 0; i < PyList_Size(self->tensors); i++) {
+        PyObject *reference = PyList_GetItem(self->tensors, i);
+        GW_OWNED *tensor = PyObject_CallNoArgs(reference);
+        GW_REQUIRE(tensor);
+        GW_CHECK(tensor == Py_None ? 0 : PyList_Append(alive, reference));
+    }
+    self->prune_at = (2 * PyList_Size(alive)) + FEWEST_TO_PRUNE;
+    gw_replace(&self->tensors, gw_steal(&alive));
+    return 0;
+}
+
+int gw_attach_handle(PyObject *tensor, gw_handle *handle) {
+    gw_op_queue *queue = handle->memory->queue;
+    GW_CHECK(PyObject_SetAttr(tensor, GW_MEMBER(TensorOnServer, _handle), (PyObject *)handle));
+    GW_CHECK(PyList_Size(queue->tensors) < queue->prune_at ? 0 : prune_tensors(queue));
+    GW_OWNED *reference = PyWeakref_NewRef(tensor, NULL);
+    return reference == NULL ? -1 : PyList_Append(queue->tensors, reference);
+}
+
+static PyObject *handle_attach(gw_handle *self, PyObject *tensor) {
+    return gw_attach_handle(tensor, self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* Failures. */
+
+static uint64_t this_thread(void) {
+    return PyThreadState_GetID(PyThreadState_Get());
+}
+
+static int note_latest_thread(gw_op_queue *self) {
+    GW_OWNED *thread = PyLong_FromUnsignedLongLong(self->latest_thread);
+    GW_OWNED *count = PyLong_FromUnsignedLongLong(self->total_op_count);
+    GW_REQUIRE(thread && count);
+    return self->latest_thread == 0 ? 0 : PyDict_SetItem(self->op_counts, thread, count);
+}
+
+static int raise_failure(gw_op_queue *self) {
+    if (PyDict_Size(self->failures) == 0) {
+        return 0;
+    }
+    GW_OWNED *thread = PyLong_FromUnsignedLongLong(this_thread());
+    GW_REQUIRE(thread);
+    GW_OWNED *make_error = Py_XNewRef(PyDict_GetItem(self->failures, thread));
+    if (make_error == NULL) {
+        return 0;
+    }
+    GW_CHECK(PyDict_DelItem(self->failures, thread));
+    return gw_raise_object(PyObject_CallNoArgs(make_error));
+}
+
+static PyObject *queue_raise_failure(gw_op_queue *self, PyObject *Py_UNUSED(ignored)) {
+    return raise_failure(self) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static int fail_threads(gw_op_queue *self, uint64_t first_op, PyObject *make_error) {
+    GW_CHECK(note_latest_thread(self));
+    PyObject *thread = NULL;
+    PyObject *count = NULL;
+    for (Py_ssize_t position = 0; PyDict_Next(self->op_counts, &position, &thread, &count);) {
+        if (PyLong_AsUnsignedLongLong(count) > first_op) {
+            GW_CHECK(PyDict_SetItem(self->failures, thread, make_error));
+        }
+    }
+    PyDict_Clear(self->op_counts);
+    self->latest_thread = 0;
+    return 0;
+}
+
+/* The waiting ops are dropped, and the handles that have died are still to be released. */
+static PyObject *queue_cancel(gw_op_queue *self, PyObject *arguments) {
+    unsigned long long first_op = 0;
+    PyObject *make_error = NULL;
+    if (!PyArg_ParseTuple(arguments, "KO", &first_op, &make_error) ||
+        fail_threads(self, first_op, make_error) < 0) {
+        return NULL;
+    }
+    batch dropped = self->waiting;
+    self->waiting = (batch){.released = dropped.released};
+    self->batch_number++;
+    dropped.released = (__typeof__(dropped.released)){0};
+    const uint64_t next_op = self->total_op_count;
+    release_batch(&dropped);
+    return PyLong_FromUnsignedLongLong(next_op);
 }
 
 /* Appending. */
@@ -129,18 +263,33 @@ static int append(gw_op_queue *self, const gw_remote_op *op) {
     for (uint32_t i = 0; i < op->result_count; i++) {
         uint32_t index = 0;
         GW_CHECK(add_slot(self, (gw_remote_operand){.handle = op->results[i]}, true, &index));
+        op->results[i]->made_by = self->total_op_count + 1;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_Size(op->written); i++) {
+        const gw_handle *handle =
+            op->operands[PyLong_AsLong(PyTuple_GetItem(op->written, i))].handle;
+        if (handle != NULL) {
+            handle->memory->version++;
+            self->has_written_weights |= handle->memory->is_weight;
+            waiting->writes = true;
+        }
     }
     GW_APPEND(queued, waiting->ops);
     *queued = (queued_op){.name = Py_NewRef(op->name),
                           .end = waiting->terms.size,
                           .flags = op->has_keywords ? GW_OP_KEYWORDS : 0,
                           .result_count = op->result_count};
-    waiting->writes |= op->writes;
     self->total_op_count++;
+    self->fallible_op_count = op->may_fail ? self->total_op_count : self->fallible_op_count;
     return waiting->terms.failed ? gw_no_memory() : 0;
 }
 
 int gw_queue_append(gw_op_queue *queue, const gw_remote_op *op) {
+    GW_CHECK(raise_failure(queue));
+    if (queue->latest_thread != this_thread()) {
+        GW_CHECK(note_latest_thread(queue));
+        queue->latest_thread = this_thread();
+    }
     const int result = append(queue, op);
     /* A batch with half an op in it must fail when it is taken. */
     queue->waiting.terms.failed |= result < 0;
@@ -166,7 +315,6 @@ static uint32_t close_batch(batch *self) {
         each->value = each->is_result ? next_result++ : next_parameter++;
         if (each->is_result && each->handle != NULL) {
             each->is_kept = each->handle->is_stored = true;
-            each->is_prefetched = each->handle->is_prefetched;
         }
     }
     return parameter_count;
@@ -213,7 +361,7 @@ static PyObject *write_program(const batch *self, uint32_t parameter_count,
     return program;
 }
 
-static int list_slots(const batch *self, PyObject *inputs, PyObject *kept, PyObject *prefetched) {
+static int list_slots(const batch *self, PyObject *inputs, PyObject *kept) {
     for (size_t i = 0; i < self->slots.count; i++) {
         const slot *each = &self->slots.items[i];
         if (each->upload != NULL) {
@@ -222,7 +370,6 @@ static int list_slots(const batch *self, PyObject *inputs, PyObject *kept, PyObj
             GW_OWNED *number = PyLong_FromUnsignedLongLong(each->number);
             GW_REQUIRE(number);
             GW_CHECK(PyList_Append(each->is_result ? kept : inputs, number));
-            GW_CHECK(each->is_prefetched ? PyList_Append(prefetched, number) : 0);
         }
     }
     return 0;
@@ -235,8 +382,7 @@ static PyObject *describe_batch(batch *self, uint64_t first_op, PyObject *load_c
     }
     GW_OWNED *inputs = PyList_New(0);
     GW_OWNED *kept = inputs == NULL ? NULL : PyList_New(0);
-    GW_OWNED *prefetched = kept == NULL ? NULL : PyList_New(0);
-    if (prefetched == NULL || list_slots(self, inputs, kept, prefetched) < 0) {
+    if (kept == NULL || list_slots(self, inputs, kept) < 0) {
         return NULL;
     }
     GW_OWNED *released = gw_tuple_of((const int64_t *)self->released.items, self->released.count);
@@ -246,7 +392,7 @@ static PyObject *describe_batch(batch *self, uint64_t first_op, PyObject *load_c
                ? NULL
                : GW_PACK(OpBatch, .program = gw_steal(&program), .inputs = gw_steal(&inputs),
                          .kept = gw_steal(&kept), .released = gw_steal(&released),
-                         .prefetched = gw_steal(&prefetched),
+                         .writes = PyBool_FromLong(self->writes),
                          .first_op = PyLong_FromUnsignedLongLong(first_op));
 }
 
@@ -269,14 +415,21 @@ static PyObject *queue_reserve(gw_op_queue *self, PyObject *argument) {
 }
 
 static PyObject *queue_handle(gw_op_queue *self, PyObject *arguments) {
-    PyObject *server = NULL;
+    PyObject *proxy = NULL;
+    PyObject *memory = NULL;
     unsigned long long number = 0;
-    unsigned access = 0;
-    if (!PyArg_ParseTuple(arguments, "OKI", &server, &number, &access)) {
+    unsigned flags = 0;
+    if (!PyArg_ParseTuple(arguments, "OKIO", &proxy, &number, &flags, &memory)) {
         return NULL;
     }
-    gw_handle *handle = make_handle(self, server, number, access);
+    const bool shares = Py_TYPE(memory) == gw_state.types.memory;
+    const uint64_t size = shares ? 0 : PyLong_AsUnsignedLongLong(memory);
+    gw_handle *handle =
+        PyErr_Occurred()
+            ? NULL
+            : make_handle(self, proxy, flags, shares ? (gw_remote_memory *)memory : NULL, size);
     if (handle != NULL) {
+        handle->number = number;
         handle->is_stored = true;
     }
     return (PyObject *)handle;
@@ -284,54 +437,89 @@ static PyObject *queue_handle(gw_op_queue *self, PyObject *arguments) {
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments),
                            PyObject *Py_UNUSED(keywords)) {
-    gw_op_queue *self = (gw_op_queue *)PyType_GenericAlloc(type, 0);
-    if (self != NULL) {
-        self->batch_number = 1;
-        self->last_handle = FIRST_HANDLE;
+    GW_OWNED *object = PyType_GenericAlloc(type, 0);
+    gw_op_queue *self = (gw_op_queue *)object;
+    if (self == NULL || (self->tensors = PyList_New(0)) == NULL ||
+        (self->op_counts = PyDict_New()) == NULL || (self->failures = PyDict_New()) == NULL) {
+        return NULL;
     }
-    return (PyObject *)self;
+    self->batch_number = 1;
+    self->last_handle = FIRST_HANDLE;
+    self->memory_limit = UINT64_MAX;
+    return gw_steal(&object);
 }
 
 static void queue_dealloc(gw_op_queue *self) {
     release_batch(&self->waiting);
+    Py_XDECREF(self->tensors);
+    Py_XDECREF(self->op_counts);
+    Py_XDECREF(self->failures);
     gw_free_instance((PyObject *)self);
 }
 
+/* python/gradwire/_C.pyi describes the members and the methods. */
 int gw_queue_init(PyObject *module) {
+    static PyMemberDef memory_members[] = {
+        {"version", T_ULONGLONG, offsetof(gw_remote_memory, version), 0, NULL},
+        {"is_weight", T_BOOL, offsetof(gw_remote_memory, is_weight), 0, NULL},
+        {"has_local_alias", T_BOOL, offsetof(gw_remote_memory, has_local_alias), 0, NULL},
+        {"__weaklistoffset__", T_PYSSIZET, offsetof(gw_remote_memory, weak_references), READONLY,
+         NULL},
+        {0},
+    };
+    static PyType_Slot memory_slots[] = {
+        {Py_tp_doc, "A storage on a server."},
+        {Py_tp_dealloc, memory_dealloc},
+        {Py_tp_members, memory_members},
+        {0},
+    };
+    static PyType_Spec memory_spec = {"gradwire._C.Memory", sizeof(gw_remote_memory), 0,
+                                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                                      memory_slots};
     static PyMemberDef handle_members[] = {
-        {"server", T_OBJECT_EX, offsetof(gw_handle, server), READONLY, "Where the tensor is."},
-        {"number", T_ULONGLONG, offsetof(gw_handle, number), READONLY, "Its name there."},
-        {"access", T_UINT, offsetof(gw_handle, access), 0, "What may be done with it."},
-        {"is_weight", T_BOOL, offsetof(gw_handle, is_weight), READONLY,
-         "Whether it is a parameter or a buffer of the served module."},
+        {"proxy", T_OBJECT_EX, offsetof(gw_handle, proxy), READONLY, NULL},
+        {"memory", T_OBJECT_EX, offsetof(gw_handle, memory), READONLY, NULL},
+        {"number", T_ULONGLONG, offsetof(gw_handle, number), READONLY, NULL},
+        {"made_by", T_ULONGLONG, offsetof(gw_handle, made_by), READONLY, NULL},
+        {"flags", T_UINT, offsetof(gw_handle, flags), 0, NULL},
+        {0},
+    };
+    static PyMethodDef handle_methods[] = {
+        {"attach", (PyCFunction)handle_attach, METH_O, NULL},
         {0},
     };
     static PyType_Slot handle_slots[] = {
         {Py_tp_doc, "A server's tensor, which is released when this dies."},
         {Py_tp_dealloc, handle_dealloc},
         {Py_tp_members, handle_members},
+        {Py_tp_methods, handle_methods},
         {0},
     };
     static PyType_Spec handle_spec = {"gradwire._C.Handle", sizeof(gw_handle), 0,
                                       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                                       handle_slots};
     static PyMethodDef methods[] = {
-        {"take", (PyCFunction)queue_take, METH_O, "Empties the queue into an op record."},
-        {"reserve", (PyCFunction)queue_reserve, METH_O, "The first of so many new numbers."},
-        {"handle", (PyCFunction)queue_handle, METH_VARARGS, "For a tensor that the server has."},
+        {"take", (PyCFunction)queue_take, METH_O, NULL},
+        {"reserve", (PyCFunction)queue_reserve, METH_O, NULL},
+        {"handle", (PyCFunction)queue_handle, METH_VARARGS, NULL},
+        {"cancel", (PyCFunction)queue_cancel, METH_VARARGS, NULL},
+        {"raise_failure", (PyCFunction)queue_raise_failure, METH_NOARGS, NULL},
         {0},
     };
     static PyMemberDef members[] = {
-        {"op_count", T_PYSSIZET, offsetof(gw_op_queue, waiting.ops.count), READONLY,
-         "How many ops wait."},
-        {"total_op_count", T_ULONGLONG, offsetof(gw_op_queue, total_op_count), READONLY,
-         "How many ops it has ever had, which is the number of the next."},
-        {"stream_after", T_PYSSIZET, offsetof(gw_op_queue, stream_after), 0,
-         "With so many ops waiting, the callback has the server send them. With 0 it never does."},
+        {"op_count", T_PYSSIZET, offsetof(gw_op_queue, waiting.ops.count), READONLY, NULL},
         {"released_count", T_PYSSIZET, offsetof(gw_op_queue, waiting.released.count), READONLY,
-         "How many stored tensors have died since the queue was last taken."},
-        {"writes", T_BOOL, offsetof(gw_op_queue, waiting.writes), READONLY,
-         "Whether a waiting op changes a tensor."},
+         NULL},
+        {"writes", T_BOOL, offsetof(gw_op_queue, waiting.writes), READONLY, NULL},
+        {"total_op_count", T_ULONGLONG, offsetof(gw_op_queue, total_op_count), READONLY, NULL},
+        {"fallible_op_count", T_ULONGLONG, offsetof(gw_op_queue, fallible_op_count), READONLY,
+         NULL},
+        {"used_bytes", T_ULONGLONG, offsetof(gw_op_queue, used_bytes), READONLY, NULL},
+        {"tensors", T_OBJECT_EX, offsetof(gw_op_queue, tensors), READONLY, NULL},
+        {"op_counts", T_OBJECT_EX, offsetof(gw_op_queue, op_counts), READONLY, NULL},
+        {"memory_limit", T_ULONGLONG, offsetof(gw_op_queue, memory_limit), 0, NULL},
+        {"stream_after", T_PYSSIZET, offsetof(gw_op_queue, stream_after), 0, NULL},
+        {"has_written_weights", T_BOOL, offsetof(gw_op_queue, has_written_weights), 0, NULL},
         {0},
     };
     static PyType_Slot slots[] = {
@@ -344,6 +532,7 @@ int gw_queue_init(PyObject *module) {
     };
     static PyType_Spec spec = {"gradwire._C.OpQueue", sizeof(gw_op_queue), 0, Py_TPFLAGS_DEFAULT,
                                slots};
+    GW_REQUIRE(gw_state.types.memory = gw_add_type(module, &memory_spec));
     GW_REQUIRE(gw_state.types.handle = gw_add_type(module, &handle_spec));
     GW_REQUIRE(gw_state.types.op_queue = gw_add_type(module, &spec));
     return 0;

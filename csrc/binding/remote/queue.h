@@ -9,15 +9,25 @@
 
 typedef struct gw_op_queue gw_op_queue;
 
+/* What the client knows of one storage on the server. The handles of its views share it. */
 typedef struct {
     PyObject_HEAD
-    gw_op_queue *queue; /* Owned. */
-    PyObject *server;   /* Owned: it stays connected while any of its tensors is alive. */
+    gw_op_queue *queue;         /* Owned. It counts `size` for as long as this is alive. */
+    unsigned long long size;    /* In bytes. */
+    unsigned long long version; /* How many ops have written to it. */
+    bool is_weight;             /* A module's parameter or buffer is stored in it. */
+    bool has_local_alias;       /* Python must be asked before an op writes to it. */
+    PyObject *weak_references;
+} gw_remote_memory;
+
+typedef struct {
+    PyObject_HEAD
+    gw_remote_memory *memory; /* Owned. */
+    PyObject *proxy;          /* Owned: it stays connected while any of its tensors is alive. */
     unsigned long long number;
-    unsigned access;    /* Python gives it its meaning. Here it is part of a plan's key. */
-    bool is_weight;     /* The server has it whatever the client does, so it is never released. */
-    bool is_stored;     /* The server has been told to keep it. */
-    bool is_prefetched; /* A single number, which comes home with the next fetch. */
+    unsigned long long made_by; /* One more than the number of the op that makes it, or 0. */
+    unsigned flags; /* Python gives them their meaning. Here they are part of a plan's key. */
+    bool is_stored; /* The server has been told to keep it. */
     /* While `batch` is the queue's, ops refer to this handle by `slot`. */
     uint64_t batch;
     uint32_t slot;
@@ -32,7 +42,8 @@ typedef struct {
 /* An op on its way into a queue. Everything is borrowed. */
 typedef struct {
     PyObject *name;
-    bool writes;
+    PyObject *written; /* A tuple of indices into `operands`. */
+    bool may_fail;
     bool has_keywords;
     gw_bytes terms; /* A GW_TERM_VALUE in them is an index into `operands`. */
     const gw_remote_operand *operands;
@@ -40,10 +51,19 @@ typedef struct {
     uint32_t result_count;
 } gw_remote_op;
 
-/* A handle with a new number, for a result. */
-gw_handle *gw_new_handle(gw_op_queue *queue, PyObject *server, unsigned access);
+/* A handle with a new number, for a result. It shares `memory`, or if that is NULL, it has new
+ * memory of `size` bytes. */
+gw_handle *gw_new_handle(gw_op_queue *queue, PyObject *proxy, unsigned flags,
+                         gw_remote_memory *memory, uint64_t size);
 
+/* Gives a new tensor its handle, and adds it to those that the queue can list. */
+int gw_attach_handle(PyObject *tensor, gw_handle *handle);
+
+/* Raises, and appends nothing, if a failure on the server has cancelled this thread's ops. */
 int gw_queue_append(gw_op_queue *queue, const gw_remote_op *op);
+
+/* Whether the server has room for so many more bytes. */
+bool gw_queue_has_room(const gw_op_queue *queue, uint64_t size);
 
 /* Whether the ops that wait are enough for the server to start on. */
 bool gw_queue_is_due(const gw_op_queue *queue);

@@ -10,7 +10,7 @@ from gradwire._checkpoints import unread
 from gradwire._checkpoints.references import ReferenceEncoder, is_data
 from gradwire._objects import subclasses
 from gradwire._objects.walking import take_apart, tensors_in
-from gradwire._offload.tensor import OWN_ATTRIBUTES
+from gradwire._remote_tensors import OWN_ATTRIBUTES
 
 
 def _is_all_data(value: Any) -> bool:

@@ -9,7 +9,7 @@ from gradwire import _C
 from gradwire._checkpoints.unread import is_distributed
 from gradwire._format import storages
 from gradwire._objects import subclasses
-from gradwire._remote_tensors.tensor import fetch
+from gradwire._remote_tensors import fetch
 
 
 def digest_of(tensor: Any) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradwire import _torch
-from gradwire._checkpoints import remotes, unread
+from gradwire._checkpoints import unread
 from gradwire._checkpoints.references import (
     ReferenceDecoder,
     ReferenceEncoder,
@@ -14,6 +14,7 @@ from gradwire._checkpoints.references import (
     memory_of,
     protect_groups,
 )
+from gradwire._remote_tensors import upload_if_remote
 from gradwire.errors import GraphError
 
 _AS_BEFORE = "load it on as many ranks as saved it, or leave it out with only="
@@ -163,7 +164,7 @@ def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
     spare, live.grad = unread.spare_memory([live.grad]), None
     if gradient is not None:
         gradient = laid_out_as(live, unread.read(gradient, live, spare).to(live.device))
-        live.grad = remotes.beside(live, gradient)
+        live.grad = upload_if_remote(live, gradient)
 
 
 def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

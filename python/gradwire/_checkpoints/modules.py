@@ -15,8 +15,7 @@ from gradwire._checkpoints import attributes, frozen, ranks, remotes, replicas, 
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
 from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
 from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder, protect_groups
-from gradwire._remote_tensors.tensor import is_sealed
-from gradwire._remote_tensors.withheld import WithheldGradient
+from gradwire._remote_tensors import WithheldGradient, is_blank, is_sealed
 from gradwire.errors import GraphError
 
 _MOST_NAMED = 8
@@ -51,7 +50,7 @@ class ModuleMember(Member):
         return {
             f"{path}.{key}".lstrip("."): _plain_number(value)
             for path, module in self._layers
-            if _torch.wrapped_child(module) is None and not remotes.is_far_module(module)
+            if _torch.wrapped_child(module) is None and not remotes.is_served_module(module)
             if not isinstance(module, LazyModuleMixin)  # It sets its own at its first call.
             for key, value in vars(module).items()
             if issubclass(type(value), numbers.Real) and type(value) is not bool
@@ -198,10 +197,11 @@ class ModuleMember(Member):
         return bool(self._self_loading) and self.wanted.values
 
     def backup(self) -> Callable[[], object]:
+        outdated = remotes.outdated_prefixes(self.live)
         values = {
             key: each
             for key, each in self._current.items()
-            if not (is_lazy(each) or remotes.is_blank(each))
+            if not (is_lazy(each) or is_blank(each) or key.startswith(outdated))
         }
         state = _with_versions(source.set_aside(values), _torch.state_dict_versions(self._current))
         return lambda: self._load_keys(state, strict=False)
@@ -253,7 +253,7 @@ class ModuleMember(Member):
     def _restore_transient(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, saved in self._saved["transient"].items():
             live = tensors.get(name)
-            has_values = live is not None and not (live.is_meta or remotes.is_blank(live))
+            has_values = live is not None and not (live.is_meta or is_blank(live))
             if live is not None and has_values and _equal(live, saved):
                 continue
             # These are often caches, so one that does not fit is no reason to fail.

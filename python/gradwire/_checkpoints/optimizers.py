@@ -33,8 +33,7 @@ from gradwire._checkpoints.references import (
     optimizers_in,
     reference_name,
 )
-from gradwire._remote_tensors.tensor import is_sealed
-from gradwire._serving.client.optimizers import load_state
+from gradwire._remote_tensors import is_sealed, move_state
 from gradwire.errors import GraphError
 
 
@@ -61,7 +60,7 @@ class OptimizerMember(Member):
     def finish(self) -> None:
         for name, insides in self._insides.items():
             _put_back(self._optimizers[name], insides, self._filler, self._live_objects)
-            load_state(self._optimizers[name])
+            move_state(self._optimizers[name])
         for live, value, gradient in self._loose:
             unread.copy_into(live.detach(), value)
             if self.wanted.gradients:

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire._checkpoints.names import plain_modules
-from gradwire._offload.tensor import Flag
-from gradwire._remote_tensors.tensor import RemoteTensor, fetch, is_sealed
-from gradwire._remote_tensors.withheld import WithheldGradient
+from gradwire._remote_tensors import RemoteTensor, WithheldGradient, fetch, is_sealed
 from gradwire._serving.client import step_counts
 from gradwire._serving.client.mirror import Mirror
 from gradwire._serving.client.remote import Remote
@@ -61,7 +59,7 @@ def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
         name: each.norm(torch.inf) for name, each in held.items() if isinstance(each, RemoteTensor)
     }
     norms = dict(zip(present, fetch([*present.values()]), strict=True))
-    due = {name: each for name, each in norms.items() if held[name]._handle.server.step_is_due}
+    due = {name: each for name, each in norms.items() if held[name]._handle.proxy.step_is_due}
     # Zeros add nothing, and an overflow means that the step will be skipped.
     if any(each > 0 for each in due.values()) and all(each.isfinite() for each in due.values()):
         raise GraphError(
@@ -72,18 +70,11 @@ def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
     return loaded | {name: bool(each == 0) for name, each in norms.items()}
 
 
-def beside(live: Tensor, saved: Tensor) -> Tensor:
-    """A saved gradient, uploaded to the server if its parameter lives on one."""
-    if isinstance(live, RemoteTensor) and type(saved) is Tensor and saved.layout == torch.strided:
-        uploaded: Tensor = live._handle.server.upload(saved)
-        return uploaded
-    return saved
+def outdated_prefixes(model: nn.Module) -> tuple[str, ...]:
+    """Of the Remotes whose servers have restarted with older weights, and refuse to read those."""
+    found = ((path, each) for path, each in model.named_modules() if isinstance(each, Remote))
+    return tuple(f"{path}.".lstrip(".") for path, each in found if each._server.has_lost_steps())
 
 
-def is_blank(value: object) -> bool:
-    """Whether it is an offloaded weight that waits to be loaded."""
-    return isinstance(value, RemoteTensor) and bool(value._handle.access & Flag.BLANK)
-
-
-def is_far_module(module: nn.Module) -> bool:
+def is_served_module(module: nn.Module) -> bool:
     return isinstance(module, Mirror)

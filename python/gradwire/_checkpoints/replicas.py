@@ -1,6 +1,5 @@
 """What DistributedDataParallel holds beside its model, and a resume needs."""
 
-import gc
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +19,7 @@ def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
 
 def _wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
     """For a model that was given as `wrapper.module`. The search is slow."""
-    every = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+    every = _torch.live_instances(DistributedDataParallel)
     return [each for each in every if model in each.modules()]
 
 

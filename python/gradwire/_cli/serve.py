@@ -59,6 +59,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="with the client's optimizer, or at its Remote.step() (default: %(default)s)",
     )
     training.add_argument(
+        "--clients-per-step",
+        metavar="COUNT",
+        type=int,
+        help="wait for so many clients, and step once on the mean of their gradients",
+    )
+    training.add_argument(
         "--freeze",
         metavar="PATTERN",
         action="append",
@@ -109,14 +115,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _usage_problem(arguments: argparse.Namespace) -> str | None:
-    for option in ("lr", "momentum", "weight_decay", "save_every"):
+    for option in ("lr", "momentum", "weight_decay", "save_every", "clients_per_step"):
         value, flag = getattr(arguments, option), f"--{option.replace('_', '-')}"
         if value is not None and not arguments.optimizer:
             if option != "save_every":
                 return f"{flag} needs --optimizer"
             if not (arguments.trainable and (arguments.save or arguments.checkpoint)):
                 return f"{flag} needs --optimizer or --trainable, and a file to write"
-        if value is not None and not value >= (1 if option == "save_every" else 0):
+        if value is not None and not value >= (option in ("save_every", "clients_per_step")):
             return f"{flag} cannot be {value}"
     if arguments.momentum is not None and arguments.optimizer != "sgd":
         return "--momentum is for --optimizer sgd"

@@ -69,6 +69,7 @@ def serve_tier(arguments: argparse.Namespace) -> None:
                 trainable=arguments.trainable,
                 optimizer=optimizer,
                 step=arguments.step,
+                clients_per_step=arguments.clients_per_step or 1,
                 keep_eval=[f"stage.{each}" if is_chain else each for each in arguments.keep_eval],
                 tls=server_tls(arguments.certificate),
                 ready=ready,

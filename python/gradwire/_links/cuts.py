@@ -76,7 +76,10 @@ class Anchor:
                 "cannot travel: send a cut"
             )
         if torch.is_grad_enabled():
-            raise GraphError("create_graph=True (double backward) cannot cross a link")
+            raise GraphError(
+                "create_graph=True (double backward) cannot cross a link. Layers that are moved "
+                "with offload() allow it, and so does a graph that is sent with dumps()"
+            )
         return _torch.is_wanted(self._node)
 
 

@@ -15,9 +15,11 @@ class InternalHook:
 
 
 def nodes_under(tensors: Iterable[Tensor]) -> Iterator[Any]:
-    pending: list[Any] = list(
-        {tensor.grad_fn: None for tensor in tensors if tensor.grad_fn is not None}
-    )
+    return nodes_from(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
+
+
+def nodes_from(roots: Iterable[Any]) -> Iterator[Any]:
+    pending = list(dict.fromkeys(roots))
     seen = set(pending)
     while pending:
         node = pending.pop()

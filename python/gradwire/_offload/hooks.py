@@ -1,13 +1,14 @@
 """The hooks on offloaded modules.
 
 They note which module issues each op, for the sake of errors. They move parameters that have been
-added since, as an adapter's are. And they bring home what the last module returns.
+added since, as an adapter's are. And they mark what the last module returns and the entries of
+state dicts, so that what the client computes from those runs on the client.
 """
 
+import contextlib
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -19,8 +20,18 @@ from gradwire import _torch
 from gradwire._objects import walking
 from gradwire._offload import weights
 from gradwire._offload.proxy import WorkerProxy
-from gradwire._offload.tensor import WorkerTensor, bring_home
+from gradwire._remote_tensors.gradient_hooks import upload_gradient_of
+from gradwire._remote_tensors.tensor import (
+    UNREADABLE,
+    LocalCopy,
+    RemoteTensor,
+    this_thread,
+    update_copies,
+)
 from gradwire.errors import GraphError
+
+# An output of up to this size is fetched as its module returns. A larger one waits to be read.
+_EAGER_BYTES = 256 << 10
 
 
 @functools.cache
@@ -35,7 +46,7 @@ def _note_registration(parent: nn.Module, *_: object) -> None:
 
 
 class IdleHook:
-    """A copy of a module is at home, so a copy of one of these hooks does nothing."""
+    """A copy of a module is local, so a copy of one of these hooks does nothing."""
 
     def __call__(self, *_: Any) -> Any:
         return None
@@ -57,29 +68,60 @@ class _Mark(IdleHook):
 
 class _Exit(IdleHook):
     def __init__(self, worker: WorkerProxy) -> None:
-        self._assignments = worker.assignments
+        self._worker = worker
 
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise GraphError("torch.jit.trace cannot follow ops to a worker: call recall() first")
-        self._assignments.check()
-        far: list[Tensor] = []
-        _map_results(lambda each: far.append(each) or each, output)  # type: ignore[func-returns-value]
-        copies = iter(bring_home(far))
-        return _map_results(lambda _: next(copies), output)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._mark_outputs)(output)  # type: ignore[no-any-return]
+        self._mark_outputs(output)
+
+    def _mark_outputs(self, output: Any) -> None:
+        small = []
+        for tensor in _outputs_in(output):
+            if tensor._local_copy is None:
+                tensor._local_copy = LocalCopy(tensor)
+                upload_gradient_of(tensor)
+            small += [tensor._local_copy] if tensor.nbytes <= _EAGER_BYTES else []
+        if small:
+            update_copies(small)
+        else:
+            self._worker.aliases.check_local_writes()
+            self._worker.stream()
 
 
-def _map_results(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """It opens only plain containers, so that a cache stays on the worker. One that has nothing to
-    convert stays the same object."""
-    if isinstance(value, WorkerTensor):
-        return convert(value)
-    is_plain = isinstance(value, tuple | list | dict) or dataclasses.is_dataclass(type(value))
-    if not is_plain or (parts := walking.take_apart(value)) is None:
-        return value
-    items = [_map_results(convert, item) for item in parts.items]
-    is_same = all(new is old for new, old in zip(items, parts.items, strict=True))
-    return value if is_same else walking.with_parts(value, parts._replace(items=items))
+_torch.never_compile(_Exit._mark_outputs)
+
+
+def _outputs_in(value: Any) -> Iterator[RemoteTensor]:
+    """It opens only plain containers, so a cache stays unmarked. So does a module's own weight."""
+    if isinstance(value, RemoteTensor):
+        if value._local_class is None:
+            yield value
+    elif isinstance(value, tuple | list | dict) or dataclasses.is_dataclass(type(value)):
+        parts = walking.take_apart(value)
+        for item in parts.items if parts else ():
+            yield from _outputs_in(item)
+
+
+class _MarkEntries(IdleHook):
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+        parameters, buffers, _ = _torch.module_tensors(module)
+        for name, tensor in (*parameters.items(), *buffers.items()):
+            entry = state.get(prefix + name)
+            is_alias = isinstance(entry, RemoteTensor) and entry is not tensor
+            if is_alias and not entry._handle.flags & UNREADABLE:  # type: ignore[union-attr]
+                state[prefix + name] = entry._handle.proxy.as_entry(entry)  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def _converting() -> Iterator[None]:
+    was_converting, this_thread.is_converting_module = this_thread.is_converting_module, True
+    try:
+        yield
+    finally:
+        this_thread.is_converting_module = was_converting
 
 
 def _takes_hooks(module: object) -> bool:
@@ -101,7 +143,7 @@ def _last_to_run(module: nn.Module) -> Iterator[nn.Module]:
 
 def _is_free_to_move(tensor: Tensor) -> TypeGuard[Tensor]:
     is_weight = isinstance(tensor, nn.Parameter) and weights.can_move(tensor) and tensor.is_cpu
-    return is_weight and not _torch.has_other_holders(tensor)
+    return is_weight and not (_torch.has_other_holders(tensor) or _torch.shares_storage(tensor))
 
 
 def hooks_on(module: nn.Module) -> "ModuleHooks | None":
@@ -116,7 +158,7 @@ class ModuleHooks:
         self.owner, self.worker, self._roots = owner, worker, modules
         _watch_registrations()
         self.has_new_parts = False
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[RemovableHandle | _torch.ConversionHook] = []
         self._hooked: set[nn.Module] = set()
         self._mark_all()
         for module in _last_to_run(modules[-1]):
@@ -135,18 +177,18 @@ class ModuleHooks:
                     self._handles += (
                         module.register_forward_pre_hook(_Mark(self, labels[path]), prepend=True),
                         module.register_forward_hook(_Mark(self, parent)),
+                        module.register_state_dict_post_hook(_MarkEntries()),
+                        _torch.ConversionHook(module, _converting),
                     )
 
     def adopt(self) -> None:
-        """A parameter that a graph holds, or that shares memory, cannot move. It works from
-        home."""
+        """A parameter that a graph holds, or that shares memory, stays local and works there."""
         self.has_new_parts = False
         self._mark_all()
         parameters = {id(each): each for root in self._roots for each in root.parameters()}
-        if not (new := list(filter(_is_free_to_move, parameters.values()))):
-            return
-        sharing = set(itertools.chain(*weights.overlapping_pairs(new)))
-        weights.move_to(self.worker, [x for x in new if id(x) not in sharing], shares=False)
+        if new := list(filter(_is_free_to_move, parameters.values())):
+            copies = weights.copy_to(self.worker, new, shares=False)
+            weights.uninterrupted(weights.replace_contents, copies)
 
     def remove(self) -> None:
         while self._handles:

@@ -1,4 +1,4 @@
-"""Keeps at home a copy of each buffer that no checkpoint has, such as a rotary table.
+"""Keeps a local copy of each buffer that no checkpoint has, such as a rotary table.
 
 Without it, layers whose worker has died could never be loaded again.
 """

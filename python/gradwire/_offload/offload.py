@@ -1,6 +1,5 @@
 """Moves modules to a worker, and back."""
 
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any, NoReturn, Self, Unpack
@@ -10,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from gradwire import _C
-from gradwire._offload import nonpersistent_buffers, optimizers, recall, weights
+from gradwire import _C, _torch
+from gradwire._offload import nonpersistent_buffers, recall, shared_memory, weights
 from gradwire._offload.hooks import ModuleHooks, hooks_on
 from gradwire._offload.proxy import WorkerProxy
-from gradwire._offload.tensor import WorkerTensor, is_on
+from gradwire._remote_tensors.failures import lost_tensor
+from gradwire._remote_tensors.tensor import RemoteTensor, is_on
 from gradwire._sessions.children.process import ChildProcess
-from gradwire._sessions.requests import LOST_TENSOR
 from gradwire._transport.address import AddressLike, parse_address
 from gradwire._transport.settings import ConnectionOptions, Settings, settings_for_ops
 from gradwire.errors import GraphError, LimitError, LinkError
@@ -27,8 +26,12 @@ class Offload:
 
     def __init__(self, modules: list[nn.Module], worker: WorkerProxy) -> None:
         self._roots, self._worker = modules, worker
-        self._hooks: ModuleHooks | None = ModuleHooks(self, worker, modules)
+        self._hooks: ModuleHooks | None = None
         weakref.finalize(self, worker.uploads.close)
+
+    def _start(self, copies: list[tuple[Tensor, Tensor]]) -> None:
+        self._hooks = ModuleHooks(self, self._worker, self._roots)
+        weights.replace_contents(copies)
 
     @property
     def sent_bytes(self) -> int:
@@ -44,22 +47,24 @@ class Offload:
         return self._worker.round_trips
 
     def recall(self) -> None:
-        """Brings every tensor home and ends the session, after which the modules are ordinary ones.
+        """Brings every tensor back and ends the session, after which the modules are ordinary ones.
 
         If the worker cannot be reached, nothing changes, and it can be called again.
         """
         if self._hooks is None:
-            return
+            return self._worker.close()
         failure = None
         try:
             self._worker.wait()
+            self._worker.aliases.check_local_writes()
         except (GraphError, LimitError) as error:
             failure = error  # The weights are worth having all the same.
-        tensors = _tensors_of(self._roots)
-        lost = set(map(id, recall.recall_all(self._worker, list(tensors.values()))))
-        self._end()
-        if names := [name for name, tensor in tensors.items() if id(tensor) in lost]:
-            raise LinkError(f"{', '.join(names)} could not be recalled: {LOST_TENSOR}") from failure
+        self._worker.aliases.clear()
+        weights.uninterrupted(self._end, recall.fetch_all(self._worker))
+        if names := [
+            name for name, x in _tensors_of(self._roots).items() if is_on(self._worker, x)
+        ]:
+            raise lost_tensor(f"{', '.join(names)} could not be recalled") from failure
         nonpersistent_buffers.drop_copies(nn.ModuleList(self._roots))
         if failure is not None:
             raise failure
@@ -70,15 +75,16 @@ class Offload:
         With `discard`, the modules have no values until they are offloaded again and loaded.
         """
         if discard:
-            self._end()
+            self._end([])
         else:
             self.recall()
 
-    def _end(self) -> None:
+    def _end(self, copies: list[tuple[RemoteTensor, Tensor]]) -> None:
+        recall.replace_contents(self._worker, copies)
         if self._hooks is not None:
             self._hooks.remove()
             self._hooks = None
-            self._worker.close()
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -105,31 +111,36 @@ def offload(
 ) -> Offload:
     """Moves a module, or modules that run one after another, to the `worker` at `address`.
 
-    Their parameters and buffers live there, and the ops that their code issues run there. What the
-    last module returns comes home. With no address, it starts a worker on this machine. With
-    `synchronous`, each op is waited for, so that one that fails raises where it is called.
+    Their parameters and buffers live there, and the ops that their code issues run there. What is
+    computed from the last module's results runs here. With no address, it starts a worker on this
+    machine. With `synchronous`, each op is waited for, so one that fails raises where it is called.
     """
     roots = _listed(modules)
     settings = settings_for_ops(options)
     earlier = _earlier_offloads(roots)
     _check_holders(roots)
     _check_movable(_tensors_of(roots))
+    aliases = shared_memory.find_aliases(_tensors_of(roots))
     worker = _connect(address, settings, synchronous, options)
+    made = Offload(roots, worker)
     try:
         for each in earlier:
             each.close(discard=True)
         nonpersistent_buffers.keep_copies(nn.ModuleList(roots))
-        every = _tensors_of(roots).values()
-        moving = [each for each in every if weights.can_move(each) or weights.is_lost(each)]
-        weights.move_to(worker, moving, shares=address is not None)
+        named: dict[str, Any] = _tensors_of(roots)
+        moving = [
+            each for each in named.values() if weights.can_move(each) or weights.is_lost(each)
+        ]
+        copies = weights.copy_to(worker, moving, shares=address is not None)
+        weights.uninterrupted(made._start, copies)
+        while copies:
+            weights.page_out_if_mapped(copies.pop()[1])  # It has the old contents now.
+        for name, alias in aliases:
+            worker.aliases.watch_version(named[name]._handle.memory, alias, name)
         _C.trim_heap()
-        optimizers.follow_all()
-        return Offload(roots, worker)
+        return made
     except BaseException:
-        # After Ctrl-C, say, the worker may have the only copy of some.
-        if moved := [each for each in _tensors_of(roots).values() if is_on(worker, each)]:
-            recall.recall_all(worker, moved)
-        worker.close()
+        made.recall()  # After Ctrl-C, say, the worker may have the only copy of the weights.
         raise
 
 
@@ -162,7 +173,7 @@ def _earlier_offloads(roots: list[nn.Module]) -> list[Offload]:
                 continue
             if hooks.worker.ending is not None or hooks.worker.is_unreachable:
                 lost.append(hooks.owner)
-            elif module is root or all(isinstance(x, WorkerTensor) for x in root.parameters()):
+            elif module is root or all(isinstance(x, RemoteTensor) for x in root.parameters()):
                 raise GraphError(
                     f"this {type(root).__name__} is on the worker at {hooks.worker.peer} already: "
                     "call recall() first"
@@ -171,35 +182,36 @@ def _earlier_offloads(roots: list[nn.Module]) -> list[Offload]:
 
 
 def _check_holders(roots: list[nn.Module]) -> None:
-    """These hold their tensors in C++, and would go on with the ones at home."""
+    """These hold their tensors in C++, and would go on with the local ones."""
     for module in nn.ModuleList(roots).modules():
         if isinstance(module, torch.jit.ScriptModule) and _tensors_of([module]):
-            raise GraphError("a TorchScript module's weights cannot move: leave that layer at home")
+            raise GraphError("a TorchScript module's weights cannot move: keep that layer local")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        gc.collect()
-        wrappers = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+        wrappers = _torch.live_instances(DistributedDataParallel)
         wrapped = {id(each) for wrapper in wrappers for each in wrapper.parameters()}
         if any(id(each) in wrapped for each in _tensors_of(roots).values()):
             raise GraphError(
                 "these layers are in a DistributedDataParallel, which would stop averaging their "
-                "gradients: wrap only the layers that stay at home"
+                "gradients: wrap only the layers that stay local"
             )
 
 
 def _check_movable(tensors: dict[str, Tensor]) -> None:
-    """A buffer of an odd kind stays at home, and a tied weight on the worker that has it."""
+    """A buffer of an odd kind stays local, and a tied weight on the worker that has it."""
     for name, tensor in tensors.items():
         if is_lazy(tensor):
             raise GraphError(f"{name} is not initialized yet: run the model once before offload")
         if not (tensor.is_cpu or tensor.is_meta):
             raise GraphError(f"{name} is on {tensor.device}: offload takes modules on the CPU")
-        is_odd = not (weights.can_move(tensor) or isinstance(tensor, WorkerTensor))
+        is_on_worker = (
+            isinstance(tensor, RemoteTensor) and type(tensor._handle.proxy) is WorkerProxy
+        )
+        is_odd = not (weights.can_move(tensor) or is_on_worker)
         if is_odd and isinstance(tensor, nn.Parameter):
             raise GraphError(
                 f"{name} is a {type(tensor).__name__} with the layout {tensor.layout}, and a "
-                "worker holds only plain dense tensors: leave its layer at home"
+                "worker holds only plain dense tensors: keep its layer local"
             )
-    weights.check_unshared(tensors)
 
 
 def _connect(

@@ -18,7 +18,7 @@ from gradwire._describe.sources.record import read_record
 from gradwire._format import codecs
 from gradwire._messages.public import dumps
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire._offload.tensor import WorkerTensor
+from gradwire._remote_tensors import RemoteTensor
 from gradwire._serving.client.remote import Remote
 from gradwire.errors import GraphError
 
@@ -79,7 +79,7 @@ def _values_in(nested: Any) -> Iterable[Value]:
 def _refuse_far_parts(model: nn.Module) -> None:
     """A record does not see what they send, and `split` takes neither."""
     remotes = (path for path, module in model.named_modules() if isinstance(module, Remote))
-    offloaded = (name for name, each in model.named_parameters() if isinstance(each, WorkerTensor))
+    offloaded = (name for name, each in model.named_parameters() if isinstance(each, RemoteTensor))
     if (name := next(chain(remotes, offloaded), None)) is not None:
         raise GraphError(
             f"{name or 'the model'} is on another machine already. Plan with the whole model, "

@@ -1,18 +1,20 @@
 """Takes the ops that the callback in C cannot queue as they stand, and finds whose they are.
 
 An op over lists is split by place. Each op then goes to the server of the remote tensor that it
-writes, or else of its largest one, and that decides where it runs.
+writes, or else of its largest one, and `placement` decides where it runs.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
-from gradwire._objects.walking import tensors_in
+from gradwire._objects.walking import map_instances
 from gradwire._remote_tensors import operators
-from gradwire._remote_tensors.tensor import WRAP_ONLY_THE_FRONT, RemoteTensor
+from gradwire._remote_tensors.operators import OpCall
+from gradwire._remote_tensors.tensor import WRAP_ONLY_THE_FRONT, RemoteTensor, download
 from gradwire.errors import GraphError
 
 Arguments = tuple[Any, ...]
@@ -21,31 +23,19 @@ Keywords = dict[str, Any]
 _OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
 
 
-class OpCall(NamedTuple):
-    op: Any
-    args: Arguments
-    kwargs: Keywords
-    tensors: list[Any]
-    """All among the arguments,"""
-    written: list[Any]
-    """and those that the op may write to."""
-
-    @classmethod
-    def of(cls, op: Any, args: Arguments, kwargs: Keywords) -> "OpCall":
-        written = operators.written_by(op, args, kwargs)
-        tensors = list(tensors_in([*args, *kwargs.values()]))
-        return cls(op, args, kwargs, tensors, written and list(tensors_in(written)))
-
-
 def place_and_run(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     kwargs = kwargs or {}
     if "c10d" in op.namespace:
-        raise GraphError(
-            f"{op.name()} of a remote tensor: its memory is on the server, so {WRAP_ONLY_THE_FRONT}"
-        )
-    if op.name().startswith(_OVER_LISTS) and len(parts := _split_by_place(op, args)) > 1:
+        return op(*map_instances(_lend_to_collective, args, RemoteTensor), **kwargs)
+    if op.name().startswith(_OVER_LISTS) and len(parts := _split_by_place(args)) > 1:
         return _run_in_parts(op, args, kwargs, parts)
     return _run(op, args, kwargs)
+
+
+def _lend_to_collective(tensor: RemoteTensor) -> Tensor:
+    if tensor._local_copy is None or tensor._handle.memory.is_weight:
+        raise GraphError(f"a collective cannot use a remote tensor, so {WRAP_ONLY_THE_FRONT}")
+    return tensor._lend_memory("a collective")
 
 
 def _run(op: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -54,16 +44,17 @@ def _run(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     remote = remote or [each for each in call.tensors if isinstance(each, RemoteTensor)]
     if not remote:
         return op(*args, **kwargs)
-    return max(remote, key=Tensor.numel)._handle.server.place(call)
+    chosen = max(remote, key=lambda each: (each._local_copy is None, each.numel()))
+    return chosen._handle.proxy.place(call)
 
 
-def _split_by_place(op: Any, args: Arguments) -> list[list[int]]:
+def _split_by_place(args: Arguments) -> list[list[int]]:
     """The indices of an op's lists, grouped by where each list's tensor at that index is."""
     lists = [each for each in args if isinstance(each, list) and each and torch.is_tensor(each[0])]
     parts: dict[tuple[Any, ...], list[int]] = {}
     for index, row in enumerate(zip(*lists, strict=True)):
         place = tuple(
-            (each._handle.server, each._handle.access) if isinstance(each, RemoteTensor) else None
+            (each._handle.proxy, each._handle.flags) if isinstance(each, RemoteTensor) else None
             for each in row
         )
         parts.setdefault(place, []).append(index)
@@ -71,7 +62,7 @@ def _split_by_place(op: Any, args: Arguments) -> list[list[int]]:
 
 
 def _run_in_parts(op: Any, args: Arguments, kwargs: Keywords, parts: list[list[int]]) -> Any:
-    names = [each.name for each in _torch.schema_of(op).arguments]
+    names = operators.argument_names(op)
 
     def select(name: str, value: Any, indices: list[int]) -> Any:
         if isinstance(value, list) and value:
@@ -86,12 +77,36 @@ def _run_in_parts(op: Any, args: Arguments, kwargs: Keywords, parts: list[list[i
     return [results[index] for index in sorted(results)] if results else None
 
 
-_torch.never_compile(place_and_run)
-_C.set_remote_callbacks(
-    tensor_class=RemoteTensor,
-    make_tensor=_torch.make_wrapper,
-    place_and_run=place_and_run,
-    in_inference_mode=torch.is_inference_mode_enabled,
-    default_dtype=torch.get_default_dtype,
-)
-_torch.allow_foreach(RemoteTensor)
+def _check_data_assignment(target: Tensor, value: Tensor) -> None:
+    if isinstance(value, RemoteTensor) and not isinstance(target, RemoteTensor):
+        value._prepare_to_be_data()
+
+
+def _refuse_higher_order(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise GraphError(
+        f"{name} is a higher-order op, which takes Python functions and so cannot run on a server. "
+        "Keep that layer local, or pass it copies from .cpu()"
+    )
+
+
+@functools.cache
+def install() -> None:
+    """Tells C and torch about remote tensors, before the first one is made."""
+    _C.set_remote_callbacks(
+        tensor_class=RemoteTensor,
+        make_tensor=_torch.make_bare_wrapper,
+        forbid_pointer=_torch.forbid_pointer,
+        place_and_run=place_and_run,
+        in_inference_mode=torch.is_inference_mode_enabled,
+        default_dtype=torch.get_default_dtype,
+    )
+    _torch.never_compile(place_and_run)
+    _torch.allow_foreach(RemoteTensor)
+    _torch.break_graphs_at(RemoteTensor)
+    _torch.check_data_assignments(_check_data_assignment)
+    _torch.handle_higher_order_ops(RemoteTensor, _refuse_higher_order)
+    # Its kernel reads the indices through a pointer, and never reaches the callback.
+    _torch.convert_arguments(
+        torch.ops.aten.tensor_split.tensor_indices_or_sections,
+        lambda tensor, indices, *rest: (tensor, *download([indices]), *rest),
+    )

@@ -1,116 +1,188 @@
 """The RemoteTensor class, and the parts of a tensor's interface that no op stands behind."""
 
+import copy
+import enum
+import threading
 from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwire import _C, _torch
-from gradwire._contract import OpPlanner
-from gradwire._remote_tensors.operators import GRADIENT_OPS_IN_WORDS, Access
-from gradwire.errors import Error, GraphError
+from gradwire._objects.subclasses import PART_OF
+from gradwire._remote_tensors.failures import lost_tensor
+from gradwire.errors import GraphError
 
-WRAP_ONLY_THE_FRONT = "wrap only the front in DistributedDataParallel or FSDP"
-
-
-class _Unresolved:
-    # A builtin, since Python code would let Ctrl-C in while the queue is half taken.
-    resolve: Any = tuple
-
-
-UNRESOLVED = _Unresolved()
-"""The context of an op record that is only sent."""
+WRAP_ONLY_THE_FRONT = "wrap only the front, or the local layers, in DistributedDataParallel or FSDP"
+GRADIENT_OPS_IN_WORDS = (
+    "it can be scaled, clamped, zeroed, and asked for its norm or whether it is finite"
+)
+OWN_ATTRIBUTES = ("_handle", "_local_copy", "_local_class", _torch.PARAMETER_MARK)
+"""The attributes that a tensor has only while it is remote."""
 
 
-class TensorServer(OpPlanner, Protocol):
-    """What a handle's `server` is: the proxy of a served module, or of a worker."""
+class Flag(enum.IntEnum):
+    """The bits of a handle's `flags`. Plans depend on them."""
+
+    SEALED = 1
+    """A served weight that the client can neither read nor write."""
+    GRADIENT = 2
+    """The gradient of a sealed weight."""
+    BLANK = 4
+    """A weight that had no values to move, and has not been loaded yet."""
+    LOST = 8
+    """The op that was to make it never ran."""
+    CONJUGATE = 16
+    NEGATIVE = 32
+
+
+UNREADABLE = Flag.SEALED | Flag.GRADIENT | Flag.BLANK | Flag.LOST
+_WHY_UNREADABLE = {
+    Flag.SEALED: "this weight is its server's own, so it can be neither read nor written here. For "
+    "that, serve the module with trainable=True",
+    Flag.GRADIENT: f"this gradient is for the server's own optimizer, and {GRADIENT_OPS_IN_WORDS}. "
+    "For more, serve the module with trainable=True",
+    Flag.BLANK: "this weight had no values when it was offloaded, and has none yet. Call "
+    "load_checkpoint or load_state_dict first",
+}
+
+
+class Geometry(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     @property
-    def queue(self) -> _C.OpQueue: ...
+    def end(self) -> int:
+        """The number of bytes that a storage needs for such a tensor."""
+        steps = zip(self.sizes, self.strides, strict=True)
+        count = self.offset + 1 + sum((size - 1) * step for size, step in steps)
+        return count * self.dtype.itemsize if all(self.sizes) else 0
 
-    @property
-    def change_count(self) -> int:
-        """It moves whenever this client may have changed a tensor there."""
+    def wrapper_arguments(self) -> tuple[Any, ...]:
+        """The arguments of `_torch.make_wrapper`."""
+        return RemoteTensor, *self[:3], None, self.dtype, torch.strided, _torch.CPU
 
-    def place(self, call: Any, /) -> Any:
-        """Runs a `dispatch.OpCall`, there or at home."""
+    def over(self, storage: torch.UntypedStorage) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.sizes, self.strides)
 
-    def upload(self, tensor: Tensor, /) -> "RemoteTensor":
-        """A copy there."""
 
-    def fetch(self, numbers: Sequence[int], /) -> list[Tensor]:
-        """Runs the queue, and returns copies of the tensors with these handles."""
+class _Thread(threading.local):
+    is_converting_module = False
+    """Whether a module's `.cpu()`, `.to()` or the like is visiting its tensors."""
+
+
+this_thread = _Thread()
 
 
 class RemoteTensor(Tensor):
-    """A tensor whose values are on a server."""
+    """A tensor whose values are on a server or a worker."""
 
     _handle: _C.Handle
-    # An entry of a state dict has memory, for libraries that save through a pointer. It is a copy,
-    # made when it is first asked for.
-    _lends_memory = False
-    _copy: tuple[int, Tensor] | None = None
+    _local_copy: "LocalCopy | None" = None
+    """A module's output and an entry of a state dict have one. The client computes from it."""
+    _local_class: type | None = None
+    """A module's own tensor has one: the class that it would have if it were local."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
     __torch_dispatch__ = _C.dispatch_remote  # type: ignore[assignment]
 
-    def _local_value(self) -> Tensor:
-        """A copy at home, through which gradients come back. The encoder sends this."""
-        copied: Tensor = _Fetch.apply(self)
-        return copied
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries replace a parameter with `type(parameter)(value)`, which gives a local one."""
+        return (nn.Parameter if cls is RemoteTensor else cls.__bases__[-1])(*args, **kwargs)
 
     def _check_readable(self, use: str) -> None:
-        if self._handle.access == Access.SEALED:
-            raise GraphError(
-                f"{use}: the server's own optimizer trains this weight, so it can be neither read "
-                "nor written here. For that, serve the module with trainable=True"
-            )
-        if self._handle.access == Access.GRADIENT:
-            raise GraphError(
-                f"{use}: this gradient is for the server's own optimizer, and "
-                f"{GRADIENT_OPS_IN_WORDS}. For more, serve the module with trainable=True"
-            )
+        if self._handle.flags & Flag.LOST:
+            raise lost_tensor(use)
+        for flag, reason in _WHY_UNREADABLE.items():
+            if self._handle.flags & flag:
+                raise GraphError(f"{use}: {reason}")
 
-    def _memory(self, call: str) -> Tensor:
-        if not self._lends_memory:
-            raise GraphError(
-                f"{call} of a remote tensor: its memory is on the server. Read a copy with .cpu(), "
-                "and write with .copy_()"
-            )
-        server = self._handle.server
-        if self._copy is None or self._copy[0] != server.change_count:
-            (values,) = fetch([self])
-            with _torch.outside_inference():
-                memory = values if self._copy is None else self._copy[1].copy_(values)
-            self._copy = server.change_count, memory
-        return self._copy[1]
+    # Reading.
 
-    def data_ptr(self) -> int:
-        return self._memory("data_ptr()").data_ptr()
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self._memory("untyped_storage()").untyped_storage()
-
-    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-        result: Any = super().contiguous(memory_format=memory_format)
-        result._lends_memory = self._lends_memory
-        return result  # type: ignore[no-any-return]
+    def _local_value(self) -> Tensor:
+        """The encoder sends this copy. A reply to that message finds this tensor through it."""
+        values: Tensor = download([self])[0]
+        if not self.is_leaf:
+            vars(values)[PART_OF] = self, 0
+        return values
 
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
-        return self._local_value().to(memory_format=memory_format)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        """It is read-only, since a write would not reach the server."""
-        array = self._local_value().numpy(force=force)
-        array.flags.writeable = False
-        return array
+        """A module says that it is on the CPU, so its own `cpu()` has nothing to do."""
+        if this_thread.is_converting_module:
+            return self
+        values: Tensor = download([self])[0]
+        return values.to(memory_format=memory_format)
 
     def tolist(self) -> Any:
         return fetch([self])[0].tolist()
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise GraphError("a remote tensor has no memory here to share: read a copy with .cpu()")
+    # `torch.tensor` calls these for the items of a list, and turns the dispatch callback off first.
+
+    def __float__(self) -> float:
+        return float(fetch([self])[0])
+
+    def __complex__(self) -> complex:
+        return complex(fetch([self])[0])
+
+    def __index__(self) -> int:
+        return fetch([self])[0].__index__()
+
+    def __bool__(self) -> bool:
+        return bool(fetch([self])[0])
+
+    def __format__(self, specification: str) -> str:
+        return format(fetch([self])[0], specification) if self.dim() == 0 else repr(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self._handle.flags & UNREADABLE or self._handle.proxy.ending is not None:
+            return f"RemoteTensor(size={tuple(self.shape)}, dtype={self.dtype})"
+        return f"RemoteTensor({fetch([self])[0]!r})"
+
+    def bernoulli_(self, p: Any = 0.5, *, generator: torch.Generator | None = None) -> Tensor:
+        """Naming the generator tells this draw from dropout's, which a worker makes itself."""
+        return super().bernoulli_(p, generator=generator or torch.default_generator)
+
+    # Memory.
+
+    def _lend_memory(self, call: str) -> Tensor:
+        """The local copy itself, for code that needs a pointer."""
+        # A module that stays local may hold a tied weight, and nothing marks its entries.
+        entry = None if self._local_class else self._handle.proxy.entries.get(self._handle.memory)
+        if (copy := self._local_copy or getattr(entry, "_local_copy", None)) is None:
+            raise GraphError(
+                f"{call} of a remote tensor: its memory is on the server. Read a copy with .cpu(), "
+                "and write with .copy_(). A nested (jagged) tensor needs memory too, so pad such "
+                "a batch"
+            )
+        self._check_readable(call)
+        update_copies([copy])
+        copy.is_lent = not self._handle.memory.is_weight
+        return copy.view_for(self)
+
+    def data_ptr(self) -> int:
+        return self._lend_memory("data_ptr()").data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._lend_memory("untyped_storage()").untyped_storage()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._lend_memory("DLPack").__dlpack__(*args, **kwargs)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Only an output's array is writable, since a write would not reach the server."""
+        is_output = self._local_copy is not None and not self._handle.memory.is_weight
+        values = self._lend_memory("numpy()") if is_output else fetch([self])[0]
+        array = values.requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = is_output
+        return array
 
     @property
     def data(self) -> Tensor:
@@ -119,106 +191,245 @@ class RemoteTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        # `p.data -= x` assigns what it has read.
-        if isinstance(value, RemoteTensor) and value._handle is self._handle:
-            return
-        if self._handle.is_weight or not isinstance(value, RemoteTensor):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+        if not value.is_cpu or value.layout != torch.strided:
             raise GraphError(
-                "assigning to .data would not reach the server: write with .data.copy_(value)"
+                f"a remote tensor cannot become a {value.layout} one on {value.device}, as with "
+                ".to() or .data =. Its server has chosen its device: move only the local layers, "
+                "or call recall() first"
             )
-        _torch.TensorBase.data.__set__(self, value)
-        self._handle, self._copy = value._handle, None
+        proxy = self._handle.proxy
+        if is_on(proxy, value):
+            # `p.data -= x` assigns what it has read.
+            if value._handle is not self._handle:  # type: ignore[attr-defined]
+                rebind(self, value)
+        else:
+            rebind(self, proxy.upload(value))
+            proxy.aliases.watch_values(self._handle.memory, value)
 
     def _prepare_to_be_data(self) -> None:
-        """It is about to be assigned to the `.data` of a tensor at home."""
-        raise GraphError(
-            "a remote tensor has no memory here to become another's .data: assign its .cpu()"
-        )
+        """torch is about to give this wrapper's memory to a local tensor, so it gets the values.
+
+        A weight is refused, since its copy would be meant as a tie, and would not follow it.
+        """
+        is_odd = self.storage_offset() or 0 in self.stride() or self.is_conj() or self.is_neg()
+        if is_odd or self._handle.memory.is_weight:
+            raise GraphError(
+                "a remote tensor has no memory here to become another's .data: assign its .cpu()"
+            )
+        (values,) = fetch([self])
+        with torch.inference_mode(self.is_inference()), _torch.unobserved():
+            memory = values.new_empty_strided(self.shape, self.stride()).copy_(values)
+        _torch.TensorBase.data.__set__(self, memory)
+        self._handle.proxy.aliases.watch_values(self._handle.memory, memory)
+
+    # Copies.
 
     def _as_plain(self) -> Tensor:
-        (values,) = fetch([self])
-        if isinstance(self, torch.nn.Parameter):
-            return torch.nn.Parameter(values, self.requires_grad)
-        return values.requires_grad_(self.requires_grad)
+        (plain,) = fetch([self])
+        if isinstance(self, nn.Parameter):
+            plain = nn.Parameter(plain, self.requires_grad)
+        plain.requires_grad_(self.requires_grad).__class__ = self._local_class or type(plain)
+        vars(plain).update({key: x for key, x in vars(self).items() if key not in OWN_ATTRIBUTES})
+        return plain
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_plain().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._as_plain()
-
-    def __format__(self, specification: str) -> str:
-        return format(fetch([self])[0], specification) if self.dim() == 0 else repr(self)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        try:
-            return f"RemoteTensor({self._as_plain().data!r})"
-        except Error:
-            return f"RemoteTensor(size={tuple(self.shape)}, dtype={self.dtype})"
+        """As in torch, a parameter's copy has no attributes, and any other has copies of them."""
+        plain = self._as_plain()
+        is_parameter = isinstance(plain, nn.Parameter)
+        plain.__dict__ = {} if is_parameter else copy.deepcopy(vars(plain), memo)
+        return plain
 
 
-def _check_data_assignment(target: Tensor, value: Tensor) -> None:
-    if isinstance(value, RemoteTensor) and not isinstance(target, RemoteTensor):
-        value._prepare_to_be_data()
+class LocalCopy:
+    """The values of one remote tensor, fetched at their first use. That tensor's views share it.
+
+    They are fetched again, into the same memory, once an op has written to the remote tensor.
+    """
+
+    def __init__(self, tensor: RemoteTensor) -> None:
+        self.handle, self.geometry = tensor._handle, Geometry.of(tensor)
+        self.storage: torch.UntypedStorage | None = None
+        self.is_lent = False
+        """Whether other code has a pointer to it, and may so have newer values than the server."""
+        self._version: tuple[int, int] | None = None
+
+    def _remote_version(self) -> tuple[int, int]:
+        return self.handle.memory.version, self.handle.proxy.change_count
+
+    @property
+    def is_current(self) -> bool:
+        return self._version == self._remote_version()
+
+    def mark_current(self) -> None:
+        self._version = self._remote_version()
+
+    def store(self, values: Tensor) -> None:
+        own, lazy = self.geometry._replace(offset=0), self.handle.flags
+        is_plain = not (values.is_conj() or values.is_neg())
+        is_whole = Geometry.of(values) == own and values.untyped_storage().nbytes() == own.end
+        if self.storage is None and is_whole and is_plain:
+            self.storage = values.untyped_storage()
+        else:
+            self.storage = torch.UntypedStorage(own.end) if self.storage is None else self.storage
+            target = with_lazy_flags(own.over(self.storage), lazy)
+            without_repeats(target).copy_(values[_first_of_repeats(target)])
+        self.mark_current()
+
+    def view_for(self, tensor: RemoteTensor) -> Tensor:
+        assert self.storage is not None
+        wanted, start = Geometry.of(tensor), self.geometry.offset * self.geometry.dtype.itemsize
+        offset = max(wanted.offset - start // tensor.itemsize, 0)
+        wanted = wanted._replace(offset=offset)
+        if wanted.end > self.storage.nbytes():
+            raise GraphError("this view of a remote tensor reaches past its copy: use .cpu()")
+        with _torch.unobserved(), _torch.outside_inference():
+            view = wanted.over(self.storage)
+        return with_lazy_flags(view, tensor._handle.flags)
 
 
-_torch.check_data_assignments(_check_data_assignment)
+def _first_of_repeats(tensor: Tensor) -> tuple[slice, ...]:
+    return tuple(slice(None if step else 1) for step in tensor.stride())
 
 
-class _Fetch(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: RemoteTensor) -> Tensor:
-        return fetch([tensor])[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+def without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor, with one element in each dimension that repeats."""
+    return tensor if all(tensor.stride()) else tensor[_first_of_repeats(tensor)]
 
 
-def geometry_of(
-    sizes: Sequence[int],
-    strides: Sequence[int],
-    offset: int,
-    dtype: torch.dtype,
-    cls: type = RemoteTensor,
-) -> tuple[Any, ...]:
-    """The arguments of `_torch.make_wrapper`."""
-    return cls, tuple(sizes), tuple(strides), offset, None, dtype, torch.strided, _torch.CPU
+def lazy_flags(tensor: Tensor) -> int:
+    return Flag.CONJUGATE * tensor.is_conj() | Flag.NEGATIVE * tensor.is_neg()
 
 
-def make_remote(handle: _C.Handle, geometry: tuple[Any, ...]) -> RemoteTensor:
-    tensor: Any = _torch.make_wrapper(*geometry)
-    tensor._handle = handle
-    return tensor  # type: ignore[no-any-return]
+def with_lazy_flags(tensor: Any, flags: int) -> Any:
+    """Marks a new tensor as a conjugate or a negative view, if the flags say so."""
+    if flags & (Flag.CONJUGATE | Flag.NEGATIVE):
+        _torch.set_conjugate(tensor, bool(flags & Flag.CONJUGATE))
+        _torch.set_negative(tensor, bool(flags & Flag.NEGATIVE))
+    return tensor
 
 
-def is_sealed(tensor: object) -> bool:
-    return isinstance(tensor, RemoteTensor) and tensor._handle.access == Access.SEALED
+def make_remote(handle: _C.Handle, geometry: Geometry) -> RemoteTensor:
+    """For a tensor that the server has."""
+    tensor: RemoteTensor = _torch.make_wrapper(*geometry.wrapper_arguments())
+    handle.attach(with_lazy_flags(tensor, handle.flags))
+    return tensor
 
 
-def can_travel(tensor: Tensor) -> bool:
-    """Whether it can be an argument of an op on a server."""
-    if isinstance(tensor, RemoteTensor):
-        return True
-    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not is_special
+def is_on(proxy: object, tensor: object) -> bool:
+    return isinstance(tensor, RemoteTensor) and tensor._handle.proxy is proxy
 
 
-def fetch(tensors: Sequence[Tensor], use: str = "reading a remote tensor") -> list[Tensor]:
-    """The tensors with copies in place of the remote ones, in one round trip to each server."""
-    places: dict[TensorServer, list[tuple[int, int]]] = {}
-    for place, tensor in enumerate(tensors):
+def is_blank(value: object) -> bool:
+    """Whether it is an offloaded weight that waits to be loaded."""
+    return isinstance(value, RemoteTensor) and bool(value._handle.flags & Flag.BLANK)
+
+
+def rebind(tensor: Any, value: Any) -> None:
+    """Makes a remote tensor another name for `value`, as an assignment to `.data` does."""
+    is_weight = tensor._local_class is not None
+    if is_weight:
+        tensor._handle.proxy.before_replacing_weight()
+        value._handle.memory.is_weight = True
+    _torch.TensorBase.data.__set__(tensor, value)
+    tensor._handle, tensor._local_copy = value._handle, None if is_weight else value._local_copy
+
+
+def _read(wanted: list[tuple[_C.Handle, Geometry]]) -> list[Tensor]:
+    """Takes one round trip to each server."""
+    found: dict[int, Tensor] = {}
+    for proxy in dict.fromkeys(handle.proxy for handle, _ in wanted):
+        places = [at for at, (handle, _) in enumerate(wanted) if handle.proxy is proxy]
+        found.update(zip(places, proxy.fetch([wanted[at][0].number for at in places]), strict=True))
+    for at, (_, geometry) in enumerate(wanted):
+        if (found[at].shape, found[at].dtype) != (geometry.sizes, geometry.dtype):
+            raise GraphError(
+                f"torch's meta kernel gave {geometry.dtype} of size {list(geometry.sizes)} for a "
+                f"remote tensor, and the server made {found[at].dtype} of {list(found[at].shape)}"
+            )
+    return [found[at] for at in range(len(wanted))]
+
+
+def update_copies(copies: Sequence[LocalCopy]) -> None:
+    if stale := [each for each in dict.fromkeys(copies) if not each.is_current]:
+        found = _read([(each.handle, each.geometry) for each in stale])
+        with _torch.unobserved(), _torch.outside_inference():
+            for each, values in zip(stale, found, strict=True):
+                each.store(values)
+
+
+def fetch(tensors: Sequence[Any], use: str = "reading a remote tensor") -> list[Any]:
+    """The list with a new local tensor in place of each remote one. It has no history."""
+    found, places = list(tensors), []
+    for at, tensor in enumerate(tensors):
         if isinstance(tensor, RemoteTensor):
             tensor._check_readable(use)
-            places.setdefault(tensor._handle.server, []).append((place, tensor._handle.number))
-    found = list(tensors)
-    for server, wanted in places.items():
-        copies = server.fetch([number for _, number in wanted])
-        for (place, _), values in zip(wanted, copies, strict=True):
-            if (values.shape, values.dtype) != (found[place].shape, found[place].dtype):
-                raise GraphError(
-                    f"{use}: torch foresaw {found[place].dtype} of size {list(found[place].shape)} "
-                    f"here, and the far side has made {values.dtype} of size {list(values.shape)}"
-                )
-            found[place] = values
+            if tensor._local_copy is not None and tensor._local_copy.is_current:
+                with _torch.unobserved():
+                    found[at] = tensor._local_copy.view_for(tensor).clone()
+            else:
+                places.append(at)
+    wanted = [(found[at]._handle, Geometry.of(found[at])) for at in places]
+    for at, values in zip(places, _read(wanted), strict=True):
+        found[at] = values
     return found
+
+
+class _Download(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: RemoteTensor, values: list[Tensor]) -> Tensor:
+        ctx.proxy = tensor._handle.proxy
+        ctx.set_materialize_grads(False)
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return upload_gradient(ctx.proxy, gradient), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Any:
+        return fetch([tangent])[0]
+
+
+class _Upload(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, proxy: Any) -> Any:
+        return proxy.upload(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return download([gradient])[0], None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent
+
+
+def upload_gradient(proxy: Any, gradient: Tensor | None) -> Tensor | None:
+    """A remote tensor's gradient goes to its server at once. Otherwise the sums along a residual
+    path would be made on the client, at a round trip each."""
+    # A sparse or a batched gradient has no storage, and goes with the op that reads it.
+    if gradient is None or not _torch.has_storage(gradient) or is_on(proxy, gradient):
+        return gradient
+    uploaded: Tensor = _Upload.apply(gradient, proxy)
+    return uploaded
+
+
+def download(tensors: Sequence[Any]) -> list[Any]:
+    """As `fetch`, but gradients find their way back through the copies."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(download)(tensors)  # type: ignore[no-any-return]
+    remote = {id(each): each for each in tensors if isinstance(each, RemoteTensor)}
+    copies = dict(zip(remote, fetch(list(remote.values())), strict=True))
+    for key, tensor in remote.items():
+        if (tensor.requires_grad and torch.is_grad_enabled()) or _torch.in_forward_mode():
+            copies[key] = _Download.apply(tensor, [copies[key]])
+    return [copies.get(id(each), each) for each in tensors]
+
+
+_torch.never_compile(download)
+_torch.never_compile(fetch)

@@ -31,7 +31,9 @@ class TensorInfo(NamedTuple):
     is_parameter: bool
     requires_grad: bool
     sealed: bool
-    """A server's own optimizer trains it, so it can be neither read nor written."""
+    """The client can neither read nor write it."""
+    is_fixed: bool
+    """Nothing trains it. It is sealed, and its gradient accumulates on its server."""
 
 
 class LayerInfo(NamedTuple):
@@ -63,6 +65,14 @@ class Description(NamedTuple):
     is_chain: bool
     irregular_keys: list[str]
     """Where its state dict is not simply its parameters and buffers."""
+    memory_limit: int
+    """The bytes that one client's own tensors may take."""
+    shares_state: bool
+    """Whether the client may read and load the state dict although the weights are sealed."""
+
+    @property
+    def has_trained_tensors(self) -> bool:
+        return not all(each.is_fixed for each in self.tensors)
 
     def to_plain(self) -> tuple[Any, ...]:
         layers, tensors = list(map(tuple, self.layers)), list(map(tuple, self.tensors))

@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gradwire._sessions import requests
 from gradwire._sessions.exactly_once import MOST_UNANSWERED, ClientState
@@ -49,8 +49,6 @@ class ServerStatus:
     version: int = 0
     # The version that a restarted server has not come back to.
     lost_version: int | None = None
-    # The failure of a request that nobody waited for.
-    failure: Error | None = None
 
 
 class Pending:
@@ -98,11 +96,13 @@ class ClientSession:
             connection, attached = sockets.keep_trying(self._dial_first, target, settings)
             self._frames = self._demultiplex(connection)
             self._note_instance(attached)
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
-    def start_heartbeat(self) -> None:
+    def start_heartbeat(self) -> threading.Thread:
         """Call this once the owner has stored the session, because `when_idle` may use it."""
-        threading.Thread(target=self._keep_alive, name="gradwire-heartbeat", daemon=True).start()
+        thread = threading.Thread(target=self._keep_alive, name="gradwire-heartbeat", daemon=True)
+        thread.start()
+        return thread
 
     # Requests.
 
@@ -120,6 +120,9 @@ class ClientSession:
                 self._issue(pending)
         except BaseException:
             self._abandon(pending)
+            if pending.sent_at == 0 and self._address is not None:
+                # It may have a number and not have left. The next connection sends it.
+                self._frames.connection.abort("a request was interrupted")
             raise
         if self._posted:
             self._flush_posted()
@@ -132,11 +135,10 @@ class ClientSession:
             self._flush_posted()
 
     def _flush_posted(self) -> None:
-        while self._posted and self._sending.acquire(blocking=False):
-            try:
+        # Unlike a call of `acquire`, a `with` statement cannot lose the lock to Ctrl-C.
+        while self._posted and not self._sending.locked():
+            with self._sending:
                 self._send_posted()
-            finally:
-                self._sending.release()
 
     def _send_posted(self) -> None:
         while self._posted:
@@ -165,9 +167,10 @@ class ClientSession:
         return self._frames.connection.peer_max_size
 
     @property
-    def has_unconfirmed_ops(self) -> bool:
+    def has_send_error(self) -> bool:
+        """Whether the latest request could not be sent. A wait resumes the session."""
         pendings = list(self._state.unanswered.values())
-        return any(isinstance(each.request, requests.RunOps) for each in pendings)
+        return bool(pendings) and pendings[-1].send_error is not None
 
     def poll(self) -> None:
         """Reads the answers that have come. A failure is left for whoever waits."""
@@ -215,7 +218,7 @@ class ClientSession:
         box, pending.box = pending.box, None
         if box:
             self._state.note_answer(pending.number)
-        elif not isinstance(pending.request, requests.RunOps | requests.RunBatch):
+        elif not isinstance(pending.request, requests.RunOps):
             pending.request, pending.body = requests.Sync(), b""
 
     def _sort(self, connection: Connection, frame: Frame) -> Box | None:
@@ -238,10 +241,6 @@ class ClientSession:
         if (box := pending.box) is not None:
             self._arriving = pending if isinstance(frame.body, int) else None
             return box
-        if frame.kind == _FAILURE and isinstance(pending.request, requests.RunOps):
-            self._status.failure = self._status.failure or frames.unpack_failure(
-                frame.fields, self.peer
-            )
         self._state.note_answer(frame.number)
         return None
 
@@ -353,16 +352,7 @@ class ClientSession:
 
     def _end(self, reason: str) -> None:
         self.ending = self.ending or reason
-        for pending in list(self._state.unanswered.values()):
-            request = pending.request
-            if pending.box is None and isinstance(request, requests.RunOps) and request.matters:
-                # A server that comes back without this step has older weights.
-                self._status.version += request.step_part == requests.StepPart.LAST
-                self._status.failure = self._status.failure or LinkError(
-                    f"{reason}, so the last step or write may not have been applied there"
-                )
-                self._state.note_answer(pending.number)
-        self._tasks.put(bool)  # type: ignore[arg-type]
+        self._tasks.put(None)
 
     def close(self, reason: str) -> None:
         self._end(reason)
@@ -389,7 +379,9 @@ class ClientSession:
         pause, unheard, beat_at = _SHORTEST_PAUSE, 0, 0.0
         while self.ending is None:
             with contextlib.suppress(queue.Empty):
-                self._tasks.get(timeout=pause)()
+                if (task := self._tasks.get(timeout=pause)) is not None:
+                    task()
+                del task
                 continue
             wire = self._frames
             # Over a process group, the server's HELLO may be yet to come.
@@ -430,8 +422,3 @@ class ClientSession:
         with contextlib.suppress(OSError, Error):
             self._resume(lost, cause, time.monotonic() + min(self._settings.timeout / 2, 5.0))
         return min(interval, _REDIAL_PAUSE)
-
-
-def ignore_reply(connection: Connection, frame: Frame) -> Any:
-    """An `Accept` for a reply with no body. It gives the reply's flags."""
-    return frame.flags

@@ -4,6 +4,7 @@ import functools
 import logging
 import multiprocessing.util
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
@@ -16,7 +17,7 @@ logger = logging.getLogger("gradwire.link")
 
 class Proxy(Protocol):
     def tidy(self) -> None:
-        """While the client idles, lets the far side free what the client has dropped."""
+        """While the client idles, lets the server free what the client has dropped."""
 
     def close(self) -> None: ...
 
@@ -25,7 +26,10 @@ class Proxy(Protocol):
 
 _proxies: weakref.WeakSet[Proxy] = weakref.WeakSet()
 _dropped: set[Proxy] = set()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _exit_hook_process = 0
+# A heartbeat thread may be dialling, which it does for up to five seconds.
+_JOIN_SECONDS = 6.0
 
 add = _proxies.add
 
@@ -63,16 +67,23 @@ def _close_all() -> None:
             proxy.close()
         except Error as error:
             failures.append(error)
+    # A daemon thread that frees tensors while the interpreter finalizes would abort the process.
+    for thread in list(_threads):
+        thread.join(_JOIN_SECONDS)
     if failures:
         raise failures[0]
 
 
-def close_all_at_exit() -> None:
-    """Unlike atexit, this also runs in multiprocessing's children, and before it ends daemons."""
+def keep_alive(session: ClientSession) -> None:
+    """Starts a session's heartbeat, and has all proxies closed at exit.
+
+    Unlike atexit, that also happens in multiprocessing's children, and before it ends daemons.
+    """
     global _exit_hook_process
     if _exit_hook_process != os.getpid():
         _exit_hook_process = os.getpid()
         multiprocessing.util.Finalize(None, _close_all, exitpriority=20)
+    _threads.add(session.start_heartbeat())
 
 
 def _renew_after_fork() -> None:

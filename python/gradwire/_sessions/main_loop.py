@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from gradwire._sessions.registry import TICK_SECONDS, SessionRegistry
-from gradwire._sessions.service import Executor
+from gradwire._sessions.service import Service
 from gradwire._transport.address import Address
 from gradwire._transport.connection import Connection
 from gradwire._transport.settings import Settings
@@ -18,20 +18,20 @@ logger = logging.getLogger("gradwire.link")
 
 
 def run_server(
-    executor: Executor,
-    service: str,
+    service: Service,
+    name: str,
     target: Address | Connection,
     ready: Callable[[str], object] | None,
     stop: threading.Event | None,
 ) -> None:
     stop = stop or threading.Event()
-    registry = SessionRegistry(executor)
+    registry = SessionRegistry(service)
     try:
         with _stopping_on_sigterm(stop):
             if isinstance(target, Connection):
                 _serve_link(registry, target, stop)
             else:
-                _serve_clients(registry, executor.settings, service, target, ready, stop)
+                _serve_clients(registry, service.settings, name, target, ready, stop)
     finally:
         registry.close()
 
@@ -52,12 +52,12 @@ def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
 def _serve_clients(
     registry: SessionRegistry,
     settings: Settings,
-    service: str,
+    name: str,
     address: Address,
     ready: Callable[[str], object] | None,
     stop: threading.Event,
 ) -> None:
-    acceptor = Acceptor(address, settings, service, registry.admit)
+    acceptor = Acceptor(address, settings, name, registry.admit)
     try:
         logger.info("serving on %s", acceptor.address)
         if ready is not None:

@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 import time
+import weakref
 
 import torch
 
@@ -11,7 +12,7 @@ from gradwire._sessions import requests
 from gradwire._sessions.request_queue import RequestQueue
 from gradwire._sessions.requests import Attach, Attached
 from gradwire._sessions.server import ServerSession
-from gradwire._sessions.service import Executor
+from gradwire._sessions.service import Service
 from gradwire._transport import handshake
 from gradwire._transport.connection import Connection
 from gradwire._transport.frames import Kind
@@ -25,22 +26,23 @@ _IDLE_SECONDS = 0.1
 
 
 class SessionRegistry:
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._timeout, self._places = (
-            executor.settings.timeout,
-            executor.settings.limits.connections,
+            service.settings.timeout,
+            service.settings.limits.connections,
         )
-        self._queue = RequestQueue(executor.turns, self._set_up_thread)
+        self._queue = RequestQueue(service.turns, self._set_up_thread)
         self._instance = secrets.token_hex(16)
         self._lock = threading.Lock()
         self._sessions: dict[str, ServerSession] = {}
         self._is_closing = False
+        self._readers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
     def _set_up_thread(self) -> None:
         # Until its first parallel op, a new thread's matrix products ignore torch.set_num_threads.
         torch.init_num_threads()
-        if (device := self._executor.device).type == "cuda":
+        if (device := self._service.device).type == "cuda":
             torch.cuda.set_device(device)
 
     # Arrivals.
@@ -52,9 +54,12 @@ class SessionRegistry:
         admission.complete()
         session = self._attach(connection, handshake.expect(connection, Kind.ATTACH, deadline))
         if session is not None:
-            threading.Thread(
+            reader = threading.Thread(
                 target=self._serve, args=(session, connection), name="gradwire-serve", daemon=True
-            ).start()
+            )
+            reader.start()
+            with self._lock:
+                self._readers.add(reader)
 
     def _attach(self, connection: Connection, fields: bytes) -> ServerSession | None:
         attach = requests.unpack_greeting(Attach, fields)
@@ -62,12 +67,10 @@ class SessionRegistry:
             session = self._sessions.get(attach.session)
             if session is None and not attach.resumes:
                 self._make_room()
-                session = self._sessions[attach.session] = ServerSession(
-                    self._executor, self._queue
-                )
+                session = self._sessions[attach.session] = ServerSession(self._service, self._queue)
             if session is not None and session.attach(connection, attach, self._instance):
                 return session
-        unknown = Attached(False, 0, self._instance, self._executor.first_version)
+        unknown = Attached(False, 0, self._instance, self._service.first_version)
         connection.end_with(Kind.ATTACHED, 0, requests.pack_greeting(unknown))
         return None
 
@@ -134,20 +137,21 @@ class SessionRegistry:
                 key: each for key, each in self._sessions.items() if not each.has_ended
             }
             sessions = list(self._sessions.values())
+        self._service.tick(False)
+        keep_seconds = max(self._timeout, self._service.keep_seconds)
         for session in sessions:
             if session.connection is not None:
-                session.reassure(now)
-            elif session.holdings.displaced or self._is_overdue(session, now - session.active_at):
+                session.send_heartbeat(now)
+            elif session.state.displaced or now - session.active_at >= keep_seconds:
                 session.end("")
             else:
                 lost.append(session)
+                if now - session.active_at >= self._timeout:
+                    session.suspend()
         # No more may be waited for than may be connected. Those with least to lose go first.
-        lost.sort(key=lambda each: (each.holds_state, each.active_at))
+        lost.sort(key=lambda x: (self._service.has_trained(x.state), x.holds_state, x.active_at))
         for session in lost[: max(len(lost) - self._places, 0)]:
             session.end("")
-
-    def _is_overdue(self, session: ServerSession, seconds: float) -> bool:
-        return seconds >= self._timeout and not self._executor.outlives(session.holdings, seconds)
 
     def close(self) -> None:
         """Lets the requests in progress finish, so that no step is left half done."""
@@ -164,11 +168,15 @@ class SessionRegistry:
         quiet_since = time.monotonic()
         while sessions and (now := time.monotonic()) < min(deadline, quiet_since + TICK_SECONDS):
             time.sleep(TICK_SECONDS / 10)
+            self._service.tick(True)
             for session in sessions:
-                session.reassure(now)
+                session.send_heartbeat(now)
                 is_at_work = session.is_at_work and not session.has_ended
                 quiet_since = time.monotonic() if is_at_work else quiet_since
         goodbyes = [session.end("the server has stopped") for session in sessions]
         self._queue.close(max(deadline - time.monotonic(), TICK_SECONDS))
-        for thread in filter(None, goodbyes):
+        with self._lock:
+            threads = [*filter(None, goodbyes), *self._readers]
+        # A daemon thread that frees tensors while the interpreter finalizes aborts the process.
+        for thread in threads:
             thread.join(min(max(deadline - time.monotonic(), 0), 1.0))

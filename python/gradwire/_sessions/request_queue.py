@@ -15,7 +15,7 @@ _TURN_POLL_SECONDS = 0.02
 class Job(NamedTuple):
     run: Callable[[], None]
     """It has the executor to itself, and does not raise."""
-    then: Callable[[bool], None]
+    then: Callable[[bool], None] | None = None
     """What follows, once the executor is free. It is told whether it may keep its thread
     waiting."""
     turn: TurnRequest | None = None
@@ -42,18 +42,16 @@ class RequestQueue:
         )
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
-        """Runs the job or queues it."""
+    def start_or_queue(self, job: Job) -> bool:
+        """Whether the job has the executor now, in which case the caller must `run` it."""
         with self._lock:
             if self.is_busy or self._ready:
                 self._ready.append(job)
-                return
+                return False
             had_waiters = self._turns.has_waiters
-            if not self._start(job):
-                if not had_waiters:
-                    self._changed.notify()
-                return
-        self._run(job, on_own_thread=False)
+            if not (self._start(job) or had_waiters):
+                self._changed.notify()
+            return self.is_busy
 
     def enqueue(self, job: Job) -> None:
         """Never runs it on this thread."""
@@ -65,7 +63,7 @@ class RequestQueue:
         self.is_busy = job.turn is None or self._turns.admit(job.turn, job, time.monotonic())
         return self.is_busy
 
-    def _run(self, job: Job, on_own_thread: bool) -> None:
+    def run(self, job: Job, on_own_thread: bool = False) -> None:
         try:
             job.run()
         finally:
@@ -75,7 +73,8 @@ class RequestQueue:
                 self._ready += self._turns.pass_on(time.monotonic(), job.client)
                 if self._ready or self._closing:
                     self._changed.notify()
-        job.then(not on_own_thread)
+        if job.then is not None:
+            job.then(not on_own_thread)
 
     def _next_job(self) -> Job | None:
         with self._lock:
@@ -92,7 +91,7 @@ class RequestQueue:
     def _run_queued(self, set_up_thread: Callable[[], None]) -> None:
         set_up_thread()
         while (job := self._next_job()) is not None:
-            self._run(job, on_own_thread=True)
+            self.run(job, on_own_thread=True)
             del job
 
     def end_turns(self) -> None:

@@ -25,7 +25,7 @@ class Sync(NamedTuple):
 
 
 class Describe(NamedTuple):
-    """Asks for the served module's `Description`."""
+    """Asks for the served module's `Description`, or for the bytes that a worker allows."""
 
 
 class Call(NamedTuple):
@@ -45,6 +45,7 @@ class Backward(NamedTuple):
     keep_graph: bool
     accumulates: bool
     """False for `autograd.grad` and `backward(inputs=...)`."""
+    autocast: int
 
 
 class Free(NamedTuple):
@@ -53,33 +54,28 @@ class Free(NamedTuple):
     call: int
 
 
-class StepPart(enum.IntEnum):
-    NONE = 0
-    UNFINISHED = 1
-    """The optimizer needs a value before it can go on."""
-    LAST = 2
-    FAILED = 3
-    """The optimizer raised. The step's writes to weights are to be undone."""
+class CheckOutputs(NamedTuple):
+    """Fails if some outputs of a call depend on others whose gradients the client watches."""
+
+    call: int
 
 
-class RunOps(NamedTuple):
-    step_part: int
-    matters: bool
-    """False if it only releases handles, which a lost session has done anyway."""
+class Step(NamedTuple):
+    """Makes the server's own optimizer step, on the gradients whose handles the body has."""
 
-
-class ApplyGradients(NamedTuple):
-    """`Remote.step`."""
-
-    client: int
-    grad_scale: float
     check_only: bool
+    timeout: float
+    """How long the client will wait for the other clients of a parallel step."""
 
 
-class DiscardGradients(NamedTuple):
-    """`Remote.zero_grad`."""
+class ClearGradients(NamedTuple):
+    """Clears the `.grad` of parameters that nothing trains, down the whole chain."""
 
-    client: int
+
+class StateDict(NamedTuple):
+    """Reads or loads the state dict of a server that its client has spawned."""
+
+    loads: bool
 
 
 class ForgetClient(NamedTuple):
@@ -110,30 +106,50 @@ class RandomStates(NamedTuple):
     sets: bool
 
 
-# A worker's requests. docs/link-protocol.md has their bodies.
+# The requests for remote tensors. docs/link-protocol.md has their bodies.
 
 
-class RunBatch(NamedTuple):
-    """Nobody waits for it. If an op fails, the worker runs no more until a ClearFailure."""
+class StepPart(enum.IntEnum):
+    """Where some ops stand in a step of the client's optimizer on a served module."""
+
+    NONE = 0
+    UNFINISHED = 1
+    """The step goes on after them, so the server keeps what it needs to undo their writes."""
+    LAST = 2
+    FAILED = 3
+    """The optimizer raised. The step's writes to weights are to be undone."""
+    BEFORE = 4
+    """A step follows, so the server must make this client its writer or refuse."""
+
+
+class RunOps(NamedTuple):
+    """Runs a batch. If an op fails, the server runs no more until a ClearFailure."""
 
     first_op: int
     """How many ops came before these."""
-    has_written: bool
-    """Whether the client has changed any tensor there, and so may have no other copy of it."""
+    step_part: int
+    has_written_weights: bool
+    """Whether the client has changed a weight there, and so may have no other copy of it."""
 
 
 class RunOp(NamedTuple):
-    """Runs one op whose results the client cannot foresee."""
+    """Runs one op whose results no meta kernel can give."""
 
     first_handle: int
+    step_part: int
 
 
 class ReadTensors(NamedTuple):
-    """With no tensors, it only waits."""
+    """Asks for the values behind some handles."""
 
 
 class ClearFailure(NamedTuple):
     """The client has heard of the op that failed."""
+
+    serial: int
+
+
+# A worker's own requests.
 
 
 class OfferWeights(NamedTuple):
@@ -148,55 +164,31 @@ class KeepWeights(NamedTuple):
     """Says which uploaded tensors are a module's, and which of those other clients may claim."""
 
 
-class FindSharing(NamedTuple):
-    """Asks for the groups among some handles that are views of one memory."""
-
-
-Request = (
-    Sync
-    | Describe
-    | Call
-    | Backward
-    | Free
-    | RunOps
-    | ApplyGradients
-    | DiscardGradients
-    | ForgetClient
-    | ReadModes
-    | CountSteps
-    | RandomStates
-    | RunBatch
-    | RunOp
-    | ReadTensors
-    | ClearFailure
-    | OfferWeights
-    | ClaimWeights
-    | KeepWeights
-    | FindSharing
-)
+Request = tuple[Any, ...]
+"""One of the classes above."""
 
 # The kind of each request's frame, and the format of its fields.
 _LAYOUTS: dict[type[Any], tuple[int, str]] = {
     Sync: (16, "<"),
     Describe: (17, "<"),
     Call: (18, "<QQ?B"),
-    Backward: (19, "<QQQ??"),
+    Backward: (19, "<QQQ??B"),
     Free: (20, "<Q"),
-    RunOps: (21, "<B?"),
-    ApplyGradients: (22, "<Qd?"),
-    DiscardGradients: (23, "<Q"),
+    CheckOutputs: (21, "<Q"),
+    Step: (22, "<?d"),
+    ClearGradients: (23, "<"),
     ForgetClient: (24, "<Q"),
     ReadModes: (25, "<"),
     CountSteps: (26, "<B"),
     RandomStates: (27, "<?"),
-    RunBatch: (32, "<Q?"),
-    RunOp: (33, "<Q"),
+    StateDict: (28, "<?"),
+    RunOps: (32, "<QB?"),
+    RunOp: (33, "<QB"),
     ReadTensors: (34, "<"),
-    ClearFailure: (35, "<"),
+    ClearFailure: (35, "<Q"),
     OfferWeights: (36, "<"),
     ClaimWeights: (37, "<"),
     KeepWeights: (38, "<"),
-    FindSharing: (39, "<"),
 }
 _BY_KIND = {kind: (request, layout) for request, (kind, layout) in _LAYOUTS.items()}
 
@@ -206,15 +198,8 @@ HOLDS_BUFFERS = 2
 IS_WRITER = 4
 # about a Call:
 ARGUMENTS_CHANGED = 8
-# about ApplyGradients:
-OVERFLOWED = 16
-# and from a worker, whose body then describes the failure in place of the answer:
+# and when an op has failed, so that the body describes that failure in place of the answer:
 OP_FAILED = 32
-
-LOST_TENSOR = (
-    "the worker does not have this tensor. Either the op that was to make it came after one that "
-    "failed, or the client was out of reach for so long that the worker has freed it"
-)
 
 # The fields of a REPLY: how many times the served weights have been changed.
 WEIGHTS_VERSION = struct.Struct("<Q")

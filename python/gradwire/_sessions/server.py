@@ -5,13 +5,15 @@ import functools
 import logging
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NoReturn
 
 from gradwire._sessions import requests
 from gradwire._sessions.exactly_once import ServerState
 from gradwire._sessions.request_queue import Job, RequestQueue
-from gradwire._sessions.requests import Attach, Attached, Request
-from gradwire._sessions.service import Executor
+from gradwire._sessions.requests import Attach, Attached
+from gradwire._sessions.service import Reply, Service
 from gradwire._transport import frames
 from gradwire._transport.connection import Connection
 from gradwire._transport.frames import Body, Frame, Kind
@@ -29,44 +31,44 @@ _Answer = tuple[int, int, int, bytes, Body]
 
 
 class ServerSession:
-    def __init__(self, executor: Executor, queue: RequestQueue) -> None:
-        self.holdings = executor.new_holdings()
+    def __init__(self, service: Service, queue: RequestQueue) -> None:
+        self.state = service.new_state()
         self.connection: Connection | None = None
         self.has_ended = False
         # The server is stopping: it lets steps finish, and takes no new call.
         self.is_closing = False
         self.active_at = time.monotonic()
         self.holds_state = False
-        self._executor, self._queue = executor, queue
+        self._service, self._queue = service, queue
         self._peer, self._peer_max_size = "", 0
         self._lock = threading.Lock()
-        self._state: ServerState[_Answer] = ServerState()
+        self._requests: ServerState[_Answer] = ServerState()
         self._outbox: collections.deque[_Answer] = collections.deque()
         self._flushing = threading.Lock()
-        self._is_reading = self._is_deaf = False
+        self._is_reading = self._drops_requests = False
         self._told_at, self._told_moves = 0.0, 0
-        # A request for ops that has failed. Those sent before the client knew may rest on it.
-        self._failed_ops = 0
+        self.is_suspended = False
 
     @property
     def is_at_work(self) -> bool:
         is_answering = self.connection is not None and (self._outbox or self._flushing.locked())
-        return bool(self._state.running or self._is_reading or is_answering)
+        return bool(self._requests.running or self._is_reading or is_answering)
 
     # Connections.
 
     def attach(self, connection: Connection, attach: Attach, instance: str) -> bool:
         """Moves the session to this connection, unless it has ended."""
         with self._lock:
-            if self.has_ended or self.holdings.displaced:
+            if self.has_ended or self.state.displaced:
                 return False
-            first_version = self._executor.first_version
-            attached = Attached(True, self._state.received, instance, first_version)
+            first_version = self._service.first_version
+            attached = Attached(True, self._requests.received, instance, first_version)
             connection.send(Kind.ATTACHED, fields=requests.pack_greeting(attached))
             old, self.connection = self.connection, connection
             self._peer, self._peer_max_size = connection.peer, connection.peer_max_size
-            self._outbox = collections.deque(self._state.to_send_again(attach.unanswered))
-            self.holdings.is_connected, self.active_at = True, time.monotonic()
+            self._outbox = collections.deque(self._requests.to_send_again(attach.unanswered))
+            self.state.is_connected, self.active_at = True, time.monotonic()
+            self.is_suspended = False
         if old is not None:
             old.abort("the client has moved to another connection")
         return True
@@ -75,7 +77,7 @@ class ServerSession:
         connection.abort("the server has ended the connection")
         with self._lock:
             if self.connection is connection:
-                self.connection, self.holdings.is_connected = None, False
+                self.connection, self.state.is_connected = None, False
                 self.active_at = time.monotonic()
 
     def end(self, reason: str, *, only_if_idle: bool = False) -> threading.Thread | None:
@@ -84,10 +86,10 @@ class ServerSession:
             if self.has_ended or (only_if_idle and (self.is_at_work or self.holds_state)):
                 return None
             connection, self.connection, self.has_ended = self.connection, None, True
-            self.holdings.is_connected = False
-            self._state.answers.clear()
-            goodbye = Kind.GOODBYE, self._state.received, reason.encode()
-        self._queue.enqueue(Job(functools.partial(self._executor.forget, self.holdings), bool))  # type: ignore[arg-type]
+            self.state.is_connected = False
+            self._requests.answers.clear()
+            goodbye = Kind.GOODBYE, self._requests.received, reason.encode()
+        self._queue.enqueue(Job(functools.partial(self._service.forget, self.state)))
         if connection is None or connection.closed:
             return None
         thread = threading.Thread(
@@ -96,11 +98,16 @@ class ServerSession:
         thread.start()
         return thread
 
+    def suspend(self) -> None:
+        if not self.is_suspended:
+            self.is_suspended = True
+            self._queue.enqueue(Job(functools.partial(self._service.suspend, self.state)))
+
     # Reading.
 
     def read_requests(self, connection: Connection, poll_seconds: float) -> None:
         """Returns once the connection is of no more use, and raises if it was lost."""
-        timeout = self._executor.settings.timeout
+        timeout = self._service.settings.timeout
         self._flush(True)
         heard_at = time.monotonic()
         while not connection.closed:
@@ -118,7 +125,7 @@ class ServerSession:
                 heard_at = time.monotonic()
             elif time.monotonic() - heard_at >= timeout and self.connection is connection:
                 silence = f"the client was silent for {timeout:g} s"
-                if not self._executor.outlives(self.holdings, 0) and (
+                if not self._service.keep_seconds and (
                     thread := self.end(f"the server has ended the session: {silence}")
                 ):
                     thread.join(poll_seconds)
@@ -130,71 +137,74 @@ class ServerSession:
         if (parsed := requests.unpack(frame)) is None:
             if frame.kind == Kind.HEARTBEAT:
                 with self._lock:
-                    self._state.acknowledge(requests.unpack_numbers(frame.fields))
+                    self._requests.acknowledge(requests.unpack_numbers(frame.fields))
                 connection.post(Kind.HEARTBEAT)
             connection.note_aside(frame)
             return
         request, acknowledged = parsed
         if self.is_closing:
-            self._is_deaf |= type(request) is requests.Call
-            if self._is_deaf:
+            self._drops_requests |= type(request) is requests.Call
+            if self._drops_requests:
                 return
-        number, failure, holdings = frame.number, None, self.holdings
-        body: Any = None
+        number, state, body = frame.number, self.state, None
         self._is_reading, self._told_at = True, time.monotonic()
         try:
             try:
-                body = connection.read_body(frame, self._executor.decode, holdings, request)
+                body = connection.read_body(frame, self._service.decode, state, request)
+                produce = functools.partial(self._service.run, state, number, request, body)
             except Exception as error:
                 if connection.closed:
                     raise
-                failure = self._failure(number, error)
+                produce = functools.partial(_raise, error)
+            # A request is admitted and queued in one go, so that one which comes on the next
+            # connection cannot overtake it.
             with self._lock:
-                # They are freed after this request's answer has left.
-                read = self._state.acknowledge(acknowledged)
-                if self.connection is not connection or not self._state.admit(number):
+                # These answers are freed after this request's answer has left.
+                read = self._requests.acknowledge(acknowledged)
+                if self.connection is not connection or not self._requests.admit(number):
                     return
+                turn, client = self._service.admit(state, number, request, body)
+                job = Job(functools.partial(self._run, number, produce), self._flush, turn, client)
+                is_started = self._queue.start_or_queue(job)
         finally:
             self._is_reading = False
-        turn, client = self._executor.admit(holdings, number, request, body)
-        run = functools.partial(self._run, number, request, body, failure)
-        self._queue.submit(Job(run, self._flush, turn, client))
+        if is_started:
+            self._queue.run(job)
         del read
 
     # Answering.
 
-    def _failure(self, number: int, error: BaseException) -> _Answer:
-        logger.warning(
-            "a request of %s failed: %s", self._peer, error, exc_info=not isinstance(error, Error)
-        )
-        return Kind.FAILURE, number, 0, frames.pack_failure(error), b""
-
-    def _run(self, number: int, request: Request, body: Any, answer: _Answer | None) -> None:
-        executor, holdings, after, interrupt = self._executor, self.holdings, None, None
+    def _run(self, number: int, produce: Callable[[], Reply | Future[Reply]]) -> None:
+        service, after, interrupt = self._service, None, None
         self._told_moves = self._queue.moves
         try:
-            if answer is None:
-                if self._failed_ops in self._state.answers and type(request) is requests.RunOps:
-                    raise LinkError("an earlier op on a remote tensor has failed")
-                flags, reply, after = executor.run(holdings, number, request, body)
-                size = len(reply) if type(reply) is bytes else frames.size_of(reply)
-                if size > self._peer_max_size:
-                    raise self._too_large(number, size)
-                flags |= executor.flags_of(holdings)
-                version = requests.WEIGHTS_VERSION.pack(executor.version)
-                answer = _REPLY, number, flags, version, reply
+            if isinstance(outcome := produce(), Future):
+                later = Job(functools.partial(self._run, number, outcome.result), self._flush)
+                return outcome.add_done_callback(lambda _: self._queue.enqueue(later))
+            flags, reply, after = outcome
+            size = len(reply) if type(reply) is bytes else frames.size_of(reply)
+            if size > self._peer_max_size:
+                raise self._too_large(number, size)
+            flags |= service.flags_of(self.state)
+            answer: _Answer = (
+                _REPLY,
+                number,
+                flags,
+                requests.WEIGHTS_VERSION.pack(service.version),
+                reply,
+            )
         except BaseException as error:  # The module's `sys.exit` must not end this thread.
-            answer = self._failure(number, error)
+            is_ours = isinstance(error, Error)
+            logger.warning("a request of %s failed: %s", self._peer, error, exc_info=not is_ours)
+            answer = Kind.FAILURE, number, 0, frames.pack_failure(error), b""
             interrupt = error if isinstance(error, KeyboardInterrupt) else None
-        if answer[0] != _REPLY:
-            self._failed_ops = number if type(request) is requests.RunOps else self._failed_ops
-            flags, size, after = executor.flags_of(holdings), _SENT_AT_ONCE, None
+            flags, size, after = service.flags_of(self.state), _SENT_AT_ONCE, None
         self.holds_state = bool(flags & requests.HOLDS_STATE)
         with self._lock:
-            self._state.note_answer(number, answer)
+            self._requests.note_answer(number, answer)
             self._outbox.append(answer)
-        # The client has read all before it, so this one cannot keep the executor waiting.
-        if size < _SENT_AT_ONCE and len(self._state.answers) == 1:
+        # The client has read all before it, so this one cannot keep the queue waiting.
+        if size < _SENT_AT_ONCE and len(self._requests.answers) == 1:
             self._flush(True)
         self.active_at = time.monotonic()
         if after is not None:
@@ -203,7 +213,7 @@ class ServerSession:
             raise interrupt
 
     def _too_large(self, number: int, size: int) -> LimitError:
-        self._executor.run(self.holdings, number, requests.Free(number), None)
+        self._service.run(self.state, number, requests.Free(number), None)
         return LimitError(
             f"the answer has {size} bytes, and the client's limits= allow {self._peer_max_size}"
         )
@@ -211,7 +221,7 @@ class ServerSession:
     def _flush(self, may_wait: bool) -> None:
         """Sends the answers in the order in which they were made. One that fails stays kept."""
         if self._outbox and not may_wait:
-            kept = list(self._state.answers.values())
+            kept = list(self._requests.answers.values())
             if sum(frames.size_of(each[-1]) + 64 for each in kept) > _SENT_AT_ONCE:
                 return threading.Thread(
                     target=self._flush, args=(True,), name="gradwire-answer", daemon=True
@@ -228,14 +238,19 @@ class ServerSession:
             finally:
                 self._flushing.release()
 
-    def reassure(self, now: float) -> None:
+    def send_heartbeat(self, now: float) -> None:
         """Tells a client that waits that the server is there, and whether its queue has moved."""
         connection = self.connection
-        if connection is None or not (self._state.running or self._is_reading):
+        if connection is None or not (self._requests.running or self._is_reading):
             return
-        interval = min(connection.peer_timeout or 0, self._executor.settings.timeout / 2) / 3
+        interval = min(connection.peer_timeout or 0, self._service.settings.timeout / 2) / 3
         if now - self._told_at >= interval:
             queue = self._queue
             has_moved = self._is_reading or queue.moves != self._told_moves or not queue.is_busy
+            has_moved |= self._service.requests_always_end
             self._told_at, self._told_moves = now, queue.moves
             connection.post(Kind.HEARTBEAT, 0, frames.QUEUE_MOVED * has_moved)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error

@@ -1,7 +1,9 @@
-"""What sessions need of whoever does their requests: a served module's executor, or a worker."""
+"""What sessions need of whoever does their requests: a served module, or a worker."""
 
+import abc
 from collections.abc import Callable
-from typing import Any, Protocol
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 
@@ -13,37 +15,58 @@ from gradwire._transport.settings import Settings
 Reply = tuple[int, Body, Callable[[], object] | None]
 """The flags and the body of an answer, and what to do once it has left."""
 
+EMPTY_REPLY: Reply = 0, b"", None
 
-class Executor(Protocol):
-    """One thread at a time calls `run` and `forget`, while any may call the rest."""
+
+class Service(abc.ABC):
+    """One thread at a time calls `run`, `suspend` and `forget`, while any may call the rest."""
 
     settings: Settings
     device: torch.device
     turns: ClientScheduler[Any]
-    first_version: int
+    first_version = 0
+    keep_seconds = 0.0
+    """How long the session of a lost client is kept, if that is longer than the timeout."""
+    requests_always_end = False
+    """Whether a request runs only torch's ops, so that a client may wait while one is running."""
 
     @property
     def version(self) -> int:
         """How many times the weights that all clients share have been changed."""
+        return 0
 
-    def new_holdings(self) -> Any:
+    @abc.abstractmethod
+    def new_state(self) -> Any:
         """All that is kept for a session, which sets its `is_connected` and reads `displaced`."""
 
-    def decode(self, source: Source, holdings: Any, request: Request, /) -> Any:
+    @abc.abstractmethod
+    def decode(self, source: Source, state: Any, request: Request, /) -> Any:
         """A request's body."""
 
     def admit(
-        self, holdings: Any, number: int, request: Request, body: Any, /
+        self, state: Any, number: int, request: Request, body: Any, /
     ) -> tuple[TurnRequest | None, int | None]:
         """For a request that will run: the `turn` and the `client` of its job."""
+        return None, None
 
-    def run(self, holdings: Any, number: int, request: Request, body: Any, /) -> Reply: ...
+    @abc.abstractmethod
+    def run(self, state: Any, number: int, request: Request, body: Any, /) -> Reply | Future[Reply]:
+        """With a future, other requests run until that has the answer."""
 
-    def flags_of(self, holdings: Any, /) -> int:
+    @abc.abstractmethod
+    def flags_of(self, state: Any, /) -> int:
         """What each reply says about its session."""
 
-    def outlives(self, holdings: Any, seconds: float, /) -> bool:
-        """Whether a session stays past the timeout, once its client has been lost for so long."""
+    @abc.abstractmethod
+    def has_trained(self, state: Any, /) -> bool:
+        """Whether the session has the only copy of weights that it has changed."""
 
-    def forget(self, holdings: Any, /) -> None:
+    def suspend(self, state: Any, /) -> None:  # noqa: B027
+        """Frees what it can of a session whose client has been lost for the timeout."""
+
+    def tick(self, is_closing: bool, /) -> None:  # noqa: B027
+        """Called several times a second, to answer the futures that have waited too long."""
+
+    @abc.abstractmethod
+    def forget(self, state: Any, /) -> None:
         """Frees all that a session has left."""

@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from gradwire._torch.callers import frames_of
 from gradwire._torch.lookup import UnsupportedTorch, private
+from gradwire.errors import GraphError
 
 set_frame_hook = private("_dynamo.eval_frame.set_eval_frame", "recording")
 _frames = private("_dynamo.eval_frame", "torch.compile")
@@ -32,10 +33,12 @@ def break_graphs_at(cls: type) -> None:
     """
 
     def refuse(_: object) -> NoReturn:
-        frames = itertools.islice(traceback.walk_stack(sys._getframe()), 4)
-        if any(frame.f_globals.get("__name__") == _BUILDER for frame, _ in frames):
-            private("torch._dynamo.exc:unimplemented", "torch.compile")(
-                gb_type="Remote tensor", context="", explanation="It is not traced.", hints=[]
+        if any(module == _BUILDER for module, _ in itertools.islice(frames_of(), 5)):
+            # Where the graph must be whole, this reaches the user.
+            unsupported = private("torch._dynamo.exc:Unsupported", "torch.compile")
+            raise type(GraphError.__name__, (unsupported, GraphError), {})(
+                "a remote tensor cannot be compiled. That rules out fullgraph=True, and higher-order "
+                "ops such as flex_attention and torch.cond: keep that layer local"
             )
         raise AttributeError("__tensor_flatten__")
 

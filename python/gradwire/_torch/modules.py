@@ -1,5 +1,6 @@
 """A module's own tables and hooks, and the private methods that a subclass must override."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 # Keys of a module's `__dict__`, and so of its pickled state.
+PARAMETERS_KEY, BUFFERS_KEY = "_parameters", "_buffers"
 CHILDREN_KEY, LOAD_HOOKS_KEY = "_modules", "_load_state_dict_post_hooks"
 # Where a state dict keeps its modules' versions.
 VERSIONS_ATTRIBUTE = "_metadata"
@@ -92,7 +94,7 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 def replace_tables(module: nn.Module, make: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     """Those of its parameters, its buffers and its children, to which torch also writes
     directly."""
-    for key in ("_parameters", "_buffers", CHILDREN_KEY):
+    for key in (PARAMETERS_KEY, BUFFERS_KEY, CHILDREN_KEY):
         vars(module)[key] = make(vars(module)[key])
 
 
@@ -164,3 +166,24 @@ class OverridableModule(ConvertibleModule):
     def _named_members(self, *args: Any, **kwargs: Any) -> Any:
         self._before_listing_tensors()
         return super()._named_members(*args, **kwargs)
+
+
+class ConversionHook:
+    """Has one module's `.cpu()`, `.to()` and the like run within a context, until it is removed.
+
+    torch has no hook for these. A copy or a pickle of the module gets its class's own method.
+    """
+
+    def __init__(self, module: nn.Module, context: Callable[[], Any]) -> None:
+        self._module, self._context = module, context
+        vars(module)["_apply"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._context():
+            return type(self._module)._apply(self._module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (type(self._module)._apply, self._module)
+
+    def remove(self) -> None:
+        vars(self._module).pop("_apply", None)

@@ -18,12 +18,36 @@ _has_computed_kernel = private("_dispatch_has_computed_kernel_for_dispatch_key",
 _has_own_kernel = private("_dispatch_has_kernel_for_dispatch_key", "offload")
 _convolution_backend = private("_select_conv_backend", "offload")
 _convolution_format = private("_conv_determine_backend_memory_format", "offload")
+suggest_format = private("torch._prims_common:suggest_memory_format", "offload")
 _COMPOSITE_KEY = private("DispatchKey.CompositeImplicitAutograd", "offload")
 
 
 def schema_of(op: Any) -> Any:
     """None for what is no overload, such as a higher-order op."""
     return getattr(op, "_schema", None)
+
+
+# These update running statistics, and their schemas do not say so.
+_UNDECLARED_WRITERS = {
+    "aten::batch_norm_gather_stats",
+    "aten::batch_norm_gather_stats_with_counts",
+    "aten::batch_norm_update_stats",
+    "aten::cudnn_batch_norm",
+    "aten::miopen_batch_norm",
+    "aten::native_batch_norm",
+}
+STATISTICS = ("running_mean", "running_var")
+
+
+@functools.cache
+def written_arguments(overload: Any) -> dict[int, str]:
+    """The positions and names of the arguments that an op may write to."""
+    undeclared = STATISTICS if overload.name() in _UNDECLARED_WRITERS else ()
+    return {
+        position: argument.name
+        for position, argument in enumerate(overload._schema.arguments)
+        if argument.name in undeclared or (argument.alias_info and argument.alias_info.is_write)
+    }
 
 
 def bare_call(overload: Any) -> Callable[..., Any]:

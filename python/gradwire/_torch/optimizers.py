@@ -48,7 +48,7 @@ def wrap_step(optimizer_class: type[Any], wrap: Callable[[Any], Any]) -> None:
     """Wraps a class's own `step`, inside the wrapper that runs an optimizer's step hooks."""
     step = vars(optimizer_class)["step"]
     hooks = torch.optim.Optimizer.profile_hook_step
-    if step.__code__ is hooks(wrap).__code__:
+    if getattr(step, "hooked", False):
         optimizer_class.step = hooks(wrap(step.__wrapped__))
         optimizer_class.step.hooked = True
     else:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradwire._torch.lookup import private
@@ -11,9 +10,6 @@ from gradwire._torch.lookup import private
 _swap_contents = private("_swap_tensor_impl", "offload")
 _use_count = private("TensorBase._use_count", "offload")
 _lazy_clone = private("torch:_lazy_clone", "workers")
-
-IS_PARAMETER = "_is_param"
-"""The attribute by which an instance of a tensor subclass is an `nn.Parameter`."""
 
 
 def has_other_holders(tensor: Tensor) -> bool:
@@ -27,7 +23,6 @@ def swap_contents(tensor: Tensor, other: Tensor, stale: Callable[[Any], Any]) ->
     Unlike `torch.utils.swap_tensors`, it allows other holders. They keep the old contents, so a
     gradient that they send would be lost: `stale` becomes the hook of that.
     """
-    torch.clear_autocast_cache()  # It holds weak references, which forbid the swap.
     if tensor.is_leaf and tensor.requires_grad:
         other.requires_grad_()
         if tensor.grad_dtype != tensor.dtype:

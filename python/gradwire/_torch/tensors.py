@@ -73,6 +73,11 @@ def is_unused(storage: torch.UntypedStorage) -> bool:
     return bool(_storage_use_count(storage._cdata) == 1)
 
 
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether any other tensor is on its storage."""
+    return bool(_storage_use_count(tensor.untyped_storage()._cdata) > 2)
+
+
 def sparse_indices(tensor: Tensor) -> Tensor:
     """Of a COO tensor, coalesced or not. They share its memory."""
     return tensor._indices()

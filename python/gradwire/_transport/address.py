@@ -28,9 +28,17 @@ class Address:
         if self.port is None:
             return [(socket.AF_UNIX, self.host)]
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        if not has_token and not all(ipaddress.ip_address(row[4][0]).is_loopback for row in found):
+        targets = [(row[0], row[4]) for row in found]
+        if not (has_token or _are_local(targets)):
             raise LinkError(f"{self} is not a loopback address: pass the same token= on both sides")
-        return [(row[0], row[4]) for row in found]
+        return targets
+
+    def is_on_this_machine(self) -> bool:
+        return self.port is None or _are_local(self.resolve(has_token=True))
+
+
+def _are_local(targets: list[tuple[socket.AddressFamily, Any]]) -> bool:
+    return all(ipaddress.ip_address(target[0]).is_loopback for _, target in targets)
 
 
 AddressLike = str | int | tuple[str, int] | os.PathLike[str] | Address

@@ -14,7 +14,7 @@ from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkErro
 
 __all__ = ["Frame"]
 
-VERSION = 2
+VERSION = 3
 
 
 class Kind(enum.IntEnum):

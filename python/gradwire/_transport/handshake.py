@@ -1,6 +1,7 @@
 """Opens a connection: versions, roles, proof that both sides hold the token, and shared memory."""
 
 import hmac
+import os
 import secrets
 import socket
 import time
@@ -40,9 +41,20 @@ def say_hello(connection: Connection, settings: Settings, **more: object) -> byt
     return fields
 
 
-def _introduce(connection: Connection, settings: Settings, service: str, memory: object) -> bytes:
-    nonce = secrets.token_hex(16) if settings.token else None
-    more = {"memory": memory} if memory else {}
+def spare_token(settings: Settings) -> bytes | None:
+    """What a client without a token uses if its peer asks for one."""
+    return None if settings.token else os.environb.get(b"GRADWIRE_TOKEN") or None
+
+
+def _introduce(
+    connection: Connection,
+    settings: Settings,
+    service: str,
+    memory: object,
+    has_spare: bool = False,
+) -> bytes:
+    nonce = secrets.token_hex(16) if settings.token or has_spare else None
+    more = ({"memory": memory} if memory else {}) | ({"spare_token": True} if has_spare else {})
     return say_hello(connection, settings, service=service, nonce=nonce, **more)
 
 
@@ -79,9 +91,10 @@ def _proof(token: bytes, side: bytes, first: bytes, second: bytes) -> bytes:
 def greet(connection: Connection, settings: Settings, service: str, deadline: float) -> None:
     """The side that connected."""
     with shared_memory.inviting(_plain_socket(connection, settings)) as invitation:
-        own = _introduce(connection, settings, service, invitation and invitation.members)
+        memory, spare = invitation and invitation.members, spare_token(settings)
+        own = _introduce(connection, settings, service, memory, spare is not None)
         other = expect(connection, Kind.HELLO, deadline)
-        if token := settings.token:
+        if token := settings.token or (frames.unpack_json(other).get("nonce") and spare):
             connection.send(Kind.PROOF, fields=_proof(token, b"connector", own, other))
             proof = expect(connection, Kind.PROOF, deadline)
             if not hmac.compare_digest(proof, _proof(token, b"listener", own, other)):
@@ -113,8 +126,8 @@ class Admission:
         self._invitation = shared_memory.invited_to(
             _plain_socket(connection, settings), members.get("memory")
         )
-        if bool(members.get("nonce")) != bool(settings.token):
-            raise LinkError("only one side has a token=")
+        if bool(members.get("nonce")) != bool(settings.token) and not members.get("spare_token"):
+            raise LinkError("only one side has a token: pass token=, or set GRADWIRE_TOKEN")
         if token := settings.token:
             own = _introduce(connection, settings, service, bool(self._invitation))
             proof = expect(connection, Kind.PROOF, deadline)

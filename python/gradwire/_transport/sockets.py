@@ -1,6 +1,7 @@
 """Makes connections over TCP and Unix sockets, from either end."""
 
 import contextlib
+import dataclasses
 import errno
 import logging
 import os
@@ -71,6 +72,9 @@ def open_connection(
     address: Address, settings: Settings, service: str, deadline: float
 ) -> Connection:
     """One attempt. It is an OSError if nobody listens."""
+    if (spare := handshake.spare_token(settings)) and not address.is_on_this_machine():
+        # A peer on another machine must always prove that it has the token.
+        settings = dataclasses.replace(settings, token=spare)
     connected = _reach(address, settings, deadline)
     host = "localhost" if address.port is None else address.host
     try:

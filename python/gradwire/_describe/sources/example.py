@@ -13,7 +13,7 @@ from gradwire._describe.network import Network
 from gradwire._describe.sources.record import read_record
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._objects.walking import tensors_in
-from gradwire._offload.tensor import WorkerTensor
+from gradwire._remote_tensors import RemoteTensor
 
 
 class Example(NamedTuple):
@@ -57,7 +57,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
     copies = {
         id(buffer): buffer.detach().clone().requires_grad_(buffer.requires_grad)
         for buffer in model.buffers()
-        if type(buffer) in (Tensor, WorkerTensor)
+        if type(buffer) in (Tensor, RemoteTensor)
     }
     with ExitStack() as loans:
         loans.callback(restore_random_states, random_states())

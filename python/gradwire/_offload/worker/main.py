@@ -8,9 +8,8 @@ from typing import Unpack
 
 import torch
 
-from gradwire._offload.worker.executor import WorkerExecutor
+from gradwire._offload.worker.service import WorkerService
 from gradwire._offload.worker.store import WeightStore
-from gradwire._remote_tensors import worker_ops
 from gradwire._sessions.main_loop import run_server
 from gradwire._transport import handshake
 from gradwire._transport.address import AddressLike, parse_address
@@ -53,12 +52,7 @@ def worker(
     keep = 0.0 if keep == 0 else check_seconds(keep, "keep")
     folder = None if cache is None else Path(cache).expanduser()
     store = WeightStore(place, _memory_of(place) // 2 if memory is None else memory, folder)
-    executor = WorkerExecutor(settings, place, store, keep)
-    worker_ops.workers_here.add(executor)
-    try:
-        run_server(executor, handshake.WORKER, target, ready, stop)
-    finally:
-        worker_ops.workers_here.discard(executor)
+    run_server(WorkerService(settings, place, store, keep), handshake.WORKER, target, ready, stop)
 
 
 def _usable(device: torch.device | str | None) -> torch.device:

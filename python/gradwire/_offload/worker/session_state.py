@@ -1,76 +1,102 @@
 """All that a worker keeps for one session."""
 
-from typing import Any, NamedTuple
+import logging
+import tempfile
+import weakref
+from typing import IO
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from gradwire._offload.worker.running import WorkerOps
+from gradwire._contract import HandleOp
+from gradwire._messages.public import load, save
 from gradwire._offload.worker.store import WeightStore
-from gradwire._serving.server.handles import HandleTable
-from gradwire.limits import Limits
+from gradwire._remote_tensors import operators
+from gradwire._remote_tensors.executor import OpExecutor
+from gradwire._remote_tensors.tensor import Geometry
+from gradwire._transport.settings import Settings
+
+logger = logging.getLogger("gradwire.link")
 
 
-class SharedWeight(NamedTuple):
-    digest: bytes
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-
-class Failure(NamedTuple):
-    """The body of a reply with OP_FAILED."""
-
-    op_number: int
-    what: str
-    is_limit: bool
-    cause: str
-
-
-class WorkerHoldings:
+class WorkerSession(OpExecutor):
     displaced = None
 
-    def __init__(self, store: WeightStore, device: torch.device, limits: Limits) -> None:
-        self.table = HandleTable(limits, 0)
-        self.ops = WorkerOps(self.table, device)
+    def __init__(self, settings: Settings, device: torch.device, store: WeightStore) -> None:
+        super().__init__(settings, device, settings.limits.tensor_bytes)
         self.is_connected = True
-        self.has_written = self.is_shrunk = False
-        self.next_op = 0
-        self.failure: Failure | None = None
         self.nonce: bytes | None = None
-        # The handles of its modules' tensors, with what finds those that are in the store.
-        self.weights: dict[int, SharedWeight | None] = {}
         self._store = store
+        # The storages that it has from the store.
+        self._digests: weakref.WeakKeyDictionary[UntypedStorage, bytes] = (
+            weakref.WeakKeyDictionary()
+        )
+        # While it is suspended: its emptied storages, and the file with the values of its own.
+        self._emptied: list[UntypedStorage] = []
+        self._file: IO[bytes] | None = None
 
-    def find(self, number: int) -> Tensor | None:
-        found: Any = self.table.tensors.get(number)
-        if found is None and (weight := self.weights.get(number)) is not None:
-            memory = self._store.find(weight.digest)
-            return None if memory is None else self.keep_shared(number, weight, memory)
-        return found  # type: ignore[no-any-return]
+    _runs = staticmethod(operators.runs_on_a_worker)
 
-    def keep(self, number: int, tensor: Tensor) -> None:
-        self.table.keep(number, tensor)
-        self.table.count(tensor)
+    def _adapt(self, name: str, op: HandleOp) -> HandleOp:
+        # All of a storage is the client's own, and torch checks its bounds.
+        return op._replace(check=None) if name == "aten::as_strided" else op
 
-    def keep_shared(self, number: int, weight: SharedWeight, memory: Tensor) -> Tensor:
-        own = self._store.lend(weight.digest, memory, self)
-        tensor = own.view(weight.dtype).as_strided(weight.sizes, weight.strides)
-        self.keep(number, tensor)
-        self.weights[number], self.is_shrunk = weight, False
-        return tensor
+    def keep_shared(self, number: int, digest: bytes, memory: Tensor, geometry: Geometry) -> None:
+        own = self._store.lend(digest, memory, self)
+        self._digests[own.untyped_storage()] = digest
+        self.table.keep(self, number, own.view(geometry.dtype).as_strided(*geometry[:3]))
 
-    def release(self, number: int) -> None:
-        self.table.tensors.pop(number, None)
-        self.weights.pop(number, None)
+    def suspend(self) -> None:
+        """Frees the memory of a session that has changed no weight, in case its client has died.
 
-    def shrink(self) -> None:
-        """Frees all but its modules' buffers. The store may still have their parameters."""
-        tensors, own = self.table.tensors, [key for key, x in self.weights.items() if x is None]
-        self.table.tensors = {number: tensors[number] for number in own if number in tensors}
-        self.is_shrunk = True
+        The store may still have its shared weights. All else waits in a temporary file.
+        """
+        if self.has_written_weights or self._file is not None:
+            return
+        found = (each.untyped_storage() for each in self.table.tensors.values())
+        storages = [each for each in dict.fromkeys(found) if each.resizable()]
+        try:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            for storage in storages:
+                if storage not in self._digests:
+                    save(_bytes_of(storage).cpu(), file)
+            file.seek(0)
+        except (OSError, RuntimeError) as error:
+            return logger.warning("a lost client's tensors stay in memory: %s", error)
+        self._emptied, self._file = storages, file
+        for storage in storages:
+            storage.data_ptr()  # torch cannot resize a storage that is still copy-on-write.
+            storage.resize_(0)
         self._store.release(self)
 
+    def resume(self) -> None:
+        """If it fails, as for lack of memory, the session stays suspended and can try again."""
+        if self._file is None:
+            return
+        self._file.seek(0)
+        gone = set()
+        for storage in self._emptied:
+            digest = self._digests.get(storage)
+            memory = load(self._file) if digest is None else self._store.find(digest)
+            if memory is None:
+                gone.add(storage)
+            else:
+                _bytes_of(storage.resize_(len(memory))).copy_(memory)
+        tensors = self.table.tensors
+        for number in [key for key, each in tensors.items() if each.untyped_storage() in gone]:
+            del tensors[number]
+        self._close_file()
+
+    def _close_file(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._emptied, self._file = [], None
+
     def clear(self) -> None:
-        self.weights = {}
-        self.shrink()
+        self._close_file()
+        self.table.tensors.clear()
+        self._store.release(self)
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return Geometry((storage.nbytes(),), (1,), 0, torch.uint8).over(storage)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import hashlib
 import logging
 import threading
 from pathlib import Path
@@ -9,12 +10,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire._messages.public import load, save
-from gradwire._remote_tensors.worker_ops import digest_of
 from gradwire.errors import Error
 
 logger = logging.getLogger("gradwire.link")
+
+
+def digest_of(tensor: Tensor, nonce: bytes = b"") -> bytes:
+    """Of a dense tensor's memory. With a nonce, it proves that one has that memory."""
+    state = hashlib.sha256(nonce)
+    state.update(_C.memory_of(tensor.detach().cpu()))
+    return state.digest()
 
 
 @dataclasses.dataclass

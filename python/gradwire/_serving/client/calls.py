@@ -1,5 +1,7 @@
 """A call to a server, and the autograd node that leads back to it."""
 
+import weakref
+from collections.abc import Iterable
 from types import NoneType
 from typing import Any
 
@@ -9,12 +11,11 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._links import bodies, cuts
 from gradwire._links.cuts import Gradients, Targets
-from gradwire._remote_tensors import withheld
-from gradwire._remote_tensors.operators import Access
-from gradwire._remote_tensors.tensor import RemoteTensor, geometry_of, is_sealed, make_remote
+from gradwire._objects.nodes import InternalHook
+from gradwire._remote_tensors.sealed import WithheldGradient, is_sealed, withheld_error
+from gradwire._remote_tensors.tensor import Flag, Geometry, RemoteTensor, make_remote
 from gradwire._serving import arguments
-from gradwire._serving.client import manual_steps, optimizers, relay, unused_arguments
-from gradwire._serving.client.manual_steps import PendingGradients
+from gradwire._serving.client import manual_steps, relay, steps, unused_arguments
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._sessions import requests
 from gradwire._sessions.client import ClientSession, Pending
@@ -39,25 +40,46 @@ def _new_handles(
     server: ServerProxy, parameters: list[RemoteTensor]
 ) -> tuple[int, dict[int, _C.Handle]]:
     """The first number of a range, and by each parameter's place a handle for its gradient."""
-    places = {each._handle.number: is_sealed(each) for each in parameters}
-    first = server.queue.reserve(max(places) + 1)
+    first = server.queue.reserve(max(each._handle.number for each in parameters) + 1)
     return first, {
-        place: server.queue.handle(
-            server, first + place, Access.GRADIENT if sealed else Access.OPEN
+        each._handle.number: server.queue.handle(
+            server, first + each._handle.number, Flag.GRADIENT * is_sealed(each), each.nbytes
         )
-        for place, sealed in places.items()
+        for each in parameters
     }
+
+
+class _OutputWatch(InternalHook):
+    """A hook on one of several outputs, which finds out whether the user watches its gradient.
+
+    The served graph is one node here. So if another output depends on this one, the gradient that
+    arrives here lacks that part, and a hook, `retain_grad` or `autograd.grad` would be wrong.
+    """
+
+    def __init__(self, call: "RemoteCall", row: int, output: Tensor) -> None:
+        self._call, self._row, self._output = weakref.ref(call), row, weakref.ref(output)
+        self._node = weakref.ref(output.grad_fn)
+        output.register_hook(self)
+        self._hooks = weakref.ref(_torch.leaf_hooks(output))
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        call, node, output = self._call(), self._node(), self._output()
+        if call is None or node is None:
+            return
+        is_retained = output is not None and output.retains_grad and output.grad_fn is node
+        if not any(_torch.is_wanted(each) for each, _ in node.next_functions if each is not None):
+            # The pass ends here, so nothing will show which other outputs have gradients.
+            call.check_outputs([self._row], node.rows)
+        elif is_retained or any(not isinstance(x, InternalHook) for x in self._hooks().values()):  # type: ignore[union-attr]
+            call.watched_rows.add(self._row)
 
 
 class RemoteCall:
     """Once it has run under grad mode, the server holds its graph for as long as this is alive."""
 
-    def __init__(
-        self, server: ServerProxy, pending: PendingGradients | None, parameters: list[RemoteTensor]
-    ) -> None:
-        """Without `pending`, the parameters that the client does not see are frozen."""
+    def __init__(self, server: ServerProxy, parameters: list[RemoteTensor]) -> None:
+        """The parameters are those that get gradients from the server if they require them."""
         self._server = server
-        self._pending = pending
         self._trained = parameters and [each for each in parameters if each.requires_grad]
         self._relay = relay.this_thread.relay
         self._client = 0 if self._relay is None else self._relay.client
@@ -65,6 +87,7 @@ class RemoteCall:
         self._number = 0
         self._held = self._has_node = False
         self._targets: Targets = {}
+        self.watched_rows: set[int] = set()
 
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], modes: bytes, freezing: list[int]
@@ -92,7 +115,8 @@ class RemoteCall:
     def _prepare(self, session: ClientSession, pending: Pending) -> None:
         """While the server is already at work."""
         self._session, self._number = session, pending.number
-        self._context = self._server.settings.context_on(self._device())
+        self._autocast_device = self._device()
+        self._context = self._server.settings.context_on(self._autocast_device)
         if self._held:
             self._targets = cuts.targets_of(self._sent[2])
 
@@ -109,16 +133,27 @@ class RemoteCall:
         inputs = self._sent[2].values()
         joined = _apply(self, outputs, _UNSEEN_PARAMETERS.leaf, *inputs, *self._trained)
         self._has_node = True
+        for row, output in zip(outputs, joined, strict=True) if len(outputs) > 1 else ():
+            if output.requires_grad:
+                _OutputWatch(self, row, output)
         return dict(zip(outputs, joined, strict=True))
+
+    def check_outputs(self, watched: list[int], others: Iterable[int]) -> None:
+        if self._held:
+            body = self._server.encode((watched, list(others)))
+            self._server.request(requests.CheckOutputs(self._number), body, session=self._session)
 
     def backward(self, node: Any, gradients: Gradients) -> list[Tensor | None]:
         """The gradients of the arguments, and then those of the parameters."""
-        accumulates = _UNSEEN_PARAMETERS.is_reached_from(node) and self._pending is not None
+        accumulates = _UNSEEN_PARAMETERS.is_reached_from(node)
         if not self._held:
             raise GraphError(
                 "the server has freed this call's graph: to run backward through it twice, pass "
                 "retain_graph=True the first time"
             )
+        if watched := list(self.watched_rows):
+            self.watched_rows.clear()
+            self.check_outputs(watched, gradients)
         server, wanted = self._server, self._trained
         if accumulates:
             self._before_accumulating()
@@ -129,7 +164,10 @@ class RemoteCall:
         first, handles = _new_handles(server, wanted) if wanted else (0, {})
         keep_graph = _torch.keeps_graph()
         body, _ = bodies.encode((gradients, [*handles]), server.settings, server.settings.codec)
-        request = requests.Backward(self._client, self._number, first, keep_graph, accumulates)
+        autocast = _autocast_number(self._autocast_device) if _torch.autocasts() else 0
+        request = requests.Backward(
+            self._client, self._number, first, keep_graph, accumulates, autocast
+        )
         found, kept = server.request(request, body, self._accept_gradients, session=self._session)
         self._held = keep_graph
         results: list[Tensor | None] = list(map(found.get, self._targets))
@@ -137,11 +175,11 @@ class RemoteCall:
             place = parameter._handle.number
             gradient = kept.get(place)
             if isinstance(gradient, tuple):
-                geometry = geometry_of(parameter.shape, gradient, 0, parameter.dtype)
+                geometry = Geometry(tuple(parameter.shape), gradient, 0, parameter.dtype)
                 gradient = make_remote(handles[place], geometry)
-                if accumulates and type(old := parameter.grad) is withheld.WithheldGradient:
+                if accumulates and type(old := parameter.grad) is WithheldGradient:
                     if not old.is_zero:
-                        raise withheld.refusal()
+                        raise withheld_error()
                     parameter.grad = None
             elif gradient is not None:
                 gradient = gradient.cpu()
@@ -150,17 +188,16 @@ class RemoteCall:
 
     def _before_accumulating(self) -> None:
         server, parameters, description = self._server, self._trained, self._server.describe()
-        pending = None if self._relay is None else self._relay.note_backward(server, parameters)
-        if pending is None:
-            pending = self._pending
-            assert pending is not None
-            if parameters:
-                server.step_is_due = True
-                optimizers.check_that_one_holds(server, parameters)
-            if description.steps_manually:
-                manual_steps.invalidate_if_pass_fails(pending)
-        if not description.tensors:
-            pending.servers.setdefault(server, self._session)
+        server.has_kept_gradients = True
+        if (
+            self._relay is not None and self._relay.note_backward(server, parameters)
+        ) or not parameters:
+            return
+        server.step_is_due, server.found_inf = True, None
+        if description.steps_manually:
+            manual_steps.before_accumulating(server, parameters)
+        else:
+            steps.check_that_one_holds(server, parameters)
 
     def _accept_gradients(self, connection: Connection, frame: Frame) -> tuple[Gradients, Any]:
         """The second has, by place, the strides of a gradient that stays, or one that is sparse."""

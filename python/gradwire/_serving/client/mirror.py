@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from gradwire import _torch
-from gradwire._remote_tensors.operators import Access
+from gradwire._remote_tensors.sealed import is_sealed
 from gradwire._remote_tensors.tensor import (
     WRAP_ONLY_THE_FRONT,
+    Flag,
+    Geometry,
     RemoteTensor,
-    geometry_of,
-    is_sealed,
     make_remote,
 )
 from gradwire._serving.client.modes import RemoteModes
@@ -93,8 +93,10 @@ class Mirror(_torch.OverridableModule):
         for name, tensor in self._own_tensors().items():
             if is_sealed(tensor):
                 del destination[prefix + name]
-            elif isinstance(entry := destination.get(prefix + name), RemoteTensor):
-                entry._lends_memory = not keep_vars
+            elif (
+                isinstance(entry := destination.get(prefix + name), RemoteTensor) and not keep_vars
+            ):
+                destination[prefix + name] = self._server.as_entry(entry)
 
     def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         metadata, strict, missing, unexpected, errors = rest
@@ -239,18 +241,21 @@ def _check_early_changes(root: Mirror, info: LayerInfo) -> None:
 
 def _make_tensor(server: ServerProxy, description: Description, place: int) -> Any:
     info = description.tensors[place]
-    handle = server.queue.handle(server, place, Access.SEALED if info.sealed else Access.OPEN)
+    handle = server.queue.handle(server, place, Flag.SEALED * info.sealed, 0)
+    handle.memory.is_weight = True
     with _torch.unobserved(), _torch.outside_inference():
-        tensor = make_remote(handle, geometry_of(info.sizes, info.strides, 0, info.dtype))
-        return nn.Parameter(tensor, info.requires_grad) if info.is_parameter else tensor
+        tensor: Any = make_remote(handle, Geometry(info.sizes, info.strides, 0, info.dtype))
+        tensor = nn.Parameter(tensor, info.requires_grad) if info.is_parameter else tensor
+    tensor._local_class = nn.Parameter if info.is_parameter else torch.Tensor
+    return tensor
 
 
 def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[Any]) -> None:
     _torch.replace_tables(layer, dict)
     parameters, buffers, transient = _torch.module_tensors(layer)
     children = _torch.children_of(layer)
-    for name in layer._info.children if layer._info else ():
-        del children[name]
+    for name in (*layer._info.children, *layer._info.parameters) if layer._info else ():
+        del (children if name in children else parameters)[name]
     if 0 in info.children.values():
         raise ValueError("the module contains itself")
     children.update({name: layers[index] for name, index in info.children.items()})

@@ -4,7 +4,6 @@ Each call carries these changes, and the server makes them in order to the modul
 So a layer's own `train` runs, and no client's modes outlast its call.
 """
 
-from gradwire._links import bodies
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.description import Description, ModeChange, pack_modes
 from gradwire._sessions import requests
@@ -68,8 +67,7 @@ class RemoteModes:
 
     def _ask(self, description: Description, packed: bytes) -> list[bool]:
         server = self._server
-        body, _ = bodies.encode(packed, server.settings, None)
-        flags = server.request(requests.ReadModes(), body, server.read)
+        flags = server.ask(requests.ReadModes(), packed)
         if not isinstance(flags, bytes) or len(flags) != len(description.layers):
             raise FormatError(f"{server.peer} did not send its layers' modes")
         return list(map(bool, flags))

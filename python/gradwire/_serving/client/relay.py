@@ -8,7 +8,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gradwire._serving.client.manual_steps import PendingGradients
 from gradwire._serving.client.proxy import ServerProxy
 
 
@@ -28,12 +27,10 @@ class Relay(Protocol):
 
     def note_call(self, below: ServerProxy, /) -> None: ...
 
-    def note_backward(
-        self, below: ServerProxy, parameters: Sequence[Tensor], /
-    ) -> PendingGradients | None:
+    def note_backward(self, below: ServerProxy, parameters: Sequence[Tensor], /) -> bool:
         """Raises unless a step will reach these parameters, which are about to get gradients.
 
-        Returns the client's record of such servers, or None if no client's backward is running.
+        Returns whether it is a client's backward that is running.
         """
 
 

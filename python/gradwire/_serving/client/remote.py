@@ -2,7 +2,7 @@
 
 import copy
 import math
-import os
+import multiprocessing.reduction
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from torch import nn
 
 from gradwire import _torch
 from gradwire._links.link import Link, endpoint_of
-from gradwire._remote_tensors.tensor import WRAP_ONLY_THE_FRONT, RemoteTensor, is_sealed
-from gradwire._serving.client import mirror, optimizers, step_counts
+from gradwire._remote_tensors.sealed import is_sealed
+from gradwire._remote_tensors.tensor import RemoteTensor
+from gradwire._serving.client import manual_steps, mirror, step_counts, steps
 from gradwire._serving.client.calls import RemoteCall
-from gradwire._serving.client.manual_steps import PendingGradients
 from gradwire._serving.client.modes import RemoteModes
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.description import Description, ModeChange, Training
@@ -36,9 +36,9 @@ _LIVE = {
     "_info",
     "_own_class",
     "_mirrored",
-    "_far_parameters",
-    "_pending",
-    "_frozen",
+    "_served_parameters",
+    "_trained_parameters",
+    "_frozen_names",
     "_load_hook",
 }
 _mirror_lock = threading.RLock()
@@ -59,18 +59,16 @@ class Remote(mirror.Mirror):
     def _start(self) -> None:
         self._own_class = type(self)
         self._mirrored: Description | None = None
-        self._far_parameters: list[RemoteTensor] = []
-        self._pending = PendingGradients(0)
-        self._frozen = False
+        self._served_parameters: list[RemoteTensor] = []
+        self._trained_parameters: list[RemoteTensor] = []
+        # For a copy: the parameters to freeze once it has connected, or None for all of them.
+        self._frozen_names: list[str] | None = []
+        multiprocessing.reduction.ForkingPickler.register(type(self), _reduce_for_a_process)
         self._load_hook = self.register_load_state_dict_post_hook(_finish_loading).id
 
     def _mirror(self) -> Description:
         """Connects if it never has, and takes the served module's shape."""
-        description = self._server.description
-        if description is None:
-            if _torch.in_jit_setup():
-                raise GraphError(_NOT_TRACEABLE)
-            description = self._server.describe()
+        description = self._server.description or self._server.describe()
         if description is not self._mirrored:
             with _mirror_lock:
                 if description is not self._mirrored:
@@ -81,9 +79,15 @@ class Remote(mirror.Mirror):
         if self._mirrored is None or not self._mirrored.has_same_tensors(description):
             self._modes.changes = [each for each in self._modes.changes if each.layer == 0]
             tensors = mirror.build(self, self._own_class, description)
-            self._far_parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
-            if self._far_parameters:
-                optimizers.follow(self._server, self._far_parameters)
+            self._served_parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
+            self._trained_parameters = [x for x in self._served_parameters if not steps.is_fixed(x)]
+            if self._served_parameters:
+                steps.follow(self._server, self._served_parameters)
+            multiprocessing.reduction.ForkingPickler.register(type(self), _reduce_for_a_process)
+            self._mirrored, frozen = description, self._frozen_names
+            for name, parameter in self.named_parameters() if frozen != [] else ():
+                if isinstance(parameter, RemoteTensor) and (frozen is None or name in frozen):
+                    parameter.requires_grad_(False)
         self._mirrored = description
 
     # Calls.
@@ -101,14 +105,14 @@ class Remote(mirror.Mirror):
             )
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise GraphError(_NOT_TRACEABLE)
-        tensors, parameters = self._mirror().tensors, self._far_parameters
+        tensors, parameters = self._mirror().tensors, self._served_parameters
         # The places of the parameters that the client has frozen or thawed.
         freezing = [
             each._handle.number
             for each in parameters
             if each.requires_grad != tensors[each._handle.number].requires_grad
         ]
-        call = RemoteCall(self._server, None if self._frozen else self._pending, parameters)
+        call = RemoteCall(self._server, self._trained_parameters)
         return call.run(args, kwargs, self._modes.packed, freezing)
 
     # Whatever looks at a module's parts finds them.
@@ -116,14 +120,7 @@ class Remote(mirror.Mirror):
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        if self._mirror().tensors and _torch.in_data_parallel_setup():
-            raise GraphError(
-                f"a Remote's parameters are on its server, which no rank can reduce or shard: "
-                f"{WRAP_ONLY_THE_FRONT}"
-            )
-        # A model that is being frozen or thawed finds no parameter here, and looks only this far.
-        if not self._far_parameters and (wanted := _torch.requires_grad_being_set()) is not None:
-            self._frozen = not wanted
+        self._mirror()
         yield from super().named_modules(memo, prefix, remove_duplicate)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
@@ -146,12 +143,6 @@ class Remote(mirror.Mirror):
             raise TypeError(f"a served {self._mirror().layers[0].class_name} has no items")
         return self[key]
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """It also reaches the served parameters that this Remote does not show."""
-        super().requires_grad_(requires_grad)
-        self._frozen = not (requires_grad or self._far_parameters)
-        return self
-
     # Saving and loading.
 
     def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -161,6 +152,9 @@ class Remote(mirror.Mirror):
             entries = step_counts.entries(self._server)
             destination.update({prefix + key: each for key, each in entries.items()})
         super()._save_own_state(destination, prefix, keep_vars)
+        if description.shares_state:
+            state: dict[str, Any] = self._server.request(requests.StateDict(False))
+            destination.update({prefix + key: each for key, each in state.items()})
 
     def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         description = self._mirror()
@@ -178,6 +172,11 @@ class Remote(mirror.Mirror):
         has_weights = all(prefix + name in state_dict for name in names)
         if (saved is not None or names) and has_count and has_weights:
             self._server.count_steps(CountFor.ACCEPTING)
+        if description.shares_state:
+            keys = [key for key in state_dict if key.startswith(prefix)]
+            state = {key.removeprefix(prefix): state_dict.pop(key).clone() for key in keys}
+            unexpected = self._server.ask(requests.StateDict(True), state)
+            rest[-2].extend(prefix + key for key in unexpected)
         super()._load_own_state(state_dict, prefix, *rest)
 
     # Steps by hand.
@@ -186,7 +185,7 @@ class Remote(mirror.Mirror):
         """Makes the `step="manual"` servers of the chain apply and zero this client's gradients.
 
         They divide them by `grad_scale` first. If it is not 1 and any gradient is infinite or NaN,
-        none steps, all zero, and the result is False.
+        or if a GradScaler has found an overflow, none steps, all zero, and the result is False.
         """
         grad_scale = float(grad_scale)
         if not 0 < grad_scale < math.inf:
@@ -196,13 +195,19 @@ class Remote(mirror.Mirror):
                 "this server follows the step of the optimizer that holds the Remote's parameters. "
                 'For Remote.step(), serve it with step="manual"'
             )
-        return not self._pending.apply(grad_scale) & requests.OVERFLOWED
+        return manual_steps.step(self._server, self._trained_parameters, grad_scale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """It also makes the servers forget the gradients that they hold for this client."""
-        if self._mirrored is not None:
-            super().zero_grad(set_to_none)
-        self._pending.clear()
+        """It also clears the `.grad` that a server which trains nothing has accumulated."""
+        if self._mirrored is None:
+            return
+        super().zero_grad(set_to_none)
+        server, is_fixed = self._server, self._mirrored.training == Training.NOTHING
+        server.pass_has_failed = server.awaits_manual_step = False
+        if server.has_kept_gradients and (is_fixed or self._mirrored.is_chain):
+            server.request(requests.ClearGradients())
+            server.has_kept_gradients = False
+        server.tidy()  # Other clients may be waiting for this one's turn to end.
 
     # The end, and copies.
 
@@ -214,7 +219,8 @@ class Remote(mirror.Mirror):
         try:
             self._server.close()
         finally:
-            self._server.after_close()
+            if self._server.after_close is not None:
+                self._server.after_close()
 
     def __enter__(self) -> Self:
         return self
@@ -237,46 +243,53 @@ class Remote(mirror.Mirror):
         return copied
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A pickle gets passed around, and must not let its readers into the server."""
         state = self.__getstate__()
-        # A model's file gets passed around, and must not let its readers into the server.
-        if self._server.settings.token is not None and _torch.in_torch_save():
-            state |= {"_options": state["_options"] | {"token": None}, "_needs_token": True}
+        state["_options"] |= {"token": None}
         return object.__new__, (self._own_class,), state
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is a new client of the same server."""
         if isinstance(self._server.target, Connection):
             raise TypeError("a Remote over a Link cannot be copied or pickled")
-        if self._server.description is not None and self._server.description.tensors:
+        description = self._server.description
+        if (
+            description is not None
+            and description.training in (Training.CLIENT, Training.AUTO)
+            and description.tensors
+        ):
             raise GraphError(
                 "a copy of this Remote would share the server's weights with it. To keep the "
                 "weights, copy or save its state_dict(); for another client, make a new Remote"
             )
+        frozen = self._frozen_names
+        if self._mirrored is not None:
+            frozen = [name for name, each in self.named_parameters() if not each.requires_grad]
         info, state = self._info, nn.Module.__getstate__(self)
-        served = () if info is None else (*info.attributes, *info.children)
+        served = () if info is None else (*info.attributes, *info.children, *info.parameters)
         state = {name: each for name, each in state.items() if name not in {*_LIVE, *served}}
         hooks = state[_torch.LOAD_HOOKS_KEY].copy()
         del hooks[self._load_hook]
         children = _torch.children_of(self).items()
+        parameters = _torch.parameter_table(self).items()
         return state | {
+            _torch.PARAMETERS_KEY: {name: each for name, each in parameters if name not in served},
             _torch.CHILDREN_KEY: {name: each for name, each in children if name not in served},
             _torch.LOAD_HOOKS_KEY: hooks,
             "_address": self._server.peer,
             "_options": self._server.settings.options(),
             "_mode_changes": [tuple(each) for each in self._modes.changes],
-            "_unseen_are_frozen": self._frozen,
+            "_frozen_names": frozen,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _upgraded(dict(state))
-        if state.pop("_needs_token", False):
-            state["_options"] = state["_options"] | {"token": _token_from_environment()}
         Remote.__init__(self, state.pop("_address"), **state.pop("_options"))
         changes = [ModeChange(*each) for each in state.pop("_mode_changes")]
-        frozen = state.pop("_unseen_are_frozen")
+        frozen = state.pop("_frozen_names")
         vars(self).update(state)
         self._start()
-        self._modes.changes, self._frozen = changes, frozen
+        self._modes.changes, self._frozen_names = changes, frozen
         if any(each.layer for each in changes):
             self._mirror()
             self._modes.changes = changes
@@ -298,8 +311,13 @@ def local_layers(root: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def _reduce_for_a_process(remote: Remote) -> tuple[Any, ...]:
+    """multiprocessing passes the token on, since it writes to a pipe and not to a file."""
+    return object.__new__, (remote._own_class,), remote.__getstate__()
+
+
 def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """The state of a Remote that release 1.0 pickled, in today's form."""
+    """The state of a Remote that an earlier release pickled, in today's form."""
     if "_target" in state:
         state["_address"] = str(state.pop("_target"))
         settings = vars(state.pop("_settings"))
@@ -307,19 +325,9 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
             name: settings[name] for name in settings.keys() & make_settings().options()
         }
         state["_mode_changes"] = [] if state.pop("training") else [(0, True, False)]
-        state["_unseen_are_frozen"] = False
+    state.pop("_needs_token", None)
+    state.setdefault("_frozen_names", None if state.pop("_unseen_are_frozen", False) else [])
     return state
-
-
-def _token_from_environment() -> str | None:
-    token = os.environ.get("GRADWIRE_TOKEN") or None
-    if token is None:
-        warnings.warn(
-            "torch.save left out this Remote's token, so it cannot connect: set GRADWIRE_TOKEN "
-            "before loading, or make a new Remote",
-            stacklevel=3,
-        )
-    return token
 
 
 def _check_regular(server: ServerProxy) -> None:

@@ -14,19 +14,16 @@ from torch import Tensor, nn
 
 from gradwire import _torch
 
-# Batch normalization and `.data` write without moving a version counter, so values are compared
-# too.
-_MOST_COMPARED_BYTES = 1 << 20
-
 # By a layer's place in the list, and a buffer's name.
 OwnBuffers = dict[tuple[int, str], Tensor | None]
 
 
 def _is_changed(lent: Tensor, version: int, served: Tensor) -> bool:
+    """Batch normalization and `.data` write without moving a version, so it compares values too."""
     if _torch.version_of(lent) != version:
         return True
     is_plain = type(lent) is Tensor and lent.layout == torch.strided and not lent.is_meta
-    return is_plain and lent.nbytes <= _MOST_COMPARED_BYTES and not torch.equal(lent, served)
+    return is_plain and not torch.equal(lent, served)
 
 
 class PrivateBuffers:

@@ -10,16 +10,15 @@ from torch import Tensor
 from gradwire import _torch
 from gradwire._links import bodies, cuts
 from gradwire._messages.encoding import Outgoing
+from gradwire._objects.nodes import nodes_from
 from gradwire._serving import arguments
 from gradwire._serving.description import Training
 from gradwire._serving.server import cpu_arguments, functions
 from gradwire._serving.server.buffers import PrivateBuffers
 from gradwire._serving.server.chain import ChainRelay
-from gradwire._serving.server.ledger import Ledger
 from gradwire._serving.server.modes import ServedModes
-from gradwire._serving.server.remote_ops import RemoteOps
 from gradwire._serving.server.served import ServedModule
-from gradwire._serving.server.session_state import Holdings, SavedForward
+from gradwire._serving.server.session_state import SavedForward, SessionState
 from gradwire._serving.server.weights import ServedWeights
 from gradwire._sessions import requests
 from gradwire._sessions.service import Reply
@@ -47,17 +46,16 @@ class CallRunner:
         modes: ServedModes,
         weights: ServedWeights,
         turns: ClientScheduler[Any],
-        ledger: Ledger,
-        ops: RemoteOps,
         relay: ChainRelay,
     ) -> None:
         self._served, self._settings, self._modes, self._weights = served, settings, modes, weights
-        self._turns, self._ledger, self._ops, self._relay = turns, ledger, ops, relay
+        self._turns, self._relay = turns, relay
         self._context = settings.context_on(served.device)
         if served.device.type not in ("cpu", "meta"):
             cpu_arguments.fetch_from(served.device.type)
         self._is_open = served.training == Training.CLIENT
-        self._is_manual = served.training == Training.MANUAL
+        # Whether the optimizer may have sums of its own from backward passes that no step followed.
+        self._unstepped_since: int | None = None
         private = modes.served_in_eval() if served.training == Training.NOTHING else []
         self._private_buffers = PrivateBuffers(private) or None
         self._with_shared_buffers = [
@@ -81,36 +79,36 @@ class CallRunner:
         return Arguments(saved, args, kwargs)
 
     def call(
-        self, holdings: Holdings, number: int, request: requests.Call, body: Arguments
+        self, session: SessionState, number: int, request: requests.Call, body: Arguments
     ) -> Reply:
         saved = body.saved
         try:
             if request.grad_mode:
-                self._check_room(holdings, number)
-            flags, reply, outputs = self._forward(holdings, request, body)
+                self._check_room(session, number)
+            flags, reply, outputs = self._forward(session, request, body)
         except BaseException:
-            self.free(holdings, number, saved)
+            self.free(session, number, saved)
             raise
         if not (outputs and request.grad_mode):
-            self.free(holdings, number, saved)
+            self.free(session, number, saved)
             return flags, reply, None
 
         def save() -> None:
-            saved.targets, saved.state = cuts.targets_of(outputs), self._state(holdings, saved)
+            saved.targets, saved.state = cuts.targets_of(outputs), self._state(session, saved)
 
         return flags, reply, save
 
-    def _check_room(self, holdings: Holdings, number: int) -> None:
-        if number not in holdings.calls:
+    def _check_room(self, session: SessionState, number: int) -> None:
+        if number not in session.calls:
             raise GraphError("the client gave this call up while it waited")
-        if len(holdings.calls) > self._settings.limits.pending:
+        if len(session.calls) > self._settings.limits.pending:
             raise LimitError(
-                f"the server holds {len(holdings.calls) - 1} graphs for this client, all that its "
+                f"the server holds {len(session.calls) - 1} graphs for this client, all that its "
                 "limits= allow: run backward, drop the outputs, or call under torch.no_grad()"
             )
 
     def _forward(
-        self, holdings: Holdings, request: requests.Call, body: Arguments
+        self, session: SessionState, request: requests.Call, body: Arguments
     ) -> tuple[int, Body, dict[int, Tensor]]:
         saved = body.saved
         self._relay.asker, self._relay.caller = request.client, request.caller
@@ -123,9 +121,7 @@ class CallRunner:
             return self._run_module(body)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(request.grad_mode))
-            stack.enter_context(self._as_client_has_it(holdings, saved))
-            if dtype := requests.AUTOCAST_DTYPES[request.autocast]:
-                stack.enter_context(torch.autocast(self._served.device.type, dtype))
+            stack.enter_context(self._as_client_has_it(session, saved, request.autocast))
             if checks_modes:
                 asked = bool(self._modes.asked)
                 stack.enter_context(functions.refusing_other_modes(self._known_layers, asked))
@@ -151,8 +147,8 @@ class CallRunner:
 
     # The backward.
 
-    def _saved(self, holdings: Holdings, request: requests.Backward) -> SavedForward:
-        if (saved := holdings.calls.get(request.call)) is None:
+    def _saved(self, session: SessionState, call: int) -> SavedForward:
+        if (saved := session.calls.get(call)) is None:
             raise GraphError("the server has freed this call's graph")
         return saved
 
@@ -163,12 +159,14 @@ class CallRunner:
             raise FormatError("a backward's body is not gradients and places")
         return body
 
-    def backward(self, holdings: Holdings, _: int, request: requests.Backward, body: Any) -> Reply:
-        saved = self._saved(holdings, request)
+    def backward(
+        self, session: SessionState, _: int, request: requests.Backward, body: Any
+    ) -> Reply:
+        saved = self._saved(session, request.call)
         caught = saved.arguments
         try:
             gradients = bodies.checked_gradients(body[0], saved.targets)
-            if saved.state != self._state(holdings, saved):
+            if saved.state != self._state(session, saved):
                 raise GraphError(
                     "the server's weights have changed since this call's forward, as by a step of "
                     "this client's or another's, or by a later forward that updates weights or "
@@ -178,85 +176,132 @@ class CallRunner:
             self._modes.apply(saved.modes)
             self._relay.asker, self._relay.caller = request.client, saved.request.caller
             caught.expected = True
-            if saved.freezing or self._private_buffers:
-                with self._as_client_has_it(holdings, saved):
-                    found = self._differentiate(holdings, request, saved, gradients, body[1])
+            if saved.freezing or self._private_buffers or request.autocast:
+                with self._as_client_has_it(session, saved, request.autocast):
+                    found = self._differentiate(session, request, saved, gradients, body[1])
             else:
-                found = self._differentiate(holdings, request, saved, gradients, body[1])
-            kept = self._ops.keep_gradients(holdings, request.first_handle, found) if found else {}
+                found = self._differentiate(session, request, saved, gradients, body[1])
+            kept = session.ops.keep_gradients(request.first_handle, found) if found else {}
             result, codec = (caught.gradients or {}, kept), self._settings.codec
             if codec and any(isinstance(each, Tensor) for each in kept.values()):
                 codec = None  # A weight's gradient is never rounded.
         finally:
             caught.expected, caught.gradients = False, None
             if not request.keep_graph:
-                self.free(holdings, request.call)
+                self.free(session, request.call)
         # The graph is freed with this function, after the answer has left.
         return 0, bodies.encode(result, self._settings, codec)[0], lambda: saved
 
     def _differentiate(
         self,
-        holdings: Holdings,
+        session: SessionState,
         request: requests.Backward,
         saved: SavedForward,
         gradients: cuts.Gradients,
         places: list[int],
     ) -> dict[int, Tensor]:
         """Returns the gradients of the parameters at these places."""
-        parameters = self._ops.parameters_at(places) if places else {}
+        parameters = self._parameters_at(places) if places else {}
         if not request.accumulates:
             live = {at: each for at, each in parameters.items() if each.requires_grad}
             found = cuts.run_grad(saved.targets, gradients, request.keep_graph, [*live.values()])
             return cuts.by_row(live, found)
-        if self._is_manual:
-            account = self._ledger.account(holdings, request.client)
-            self._ledger.credit(account)
-            self._turns.claim_gradients(holdings.name_of(request.client), account)
-        elif parameters:
-            self._ops.before_backward(holdings)
-            self._turns.claim_gradients(holdings.name_of(request.client), holdings)
+        if parameters:
+            self._before_accumulating(session)
+            self._turns.claim_gradients(session.name_of(request.client), session)
         self._relay.is_accumulating = True
         try:
             cuts.run_backward(saved.targets, gradients, request.keep_graph)
         except BaseException:
-            if request.client in holdings.accounts:
-                holdings.accounts[request.client].below.is_whole = False
-            self._ops.take_gradients(None)
+            self._take_gradients(None)
             raise
         finally:
             self._relay.is_accumulating = False
-        return self._ops.take_gradients(parameters) if self._served.shown else {}
+        return self._take_gradients(parameters)
 
-    def free(self, holdings: Holdings, number: int, saved: SavedForward | None = None) -> None:
-        if (saved := holdings.calls.pop(number, saved)) is not None:
+    def _parameters_at(self, places: list[int]) -> dict[int, Tensor]:
+        exposed = self._served.exposed
+        if not all(type(at) is int and 0 <= at < len(exposed) for at in places):
+            raise FormatError("the request names a parameter that the module lacks")
+        return {at: exposed[at].tensor for at in places}
+
+    def _before_accumulating(self, session: SessionState) -> None:
+        """The client accumulates, so each backward here starts from no gradient."""
+        if self._served.optimizer is not None:
+            has_unstepped = self._unstepped_since == self._weights.steps
+            if has_unstepped and not session.ops.has_sealed_gradients():
+                self._weights.clear_gradients()
+            self._unstepped_since = self._weights.steps
+        self._take_gradients(None)
+
+    def _take_gradients(self, wanted: dict[int, Tensor] | None) -> dict[int, Tensor]:
+        """Empties the `.grad` of each parameter that a client trains. With None, they are dropped."""
+        found = {}
+        for place, exposed in enumerate(self._served.exposed):
+            is_trained = exposed.buffer_of is None and not exposed.is_fixed
+            if is_trained and (gradient := exposed.tensor.grad) is not None:
+                exposed.tensor.grad = None
+                # DistributedDataParallel may make it a view of a bucket, which it uses again.
+                is_view = _torch.base_of(gradient) is not gradient
+                found[place] = gradient.clone() if is_view and wanted else gradient
+        if wanted is not None and (extra := found.keys() - wanted.keys()):
+            raise GraphError(
+                f"{self._served.exposed[min(extra)].name} has been thawed on the server, and is "
+                "frozen for this client, so its gradient would be lost: thaw it on the client"
+            )
+        return found
+
+    def check_outputs(
+        self, session: SessionState, request: requests.CheckOutputs, body: Any
+    ) -> None:
+        """The body has the rows that the client watches, and those that may have gradients."""
+        targets = self._saved(session, request.call).targets
+        watched, used = ([targets[row].edge for row in rows if row in targets] for rows in body)
+        inner = {
+            edge for node in nodes_from(each.node for each in used) for edge in node.next_functions
+        }
+        if any((each.node, each.output_nr) in inner for each in watched):
+            raise GraphError(
+                "a hook, retain_grad or autograd.grad watches an output of a Remote on which another "
+                "output depends. That part of its gradient stays on the server, so it would be "
+                "missed. Watch it in the served module, or use offload()"
+            )
+
+    def free(self, session: SessionState, number: int, saved: SavedForward | None = None) -> None:
+        if (saved := session.calls.pop(number, saved)) is not None:
             self._turns.drop(saved)
 
     # The module as one client has it.
 
+    @contextlib.contextmanager
     def _as_client_has_it(
-        self, holdings: Holdings, saved: SavedForward
-    ) -> contextlib.AbstractContextManager[object]:
-        if self._private_buffers is not None:
-            return self._with_own_buffers(self._private_buffers, holdings, saved.request.client)
-        return self._with_freezing(saved.freezing)
+        self, session: SessionState, saved: SavedForward, autocast: int
+    ) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._with_freezing(saved.freezing))
+            if buffers := self._private_buffers:
+                stack.enter_context(self._with_own_buffers(buffers, session, saved.request.client))
+            if dtype := requests.AUTOCAST_DTYPES[autocast]:
+                stack.enter_context(torch.autocast(self._served.device.type, dtype))
+            yield
 
     @contextlib.contextmanager
     def _with_own_buffers(
-        self, buffers: PrivateBuffers, holdings: Holdings, client: int
+        self, buffers: PrivateBuffers, session: SessionState, client: int
     ) -> Iterator[None]:
-        own = holdings.buffers.get(client, {})
+        own = session.buffers.get(client, {})
         try:
             with buffers.lent(own):
                 yield
         finally:
             if own:
-                holdings.check_room_for(client, holdings.buffers)
-                holdings.buffers[client] = own
+                session.check_room_for(client, session.buffers)
+                session.buffers[client] = own
 
     @contextlib.contextmanager
     def _with_freezing(self, places: list[int]) -> Iterator[None]:
         """The client has frozen these, or thawed them, since it was told of them."""
-        parameters = self._ops.parameters_at(places)
+        parameters = self._parameters_at(places)
         served = [(each, each.requires_grad) for each in parameters.values()]
         try:
             for place, parameter in parameters.items():
@@ -272,7 +317,7 @@ class CallRunner:
         self._statistics_changes += any(modes) and saved.modes != self._latest_modes
         saved.reads_statistics, self._latest_modes = not all(modes), saved.modes
 
-    def _state(self, holdings: Holdings, saved: SavedForward) -> tuple[int, ...]:
+    def _state(self, session: SessionState, saved: SavedForward) -> tuple[int, ...]:
         """What must not change between a forward and its backward.
 
         Fused optimizers move no version counter, and the server's own code counts no step. Nor does
@@ -281,6 +326,6 @@ class CallRunner:
         """
         statistics = self._statistics_changes * saved.reads_statistics
         if self._is_open:
-            return self._weights.steps - holdings.own_steps, statistics
+            return self._weights.steps - session.own_steps, statistics
         versions = sum(map(_torch.version_of, self._served.own_parameters))
         return self._weights.steps, versions, statistics

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from gradwire._messages.public import load, loads
-from gradwire._serving.server.serve import serve
+from gradwire._serving.server.serve import ParentAddress, serve
 from gradwire._sessions.children.process import REQUEST_FILE
 from gradwire.limits import Limits
 
@@ -35,7 +35,7 @@ def main(path: str, ready: Callable[[str], object]) -> None:
     del args
     if options.get("optimizer") is not None:
         options["optimizer"] = pkgutil.resolve_name(options["optimizer"])(module)
-    serve(module, f"unix:{path}", ready=ready, **options)
+    serve(module, ParentAddress(path, None), ready=ready, **options)
 
 
 def _find_allowed(names: list[str]) -> list[Any]:

@@ -1,108 +1,130 @@
-"""The server's side of remote tensors: gradients that get handles, and op records that use them."""
+"""One session's remote tensors on a served module: its gradients, and its ops on the weights."""
 
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwire import _C, _torch
-from gradwire._links import bodies
-from gradwire._remote_tensors.operators import GRADIENT_OPS_IN_WORDS, SealedGradient
-from gradwire._remote_tensors.tensor import RemoteTensor, fetch
-from gradwire._serving.server.handles import HandleTable, Held, OpRunner
+from gradwire import _torch
+from gradwire._contract import HandleOp
+from gradwire._objects.walking import map_instances
+from gradwire._remote_tensors import operators, sealed
+from gradwire._remote_tensors.executor import OpExecutor
+from gradwire._remote_tensors.sealed import SealedGradient
+from gradwire._remote_tensors.tensor import GRADIENT_OPS_IN_WORDS
 from gradwire._serving.server.served import ServedModule
-from gradwire._serving.server.session_state import Holdings
+from gradwire._serving.server.session_state import SessionState
 from gradwire._serving.server.weights import ServedWeights
 from gradwire._sessions import requests
-from gradwire._sessions.requests import StepPart
-from gradwire._sessions.turns import ClientScheduler
-from gradwire._transport.frames import Body, Source
+from gradwire._sessions.requests import Request, StepPart
+from gradwire._sessions.service import Reply
 from gradwire._transport.settings import Settings
-from gradwire.errors import Error, FormatError, GraphError, LinkError
-
-# A first step allocates about this many times the weights. With less room left, it may well fail.
-_STEP_ROOM = 4
+from gradwire.errors import GraphError
 
 
-class _Batch(NamedTuple):
-    """The body of a RunOps."""
+class ServedOps(OpExecutor):
+    """A weight's handle is its place among the exposed tensors."""
 
-    program: _C.Program
-    inputs: list[int | Tensor]
-    kept: list[int]
-    released: tuple[int, ...]
-    fetched: list[int]
-    gradients: list[int] | None
-    """For a step of the server's optimizer: a handle or 0 for each shown tensor."""
-
-
-class RemoteOps:
     def __init__(
         self,
+        session: SessionState,
         served: ServedModule,
-        settings: Settings,
         weights: ServedWeights,
-        turns: ClientScheduler[Any],
+        settings: Settings,
     ) -> None:
-        self._served, self._settings, self._weights, self._turns = served, settings, weights, turns
-        # Whether the optimizer may have sums of its own from backward passes that no step followed.
-        self._has_unstepped = False
-        self._writer: Holdings | None = None
-        self._may_be_undone = False
+        super().__init__(settings, served.device, served.memory_limit)
+        self._session, self._served, self._weights = session, served, weights
+        self._exposed = served.exposed
+        self._trains = not all(each.is_fixed for each in self._exposed)
+        self._has_sealed = any(each.sealed and not each.is_fixed for each in self._exposed)
+        self._may_be_undone = self._has_written = False
 
-    @functools.cached_property
-    def _weight_bytes(self) -> int:
-        return sum(each.tensor.numel() * each.tensor.itemsize for each in self._served.shown)
+    def _runs(self, name: str) -> bool:
+        return self._trains and operators.runs_on_a_server(name)
 
-    def _table(self, holdings: Holdings) -> HandleTable:
-        if holdings.handles is None:
-            holdings.handles = HandleTable(self._settings.limits, self._weight_bytes)
-        return holdings.handles
+    def _adapt(self, name: str, op: HandleOp) -> HandleOp:
+        if name == "aten::_unsafe_view":
+            # A view that autograd does not track would hide which weight an op writes to.
+            op = op._replace(function=torch.ops.aten.view.default)
+        return (
+            op._replace(function=functools.partial(_unseal, name, op)) if self._has_sealed else op
+        )
+
+    def _find(self, number: int) -> Any:
+        is_weight = 0 <= number < len(self._exposed)
+        return self._weights.open(number) if is_weight else super()._find(number)
+
+    def _look_up_weights(self, inputs: list[Any]) -> list[Any]:
+        """A forward may have replaced a buffer, so the table does not keep the weights."""
+        count = len(self._exposed)
+        inputs[:] = [
+            self._weights.open(x) if type(x) is int and 0 <= x < count else x for x in inputs
+        ]
+        return inputs
+
+    def _read(self, number: int) -> Tensor | None:
+        if isinstance(self.table.tensors.get(number), SealedGradient):
+            raise GraphError(f"this gradient cannot be read: {GRADIENT_OPS_IN_WORDS}")
+        return super()._read(number)
+
+    # Writes.
+
+    def before_write(self, weight: Any) -> bool:
+        self._has_written |= self._weights.before_write(self._session, weight, self._may_be_undone)
+        return self._may_be_undone or not self._has_written
+
+    def run(self, request: Request, body: Any) -> Reply:
+        """A step's writes are kept ready to undo if it goes on in a later request."""
+        if not isinstance(request, requests.RunOps | requests.RunOp):
+            return super().run(request, body)
+        weights, session, part = self._weights, self._session, request.step_part
+        is_open = weights.writer is session and weights.has_unfinished_step
+        self._may_be_undone = is_open or part in (StepPart.UNFINISHED, StepPart.FAILED)
+        self._has_written, steps = False, weights.steps
+        try:
+            reply = super().run(request, body)
+            if self._has_written and self.failure is None:
+                self._attempt(self._next_op, "a server below", weights.synchronize_below)
+            is_undone = weights.writer is session and (self.failure or part == StepPart.FAILED)
+            if is_undone and not weights.undo_step() and self._has_written and self.failure:
+                advice = ". Some weights had been written by then: load a checkpoint"
+                self.failure = self.failure._replace(message=self.failure.message + advice)
+        finally:
+            weights.steps += self._has_written
+            session.own_steps += weights.steps - steps
+        if self.failure is not None:
+            return self.reply(None)
+        if (self._has_written or is_open) and part not in (StepPart.UNFINISHED, StepPart.FAILED):
+            weights.finish_step()
+        if part == StepPart.BEFORE:
+            weights.claim(session)
+        return reply
 
     # Gradients.
 
-    def parameters_at(self, places: list[int]) -> dict[int, Tensor]:
-        shown = self._served.shown
-        if not all(type(at) is int and 0 <= at < len(shown) for at in places):
-            raise FormatError("the request names a parameter that the module lacks")
-        return {at: shown[at].tensor for at in places}
+    def has_sealed_gradients(self) -> bool:
+        """Whether any is alive and has not been zeroed."""
+        held = (each for each in self.table.tensors.values() if isinstance(each, SealedGradient))
+        return any(each.seen_steps < math.inf for each in held)
 
-    def before_backward(self, holdings: Holdings) -> None:
-        """The client accumulates, so each backward here starts from no gradient."""
-        if self._has_unstepped and not self._table(holdings).has_gradients():
-            self._weights.clear_gradients()
-        self._has_unstepped = self._served.optimizer is not None
-        self.take_gradients(None)
-
-    def take_gradients(self, wanted: dict[int, Tensor] | None) -> dict[int, Tensor]:
-        """Empties every shown parameter's `.grad`. With None, they are dropped."""
-        found = {}
-        for place, shown in enumerate(self._served.shown):
-            if shown.buffer_of is None and (gradient := shown.tensor.grad) is not None:
-                shown.tensor.grad = None
-                # DistributedDataParallel may make it a view of a bucket, which it uses again.
-                is_view = _torch.base_of(gradient) is not gradient
-                found[place] = gradient.clone() if is_view and wanted else gradient
-        if wanted is not None and (extra := found.keys() - wanted.keys()):
-            raise GraphError(
-                f"{self._served.shown[min(extra)].name} has been thawed on the server, and is "
-                "frozen for this client, so its gradient would be lost: thaw it on the client"
-            )
-        return found
+    def needs_turn(self) -> bool:
+        """Whether it holds gradients that a step is still to use."""
+        is_open = self._served.optimizer is None
+        return bool(self.table.tensors) and (is_open or self.has_sealed_gradients())
 
     def keep_gradients(
-        self, holdings: Holdings, first_handle: int, gradients: dict[int, Tensor]
+        self, first_handle: int, gradients: dict[int, Tensor]
     ) -> dict[int, tuple[int, ...] | Tensor]:
-        """Returns the strides of each. An open sparse one has none, and goes home as it is."""
-        table, kept = self._table(holdings), dict[int, tuple[int, ...] | Tensor]()
-        seen_steps = self._weights.steps - holdings.own_steps
-        bases = set()
+        """Returns the strides of each. An open sparse one has none, and is sent as it is."""
+        kept: dict[int, tuple[int, ...] | Tensor] = {}
+        seen_steps, bases = self._weights.steps - self._session.own_steps, set()
         for place, gradient in gradients.items():
-            shown, is_dense = self._served.shown[place], gradient.layout == torch.strided
-            if gradient.dtype != shown.tensor.dtype:
-                raise GraphError(f"{shown.name} has a grad_dtype, which a Remote cannot follow")
-            if not (is_dense or shown.sealed):
+            exposed, is_dense = self._exposed[place], gradient.layout == torch.strided
+            if gradient.dtype != exposed.tensor.dtype:
+                raise GraphError(f"{exposed.name} has a grad_dtype, which a Remote cannot follow")
+            if not (is_dense or exposed.sealed):
                 kept[place] = gradient
                 continue
             # `autograd.grad` gives both terms of a sum one tensor, and the client may write to
@@ -110,133 +132,28 @@ class RemoteOps:
             if is_dense and (gradient.storage_offset() or id(_torch.base_of(gradient)) in bases):
                 gradient = gradient.clone()
             bases.add(id(_torch.base_of(gradient)))
-            table.charge(gradient)
-            held = SealedGradient(gradient, seen_steps) if shown.sealed else gradient
-            table.keep(first_handle + place, held)
-            kept[place] = gradient.stride() if is_dense else shown.tensor.stride()
+            held = SealedGradient(gradient, seen_steps) if exposed.sealed else gradient
+            self.table.keep(self, first_handle + place, held)
+            kept[place] = gradient.stride() if is_dense else exposed.tensor.stride()
         return kept
 
-    # Op records.
 
-    def decode(self, source: Source, holdings: Holdings) -> _Batch:
-        if holdings.runner is None:
-            table, device = self._table(holdings), self._served.device
-            holdings.runner = OpRunner(table, device, self._served.training, self._before_write)
-        match bodies.decode(source, self._settings, holdings.runner, None):
-            case (_C.Program(), list(), list(), tuple(), list(), list() | None) as parts:
-                return _Batch(*parts)
-        raise FormatError("the body is not an op record with its handles")
-
-    def _before_write(self, tensor: Tensor) -> None:
-        assert self._writer is not None
-        self._weights.before_write(self._writer, tensor, self._may_be_undone)
-
-    def _find(self, table: HandleTable, number: int) -> Held:
-        is_weight = 0 <= number < len(self._served.shown)
-        return self._weights.open(number) if is_weight else table.find(number)
-
-    def run(self, holdings: Holdings, request: requests.RunOps, batch: _Batch) -> Body:
-        table = self._table(holdings)
-        try:
-            try:
-                inputs = [self._input(table, each) for each in batch.inputs]
-            finally:
-                for number in batch.released:
-                    table.tensors.pop(number, None)
-            results = self._run_program(
-                holdings, StepPart(request.step_part), batch.program, inputs
-            )
-            for number, result in zip(batch.kept, results, strict=True):
-                table.keep(number, result)
-            if batch.gradients is not None:
-                self._step(holdings, batch.gradients)
-        finally:
-            if not table.tensors or (
-                self._served.optimizer is not None and not table.has_gradients()
-            ):
-                self._turns.drop(holdings)
-        return self._read(table, batch.fetched) if batch.fetched else b""
-
-    def _input(self, table: HandleTable, item: int | Tensor) -> Held:
-        if not isinstance(item, Tensor):
-            return self._find(table, item)
-        table.charge(item)
-        return item
-
-    def _run_program(
-        self, holdings: Holdings, part: StepPart, program: _C.Program, inputs: list[Held]
-    ) -> list[Held]:
-        """A step's writes are kept ready to undo where there is reason to think that it may not
-        end."""
-        weights, table = self._weights, self._table(holdings)
-        is_open = weights.writer is holdings and weights.has_unfinished_step
-        is_tight = part == StepPart.LAST and table.free_bytes < _STEP_ROOM * table.weight_bytes
-        self._may_be_undone = is_open or is_tight or part in (StepPart.UNFINISHED, StepPart.FAILED)
-        self._writer, weights.was_written = holdings, False
-        steps = weights.steps
-        try:
-            with torch.no_grad():
-                results: list[Held] = program.run(inputs)
-            if weights.was_written:
-                weights.synchronize_below()
-            if part == StepPart.FAILED and weights.writer is holdings:
-                weights.undo_step()
-        except Error as error:
-            if weights.writer is holdings and not weights.undo_step() and weights.was_written:
-                raise LinkError(
-                    f"{error}. Some weights had been written by then: load a checkpoint"
-                ) from error
-            raise
-        finally:
-            self._writer = None
-            if weights.was_written:
-                weights.steps += 1
-            holdings.own_steps += weights.steps - steps
-        is_step = weights.was_written or is_open
-        if is_step and part in (StepPart.NONE, StepPart.LAST):
-            self._turns.clear()
-            weights.finish_step()
-        return results
-
-    def _step(self, holdings: Holdings, numbers: list[int]) -> None:
-        table, weights = self._table(holdings), self._weights
-        if not self._served.trained.issuperset(map(id, self._served.optimized())):
-            raise GraphError("the server's optimizer has gained parameters: start the server again")
-        gradients = {}
-        for shown, number in zip(self._served.shown, numbers, strict=True):
-            if shown.sealed:
-                held = table.find(number) if number else None
-                if held is not None and not isinstance(held, SealedGradient):
-                    raise GraphError(
-                        f"the gradient of {shown.name} is not one that a backward gave"
-                    )
-                if held is not None and held.seen_steps < weights.steps - holdings.own_steps:
-                    raise GraphError(
-                        "another client's step changed the weights that these gradients were "
-                        "computed against, so the server has not stepped: zero them, and run the "
-                        "step again"
-                    )
-                gradients[shown.tensor] = None if held is None else held.tensor
-        if not gradients:
-            raise GraphError("this server has no optimizer of its own that follows a client's")
-        steps, self._has_unstepped = weights.steps, False
-        try:
-            for parameter, gradient in gradients.items():
-                parameter.grad = gradient
-            weights.step()
-        finally:
-            holdings.own_steps += weights.steps - steps
-            self.take_gradients(None)
-
-    def _read(self, table: HandleTable, numbers: list[int]) -> Body:
-        tensors = []
-        for number in numbers:
-            if isinstance(held := self._find(table, number), SealedGradient):
-                raise GraphError(f"this gradient cannot be read: {GRADIENT_OPS_IN_WORDS}")
-            table.check_walk(held)
-            tensors.append(held)
-        # Copies, since a later request may write to them before the answer is acknowledged.
-        copies = fetch(
-            [each if isinstance(each, RemoteTensor) else each.clone() for each in tensors]
-        )
-        return bodies.encode(copies, self._settings, None)[0]
+def _unseal(name: str, op: HandleOp, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op that may have SealedGradients among its arguments, if it tells nothing of them."""
+    found: list[SealedGradient] = []
+    plain = map_instances(lambda each: found.append(each) or each.tensor, args, SealedGradient)  # type: ignore[func-returns-value]
+    if not found:
+        return op.function(*args, **kwargs)
+    if (flags := sealed.gradient_result(name, args, kwargs)) is None:
+        raise GraphError(f"{name} of a gradient: {GRADIENT_OPS_IN_WORDS}")
+    if name == operators.UNSCALE:
+        plain = ([each.stored for each in args[0]], *plain[1:])
+    result = op.function(*plain, **kwargs)
+    seen = math.inf if name in sealed.ZEROING else min(each.seen_steps for each in found)
+    if not op.written:
+        return SealedGradient(result, seen) if flags else result
+    # An op over a list keeps its items apart.
+    is_list = isinstance(args[0], list)
+    for each in args[0] if is_list else args[:1]:
+        each.seen_steps = each.seen_steps if is_list and seen < math.inf else seen
+    return None

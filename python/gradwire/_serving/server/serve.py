@@ -8,12 +8,16 @@ import torch
 
 from gradwire._links.link import Link, endpoint_of
 from gradwire._serving.description import Training
-from gradwire._serving.server.executor import ModuleExecutor
 from gradwire._serving.server.served import ServedModule
+from gradwire._serving.server.service import ModuleService
 from gradwire._sessions.main_loop import run_server
 from gradwire._transport import handshake
-from gradwire._transport.address import AddressLike
+from gradwire._transport.address import Address, AddressLike
 from gradwire._transport.settings import Options, check_seconds
+
+
+class ParentAddress(Address):
+    """The socket of a spawned server. Its client owns the process, and so may read its weights."""
 
 
 def serve(
@@ -23,6 +27,7 @@ def serve(
     trainable: bool = False,
     optimizer: torch.optim.Optimizer | None = None,
     step: Literal["auto", "manual"] = "auto",
+    clients_per_step: int = 1,
     keep_eval: Collection[str] = (),
     patience: float = 2.0,
     ready: Callable[[str], object] | None = None,
@@ -34,10 +39,11 @@ def serve(
 
     With `trainable`, a Remote has the module's parameters, and the client's optimizer trains them.
     With `optimizer`, that one steps when the client's does or, with `step="manual"`, at its
-    `Remote.step`. `keep_eval` has patterns for the names of layers that no client's `train()` may
-    reach. A client in the middle of a step keeps the others waiting, until it has been quiet for
-    `patience` seconds. `ready` is called with the address once it listens, and `stepped` after each
-    whole change to the weights, while no request runs.
+    `Remote.step`. With `clients_per_step`, it waits for so many clients, and steps once on the mean
+    of their gradients. `keep_eval` has patterns for the names of layers that no client's `train()`
+    may reach. A client in the middle of a step keeps the others waiting, until it has been quiet
+    for `patience` seconds. `ready` is called with the address once it listens, and `stepped` after
+    each whole change to the weights, while no request runs.
 
     In place of an address it takes a `Link`, with that link's options, and serves it until the
     peer closes it.
@@ -45,14 +51,22 @@ def serve(
     if not callable(module) or isinstance(module, type):
         raise TypeError(f"serve takes a module or a function, not {module!r}")
     training = _training(module, trainable, optimizer, step)
+    if type(clients_per_step) is not int or clients_per_step < 1:
+        raise ValueError(f"clients_per_step must be a positive integer, not {clients_per_step!r}")
+    if clients_per_step > 1 and optimizer is None:
+        raise ValueError("clients_per_step needs optimizer=, which steps on the clients' mean")
     target, settings = endpoint_of(address, options)
+    if clients_per_step > settings.limits.connections:
+        raise ValueError("clients_per_step is more than the connections that limits= allow")
     patience = 0.0 if patience == 0 else check_seconds(patience, "patience")
-    served = ServedModule(module, optimizer, training)
-    executor = ModuleExecutor(served, settings, keep_eval, patience, stepped or bool)
+    served = ServedModule(
+        module, optimizer, training, settings.limits, isinstance(target, ParentAddress)
+    )
+    service = ModuleService(served, settings, keep_eval, patience, clients_per_step, stepped)
     try:
-        run_server(executor, handshake.REMOTE, target, ready, stop)
+        run_server(service, handshake.REMOTE, target, ready, stop)
     finally:
-        executor.modes.restore()
+        service.modes.restore()
 
 
 def _training(module: object, trainable: object, optimizer: object, step: str) -> Training:

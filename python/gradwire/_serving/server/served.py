@@ -11,24 +11,31 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._links import bodies
-from gradwire._remote_tensors.tensor import RemoteTensor, is_sealed
+from gradwire._remote_tensors.sealed import is_sealed
+from gradwire._remote_tensors.tensor import RemoteTensor
 from gradwire._serving.client import step_counts
 from gradwire._serving.client.mirror import PRIVATE_ATTRIBUTES, Mirror
 from gradwire._serving.client.remote import Remote, local_layers
+from gradwire._serving.client.steps import is_fixed
 from gradwire._serving.description import Description, LayerInfo, TensorInfo, Training
 from gradwire._serving.server import functions
 from gradwire.errors import GraphError
+from gradwire.limits import Limits
 
+# Beside `tensor_bytes`, a client may hold this many times the served weights: gradients, two or
+# three tensors of optimizer state, and a step's temporaries.
+WEIGHTS_ALLOWANCE = 8
 _PLAIN = (type(None), bool, int, float, str)
 
 
-class Shown(NamedTuple):
+class ExposedTensor(NamedTuple):
     """A tensor that clients have a handle for."""
 
     name: str
     tensor: Tensor
     buffer_of: tuple[dict[str, Any], str] | None
     sealed: bool
+    is_fixed: bool
     first_geometry: tuple[Any, ...]
 
     def has_changed_shape(self) -> bool:
@@ -52,7 +59,10 @@ class ServedModule:
         target: Callable[..., Any],
         optimizer: torch.optim.Optimizer | None,
         training: Training,
+        limits: Limits,
+        is_spawned: bool,
     ) -> None:
+        self._limits, self.shares_state = limits, is_spawned and optimizer is not None
         self.target, self.optimizer, self.training = target, optimizer, training
         self.is_function = not isinstance(target, nn.Module)
         self.root = target if isinstance(target, nn.Module) else functions.root_for(target)
@@ -100,8 +110,9 @@ class ServedModule:
             )
 
     def _check_initialized(self) -> None:
-        shows_tensors = self.training in (Training.CLIENT, Training.AUTO)
-        if shows_tensors and any(map(nn.parameter.is_lazy, self.own_parameters)):
+        if self.training != Training.NOTHING and any(
+            map(nn.parameter.is_lazy, self.own_parameters)
+        ):
             raise ValueError("the module has lazy parameters: run it once before serving it")
 
     # The rest needs the servers below, and so waits for the first client.
@@ -116,41 +127,60 @@ class ServedModule:
         return list(self.root.modules())
 
     @functools.cached_property
-    def shown(self) -> list[Shown]:
-        if self.training not in (Training.CLIENT, Training.AUTO):
-            return []
-        found: dict[int, Shown] = {}
+    def exposed(self) -> list[ExposedTensor]:
+        found: dict[int, ExposedTensor] = {}
         optimized = {id(each): each for each in self.optimized()}
         for path, layer in self.root.named_modules():
             parameters, buffers, _ = _torch.module_tensors(layer)
             for name, tensor in (*parameters.items(), *buffers.items()):
                 if tensor is not None and id(tensor) not in found:
-                    sealed = is_sealed(tensor) or id(tensor) in optimized
+                    fixed = is_fixed(tensor) or (name in parameters and self._is_own_fixed(tensor))
+                    sealed = fixed or is_sealed(tensor) or id(tensor) in optimized
                     if sealed or self.training == Training.CLIENT:
                         table = (buffers, name) if name in buffers else None
-                        found[id(tensor)] = Shown(
-                            f"{path}.{name}".lstrip("."), tensor, table, sealed, _geometry(tensor)
+                        found[id(tensor)] = ExposedTensor(
+                            f"{path}.{name}".lstrip("."),
+                            tensor,
+                            table,
+                            sealed,
+                            fixed,
+                            _geometry(tensor),
                         )
         for number, key in enumerate(key for key in optimized if key not in found):
-            found[key] = Shown(
-                f"parameter_{number}", optimized[key], None, True, _geometry(optimized[key])
+            found[key] = ExposedTensor(
+                f"parameter_{number}", optimized[key], None, True, False, _geometry(optimized[key])
             )
         return list(found.values())
+
+    def _is_own_fixed(self, parameter: Tensor) -> bool:
+        """Whether a client's optimizer would wrongly expect to train it."""
+        is_plain = not (isinstance(parameter, RemoteTensor) or nn.parameter.is_lazy(parameter))
+        is_dense = parameter.layout == torch.strided
+        return (
+            self.training == Training.NOTHING and parameter.requires_grad and is_plain and is_dense
+        )
+
+    @functools.cached_property
+    def memory_limit(self) -> int:
+        """The bytes that one client's own tensors may take."""
+        trained = [each.tensor for each in self.exposed if not each.is_fixed]
+        size = sum(each.numel() * each.itemsize for each in trained)
+        return min(self._limits.tensor_bytes + WEIGHTS_ALLOWANCE * size, (1 << 63) - 1)
 
     @functools.cached_property
     def first_flags(self) -> list[bool]:
         """Whether each shown tensor requires grad, as every client is told."""
-        return [each.buffer_of is None and each.tensor.requires_grad for each in self.shown]
+        return [each.buffer_of is None and each.tensor.requires_grad for each in self.exposed]
 
     @functools.cached_property
     def trained(self) -> set[int]:
         """The ids of the parameters that a step will reach."""
-        return {id(each.tensor) for each in self.shown}.union(map(id, self.optimized()))
+        return {id(each.tensor) for each in self.exposed}.union(map(id, self.optimized()))
 
     def describe(
         self, below: list[Description], modes: list[bool], plain_modes: bool
     ) -> Description:
-        places = {id(each.current()): at for at, each in enumerate(self.shown)}
+        places = {id(each.current()): at for at, each in enumerate(self.exposed)}
         places.pop(id(None), None)
         indices = {id(layer): index for index, layer in enumerate(self.layers)}
         layers = [
@@ -161,14 +191,14 @@ class ServedModule:
             at for layer in layers for at in (*layer.parameters.values(), *layer.buffers.values())
         }
         layers[0].parameters.update(
-            {each.name: at for at, each in enumerate(self.shown) if at not in listed}
+            {each.name: at for at, each in enumerate(self.exposed) if at not in listed}
         )
         dtypes = [each.dtype for each in self.own_parameters if each.is_floating_point()]
         dtypes += [dtype for each in below for dtype in each.float_dtypes]
         return Description(
             training=int(self.training),
             layers=layers,
-            tensors=list(map(_describe_tensor, self.shown, self.first_flags)),
+            tensors=list(map(_describe_tensor, self.exposed, self.first_flags)),
             float_dtypes=list(dict.fromkeys(dtypes)),
             plain_modes=plain_modes and all(each.plain_modes for each in below),
             counts_steps=self.optimizer is not None or any(each.counts_steps for each in below),
@@ -176,6 +206,8 @@ class ServedModule:
             or any(each.steps_manually for each in below),
             is_chain=bool(below),
             irregular_keys=self._irregular_keys(below),
+            memory_limit=self.memory_limit,
+            shares_state=self.shares_state,
         )
 
     def _describe_layer(
@@ -183,9 +215,9 @@ class ServedModule:
     ) -> LayerInfo:
         parameters, buffers, transient = _torch.module_tensors(layer)
 
-        def shown(table: dict[str, Any]) -> dict[str, int | None]:
-            is_shown = self.training == Training.CLIENT
-            found = {name: each for name, each in table.items() if id(each) in places or is_shown}
+        def exposed(table: dict[str, Any]) -> dict[str, int | None]:
+            is_open = self.training == Training.CLIENT
+            found = {name: each for name, each in table.items() if id(each) in places or is_open}
             return {name: places.get(id(each)) for name, each in found.items()}
 
         torch_class = _nearest_torch_class(layer)
@@ -197,8 +229,8 @@ class ServedModule:
             training=mode,
             attributes={name: each for name, each in attributes.items() if _is_plain(each)},
             children={name: indices[id(each)] for name, each in children if each is not None},
-            parameters=shown(parameters),
-            buffers=shown(buffers),
+            parameters=exposed(parameters),
+            buffers=exposed(buffers),
             transient=sorted(transient),
         )
 
@@ -208,7 +240,7 @@ class ServedModule:
         if found := [key for each in below for key in each.irregular_keys]:
             return found
         expected = set()
-        usable = {id(each.current()) for each in self.shown if not each.has_changed_shape()}
+        usable = {id(each.current()) for each in self.exposed if not each.has_changed_shape()}
         for path, layer in self.root.named_modules(remove_duplicate=False):
             parameters, buffers, transient = _torch.module_tensors(layer)
             for name, tensor in (*parameters.items(), *buffers.items()):
@@ -220,11 +252,19 @@ class ServedModule:
         return sorted(keys ^ expected)[:10]
 
 
-def _describe_tensor(shown: Shown, requires_grad: bool) -> TensorInfo:
-    if not shown.first_geometry:
-        raise GraphError(f"{shown.name} is sparse, and a Remote shows only dense weights")
-    sizes, strides, dtype = shown.first_geometry
-    return TensorInfo(sizes, strides, dtype, shown.buffer_of is None, requires_grad, shown.sealed)
+def _describe_tensor(exposed: ExposedTensor, requires_grad: bool) -> TensorInfo:
+    if not exposed.first_geometry:
+        raise GraphError(f"{exposed.name} is sparse, and a Remote shows only dense weights")
+    sizes, strides, dtype = exposed.first_geometry
+    return TensorInfo(
+        sizes,
+        strides,
+        dtype,
+        exposed.buffer_of is None,
+        requires_grad,
+        exposed.sealed,
+        exposed.is_fixed,
+    )
 
 
 def _nearest_torch_class(layer: nn.Module) -> Any:
@@ -245,7 +285,7 @@ def _nearest_torch_class(layer: nn.Module) -> Any:
 
 @functools.cache
 def _setting_names(torch_class: type[nn.Module]) -> list[str]:
-    """Only torch's own settings are shown. A subclass's attributes may be anything."""
+    """Only torch's own settings are exposed. A subclass's attributes may be anything."""
     arguments = inspect.signature(torch_class.__init__).parameters
     names = [*getattr(torch_class, "__constants__", ()), *arguments, *PRIVATE_ATTRIBUTES]
     return [] if torch_class is nn.Module else list(dict.fromkeys(names))

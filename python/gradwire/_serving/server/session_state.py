@@ -2,14 +2,13 @@
 
 import secrets
 from collections.abc import Collection
+from typing import Any
 
 from torch import Tensor
 
 from gradwire._links import cuts
 from gradwire._links.cuts import Gradients, Targets
-from gradwire._serving.client.manual_steps import PendingGradients
 from gradwire._serving.server.buffers import OwnBuffers
-from gradwire._serving.server.handles import HandleTable, OpRunner
 from gradwire._sessions import requests
 from gradwire.errors import GraphError, LimitError
 from gradwire.limits import Limits
@@ -29,7 +28,7 @@ class ArgumentGradients:
     def _catch(self, gradients: Gradients, keep_graph: bool) -> None:
         if not self.expected or self.gradients is not None:
             raise GraphError(
-                "the backward reached arguments whose gradient has no way home: a served module "
+                "the backward reached arguments whose gradient has no way back: a served module "
                 "must detach what it keeps between calls, and not call backward() itself"
             )
         self.gradients = gradients
@@ -48,32 +47,15 @@ class SavedForward:
         self.state: tuple[int, ...] = ()
 
 
-class Account:
-    """What one client has accumulated, here and on the servers further down."""
-
-    def __init__(self, name: int) -> None:
-        self.below = PendingGradients(name)
-        # The server's count of steps when the first gradient came, or None if none has.
-        self.steps: int | None = None
-        self.stored: dict[Tensor, Tensor | None] = {}
-
-    @property
-    def awaits_step(self) -> bool:
-        below = self.below.servers
-        return self.steps is not None or any(each.describe().steps_manually for each in below)
-
-
-class Holdings:
+class SessionState:
     def __init__(self, limits: Limits) -> None:
         self._most_clients = 2 * limits.connections
         # Added to a request's `client`, it names that client here and to servers below.
         self.number = secrets.randbits(63)
         self.calls: dict[int, SavedForward] = {}
-        # These two are made for the first request that needs them.
-        self.handles: HandleTable | None = None
-        self.runner: OpRunner | None = None
+        # Its remote tensors. It is made for the first request that needs it.
+        self.ops: Any = None
         # By `client`.
-        self.accounts: dict[int, Account] = {}
         self.buffers: dict[int, OwnBuffers] = {}
         self.relayed: set[int] = set()
         self.own_steps = 0

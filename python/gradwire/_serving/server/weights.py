@@ -6,9 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradwire import _torch
-from gradwire._remote_tensors.tensor import RemoteTensor, is_sealed
-from gradwire._serving.client import optimizers
+from gradwire._remote_tensors.sealed import is_sealed
+from gradwire._serving.client import steps
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.server.served import ServedModule
 from gradwire._sessions.turns import ClientScheduler
@@ -29,7 +28,10 @@ class Writer(Protocol):
 
 class ServedWeights:
     def __init__(
-        self, served: ServedModule, turns: ClientScheduler[Any], after_step: Callable[[], object]
+        self,
+        served: ServedModule,
+        turns: ClientScheduler[Any],
+        after_step: Callable[[], object] | None,
     ) -> None:
         self._served, self._turns, self._after_step = served, turns, after_step
         # How often they have changed since the server started.
@@ -37,7 +39,6 @@ class ServedWeights:
         self.first_version = self.version
         self.is_stepping = False
         self.writer: Writer | None = None
-        self.was_written = False
         # What an unfinished step has overwritten, by the weight's place.
         self._before_step: dict[int, Tensor] = {}
 
@@ -52,30 +53,38 @@ class ServedWeights:
 
     def stepped(self) -> list[Tensor]:
         """The parameters whose gradients its step takes, those that it passes down among them."""
-        shown = [each.tensor for each in self._served.shown if each.sealed]
-        return shown or self._served.optimized()
+        return [each.tensor for each in self._served.exposed if each.sealed and not each.is_fixed]
 
-    def step(self) -> None:
-        """Steps on the parameters' `.grad`: first the servers below, and then this one."""
+    def step(self, gradients: dict[Tensor, Tensor], check_only: bool = False) -> None:
+        """Steps first the servers below, and then this one."""
         below: dict[ServerProxy, dict[Tensor, Tensor | None]] = {}
-        for parameter in self.stepped():
-            if isinstance(parameter, RemoteTensor) and is_sealed(parameter):
-                below.setdefault(parameter._handle.server, {})[parameter] = parameter.grad
-                parameter.grad = None
-        for server, gradients in below.items():
-            server.step_server(optimizers.gradient_handles(server, gradients), wait=True)
+        for parameter in filter(is_sealed, self.stepped()):
+            found = below.setdefault(parameter._handle.proxy, {})  # type: ignore[attr-defined]
+            found[parameter] = gradients.get(parameter)
+        steps.step_servers(
+            {
+                server: each
+                for server, each in below.items()
+                if any(x is not None for x in each.values())
+            },
+            check_only,
+        )
+        if check_only:
+            return
         self.steps += 1
         self._turns.clear()
         if (optimizer := self._served.optimizer) is not None:
             optimizer.param_groups[0][STEP_COUNT] = self.version + 1
             self.is_stepping = True
             try:
+                for parameter in self.stepped():
+                    parameter.grad = None if is_sealed(parameter) else gradients.get(parameter)
                 optimizer.step()
             finally:
                 self.is_stepping = False
                 self.clear_gradients()
             self.synchronize_below()
-            self._after_step()
+            self.finish_step()
 
     def clear_gradients(self) -> None:
         """The optimizer may keep sums of its own. It must not zero what a client still holds."""
@@ -92,25 +101,27 @@ class ServedWeights:
 
     def open(self, place: int) -> Tensor:
         """A weight for a client's ops. It, and any view of it, knows which weight it is."""
-        shown = self._served.shown[place]
-        if shown.sealed:
-            raise GraphError(f"{shown.name} is trained by this server, and not open to its clients")
-        if shown.has_changed_shape():
+        exposed = self._served.exposed[place]
+        if exposed.sealed:
             raise GraphError(
-                f"{shown.name} has changed its shape or dtype since it was first served"
+                f"{exposed.name} is trained by this server, and not open to its clients"
             )
-        tensor: Any = shown.current().detach()
+        if exposed.has_changed_shape():
+            raise GraphError(
+                f"{exposed.name} has changed its shape or dtype since it was first served"
+            )
+        tensor: Any = exposed.current().detach()
         tensor._served_place = _Place(place)
         return tensor  # type: ignore[no-any-return]
 
-    def before_write(self, writer: Writer, tensor: Tensor, may_be_undone: bool) -> None:
-        place = getattr(_torch.base_of(tensor), "_served_place", None)
-        if type(place) is not _Place:
-            return
+    def before_write(self, writer: Writer, weight: Any, may_be_undone: bool) -> bool:
+        """Returns whether the tensor is one of the weights."""
+        if type(place := weight._served_place) is not _Place:
+            return False
         self.claim(writer)
-        self.was_written = True
         if may_be_undone and place not in self._before_step:
-            self._before_step[place] = self._served.shown[place].current().detach().clone()
+            self._before_step[place] = self._served.exposed[place].current().detach().clone()
+        return True
 
     def claim(self, writer: Writer) -> None:
         """Makes it the one client that may write."""
@@ -128,14 +139,16 @@ class ServedWeights:
 
     def finish_step(self) -> None:
         self._before_step = {}
-        self._after_step()
+        self._turns.clear()
+        if self._after_step is not None:
+            self._after_step()
 
     def undo_step(self) -> bool:
         """Whether there was anything to undo."""
         before, self._before_step = self._before_step, {}
         with torch.no_grad():
             for place, values in before.items():
-                self._served.shown[place].current().copy_(values)
+                self._served.exposed[place].current().copy_(values)
         if before:
             self.steps += 1
             self.synchronize_below()

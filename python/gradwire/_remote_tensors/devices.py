@@ -1,6 +1,6 @@
-"""Adapts a client's ops to a worker's accelerator.
+"""Adapts a client's ops to a server's accelerator.
 
-To its client a worker's tensors are the CPU's, so torch has chosen the CPU's fused kernels for
+To its client, remote tensors are the CPU's, so torch has chosen the CPU's fused kernels for
 them, forward and backward, and has mixed dtypes as the CPU allows.
 """
 
@@ -68,6 +68,6 @@ def _on_cpu(op: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
     result = op(
         *local_args, **local_kwargs | ({"device": _torch.CPU} if "device" in kwargs else {})
     )
-    for tensor in tensors_in(operators.written_by(op, args, kwargs)):
+    for tensor in operators.written_by(op, args, kwargs):
         tensor.copy_(copies[id(tensor)])
     return map_instances(lambda each: each.to(device), result)

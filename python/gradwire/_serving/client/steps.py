@@ -1,4 +1,4 @@
-"""Follows the optimizers that hold a Remote's parameters.
+"""Follows the steps of optimizers that hold a Remote's parameters.
 
 torch has no hook for an optimizer's construction, and its step hooks do not run after an exception.
 So once a Remote has parameters, `Optimizer.add_param_group` and `load_state_dict` are wrapped, and
@@ -6,9 +6,8 @@ so is `step` in each class whose instances are given such parameters. For any ot
 wrappers do nothing.
 
 With open parameters, the step runs as it is. Its ops are queued, and sent together when the
-outermost `step` returns. Sealed parameters are for the server's optimizer: while the innermost
-`step` runs they have no gradients, so that it passes them over, and the server's step is sent in
-its place.
+outermost `step` returns. Sealed parameters are for the server's optimizer, which steps just before
+the innermost `step` runs. They have no gradients while that runs, so it passes them over.
 """
 
 import contextlib
@@ -21,55 +20,56 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire import _torch
-from gradwire._remote_tensors import withheld
-from gradwire._remote_tensors.operators import Access
-from gradwire._remote_tensors.tensor import RemoteTensor, is_sealed
+from gradwire._remote_tensors import optimizers
+from gradwire._remote_tensors.optimizers import parameters_of
+from gradwire._remote_tensors.sealed import WithheldGradient, is_sealed, withheld_error
+from gradwire._remote_tensors.tensor import Flag, RemoteTensor, is_on
 from gradwire._serving.client import relay
 from gradwire._serving.client.proxy import ServerProxy
+from gradwire._sessions import requests
 from gradwire.errors import Error, GraphError
 
 Held = dict[ServerProxy, list[RemoteTensor]]
+Gradients = Mapping[Any, Tensor | None]
 
 _live: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _live_lock = threading.Lock()
-# The sealed parameters of each server. A proxy cannot hold them, since they hold it.
-_sealed: weakref.WeakKeyDictionary[ServerProxy, list[weakref.ref[RemoteTensor]]] = (
-    weakref.WeakKeyDictionary()
-)
 # The learning rates that an optimizer had for sealed parameters, or None once it has been told.
 _first_rates: weakref.WeakKeyDictionary[Optimizer, list[float] | None] = weakref.WeakKeyDictionary()
+# The parameters that each server's own optimizer trains. They hold their proxy, so it cannot.
+_trained: weakref.WeakKeyDictionary[ServerProxy, list[weakref.ref[RemoteTensor]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # The servers whose step is running, and whether their own optimizer's has been sent.
+        # The servers whose step is running, and whether their own optimizer has stepped.
         self.stepping: dict[ServerProxy, bool] = {}
+        self.hides_gradients = False
 
 
 _this_thread = _Thread()
 
 
 def follow(server: ServerProxy, parameters: list[RemoteTensor]) -> None:
-    _sealed[server] = [weakref.ref(each) for each in parameters if is_sealed(each)]
+    _trained[server] = [weakref.ref(x) for x in parameters if is_sealed(x) and not is_fixed(x)]
     _wrap_optimizer_class()
 
 
-def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in getattr(optimizer, "param_groups", ()):
-        yield from group["params"]
+def is_fixed(tensor: Tensor) -> bool:
+    """Whether it is a parameter of a server that trains nothing."""
+    handle = tensor._handle if is_sealed(tensor) else None  # type: ignore[attr-defined]
+    return handle is not None and handle.proxy.description.tensors[handle.number].is_fixed
 
 
 def _held_by(optimizer: Optimizer) -> Held:
-    held: Held = {}
-    for parameter in _parameters_of(optimizer):
-        if isinstance(parameter, RemoteTensor) and type(parameter._handle.server) is ServerProxy:
-            held.setdefault(parameter._handle.server, []).append(parameter)
-    return held
+    found = optimizers.remote_parameters(optimizer).items()
+    return {proxy: parameters for proxy, parameters in found if type(proxy) is ServerProxy}
 
 
 def check_that_one_holds(server: ServerProxy, parameters: Sequence[Tensor]) -> None:
@@ -79,7 +79,7 @@ def check_that_one_holds(server: ServerProxy, parameters: Sequence[Tensor]) -> N
         return
     with _live_lock:
         optimizers = list(_live)
-    counts = [len(sealed.intersection(map(id, _parameters_of(each)))) for each in optimizers]
+    counts = [len(sealed.intersection(map(id, parameters_of(each)))) for each in optimizers]
     if len(sealed) not in counts:
         if any(counts):
             raise _holds_some(server)
@@ -99,29 +99,34 @@ def _holds_some(server: ServerProxy) -> GraphError:
     )
 
 
-# State.
+def step_servers(gradients: Mapping[ServerProxy, Gradients], check_only: bool = False) -> None:
+    """Makes these servers' own optimizers step, each on the gradients of its sealed parameters.
 
-
-def move_state(optimizer: Optimizer) -> Held:
-    """Sends the state of remote parameters to their servers, where a step will need it.
-
-    Single numbers, such as step counts, stay at home, as they do for a parameter on a GPU.
+    Several servers are all asked first, so that none steps if another cannot.
     """
-    held = _held_by(optimizer)
-    for server, parameters in held.items():
-        for parameter in parameters:
-            state = optimizer.state.get(parameter)
-            if isinstance(state, dict) and not is_sealed(parameter):
-                for key, value in state.items():
-                    if type(value) is Tensor and value.dim() and value.layout == torch.strided:
-                        state[key] = server.upload(value)
-    return held
+    handles = {server: _handles_of(server, each) for server, each in gradients.items()}
+    for server in handles if check_only or len(handles) > 1 else ():
+        server.ask(requests.Step(True, server.settings.timeout), handles[server])
+    for server in () if check_only else handles:
+        server.ask(requests.Step(False, server.settings.timeout), handles[server])
+        server.step_is_due = False
 
 
-def load_state(optimizer: Optimizer) -> None:
-    """For an optimizer that has just been given a saved state."""
-    for server in move_state(optimizer):
-        server.send_uploads()
+def _handles_of(server: ServerProxy, gradients: Gradients) -> dict[int, int]:
+    """By each parameter's place, the handle of its gradient."""
+    numbers = {}
+    for parameter, gradient in gradients.items():
+        if isinstance(gradient, WithheldGradient):
+            raise withheld_error()
+        if gradient is not None:
+            handle: Any = gradient._handle if is_on(server, gradient) else None  # type: ignore[attr-defined]
+            if handle is None or not handle.flags & Flag.GRADIENT:
+                raise GraphError(
+                    "a server's own optimizer takes only the gradients that its backward gave. To "
+                    "assign others, serve the module with trainable=True"
+                )
+            numbers[parameter._handle.number] = handle.number
+    return numbers
 
 
 def _with_sealed_places(optimizer: Optimizer, state_dict: Any) -> Any:
@@ -165,40 +170,61 @@ def _wrap_optimizer_class() -> None:
         if not _held_by(self):
             return load_state_dict(self, state_dict)
         load_state_dict(self, _with_sealed_places(self, state_dict))
-        load_state(self)
+        optimizers.move_state(self)
 
     Optimizer.add_param_group = add_and_follow  # type: ignore[method-assign]
     Optimizer.load_state_dict = load_and_move  # type: ignore[method-assign]
 
 
-def _following(step: Callable[..., Any]) -> Callable[..., Any]:
-    # A subclass or a wrapper that calls another `step` sees the gradients, and may clip them.
-    is_innermost = "step" not in inspect.unwrap(step).__code__.co_names
+def _is_innermost(step: Callable[..., Any], optimizer: Optimizer) -> bool:
+    """Whether this `step` is the one that updates weights. A subclass's or a wrapper's runs around
+    that one, and may clip the gradients first."""
+    *_, last = (x for x in type(optimizer).__mro__ if "step" in vars(x) and x is not Optimizer)
+    holds_another = any(isinstance(x, Optimizer) for x in vars(optimizer).values())
+    return inspect.unwrap(step) is inspect.unwrap(vars(last)["step"]) and not holds_another
 
+
+def _following(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
-    def follow_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(each, RemoteTensor) for each in _parameters_of(self)):
-            return step(self, *args, **kwargs)
-        held = move_state(self)
+    def follow_step(*args: Any, **kwargs: Any) -> Any:
+        if not (held := _held_by(optimizer := args[0])):
+            return step(*args, **kwargs)
+        sealed = {server: [*filter(is_sealed, each)] for server, each in held.items()}
+        sealed = {server: each for server, each in sealed.items() if each}
+        _check_trained(sealed)
         with contextlib.ExitStack() as steps:
             for server in held.keys() - _this_thread.stepping.keys():
-                steps.enter_context(_step_of(server))
+                writes = any(each.requires_grad and not is_sealed(each) for each in held[server])
+                steps.enter_context(_step_of(server, writes))
             served = relay.this_thread.relay
-            sealed = {server: [*filter(is_sealed, each)] for server, each in held.items()}
-            sealed = {server: each for server, each in sealed.items() if each}
-            if sealed and is_innermost and not (served and served.is_stepping):
-                return _ServerStep(self, sealed).run(step, args, kwargs)
-            return step(self, *args, **kwargs)
+            if sealed and _is_innermost(step, optimizer) and not (served and served.is_stepping):
+                return _SealedStep(optimizer, sealed).run(step, args, kwargs)
+            return step(*args, **kwargs)
 
     follow_step.follows_remotes = True  # type: ignore[attr-defined]
     return follow_step
 
 
+def _check_trained(sealed: Held) -> None:
+    for server, parameters in sealed.items():
+        if any(each.requires_grad and is_fixed(each) for each in parameters):
+            raise GraphError(
+                f"this optimizer holds parameters of the Remote of {server.peer} that their server "
+                "does not train, so they would never change. Serve the module with trainable=True, "
+                "or freeze them with requires_grad_(False)"
+            )
+    if sealed and _this_thread.hides_gradients:
+        raise GraphError(
+            "this optimizer steps another one, and has not seen the gradients that are for a "
+            "server's own optimizer: keep the inner one as an attribute, or use trainable=True"
+        )
+
+
 @contextlib.contextmanager
-def _step_of(server: ServerProxy) -> Iterator[None]:
-    server.begin_step()
-    _this_thread.stepping[server] = False
+def _step_of(server: ServerProxy, writes: bool) -> Iterator[None]:
     try:
+        server.begin_step(writes)
+        _this_thread.stepping[server] = False
         yield
     except BaseException:
         with contextlib.suppress(Error):
@@ -207,50 +233,38 @@ def _step_of(server: ServerProxy) -> Iterator[None]:
     else:
         server.end_step(failed=False)
     finally:
-        del _this_thread.stepping[server]
+        server.step_part = requests.StepPart.NONE
+        _this_thread.stepping.pop(server, None)
 
 
-def gradient_handles(server: ServerProxy, gradients: Mapping[Any, Tensor | None]) -> list[int]:
-    """What `ServerProxy.step_server` takes, from a gradient for each sealed parameter."""
-    numbers = [0] * len(server.describe().tensors)
-    for parameter, gradient in gradients.items():
-        if isinstance(gradient, withheld.WithheldGradient):
-            raise withheld.refusal()
-        if gradient is not None:
-            handle = gradient._handle if isinstance(gradient, RemoteTensor) else None
-            if handle is None or handle.access != Access.GRADIENT or handle.server is not server:
-                raise GraphError(
-                    "a server's own optimizer takes only the gradients that its backward gave. To "
-                    "assign others, serve the module with trainable=True"
-                )
-            numbers[parameter._handle.number] = handle.number
-    return numbers
-
-
-class _ServerStep:
-    """One step of a client's optimizer, in place of which the servers' own optimizers step."""
+class _SealedStep:
+    """One step of a client's optimizer, beside which the servers' own optimizers step."""
 
     def __init__(self, optimizer: Optimizer, sealed: Held) -> None:
         self._optimizer, self._sealed = optimizer, sealed
-        self._hidden: dict[ServerProxy, dict[Tensor, Tensor | None]] = {}
+        self._followers = {
+            server: each for server, each in sealed.items() if not server.describe().steps_manually
+        }
+        self._hidden: dict[Tensor, Tensor | None] = {}
         self._own_gradients: list[Tensor] = []
         self._evaluations = 0
 
     def run(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check(kwargs)
-        if args and callable(args[0]):
-            args = (functools.partial(self._evaluate, args[0]), *args[1:])
-        elif callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": functools.partial(self._evaluate, kwargs["closure"])}
-        self._hide()
+        if (closure := optimizers.closure_of(args, kwargs)) is None:
+            self._step_servers()
+        else:
+            args, kwargs = optimizers.with_closure(args, kwargs, lambda: self._evaluate(closure))
         try:
-            result = step(self._optimizer, *args, **kwargs)
+            self._hide()
+            result = step(*args, **kwargs)
         finally:
             self._restore()
-        self._send()
+        if closure is not None:
+            self._step_servers()
         # An optimizer that has cleared its gradients would have cleared these too.
         if self._own_gradients and all(each.grad is None for each in self._own_gradients):
-            for parameter in itertools.chain(*self._sealed.values()):
+            for parameter in itertools.chain(*self._followers.values()):
                 parameter.grad = None
         return result
 
@@ -260,17 +274,21 @@ class _ServerStep:
                 "this optimizer unscales its gradients itself, which a server's own optimizer "
                 "would miss: serve the module with trainable=True"
             )
-        if len({server.status.instance or server for server in self._sealed}) < len(self._sealed):
+        stepped = [
+            server for server, each in self._followers.items() if not all(map(is_fixed, each))
+        ]
+        if len({server.status.instance or server for server in stepped}) < len(stepped):
             raise GraphError(
                 "this optimizer holds two Remotes of one server, which would step twice: call one "
                 "Remote twice"
             )
-        for server, parameters in self._sealed.items():
-            held = set(map(id, parameters))
-            for each in (reference() for reference in _sealed[server]):
+        for server in stepped:
+            held = set(map(id, self._sealed[server]))
+            for each in (reference() for reference in _trained[server]):
                 if each is not None and each.requires_grad and id(each) not in held:
                     raise _holds_some(server)
-        self._check_rates()
+        if stepped:
+            self._check_rates()
 
     def _check_rates(self) -> None:
         first = _first_rates.get(self._optimizer, [])
@@ -290,17 +308,16 @@ class _ServerStep:
             )
 
     def _hide(self) -> None:
-        for server, parameters in self._sealed.items():
-            self._hidden[server] = {each: each.grad for each in parameters}
-            for parameter in parameters:
-                parameter.grad = None
-        own = _parameters_of(self._optimizer)
-        self._own_gradients = [each for each in own if each.grad is not None]
+        self._hidden = {each: each.grad for each in itertools.chain(*self._sealed.values())}
+        _this_thread.hides_gradients = True
+        for parameter in self._hidden:
+            parameter.grad = None
+        self._own_gradients = [x for x in parameters_of(self._optimizer) if x.grad is not None]
 
     def _restore(self) -> None:
-        while self._hidden:
-            for parameter, gradient in self._hidden.popitem()[1].items():
-                parameter.grad = gradient
+        for parameter, gradient in self._hidden.items():
+            parameter.grad = gradient
+        self._hidden, _this_thread.hides_gradients = {}, False
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         self._evaluations += 1
@@ -310,25 +327,30 @@ class _ServerStep:
                 "optimizer steps only once, afterwards: serve the module with trainable=True"
             )
         self._restore()
-        try:
-            return closure()
-        finally:
-            self._hide()
+        loss = closure()
+        step_servers(self._gradients_to_apply(), check_only=True)
+        self._hide()
+        return loss
 
-    def _send(self) -> None:
+    def _gradients_to_apply(self) -> dict[ServerProxy, Gradients]:
+        """A server whose parameters are all frozen takes no part."""
+        return {
+            server: {each: each.grad for each in parameters}
+            for server, parameters in self._followers.items()
+            if not _this_thread.stepping[server]
+            and any(each.requires_grad or each.grad is not None for each in parameters)
+        }
+
+    def _step_servers(self) -> None:
         # A GradScaler leaves unscaling and skipping to a fused step.
         scale = getattr(self._optimizer, "grad_scale", None)
         found_inf = getattr(self._optimizer, "found_inf", None)
         if found_inf is not None and bool(found_inf):
             return
         for server, parameters in self._sealed.items():
-            if _this_thread.stepping[server]:
-                continue
-            gradients = {each: each.grad for each in parameters}
-            numbers = gradient_handles(server, gradients)
-            if scale is not None:
-                for gradient in gradients.values():
-                    if gradient is not None:
-                        gradient.div_(scale)
-            _this_thread.stepping[server] = True
-            server.step_server(numbers)
+            present = [each.grad for each in parameters if each.grad is not None]
+            server.awaits_manual_step |= bool(present)
+            for gradient in present if scale is not None else ():
+                gradient.div_(scale)
+        step_servers(gradients := self._gradients_to_apply())
+        _this_thread.stepping |= dict.fromkeys(gradients, True)

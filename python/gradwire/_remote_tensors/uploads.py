@@ -1,16 +1,15 @@
-"""Copies tensors from home to a worker, and remembers those that ops will read again."""
+"""Copies local tensors to a server, and remembers those that ops will read again."""
 
 import collections
 import functools
 import weakref
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
-from gradwire._offload.tensor import Worker, WorkerTensor
-from gradwire._remote_tensors.tensor import fetch
+from gradwire._remote_tensors.tensor import RemoteTensor, fetch, without_repeats
 
 _aten = torch.ops.aten
 
@@ -18,21 +17,6 @@ _aten = torch.ops.aten
 _INLINE_BYTES = 64
 _MOST_REMEMBERED_BYTES = 64 << 20
 _MOST_REMEMBERED = 128
-
-
-class UploadTarget(Worker, Protocol):
-    piece_bytes: int
-
-    def note_upload(self, size: int, /) -> None: ...
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    if all(strides := tensor.stride()):
-        return tensor
-    sizes = [
-        size if step else min(size, 1) for size, step in zip(tensor.shape, strides, strict=True)
-    ]
-    return tensor.as_strided(sizes, strides)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -46,44 +30,49 @@ def as_run(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _queue(worker: UploadTarget, op: Any, *args: Any, **kwargs: Any) -> Any:
-    result = _C.queue_op(worker.queue, worker, op, args, kwargs)
-    worker.note_upload(sum(each.nbytes for each in args if type(each) is Tensor))
+def _queue(proxy: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _C.queue_op(proxy.queue, proxy, op, args, kwargs)
+    proxy.note_upload(sum(each.nbytes for each in args if type(each) is Tensor))
     return result
 
 
-def allocate(worker: UploadTarget, like: Tensor) -> WorkerTensor:
-    """Zeros on the worker, with the strides that `like.clone()` would have."""
+def allocate(proxy: Any, like: Tensor) -> RemoteTensor:
+    """Zeros on the server, with the strides that `like.clone()` would have."""
     strides = torch.empty_strided(like.shape, like.stride(), device="meta").clone().stride()
     sample = torch.zeros((), dtype=like.dtype, device=_torch.CPU)
-    made: WorkerTensor = _queue(
-        worker, _aten.new_empty_strided.default, sample, like.shape, strides
-    )
+    made: RemoteTensor = _queue(proxy, _aten.new_empty_strided.default, sample, like.shape, strides)
     return made
 
 
-def upload(worker: UploadTarget, tensor: Tensor, progress: Any = None) -> WorkerTensor:
+def upload(proxy: Any, tensor: Tensor, progress: Any = None) -> RemoteTensor:
     """What waits in the queue is a copy, since the tensor may change before that is sent."""
     with torch.no_grad(), _torch.unobserved():
-        values = _without_repeats(fetch([tensor])[0].detach())
-        if values.nbytes <= worker.piece_bytes:
-            far = _queue(worker, _aten.clone.default, values.to(_torch.CPU, copy=True))
+        values = without_repeats(fetch([tensor])[0].detach())
+        if values.nbytes <= proxy.piece_bytes:
+            remote = _queue(proxy, _aten.clone.default, values.to(_torch.CPU, copy=True))
             if progress is not None:
                 progress.update(values.nbytes)
         else:
             values = values if is_dense(values) else values.clone()
-            far, count = allocate(worker, values), worker.piece_bytes // values.itemsize
+            remote, count = allocate(proxy, values), proxy.piece_bytes // values.itemsize
             for place, piece in zip(
-                as_run(far).split(count), as_run(values).split(count), strict=True
+                as_run(remote).split(count), as_run(values).split(count), strict=True
             ):
-                _queue(worker, _aten.copy_.default, place, piece.to(_torch.CPU, copy=True))
+                _queue(proxy, _aten.copy_.default, place, piece.to(_torch.CPU, copy=True))
                 if progress is not None:
                     progress.update(piece.nbytes)
-        return far if far.shape == tensor.shape else far.expand(tensor.shape)  # type: ignore[no-any-return]
+        return remote if remote.shape == tensor.shape else remote.expand(tensor.shape)  # type: ignore[no-any-return]
+
+
+def upload_if_remote(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """A saved gradient, uploaded to the server if its parameter is on one."""
+    is_plain = type(gradient) is Tensor and gradient.layout == torch.strided
+    is_wanted = is_plain and isinstance(parameter, RemoteTensor)
+    return upload(parameter._handle.proxy, gradient) if is_wanted else gradient  # type: ignore[attr-defined]
 
 
 class _Upload(NamedTuple):
-    far: WorkerTensor
+    remote: RemoteTensor
     contents: bytes
     storage: weakref.ref[Any]
 
@@ -95,37 +84,37 @@ class UploadCache:
     optimizers write without a trace. It is dropped with the memory that it was made of.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_enabled: bool) -> None:
         self._uploads: collections.OrderedDict[Any, _Upload] = collections.OrderedDict()
-        self._is_closed = False
+        self._is_closed = not is_enabled
 
     def close(self) -> None:
-        """Its tensors hold their worker's proxy, which the collector cannot see."""
+        """Its tensors hold their proxy, which the collector cannot see."""
         self._is_closed = True
         self.clear()
 
     def clear(self) -> None:
         self._uploads.clear()
 
-    def find(self, worker: UploadTarget, tensor: Tensor) -> Tensor:
+    def find(self, proxy: Any, tensor: Tensor) -> Tensor:
         if type(tensor) is Tensor and tensor.nbytes <= _INLINE_BYTES:
             return tensor.detach().to(_torch.CPU, copy=True)
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
         if self._is_closed or not is_plain or tensor.is_conj() or tensor.is_neg():
-            return upload(worker, tensor)
-        values = _without_repeats(tensor)
+            return upload(proxy, tensor)
+        values = without_repeats(tensor)
         if values.nbytes > _MOST_REMEMBERED_BYTES // 2:
-            return upload(worker, tensor)
+            return upload(proxy, tensor)
         contents = bytes(_C.memory_of(values.contiguous()))
         storage = tensor.untyped_storage()
         key = id(storage), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         known = self._uploads.pop(key, None)
         if known is None or known.contents != contents:
             forget = functools.partial(self._uploads.pop, key)
-            known = _Upload(upload(worker, tensor), contents, weakref.ref(storage, forget))
+            known = _Upload(upload(proxy, tensor), contents, weakref.ref(storage, forget))
             self._make_room(len(contents))
         self._uploads[key] = known
-        return known.far
+        return known.remote
 
     def _make_room(self, size: int) -> None:
         entries = list(self._uploads.copy().items())

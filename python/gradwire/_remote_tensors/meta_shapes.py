@@ -1,0 +1,67 @@
+"""What an op's results would be like on the CPU. Meta kernels say, but some describe CUDA's.
+
+Fake tensors are no better. They take 3 to 10 times as long, import the compiler, and give batch
+norm the same wrong strides.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire import _torch
+from gradwire._objects.walking import map_instances
+from gradwire._remote_tensors.operators import OpCall, aten
+from gradwire._remote_tensors.tensor import Geometry, lazy_flags, with_lazy_flags
+
+# Their meta kernels give other sizes or dtypes than the CPU's, so the client waits for these ops.
+_MISLEADING = aten("_batch_norm_with_update addbmm_ multilabel_margin_loss_forward")
+_BATCH_NORMS = aten("native_batch_norm _native_batch_norm_legit")
+_META = torch.device("meta")
+
+
+def run_on_meta(call: OpCall) -> tuple[OpCall, Any] | None:
+    """The call on meta tensors, and its result."""
+    name = call.op.name().partition(".")[0]
+    if name in _MISLEADING:
+        return None
+    try:
+        with _torch.unobserved():
+            args, kwargs = map_instances(_on_meta, (call.args, call.kwargs))
+            kwargs |= {"device": _META} if "device" in kwargs else {}
+            result = call.op(*args, **kwargs)
+            if name in _BATCH_NORMS or name == "aten::native_layer_norm":
+                result = _with_cpu_statistics(call, *result)
+            if name in _BATCH_NORMS or name == "aten::native_batch_norm_backward":
+                result = _in_format(result, _format_of(call.by_name()["input"]))
+            elif name in ("aten::convolution", "aten::convolution_backward"):
+                arguments = call.by_name()
+                if arguments["weight"].dim() >= 4:
+                    result = _in_format(result, _torch.convolution_format(arguments))
+    except Exception:
+        return None  # It has no meta kernel, its sizes depend on data, or it is about to fail.
+    return OpCall.of(call.op, args, kwargs), result
+
+
+def _on_meta(tensor: Tensor) -> Any:
+    geometry = Geometry.of(tensor)
+    memory = torch.empty(geometry.end // tensor.itemsize, dtype=tensor.dtype, device=_META)
+    return with_lazy_flags(memory.as_strided(*geometry[:3]), lazy_flags(tensor))
+
+
+def _with_cpu_statistics(call: OpCall, output: Tensor, *statistics: Tensor) -> tuple[Tensor, ...]:
+    is_mixed, arguments = len({each.dtype for each in call.tensors}) > 1, call.by_name()
+    is_frozen = "momentum" in arguments and not arguments.get("training")
+    dtype = torch.float32 if is_mixed else output.dtype
+    return output, *(x.new_empty((0,) if is_frozen else x.shape, dtype=dtype) for x in statistics)
+
+
+def _format_of(tensor: Tensor) -> torch.memory_format:
+    return torch.contiguous_format if tensor.is_contiguous() else _torch.suggest_format(tensor)
+
+
+def _in_format(result: Any, memory_format: torch.memory_format) -> Any:
+    def convert(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, memory_format=memory_format) if tensor.dim() > 1 else tensor
+
+    return map_instances(convert, result)

@@ -1,0 +1,129 @@
+"""The steps of a server's own optimizer, for one client or for several at once."""
+
+import functools
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradwire._remote_tensors.failures import lost_tensor
+from gradwire._remote_tensors.sealed import SealedGradient
+from gradwire._serving.server.served import ServedModule
+from gradwire._serving.server.session_state import SessionState
+from gradwire._serving.server.weights import ServedWeights
+from gradwire._sessions import requests
+from gradwire._sessions.service import EMPTY_REPLY, Reply
+from gradwire.errors import FormatError, GraphError, LinkError, LinkTimeout
+
+Gradients = dict[Tensor, Tensor]
+
+
+class _Waiter(NamedTuple):
+    gradients: Gradients
+    deadline: float
+    answer: Future[Reply]
+
+
+class OptimizerSteps:
+    def __init__(
+        self, served: ServedModule, weights: ServedWeights, clients_per_step: int, timeout: float
+    ) -> None:
+        self._served, self._weights = served, weights
+        self._count, self._timeout = clients_per_step, timeout
+        # The clients that wait for a parallel step. The lock keeps `expire` apart from the rest.
+        self._waiting: dict[SessionState, _Waiter] = {}
+        self._lock = threading.Lock()
+
+    def run(
+        self, session: SessionState, request: requests.Step, body: Any
+    ) -> Reply | Future[Reply]:
+        gradients = self._gradients_of(session, body)
+        if request.check_only:
+            self._weights.step(gradients, check_only=True)
+        elif self._count == 1:
+            self._step([session], gradients)
+        else:
+            return self._join(session, gradients, min(request.timeout, self._timeout))
+        return EMPTY_REPLY
+
+    def _gradients_of(self, session: SessionState, handles: Any) -> Gradients:
+        served, gradients = self._served, {}
+        if not self._weights.stepped():
+            raise GraphError("this server has no optimizer of its own that follows a client's")
+        if not served.trained.issuperset(map(id, served.optimized())):
+            raise GraphError("the server's optimizer has gained parameters: start the server again")
+        if type(handles) is not dict or not handles.keys() <= set(range(len(served.exposed))):
+            raise FormatError("a step names a parameter that the module lacks")
+        for place, number in handles.items():
+            exposed = served.exposed[place]
+            if (held := session.ops.table.tensors.get(number)) is None:
+                raise lost_tensor(f"the gradient of {exposed.name}")
+            if not (isinstance(held, SealedGradient) and held.tensor.shape == exposed.tensor.shape):
+                raise GraphError(f"the gradient of {exposed.name} is not one that a backward gave")
+            if held.seen_steps < self._weights.steps - session.own_steps:
+                raise GraphError(
+                    "another client's step changed the weights that these gradients were computed "
+                    "against, so the server has not stepped: zero them, and run the step again"
+                )
+            gradients[exposed.tensor] = held.tensor
+        return gradients
+
+    def _step(self, sessions: list[SessionState], gradients: Gradients) -> None:
+        steps = self._weights.steps
+        try:
+            self._weights.step(gradients)
+        finally:
+            for session in sessions:
+                session.own_steps += self._weights.steps - steps
+
+    # Parallel steps.
+
+    def _join(self, session: SessionState, gradients: Gradients, seconds: float) -> Future[Reply]:
+        waiter = _Waiter(gradients, time.monotonic() + seconds, Future())
+        with self._lock:
+            if (earlier := self._waiting.get(session)) is not None:
+                earlier.answer.set_exception(GraphError("this client has begun another step"))
+            self._waiting[session] = waiter
+            if len(self._waiting) < self._count:
+                return waiter.answer
+            group, self._waiting = self._waiting, {}
+        try:
+            if not all(each.is_connected for each in group):
+                raise LinkTimeout("another client of this step was lost, so nothing has stepped")
+            self._step(list(group), _mean([each.gradients for each in group.values()]))
+        except BaseException as error:
+            for each in group.values():
+                each.answer.set_exception(error)
+        else:
+            for each in group.values():
+                each.answer.set_result(EMPTY_REPLY)
+        return waiter.answer
+
+    def expire(self, is_closing: bool) -> None:
+        """Once one client has waited too long, the step fails for all who are waiting."""
+        with self._lock:
+            now = time.monotonic()
+            if not (is_closing or any(now >= each.deadline for each in self._waiting.values())):
+                return
+            group, self._waiting = self._waiting, {}
+        for each in group.values():
+            each.answer.set_exception(
+                LinkError("the server is stopping, and has not stepped")
+                if is_closing
+                else LinkTimeout(
+                    f"only {len(group)} of the {self._count} clients of a step came in time, so "
+                    "nothing has stepped"
+                )
+            )
+
+
+def _mean(clients: list[Gradients]) -> Gradients:
+    """A client that has no gradient for a parameter counts as zero."""
+    parameters = dict.fromkeys(parameter for gradients in clients for parameter in gradients)
+    return {
+        parameter: functools.reduce(Tensor.add, (x[parameter] for x in clients if parameter in x))
+        / len(clients)
+        for parameter in parameters
+    }
