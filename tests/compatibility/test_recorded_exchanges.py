@@ -24,7 +24,7 @@ import gradwire as gw
 from support.compare import assert_bit_equal
 from support.links import encode_frame, hello, in_thread, raw_socket, read_frame, serving, tapped
 
-HELLO, PROOF, FAILURE, ATTACH, ATTACHED, REPLY, CALL, RUN_OPS = 1, 2, 3, 8, 9, 10, 18, 21
+HELLO, PROOF, FAILURE, ATTACH, ATTACHED, REPLY, CALL, RUN_OPS = 1, 2, 3, 8, 9, 10, 18, 32
 HEARTBEAT = 128
 TOKEN, NONCE = "recorded", "00" * 16
 ANOTHER_VERSION = (

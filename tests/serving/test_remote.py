@@ -7,6 +7,7 @@ import os
 import pickle
 import time
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -429,12 +430,15 @@ def test_a_pending_graph_outlives_its_remote_and_the_server_s_timeout():
     assert_bit_equal(x.grad, torch.autograd.grad(x.tanh().sum(), x)[0])
 
 
-def test_copies_are_new_clients_and_hold_no_state():
+def test_copies_are_new_clients_and_hold_no_state(monkeypatch):
     with serving(nn.Tanh(), token="secret") as address:
         remote, x = gw.Remote(address, token="secret"), batch()
         remote(x)
-        for other in (copy.deepcopy(remote), pickle.loads(pickle.dumps(remote))):
-            assert_bit_equal(other(x), x.tanh())
+        assert_bit_equal(copy.deepcopy(remote)(x), x.tanh())
+        assert_bit_equal(pickle.loads(ForkingPickler.dumps(remote))(x), x.tanh())
+        assert b"secret" not in (pickled := pickle.dumps(remote))
+        monkeypatch.setenv("GRADWIRE_TOKEN", "secret")
+        assert_bit_equal(pickle.loads(pickled)(x), x.tanh())
     assert not remote.state_dict()
     assert repr(remote) == f"Remote('{address}')"
 
@@ -445,10 +449,8 @@ def test_a_saved_model_s_file_does_not_hold_its_token(tmp_path, monkeypatch):
         torch.save(nn.Sequential(gw.Remote(address, token="a long secret")), file)
         assert b"a long secret" not in file.read_bytes()
         monkeypatch.delenv("GRADWIRE_TOKEN", raising=False)
-        with pytest.warns(UserWarning, match="GRADWIRE_TOKEN"):
-            without = torch.load(file, weights_only=False)
-        with pytest.raises(gw.LinkError, match="token"):
-            without(x)
+        with pytest.raises(gw.LinkError, match="GRADWIRE_TOKEN"):
+            torch.load(file, weights_only=False)(x)
         monkeypatch.setenv("GRADWIRE_TOKEN", "a long secret")
         assert_bit_equal(torch.load(file, weights_only=False)(x), x.tanh())
 
@@ -534,8 +536,8 @@ def test_a_forked_child_is_another_client():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_remote_cannot_be_traced():
-    with torch.no_grad(), pytest.raises(gw.GraphError, match="cannot be traced"):
-        torch.jit.trace(gw.Remote(0), batch())
+    with serving(nn.Tanh()) as address, pytest.raises(gw.GraphError, match="cannot be traced"):
+        torch.jit.trace(gw.Remote(address), batch())
 
 
 def test_what_returns_under_no_grad_has_no_gradient_to_lose():

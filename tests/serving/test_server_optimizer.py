@@ -197,13 +197,13 @@ def serve_failing_step(pipe):
     gw.serve(back, 0, optimizer=optimizer, ready=pipe.send)
 
 
-@pytest.mark.parametrize("then", [gw.Remote.close, lambda remote: remote(torch.ones(4))])
-def test_a_failed_step_is_reported_by_whatever_comes_next(then):
-    with Peer(serve_failing_step) as server:
-        remote = gw.Remote(server.hear())
-        train_step(sgd(remote), remote(torch.ones(4)).sum())
+def test_a_step_that_fails_on_the_server_raises_before_the_client_steps():
+    with Peer(serve_failing_step) as server, gw.Remote(server.hear()) as remote:
+        model = nn.Sequential(nn.Linear(4, 4), remote)
+        before = weights_of(model[0])
         with pytest.raises(gw.LinkError, match="ZeroDivisionError"):
-            then(remote)
+            train_step(sgd(model), model(torch.ones(4)).sum())
+        assert weights_of(model[0]) == before
 
 
 LAST_STEP_AND_EXIT = """

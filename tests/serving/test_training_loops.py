@@ -8,7 +8,17 @@ import torch
 from torch import nn, optim
 
 import gradwire as gw
-from support.links import BACKWARD, CALL, RUN_OPS, serving, sgd, synchronize, train_step, weights_of
+from support.links import (
+    BACKWARD,
+    CALL,
+    RUN_OPS,
+    STEP,
+    serving,
+    sgd,
+    synchronize,
+    train_step,
+    weights_of,
+)
 from support.relays import FrameRelay
 from support.split_runs import serving_for, small_halves, small_loss
 
@@ -202,7 +212,7 @@ def test_weights_gradients_and_state_stay_far_also_after_a_resume(owner, setting
 
 
 @OWNERS
-def test_a_step_is_a_call_a_backward_and_one_record_of_ops(owner):
+def test_a_step_is_a_call_a_backward_and_one_more_request(owner):
     front, back = small_halves()
     with serving_for(owner, back) as address, FrameRelay(address) as relay:
         model = nn.Sequential(front, gw.Remote(relay.address))
@@ -212,4 +222,4 @@ def test_a_step_is_a_call_a_backward_and_one_record_of_ops(owner):
             plain(model, optimizer)
         model[1].close()
     kinds = [each.kind for each in relay.log if each.is_upward and each.kind >= CALL]
-    assert kinds[-3:] == [CALL, BACKWARD, RUN_OPS]
+    assert kinds[-3:] == [CALL, BACKWARD, RUN_OPS if owner == "client" else STEP]

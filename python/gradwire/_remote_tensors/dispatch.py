@@ -20,14 +20,12 @@ from gradwire.errors import GraphError
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
-_OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
-
 
 def place_and_run(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:
     kwargs = kwargs or {}
     if "c10d" in op.namespace:
         return op(*map_instances(_lend_to_collective, args, RemoteTensor), **kwargs)
-    if op.name().startswith(_OVER_LISTS) and len(parts := _split_by_place(args)) > 1:
+    if op.name().startswith(operators.OVER_LISTS) and len(parts := _split_by_place(args)) > 1:
         return _run_in_parts(op, args, kwargs, parts)
     return _run(op, args, kwargs)
 

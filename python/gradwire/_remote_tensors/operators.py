@@ -25,6 +25,7 @@ FUSED = frozenset(
 )
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
 # Dropout of every kind draws its mask with this op. No other draw is made on a worker.
+OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
 DROPOUT_MASK = "aten::bernoulli_.float"
 SEED = "seed"
 """The keyword that a draw has in place of a generator. It is a float with a whole value."""

@@ -56,7 +56,9 @@ def make_plan(
     if has_sparse or (outcome := run_on_meta(call)) is None:
         return None
     # Where all remote operands are single numbers, `placement` may prefer the client.
-    reads_local = any(map(Tensor.dim, remote))
+    reads_local = any(map(Tensor.dim, remote)) and not call.op.name().startswith(
+        operators.OVER_LISTS
+    )
     return _plan_from(*outcome, written, sealed.result_flags(call) or 0, reads_local)
 
 

@@ -156,7 +156,9 @@ class RemoteTensor(Tensor):
         """The local copy itself, for code that needs a pointer."""
         # A module that stays local may hold a tied weight, and nothing marks its entries.
         entry = None if self._local_class else self._handle.proxy.entries.get(self._handle.memory)
-        if (copy := self._local_copy or getattr(entry, "_local_copy", None)) is None:
+        if entry is not None and entry._handle is self._handle:
+            self._local_copy = entry._local_copy
+        if (copy := self._local_copy) is None:
             raise GraphError(
                 f"{call} of a remote tensor: its memory is on the server. Read a copy with .cpu(), "
                 "and write with .copy_(). A nested (jagged) tensor needs memory too, so pad such "

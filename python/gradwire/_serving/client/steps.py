@@ -333,12 +333,10 @@ class _SealedStep:
         return loss
 
     def _gradients_to_apply(self) -> dict[ServerProxy, Gradients]:
-        """A server whose parameters are all frozen takes no part."""
         return {
             server: {each: each.grad for each in parameters}
             for server, parameters in self._followers.items()
-            if not _this_thread.stepping[server]
-            and any(each.requires_grad or each.grad is not None for each in parameters)
+            if not (_this_thread.stepping[server] or all(map(is_fixed, parameters)))
         }
 
     def _step_servers(self) -> None:

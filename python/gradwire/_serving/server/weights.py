@@ -61,14 +61,7 @@ class ServedWeights:
         for parameter in filter(is_sealed, self.stepped()):
             found = below.setdefault(parameter._handle.proxy, {})  # type: ignore[attr-defined]
             found[parameter] = gradients.get(parameter)
-        steps.step_servers(
-            {
-                server: each
-                for server, each in below.items()
-                if any(x is not None for x in each.values())
-            },
-            check_only,
-        )
+        steps.step_servers(below, check_only)
         if check_only:
             return
         self.steps += 1
