@@ -93,6 +93,14 @@ def test_a_case_shows_the_fault_with_torch_alone(tmp_path):
     assert 1e-5 < float(printed.split()[-1]) < 1e-3
 
 
+def test_a_case_is_not_taken_from_a_file_that_was_overwritten(tmp_path):
+    gw.save(wrong_tanh(), path := tmp_path / "run.gw")
+    found = gw.diff(path)
+    path.write_bytes(b"")
+    with pytest.raises(gw.Error, match="overwritten"):
+        found.save_case(tmp_path / "case")
+
+
 def test_a_verdict_with_no_op_has_no_case(tmp_path):
     with pytest.raises(gw.Error, match="no single op"):
         gw.diff(recorded(mlp()), recorded(mlp())).save_case(tmp_path / "case")

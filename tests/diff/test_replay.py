@@ -125,6 +125,32 @@ def test_fused_kernels_go_through_their_equivalents(tmp_path):
     )
 
 
+def record_on_another_device():
+    device, model = host_device.install(), mlp(nn.Sequential(nn.LayerNorm(16), nn.Tanh()))
+    on_cpu = recorded(model, torch.optim.Adam(model.parameters()))
+    model = mlp(nn.Sequential(nn.LayerNorm(16), nn.Tanh())).to(device)
+    model[2].weight.register_hook(lambda gradient: gradient * 1.001)
+    message = gw.dumps(recorded(model, torch.optim.Adam(model.parameters()), X.to(device)))
+    found = gw.diff(on_cpu, message)
+    weights = replayed_weights(gw.replay(message, device="cpu"))
+    assert_has_weights(weights, model.cpu(), rtol=0, atol=1e-6)
+    return found.kind, found.phase, found.module, found.op
+
+
+def test_a_record_from_another_device_is_replayed_and_compared_on_the_cpu():
+    assert in_fresh_process(record_on_another_device) == ("program", "backward", "2", "mul")
+
+
+def test_a_replay_outlives_its_file_and_the_weights(tmp_path):
+    with gw.record(model := mlp()) as record:
+        model(X)
+    gw.save(record, path := tmp_path / "step.gw")
+    replays = gw.replay(record), gw.replay(path)
+    path.write_bytes(b"")
+    model[0].weight.data.zero_()
+    assert gw.diff(*replays).kind == "equal"
+
+
 def test_an_op_with_no_kernel_is_an_error_that_names_it():
     def bits(x):
         return x * (x.detach().view(torch.int32) & 1)

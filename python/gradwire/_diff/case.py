@@ -62,6 +62,13 @@ def _call_of(run: Run, value: int) -> dict[str, Any]:
 def save_case(verdict: Verdict, folder: files.Path) -> None:
     if not verdict.blames_op:
         raise Error(f"this difference, of kind {verdict.kind!r}, blames no single op to save")
+    for name, old in verdict.runs[0].options.mappings.values():
+        new = os.stat(name) if os.path.exists(name) else old
+        if os.path.samestat(old, new) and (old.st_mtime_ns, old.st_size) != (
+            new.st_mtime_ns,
+            new.st_size,
+        ):
+            raise Error(f"{name} has been overwritten since it was compared: run diff again")
     pairs = zip(verdict.runs, verdict.values, strict=True)
     calls = [_call_of(r, v) for r, v in pairs if v is not None and r.flow.op_of(v).operands]
     path = files.expand(folder)

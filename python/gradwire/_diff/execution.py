@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -44,8 +45,8 @@ class Options(NamedTuple):
     allow: tuple[Any, ...]
     limits: Limits
     progress: Any
-    mappings: list[mmap.mmap]
-    """The files that have been mapped. Nothing writes to their tensors."""
+    mappings: dict[mmap.mmap, tuple[str, os.stat_result]]
+    """The files that have been mapped, each with its path and status. Nothing writes to them."""
 
 
 def progress_bar(title: str) -> Any:
@@ -135,7 +136,10 @@ class Execution(LoadContext):
     def __init__(
         self, step: Step, options: Options, device: torch.device | None, dtype: torch.dtype | None
     ) -> None:
-        super().__init__(self._move)
+        self.target = target = device or step.device
+        # What a run kept on the CPU beside its accelerator, it had a reason to keep there.
+        keeps_cpu = len({each.device_type for each in step.geometries}) > 1 and step.device is None
+        super().__init__(lambda source: source if source.type == "cpu" and keeps_cpu else target)
         self.step = step
         self.dtype = dtype or (None if step.dtype is None else dtype_named(step.dtype))
         self.last_op = len(step.ops)
@@ -148,17 +152,10 @@ class Execution(LoadContext):
         self.placeholders: set[int] = set()
         """The workspaces that a kernel made in the run, and that are missing or differ here."""
         self._options = options
-        self.target = device or step.device
-        is_mixed = len({each.device_type for each in step.geometries}) > 1
-        self._keeps_cpu = is_mixed and step.device is None
         self.written_memories = {row.memory for row in step.values if row.is_written}
         self._found: dict[str, ResolvedOp] = {}
         self._missing: set[int] = set()
         self._next = 0
-
-    def _move(self, source: torch.device) -> torch.device | str | None:
-        """What a run kept on the CPU beside its accelerator, it had a reason to keep there."""
-        return source if source.type == "cpu" and self._keeps_cpu else self.target
 
     def run(self) -> None:
         self._options.progress.total += min(self.last_op, len(self.step.ops))

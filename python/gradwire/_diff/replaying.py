@@ -32,7 +32,7 @@ _HOW_TO_SAVE = (
 
 def options_for(title: str, allow: Iterable[Any], limits: Limits | None) -> Options:
     allowed = (allow,) if isinstance(allow, str | type) else tuple(allow)
-    return Options(allowed, checked(limits), progress_bar(title), [])
+    return Options(allowed, checked(limits), progress_bar(title), {})
 
 
 def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
@@ -70,8 +70,9 @@ def _mapped(path: files.Path, options: Options, key: Key | None) -> _C.Message:
     """It is verified as a stream, so that only the pages that are in use take memory."""
     with open(files.expand(path), "rb", buffering=0) as file:
         files.verify(file, key, options.limits)
-        options.mappings.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-    message = _C.Message(options.mappings[-1], options.limits)
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        options.mappings[mapping] = os.path.abspath(file.name), os.fstat(file.fileno())
+    message = _C.Message(mapping, options.limits)
     message.trust_data()
     return message
 
@@ -126,8 +127,9 @@ class _Keeper(Execution):
             self._rows.append(row._replace(geometry=index))
             is_own = row.is_written or (row.memory == value and value not in self.placeholders)
             if result is not None and (is_own or value in self.step.roles):
-                is_overwritten = index != NONE and row.memory in self.written_memories
-                self._stored[value] = result.clone() if is_overwritten else result
+                # An input may lie in the user's weights or in a file, and either may change.
+                may_change = row.memory in self.written_memories or value in self.step.roles
+                self._stored[value] = result.clone() if may_change and index != NONE else result
 
     def to_step(self) -> Step:
         return replace(
@@ -177,8 +179,13 @@ def replay(
         raise TypeError(f"dtype must be a floating-point type such as torch.float64, not {dtype!r}")
     target = None if device is None else _available(device)
     options = options_for("replay", allow, limits)
-    with options.progress:
-        step = read_step(source, options, key, None if target is None else "cpu")
-        keeper = _Keeper(step, options, target, dtype)
-        keeper.run()
+    try:
+        with options.progress:
+            step = read_step(source, options, key, None if target is None else "cpu")
+            keeper = _Keeper(step, options, target, dtype)
+            keeper.run()
+    except GraphError as error:
+        # `load` has another name for this option.
+        error.args = (str(error).replace('map_location="cpu"', 'device="cpu"'),)
+        raise
     return StoredRecord(keeper.to_step())

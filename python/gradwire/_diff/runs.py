@@ -121,7 +121,9 @@ class _Fingerprinting(Execution):
 
     def fingerprints(self) -> Tensor:
         self.run()
-        return self._run.complete(self._rows)
+        run = self._run
+        del self._run  # The run keeps this, and a cycle would keep the record's tensors alive.
+        return run.complete(self._rows)
 
 
 class ExactReplay(_Fingerprinting):

@@ -40,6 +40,7 @@ _MASKS = re.compile(
     r"|(masked_(fill|scatter)|index_(fill|copy|put)|put|scatter|tril|triu)_?)"
 )
 _MIXES = re.compile(r"aten::(add|mul|lerp)_?")
+SELECTING = ("aten::index.Tensor", "aten::masked_select")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -215,7 +216,7 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
     is_simple = overload.namespace == "aten" and (is_view or torch.Tag.pointwise in overload.tags)
     function = quickest_call(overload) if is_simple else partial(redispatching.run, overload)
     flags = _C.TRAIT_READS_DATA if reads_data(overload) else 0
-    flags |= _C.TRAIT_SELECTS if name in ("aten::index.Tensor", "aten::masked_select") else 0
+    flags |= _C.TRAIT_SELECTS if name in SELECTING else 0
     # Collectives write to their arguments without saying so.
     changes = bool(written) or schema.name.endswith("_")
     if not changes and not any("Tensor" in str(result.type) for result in schema.returns):

@@ -37,8 +37,14 @@ _STRIDING = ("aten::as_strided", "aten::_reshape_alias")
 _MASKING = ("aten::bernoulli", "aten::native_dropout")
 _FILLING_LISTS = ("aten::_foreach_copy_", "aten::_foreach_zero_", "aten::_fused_sgd_")
 
-_waiting: "weakref.WeakSet[StepLog]" = weakref.WeakSet()
+_waiting: "weakref.WeakValueDictionary[int, StepLog]" = weakref.WeakValueDictionary()
 """The logs that are open, or that refer to weights which an optimizer may yet change."""
+
+
+def _waiting_logs() -> list["StepLog"]:
+    """Another thread may add one meanwhile, and torch.compile cannot trace them."""
+    references = [] if torch.compiler.is_compiling() else _waiting.valuerefs()
+    return [log for reference in references if (log := reference()) is not None]
 
 
 @cache
@@ -46,11 +52,11 @@ def _hook_optimizers() -> None:
     """The hooks are never removed, since torch fails if that happens during a step."""
 
     def before(optimizer: Optimizer, *_: object) -> None:
-        for log in [] if torch.compiler.is_compiling() else list(_waiting):
+        for log in _waiting_logs():
             log.before_step(optimizer)
 
     def after(*_: object) -> None:
-        for log in [] if torch.compiler.is_compiling() else list(_waiting):
+        for log in _waiting_logs():
             log.stepping.discard(threading.get_ident())
 
     register_optimizer_step_pre_hook(before)
@@ -120,7 +126,7 @@ class StepLog(_C.StepLog):
         self._rows: list[tuple[int, int, bool, bool]] | None = None
         self._has_backward = False
         _hook_optimizers()
-        _waiting.add(self)
+        _waiting[id(self)] = self
 
     def follow_outline(self, outline: Outline, call: Callable[[], int]) -> None:
         """For ops that no module runs here, but whose calls a message has noted."""
@@ -186,8 +192,11 @@ class StepLog(_C.StepLog):
                     else:
                         self._store(value, result, steps.DRAW)
         elif _chooses(overload):
-            # The largest of some integers is no index, and no rounding can change it.
-            is_choice = op_traits.reads_data(overload) or args[0].is_floating_point()
+            # No rounding can change how integers rank, and what indexing selects is no choice.
+            selects = overload.name() in op_traits.SELECTING
+            is_choice = not selects and (
+                op_traits.reads_data(overload) or args[0].is_floating_point()
+            )
             for value, result in numbered:
                 if not isinstance(result, Tensor) or (result.dtype == torch.int64 and is_choice):
                     self._store(value, result, steps.CHOICE)
@@ -223,9 +232,9 @@ class StepLog(_C.StepLog):
                 self._inputs.copy(item)
 
     def skip_later_steps(self) -> None:
-        """A record that was sent as a graph is not worth a copy of the weights at each step."""
+        """For a log that has its copies, or whose record was sent as a graph and needs none."""
         if self._rows is not None:
-            _waiting.discard(self)
+            _waiting.pop(id(self), None)
 
     def finish(self, modules: list[tuple[str, nn.Module]]) -> None:
         """Ends the log. A whole step is meant to be kept, so its inputs are copied now."""
@@ -237,8 +246,10 @@ class StepLog(_C.StepLog):
             return
         for path, module in modules:
             self._name_weights(path, module, optimizers)
-        for item in self._inputs.all if self._has_backward or self._keeps_values else ():
-            self._inputs.copy(item)
+        if self._has_backward or self._keeps_values:
+            self.skip_later_steps()
+            for item in self._inputs.all:
+                self._inputs.copy(item)
 
     def _name_weights(self, path: str, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         prefix = f"{path}." if path else ""
