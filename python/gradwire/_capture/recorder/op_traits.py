@@ -16,15 +16,6 @@ from gradwire._replay.ops import UNINITIALISED, is_allowed, quickest_call
 from gradwire._torch import activation_checkpoints, redispatching
 from gradwire.errors import GraphError
 
-# These update running statistics, and their schemas do not say so.
-_UNDECLARED_WRITERS = {
-    "aten::batch_norm_gather_stats",
-    "aten::batch_norm_gather_stats_with_counts",
-    "aten::batch_norm_update_stats",
-    "aten::cudnn_batch_norm",
-    "aten::miopen_batch_norm",
-    "aten::native_batch_norm",
-}
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # These take only the shape of their first argument, or overwrite it.
 _IGNORING_VALUES = re.compile(
@@ -41,25 +32,13 @@ _MASKS = re.compile(
 )
 _MIXES = re.compile(r"aten::(add|mul|lerp)_?")
 SELECTING = ("aten::index.Tensor", "aten::masked_select")
-_STATISTICS = ("running_mean", "running_var")
-
-
-@cache
-def written_arguments(overload: Any) -> dict[int, str]:
-    """The positions and names of the arguments that an op may write to."""
-    undeclared = _STATISTICS if overload.name() in _UNDECLARED_WRITERS else ()
-    return {
-        position: argument.name
-        for position, argument in enumerate(_torch.schema_of(overload).arguments)
-        if argument.name in undeclared or (argument.alias_info and argument.alias_info.is_write)
-    }
 
 
 def written_tensors(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that one call of an op writes to."""
-    written = written_arguments(overload)
+    written = _torch.written_arguments(overload)
     if (
-        _STATISTICS[0] in written.values()
+        _torch.STATISTICS[0] in written.values()
         and _argument(overload, args, kwargs, "training") is False
     ):
         return []
@@ -71,7 +50,9 @@ def written_tensors(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def returns_views(overload: Any) -> bool:
     """Whether an op's results may lie in its first argument's memory, which it leaves alone."""
     aliases = any(result.alias_info for result in _torch.schema_of(overload).returns)
-    return overload.name() == "aten::_unsafe_view" or (aliases and not written_arguments(overload))
+    return overload.name() == "aten::_unsafe_view" or (
+        aliases and not _torch.written_arguments(overload)
+    )
 
 
 def reads_data(overload: Any) -> bool:
@@ -109,7 +90,7 @@ def _store_draws(
         packed = masks.pack(result[1])
         return SubstituteOp("gw::dropout", (args[0], args[1], packed), {}, (packed,))
     is_mask = name.startswith("aten::bernoulli")
-    written = written_arguments(overload)
+    written = _torch.written_arguments(overload)
     if not written and is_mask:
         packed = masks.pack(result)
         geometry = result.shape, result.stride(), result.dtype
@@ -172,7 +153,7 @@ def _store_out(args: tuple[Any, ...], _: object, result: Tensor) -> SubstituteOp
 
 def _writes_only_out(overload: Any) -> bool:
     arguments = _torch.schema_of(overload).arguments
-    written = [arguments[position] for position in written_arguments(overload)]
+    written = [arguments[position] for position in _torch.written_arguments(overload)]
     described = [(item.name, item.is_out, str(item.type)) for item in written]
     return overload.namespace == "aten" and described == [("out", True, "Tensor")]
 
@@ -180,7 +161,7 @@ def _writes_only_out(overload: Any) -> bool:
 def filling_flags(overload: Any, is_view: bool) -> int:
     arguments = _torch.schema_of(overload).arguments
     draws_in_place = torch.Tag.nondeterministic_seeded in overload.tags and (
-        0 in written_arguments(overload)
+        0 in _torch.written_arguments(overload)
     )
     name = _torch.schema_of(overload).name
     ignores_values = is_view or draws_in_place or _IGNORING_VALUES.fullmatch(name)
@@ -211,7 +192,7 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
     if schema is None:
         # A higher-order op, such as torch.cond.
         return OpTraits(overload, name, _C.TRAIT_INVALIDATES)
-    written = {} if name == "aten::record_stream" else written_arguments(overload)
+    written = {} if name == "aten::record_stream" else _torch.written_arguments(overload)
     is_view = not written and any(result.alias_info for result in schema.returns)
     is_simple = overload.namespace == "aten" and (is_view or torch.Tag.pointwise in overload.tags)
     function = quickest_call(overload) if is_simple else partial(redispatching.run, overload)
@@ -237,7 +218,7 @@ def traits(overload: Any, tracing: bool) -> OpTraits:
     flags |= _C.TRAIT_MIXES if _MIXES.fullmatch(schema.name) else 0
     flags |= _C.TRAIT_POINTWISE if is_simple and not is_view else 0
     training = -1
-    if written and all(argument in _STATISTICS for argument in written.values()):
+    if written and all(argument in _torch.STATISTICS for argument in written.values()):
         flags |= _C.TRAIT_STATISTICS
         names = [argument.name for argument in schema.arguments]
         training = names.index("training") if "training" in names else -1

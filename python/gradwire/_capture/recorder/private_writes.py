@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradwire import _torch
-from gradwire._capture.recorder.op_traits import written_arguments
 from gradwire._format import storages
 from gradwire._objects.walking import tensors_in
 from gradwire._torch import redispatching
@@ -47,7 +46,7 @@ class PrivateWrites(redispatching.SideMode):
         kwargs = kwargs or {}
         self._uncount(self._counted)
         changes_shape = torch.Tag.inplace_view in func.tags
-        for position, name in written_arguments(func).items():
+        for position, name in _torch.written_arguments(func).items():
             for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
                 if self.is_shared(tensor):
                     self._note_version(tensor, args)

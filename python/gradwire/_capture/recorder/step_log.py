@@ -74,7 +74,7 @@ def _traits(overload: Any, keeps_values: bool) -> StepTraits:
     name, schema = overload.name(), _torch.schema_of(overload)
     if schema is None or overload.namespace in ("c10d", "_c10d_functional"):
         raise GraphError(f"it runs {name}, which cannot be replayed")
-    writes = bool(op_traits.written_arguments(overload)) and name != "aten::record_stream"
+    writes = bool(_torch.written_arguments(overload)) and name != "aten::record_stream"
     has_tensors = any("Tensor" in str(result.type) for result in schema.returns)
     if not (writes or has_tensors or _chooses(overload)):
         return StepTraits(None)
