@@ -19,7 +19,7 @@ from gradwire._transport.frames import Kind
 from support.links import (
     BACKWARD,
     CALL,
-    RUN_OPS,
+    STEP,
     Calling,
     Peer,
     eventually,
@@ -127,7 +127,7 @@ def test_a_server_that_is_frozen_before_the_handshake():
 
 def doomed_client(pipe, address, phase, fate):
     x = torch.randn(2, 4, requires_grad=True)
-    kinds = {"handshake": Kind.HELLO, "call": CALL, "gradient": BACKWARD, "step": RUN_OPS}
+    kinds = {"handshake": Kind.HELLO, "call": CALL, "gradient": BACKWARD, "step": STEP}
     if phase in kinds:
         strike_inside_frame(kinds[phase], fate)
     if phase == "pass":

@@ -436,7 +436,8 @@ def test_copies_are_new_clients_and_hold_no_state(monkeypatch):
         remote(x)
         assert_bit_equal(copy.deepcopy(remote)(x), x.tanh())
         assert_bit_equal(pickle.loads(ForkingPickler.dumps(remote))(x), x.tanh())
-        assert b"secret" not in (pickled := pickle.dumps(remote))
+        pickled = pickle.dumps(remote)
+        assert b"secret" not in pickled
         monkeypatch.setenv("GRADWIRE_TOKEN", "secret")
         assert_bit_equal(pickle.loads(pickled)(x), x.tanh())
     assert not remote.state_dict()

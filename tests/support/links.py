@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import secrets
 import signal
 import socket
 import struct
@@ -156,7 +157,7 @@ def attach(session="test", resumes=False, unanswered=()):
 def raw_session(address):
     """A socket over which the next frame is the first request."""
     with raw_socket(address) as connected:
-        connected.sendall(hello("remote") + attach())
+        connected.sendall(hello("remote") + attach(secrets.token_hex(8)))
         assert [read_frame(connected)[0] for _ in range(2)] == [1, 9]
         yield connected
 

@@ -21,6 +21,7 @@ from support.links import (
     BACKWARD,
     CALL,
     RUN_OPS,
+    STEP,
     Calling,
     attach,
     encode_frame,
@@ -35,6 +36,7 @@ from support.links import (
 )
 
 CALL_FIELDS = struct.pack("<QQ?B", 0, 1, False, 0)
+OP_FAILED = 32
 NO_ARGUMENTS = gw.dumps(((), {}, b"", []))
 
 
@@ -304,9 +306,9 @@ def test_bad_requests_are_answered_with_their_error(server):
         (CALL, CALL_FIELDS, gw.dumps([1, 2, 3]), "FormatError"),
         (CALL, CALL_FIELDS, gw.dumps(((), {}, b"mode", [])), "FormatError"),
         (CALL, CALL_FIELDS, gw.dumps(((), {}, b"", [5])), "FormatError"),
-        (BACKWARD, bytes(26), b"", "FormatError"),
-        (BACKWARD, bytes(26), gw.dumps(({}, [])), "GraphError"),
-        (RUN_OPS, bytes(2), gw.dumps([1, 2, 3]), "FormatError"),
+        (BACKWARD, bytes(27), b"", "FormatError"),
+        (BACKWARD, bytes(27), gw.dumps(({}, [])), "GraphError"),
+        (STEP, bytes(9), gw.dumps({}), "GraphError"),
     ]
     with raw_session(server) as connected:
         for number, (kind, fields, body, error) in enumerate(requests, start=1):
@@ -314,4 +316,15 @@ def test_bad_requests_are_answered_with_their_error(server):
             answer = read_frame(connected)
             assert answer[:3] == (Kind.FAILURE, 0, number)
             assert json.loads(answer[3])["error"] == error
+    assert_still_serving(server)
+
+
+def test_a_bad_batch_of_ops_is_reported_in_each_later_reply(server):
+    with raw_session(server) as connected:
+        connected.sendall(encode_frame(RUN_OPS, 0, 1, bytes(10), gw.dumps([1, 2, 3])))
+        connected.sendall(encode_frame(CALL, 0, 2, CALL_FIELDS, NO_ARGUMENTS))
+        for number in (1, 2):
+            kind, flags, answered, _, body = read_frame(connected)
+            assert (kind, flags & OP_FAILED, answered) == (Kind.REPLY, OP_FAILED, number)
+            assert "not an op record" in gw.loads(body)[-1]
     assert_still_serving(server)
