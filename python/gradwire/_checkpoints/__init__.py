@@ -19,7 +19,7 @@ the steps that cannot fail.
 - `filling`: puts an optimizer's saved data into the containers that it already has.
 - `ranks`: what one rank's file may give another, and how ranks fail together.
 - `replicas`: what DistributedDataParallel holds beside its model.
-- `remotes`: the parts of a model that are on servers.
+- `remotes`: the parts of a model that are on servers. `downloads` fetches their tensors.
 - `migration`: reads the files of release 1.0.
 - `convert`: the work of `gradwire convert`, between this format and others.
 

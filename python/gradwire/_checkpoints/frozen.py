@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwire import _C
+from gradwire._checkpoints.downloads import local_values
 from gradwire._checkpoints.unread import is_distributed
 from gradwire._format import storages
 from gradwire._objects import subclasses
@@ -28,5 +29,5 @@ def digest_of(tensor: Any) -> bytes:
 def digests_of(tensors: dict[str, Tensor]) -> dict[str, bytes]:
     """A tied weight is read once."""
     distinct = {id(each): each for each in tensors.values()}
-    digests = {key: digest_of(each) for key, each in distinct.items()}
+    digests = dict(zip(distinct, map(digest_of, local_values(distinct.values())), strict=True))
     return {name: digests[id(each)] for name, each in tensors.items()}

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
 from gradwire._checkpoints import attributes, frozen, ranks, remotes, replicas, source, unread
+from gradwire._checkpoints.downloads import local_values
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
 from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
 from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder, protect_groups
@@ -35,7 +36,7 @@ class ModuleMember(Member):
         self._keys = {plain_name(live, key): key for key in self._current}
         self._layers = list(plain_modules(live))
         self._saved: dict[str, Any] = {}
-        self._self_loading: list[str] = []
+        self._self_loading: set[str] = set()
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {
@@ -86,7 +87,9 @@ class ModuleMember(Member):
                 if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
                 if not is_sealed(tensor)
             },
-            "transient": {name: tensors[name].detach() for name in self._transient_names()},
+            "transient": {
+                name: encoder.values_of(tensors[name].detach()) for name in self._transient_names()
+            },
             **{key: each for key, each in further.items() if each != {}},
         }
 
@@ -135,7 +138,7 @@ class ModuleMember(Member):
                 f"the gradients of {self.name} were saved inside no_sync, which a sharded model "
                 "cannot go on from, and are dropped"
             )
-        self._self_loading = [path for path, each in self._layers if _torch.loads_itself(each)]
+        self._self_loading = {path for path, each in self._layers if _torch.loads_itself(each)}
         saved["state_dict"] = state = decoder.decode(saved["state_dict"])
         saved["attributes"] = (
             decoder.decode(saved.get("attributes", {})) if wanted.attributes else {}
@@ -178,7 +181,7 @@ class ModuleMember(Member):
         elif passed := [*missing, *surplus, *differing]:
             self.warnings.append(f"{_some(passed)} of {self.name} was passed over")
         for name in (*state, *digests):
-            if name in surplus:
+            if name not in self._keys and name not in counts:
                 if self.wanted.strict:
                     yield f"{name} is in the file, but not here"
             elif name in state and name not in counts and not self._may_resize(name, tensors):
@@ -210,6 +213,13 @@ class ModuleMember(Member):
         if not self.wanted.values:
             return
         saved, tensors = self._saved, self._tensors()
+        if not self._self_loading and self._keys.keys() <= tensors.keys():
+            # `load_state_dict` would make the same copies, in a time that is quadratic in the
+            # number of a module's children.
+            with torch.no_grad():
+                for name in filter(saved["state_dict"].__contains__, self._keys):
+                    unread.copy_into(tensors[name], saved["state_dict"][name])
+            return
         state = {
             self._keys[name]: each if name in tensors else unread.read_all(each, None)
             for name, each in saved["state_dict"].items()
@@ -251,11 +261,15 @@ class ModuleMember(Member):
             self._compare_numbers()
 
     def _restore_transient(self, tensors: dict[str, torch.Tensor]) -> None:
-        for name, saved in self._saved["transient"].items():
-            live = tensors.get(name)
-            has_values = live is not None and not (live.is_meta or is_blank(live))
-            if live is not None and has_values and _equal(live, saved):
+        transient = self._saved["transient"]
+        buffers = (tensors.get(name) for name in transient)
+        present = local_values(
+            None if x is None or x.is_meta or is_blank(x) else x for x in buffers
+        )
+        for (name, saved), values in zip(transient.items(), present, strict=True):
+            if values is not None and _equal(values, saved):
                 continue
+            live = tensors.get(name)
             # These are often caches, so one that does not fit is no reason to fail.
             if live is None or any(misfit(name, saved, live)):
                 self.unrestored.append(f"{self.name}.{name}")

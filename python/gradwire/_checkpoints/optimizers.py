@@ -74,7 +74,7 @@ class OptimizerMember(Member):
             "parameters": self._parameter_references(references),
             "loose": {
                 reference: (
-                    tensor.detach(),
+                    encoder.values_of(tensor.detach()),
                     None if tensor.grad is None else encoder.values_of(tensor.grad),
                 )
                 for reference, tensor in encoder.live.objects.items()

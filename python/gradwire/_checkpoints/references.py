@@ -15,10 +15,11 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from gradwire import _torch
-from gradwire._checkpoints import classes
+from gradwire._checkpoints import classes, downloads
 from gradwire._checkpoints.names import plain_modules
 from gradwire._objects.kinds import class_name
 from gradwire._objects.walking import map_children
+from gradwire._remote_tensors import RemoteTensor
 from gradwire._torch import pytree
 
 TAG = "gradwire.reference"
@@ -118,13 +119,25 @@ class ReferenceEncoder:
         self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
         self.classes: set[str] = set()  # Those that a reader must know to get values back.
         self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._placeholders: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._copies = _Copies()
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor without its history, and the same object each time, so that ties are kept."""
+        """The tensor without its history, and the same object each time, so that ties are kept.
+
+        For a remote tensor it is an empty placeholder, until `download` has been called.
+        """
+        if isinstance(tensor, RemoteTensor):
+            with _torch.outside_inference():
+                empty = torch.empty(0, device=_torch.CPU)
+            return self._placeholders.setdefault(id(tensor), (tensor, empty))[1]
         if tensor.grad_fn is None:
             return tensor
         return self._detached.setdefault(id(tensor), (tensor, tensor.detach()))[1]
+
+    def download(self) -> None:
+        pairs = self._placeholders.values()
+        downloads.fill_placeholders([remote for remote, _ in pairs], [empty for _, empty in pairs])
 
     def encode(self, value: Any, path: str, *, internal: bool = False) -> Any:
         """`path` names the value in errors. `internal` is for an optimizer's state and attributes.

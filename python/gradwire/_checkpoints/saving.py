@@ -85,6 +85,8 @@ def _describe(objects: dict[str, Any], extra: Any, frozen: bool, group: Any) -> 
             member.keeps_frozen = frozen
     encoder = ReferenceEncoder(LiveObjects(objects))
     saved = {name: member.save(encoder) for name, member in members.items()}
+    extra = encoder.encode(extra, "extra")
+    encoder.download()
     has_digests = any("digests" in each for each in saved.values())
     return {
         "format": layout.FORMAT,
@@ -92,5 +94,5 @@ def _describe(objects: dict[str, Any], extra: Any, frozen: bool, group: Any) -> 
         "rank": ranks.position(group),
         "members": saved,
         "random": random_states() | remotes.random_states(objects),
-        "extra": encoder.encode(extra, "extra"),
+        "extra": extra,
     }
