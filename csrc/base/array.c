@@ -1,9 +1,5 @@
 #include "base/array.h"
 
-#include "base/checked.h"
-
-#include <string.h>
-
 enum {
     FIRST_CAPACITY = 4
 };

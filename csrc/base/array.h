@@ -1,10 +1,7 @@
 /* Growable arrays. A zeroed array is empty; growing one moves its items. */
-#ifndef GW_BASE_ARRAY_H
-#define GW_BASE_ARRAY_H
+#pragma once
 
-#include <stddef.h>
-#include <stdint.h>
-#include <stdlib.h>
+#include "base/status.h"
 
 /* The index that refers to nothing. */
 #define GW_NO_INDEX UINT32_MAX
@@ -28,5 +25,3 @@ void *gw_array_extend(void *items, size_t *count, size_t *capacity, size_t item_
 
 #define GW_RELEASE(array)                                                                          \
     (free((void *)(array).items), (array).items = NULL, (array).count = (array).capacity = 0)
-
-#endif

@@ -1,10 +1,5 @@
 #include "base/buffer.h"
 
-#include "base/checked.h"
-
-#include <stdlib.h>
-#include <string.h>
-
 enum {
     FIRST_CAPACITY = 256,
     LONGEST_NUMBER = 10,

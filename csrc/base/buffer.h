@@ -1,10 +1,7 @@
 /* Building bytes. A failed allocation is remembered, so that writers check `failed` once. */
-#ifndef GW_BASE_BUFFER_H
-#define GW_BASE_BUFFER_H
+#pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "base/status.h"
 
 /* Borrowed bytes. */
 typedef struct {
@@ -36,5 +33,3 @@ void gw_buffer_release(gw_buffer *buffer);
 static inline gw_bytes gw_buffer_bytes(const gw_buffer *buffer) {
     return (gw_bytes){buffer->data, buffer->size};
 }
-
-#endif

@@ -1,9 +1,5 @@
 /* The callbacks with which bulk work is divided among threads, or passed on in pieces. */
-#ifndef GW_BASE_CALLBACKS_H
-#define GW_BASE_CALLBACKS_H
-
-#include <stddef.h>
-#include <stdint.h>
+#pragma once
 
 #include "base/status.h"
 
@@ -23,5 +19,3 @@ static inline void gw_run_tasks(gw_parallel_for parallel_for, uint64_t count, gw
 
 /* Takes or fills the next `size` bytes of something, which are valid only during the call. */
 typedef gw_status (*gw_piece_handler)(void *context, uint8_t *piece, size_t size);
-
-#endif

@@ -1,6 +1,5 @@
 /* Arithmetic on sizes that come from outside. Each checked function returns false on overflow. */
-#ifndef GW_BASE_CHECKED_H
-#define GW_BASE_CHECKED_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -34,5 +33,3 @@ static inline uint64_t gw_min(uint64_t left, uint64_t right) {
 static inline uint64_t gw_max(uint64_t left, uint64_t right) {
     return left > right ? left : right;
 }
-
-#endif

@@ -1,7 +1,6 @@
 #include "base/cursor.h"
 
 #include "base/array.h"
-#include "base/checked.h"
 
 static uint64_t fail(gw_cursor *cursor) {
     cursor->failed = true;

@@ -1,7 +1,6 @@
 /* Reading untrusted bytes. A bad read yields zero and is remembered, so that readers check
  * `failed` once for each record, and before they use what they read. */
-#ifndef GW_BASE_CURSOR_H
-#define GW_BASE_CURSOR_H
+#pragma once
 
 #include "base/buffer.h"
 
@@ -27,5 +26,3 @@ gw_bytes gw_take_raw(gw_cursor *cursor, uint64_t size);
 
 /* A size, then that many bytes. */
 gw_bytes gw_take_bytes(gw_cursor *cursor);
-
-#endif

@@ -1,6 +1,5 @@
 /* Element types and their wire numbers. Numbers are only ever appended. */
-#ifndef GW_BASE_DTYPE_H
-#define GW_BASE_DTYPE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -62,5 +61,3 @@ uint32_t gw_dtype_size(gw_dtype dtype);
 
 /* Whether it is a floating-point or a complex type. */
 bool gw_dtype_is_differentiable(gw_dtype dtype);
-
-#endif

@@ -1,6 +1,5 @@
 /* Tensor layouts and their wire numbers. Numbers are only ever appended. */
-#ifndef GW_BASE_LAYOUT_H
-#define GW_BASE_LAYOUT_H
+#pragma once
 
 typedef enum {
     GW_STRIDED,
@@ -29,5 +28,3 @@ static inline unsigned gw_layout_parts(gw_layout layout) {
     }
     return layout == GW_SPARSE_COO ? 2 : 3;
 }
-
-#endif

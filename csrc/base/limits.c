@@ -1,7 +1,5 @@
 #include "base/limits.h"
 
-#include <inttypes.h>
-
 gw_status gw_check_limit(const char *name, uint64_t limit, uint64_t needed, gw_error *error) {
     if (needed <= limit) {
         return GW_OK;

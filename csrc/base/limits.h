@@ -1,10 +1,7 @@
 /* Caps on what a message may ask of its reader. The fields are those of gradwire.Limits. */
-#ifndef GW_BASE_LIMITS_H
-#define GW_BASE_LIMITS_H
+#pragma once
 
 #include "base/status.h"
-
-#include <stdint.h>
 
 /* Terms are read by recursion, so no setting lifts `nesting` above this. */
 enum {
@@ -24,5 +21,3 @@ GW_CHECKED gw_status gw_check_limit(const char *name, uint64_t limit, uint64_t n
 
 #define GW_CHECK_LIMIT(limits, field, needed, error)                                               \
     gw_check_limit(#field, (limits)->field, (needed), (error))
-
-#endif

@@ -1,11 +1,7 @@
 /* A hash table from non-zero 64-bit keys, such as addresses, to indices. Zeroed, it is empty. */
-#ifndef GW_BASE_MAP_H
-#define GW_BASE_MAP_H
+#pragma once
 
 #include "base/array.h"
-#include "base/status.h"
-
-#include <stdbool.h>
 
 typedef struct {
     uint64_t key;
@@ -33,5 +29,3 @@ uint32_t gw_map_get(const gw_map *map, uint64_t key);
 GW_CHECKED bool gw_map_put(gw_map *map, uint64_t key, uint32_t index);
 
 void gw_map_release(gw_map *map);
-
-#endif

@@ -9,9 +9,16 @@
  * through checked.h, and are held to limits.h before memory is taken for them.
  *
  * A zeroed array, map or buffer is empty, and whoever declared it releases it. A gw_bytes only
- * borrows. */
-#ifndef GW_BASE_STATUS_H
-#define GW_BASE_STATUS_H
+ * borrows.
+ *
+ * Every folder's header includes this one, and so has checked.h and the standard headers below. */
+#pragma once
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/checked.h"
 
 typedef enum {
     GW_OK = 0,
@@ -38,12 +45,19 @@ void gw_set_message(gw_error *error, const char *format, ...) __attribute__((for
 
 #define GW_OUT_OF_MEMORY(error) GW_FAIL(error, GW_MEMORY, "out of memory")
 
-#define GW_TRY(expression)                                                                         \
+#define GW_RETURN_IF(condition, result)                                                            \
     do {                                                                                           \
-        const gw_status gw_try_status = (expression);                                              \
-        if (gw_try_status != GW_OK) {                                                              \
-            return gw_try_status;                                                                  \
+        if (condition) {                                                                           \
+            return (result);                                                                       \
         }                                                                                          \
     } while (0)
 
-#endif
+/* Returns GW_MEMORY if an allocation gave NULL. */
+#define GW_TRY_MEMORY(pointer, error) GW_RETURN_IF(!(pointer), GW_OUT_OF_MEMORY(error))
+
+/* Returns the status of a call that failed. */
+#define GW_TRY(expression)                                                                         \
+    do {                                                                                           \
+        const gw_status gw_try_status = (expression);                                              \
+        GW_RETURN_IF(gw_try_status != GW_OK, gw_try_status);                                       \
+    } while (0)

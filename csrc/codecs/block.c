@@ -1,8 +1,5 @@
 #include "codecs/block.h"
 
-#include <stdlib.h>
-
-#include "base/checked.h"
 #include "kernels/kernels.h"
 
 /* Both count bytes of elements. A run's coded bytes fit in RUN_SIZE too, and in the L1 cache. */
@@ -48,9 +45,7 @@ gw_status gw_coder_start(gw_coder *coder, gw_coding coding, const uint8_t *eleme
     const uint64_t mask_size = gw_mask_size(coding);
     if (mask_size > 0) {
         coder->mask = calloc(mask_size, 1);
-        if (coder->mask == NULL) {
-            return GW_FAIL(error, GW_MEMORY, "out of memory");
-        }
+        GW_TRY_MEMORY(coder->mask, error);
         gw_run_tasks(parallel_for, task_count(coding), make_mask, coder);
     }
     coder->size = mask_size + gw_run_size(coding, coder->mask);

@@ -1,6 +1,5 @@
 /* Encodes and decodes whole blocks in host memory, with any codec that is written in C. */
-#ifndef GW_CODECS_BLOCK_H
-#define GW_CODECS_BLOCK_H
+#pragma once
 
 #include "base/callbacks.h"
 #include "codecs/codec.h"
@@ -27,5 +26,3 @@ void gw_coder_release(gw_coder *coder);
  * changes `stored` meanwhile. */
 GW_CHECKED gw_status gw_decode_block(gw_coding coding, uint8_t *elements, const uint8_t *stored,
                                      uint64_t size, gw_parallel_for parallel_for, gw_error *error);
-
-#endif

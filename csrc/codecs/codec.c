@@ -1,8 +1,5 @@
 #include "codecs/codec.h"
 
-#include <inttypes.h>
-
-#include "base/checked.h"
 #include "kernels/element.h"
 #include "kernels/table.h"
 #include "kernels/tile.h"

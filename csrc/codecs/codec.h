@@ -10,11 +10,7 @@
  * Python takes the names from there. Its arithmetic goes in kernels/, with a scalar reference.
  * For a GPU, give it kernels in cuda/launch.c and a sample in cuda/self_check.c, and add it to
  * gw_codec_runs_on_device. Otherwise it runs on the host. */
-#ifndef GW_CODECS_CODEC_H
-#define GW_CODECS_CODEC_H
-
-#include <stdbool.h>
-#include <stdint.h>
+#pragma once
 
 #include "base/dtype.h"
 #include "base/status.h"
@@ -79,5 +75,3 @@ GW_CHECKED gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_
  * be decoded. */
 GW_CHECKED gw_status gw_check_mask(gw_coding coding, const uint8_t *mask, uint64_t stored_size,
                                    gw_error *error);
-
-#endif

@@ -1,11 +1,9 @@
 #include "container/data.h"
 
-#include "base/checked.h"
 #include "container/header.h"
 #include "kernels/kernels.h"
 
 #include <stdatomic.h>
-#include <string.h>
 
 enum {
     GAP_PIECE_SIZE = 4096,

@@ -1,12 +1,9 @@
 /* Moves the data region between a message and the memory of its tensors, checksumming each chunk
  * in the same pass. */
-#ifndef GW_CONTAINER_DATA_H
-#define GW_CONTAINER_DATA_H
+#pragma once
 
 #include "base/callbacks.h"
 #include "container/stream.h"
-
-#include <stdbool.h>
 
 typedef struct gw_span gw_span;
 
@@ -56,5 +53,3 @@ GW_CHECKED gw_status gw_data_fetch_chunks(const gw_data *data, gw_chunks chunks,
                                           gw_error *error);
 GW_CHECKED gw_status gw_data_read_chunks(const gw_data *data, gw_chunks chunks, gw_stream *stream,
                                          gw_error *error);
-
-#endif

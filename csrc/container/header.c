@@ -1,10 +1,6 @@
 #include "container/header.h"
 
-#include "base/checked.h"
 #include "kernels/kernels.h"
-
-#include <inttypes.h>
-#include <string.h>
 
 enum {
     MAGIC_SIZE = 8,

@@ -1,9 +1,7 @@
 /* The fixed header and the trailer of a message. See docs/format.md. */
-#ifndef GW_CONTAINER_HEADER_H
-#define GW_CONTAINER_HEADER_H
+#pragma once
 
 #include "base/buffer.h"
-#include "base/status.h"
 
 enum {
     GW_FORMAT_MAJOR = 1,
@@ -47,5 +45,3 @@ void gw_trailer_seal(const gw_header *header, uint8_t *trailer);
 /* Compares a trailer with the `checksums` of the data that was read. */
 GW_CHECKED gw_status gw_trailer_check(const gw_header *header, const uint8_t *trailer,
                                       const uint8_t *checksums, gw_error *error);
-
-#endif

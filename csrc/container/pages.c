@@ -2,12 +2,8 @@
 
 #if defined(__linux__)
 
-#include "base/checked.h"
-
 #include <malloc.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -1,8 +1,7 @@
 /* Page faults are most of a large copy's cost, and huge pages spare nearly all of them. This is
  * advice to the kernel about memory that is about to be filled, or has had its use, and changes no
  * byte. Only Linux takes it. */
-#ifndef GW_CONTAINER_PAGES_H
-#define GW_CONTAINER_PAGES_H
+#pragma once
 
 #include "container/data.h"
 
@@ -24,5 +23,3 @@ void gw_trim_heap(void);
  * Returns whether the spans are cold: large, and mostly memory that malloc has used before. Fresh
  * pages are not, since the kernel zeroes each through the cache just before it is filled. */
 bool gw_prefer_huge_pages_under(const gw_data *data);
-
-#endif

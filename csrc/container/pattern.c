@@ -1,9 +1,6 @@
 #include "container/pattern.h"
 
-#include "base/checked.h"
 #include "container/header.h"
-
-#include <string.h>
 
 enum {
     NARROWEST_VECTOR = 16
@@ -32,9 +29,7 @@ static uint32_t sorted_axes(const gw_tables *tables, const gw_tensor *tensor,
 
 static gw_status add_axis(gw_tables *tables, gw_pattern *pattern, gw_axis axis, gw_error *error) {
     int64_t *pair = GW_EXTEND(tables->numbers, 2);
-    if (pair == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(pair, error);
     pair[0] = (int64_t)axis.count;
     pair[1] = (int64_t)axis.stride;
     pattern->axis_count++;

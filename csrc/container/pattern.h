@@ -1,6 +1,5 @@
 /* The bytes that a strided tensor touches, so that a small view costs only its own. */
-#ifndef GW_CONTAINER_PATTERN_H
-#define GW_CONTAINER_PATTERN_H
+#pragma once
 
 #include "container/tables.h"
 
@@ -44,5 +43,3 @@ void gw_pattern_scatter(const gw_tables *tables, const gw_pattern *pattern, cons
  * if memory runs out. */
 GW_CHECKED bool gw_pattern_copy(const gw_tables *tables, const gw_pattern *pattern,
                                 const uint8_t *source, uint8_t *target);
-
-#endif

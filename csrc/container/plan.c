@@ -1,6 +1,5 @@
 #include "container/plan.h"
 
-#include "base/checked.h"
 #include "container/header.h"
 #include "container/pattern.h"
 
@@ -48,9 +47,8 @@ static void anchor_to_names(planner *plan, gw_region *group, size_t count) {
 static gw_status add_block(planner *plan, const gw_region *from) {
     gw_block *block = GW_PUSH(plan->tables->blocks);
     gw_origin *origin = GW_PUSH(plan->origins->blocks);
-    if (block == NULL || origin == NULL) {
-        return GW_OUT_OF_MEMORY(plan->error);
-    }
+    GW_TRY_MEMORY(block, plan->error);
+    GW_TRY_MEMORY(origin, plan->error);
     *block = (gw_block){
         .role = plan->sources[from->tensor].role,
         .dtype = plan->tables->tensors.items[from->tensor].dtype,
@@ -80,9 +78,7 @@ static void absorb(planner *plan, size_t index, const gw_region *other) {
 
 static gw_status add_piece(planner *plan, gw_origin *origin, const gw_region *from) {
     gw_piece *piece = GW_PUSH(plan->origins->pieces);
-    if (piece == NULL) {
-        return GW_OUT_OF_MEMORY(plan->error);
-    }
+    GW_TRY_MEMORY(piece, plan->error);
     *piece = (gw_piece){from->start - origin->address, from->pattern};
     origin->piece_count++;
     origin->first_piece = plan->origins->pieces.count - origin->piece_count;
@@ -146,9 +142,7 @@ static gw_status add_blocks(planner *plan, const gw_region *group, size_t count,
 
 static gw_status add_storage(planner *plan, uint64_t size, uint32_t tensor) {
     gw_storage *storage = GW_PUSH(plan->tables->storages);
-    if (storage == NULL) {
-        return GW_OUT_OF_MEMORY(plan->error);
-    }
+    GW_TRY_MEMORY(storage, plan->error);
     *storage =
         (gw_storage){.size = size,
                      .device = plan->sources[tensor].device,

@@ -1,8 +1,7 @@
 /* Decides which storages and blocks carry a set of tensors: those whose memory overlaps share a
  * storage, and each byte that a tensor touches is sent once. A view with wide gaps is given compact
  * strides if nothing depends on its own. */
-#ifndef GW_CONTAINER_PLAN_H
-#define GW_CONTAINER_PLAN_H
+#pragma once
 
 #include "container/regions.h"
 
@@ -38,5 +37,3 @@ typedef struct {
 GW_CHECKED gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources,
                                       gw_plan_options options, gw_origins *origins,
                                       gw_error *error);
-
-#endif

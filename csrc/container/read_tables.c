@@ -1,4 +1,3 @@
-#include "base/checked.h"
 #include "base/cursor.h"
 #include "container/header.h"
 #include "container/pattern.h"
@@ -32,9 +31,7 @@ static gw_status take_numbers(gw_tables *tables, gw_cursor *cursor, uint64_t cou
                               gw_error *error) {
     *first = (uint32_t)tables->numbers.count;
     int64_t *numbers = GW_EXTEND(tables->numbers, count);
-    if (numbers == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(numbers, error);
     for (uint64_t i = 0; i < count; i++) {
         numbers[i] = (int64_t)gw_take_below(cursor, INT64_MAX);
     }
@@ -45,9 +42,7 @@ static gw_status read_block(gw_tables *tables, gw_cursor *cursor, uint64_t stora
                             gw_error *error) {
     const size_t index = tables->blocks.count;
     gw_block *block = GW_PUSH(tables->blocks);
-    if (block == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(block, error);
     block->role = (gw_role)gw_take_below(cursor, GW_ROLE_COUNT);
     block->dtype = (gw_dtype)gw_take_below(cursor, GW_DTYPE_COUNT);
     const uint64_t codec = gw_take_below(cursor, GW_NO_INDEX);
@@ -105,9 +100,7 @@ gw_status gw_read_storages(gw_tables *tables, gw_bytes section, const gw_limits 
     gw_cursor cursor = gw_cursor_over(section);
     uint32_t count = 0;
     GW_TRY(take_row_count(&cursor, limits, &count, error));
-    if (GW_EXTEND(tables->storages, count) == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(GW_EXTEND(tables->storages, count), error);
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
         GW_TRY(read_storage(tables, &cursor, i, limits, error));
@@ -235,9 +228,7 @@ gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const gw_limits *
     gw_cursor cursor = gw_cursor_over(section);
     uint32_t count = 0;
     GW_TRY(take_row_count(&cursor, limits, &count, error));
-    if (GW_EXTEND(tables->tensors, count) == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(GW_EXTEND(tables->tensors, count), error);
     for (size_t i = 0; i < count; i++) {
         GW_TRY(read_tensor(tables, &cursor, i, error));
     }
@@ -253,9 +244,7 @@ gw_status gw_read_names(gw_tables *tables, gw_bytes section, const gw_limits *li
     gw_cursor cursor = gw_cursor_over(section);
     uint32_t count = 0;
     GW_TRY(take_row_count(&cursor, limits, &count, error));
-    if (GW_EXTEND(tables->names, count) == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(GW_EXTEND(tables->names, count), error);
     for (size_t i = 0; i < count; i++) {
         gw_name *name = &tables->names.items[i];
         name->tensor = (uint32_t)gw_take_below(&cursor, tables->tensors.count);

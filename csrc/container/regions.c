@@ -1,6 +1,5 @@
 #include "container/regions.h"
 
-#include "base/checked.h"
 #include "container/pattern.h"
 
 enum {
@@ -138,9 +137,7 @@ static bool is_out_of_step(const gw_region *region, const gw_region *widest) {
 static gw_status mark_group_alone(const gw_tables *tables, gw_region *group, size_t count,
                                   gw_error *error) {
     shadow *shadows = calloc(count + 1, sizeof *shadows);
-    if (shadows == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(shadows, error);
     for (size_t i = 0; i < count; i++) {
         shadows[i].region = &group[i];
     }
@@ -189,9 +186,7 @@ static gw_status choose_lanes(const gw_tables *tables, const gw_source *sources,
 static gw_status add_region(gw_tables *tables, const gw_source *source, uint32_t row,
                             gw_regions *regions, gw_error *error) {
     gw_region *next = GW_PUSH(*regions);
-    if (next == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(next, error);
     const gw_tensor *tensor = &tables->tensors.items[row];
     *next = (gw_region){.space = source->lazy_storage != 0 ? source->lazy_storage
                                                            : (uintptr_t)source->device.data,

@@ -1,6 +1,5 @@
 /* Where a writer's tensors lie in its memory, and which of them have to stay together. */
-#ifndef GW_CONTAINER_REGIONS_H
-#define GW_CONTAINER_REGIONS_H
+#pragma once
 
 #include "container/tables.h"
 
@@ -50,5 +49,3 @@ const gw_region *gw_widest_region(const gw_region *group, size_t count);
 
 /* Whether `size` bytes that are spread over `extent` waste enough memory to be worth moving. */
 bool gw_has_wide_gaps(uint64_t size, uint64_t extent);
-
-#endif

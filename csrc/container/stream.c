@@ -1,10 +1,6 @@
 #include "container/stream.h"
 
-#include "base/checked.h"
 #include "kernels/kernels.h"
-
-#include <inttypes.h>
-#include <string.h>
 
 enum {
     LARGE = GW_STAGE_SIZE / 2

@@ -1,12 +1,8 @@
 /* Exact reads and writes through a caller's function. Small ones are gathered, to spare calls;
  * large ones go straight to or from their memory. */
-#ifndef GW_CONTAINER_STREAM_H
-#define GW_CONTAINER_STREAM_H
+#pragma once
 
 #include "base/status.h"
-
-#include <stddef.h>
-#include <stdint.h>
 
 enum {
     GW_STAGE_SIZE = 1 << 16,
@@ -59,5 +55,3 @@ GW_CHECKED gw_status gw_stream_read_summed(gw_stream *stream, uint8_t *data, siz
 /* Counts the bytes up to `position` as read. Returns how many of them the stream has yet to take
  * from its source, which the caller must move on by as many. */
 uint64_t gw_stream_skip_to(gw_stream *stream, uint64_t position);
-
-#endif

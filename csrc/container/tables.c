@@ -1,6 +1,5 @@
 #include "container/tables.h"
 
-#include "base/checked.h"
 #include "container/header.h"
 
 bool gw_tensor_extent(const gw_tables *tables, const gw_tensor *tensor, uint64_t *extent) {

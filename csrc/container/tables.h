@@ -12,12 +12,10 @@
  *
  * A gw_tables owns its arrays. Names and devices in it are borrowed, and so is all tensor
  * memory. */
-#ifndef GW_CONTAINER_TABLES_H
-#define GW_CONTAINER_TABLES_H
+#pragma once
 
 #include "base/array.h"
 #include "base/buffer.h"
-#include "base/dtype.h"
 #include "base/layout.h"
 #include "base/limits.h"
 #include "codecs/codec.h"
@@ -152,5 +150,3 @@ GW_CHECKED gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const 
 GW_CHECKED gw_status gw_read_names(gw_tables *tables, gw_bytes section, const gw_limits *limits,
                                    gw_error *error);
 GW_CHECKED gw_status gw_read_skews(gw_tables *tables, gw_bytes section, gw_error *error);
-
-#endif

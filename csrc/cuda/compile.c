@@ -1,8 +1,6 @@
 /* Compiles the kernels with NVRTC, from copies of their sources inside this binary. */
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "base/checked.h"
 #include "cuda/device.h"
 
 /* Starts a hidden symbol in read-only data. Mach-O spells that in its own way. */

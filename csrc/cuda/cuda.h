@@ -9,11 +9,7 @@
  * A gw_device owns its pinned chunks and kernels. The caller owns the stream and all device
  * memory that it passes. All work is queued on that stream, behind what is already there. Every
  * function may be called from any thread, except as noted. */
-#ifndef GW_CUDA_CUDA_H
-#define GW_CUDA_CUDA_H
-
-#include <stddef.h>
-#include <stdint.h>
+#pragma once
 
 #include "base/callbacks.h"
 #include "codecs/codec.h"
@@ -63,5 +59,3 @@ GW_CHECKED gw_status gw_device_decode(gw_queue queue, gw_coding coding, uint8_t 
 /* Each runs samples on the device, and fails with GW_DEVICE unless they give the host's bytes. */
 GW_CHECKED gw_status gw_check_transfers(gw_queue queue, gw_error *error);
 GW_CHECKED gw_status gw_check_kernels(gw_queue queue, gw_error *error);
-
-#endif

@@ -1,10 +1,6 @@
 /* Opens and closes a device, and loads its kernels. */
 #include "cuda/device.h"
 
-#include <stdlib.h>
-
-#include "base/checked.h"
-
 static gw_status connect_to(gw_device *device, const char *driver, int ordinal, gw_error *error) {
     static const char *const names[] = {GW_DRIVER_FUNCTIONS(GW_SYMBOL_NAME)};
     GW_TRY(gw_load_symbols(driver, names, GW_COUNT_OF(names), &device->driver, error));
@@ -17,9 +13,7 @@ static gw_status connect_to(gw_device *device, const char *driver, int ordinal, 
 
 gw_status gw_device_open(const char *driver, int ordinal, gw_device **device, gw_error *error) {
     gw_device *opened = calloc(1, sizeof *opened);
-    if (opened == NULL) {
-        return GW_FAIL(error, GW_MEMORY, "out of memory");
-    }
+    GW_TRY_MEMORY(opened, error);
     const gw_status status = connect_to(opened, driver, ordinal, error);
     if (status != GW_OK) {
         free(opened);

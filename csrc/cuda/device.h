@@ -1,7 +1,6 @@
 /* The inside of gw_device, and the part of the CUDA driver API that it uses. Handles are opaque
  * pointers, and a device address has the size and calling convention of a pointer. */
-#ifndef GW_CUDA_DEVICE_H
-#define GW_CUDA_DEVICE_H
+#pragma once
 
 #include <pthread.h>
 
@@ -101,5 +100,3 @@ void gw_free_ring(gw_device *device, gw_ring *ring);
 /* Compiles for a compute capability such as 90. The caller frees `*image`. */
 GW_CHECKED gw_status gw_compile_kernels(const char *nvrtc, int capability, void **image,
                                         gw_error *error);
-
-#endif

@@ -2,7 +2,6 @@
 #include "cuda/device.h"
 
 #include <dlfcn.h>
-#include <string.h>
 
 gw_status gw_load_symbols(const char *path, const char *const *names, size_t count, void *functions,
                           gw_error *error) {

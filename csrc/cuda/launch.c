@@ -1,5 +1,4 @@
 /* The kernel launches that make up each codec. */
-#include "base/checked.h"
 #include "cuda/device.h"
 
 enum {

@@ -1,7 +1,5 @@
 /* Holds a device to the host's results before it is trusted with a tensor. */
-#include <stdlib.h>
 
-#include "base/checked.h"
 #include "cuda/device.h"
 #include "kernels/kernels.h"
 

@@ -1,8 +1,7 @@
 /* What one thread of each CUDA kernel does. Threads share no memory and never wait for each other,
  * so this is plain C, and a loop on the host runs the very same code. That gives up some of the
  * GPU's bandwidth, which is tens of times that of the bus that the bytes cross next. */
-#ifndef GW_CUDA_THREADS_H
-#define GW_CUDA_THREADS_H
+#pragma once
 
 #include "kernels/element.h"
 
@@ -140,5 +139,3 @@ static inline void gw_dequantize_thread(const gw_job *job, uint64_t index) {
     gw_store_float(job->elements, index, job->dtype,
                    gw_dequantize_element((int8_t)*gw_code_of(job, index), step));
 }
-
-#endif

@@ -1,7 +1,5 @@
 /* The chunked pipeline between device memory and a handler on the host. */
-#include <stdlib.h>
 
-#include "base/checked.h"
 #include "cuda/device.h"
 
 typedef struct {
@@ -45,9 +43,7 @@ static gw_status take_ring(gw_device *device, gw_ring **taken, gw_error *error) 
     pthread_mutex_unlock(&device->rings_lock);
     if (ring == NULL) {
         ring = calloc(1, sizeof *ring);
-        if (ring == NULL) {
-            return GW_FAIL(error, GW_MEMORY, "out of memory");
-        }
+        GW_TRY_MEMORY(ring, error);
         const gw_status status = fill_ring(device, ring, error);
         if (status != GW_OK) {
             gw_free_ring(device, ring);

@@ -1,6 +1,5 @@
 /* CRC32C with the instructions that are optional in Armv8.0 and required since Armv8.1. */
 #include "kernels/crc32c.h"
-#include "kernels/table.h"
 
 #if defined(__aarch64__)
 

@@ -1,11 +1,6 @@
 /* CRC32C arithmetic that the implementations share. Polynomials are bit-reflected, and `state` is
  * the register without the standard's first and last inversion. */
-#ifndef GW_KERNELS_CRC32C_H
-#define GW_KERNELS_CRC32C_H
-
-#include <stddef.h>
-#include <stdint.h>
-#include <string.h>
+#pragma once
 
 #include "kernels/table.h"
 
@@ -74,5 +69,3 @@ GW_INLINE uint32_t gw_crc32c_in_lanes(uint32_t state, uint8_t *target, const uin
 }
 
 uint32_t gw_crc32c_sse42(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);
-
-#endif

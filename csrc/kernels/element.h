@@ -1,11 +1,9 @@
 /* What the codecs do to one element. The scalar reference and the CUDA kernels both compile this
  * file, so it keeps to what C11 and CUDA C++ have in common. NaNs are handled as bits, because
  * processors disagree on what arithmetic does to their payloads. */
-#ifndef GW_KERNELS_ELEMENT_H
-#define GW_KERNELS_ELEMENT_H
+#pragma once
 
 #include <math.h>
-#include <stdint.h>
 #include <string.h>
 
 #include "base/dtype.h"
@@ -196,5 +194,3 @@ static inline uint32_t gw_count_bits(uint64_t word) {
     word = (word + (word >> 4)) & 0x0F0F0F0F0F0F0F0FULL;
     return (uint32_t)((word * 0x0101010101010101ULL) >> 56);
 }
-
-#endif

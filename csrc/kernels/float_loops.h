@@ -10,8 +10,7 @@
  *
  * A group with an infinity or a NaN is rare, and is left to the reference.
  */
-#ifndef GW_KERNELS_FLOAT_LOOPS_H
-#define GW_KERNELS_FLOAT_LOOPS_H
+#pragma once
 
 #include "kernels/element.h"
 #include "kernels/table.h"
@@ -123,5 +122,3 @@ static void use_float_loops(gw_kernel_table *table) {
     table->quantize = quantize;
     table->dequantize = dequantize;
 }
-
-#endif

@@ -8,12 +8,9 @@
  *
  * A kernel allocates nothing, cannot fail, and may run on any thread. The caller owns all
  * memory. */
-#ifndef GW_KERNELS_KERNELS_H
-#define GW_KERNELS_KERNELS_H
+#pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "base/status.h"
 
 /* Continues the CRC32C `crc` (0 to begin) over `size` bytes. */
 uint32_t gw_crc32c(uint32_t crc, const void *data, size_t size);
@@ -32,5 +29,3 @@ void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width)
 /* Writes the element `one` where `mask` has a bit, and zeros elsewhere. */
 void gw_mask_expand(void *elements, const uint8_t *mask, const void *one, size_t count,
                     size_t width);
-
-#endif

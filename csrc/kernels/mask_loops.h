@@ -4,10 +4,7 @@
  *   nonzero_bits(elements, width)          the mask byte of eight elements
  *   shuffle(target, source, order, size)   8 or 16 bytes, rearranged; an index of 0x80 gives zero
  */
-#ifndef GW_KERNELS_MASK_LOOPS_H
-#define GW_KERNELS_MASK_LOOPS_H
-
-#include <string.h>
+#pragma once
 
 #include "kernels/table.h"
 
@@ -167,5 +164,3 @@ static void use_mask_loops(gw_kernel_table *table) {
     table->pack = pack;
     table->unpack = unpack;
 }
-
-#endif

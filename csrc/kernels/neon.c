@@ -4,7 +4,6 @@
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
-#include <stdbool.h>
 
 /* Every 64-bit Arm processor has NEON. */
 #define TARGET

@@ -3,10 +3,7 @@
  *
  *   zip_low(left, right), zip_high(left, right)   the bytes of one half of each, in turns
  */
-#ifndef GW_KERNELS_PLANE_LOOPS_H
-#define GW_KERNELS_PLANE_LOOPS_H
-
-#include <string.h>
+#pragma once
 
 #include "kernels/table.h"
 
@@ -92,5 +89,3 @@ static void use_plane_loops(gw_kernel_table *table) {
     table->split_planes = split_planes;
     table->join_planes = join_planes;
 }
-
-#endif

@@ -1,5 +1,4 @@
 /* The reference: plain C that defines what every other implementation must produce. */
-#include "base/checked.h"
 #include "kernels/crc32c.h"
 #include "kernels/element.h"
 #include "kernels/table.h"

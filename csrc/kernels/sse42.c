@@ -1,6 +1,5 @@
 /* CRC32C with the instruction that x86 has had since SSE4.2. */
 #include "kernels/crc32c.h"
-#include "kernels/table.h"
 
 #if defined(__x86_64__)
 #include <nmmintrin.h>

@@ -1,12 +1,9 @@
 /* The dispatch table. Every implementation gives the same bytes as the scalar one, takes pointers
  * of any alignment, and touches no byte outside the sizes that it is given. */
-#ifndef GW_KERNELS_TABLE_H
-#define GW_KERNELS_TABLE_H
-
-#include <stddef.h>
-#include <stdint.h>
+#pragma once
 
 #include "base/dtype.h"
+#include "base/status.h"
 
 /* For loops that take a width, a dtype or a function, and must be compiled once for each. */
 #define GW_INLINE static inline __attribute__((always_inline))
@@ -77,5 +74,3 @@ void gw_use_avx2(gw_kernel_table *table);
 void gw_use_vpclmul(gw_kernel_table *table);
 void gw_use_neon(gw_kernel_table *table);
 void gw_use_arm_crc(gw_kernel_table *table);
-
-#endif

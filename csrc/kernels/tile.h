@@ -4,10 +4,8 @@
  * peak, is stored apart, and a Hadamard transform spreads any further outliers over the whole tile.
  * A tile that the transform would not help, or that has an infinity or a NaN, is not rotated.
  * docs/format.md specifies the bytes. */
-#ifndef GW_KERNELS_TILE_H
-#define GW_KERNELS_TILE_H
+#pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 
 #include "kernels/element.h"
@@ -86,5 +84,3 @@ void gw_encode_tiles_scalar(uint8_t *tiles, unsigned bits, const uint8_t *elemen
                             size_t count);
 void gw_decode_tiles_scalar(uint8_t *elements, gw_dtype dtype, const uint8_t *tiles, unsigned bits,
                             size_t count);
-
-#endif

@@ -7,8 +7,7 @@
  *
  * A short tile, and one with an infinity or a NaN, are left to the reference.
  */
-#ifndef GW_KERNELS_TILE_LOOPS_H
-#define GW_KERNELS_TILE_LOOPS_H
+#pragma once
 
 #include "kernels/float_loops.h"
 #include "kernels/tile.h"
@@ -269,5 +268,3 @@ static void use_tile_loops(gw_kernel_table *table) {
     table->encode_tiles = encode_tiles;
     table->decode_tiles = decode_tiles;
 }
-
-#endif

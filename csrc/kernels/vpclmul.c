@@ -1,7 +1,6 @@
 /* CRC32C by carry-less multiplication. The bytes pass through vector registers in address order,
  * so a copy costs one more store and the checksum hides behind the wait for memory. */
 #include "kernels/crc32c.h"
-#include "kernels/table.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -1,10 +1,7 @@
 #include "message/metadata.h"
 
-#include "base/checked.h"
 #include "kernels/kernels.h"
 #include "record/verify.h"
-
-#include <inttypes.h>
 
 static void put_section(gw_buffer *encoded, uint64_t tag, gw_bytes section) {
     if (section.size > 0) {
@@ -46,9 +43,7 @@ void gw_metadata_write(const gw_tables *tables, const gw_sections *sections, gw_
 
 gw_status gw_mark_dependencies(const gw_tables *tables, bool *marks, gw_error *error) {
     uint32_t *pending = calloc(tables->tensors.count + 1, sizeof *pending);
-    if (pending == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(pending, error);
     size_t count = 0;
     for (uint32_t i = 0; i < tables->tensors.count; i++) {
         if (marks[i]) {
@@ -75,9 +70,7 @@ gw_status gw_mark_dependencies(const gw_tables *tables, bool *marks, gw_error *e
 
 static gw_status read_object(gw_metadata *metadata, gw_verifier *verifier) {
     metadata->in_object = calloc(metadata->tables.tensors.count + 1, sizeof(bool));
-    if (metadata->in_object == NULL) {
-        return GW_OUT_OF_MEMORY(verifier->error);
-    }
+    GW_TRY_MEMORY(metadata->in_object, verifier->error);
     GW_TRY(gw_verify_term(verifier, metadata->sections.object, metadata->in_object));
     return gw_mark_dependencies(&metadata->tables, metadata->in_object, verifier->error);
 }

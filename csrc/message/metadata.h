@@ -5,8 +5,7 @@
  * tensors. Here they meet: the object is a term that refers to rows of the tensor table, and the
  * graph is a program whose outputs take the places of some rows. Reading checks each section and
  * those references, so later code can use a gw_metadata without further checks. */
-#ifndef GW_MESSAGE_METADATA_H
-#define GW_MESSAGE_METADATA_H
+#pragma once
 
 #include "container/header.h"
 #include "container/tables.h"
@@ -61,5 +60,3 @@ GW_CHECKED gw_status gw_metadata_read(const gw_header *header, const uint8_t *by
 GW_CHECKED gw_status gw_mark_dependencies(const gw_tables *tables, bool *marks, gw_error *error);
 
 void gw_metadata_release(gw_metadata *metadata);
-
-#endif

@@ -1,9 +1,5 @@
 #include "message/subset.h"
 
-#include "base/checked.h"
-
-#include <string.h>
-
 /* The kinds of object that are whole with any of their items left out. */
 static bool is_dict_kind(gw_bytes kind) {
     static const char *const kinds[] = {"ordered_dict", "default_dict", "counter",
@@ -49,9 +45,7 @@ gw_status gw_list_entries(const gw_metadata *metadata, gw_entries *found, gw_err
     found->is_dict = token.tag == GW_TERM_DICT;
     for (uint64_t i = 0; found->is_dict && i < token.number; i++) {
         gw_entry *entry = GW_PUSH(found->entries);
-        if (entry == NULL) {
-            return GW_OUT_OF_MEMORY(error);
-        }
+        GW_TRY_MEMORY(entry, error);
         *entry = (gw_entry){.terms.data = cursor.next};
         entry->has_plain_key = skip_term(&cursor);
         (void)skip_term(&cursor);
@@ -132,9 +126,7 @@ static void count_links(const gw_tables *tables, const bool *marks, uint8_t *cou
 static gw_status drop_idle_bases(gw_tables *tables, const bool *chosen, bool *marks,
                                  gw_error *error) {
     uint8_t *counts = calloc(tables->tensors.count + 1, sizeof *counts);
-    if (counts == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(counts, error);
     count_links(tables, marks, counts);
     for (size_t i = 0; i < tables->tensors.count; i++) {
         gw_tensor *view = &tables->tensors.items[i];
@@ -203,9 +195,7 @@ static void mark_chunks(const gw_tables *tables, const gw_storage *storage, bool
 
 static gw_status select_data(gw_tables *tables, gw_subset *subset, gw_error *error) {
     used_part *parts = calloc(tables->storages.count + 1, sizeof *parts);
-    if (parts == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    GW_TRY_MEMORY(parts, error);
     find_used_parts(tables, subset->tensors, parts);
     for (size_t i = 0; i < tables->storages.count; i++) {
         /* A graph's ops may name places in a storage. */

@@ -2,8 +2,7 @@
  *
  * The metadata is changed to that of a message with only those entries, so the code that loads it
  * needs to know just two things more: which tensors to leave out, and which chunks to read. */
-#ifndef GW_MESSAGE_SUBSET_H
-#define GW_MESSAGE_SUBSET_H
+#pragma once
 
 #include "message/metadata.h"
 
@@ -42,5 +41,3 @@ static inline bool gw_subset_has(const gw_subset *subset, size_t tensor) {
 }
 
 void gw_subset_release(gw_subset *subset);
-
-#endif

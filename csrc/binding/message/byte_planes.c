@@ -7,9 +7,7 @@ static PyObject *convert(PyObject *arguments, bool splits) {
     Py_buffer target;
     Py_buffer source;
     Py_ssize_t width = 0;
-    if (!PyArg_ParseTuple(arguments, "w*y*n", &target, &source, &width)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "w*y*n", &target, &source, &width));
     const bool fits = (width == 2 || width == 4 || width == 8) && target.len == source.len &&
                       source.len % width == 0;
     if (fits) {

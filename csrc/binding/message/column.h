@@ -9,8 +9,7 @@
  *
  * The file is read with pread and is not mapped, since a mapped file that shrinks kills the process
  * that reads it. pread has no position, so threads and forked processes can share a descriptor. */
-#ifndef GW_BINDING_MESSAGE_COLUMN_H
-#define GW_BINDING_MESSAGE_COLUMN_H
+#pragma once
 
 #include "binding/message/reader.h"
 
@@ -40,5 +39,3 @@ int gw_stamp_of(int descriptor, uint64_t *stamp);
 int gw_read_data(const gw_row_reader *reader, uint64_t start, uint64_t size, uint8_t *target);
 int gw_read_storage(gw_row_reader *reader, const gw_storage *storage, uint64_t start, uint64_t size,
                     uint8_t *target);
-
-#endif

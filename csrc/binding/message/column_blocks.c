@@ -1,10 +1,7 @@
 /* Reads any range of a storage. A block that is coded or has gaps is decoded a piece at a time. */
 #include "binding/message/column.h"
 
-#include "base/checked.h"
 #include "container/pattern.h"
-
-#include <string.h>
 
 enum {
     PIECE_ELEMENTS = 64 * GW_RUN_ALIGNMENT,
@@ -87,11 +84,8 @@ static int find_pieces(const gw_row_reader *reader, const gw_block *block, gw_bo
         GW_CHECK((is_zstd ? pass_frame : pass_run)(reader, block, &next));
     }
     /* zstd checks the size of what it decodes by itself. */
-    if (!is_zstd && next.stored != block->stored_size) {
-        PyErr_SetString(gw_state.errors.format,
-                        "malformed message: a sparse block's mask does not match its values");
-        return -1;
-    }
+    GW_RAISE_IF(!is_zstd && next.stored != block->stored_size, gw_state.errors.format,
+                "malformed message: a sparse block's mask does not match its values");
     GW_APPEND(end, *found)
     *end = (gw_boundary){block->size, block->stored_size};
     return 0;
@@ -111,9 +105,7 @@ static const gw_boundary *piece_at(const gw_row_reader *reader, const gw_block *
         } else {
             GW_RELEASE(found);
         }
-        if (result < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(result);
     }
     size_t low = 0;
     for (size_t high = known->count - 1; high - low > 1;) {
@@ -211,12 +203,9 @@ int gw_read_storage(gw_row_reader *reader, const gw_storage *storage, uint64_t s
     const wanted_range wanted = {start, start + size, target};
     for (uint32_t i = 0; i < storage->block_count; i++) {
         /* If its axes interleave, finding the runs in a range could take a look at every run. */
-        if (!gw_pattern_is_nested(tables, &first[i].pattern)) {
-            PyErr_SetString(gw_state.errors.format,
-                            "the rows of this view interleave in the file; "
-                            "read it with gw.load, or save contiguous() of it");
-            return -1;
-        }
+        GW_RAISE_IF(!gw_pattern_is_nested(tables, &first[i].pattern), gw_state.errors.format,
+                    "the rows of this view interleave in the file; "
+                    "read it with gw.load, or save contiguous() of it");
         GW_CHECK(read_runs(reader, &first[i], first[i].pattern, first[i].offset, 0, &wanted));
     }
     return 0;

@@ -1,11 +1,9 @@
 /* Reads any part of a message's data from a file, and verifies the chunks that it lies in. */
 #include "binding/message/column.h"
 
-#include "base/checked.h"
 #include "kernels/kernels.h"
 
 #include <errno.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -25,10 +23,8 @@ static int read_file(int descriptor, uint64_t position, uint64_t size, uint8_t *
         const ssize_t count = pread(descriptor, target + done, gw_min(size - done, LARGEST_READ),
                                     (off_t)(position + done));
         PyEval_RestoreThread(thread);
-        if (count == 0) {
-            PyErr_SetString(gw_state.errors.format, "the file was truncated after it was opened");
-            return -1;
-        }
+        GW_RAISE_IF(count == 0, gw_state.errors.format,
+                    "the file was truncated after it was opened");
         if (count < 0 && errno != EINTR) {
             PyErr_SetFromErrno(PyExc_OSError);
             return -1;

@@ -1,7 +1,6 @@
 /* The Column type: finds the message that holds each row, and the row's bytes in its storage. */
 #include "binding/message/column.h"
 
-#include "base/checked.h"
 #include "container/pattern.h"
 
 /* The rows that one message adds to a column. */
@@ -45,9 +44,7 @@ static int describe_row(gw_tables *tables, const gw_tensor *tensor, gw_pattern *
             continue;
         }
         int64_t *axis = GW_EXTEND(tables->numbers, 2);
-        if (axis == NULL) {
-            return gw_no_memory();
-        }
+        GW_REQUIRE_MEMORY(axis);
         axis[0] = count;
         axis[1] = (int64_t)stride;
         row->axis_count++;
@@ -58,11 +55,9 @@ static int describe_row(gw_tables *tables, const gw_tensor *tensor, gw_pattern *
 static int add_part(column *self, gw_message *message, uint32_t index) {
     gw_tables *tables = &message->metadata.tables;
     const gw_tensor *tensor = index < tables->tensors.count ? &tables->tensors.items[index] : NULL;
-    if (tensor == NULL || tensor->layout != GW_STRIDED || tensor->rank == 0 ||
-        message->pieces.items == NULL) {
-        PyErr_SetString(PyExc_ValueError, "expected a tensor with rows, in a located message");
-        return -1;
-    }
+    GW_RAISE_IF(tensor == NULL || tensor->layout != GW_STRIDED || tensor->rank == 0 ||
+                    message->pieces.items == NULL,
+                PyExc_ValueError, "expected a tensor with rows, in a located message");
     const uint64_t width = gw_dtype_size(tensor->dtype);
     part next = {message,
                  &tables->storages.items[tensor->storage],
@@ -77,16 +72,12 @@ static int add_part(column *self, gw_message *message, uint32_t index) {
     uint64_t size = 0;
     uint64_t extent = 0;
     uint64_t count = 0;
-    if ((next.row.run > 0 && !gw_pattern_measure(tables, &next.row, &size, &extent)) ||
-        (self->count > 0 && size != self->row_size) || !gw_add(self->count, next.count, &count)) {
-        PyErr_SetString(gw_state.errors.format,
-                        "malformed message: its rows are too large or many");
-        return -1;
-    }
-    if (size > 0 && next.storage->block_count == 0) {
-        PyErr_SetString(gw_state.errors.format, "a tensor has no values, as on the meta device");
-        return -1;
-    }
+    GW_RAISE_IF((next.row.run > 0 && !gw_pattern_measure(tables, &next.row, &size, &extent)) ||
+                    (self->count > 0 && size != self->row_size) ||
+                    !gw_add(self->count, next.count, &count),
+                gw_state.errors.format, "malformed message: its rows are too large or many");
+    GW_RAISE_IF(size > 0 && next.storage->block_count == 0, gw_state.errors.format,
+                "a tensor has no values, as on the meta device");
     GW_APPEND(place, self->parts)
     *place = next;
     Py_INCREF((PyObject *)message);
@@ -98,10 +89,9 @@ static int add_part(column *self, gw_message *message, uint32_t index) {
 static PyObject *column_append(PyObject *object, PyObject *arguments) {
     PyObject *message = NULL;
     unsigned index = 0;
-    if (!PyArg_ParseTuple(arguments, "O!I", gw_state.types.message, &message, &index) ||
-        add_part((column *)object, (gw_message *)message, index) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTuple(arguments, "O!I", gw_state.types.message, &message, &index));
+    GW_CHECK_OR_NULL(add_part((column *)object, (gw_message *)message, index));
     Py_RETURN_NONE;
 }
 
@@ -146,11 +136,8 @@ static int row_at(const column *self, PyObject *rows, Py_ssize_t position, uint6
     const Py_ssize_t index = PyNumber_AsSsize_t(item, PyExc_IndexError);
     GW_REQUIRE(index != -1 || !PyErr_Occurred());
     *row = (uint64_t)index + (index < 0 ? self->count : 0);
-    if (*row >= self->count) {
-        PyErr_Format(PyExc_IndexError, "index %zd is out of range for %llu rows", index,
-                     (unsigned long long)self->count);
-        return -1;
-    }
+    GW_RAISE_IF(*row >= self->count, PyExc_IndexError, "index %zd is out of range for %llu rows",
+                index, (unsigned long long)self->count);
     return 0;
 }
 
@@ -160,10 +147,9 @@ static int read_rows(const column *self, gw_row_reader *reader, PyObject *rows,
     GW_CHECK(count);
     GW_CHECK(gw_stamp_of(reader->descriptor, &reader->stamp));
     uint64_t size = 0;
-    if (!gw_multiply((uint64_t)count, self->row_size, &size) || size > (uint64_t)target->len) {
-        PyErr_SetString(PyExc_ValueError, "the target has no room for the rows");
-        return -1;
-    }
+    GW_RAISE_IF(!gw_multiply((uint64_t)count, self->row_size, &size) ||
+                    size > (uint64_t)target->len,
+                PyExc_ValueError, "the target has no room for the rows");
     for (Py_ssize_t first = 0, end = 0; first < count; first = end) {
         uint64_t row = 0;
         GW_CHECK(row_at(self, rows, first, &row));
@@ -193,9 +179,7 @@ static PyObject *column_read(PyObject *object, PyObject *arguments) {
     gw_row_reader reader = {0};
     PyObject *rows = NULL;
     Py_buffer target;
-    if (!PyArg_ParseTuple(arguments, "iOw*", &reader.descriptor, &rows, &target)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iOw*", &reader.descriptor, &rows, &target));
     reader.piece = self->piece;
     self->piece = (gw_decoded_piece){0};
     const int result = read_rows(self, &reader, rows, &target);

@@ -1,6 +1,5 @@
 /* What the Encoder's own files share. */
-#ifndef GW_BINDING_MESSAGE_ENCODER_H
-#define GW_BINDING_MESSAGE_ENCODER_H
+#pragma once
 
 #include "binding/message/message.h"
 
@@ -20,5 +19,3 @@ int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec
 PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments);
 PyObject *gw_encoder_to_bytes(PyObject *object, PyObject *signer);
 PyObject *gw_encoder_write(PyObject *object, PyObject *arguments);
-
-#endif

@@ -1,11 +1,8 @@
 /* Chooses each block's codec, and finds the span that will supply its stored bytes. */
 #include "binding/message/encoder.h"
 
-#include "base/checked.h"
 #include "container/pages.h"
 #include "container/pattern.h"
-
-#include <string.h>
 
 /* One block, while its span is being found. */
 typedef struct {
@@ -83,9 +80,8 @@ static int compress(const pending_block *self) {
     GW_OWNED *result = GW_INVOKE_FORMAT(module, ZstdModule, compress, "(Oi)", raw, width);
     PyObject *frames = NULL;
     int has_planes = 0;
-    if (result == NULL || !PyArg_ParseTuple(result, "Sp", &frames, &has_planes)) {
-        return -1;
-    }
+    GW_REQUIRE(result);
+    GW_REQUIRE(PyArg_ParseTuple(result, "Sp", &frames, &has_planes));
     char *bytes = NULL;
     Py_ssize_t size = 0;
     GW_CHECK(PyBytes_AsStringAndSize(frames, &bytes, &size));
@@ -254,17 +250,13 @@ static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec 
 }
 
 int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec) {
-    if (!GW_EXTEND(self->spans, origins->blocks.count) ||
-        !GW_EXTEND(self->relay_contexts, origins->blocks.count)) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(GW_EXTEND(self->spans, origins->blocks.count));
+    GW_REQUIRE_MEMORY(GW_EXTEND(self->relay_contexts, origins->blocks.count));
     if (!gw_codec_is_lossy(codec)) {
         return prepare_blocks(self, origins, codec, NULL);
     }
     bool *exact = calloc(self->tables.storages.count + 1, sizeof *exact);
-    if (exact == NULL) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(exact);
     find_exact_storages(self, exact);
     const int result = prepare_blocks(self, origins, codec, exact);
     free(exact);

@@ -4,8 +4,6 @@
 #include "container/pages.h"
 #include "message/metadata.h"
 
-#include <string.h>
-
 static int lay_out_data(gw_encoder *self, gw_codec codec) {
     const bool has_graph = self->graph.size > 0;
     for (size_t i = 0; has_graph && i < self->sources.count; i++) {
@@ -22,9 +20,7 @@ static int lay_out_data(gw_encoder *self, gw_codec codec) {
     GW_RELEASE(origins.blocks);
     GW_RELEASE(origins.pieces);
     GW_CHECK(result);
-    if (!gw_place_blocks(&self->tables, &self->header.data_size)) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(gw_place_blocks(&self->tables, &self->header.data_size));
     for (size_t i = 0; i < self->spans.count; i++) {
         self->spans.items[i].position = self->tables.blocks.items[i].position;
         self->spans.items[i].size = self->tables.blocks.items[i].stored_size;
@@ -53,9 +49,7 @@ PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
     Py_ssize_t id_size = 0;
     int is_signed = 0;
     unsigned codec = GW_CODEC_RAW;
-    if (!PyArg_ParseTuple(arguments, "y#pI", &id, &id_size, &is_signed, &codec)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "y#pI", &id, &id_size, &is_signed, &codec));
     if (codec >= GW_CODEC_COUNT) {
         return PyErr_Format(PyExc_ValueError, "no codec has the number %u", codec);
     }
@@ -71,10 +65,8 @@ PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
 }
 
 static int check_ready(const gw_encoder *self, PyObject *signer) {
-    if (self->trailer == NULL || self->header.is_signed != (signer != Py_None)) {
-        PyErr_SetString(PyExc_ValueError, "the encoder is not sealed, or not for this signer");
-        return -1;
-    }
+    GW_RAISE_IF(self->trailer == NULL || self->header.is_signed != (signer != Py_None),
+                PyExc_ValueError, "the encoder is not sealed, or not for this signer");
     return 0;
 }
 
@@ -87,10 +79,8 @@ static gw_data data_of(const gw_encoder *self, uint8_t *checksums) {
 static int sign(const gw_encoder *self, PyObject *signer, uint8_t *trailer) {
     GW_OWNED *signature = GW_INVOKE_NO_ARGS(signer, Signer, digest);
     GW_REQUIRE(signature);
-    if (!PyBytes_Check(signature) || PyBytes_Size(signature) != GW_SIGNATURE_SIZE) {
-        PyErr_Format(PyExc_ValueError, "a signature has %d bytes", GW_SIGNATURE_SIZE);
-        return -1;
-    }
+    GW_RAISE_IF(!PyBytes_Check(signature) || PyBytes_Size(signature) != GW_SIGNATURE_SIZE,
+                PyExc_ValueError, "a signature has %d bytes", GW_SIGNATURE_SIZE);
     memcpy(trailer + gw_signature_offset(&self->header), PyBytes_AsString(signature),
            GW_SIGNATURE_SIZE);
     return 0;
@@ -121,9 +111,7 @@ static int fill(const gw_encoder *self, PyObject *bytes, PyObject *signer) {
 
 PyObject *gw_encoder_to_bytes(PyObject *object, PyObject *signer) {
     const gw_encoder *self = (gw_encoder *)object;
-    if (check_ready(self, signer) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(check_ready(self, signer));
     GW_OWNED *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)gw_message_size(&self->header));
     return bytes == NULL || fill(self, bytes, signer) < 0 ? NULL : gw_steal(&bytes);
 }
@@ -154,14 +142,11 @@ PyObject *gw_encoder_write(PyObject *object, PyObject *arguments) {
     gw_encoder *self = (gw_encoder *)object;
     PyObject *file = NULL;
     PyObject *signer = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO", &file, &signer) || check_ready(self, signer) < 0 ||
-        gw_file_open(&self->file, file, true, object) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &file, &signer));
+    GW_CHECK_OR_NULL(check_ready(self, signer));
+    GW_CHECK_OR_NULL(gw_file_open(&self->file, file, true, object));
     self->file.signer = signer == Py_None ? NULL : signer;
     gw_error error;
-    if (gw_raise(write_message(self, self->file.signer, &error), &error) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_raise(write_message(self, self->file.signer, &error), &error));
     Py_RETURN_NONE;
 }

@@ -3,8 +3,6 @@
 
 #include "binding/program/program.h"
 
-#include <string.h>
-
 /* One str for each device, so that the planner can compare pointers. */
 static int name_device(gw_encoder *self, PyObject *device, gw_bytes *name) {
     if (self->devices == NULL) {
@@ -20,10 +18,7 @@ static int name_device(gw_encoder *self, PyObject *device, gw_bytes *name) {
 
 static int push_row(gw_encoder *self, gw_tensor description, gw_source source, uint32_t *row) {
     *row = (uint32_t)self->tables.tensors.count;
-    if (self->head.size > 0) {
-        PyErr_SetString(PyExc_RuntimeError, "the encoder is already sealed");
-        return -1;
-    }
+    GW_RAISE_IF(self->head.size > 0, PyExc_RuntimeError, "the encoder is already sealed");
     if (!GW_PUSH(self->entries) || !GW_PUSH(self->sources) || !GW_PUSH(self->tables.tensors)) {
         self->entries.count = *row;
         self->sources.count = *row;
@@ -36,9 +31,7 @@ static int push_row(gw_encoder *self, gw_tensor description, gw_source source, u
 
 static int push_numbers(gw_encoder *self, const int64_t *numbers, size_t count) {
     int64_t *place = GW_EXTEND(self->tables.numbers, count);
-    if (place == NULL) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(place);
     if (numbers != NULL && count > 0) {
         memcpy(place, numbers, count * sizeof *place);
     }
@@ -172,13 +165,11 @@ static int add_grad(gw_encoder *self, uint32_t row) {
     }
     const int has_graph = gw_to_truth(GW_GET(grad, requires_grad));
     GW_CHECK(has_graph);
-    if (has_graph && !self->entries.items[row].is_root &&
-        gw_map_get(&self->identities, (uintptr_t)grad) == GW_NO_INDEX) {
-        PyErr_SetString(gw_state.errors.graph,
-                        "the .grad of a leaf under the graph has a graph of its own, from "
-                        "create_graph=True; put that leaf in the object, or pass grads=False");
-        return -1;
-    }
+    GW_RAISE_IF(has_graph && !self->entries.items[row].is_root &&
+                    gw_map_get(&self->identities, (uintptr_t)grad) == GW_NO_INDEX,
+                gw_state.errors.graph,
+                "the .grad of a leaf under the graph has a graph of its own, from "
+                "create_graph=True; put that leaf in the object, or pass grads=False");
     return gw_set_grad(self, row, grad);
 }
 
@@ -246,10 +237,7 @@ int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *
 static int add_new_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
                          PyObject *device, uint32_t *row) {
     const int number = gw_position_in(gw_state.torch.dtypes, GW_DTYPE_COUNT, dtype);
-    if (number < 0) {
-        PyErr_Format(gw_state.errors.graph, "a tensor of dtype %S cannot travel", dtype);
-        return -1;
-    }
+    GW_RAISE_IF(number < 0, gw_state.errors.graph, "a tensor of dtype %S cannot travel", dtype);
     gw_tensor description = {.dtype = (gw_dtype)number};
     GW_CHECK(describe_sizes(self, sizes, &description));
     GW_CHECK(strides == Py_None ? push_numbers(self, NULL, description.rank)

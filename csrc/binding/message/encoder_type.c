@@ -7,15 +7,12 @@ static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *
     static char *names[] = {"grads", "keeps_gaps", NULL};
     int grads = 0;
     int keeps_gaps = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "p|p", names, &grads, &keeps_gaps) ||
-        gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTupleAndKeywords(arguments, keywords, "p|p", names, &grads, &keeps_gaps));
+    GW_CHECK_OR_NULL(gw_torch_load());
     GW_OWNED *object = PyType_GenericAlloc(type, 0);
     gw_encoder *self = (gw_encoder *)object;
-    if (self == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(self);
     self->sends_grads = grads;
     self->keeps_gaps = keeps_gaps;
     self->kept = PyList_New(0);
@@ -56,10 +53,8 @@ static PyObject *encoder_add_object(PyObject *object, PyObject *arguments) {
     PyObject *value = NULL;
     PyObject *reduce = NULL;
     PyObject *path = NULL;
-    if (!PyArg_ParseTuple(arguments, "OOO!", &value, &reduce, &PyList_Type, &path) ||
-        gw_add_object((gw_encoder *)object, value, reduce, path) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOO!", &value, &reduce, &PyList_Type, &path));
+    GW_CHECK_OR_NULL(gw_add_object((gw_encoder *)object, value, reduce, path));
     Py_RETURN_NONE;
 }
 
@@ -68,9 +63,8 @@ static PyObject *encoder_add_notes(PyObject *object, PyObject *notes) {
     if (self->note_values == NULL) {
         self->note_values = PyDict_New();
     }
-    if (self->note_values == NULL || PyDict_Update(self->note_values, notes) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(self->note_values);
+    GW_CHECK_OR_NULL(PyDict_Update(self->note_values, notes));
     gw_term_writer writer = {.out = &self->notes};
     writer.out->size = 0;
     return gw_write_term(&writer, self->note_values) < 0 ? NULL : Py_NewRef(Py_None);
@@ -130,10 +124,7 @@ static PyObject *encoder_loose_rows(PyObject *object, PyObject *Py_UNUSED(none))
 }
 
 static int check_row(const gw_encoder *self, unsigned row) {
-    if (row >= self->entries.count) {
-        PyErr_SetString(PyExc_IndexError, "the encoder has no such tensor");
-        return -1;
-    }
+    GW_RAISE_IF(row >= self->entries.count, PyExc_IndexError, "the encoder has no such tensor");
     return 0;
 }
 
@@ -146,19 +137,17 @@ static PyObject *encoder_add_grad(PyObject *object, PyObject *arguments) {
     gw_encoder *self = (gw_encoder *)object;
     unsigned row = 0;
     PyObject *grad = NULL;
-    if (!PyArg_ParseTuple(arguments, "IO", &row, &grad) || check_row(self, row) < 0 ||
-        gw_set_grad(self, row, grad) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "IO", &row, &grad));
+    GW_CHECK_OR_NULL(check_row(self, row));
+    GW_CHECK_OR_NULL(gw_set_grad(self, row, grad));
     Py_RETURN_NONE;
 }
 
 static PyObject *encoder_leave_out(PyObject *object, PyObject *arguments) {
     gw_encoder *self = (gw_encoder *)object;
     unsigned row = 0;
-    if (!PyArg_ParseTuple(arguments, "I", &row) || check_row(self, row) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "I", &row));
+    GW_CHECK_OR_NULL(check_row(self, row));
     self->sources.items[row].hollow = true;
     Py_RETURN_NONE;
 }
@@ -167,9 +156,8 @@ static PyObject *encoder_add_flags(PyObject *object, PyObject *arguments) {
     gw_encoder *self = (gw_encoder *)object;
     unsigned row = 0;
     unsigned flags = 0;
-    if (!PyArg_ParseTuple(arguments, "II", &row, &flags) || check_row(self, row) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "II", &row, &flags));
+    GW_CHECK_OR_NULL(check_row(self, row));
     self->tables.tensors.items[row].flags |= flags;
     Py_RETURN_NONE;
 }
@@ -211,9 +199,7 @@ static int find_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
 static PyObject *encoder_find_leaf(PyObject *object, PyObject *tensor) {
     gw_encoder *self = (gw_encoder *)object;
     uint32_t row = 0;
-    if (find_leaf(self, tensor, &row) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(find_leaf(self, tensor, &row));
     if (row == GW_NO_INDEX || (self->tables.tensors.items[row].flags & GW_TENSOR_HISTORY)) {
         Py_RETURN_NONE;
     }
@@ -233,11 +219,10 @@ static PyObject *encoder_add_name(PyObject *object, PyObject *arguments) {
     gw_name name = {0};
     Py_ssize_t name_size = 0;
     Py_ssize_t digest_size = 0;
-    if (!PyArg_ParseTuple(arguments, "Is#Iy#", &name.tensor, &name.name.data, &name_size,
-                          &name.flags, &name.digest.data, &digest_size) ||
-        check_row(self, name.tensor) < 0 || PyList_Append(self->kept, arguments) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Is#Iy#", &name.tensor, &name.name.data,
+                                        &name_size, &name.flags, &name.digest.data, &digest_size));
+    GW_CHECK_OR_NULL(check_row(self, name.tensor));
+    GW_CHECK_OR_NULL(PyList_Append(self->kept, arguments));
     name.name.size = (size_t)name_size;
     name.digest.size = (size_t)digest_size;
     gw_name *place = GW_PUSH(self->tables.names);
@@ -255,9 +240,8 @@ static PyObject *encoder_add_name(PyObject *object, PyObject *arguments) {
 static PyObject *encoder_omit_grads(PyObject *object, PyObject *tensors) {
     gw_encoder *self = (gw_encoder *)object;
     GW_OWNED *items = PySequence_Tuple(tensors);
-    if (items == NULL || PyList_Append(self->kept, items) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(items);
+    GW_CHECK_OR_NULL(PyList_Append(self->kept, items));
     for (Py_ssize_t i = 0; i < PyTuple_Size(items); i++) {
         if (!gw_map_put(&self->gradless, (uintptr_t)PyTuple_GetItem(items, i), 0)) {
             return PyErr_NoMemory();

@@ -22,14 +22,12 @@
  * can change.
  *
  * Other folders only add to an Encoder. They may read its rows, and append to `graph`. */
-#ifndef GW_BINDING_MESSAGE_MESSAGE_H
-#define GW_BINDING_MESSAGE_MESSAGE_H
+#pragma once
 
 #include "binding/python/python.h"
 
 #include "binding/torch/torch.h"
 #include "codecs/block.h"
-#include "container/data.h"
 #include "container/header.h"
 #include "container/plan.h"
 
@@ -99,5 +97,3 @@ int gw_encoder_init(PyObject *module);
 int gw_message_init(PyObject *module);
 int gw_plain_messages_init(PyObject *module);
 int gw_column_init(PyObject *module);
-
-#endif

@@ -32,20 +32,14 @@ static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *argu
     PyObject *value = NULL;
     PyObject *reduce = NULL;
     unsigned long long most_bytes = 0;
-    if (!PyArg_ParseTuple(arguments, "OOK", &value, &reduce, &most_bytes)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOK", &value, &reduce, &most_bytes));
     GW_OWNED *object = GW_CALL((PyObject *)gw_state.types.encoder, Py_False, Py_True);
     GW_OWNED *path = object == NULL ? NULL : PyList_New(0);
     GW_OWNED *targets = path == NULL ? NULL : PyDict_New();
     gw_encoder *encoder = (gw_encoder *)object;
-    if (targets == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(targets);
     if (gw_add_object(encoder, value, reduce, path) < 0) {
-        if (!PyErr_ExceptionMatches(gw_state.errors.graph)) {
-            return NULL;
-        }
+        GW_REQUIRE_OR_NULL(PyErr_ExceptionMatches(gw_state.errors.graph));
         /* Python's `encode` will meet the same error, and say where in the object it is. */
         PyErr_Clear();
         Py_RETURN_NONE;
@@ -55,9 +49,7 @@ static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *argu
         return is_plain < 0 ? NULL : Py_NewRef(Py_None);
     }
     encoder->header = (gw_header){.minor = GW_FORMAT_MINOR};
-    if (gw_seal(encoder, GW_CODEC_RAW) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_seal(encoder, GW_CODEC_RAW));
     const uint64_t size = gw_message_size(&encoder->header);
     PyObject *body = size <= most_bytes ? gw_encoder_to_bytes(object, Py_None) : Py_NewRef(object);
     return GW_PACK(PlainMessage, .body = body, .size = PyLong_FromUnsignedLongLong(size),
@@ -101,9 +93,8 @@ PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments) {
     gw_message *self = (gw_message *)object;
     PyObject *load_context = NULL;
     PyObject *join = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO", &load_context, &join) || gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &load_context, &join));
+    GW_CHECK_OR_NULL(gw_torch_load());
     if (!is_plain(&self->metadata) || (join != Py_None && !gw_grad_is_enabled())) {
         Py_RETURN_NONE;
     }

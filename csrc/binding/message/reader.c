@@ -4,8 +4,6 @@
 #include "binding/program/program.h"
 #include "container/pages.h"
 
-#include <string.h>
-
 static bool is_buffer(const gw_message *self) {
     return self->buffer.obj != NULL;
 }
@@ -140,10 +138,7 @@ static bool copy_spans(const uint8_t *region, const gw_span *spans, size_t span_
 }
 
 int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count) {
-    if (self->consumed) {
-        PyErr_SetString(PyExc_RuntimeError, "the message's data has already been read");
-        return -1;
-    }
+    GW_RAISE_IF(self->consumed, PyExc_RuntimeError, "the message's data has already been read");
     self->consumed = true;
     if (self->is_trusted && copy_spans(gw_message_region(self), spans, span_count)) {
         return 0;

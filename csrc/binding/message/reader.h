@@ -1,6 +1,5 @@
 /* What the files of the Message type share. */
-#ifndef GW_BINDING_MESSAGE_READER_H
-#define GW_BINDING_MESSAGE_READER_H
+#pragma once
 
 #include "binding/message/message.h"
 
@@ -78,5 +77,3 @@ PyObject *gw_message_listing(PyObject *object, PyObject *arguments);
 PyObject *gw_message_keys(PyObject *object, PyObject *none);
 PyObject *gw_message_select(PyObject *object, PyObject *arguments);
 PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments);
-
-#endif

@@ -1,7 +1,6 @@
 /* Turns the stored bytes of a block that is coded or has gaps into those of its storage. */
 #include "binding/message/reader.h"
 
-#include "codecs/block.h"
 #include "container/pages.h"
 #include "container/pattern.h"
 
@@ -33,9 +32,7 @@ static int decode(gw_message *self, const gw_block *block, const uint8_t *stored
 
 uint8_t *gw_message_scratch(gw_message *self, uint64_t size) {
     PyObject *scratch = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
-    if (gw_append(self->kept, scratch) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_append(self->kept, scratch));
     uint8_t *memory = (uint8_t *)PyByteArray_AsString(scratch);
     gw_prefer_huge_pages(memory, size);
     return memory;

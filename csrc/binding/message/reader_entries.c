@@ -10,14 +10,10 @@ static PyObject *key_of(const gw_entry *entry) {
 
 static PyObject *list_keys(const gw_message *self, gw_entries *found) {
     gw_error error;
-    if (gw_raise(gw_list_entries(&self->metadata, found, &error), &error) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_raise(gw_list_entries(&self->metadata, found, &error), &error));
     GW_OWNED *keys = found->is_dict ? PyList_New(0) : Py_NewRef(Py_None);
     for (size_t i = 0; keys != NULL && i < found->entries.count; i++) {
-        if (gw_append(keys, key_of(&found->entries.items[i])) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(keys, key_of(&found->entries.items[i])));
     }
     return gw_steal(&keys);
 }
@@ -32,11 +28,9 @@ PyObject *gw_message_keys(PyObject *object, PyObject *Py_UNUSED(none)) {
 static int select_entries(gw_message *self, gw_entries *found, PyObject *chosen, bool graph) {
     gw_error error;
     GW_CHECK(gw_raise(gw_list_entries(&self->metadata, found, &error), &error));
-    if (!found->is_dict || (size_t)PyList_Size(chosen) != found->entries.count || self->consumed ||
-        self->subset.object.size > 0) {
-        PyErr_SetString(PyExc_ValueError, "expected a flag for each key of an unread dict, once");
-        return -1;
-    }
+    GW_RAISE_IF(!found->is_dict || (size_t)PyList_Size(chosen) != found->entries.count ||
+                    self->consumed || self->subset.object.size > 0,
+                PyExc_ValueError, "expected a flag for each key of an unread dict, once");
     for (size_t i = 0; i < found->entries.count; i++) {
         found->entries.items[i].is_chosen = PyList_GetItem(chosen, (Py_ssize_t)i) == Py_True;
     }
@@ -52,9 +46,8 @@ PyObject *gw_message_select(PyObject *object, PyObject *arguments) {
     PyObject *chosen = NULL;
     int graph = 0;
     int can_seek = 0;
-    if (!PyArg_ParseTuple(arguments, "O!pp", &PyList_Type, &chosen, &graph, &can_seek)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTuple(arguments, "O!pp", &PyList_Type, &chosen, &graph, &can_seek));
     self->can_seek = can_seek;
     gw_entries found = {0};
     const int result = select_entries(self, &found, chosen, graph);

@@ -6,10 +6,7 @@
 static int row_index(PyObject *argument, size_t count, size_t *index) {
     *index = PyLong_AsSize_t(argument);
     GW_REQUIRE(!PyErr_Occurred());
-    if (*index >= count) {
-        PyErr_SetString(PyExc_IndexError, "the table has no such row");
-        return -1;
-    }
+    GW_RAISE_IF(*index >= count, PyExc_IndexError, "the table has no such row");
     return 0;
 }
 
@@ -44,9 +41,7 @@ PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
 PyObject *gw_message_tensor(PyObject *object, PyObject *argument) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
     size_t index = 0;
-    if (row_index(argument, metadata->tables.tensors.count, &index) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(row_index(argument, metadata->tables.tensors.count, &index));
     const gw_tensor *tensor = &metadata->tables.tensors.items[index];
     const bool strided = tensor->layout == GW_STRIDED;
     const int64_t *sizes = &metadata->tables.numbers.items[tensor->sizes];
@@ -74,16 +69,12 @@ static PyObject *block_row(const gw_block *block) {
 PyObject *gw_message_storage(PyObject *object, PyObject *argument) {
     const gw_tables *tables = &((gw_message *)object)->metadata.tables;
     size_t index = 0;
-    if (row_index(argument, tables->storages.count, &index) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(row_index(argument, tables->storages.count, &index));
     const gw_storage *storage = &tables->storages.items[index];
     GW_OWNED *blocks = PyList_New(0);
     for (uint32_t i = 0; blocks != NULL && i < storage->block_count; i++) {
         const gw_block *block = &tables->blocks.items[storage->first_block + i];
-        if (gw_append(blocks, block_row(block)) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(blocks, block_row(block)));
     }
     GW_OWNED *device = blocks == NULL ? NULL : gw_device_name(storage);
     return device == NULL ? NULL
@@ -102,9 +93,7 @@ PyObject *gw_message_names(PyObject *object, PyObject *Py_UNUSED(none)) {
         PyObject *row = GW_PACK(
             NameRow, .row = PyLong_FromUnsignedLong(name->tensor), .name = gw_text_from(name->name),
             .flags = PyLong_FromUnsignedLong(name->flags), .digest = gw_bytes_from(name->digest));
-        if (gw_append(rows, row) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(rows, row));
     }
     return gw_steal(&rows);
 }
@@ -118,9 +107,7 @@ PyObject *gw_message_listing(PyObject *object, PyObject *arguments) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
     int section = 0;
     PyObject *make = NULL;
-    if (!PyArg_ParseTuple(arguments, "iO", &section, &make)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iO", &section, &make));
     const gw_sections *sections = &metadata->sections;
     if (section == GW_SECTION_GRAPH) {
         return sections->graph.size == 0 ? Py_NewRef(Py_None)
@@ -128,8 +115,6 @@ PyObject *gw_message_listing(PyObject *object, PyObject *arguments) {
     }
     GW_OWNED *terms =
         gw_list_terms(section == GW_SECTION_OBJECT ? sections->object : sections->notes, make);
-    if (terms == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(terms);
     return Py_NewRef(PyList_Size(terms) == 0 ? Py_None : PyList_GetItem(terms, 0));
 }

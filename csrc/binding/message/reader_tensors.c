@@ -1,10 +1,7 @@
 /* Reads a message's data into strided tensors that have no autograd state yet. */
 #include "binding/message/reader.h"
 
-#include "base/checked.h"
 #include "container/pages.h"
-
-#include <string.h>
 
 /* Zeros cost a message nothing, so those past these sizes get pages only once they are touched. */
 enum {
@@ -139,9 +136,8 @@ static PyObject *allocate_skewed(tensor_loader *loader, const gw_storage *storag
     const unsigned long long size = storage->size + storage->skew;
     GW_OWNED *whole = allocate_zeros(loader, storage, size);
     gw_tensor_info info;
-    if (whole == NULL || gw_inspect_tensor(whole, &info) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(whole);
+    GW_CHECK_OR_NULL(gw_inspect_tensor(whole, &info));
     return PyObject_CallFunction(
         gw_state.torch.map_bytes, "NIK",
         gw_memoryview_of(whole, gw_memory_at(info.address), info.extent, true), storage->skew,
@@ -182,10 +178,9 @@ static int prepare_storage(tensor_loader *loader, const gw_storage *storage, des
     GW_CHECK(PyList_Append(loader->message->kept, into->holder));
     gw_tensor_info info;
     GW_CHECK(gw_inspect_tensor(into->holder, &info));
-    if (!info.on_cpu || info.extent != storage->size || (info.extent > 0 && info.address == 0)) {
-        PyErr_SetString(gw_state.errors.graph, "torch gave no real memory to load into");
-        return -1;
-    }
+    GW_RAISE_IF(!info.on_cpu || info.extent != storage->size ||
+                    (info.extent > 0 && info.address == 0),
+                gw_state.errors.graph, "torch gave no real memory to load into");
     into->memory = gw_memory_at(info.address);
     if (whole != NULL) {
         gw_prefer_huge_pages(into->memory, storage->size);
@@ -205,9 +200,7 @@ static int add_spans(tensor_loader *loader, const gw_storage *storage, const des
             continue;
         }
         gw_span *span = GW_PUSH(loader->spans);
-        if (span == NULL) {
-            return gw_no_memory();
-        }
+        GW_REQUIRE_MEMORY(span);
         *span = (gw_span){block->position, block->stored_size, into->memory + block->offset, NULL,
                           &into->queue};
         if (!gw_block_is_plain(block)) {
@@ -290,10 +283,9 @@ PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
     int everything = 0;
     int mapped = 0;
     tensor_loader loader = {.message = self, .tables = tables};
-    if (!PyArg_ParseTuple(arguments, "pOp", &everything, &loader.load_context, &mapped) ||
-        gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTuple(arguments, "pOp", &everything, &loader.load_context, &mapped));
+    GW_CHECK_OR_NULL(gw_torch_load());
     loader.mapped = mapped;
     loader.replays = everything;
     loader.wanted = PyMem_Calloc(tables->tensors.count + 1, sizeof *loader.wanted);

@@ -3,20 +3,16 @@
 
 #include "binding/program/program.h"
 
-#include <string.h>
-
 static PyObject *message_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"source", "limits", "size", NULL};
     PyObject *source = NULL;
     PyObject *limits = NULL;
     long long size = -1;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|L", names, &source, &limits, &size)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|L", names, &source, &limits, &size));
     GW_OWNED *self = PyType_GenericAlloc(type, 0);
-    if (self == NULL || gw_message_open((gw_message *)self, source, limits, size) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(self);
+    GW_CHECK_OR_NULL(gw_message_open((gw_message *)self, source, limits, size));
     return gw_steal(&self);
 }
 
@@ -53,10 +49,8 @@ static PyObject *message_locate(PyObject *object, PyObject *arguments) {
     gw_message *self = (gw_message *)object;
     int descriptor = 0;
     unsigned long long position = 0;
-    if (!PyArg_ParseTuple(arguments, "iK", &descriptor, &position) ||
-        gw_locate_message(self, descriptor, position) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iK", &descriptor, &position));
+    GW_CHECK_OR_NULL(gw_locate_message(self, descriptor, position));
     uint32_t checksum = 0;
     memcpy(&checksum, self->trailer + gw_trailer_size(&self->header) - GW_CHECKSUM_SIZE,
            GW_CHECKSUM_SIZE);
@@ -66,9 +60,7 @@ static PyObject *message_locate(PyObject *object, PyObject *arguments) {
 static PyObject *message_decode_object(PyObject *object, PyObject *arguments) {
     PyObject *tensors = NULL;
     PyObject *load_context = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!O", &PyList_Type, &tensors, &load_context)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "O!O", &PyList_Type, &tensors, &load_context));
     return gw_decode_object((gw_message *)object, tensors, load_context);
 }
 
@@ -77,18 +69,15 @@ static PyObject *message_replay(PyObject *object, PyObject *arguments) {
     PyObject *tensors = NULL;
     PyObject *load_context = NULL;
     PyObject *ends = Py_None;
-    if (!PyArg_ParseTuple(arguments, "O!O|O", &PyList_Type, &tensors, &load_context, &ends) ||
-        gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTuple(arguments, "O!O|O", &PyList_Type, &tensors, &load_context, &ends));
+    GW_CHECK_OR_NULL(gw_torch_load());
     if (metadata->sections.graph.size == 0) {
         return PyDict_New();
     }
     GW_OWNED *functions = gw_resolve_ops(&metadata->graph, load_context);
     GW_OWNED *parameters = functions == NULL ? NULL : PyTuple_New(0);
-    if (parameters == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(parameters);
     return gw_replay(&metadata->graph, functions, parameters, tensors, load_context,
                      ends == Py_None ? NULL : ends);
 }
@@ -123,17 +112,13 @@ static PyObject *message_counts(PyObject *object, void *Py_UNUSED(closure)) {
 
 static PyObject *read_header_fields(PyObject *Py_UNUSED(module), PyObject *argument) {
     Py_buffer buffer;
-    if (PyObject_GetBuffer(argument, &buffer, PyBUF_SIMPLE) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(PyObject_GetBuffer(argument, &buffer, PyBUF_SIMPLE));
     gw_header header;
     gw_error error;
     const gw_status status =
         gw_header_read((gw_bytes){buffer.buf, (size_t)buffer.len}, &header, &error);
     PyBuffer_Release(&buffer);
-    if (gw_raise(status, &error) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_raise(status, &error));
     return GW_PACK(Header, .size = PyLong_FromUnsignedLongLong(gw_message_size(&header)),
                    .is_signed = PyBool_FromLong(header.is_signed),
                    .version = Py_BuildValue("ii", GW_FORMAT_MAJOR, header.minor));

@@ -1,7 +1,6 @@
 /* The Channel type: link frames over a socket, or over a stream written in Python. */
 #include "binding/python/python.h"
 
-#include "base/checked.h"
 #include "link/channel.h"
 #include "link/rings.h"
 
@@ -156,14 +155,10 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     int descriptor = -1;
     double timeout = 0;
     unsigned long long max_body_size = 0;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OidK", names, &stream, &descriptor, &timeout,
-                                     &max_body_size)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(args, kwargs, "OidK", names, &stream,
+                                                   &descriptor, &timeout, &max_body_size));
     channel_object *self = (channel_object *)PyType_GenericAlloc(type, 0);
-    if (self == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(self);
     self->stream = Py_NewRef(stream);
     self->descriptor = descriptor;
     self->fields = PyMem_Malloc(GW_FRAME_MAX_FIELDS);
@@ -223,9 +218,7 @@ static PyObject *create_rings(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *channel_open_rings(channel_object *self, PyObject *args) {
     int memory = -1;
     int is_creator = 0;
-    if (!PyArg_ParseTuple(args, "ip", &memory, &is_creator)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(args, "ip", &memory, &is_creator));
     return PyBool_FromLong(!self->closed && self->descriptor >= 0 && self->rings.mapping == NULL &&
                            gw_rings_open(&self->rings, memory, self->descriptor, is_creator));
 }
@@ -248,10 +241,8 @@ static PyObject *channel_send(channel_object *self, PyObject *args) {
     const char *fields = NULL;
     Py_ssize_t fields_size = 0;
     PyObject *body = NULL;
-    if (!PyArg_ParseTuple(args, "bbKy#O", &frame.kind, &frame.flags, &id, &fields, &fields_size,
-                          &body)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(args, "bbKy#O", &frame.kind, &frame.flags, &id, &fields,
+                                        &fields_size, &body));
     if (fields_size > GW_FRAME_MAX_FIELDS) {
         return PyErr_Format(PyExc_ValueError, "fields take at most %d bytes", GW_FRAME_MAX_FIELDS);
     }
@@ -279,9 +270,7 @@ static PyObject *channel_send(channel_object *self, PyObject *args) {
 
 static PyObject *channel_write(channel_object *self, PyObject *source) {
     Py_buffer view;
-    if (PyObject_GetBuffer(source, &view, PyBUF_SIMPLE) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(PyObject_GetBuffer(source, &view, PyBUF_SIMPLE));
     bool done = enter(self);
     if (done) {
         gw_error error;
@@ -371,9 +360,7 @@ static PyObject *channel_receive(channel_object *self, PyObject *timeout) {
 
 static PyObject *channel_readinto(channel_object *self, PyObject *target) {
     Py_buffer view;
-    if (PyObject_GetBuffer(target, &view, PyBUF_WRITABLE) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(PyObject_GetBuffer(target, &view, PyBUF_WRITABLE));
     size_t size = 0;
     bool done = enter(self);
     if (done) {
@@ -397,9 +384,7 @@ bool gw_channel_sums(PyObject *object) {
 int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t size,
                            uint32_t *checksum, size_t *moved) {
     channel_object *self = (channel_object *)object;
-    if (!enter(self)) {
-        return -1;
-    }
+    GW_REQUIRE(enter(self));
     *moved = writing ? size : gw_min(size, self->channel.inbound.body_left);
     gw_error error;
     PyThreadState *thread = PyEval_SaveThread();

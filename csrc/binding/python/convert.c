@@ -52,9 +52,7 @@ PyObject *gw_tuple_of(const int64_t *numbers, size_t count) {
     GW_OWNED *tuple = PyTuple_New((Py_ssize_t)count);
     for (size_t i = 0; tuple != NULL && i < count; i++) {
         PyObject *number = PyLong_FromLongLong(numbers[i]);
-        if (number == NULL) {
-            return NULL;
-        }
+        GW_REQUIRE_OR_NULL(number);
         PyTuple_SetItem(tuple, (Py_ssize_t)i, number);
     }
     return gw_steal(&tuple);
@@ -62,11 +60,8 @@ PyObject *gw_tuple_of(const int64_t *numbers, size_t count) {
 
 static int read_limit(PyObject *field, uint64_t *limit) {
     *limit = PyLong_AsUnsignedLongLong(field);
-    if (PyErr_Occurred()) {
-        PyErr_Format(PyExc_ValueError, "a limit must be an integer from 0 to 2**64 - 1, not %R",
-                     field);
-        return -1;
-    }
+    GW_RAISE_IF(PyErr_Occurred(), PyExc_ValueError,
+                "a limit must be an integer from 0 to 2**64 - 1, not %R", field);
     return 0;
 }
 
@@ -88,9 +83,7 @@ int gw_flatten(PyObject *nested, gw_objects *flat) {
     const bool is_list = PyList_Check(nested);
     if (!is_list && !PyTuple_Check(nested)) {
         PyObject **item = GW_PUSH(*flat);
-        if (item == NULL) {
-            return gw_no_memory();
-        }
+        GW_REQUIRE_MEMORY(item);
         *item = nested;
         return 0;
     }

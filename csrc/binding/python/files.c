@@ -23,9 +23,7 @@ static void borrowed_dealloc(PyObject *self) {
 PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool writable) {
     GW_OWNED *object = PyType_GenericAlloc(gw_state.types.borrowed_memory, 0);
     borrowed_memory *view = (borrowed_memory *)object;
-    if (view == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(view);
     view->owner = Py_NewRef(owner);
     view->memory = memory;
     view->size = size;
@@ -36,11 +34,8 @@ PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool w
 static int count_moved(PyObject *result, size_t size, size_t *moved) {
     int64_t count = 0;
     GW_CHECK(gw_to_integer(Py_NewRef(result), &count));
-    if (count < 0 || (uint64_t)count > size) {
-        PyErr_Format(PyExc_OSError, "the file claims to have moved %lld bytes of %zu",
-                     (long long)count, size);
-        return -1;
-    }
+    GW_RAISE_IF(count < 0 || (uint64_t)count > size, PyExc_OSError,
+                "the file claims to have moved %lld bytes of %zu", (long long)count, size);
     *moved = (size_t)count;
     return 0;
 }

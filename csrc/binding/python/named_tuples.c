@@ -1,8 +1,6 @@
 /* Makes and reads the contract's named tuples by the names of their fields. */
 #include "binding/python/python.h"
 
-#include "base/checked.h"
-
 static int load_layout(PyObject *contract, const char *name, const char *const *fields,
                        size_t count, gw_tuple_layout *layout) {
     GW_OWNED *type = PyObject_GetAttrString(contract, name);
@@ -13,11 +11,8 @@ static int load_layout(PyObject *contract, const char *name, const char *const *
         GW_OWNED *field = PyUnicode_FromString(fields[i]);
         GW_REQUIRE(field);
         const Py_ssize_t position = PySequence_Index(declared, field);
-        if (position < 0) {
-            PyErr_Format(PyExc_ImportError, "%s has no field %U; rebuild gradwire's extension",
-                         name, field);
-            return -1;
-        }
+        GW_RAISE_IF(position < 0, PyExc_ImportError,
+                    "%s has no field %U; rebuild gradwire's extension", name, field);
         layout->positions[i] = (uint8_t)position;
     }
     layout->count = (uint8_t)count;
@@ -42,10 +37,8 @@ int gw_named_tuples_init(PyObject *Py_UNUSED(module)) {
 }
 
 int gw_unpack(const gw_tuple_layout *layout, PyObject *tuple, PyObject **fields) {
-    if (!PyObject_TypeCheck(tuple, layout->type)) {
-        PyErr_Format(PyExc_TypeError, "expected %R, not %R", layout->type, Py_TYPE(tuple));
-        return -1;
-    }
+    GW_RAISE_IF(!PyObject_TypeCheck(tuple, layout->type), PyExc_TypeError, "expected %R, not %R",
+                layout->type, Py_TYPE(tuple));
     for (size_t i = 0; i < layout->count; i++) {
         GW_REQUIRE(fields[i] = PyTuple_GetItem(tuple, layout->positions[i]));
     }

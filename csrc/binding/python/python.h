@@ -14,8 +14,7 @@
  *
  * Nothing in this folder needs torch. Two headers come with this one: state.h has the
  * extension's only global, and contract.h lists all that C looks up in Python by name. */
-#ifndef GW_BINDING_PYTHON_PYTHON_H
-#define GW_BINDING_PYTHON_PYTHON_H
+#pragma once
 
 #include "binding/python/state.h"
 
@@ -54,28 +53,28 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
     Py_XDECREF(old);
 }
 
-/* For use in functions that return int. */
-#define GW_CHECK(expression)                                                                       \
-    do {                                                                                           \
-        if ((expression) < 0) {                                                                    \
-            return -1;                                                                             \
-        }                                                                                          \
-    } while (0)
+/* Each returns -1 if a call has failed with an exception set. The first is for a call that fails by
+ * being negative, and the second for one that fails by being NULL or false. */
+#define GW_CHECK(expression) GW_RETURN_IF((expression) < 0, -1)
+#define GW_REQUIRE(expression) GW_RETURN_IF(!(expression), -1)
 
-/* The same, for what fails by being NULL or false. */
-#define GW_REQUIRE(expression)                                                                     \
-    do {                                                                                           \
-        if (!(expression)) {                                                                       \
-            return -1;                                                                             \
-        }                                                                                          \
-    } while (0)
+/* The same, in a function that returns a pointer. */
+#define GW_CHECK_OR_NULL(expression) GW_RETURN_IF((expression) < 0, NULL)
+#define GW_REQUIRE_OR_NULL(expression) GW_RETURN_IF(!(expression), NULL)
+
+/* Raises a MemoryError and returns -1 if an allocation gave NULL or false. */
+#define GW_REQUIRE_MEMORY(expression) GW_RETURN_IF(!(expression), gw_no_memory())
+
+/* Raises and returns -1 if the condition holds. The other arguments are those of PyErr_Format. */
+#define GW_RAISE_IF(condition, ...) GW_RETURN_IF(condition, (PyErr_Format(__VA_ARGS__), -1))
 
 /* Declares `item` as a new zeroed item at the end of a GW_ARRAY. */
 #define GW_APPEND(item, array)                                                                     \
     __typeof__((array).items)(item) = GW_PUSH(array);                                              \
-    if ((item) == NULL) {                                                                          \
-        return gw_no_memory();                                                                     \
-    }
+    GW_REQUIRE_MEMORY(item);
+
+/* A Py_buffer that is released at the end of its scope. It must start zeroed. */
+#define GW_BUFFER __attribute__((cleanup(PyBuffer_Release))) Py_buffer
 
 /* The one place where a status becomes an exception. Returns 0 for GW_OK, and otherwise -1. */
 int gw_raise(gw_status status, const gw_error *error);
@@ -101,6 +100,21 @@ static inline void gw_restore_gil(PyThreadState *thread) {
         PyEval_RestoreThread(thread);
     }
 }
+
+/* For GW_RUN_WITHOUT_GIL: work that may wait for a peer or a GPU, whatever its size. */
+#define GW_MAY_WAIT UINT64_MAX
+
+/* Calls a function that takes a gw_error as its last argument, and raises for its status. It yields
+ * 0 or -1. If `size` bytes are worth it, the GIL is released before the arguments are evaluated. */
+#define GW_RUN_WITHOUT_GIL(size, function, ...)                                                    \
+    ({                                                                                             \
+        gw_error gw_run_error;                                                                     \
+        PyThreadState *gw_run_thread = gw_release_gil_for(size);                                   \
+        const gw_status gw_run_status = (function)(__VA_ARGS__, &gw_run_error);                    \
+        gw_restore_gil(gw_run_thread);                                                             \
+        gw_raise(gw_run_status, &gw_run_error);                                                    \
+    })
+#define GW_RUN(function, ...) GW_RUN_WITHOUT_GIL(0, function, __VA_ARGS__)
 
 /* Addresses are kept as numbers, since those of a device mean nothing here. */
 static inline uint8_t *gw_memory_at(uint64_t address) {
@@ -190,6 +204,10 @@ int gw_add_constants(PyObject *module, const gw_constant *constants);
 
 /* Creates the type and adds it to the module. Returns a reference that is kept for ever. */
 PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec);
+/* The same, from a name, the struct of an instance, flags beside the default ones, and slots. */
+#define GW_ADD_TYPE(module, name, instance, flags, slots)                                          \
+    gw_add_type(module, &(PyType_Spec){"gradwire._C." name, sizeof(instance), 0,                   \
+                                       Py_TPFLAGS_DEFAULT | (flags), slots})
 
 /* A stream over a Python file object, which sees our memory as memoryviews. It holds no references
  * of its own, and must not move once opened. */
@@ -235,5 +253,3 @@ int gw_state_init(PyObject *module);
 int gw_named_tuples_init(PyObject *module);
 int gw_files_init(PyObject *module);
 int gw_channel_init(PyObject *module);
-
-#endif

@@ -9,9 +9,8 @@ void gw_free_instance(PyObject *self) {
 
 PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec) {
     GW_OWNED *type = PyType_FromSpec(spec);
-    if (type == NULL || PyModule_AddType(module, (PyTypeObject *)type) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(type);
+    GW_CHECK_OR_NULL(PyModule_AddType(module, (PyTypeObject *)type));
     return (PyTypeObject *)gw_steal(&type);
 }
 

@@ -31,9 +31,8 @@ PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_
     GW_OWNED *memory = PyObject_CallFunction(gw_state.torch.allocate_on, "OKK", device,
                                              (unsigned long long)size, (unsigned long long)zeros);
     gw_tensor_info info;
-    if (memory == NULL || gw_inspect_tensor(memory, &info) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(memory);
+    GW_CHECK_OR_NULL(gw_inspect_tensor(memory, &info));
     if (info.on_cpu || info.extent != size || info.address == 0) {
         return PyErr_Format(gw_state.errors.graph, "torch gave no real memory on %S", device);
     }
@@ -66,9 +65,7 @@ static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *driver = NULL;
     int ordinal = 0;
     unsigned long long stream = 0;
-    if (!PyArg_ParseTuple(arguments, "yiK", &driver, &ordinal, &stream)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "yiK", &driver, &ordinal, &stream));
     gw_queue queue = {.stream = gw_memory_at(stream)};
     gw_error error;
     PyThreadState *thread = PyEval_SaveThread();
@@ -82,10 +79,8 @@ static PyObject *load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) 
     const char *nvrtc = NULL;
     unsigned long long stream = 0;
     gw_queue queue;
-    if (!PyArg_ParseTuple(arguments, "OyK", &capsule, &nvrtc, &stream) ||
-        queue_from(capsule, stream, &queue) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OyK", &capsule, &nvrtc, &stream));
+    GW_CHECK_OR_NULL(queue_from(capsule, stream, &queue));
     gw_error error;
     PyThreadState *thread = PyEval_SaveThread();
     gw_status status = gw_device_load_kernels(queue.device, nvrtc, &error);

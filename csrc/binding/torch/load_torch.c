@@ -1,11 +1,8 @@
 /* Finds torch's objects and entry points at first use, and wraps those that take no tensor. */
 #include "binding/torch/torch.h"
 
-#include "base/checked.h"
-
 #include <dlfcn.h>
 #include <pthread.h>
-#include <string.h>
 
 static void load_shortcuts(void *handle) {
     const struct {
@@ -54,11 +51,8 @@ static int load_library(void) {
     void *handle = dlopen(text, RTLD_LAZY | RTLD_NOLOAD);
     for (size_t i = 0; i < GW_COUNT_OF(symbols); i++) {
         void *symbol = handle == NULL ? NULL : dlsym(handle, symbols[i].name);
-        if (symbol == NULL) {
-            PyErr_Format(PyExc_ImportError, "gradwire needs torch 2.11 or later: %s has no %s",
-                         text, symbols[i].name);
-            return -1;
-        }
+        GW_RAISE_IF(symbol == NULL, PyExc_ImportError,
+                    "gradwire needs torch 2.11 or later: %s has no %s", text, symbols[i].name);
         memcpy(symbols[i].place, (const void *)&symbol, sizeof symbol);
     }
     load_shortcuts(handle);

@@ -10,7 +10,6 @@
 #include "binding/torch/torch.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 
 enum {
     PICK_BITS = 6
@@ -51,9 +50,7 @@ int gw_free_in_steps(PyObject *node) {
     GW_OWNED *metadata = GW_GET(node, metadata);
     GW_REQUIRE(metadata);
     successors *item = calloc(1, sizeof *item);
-    if (item == NULL) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(item);
     GW_OWNED *capsule = PyCapsule_New(item, NAME, release);
     if (capsule == NULL) {
         free(item);

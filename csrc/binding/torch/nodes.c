@@ -1,17 +1,13 @@
 /* Tells autograd's nodes and edges apart, and sees whether a node has hooks. */
 #include "binding/torch/torch.h"
 
-#include <string.h>
-
 static PyObject *set_node_layout(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *custom_cpp_type = NULL;
-    if (!PyArg_ParseTuple(
-            arguments, "nn(nnn)nO", &gw_state.node_layout.node_in_native,
-            &gw_state.node_layout.node_in_python, &gw_state.node_layout.hook_vectors[0],
-            &gw_state.node_layout.hook_vectors[1], &gw_state.node_layout.hook_vectors[2],
-            &gw_state.node_layout.sequence, &custom_cpp_type)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(
+        arguments, "nn(nnn)nO", &gw_state.node_layout.node_in_native,
+        &gw_state.node_layout.node_in_python, &gw_state.node_layout.hook_vectors[0],
+        &gw_state.node_layout.hook_vectors[1], &gw_state.node_layout.hook_vectors[2],
+        &gw_state.node_layout.sequence, &custom_cpp_type));
     gw_replace(&gw_state.node_layout.custom_cpp_type, Py_NewRef(custom_cpp_type));
     gw_state.node_layout.known = true;
     Py_RETURN_NONE;

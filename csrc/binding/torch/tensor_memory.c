@@ -7,20 +7,16 @@
 static int inspect_dense(PyObject *tensor, gw_tensor_info *info) {
     GW_CHECK(gw_torch_load());
     GW_CHECK(gw_inspect_tensor(tensor, info));
-    if (info->layout != GW_STRIDED || !info->on_cpu || !info->dense ||
-        (info->address == 0 && info->extent > 0)) {
-        PyErr_SetString(PyExc_ValueError, "expected a dense tensor in host memory");
-        return -1;
-    }
+    GW_RAISE_IF(info->layout != GW_STRIDED || !info->on_cpu || !info->dense ||
+                    (info->address == 0 && info->extent > 0),
+                PyExc_ValueError, "expected a dense tensor in host memory");
     return 0;
 }
 
 static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
 
     gw_tensor_info info;
-    if (inspect_dense(tensor, &info) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
     /* An empty tensor has no address, and even an empty memoryview needs one. */
     uint8_t *memory = info.extent == 0 ? (uint8_t *)tensor : gw_memory_at(info.address);
     return gw_memoryview_of(tensor, memory, info.extent, true);
@@ -28,9 +24,7 @@ static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
 
 static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
     gw_tensor_info info;
-    if (inspect_dense(tensor, &info) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
     if (info.extent > 0) {
         gw_page_out(gw_memory_at(info.address), info.extent);
     }
@@ -39,9 +33,7 @@ static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
 
 static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *tensor) {
     gw_tensor_info info;
-    if (inspect_dense(tensor, &info) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
     if (info.extent > 0) {
         gw_prefer_huge_pages(gw_memory_at(info.address), info.extent);
     }
@@ -50,9 +42,7 @@ static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *tensor
 
 static PyObject *checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     gw_tensor_info info;
-    if (inspect_dense(tensor, &info) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
     PyThreadState *thread = gw_release_gil_for(info.extent);
     const uint32_t crc =
         info.extent == 0 ? 0 : gw_crc32c(0, gw_memory_at(info.address), info.extent);
@@ -75,10 +65,8 @@ static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
     GW_CHECK(one == NULL ? 0 : inspect_dense(one, &unit));
     const size_t width = gw_dtype_size(values.dtype);
     const size_t count = values.extent / width;
-    if (bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width)) {
-        PyErr_SetString(PyExc_ValueError, "the mask does not have a bit for each element");
-        return -1;
-    }
+    GW_RAISE_IF(bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width),
+                PyExc_ValueError, "the mask does not have a bit for each element");
     PyThreadState *thread = gw_release_gil_for(values.extent);
     if (count > 0 && one == NULL) {
         gw_mask_of(gw_memory_at(bits.address), gw_memory_at(values.address), count, width);
@@ -93,10 +81,8 @@ static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
 static PyObject *pack_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *mask = NULL;
     PyObject *elements = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO", &mask, &elements) ||
-        convert_mask(mask, elements, NULL) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &mask, &elements));
+    GW_CHECK_OR_NULL(convert_mask(mask, elements, NULL));
     Py_RETURN_NONE;
 }
 
@@ -104,10 +90,8 @@ static PyObject *expand_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *elements = NULL;
     PyObject *mask = NULL;
     PyObject *one = NULL;
-    if (!PyArg_ParseTuple(arguments, "OOO", &elements, &mask, &one) ||
-        convert_mask(mask, elements, one) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOO", &elements, &mask, &one));
+    GW_CHECK_OR_NULL(convert_mask(mask, elements, one));
     Py_RETURN_NONE;
 }
 

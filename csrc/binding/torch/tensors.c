@@ -1,7 +1,6 @@
 /* Reads a tensor's dtype, geometry and address through libtorch, without copying anything. */
 #include "binding/torch/torch.h"
 
-#include "base/checked.h"
 #include "container/tables.h"
 
 int gw_position_in(PyObject *const *table, int count, PyObject *object) {
@@ -185,10 +184,7 @@ int gw_put_geometry(gw_buffer *buffer, PyObject *tensor) {
         failed = gw_state.libtorch.strides(handle, &strides) ||
                  gw_state.libtorch.storage_offset(handle, &head.offset);
     }
-    if (failed) {
-        PyErr_SetString(gw_state.errors.graph, "a tensor with no fixed shape cannot travel");
-        return -1;
-    }
+    GW_RAISE_IF(failed, gw_state.errors.graph, "a tensor with no fixed shape cannot travel");
     gw_put_raw(buffer, &head, sizeof head);
     gw_put_raw(buffer, sizes, (size_t)head.rank * sizeof *sizes);
     gw_put_raw(buffer, strides, strides == NULL ? 0 : (size_t)head.rank * sizeof *strides);

@@ -14,16 +14,11 @@
  *
  * Nothing here keeps a tensor or a node. A gw_tensor_info borrows from its tensor, and is valid
  * until that tensor is changed or freed. */
-#ifndef GW_BINDING_TORCH_TORCH_H
-#define GW_BINDING_TORCH_TORCH_H
+#pragma once
 
 #include "binding/python/python.h"
 
-#include "base/dtype.h"
-#include "base/layout.h"
-#include "container/data.h"
 #include "cuda/cuda.h"
-#include "record/term.h"
 
 /* Must have succeeded before anything else in this header is used. */
 int gw_torch_load(void);
@@ -188,5 +183,3 @@ int gw_tensor_memory_init(PyObject *module);
 int gw_nodes_init(PyObject *module);
 int gw_node_freeing_init(PyObject *module);
 int gw_devices_init(PyObject *module);
-
-#endif

@@ -37,8 +37,8 @@ def break_graphs_at(cls: type) -> None:
             # Where the graph must be whole, this reaches the user.
             unsupported = private("torch._dynamo.exc:Unsupported", "torch.compile")
             raise type(GraphError.__name__, (unsupported, GraphError), {})(
-                "a remote tensor cannot be compiled. That rules out fullgraph=True, and higher-order "
-                "ops such as flex_attention and torch.cond: keep that layer local"
+                "a remote tensor cannot be compiled. That rules out fullgraph=True, and "
+                "higher-order ops such as flex_attention and torch.cond: keep that layer local"
             )
         raise AttributeError("__tensor_flatten__")
 
