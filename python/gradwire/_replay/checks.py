@@ -6,6 +6,7 @@ no kernel, and its unsaved arguments are stand-ins: there, what its backward wil
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from math import prod
 from typing import Any
@@ -17,6 +18,10 @@ Check = Callable[..., None]
 
 _MAX_MODE = 2
 
+asserts_on_device = ContextVar("asserts_on_device", default=False)
+"""Whether an accelerator checks its own values, so that nothing waits for it. A failure then comes
+later, as that device's assertion."""
+
 
 def _require(condition: object, problem: str) -> None:
     if not condition:
@@ -25,9 +30,14 @@ def _require(condition: object, problem: str) -> None:
 
 def _within(name: str, values: Tensor, low: float, high: float) -> None:
     """Both ends are included."""
-    if values.numel() and not values.is_meta:
-        least, most = (end.item() for end in torch.aminmax(values.detach()))
-        _require(low <= least <= most <= high, f"its {name} are not all from {low} to {high}")
+    if not values.numel() or values.is_meta:
+        return
+    problem = f"its {name} are not all from {low} to {high}"
+    least, most = torch.aminmax(values.detach())
+    if asserts_on_device.get() and not values.is_cpu:
+        torch.ops.aten._assert_async.msg((least >= low) & (most <= high), problem)
+    else:
+        _require(low <= least.item() <= most.item() <= high, problem)
 
 
 def _sized(count: int, **tensors: Tensor | None) -> None:
