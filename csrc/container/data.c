@@ -163,13 +163,8 @@ gw_status gw_data_store(const gw_data *data, uint8_t *region, gw_parallel_for pa
                parallel_for);
 }
 
-gw_status gw_data_fetch(const gw_data *data, const uint8_t *region, gw_parallel_for parallel_for,
-                        gw_error *error) {
-    return gw_data_fetch_chunks(data, all_chunks(data), region, parallel_for, error);
-}
-
-gw_status gw_data_fetch_chunks(const gw_data *data, gw_chunks chunks, const uint8_t *region,
-                               gw_parallel_for parallel_for, gw_error *error) {
+gw_status gw_data_fetch(const gw_data *data, gw_chunks chunks, const uint8_t *region,
+                        gw_parallel_for parallel_for, gw_error *error) {
     return run(&(transfer){data, chunks, FETCH, (uint8_t *)region, NULL, error, GW_OK},
                parallel_for);
 }
@@ -178,12 +173,7 @@ gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error)
     return run(&(transfer){data, all_chunks(data), WRITE, NULL, stream, error, GW_OK}, NULL);
 }
 
-gw_status gw_data_read(const gw_data *data, gw_stream *stream, gw_error *error) {
-    return gw_data_read_chunks(data, all_chunks(data), stream, error);
-}
-
-gw_status gw_data_read_chunks(const gw_data *data, gw_chunks chunks, gw_stream *stream,
-                              gw_error *error) {
+gw_status gw_data_read(const gw_data *data, gw_chunks chunks, gw_stream *stream, gw_error *error) {
     return run(&(transfer){data, chunks, READ, NULL, stream, error, GW_OK}, NULL);
 }
 

@@ -41,15 +41,10 @@ bool gw_data_has_relays(const gw_data *data);
 /* `parallel_for` may be NULL. Only a relay can fail. */
 GW_CHECKED gw_status gw_data_store(const gw_data *data, uint8_t *region,
                                    gw_parallel_for parallel_for, gw_error *error);
-GW_CHECKED gw_status gw_data_fetch(const gw_data *data, const uint8_t *region,
-                                   gw_parallel_for parallel_for, gw_error *error);
-
 GW_CHECKED gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error);
-GW_CHECKED gw_status gw_data_read(const gw_data *data, gw_stream *stream, gw_error *error);
 
-/* The same for some chunks only. The stream stands at the first of them. */
-GW_CHECKED gw_status gw_data_fetch_chunks(const gw_data *data, gw_chunks chunks,
-                                          const uint8_t *region, gw_parallel_for parallel_for,
-                                          gw_error *error);
-GW_CHECKED gw_status gw_data_read_chunks(const gw_data *data, gw_chunks chunks, gw_stream *stream,
-                                         gw_error *error);
+/* The reverse of those two, for some chunks. The stream stands at the first of them. */
+GW_CHECKED gw_status gw_data_fetch(const gw_data *data, gw_chunks chunks, const uint8_t *region,
+                                   gw_parallel_for parallel_for, gw_error *error);
+GW_CHECKED gw_status gw_data_read(const gw_data *data, gw_chunks chunks, gw_stream *stream,
+                                  gw_error *error);

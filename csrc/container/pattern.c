@@ -27,7 +27,8 @@ static uint32_t sorted_axes(const gw_tables *tables, const gw_tensor *tensor,
     return count;
 }
 
-static gw_status add_axis(gw_tables *tables, gw_pattern *pattern, gw_axis axis, gw_error *error) {
+gw_status gw_pattern_add_axis(gw_tables *tables, gw_pattern *pattern, gw_axis axis,
+                              gw_error *error) {
     int64_t *pair = GW_EXTEND(tables->numbers, 2);
     GW_TRY_MEMORY(pair, error);
     pair[0] = (int64_t)axis.count;
@@ -57,7 +58,7 @@ gw_status gw_pattern_of(gw_tables *tables, const gw_tensor *tensor, gw_pattern *
         for (; first < count && slides_along(axes[first], next); first++) {
             next.count += (axes[first].count - 1) * (axes[first].stride / next.stride);
         }
-        GW_TRY(add_axis(tables, pattern, next, error));
+        GW_TRY(gw_pattern_add_axis(tables, pattern, next, error));
     }
     return GW_OK;
 }
@@ -127,7 +128,8 @@ gw_status gw_pattern_compact(gw_tables *tables, const gw_tensor *tensor, bool ke
         if (levels[i].stride != below.count * below.stride) {
             new_strides[i] += narrow_gap(new_strides[i], levels[i].stride, element_size);
         }
-        GW_TRY(add_axis(tables, &compact, (gw_axis){levels[i].count, new_strides[i]}, error));
+        GW_TRY(gw_pattern_add_axis(tables, &compact, (gw_axis){levels[i].count, new_strides[i]},
+                                   error));
     }
     *pattern = compact;
     int64_t *strides = &tables->numbers.items[tensor->sizes + tensor->rank];
@@ -172,47 +174,34 @@ static void copy_runs(size_t run, uint64_t count, uint8_t *target, uint64_t targ
     }
 }
 
-/* Copies what the first `depth` axes span, and returns its packed size. */
+/* Copies what the first `depth` axes span, and returns its packed size. On a side that is packed,
+ * the runs follow each other. On one that is not, they lie where the pattern says. */
 static uint64_t copy_axes(const gw_tables *tables, const gw_pattern *pattern, uint32_t depth,
-                          bool gather, uint8_t *target, const uint8_t *source) {
+                          uint8_t *target, bool packs, const uint8_t *source, bool unpacks) {
     const gw_axis outer =
         depth == 0 ? (gw_axis){1, 0} : gw_pattern_axis(tables, pattern, depth - 1);
     if (depth <= 1) {
-        copy_runs(pattern->run, outer.count, target, gather ? pattern->run : outer.stride, source,
-                  gather ? outer.stride : pattern->run);
+        copy_runs(pattern->run, outer.count, target, packs ? pattern->run : outer.stride, source,
+                  unpacks ? pattern->run : outer.stride);
         return outer.count * pattern->run;
     }
     uint64_t packed = 0;
     for (uint64_t i = 0; i < outer.count; i++) {
         const uint64_t spread = i * outer.stride;
-        packed += copy_axes(tables, pattern, depth - 1, gather, target + (gather ? packed : spread),
-                            source + (gather ? spread : packed));
+        packed += copy_axes(tables, pattern, depth - 1, target + (packs ? packed : spread), packs,
+                            source + (unpacks ? packed : spread), unpacks);
     }
     return packed;
 }
 
 void gw_pattern_gather(const gw_tables *tables, const gw_pattern *pattern, const uint8_t *spread,
                        uint8_t *packed) {
-    copy_axes(tables, pattern, pattern->axis_count, true, packed, spread);
+    copy_axes(tables, pattern, pattern->axis_count, packed, true, spread, false);
 }
 
 void gw_pattern_scatter(const gw_tables *tables, const gw_pattern *pattern, const uint8_t *packed,
                         uint8_t *spread) {
-    copy_axes(tables, pattern, pattern->axis_count, false, spread, packed);
-}
-
-static void copy_in_place(const gw_tables *tables, const gw_pattern *pattern, uint32_t depth,
-                          const uint8_t *source, uint8_t *target) {
-    const gw_axis outer =
-        depth == 0 ? (gw_axis){1, 0} : gw_pattern_axis(tables, pattern, depth - 1);
-    if (depth <= 1) {
-        copy_runs(pattern->run, outer.count, target, outer.stride, source, outer.stride);
-        return;
-    }
-    for (uint64_t i = 0; i < outer.count; i++) {
-        const uint64_t offset = i * outer.stride;
-        copy_in_place(tables, pattern, depth - 1, source + offset, target + offset);
-    }
+    copy_axes(tables, pattern, pattern->axis_count, spread, false, packed, true);
 }
 
 /* Each pass over the marks doubles the steps that have been taken along an axis. */
@@ -239,7 +228,7 @@ bool gw_pattern_copy(const gw_tables *tables, const gw_pattern *pattern, const u
         return false;
     }
     if (size <= extent) {
-        copy_in_place(tables, pattern, pattern->axis_count, source, target);
+        copy_axes(tables, pattern, pattern->axis_count, target, false, source, false);
         return true;
     }
     /* Runs that overlap may be any number, however little they span. */

@@ -14,6 +14,10 @@ static inline gw_axis gw_pattern_axis(const gw_tables *tables, const gw_pattern 
     return (gw_axis){(uint64_t)pair[0], (uint64_t)pair[1]};
 }
 
+/* Adds a slower axis to a pattern whose axes are the last of `tables->numbers`. */
+GW_CHECKED gw_status gw_pattern_add_axis(gw_tables *tables, gw_pattern *pattern, gw_axis axis,
+                                         gw_error *error);
+
 /* The pattern of a tensor that has elements. Its axes are added to `tables->numbers`. */
 GW_CHECKED gw_status gw_pattern_of(gw_tables *tables, const gw_tensor *tensor, gw_pattern *pattern,
                                    gw_error *error);

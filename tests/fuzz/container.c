@@ -75,13 +75,14 @@ static void read_data(const gw_header *header, const gw_span *spans, size_t coun
     gw_data data = {
         .spans = spans, .span_count = count, .size = header->data_size, .checksums = trailer};
     gw_error error;
-    EXPECT(gw_data_fetch(&data, region, NULL, &error) == GW_OK);
+    const gw_chunks chunks = {0, gw_round_up(data.size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE};
+    EXPECT(gw_data_fetch(&data, chunks, region, NULL, &error) == GW_OK);
     gw_trailer_seal(header, trailer);
 
     gw_bytes rest = {region, header->data_size};
     gw_stream stream = {.move = trickle, .context = &rest, .stage = stage, .size = rest.size};
     data.checksums = checksums;
-    EXPECT(gw_data_read(&data, &stream, &error) == GW_OK && rest.size == 0);
+    EXPECT(gw_data_read(&data, chunks, &stream, &error) == GW_OK && rest.size == 0);
     EXPECT(gw_trailer_check(header, trailer, checksums, &error) == GW_OK);
     for (size_t i = 0; i < count; i++) {
         EXPECT(memcmp(spans[i].memory, region + spans[i].position, spans[i].size) == 0);

@@ -4,27 +4,24 @@
 #include "kernels/table.h"
 
 static PyObject *convert(PyObject *arguments, bool splits) {
-    Py_buffer target;
-    Py_buffer source;
+    GW_BUFFER target = {0};
+    GW_BUFFER source = {0};
     Py_ssize_t width = 0;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "w*y*n", &target, &source, &width));
-    const bool fits = (width == 2 || width == 4 || width == 8) && target.len == source.len &&
-                      source.len % width == 0;
-    if (fits) {
-        const size_t count = (size_t)(source.len / width);
-        PyThreadState *thread = gw_release_gil_for((uint64_t)source.len);
-        if (splits) {
-            gw_kernels()->split_planes(target.buf, count, source.buf, count, (size_t)width);
-        } else {
-            gw_kernels()->join_planes(target.buf, source.buf, count, count, (size_t)width);
-        }
-        gw_restore_gil(thread);
+    if ((width != 2 && width != 4 && width != 8) || target.len != source.len ||
+        source.len % width != 0) {
+        return PyErr_Format(PyExc_ValueError,
+                            "both buffers must hold the same count of 2, 4 or 8-byte elements");
     }
-    PyBuffer_Release(&target);
-    PyBuffer_Release(&source);
-    return fits ? Py_NewRef(Py_None)
-                : PyErr_Format(PyExc_ValueError,
-                               "both buffers must hold the same count of 2, 4 or 8-byte elements");
+    const size_t count = (size_t)(source.len / width);
+    PyThreadState *thread = gw_release_gil_for((uint64_t)source.len);
+    if (splits) {
+        gw_kernels()->split_planes(target.buf, count, source.buf, count, (size_t)width);
+    } else {
+        gw_kernels()->join_planes(target.buf, source.buf, count, count, (size_t)width);
+    }
+    gw_restore_gil(thread);
+    Py_RETURN_NONE;
 }
 
 static PyObject *split_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {

@@ -51,12 +51,10 @@ int gw_locate_message(gw_message *message, int descriptor, uint64_t position) {
     message->data_position = position + GW_HEADER_SIZE + header->metadata_size;
     GW_CHECK(read_file(descriptor, message->data_position + header->data_size,
                        gw_trailer_size(header), message->trailer));
-    gw_error error;
-    GW_CHECK(
-        gw_raise(gw_trailer_check(header, message->trailer, message->trailer, &error), &error));
-    const bool has_room = GW_EXTEND(message->verified, gw_chunk_count(header)) &&
-                          GW_EXTEND(message->pieces, message->metadata.tables.blocks.count);
-    return has_room ? 0 : gw_no_memory();
+    GW_CHECK(GW_RUN(gw_trailer_check, header, message->trailer, message->trailer));
+    GW_REQUIRE_MEMORY(GW_EXTEND(message->verified, gw_chunk_count(header)));
+    GW_REQUIRE_MEMORY(GW_EXTEND(message->pieces, message->metadata.tables.blocks.count));
+    return 0;
 }
 
 /* Continues a checksum over bytes of the data that the caller did not ask for. */
@@ -86,14 +84,12 @@ static int verify_chunk(const gw_row_reader *reader, uint64_t chunk, uint64_t st
     GW_CHECK(add_to_checksum(reader, chunk_start, from, &checksum));
     checksum = gw_crc32c(checksum, bytes + (from - start), to - from);
     GW_CHECK(add_to_checksum(reader, to, chunk_end, &checksum));
-    if (memcmp(&checksum, message->trailer + (chunk * GW_CHECKSUM_SIZE), GW_CHECKSUM_SIZE) != 0) {
-        const unsigned long long position = message->data_position;
-        PyErr_Format(gw_state.errors.format,
-                     "the file is damaged, or was overwritten after it was opened: the tensor data "
-                     "in bytes %llu to %llu fails its checksum",
-                     position + chunk_start, position + chunk_end);
-        return -1;
-    }
+    const unsigned long long position = message->data_position;
+    GW_RAISE_IF(memcmp(&checksum, message->trailer + (chunk * GW_CHECKSUM_SIZE), GW_CHECKSUM_SIZE),
+                gw_state.errors.format,
+                "the file is damaged, or was overwritten after it was opened: the tensor data "
+                "in bytes %llu to %llu fails its checksum",
+                position + chunk_start, position + chunk_end);
     message->verified.items[chunk] = reader->stamp;
     return 0;
 }

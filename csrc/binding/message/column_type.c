@@ -41,13 +41,9 @@ static int describe_row(gw_tables *tables, const gw_tensor *tensor, gw_pattern *
             (uint64_t)tables->numbers.items[tensor->sizes + tensor->rank + i] * width;
         if (count < 2 || (row->axis_count == 0 && stride == row->run)) {
             row->run *= (uint64_t)count;
-            continue;
+        } else {
+            GW_CHECK(GW_RUN(gw_pattern_add_axis, tables, row, (gw_axis){(uint64_t)count, stride}));
         }
-        int64_t *axis = GW_EXTEND(tables->numbers, 2);
-        GW_REQUIRE_MEMORY(axis);
-        axis[0] = count;
-        axis[1] = (int64_t)stride;
-        row->axis_count++;
     }
     return 0;
 }
@@ -178,12 +174,11 @@ static PyObject *column_read(PyObject *object, PyObject *arguments) {
     column *self = (column *)object;
     gw_row_reader reader = {0};
     PyObject *rows = NULL;
-    Py_buffer target;
+    GW_BUFFER target = {0};
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iOw*", &reader.descriptor, &rows, &target));
     reader.piece = self->piece;
     self->piece = (gw_decoded_piece){0};
     const int result = read_rows(self, &reader, rows, &target);
-    PyBuffer_Release(&target);
     Py_XDECREF(self->piece.bytes); /* Another thread may have left one. */
     self->piece = reader.piece;
     return result < 0 ? NULL : Py_NewRef(Py_None);
@@ -206,6 +201,5 @@ int gw_column_init(PyObject *module) {
         {Py_sq_length, column_length},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Column", sizeof(column), 0, Py_TPFLAGS_DEFAULT, slots};
-    return gw_add_type(module, &spec) == NULL ? -1 : 0;
+    return GW_ADD_TYPE(module, "Column", column, 0, slots) == NULL ? -1 : 0;
 }

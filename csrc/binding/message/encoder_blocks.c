@@ -1,7 +1,6 @@
 /* Chooses each block's codec, and finds the span that will supply its stored bytes. */
 #include "binding/message/encoder.h"
 
-#include "container/pages.h"
 #include "container/pattern.h"
 
 /* One block, while its span is being found. */
@@ -58,10 +57,8 @@ static bool adopt(gw_block *block, gw_codec codec, uint64_t stored_size) {
 
 static int gather(const pending_block *self, const gw_pattern *pattern) {
     const gw_block *block = self->block;
-    PyObject *packed = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)block->size);
-    GW_CHECK(keep(self, packed));
-    uint8_t *target = (uint8_t *)PyByteArray_AsString(packed);
-    gw_prefer_huge_pages(target, block->size);
+    uint8_t *target = gw_scratch_in(self->encoder->kept, block->size);
+    GW_REQUIRE(target);
     PyThreadState *thread = gw_release_gil_for(block->size);
     gw_pattern_gather(&self->encoder->tables, pattern, self->span->memory, target);
     gw_restore_gil(thread);
@@ -102,12 +99,9 @@ static int code_on_host(const pending_block *self, gw_codec codec) {
         return codec == GW_CODEC_RAW ? 0 : compress(self);
     }
     gw_coder *coder = &self->relay_context->coder;
-    gw_error error;
-    PyThreadState *thread = gw_release_gil_for(codec == GW_CODEC_SPARSE ? self->block->size : 0);
-    const gw_status status = gw_coder_start(coder, coding_with(self->block, codec),
-                                            self->span->memory, gw_torch_parallel_for, &error);
-    gw_restore_gil(thread);
-    GW_CHECK(gw_raise(status, &error));
+    GW_CHECK(GW_RUN_WITHOUT_GIL(codec == GW_CODEC_SPARSE ? self->block->size : 0, gw_coder_start,
+                                coder, coding_with(self->block, codec), self->span->memory,
+                                gw_torch_parallel_for));
     if (adopt(self->block, codec, coder->size)) {
         self->span->relay = relay_coded;
         self->span->context = coder;
@@ -123,12 +117,8 @@ static int code_on_device(const pending_block *self, PyObject *device, gw_codec 
     GW_OWNED *workspace = gw_allocate_on(device, gw_device_workspace(coding), 0, &address);
     GW_REQUIRE(workspace);
     uint64_t size = 0;
-    gw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    const gw_status status = gw_device_encode(self->relay_context->queue, coding, address,
-                                              self->span->memory, &size, &error);
-    PyEval_RestoreThread(thread);
-    GW_CHECK(gw_raise(status, &error));
+    GW_CHECK(GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, gw_device_encode, self->relay_context->queue, coding,
+                                address, self->span->memory, &size));
     return adopt(self->block, codec, size) ? use_tensor(self, gw_steal(&workspace)) : 0;
 }
 
@@ -163,9 +153,8 @@ static int prepare_from_device(const pending_block *self, const gw_origin *origi
 /* What lies between a block's pieces belongs to no tensor of the message, and must not travel. */
 static int join_pieces(const pending_block *self, const gw_piece *pieces, size_t count) {
     const uint64_t size = self->block->size;
-    PyObject *joined = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
-    GW_CHECK(keep(self, joined));
-    uint8_t *target = (uint8_t *)PyByteArray_AsString(joined);
+    uint8_t *target = gw_scratch_in(self->encoder->kept, size);
+    GW_REQUIRE(target);
     PyThreadState *thread = gw_release_gil_for(size);
     memset(target, 0, size);
     bool copied = true;
@@ -233,9 +222,16 @@ static void find_exact_storages(const gw_encoder *self, bool *exact) {
     }
 }
 
-static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec codec,
-                          const bool *exact) {
+int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec) {
     const gw_tables *tables = &self->tables;
+    GW_REQUIRE_MEMORY(GW_EXTEND(self->spans, origins->blocks.count));
+    GW_REQUIRE_MEMORY(GW_EXTEND(self->relay_contexts, origins->blocks.count));
+    bool *exact = NULL;
+    if (gw_codec_is_lossy(codec)) {
+        GW_REQUIRE(exact = (bool *)gw_scratch_in(self->kept, tables->storages.count));
+        memset(exact, 0, tables->storages.count);
+        find_exact_storages(self, exact);
+    }
     for (size_t index = 0; index < tables->storages.count; index++) {
         const gw_storage *storage = &tables->storages.items[index];
         for (size_t i = storage->first_block; i < storage->first_block + storage->block_count;
@@ -247,18 +243,4 @@ static int prepare_blocks(gw_encoder *self, const gw_origins *origins, gw_codec 
         }
     }
     return 0;
-}
-
-int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec) {
-    GW_REQUIRE_MEMORY(GW_EXTEND(self->spans, origins->blocks.count));
-    GW_REQUIRE_MEMORY(GW_EXTEND(self->relay_contexts, origins->blocks.count));
-    if (!gw_codec_is_lossy(codec)) {
-        return prepare_blocks(self, origins, codec, NULL);
-    }
-    bool *exact = calloc(self->tables.storages.count + 1, sizeof *exact);
-    GW_REQUIRE_MEMORY(exact);
-    find_exact_storages(self, exact);
-    const int result = prepare_blocks(self, origins, codec, exact);
-    free(exact);
-    return result;
 }

@@ -11,12 +11,11 @@ static int lay_out_data(gw_encoder *self, gw_codec codec) {
             self->sources.items[i].keeps_strides = true;
         }
     }
-    gw_error error;
     gw_origins origins = {0};
     const gw_plan_options options = {.keeps_alignment = has_graph, .keeps_gaps = self->keeps_gaps};
-    const gw_status status =
-        gw_plan_storages(&self->tables, self->sources.items, options, &origins, &error);
-    const int result = gw_raise(status, &error) < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
+    const int planned =
+        GW_RUN(gw_plan_storages, &self->tables, self->sources.items, options, &origins);
+    const int result = planned < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
     GW_RELEASE(origins.blocks);
     GW_RELEASE(origins.pieces);
     GW_CHECK(result);
@@ -35,9 +34,7 @@ int gw_seal(gw_encoder *self, gw_codec codec) {
     const gw_sections sections = {gw_buffer_bytes(&self->object), gw_buffer_bytes(&self->graph),
                                   gw_buffer_bytes(&self->notes)};
     gw_metadata_write(&self->tables, &sections, &self->header, &self->head);
-    if (self->head.failed || self->graph.failed) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(!self->head.failed && !self->graph.failed);
     gw_header_write(&self->header, self->head.data);
     self->trailer = malloc(gw_trailer_size(&self->header));
     return self->trailer == NULL ? gw_no_memory() : 0;
@@ -50,18 +47,15 @@ PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
     int is_signed = 0;
     unsigned codec = GW_CODEC_RAW;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "y#pI", &id, &id_size, &is_signed, &codec));
-    if (codec >= GW_CODEC_COUNT) {
-        return PyErr_Format(PyExc_ValueError, "no codec has the number %u", codec);
-    }
-    if (id_size != GW_ID_SIZE || self->head.size > 0) {
-        return PyErr_Format(PyExc_ValueError, "an encoder is sealed once, with an id of %d bytes",
+    if (codec >= GW_CODEC_COUNT || id_size != GW_ID_SIZE || self->head.size > 0) {
+        return PyErr_Format(PyExc_ValueError,
+                            "an encoder is sealed once, with a known codec and an id of %d bytes",
                             GW_ID_SIZE);
     }
     self->header = (gw_header){.minor = GW_FORMAT_MINOR, .is_signed = is_signed};
     memcpy(self->header.id, id, GW_ID_SIZE);
-    return gw_seal(self, (gw_codec)codec) < 0
-               ? NULL
-               : PyLong_FromUnsignedLongLong(gw_message_size(&self->header));
+    GW_CHECK_OR_NULL(gw_seal(self, (gw_codec)codec));
+    return PyLong_FromUnsignedLongLong(gw_message_size(&self->header));
 }
 
 static int check_ready(const gw_encoder *self, PyObject *signer) {
@@ -128,9 +122,7 @@ static gw_status write_message(gw_encoder *self, PyObject *signer, gw_error *err
     GW_TRY(gw_stream_write(stream, self->trailer, checksums_size, error));
     if (signer != NULL) {
         GW_TRY(gw_stream_flush(stream, error));
-        if (sign(self, signer, self->trailer) < 0) {
-            return GW_CALLBACK;
-        }
+        GW_RETURN_IF(sign(self, signer, self->trailer) < 0, GW_CALLBACK);
     }
     gw_trailer_seal(&self->header, self->trailer);
     GW_TRY(gw_stream_write(stream, self->trailer + checksums_size,
@@ -144,9 +136,8 @@ PyObject *gw_encoder_write(PyObject *object, PyObject *arguments) {
     PyObject *signer = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &file, &signer));
     GW_CHECK_OR_NULL(check_ready(self, signer));
-    GW_CHECK_OR_NULL(gw_file_open(&self->file, file, true, object));
-    self->file.signer = signer == Py_None ? NULL : signer;
-    gw_error error;
-    GW_CHECK_OR_NULL(gw_raise(write_message(self, self->file.signer, &error), &error));
+    signer = signer == Py_None ? NULL : signer;
+    GW_CHECK_OR_NULL(gw_file_open(&self->file, file, true, signer, object));
+    GW_CHECK_OR_NULL(GW_RUN(write_message, self, signer));
     Py_RETURN_NONE;
 }

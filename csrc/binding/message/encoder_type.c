@@ -70,11 +70,6 @@ static PyObject *encoder_add_notes(PyObject *object, PyObject *notes) {
     return gw_write_term(&writer, self->note_values) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static int put_entry(const gw_encoder *self, size_t index, PyObject *found) {
-    GW_OWNED *row = PyLong_FromSize_t(index);
-    return row == NULL ? -1 : PyDict_SetItem(found, row, self->entries.items[index].tensor);
-}
-
 static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
     const gw_encoder *self = (gw_encoder *)object;
     const unsigned long flags = PyLong_AsUnsignedLong(argument);
@@ -82,9 +77,7 @@ static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
     for (size_t i = 0; found != NULL && i < self->entries.count; i++) {
         const bool is_wanted = flags == 0 ? self->entries.items[i].is_root
                                           : (self->tables.tensors.items[i].flags & flags) != 0;
-        if (is_wanted && put_entry(self, i, found) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(is_wanted ? gw_set_row(found, i, self->entries.items[i].tensor) : 0);
     }
     return gw_steal(&found);
 }
@@ -93,9 +86,8 @@ static PyObject *encoder_tensors_with_attributes(PyObject *object, PyObject *Py_
     const gw_encoder *self = (gw_encoder *)object;
     GW_OWNED *found = PyDict_New();
     for (size_t i = 0; found != NULL && self->has_attributes && i < self->entries.count; i++) {
-        if (self->entries.items[i].has_attributes && put_entry(self, i, found) < 0) {
-            return NULL;
-        }
+        const gw_encoder_row *row = &self->entries.items[i];
+        GW_CHECK_OR_NULL(row->has_attributes ? gw_set_row(found, i, row->tensor) : 0);
     }
     return gw_steal(&found);
 }
@@ -105,9 +97,7 @@ static PyObject *encoder_roots_share(PyObject *object, PyObject *Py_UNUSED(none)
 }
 
 static int list_loose_rows(gw_encoder *self, gw_regions *regions, PyObject *rows) {
-    gw_error error;
-    const gw_status status = gw_find_regions(&self->tables, self->sources.items, regions, &error);
-    GW_CHECK(gw_raise(status, &error));
+    GW_CHECK(GW_RUN(gw_find_regions, &self->tables, self->sources.items, regions));
     for (size_t i = 0; i < regions->count; i++) {
         const gw_region *region = &regions->items[i];
         GW_CHECK(region->loose ? gw_append(rows, PyLong_FromLong(region->tensor)) : 0);
@@ -167,10 +157,8 @@ static PyObject *encoder_link_view(PyObject *object, PyObject *arguments) {
     unsigned row = 0;
     int base = 0;
     int frozen = 0;
-    if (!PyArg_ParseTuple(arguments, "Iip", &row, &base, &frozen) || check_row(self, row) < 0 ||
-        (base >= 0 && check_row(self, (unsigned)base) < 0)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Iip", &row, &base, &frozen));
+    GW_CHECK_OR_NULL(check_row(self, gw_max(row, base < 0 ? 0 : base)));
     gw_tensor *tensor = &self->tables.tensors.items[row];
     tensor->flags |= (base >= 0 ? GW_TENSOR_HAS_BASE : 0) | (frozen ? GW_TENSOR_FROZEN : 0);
     tensor->base = (uint32_t)base;
@@ -291,8 +279,6 @@ int gw_encoder_init(PyObject *module) {
         {Py_tp_methods, methods},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Encoder", sizeof(gw_encoder), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
-    gw_state.types.encoder = gw_add_type(module, &spec);
+    gw_state.types.encoder = GW_ADD_TYPE(module, "Encoder", gw_encoder, 0, slots);
     return gw_state.types.encoder == NULL ? -1 : 0;
 }

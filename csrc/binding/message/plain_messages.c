@@ -9,11 +9,6 @@
 #include "binding/message/encoder.h"
 #include "binding/message/reader.h"
 
-static int put_row(PyObject *rows, size_t index, PyObject *tensor) {
-    GW_OWNED *row = PyLong_FromSize_t(index);
-    return row == NULL ? -1 : PyDict_SetItem(rows, row, tensor);
-}
-
 /* Returns 1 and fills `targets` if the message is plain. */
 static int find_targets(const gw_encoder *encoder, PyObject *targets) {
     for (size_t i = 0; i < encoder->entries.count; i++) {
@@ -22,7 +17,7 @@ static int find_targets(const gw_encoder *encoder, PyObject *targets) {
             return 0;
         }
         if (flags & GW_TENSOR_HISTORY) {
-            GW_CHECK(put_row(targets, i, encoder->entries.items[i].tensor));
+            GW_CHECK(gw_set_row(targets, i, encoder->entries.items[i].tensor));
         }
     }
     return !encoder->roots_share && !encoder->has_attributes;
@@ -75,7 +70,7 @@ static int join_tensors(const gw_tables *tables, PyObject *tensors, PyObject *jo
     GW_REQUIRE(rows);
     for (size_t i = 0; i < tables->tensors.count; i++) {
         if (tables->tensors.items[i].flags & (GW_TENSOR_HISTORY | GW_TENSOR_REQUIRES_GRAD)) {
-            GW_CHECK(put_row(rows, i, PyList_GetItem(tensors, (Py_ssize_t)i)));
+            GW_CHECK(gw_set_row(rows, i, PyList_GetItem(tensors, (Py_ssize_t)i)));
         }
     }
     GW_OWNED *joined = PyDict_Size(rows) == 0 ? Py_NewRef(rows) : GW_CALL(join, rows);
@@ -100,10 +95,8 @@ PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments) {
     }
     GW_OWNED *options = PyTuple_Pack(3, Py_False, load_context, Py_False);
     GW_OWNED *tensors = options == NULL ? NULL : gw_message_read_tensors(object, options);
-    if (tensors == NULL ||
-        (join != Py_None && join_tensors(&self->metadata.tables, tensors, join) < 0)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(tensors);
+    GW_CHECK_OR_NULL(join == Py_None ? 0 : join_tensors(&self->metadata.tables, tensors, join));
     return Py_BuildValue("(N)", gw_decode_object(self, tensors, load_context));
 }
 

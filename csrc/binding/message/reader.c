@@ -27,7 +27,7 @@ static gw_status read_header(gw_message *self, int64_t available, gw_error *erro
     return available < 0 ? GW_OK : gw_header_check_size(&self->header, (uint64_t)available, error);
 }
 
-static gw_status read_metadata(gw_message *self, const gw_limits *limits, gw_error *error) {
+static gw_status copy_metadata(gw_message *self, const gw_limits *limits, gw_error *error) {
     GW_TRY(GW_CHECK_LIMIT(limits, message_bytes, gw_message_size(&self->header), error));
     const uint64_t size = self->header.metadata_size;
     self->metadata_bytes = malloc(size + 1);
@@ -35,16 +35,11 @@ static gw_status read_metadata(gw_message *self, const gw_limits *limits, gw_err
     if (self->metadata_bytes == NULL || self->trailer == NULL) {
         return GW_FAIL(error, GW_LIMIT, "there is not enough memory for the message's metadata");
     }
-    if (is_buffer(self)) {
-        memcpy(self->metadata_bytes, (const uint8_t *)self->buffer.buf + GW_HEADER_SIZE, size);
-    } else {
-        GW_TRY(gw_stream_read(&self->file.stream, self->metadata_bytes, size, error));
+    if (!is_buffer(self)) {
+        return gw_stream_read(&self->file.stream, self->metadata_bytes, size, error);
     }
-    PyThreadState *thread = gw_release_gil_for(size);
-    const gw_status status =
-        gw_metadata_read(&self->header, self->metadata_bytes, limits, &self->metadata, error);
-    gw_restore_gil(thread);
-    return status;
+    memcpy(self->metadata_bytes, (const uint8_t *)self->buffer.buf + GW_HEADER_SIZE, size);
+    return GW_OK;
 }
 
 int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object,
@@ -58,11 +53,12 @@ int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object,
         GW_CHECK(PyObject_GetBuffer(source, &self->buffer, PyBUF_SIMPLE));
         available = self->buffer.len;
     } else {
-        GW_CHECK(gw_file_open(&self->file, source, false, (PyObject *)self));
+        GW_CHECK(gw_file_open(&self->file, source, false, NULL, (PyObject *)self));
     }
-    gw_error error;
-    GW_CHECK(gw_raise(read_header(self, available, &error), &error));
-    return gw_raise(read_metadata(self, &limits, &error), &error);
+    GW_CHECK(GW_RUN(read_header, self, available));
+    GW_CHECK(GW_RUN(copy_metadata, self, &limits));
+    return GW_RUN_WITHOUT_GIL(self->header.metadata_size, gw_metadata_read, &self->header,
+                              self->metadata_bytes, &limits, &self->metadata);
 }
 
 const uint8_t *gw_message_region(const gw_message *self) {
@@ -71,31 +67,24 @@ const uint8_t *gw_message_region(const gw_message *self) {
                : NULL;
 }
 
-static gw_status move_selected(gw_message *self, const gw_data *data, const uint8_t *region,
-                               gw_parallel_for parallel_for, gw_error *error) {
+/* Reads each run of selected chunks. A file that cannot seek has to read the others too. */
+static gw_status move_data(gw_message *self, const gw_data *data, const uint8_t *region,
+                           gw_parallel_for parallel_for, gw_error *error) {
     const uint64_t data_start = GW_HEADER_SIZE + self->header.metadata_size;
     const uint64_t count = gw_chunk_count(&self->header);
+    const bool reads_all = self->subset.chunks == NULL || (region == NULL && !self->can_seek);
     for (gw_chunks run = {0, 0}; run.begin < count; run.begin = ++run.end) {
-        while (run.end < count && self->subset.chunks[run.end]) {
+        while (run.end < count && (reads_all || self->subset.chunks[run.end])) {
             run.end++;
         }
         if (run.end > run.begin && region != NULL) {
-            GW_TRY(gw_data_fetch_chunks(data, run, region, parallel_for, error));
+            GW_TRY(gw_data_fetch(data, run, region, parallel_for, error));
         } else if (run.end > run.begin) {
             GW_TRY(gw_file_skip_to(&self->file, data_start + (run.begin * GW_CHUNK_SIZE)));
-            GW_TRY(gw_data_read_chunks(data, run, &self->file.stream, error));
+            GW_TRY(gw_data_read(data, run, &self->file.stream, error));
         }
     }
     return region != NULL ? GW_OK : gw_file_skip_to(&self->file, data_start + data->size);
-}
-
-static gw_status move_data(gw_message *self, const gw_data *data, const uint8_t *region,
-                           gw_parallel_for parallel_for, gw_error *error) {
-    if (self->subset.chunks != NULL && (region != NULL || self->can_seek)) {
-        return move_selected(self, data, region, parallel_for, error);
-    }
-    return region != NULL ? gw_data_fetch(data, region, parallel_for, error)
-                          : gw_data_read(data, &self->file.stream, error);
 }
 
 /* No tensor has a byte of these, so their checksums are taken on the trailer's word. */
@@ -145,8 +134,7 @@ int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count) 
     }
     gw_data data = {spans, span_count, self->header.data_size,
                     self->trailer + gw_trailer_size(&self->header), false};
-    gw_error error;
-    return gw_raise(fetch(self, &data, &error), &error);
+    return GW_RUN(fetch, self, &data);
 }
 
 PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *load_context) {

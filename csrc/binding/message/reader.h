@@ -50,9 +50,6 @@ int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count);
 /* The data region if the source is a buffer, and otherwise NULL. */
 const uint8_t *gw_message_region(const gw_message *self);
 
-/* Host memory that lasts as long as the message. */
-uint8_t *gw_message_scratch(gw_message *self, uint64_t size);
-
 /* Decodes zstd frames of a block from one memoryview into another. It consumes both. */
 int gw_decompress(const gw_block *block, PyObject *stored, PyObject *elements);
 

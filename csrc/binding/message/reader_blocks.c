@@ -1,7 +1,6 @@
 /* Turns the stored bytes of a block that is coded or has gaps into those of its storage. */
 #include "binding/message/reader.h"
 
-#include "container/pages.h"
 #include "container/pattern.h"
 
 int gw_decompress(const gw_block *block, PyObject *stored, PyObject *elements) {
@@ -22,20 +21,8 @@ static int decode(gw_message *self, const gw_block *block, const uint8_t *stored
             block, gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
             gw_memoryview_of((PyObject *)self, elements, block->size, true));
     }
-    gw_error error;
-    PyThreadState *thread = gw_release_gil_for(block->size);
-    const gw_status status = gw_decode_block(gw_block_coding(block), elements, stored,
-                                             block->stored_size, gw_torch_parallel_for, &error);
-    gw_restore_gil(thread);
-    return gw_raise(status, &error);
-}
-
-uint8_t *gw_message_scratch(gw_message *self, uint64_t size) {
-    PyObject *scratch = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
-    GW_CHECK_OR_NULL(gw_append(self->kept, scratch));
-    uint8_t *memory = (uint8_t *)PyByteArray_AsString(scratch);
-    gw_prefer_huge_pages(memory, size);
-    return memory;
+    return GW_RUN_WITHOUT_GIL(block->size, gw_decode_block, gw_block_coding(block), elements,
+                              stored, block->stored_size, gw_torch_parallel_for);
 }
 
 int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stored,
@@ -44,7 +31,7 @@ int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stor
         return decode(self, block, stored, target);
     }
     if (block->codec != GW_CODEC_RAW) {
-        uint8_t *decoded = gw_message_scratch(self, block->size);
+        uint8_t *decoded = gw_scratch_in(self->kept, block->size);
         GW_REQUIRE(decoded);
         GW_CHECK(decode(self, block, stored, decoded));
         stored = decoded;
@@ -70,9 +57,6 @@ int gw_unpack_block_on(PyObject *device, gw_queue queue, const gw_block *block,
     GW_OWNED *workspace =
         gw_allocate_on(device, gw_device_workspace(gw_block_coding(block)), 0, &address);
     GW_REQUIRE(workspace);
-    gw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    const gw_status status = upload_and_decode(queue, block, stored, address, target, &error);
-    PyEval_RestoreThread(thread);
-    return gw_raise(status, &error);
+    return GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, upload_and_decode, queue, block, stored, address,
+                              target);
 }

@@ -9,8 +9,7 @@ static PyObject *key_of(const gw_entry *entry) {
 }
 
 static PyObject *list_keys(const gw_message *self, gw_entries *found) {
-    gw_error error;
-    GW_CHECK_OR_NULL(gw_raise(gw_list_entries(&self->metadata, found, &error), &error));
+    GW_CHECK_OR_NULL(GW_RUN(gw_list_entries, &self->metadata, found));
     GW_OWNED *keys = found->is_dict ? PyList_New(0) : Py_NewRef(Py_None);
     for (size_t i = 0; keys != NULL && i < found->entries.count; i++) {
         GW_CHECK_OR_NULL(gw_append(keys, key_of(&found->entries.items[i])));
@@ -26,19 +25,18 @@ PyObject *gw_message_keys(PyObject *object, PyObject *Py_UNUSED(none)) {
 }
 
 static int select_entries(gw_message *self, gw_entries *found, PyObject *chosen, bool graph) {
-    gw_error error;
-    GW_CHECK(gw_raise(gw_list_entries(&self->metadata, found, &error), &error));
+    GW_CHECK(GW_RUN(gw_list_entries, &self->metadata, found));
     GW_RAISE_IF(!found->is_dict || (size_t)PyList_Size(chosen) != found->entries.count ||
                     self->consumed || self->subset.object.size > 0,
                 PyExc_ValueError, "expected a flag for each key of an unread dict, once");
     for (size_t i = 0; i < found->entries.count; i++) {
         found->entries.items[i].is_chosen = PyList_GetItem(chosen, (Py_ssize_t)i) == Py_True;
     }
-    const gw_status status =
-        gw_take_subset(&self->header, &self->metadata, found, graph, &self->subset, &error);
+    const int result =
+        GW_RUN(gw_take_subset, &self->header, &self->metadata, found, graph, &self->subset);
     /* Half a subset could leave a tensor's chunks unread. */
-    self->consumed = status != GW_OK;
-    return gw_raise(status, &error);
+    self->consumed = result < 0;
+    return result;
 }
 
 PyObject *gw_message_select(PyObject *object, PyObject *arguments) {

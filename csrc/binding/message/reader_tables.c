@@ -14,13 +14,6 @@ static PyObject *link_to(uint32_t index) {
     return PyLong_FromLong(index == GW_NO_INDEX ? GW_NO_ROW : (long)index);
 }
 
-static PyObject *flagged_row(size_t index, const gw_tensor *tensor) {
-    return GW_PACK(FlaggedRow, .row = PyLong_FromSize_t(index),
-                   .flags = PyLong_FromUnsignedLong(tensor->flags), .grad = link_to(tensor->grad),
-                   .base = link_to(tensor->base), .anchor = link_to(tensor->anchor),
-                   .is_sparse = PyBool_FromLong(tensor->layout != GW_STRIDED));
-}
-
 PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
     const gw_metadata *metadata = &((gw_message *)object)->metadata;
     const uint32_t done_in_c = GW_TENSOR_CONJUGATE | GW_TENSOR_NEGATIVE;
@@ -30,9 +23,13 @@ PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
         const bool is_sparse = tensor->layout != GW_STRIDED;
         if ((everything == Py_True || metadata->in_object[i]) &&
             gw_subset_has(&((gw_message *)object)->subset, i) &&
-            ((tensor->flags & ~done_in_c) || is_sparse) &&
-            gw_append(rows, flagged_row(i, tensor)) < 0) {
-            return NULL;
+            ((tensor->flags & ~done_in_c) || is_sparse)) {
+            PyObject *row =
+                GW_PACK(FlaggedRow, .row = PyLong_FromSize_t(i),
+                        .flags = PyLong_FromUnsignedLong(tensor->flags),
+                        .grad = link_to(tensor->grad), .base = link_to(tensor->base),
+                        .anchor = link_to(tensor->anchor), .is_sparse = PyBool_FromLong(is_sparse));
+            GW_CHECK_OR_NULL(gw_append(rows, row));
         }
     }
     return gw_steal(&rows);

@@ -204,7 +204,7 @@ static int add_spans(tensor_loader *loader, const gw_storage *storage, const des
         *span = (gw_span){block->position, block->stored_size, into->memory + block->offset, NULL,
                           &into->queue};
         if (!gw_block_is_plain(block)) {
-            GW_REQUIRE(span->memory = gw_message_scratch(loader->message, span->size));
+            GW_REQUIRE(span->memory = gw_scratch_in(loader->message->kept, span->size));
             loader->packed[i] = span->memory;
         } else if (into->queue.device != NULL) {
             span->relay = gw_relay_upload;

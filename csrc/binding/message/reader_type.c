@@ -111,14 +111,11 @@ static PyObject *message_counts(PyObject *object, void *Py_UNUSED(closure)) {
 }
 
 static PyObject *read_header_fields(PyObject *Py_UNUSED(module), PyObject *argument) {
-    Py_buffer buffer;
+    GW_BUFFER buffer = {0};
     GW_CHECK_OR_NULL(PyObject_GetBuffer(argument, &buffer, PyBUF_SIMPLE));
     gw_header header;
-    gw_error error;
-    const gw_status status =
-        gw_header_read((gw_bytes){buffer.buf, (size_t)buffer.len}, &header, &error);
-    PyBuffer_Release(&buffer);
-    GW_CHECK_OR_NULL(gw_raise(status, &error));
+    const gw_bytes bytes = {buffer.buf, (size_t)buffer.len};
+    GW_CHECK_OR_NULL(GW_RUN(gw_header_read, bytes, &header));
     return GW_PACK(Header, .size = PyLong_FromUnsignedLongLong(gw_message_size(&header)),
                    .is_signed = PyBool_FromLong(header.is_signed),
                    .version = Py_BuildValue("ii", GW_FORMAT_MAJOR, header.minor));
@@ -177,8 +174,6 @@ int gw_message_init(PyObject *module) {
         {Py_tp_getset, properties},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Message", sizeof(gw_message), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
-    GW_REQUIRE(gw_state.types.message = gw_add_type(module, &spec));
+    GW_REQUIRE(gw_state.types.message = GW_ADD_TYPE(module, "Message", gw_message, 0, slots));
     return PyModule_AddFunctions(module, functions);
 }

@@ -18,7 +18,7 @@ typedef struct {
      * thread ever waits on a descriptor whose number has been reused. */
     int users;
     bool closed;
-    uint8_t *fields;
+    uint8_t fields[GW_FRAME_MAX_FIELDS]; /* Of the frame that was received last. */
 } channel_object;
 
 static channel_object *owner_of(void *context) {
@@ -110,44 +110,48 @@ static gw_status interrupted(void *context, gw_error *error) {
 
 /* Using and closing. */
 
-static bool enter(channel_object *self) {
+/* Counts this thread as a user, and releases the GIL. Returns NULL if the channel is closed. */
+static PyThreadState *enter(channel_object *self) {
     if (self->closed) {
-        const gw_error error = {"the link was closed"};
-        (void)raise_status(GW_CLOSED, &error);
-        return false;
+        PyErr_SetString(gw_state.errors.link, "the link was closed");
+        return NULL;
     }
     self->users++;
-    return true;
+    return PyEval_SaveThread();
 }
 
-static bool dispose_if_unused(channel_object *self) {
-    PyObject *stream = self->stream;
-    if (!self->closed || self->users > 0 || stream == NULL) {
-        return true;
+static int dispose_if_unused(channel_object *self) {
+    if (!self->closed || self->users > 0 || self->stream == NULL) {
+        return 0;
     }
-    self->stream = NULL;
+    GW_OWNED *stream = gw_steal(&self->stream);
     gw_channel_destroy(&self->channel);
     gw_rings_close(&self->rings);
-    PyMem_Free(self->fields);
-    self->fields = NULL;
-    PyObject *result = GW_INVOKE_NO_ARGS(stream, Closable, close);
-    Py_DECREF(stream);
-    Py_XDECREF(result);
-    return result != NULL;
+    return gw_discard(GW_INVOKE_NO_ARGS(stream, Closable, close));
 }
 
-/* Returns false with an exception set, if the call or the closing that waited for it failed. */
-static bool leave(channel_object *self, gw_status status, const gw_error *error) {
+/* Undoes `enter`. Raises if the call failed, or the closing that waited for it. */
+static int leave(channel_object *self, PyThreadState *thread, gw_status status,
+                 const gw_error *error) {
+    PyEval_RestoreThread(thread);
     self->users--;
-    if (status == GW_OK) {
+    if (raise_status(status, error) == 0) {
         return dispose_if_unused(self);
     }
-    (void)raise_status(status, error);
     PyObject *exception = gw_take_exception();
     (void)dispose_if_unused(self);
-    (void)gw_raise_object(exception);
-    return false;
+    return gw_raise_object(exception);
 }
+
+/* As GW_RUN_WITHOUT_GIL, for a function whose first argument is the gw_channel. */
+#define USE_CHANNEL(self, function, ...)                                                           \
+    ({                                                                                             \
+        gw_error failure;                                                                          \
+        PyThreadState *thread = enter(self);                                                       \
+        thread == NULL                                                                             \
+            ? -1                                                                                   \
+            : leave(self, thread, (function)(&(self)->channel, __VA_ARGS__, &failure), &failure);  \
+    })
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"stream", "descriptor", "timeout", "max_body_size", NULL};
@@ -157,11 +161,11 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     unsigned long long max_body_size = 0;
     GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(args, kwargs, "OidK", names, &stream,
                                                    &descriptor, &timeout, &max_body_size));
-    channel_object *self = (channel_object *)PyType_GenericAlloc(type, 0);
-    GW_REQUIRE_OR_NULL(self);
+    GW_OWNED *object = PyType_GenericAlloc(type, 0);
+    GW_REQUIRE_OR_NULL(object);
+    channel_object *self = (channel_object *)object;
     self->stream = Py_NewRef(stream);
     self->descriptor = descriptor;
-    self->fields = PyMem_Malloc(GW_FRAME_MAX_FIELDS);
     self->channel = (gw_channel){
         .stream = {.context = &self->descriptor,
                    .read = read_object,
@@ -173,37 +177,28 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
         .interrupt_context = &self->descriptor,
         .may_spin = descriptor >= 0,
     };
-    gw_error error;
-    gw_status status = self->fields == NULL ? GW_MEMORY : gw_channel_open(&self->channel, &error);
-    if (status == GW_OK && descriptor >= 0) {
-        status = gw_socket_transport(&self->channel.stream, &self->descriptor, &error);
+    GW_CHECK_OR_NULL(GW_RUN(gw_channel_open, &self->channel));
+    if (descriptor >= 0) {
+        GW_CHECK_OR_NULL(GW_RUN(gw_socket_transport, &self->channel.stream, &self->descriptor));
     }
-    if (status != GW_OK) {
-        Py_DECREF(self);
-        (void)raise_status(status, &error);
-        return NULL;
-    }
-    return (PyObject *)self;
+    return gw_steal(&object);
 }
 
 static void channel_dealloc(channel_object *self) {
     gw_channel_destroy(&self->channel);
     gw_rings_close(&self->rings);
-    PyMem_Free(self->fields);
     Py_XDECREF(self->stream);
     gw_free_instance((PyObject *)self);
 }
 
 static PyObject *channel_close(channel_object *self, PyObject *Py_UNUSED(ignored)) {
     self->closed = true;
-    return dispose_if_unused(self) ? Py_NewRef(Py_None) : NULL;
+    return dispose_if_unused(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *channel_set_max_body_size(channel_object *self, PyObject *size) {
     const unsigned long long value = PyLong_AsUnsignedLongLong(size);
-    if (PyErr_Occurred()) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(!PyErr_Occurred());
     self->channel.max_body_size = value;
     Py_RETURN_NONE;
 }
@@ -235,6 +230,12 @@ static PyObject *channel_use_rings(channel_object *self, PyObject *uses) {
 
 /* Sending. */
 
+static gw_status send_frame(gw_channel *channel, const gw_frame *frame, const char *fields,
+                            const char *body, Py_ssize_t size, gw_error *error) {
+    GW_TRY(gw_channel_begin(channel, frame, fields, error));
+    return gw_channel_write(channel, body, (size_t)size, error);
+}
+
 static PyObject *channel_send(channel_object *self, PyObject *args) {
     gw_frame frame = {0};
     unsigned long long id = 0;
@@ -253,123 +254,50 @@ static PyObject *channel_send(channel_object *self, PyObject *args) {
     } else if (PyBytes_AsStringAndSize(body, &data, &size) == 0) {
         frame.body_size = (uint64_t)size;
     }
-    if (PyErr_Occurred() || !enter(self)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(!PyErr_Occurred());
     frame.id = id;
     frame.fields_size = (uint16_t)fields_size;
-    gw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    gw_status status = gw_channel_begin(&self->channel, &frame, fields, &error);
-    if (status == GW_OK) {
-        status = gw_channel_write(&self->channel, data, (size_t)size, &error);
-    }
-    PyEval_RestoreThread(thread);
-    return leave(self, status, &error) ? Py_NewRef(Py_None) : NULL;
+    GW_CHECK_OR_NULL(USE_CHANNEL(self, send_frame, &frame, fields, data, size));
+    Py_RETURN_NONE;
 }
 
 static PyObject *channel_write(channel_object *self, PyObject *source) {
-    Py_buffer view;
+    GW_BUFFER view = {0};
     GW_CHECK_OR_NULL(PyObject_GetBuffer(source, &view, PyBUF_SIMPLE));
-    bool done = enter(self);
-    if (done) {
-        gw_error error;
-        PyThreadState *thread = PyEval_SaveThread();
-        const gw_status status =
-            gw_channel_write(&self->channel, view.buf, (size_t)view.len, &error);
-        PyEval_RestoreThread(thread);
-        done = leave(self, status, &error);
-    }
-    const Py_ssize_t size = view.len;
-    PyBuffer_Release(&view);
-    return done ? PyLong_FromSsize_t(size) : NULL;
+    GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_write, view.buf, (size_t)view.len));
+    return PyLong_FromSsize_t(view.len);
 }
 
 /* Receiving. */
 
-static gw_status read_exactly(channel_object *self, void *target, size_t size, gw_error *error) {
-    PyThreadState *thread = PyEval_SaveThread();
-    const gw_status status = gw_channel_read(&self->channel, target, size, error);
-    PyEval_RestoreThread(thread);
-    return status;
-}
-
-static PyObject *make_frame(const gw_frame *frame, const uint8_t *fields, PyObject *body) {
-    PyObject *const items[] = {
-        PyLong_FromLong(frame->kind),
-        PyLong_FromLong(frame->flags),
-        PyLong_FromUnsignedLongLong(frame->id),
-        gw_bytes_from((gw_bytes){fields, frame->fields_size}),
-        Py_NewRef(body),
-    };
-    GW_OWNED *result = PyStructSequence_New(gw_state.types.frame);
-    bool whole = result != NULL;
-    for (size_t i = 0; i < GW_COUNT_OF(items); i++) {
-        whole = whole && items[i] != NULL;
-        if (result == NULL) {
-            Py_XDECREF(items[i]);
-        } else {
-            PyStructSequence_SetItem(result, (Py_ssize_t)i, items[i]);
-        }
-    }
-    return whole ? gw_steal(&result) : NULL;
-}
-
-static gw_status describe(channel_object *self, const gw_frame *frame, PyObject **result,
-                          gw_error *error) {
-    const bool with_body = frame->body_size <= INLINE_BODY_SIZE;
-    PyObject *body = with_body ? PyBytes_FromStringAndSize(NULL, (Py_ssize_t)frame->body_size)
-                               : PyLong_FromUnsignedLongLong(frame->body_size);
-    if (body == NULL) {
-        return GW_CALLBACK;
-    }
-    gw_status status = GW_OK;
-    if (with_body && frame->body_size > 0) {
-        status = read_exactly(self, PyBytes_AsString(body), frame->body_size, error);
-    }
-    if (status == GW_OK) {
-        *result = make_frame(frame, self->fields, body);
-        status = *result == NULL ? GW_CALLBACK : GW_OK;
-    }
-    Py_DECREF(body);
-    return status;
-}
-
 static PyObject *channel_receive(channel_object *self, PyObject *timeout) {
     const double seconds = PyFloat_AsDouble(timeout);
-    if (PyErr_Occurred() || !enter(self)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(!PyErr_Occurred());
     bool arrived = false;
     gw_frame frame;
-    gw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    gw_status status =
-        gw_channel_next(&self->channel, seconds, &arrived, &frame, self->fields, &error);
-    PyEval_RestoreThread(thread);
-    PyObject *result = NULL;
-    if (status == GW_OK && arrived) {
-        status = describe(self, &frame, &result, &error);
+    GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_next, seconds, &arrived, &frame, self->fields));
+    if (!arrived) {
+        Py_RETURN_NONE;
     }
-    if (!leave(self, status, &error)) {
-        Py_XDECREF(result);
-        return NULL;
+    const bool is_inline = frame.body_size <= INLINE_BODY_SIZE;
+    GW_OWNED *body = is_inline ? PyBytes_FromStringAndSize(NULL, (Py_ssize_t)frame.body_size)
+                               : PyLong_FromUnsignedLongLong(frame.body_size);
+    GW_REQUIRE_OR_NULL(body);
+    if (is_inline && frame.body_size > 0) {
+        char *target = PyBytes_AsString(body);
+        GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_read, target, frame.body_size));
     }
-    return arrived ? result : Py_NewRef(Py_None);
+    return PyObject_CallFunction((PyObject *)gw_state.types.frame, "((iiKy#O))", frame.kind,
+                                 frame.flags, (unsigned long long)frame.id, self->fields,
+                                 (Py_ssize_t)frame.fields_size, body);
 }
 
 static PyObject *channel_readinto(channel_object *self, PyObject *target) {
-    Py_buffer view;
+    GW_BUFFER view = {0};
     GW_CHECK_OR_NULL(PyObject_GetBuffer(target, &view, PyBUF_WRITABLE));
-    size_t size = 0;
-    bool done = enter(self);
-    if (done) {
-        gw_error error;
-        size = gw_min((uint64_t)view.len, self->channel.inbound.body_left);
-        done = leave(self, read_exactly(self, view.buf, size, &error), &error);
-    }
-    PyBuffer_Release(&view);
-    return done ? PyLong_FromSize_t(size) : NULL;
+    const size_t size = gw_min((uint64_t)view.len, self->channel.inbound.body_left);
+    GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_read, view.buf, size));
+    return PyLong_FromSize_t(size);
 }
 
 bool gw_is_native_channel(PyObject *object) {
@@ -384,14 +312,10 @@ bool gw_channel_sums(PyObject *object) {
 int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t size,
                            uint32_t *checksum, size_t *moved) {
     channel_object *self = (channel_object *)object;
-    GW_REQUIRE(enter(self));
+    GW_CHECK(PyErr_CheckSignals());
     *moved = writing ? size : gw_min(size, self->channel.inbound.body_left);
-    gw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    const gw_status status = (writing ? gw_channel_write_summed : gw_channel_read_summed)(
-        &self->channel, memory, *moved, checksum, &error);
-    PyEval_RestoreThread(thread);
-    return leave(self, status, &error) ? 0 : -1;
+    return writing ? USE_CHANNEL(self, gw_channel_write_summed, memory, *moved, checksum)
+                   : USE_CHANNEL(self, gw_channel_read_summed, memory, *moved, checksum);
 }
 
 int gw_channel_init(PyObject *module) {
@@ -422,8 +346,6 @@ int gw_channel_init(PyObject *module) {
         {Py_tp_methods, methods},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Channel", sizeof(channel_object), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
     static PyStructSequence_Field fields[] = {
         {"kind", "The type of frame."},
         {"flags", "Bits whose meaning depends on its kind."},
@@ -442,6 +364,6 @@ int gw_channel_init(PyObject *module) {
     GW_CHECK(PyModule_AddFunctions(module, functions));
     GW_REQUIRE(gw_state.types.frame = PyStructSequence_NewType(&frame));
     GW_CHECK(PyModule_AddType(module, gw_state.types.frame));
-    GW_REQUIRE(gw_state.types.channel = gw_add_type(module, &spec));
+    GW_REQUIRE(gw_state.types.channel = GW_ADD_TYPE(module, "Channel", channel_object, 0, slots));
     return 0;
 }

@@ -24,6 +24,11 @@ int gw_append(PyObject *list, PyObject *object) {
     return owned == NULL ? -1 : PyList_Append(list, owned);
 }
 
+int gw_set_row(PyObject *dict, size_t row, PyObject *value) {
+    GW_OWNED *key = PyLong_FromSize_t(row);
+    return key == NULL ? -1 : PyDict_SetItem(dict, key, value);
+}
+
 int gw_remember(gw_map *map, uint64_t key, uint32_t index) {
     return gw_map_put(map, key, index) ? 0 : gw_no_memory();
 }

@@ -2,33 +2,17 @@
 #include "binding/python/python.h"
 
 int gw_raise(gw_status status, const gw_error *error) {
-    switch (status) {
-    case GW_OK:
-        return 0;
-    case GW_FORMAT:
-        PyErr_SetString(gw_state.errors.format, error->message);
-        break;
-    case GW_LIMIT:
-        PyErr_SetString(gw_state.errors.limit, error->message);
-        break;
-    case GW_MEMORY:
-        PyErr_NoMemory();
-        break;
-    case GW_DEVICE:
-        PyErr_SetString(PyExc_RuntimeError, error->message);
-        break;
-    case GW_CLOSED:
-        PyErr_SetString(gw_state.errors.link, error->message);
-        break;
-    case GW_TIMEOUT:
-        PyErr_SetString(gw_state.errors.link_timeout, error->message);
-        break;
-    case GW_UNSENDABLE:
-        PyErr_SetString(gw_state.errors.graph, error->message);
-        break;
-    case GW_CALLBACK:
-        break;
+    if (status == GW_OK || status == GW_CALLBACK) {
+        return status == GW_OK ? 0 : -1;
     }
+    GW_REQUIRE_MEMORY(status != GW_MEMORY);
+    PyObject *const classes[] = {[GW_FORMAT] = gw_state.errors.format,
+                                 [GW_LIMIT] = gw_state.errors.limit,
+                                 [GW_DEVICE] = PyExc_RuntimeError,
+                                 [GW_CLOSED] = gw_state.errors.link,
+                                 [GW_TIMEOUT] = gw_state.errors.link_timeout,
+                                 [GW_UNSENDABLE] = gw_state.errors.graph};
+    PyErr_SetString(classes[status], error->message);
     return -1;
 }
 

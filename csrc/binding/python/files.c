@@ -1,6 +1,8 @@
 /* Streams over Python's file objects, and memoryviews that keep their memory's owner alive. */
 #include "binding/python/python.h"
 
+#include "container/pages.h"
+
 typedef struct {
     PyObject_HEAD
     PyObject *owner;
@@ -31,6 +33,14 @@ PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool w
     return PyMemoryView_FromObject(object);
 }
 
+uint8_t *gw_scratch_in(PyObject *kept, uint64_t size) {
+    PyObject *scratch = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
+    GW_CHECK_OR_NULL(gw_append(kept, scratch));
+    uint8_t *memory = (uint8_t *)PyByteArray_AsString(scratch);
+    gw_prefer_huge_pages(memory, size);
+    return memory;
+}
+
 static int count_moved(PyObject *result, size_t size, size_t *moved) {
     int64_t count = 0;
     GW_CHECK(gw_to_integer(Py_NewRef(result), &count));
@@ -40,10 +50,7 @@ static int count_moved(PyObject *result, size_t size, size_t *moved) {
     return 0;
 }
 
-static int raise_would_block(void) {
-    PyErr_SetString(PyExc_BlockingIOError, "the file is non-blocking, and is not ready");
-    return -1;
-}
+#define NOT_READY "the file is non-blocking, and is not ready"
 
 static int read_into(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
     GW_CHECK(PyErr_CheckSignals());
@@ -51,7 +58,8 @@ static int read_into(gw_file *self, uint8_t *memory, size_t size, size_t *moved)
     GW_REQUIRE(view);
     GW_OWNED *result = GW_INVOKE(self->file, Readable, readinto, view);
     GW_REQUIRE(result);
-    return result == Py_None ? raise_would_block() : count_moved(result, size, moved);
+    GW_RAISE_IF(result == Py_None, PyExc_BlockingIOError, NOT_READY);
+    return count_moved(result, size, moved);
 }
 
 static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
@@ -60,13 +68,11 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
     GW_REQUIRE(view);
     GW_OWNED *result = GW_INVOKE(self->file, Writable, write, view);
     GW_REQUIRE(result);
+    /* From a raw file, None means that nothing was written. Others just have no count. */
+    GW_RAISE_IF(result == Py_None && PyObject_HasAttr(self->file, gw_state.names.readall),
+                PyExc_BlockingIOError, NOT_READY);
     *moved = size;
-    if (result != Py_None) {
-        GW_CHECK(count_moved(result, size, moved));
-    } else if (PyObject_HasAttr(self->file, gw_state.names.readall)) {
-        /* From a raw file, None means that nothing was written. Others just have no count. */
-        return raise_would_block();
-    }
+    GW_CHECK(result == Py_None ? 0 : count_moved(result, size, moved));
     if (self->signer == NULL) {
         return 0;
     }
@@ -75,42 +81,22 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
     return gw_discard(GW_INVOKE(self->signer, Signer, update, written));
 }
 
-static gw_status move_in(void *context, uint8_t *memory, size_t size, size_t *moved) {
+static gw_status move(void *context, uint8_t *memory, size_t size, size_t *moved) {
+    gw_file *self = context;
     const PyGILState_STATE gil = PyGILState_Ensure();
-    const int result = read_into(context, memory, size, moved);
+    const int result = (self->is_writing ? write_from : read_into)(self, memory, size, moved);
     PyGILState_Release(gil);
     return result < 0 ? GW_CALLBACK : GW_OK;
 }
 
-static gw_status move_out(void *context, uint8_t *memory, size_t size, size_t *moved) {
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    const int result = write_from(context, memory, size, moved);
-    PyGILState_Release(gil);
-    return result < 0 ? GW_CALLBACK : GW_OK;
-}
-
-static gw_status move_summed(const gw_file *self, bool writing, uint8_t *memory, size_t size,
-                             uint32_t *checksum, size_t *moved) {
+static gw_status move_summed(void *context, uint8_t *memory, size_t size, uint32_t *checksum,
+                             size_t *moved) {
+    const gw_file *self = context;
     const PyGILState_STATE gil = PyGILState_Ensure();
     const int result =
-        PyErr_CheckSignals() < 0
-            ? -1
-            : gw_channel_move_summed(self->file, writing, memory, size, checksum, moved);
+        gw_channel_move_summed(self->file, self->is_writing, memory, size, checksum, moved);
     PyGILState_Release(gil);
     return result < 0 ? GW_CALLBACK : GW_OK;
-}
-
-static gw_status move_in_summed(void *context, uint8_t *memory, size_t size, uint32_t *checksum,
-                                size_t *moved) {
-    return move_summed(context, false, memory, size, checksum, moved);
-}
-
-static gw_status move_out_summed(void *context, uint8_t *memory, size_t size, uint32_t *checksum,
-                                 size_t *moved) {
-    /* A signer must see each byte, so it leaves all of them to `move_out`. */
-    *moved = 0;
-    const gw_file *self = context;
-    return self->signer != NULL ? GW_OK : move_summed(self, true, memory, size, checksum, moved);
 }
 
 gw_status gw_file_skip_to(gw_file *self, uint64_t position) {
@@ -125,19 +111,16 @@ gw_status gw_file_skip_to(gw_file *self, uint64_t position) {
     return result < 0 ? GW_CALLBACK : GW_OK;
 }
 
-int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner) {
+int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *signer, PyObject *owner) {
     uint8_t *stage = self->stream.stage != NULL ? self->stream.stage : malloc(GW_STAGE_SIZE);
-    *self = (gw_file){
-        .stream = {.move = writing ? move_out : move_in,
-                   .context = self,
-                   .stage = stage,
-                   .piece_size = gw_is_native_channel(file) ? GW_LINK_PIECE_SIZE : 0},
-        .file = file,
-        .owner = owner,
-    };
-    if (gw_channel_sums(file)) {
-        self->stream.move_summed = writing ? move_out_summed : move_in_summed;
-    }
+    /* A signer must see each byte, so all of them go through `move`. */
+    const gw_stream stream = {.move = move,
+                              .move_summed =
+                                  signer == NULL && gw_channel_sums(file) ? move_summed : NULL,
+                              .context = self,
+                              .stage = stage,
+                              .piece_size = gw_is_native_channel(file) ? GW_LINK_PIECE_SIZE : 0};
+    *self = (gw_file){stream, file, owner, signer, writing};
     return stage == NULL ? gw_no_memory() : 0;
 }
 
@@ -153,8 +136,7 @@ int gw_files_init(PyObject *module) {
         {Py_tp_dealloc, borrowed_dealloc},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C._BorrowedMemory", sizeof(borrowed_memory), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    gw_state.types.borrowed_memory = gw_add_type(module, &spec);
+    gw_state.types.borrowed_memory = GW_ADD_TYPE(module, "_BorrowedMemory", borrowed_memory,
+                                                 Py_TPFLAGS_DISALLOW_INSTANTIATION, slots);
     return gw_state.types.borrowed_memory == NULL ? -1 : 0;
 }

@@ -169,6 +169,9 @@ int gw_to_integer(PyObject *object, int64_t *integer);
 int gw_discard(PyObject *object);
 int gw_append(PyObject *list, PyObject *object);
 
+/* Sets `dict[row] = value`. */
+int gw_set_row(PyObject *dict, size_t row, PyObject *value);
+
 /* gw_map_put, with a MemoryError on failure. */
 int gw_remember(gw_map *map, uint64_t key, uint32_t index);
 
@@ -216,11 +219,12 @@ typedef struct {
     PyObject *file;
     PyObject *owner;
     PyObject *signer; /* When writing: NULL, or an object whose `update` sees every byte. */
+    bool is_writing;
 } gw_file;
 
 /* `owner` must own the gw_file and all memory that passes through it: a file that keeps a view
  * keeps the owner alive. */
-int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *owner);
+int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *signer, PyObject *owner);
 void gw_file_release(gw_file *self);
 
 /* Whether it is a Channel whose stream is not written in Python, where each piece costs more. */
@@ -244,6 +248,9 @@ static inline PyThreadState *gw_release_gil_to_move(const gw_data *data, bool is
     }
     return is_stream ? NULL : gw_release_gil_for(data->size);
 }
+
+/* New host memory that lasts as long as the list `kept`, or NULL. */
+uint8_t *gw_scratch_in(PyObject *kept, uint64_t size);
 
 /* A memoryview of memory that `owner` owns. */
 PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool writable);

@@ -4,32 +4,30 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-static void load_shortcuts(void *handle) {
-    const struct {
-        void *place;
-        const char *name;
-    } symbols[] = {
+typedef struct {
+    void *place;
+    const char *name;
+} symbol;
+
+/* Returns the name of the first that the library lacks, or NULL if it has all. */
+static const char *load_symbols(void *library, const symbol *symbols, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        void *address = library == NULL ? NULL : dlsym(library, symbols[i].name);
+        GW_RETURN_IF(address == NULL, symbols[i].name);
+        memcpy(symbols[i].place, (const void *)&address, sizeof address);
+    }
+    return NULL;
+}
+
+static int load_library(void) {
+    const symbol shortcuts[] = {
         {(void *)&gw_state.shortcuts.is_view, "_ZNK2at10TensorBase7is_viewEv"},
         {(void *)&gw_state.shortcuts.grad_fn, "_ZNK2at10TensorBase7grad_fnEv"},
         {(void *)&gw_state.shortcuts.output_nr, "_ZNK2at10TensorBase9output_nrEv"},
         {(void *)&gw_state.shortcuts.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv"},
         {(void *)&gw_state.shortcuts.sequence_number, "_ZN2at15sequence_number4peekEv"},
     };
-    for (size_t i = 0; i < GW_COUNT_OF(symbols); i++) {
-        void *symbol = dlsym(handle, symbols[i].name);
-        if (symbol == NULL) {
-            return;
-        }
-        memcpy(symbols[i].place, (const void *)&symbol, sizeof symbol);
-    }
-    gw_state.shortcuts.found = true;
-}
-
-static int load_library(void) {
-    const struct {
-        void *place;
-        const char *name;
-    } symbols[] = {
+    const symbol required[] = {
         {(void *)&gw_state.libtorch.dtype, "aoti_torch_get_dtype"},
         {(void *)&gw_state.libtorch.layout, "aoti_torch_get_layout"},
         {(void *)&gw_state.libtorch.device_type, "aoti_torch_get_device_type"},
@@ -48,14 +46,11 @@ static int load_library(void) {
     };
     const char *text = PyBytes_AsString(gw_state.torch.LIBRARY_PATH);
     GW_REQUIRE(text);
-    void *handle = dlopen(text, RTLD_LAZY | RTLD_NOLOAD);
-    for (size_t i = 0; i < GW_COUNT_OF(symbols); i++) {
-        void *symbol = handle == NULL ? NULL : dlsym(handle, symbols[i].name);
-        GW_RAISE_IF(symbol == NULL, PyExc_ImportError,
-                    "gradwire needs torch 2.11 or later: %s has no %s", text, symbols[i].name);
-        memcpy(symbols[i].place, (const void *)&symbol, sizeof symbol);
-    }
-    load_shortcuts(handle);
+    void *library = dlopen(text, RTLD_LAZY | RTLD_NOLOAD);
+    const char *missing = load_symbols(library, required, GW_COUNT_OF(required));
+    GW_RAISE_IF(missing, PyExc_ImportError, "gradwire needs torch 2.11 or later: %s has no %s",
+                text, missing);
+    gw_state.shortcuts.found = load_symbols(library, shortcuts, GW_COUNT_OF(shortcuts)) == NULL;
     return 0;
 }
 

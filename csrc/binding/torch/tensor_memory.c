@@ -22,22 +22,21 @@ static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     return gw_memoryview_of(tensor, memory, info.extent, true);
 }
 
-static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
+static PyObject *advise(PyObject *tensor, void (*advice)(void *, size_t)) {
     gw_tensor_info info;
     GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
     if (info.extent > 0) {
-        gw_page_out(gw_memory_at(info.address), info.extent);
+        advice(gw_memory_at(info.address), info.extent);
     }
     Py_RETURN_NONE;
 }
 
+static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    return advise(tensor, gw_page_out);
+}
+
 static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *tensor) {
-    gw_tensor_info info;
-    GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
-    if (info.extent > 0) {
-        gw_prefer_huge_pages(gw_memory_at(info.address), info.extent);
-    }
-    Py_RETURN_NONE;
+    return advise(tensor, gw_prefer_huge_pages);
 }
 
 static PyObject *checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
