@@ -110,10 +110,6 @@ TARGET GW_INLINE void store_floats(uint8_t *elements, gw_dtype dtype, floats val
     }
 }
 
-TARGET GW_INLINE floats larger_magnitudes(floats left, floats right) {
-    return _mm256_castsi256_ps(_mm256_max_epu32(magnitudes_of(left), magnitudes_of(right)));
-}
-
 TARGET GW_INLINE uint32_t largest_lane(floats values) {
     const __m256i bits = _mm256_castps_si256(values);
     __m128i largest =

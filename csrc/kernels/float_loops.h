@@ -2,7 +2,7 @@
  * TARGET, a type `floats` of LANES float32 values, and:
  *
  *   load_floats(elements, dtype)           store_floats(elements, dtype, values)
- *   larger_magnitudes(left, right)         compared as bits, so a NaN is largest
+ *   larger_bits(left, right)               each lane, compared as an unsigned integer
  *   largest_lane(values)                   as bits
  *   store_codes(codes, four, reciprocal)   four vectors, scaled and rounded to even
  *   load_codes(codes, step)                one vector
@@ -18,6 +18,12 @@
 enum {
     GROUP_VECTORS = GW_GROUP_ELEMENTS / LANES
 };
+
+typedef int32_t words __attribute__((vector_size(sizeof(floats))));
+
+TARGET GW_INLINE floats magnitudes_in(floats values) {
+    return (floats)((words)values & (int32_t)GW_MAGNITUDE_BITS);
+}
 
 GW_INLINE size_t width_of(gw_dtype dtype) {
     return dtype == GW_FLOAT64 ? 8 : (dtype == GW_FLOAT32 ? 4 : 2);
@@ -48,11 +54,11 @@ TARGET GW_INLINE void cast_from(uint8_t *target, gw_dtype target_dtype, const ui
 
 TARGET GW_INLINE void quantize_group(uint8_t *group, const uint8_t *elements, gw_dtype dtype) {
     floats values[GROUP_VECTORS];
-    floats largest = load_floats(elements, dtype);
+    floats largest = {0};
 #pragma GCC unroll 16
     for (size_t vector = 0; vector < GROUP_VECTORS; vector++) {
         values[vector] = load_floats(elements + vector * LANES * width_of(dtype), dtype);
-        largest = larger_magnitudes(largest, values[vector]);
+        largest = larger_bits(largest, magnitudes_in(values[vector]));
     }
     const uint32_t magnitude = largest_lane(largest);
     if (magnitude >= GW_INFINITY_BITS) {

@@ -94,11 +94,6 @@ GW_INLINE void store_floats(uint8_t *elements, gw_dtype dtype, floats values) {
     }
 }
 
-GW_INLINE floats larger_magnitudes(floats left, floats right) {
-    return vreinterpretq_f32_u32(
-        vmaxq_u32(vreinterpretq_u32_f32(vabsq_f32(left)), vreinterpretq_u32_f32(vabsq_f32(right))));
-}
-
 GW_INLINE uint32_t largest_lane(floats values) {
     return vmaxvq_u32(vreinterpretq_u32_f32(values));
 }

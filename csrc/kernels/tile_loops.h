@@ -2,7 +2,6 @@
  * defines what float_loops.h needs, and:
  *
  *   hadamard_of_lanes(values)         the stages of the transform that lie within one vector
- *   larger_bits(left, right)          each lane, compared as an unsigned integer
  *   limit_magnitudes(values, limit)   gw_limit_magnitude of each lane
  *
  * A short tile, and one with an infinity or a NaN, are left to the reference.
@@ -18,7 +17,6 @@ enum {
     BATCH_TILES = 8
 };
 
-typedef int32_t words __attribute__((vector_size(sizeof(floats))));
 typedef uint8_t code_bytes __attribute__((vector_size(sizeof(floats))));
 
 TARGET GW_INLINE floats signs_at(size_t vector) {
@@ -49,10 +47,6 @@ TARGET GW_INLINE void hadamard(floats *values) {
             values[vector + stride] = low - high;
         }
     }
-}
-
-TARGET GW_INLINE floats magnitudes_in(floats values) {
-    return (floats)((words)values & (int32_t)GW_MAGNITUDE_BITS);
 }
 
 /* As bits. Two chains halve the wait for each comparison. */

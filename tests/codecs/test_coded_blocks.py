@@ -108,7 +108,9 @@ def test_planes_shrink_floats_that_never_repeat(dtype, share):
 @pytest.mark.parametrize("count", [10_000, 300_000])
 def test_floats_that_repeat_are_compressed_whole(count):
     for x in torch.randn(1000).repeat(count // 1000), torch.randn(4)[torch.randint(4, (count,))]:
-        assert len(stored(x, "zstd")) <= len(zstandard.compress(x.numpy().tobytes(), 1))
+        frames = x.split((1 << 20) // x.itemsize)  # A store reads a row by decoding one frame.
+        whole = sum(len(zstandard.compress(each.numpy().tobytes(), 1)) for each in frames)
+        assert len(stored(x, "zstd")) <= whole
         assert_bit_equal(gw.loads(gw.dumps(x, codec="zstd")), x)
 
 

@@ -20,7 +20,8 @@ def run_program(*command, **options):
 def build_program(output, source, *arguments, folders=(), compiler=None):
     """Compiles tests/c/`source` with all of each folder of csrc. CC and CFLAGS are honoured."""
     sources = [path for folder in folders for path in (ROOT / "csrc" / folder).glob("*.c")]
-    command = [compiler or os.environ.get("CC", "cc"), *FLAGS, f"tests/c/{source}", *sources]
+    compiler = [compiler] if compiler else shlex.split(os.environ.get("CC", "cc"))
+    command = [*compiler, *FLAGS, f"tests/c/{source}", *sources]
     extra = shlex.split(os.environ.get("CFLAGS", ""))
     run_program(*command, *extra, *arguments, "-o", output, "-lm", "-ldl", "-pthread", cwd=ROOT)
     return output
