@@ -8,8 +8,8 @@
  *
  * To add a codec, append it to gw_codec, and give it its case in each function of codec.c.
  * Python takes the names from there. Its arithmetic goes in kernels/, with a scalar reference.
- * For a GPU, give it kernels in cuda/launch.c and a sample in cuda/self_check.c, and add it to
- * gw_codec_runs_on_device. Otherwise it runs on the host. */
+ * For a GPU, give it kernels in cuda/launch.c, and add it to gw_codec_runs_on_device and to the
+ * samples in _format/devices.py. Otherwise it runs on the host. */
 #pragma once
 
 #include "base/dtype.h"

@@ -3,8 +3,8 @@
  * The driver and NVRTC are found at run time (driver.c), so building needs no CUDA. Bytes cross
  * the bus through a small ring of pinned chunks (transfer.c), so that one chunk is checksummed
  * or written while the next is in flight. The codecs' kernels are compiled at first use
- * (compile.c) from the same per-element code as the host's reference. Neither is trusted until
- * it has given the host's bytes on that device (self_check.c).
+ * (compile.c) from the same per-element code as the host's reference. Python's
+ * `_format.devices` trusts neither until it has given the host's bytes on that device.
  *
  * A gw_device owns its pinned chunks and kernels. The caller owns the stream and all device
  * memory that it passes. All work is queued on that stream, behind what is already there. Every
@@ -22,10 +22,9 @@ typedef struct {
     void *stream; /* A CUstream. NULL is the default stream. */
 } gw_queue;
 
-/* `driver` is the path of libcuda. */
+/* `driver` is the path of libcuda. The device stays open until the process ends. */
 GW_CHECKED gw_status gw_device_open(const char *driver, int ordinal, gw_device **device,
                                     gw_error *error);
-void gw_device_close(gw_device *device);
 
 /* Both go through pinned chunks: one crosses the bus while `handle` works on another. Nothing is in
  * flight when they return, even with an error. */
@@ -55,7 +54,3 @@ GW_CHECKED gw_status gw_device_encode(gw_queue queue, gw_coding coding, uint8_t 
  * the work is queued. */
 GW_CHECKED gw_status gw_device_decode(gw_queue queue, gw_coding coding, uint8_t *elements,
                                       uint8_t *workspace, uint64_t size, gw_error *error);
-
-/* Each runs samples on the device, and fails with GW_DEVICE unless they give the host's bytes. */
-GW_CHECKED gw_status gw_check_transfers(gw_queue queue, gw_error *error);
-GW_CHECKED gw_status gw_check_kernels(gw_queue queue, gw_error *error);

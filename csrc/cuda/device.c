@@ -1,4 +1,4 @@
-/* Opens and closes a device, and loads its kernels. */
+/* Opens a device, and loads its kernels. */
 #include "cuda/device.h"
 
 static gw_status connect_to(gw_device *device, const char *driver, int ordinal, gw_error *error) {
@@ -22,21 +22,6 @@ gw_status gw_device_open(const char *driver, int ordinal, gw_device **device, gw
     pthread_mutex_init(&opened->rings_lock, NULL);
     *device = opened;
     return GW_OK;
-}
-
-void gw_device_close(gw_device *device) {
-    while (device->idle_rings != NULL) {
-        gw_ring *ring = device->idle_rings;
-        device->idle_rings = ring->next;
-        gw_free_ring(device, ring);
-    }
-    gw_error ignored;
-    if (device->module != NULL) {
-        (void)GW_DRIVER(device, &ignored, unload_module, device->module);
-    }
-    (void)device->driver.release_context(device->handle);
-    pthread_mutex_destroy(&device->rings_lock);
-    free(device);
 }
 
 gw_status gw_device_load_kernels(gw_device *device, const char *nvrtc, gw_error *error) {

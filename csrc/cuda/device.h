@@ -14,11 +14,8 @@
     X(get_device, cuDeviceGet, (int *device, int ordinal))                                         \
     X(get_attribute, cuDeviceGetAttribute, (int *value, int attribute, int device))                \
     X(retain_context, cuDevicePrimaryCtxRetain, (void **context, int device))                      \
-    X(release_context, cuDevicePrimaryCtxRelease_v2, (int device))                                 \
     X(push_context, cuCtxPushCurrent_v2, (void *context))                                          \
     X(pop_context, cuCtxPopCurrent_v2, (void **context))                                           \
-    X(allocate, cuMemAlloc_v2, (uint8_t **address, size_t size))                                   \
-    X(free, cuMemFree_v2, (uint8_t *address))                                                      \
     X(allocate_pinned, cuMemHostAlloc, (void **address, size_t size, unsigned flags))              \
     X(free_pinned, cuMemFreeHost, (void *address))                                                 \
     X(download, cuMemcpyDtoHAsync_v2,                                                              \
@@ -31,7 +28,6 @@
     X(wait_for_event, cuEventSynchronize, (void *event))                                           \
     X(wait_for_stream, cuStreamSynchronize, (void *stream))                                        \
     X(load_module, cuModuleLoadData, (void **module, const void *image))                           \
-    X(unload_module, cuModuleUnload, (void *module))                                               \
     X(get_kernel, cuModuleGetFunction, (void **kernel, void *module, const char *name))            \
     X(launch, cuLaunchKernel,                                                                      \
       (void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,          \
@@ -94,8 +90,6 @@ gw_status gw_leave_context(gw_device *device, int result, const char *action, gw
     (gw_enter_context((device), (error)) != GW_OK                                                  \
          ? GW_DEVICE                                                                               \
          : gw_leave_context((device), (device)->driver.function(__VA_ARGS__), #function, (error)))
-
-void gw_free_ring(gw_device *device, gw_ring *ring);
 
 /* Compiles for a compute capability such as 90. The caller frees `*image`. */
 GW_CHECKED gw_status gw_compile_kernels(const char *nvrtc, int capability, void **image,

@@ -13,7 +13,7 @@ typedef struct {
     gw_error *error;
 } transfer;
 
-void gw_free_ring(gw_device *device, gw_ring *ring) {
+static void free_ring(gw_device *device, gw_ring *ring) {
     gw_error ignored;
     for (size_t slot = 0; slot < GW_RING_CHUNKS && ring->events[slot] != NULL; slot++) {
         (void)GW_DRIVER(device, &ignored, destroy_event, ring->events[slot]);
@@ -46,7 +46,7 @@ static gw_status take_ring(gw_device *device, gw_ring **taken, gw_error *error) 
         GW_TRY_MEMORY(ring, error);
         const gw_status status = fill_ring(device, ring, error);
         if (status != GW_OK) {
-            gw_free_ring(device, ring);
+            free_ring(device, ring);
             return status;
         }
     }

@@ -141,10 +141,6 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     return device == 0 ? 0 : INVALID_VALUE;
 }
 
-int cuDevicePrimaryCtxRelease_v2(int device) {
-    return device == 0 ? release(NULL) : INVALID_VALUE;
-}
-
 int cuCtxPushCurrent_v2(void *context) {
     context_depth++;
     return context == kernels ? 0 : INVALID_CONTEXT;
@@ -153,14 +149,6 @@ int cuCtxPushCurrent_v2(void *context) {
 int cuCtxPopCurrent_v2(void **context) {
     *context = kernels;
     return --context_depth == 0 ? 0 : INVALID_CONTEXT;
-}
-
-int cuMemAlloc_v2(uint8_t **address, size_t size) {
-    return acquire((void **)address, size);
-}
-
-int cuMemFree_v2(uint8_t *address) {
-    return release(address);
 }
 
 int cuMemHostAlloc(void **address, size_t size, unsigned flags) {
@@ -226,10 +214,6 @@ int cuModuleLoadData(void **module, const void *image) {
         memcpy((size_t *)*module + 1, (const char *)image + names->sh_offset, names->sh_size);
     }
     return result;
-}
-
-int cuModuleUnload(void *module) {
-    return release(module);
 }
 
 int cuModuleGetFunction(void **kernel, void *module, const char *name) {

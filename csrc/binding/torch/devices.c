@@ -4,11 +4,6 @@
 /* A device stays open until the process ends, so its capsule has no destructor. */
 static const char CAPSULE_NAME[] = "gradwire._C.Device";
 
-static int queue_from(PyObject *capsule, unsigned long long stream, gw_queue *queue) {
-    *queue = (gw_queue){PyCapsule_GetPointer(capsule, CAPSULE_NAME), gw_memory_at(stream)};
-    return queue->device == NULL ? -1 : 0;
-}
-
 int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
     if (!gw_codec_runs_on_device(codec)) {
         return 0;
@@ -24,7 +19,8 @@ int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
     gw_CudaQueue fields;
     GW_CHECK(GW_UNPACK(CudaQueue, found, &fields));
     const unsigned long long stream = PyLong_AsUnsignedLongLongMask(fields.stream);
-    return PyErr_Occurred() || queue_from(fields.device, stream, queue) < 0 ? -1 : 1;
+    *queue = (gw_queue){PyCapsule_GetPointer(fields.device, CAPSULE_NAME), gw_memory_at(stream)};
+    return PyErr_Occurred() ? -1 : 1;
 }
 
 PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address) {
@@ -52,51 +48,30 @@ gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
     return gw_upload(*queue, span->memory + offset, size, handle, context, error);
 }
 
-static gw_status open_and_check(const char *driver, int ordinal, gw_queue *queue, gw_error *error) {
-    GW_TRY(gw_device_open(driver, ordinal, &queue->device, error));
-    const gw_status status = gw_check_transfers(*queue, error);
-    if (status != GW_OK) {
-        gw_device_close(queue->device);
-    }
-    return status;
-}
-
 static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *driver = NULL;
     int ordinal = 0;
-    unsigned long long stream = 0;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "yiK", &driver, &ordinal, &stream));
-    gw_queue queue = {.stream = gw_memory_at(stream)};
-    gw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    const gw_status status = open_and_check(driver, ordinal, &queue, &error);
-    PyEval_RestoreThread(thread);
-    return gw_raise(status, &error) < 0 ? NULL : PyCapsule_New(queue.device, CAPSULE_NAME, NULL);
+    gw_device *device = NULL;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "yi", &driver, &ordinal));
+    GW_CHECK_OR_NULL(GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, gw_device_open, driver, ordinal, &device));
+    return PyCapsule_New(device, CAPSULE_NAME, NULL);
 }
 
 static PyObject *load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule = NULL;
     const char *nvrtc = NULL;
-    unsigned long long stream = 0;
-    gw_queue queue;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OyK", &capsule, &nvrtc, &stream));
-    GW_CHECK_OR_NULL(queue_from(capsule, stream, &queue));
-    gw_error error;
-    PyThreadState *thread = PyEval_SaveThread();
-    gw_status status = gw_device_load_kernels(queue.device, nvrtc, &error);
-    status = status == GW_OK ? gw_check_kernels(queue, &error) : status;
-    PyEval_RestoreThread(thread);
-    return gw_raise(status, &error) < 0 ? NULL : Py_NewRef(Py_None);
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Oy", &capsule, &nvrtc));
+    gw_device *device = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
+    GW_REQUIRE_OR_NULL(device);
+    GW_CHECK_OR_NULL(GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, gw_device_load_kernels, device, nvrtc));
+    Py_RETURN_NONE;
 }
 
 int gw_devices_init(PyObject *module) {
     static PyMethodDef functions[] = {
         {"open_device", open_device, METH_VARARGS,
-         "Returns a handle for a GPU whose transfers pass their check, or raises "
-         "RuntimeError."},
-        {"load_kernels", load_kernels, METH_VARARGS,
-         "Compiles the codecs' kernels, and raises RuntimeError unless they pass their"
-         " check."},
+         "Returns a handle for a GPU, or raises RuntimeError."},
+        {"load_kernels", load_kernels, METH_VARARGS, "Compiles the codecs' kernels for a GPU."},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

@@ -1,32 +1,37 @@
-"""Which devices a message names, and which take the extension's own CUDA path.
+"""Which devices a message names, and which of them take the extension's own CUDA path.
 
-Each of the latter proves itself once, on first use.
+A device takes that path only after samples have given the same bytes on it as on the CPU.
 """
 
 import os
 import threading
 import warnings
-from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from gradwire import _C
+from gradwire import _C, _torch
 from gradwire._contract import CudaQueue
+from gradwire._format import codecs, tables
 from gradwire._format.nvrtc import find_nvrtc
+from gradwire._torch import CPU
+from gradwire.errors import Error
+from gradwire.limits import DEFAULT_LIMITS
 
 DRIVER = "libcuda.so.1"
 
+# More than two of the sparse kernels' segments, ending in a short group and a short mask byte.
+_SAMPLE_COUNT = 2 * 8192 + 3 * 128 + 5
+_TRANSFER_BYTES = (4 << 20) + 5
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
-@dataclass
-class _Device:
-    handle: object | None
-    """None if its transfers do not work."""
-    has_kernels: bool | None = None
-    """None until a codec needs them."""
-
-
-_devices: dict[int, _Device] = {}
-_lock = threading.Lock()
+_handles: dict[torch.device, object] = {}
+# Whether a device's transfers (False) and its kernels (True) have passed their check.
+_works: dict[tuple[torch.device, bool], bool] = {}
+# A check sends messages through the path that it checks, and so takes this lock again.
+_lock = threading.RLock()
 
 
 def uses_accelerator(message: _C.Message) -> bool:
@@ -42,26 +47,71 @@ def current_stream(device: torch.device) -> int | None:
     return torch.cuda.current_stream(device).cuda_stream
 
 
-def _fall_back(what: str, index: int, error: Exception) -> None:
-    message = f"gradwire's {what} on cuda:{index}, so it takes a slower path: {error}"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _sample(dtype: torch.dtype, count: int) -> Tensor:
+    """Random bits, a third of them zeros. For floats, the second half has magnitudes that rise
+    from subnormal to huge, and the last elements are the special values."""
+    options: Any = {"generator": torch.Generator().manual_seed(0), "device": CPU}
+    values = torch.randint(256, (count, dtype.itemsize), dtype=torch.uint8, **options)
+    values[torch.randint(3, (count,), dtype=torch.uint8, **options) == 0] = 0
+    values = values.view(dtype).flatten()
+    if dtype.is_floating_point:
+        scales = torch.logspace(-140, 125, count // 2, 2, dtype=torch.float64, device=CPU)
+        values[-len(scales) :] = scales * torch.randn(len(scales), **options)
+        values[-4:] = values.new_tensor([-0.0, torch.inf, -torch.inf, torch.nan])
+    return values
 
 
-def _open(index: int, device: _Device, stream: int) -> None:
-    try:
-        device.handle = _C.open_device(os.fsencode(DRIVER), index, stream)
-    except RuntimeError as error:
-        _fall_back("pinned transfers do not work", index, error)
+def _send(tensor: Tensor, codec: str | None, target: torch.device) -> Tensor:
+    """Writes a tensor to a message, reads that onto `target`, and returns the result's bytes."""
+    encoder = _C.Encoder(False)
+    encoder.add_object(tensor, repr, [])  # A plain tensor needs no function to reduce it.
+    encoder.seal(tables.NO_ID, False, codecs.number_of(codec))
+    context: Any = SimpleNamespace(device=lambda _: target)
+    message = _C.Message(encoder.to_bytes(None), DEFAULT_LIMITS)
+    loaded: Tensor = message.read_tensors(False, context, False)[0]
+    return loaded.cpu().view(torch.uint8)
 
 
-def _load_kernels(index: int, device: _Device, stream: int) -> None:
-    device.has_kernels = False
-    try:
-        _C.load_kernels(device.handle, os.fsencode(find_nvrtc(torch.version.cuda)), stream)
-    except (OSError, RuntimeError) as error:
-        _fall_back("codec kernels do not work", index, error)
-    else:
-        device.has_kernels = True
+def _compare(sample: Tensor, codec: str | None, device: torch.device) -> None:
+    expected, on_device = _send(sample, codec, CPU), sample.to(device)
+    for source, target in (on_device, CPU), (sample, device):
+        if not torch.equal(_send(source, codec, target), expected):
+            what = f"{codec} kernels" if codec else "transfers"
+            raise RuntimeError(f"the {what} and the CPU give different bytes for {sample.dtype}")
+
+
+def _open(device: torch.device) -> None:
+    _handles[device] = _C.open_device(os.fsencode(DRIVER), device.index)
+    _compare(_sample(torch.uint8, _TRANSFER_BYTES), None, device)
+
+
+def _load_kernels(device: torch.device) -> None:
+    _C.load_kernels(_handles[device], os.fsencode(find_nvrtc(torch.version.cuda)))
+    for dtype in (torch.uint8, *_FLOATS, torch.complex128):
+        sample = _sample(dtype, _SAMPLE_COUNT)
+        for codec in ("sparse", "fp16", "bf16", "int8") if dtype in _FLOATS else ("sparse",):
+            _compare(sample, codec, device)
+
+
+def _passes_check(device: torch.device, of_kernels: bool) -> bool:
+    """Runs the check at the first call, and warns if it fails."""
+    if (key := (device, of_kernels)) not in _works:
+        _works[key] = True  # For the check's own messages. Other threads wait for the lock.
+        try:
+            with _torch.unobserved():
+                (_load_kernels if of_kernels else _open)(device)
+        except (Error, OSError, RuntimeError) as error:
+            _works[key] = False
+            what = "codec kernels" if of_kernels else "pinned transfers"
+            warnings.warn(
+                f"gradwire's {what} do not work on {device}, so it takes a slower path: {error}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        except BaseException:
+            del _works[key]  # After Ctrl-C, the next use checks again.
+            raise
+    return _works[key]
 
 
 def find_queue(place: torch.device, needs_kernels: bool) -> CudaQueue | None:
@@ -70,12 +120,5 @@ def find_queue(place: torch.device, needs_kernels: bool) -> CudaQueue | None:
     if stream is None or os.environ.get("GRADWIRE_CUDA") == "0":
         return None
     with _lock:
-        device = _devices.get(place.index)
-        if device is None:
-            device = _devices[place.index] = _Device(None)
-            _open(place.index, device, stream)
-        if device.handle is None:
-            return None
-        if needs_kernels and device.has_kernels is None:
-            _load_kernels(place.index, device, stream)
-    return CudaQueue(device.handle, stream) if device.has_kernels or not needs_kernels else None
+        works = _passes_check(place, False) and (not needs_kernels or _passes_check(place, True))
+    return CudaQueue(_handles[place], stream) if works else None
