@@ -43,6 +43,22 @@ demo: build ## Send AlexNet's activation to a second process and compare gradien
 test: $(DEV_SETUP) build ## Run the default suite; ARGS goes to pytest
 	$(PYTEST) -n $(WORKERS) --dist worksteal $(ARGS)
 
+.PHONY: test-quick
+# The checks of the layout, and then a fast file or two for each package.
+QUICK_TESTS := test_import_directions.py test_contract.py test_c_layout.py private_torch \
+    compatibility/test_golden_files.py compatibility/test_public_api.py robustness/test_limits.py \
+    format/test_files_and_buffers.py codecs/test_lossless_codecs.py codecs/test_lossy_codecs.py \
+    objects/test_object_trees.py replay/test_loaded_graphs.py capture/test_reported_cases.py \
+    capture/test_custom_functions.py capture/test_graph_refusals.py messages/test_cuts.py \
+    messages/test_replies.py transport/test_link_framing.py links/test_link_gradients.py \
+    sessions/test_session_rules.py remote_tensors/test_remote_tensors.py \
+    serving/test_training_loops.py offload/test_moving.py cuda/test_device_placement.py \
+    stages/test_stage_files.py checkpoints/test_checkpoint_failures.py describe/test_table.py \
+    describe/test_module_of.py diff/test_replay.py plan/test_plan.py cli/test_command_line.py
+
+test-quick: $(DEV_SETUP) build ## Run a few tests of each package, in about a minute
+	$(PYTEST) -n $(WORKERS) --dist worksteal $(addprefix tests/,$(QUICK_TESTS)) $(ARGS)
+
 .PHONY: build-sanitized test-sanitized fuzz
 SANITIZED := build/sanitized
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -136,7 +152,7 @@ test-versions: $(DEV_SETUP) $(TORCH_VENVS) ## Run one wheel on each torch, and c
 	    $$venv/bin/python tests/distribution/cross_load.py $$action build/versions/files; done; done
 	set -e; for venv in $(TORCH_VENVS); do $$venv/bin/python -m pytest -n $(WORKERS) $(ARGS); done
 
-lint: lint-python lint-c ## Run the formatters' checks, the linters and the type checker
+lint: lint-python lint-c docs ## Check the style, the types and the manual's links
 
 lint-python: $(DEV_SETUP)
 	$(BIN)/ruff check
@@ -153,6 +169,13 @@ format: $(DEV_SETUP) ## Rewrite the sources in the project's style
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(C_FILES)
+
+.PHONY: docs
+# mkdocstrings formats signatures with the ruff that it finds on the path.
+docs: $(DEV_SETUP) ## Build the manual into build/site; a broken link fails it
+	mkdir -p build/manual
+	ln -sf $(addprefix ../../,README.md CHANGELOG.md CONTRIBUTING.md docs examples) build/manual
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build
 
 benchmark: $(DEV_SETUP) build ## Time gradwire beside its peers; ARGS=--write updates the docs
 	$(BIN)/pip install --quiet scikit-learn torchlens $$($(BIN)/pip freeze | grep '^torch==')

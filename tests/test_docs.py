@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import gradwire
+from gradwire._cli import COMMANDS
 from support.pages import follow, has_examples
 from support.processes import run_python
 
@@ -114,8 +115,13 @@ def test_links_lead_to_files_and_headings():
 
 
 def test_the_api_page_has_every_public_name():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    assert set(gradwire.__all__) <= words
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert sorted(re.findall(r"^::: gradwire\.(\w+)$", page, re.MULTILINE)) == dir(gradwire)
+
+
+def test_the_command_line_page_has_every_command():
+    page = (ROOT / "docs" / "cli.md").read_text()
+    assert [name for name in COMMANDS if not re.search(rf"^\| \[?`{name}\b", page, re.M)] == []
 
 
 # Stands for a loaded machine: gloo's threads get the processor, and the GIL, as late as they can.
