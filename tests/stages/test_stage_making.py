@@ -1,5 +1,6 @@
 """A stage computes what its module does: outputs, gradients and state, bit for bit."""
 
+import builtins
 import copy
 import random
 import types
@@ -168,19 +169,23 @@ def test_len_leaves_the_batch_free():
     assert "len" not in globals()
 
 
-@pytest.mark.parametrize("takes_len", [False, True])
-def test_len_is_replaced_only_to_trace_a_module_that_needs_it(takes_len):
+def test_len_is_replaced_only_in_the_models_own_file():
     builtin, seen = len, set()
 
     class Spy(nn.Linear):
         def forward(self, x):
-            assert "len" not in globals()
-            seen.add(len)
-            return super().forward(x) / (len(x) if takes_len else len("ab"))
+            seen.add(builtins.len)
+            return super().forward(x) / len(x)
 
     gw.stage(Spy(4, 4), (torch.randn(3, 4),))
-    assert (seen != {builtin}) == takes_len
-    assert len is builtin
+    assert seen == {builtin}
+
+
+def test_len_leaves_the_batch_free_in_code_that_is_no_modules():
+    scope = {"nn": nn, "__name__": "notebook"}
+    exec("class Flat(nn.Module):\n def forward(self, x): return x.view(len(x), -1)", scope)
+    check_both_modes(scope["Flat"](), (3, 2, 2), (6, 2, 2))
+    assert "len" not in scope
 
 
 def test_a_transformer_takes_any_mask():

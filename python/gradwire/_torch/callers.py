@@ -3,19 +3,20 @@
 import gc
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 import torch
 
+_LOAD_STATE_DICT = "torch.nn.modules.module.load_state_dict"
 # These pass strict=False for the sake of tied weights, whatever their own caller wants. That is in
 # their argument `strict`, if they have one. accelerate resumes through the last.
-_LENIENT_LOADERS = {
-    ("transformers.trainer", "_load_from_checkpoint"),
-    ("transformers.trainer", "_load_best_model"),
-    ("safetensors.torch", "load_model"),
-}
+_LENIENT_LOADERS = (
+    "transformers.trainer._load_from_checkpoint",
+    "transformers.trainer._load_best_model",
+    "safetensors.torch.load_model",
+)
 
 
 def frames_of(thread: int | None = None) -> Iterator[tuple[str, FrameType]]:
@@ -27,19 +28,22 @@ def frames_of(thread: int | None = None) -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
-def _argument(frame: FrameType, name: str, default: Any = None) -> Any:
-    return frame.f_locals.get(name, default)
+def _arguments(thread: int | None, wanted: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Finds a thread's running calls of some functions, from the innermost outwards.
+
+    `wanted` maps a function to the name of an argument. Each call gives its function, and the value
+    of that argument, or None.
+    """
+    for module, frame in frames_of(thread):
+        if (function := f"{module}.{frame.f_code.co_name}") in wanted:
+            yield function, frame.f_locals.get(wanted[function])
 
 
 def loads_strictly() -> bool:
     """The user's `strict` for the running `load_state_dict`, which tells each module True."""
-    strict = None
-    for module, frame in frames_of():
-        if (module, frame.f_code.co_name) in _LENIENT_LOADERS:
-            return bool(_argument(frame, "strict", True))
-        if strict is None and frame.f_code is torch.nn.Module.load_state_dict.__code__:
-            strict = bool(_argument(frame, "strict"))
-    return strict is not False
+    calls = list(_arguments(None, dict.fromkeys((_LOAD_STATE_DICT, *_LENIENT_LOADERS), "strict")))
+    deciding = [call for call in calls if call[0] in _LENIENT_LOADERS] or calls
+    return not deciding or deciding[0][1] is None or bool(deciding[0][1])
 
 
 def user_line(thread: int) -> tuple[str, int] | None:
@@ -52,10 +56,9 @@ def user_line(thread: int) -> tuple[str, int] | None:
 
 def roots_of_backward(thread: int) -> list[torch.Tensor]:
     """The tensors that a thread is differentiating. The engine tells a hook nothing of them."""
-    names = {torch.autograd.backward.__code__: "tensors", torch.autograd.grad.__code__: "outputs"}
-    calls = [frame for _, frame in frames_of(thread) if frame.f_code in names]
-    # The inner ones are those of activation checkpoints.
-    roots = _argument(calls[-1], names[calls[-1].f_code]) if calls else ()
+    wanted = {"torch.autograd.backward": "tensors", "torch.autograd.grad": "outputs"}
+    calls = list(_arguments(thread, wanted))
+    roots = calls[-1][1] if calls else ()  # The inner calls are those of activation checkpoints.
     listed = roots if isinstance(roots, list | tuple) else [roots]
     return [root for root in listed if isinstance(root, torch.Tensor)]
 

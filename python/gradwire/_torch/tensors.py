@@ -23,7 +23,7 @@ LIBRARY_PATH = os.fsencode(
 
 TensorBase = private("TensorBase", "graphs")
 has_storage = private("_has_storage", "tensors")
-_is_copy_on_write = private("_is_cow_tensor", "shared memory")
+is_copy_on_write = private("_is_cow_tensor", "shared memory")
 make_subclass = private("torch:Tensor._make_subclass", "parameters")
 set_conjugate = private("_set_conj", "shared memory")
 set_negative = private("_set_neg", "shared memory")
@@ -60,7 +60,7 @@ def storage_id(tensor: Tensor) -> int | None:
 
 def lazy_storage_id(tensor: Tensor) -> int:
     """The `storage_id` of a tensor whose memory is shared by copy-on-write, and 0 for any other."""
-    return int(tensor.untyped_storage()._cdata) if _is_copy_on_write(tensor) else 0
+    return int(tensor.untyped_storage()._cdata) if is_copy_on_write(tensor) else 0
 
 
 def generator_id(generator: torch.Generator) -> int:

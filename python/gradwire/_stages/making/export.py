@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import io
 import logging
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -50,10 +49,6 @@ class Export:
 RESULT = object()
 
 
-class _NeedsSymbolicLen(Exception):
-    """The forward called `len` on a free size, and so fixed it. It must be traced again."""
-
-
 class _Rewrite(CallWatcher):
     """Puts calls that export would miss or misread into a form that it records."""
 
@@ -63,7 +58,6 @@ class _Rewrite(CallWatcher):
         self._functions = functions
         # An error for a branch on data. It is kept here because the forward may catch it.
         self.undecided: Exception | None = None
-        self.saw_len_of_free_size = False
 
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -73,8 +67,6 @@ class _Rewrite(CallWatcher):
             raise
 
     def _rewrite(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if name == "__len__" and args[0].dim() and isinstance(args[0].shape[0], torch.SymInt):
-            self.saw_len_of_free_size = True
         if name == "data.__get__":
             return self._markers.fresh("data", args[0].detach())
         if name in _CONVERSIONS or (name == "type" and (len(args) > 1 or kwargs)):
@@ -123,22 +115,7 @@ def export(
     *,
     marks_modules: bool,
 ) -> Export:
-    """Traces one mode. Replacing `len` affects the whole process, so it is done only at need."""
-    with contextlib.suppress(_NeedsSymbolicLen):
-        return _export(functional, mode, example, inputs, state, marks_modules, symbolic_len=False)
-    return _export(functional, mode, example, inputs, state, marks_modules, symbolic_len=True)
-
-
-def _export(
-    functional: FunctionalModule,
-    mode: Mode,
-    example: Example,
-    inputs: Sequence[torch.Tensor],
-    state: Mapping[str, torch.Tensor],
-    marks_modules: bool,
-    *,
-    symbolic_len: bool,
-) -> Export:
+    """Traces one mode."""
     markers = Markers()
     found: dict[str, Any] = {}
     running: list[str] = []
@@ -149,17 +126,13 @@ def _export(
         # A forward may change its input in place, which autograd forbids on a leaf.
         args, kwargs = example.call_arguments([markers.fresh("same", each) for each in inputs])
         modules = list(functional.module.modules())
-        with functional.borrowed(given, mode), export_patches(modules, symbolic_len=symbolic_len):
+        with functional.borrowed(given, mode), export_patches(modules):
             if marks_modules:
                 _note_modules(functional, markers, running)
             functions = FunctionTracer(markers)
             rewrite = _Rewrite(markers, functions)
-            try:
-                with rewrite, patch_functions(functions.apply):
-                    output = functional.call(args, kwargs)
-            finally:
-                if rewrite.saw_len_of_free_size and not symbolic_len:
-                    raise _NeedsSymbolicLen
+            with rewrite, patch_functions(functions.apply):
+                output = functional.call(args, kwargs)
             if rewrite.undecided is not None:
                 raise rewrite.undecided
             now = functional.current_state(given)
@@ -179,10 +152,10 @@ def _export(
                 dynamic_shapes=(free, [None] * len(state)),
                 strict=False,
             )
-    except (GraphError, _NeedsSymbolicLen):
+    except GraphError:
         raise
     except Exception as error:
-        where = user_line(traceback.extract_tb(error.__traceback__))
+        where = user_line(error)
         if running:
             where += f", in {running[-1]}"
         if isinstance(error, DataDependentError):

@@ -4,10 +4,10 @@ Each lasts for one traced forward. Real runs of the module, which the trace is c
 made without them.
 """
 
-import builtins
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,7 +25,7 @@ _CAUSAL_HINTS = {
 
 
 @contextlib.contextmanager
-def export_patches(modules: Sequence[nn.Module], *, symbolic_len: bool) -> Iterator[None]:
+def export_patches(modules: Sequence[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         # Validation branches on the arguments' values, and changes no result.
         undo.enter_context(unvalidated_distributions())
@@ -33,8 +33,10 @@ def export_patches(modules: Sequence[nn.Module], *, symbolic_len: bool) -> Itera
             if hint := _CAUSAL_HINTS.get(type(module).forward):
                 hook = functools.partial(_assume_any_mask, *hint)
                 undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        if symbolic_len:
-            undo.enter_context(_symbolic_len(_defining_files(modules)))
+        for file_globals in _defining_files(modules):
+            if "len" not in file_globals:
+                file_globals["len"] = _symbolic_len
+                undo.callback(file_globals.pop, "len")
         yield
 
 
@@ -46,34 +48,22 @@ def _assume_any_mask(
     return args, kwargs
 
 
-def _defining_files(modules: Sequence[nn.Module]) -> set[str]:
-    """The `__name__` of each file that defines a class of these modules, other than torch's."""
+def _defining_files(modules: Sequence[nn.Module]) -> Iterator[dict[str, Any]]:
+    """The globals of each file that defines a class of these modules, other than torch's."""
     bases = {base for module in modules for base in type(module).__mro__}
-    names = {base.__module__ for base in bases if issubclass(base, nn.Module)}
-    return {name for name in names if not name.startswith("torch.")}
+    for base in bases:
+        if issubclass(base, nn.Module) and not base.__module__.startswith("torch."):
+            yield getattr(sys.modules.get(base.__module__), "__dict__", {})
+            # A class that was defined through `exec` has globals that are no module's.
+            methods = filter(inspect.isfunction, vars(base).values())
+            found = (getattr(inspect.unwrap(each), "__globals__", {}) for each in methods)
+            yield from (each for each in found if each.get("__name__") == base.__module__)
 
 
-@contextlib.contextmanager
-def _symbolic_len(files: set[str]) -> Iterator[None]:
-    """Makes `len(tensor)` in these files return `tensor.shape[0]`, which may be symbolic.
+def _symbolic_len(value: Any, /) -> Any:
+    """Takes the place of `len`, and gives a tensor's `shape[0]`, which may be symbolic.
 
-    CPython converts whatever `__len__` returns to a plain int, which fixes the size, so no tensor
-    subclass or mode can do this. The builtin itself is replaced, as torch.export replaces `min`
-    and `max`. Every other caller gets the builtin's answer.
+    CPython converts whatever `__len__` returns to a plain int, which would fix the size, so no
+    tensor subclass or mode can do this.
     """
-    original = builtins.len
-
-    def length(value: Any, /) -> Any:
-        if isinstance(value, torch.Tensor):
-            frame: Any = inspect.currentframe()
-            caller = frame.f_back.f_globals.get("__name__")
-            del frame  # A frame that refers to itself would keep the tensor alive.
-            if caller in files and value.dim():
-                return value.shape[0]
-        return original(value)
-
-    builtins.len = length
-    try:
-        yield
-    finally:
-        builtins.len = original
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)

@@ -7,7 +7,6 @@ reads from the forward are those that must be saved.
 
 import contextlib
 import dataclasses
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -85,7 +84,7 @@ class FunctionTracer:
                 advice = USE_REMOTE
             raise GraphError(
                 f"a stage cannot carry the custom Function {function.__qualname__}: at "
-                f"{user_line(traceback.extract_tb(error.__traceback__))}, "
+                f"{user_line(error)}, "
                 f"{str(error).partition(chr(10))[0].removesuffix('. ' + USE_REMOTE)}. {advice}"
             ) from error
 

@@ -1,8 +1,10 @@
 """Watches a forward for what torch.export would silently lose, such as hooks."""
 
 import contextlib
+import linecache
+import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,28 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from gradwire import _torch
 from gradwire._objects.randomness import python_states
 from gradwire.errors import GraphError
 
 USE_REMOTE = "Keep such a module's code, run it with gw.serve and call it through gw.Remote"
+
 
 _LIBRARIES = tuple(
     f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2])
 )
 
 
-def user_line(frames: Iterable[traceback.FrameSummary] | None = None) -> str:
-    """The innermost line outside torch and gradwire, of `frames` or of the current stack."""
-    for frame in reversed(list(traceback.extract_stack() if frames is None else frames)):
-        if not frame.filename.startswith((*_LIBRARIES, "<frozen", "<string>")):
-            return f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
+def user_line(error: Exception | None = None) -> str:
+    """The innermost line outside torch and gradwire, of an error's traceback or of this thread."""
+    if error is None:
+        lines = [_torch.user_line(threading.get_ident())]
+    else:
+        lines = [(x.filename, x.lineno or 0) for x in traceback.extract_tb(error.__traceback__)]
+    for file, number in filter(None, reversed(lines)):
+        if not file.startswith((*_LIBRARIES, "<frozen", "<string>")):
+            text = linecache.getline(file, number).strip()
+            return f"{file}:{number}" + (f" ({text})" if text else "")
     return "a line inside torch"
 
 
