@@ -357,8 +357,9 @@ def test_wrong_indices(path):
     for index in 4, -5, [0, 4], 1 << 70:
         with pytest.raises(IndexError):
             store["x"][index]
-    for index in 1.0, (0, 1), [0.5], [[0]], True, [True, False], torch.ones(4, dtype=torch.bool):
-        with pytest.raises(TypeError):
+    mask = torch.ones(4, dtype=torch.bool)
+    for index in 1.0, (0, 1), [0.5], [[0]], True, [True, False], mask, list(mask):
+        with pytest.raises(TypeError, match="expected an index"):
             store["x"][index]
     with pytest.raises(KeyError, match=r"lacks 'z'; its keys are \['x', 'y'\]"):
         store["z"]
@@ -366,6 +367,23 @@ def test_wrong_indices(path):
         store[0]
     with pytest.raises(ValueError, match="regular file"):
         gw.open(path.parent)
+
+
+def test_a_store_as_a_dict_has_its_columns(path):
+    gw.save({"x": torch.ones(3), "y": torch.zeros(3)}, path)
+    with gw.open(path) as store:
+        assert dict(store) == store.columns
+
+
+@pytest.mark.parametrize("tail", ["zeros", "appended after a cut"])
+def test_an_error_after_whole_messages_says_where_to_truncate(path, tail):
+    message = gw.dumps(torch.arange(100))
+    rest = bytes(4096) if tail == "zeros" else message[:-30] + message
+    path.write_bytes(2 * message + rest)
+    with pytest.raises(gw.FormatError, match=f"truncate the file .*to {2 * len(message)} "):
+        gw.open(path)
+    os.truncate(path, 2 * len(message))
+    assert len(gw.open(path)) == 200
 
 
 @pytest.mark.parametrize("codec", [None, "zstd", "sparse"])

@@ -138,13 +138,13 @@ static int row_at(const column *self, PyObject *rows, Py_ssize_t position, uint6
 }
 
 static int read_rows(const column *self, gw_row_reader *reader, PyObject *rows,
-                     const Py_buffer *target) {
+                     const gw_tensor_info *target) {
     const Py_ssize_t count = PySequence_Size(rows);
     GW_CHECK(count);
     GW_CHECK(gw_stamp_of(reader->descriptor, &reader->stamp));
     uint64_t size = 0;
-    GW_RAISE_IF(!gw_multiply((uint64_t)count, self->row_size, &size) ||
-                    size > (uint64_t)target->len,
+    GW_RAISE_IF(!gw_multiply((uint64_t)count, self->row_size, &size) || size > target->extent ||
+                    !target->on_cpu || (size > 0 && target->address == 0),
                 PyExc_ValueError, "the target has no room for the rows");
     for (Py_ssize_t first = 0, end = 0; first < count; first = end) {
         uint64_t row = 0;
@@ -162,10 +162,11 @@ static int read_rows(const column *self, gw_row_reader *reader, PyObject *rows,
             pattern.run += from.row.run;
         }
         reader->message = from.message;
-        GW_CHECK(size == 0 ? 0
-                           : gather(reader, from.storage, pattern,
-                                    from.start + ((row - from.first_row) * from.stride),
-                                    (uint8_t *)target->buf + ((uint64_t)first * self->row_size)));
+        GW_CHECK(size == 0
+                     ? 0
+                     : gather(reader, from.storage, pattern,
+                              from.start + ((row - from.first_row) * from.stride),
+                              gw_memory_at(target->address) + ((uint64_t)first * self->row_size)));
     }
     return 0;
 }
@@ -174,8 +175,11 @@ static PyObject *column_read(PyObject *object, PyObject *arguments) {
     column *self = (column *)object;
     gw_row_reader reader = {0};
     PyObject *rows = NULL;
-    GW_BUFFER target = {0};
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iOw*", &reader.descriptor, &rows, &target));
+    PyObject *tensor = NULL;
+    gw_tensor_info target;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iOO", &reader.descriptor, &rows, &tensor));
+    GW_CHECK_OR_NULL(gw_torch_load());
+    GW_CHECK_OR_NULL(gw_inspect_pointwise_result(tensor, &target));
     reader.piece = self->piece;
     self->piece = (gw_decoded_piece){0};
     const int result = read_rows(self, &reader, rows, &target);
@@ -191,7 +195,7 @@ static Py_ssize_t column_length(PyObject *object) {
 int gw_column_init(PyObject *module) {
     static PyMethodDef methods[] = {
         {"append", column_append, METH_VARARGS, "Adds the rows of a located message's tensor."},
-        {"read", column_read, METH_VARARGS, "Fills a buffer with some rows, verified."},
+        {"read", column_read, METH_VARARGS, "Fills a new tensor with some rows, verified."},
         {0},
     };
     static PyType_Slot slots[] = {

@@ -35,8 +35,14 @@ def find_messages(descriptor: int, size: int) -> tuple[list[int], str | None]:
         header = os.pread(descriptor, _C.HEADER_SIZE, end)
         if len(header) < _C.HEADER_SIZE and first.startswith(header[:_MAGIC_SIZE]):
             break
-        with naming_errors(len(starts) + 1, end):
+        try:
             following = end + _C.read_header(header).size
+        except FormatError as error:
+            raise FormatError(
+                f"message {len(starts) + 1}, at byte {end}: {error}. To keep the messages before "
+                f"it, truncate the file to {end} bytes, or to {starts[-1]} if a killed writer cut "
+                "the last of them short and more was appended"
+            ) from None
         if following > size:
             break
         starts.append(end)

@@ -40,6 +40,11 @@ class _File(io.FileIO):
         self.close()
 
 
+def _as_python(index: Any) -> Any:
+    """A tensor, an array or a NumPy scalar as a list or a number."""
+    return index.tolist() if hasattr(index, "tolist") else index
+
+
 class Column:
     """One entry of a store's messages, joined along the first dimension.
 
@@ -48,8 +53,8 @@ class Column:
 
     def __init__(self, file: _File, name: Hashable, first: tables.TensorRow) -> None:
         self._file, self._name, self._index = file, name, _C.Column()
-        self._row_shape = first.sizes[1:]
         self.dtype: torch.dtype = getattr(torch, first.dtype)
+        self._row_shape = first.sizes[1:]
 
     @property
     def shape(self) -> torch.Size:
@@ -59,20 +64,20 @@ class Column:
         return len(self._index)
 
     def __getitem__(self, index: Index) -> Tensor:
-        rows: Any = index.tolist() if hasattr(index, "tolist") else index
+        rows = index if type(index) is int else _as_python(index)
         if type(rows) is int:
             rows, shape = (rows,), self._row_shape
         else:
             if isinstance(rows, slice):
                 rows = range(len(self))[rows]
-            elif not isinstance(rows, list | range) or bool in map(type, rows):
+            elif not isinstance(rows, list | range) or {type(_as_python(x)) for x in rows} - {int}:
                 raise TypeError(f"expected an index, a slice or a list of indices, not {index!r}")
             shape = (len(rows), *self._row_shape)
             needed = torch.Size(shape).numel() * self.dtype.itemsize
             check_limit(self._file.origin.limits, "tensor_bytes", needed)
-        result = torch.empty(shape, dtype=self.dtype, device=CPU)
-        self._index.read(self._file.fileno(), rows, _C.memory_of(result))
-        return result
+        result: Any = torch.empty(shape, dtype=self.dtype, device=CPU)
+        self._index.read(self._file.fileno(), rows, result)
+        return result  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"<gradwire column {list(self.shape)} of {self.dtype}>"
@@ -202,6 +207,10 @@ class Store(Dataset[Any]):
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self.columns
+
+    def keys(self) -> list[Hashable]:
+        """The keys of the columns. Without it, `dict(store)` would take samples for pairs."""
+        return list(self.columns)
 
     def close(self) -> None:
         """Closes the file. Rows that have been read stay valid."""
