@@ -1,7 +1,6 @@
 """Each name that C looks up is declared in the contract, and exists. mypy checks the types."""
 
 import ast
-import dataclasses
 import importlib
 import io
 import re
@@ -126,7 +125,6 @@ def test_each_name_of_torch_or_the_standard_library_exists():
         node._raw_saved_self,
         node.next_functions[0][0],
         torch.ops.aten.sin.default,
-        dataclasses.make_dataclass("Example", []),
         _contract.Limits,
         io.RawIOBase,
         memoryview,

@@ -50,7 +50,6 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
         gw_column_init,
         gw_module_trace_init,
         gw_recorder_init,
-        gw_step_log_init,
         gw_lifter_init,
         gw_remote_init,
         gw_handle_table_init,

@@ -7,8 +7,7 @@
  * A gw_builder writes a program into buffers that it owns. The verifier (verify.h) is the only
  * way from bytes to a gw_program, which borrows those bytes. It also finds each value's last
  * use, so that replay can free it there. */
-#ifndef GW_RECORD_PROGRAM_H
-#define GW_RECORD_PROGRAM_H
+#pragma once
 
 #include "base/array.h"
 #include "record/term.h"
@@ -63,5 +62,3 @@ uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count);
 void gw_builder_finish(const gw_builder *builder, gw_buffer *encoded);
 
 void gw_builder_release(gw_builder *builder);
-
-#endif

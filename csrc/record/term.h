@@ -1,7 +1,6 @@
 /* Terms: the one encoding of plain values, used for the sent object and for op arguments.
  * A term is a token followed by its children, in prefix order. See docs/format.md. */
-#ifndef GW_RECORD_TERM_H
-#define GW_RECORD_TERM_H
+#pragma once
 
 #include "base/cursor.h"
 
@@ -73,5 +72,3 @@ static inline int64_t gw_unzigzag(uint64_t number) {
 
 /* Its name in torch. `number` is below GW_MEMORY_FORMAT_COUNT. */
 const char *gw_memory_format_name(uint64_t number);
-
-#endif

@@ -1,10 +1,7 @@
 #include "record/verify.h"
 
-#include "base/checked.h"
 #include "base/dtype.h"
 #include "base/layout.h"
-
-#include <inttypes.h>
 
 /* Results and parameters cost their writer no bytes, so their number needs a cap of its own. */
 enum {
@@ -151,9 +148,7 @@ static gw_status verify_program(gw_verifier *verifier, gw_bytes bytes, scope ins
     program->parameter_count = (uint32_t)gw_take_below(&cursor, GW_NO_INDEX);
     const uint32_t name_count = gw_take_count(&cursor);
     GW_TRY(GW_CHECK_LIMIT(verifier->limits, ops, name_count, verifier->error));
-    if (GW_EXTEND(program->names, name_count) == NULL) {
-        return GW_OUT_OF_MEMORY(verifier->error);
-    }
+    GW_TRY_MEMORY(GW_EXTEND(program->names, name_count), verifier->error);
     for (uint32_t i = 0; i < name_count; i++) {
         program->names.items[i] = gw_take_bytes(&cursor);
     }
@@ -164,9 +159,7 @@ static gw_status verify_program(gw_verifier *verifier, gw_bytes bytes, scope ins
     verifier->op_count += op_count;
     GW_TRY(GW_CHECK_LIMIT(verifier->limits, ops, verifier->op_count, verifier->error));
     GW_TRY(define_values(verifier, program, program->parameter_count));
-    if (GW_EXTEND(program->ops, op_count) == NULL) {
-        return GW_OUT_OF_MEMORY(verifier->error);
-    }
+    GW_TRY_MEMORY(GW_EXTEND(program->ops, op_count), verifier->error);
     for (uint32_t i = 0; i < op_count; i++) {
         GW_TRY(verify_op(verifier, &cursor, inside, &program->ops.items[i]));
     }

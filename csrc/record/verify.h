@@ -1,7 +1,6 @@
 /* The verifier of terms and programs. What it accepts can be decoded with no further checks on
  * tags, counts and indices, and every value is defined before its use, so there is no cycle. */
-#ifndef GW_RECORD_VERIFY_H
-#define GW_RECORD_VERIFY_H
+#pragma once
 
 #include "base/limits.h"
 #include "record/program.h"
@@ -22,5 +21,3 @@ GW_CHECKED gw_status gw_verify_term(gw_verifier *verifier, gw_bytes bytes, bool 
 
 /* `program` starts zeroed, and must be released whatever the outcome. */
 GW_CHECKED gw_status gw_verify_program(gw_verifier *verifier, gw_bytes bytes, gw_program *program);
-
-#endif

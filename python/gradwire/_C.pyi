@@ -22,9 +22,7 @@ from gradwire._contract import (
     ListedProgram,
     LoadCallbacks,
     MakeTerm,
-    ModuleCall,
     ModuleTraceCallbacks,
-    ModuleTraceOp,
     NameRow,
     Node,
     OpBatch,
@@ -41,7 +39,6 @@ from gradwire._contract import (
     TableCallbacks,
     TensorOnServer,
     TensorRow,
-    ValueShape,
     Writable,
 )
 from gradwire.limits import Limits
@@ -270,56 +267,29 @@ class Program:
     def __deepcopy__(self, memo: Any, /) -> Program: ...
 
 class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
-    """Every op of a pass,  with its shapes and its module call. See csrc/binding/modules."""
+    """Every op of a block, with the module call that ran it. See csrc/binding/modules."""
 
-    def __init__(
-        self,
-        modules: list[Any],
-        values: bool,
-        key: str,
-        detach: Overload,
-        in_task: Callable[[], int],
-        reduce: Reduce,
-        /,
-    ) -> None: ...
-    @property
-    def calls(self) -> list[ModuleCall]: ...
-    @property
-    def call(self) -> int: ...
-    @property
-    def shapes(self) -> list[ValueShape]: ...
-    def enter(self, module: Any, args: Any, /) -> None: ...
-    def leave(self, module: Any, args: Any, kwargs: Any, output: Any = None, /) -> None: ...
-    def flush(self) -> None:
-        """Marks the nodes that have been made since the latest op began."""
+    call: int
+    ops: Final[list[tuple[int, int, int, int, Any]]]
+    """For each op: its call, its kind, its first result, how many results a description shows or
+    -1 if that leaves the op out, and what the step log's `place` returned."""
+    def start(self, log: StepCallbacks, key: str, has_modules: bool, values: bool, /) -> None: ...
     def stop(self) -> None: ...
-    def tensor(self, value: int, /) -> Tensor | None:
-        """None once it is gone."""
-    def result_of(self, node: Any, /) -> int:
-        """A value that has had this grad_fn, or -1."""
-    def value_shapes(self) -> list[int]:
-        """Each value's index in `shapes`, or -1 for a result that is no tensor."""
-    def ops(self) -> list[ModuleTraceOp]: ...
-    def summaries(self) -> tuple[list[tuple[int, tuple[int, ...]]], list[int]]:
-        """The distinct pairs of a call and result shapes, and each op's index in those."""
-
-    def arguments(self, make: MakeTerm, /) -> list[list[Any]]:
-        """Each op's terms, as a ListedOp has them."""
-
-class StepLog(StepCallbacks, metaclass=ABCMeta):
-    """Every op of a block, as one program. See csrc/binding/recorder/step_log.c."""
-
-    def __init__(self) -> None: ...
-    @property
-    def places(self) -> list[Any]: ...
-    @property
-    def problem(self) -> str | None: ...
+    def catch_up(self) -> bool:
+        """Gives new nodes to the current call. False if it has stopped, or in another thread."""
+    def flush(self) -> None:
+        """Also marks the nodes of live tensors that no op has read yet."""
     def value_of(self, tensor: Tensor, /) -> int:
         """Its latest value, or -1."""
+    def use(self, tensor: Tensor, /) -> int:
+        """The same for a module's argument or output, whose node it marks."""
+    def tensor(self, value: int, /) -> Tensor | None: ...
+    def result_of(self, node: Any, /) -> int:
+        """A value that has had this grad_fn, or -1."""
     def forget(self, value: int, tensor: Tensor, /) -> None:
-        """A write to the tensor changes this input. Unless the log knows the tensor as a view of
+        """A write to the tensor changes this input. Unless the trace knows the tensor as a view of
         it, the input becomes a new one when it is next read."""
-    def stop(self) -> list[tuple[int, int, bool, bool]]:
+    def values(self) -> list[tuple[int, int, bool, bool]]:
         """For each value, the fields of a `steps.ValueRow`."""
     def to_program(self, resolver: OpResolver, /) -> Program: ...
 
@@ -327,7 +297,6 @@ class Recorder:
     """A dispatch mode that logs ops. With `tracing`, it logs a function of some parameters."""
 
     module_trace: ModuleTrace | None
-    step_log: StepLog | None
     def __init__(self, callbacks: RecorderCallbacks, tracing: bool) -> None: ...
     @property
     def problem(self) -> BaseException | None:

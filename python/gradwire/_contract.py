@@ -229,33 +229,6 @@ class ListedProgram(NamedTuple):
 # Module traces.
 
 
-class ValueShape(NamedTuple):
-    dtype: str
-    sizes: tuple[int, ...] | None
-    """A nested tensor has no sizes, nor has a lazy module's parameter."""
-
-
-class ModuleCall(NamedTuple):
-    module: int
-    parent: int
-    """A call, or NO_CALL."""
-    inputs: list[int]
-    """These two are values."""
-    outputs: list[int]
-    first_op: int
-
-
-class ModuleTraceOp(NamedTuple):
-    overload: Overload
-    call: int
-    kind: int
-    """Ops of one kind make the same type of node, with the same saved fields. -1 with no node."""
-    first_result: int
-    result_count: int
-    written_base: int
-    """The value of the base whose view it wrote to, or -1."""
-
-
 class NodeOrigin(NamedTuple):
     """In a node's metadata: the module call that made it."""
 
@@ -265,23 +238,16 @@ class NodeOrigin(NamedTuple):
 
 
 class ModuleTraceCallbacks(Protocol):
-    """What a subclass of `_C.ModuleTrace` adds. The last three are called only to keep values."""
+    """What a subclass of `_C.ModuleTrace` adds."""
 
-    def shape_of(self, tensor: "Tensor", /) -> ValueShape:
-        """For a tensor that the extension cannot read."""
+    def add_geometry(self, tensor: "Tensor", /) -> int:
+        """A number for all tensors with this one's dtype, sizes and strides."""
 
     def examine_node(self, kind: int, node: Node, /) -> bool:
         """False if the node is not the op's own, so that the next op of this kind is asked."""
 
-    def note_arguments(self, values: list[int], args: Any, kwargs: Any, /) -> None:
-        """A call of the model itself has ended. `values` are those of its arguments."""
-
-    def keep_input(self, value: int, /) -> None: ...
-
-    def keep_results(self, overload: Overload, argument: int, first: int, count: int, /) -> None:
-        """`argument` is the value of the op's first tensor, and the others are its results'."""
-
-    def watch_gradient(self, value: int, node: Node, /) -> None: ...
+    def watch_gradient(self, value: int, tensor: "Tensor", node: Node, /) -> None:
+        """Called only if values are kept."""
 
 
 # The recorder.
@@ -352,7 +318,7 @@ class StepTraits(NamedTuple):
 
 
 class StepCallbacks(Protocol):
-    """What a subclass of `_C.StepLog` adds. An op's keywords are None if it has none."""
+    """What a running module trace reports to. An op's keywords are None if it has none."""
 
     def traits_of(self, overload: Overload, /) -> StepTraits:
         """Called once for each overload."""
@@ -360,18 +326,22 @@ class StepCallbacks(Protocol):
     def place(self) -> object:
         """Where the op that is about to run stands, such as its module call and source line."""
 
-    def add_geometry(self, tensor: "Tensor", /) -> int:
-        """A number for all tensors with this one's dtype, sizes and strides."""
+    def give_up(self, error: BaseException, /) -> None:
+        """The step cannot be replayed. Unless this raises, the op still runs and is logged."""
 
-    def add_input(self, tensor: "Tensor", value: int, /) -> None: ...
+    def stand_in_for(self, argument: object, /) -> object:
+        """What to log for an argument that no term can hold."""
+
+    def add_value(self, tensor: "Tensor", value: int, previous: int, is_described: int, /) -> None:
+        """For the result of `gw::updated` or, if `previous` is -1, of `gw::input`."""
 
     def prepare(self, overload: Overload, args: Any, kwargs: Any, /) -> "list[Tensor]":
         """Called before an op that needs it. Returns the tensors that the op will write to."""
 
     def keep(
-        self, overload: Overload, args: Any, kwargs: Any, results: list[Any], first: int, /
+        self, op: Overload, args: Any, kwargs: Any, results: Any, first: int, described: int, /
     ) -> None:
-        """Called after an op that needs it. `first` is the value of its first result."""
+        """Called after an op that needs it. `first` and `described` are as in its row."""
 
 
 # The lifter.
@@ -595,13 +565,13 @@ class TorchModule(Protocol):
     CPU: "torch.device"
     DETACH: Overload
     Device: Any
-    Generator: Any
     LIBRARY_PATH: bytes
     Parameter: Any
     PythonNode: Any
     Size: Any
     Tensor: Any
     VIEW_KEY: Any
+    current_task: Callable[[], int]
     exclude_key: Callable[[Any, bool], None]
     has_storage: Callable[[Any], bool]
     pop_mode: Callable[[None], object]

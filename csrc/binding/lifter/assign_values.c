@@ -38,12 +38,11 @@ static int visit_all(gw_graph *graph, gw_operand_visitor visit) {
 /* A node saves the very result that it is given, so its own need comes first. */
 static int claim_for_node(gw_graph *graph, uint32_t index, gw_operand *operand) {
     const gw_node *node = &graph->nodes.items[index];
-    if (operand->output >= (int)node->output_count || operand->edge >= (int)node->edge_count ||
-        (operand->edge >= 0 && gw_node_edge(graph, index, operand->edge).node == GW_NO_INDEX) ||
-        (operand->value != Py_None && !gw_is_tensor(operand->value))) {
-        PyErr_SetString(gw_state.errors.graph, "its op does not match its edges and outputs");
-        return -1;
-    }
+    GW_RAISE_IF(
+        operand->output >= (int)node->output_count || operand->edge >= (int)node->edge_count ||
+            (operand->edge >= 0 && gw_node_edge(graph, index, operand->edge).node == GW_NO_INDEX) ||
+            (operand->value != Py_None && !gw_is_tensor(operand->value)),
+        gw_state.errors.graph, "its op does not match its edges and outputs");
     if (operand->output >= 0 && operand->value != Py_None) {
         gw_output *output = gw_edge_output(graph, (gw_edge){index, (uint32_t)operand->output});
         gw_replace(&output->values, Py_NewRef(operand->value));

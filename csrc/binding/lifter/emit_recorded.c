@@ -1,8 +1,6 @@
 /* Writes the recorded ops that a graph needs, with the lifted nodes in their places among them. */
 #include "binding/lifter/graph.h"
 
-#include <string.h>
-
 typedef struct {
     gw_graph *graph;
     gw_recorder *recorder;
@@ -382,9 +380,8 @@ static int write_record(writer *self) {
     const size_t edges_size = (recorder->edges.count + 1) * sizeof(uint32_t);
     self->needs_edge = calloc(recorder->edges.count + 1, sizeof(bool));
     self->graph->replayed_edges = malloc(edges_size);
-    if (self->needs_edge == NULL || self->graph->replayed_edges == NULL) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(self->needs_edge);
+    GW_REQUIRE_MEMORY(self->graph->replayed_edges);
     memset(self->graph->replayed_edges, 0xFF, edges_size);
     select_ops(self);
     GW_CHECK(check_later_writes(self));

@@ -1,6 +1,5 @@
 /* A backward graph on its way into an op record, and the passes over it. */
-#ifndef GW_BINDING_LIFTER_GRAPH_H
-#define GW_BINDING_LIFTER_GRAPH_H
+#pragma once
 
 #include "binding/lifter/lifter.h"
 
@@ -214,5 +213,3 @@ int gw_emit_lifted_root(gw_graph *graph, gw_root *root);
 
 /* Emits the recorded ops that the roots need, with the lifted nodes in their places among them. */
 int gw_emit_record(gw_graph *graph);
-
-#endif

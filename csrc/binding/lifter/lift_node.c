@@ -77,9 +77,7 @@ static PyObject *read_saved(const reader *read, const gw_NodePlanItem *item) {
         Py_RETURN_NONE;
     }
     GW_OWNED *hook = unpack_hook_of(read->object, item->raw_field);
-    if (hook == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(hook);
     if (hook != Py_None) {
         return GW_INVOKE(read->graph->callbacks, LifterCallbacks, unpack, read->object, field);
     }
@@ -97,9 +95,7 @@ static PyObject *with_signs(PyObject *value) {
     }
     GW_OWNED *items = PyList_New(0);
     for (Py_ssize_t i = 0; items != NULL && i < PyTuple_Size(owned); i++) {
-        if (gw_append(items, with_signs(Py_NewRef(PyTuple_GetItem(owned, i)))) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(items, with_signs(Py_NewRef(PyTuple_GetItem(owned, i)))));
     }
     return gw_steal(&items);
 }
@@ -107,9 +103,7 @@ static PyObject *with_signs(PyObject *value) {
 /* Python's numbers are saved as tensors that promote as numbers do. */
 static PyObject *as_constant(PyObject *tensor) {
     gw_tensor_info info;
-    if (gw_inspect_tensor(tensor, &info) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_inspect_tensor(tensor, &info));
     const bool may_be_number = info.layout == GW_STRIDED && info.rank == 0 && info.on_cpu;
     return may_be_number ? GW_CALL(gw_state.torch.as_number, tensor) : Py_NewRef(tensor);
 }
@@ -155,9 +149,7 @@ static PyObject *make_operands(reader *read, const gw_NodePlanItem *item, PyObje
     GW_OWNED *operands = count < 0 ? NULL : PyList_New(0);
     for (Py_ssize_t i = 0; operands != NULL && i < count; i++) {
         PyObject *value = saved == Py_None ? saved : PyTuple_GetItem(saved, i);
-        if (gw_append(operands, make_operand(read, item, value, !differentiable)) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(operands, make_operand(read, item, value, !differentiable)));
     }
     return gw_steal(&operands);
 }
@@ -171,9 +163,7 @@ static PyObject *read_item(reader *read, const gw_NodePlanItem *item) {
         return with_signs(PyObject_GetAttr(read->object, item->field));
     }
     GW_OWNED *saved = read_saved(read, item);
-    if (saved == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(saved);
     return from == GW_SOURCE_TENSOR_LIST
                ? make_operands(read, item, saved)
                : make_operand(read, item, saved, from == GW_SOURCE_OPTIONAL_TENSOR);
@@ -184,10 +174,8 @@ static PyObject *read_items(reader *read, PyObject *items, uint32_t expected) {
     read->next = 0;
     for (Py_ssize_t i = 0; values != NULL && i < PyTuple_Size(items); i++) {
         gw_NodePlanItem item;
-        if (GW_UNPACK(NodePlanItem, PyTuple_GetItem(items, i), &item) < 0 ||
-            gw_append(values, read_item(read, &item)) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(GW_UNPACK(NodePlanItem, PyTuple_GetItem(items, i), &item));
+        GW_CHECK_OR_NULL(gw_append(values, read_item(read, &item)));
     }
     if (values != NULL && read->next != expected) {
         return PyErr_Format(gw_state.errors.graph, "it has more edges or outputs than its op");
@@ -206,9 +194,8 @@ static PyObject *split_keywords(PyObject *values, PyObject *names) {
             return NULL;
         }
     }
-    if (keywords == NULL || PyList_SetSlice(values, first, first + count, NULL) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(keywords);
+    GW_CHECK_OR_NULL(PyList_SetSlice(values, first, first + count, NULL));
     return gw_steal(&keywords);
 }
 
@@ -222,15 +209,11 @@ static PyObject *read_by_plan(gw_graph *graph, uint32_t index, PyObject *object,
     reader read = {.graph = graph, .index = index, .object = object, .list_size = list_size};
     GW_OWNED *values = read_items(&read, plan->arguments, node->edge_count);
     GW_OWNED *keywords = values == NULL ? NULL : split_keywords(values, plan->keywords);
-    if (keywords == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(keywords);
     read.reads_results = true;
     read.list_size = node->output_count;
     GW_OWNED *results = read_items(&read, plan->results, node->output_count);
-    if (results == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(results);
     const bool has_one_result = PyList_Size(results) == 1;
     GW_OWNED *lifted = GW_PACK(LiftedOp, .name = Py_NewRef(plan->name),
                                .args = PyList_AsTuple(values), .kwargs = gw_steal(&keywords),

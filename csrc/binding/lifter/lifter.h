@@ -17,12 +17,9 @@
  *
  * The gw_graph lives for one call. It owns its nodes and the tensors that it read from them, and
  * borrows the encoder, the recorder and Python's callbacks. No other folder calls into this one. */
-#ifndef GW_BINDING_LIFTER_LIFTER_H
-#define GW_BINDING_LIFTER_LIFTER_H
+#pragma once
 
 #include "binding/python/python.h"
 
 /* For module.c. */
 int gw_lifter_init(PyObject *module);
-
-#endif

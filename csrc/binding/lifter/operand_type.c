@@ -21,9 +21,8 @@ static PyObject *operand_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     static char *names[] = {"edge", "output", NULL};
     int edge = -1;
     int output = -1;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$ii", names, &edge, &output)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTupleAndKeywords(arguments, keywords, "|$ii", names, &edge, &output));
     return (PyObject *)gw_new_operand(edge, output);
 }
 

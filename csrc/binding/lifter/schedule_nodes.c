@@ -56,9 +56,7 @@ static uint32_t take_latest(const gw_graph *graph, uint32_t *ready, size_t *coun
 /* Schedules the nodes in the reverse of the order in which the engine would run them. */
 static int follow_engine(gw_graph *graph) {
     uint32_t *waiting = calloc(2 * graph->nodes.count, sizeof *waiting);
-    if (waiting == NULL) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(waiting);
     uint32_t *ready = waiting + graph->nodes.count;
     size_t ready_count = 0;
     for (size_t i = 0; i < graph->schedule.count; i++) {

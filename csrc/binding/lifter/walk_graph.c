@@ -26,9 +26,7 @@ static int add_edges(gw_graph *graph, uint32_t node, PyObject *pairs) {
     const Py_ssize_t count = PyTuple_Size(pairs);
     GW_CHECK(count);
     const uint32_t first = (uint32_t)graph->edges.count;
-    if (GW_EXTEND(graph->edges, (size_t)count) == NULL) {
-        return gw_no_memory();
-    }
+    GW_REQUIRE_MEMORY(GW_EXTEND(graph->edges, (size_t)count));
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *next = NULL;
         uint32_t output = 0;
@@ -69,10 +67,8 @@ static int add_leaf(gw_graph *graph, gw_node *node) {
     GW_REQUIRE(leaf);
     GW_CHECK(gw_add_leaf(graph->encoder, leaf, &node->row));
     const uint32_t flags = graph->encoder->tables.tensors.items[node->row].flags;
-    if (flags & GW_TENSOR_HISTORY) {
-        PyErr_SetString(gw_state.errors.graph, "an in-place op has given its leaf a history");
-        return -1;
-    }
+    GW_RAISE_IF(flags & GW_TENSOR_HISTORY, gw_state.errors.graph,
+                "an in-place op has given its leaf a history");
     node->frozen = !(flags & GW_TENSOR_REQUIRES_GRAD);
     if (node->frozen && graph->recorder != NULL) {
         return gw_give_up_record(graph, "a leaf was frozen after its use");

@@ -53,10 +53,8 @@ static int write_graph(gw_graph *graph) {
 static PyObject *py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_graph graph = {0};
     PyObject *recorder = NULL;
-    if (!PyArg_ParseTuple(arguments, "O!OOO", gw_state.types.encoder, &graph.encoder,
-                          &graph.callbacks, &recorder, &graph.sources)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "O!OOO", gw_state.types.encoder, &graph.encoder,
+                                        &graph.callbacks, &recorder, &graph.sources));
     if (recorder != Py_None) {
         if (!PyObject_TypeCheck(recorder, gw_state.types.recorder)) {
             return PyErr_Format(PyExc_TypeError, "expected a Recorder, not %R", Py_TYPE(recorder));

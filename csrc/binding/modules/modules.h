@@ -1,54 +1,40 @@
-/* The ModuleTrace type: what a recorded pass looked like, for `describe` and `module_of`.
+/* The ModuleTrace type: every op of a recorded block as one flat program, with the module call
+ * that ran each op. `describe`, `module_of`, `replay` and `diff` all read it.
  *
- * The recorder keeps what replay needs, and gives up at what it cannot follow. A module trace
- * keeps every op, with its shapes and the module call that ran it, and never gives up. It learns
- * of module calls through torch's global forward hooks, and of ops from the recorder, which
- * calls the two functions below around each one.
+ * The recorder's own log is for rebuilding a graph, so it follows gradient edges and gives up at
+ * an optimizer's step. A module trace logs whatever reaches the kernels, in the forward, the
+ * backward and the update alike, from any thread that the mode is active in. It never stops early.
+ *
+ * A tensor that no logged op made enters the program through `gw::input`. An op that writes to a
+ * tensor has that tensor among its results, so each state of a tensor is a value of its own. If a
+ * tensor is read after a write through another view of its memory, `gw::updated` gives it a new
+ * value too. While it runs, the trace reports to a step log in Python, which keeps the inputs and
+ * results that a replay needs, and is told of anything that rules a replay out.
  *
  * Autograd gives an op's results their node only after the dispatch mode has returned. So the
  * trace looks at an op's nodes when the next op or module call begins, and then writes into each
  * node's metadata which call made it. A trace with no model marks nothing, and looks at only one
- * node of each kind.
+ * node of each kind. Only the thread that made the trace has its nodes marked.
  *
- * A trace holds no tensor and no node, only weak references to tensors. Each marked node holds
- * the trace, which therefore lives as long as the graph. It hears only the thread that made it. */
-#ifndef GW_BINDING_MODULES_MODULES_H
-#define GW_BINDING_MODULES_MODULES_H
+ * A trace that has stopped holds no tensor and no node, only weak references to tensors. Each
+ * marked node holds the trace, which therefore lives as long as the graph. */
+#pragma once
 
 #include "binding/python/python.h"
 
-#include "binding/torch/torch.h"
-
-/* One op of a trace. Callers only provide the room for it. */
+/* The arguments of `__torch_dispatch__`, all borrowed. */
 typedef struct {
     PyObject *overload;
-    int32_t call;
-    /* Ops of one kind have the same overload, and the same arguments of theirs require grad. So
-     * they make the same type of node, and it saves the same fields. GW_NO_INDEX with no node. */
-    uint32_t kind;
-    size_t terms_start; /* Its arguments and keywords, in `terms`. */
-    size_t terms_size;
-    uint32_t first_argument; /* The value of its first tensor, or GW_NO_INDEX. */
-    uint32_t first_result;
-    uint32_t result_count;
-    uint32_t written_base; /* The value of the base whose view it wrote to, or GW_NO_INDEX. */
-    bool wrote_view;
-} gw_module_trace_op;
+    PyObject *arguments;
+    PyObject *keywords; /* NULL if there are none. */
+} gw_dispatch_call;
 
-static inline bool gw_is_module_trace(PyObject *object) {
-    return PyObject_TypeCheck(object, gw_state.types.module_trace);
-}
+typedef PyObject *(*gw_dispatcher)(PyObject *mode, const gw_dispatch_call *call);
 
-/* Before an op runs. Returns 1 if it is to be ended once it has. `keywords` may be NULL. */
-int gw_module_trace_begin_op(PyObject *trace, gw_module_trace_op *op, PyObject *overload,
-                             PyObject *arguments, PyObject *keywords);
-
-/* After the op has succeeded. Gives its index in the trace. `known` is NULL, or what the result
- * is, if that is one tensor and has just been inspected. */
-int gw_module_trace_end_op(PyObject *trace, gw_module_trace_op *op, PyObject *result,
-                           const gw_tensor_info *known, uint32_t *index);
+/* Returns `run(mode, call)`, and logs that op if `trace` is a running ModuleTrace. `number` is then
+ * set to the op's number in the trace. */
+PyObject *gw_trace_op(PyObject *trace, gw_dispatcher run, PyObject *mode,
+                      const gw_dispatch_call *call, uint32_t *number);
 
 /* For module.c. */
 int gw_module_trace_init(PyObject *module);
-
-#endif

@@ -16,10 +16,8 @@ static PyObject *mode_dispatch(PyObject *object, PyObject *packed) {
     PyObject *types = NULL;
     PyObject *arguments = NULL;
     PyObject *keywords = NULL;
-    if (!PyArg_ParseTuple(packed, "OOO!|O!", &overload, &types, &PyTuple_Type, &arguments,
-                          &PyDict_Type, &keywords)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(packed, "OOO!|O!", &overload, &types, &PyTuple_Type,
+                                        &arguments, &PyDict_Type, &keywords));
     /* Autograd itself detaches and clones what it saves. */
     if (overload != self->overload) {
         GW_OWNED *function = overload == gw_state.torch.DETACH
@@ -43,9 +41,8 @@ static PyObject *fresh_results(PyObject *results) {
     GW_OWNED *items = PySequence_List(results);
     for (Py_ssize_t i = 0; items != NULL && i < PyList_Size(items); i++) {
         PyObject *item = fresh_results(PyList_GetItem(items, i));
-        if (item == NULL || PyList_SetItem(items, i, item) < 0) {
-            return NULL;
-        }
+        GW_REQUIRE_OR_NULL(item);
+        GW_CHECK_OR_NULL(PyList_SetItem(items, i, item));
     }
     return items != NULL && PyTuple_Check(results) ? PyList_AsTuple(items) : gw_steal(&items);
 }
@@ -59,9 +56,7 @@ static int exclude_views(const gw_op_call *call, PyObject *excluded) {
 }
 
 static PyObject *call_under(PyObject *mode, const gw_op_call *call) {
-    if (gw_discard(GW_CALL(gw_state.torch.push_mode, mode)) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_discard(GW_CALL(gw_state.torch.push_mode, mode)));
     GW_OWNED *result = exclude_views(call, Py_True) < 0
                            ? NULL
                            : PyObject_Call(call->function, call->arguments, call->keywords);
@@ -76,9 +71,7 @@ PyObject *gw_call_with_outputs(const gw_op_call *call) {
     GW_OWNED *results = fresh_results(call->results);
     GW_OWNED *object = results == NULL ? NULL : PyType_GenericAlloc(gw_state.types.outputs_mode, 0);
     mode_object *mode = (mode_object *)object;
-    if (mode == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(mode);
     mode->overload = call->overload;
     mode->results = results;
     GW_OWNED *result = call_under(object, call);
@@ -95,11 +88,10 @@ PyObject *gw_call_with_outputs(const gw_op_call *call) {
 
 static PyObject *py_call_with_outputs(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_op_call call = {0};
-    if (!PyArg_ParseTuple(arguments, "OO!O|O!", &call.overload, &PyTuple_Type, &call.arguments,
-                          &call.results, &PyDict_Type, &call.keywords) ||
-        gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO!O|O!", &call.overload, &PyTuple_Type,
+                                        &call.arguments, &call.results, &PyDict_Type,
+                                        &call.keywords));
+    GW_CHECK_OR_NULL(gw_torch_load());
     GW_OWNED *function = GW_GET(call.overload, _op);
     call.function = function;
     return function == NULL ? NULL : gw_call_with_outputs(&call);

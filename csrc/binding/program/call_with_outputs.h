@@ -1,7 +1,6 @@
 /* Calls ops whose results are already known. A dispatch mode takes the kernel's place, so the
  * call makes the op's autograd node and computes nothing. */
-#ifndef GW_BINDING_PROGRAM_CALL_WITH_OUTPUTS_H
-#define GW_BINDING_PROGRAM_CALL_WITH_OUTPUTS_H
+#pragma once
 
 #include "binding/program/program.h"
 
@@ -15,5 +14,3 @@ typedef struct {
 } gw_op_call;
 
 PyObject *gw_call_with_outputs(const gw_op_call *call);
-
-#endif

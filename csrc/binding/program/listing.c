@@ -44,9 +44,7 @@ PyObject *gw_list_terms(gw_bytes terms, PyObject *make) {
         .cursor = gw_cursor_over(terms), .make = make, .read_special = read_special};
     GW_OWNED *items = PyList_New(0);
     while (items != NULL && reader.cursor.left > 0) {
-        if (gw_append(items, gw_read_term(&reader)) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(items, gw_read_term(&reader)));
     }
     return gw_steal(&items);
 }
@@ -54,9 +52,7 @@ PyObject *gw_list_terms(gw_bytes terms, PyObject *make) {
 static PyObject *list_op(const gw_program *program, const gw_op *op, PyObject *make) {
     GW_OWNED *name = gw_text_from(program->names.items[op->name]);
     PyObject *terms = name == NULL ? NULL : gw_list_terms(op->terms, make);
-    if (terms == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(terms);
     return GW_PACK(ListedOp, .name = gw_steal(&name), .flags = PyLong_FromUnsignedLong(op->flags),
                    .result_count = PyLong_FromUnsignedLong(op->result_count), .terms = terms);
 }
@@ -64,14 +60,10 @@ static PyObject *list_op(const gw_program *program, const gw_op *op, PyObject *m
 PyObject *gw_list_program(const gw_program *program, PyObject *make) {
     GW_OWNED *ops = PyList_New(0);
     for (size_t i = 0; ops != NULL && i < program->ops.count; i++) {
-        if (gw_append(ops, list_op(program, &program->ops.items[i], make)) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(ops, list_op(program, &program->ops.items[i], make)));
     }
     PyObject *outputs = ops == NULL ? NULL : gw_list_terms(program->outputs, make);
-    if (outputs == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(outputs);
     return GW_PACK(ListedProgram,
                    .parameter_count = PyLong_FromUnsignedLong(program->parameter_count),
                    .ops = gw_steal(&ops), .outputs = outputs);
@@ -92,9 +84,7 @@ static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make) {
 static PyObject *py_list_program(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *encoded = NULL;
     PyObject *make = NULL;
-    if (!PyArg_ParseTuple(arguments, "SO", &encoded, &make)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "SO", &encoded, &make));
     const gw_bytes bytes = {(const uint8_t *)PyBytes_AsString(encoded),
                             (size_t)PyBytes_Size(encoded)};
     return list_encoded_program(bytes, make);

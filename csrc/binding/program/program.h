@@ -13,8 +13,7 @@
  * Only verified bytes are read, so the readers check no tag, count or index. A writer or a
  * reader lives on its caller's stack, and borrows all that it points to. A Program owns a copy
  * of its bytes. */
-#ifndef GW_BINDING_PROGRAM_PROGRAM_H
-#define GW_BINDING_PROGRAM_PROGRAM_H
+#pragma once
 
 #include "binding/python/python.h"
 
@@ -45,8 +44,15 @@ struct gw_term_writer {
 
 int gw_write_term(gw_term_writer *writer, PyObject *value);
 
-/* The same for a message's object, in which a container that appears twice stays one. `out` must be
- * empty. */
+/* Writes an op's arguments, and then its keywords unless those are NULL. */
+static inline int gw_write_arguments(gw_term_writer *writer, PyObject *arguments,
+                                     PyObject *keywords) {
+    GW_CHECK(gw_write_term(writer, arguments));
+    return keywords == NULL ? 0 : gw_write_term(writer, keywords);
+}
+
+/* Like gw_write_term, for a message's object, in which a container that appears twice stays one.
+ * `out` must be empty. */
 int gw_write_object(gw_term_writer *writer, PyObject *value);
 
 typedef struct gw_term_reader {
@@ -122,5 +128,3 @@ PyObject *gw_list_program(const gw_program *program, PyObject *make);
 int gw_program_init(PyObject *module);
 int gw_call_with_outputs_init(PyObject *module);
 int gw_listing_init(PyObject *module);
-
-#endif

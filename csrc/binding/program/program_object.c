@@ -6,9 +6,7 @@
 PyObject *gw_resolve_ops(const gw_program *program, PyObject *load_context) {
     GW_OWNED *names = PyList_New(0);
     for (size_t i = 0; names != NULL && i < program->names.count; i++) {
-        if (gw_append(names, gw_text_from(program->names.items[i])) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(gw_append(names, gw_text_from(program->names.items[i])));
     }
     return names == NULL ? NULL : GW_INVOKE(load_context, OpResolver, resolve, names);
 }
@@ -18,20 +16,14 @@ PyObject *gw_program_from(gw_bytes bytes, PyObject *load_context) {
     static const gw_limits limits = {.nesting = GW_MAX_NESTING, .ops = GW_NO_INDEX};
     GW_OWNED *object = PyType_GenericAlloc(gw_state.types.program, 0);
     gw_program_object *self = (gw_program_object *)object;
-    if (self == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(self);
     self->load_context = Py_NewRef(load_context);
     self->bytes = gw_bytes_from(bytes);
-    if (self->bytes == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(self->bytes);
     bytes.data = (const uint8_t *)PyBytes_AsString(self->bytes);
     gw_error error;
     gw_verifier verifier = {.limits = &limits, .error = &error};
-    if (gw_raise(gw_verify_program(&verifier, bytes, &self->program), &error) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_raise(gw_verify_program(&verifier, bytes, &self->program), &error));
     self->functions = gw_resolve_ops(&self->program, load_context);
     return self->functions == NULL ? NULL : gw_steal(&object);
 }

@@ -1,7 +1,6 @@
 /* The data of a Program. Terms can hold programs, so this stands below the code that reads and
  * runs terms. */
-#ifndef GW_BINDING_PROGRAM_PROGRAM_OBJECT_H
-#define GW_BINDING_PROGRAM_PROGRAM_OBJECT_H
+#pragma once
 
 #include "binding/program/program.h"
 
@@ -15,5 +14,3 @@ typedef struct {
 
 /* A Program: verifies a copy of `bytes`, and resolves its ops through `load_context`. */
 PyObject *gw_program_from(gw_bytes bytes, PyObject *load_context);
-
-#endif

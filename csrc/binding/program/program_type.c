@@ -14,9 +14,7 @@ typedef struct {
 static PyObject *value_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"index", NULL};
     Py_ssize_t index = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "n", names, &index)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(arguments, keywords, "n", names, &index));
     value_object *self = (value_object *)PyType_GenericAlloc(type, 0);
     if (self != NULL) {
         self->index = index;
@@ -67,11 +65,9 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     PyObject *ops = NULL;
     PyObject *outputs = NULL;
     PyObject *load_context = NULL;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "IOOO", names, &parameter_count, &ops,
-                                     &outputs, &load_context) ||
-        gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(
+        arguments, keywords, "IOOO", names, &parameter_count, &ops, &outputs, &load_context));
+    GW_CHECK_OR_NULL(gw_torch_load());
     gw_op_writer writer = {
         .builder = {.parameter_count = parameter_count, .value_count = parameter_count}};
     gw_buffer encoded_outputs = {0};
@@ -97,9 +93,7 @@ static void program_dealloc(PyObject *object) {
 static PyObject *program_run(PyObject *object, PyObject *inputs) {
     gw_program_object *self = (gw_program_object *)object;
     GW_OWNED *parameters = PySequence_Tuple(inputs);
-    if (parameters == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(parameters);
     return gw_replay(&self->program, self->functions, parameters, NULL, self->load_context, NULL);
 }
 

@@ -4,8 +4,6 @@
 #include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
 
-#include <string.h>
-
 static PyObject *malformed(const char *problem) {
     PyErr_Format(gw_state.errors.format, "malformed message: %s", problem);
     return NULL;
@@ -22,18 +20,15 @@ static PyObject *read_sequence(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *sequence = is_list ? PyList_New(count) : PyTuple_New(count);
     for (Py_ssize_t i = 0; sequence != NULL && i < count; i++) {
         PyObject *item = gw_read_term(reader);
-        if (item == NULL || (is_list ? PyList_SetItem : PyTuple_SetItem)(sequence, i, item) < 0) {
-            return NULL;
-        }
+        GW_REQUIRE_OR_NULL(item);
+        GW_CHECK_OR_NULL((is_list ? PyList_SetItem : PyTuple_SetItem)(sequence, i, item));
     }
     return gw_steal(&sequence);
 }
 
 static PyObject *read_set(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *items = read_sequence(reader, token);
-    if (items == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(items);
     PyObject *set = token->tag == GW_TERM_SET ? PySet_New(items) : PyFrozenSet_New(items);
     return set != NULL ? set : malformed_if(PyExc_TypeError, "a set has an unhashable item");
 }
@@ -43,9 +38,7 @@ static PyObject *read_dict(gw_term_reader *reader, const gw_token *token) {
     for (uint64_t i = 0; dict != NULL && i < token->number; i++) {
         GW_OWNED *key = gw_read_term(reader);
         GW_OWNED *value = key == NULL ? NULL : gw_read_term(reader);
-        if (value == NULL) {
-            return NULL;
-        }
+        GW_REQUIRE_OR_NULL(value);
         if (PyDict_SetItem(dict, key, value) < 0) {
             return malformed_if(PyExc_TypeError, "a dict has an unhashable key");
         }
@@ -55,9 +48,7 @@ static PyObject *read_dict(gw_term_reader *reader, const gw_token *token) {
 
 static PyObject *read_big_integer(const gw_token *token) {
     GW_OWNED *digits = gw_text_from(token->bytes);
-    if (digits == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(digits);
     PyObject *integer = PyObject_CallFunction((PyObject *)&PyLong_Type, "Oi", digits, 16);
     return integer != NULL ? integer : malformed_if(PyExc_ValueError, "an integer has bad digits");
 }
@@ -78,9 +69,7 @@ static PyObject *read_value(gw_term_reader *reader, const gw_token *token) {
 /* An op's device follows map_location. A device in the object is only a value. */
 static PyObject *read_device(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *text = gw_text_from(token->bytes);
-    if (text == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(text);
     if (reader->program != NULL) {
         return GW_INVOKE(reader->load_context, LoadCallbacks, device, text);
     }
@@ -91,9 +80,7 @@ static PyObject *read_device(gw_term_reader *reader, const gw_token *token) {
 static PyObject *read_object(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *kind = gw_text_from(token->bytes);
     GW_OWNED *payload = kind == NULL ? NULL : gw_read_term(reader);
-    if (payload == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(payload);
     return GW_INVOKE(reader->load_context, LoadCallbacks, rebuild, kind, payload);
 }
 

@@ -24,11 +24,9 @@ static int keep_results(replay *run, const gw_op *op, PyObject *result) {
     }
     run->results.count = 0;
     GW_CHECK(gw_flatten(result, &run->results));
-    if (run->results.count != op->result_count) {
-        PyErr_Format(gw_state.errors.graph, "it gave %zu results where the record has %u",
-                     run->results.count, op->result_count);
-        return -1;
-    }
+    GW_RAISE_IF(run->results.count != op->result_count, gw_state.errors.graph,
+                "it gave %zu results where the record has %u", run->results.count,
+                op->result_count);
     for (uint32_t i = 0; i < op->result_count; i++) {
         const size_t index = run->value_count++;
         if (run->reader.program->last_uses.items[index] != NULL) {
@@ -46,9 +44,8 @@ static PyObject *call_op(const gw_op_call *call) {
         return gw_call_with_outputs(call);
     }
     GW_OWNED *keywords = call->keywords == NULL ? PyDict_New() : Py_NewRef(call->keywords);
-    if (keywords == NULL || PyDict_SetItemString(keywords, "given", call->results) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(keywords);
+    GW_CHECK_OR_NULL(PyDict_SetItemString(keywords, "given", call->results));
     return PyObject_Call(call->function, call->arguments, keywords);
 }
 

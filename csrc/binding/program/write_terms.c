@@ -53,9 +53,7 @@ static int put_integer(gw_term_writer *writer, PyObject *value) {
 
 /* Notes the way to a failure. The exception stays set. */
 static int fail_under(gw_term_writer *writer, PyObject *key, Py_ssize_t index) {
-    if (writer->path == NULL) {
-        return -1;
-    }
+    GW_REQUIRE(writer->path);
     PyObject *exception = gw_take_exception();
     (void)gw_append(writer->path, key != NULL ? Py_NewRef(key) : PyLong_FromSsize_t(index));
     return gw_raise_object(exception);
@@ -63,9 +61,7 @@ static int fail_under(gw_term_writer *writer, PyObject *key, Py_ssize_t index) {
 
 /* The same for an object that was taken apart. It goes in a list, which no key can be. */
 static int fail_inside(gw_term_writer *writer, PyObject *object) {
-    if (writer->path == NULL) {
-        return -1;
-    }
+    GW_REQUIRE(writer->path);
     PyObject *exception = gw_take_exception();
     (void)gw_append(writer->path, Py_BuildValue("[O]", object));
     return gw_raise_object(exception);
@@ -100,11 +96,8 @@ static int put_dict(gw_term_writer *writer, PyObject *dict) {
 }
 
 static int put_object(gw_term_writer *writer, PyObject *value) {
-    if (writer->reduce == NULL) {
-        PyErr_Format(gw_state.errors.graph, "an op's argument of type %R cannot travel",
-                     Py_TYPE(value));
-        return -1;
-    }
+    GW_RAISE_IF(writer->reduce == NULL, gw_state.errors.graph,
+                "an op's argument of type %R cannot travel", Py_TYPE(value));
     GW_OWNED *reduced = GW_CALL(writer->reduce, value);
     GW_REQUIRE(reduced);
     if (Py_TYPE(reduced) != gw_state.tuples.ReducedObject.type) {
@@ -253,13 +246,10 @@ static int unfold(gw_term_writer *writer, gw_bytes folded, gw_cursor *cursor, in
     if (depth > DEEPEST) {
         return too_deep();
     }
-    if ((*terms_left)-- == 0) {
-        PyErr_Format(gw_state.errors.graph,
-                     "its repeated containers hold more than %d values, when each is counted as "
-                     "often as it appears; send each once, and refer to it by a key",
-                     MOST_REPEATED_TERMS);
-        return -1;
-    }
+    GW_RAISE_IF((*terms_left)-- == 0, gw_state.errors.graph,
+                "its repeated containers hold more than %d values, when each is counted as "
+                "often as it appears; send each once, and refer to it by a key",
+                MOST_REPEATED_TERMS);
     gw_put_token(writer->out, token);
     for (uint64_t left = gw_token_children(&token); left > 0; left--) {
         GW_CHECK(unfold(writer, folded, cursor, depth + 1, terms_left));

@@ -24,8 +24,9 @@
     X(RecorderCallbacks, in_activation_checkpoint) \
     X(StepCallbacks, traits_of) \
     X(StepCallbacks, place) \
-    X(StepCallbacks, add_geometry) \
-    X(StepCallbacks, add_input) \
+    X(StepCallbacks, give_up) \
+    X(StepCallbacks, stand_in_for) \
+    X(StepCallbacks, add_value) \
     X(StepCallbacks, prepare) \
     X(StepCallbacks, keep) \
     X(LifterCallbacks, node_types) \
@@ -39,11 +40,8 @@
     X(LifterCallbacks, finish_reading) \
     X(LifterCallbacks, explain) \
     X(LifterCallbacks, explain_change) \
-    X(ModuleTraceCallbacks, shape_of) \
+    X(ModuleTraceCallbacks, add_geometry) \
     X(ModuleTraceCallbacks, examine_node) \
-    X(ModuleTraceCallbacks, note_arguments) \
-    X(ModuleTraceCallbacks, keep_input) \
-    X(ModuleTraceCallbacks, keep_results) \
     X(ModuleTraceCallbacks, watch_gradient) \
     X(TensorOnServer, _handle) \
     X(TensorOnServer, _local_value) \
@@ -81,7 +79,7 @@
 #define GW_TORCH_OBJECTS(X) \
     X(AccumulateGrad) X(as_number) X(constant_named) X(CPU) X(DETACH) X(Device) X(exclude_key) \
     X(has_storage) X(lazy_storage_id) X(LIBRARY_PATH) X(Parameter) X(pop_mode) X(push_mode) \
-    X(PythonNode) X(sequence_number) X(set_frame_hook) X(Size) X(Tensor) X(VIEW_KEY) X(Generator)
+    X(PythonNode) X(sequence_number) X(set_frame_hook) X(Size) X(Tensor) X(VIEW_KEY) X(current_task)
 
 #define GW_STORAGES_MODULE "gradwire._format.storages"
 #define GW_STORAGE_FUNCTIONS(X) \
@@ -101,7 +99,7 @@
 /* Attributes of objects that are not gradwire's: torch's tensors, storages, overloads and nodes,
  * and a few of the standard library's. */
 #define GW_FOREIGN_NAMES(X) \
-    X(__dataclass_fields__) X(_base) X(_fields) X(_input_metadata) X(_is_zerotensor) X(_op) \
+    X(_base) X(_fields) X(_input_metadata) X(_is_zerotensor) X(_op) \
     X(_sequence_nr) X(_version) X(cpu) X(detach) X(device) X(dtype) X(grad) X(grad_fn) \
     X(is_conj) X(is_inference) X(is_leaf) X(is_neg) X(is_nested) X(layout) X(metadata) \
     X(next_functions) X(output_nr) X(readall) X(release) X(requires_grad) X(resizable) \
@@ -111,8 +109,8 @@
 #define GW_TUPLES(X) \
     X(Limits) X(Header) X(Counts) X(TensorRow) X(FlaggedRow) X(StorageRow) X(BlockRow) \
     X(NameRow) X(PlainMessage) X(ReducedObject) X(SparseParts) X(CudaQueue) X(ProgramOp) \
-    X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) X(ValueShape) X(ModuleCall) \
-    X(ModuleTraceOp) X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
+    X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) \
+    X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
     X(NodePlan) X(NodePlanItem) X(InnerNode) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) \
     X(OpBatch) X(HandleOp) X(StepTraits)
 
@@ -134,10 +132,6 @@
 #define GW_FIELDS_ListedProgram(X) X(parameter_count) X(ops) X(outputs)
 #define GW_FIELDS_ListedOp(X) X(name) X(flags) X(result_count) X(terms)
 #define GW_FIELDS_ListedObject(X) X(kind) X(payload)
-#define GW_FIELDS_ValueShape(X) X(dtype) X(sizes)
-#define GW_FIELDS_ModuleCall(X) X(module) X(parent) X(inputs) X(outputs) X(first_op)
-#define GW_FIELDS_ModuleTraceOp(X) \
-    X(overload) X(call) X(kind) X(first_result) X(result_count) X(written_base)
 #define GW_FIELDS_NodeOrigin(X) X(tree) X(call)
 #define GW_FIELDS_OpTraits(X) X(function) X(name) X(flags) X(written) X(training) X(substitute)
 #define GW_FIELDS_SubstituteOp(X) X(name) X(args) X(kwargs) X(draws)

@@ -157,7 +157,7 @@ GW_TUPLES(GW_DECLARE_TUPLE)
 #define GW_UNPACK(name, tuple, fields)                                                             \
     gw_unpack(&gw_state.tuples.name, tuple, ((gw_##name *){fields})->items)
 
-/* Makes one, as in GW_PACK(ValueShape, .dtype = ..., .sizes = ...). It consumes each field. */
+/* Makes one, as in GW_PACK(NodeOrigin, .tree = ..., .call = ...). It consumes each field. */
 #define GW_PACK(name, ...) gw_pack(&gw_state.tuples.name, (gw_##name){__VA_ARGS__}.items)
 
 int gw_unpack(const gw_tuple_layout *layout, PyObject *tuple, PyObject **fields);

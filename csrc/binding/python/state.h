@@ -103,7 +103,6 @@ typedef struct {
         PyTypeObject *message;
         PyTypeObject *module_trace;
         PyTypeObject *recorder;
-        PyTypeObject *step_log;
         PyTypeObject *operand;
         PyTypeObject *memory;
         PyTypeObject *handle;

@@ -88,9 +88,7 @@ PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs) {
         constants == NULL
             ? NULL
             : PyObject_GetAttr(self->callbacks, GW_MEMBER(RecorderCallbacks, own_ops));
-    if (load_context == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(load_context);
     gw_selection selection;
     gw_op_writer writer = {0};
     gw_buffer encoded_outputs = {0};

@@ -11,9 +11,7 @@ enum {
  * weights, and a copy-on-write clone moves the original's memory under whoever points at it. */
 PyObject *gw_fingerprint_of(PyObject *tensor) {
     gw_tensor_info info;
-    if (gw_inspect_tensor(tensor, &info) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_inspect_tensor(tensor, &info));
     if (info.layout != GW_STRIDED || (info.address != 0 && !(info.on_cpu && info.dense))) {
         return GW_CALL(gw_state.torch.fingerprint, tensor);
     }

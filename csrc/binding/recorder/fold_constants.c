@@ -9,8 +9,6 @@
  * reads whole is no reason to fold, since the reader may bind it. */
 #include "binding/recorder/recorder.h"
 
-#include "base/checked.h"
-
 /* What follows from the ops so far, for a value or for a memory. */
 typedef struct {
     uint64_t source_elements; /* Of the largest tensor that would travel only for its sake. */

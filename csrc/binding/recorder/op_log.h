@@ -1,6 +1,5 @@
 /* A recorder's data: the log of ops, and what it knows of values, tensors, memory and edges. */
-#ifndef GW_BINDING_RECORDER_OP_LOG_H
-#define GW_BINDING_RECORDER_OP_LOG_H
+#pragma once
 
 #include "binding/python/python.h"
 
@@ -121,7 +120,6 @@ typedef struct {
     PyObject_HEAD
     PyObject *callbacks;    /* A RecorderCallbacks. */
     PyObject *module_trace; /* A ModuleTrace that hears of each op too, or NULL. */
-    PyObject *step_log;     /* The same for a StepLog. */
     bool tracing;           /* It records one node's backward, as a function of some parameters. */
     bool stopped;
     PyObject *problem; /* Why the log is invalid, or NULL. */
@@ -152,11 +150,7 @@ typedef struct {
     bool rebound; /* One of its arguments had to be rebound. */
     /* During one callback: the slot that was settled last. Its edge need not be read again. */
     uint32_t settled;
-    const PyObject *unread;    /* During one callback: the argument whose values do not matter. */
-    const PyObject *inspected; /* During one callback: the latest new result, */
-    gw_tensor_info inspection; /* and what it is. */
+    const PyObject *unread; /* During one callback: the argument whose values do not matter. */
     gw_buffer scratch;
     gw_objects flat;
 } gw_recorder;
-
-#endif

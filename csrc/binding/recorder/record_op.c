@@ -152,10 +152,9 @@ static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
     gw_tensor_info info;
     GW_CHECK(gw_inspect_tensor(tensor, &info));
     gw_slot *known = &op->recorder->slots.items[slot];
-    if ((op->kind.traits & GW_TRAIT_WRITES_OUT) && known->signature != gw_tensor_signature(&info)) {
-        PyErr_SetString(gw_state.errors.graph, "an op resized the tensor given as its out=");
-        return -1;
-    }
+    GW_RAISE_IF((op->kind.traits & GW_TRAIT_WRITES_OUT) &&
+                    known->signature != gw_tensor_signature(&info),
+                gw_state.errors.graph, "an op resized the tensor given as its out=");
     gw_note_geometry(known, &info);
     return 0;
 }
@@ -185,11 +184,8 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
         const int packed =
             gw_to_truth(GW_INVOKE_NO_ARGS(op->recorder->callbacks, RecorderCallbacks, is_packing));
         GW_CHECK(packed);
-        if (!replayed || packed) {
-            PyErr_SetString(gw_state.errors.graph,
-                            "an op wrote to a view whose history it cannot follow");
-            return -1;
-        }
+        GW_RAISE_IF(!replayed || packed, gw_state.errors.graph,
+                    "an op wrote to a view whose history it cannot follow");
     }
     return await_edge(op, slot);
 }
@@ -256,8 +252,6 @@ static int add_result(const call *op, PyObject *result, bool traced, bool saves)
     uint32_t memory = 0;
     GW_CHECK((op->kind.traits & GW_TRAIT_POINTWISE) ? gw_inspect_pointwise_result(result, &info)
                                                     : gw_inspect_tensor(result, &info));
-    self->inspected = result;
-    self->inspection = info;
     GW_CHECK(choose_memory(op, &info, &memory));
     GW_CHECK(gw_new_value(self, memory, gw_count_elements(&info), &value));
     GW_CHECK(gw_new_slot(self, result, &index));
@@ -285,8 +279,7 @@ static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject 
     /* Writing an argument may log a rebinding, which has to come first. */
     gw_term_writer writer = {.out = &self->scratch, .put_other = put_tensor, .context = (void *)op};
     self->scratch.size = 0;
-    GW_CHECK(gw_write_term(&writer, arguments));
-    GW_CHECK(has_keywords ? gw_write_term(&writer, keywords) : 0);
+    GW_CHECK(gw_write_arguments(&writer, arguments, has_keywords ? keywords : NULL));
     bool traced = false;
     for (size_t i = 0; self->tracing && i < self->argument_memories.count; i++) {
         traced |= self->memories.items[self->argument_memories.items[i].memory].traced;
@@ -379,10 +372,8 @@ static int before_op(call *op) {
     if (self->tracing && gw_grad_is_enabled()) {
         return refuse_if_traced(op, 0, "builds a graph on the gradient");
     }
-    if (op->kind.traits & GW_TRAIT_INVALIDATES) {
-        PyErr_Format(gw_state.errors.graph, "it runs %S, which cannot be replayed", op->kind.name);
-        return -1;
-    }
+    GW_RAISE_IF(op->kind.traits & GW_TRAIT_INVALIDATES, gw_state.errors.graph,
+                "it runs %S, which cannot be replayed", op->kind.name);
     if (op->kind.traits & GW_TRAIT_READS_DATA) {
         const Py_ssize_t first = (op->kind.traits & GW_TRAIT_SELECTS) ? 1 : 0;
         GW_CHECK(refuse_if_traced(op, first, "depends on the gradient's values"));
@@ -412,28 +403,11 @@ static int after_op(const call *op, PyObject *result) {
     return log_op(op, op->kind.name, op->arguments, op->keywords, result);
 }
 
-/* PyArg_ParseTuple would take twice as long. */
-int gw_unpack_call(PyObject *packed, PyObject **overload, PyObject **arguments,
-                   PyObject **keywords) {
-    PyObject *types = NULL;
-    GW_REQUIRE(PyArg_UnpackTuple(packed, "__torch_dispatch__", 3, 4, overload, &types, arguments,
-                                 keywords));
-    if (!PyTuple_Check(*arguments) || (*keywords != NULL && !PyDict_Check(*keywords))) {
-        PyErr_SetString(PyExc_TypeError, "an op's arguments are a tuple and a dict");
-        return -1;
-    }
-    return 0;
-}
-
-PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed) {
+PyObject *gw_recorder_dispatch(PyObject *object, const gw_dispatch_call *given) {
     gw_recorder *self = (gw_recorder *)object;
-    call op = {.recorder = self};
-    PyObject *overload = NULL;
-    PyObject *arguments = NULL;
-    if (gw_unpack_call(packed, &overload, &arguments, &op.keywords) < 0 ||
-        find_kind(self, overload, &op.kind) < 0) {
-        return NULL;
-    }
+    PyObject *arguments = given->arguments;
+    call op = {.recorder = self, .keywords = given->keywords};
+    GW_CHECK_OR_NULL(find_kind(self, given->overload, &op.kind));
     if (self->problem != NULL || self->stopped) {
         return PyObject_Call(op.kind.function, arguments, op.keywords);
     }

@@ -20,9 +20,8 @@
  * no intermediate tensor and no node. The lifter reads the log's tables, which are in op_log.h,
  * and copies the ops that it needs through a gw_selection.
  *
- * The recorder also passes each op to a step log, which step_log.c explains. */
-#ifndef GW_BINDING_RECORDER_RECORDER_H
-#define GW_BINDING_RECORDER_RECORDER_H
+ * The recorder also passes each op to a module trace, which modules/modules.h explains. */
+#pragma once
 
 #include "binding/python/python.h"
 
@@ -123,6 +122,3 @@ static inline gw_bytes gw_terms_of(const gw_recorder *recorder, const gw_logged_
 
 /* For module.c. */
 int gw_recorder_init(PyObject *module);
-int gw_step_log_init(PyObject *module);
-
-#endif

@@ -1,8 +1,6 @@
 /* The Recorder type. */
 #include "binding/recorder/steps.h"
 
-#include "binding/modules/modules.h"
-
 #include <structmember.h>
 
 static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywords) {
@@ -22,7 +20,6 @@ static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(object));
     Py_VISIT(self->callbacks);
     Py_VISIT(self->problem);
-    Py_VISIT(self->step_log);
     for (size_t i = 0; i < self->values.count; i++) {
         Py_VISIT(self->values.items[i].tensor);
     }
@@ -34,7 +31,6 @@ static int recorder_clear(PyObject *object) {
     self->stopped = true;
     gw_release_inputs(self);
     Py_CLEAR(self->problem);
-    Py_CLEAR(self->step_log);
     return 0;
 }
 
@@ -98,10 +94,8 @@ static PyObject *recorder_stop(PyObject *object, PyObject *Py_UNUSED(none)) {
 }
 
 static int add_parameter(gw_recorder *self, PyObject *tensor) {
-    if (!gw_is_tensor(tensor) || self->values.count != self->parameter_count) {
-        PyErr_SetString(PyExc_ValueError, "parameters are tensors, and come before any op");
-        return -1;
-    }
+    GW_RAISE_IF(!gw_is_tensor(tensor) || self->values.count != self->parameter_count,
+                PyExc_ValueError, "parameters are tensors, and come before any op");
     gw_tensor_info info;
     uint32_t slot = 0;
     uint32_t memory = 0;
@@ -124,46 +118,33 @@ static PyObject *recorder_is_traced(PyObject *self, PyObject *tensors) {
     return traced < 0 ? NULL : PyBool_FromLong(traced);
 }
 
-/* Lets the module trace, if there is one, hear of the op too. */
-static PyObject *dispatch_with_module_trace(PyObject *object, PyObject *packed) {
+/* Lets the module trace, if there is one, log the op too. */
+static PyObject *dispatch(PyObject *object, PyObject *packed) {
     gw_recorder *self = (gw_recorder *)object;
+    gw_dispatch_call call = {0};
+    PyObject *types = NULL;
+    /* PyArg_ParseTuple would take twice as long. */
+    GW_REQUIRE_OR_NULL(PyArg_UnpackTuple(packed, "__torch_dispatch__", 3, 4, &call.overload, &types,
+                                         &call.arguments, &call.keywords));
+    if (!PyTuple_Check(call.arguments) || (call.keywords != NULL && !PyDict_Check(call.keywords))) {
+        return PyErr_Format(PyExc_TypeError, "an op's arguments are a tuple and a dict");
+    }
+    call.keywords = call.keywords != NULL && PyDict_Size(call.keywords) > 0 ? call.keywords : NULL;
     GW_OWNED *trace = Py_XNewRef(self->module_trace);
-    const Py_ssize_t count = PyTuple_Size(packed);
-    if (trace == NULL || !gw_is_module_trace(trace) || count < 3) {
-        return gw_recorder_dispatch(object, packed);
-    }
-    gw_module_trace_op op;
-    const int begun =
-        gw_module_trace_begin_op(trace, &op, PyTuple_GetItem(packed, 0), PyTuple_GetItem(packed, 2),
-                                 count > 3 ? PyTuple_GetItem(packed, 3) : NULL);
     const size_t logged = self->ops.count;
-    self->inspected = NULL;
-    GW_OWNED *result = begun < 0 ? NULL : gw_recorder_dispatch(object, packed);
-    if (result == NULL || begun == 0) {
-        return gw_steal(&result);
-    }
-    uint32_t index = 0;
-    const gw_tensor_info *known = self->inspected == result ? &self->inspection : NULL;
-    if (gw_module_trace_end_op(trace, &op, result, known, &index) < 0) {
-        return NULL;
-    }
+    uint32_t number = GW_NO_INDEX;
+    PyObject *result = gw_trace_op(trace, gw_recorder_dispatch, object, &call, &number);
     /* Any ops before the last are rebindings of its arguments. */
     if (self->ops.count > logged) {
-        self->ops.items[self->ops.count - 1].module_trace_op = index + 1;
+        self->ops.items[self->ops.count - 1].module_trace_op = number + 1;
     }
-    return gw_steal(&result);
-}
-
-static PyObject *dispatch_with_step_log(PyObject *object, PyObject *packed) {
-    GW_OWNED *log = Py_XNewRef(((gw_recorder *)object)->step_log);
-    return log == NULL ? dispatch_with_module_trace(object, packed)
-                       : gw_log_step_op(log, dispatch_with_module_trace, object, packed);
+    return result;
 }
 
 /* Inside a compiled function, torch would compile the Python that the recorder calls. */
 static PyObject *dispatch_uncompiled(PyObject *self, PyObject *packed) {
     GW_OWNED *hook = GW_CALL(gw_state.torch.set_frame_hook, Py_None);
-    GW_OWNED *result = hook == NULL ? NULL : dispatch_with_step_log(self, packed);
+    GW_OWNED *result = hook == NULL ? NULL : dispatch(self, packed);
     if (hook == NULL || hook == Py_None) {
         return gw_steal(&result);
     }
@@ -196,8 +177,6 @@ int gw_recorder_init(PyObject *module) {
     static PyMemberDef members[] = {
         {"module_trace", T_OBJECT, offsetof(gw_recorder, module_trace), 0,
          "The module trace that hears of each op too, or None."},
-        {"step_log", T_OBJECT, offsetof(gw_recorder, step_log), 0,
-         "The step log that hears of each op too, or None."},
         {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY,
          "The exception that made the log unusable, or None."},
         {0},

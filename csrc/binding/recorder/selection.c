@@ -1,8 +1,6 @@
 /* Finds the logged ops that some values depend on, and copies them into a program. */
 #include "binding/recorder/recorder.h"
 
-#include <string.h>
-
 int gw_selection_init(gw_selection *self, const gw_recorder *recorder) {
     *self = (gw_selection){
         .recorder = recorder,

@@ -1,8 +1,9 @@
 /* What the recorder's own files share. Each file calls only those listed before it. */
-#ifndef GW_BINDING_RECORDER_STEPS_H
-#define GW_BINDING_RECORDER_STEPS_H
+#pragma once
 
 #include "binding/recorder/recorder.h"
+
+#include "binding/modules/modules.h"
 
 /* From op_log.c. */
 
@@ -45,24 +46,13 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph);
 
 /* From record_op.c. */
 
-/* Runs and logs an op. `packed` holds the arguments of `__torch_dispatch__`. */
-PyObject *gw_recorder_dispatch(PyObject *object, PyObject *packed);
-
-/* Borrows the parts of `packed`. `keywords` stays as it is if there are none. */
-int gw_unpack_call(PyObject *packed, PyObject **overload, PyObject **arguments,
-                   PyObject **keywords);
+/* Runs and logs an op. */
+PyObject *gw_recorder_dispatch(PyObject *object, const gw_dispatch_call *given);
 
 /* 1 if a tensor among `arguments` depends on a backward trace's parameters. */
 int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
-
-/* From step_log.c. */
-
-/* Returns `run(recorder, packed)`, and adds that op to the step log. */
-PyObject *gw_log_step_op(PyObject *log, binaryfunc run, PyObject *recorder, PyObject *packed);
 
 /* From backward_trace.c. */
 
 /* Recorder.to_program(outputs) */
 PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs);
-
-#endif

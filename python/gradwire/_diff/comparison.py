@@ -75,7 +75,8 @@ def relative(difference: Tensor, size: Tensor) -> float | None:
 def _are_identical(a: Step, b: Step) -> bool:
     return (
         a.program.encoded == b.program.encoded
-        and [a.geometries, a.dtype, a.outputs] == [b.geometries, b.dtype, b.outputs]
+        and [a.dtype, a.outputs] == [b.dtype, b.outputs]
+        and all(a.geometry_of(value) == b.geometry_of(value) for value in range(len(a.values)))
         and a.stored.keys() == b.stored.keys()
         and all(branches.are_same(item, b.stored[value]) for value, item in a.stored.items())
     )

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gradwire._describe.sources.arguments import argument_names, part_arguments, short_name
+from gradwire._describe.sources.arguments import read_op, short_name
 from gradwire._diff import fingerprints
 from gradwire._diff.flow import GRADIENT, OTHER, OUTPUT, WEIGHT, Result
 from gradwire._diff.pairing import Pairing
@@ -28,7 +28,7 @@ _NO_SETTINGS = {"dtype", "half_to_float", "input_dtype", "memory_format", "non_b
 
 def settings_of(run: Run, op: StepOp) -> dict[str, Any]:
     """An op's plain arguments, without those that only say where and how its result is kept."""
-    _, settings = part_arguments(argument_names(op.name), op.args, op.kwargs, lambda _: None)
+    settings = read_op(op.name, (op.args, op.kwargs), lambda _: None)[0].settings
     return {
         name: run.numbers.get((op.name, item), item) if type(item) is float else item
         for name, item in settings.items()

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
+from gradwire._capture.modules.module_trace import geometry_of
 from gradwire._capture.recorder.record import Record, StoredRecord, record
-from gradwire._capture.recorder.step_log import geometry_of, uses_tf32
+from gradwire._capture.recorder.step_log import uses_tf32
 from gradwire._diff.execution import Execution, Options, progress_bar
 from gradwire._format import files, outline, steps, tables
 from gradwire._format.inspection import listings
@@ -49,13 +50,12 @@ def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
         notes, ends = outline.read_notes(message), list[int]()
         with held_to(message.limits), record() as run:
             log = run.step_log
-            assert log is not None
             if notes is not None:
                 # `ends` grows by one with each op of the graph.
                 calls = [*notes.op_calls, outline.NO_CALL]
                 log.follow_outline(notes.outline, lambda: calls[len(ends)])
             results = [*message.replay(tensors, context, ends).values()]
-            log.note_return({}, results)
+            log.note_return([], results)
             for entry in message.names():
                 is_weight = isinstance(tensors[entry.row], nn.Parameter)
                 role = steps.PARAMETER if is_weight else steps.INPUT

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradwire import _C
-from gradwire._contract import ValueShape
 from gradwire._format import tables
 from gradwire.errors import FormatError
 
@@ -22,6 +21,11 @@ _NOTE = "outline"
 # Far more than any model needs, and little enough that a short note cannot fill the memory.
 _BYTES_ALLOWED = 1 << 24
 _BYTES_ALLOWED_FOR_AN_OP = 1 << 9
+
+
+class ValueShape(NamedTuple):
+    dtype: str
+    sizes: tuple[int, ...] | None
 
 
 class ModuleRow(NamedTuple):

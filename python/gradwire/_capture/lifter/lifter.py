@@ -140,7 +140,7 @@ def write_graph(
 ) -> bool:
     """False if the record cannot explain the graph. The encoder is then of no further use."""
     node_layout.calibrate()
-    if record is not None and record.step_log is not None:
+    if record is not None:
         record.step_log.skip_later_steps()
     callbacks = _Callbacks(drops_hooks, name_of, recorded=record is not None)
     wants_notes = record is not None or origins.any_node_has_a_module()

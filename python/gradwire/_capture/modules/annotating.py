@@ -10,15 +10,8 @@ from torch import Tensor, nn
 from gradwire import _C, _torch
 from gradwire._capture.modules import origins
 from gradwire._capture.modules.module_trace import ORIGIN_KEY, ModuleTrace
-from gradwire._contract import NodeOrigin, ValueShape
-from gradwire._format.outline import (
-    NO_CALL,
-    NO_RESULTS,
-    CallRow,
-    Notes,
-    Outline,
-    write_notes,
-)
+from gradwire._contract import NodeOrigin
+from gradwire._format.outline import NO_CALL, NO_RESULTS, CallRow, Notes, Outline, write_notes
 from gradwire._objects.keras import named_layers
 from gradwire._objects.nodes import nodes_under
 
@@ -36,9 +29,9 @@ class Excerpt:
         self._outlines: dict[origins.Tree, Outline] = {}
         self._calls: dict[tuple[origins.Tree, int], int] = {}
         self._module_rows: dict[object, int] = {}
-        self._shapes: dict[ValueShape, int] = {}
+        self._shapes: dict[Any, int] = {}
 
-    def add_shape(self, shape: ValueShape) -> int:
+    def add_shape(self, shape: Any) -> int:
         if shape not in self._shapes:
             self._shapes[shape] = len(self.outline.shapes)
             self.outline.shapes.append(shape)
@@ -94,25 +87,27 @@ def add_notes(
     excerpt = Excerpt(model)
     results: dict[tuple[int, ...], int] = {}
     op_calls, op_results = [], []
-    summaries, summary_of = ([], []) if trace is None else trace.summaries()
-    noted: dict[int, tuple[int, int]] = {}
+    geometries = [] if trace is None else [row[0] for row in trace.values()]
+    noted: dict[tuple[int, ...], tuple[int, int]] = {}
     origins.flush()
     call = NO_CALL
     for source in sources:
         result = NO_RESULTS
         if trace is not None and type(source) is int:
-            if (summary := summary_of[source]) not in noted:
-                call, made = summaries[summary]
-                result = results.setdefault(made, len(results))
-                noted[summary] = excerpt.add_call(trace, call), result
-            call, result = noted[summary]
+            call, _, first, count, _ = trace.ops[source]
+            if (key := (call, *geometries[first : first + max(count, 0)])) not in noted:
+                noted[key] = (
+                    excerpt.add_call(trace, call),
+                    results.setdefault(key[1:], len(results)),
+                )
+            call, result = noted[key]
         elif source is not None:
             origin = origins.origin_of(source)
             call = NO_CALL if origin is None else excerpt.add_call(*origin)
         op_calls.append(call)
         op_results.append(result)
     if results or excerpt.outline.calls:
-        known = [] if trace is None else trace.shapes
+        known = [] if trace is None else trace.shapes()
         rows = [[at if at < 0 else excerpt.add_shape(known[at]) for at in row] for row in results]
         write_notes(encoder, Notes(excerpt.outline, op_calls, rows, op_results))
 

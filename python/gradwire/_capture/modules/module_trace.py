@@ -1,10 +1,10 @@
-"""The module trace of a recorded pass. It is C (csrc/binding/modules), with these callbacks."""
+"""The module trace of a recorded block. C logs its ops and marks its nodes (csrc/binding/modules),
+and this follows its module calls."""
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._capture.modules import observations
+from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.settings import settings_of
-from gradwire._capture.modules.surroundings import Line, Surroundings, copy_of
-from gradwire._contract import ValueShape
-from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline
+from gradwire._capture.modules.surroundings import Surroundings, copy_of
+from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, ValueShape
+from gradwire._format.steps import NONE, Geometry
 from gradwire._objects.signatures import forward_names
 
 ORIGIN_KEY = "gradwire.origin"
-"""In a node's metadata: its NodeOrigin."""
+"""The key of a node's NodeOrigin in its metadata."""
 
+_DEEPEST_CONTAINER = 8
 _DEEPEST_NAME = 3
 _MOST_ARGUMENTS = 32
 _TARGETS = {"label", "labels", "target", "targets"}
@@ -34,32 +36,41 @@ class NodeKind(NamedTuple):
     """The names of the op's arguments and results that the node keeps for backward."""
 
 
+class ModuleCall(NamedTuple):
+    module: int
+    parent: int
+    """A call, or NO_CALL."""
+    inputs: list[int]
+    """The values of the tensors that it was given."""
+    outputs: list[int]
+    first_op: int
+
+
 def shape_of(tensor: Tensor) -> ValueShape:
+    """A nested tensor has no sizes, and neither has a lazy module's parameter."""
     has_sizes = not (nn.parameter.is_lazy(tensor) or tensor.is_nested)
     sizes = tuple(map(int, tensor.shape)) if has_sizes else None
     return ValueShape(str(tensor.dtype).removeprefix("torch."), sizes)
 
 
-def _class_name(value: object) -> str:
-    return type(value).__name__
+def geometry_of(tensor: Tensor) -> Geometry:
+    dtype, sizes = shape_of(tensor)
+    strides = None if sizes is None or tensor.layout != torch.strided else tensor.stride()
+    return Geometry(dtype, sizes, strides, tensor.device.type)  # type: ignore[arg-type]
 
 
-@cache
-def _effect(overload: Any) -> str:
-    """Whether an op's results have values of their own, those of its first argument, or none."""
-    schema = _torch.schema_of(overload)
-    if schema is None:
-        return "own"
-    if overload is torch.ops.aten.detach.default:
-        return "detach"
-    if "empty" in schema.name:
-        return "none"
-    aliases = [result.alias_info for result in schema.returns if result.alias_info]
-    return "view" if aliases and not aliases[0].is_write else "own"
+def _members(nested: Any) -> Iterable[Any]:
+    """What a container or a dataclass holds. No code of the user's is called for a container."""
+    if isinstance(nested, tuple | list):
+        return nested
+    if isinstance(nested, dict):
+        return dict.values(nested)
+    fields = getattr(type(nested), "__dataclass_fields__", ())
+    return [getattr(nested, name, None) for name in fields]
 
 
 def _paths(nested: Any, path: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """The id of each tensor, and the keys that lead to it. Nothing of the user's is called."""
+    """The id of each tensor, and the keys that lead to it."""
     if isinstance(nested, Tensor):
         yield id(nested), path
     elif isinstance(nested, dict | list | tuple) and len(path) < _DEEPEST_NAME:
@@ -69,38 +80,119 @@ def _paths(nested: Any, path: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any,
 
 
 class ModuleTrace(_C.ModuleTrace):
-    shape_of = staticmethod(shape_of)
+    """A module may be given a tensor that no op has read. That is no part of the trace's program,
+    and has a negative value. If an op reads it later, `aliases` leads to the value that it gets."""
 
-    def __init__(self, modules: list[tuple[str, nn.Module]], values: bool) -> None:
-        # A module may keep a tensor, whose node keeps this. No collector sees that cycle.
+    def __init__(self, modules: list[tuple[str, nn.Module]], keeps_values: bool) -> None:
+        # A module may keep a tensor, whose node keeps this trace. No collector sees that cycle.
         self.modules = [(path, type(item), weakref.ref(item)) for path, item in modules]
+        self.keeps_values = keeps_values
         self.identity = object()
-        """What descriptions know it by. They do not keep it alive."""
+        """What descriptions know the trace by, since they must not keep it alive."""
+        self.calls: list[ModuleCall] = []
+        self.geometries: dict[Geometry, int] = {}
         self.kinds: dict[int, NodeKind] = {}
-        self.observations: dict[int, observations.Observation] = {}
+        self.observations: dict[int, Observation] = {}
         self.surroundings = Surroundings()
-        self.given: dict[int, tuple[Any, ...]] = {}
+        self.aliases: dict[int, int] = {}
+        self._unread: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        """By a negative value: its tensor and its geometry."""
+        self._unread_by_id: dict[int, int] = {}
+        self._given: dict[int, tuple[Any, ...]] = {}
         """For each value that the model was called with: its position or keyword, and its keys."""
-        self.latest_copies: dict[int, Tensor] = {}
-        """By the id of each result of the latest op: its copy, which the step log shares."""
-        self.on_return: Callable[[dict[str, Tensor], list[Tensor]], None] | None = None
-        """Gets the named arguments and the outputs of each call of the model itself."""
+        self._indices = {id(item): index for index, (_, item) in enumerate(modules)}
         self._outline: Outline | None = None
-        detach = torch.ops.aten.detach.default
-        members = [item for _, item in modules]
-        super().__init__(members, values, ORIGIN_KEY, detach, _torch.current_task, _class_name)
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, step_log: Any) -> Iterator[None]:
+        self.start(step_log, ORIGIN_KEY, bool(self.modules), self.keeps_values)
+        self._step_log = step_log
         running.add(self)
-        remove = _torch.hook_all_modules(self.enter, self.leave) if self.modules else None
+        remove = _torch.hook_all_modules(self._enter, self._leave) if self.modules else None
         try:
             yield
         finally:
             if remove is not None:
                 remove()
             running.discard(self)
+            del self._step_log  # Nodes keep the trace alive, and must not keep the step's tensors.
             self.stop()
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        """Both hooks are global, so they hear of every module in every thread."""
+        index = self._indices.get(id(module))
+        if index is not None and self.catch_up():
+            inputs = self._collect(args, [])
+            self.calls.append(ModuleCall(index, self.call, inputs, [], len(self.ops)))
+            self.call = len(self.calls) - 1
+
+    def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        """After an exception, torch passes no output, and no keywords either."""
+        call = None if self.call == NO_CALL else self.calls[self.call]
+        # A call was never entered if it began before the trace did, or an earlier hook failed.
+        if call is not None and call.module == self._indices.get(id(module)) and self.catch_up():
+            if kwargs:
+                self._collect(kwargs, call.inputs)
+            self._collect(output, call.outputs)
+            self.call = call.parent
+            if call.module == 0 and call.parent == NO_CALL and isinstance(kwargs, dict):
+                self._name_arguments(call, args, kwargs)
+
+    def _collect(self, nested: Any, found: list[int], depth: int = 0) -> list[int]:
+        """Appends the value of each tensor in `nested` to `found`, and returns that."""
+        if isinstance(nested, Tensor):
+            value = self.use(nested)
+            found.append(self._unread_value(nested) if value == NONE else value)
+        elif nested is not None and depth < _DEEPEST_CONTAINER:
+            for item in _members(nested):
+                self._collect(item, found, depth + 1)
+        return found
+
+    def _find_unread(self, tensor: Tensor) -> int | None:
+        value = self._unread_by_id.get(id(tensor))
+        return value if value is not None and self.tensor(value) is tensor else None
+
+    def _unread_value(self, tensor: Tensor) -> int:
+        if (value := self._find_unread(tensor)) is None:
+            value = self._unread_by_id[id(tensor)] = NONE - 1 - len(self._unread)
+            self._unread[value] = weakref.ref(tensor), self.add_geometry(tensor)
+            self._observe_input(tensor, value)
+        return value
+
+    def note_input(self, tensor: Tensor, value: int) -> None:
+        """An op reads a tensor that no op has made."""
+        if (unread := self._find_unread(tensor)) is None or unread in self.aliases:
+            self._observe_input(tensor, value)
+            return
+        self.aliases[unread] = value
+        if unread in self.observations:
+            self.observations[value] = self.observations[unread]
+
+    def _observe_input(self, tensor: Tensor, value: int) -> None:
+        if self.keeps_values:
+            self.surroundings.note_leaf(tensor)
+            if not isinstance(tensor, nn.Parameter):
+                self.observe(tensor, value)
+
+    def observe(self, tensor: Tensor, value: int) -> None:
+        if not nn.parameter.is_lazy(tensor):
+            line = _torch.user_line(self.surroundings.thread)
+            self.observations[value] = Observation(copy_of(tensor), line)
+
+    def tensor(self, value: int) -> Tensor | None:
+        return self._unread[value][0]() if value < 0 else super().tensor(value)
+
+    def add_geometry(self, tensor: Tensor) -> int:
+        return self.geometries.setdefault(geometry_of(tensor), len(self.geometries))
+
+    def value_geometries(self) -> dict[int, int]:
+        """For each value, the number of its geometry, or NONE for a result that is no tensor."""
+        unread = {value: geometry for value, (_, geometry) in self._unread.items()}
+        return {value: row[0] for value, row in enumerate(self.values())} | unread
+
+    def shapes(self) -> list[ValueShape]:
+        """The dtype and the sizes of each geometry."""
+        return [ValueShape(*geometry[:2]) for geometry in self.geometries]
 
     def module_at(self, call: int) -> nn.Module | None:
         return self.modules[self.calls[call].module][2]()
@@ -108,7 +200,7 @@ class ModuleTrace(_C.ModuleTrace):
     def outline(self) -> Outline:
         if self._outline is not None:
             return self._outline
-        shapes = self.value_shapes()
+        shapes = self.value_geometries() if self.calls else {}
         numbers: Counter[int] = Counter()
         calls: list[CallRow] = []
         depths = {NO_CALL: 0}
@@ -123,7 +215,7 @@ class ModuleTrace(_C.ModuleTrace):
             ModuleRow(path, cls.__name__, {} if (item := find()) is None else settings_of(item))
             for path, cls, find in self.modules
         ]
-        outline = Outline(rows, calls, self.shapes)
+        outline = Outline(rows, calls, self.shapes())
         outline.references = {index: module[2] for index, module in enumerate(self.modules)}
         if self not in running:
             self._outline = outline
@@ -136,66 +228,35 @@ class ModuleTrace(_C.ModuleTrace):
             self.kinds[kind] = NodeKind(node.name(), tuple(_torch.saved_tensors_of(node)))
         return True
 
-    def note_arguments(self, values: list[int], args: Any, kwargs: Any) -> None:
+    def watch_gradient(self, value: int, tensor: Tensor, node: Any) -> None:
+        if value in self.observations:
+            observations.watch(node, tensor.output_nr, self.observations[value], self.surroundings)
+
+    def _name_arguments(self, call: ModuleCall, args: Any, kwargs: Any) -> None:
         """A tensor that is given twice, as `input_ids` and as `labels`, is named after what feeds
         the model: the first argument in the signature that is no target."""
         names = forward_names(self.modules[0][1], _MOST_ARGUMENTS) if len(kwargs) > 1 else []
         in_order = dict.fromkeys(name for name in names if name in kwargs)
         found = _paths(dict(enumerate(args)) | in_order | kwargs, ())
         paths = dict(sorted(found, key=lambda item: item[1][-1] in _TARGETS)[::-1])
-        for value in values:
+        for value in call.inputs:
             if (path := paths.get(id(self.tensor(value)))) is not None:
-                self.given.setdefault(value, path)
-        if self.on_return is not None:
-            call = next(call for call in reversed(self.calls) if call.inputs is values)
-            named = self.input_names(values)
-            arguments: dict[str, Any] = {name: self.tensor(value) for value, name in named.items()}
-            outputs: list[Any] = list(map(self.tensor, call.outputs))
-            self.on_return(arguments, outputs)
+                self._given.setdefault(value, path)
+        named = [(name, self.tensor(at)) for at, name in self.input_names(call.inputs).items()]
+        self._step_log.note_return(named, map(self.tensor, call.outputs))
 
     def input_names(self, values: list[int] | None = None) -> dict[int, str]:
         """What the model's forward calls each value that it was given, or each of these."""
-        wanted = self.given if values is None else values
-        given = {at: self.given[at] for at in wanted if at in self.given}
-        if not given:
-            return {}
-        count = max(
-            (place + 1 for place, *_ in given.values() if isinstance(place, int)), default=0
-        )
-        positional = forward_names(self.modules[0][1], count)
+        wanted = self._given if values is None else values
+        given = {self.aliases.get(at, at): self._given[at] for at in wanted if at in self._given}
+        count = max((place + 1 for place, *_ in given.values() if type(place) is int), default=0)
+        positional = forward_names(self.modules[0][1], count) if count else []
         return {
             value: (positional[place] if isinstance(place, int) else place)
             + "".join(f"[{key!r}]" for key in keys)
             for value, (place, *keys) in given.items()
         }
 
-    def _keep(self, value: int, line: Line | None) -> None:
-        tensor = self.tensor(value)
-        if tensor is not None and not nn.parameter.is_lazy(tensor):
-            self.observations[value] = observations.Observation(copy_of(tensor), line)
 
-    def keep_input(self, value: int) -> None:
-        tensor = self.tensor(value)
-        if tensor is not None:
-            self.surroundings.note_leaf(tensor)
-        if not isinstance(tensor, nn.Parameter):
-            self._keep(value, _torch.user_line(self.surroundings.thread))
-
-    def keep_results(self, overload: Any, argument: int, first: int, count: int) -> None:
-        """Views of weights are left out, and so is memory that nothing has written to yet."""
-        effect = _effect(overload)
-        self.latest_copies.clear()
-        source = self.observations.get(argument)
-        if effect == "detach" and source is not None:
-            self.observations[first] = observations.Observation(source.activation, source.line)
-        elif effect == "own" or (effect == "view" and source is not None):
-            line = _torch.user_line(self.surroundings.thread)
-            for value in range(first, first + count):
-                self._keep(value, line)
-                if value in self.observations:
-                    self.latest_copies[id(self.tensor(value))] = self.observations[value].activation
-
-    def watch_gradient(self, value: int, node: Any) -> None:
-        tensor = self.tensor(value)
-        if tensor is not None and value in self.observations:
-            observations.watch(node, tensor.output_nr, self.observations[value], self.surroundings)
+_torch.never_compile(ModuleTrace._enter)
+_torch.never_compile(ModuleTrace._leave)

@@ -5,6 +5,7 @@ overload, what the op does. `recorder` makes it a mode that torch accepts, and `
 public context manager. Whatever it cannot follow invalidates the log, and the lifter takes the
 graph. `private_writes` lets ops run again without changing their inputs.
 
-The mode also feeds a `step_log`, which has the block's forward, backward and update as one program
-for `replay` and `diff`. `step_inputs` keeps that program's inputs as they were.
+The mode also feeds a module trace, which has the block's forward, backward and update as one
+program. The `step_log` adds what `replay` and `diff` need, and `step_inputs` keeps that program's
+inputs as they were.
 """

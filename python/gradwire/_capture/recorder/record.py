@@ -9,10 +9,10 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from gradwire import _torch
 from gradwire._capture.modules import origins
-from gradwire._capture.modules.module_trace import ModuleTrace
+from gradwire._capture.modules.module_trace import ModuleTrace, geometry_of
 from gradwire._capture.recorder import compiling
 from gradwire._capture.recorder.recorder import Recorder
-from gradwire._capture.recorder.step_log import StepLog, geometry_of
+from gradwire._capture.recorder.step_log import StepLog
 from gradwire._format import steps
 from gradwire._objects import registry
 from gradwire._objects.keras import named_layers
@@ -35,14 +35,10 @@ class Record:
         self.recorder.module_trace = self.module_trace = ModuleTrace(self._named_modules, values)
         if model is not None:
             origins.remember(model, self.module_trace)
-        self.step_log = StepLog(self.module_trace, values) if keeps_step else None
-        if self.step_log is not None:
-            self.recorder.step_log = self.step_log
-            self.module_trace.on_return = self.step_log.note_return
+        self.step_log = StepLog(self.module_trace, keeps_step)
 
     def _to_step(self) -> steps.Step:
         """All of the block as one program."""
-        assert self.step_log is not None
         with _torch.unobserved():
             return self.step_log.to_step()
 
@@ -88,22 +84,21 @@ def recording(model: nn.Module | None, values: bool, keeps_step: bool = False) -
     """`record`. Without `keeps_step`, the result is only for `describe` and `dumps(record=...)`."""
     result = Record(model, values, keeps_step)
     assignments = register_module_buffer_registration_hook(result._note_assignment)
+    listening = result.module_trace.listening(result.step_log)
     try:
-        with assignments, compiling.eagerly, result.module_trace.listening(), result.recorder:
+        with assignments, compiling.eagerly, listening, result.recorder:
             yield result
     finally:
         result.recorder.stop()
-        # Nodes keep the trace alive, and must not keep the step's tensors.
-        result.module_trace.on_return = None
-        result.module_trace.latest_copies.clear()
-        if result.step_log is not None:
-            result.step_log.finish(result._named_modules)
+        result.step_log.finish(result._named_modules)
 
 
 def record(
     model: nn.Module | None = None, *, values: bool = False
 ) -> AbstractContextManager[Record]:
     """Records the ops that this thread runs inside the `with` block, with those of any backward.
+
+    It is a context manager that yields a `Record`.
 
     Args:
         model: Notes which of its modules ran each op, for `module_of`, `describe` and `diff`.

@@ -1,11 +1,14 @@
-"""The step log of a record. It is C (csrc/binding/recorder/step_log.c), with these callbacks."""
+"""The step log of a record: what a replay needs beside the module trace's ops.
+
+The trace calls it around each op, to note the op's place and to keep inputs, draws and results.
+"""
 
 import threading
 import weakref
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -19,13 +22,14 @@ from torch.optim.optimizer import (
 
 from gradwire import _C, _torch
 from gradwire._capture.modules.module_trace import ModuleTrace
+from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.surroundings import copy_of
 from gradwire._capture.recorder import op_traits
 from gradwire._capture.recorder.step_inputs import StepInputs
 from gradwire._contract import StepTraits
 from gradwire._format import masks, steps
 from gradwire._format.outline import NO_CALL, Outline
-from gradwire._format.steps import BACKWARD, FORWARD, NONE, PARAMETER, UPDATE, Geometry, Place, Step
+from gradwire._format.steps import BACKWARD, FORWARD, NONE, PARAMETER, UPDATE, Place, Step
 from gradwire._objects.keras import own_parameters
 from gradwire._objects.walking import tensors_in
 from gradwire._replay.context import STEP_RESOLVER
@@ -35,6 +39,7 @@ from gradwire.errors import GraphError
 RANKING_OPS = {"argmax", "argmin", "argsort", "kthvalue", "max", "min", "sort", "topk"}
 _STRIDING = ("aten::as_strided", "aten::_reshape_alias")
 _MASKING = ("aten::bernoulli", "aten::native_dropout")
+_COLLECTIVES = ("c10d", "_c10d_functional")
 _FILLING_LISTS = ("aten::_foreach_copy_", "aten::_foreach_zero_", "aten::_fused_sgd_")
 
 _waiting: "weakref.WeakValueDictionary[int, StepLog]" = weakref.WeakValueDictionary()
@@ -72,8 +77,8 @@ def _chooses(overload: Any) -> bool:
 @cache
 def _traits(overload: Any, keeps_values: bool) -> StepTraits:
     name, schema = overload.name(), _torch.schema_of(overload)
-    if schema is None or overload.namespace in ("c10d", "_c10d_functional"):
-        raise GraphError(f"it runs {name}, which cannot be replayed")
+    if schema is None:
+        return StepTraits(name, needs_keeping=keeps_values)
     writes = bool(_torch.written_arguments(overload)) and name != "aten::record_stream"
     has_tensors = any("Tensor" in str(result.type) for result in schema.returns)
     if not (writes or has_tensors or _chooses(overload)):
@@ -90,27 +95,23 @@ def _traits(overload: Any, keeps_values: bool) -> StepTraits:
     )
 
 
-def geometry_of(tensor: Tensor) -> Geometry:
-    strides = tensor.stride() if tensor.layout == torch.strided else None
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return Geometry(dtype, tuple(tensor.shape), strides, tensor.device.type)
-
-
 def uses_tf32() -> bool:
     backends = torch.backends
     settings = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv  # type: ignore[attr-defined]
     return any(each.fp32_precision in ("tf32", "bf16") for each in settings)
 
 
-class StepLog(_C.StepLog):
-    def __init__(self, trace: ModuleTrace, keeps_values: bool) -> None:
-        super().__init__()
+class StepLog:
+    """The contract's StepCallbacks."""
+
+    def __init__(self, trace: ModuleTrace, keeps_step: bool) -> None:
         self.stepping: set[int] = set()
         """The threads that are in an optimizer's step."""
+        self._problem = None if keeps_step else "it was made only to be described"
+        """Why the step cannot be replayed. From then on, only the trace's own values are kept."""
         self._trace = trace
         self._outline: Outline | None = None
-        self._call: Callable[[], int] = partial(getattr, trace, "call")
-        self._keeps_values = keeps_values
+        self._call: Callable[[], int] | None = None
         self._thread = threading.get_ident()
         self._first_sequence = _torch.sequence_number()
         self._uses_tf32 = uses_tf32()
@@ -119,31 +120,46 @@ class StepLog(_C.StepLog):
         self._stored: dict[int, Any] = {}
         self._masks: dict[int, tuple[Tensor, torch.Size, torch.dtype]] = {}
         """Dropout masks, with a bit for each element."""
-        self._geometries: dict[Geometry, int] = {}
         self._names: list[tuple[int, str, str]] = []
         self._outputs: list[int] = []
         self._optimizers: dict[Optimizer, None] = {}
         self._rows: list[tuple[int, int, bool, bool]] | None = None
         self._has_backward = False
-        _hook_optimizers()
-        _waiting[id(self)] = self
+        if keeps_step:
+            _hook_optimizers()
+            _waiting[id(self)] = self
 
     def follow_outline(self, outline: Outline, call: Callable[[], int]) -> None:
         """For ops that no module runs here, but whose calls a message has noted."""
         self._outline, self._call = outline, call
 
-    def traits_of(self, overload: Any) -> StepTraits:
-        return _traits(overload, self._keeps_values)
+    def give_up(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            raise error
+        self._problem = self._problem or str(error)
 
-    def place(self) -> tuple[str, int, Any, int, int, int]:
+    def traits_of(self, overload: Any) -> StepTraits:
+        if _torch.schema_of(overload) is None or overload.namespace in _COLLECTIVES:
+            self.give_up(GraphError(f"it runs {overload.name()}, which cannot be replayed"))
+        return _traits(overload, self._trace.keeps_values)
+
+    def stand_in_for(self, argument: object) -> object:
+        if isinstance(argument, torch.Generator):
+            return None  # The draws are stored, so a replay needs no generator.
+        self.give_up(GraphError(f"an op's argument of type {type(argument)} cannot travel"))
+        return type(argument).__name__
+
+    def place(self) -> tuple[str, int, Any, int, int, int] | None:
         """The phase, the call, the line, autograd's next sequence number and, in a backward, the
         sequence number of the node or the value of the leaf whose gradient it accumulates."""
+        if self._problem is not None:
+            return None
         phase, sequence, leaf = FORWARD, NONE, NONE
         thread = threading.get_ident()
         if _torch.current_task() >= 0:
             phase, node, self._has_backward = BACKWARD, _torch.current_node(), True
             if isinstance(node, _torch.AccumulateGrad):
-                leaf = self.value_of(node.variable)
+                leaf = self._trace.value_of(node.variable)
             elif node is not None:
                 _C.free_in_steps(node)
                 sequence = _torch.sequence_of(node)
@@ -151,41 +167,67 @@ class StepLog(_C.StepLog):
             phase = UPDATE
         # Each thread numbers its own nodes.
         following = _torch.sequence_number() if thread == self._thread else 0
-        return phase, self._call(), _torch.user_line(thread), following, sequence, leaf
+        call = self._trace.call if self._call is None else self._call()
+        return phase, call, _torch.user_line(thread), following, sequence, leaf
 
-    def add_geometry(self, tensor: Tensor) -> int:
-        return self._geometries.setdefault(geometry_of(tensor), len(self._geometries))
-
-    def add_input(self, tensor: Tensor, value: int) -> None:
-        self._inputs.add(tensor, value)
+    def add_value(self, tensor: Tensor, value: int, previous: int, is_described: int) -> None:
+        observations = self._trace.observations
+        if is_described and previous == NONE:
+            self._trace.note_input(tensor, value)
+        elif is_described and self._trace.keeps_values:
+            self._trace.observe(tensor, value)
+        elif previous in observations:
+            observations[value] = observations[previous]
+        if previous == NONE and self._problem is None:
+            self._inputs.add(tensor, value)
 
     def prepare(self, overload: Any, args: Any, kwargs: Any) -> list[Tensor]:
+        written = op_traits.written_tensors(overload, args, kwargs or {})
+        if self._problem is not None:
+            return written
         if overload.name().startswith(_STRIDING):
             for item in self._inputs.in_storage_of(args[0]):
                 if item.span != range(item.tensor.nbytes):
                     raise GraphError(f"it runs {overload.name()} on a part of a larger input")
-        written = op_traits.written_tensors(overload, args, kwargs or {})
         for tensor in written:
             for item in self._inputs.before_write(tensor):
-                self.forget(item.value, tensor)
+                self._trace.forget(item.value, tensor)
         return written
 
     def _store(self, value: int, result: Any, role: str | None = None) -> None:
         if isinstance(result, Tensor) and value not in self._stored:
-            copy = self._trace.latest_copies.get(id(result))
-            self._stored[value] = copy_of(result) if copy is None else copy
+            seen = self._trace.observations.get(value)
+            self._stored[value] = copy_of(result) if seen is None else seen.activation
         elif isinstance(result, int | float | complex):
             self._stored[value] = result
         if role is not None and result is not None:
             self._roles.setdefault(value, (role, None))
 
-    def keep(self, overload: Any, args: Any, kwargs: Any, results: list[Any], first: int) -> None:
+    def _observe(self, overload: Any, args: Any, results: list[tuple[int, Any]]) -> None:
+        """Keeps an op's results for `describe`. Views of weights are left out."""
+        trace = self._trace
+        is_view = _torch.schema_of(overload) is not None and op_traits.returns_views(overload)
+        source = trace.observations.get(trace.value_of(args[0])) if is_view else None
+        for value, result in results:
+            if source is not None and overload is _torch.DETACH:
+                trace.observations[value] = Observation(source.activation, source.line)
+            elif isinstance(result, Tensor) and (source is not None or not is_view):
+                trace.observe(result, value)
+
+    def keep(
+        self, overload: Any, args: Any, kwargs: Any, results: list[Any], first: int, described: int
+    ) -> None:
         numbered = list(enumerate(results, first))
+        has_values = self._trace.keeps_values and not _traits(overload, True).allocates
+        if has_values and described > 0:
+            self._observe(overload, args, numbered[:described])
+        if self._problem is not None:
+            return
         if torch.Tag.nondeterministic_seeded in overload.tags:
             if not op_traits.draws_nothing(overload, args, kwargs or {}):
                 # Dropout's first result is computed again from its second, the mask.
                 for value, result in numbered[overload.name() == "aten::native_dropout" :]:
-                    if overload.name().startswith(_MASKING) and not self._keeps_values:
+                    if overload.name().startswith(_MASKING) and not self._trace.keeps_values:
                         self._roles[value] = steps.DRAW, None
                         with _torch.unobserved():
                             self._masks[value] = masks.pack(result), result.shape, result.dtype
@@ -201,24 +243,26 @@ class StepLog(_C.StepLog):
                 if not isinstance(result, Tensor) or (result.dtype == torch.int64 and is_choice):
                     self._store(value, result, steps.CHOICE)
             for mask in tensors_in(args[1:]):
-                if mask.dtype == torch.bool and self.value_of(mask) not in self._inputs.roles:
-                    self._store(self.value_of(mask), mask, steps.CHOICE)
-        if self._keeps_values and not self.traits_of(overload).allocates:
+                if (
+                    mask.dtype == torch.bool
+                    and self._trace.value_of(mask) not in self._inputs.roles
+                ):
+                    self._store(self._trace.value_of(mask), mask, steps.CHOICE)
+        if has_values:
             # Some ops only may return a view, such as `reshape` under inference_mode.
             viewed = _torch.storage_id(args[0]) if op_traits.returns_views(overload) else None
             for value, result in numbered:
                 if viewed is None or _torch.storage_id(result) != viewed:
                     self._store(value, result)
-        self._trace.latest_copies.clear()
 
     def name(self, role: str, named: Iterable[tuple[str, Any]]) -> None:
-        found = ((self.value_of(item), role, name) for name, item in named)
+        found = ((self._trace.value_of(item), role, name) for name, item in named)
         self._names += [row for row in found if row[0] != NONE]
 
-    def note_return(self, arguments: dict[str, Tensor], outputs: list[Tensor]) -> None:
+    def note_return(self, arguments: Iterable[tuple[str, Any]], outputs: Iterable[Any]) -> None:
         """A call of the model itself has ended."""
-        self.name(steps.INPUT, arguments.items())
-        self._outputs += [value for value in map(self.value_of, outputs) if value != NONE]
+        self.name(steps.INPUT, arguments)
+        self._outputs += [value for value in map(self._trace.value_of, outputs) if value != NONE]
 
     def before_step(self, optimizer: Optimizer) -> None:
         if self._rows is None:
@@ -238,15 +282,15 @@ class StepLog(_C.StepLog):
 
     def finish(self, modules: list[tuple[str, nn.Module]]) -> None:
         """Ends the log. A whole step is meant to be kept, so its inputs are copied now."""
-        self._rows = self.stop()
+        self._rows = self._trace.values()
         self._inputs.stop()
         optimizers, self._optimizers = self._optimizers, {}
-        if self.problem is not None:
+        if self._problem is not None:
             self._inputs, self._stored = StepInputs(), {}
             return
         for path, module in modules:
             self._name_weights(path, module, optimizers)
-        if self._has_backward or self._keeps_values:
+        if self._has_backward or self._trace.keeps_values:
             self.skip_later_steps()
             for item in self._inputs.all:
                 self._inputs.copy(item)
@@ -255,7 +299,7 @@ class StepLog(_C.StepLog):
         prefix = f"{path}." if path else ""
         self.name(steps.BUFFER, ((prefix + k, v) for k, v in _torch.buffer_table(module).items()))
         for name, weight in own_parameters(module).items():
-            if weight is not None and self.value_of(weight) != NONE:
+            if weight is not None and self._trace.value_of(weight) != NONE:
                 self.name(PARAMETER, [(prefix + name, weight)])
                 states = [each.state.get(weight, {}) for each in optimizers]
                 for state in {"grad": weight.grad if weight.is_leaf else None}, *states:
@@ -264,16 +308,16 @@ class StepLog(_C.StepLog):
     def to_step(self) -> Step:
         if self._rows is None:
             raise GraphError("the record is still open: use it after its `with` block")
-        if self.problem is not None:
-            raise GraphError(f"this record cannot be saved or replayed: {self.problem}")
+        if self._problem is not None:
+            raise GraphError(f"this record cannot be saved or replayed: {self._problem}")
         values = list(map(steps.ValueRow._make, self._rows))
         roles = self._inputs.roles
         named = {values[value].memory: (role, name) for value, role, name in reversed(self._names)}
         roles |= {value: named[value] for value in named.keys() & roles.keys()}
         unpacked = {value: masks.unpack(*mask) for value, mask in self._masks.items()}
         step = Step(
-            program=self.to_program(STEP_RESOLVER),
-            geometries=list(self._geometries),
+            program=self._trace.to_program(STEP_RESOLVER),
+            geometries=list(self._trace.geometries),
             values=values,
             places=[],
             lines=[],
@@ -281,11 +325,11 @@ class StepLog(_C.StepLog):
             roles=self._roles | roles,
             outputs=self._outputs,
             stored=self._stored | unpacked | self._inputs.tensors(),
-            has_values=self._keeps_values,
+            has_values=self._trace.keeps_values,
             uses_tf32=self._uses_tf32,
             torch_version=str(torch.__version__),
         )
-        _place_ops(step, self.places, self._first_sequence)
+        _place_ops(step, [row[-1] for row in self._trace.ops], self._first_sequence)
         _find_updates_and_constants(step)
         return step
 

@@ -1,11 +1,11 @@
 """An op's arguments, divided into the tensors that it takes and its settings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from gradwire import _torch
-from gradwire._describe.network import Value
+from gradwire._describe.network import Op, Value
 from gradwire._format.inspection.listings import Term, as_json
 from gradwire._replay.ops import find_overload, is_allowed
 
@@ -25,8 +25,7 @@ def names_in(overload: Any) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def argument_names(name: str) -> tuple[str, ...]:
-    """Empty for an op that a message may not use."""
+def _argument_names(name: str) -> tuple[str, ...]:
     return names_in(find_overload(name)) if is_allowed(name) else ()
 
 
@@ -43,21 +42,24 @@ def terms_in(nested: Any) -> Iterator[Term]:
                 yield from terms_in(item)
 
 
-def part_arguments(
-    names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[Any, Any], resolve: Resolve
-) -> tuple[dict[str, list[Value]], dict[str, Any]]:
-    """The values and the settings, both by the argument's name, or else by its position."""
+def read_op(
+    name: str, terms: Sequence[Any], resolve: Resolve, names: tuple[str, ...] | None = None
+) -> tuple[Op, dict[str, list[Value]]]:
+    """An op with its inputs and settings, and those inputs by argument.
+
+    `terms` are its listed arguments, and then its keywords if it has any. `names` are those of its
+    arguments, which are otherwise known only for the ops that a message may run.
+    """
+    names = _argument_names(name) if names is None else names
     values: dict[str, list[Value]] = {}
     settings: dict[str, Any] = {}
-    named = ((names[at] if at < len(names) else str(at), item) for at, item in enumerate(args))
-    for name, item in (*named, *((str(as_json(key)), item) for key, item in kwargs.items())):
-        terms = list(terms_in(item))
-        if found := [value for value in map(resolve, terms) if value is not None]:
-            values[name] = found
-        elif not isinstance(item, Term | None) and name not in _UNINTERESTING:
-            settings[name] = as_json(item)
-    return values, settings
-
-
-def flattened(values: dict[str, list[Value]]) -> list[Value]:
-    return [value for found in values.values() for value in found]
+    named = [(names[at] if at < len(names) else str(at), item) for at, item in enumerate(terms[0])]
+    if len(terms) > 1:
+        named += [(str(as_json(key)), item) for key, item in terms[1].items()]
+    for key, item in named:
+        if found := [value for value in map(resolve, terms_in(item)) if value is not None]:
+            values[key] = found
+        elif not isinstance(item, Term | None) and key not in _UNINTERESTING:
+            settings[key] = as_json(item)
+    inputs = [value for found in values.values() for value in found]
+    return Op(short_name(name), None, inputs, [], settings), values

@@ -31,33 +31,28 @@ class Leaves:
                     for name, tensor in tensors.items():
                         self._known.setdefault(id(tensor), (role, f"{path}.{name}".lstrip(".")))
 
-    def value_of(self, tensor: Tensor, input_name: str | None = None) -> Value:
-        value = value_with(
-            shape_of(tensor), PARAMETER if isinstance(tensor, nn.Parameter) else INPUT
-        )
+    def identify(self, value: Value, tensor: Tensor) -> Value:
+        """Gives the value of a tensor its role and its name, and what is known of its elements."""
+        role = PARAMETER if isinstance(tensor, nn.Parameter) else INPUT
+        name = collectors.sent_name(tensor) or value.name
+        value.role, value.name = self._known.get(id(tensor)) or (role, name)
         value.requires_grad = tensor.requires_grad
-        value.role, value.name = self._known.get(id(tensor)) or (
-            value.role,
-            collectors.sent_name(tensor) or input_name,
-        )
+        if value.shape is None:  # A lazy parameter had none at the time.
+            value.shape = value_with(shape_of(tensor)).shape
         if self._surroundings:
             value.activation = tensor.detach()
             value.gradient = tensor.grad if tensor.is_leaf else None
         if leaf := next(filter(None, (each.leaf(tensor) for each in self._surroundings)), None):
             name = value.name or f"the {value.role} of shape {value.shape}"
             value.activation = self._at_the_time(leaf.activation, value.activation, name)
-            value.gradient = self._at_the_time(
-                leaf.gradient, value.gradient, f"the .grad of {name}"
-            )
+            name = f"the .grad of {name}"
+            value.gradient = self._at_the_time(leaf.gradient, value.gradient, name)
         return value
 
-    def _at_the_time(
-        self, spoiled: Tensor | None, present: Tensor | None, name: str
-    ) -> Tensor | None:
-        if spoiled is not None:
-            return spoiled
-        if is_finite(present):
-            return present
+    def _at_the_time(self, then: Tensor | None, now: Tensor | None, name: str) -> Tensor | None:
+        """`then` is a copy from the time of the pass, which was made only if it was not finite."""
+        if then is not None or is_finite(now):
+            return now if then is None else then
         self._spoiled_since.append(name)
         return None
 

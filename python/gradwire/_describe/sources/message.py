@@ -4,15 +4,9 @@ from typing import Any
 
 from gradwire import _C
 from gradwire._capture.node_table import kept_arguments
-from gradwire._describe.network import INPUT, PARAMETER, VALUE, Network, Op, Value, value_with
+from gradwire._describe.network import INPUT, PARAMETER, VALUE, Network, Value, value_with
 from gradwire._describe.sources import stage
-from gradwire._describe.sources.arguments import (
-    argument_names,
-    flattened,
-    part_arguments,
-    short_name,
-    terms_in,
-)
+from gradwire._describe.sources.arguments import read_op, short_name, terms_in
 from gradwire._describe.sources.step import read_step
 from gradwire._format import steps, tables
 from gradwire._format.inspection import listings
@@ -122,16 +116,14 @@ class _Graph:
             title, given, args = str(args[2][0])[:200], args[1], args[:1]
         elif name == "gw::copy_slices":
             title, given, args = "CopySlices", args[1], [[args[0], *args[4][1]]]
-        values, settings = part_arguments(argument_names(name), args, kwargs, self.resolve)
+        op, _ = read_op(name, (args, kwargs), self.resolve)
         if flags & tables.OP_GIVEN:
             kept = kept_arguments().get(name, ())
-            settings = {key: item for key, item in settings.items() if key in kept}
-        inputs = flattened(values)
-        results = self._results(index, count, given, inputs[0] if inputs else None)
+            op.settings = {key: item for key, item in op.settings.items() if key in kept}
+        results = self._results(index, count, given, next(iter(op.inputs), None))
         self._by_index += results
-        call = NO_CALL if self._notes is None else self._notes.op_calls[index]
-        outputs = [value for value in results if value is not None]
-        op = Op(title, self._network.call_at(call), inputs, outputs, settings)
+        op.name, op.outputs = title, [value for value in results if value is not None]
+        op.call = self._network.call_at(self._notes.op_calls[index] if self._notes else NO_CALL)
         op.watched = self._notes is not None and bool(self._notes.outline.calls)
         if self._lifted:
             op.saved_bytes = self._attached + self._rows.saved_bytes(terms)

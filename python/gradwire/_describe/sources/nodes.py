@@ -10,14 +10,13 @@ from gradwire import _C, _torch
 from gradwire._capture.lifter.plans import NODE_TYPES
 from gradwire._capture.modules import origins
 from gradwire._capture.modules.annotating import Excerpt
-from gradwire._capture.modules.module_trace import ModuleTrace
+from gradwire._capture.modules.module_trace import ModuleTrace, shape_of
 from gradwire._capture.modules.observations import observations_of, surroundings_of
 from gradwire._capture.modules.settings import settings_of
-from gradwire._describe.network import PARAMETER, Network, Op, Value
+from gradwire._describe.network import PARAMETER, Network, Op, Value, value_with
 from gradwire._describe.sources.arguments import short_name
 from gradwire._describe.sources.live import Leaves, observe
 from gradwire._format.inspection.listings import as_json
-from gradwire._format.outline import NO_CALL
 from gradwire._objects.keras import named_layers, own_parameters
 from gradwire._objects.nodes import nodes_under
 from gradwire._objects.walking import map_instances
@@ -90,8 +89,9 @@ class _Reader:
 
     def leaf(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._leaves:
-            value = self.leaves.value_of(tensor, self._input_names.get(id(tensor)))
-            self.network.add_value(value)
+            value = self.network.add_value(value_with(shape_of(tensor)))
+            value.name = self._input_names.get(id(tensor))
+            self.leaves.identify(value, tensor)
             self._leaves[id(tensor)] = value, tensor
             if value.role == PARAMETER:
                 self._kept[_storage_of(tensor)[0]] = tensor
@@ -142,14 +142,8 @@ class _Reader:
         if outputs:
             self.network.results[origins.keys_of(node)[0]] = outputs[0]
         name = fields.name or node.name().rpartition("::")[2]
-        op = Op(
-            name, self.network.call_at(NO_CALL if call is None else call), inputs, outputs, settings
-        )
-        op.node, op.watched, op.saved_bytes = (
-            node.name(),
-            call is not None,
-            sum(map(self._keep, kept)),
-        )
+        op = Op(name, None, inputs, outputs, settings, node.name(), sum(map(self._keep, kept)))
+        op.call, op.watched = None if call is None else self.network.call_at(call), call is not None
         self.network.add_op(op)
 
 

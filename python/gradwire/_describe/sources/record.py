@@ -1,23 +1,27 @@
-"""A record: every op that ran, whether or not it made a node."""
+"""A live record: every op of its forward and its update, whether or not it made a node."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gradwire import _torch
+from torch import nn
+
+from gradwire import _C, _torch
 from gradwire._capture.recorder.record import Record
-from gradwire._contract import ModuleTraceOp
 from gradwire._describe.flops import flops_of
 from gradwire._describe.network import INPUT, PARAMETER, Network, Op, Value, value_with
-from gradwire._describe.sources.arguments import flattened, names_in, part_arguments, short_name
+from gradwire._describe.sources.arguments import names_in, read_op, short_name
 from gradwire._describe.sources.live import Leaves, observe
 from gradwire._format.inspection.listings import Term
+from gradwire._format.steps import NONE, UPDATED_OP, values_in
+from gradwire._replay.context import STEP_RESOLVER
+from gradwire._replay.ops import find_overload
 
 # Autograd and some kernels run these for their own ends. They count only if their result is used.
 _INCIDENTAL = {"detach", "empty"}
 
 
 class _Signature(NamedTuple):
-    name: str
+    overload: Any
     arguments: tuple[str, ...]
     results: tuple[str, ...]
     """The names under which an autograd node saves them."""
@@ -26,83 +30,90 @@ class _Signature(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _signature(overload: Any) -> _Signature:
-    name = short_name(overload.name())
-    schema = _torch.schema_of(overload)
-    returns = [] if schema is None else schema.returns
+def _signature(name: str) -> _Signature:
+    overload = find_overload(name)
+    returns = [] if overload is None else _torch.schema_of(overload).returns
     results = tuple(
         item.name or f"result{at if len(returns) > 1 else ''}" for at, item in enumerate(returns)
     )
-    aliases = name == "_unsafe_view" or any(item.alias_info for item in returns)
-    return _Signature(name, names_in(overload), results, aliases)
+    aliases = name == "aten::_unsafe_view" or any(item.alias_info for item in returns)
+    return _Signature(overload, names_in(overload), results, aliases)
 
 
 class _Reader:
     def __init__(self, record: Record) -> None:
         self.network = Network("record")
-        self._trace = record.module_trace
-        self.leaves = Leaves(
-            [] if record.model is None else [record.model],
-            [self._trace.surroundings] if self._trace.observations else [],
-        )
-        self._input_names = self._trace.input_names()
-        self._shapes = self._trace.value_shapes()
+        self._trace = trace = record.module_trace
+        models = [] if record.model is None else [record.model]
+        self.leaves = Leaves(models, [trace.surroundings] if trace.observations else [])
+        self.aliases = dict(trace.aliases)
+        """A value that no described op made, and an earlier one of the same tensor."""
+        self._input_names = trace.input_names()
+        self._rows, self._shapes = trace.values(), trace.shapes()
+        self._geometries = trace.value_geometries()
         self._by_index: dict[int, Value] = {}
+        self._parameters: dict[int, Value] = {}
         self._memories: dict[Value, Value] = {}
         self._saved: set[Value] = set()
 
+    def _new_value(self, index: int) -> Value:
+        value = self._by_index[index] = value_with(self._shapes[self._geometries[index]])
+        value.name = self._input_names.get(index)
+        return value
+
     def value(self, index: int) -> Value:
         """The value with this index. One that no op has made so far is an input or a weight."""
+        index = self.aliases.get(index, index)
         if index not in self._by_index:
-            tensor = self._trace.tensor(index)
-            value = value_with(self._trace.shapes[self._shapes[index]], INPUT)
-            value.name = self._input_names.get(index)
+            # A parameter is a new input of the trace after each assignment to its `.data`.
+            if id(tensor := self._trace.tensor(index)) in self._parameters:
+                return self._parameters[id(tensor)]
+            value = self._new_value(index)
+            value.role = INPUT
             if tensor is not None:
-                sizes = value.shape
-                value = self.leaves.value_of(tensor, value.name)
-                # An op such as `t_` may have changed it since. A lazy parameter had none yet.
-                value.shape = value.shape if sizes is None else sizes
-            observe(value, self._trace.observations.get(index))
-            self._by_index[index] = self.network.add_value(value)
+                self.leaves.identify(value, tensor)
+            if isinstance(tensor, nn.Parameter):
+                self._parameters[id(tensor)] = value
+            self.network.add_value(observe(value, self._trace.observations.get(index)))
         return self._by_index[index]
 
+    def _resolve(self, term: Term) -> Value:
+        return self.value(term.details)
+
     def _result(self, index: int, in_graph: bool) -> Value:
-        value = self._by_index[index] = value_with(self._trace.shapes[self._shapes[index]])
-        value.name = self._input_names.get(index)
-        self.network.results[self._trace.identity, index] = value
-        value.requires_grad = in_graph and (
-            "float" in (dtype := value.dtype or "") or "complex" in dtype
-        )
+        value = self.network.results[self._trace.identity, index] = self._new_value(index)
+        dtype = value.dtype or ""
+        value.requires_grad = in_graph and ("float" in dtype or "complex" in dtype)
         return observe(value, self._trace.observations.get(index))
 
-    def add_op(self, row: ModuleTraceOp, terms: list[Any]) -> None:
-        overload, call, kind_index, first, count, written_base = row
-        signature = _signature(overload)
-        values, settings = part_arguments(
-            signature.arguments,
-            terms[0],
-            terms[1] if len(terms) > 1 else {},
-            lambda term: self.value(term.details),
-        )
-        inputs = flattened(values)
-        if written_base >= 0:
-            inputs.append(self.value(written_base))
-        kind = self._trace.kinds.get(kind_index)
-        outputs = []
-        for at, index in enumerate(range(first, first + count)):
-            if self._shapes[index] >= 0:
-                outputs.append(self._result(index, kind_index >= 0))
+    def add_op(self, name: str, terms: list[Any], row: tuple[Any, ...], count: int) -> None:
+        call, kind_key, first, returned, _ = row
+        signature, kind = _signature(name), self._trace.kinds.get(kind_key)
+        op, values = read_op(name, terms, self._resolve, signature.arguments)
+        for at, index in enumerate(range(first, first + returned)):
+            if self._geometries[index] != NONE:
+                op.outputs.append(self._result(index, kind_key != 0))
                 if at < len(signature.results):
-                    values[signature.results[at]] = outputs[-1:]
-        if signature.aliases and inputs:
-            self._memories.update(dict.fromkeys(outputs, self._memory(inputs[0])))
-        op = Op(signature.name, self.network.call_at(call), inputs, outputs, settings)
-        op.watched = bool(self._trace.modules)
-        op.flops = flops_of(op, overload, terms, lambda term: self.value(term.details))
-        op.node = None if kind is None else kind.name
-        saved = () if kind is None else kind.saved
+                    values[signature.results[at]] = op.outputs[-1:]
+        if count > returned:
+            # What an op writes to and does not return, such as running statistics, keeps its value.
+            operands = {self._rows[at][1]: self.aliases.get(at, at) for at in values_in(terms[0])}
+            for index in range(first + returned, first + count):
+                self.aliases[index] = operands.get(self._rows[index][1], index)
+        if signature.aliases and op.inputs:
+            self._memories.update(dict.fromkeys(op.outputs, self._memory(op.inputs[0])))
+        op.call, op.watched = self.network.call_at(call), bool(self._trace.modules)
+        op.flops = flops_of(op, signature.overload, terms, self._resolve)
+        op.node, saved = kind or (None, ())
         op.saved_bytes = sum(self._keep(value) for name in saved for value in values.get(name, ()))
         self.network.add_op(op)
+
+    def add_written_base(self, op: Op, before: int, after: int) -> None:
+        """An op that writes to a view also reads and makes that view's base."""
+        op.inputs.append(self.value(before))
+        base = self.network.add_value(self._result(after, bool(op.outputs[0].requires_grad)))
+        base.producer, self._memories[base] = op, self._memory(op.inputs[-1])
+        op.outputs.append(base)
 
     def _memory(self, value: Value) -> Value:
         return self._memories.get(value, value)
@@ -119,24 +130,28 @@ class _Reader:
 def read_record(record: Record) -> Network:
     trace = record.module_trace
     trace.flush()
+    listed = _C.list_program(trace.to_program(STEP_RESOLVER).encoded, Term).ops
+    ops = list(zip(listed, trace.ops, strict=False))
     reader = _Reader(record)
     network = reader.network
     network.add_outline(trace.outline())
-    used = {value for _, _, inputs, outputs, _ in trace.calls for value in (*inputs, *outputs)}
-
-    def refer(kind: str, value: int) -> Term:
-        used.add(value)
-        return Term(kind, value)
-
+    used = {value for call in trace.calls for value in (*call.inputs, *call.outputs)}
+    for (_, _, _, terms), row in ops:
+        if row[3] != NONE:
+            used.update(values_in([terms[0], *terms[-1].values()] if terms[1:] else terms[0]))
     starts = []
     with _torch.unobserved():
-        for row, terms in zip(trace.ops(), trace.arguments(refer), strict=True):
+        for (name, _, count, terms), row in ops:
             starts.append(len(network.ops))
-            name = _signature(row.overload).name
-            if not name.startswith("profiler::") and (
-                name not in _INCIDENTAL or row.first_result in used
-            ):
-                reader.add_op(row, terms)
+            first, is_described = row[2], row[3] != NONE
+            if name == UPDATED_OP:
+                before = terms[0][0].details
+                if is_described:
+                    reader.add_written_base(network.ops[-1], before, first)
+                else:
+                    reader.aliases[first] = reader.aliases.get(before, before)
+            elif is_described and (first in used or short_name(name) not in _INCIDENTAL):
+                reader.add_op(name, terms, row, count)
         starts.append(len(network.ops))
         for call, (_, _, inputs, outputs, start) in zip(network.calls, trace.calls, strict=True):
             call.inputs = list(map(reader.value, inputs))

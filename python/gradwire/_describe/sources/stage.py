@@ -6,14 +6,8 @@ from typing import Any
 
 from gradwire import _C
 from gradwire._capture.modules.module_trace import shape_of
-from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Call, Network, Op, Value
-from gradwire._describe.sources.arguments import (
-    argument_names,
-    flattened,
-    part_arguments,
-    short_name,
-    terms_in,
-)
+from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Call, Network, Value
+from gradwire._describe.sources.arguments import read_op, terms_in
 from gradwire._format.inspection.listings import Term
 from gradwire._format.outline import MAX_DEPTH
 from gradwire._stages import Stage
@@ -159,8 +153,8 @@ class StageReader:
             values += results
             # An op with no tensor result only computes or checks sizes, and is left out.
             if made := [value for value in results if value is not None]:
-                inputs, settings = part_arguments(argument_names(name), args, kwargs, resolve)
-                op = Op(short_name(name), self._call(scope), flattened(inputs), made, settings)
+                op, _ = read_op(name, (args, kwargs), resolve)
+                op.call, op.outputs = self._call(scope), made
                 self._network.add_op(op)
         return [resolve(term) for term in terms_in(outputs)]
 

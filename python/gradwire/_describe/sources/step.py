@@ -5,14 +5,10 @@ from torch import Tensor
 from gradwire._capture.modules.surroundings import is_finite
 from gradwire._describe import network as roles
 from gradwire._describe.analysis import enclosing
-from gradwire._describe.network import Network, Op, Value
-from gradwire._describe.sources.arguments import (
-    argument_names,
-    flattened,
-    part_arguments,
-    short_name,
-)
+from gradwire._describe.network import Network, Value
+from gradwire._describe.sources.arguments import read_op
 from gradwire._format import steps
+from gradwire._format.inspection.listings import Term
 from gradwire._format.steps import BACKWARD, NONE, UPDATE, Step, StepOp
 
 _ROLES = {steps.PARAMETER: roles.PARAMETER, steps.BUFFER: roles.BUFFER}
@@ -51,22 +47,19 @@ class _Reader:
             value.name = self._step.name_of(index)
         return self.values[index]
 
+    def _resolve(self, term: Term) -> Value | None:
+        return self.value(term.details) if term.kind == "value" else None
+
     def add_op(self, op: StepOp) -> None:
-        names = argument_names(op.name)
-        found, settings = part_arguments(
-            names,
-            op.args,
-            op.kwargs,
-            lambda t: self.value(t.details) if t.kind == "value" else None,
-        )
+        found, _ = read_op(op.name, (op.args, op.kwargs), self._resolve)
         if op.name in (steps.UPDATED_OP, "aten::detach") and len(op.results) == 1 and op.operands:
             self.values[op.results[0]] = self.value(op.operands[-1])
             return
-        outputs = [self._new_value(at) for at in op.results if self._step.geometry_of(at)]
-        for value in outputs:
+        found.outputs = [self._new_value(at) for at in op.results if self._step.geometry_of(at)]
+        for value in found.outputs:
             value.line = self._step.line_of(op)
-        call = self.network.call_at(self._step.places[op.number].call)
-        self.network.add_op(Op(short_name(op.name), call, flattened(found), outputs, settings))
+        found.call = self.network.call_at(self._step.places[op.number].call)
+        self.network.add_op(found)
 
     def add_gradients(self) -> None:
         """A node reads the gradient of its op's result, and makes those of the op's operands."""
