@@ -27,6 +27,7 @@ _COMPOSITE = {
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("einsum", "linear", "matmul", "scaled_dot_product_attention", "tensordot"),
 }
+_WITHOUT_FORMULA = _COMPOSITE | _RECURRENT | _ATTENDING
 
 
 def _stand_in(value: Value) -> Tensor:
@@ -42,29 +43,34 @@ def _fused(op: Op) -> int:
 
 
 def flops_of(
-    op: Op, overload: Any, arguments: list[Any], resolve: Callable[[Term], Value]
+    op: Op, overload: Any, terms: list[Any], resolve: Callable[[Term], Value], known: dict[str, int]
 ) -> int | None:
-    """`arguments` are the op's listed args, and its kwargs if it has any. None if not known."""
+    """`terms` are the op's listed args, and its kwargs if it has any. None if it is not known.
+
+    torch's formulas are slow, so `known` keeps the counts of earlier ops for layers that repeat.
+    """
     packet = getattr(overload, "overloadpacket", None)
     if op.name in _SAME_AS:
         packet = getattr(torch.ops.aten, _SAME_AS[op.name])
     formula = flop_counter.flop_registry.get(packet)
-    if formula is None and not any(
-        op.name in each for each in (_COMPOSITE, _RECURRENT, _ATTENDING)
-    ):
+    if formula is None and op.name not in _WITHOUT_FORMULA:
         return 0
     if any(value.shape is None for value in (*op.inputs, *op.outputs)):
         return None
     if op.name in _RECURRENT or op.name in _ATTENDING:
         return _fused(op)
-    terms = map_instances(lambda term: _stand_in(resolve(term)), arguments, Term)
-    args, kwargs = terms[0], terms[1] if terms[1:] else {}
+    key = repr((op.name, op.settings, [value.shape for value in (*op.inputs, *op.outputs)]))
+    if key in known:
+        return known[key]
+    args, kwargs, *_ = map_instances(lambda term: _stand_in(resolve(term)), [*terms, {}], Term)
     results = tuple(map(_stand_in, op.outputs))
     try:
         if formula is not None:
-            return int(formula(*args, **kwargs, out_val=results if results[1:] else results[0]))
-        with flop_counter.FlopCounterMode(display=False) as counter:
-            overload(*args, **kwargs)
-        return int(counter.get_total_flops())
+            count = formula(*args, **kwargs, out_val=results if results[1:] else results[0])
+        else:
+            with flop_counter.FlopCounterMode(display=False) as counter:
+                overload(*args, **kwargs)
+            count = counter.get_total_flops()
     except (AssertionError, RuntimeError, TypeError, ValueError):
         return None  # The formula needs values, or does not know this form of the op.
+    return known.setdefault(key, int(count))

@@ -252,6 +252,7 @@ class Matching:
             return self._slightly_other_setting()
         # With `strict`, values that have the same elements in another order do not match.
         seeds, strict, start = results, False, None
+        doubted: Start | None = None
         while True:
             stream = self._stream_of(seeds)
             walks = [s.walk(own, stream, strict) for s, own in zip(self.sides, seeds, strict=True)]
@@ -271,8 +272,13 @@ class Matching:
                 strict = True  # The elements are the same, so their order differs.
             elif start is None:
                 return Start(results, 1 if results[1] else 0)
-            elif not self._unmatch_namesakes(seeds):
-                return self._slightly_other_setting(start.values[1][0]) or self._explained(start)
+            elif self._unmatch_namesakes(seeds):
+                doubted = doubted or start
+            else:
+                found = self._slightly_other_setting(start.values[1][0]) or self._explained(start)
+                # If nothing before it differs, the doubted op was given other tensors, as when two
+                # of its arguments are swapped.
+                return self._explained(doubted) if doubted and found.is_magnified else found
 
     def _explained(self, start: Start) -> Start:
         """For the same op on operands that both runs have. Either they are not the same ones, or

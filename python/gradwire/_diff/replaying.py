@@ -59,7 +59,7 @@ def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
             for entry in message.names():
                 is_weight = isinstance(tensors[entry.row], nn.Parameter)
                 role = steps.PARAMETER if is_weight else steps.INPUT
-                log.name(role, [(entry.name, tensors[entry.row])])
+                log.name(tensors[entry.row], role, entry.name)
             losses = [each for each in results if each.numel() == 1 and each.requires_grad]
             if len(losses) == 1 and losses[0].is_floating_point():
                 losses[0].backward()

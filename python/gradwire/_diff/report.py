@@ -286,7 +286,7 @@ def place_rows(data: dict[str, Any]) -> list[list[str]]:
             line = line_text((row["file"], row["line"])) if row["file"] else ""
             rows.append([f"{label}:", what, result, line or ""])
         elif data["kind"] in (PROGRAM, INPUT):
-            rows.append([f"{label}:", "nothing of the kind", "", ""])
+            rows.append([f"{label}:", "(no such op)", "", ""])
     return rows
 
 

@@ -14,7 +14,7 @@ from gradwire import _C, _torch
 from gradwire._capture.modules import observations
 from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.settings import settings_of
-from gradwire._capture.modules.surroundings import Surroundings, copy_of
+from gradwire._capture.modules.surroundings import Surroundings, copy_of, user_line
 from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, ValueShape
 from gradwire._format.steps import NONE, Geometry
 from gradwire._objects.signatures import forward_names
@@ -100,7 +100,7 @@ class ModuleTrace(_C.ModuleTrace):
         self._unread_by_id: dict[int, int] = {}
         self._given: dict[int, tuple[Any, ...]] = {}
         """For each value that the model was called with: its position or keyword, and its keys."""
-        self._indices = {id(item): index for index, (_, item) in enumerate(modules)}
+        self._module_numbers = {id(item): index for index, (_, item) in enumerate(modules)}
         self._outline: Outline | None = None
 
     @contextmanager
@@ -120,7 +120,7 @@ class ModuleTrace(_C.ModuleTrace):
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         """Both hooks are global, so they hear of every module in every thread."""
-        index = self._indices.get(id(module))
+        index = self._module_numbers.get(id(module))
         if index is not None and self.catch_up():
             inputs = self._collect(args, [])
             self.calls.append(ModuleCall(index, self.call, inputs, [], len(self.ops)))
@@ -130,7 +130,11 @@ class ModuleTrace(_C.ModuleTrace):
         """After an exception, torch passes no output, and no keywords either."""
         call = None if self.call == NO_CALL else self.calls[self.call]
         # A call was never entered if it began before the trace did, or an earlier hook failed.
-        if call is not None and call.module == self._indices.get(id(module)) and self.catch_up():
+        if (
+            call is not None
+            and call.module == self._module_numbers.get(id(module))
+            and self.catch_up()
+        ):
             if kwargs:
                 self._collect(kwargs, call.inputs)
             self._collect(output, call.outputs)
@@ -176,7 +180,7 @@ class ModuleTrace(_C.ModuleTrace):
 
     def observe(self, tensor: Tensor, value: int) -> None:
         if not nn.parameter.is_lazy(tensor):
-            line = _torch.user_line(self.surroundings.thread)
+            line = user_line(self.surroundings.thread)
             self.observations[value] = Observation(copy_of(tensor), line)
 
     def tensor(self, value: int) -> Tensor | None:

@@ -30,11 +30,16 @@ def _checksum(tensor: Tensor) -> object:
         return storages.fingerprint(tensor)[::2]
 
 
-def _span(tensor: Tensor) -> range:
+def span_of(tensor: Tensor) -> range:
     """Its bytes in its storage, from the first to the last."""
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset())
     return range(start * tensor.itemsize, (start + reach + 1) * tensor.itemsize)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    ours, theirs = span_of(first), span_of(second)
+    return ours.start < theirs.stop and theirs.start < ours.stop
 
 
 @dataclass(slots=True)
@@ -43,7 +48,6 @@ class Input:
     tensor: Tensor
     """The user's memory until `is_copy`."""
     checksum: object
-    span: range
     is_copy: bool = False
     has_changed: bool = False
 
@@ -55,30 +59,27 @@ class StepInputs:
     def __init__(self) -> None:
         self.all: list[Input] = []
         self.roles: dict[int, tuple[str, str | None]] = {}
-        self._by_storage: dict[int | None, list[Input]] = {}
+        self._by_storage: dict[int | None, list[tuple[Tensor, Input]]] = {}
+        """Each input with the user's memory, which is held so that its id is not reused."""
         self._slab = memoryview(b"")
-        self._storages: list[Tensor] = []  # They are held so that their ids are not reused.
 
     def add(self, tensor: Tensor, value: int) -> None:
         self.roles[value] = steps.PARAMETER if type(tensor) is nn.Parameter else steps.INPUT, None
         with _torch.unobserved():
             # An alias holds no graph, and stays as it is if `.data` is assigned to.
             alias = tensor.detach()
-        span = _span(alias) if alias.layout == torch.strided else range(1)
-        self.all.append(item := Input(value, alias, _checksum(alias), span))
-        self._by_storage.setdefault(_torch.storage_id(alias), []).append(item)
-        self._storages.append(alias)
+        self.all.append(item := Input(value, alias, _checksum(alias)))
+        self._by_storage.setdefault(_torch.storage_id(alias), []).append((alias, item))
 
-    def in_storage_of(self, tensor: Tensor) -> list[Input]:
+    def in_storage_of(self, tensor: Tensor) -> list[tuple[Tensor, Input]]:
         """All sparse tensors count as one storage."""
         return self._by_storage.get(_torch.storage_id(tensor), [])
 
     def before_write(self, tensor: Tensor) -> list[Input]:
         """Copies the inputs that a write to this tensor will change, and returns them."""
-        found = self.in_storage_of(tensor)
-        if len(found) > 1 and tensor.layout == torch.strided:
-            span = _span(tensor)
-            found = [i for i in found if i.span.start < span.stop and span.start < i.span.stop]
+        shared = self.in_storage_of(tensor)
+        is_whole = len(shared) < 2 or tensor.layout != torch.strided
+        found = [item for alias, item in shared if is_whole or _overlap(alias, tensor)]
         for item in found:
             self.copy(item)
         return found
@@ -96,11 +97,8 @@ class StepInputs:
         size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         with _torch.unobserved(), _torch.without_function_modes():
             if len(self._slab) < size:
-                wanted = sum(
-                    each.tensor.nbytes
-                    for each in self.all
-                    if not each.is_copy and _is_plain(each.tensor)
-                )
+                waiting = (each.tensor for each in self.all if not each.is_copy)
+                wanted = sum(each.nbytes for each in waiting if _is_plain(each))
                 slab = storages.allocate(max(size, min(wanted, _SLAB_BYTES)), zeroed=False)
                 _C.prefer_huge_pages(slab)
                 self._slab = _C.memory_of(slab)
@@ -108,7 +106,7 @@ class StepInputs:
             return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def stop(self) -> None:
-        self._by_storage, self._storages = {}, []
+        self._by_storage = {}
 
     def tensors(self) -> dict[int, Tensor]:
         for item in self.all:

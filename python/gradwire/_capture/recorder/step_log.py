@@ -23,9 +23,9 @@ from torch.optim.optimizer import (
 from gradwire import _C, _torch
 from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.modules.observations import Observation
-from gradwire._capture.modules.surroundings import copy_of
+from gradwire._capture.modules.surroundings import copy_of, user_line
 from gradwire._capture.recorder import op_traits
-from gradwire._capture.recorder.step_inputs import StepInputs
+from gradwire._capture.recorder.step_inputs import StepInputs, span_of
 from gradwire._contract import StepTraits
 from gradwire._format import masks, steps
 from gradwire._format.outline import NO_CALL, Outline
@@ -168,7 +168,7 @@ class StepLog:
         # Each thread numbers its own nodes.
         following = _torch.sequence_number() if thread == self._thread else 0
         call = self._trace.call if self._call is None else self._call()
-        return phase, call, _torch.user_line(thread), following, sequence, leaf
+        return phase, call, user_line(thread), following, sequence, leaf
 
     def add_value(self, tensor: Tensor, value: int, previous: int, is_described: int) -> None:
         observations = self._trace.observations
@@ -186,8 +186,8 @@ class StepLog:
         if self._problem is not None:
             return written
         if overload.name().startswith(_STRIDING):
-            for item in self._inputs.in_storage_of(args[0]):
-                if item.span != range(item.tensor.nbytes):
+            for alias, _ in self._inputs.in_storage_of(args[0]):
+                if span_of(alias) != range(alias.nbytes):
                     raise GraphError(f"it runs {overload.name()} on a part of a larger input")
         for tensor in written:
             for item in self._inputs.before_write(tensor):
@@ -255,13 +255,16 @@ class StepLog:
                 if viewed is None or _torch.storage_id(result) != viewed:
                     self._store(value, result)
 
-    def name(self, role: str, named: Iterable[tuple[str, Any]]) -> None:
-        found = ((self._trace.value_of(item), role, name) for name, item in named)
-        self._names += [row for row in found if row[0] != NONE]
+    def name(self, tensor: Any, role: str, name: str) -> bool:
+        """Returns whether the step has this tensor. Its first name counts."""
+        if (value := self._trace.value_of(tensor)) != NONE:
+            self._names.append((value, role, name))
+        return value != NONE
 
     def note_return(self, arguments: Iterable[tuple[str, Any]], outputs: Iterable[Any]) -> None:
         """A call of the model itself has ended."""
-        self.name(steps.INPUT, arguments)
+        for name, tensor in arguments:
+            self.name(tensor, steps.INPUT, name)
         self._outputs += [value for value in map(self._trace.value_of, outputs) if value != NONE]
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -297,13 +300,16 @@ class StepLog:
 
     def _name_weights(self, path: str, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         prefix = f"{path}." if path else ""
-        self.name(steps.BUFFER, ((prefix + k, v) for k, v in _torch.buffer_table(module).items()))
+        for name, buffer in _torch.buffer_table(module).items():
+            self.name(buffer, steps.BUFFER, prefix + name)
         for name, weight in own_parameters(module).items():
-            if weight is not None and self._trace.value_of(weight) != NONE:
-                self.name(PARAMETER, [(prefix + name, weight)])
-                states = [each.state.get(weight, {}) for each in optimizers]
-                for state in {"grad": weight.grad if weight.is_leaf else None}, *states:
-                    self.name(steps.STATE, ((f"{prefix}{name}.{k}", v) for k, v in state.items()))
+            if weight is not None and self.name(weight, PARAMETER, prefix + name):
+                self.name(
+                    weight.grad if weight.is_leaf else None, steps.STATE, f"{prefix}{name}.grad"
+                )
+                for optimizer in optimizers:
+                    for key, state in optimizer.state.get(weight, {}).items():
+                        self.name(state, steps.STATE, f"{prefix}{name}.{key}")
 
     def to_step(self) -> Step:
         if self._rows is None:

@@ -54,6 +54,7 @@ class _Reader:
         self._by_index: dict[int, Value] = {}
         self._parameters: dict[int, Value] = {}
         self._memories: dict[Value, Value] = {}
+        self._known_flops: dict[str, int] = {}
         self._saved: set[Value] = set()
 
     def _new_value(self, index: int) -> Value:
@@ -103,7 +104,7 @@ class _Reader:
         if signature.aliases and op.inputs:
             self._memories.update(dict.fromkeys(op.outputs, self._memory(op.inputs[0])))
         op.call, op.watched = self.network.call_at(call), bool(self._trace.modules)
-        op.flops = flops_of(op, signature.overload, terms, self._resolve)
+        op.flops = flops_of(op, signature.overload, terms, self._resolve, self._known_flops)
         op.node, saved = kind or (None, ())
         op.saved_bytes = sum(self._keep(value) for name in saved for value in values.get(name, ()))
         self.network.add_op(op)
