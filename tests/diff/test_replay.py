@@ -141,6 +141,27 @@ def test_a_record_from_another_device_is_replayed_and_compared_on_the_cpu():
     assert in_fresh_process(record_on_another_device) == ("program", "backward", "2", "mul")
 
 
+def test_an_argument_that_no_op_reads_is_not_saved():
+    model, secret = Apply(lambda batch: batch["x"].sin()), torch.full((16,), 1234.5)
+    with gw.record(model, values=True) as record:
+        model({"x": X, "secret": secret})
+    assert secret.numpy().tobytes() not in gw.dumps(record)
+    assert [value.shape for value in gw.describe(record)[""].inputs] == [[8, 16], [16]]
+
+
+def test_an_output_that_was_filled_through_views_is_recorded_as_it_was_returned():
+    def fill(x):
+        output = torch.zeros(2, 16)
+        output[0], output[1] = x[3], x[5]
+        return output
+
+    with torch.no_grad(), gw.record(model := Apply(fill), values=True) as record:
+        expected = model(X)
+    assert torch.equal(gw.describe(record)[""].outputs[0].activation, expected)
+    step = record._to_step()
+    assert step.producers[step.outputs[0]].number == len(step.ops) - 1
+
+
 def test_a_replay_outlives_its_file_and_the_weights(tmp_path):
     with gw.record(model := mlp()) as record:
         model(X)

@@ -573,6 +573,20 @@ def test_cancellation_and_long_sums_are_no_wrong_kernels(middle, dtype):
     assert gw.diff(recorded(mlp(middle, dtype))).kind == "rounding"
 
 
+def test_swapped_arguments_are_found_at_their_op():
+    def attend(order):
+        def middle(x):
+            parts = [part.view(1, 8, 2, 2).transpose(1, 2) for part in x.split(4, 1)]
+            output = functional.scaled_dot_product_attention(*(parts[at] for at in order))
+            return x + output.transpose(1, 2).reshape(8, 4).repeat(1, 4)
+
+        return recorded(mlp(middle))
+
+    found = gw.diff(attend([0, 1, 2]), attend([0, 2, 1]))
+    assert (found.kind, found.module, found.undecided) == ("program", "1", None)
+    assert "attention" in found.to_dict()["ops"][1]["op"]
+
+
 def test_an_empty_record_is_not_called_equal():
     with gw.record() as empty:
         pass

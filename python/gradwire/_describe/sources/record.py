@@ -52,7 +52,7 @@ class _Reader:
         self._rows, self._shapes = trace.values(), trace.shapes()
         self._geometries = trace.value_geometries()
         self._by_index: dict[int, Value] = {}
-        self._parameters: dict[int, Value] = {}
+        self._weights: dict[int, Value] = {}
         self._memories: dict[Value, Value] = {}
         self._known_flops: dict[str, int] = {}
         self._saved: set[Value] = set()
@@ -67,14 +67,14 @@ class _Reader:
         index = self.aliases.get(index, index)
         if index not in self._by_index:
             # A parameter is a new input of the trace after each assignment to its `.data`.
-            if id(tensor := self._trace.tensor(index)) in self._parameters:
-                return self._parameters[id(tensor)]
+            if id(tensor := self._trace.tensor(index)) in self._weights:
+                return self._weights[id(tensor)]
             value = self._new_value(index)
             value.role = INPUT
             if tensor is not None:
                 self.leaves.identify(value, tensor)
             if isinstance(tensor, nn.Parameter):
-                self._parameters[id(tensor)] = value
+                self._weights[id(tensor)] = value
             self.network.add_value(observe(value, self._trace.observations.get(index)))
         return self._by_index[index]
 
