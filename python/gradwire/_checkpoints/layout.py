@@ -26,8 +26,8 @@ def check_alone(value: Any) -> None:
 def check(value: Any) -> None:
     if not is_checkpoint(value):
         raise FormatError("this gradwire file is not a checkpoint: read it with gw.load")
-    if value.get("version") not in (FIRST_VERSION, VERSION):
-        raise FormatError(f"this checkpoint has version {value.get('version')!r}; upgrade gradwire")
+    if type(version := value.get("version")) is not int or version not in (FIRST_VERSION, VERSION):
+        raise FormatError(f"this checkpoint has version {version!r}; upgrade gradwire")
 
 
 def bulk_of(checkpoint: Any) -> Iterator[tuple[str, dict[str, Any], str]]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -23,8 +23,9 @@ from gradwire._checkpoints.members import Member, Wanted
 from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder
 from gradwire._checkpoints.run import member_for, named_objects
 from gradwire._format import files
+from gradwire._format.folders import reading_checkpoint
 from gradwire._objects.randomness import random_states, restore_random_states
-from gradwire.errors import FormatError, GraphError
+from gradwire.errors import GraphError
 
 PARTS = ("weights", "grads", "optimizer", "state", "random")
 
@@ -64,14 +65,14 @@ def load_checkpoint(
         known = classes.vouched_for(objects.values(), allow)
         options = source.ReadOptions(map_location, (*allow, *known.values()), key, limits)
         is_folder = files.is_path(file, "read") and os.path.isdir(files.expand(file))
-    with _naming_malformed_files():
+    with reading_checkpoint():
         if is_folder:
             from gradwire._checkpoints.folders.reading import read_folder
 
             checkpoint, notes = read_folder(files.expand(file), options, group)
         else:
             checkpoint, notes = _read_file(file, objects, options, group, parts)
-    with ranks.together(group), _naming_malformed_files():
+    with ranks.together(group), reading_checkpoint():
         saved, decoder = checkpoint["members"], ReferenceDecoder(LiveObjects(objects), known)
         if parts is None:
             parts = {"weights", "state"} if "optimizer" in saved and optimizer is None else {*PARTS}
@@ -114,14 +115,6 @@ def _checked_parts(only: Collection[str] | None) -> set[str] | None:
     return parts
 
 
-@contextlib.contextmanager
-def _naming_malformed_files() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError) as error:
-        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
-
-
 def _read_file(
     file: Any,
     objects: dict[str, Any],
@@ -157,10 +150,8 @@ def _prepare(
     problems = []
     for name, member in members.items():
         if name in saved:
-            try:
+            with reading_checkpoint(TypeError, ValueError):
                 problems += [f"{name}: {each}" for each in member.prepare(saved[name], decoder)]
-            except (TypeError, ValueError) as error:
-                raise FormatError(f"the checkpoint is malformed: {error!r}") from error
         elif member.wanted.strict:
             problems.append(f"{name}: missing from the file")
         else:

@@ -73,7 +73,7 @@ class Member:
 
     def backup(self) -> Callable[[], object]:
         """Returns what undoes `restore`."""
-        state = copy_tensors(self.live.state_dict())
+        state = copy_tensors(self._current_state())
         return lambda: self._load(state)
 
     def restore(self) -> None:
@@ -82,11 +82,14 @@ class Member:
     def finish(self) -> None:
         """The steps that cannot fail, which `backup` need not cover."""
 
+    def _current_state(self) -> Any:
+        return self.live.state_dict()
+
     def _load(self, state: Any) -> None:
         self.live.load_state_dict(protect_groups(state))
 
     def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
-        return {"state_dict": encoder.encode(self.live.state_dict(), self.name)}
+        return {"state_dict": encoder.encode(self._current_state(), self.name)}
 
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         self._state = decoder.decode(saved["state_dict"])
@@ -96,15 +99,11 @@ class Member:
 class GeneratorMember(Member):
     kind = "generator"
 
-    def backup(self) -> Callable[[], object]:
-        state = self.live.get_state()
-        return lambda: self._load(state)
+    def _current_state(self) -> Any:
+        return self.live.get_state()
 
     def _load(self, state: Any) -> None:
         self.live.set_state(state.cpu())
-
-    def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
-        return {"state_dict": self.live.get_state()}
 
 
 class ScalerMember(Member):

@@ -1,6 +1,5 @@
 """A module's weights, buffers and gradients."""
 
-import collections
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,10 +15,9 @@ from gradwire._checkpoints.downloads import local_values
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
 from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
 from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder, protect_groups
+from gradwire._format.inspection.text import some_of
 from gradwire._remote_tensors import WithheldGradient, is_blank, is_sealed
 from gradwire.errors import GraphError
-
-_MOST_NAMED = 8
 
 
 class ModuleMember(Member):
@@ -68,7 +66,7 @@ class ModuleMember(Member):
             # Memory cannot tell a tie on a rank whose shard is empty.
             state[name] = entries.setdefault(id(tensors[name]), state[name])
         left_out = {} if self.keeps_frozen else self._frozen(tensors, encoder)
-        versions = _torch.state_dict_versions(self._current)
+        versions = _torch.versions_of(self._current)
         further = {
             "withheld": remotes.withheld_gradients(tensors),
             "digests": left_out,  # `saving` digests them, once no rank has failed.
@@ -80,7 +78,9 @@ class ModuleMember(Member):
             "state_dict": encoder.encode(
                 {name: each for name, each in state.items() if name not in left_out}, self.name
             ),
-            "versions": {plain_name(self.live, path): each for path, each in versions.items()},
+            "versions": {
+                plain_name(self.live, path): dict(each) for path, each in versions.items()
+            },
             "gradients": {
                 name: None if tensor.grad is None else encoder.values_of(tensor.grad)
                 for name, tensor in tensors.items()
@@ -98,7 +98,7 @@ class ModuleMember(Member):
             raise ValueError(f"{', '.join(lazy)} is not initialized yet: run the model once first")
         if empty := [name for name in self._keys if name in tensors and tensors[name].is_meta]:
             raise GraphError(
-                f"{_some(empty)} of {self.name} is on the meta device, and has no values"
+                f"{some_of(empty)} of {self.name} is on the meta device, and has no values"
             )
         if unreduced := list(_torch.unreduced_gradients(self.live)):
             raise GraphError(
@@ -145,7 +145,7 @@ class ModuleMember(Member):
         )
         if wanted.attributes and (later := attributes.unsaved(tensors, saved["attributes"])):
             self.warnings.append(
-                f"the checkpoint has no {_some(later)} of {self.name}, which stays as it is"
+                f"the checkpoint has no {some_of(later)} of {self.name}, which stays as it is"
             )
         if wanted.values:
             yield from self._weights_misfit(state, dict(saved.get("digests", {})), tensors)
@@ -179,7 +179,7 @@ class ModuleMember(Member):
             yield from remotes.progress_misfit(servers, state)
             yield from (f"{name} was frozen, and has other values here" for name in differing)
         elif passed := [*missing, *surplus, *differing]:
-            self.warnings.append(f"{_some(passed)} of {self.name} was passed over")
+            self.warnings.append(f"{some_of(passed)} of {self.name} was passed over")
         for name in (*state, *digests):
             if name not in self._keys and name not in counts:
                 if self.wanted.strict:
@@ -206,7 +206,7 @@ class ModuleMember(Member):
             for key, each in self._current.items()
             if not (is_lazy(each) or is_blank(each) or key.startswith(outdated))
         }
-        state = _with_versions(source.set_aside(values), _torch.state_dict_versions(self._current))
+        state = _torch.with_versions(source.set_aside(values), _torch.versions_of(self._current))
         return lambda: self._load_keys(state, strict=False)
 
     def restore(self) -> None:
@@ -225,10 +225,10 @@ class ModuleMember(Member):
             for name, each in saved["state_dict"].items()
             if name in self._keys
         }
-        paths = _torch.state_dict_versions(self._current)
+        paths = _torch.versions_of(self._current)
         versions = {path: saved["versions"].get(plain_name(self.live, path), {}) for path in paths}
         is_whole = self.wanted.strict and not saved.get("digests")
-        self._load_keys(_with_versions(protect_groups(state), versions), is_whole)
+        self._load_keys(_torch.with_versions(protect_groups(state), versions), is_whole)
 
     def _load_keys(self, state: dict[str, Any], strict: bool) -> None:
         with unread.ReadingCopies():
@@ -284,18 +284,13 @@ class ModuleMember(Member):
             if name in here and repr(here[name]) != repr(value) and here[name] != value
         ]:
             self.warnings.append(
-                f"of {self.name}, {_some(differing)}. A plain number is not restored: set it, or "
+                f"of {self.name}, {some_of(differing)}. A plain number is not restored: set it, or "
                 "make it a buffer"
             )
 
 
 def _plain_number(value: Any) -> int | float:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
-
-
-def _some(items: list[str]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(items[:_MOST_NAMED]) + more
 
 
 def _new_ties(state: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Iterator[str]:
@@ -325,9 +320,3 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _whole(tensor: Any) -> Any:
     """With no collective, which the other ranks might not join."""
     return tensor.to_local() if unread.is_distributed(tensor) else unread.read(tensor)
-
-
-def _with_versions(state: dict[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
-    ordered = collections.OrderedDict(state)
-    _torch.set_state_dict_versions(ordered, versions)
-    return ordered

@@ -18,7 +18,7 @@ from gradwire import _torch
 from gradwire._checkpoints import classes, downloads
 from gradwire._checkpoints.names import plain_modules
 from gradwire._objects.kinds import class_name
-from gradwire._objects.walking import map_children
+from gradwire._objects.walking import map_children, map_instances
 from gradwire._remote_tensors import RemoteTensor
 from gradwire._torch import pytree
 
@@ -254,11 +254,9 @@ def reference_name(reference: tuple[Any, ...]) -> str:
     return ".".join(str(part) for part in (owner, *details) if part != "")
 
 
-def copy_tensors(value: Any, key: Any = None) -> Any:
+def copy_tensors(value: Any) -> Any:
     """A copy of nested data, in which modules and parameters are the same objects."""
-    if isinstance(value, torch.Tensor):
-        return value if isinstance(value, nn.Parameter) else value.detach().clone()
-    return map_children(copy_tensors, value)
+    return map_instances(lambda x: x if isinstance(x, nn.Parameter) else x.detach().clone(), value)
 
 
 def protect_groups(value: Any, key: Any = None) -> Any:

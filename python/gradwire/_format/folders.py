@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gradwire._format import files
@@ -35,6 +37,16 @@ class Manifest(NamedTuple):
         is_data = path == self.files_of(rank).data
         if label != (self.save, rank) or ("pieces" in content) != is_data:
             raise FormatError(f"{path} belongs to another save, another rank or another name")
+
+
+@contextmanager
+def reading_checkpoint(*errors: type[Exception]) -> Iterator[None]:
+    """A checkpoint's content is read without checks of its structure. In this block, a missing
+    entry or attribute, and any of `errors`, is a FormatError."""
+    try:
+        yield
+    except (AttributeError, LookupError, *errors) as error:
+        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
 
 
 def new_save_name() -> str:

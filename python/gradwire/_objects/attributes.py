@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._format import tables
+from gradwire._format.inspection import listings
 from gradwire._objects import registry
 from gradwire._objects.subclasses import PART_OF
 from gradwire.errors import FormatError, GraphError
@@ -78,13 +79,8 @@ def add_grad_dtypes(encoder: _C.Encoder) -> None:
         encoder.add_notes({_GRAD_DTYPES: dtypes})
 
 
-def _note(message: _C.Message, key: str) -> Any:
-    notes = message.listing(tables.NOTES_SECTION, lambda *_: None)
-    return notes.get(key) if isinstance(notes, dict) else None
-
-
 def read_grad_dtypes(message: _C.Message, rows: list[int]) -> dict[int, torch.dtype | None]:
-    names = _note(message, _GRAD_DTYPES)
+    names = listings.note_of(message, _GRAD_DTYPES)
     try:
         return {row: None if names[row] is None else vars(torch)[names[row]] for row in rows}
     except (LookupError, TypeError):
@@ -95,7 +91,7 @@ def restore_attributes(
     message: _C.Message, tensors: list[Any], bound: set[int], context: Any
 ) -> None:
     """A `bound` tensor is the reader's own, and is left as it is."""
-    if (data := _note(message, _ATTRIBUTES)) is None:
+    if (data := listings.note_of(message, _ATTRIBUTES)) is None:
         return
     try:
         inner = _C.Message(memoryview(data), message.limits)

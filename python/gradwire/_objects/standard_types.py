@@ -8,6 +8,7 @@ import pathlib
 import uuid
 import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,7 +26,7 @@ FACTORIES: dict[str, Any] = {each.__name__: each for each in (*_SCALARS, *_CONTA
 def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]:
     result = OrderedDict(items)
     if metadata is not None:
-        _torch.set_state_dict_versions(result, metadata)
+        vars(result)[_torch.VERSIONS_ATTRIBUTE] = metadata
     return result
 
 
@@ -41,16 +42,21 @@ def factory_name(value: defaultdict[Any, Any]) -> str | None:
     return name
 
 
-def _attributes(value: Any) -> tuple[None, dict[str, Any]]:
-    return None, vars(value)
-
-
-def _as_text(value: Any) -> tuple[None, str]:
-    return None, str(value)
-
-
 def _ends(value: Any) -> tuple[None, tuple[Any, ...]]:
     return None, (value.start, value.stop, value.step)
+
+
+def _container(name: str, base: type, make: Callable[[Any], Any]) -> Kind:
+    """For a type that has no details, and that `make` builds from a plain `base`."""
+    return Kind(name, lambda value: (None, base(value)), lambda _, items: make(items), True)
+
+
+def _namespace(name: str, cls: type) -> Kind:
+    return Kind(name, lambda value: (None, vars(value)), lambda _, items: cls(**items), True)
+
+
+def _text(name: str, parse: Callable[[str], Any]) -> Kind:
+    return Kind(name, lambda value: (None, str(value)), lambda _, text: parse(text))
 
 
 STANDARD_TYPES: dict[type, Kind] = {
@@ -66,33 +72,16 @@ STANDARD_TYPES: dict[type, Kind] = {
         lambda factory, items: defaultdict(FACTORIES.get(factory), items),
         is_container=True,
     ),
-    Counter: Kind(
-        "counter",
-        lambda value: (None, dict(value)),
-        lambda _, items: Counter(dict(items)),
-        is_container=True,
-    ),
     deque: Kind(
         "deque",
         lambda value: (value.maxlen, list(value)),
         lambda cap, items: deque(items, cap),
         is_container=True,
     ),
-    argparse.Namespace: Kind(
-        "namespace", _attributes, lambda _, items: argparse.Namespace(**items), is_container=True
-    ),
-    SimpleNamespace: Kind(
-        "simple_namespace",
-        _attributes,
-        lambda _, items: SimpleNamespace(**items),
-        is_container=True,
-    ),
-    torch.Size: Kind(
-        "size",
-        lambda value: (None, list(value)),
-        lambda _, sizes: torch.Size(sizes),
-        is_container=True,
-    ),
+    Counter: _container("counter", dict, lambda items: Counter(dict(items))),
+    torch.Size: _container("size", list, torch.Size),
+    argparse.Namespace: _namespace("namespace", argparse.Namespace),
+    SimpleNamespace: _namespace("simple_namespace", SimpleNamespace),
     bytearray: Kind(
         "bytearray",
         lambda value: (None, bytes(value)),
@@ -101,19 +90,15 @@ STANDARD_TYPES: dict[type, Kind] = {
     range: Kind("range", _ends, lambda _, ends: range(*tuple.__iter__(ends))),
     slice: Kind("slice", _ends, lambda _, ends: slice(*tuple.__iter__(ends))),
     type(...): Kind("ellipsis", lambda _: (None, None), lambda *_: ...),
-    type(pathlib.Path()): Kind("path", _as_text, lambda _, text: pathlib.Path(text)),
-    decimal.Decimal: Kind("decimal", _as_text, lambda _, text: decimal.Decimal(text)),
-    uuid.UUID: Kind("uuid", _as_text, lambda _, text: uuid.UUID(text)),
+    type(pathlib.Path()): _text("path", pathlib.Path),
+    decimal.Decimal: _text("decimal", decimal.Decimal),
+    uuid.UUID: _text("uuid", uuid.UUID),
+    datetime.date: _text("date", datetime.date.fromisoformat),
+    datetime.datetime: _text("datetime", datetime.datetime.fromisoformat),
     fractions.Fraction: Kind(
         "fraction",
         lambda value: (value.denominator, value.numerator),
         lambda denominator, numerator: fractions.Fraction(int(numerator), int(denominator)),
-    ),
-    datetime.date: Kind("date", _as_text, lambda _, text: datetime.date.fromisoformat(text)),
-    datetime.datetime: Kind(
-        "datetime",
-        _as_text,
-        lambda _, text: datetime.datetime.fromisoformat(text),
     ),
     datetime.timedelta: Kind(
         "timedelta",

@@ -31,7 +31,7 @@ def add_gradients(encoder: _C.Encoder, obj: Any, named: dict[str, Named]) -> Non
         if is_detached and (gradient := gradients.get(_place(tensor))) is not None:
             encoder.add_grad(row, gradient.detach())
     for state in instances_in(obj, OrderedDict):
-        tensors = list(tensors_in(state)) if _torch.state_dict_versions(state) else []
+        tensors = list(tensors_in(state)) if _torch.versions_of(state) else []
         if tensors and not any(x.requires_grad or _place(x) in gradients for x in tensors):
             warnings.warn(
                 "grads=True finds no gradients for a state dict, whose tensors are detached. Pass "

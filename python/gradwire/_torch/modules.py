@@ -1,6 +1,7 @@
 """A module's own tables and hooks, and the private methods that a subclass must override."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -112,13 +113,19 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def state_dict_versions(state: Any) -> dict[str, Any]:
+def versions_of(state: Any) -> dict[str, Any]:
     """What each module noted of its own version in a state dict, by the module's path."""
-    return {path: dict(notes) for path, notes in getattr(state, VERSIONS_ATTRIBUTE, {}).items()}
+    versions = getattr(state, VERSIONS_ATTRIBUTE, None)
+    return versions if isinstance(versions, dict) else {}
 
 
-def set_state_dict_versions(state: Any, versions: dict[str, Any]) -> None:
+def with_versions(items: dict[Any, Any], versions: Any) -> dict[Any, Any]:
+    """A state dict with these entries and versions. Without versions, it is `items` itself."""
+    if not versions:
+        return items
+    state = OrderedDict(items)
     vars(state)[VERSIONS_ATTRIBUTE] = versions
+    return state
 
 
 class ConvertibleModule(nn.Module):

@@ -9,7 +9,6 @@ for, fitted to the target's format, and written.
 - `safetensors_files`: reads and writes that format.
 - `entries`: `--select`, and the model in a checkpoint.
 - `targets`: what each format can hold, and writing it.
-- `versions`: a state dict's `_metadata`.
 - `losses`: the list of what was left out.
 """
 

@@ -1,19 +1,19 @@
 """Takes one entry of a file's content: the one that `--select` names, or a checkpoint's model."""
 
 import argparse
-import contextlib
 import types
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from gradwire._checkpoints import is_checkpoint, unbuilt, unread
-from gradwire._checkpoints.convert.losses import Losses, some_of
+from gradwire._checkpoints import is_checkpoint, layout, unbuilt, unread
+from gradwire._checkpoints.convert.losses import Losses
 from gradwire._checkpoints.convert.pickles import StandIn, items_of
-from gradwire._checkpoints.convert.versions import versions_of, with_versions
+from gradwire._format import folders
+from gradwire._format.inspection.text import some_of
 from gradwire._stages import Stage
-from gradwire.errors import Error, FormatError
+from gradwire._torch import versions_of, with_versions
+from gradwire.errors import Error
 
-_CHECKPOINT_VERSIONS = (1, 2)
 _MISSING = "frozen weights that are missing from the checkpoint, which has only their digests"
 
 
@@ -95,15 +95,9 @@ def _add_notes(checkpoint: dict[str, Any], member: str, losses: Losses) -> None:
             losses.add("each rank's own values", note.partition(": ")[2])
 
 
-@contextlib.contextmanager
-def _reading_checkpoint(checkpoint: dict[str, Any]) -> Iterator[None]:
-    version = checkpoint.get("version")
-    if type(version) is not int or version not in _CHECKPOINT_VERSIONS:
-        raise FormatError(f"this checkpoint has version {version!r}; upgrade gradwire")
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
+def _reading_checkpoint(checkpoint: dict[str, Any]) -> AbstractContextManager[None]:
+    layout.check(checkpoint)
+    return folders.reading_checkpoint(TypeError, ValueError)
 
 
 def _state_of(member: dict[str, Any], losses: Losses) -> Any:

@@ -5,9 +5,9 @@ import json
 import re
 from pathlib import Path, PurePath
 
-from gradwire._checkpoints.convert.losses import some_of
 from gradwire._format.folders import MANIFEST, folder_of
 from gradwire._format.foreign import format_by_suffix
+from gradwire._format.inspection.text import some_of
 from gradwire.errors import Error, FormatError
 
 # What Hugging Face's libraries call a model's weights, in the order in which they look for them.

@@ -1,15 +1,8 @@
 """What a conversion leaves out, by kind and by name."""
 
 import collections
-from collections.abc import Iterable
 
-from gradwire._format.inspection.text import printable
-
-
-def some_of(names: Iterable[object], most: int = 3) -> str:
-    """A name from a file must not reach the terminal as control characters."""
-    shown = [printable(str(name)) for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
+from gradwire._format.inspection.text import printable, some_of
 
 
 class Losses:
@@ -20,4 +13,4 @@ class Losses:
         self._names[what].append(name or "the content")
 
     def lines(self) -> list[str]:
-        return [f"{printable(what)}: {some_of(names)}" for what, names in self._names.items()]
+        return [f"{printable(what)}: {some_of(names, 3)}" for what, names in self._names.items()]

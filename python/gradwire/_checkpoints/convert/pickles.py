@@ -20,9 +20,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from gradwire._checkpoints.convert.losses import Losses, some_of
-from gradwire._checkpoints.convert.versions import versions_of, with_versions
+from gradwire._checkpoints.convert.losses import Losses
+from gradwire._format.inspection.text import some_of
 from gradwire._objects.walking import tensors_in
+from gradwire._torch import versions_of, with_versions
 from gradwire.errors import FormatError
 
 _MOST_CLASSES = 500

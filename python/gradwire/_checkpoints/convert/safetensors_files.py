@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from gradwire._checkpoints.convert.losses import Losses
-from gradwire._checkpoints.convert.versions import versions_of, with_versions
+from gradwire._torch import versions_of, with_versions
 from gradwire.errors import Error, FormatError
 
 _VERSIONS_KEY = "state_dict._metadata"

@@ -7,13 +7,14 @@ from gradwire import _C
 from gradwire._checkpoints import layout
 from gradwire._checkpoints.convert import pickles, safetensors_files
 from gradwire._checkpoints.convert.finding import Source
-from gradwire._checkpoints.convert.losses import Losses, some_of
-from gradwire._checkpoints.convert.versions import versions_of, with_versions
+from gradwire._checkpoints.convert.losses import Losses
 from gradwire._checkpoints.source import ReadOptions
 from gradwire._checkpoints.unbuilt import DeferringContext
-from gradwire._format import files
+from gradwire._format import files, folders
+from gradwire._format.inspection.text import some_of
 from gradwire._messages.decoding import decode
 from gradwire._messages.store import Store
+from gradwire._torch import versions_of, with_versions
 from gradwire.errors import FormatError
 from gradwire.limits import DEFAULT_LIMITS
 
@@ -65,10 +66,8 @@ def _read_checkpoint_folder(path: Path, losses: Losses, key: bytes | None) -> di
     from gradwire._checkpoints.folders.reading import read_whole
 
     options = ReadOptions("cpu", key=key, context=lambda *_: _WithoutClasses(losses))
-    try:
+    with folders.reading_checkpoint(TypeError, ValueError):
         checkpoint, notes = read_whole(str(path), options)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
     return checkpoint | {"notes": notes}
 
 

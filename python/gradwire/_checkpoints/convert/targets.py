@@ -11,11 +11,11 @@ import torch
 from gradwire._checkpoints import is_checkpoint
 from gradwire._checkpoints.convert import entries, safetensors_files
 from gradwire._checkpoints.convert.losses import Losses
-from gradwire._checkpoints.convert.versions import versions_of, with_versions
 from gradwire._format.files import replacing
 from gradwire._messages.encoding import encode
 from gradwire._objects.sending import sent_tensors
 from gradwire._stages import Stage
+from gradwire._torch import versions_of, with_versions
 from gradwire.errors import Error
 
 # What torch.load reads with weights_only=True, beside tensors and containers.

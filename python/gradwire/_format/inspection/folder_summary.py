@@ -7,14 +7,13 @@ from gradwire import _C
 from gradwire._format import files, folders
 from gradwire._format.inspection import checkpoints
 from gradwire._format.inspection.summary import add_up, summarize
-from gradwire.errors import FormatError
 
 
 def summarize_folder(folder: str) -> dict[str, Any]:
     path = folders.manifest_path(folder)
     manifest = folders.parse_manifest(folder, folders.listing_of(path))
     parts = {path: _summarize_file(path)}
-    try:
+    with folders.reading_checkpoint(TypeError, ValueError):
         roles = dict(_stored_roles(manifest))
         for rank in range(manifest.ranks):
             description, data = manifest.files_of(rank)
@@ -25,8 +24,6 @@ def summarize_folder(folder: str) -> dict[str, Any]:
             names = {term.details: _title(*key) for key, term in pieces.items()}
             for tensor in parts[data]["tensors"]:
                 tensor["path"] = names.get(tensor["row"], tensor["path"])
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise FormatError(f"the checkpoint is malformed: {error!r}") from error
     summaries = list(parts.values())
     return add_up(summaries) | {
         "checkpoint": list(

@@ -26,6 +26,12 @@ def object_of(message: _C.Message) -> Any:
     return message.listing(tables.OBJECT_SECTION, Term)
 
 
+def note_of(message: _C.Message, key: str) -> Any:
+    """An entry of the message's notes, or None."""
+    notes = message.listing(tables.NOTES_SECTION, lambda *_: None)
+    return notes.get(key) if isinstance(notes, dict) else None
+
+
 def contents_of(term: Term) -> Any:
     """What an object holds, apart from the details of its class."""
     payload = term.details.payload

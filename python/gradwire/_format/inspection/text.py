@@ -12,6 +12,12 @@ def printable(text: str) -> str:
     return "".join(item if item.isprintable() else ascii(item)[1:-1] for item in text)
 
 
+def some_of(names: Iterable[object], most: int = 8) -> str:
+    """Such as "a, b and 3 more"."""
+    shown = [printable(str(name)) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
+
+
 def size_text(size: int | None) -> str:
     if size is None:
         return ""

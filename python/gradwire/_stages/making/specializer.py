@@ -56,12 +56,7 @@ class ModePrograms:
 class Specializer:
     """Traces a module for each mode and corner. See the package's docstring for corners."""
 
-    def __init__(
-        self,
-        functional: FunctionalModule,
-        example: Example,
-        cuts: Cuts,
-    ) -> None:
+    def __init__(self, functional: FunctionalModule, example: Example, cuts: Cuts) -> None:
         self.functional = functional
         self.example = example
         self._cuts = cuts
