@@ -68,4 +68,4 @@ GW_INLINE uint32_t gw_crc32c_in_lanes(uint32_t state, uint8_t *target, const uin
     return state;
 }
 
-uint32_t gw_crc32c_sse42(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);
+uint32_t gw_crc32c_instruction(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);

@@ -35,7 +35,7 @@ static void add_processor_tables(void) {
     if (!(basic & bit_SSE4_2)) {
         return;
     }
-    add_table("sse4.2", gw_use_sse42);
+    add_table("sse4.2", gw_use_crc_instruction);
     /* Unlike CPUID, the builtin also checks that the system saves the wide registers. */
     __builtin_cpu_init();
     if (!__builtin_cpu_supports("avx2") || !(basic & bit_F16C) || !(basic & bit_POPCNT)) {
@@ -47,21 +47,15 @@ static void add_processor_tables(void) {
     }
 }
 #elif defined(__aarch64__)
-static int has_crc_instructions(void) {
-#if defined(__linux__)
-    return (getauxval(AT_HWCAP) & HWCAP_CRC32) != 0;
-#elif defined(__ARM_FEATURE_CRC32)
-    return 1; /* The compiler's target promises them, as every Mac's does. */
-#else
-    return 0;
-#endif
-}
-
 static void add_processor_tables(void) {
     add_table("neon", gw_use_neon);
-    if (has_crc_instructions()) {
-        add_table("neon+crc", gw_use_arm_crc);
+#if defined(__ARM_FEATURE_CRC32) /* The compiler's target promises it, as every Mac's does. */
+    add_table("neon+crc", gw_use_crc_instruction);
+#elif defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_CRC32) {
+        add_table("neon+crc", gw_use_crc_instruction);
     }
+#endif
 }
 #else
 static void add_processor_tables(void) {

@@ -69,8 +69,7 @@ const gw_kernel_table *gw_kernels_at(size_t index);
 const gw_kernel_table *gw_kernels(void);
 
 /* Each overwrites the entries that its instruction set does better. */
-void gw_use_sse42(gw_kernel_table *table);
+void gw_use_crc_instruction(gw_kernel_table *table);
 void gw_use_avx2(gw_kernel_table *table);
 void gw_use_vpclmul(gw_kernel_table *table);
 void gw_use_neon(gw_kernel_table *table);
-void gw_use_arm_crc(gw_kernel_table *table);

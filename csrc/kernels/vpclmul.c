@@ -102,15 +102,15 @@ TARGET GW_INLINE uint32_t fold_all(uint32_t state, store how, uint8_t *target,
 
 TARGET static uint32_t crc32c(uint32_t state, uint8_t *target, const uint8_t *source, size_t size) {
     if (size < STRIDE) {
-        return gw_crc32c_sse42(state, target, source, size);
+        return gw_crc32c_instruction(state, target, source, size);
     }
     const size_t body = size - size % VECTOR;
     if (target == NULL) {
-        return gw_crc32c_sse42(fold_all(state, NO_STORE, NULL, source, body), NULL, source + body,
-                               size - body);
+        return gw_crc32c_instruction(fold_all(state, NO_STORE, NULL, source, body), NULL,
+                                     source + body, size - body);
     }
     state = fold_all(state, CACHED, target, source, body);
-    return gw_crc32c_sse42(state, target + body, source + body, size - body);
+    return gw_crc32c_instruction(state, target + body, source + body, size - body);
 }
 
 TARGET static uint32_t crc32c_uncached(uint32_t state, uint8_t *target, const uint8_t *source,
@@ -120,10 +120,10 @@ TARGET static uint32_t crc32c_uncached(uint32_t state, uint8_t *target, const ui
     }
     const size_t lead = -(uintptr_t)target % CACHE_LINE;
     const size_t end = size - ((size - lead) % CACHE_LINE);
-    state = gw_crc32c_sse42(state, target, source, lead);
+    state = gw_crc32c_instruction(state, target, source, lead);
     state = fold_all(state, UNCACHED, target + lead, source + lead, end - lead);
     _mm_sfence();
-    return gw_crc32c_sse42(state, target + end, source + end, size - end);
+    return gw_crc32c_instruction(state, target + end, source + end, size - end);
 }
 
 void gw_use_vpclmul(gw_kernel_table *table) {
