@@ -52,6 +52,9 @@ void gw_set_message(gw_error *error, const char *format, ...) __attribute__((for
         }                                                                                          \
     } while (0)
 
+/* Fails if the condition holds. The other arguments are those of GW_FAIL. */
+#define GW_FAIL_IF(condition, ...) GW_RETURN_IF(condition, GW_FAIL(__VA_ARGS__))
+
 /* Returns GW_MEMORY if an allocation gave NULL. */
 #define GW_TRY_MEMORY(pointer, error) GW_RETURN_IF(!(pointer), GW_OUT_OF_MEMORY(error))
 

@@ -100,10 +100,8 @@ void gw_decode_run(gw_coding run, uint8_t *elements, const uint8_t *mask, const 
 
 gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_error *error) {
     const char *name = gw_codec_name(coding.codec);
-    if (!gw_codec_takes(coding.codec, coding.dtype)) {
-        return GW_FAIL(error, GW_FORMAT, "the %s codec cannot store %s", name,
-                       gw_dtype_name(coding.dtype));
-    }
+    GW_FAIL_IF(!gw_codec_takes(coding.codec, coding.dtype), error, GW_FORMAT,
+               "the %s codec cannot store %s", name, gw_dtype_name(coding.dtype));
     uint64_t least = 1;
     uint64_t most = GW_MAX_SIZE;
     if (coding.codec == GW_CODEC_SPARSE) {
@@ -112,11 +110,9 @@ gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_error *erro
     } else if (!gw_codec_is_zstd(coding.codec)) {
         least = most = gw_run_size(coding, NULL);
     }
-    if (stored_size < least || stored_size > most) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "a %s block of %" PRIu64 " %s elements cannot have %" PRIu64 " bytes", name,
-                       coding.count, gw_dtype_name(coding.dtype), stored_size);
-    }
+    GW_FAIL_IF(stored_size < least || stored_size > most, error, GW_FORMAT,
+               "a %s block of %" PRIu64 " %s elements cannot have %" PRIu64 " bytes", name,
+               coding.count, gw_dtype_name(coding.dtype), stored_size);
     return GW_OK;
 }
 
@@ -127,17 +123,12 @@ gw_status gw_check_mask(gw_coding coding, const uint8_t *mask, uint64_t stored_s
     }
     const uint64_t mask_size = gw_mask_size(coding);
     for (uint64_t index = coding.count; index / 8 < mask_size; index++) {
-        if (gw_mask_bit(mask, index)) {
-            return GW_FAIL(error, GW_FORMAT,
-                           "a sparse block's mask has a bit past its last element");
-        }
+        GW_FAIL_IF(gw_mask_bit(mask, index), error, GW_FORMAT,
+                   "a sparse block's mask has a bit past its last element");
     }
     const uint64_t expected = gw_run_size(coding, mask);
-    if (expected != stored_size - mask_size) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "a sparse block's mask calls for %" PRIu64
-                       " bytes of values, and it has %" PRIu64,
-                       expected, stored_size - mask_size);
-    }
+    GW_FAIL_IF(expected != stored_size - mask_size, error, GW_FORMAT,
+               "a sparse block's mask calls for %" PRIu64 " bytes of values, and it has %" PRIu64,
+               expected, stored_size - mask_size);
     return GW_OK;
 }

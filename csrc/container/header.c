@@ -81,9 +81,7 @@ static const char *diagnose(gw_bytes bytes) {
 }
 
 static gw_status check_magic(gw_bytes bytes, wire_header wire, gw_error *error) {
-    if (bytes.size == 0) {
-        return GW_FAIL(error, GW_FORMAT, "the message is truncated: it is empty");
-    }
+    GW_FAIL_IF(bytes.size == 0, error, GW_FORMAT, "the message is truncated: it is empty");
     if (memcmp(wire.magic, magic, gw_min(bytes.size, MAGIC_SIZE)) == 0) {
         return GW_OK;
     }
@@ -101,23 +99,19 @@ gw_status gw_header_read(gw_bytes bytes, gw_header *header, gw_error *error) {
         memcpy(&wire, bytes.data, gw_min(bytes.size, sizeof wire));
     }
     GW_TRY(check_magic(bytes, wire, error));
-    if (bytes.size < GW_HEADER_SIZE) {
-        return GW_FAIL(error, GW_FORMAT, "the message is truncated: %zu bytes of a %d-byte header",
-                       bytes.size, GW_HEADER_SIZE);
-    }
-    if (checksum_of(&wire) != wire.checksum) {
-        return GW_FAIL(error, GW_FORMAT, "the message is damaged: its header fails its checksum");
-    }
-    if (wire.major != GW_FORMAT_MAJOR || (wire.flags & ~(uint32_t)FLAG_SIGNED)) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "the message has format version %u.%u, and this gradwire reads version "
-                       "%d.%d; upgrade to a newer gradwire",
-                       wire.major, wire.minor, GW_FORMAT_MAJOR, GW_FORMAT_MINOR);
-    }
-    if (wire.metadata_size > GW_MAX_SIZE || wire.data_size > GW_MAX_SIZE ||
-        wire.metadata_size % GW_ALIGNMENT != 0) {
-        return GW_FAIL(error, GW_FORMAT, "malformed message: its header has impossible sizes");
-    }
+    GW_FAIL_IF(bytes.size < GW_HEADER_SIZE, error, GW_FORMAT,
+               "the message is truncated: %zu bytes of a %d-byte header", bytes.size,
+               GW_HEADER_SIZE);
+    GW_FAIL_IF(checksum_of(&wire) != wire.checksum, error, GW_FORMAT,
+               "the message is damaged: its header fails its checksum");
+    GW_FAIL_IF(wire.major != GW_FORMAT_MAJOR || (wire.flags & ~(uint32_t)FLAG_SIGNED), error,
+               GW_FORMAT,
+               "the message has format version %u.%u, and this gradwire reads version "
+               "%d.%d; upgrade to a newer gradwire",
+               wire.major, wire.minor, GW_FORMAT_MAJOR, GW_FORMAT_MINOR);
+    GW_FAIL_IF(wire.metadata_size > GW_MAX_SIZE || wire.data_size > GW_MAX_SIZE ||
+                   wire.metadata_size % GW_ALIGNMENT != 0,
+               error, GW_FORMAT, "malformed message: its header has impossible sizes");
     *header = (gw_header){
         .minor = wire.minor,
         .is_signed = wire.flags & FLAG_SIGNED,
@@ -131,18 +125,14 @@ gw_status gw_header_read(gw_bytes bytes, gw_header *header, gw_error *error) {
 
 gw_status gw_header_check_size(const gw_header *header, uint64_t available, gw_error *error) {
     const uint64_t size = gw_message_size(header);
-    if (available < size) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "the message is truncated: %" PRIu64 " of its %" PRIu64 " bytes are here",
-                       available, size);
-    }
-    if (available > size) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "trailing bytes follow the message's end, at byte %" PRIu64
-                       "; if more messages were appended to it, read the file with gw.open, or "
-                       "open it and call gw.load once for each",
-                       size);
-    }
+    GW_FAIL_IF(available < size, error, GW_FORMAT,
+               "the message is truncated: %" PRIu64 " of its %" PRIu64 " bytes are here", available,
+               size);
+    GW_FAIL_IF(available > size, error, GW_FORMAT,
+               "trailing bytes follow the message's end, at byte %" PRIu64
+               "; if more messages were appended to it, read the file with gw.open, or "
+               "open it and call gw.load once for each",
+               size);
     return GW_OK;
 }
 
@@ -173,9 +163,8 @@ gw_status gw_trailer_check(const gw_header *header, const uint8_t *trailer,
                            const uint8_t *checksums, gw_error *error) {
     const uint64_t covered = gw_trailer_size(header) - GW_CHECKSUM_SIZE;
     const uint32_t checksum = gw_crc32c(0, trailer, covered);
-    if (memcmp(trailer + covered, &checksum, GW_CHECKSUM_SIZE) != 0) {
-        return GW_FAIL(error, GW_FORMAT, "the message is damaged: its trailer fails its checksum");
-    }
+    GW_FAIL_IF(memcmp(trailer + covered, &checksum, GW_CHECKSUM_SIZE) != 0, error, GW_FORMAT,
+               "the message is damaged: its trailer fails its checksum");
     const uint64_t data_start = GW_HEADER_SIZE + header->metadata_size;
     for (uint64_t chunk = 0; chunk < gw_chunk_count(header); chunk++) {
         const uint64_t offset = chunk * GW_CHECKSUM_SIZE;

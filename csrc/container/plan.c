@@ -189,9 +189,8 @@ static gw_status plan_compact(planner *plan, gw_region *region) {
     const gw_pattern spread = region->pattern;
     GW_TRY(gw_pattern_compact(tables, tensor, keeps_gaps, &region->pattern, plan->error));
     uint64_t extent = 0;
-    if (!gw_tensor_extent(tables, tensor, &extent)) {
-        return GW_FAIL(plan->error, GW_LIMIT, "a tensor has more than 2^60 bytes");
-    }
+    GW_FAIL_IF(!gw_tensor_extent(tables, tensor, &extent), plan->error, GW_LIMIT,
+               "a tensor has more than 2^60 bytes");
     region->end = region->start + extent;
     GW_TRY(plan_group(plan, region, 1, keeps_gaps ? origin_of(plan, region, 1) : region->start));
     if (region->sent) {
@@ -247,9 +246,8 @@ static gw_status plan_storages(planner *plan, gw_regions *regions, group_range *
             continue;
         }
         uint64_t extent = 0;
-        if (!gw_tensor_extent(tables, tensor, &extent)) {
-            return GW_FAIL(plan->error, GW_LIMIT, "a tensor has more than 2^60 bytes");
-        }
+        GW_FAIL_IF(!gw_tensor_extent(tables, tensor, &extent), plan->error, GW_LIMIT,
+                   "a tensor has more than 2^60 bytes");
         tensor->storage = (uint32_t)tables->storages.count;
         GW_TRY(add_storage(plan, extent, i));
     }

@@ -1,29 +1,23 @@
+/* Reads and verifies the tables. A row costs more memory than bytes, so each table's count of rows
+ * is held to a limit before any is allocated. */
 #include "base/cursor.h"
 #include "container/header.h"
 #include "container/pattern.h"
 #include "container/tables.h"
 
-#define MALFORMED(error, what, index, problem)                                                     \
-    GW_FAIL(error, GW_FORMAT, "malformed message: " what " %zu " problem, (size_t)(index))
-
+/* For a function that has a gw_error named `error`. */
+#define MALFORMED_IF(condition, what, index, problem)                                              \
+    GW_FAIL_IF(condition, error, GW_FORMAT, "malformed message: " what " %zu " problem,            \
+               (size_t)(index))
 #define UNREADABLE "is cut short or has a field out of range"
 
 enum {
     MOST_USABLE_DIMENSIONS = 64
 };
 
-/* An array of rows that are read one by one, each costing more memory than bytes. */
-static gw_status take_row_count(gw_cursor *cursor, const gw_limits *limits, uint32_t *count,
-                                gw_error *error) {
-    *count = gw_take_count(cursor);
-    return GW_CHECK_LIMIT(limits, tensors, *count, error);
-}
-
 static gw_status check_end(const gw_cursor *cursor, const char *table, gw_error *error) {
-    if (cursor->failed || cursor->left > 0) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "malformed message: the table of %s does not fill its section", table);
-    }
+    GW_FAIL_IF(cursor->failed || cursor->left > 0, error, GW_FORMAT,
+               "malformed message: the table of %s does not fill its section", table);
     return GW_OK;
 }
 
@@ -52,22 +46,16 @@ static gw_status read_block(gw_tables *tables, gw_cursor *cursor, uint64_t stora
     block->pattern.axis_count = (uint32_t)gw_take_below(cursor, GW_MAX_AXES + 1);
     GW_TRY(take_numbers(tables, cursor, 2 * (uint64_t)block->pattern.axis_count,
                         &block->pattern.axes, error));
-    if (cursor->failed) {
-        return MALFORMED(error, "block", index, UNREADABLE);
-    }
+    MALFORMED_IF(cursor->failed, "block", index, UNREADABLE);
     uint64_t extent = 0;
-    if (!gw_pattern_measure(tables, &block->pattern, &block->size, &extent) ||
-        block->offset + extent > storage_size) {
-        return MALFORMED(error, "block", index, "is empty or reaches outside its storage");
-    }
-    if (codec >= GW_CODEC_COUNT) {
-        return MALFORMED(error, "block", index, "has an unknown codec");
-    }
+    MALFORMED_IF(!gw_pattern_measure(tables, &block->pattern, &block->size, &extent) ||
+                     block->offset + extent > storage_size,
+                 "block", index, "is empty or reaches outside its storage");
+    MALFORMED_IF(codec >= GW_CODEC_COUNT, "block", index, "has an unknown codec");
     block->codec = (gw_codec)codec;
-    if (codec == GW_CODEC_RAW ? block->stored_size != block->size
-                              : block->size % gw_dtype_size(block->dtype) != 0) {
-        return MALFORMED(error, "block", index, "has the wrong size for its shape");
-    }
+    MALFORMED_IF(codec == GW_CODEC_RAW ? block->stored_size != block->size
+                                       : block->size % gw_dtype_size(block->dtype) != 0,
+                 "block", index, "has the wrong size for its shape");
     return codec == GW_CODEC_RAW
                ? GW_OK
                : gw_check_coding(gw_block_coding(block), block->stored_size, error);
@@ -80,17 +68,13 @@ static gw_status read_storage(gw_tables *tables, gw_cursor *cursor, size_t index
     storage->device = gw_take_bytes(cursor);
     storage->first_block = (uint32_t)tables->blocks.count;
     storage->block_count = gw_take_count(cursor);
-    if (cursor->failed) {
-        return MALFORMED(error, "storage", index, UNREADABLE);
-    }
+    MALFORMED_IF(cursor->failed, "storage", index, UNREADABLE);
     GW_TRY(GW_CHECK_LIMIT(limits, tensors, tables->blocks.count + storage->block_count, error));
     uint64_t filled = 0;
     for (uint32_t i = 0; i < storage->block_count; i++) {
         GW_TRY(read_block(tables, cursor, storage->size, error));
         filled += tables->blocks.items[storage->first_block + i].size;
-        if (filled > storage->size) {
-            return MALFORMED(error, "storage", index, "is smaller than its blocks");
-        }
+        MALFORMED_IF(filled > storage->size, "storage", index, "is smaller than its blocks");
     }
     return GW_OK;
 }
@@ -98,8 +82,8 @@ static gw_status read_storage(gw_tables *tables, gw_cursor *cursor, size_t index
 gw_status gw_read_storages(gw_tables *tables, gw_bytes section, const gw_limits *limits,
                            gw_error *error) {
     gw_cursor cursor = gw_cursor_over(section);
-    uint32_t count = 0;
-    GW_TRY(take_row_count(&cursor, limits, &count, error));
+    const uint32_t count = gw_take_count(&cursor);
+    GW_TRY(GW_CHECK_LIMIT(limits, tensors, count, error));
     GW_TRY_MEMORY(GW_EXTEND(tables->storages, count), error);
     uint64_t total = 0;
     for (size_t i = 0; i < count; i++) {
@@ -168,18 +152,11 @@ static gw_status read_tensor(gw_tables *tables, gw_cursor *cursor, size_t index,
     tensor->grad = take_link(cursor, tensor, GW_TENSOR_HAS_GRAD, tables->tensors.count);
     tensor->base = take_link(cursor, tensor, GW_TENSOR_HAS_BASE, tables->tensors.count);
     tensor->anchor = take_link(cursor, tensor, GW_TENSOR_HAS_ANCHOR, tables->tensors.count);
-    if (cursor->failed) {
-        return MALFORMED(error, "tensor", index, UNREADABLE);
-    }
-    if (!flags_agree(tensor)) {
-        return MALFORMED(error, "tensor", index, "has flags that contradict each other");
-    }
-    if (strided && !fits_its_storage(tables, tensor)) {
-        return MALFORMED(error, "tensor", index, "reaches outside its storage");
-    }
-    if (!can_be_counted(tables, tensor)) {
-        return MALFORMED(error, "tensor", index, "has 2^63 elements or more");
-    }
+    MALFORMED_IF(cursor->failed, "tensor", index, UNREADABLE);
+    MALFORMED_IF(!flags_agree(tensor), "tensor", index, "has flags that contradict each other");
+    MALFORMED_IF(strided && !fits_its_storage(tables, tensor), "tensor", index,
+                 "reaches outside its storage");
+    MALFORMED_IF(!can_be_counted(tables, tensor), "tensor", index, "has 2^63 elements or more");
     return GW_OK;
 }
 
@@ -196,14 +173,12 @@ static bool link_holds(const gw_tables *tables, const gw_tensor *tensor, uint32_
 
 static gw_status check_links(const gw_tables *tables, size_t index, gw_error *error) {
     const gw_tensor *tensor = &tables->tensors.items[index];
-    if (!link_holds(tables, tensor, GW_TENSOR_HAS_BASE, tensor->base) ||
-        !link_holds(tables, tensor, GW_TENSOR_HAS_ANCHOR, tensor->anchor)) {
-        return MALFORMED(error, "tensor", index, "has a base or anchor that is not its own");
-    }
+    MALFORMED_IF(!link_holds(tables, tensor, GW_TENSOR_HAS_BASE, tensor->base) ||
+                     !link_holds(tables, tensor, GW_TENSOR_HAS_ANCHOR, tensor->anchor),
+                 "tensor", index, "has a base or anchor that is not its own");
     for (unsigned i = 0; i < gw_layout_parts(tensor->layout); i++) {
-        if (tables->tensors.items[tensor->parts[i]].layout != GW_STRIDED) {
-            return MALFORMED(error, "tensor", index, "has a sparse part");
-        }
+        MALFORMED_IF(tables->tensors.items[tensor->parts[i]].layout != GW_STRIDED, "tensor", index,
+                     "has a sparse part");
     }
     return GW_OK;
 }
@@ -215,19 +190,17 @@ static gw_status check_base_ranks(const gw_tables *tables, gw_bytes section, gw_
         const gw_tensor *tensor = &tables->tensors.items[i];
         total += tensor->flags & GW_TENSOR_HAS_BASE ? tables->tensors.items[tensor->base].rank : 0;
     }
-    if (total > MOST_USABLE_DIMENSIONS * (uint64_t)section.size) {
-        return GW_FAIL(error, GW_LIMIT,
-                       "the message has many views of a tensor with far more dimensions than "
-                       "torch's ops take");
-    }
+    GW_FAIL_IF(total > MOST_USABLE_DIMENSIONS * (uint64_t)section.size, error, GW_LIMIT,
+               "the message has many views of a tensor with far more dimensions than "
+               "torch's ops take");
     return GW_OK;
 }
 
 gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const gw_limits *limits,
                           gw_error *error) {
     gw_cursor cursor = gw_cursor_over(section);
-    uint32_t count = 0;
-    GW_TRY(take_row_count(&cursor, limits, &count, error));
+    const uint32_t count = gw_take_count(&cursor);
+    GW_TRY(GW_CHECK_LIMIT(limits, tensors, count, error));
     GW_TRY_MEMORY(GW_EXTEND(tables->tensors, count), error);
     for (size_t i = 0; i < count; i++) {
         GW_TRY(read_tensor(tables, &cursor, i, error));
@@ -242,8 +215,8 @@ gw_status gw_read_tensors(gw_tables *tables, gw_bytes section, const gw_limits *
 gw_status gw_read_names(gw_tables *tables, gw_bytes section, const gw_limits *limits,
                         gw_error *error) {
     gw_cursor cursor = gw_cursor_over(section);
-    uint32_t count = 0;
-    GW_TRY(take_row_count(&cursor, limits, &count, error));
+    const uint32_t count = gw_take_count(&cursor);
+    GW_TRY(GW_CHECK_LIMIT(limits, tensors, count, error));
     GW_TRY_MEMORY(GW_EXTEND(tables->names, count), error);
     for (size_t i = 0; i < count; i++) {
         gw_name *name = &tables->names.items[i];
@@ -251,12 +224,9 @@ gw_status gw_read_names(gw_tables *tables, gw_bytes section, const gw_limits *li
         name->flags = (uint32_t)gw_take_below(&cursor, GW_NAME_FLAG_LIMIT);
         name->name = gw_take_bytes(&cursor);
         name->digest = gw_take_bytes(&cursor);
-        if (cursor.failed) {
-            return MALFORMED(error, "name", i, UNREADABLE);
-        }
-        if (tables->tensors.items[name->tensor].flags & GW_TENSOR_HISTORY) {
-            return MALFORMED(error, "name", i, "is not that of a leaf");
-        }
+        MALFORMED_IF(cursor.failed, "name", i, UNREADABLE);
+        MALFORMED_IF(tables->tensors.items[name->tensor].flags & GW_TENSOR_HISTORY, "name", i,
+                     "is not that of a leaf");
     }
     return check_end(&cursor, "names", error);
 }

@@ -171,11 +171,9 @@ static gw_status choose_lanes(const gw_tables *tables, const gw_source *sources,
         if (next->loose) {
             next->lane = FIRST_OWN_LANE + (uint64_t)next->tensor;
         } else if (is_out_of_step(next, widest)) {
-            if (!next->alone) {
-                return GW_FAIL(error, GW_UNSENDABLE,
-                               "tensors overlap in memory at a distance that is no whole number "
-                               "of elements, so they cannot arrive tied; send a clone() of one");
-            }
+            GW_FAIL_IF(!next->alone, error, GW_UNSENDABLE,
+                       "tensors overlap in memory at a distance that is no whole number "
+                       "of elements, so they cannot arrive tied; send a clone() of one");
             next->lane = 1 + (next->start % next->element_size);
         }
         *moved |= next->lane != 0;
@@ -196,9 +194,8 @@ static gw_status add_region(gw_tables *tables, const gw_source *source, uint32_t
                         .named = source->named};
     GW_TRY(gw_pattern_of(tables, tensor, &next->pattern, error));
     uint64_t extent = 0;
-    if (!gw_pattern_measure(tables, &next->pattern, &next->size, &extent)) {
-        return GW_FAIL(error, GW_LIMIT, "a tensor has more than 2^60 bytes");
-    }
+    GW_FAIL_IF(!gw_pattern_measure(tables, &next->pattern, &next->size, &extent), error, GW_LIMIT,
+               "a tensor has more than 2^60 bytes");
     next->end = next->start + extent;
     return GW_OK;
 }

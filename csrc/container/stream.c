@@ -9,10 +9,8 @@ enum {
 static gw_status write_all(gw_stream *stream, const uint8_t *data, size_t size, gw_error *error) {
     for (size_t done = 0, moved = 0; done < size; done += moved) {
         GW_TRY(stream->move(stream->context, (uint8_t *)data + done, size - done, &moved));
-        if (moved == 0) {
-            return GW_FAIL(error, GW_FORMAT,
-                           "the file took no more bytes, so what it holds is truncated");
-        }
+        GW_FAIL_IF(moved == 0, error, GW_FORMAT,
+                   "the file took no more bytes, so what it holds is truncated");
     }
     return GW_OK;
 }
@@ -67,11 +65,9 @@ gw_status gw_stream_read_some(gw_stream *stream, uint8_t *data, size_t size, siz
 gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error *error) {
     size_t received = 0;
     GW_TRY(gw_stream_read_some(stream, data, size, &received));
-    if (received < size) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "the message is truncated: %" PRIu64 " of its %" PRIu64 " bytes are here",
-                       stream->position, stream->size);
-    }
+    GW_FAIL_IF(received < size, error, GW_FORMAT,
+               "the message is truncated: %" PRIu64 " of its %" PRIu64 " bytes are here",
+               stream->position, stream->size);
     return GW_OK;
 }
 

@@ -96,9 +96,7 @@ gw_status gw_compile_kernels(const char *nvrtc, int capability, void **image, gw
     void *program;
     const int result = library.create(&program, gw_kernels_source, "kernels.cu",
                                       GW_COUNT_OF(HEADERS), HEADERS, HEADER_NAMES);
-    if (result != 0) {
-        return GW_FAIL(error, GW_DEVICE, "NVRTC error %d in creating a program", result);
-    }
+    GW_FAIL_IF(result != 0, error, GW_DEVICE, "NVRTC error %d in creating a program", result);
     const gw_status status = build(&library, program, capability, image, error);
     (void)library.destroy(&program);
     return status;

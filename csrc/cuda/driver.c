@@ -6,14 +6,10 @@
 gw_status gw_load_symbols(const char *path, const char *const *names, size_t count, void *functions,
                           gw_error *error) {
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (library == NULL) {
-        return GW_FAIL(error, GW_DEVICE, "%s", dlerror());
-    }
+    GW_FAIL_IF(library == NULL, error, GW_DEVICE, "%s", dlerror());
     for (size_t index = 0; index < count; index++) {
         void *function = dlsym(library, names[index]);
-        if (function == NULL) {
-            return GW_FAIL(error, GW_DEVICE, "%s has no %s", path, names[index]);
-        }
+        GW_FAIL_IF(function == NULL, error, GW_DEVICE, "%s has no %s", path, names[index]);
         memcpy((char *)functions + index * sizeof function, &function, sizeof function);
     }
     return GW_OK;

@@ -69,9 +69,8 @@ static gw_status encode_sparse(gw_queue queue, gw_coding coding, gw_job job, uin
     uint64_t kept = 0;
     const uint8_t *total = (const uint8_t *)(job.segment_ranks + segments_of(coding));
     GW_TRY(gw_copy_to_host(queue, &kept, total, sizeof kept, error));
-    if (kept > job.count) {
-        return GW_FAIL(error, GW_DEVICE, "the sparse kernels count more elements than there are");
-    }
+    GW_FAIL_IF(kept > job.count, error, GW_DEVICE,
+               "the sparse kernels count more elements than there are");
     *size = job.mask_size + kept * job.width;
     return GW_OK;
 }

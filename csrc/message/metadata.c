@@ -98,11 +98,10 @@ static gw_status read_graph(gw_metadata *metadata, gw_verifier *verifier) {
     gw_cursor cursor = gw_cursor_over(metadata->sections.graph);
     metadata->capture_method = (gw_capture_method)gw_take_below(&cursor, GW_CAPTURE_COUNT);
     GW_TRY(gw_verify_program(verifier, gw_take_raw(&cursor, cursor.left), &metadata->graph));
-    if (metadata->graph.parameter_count > 0 || !outputs_are_tensors(metadata)) {
-        return GW_FAIL(verifier->error, GW_FORMAT,
-                       "malformed message: its graph has parameters, or outputs that are not "
-                       "its tensors");
-    }
+    GW_FAIL_IF(metadata->graph.parameter_count > 0 || !outputs_are_tensors(metadata),
+               verifier->error, GW_FORMAT,
+               "malformed message: its graph has parameters, or outputs that are not "
+               "its tensors");
     return GW_OK;
 }
 
@@ -145,18 +144,14 @@ static gw_status read_sections(gw_cursor *cursor, gw_metadata *metadata, gw_veri
     while (cursor->left > 0 && *cursor->next != GW_SECTION_END) {
         const uint64_t tag = gw_take_number(cursor);
         const gw_bytes section = gw_take_bytes(cursor);
-        if (cursor->failed || tag <= previous) {
-            return GW_FAIL(verifier->error, GW_FORMAT,
-                           "malformed message: a section is cut short, repeated or out of order");
-        }
+        GW_FAIL_IF(cursor->failed || tag <= previous, verifier->error, GW_FORMAT,
+                   "malformed message: a section is cut short, repeated or out of order");
         GW_TRY(read_section(metadata, verifier, tag, section));
         previous = tag;
     }
     for (size_t i = 0; i < cursor->left; i++) {
-        if (cursor->next[i] != 0) {
-            return GW_FAIL(verifier->error, GW_FORMAT,
-                           "malformed message: the padding of its metadata is not zero");
-        }
+        GW_FAIL_IF(cursor->next[i] != 0, verifier->error, GW_FORMAT,
+                   "malformed message: the padding of its metadata is not zero");
     }
     return GW_OK;
 }
@@ -175,19 +170,16 @@ static gw_status blame_version(const gw_header *header, gw_status status, gw_err
 
 gw_status gw_metadata_read(const gw_header *header, const uint8_t *bytes, const gw_limits *limits,
                            gw_metadata *metadata, gw_error *error) {
-    if (gw_crc32c(0, bytes, header->metadata_size) != header->metadata_checksum) {
-        return GW_FAIL(error, GW_FORMAT, "the message is damaged: its metadata fails its checksum");
-    }
+    GW_FAIL_IF(gw_crc32c(0, bytes, header->metadata_size) != header->metadata_checksum, error,
+               GW_FORMAT, "the message is damaged: its metadata fails its checksum");
     gw_cursor cursor = gw_cursor_over((gw_bytes){bytes, header->metadata_size});
     gw_verifier verifier = {.limits = limits, .error = error};
     GW_TRY(blame_version(header, read_sections(&cursor, metadata, &verifier), error));
-    if (metadata->sections.object.size == 0) {
-        return GW_FAIL(error, GW_FORMAT, "malformed message: it has no object");
-    }
+    GW_FAIL_IF(metadata->sections.object.size == 0, error, GW_FORMAT,
+               "malformed message: it has no object");
     uint64_t data_size = 0;
-    if (!gw_place_blocks(&metadata->tables, &data_size) || data_size != header->data_size) {
-        return GW_FAIL(error, GW_FORMAT, "malformed message: its blocks do not fill its data");
-    }
+    GW_FAIL_IF(!gw_place_blocks(&metadata->tables, &data_size) || data_size != header->data_size,
+               error, GW_FORMAT, "malformed message: its blocks do not fill its data");
     return GW_OK;
 }
 

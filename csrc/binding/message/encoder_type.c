@@ -247,8 +247,7 @@ int gw_encoder_init(PyObject *module) {
         {"add_notes", encoder_add_notes, METH_O,
          "Adds a dict of plain values to the optional section that readers may skip."},
         {"tensors", encoder_tensors, METH_O,
-         "Returns the tensors with any of these flags by row, or with 0, the object's "
-         "own."},
+         "Returns the tensors with any of these flags by row, or with 0, the object's own."},
         {"tensors_with_attributes", encoder_tensors_with_attributes, METH_NOARGS,
          "Returns the roots and leaves that have Python attributes, by row."},
         {"add_flags", encoder_add_flags, METH_VARARGS, "Sets flags that need no other field."},

@@ -103,8 +103,7 @@ PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments) {
 int gw_plain_messages_init(PyObject *module) {
     static PyMethodDef functions[] = {
         {"write_plain_message", write_plain_message, METH_VARARGS,
-         "Encodes an object without its graph, or returns None if the message is not "
-         "plain."},
+         "Encodes an object without its graph, or returns None if the message is not plain."},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

@@ -32,9 +32,8 @@ static gw_status copy_metadata(gw_message *self, const gw_limits *limits, gw_err
     const uint64_t size = self->header.metadata_size;
     self->metadata_bytes = malloc(size + 1);
     self->trailer = malloc(2 * gw_trailer_size(&self->header));
-    if (self->metadata_bytes == NULL || self->trailer == NULL) {
-        return GW_FAIL(error, GW_LIMIT, "there is not enough memory for the message's metadata");
-    }
+    GW_FAIL_IF(self->metadata_bytes == NULL || self->trailer == NULL, error, GW_LIMIT,
+               "there is not enough memory for the message's metadata");
     if (!is_buffer(self)) {
         return gw_stream_read(&self->file.stream, self->metadata_bytes, size, error);
     }

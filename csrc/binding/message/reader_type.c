@@ -141,8 +141,7 @@ int gw_message_init(PyObject *module) {
         {"read_tensors", gw_message_read_tensors, METH_VARARGS,
          "Reads the data, and returns tensors with no autograd state by row."},
         {"read_plain_message", gw_message_read_plain_message, METH_VARARGS,
-         "Returns the object in a tuple, or None with nothing read if the message is "
-         "not plain."},
+         "Returns the object in a tuple, or None with nothing read if the message is not plain."},
         {"flagged", gw_message_flagged, METH_O,
          "Returns the rows of the tensors that are more than strided values."},
         {"tensor", gw_message_tensor, METH_O, "Returns one row of the table of tensors."},

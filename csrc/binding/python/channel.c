@@ -334,8 +334,7 @@ int gw_channel_init(PyObject *module) {
         {"use_rings", (PyCFunction)channel_use_rings, METH_O,
          "Sends and receives through that memory from now on or, with False, unmaps it."},
         {"close", (PyCFunction)channel_close, METH_NOARGS,
-         "Ends the waits of other threads, and closes the stream after the last of "
-         "them."},
+         "Ends the waits of other threads, and closes the stream after the last of them."},
         {0},
     };
     static PyType_Slot slots[] = {
