@@ -1,10 +1,10 @@
-"""Sends PyTorch's operator and module databases through three routes, and reports what happened.
+"""Sends PyTorch's operator and module databases through four routes, and reports what happened.
 
     python tests/capture/operator_survey.py float32 --samples 3 --only linalg
 
-One process makes the messages and another loads them, or one offloads to a worker in another. A
-crash of either is a finding. Importing the databases changes torch's global settings, so tests run
-this file as a script.
+One process makes the messages and another loads them, or one has its tensors on a worker or a
+server in another. A crash of either is a finding. Importing the databases changes torch's global
+settings, so tests run this file as a script.
 """
 
 import argparse
@@ -49,7 +49,7 @@ SampleLimits = collections.namedtuple("SampleLimits", "together alone")
 # From best to worst. An operator gets the worst verdict of its samples.
 VERDICTS = ["equal", "rounding", "refused", "error", "wrong", "crashed"]
 CRASH = [("crashed", "", None)]
-ALL_ROUTES = [*ROUTES, "worker"]
+ALL_ROUTES = [*ROUTES, *worker_survey.ROUTES]
 
 
 @functools.cache
@@ -226,8 +226,8 @@ def receive_samples(trials, order):
     return results
 
 
-def offload_samples(suite_name, name, address, limits):
-    """Each sample with all its tensors on a worker. Of those tried alone, only the first is."""
+def run_remotely(suite_name, name, route, address, limits):
+    """Each sample with all its tensors remote. Of those tried alone, only the first is."""
     suite = SUITES[suite_name]
     torch.manual_seed(0)
     samples = list(enumerate(samples_of(entries_of(suite)[name], suite)))
@@ -242,7 +242,7 @@ def offload_samples(suite_name, name, address, limits):
             return gradients | {name: value.detach() for name, value in values.items()}
 
         try:
-            result = worker_survey.judge(address, run, sample, only is not None, is_close)
+            result = worker_survey.judge(route, address, run, sample, only is not None, is_close)
         except Exception as error:
             result = verdict_of(error)
         results += [(*result, number)] if result else []
@@ -275,19 +275,21 @@ def results_as_messages(suite_name, route, limits, names):
             yield name, CRASH
 
 
-def results_on_a_worker(suite_name, route, limits, names):
+def results_on_a_peer(suite_name, route, limits, names):
     names = iter(names)
     with tempfile.TemporaryDirectory() as folder:
         for attempt in itertools.count():
             address, client = f"{folder}/{attempt}", Process()
-            with worker_survey.running_worker(address) as worker:
+            with worker_survey.running_peer(route, address) as peer:
                 for name in names:
                     try:
-                        results = client.call(offload_samples, suite_name, name, address, limits)
+                        results = client.call(
+                            run_remotely, suite_name, name, route, address, limits
+                        )
                     except concurrent.futures.BrokenExecutor:
                         results = CRASH
-                    yield name, results if worker.is_alive() else CRASH
-                    if not worker.is_alive():
+                    yield name, results if peer.is_alive() else CRASH
+                    if not peer.is_alive():
                         break
                 else:
                     return
@@ -295,7 +297,7 @@ def results_on_a_worker(suite_name, route, limits, names):
 
 def survey(suite_name, route, limits, names):
     """Yields each differentiable operator, with the verdict and detail of its worst sample."""
-    results_of = results_on_a_worker if route == "worker" else results_as_messages
+    results_of = results_on_a_peer if route in worker_survey.ROUTES else results_as_messages
     for name, results in results_of(suite_name, route, limits, names):
         if results:
             verdict, detail, number = max(results, key=lambda result: VERDICTS.index(result[0]))

@@ -1,6 +1,7 @@
-"""The operator survey's third route: each sample runs on a worker, and is compared with home's.
+"""The operator survey's routes for remote tensors. Each sample is compared with a local run.
 
-tests/capture/operator_survey.py runs this for `--route worker`.
+tests/capture/operator_survey.py runs this for `--route worker` and `--route server`. A served
+module runs fewer ops than a worker, so that route also tries the ops that fall back to the client.
 """
 
 import contextlib
@@ -16,10 +17,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradwire as gw
 from support.compare import difference
 
+ROUTES = ("worker", "server")
+
+
+def _holder():
+    """New remote tensors are made from its one parameter."""
+    holder = torch.nn.Identity()
+    holder.anchor = torch.nn.Parameter(torch.zeros(1))
+    return holder
+
 
 @contextlib.contextmanager
-def running_worker(address):
-    work = functools.partial(gw.worker, address, timeout=10)
+def running_peer(route, address):
+    if route == "worker":
+        work = functools.partial(gw.worker, address, timeout=10)
+    else:
+        work = functools.partial(gw.serve, _holder(), address, trainable=True, timeout=10)
     process = multiprocessing.get_context("fork").Process(target=work, daemon=True)
     process.start()
     try:
@@ -29,13 +42,16 @@ def running_worker(address):
         process.join()
 
 
-class Far:
-    """One offloaded module, beside which samples are put."""
+class Session:
+    """One offloaded or served module, beside which samples are put."""
 
-    def __init__(self, address):
-        self.holder = torch.nn.Identity()
-        self.holder.anchor = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
-        self.offload = gw.offload(self.holder, address, timeout=10)
+    def __init__(self, route, address):
+        self.is_served = route == "server"
+        if self.is_served:
+            self.holder = gw.Remote(address, timeout=10)
+        else:
+            self.holder = _holder()
+            gw.offload(self.holder, address, timeout=10)
 
     def tensor(self, tensor):
         """With the same strides and offset, in a storage with the same contents."""
@@ -44,8 +60,20 @@ class Far:
         count = tensor.untyped_storage().nbytes() // tensor.itemsize
         memory = self.holder.anchor.new_empty(count, dtype=tensor.dtype)
         memory.copy_(tensor.detach().as_strided((count,), (1,), 0))
-        far = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return far.detach().requires_grad_(tensor.requires_grad)
+        remote = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return remote.detach().requires_grad_(tensor.requires_grad)
+
+    def module(self, module):
+        module = copy.deepcopy(module)
+        if not self.is_served:
+            self.holder.surveyed = module
+            self.holder(None)  # Its new parameters move now.
+            return module
+        for layer in module.modules():
+            for name, parameter in list(layer.named_parameters(recurse=False)):
+                if not torch.nn.parameter.is_lazy(parameter):
+                    setattr(layer, name, torch.nn.Parameter(self.tensor(parameter)))
+        return module
 
     def sample(self, function, args, kwargs, first_only):
         moved = []
@@ -57,40 +85,37 @@ class Far:
             return self.tensor(item)
 
         if isinstance(function, torch.nn.Module):
-            self.holder.surveyed = function = copy.deepcopy(function)
-            self.holder(None)  # Its new parameters move now.
+            function = self.module(function)
         is_leaf = lambda item: isinstance(item, torch.Size)  # noqa: E731
         return function, *pytree.tree_map(move, (args, kwargs), is_leaf=is_leaf)
 
 
 @functools.cache
-def far_at(address, process):
-    return Far(address)
+def session_at(route, address, process):
+    return Session(route, address)
 
 
-class _SeesDraws(TorchDispatchMode):
+class _SeesDropout(TorchDispatchMode):
     has_drawn = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
-        result = op(*args, **kwargs or {})
-        self.has_drawn |= before is not None and not before.equal(torch.get_rng_state())
-        return result
+        self.has_drawn |= op.name() in ("aten::bernoulli_.float", "aten::native_dropout")
+        return op(*args, **kwargs or {})
 
 
-def judge(address, run, sample, first_only, is_close):
-    """`run(sample)` gives values and gradients by name. A worker's draws are not the CPU's, so of a
-    sample that draws, only the shapes are compared."""
+def judge(route, address, run, sample, first_only, is_close):
+    """`run(sample)` gives values and gradients by name. A worker's dropout masks are not the CPU's,
+    so of a sample with dropout only the shapes are compared. All other draws must be equal."""
 
-    def at_home():
+    def run_locally():
         return run((copy.deepcopy(sample[0]), *sample[1:]) if is_module else sample)
 
     is_module = isinstance(sample[0], torch.nn.Module)
     try:
-        expected = at_home()
+        expected = run_locally()
     except Exception:
         return None  # Plain PyTorch has no gradient for this sample, so there is no oracle.
-    actual = run(far_at(address, os.getpid()).sample(*sample, first_only))
+    actual = run(session_at(route, address, os.getpid()).sample(*sample, first_only))
     actual = {name: value.cpu() for name, value in actual.items()}
     # For tensor subclasses, some of torch's formulas give None in place of zeros.
     actual |= {name: torch.zeros_like(expected[name]) for name in expected.keys() - actual.keys()}
@@ -98,9 +123,10 @@ def judge(address, run, sample, first_only, is_close):
         return "wrong", f"it gave {sorted(actual)}, expected {sorted(expected)}"
     for name in expected:
         if found := difference(actual[name], expected[name]):
-            with _SeesDraws() as mode:
-                at_home()
-            if mode.has_drawn and all(actual[key].shape == expected[key].shape for key in actual):
+            with _SeesDropout() as mode:
+                run_locally()
+            has_same_shapes = all(actual[key].shape == expected[key].shape for key in actual)
+            if route == "worker" and mode.has_drawn and has_same_shapes:
                 break
             return "rounding" if is_close(actual, expected) else "wrong", f"{name}: {found}"
     return "equal", ""
