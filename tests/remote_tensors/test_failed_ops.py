@@ -1,0 +1,137 @@
+"""A worker's failure reaches every thread whose ops it cancelled, as torch's own error."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import gradwire as gw
+from support.compare import assert_bit_equal
+from support.links import Calling
+from support.workers import assert_same_as_at_home, discarding, middle, small_network, train
+
+
+@pytest.fixture
+def layer(worker):
+    layer = nn.Linear(3, 3).requires_grad_(False)
+    with discarding(worker.offload(layer)):
+        yield layer
+
+
+@pytest.fixture
+def other_thread():
+    """Runs functions, one after another, in the same second thread."""
+    with ThreadPoolExecutor(1) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result(30)
+
+
+def fail_unseen(tensor):
+    """No meta kernel objects to this op, so only the worker finds the fault."""
+    return tensor.detach()[torch.tensor([99])]
+
+
+READS = {
+    "print": print,
+    "repr": repr,
+    "format": lambda tensor: f"{tensor[0]:.2f}",
+    "a list in a message": lambda tensor: f"{[tensor]}",
+    "bool": lambda tensor: bool(tensor[0]),
+    "torch.tensor": lambda tensor: torch.tensor([tensor[0], tensor[1]]),
+    "numpy": lambda tensor: tensor.numpy(),
+    "deepcopy": copy.deepcopy,
+    "pickle": pickle.dumps,
+    "dumps": gw.dumps,
+    "a size that depends on data": torch.nonzero,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_whatever_waits_first_raises_the_failure(layer, read):
+    expected = layer.bias.tolist()
+    with pytest.raises(gw.GraphError, match="index 99"):  # noqa: PT012
+        fail_unseen(layer.weight)
+        layer.bias.add_(1)
+        READS[read](layer.bias)
+    assert layer.bias.tolist() == expected
+
+
+def test_a_thread_whose_write_was_cancelled_is_told(layer, other_thread):
+    expected = layer.bias.tolist()
+    failed = other_thread(fail_unseen, layer.weight)
+    layer.bias.add_(1)
+    with pytest.raises(gw.GraphError, match="index 99"):
+        other_thread(failed.tolist)
+    with pytest.raises(gw.GraphError, match="index 99"):
+        layer.bias.tolist()
+    assert layer.bias.tolist() == other_thread(layer.bias.tolist) == expected
+
+
+def test_the_thread_that_caused_a_failure_is_told_if_another_meets_it_first(layer, other_thread):
+    other_thread(fail_unseen, layer.weight)
+    with pytest.raises(gw.GraphError, match="index 99"):
+        (layer.bias + 1).tolist()
+    with pytest.raises(gw.GraphError, match="index 99"):
+        other_thread(layer.bias.tolist)
+
+
+def test_a_thread_whose_ops_all_ran_is_not_told(layer, other_thread):
+    expected = (layer.bias + 1).tolist()
+    other_thread(layer.bias.add_, 1)
+    with pytest.raises(gw.GraphError, match="index 99"):
+        fail_unseen(layer.weight).tolist()
+    assert other_thread(layer.bias.tolist) == expected
+
+
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_a_step_after_a_failure_changes_nothing_on_either_side(worker, other_thread, has_closure):
+    model = small_network()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def closure():
+        model(torch.randn(5, 4)).square().sum().backward()
+        other_thread(fail_unseen, model[2].bias)
+
+    with discarding(worker.offload(middle(model))):
+        train(model, optimizer, 1)
+        before = copy.deepcopy((list(model.parameters()), optimizer.state_dict()))
+        if not has_closure:
+            closure()
+        with pytest.raises(gw.GraphError, match="index 99"):
+            optimizer.step(closure if has_closure else None)
+        assert_bit_equal((list(model.parameters()), optimizer.state_dict()), before)
+
+
+FAILING = {
+    "an index": fail_unseen,
+    "a factorization": lambda weight: torch.linalg.cholesky(-weight @ weight.T),
+    "a division": lambda weight: weight.long() // weight.long(),
+    "a missing kernel": lambda weight: torch.linalg.qr(weight.bfloat16())[0],
+    "a shape": lambda weight: weight @ weight[:2],
+}
+
+
+@pytest.mark.parametrize("name", FAILING)
+def test_a_failure_is_an_instance_of_torch_s_error(layer, name):
+    with pytest.raises((RuntimeError, IndexError)) as expected:
+        FAILING[name](layer.weight.cpu())
+    with pytest.raises(expected.type) as found:
+        FAILING[name](layer.weight).tolist()
+    assert isinstance(pickle.loads(pickle.dumps(found.value)), expected.type)
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_a_layer_falls_back_after_its_own_error(worker, synchronous):
+    def invert(self, x):
+        singular = self.linear(x) * 0
+        try:
+            return torch.linalg.inv(singular) + float(singular.sum().detach())
+        except torch.linalg.LinAlgError:
+            return torch.linalg.inv(singular + 2 * torch.eye(3))
+
+    layer = Calling(invert, linear=nn.Linear(3, 3))
+    assert_same_as_at_home(
+        worker, layer, lambda x: x, lambda layer: layer(torch.eye(3)), synchronous=synchronous
+    )

@@ -1,0 +1,139 @@
+"""A random program on remote tensors gives plain PyTorch's results, or raises a gradwire error.
+
+`program_lines` writes the programs, and `program_runs` runs them. A program that fails is shown
+with only the lines that it needs to fail.
+"""
+
+import collections
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+from program_lines import Writer
+from program_runs import BodyServer, OffloadedRun, Run, ServedRun
+from torch.utils import _pytree as pytree
+
+import gradwire as gw
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# `load_state_dict` puts the text of an error into one of its own, and NumPy guards a weight's copy.
+OTHER_REFUSALS = ("While copying the parameter", "assignment destination is read-only")
+
+
+class Verdict(NamedTuple):
+    kind: str
+    detail: str = ""
+
+    @property
+    def is_fault(self):
+        return self.kind not in ("equal", "rounding", "refused", "reported")
+
+
+def carry_out(run, program):
+    """Returns the error that ended the program, or None."""
+    with run:
+        try:
+            for line in program:
+                run.execute(line)
+            run.line_number += 1
+            run.see_everything()
+        except Exception as error:
+            return error
+    return None
+
+
+def compare(actual, expected):
+    """What a run has seen. One that was refused has seen only the beginning."""
+    kind = "equal"
+    wanted = dict(pytree.tree_flatten_with_path(expected)[0])
+    for path, found in pytree.tree_flatten_with_path(actual)[0]:
+        if path not in wanted:
+            return Verdict("different", f"{pytree.keystr(path)} is {found}, and should not exist")
+        pair = found, wanted[path]
+        if isinstance(found, float) and isinstance(pair[1], float):
+            pair = [torch.tensor(each) for each in pair]
+        if all(map(torch.is_tensor, pair)):
+            is_alike = pair[0].shape == pair[1].shape and pair[0].dtype == pair[1].dtype
+            if is_alike and torch.equal(*pair):
+                continue
+            if is_alike and torch.allclose(*pair, 0, 0, equal_nan=True):
+                continue
+            if is_alike and torch.allclose(*pair, 1e-3, 1e-4, equal_nan=True):
+                kind = "rounding"
+                continue
+        elif type(found) is type(pair[1]) and found == pair[1]:
+            continue
+        return Verdict("different", f"{pytree.keystr(path)} is\n{found}\nand not\n{wanted[path]}")
+    return Verdict(kind)
+
+
+def judge(program, start_run):
+    rejection = carry_out(oracle := Run(), program)
+    error = carry_out(run := start_run(), program)
+    if rejection is not None:
+        if error is not None and run.line_number >= oracle.line_number:
+            return Verdict("equal")
+        # A served call's tensors travel by value, so some of autograd's checks are not needed.
+        if error is None and isinstance(run, ServedRun):
+            return Verdict("equal")
+        if error is None:
+            return Verdict("accepted", f"plain PyTorch raises {rejection!r}")
+    if (verdict := compare(run.seen, oracle.seen)).is_fault:
+        return verdict
+    if error is not None:
+        detail = f"line {run.line_number} raised {error!r}"
+        if not (isinstance(error, gw.Error) or any(each in detail for each in OTHER_REFUSALS)):
+            return Verdict("stray error", detail)
+        is_injected = run.hidden_failures and "out of bounds" in detail
+        return Verdict("reported" if is_injected else "refused", detail)
+    if run.hidden_failures:
+        return Verdict("lost failure")
+    return max(verdict, compare(oracle.seen, run.seen), key=lambda each: each.is_fault)
+
+
+def shrink(program, start_run, kind):
+    """Drops each line without which the program still has this kind of fault."""
+    for index in reversed(range(len(program))):
+        shorter = program[:index] + program[index + 1 :]
+        error = carry_out(Run(), shorter[:-1] if kind == "accepted" else shorter)
+        is_valid = error is None and not isinstance(carry_out(Run(), shorter), NameError)
+        if is_valid and judge(shorter, start_run).kind == kind:
+            program = shorter
+    return program
+
+
+@pytest.fixture(scope="module", params=["offloaded", "served"])
+def product(request, worker):
+    """Whether it offloads, and a function that starts a run. One process serves all runs."""
+    if request.param == "offloaded":
+        yield True, functools.partial(OffloadedRun, worker.address)
+    else:
+        with BodyServer() as server:
+            yield False, functools.partial(ServedRun, server.address)
+
+
+def check(product, seeds):
+    is_offloaded, start_run = product
+    counts = collections.Counter()
+    for seed in seeds:
+        program = Writer(seed, is_offloaded).write()
+        verdict = judge(program, start_run)
+        if verdict.is_fault:
+            program = shrink(program, start_run, verdict.kind)
+            detail = judge(program, start_run).detail or verdict.detail
+            pytest.fail("\n".join([f"seed {seed}, {verdict.kind}:", *program, detail]))
+        counts[verdict.kind] += 1
+    print(dict(counts))
+    assert counts["equal"] >= 0.8 * len(seeds), counts
+
+
+def test_some_programs(product):
+    check(product, range(300, 360))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_many_programs(product):
+    check(product, range(1000, 3500))
