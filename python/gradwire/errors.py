@@ -17,7 +17,7 @@ class EndOfStream(FormatError, EOFError):
 
 
 class LimitError(Error):
-    """A message needs more than `limits=` allows."""
+    """A message needs more than `limits=` allows, or memory has run out."""
 
 
 class GraphError(Error):

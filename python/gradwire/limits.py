@@ -6,7 +6,10 @@ from gradwire.errors import LimitError
 
 
 class Limits(NamedTuple):
-    """Pass `limits=Limits(ops=...)` to change some caps and keep the others."""
+    """Caps on what a message or a peer may ask for.
+
+    Pass `limits=Limits(ops=...)` to change some caps and keep the others.
+    """
 
     message_bytes: int = 1 << 38
     """The size of the message itself."""

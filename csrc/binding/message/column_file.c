@@ -85,11 +85,12 @@ static int verify_chunk(const gw_row_reader *reader, uint64_t chunk, uint64_t st
     checksum = gw_crc32c(checksum, bytes + (from - start), to - from);
     GW_CHECK(add_to_checksum(reader, to, chunk_end, &checksum));
     const unsigned long long position = message->data_position;
-    GW_RAISE_IF(memcmp(&checksum, message->trailer + (chunk * GW_CHECKSUM_SIZE), GW_CHECKSUM_SIZE),
-                gw_state.errors.format,
-                "the file is damaged, or was overwritten after it was opened: the tensor data "
-                "in bytes %llu to %llu fails its checksum",
-                position + chunk_start, position + chunk_end);
+    GW_RAISE_IF(
+        memcmp(&checksum, message->trailer + (chunk * GW_CHECKSUM_SIZE), GW_CHECKSUM_SIZE) != 0,
+        gw_state.errors.format,
+        "the file is damaged, or was overwritten after it was opened: the tensor data "
+        "in bytes %llu to %llu fails its checksum",
+        position + chunk_start, position + chunk_end);
     message->verified.items[chunk] = reader->stamp;
     return 0;
 }

@@ -28,7 +28,7 @@ class Parcel:
     """Unpickles as `obj`, graph included: for queues, pools, a DataLoader, Ray and Dask.
 
     `obj` is serialized here and now, so that errors reach the caller and not a queue's thread.
-    The options are those of `dumps`.
+    The options are those of `dumps`, except `key=` and `weights="ref"`.
     """
 
     __slots__ = ("_classes", "_message")

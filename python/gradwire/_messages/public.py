@@ -43,14 +43,16 @@ def dumps(
 
     Args:
         record: Sends the forward ops of this record and their inputs, not the saved tensors.
+            It is ignored for a cut.
         graph: If false, makes a cut: only values travel, and gradients come back by `backward`.
         model, names: Name the leaves, for `leaves` and for binding.
         weights: "embed" sends the named weights; "ref" sends a digest of each.
-        grads: Whether each `.grad` travels. By default it does, except a stage's.
+        grads: Whether each `.grad` travels. By default it does, except a stage's. If true, with
+            `model`, the entries of a state dict get their parameters' gradients too.
         hooks: "error" refuses a graph that has a hook; "drop" sends it without.
         codec: "sparse" or "zstd", which are lossless; or, for a cut, "fp16", "bf16", "int8",
             "rot8" or "rot4".
-        key: Signs the message.
+        key: Signs the message. It is bytes or a string.
 
     Raises:
         GraphError: Something cannot travel. The error says what, and what would work.
@@ -91,11 +93,12 @@ def loads(
 ) -> Any:
     """Rebuilds the object in a message, which may be any buffer, with its backward graph.
 
-    A graph is a program, so load one only from a sender that you trust.
+    A graph is a program, so load one only from a sender that you trust. Loading leaves the
+    receiver's random state and buffers as they were.
 
     Args:
         copy: If false, the tensors stay in `data`, which must be writable and is kept alive. A
-            change to either is then a change to both.
+            change to either is then a change to both. If true, `data` is never written to.
         graph: If false, reads only the values, as a cut, and runs no op from the message.
         model, names: Bind the named leaves to these tensors, which must hold the same bytes.
         map_location: A device, or a dict or function from device to device. With one
