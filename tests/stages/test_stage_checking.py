@@ -230,6 +230,28 @@ def test_a_branch_on_the_grad_mode_is_refused_if_it_changes_the_result(condition
         assert torch.equal(stage(x), module(x))
 
 
+def test_a_stage_that_would_miss_a_branch_on_autocast_refuses_to_run_under_it():
+    x = torch.randn(3, 4)
+    module = Branching(lambda *_: torch.is_autocast_enabled("cpu"), lambda hidden: hidden * 3)
+    stage = gw.loads(gw.dumps(gw.stage(module, x, free=())))
+    assert torch.equal(stage(x), module(x))
+    with torch.autocast("cpu"), pytest.raises(gw.GraphError, match="when autocast is on"):
+        stage(x)
+    assert torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def test_a_block_of_autocast_in_the_forward_is_no_such_branch():
+    class Mixed(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                return super().forward(x)
+
+    x, module = torch.randn(3, 4), Mixed(4, 4)
+    stage = gw.stage(module, x, free=())
+    with torch.autocast("cpu"):
+        assert torch.equal(stage(x), module(x))
+
+
 def test_a_weight_of_zeros_does_not_hide_such_a_branch():
     module = Branching(lambda *_: torch.is_grad_enabled(), lambda hidden: hidden * 3)
     for weight in module.parameters():

@@ -123,6 +123,11 @@ class Stage(_torch.ConvertibleModule):
         return list(self._variants(self._parts())[-1].exits)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if _torch.autocasts() and self._plan.payload.get("refuses_autocast") is True:
+            raise GraphError(
+                "the module's forward gives another result when autocast is on, and its stage has "
+                "only the program for when it is off. Call the stage outside torch.autocast"
+            )
         parts = self._parts()
         variant, inputs = choose_variant(self._variants(parts), self._bind(args, kwargs))
         tensors = self._tensors(parts)

@@ -176,7 +176,7 @@ class Assembly:
         paths = [path for path in functional.layers if path in wanted]
         slots = {name: functional.slots[slot_of[name]] for name in names}
         tied = set(self.tied())
-        plan = {
+        plan: dict[str, Any] = {
             "arguments": ["input"] if part else list(self._specializer.example.arguments),
             "modules": {path: type(functional.layers[path]).__name__ for path in paths},
             "parameters": [name for name in names if slots[name].kind is SlotKind.PARAMETER],
@@ -195,6 +195,8 @@ class Assembly:
                 for mode in self._modes
             ],
         }
+        if self._specializer.refuses_autocast:
+            plan["refuses_autocast"] = True
         tensors = {name: state[slot_of[name]] for name in names}
         return Stage(plan, tensors, [training[path] for path in paths])
 

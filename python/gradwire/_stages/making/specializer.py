@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -70,6 +71,7 @@ class Specializer:
         # A stage can be unfrozen later, so it is made as if everything needed a gradient.
         self._thawed = True
         self._fills_zeros = False
+        self.refuses_autocast = False
         self._random_states = random_states()
 
     def run_example(self, mode: Mode) -> ReferenceRun:
@@ -88,7 +90,12 @@ class Specializer:
         graph = self._trace(mode, self.example, run, repeats=2)
         # A weight that starts at zero, as a gate's or an adapter's does, would hide its branch.
         self._fills_zeros = True
-        self._require_same_without_grad(mode, self._variant(graph, self.example))
+        variant = self._variant(graph, self.example)
+        self._require_same_without_grad(mode, variant)
+        # In the module's own dtype, autocast rounds nothing, so only a branch on it makes a
+        # difference, or a block that takes its dtype from the caller. The usual dtype tells which.
+        dtypes = self._dtype, torch.get_autocast_dtype(self._device.type)
+        self.refuses_autocast |= all(self._differs_under_autocast(mode, variant, x) for x in dtypes)
         self._fills_zeros = False
         return ModePrograms(run, graph, {})
 
@@ -107,6 +114,18 @@ class Specializer:
                         f"and not on torch.is_grad_enabled() or requires_grad. {USE_REMOTE}"
                     )
                 return
+
+    def _differs_under_autocast(self, mode: Mode, variant: Variant, dtype: torch.dtype) -> bool:
+        """A trace has autocast off, and so holds only one side of a branch on that."""
+        device_type = self._device.type
+        # `torch.autocast` refuses float32, but at its end it undoes what was set inside it.
+        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+            torch.set_autocast_enabled(device_type, True)
+            torch.set_autocast_dtype(device_type, dtype)
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+                expected = self._run_module(mode, self.example, repeats=1).outcome
+                return bool(first_difference(self._run_variant(variant, self.example, 1), expected))
+        return False
 
     def try_corner(self, mode: Mode, programs: ModePrograms, corner: Corner) -> None:
         """Gives a corner its own program, or a refusal, if the general one does not serve it."""
