@@ -1,11 +1,8 @@
 #include "link/channel.h"
 
-#include "base/checked.h"
 #include "kernels/kernels.h"
 
 #include <sched.h>
-#include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
 /* Each direction's buffer has room for the largest header and fields. */
@@ -252,41 +249,31 @@ static bool make_room(gw_channel *channel) {
     return buffered(inbound) < most && resize(inbound, 2 * inbound->capacity);
 }
 
-/* Takes what the peer has sent, in case it too is waiting to write. A receiver that holds the lock
- * does that itself. `*listening` says whether more would be taken. */
-static gw_status read_ahead(gw_channel *channel, bool *listening, size_t *moved, gw_error *error) {
+/* First takes what the peer has sent, in case it too is waiting to write. A receiver that holds the
+ * lock does that itself. */
+static gw_status wait_to_write(gw_channel *channel, gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
-    *listening = false;
-    *moved = 0;
-    if (pthread_mutex_trylock(&inbound->lock) != 0) {
-        return GW_OK;
-    }
+    bool listening = false;
+    size_t heard = 0;
     gw_status status = GW_OK;
-    if (make_room(channel)) {
-        status = pull(channel, inbound->data + inbound->end, inbound->capacity - inbound->end,
-                      false, NULL, moved, error);
-        inbound->end += *moved;
-        *listening = status == GW_OK;
-    }
-    (void)pthread_mutex_unlock(&inbound->lock);
-    return status;
-}
-
-/* Called between the attempts to write, with what the last one moved. */
-static gw_status keep_sending(gw_channel *channel, progress *state, size_t moved, gw_error *error) {
-    if (moved == 0) {
-        bool listening = false;
-        size_t heard = 0;
-        GW_TRY(read_ahead(channel, &listening, &heard, error));
-        if (heard == 0) {
-            GW_TRY(channel->stream.wait_writable(channel->stream.context, listening, error));
+    if (pthread_mutex_trylock(&inbound->lock) == 0) {
+        listening = make_room(channel);
+        if (listening) {
+            status = pull(channel, inbound->data + inbound->end, inbound->capacity - inbound->end,
+                          false, NULL, &heard, error);
+            inbound->end += heard;
         }
+        (void)pthread_mutex_unlock(&inbound->lock);
     }
-    return keep_going(channel, state, moved, "receiving", error);
+    GW_TRY(status);
+    const gw_transport *stream = &channel->stream;
+    return heard > 0 ? GW_OK : stream->wait_writable(stream->context, listening, error);
 }
 
-/* Sends what is buffered, and then `size` bytes of `source`. */
-static gw_status flush(gw_channel *channel, const void *source, size_t size, gw_error *error) {
+/* Sends what is buffered, and then `size` bytes of `source`, which `checksum` covers unless NULL.
+ */
+static gw_status flush(gw_channel *channel, const void *source, size_t size, uint32_t *checksum,
+                       gw_error *error) {
     const gw_transport *stream = &channel->stream;
     struct iovec spans[] = {{channel->outbound.data, channel->outbound.size},
                             {(void *)source, size}};
@@ -295,7 +282,11 @@ static gw_status flush(gw_channel *channel, const void *source, size_t size, gw_
     for (;;) {
         const size_t first = spans[0].iov_len == 0 ? 1 : 0;
         size_t moved = 0;
-        GW_TRY(stream->write(stream->context, spans + first, 2 - first, &moved, error));
+        const size_t count = checksum == NULL ? 2 - first : 1;
+        GW_TRY(checksum == NULL || first == 0
+                   ? stream->write(stream->context, spans + first, count, &moved, error)
+                   : stream->write_summed(stream->context, spans[1].iov_base, spans[1].iov_len,
+                                          checksum, &moved, error));
         for (size_t index = first, left = moved; index < 2 && left > 0; index++) {
             const size_t part = gw_min(left, spans[index].iov_len);
             spans[index].iov_base = (uint8_t *)spans[index].iov_base + part;
@@ -305,7 +296,10 @@ static gw_status flush(gw_channel *channel, const void *source, size_t size, gw_
         if (spans[0].iov_len + spans[1].iov_len == 0) {
             return GW_OK;
         }
-        GW_TRY(keep_sending(channel, &state, moved, error));
+        if (moved == 0) {
+            GW_TRY(wait_to_write(channel, error));
+        }
+        GW_TRY(keep_going(channel, &state, moved, "receiving", error));
     }
 }
 
@@ -319,10 +313,15 @@ gw_status gw_channel_begin(gw_channel *channel, const gw_frame *frame, const voi
     memcpy(outbound->data + GW_FRAME_HEADER_SIZE, fields, frame->fields_size);
     outbound->size = GW_FRAME_HEADER_SIZE + (size_t)frame->fields_size;
     outbound->body_left = frame->body_size;
-    return frame->body_size == 0 ? flush(channel, NULL, 0, error) : GW_OK;
+    return frame->body_size == 0 ? flush(channel, NULL, 0, NULL, error) : GW_OK;
 }
 
 gw_status gw_channel_write(gw_channel *channel, const void *source, size_t size, gw_error *error) {
+    return gw_channel_write_summed(channel, source, size, NULL, error);
+}
+
+gw_status gw_channel_write_summed(gw_channel *channel, const void *source, size_t size,
+                                  uint32_t *checksum, gw_error *error) {
     gw_outbound *outbound = &channel->outbound;
     if (size > outbound->body_left) {
         return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
@@ -330,35 +329,13 @@ gw_status gw_channel_write(gw_channel *channel, const void *source, size_t size,
     if (size == 0) {
         return GW_OK;
     }
-    if (size == outbound->body_left || size >= DIRECT_SIZE || size > BUFFER_SIZE - outbound->size) {
-        GW_TRY(flush(channel, source, size, error));
+    const bool is_large = size >= DIRECT_SIZE || size > BUFFER_SIZE - outbound->size;
+    if (checksum != NULL || is_large || size == outbound->body_left) {
+        GW_TRY(flush(channel, source, size, checksum, error));
     } else {
         memcpy(outbound->data + outbound->size, source, size);
         outbound->size += size;
     }
     outbound->body_left -= size;
-    return GW_OK;
-}
-
-gw_status gw_channel_write_summed(gw_channel *channel, void *source, size_t size,
-                                  uint32_t *checksum, gw_error *error) {
-    const gw_transport *stream = &channel->stream;
-    if (size > channel->outbound.body_left) {
-        return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
-    }
-    if (channel->outbound.size > 0) {
-        GW_TRY(flush(channel, NULL, 0, error));
-    }
-    progress state = start_progress(channel->timeout);
-    for (size_t done = 0; done < size;) {
-        size_t moved = 0;
-        GW_TRY(stream->write_summed(stream->context, (uint8_t *)source + done, size - done,
-                                    checksum, &moved, error));
-        done += moved;
-        if (done < size) {
-            GW_TRY(keep_sending(channel, &state, moved, error));
-        }
-    }
-    channel->outbound.body_left -= size;
     return GW_OK;
 }

@@ -5,8 +5,7 @@
  * header. A sender that has to wait keeps reading, so two peers that send at once both finish.
  *
  * After a failure inside a frame, that direction of the channel is of no more use. */
-#ifndef GW_LINK_CHANNEL_H
-#define GW_LINK_CHANNEL_H
+#pragma once
 
 #include "link/frame.h"
 #include "link/transport.h"
@@ -71,7 +70,5 @@ GW_CHECKED gw_status gw_channel_read(gw_channel *channel, void *target, size_t s
  * CRC32C over their bytes. */
 GW_CHECKED gw_status gw_channel_read_summed(gw_channel *channel, void *target, size_t size,
                                             uint32_t *checksum, gw_error *error);
-GW_CHECKED gw_status gw_channel_write_summed(gw_channel *channel, void *source, size_t size,
+GW_CHECKED gw_status gw_channel_write_summed(gw_channel *channel, const void *source, size_t size,
                                              uint32_t *checksum, gw_error *error);
-
-#endif

@@ -1,26 +1,24 @@
 /* The head of a link frame: 32 bytes, and then fields. docs/link-protocol.md is its specification.
  */
-#ifndef GW_LINK_FRAME_H
-#define GW_LINK_FRAME_H
+#pragma once
 
 #include "base/status.h"
-
-#include <stddef.h>
-#include <stdint.h>
 
 #define GW_FRAME_HEADER_SIZE 32
 #define GW_FRAME_MAX_FIELDS UINT16_MAX
 
+/* The header as it lies on the wire. `gw_frame_write` fills in the magic and the checksums. */
 typedef struct {
+    uint8_t magic[4];
     uint8_t kind;
     uint8_t flags;
     uint16_t fields_size;
     uint64_t id;
     uint64_t body_size;
     uint32_t fields_crc;
+    uint32_t header_crc;
 } gw_frame;
 
-/* Writes the header, and takes `fields_crc` from `fields` rather than from `frame`. */
 void gw_frame_write(uint8_t header[GW_FRAME_HEADER_SIZE], const gw_frame *frame,
                     const void *fields);
 
@@ -32,5 +30,3 @@ GW_CHECKED gw_status gw_frame_parse(gw_frame *frame, const uint8_t header[GW_FRA
 
 GW_CHECKED gw_status gw_frame_check_fields(const gw_frame *frame, const void *fields,
                                            gw_error *error);
-
-#endif

@@ -2,7 +2,6 @@
 
 #if defined(__linux__)
 
-#include "base/checked.h"
 #include "kernels/kernels.h"
 
 #include <errno.h>
@@ -12,7 +11,6 @@
 #include <poll.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -166,9 +164,10 @@ static bool listen_for_bytes(gw_rings *rings, bool wait) {
     if (wait) {
         atomic_store(&ring->counts->reader_sleeps, 1);
     }
-    uint8_t bells[64];
+    uint8_t wake_ups[64];
     const ssize_t count =
-        is_empty(ring) ? recv(rings->socket, bells, sizeof bells, wait ? 0 : MSG_DONTWAIT) : 1;
+        is_empty(ring) ? recv(rings->socket, wake_ups, sizeof wake_ups, wait ? 0 : MSG_DONTWAIT)
+                       : 1;
     const bool is_there = count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR));
     if (wait) {
         atomic_store(&ring->counts->reader_sleeps, 0);
@@ -214,7 +213,8 @@ static gw_status put(gw_rings *rings, const struct iovec *span, uint32_t *checks
         ring->position += (uint32_t)piece;
         atomic_store(&ring->counts->written, ring->position);
         if (was_asleep(&ring->counts->reader_sleeps)) {
-            /* A full socket has bells enough, and the next write finds one that has failed. */
+            /* If the socket's buffer is full, a wake-up is already pending. If the socket has
+             * failed, the next write finds that out. */
             (void)send(rings->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
         }
     }
@@ -275,10 +275,7 @@ int gw_rings_create(uint32_t size) {
 }
 
 bool gw_rings_open(gw_rings *rings, int memory, int socket, bool is_creator) {
-    (void)rings;
-    (void)memory;
-    (void)socket;
-    (void)is_creator;
+    (void)rings, (void)memory, (void)socket, (void)is_creator;
     return false;
 }
 

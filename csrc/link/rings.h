@@ -6,12 +6,9 @@
  *
  * The connection's socket stays. It tells of the peer's end, and a byte on it wakes a reader that
  * has gone to sleep. A writer that finds its ring full sleeps on a futex. Only Linux has this. */
-#ifndef GW_LINK_RINGS_H
-#define GW_LINK_RINGS_H
+#pragma once
 
 #include "link/transport.h"
-
-#include <stdint.h>
 
 typedef struct gw_ring_counts gw_ring_counts;
 
@@ -40,5 +37,3 @@ bool gw_rings_open(gw_rings *rings, int memory, int socket, bool is_creator);
 gw_transport gw_rings_transport(gw_rings *rings);
 
 void gw_rings_close(gw_rings *rings);
-
-#endif

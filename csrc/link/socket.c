@@ -1,11 +1,8 @@
 #include "link/transport.h"
 
-#include "base/checked.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 
@@ -43,18 +40,10 @@ static gw_status read_socket(void *context, void *target, size_t size, bool wait
 
 static gw_status write_socket(void *context, struct iovec *spans, size_t count, size_t *moved,
                               gw_error *error) {
-    struct msghdr message = {.msg_iov = spans};
-    for (size_t total = 0; (size_t)message.msg_iovlen < count; message.msg_iovlen++) {
-        total += spans[message.msg_iovlen].iov_len;
-        if (total > LARGEST_CALL) {
-            break;
-        }
-    }
-    struct iovec part;
-    if (message.msg_iovlen == 0 && count > 0) {
-        part = (struct iovec){spans->iov_base, LARGEST_CALL};
-        message = (struct msghdr){.msg_iov = &part, .msg_iovlen = 1};
-    }
+    /* There are at most two spans, and only the last can be large. */
+    struct iovec parts[] = {spans[0], spans[count - 1]};
+    parts[count - 1].iov_len = gw_min(parts[count - 1].iov_len, LARGEST_CALL);
+    const struct msghdr message = {.msg_iov = parts, .msg_iovlen = count == 1 ? 1 : 2};
     return account(sendmsg(*(const int *)context, &message, MSG_DONTWAIT | MSG_NOSIGNAL), moved,
                    error);
 }

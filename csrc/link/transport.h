@@ -1,12 +1,8 @@
 /* A duplex stream of bytes, as a channel needs it. */
-#ifndef GW_LINK_TRANSPORT_H
-#define GW_LINK_TRANSPORT_H
+#pragma once
 
 #include "base/status.h"
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <sys/uio.h>
 
 /* No call on a stream waits longer, so that deadlines and signals are looked at this often. */
@@ -21,7 +17,8 @@ typedef struct {
     void *context;
     gw_status (*read)(void *context, void *target, size_t size, bool wait, size_t *moved,
                       gw_error *error);
-    /* Never waits. After zero bytes, the next call offers the same bytes. */
+    /* Takes one or two spans, and never waits. After zero bytes, the next call offers the same
+     * bytes. */
     gw_status (*write)(void *context, struct iovec *spans, size_t count, size_t *moved,
                        gw_error *error);
     gw_status (*wait_writable)(void *context, bool or_readable, gw_error *error);
@@ -33,5 +30,3 @@ typedef struct {
 
 /* The stream of a connected socket, which the caller still owns. `descriptor` must outlive it. */
 GW_CHECKED gw_status gw_socket_transport(gw_transport *stream, int *descriptor, gw_error *error);
-
-#endif
