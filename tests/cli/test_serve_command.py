@@ -18,7 +18,7 @@ from torch import nn
 import gradwire as gw
 from gradwire._cli import main
 from support.compare import assert_bit_equal
-from support.links import serving
+from support.links import in_thread, serving
 from support.models import resnet18, small_network
 from support.processes import FORK_SERVER
 
@@ -180,6 +180,15 @@ def test_a_manual_server_steps_only_when_it_is_told_to():
                 nn.functional.cross_entropy(each(images), labels).backward()
             step()
     assert_holds("out.gw", model)
+
+
+def test_clients_per_step_makes_one_step_on_the_mean():
+    model, batches = staged(nn.Linear(4, 3)), make_batches(2)
+    with served("stage.gw", *SGD, "--clients-per-step", 2, "--save", "out.gw") as server:
+        for job in [in_thread(train_at, server, [batch]) for batch in batches]:
+            job.result(60)
+    train(model, [[torch.cat(each) for each in zip(*batches, strict=True)]], sgd(model))
+    torch.testing.assert_close(gw.load("out.gw").state_dict(), model.state_dict())
 
 
 def test_the_clients_optimizer_trains_a_trainable_server():
@@ -574,6 +583,8 @@ def test_bad_files_and_options(arguments, message, tied_stage, tmp_path, capsys)
         ("--save out.gw --checkpoint out.gw", "a file of its own"),
         ("--trainable --optimizer sgd --save out.gw", "not allowed with argument --trainable"),
         ("--trainable --lr 0.1", "--lr needs --optimizer"),
+        ("--trainable --clients-per-step 2", "--clients-per-step needs --optimizer"),
+        ("--optimizer sgd --clients-per-step 0 --save out.gw", "--clients-per-step cannot be 0"),
         ("--trainable --step manual", "is for --optimizer"),
         ("--trainable --save-every 2", "and a file to write"),
     ],

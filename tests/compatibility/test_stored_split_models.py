@@ -106,6 +106,7 @@ def test_a_pickled_remote_keeps_its_address_options_and_mode(tmp_path, monkeypat
         assert not remote.training
         assert_bit_equal(found := remote(x), expected)
         assert_bit_equal(*(torch.autograd.grad(each.sum(), x) for each in (found, expected)))
+        monkeypatch.setenv("GRADWIRE_TOKEN", "stored")  # A new pickle does not hold it.
         with pickle.loads(pickle.dumps(remote)) as again:
             assert_bit_equal(again(x), expected)
 

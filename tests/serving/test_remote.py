@@ -112,6 +112,26 @@ def test_autocast_follows_the_caller():
         assert_bit_equal(gw.Remote(address)(x), back(x))
 
 
+@pytest.mark.parametrize("caches", [False, True])
+def test_autocast_s_cache_follows_the_caller(caches):
+    with serving(torch.is_autocast_cache_enabled) as address:
+        remote = gw.Remote(address)
+        with torch.autocast("cpu", cache_enabled=caches):
+            assert remote() is caches
+
+
+def test_autocast_follows_the_caller_in_a_backward_too():
+    back, whole = twins(block())
+    x, found = batch(), []
+    with serving(back, trainable=True) as address, gw.Remote(address) as remote:
+        for model in (remote, whole):
+            loss = model(x.clone()).sin().sum()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss.backward()
+            found.append([each.grad.cpu() for each in model.parameters()])
+    assert_bit_equal(*found)
+
+
 def test_two_calls_in_one_pass_make_one_step():
     back, whole = twins(nn.Linear(4, 4))
     with serving(back, optimizer=sgd(back), patience=60) as address, gw.Remote(address) as remote:
@@ -363,7 +383,7 @@ def test_a_second_backward_needs_retain_graph():
 def test_double_backward_raises():
     with serving(nn.Tanh()) as address:
         x = batch().requires_grad_()
-        with pytest.raises(gw.GraphError, match="double backward"):
+        with pytest.raises(gw.GraphError, match=r"double backward.*offload\(\).*dumps\(\)"):
             torch.autograd.grad(gw.Remote(address)(x).sum(), x, create_graph=True)
 
 
@@ -442,6 +462,29 @@ def test_copies_are_new_clients_and_hold_no_state(monkeypatch):
         assert_bit_equal(pickle.loads(pickled)(x), x.tanh())
     assert not remote.state_dict()
     assert repr(remote) == f"Remote('{address}')"
+
+
+@pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))
+@pytest.mark.parametrize("has_connected", [False, True])
+def test_no_pickle_holds_a_token(protocol, has_connected):
+    with serving(nn.Linear(4, 4), token="a long secret") as address:
+        model = nn.Sequential(gw.Remote(address, token="a long secret"))
+        if has_connected:
+            model(batch())
+        for each in (model, copy.deepcopy(model)) if has_connected else [model]:
+            assert b"a long secret" not in pickle.dumps(each, protocol)
+
+
+def test_the_environment_s_token_is_used_only_if_the_server_asks_for_one(monkeypatch):
+    monkeypatch.setenv("GRADWIRE_TOKEN", "secret")
+    for token in (None, "secret"):
+        with serving(nn.Identity(), token=token) as address:
+            assert gw.Remote(address)(1) == 1
+    with (
+        serving(nn.Identity(), token="other") as address,
+        pytest.raises(gw.LinkError, match="wrong"),
+    ):
+        gw.Remote(address)(1)
 
 
 def test_a_saved_model_s_file_does_not_hold_its_token(tmp_path, monkeypatch):

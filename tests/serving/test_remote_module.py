@@ -93,6 +93,25 @@ def test_hooks_on_a_parameter_run_as_in_one_process(open_pair):
     assert_bit_equal(remote[0].bias.grad.cpu(), whole[0].bias.grad)
 
 
+@pytest.mark.parametrize("owner", ["client", "server"])
+def test_hooks_on_a_parameter_that_a_call_did_not_use_do_not_run(owner):
+    def make():
+        layers = {name: nn.Linear(2, 1) for name in "ab"}
+        return Calling(lambda self, name: getattr(self, name)(torch.ones(2)), **layers)
+
+    def calls_of_hooks(model):
+        calls, _optimizer = [], sgd(model)
+        for name, parameter in model.named_parameters():
+            parameter.register_hook(lambda gradient, name=name: calls.append(name))
+            parameter.register_post_accumulate_grad_hook(lambda _, name=name: calls.append([name]))
+        for names in ("a", "b", "ab", "b"):
+            sum(map(model, names)).backward()
+            yield sorted(map(str, calls))
+
+    with serving_for(owner, make()) as address, gw.Remote(address) as remote:
+        assert [*calls_of_hooks(remote)] == [*calls_of_hooks(make())]
+
+
 def test_a_penalty_on_the_weights_joins_the_gradient(open_pair):
     (remote, back), x = open_pair, torch.randn(3, 4)
     whole = make_back()
@@ -186,6 +205,47 @@ def test_a_move_and_a_cast_to_its_own_dtype_change_nothing(open_pair):
     assert list(map(id, remote.to("cpu").float().parameters())) == before
 
 
+def test_ops_that_conjugate_work_on_a_complex_weight():
+    back = nn.Linear(3, 3, dtype=torch.complex64)
+    with serving(back, trainable=True) as address, gw.Remote(address) as remote, torch.no_grad():
+        for function in (torch.linalg.pinv, lambda w: w.mH @ w, lambda w: w.conj().imag + 1):
+            assert_bit_equal(function(remote.weight).cpu(), function(back.weight))
+
+
+def test_running_out_of_memory_raises_at_the_op_and_training_goes_on():
+    back, whole, x = make_back(), make_back(), torch.randn(3, 4)
+    limits = gw.Limits(tensor_bytes=1 << 20)
+    with serving(back, trainable=True, limits=limits) as address, gw.Remote(address) as remote:
+        for _ in range(3):
+            fits = remote[0].bias.detach().new_zeros(200_000)
+            with pytest.raises(torch.OutOfMemoryError, match="out of memory") as caught:
+                fits + 1
+            assert isinstance(caught.value, gw.LimitError)
+            del fits, caught
+        for model in (remote, whole):
+            train_step(sgd(model), model(x).square().sum())
+    assert weights_of(back) == weights_of(whole)
+
+
+@pytest.mark.parametrize("has_noticed", [False, True])
+def test_the_first_checkpoint_loads_into_a_restarted_server(has_noticed, tmp_path):
+    address, file, x = tmp_path / "socket", tmp_path / "run.gw", torch.randn(3, 4)
+    remote, whole = gw.Remote(address, timeout=1.0 if has_noticed else 30), make_back()
+    with serving(make_back(), address, trainable=True):
+        optimizers = {model: sgd(model) for model in (remote, whole)}
+        for model, optimizer in optimizers.items():
+            train_step(optimizer, model(x).square().sum())
+        gw.save_checkpoint(file, remote, optimizers[remote])
+    if has_noticed:
+        with pytest.raises(gw.LinkError):
+            remote(x)
+    with serving(back := make_back(), address, trainable=True), remote:
+        gw.load_checkpoint(file, remote, optimizers[remote])
+        for model, optimizer in optimizers.items():
+            train_step(optimizer, model(x).square().sum())
+    assert weights_of(back) == weights_of(whole)
+
+
 def test_one_client_at_a_time_may_write():
     back = make_back()
     with serving(back, trainable=True) as address:
@@ -222,6 +282,17 @@ def wrap_in_data_parallel(folder):
                 wrap(model)
         with pytest.raises(gw.GraphError, match="wrap only the front"):
             dist.all_reduce(model[1][0].bias.detach())
+    back = make_back()
+    for options in ({}, {"optimizer": sgd(back)}, {"optimizer": sgd(back), "step": "manual"}):
+        with serving(back, **options) as address:
+            model = nn.Sequential(nn.Linear(4, 4), gw.Remote(address))
+            with pytest.raises(gw.GraphError, match="wrap only the front"):
+                nn.parallel.DistributedDataParallel(model)
+    with serving(back.requires_grad_(False)) as address:
+        model, x = nn.Sequential(nn.Linear(4, 4), gw.Remote(address)), torch.randn(3, 4)
+        nn.parallel.DistributedDataParallel(model)(x).square().sum().backward()
+        expected = torch.autograd.grad(back(model[0](x)).square().sum(), model[0].bias)
+        assert_bit_equal(model[0].bias.grad, expected[0])
 
 
 def test_data_parallel_over_remote_parameters_raises(tmp_path):

@@ -123,3 +123,18 @@ def test_a_served_function_whose_module_cannot_follow_is_an_error():
         remote = gw.Remote(address).eval()
         with pytest.raises(gw.GraphError, match=r"Dropout that cannot follow the client's eval"):
             remote(torch.ones(2))
+
+
+@pytest.mark.parametrize("size", [4, 1 << 21])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_buffer_that_a_call_writes_in_eval_mode_is_private_at_any_size(size, through_data):
+    def remember(self, value):
+        (self.memory.data if through_data else self.memory)[-1] += value
+        return self.memory[-1].item()
+
+    back = Calling(remember).eval()
+    back.register_buffer("memory", torch.zeros(size))
+    with serving(back) as address:
+        first, second = gw.Remote(address), gw.Remote(address)
+        assert [first(5), second(0), second(1), first(5), gw.Remote(address)(0)] == [5, 0, 1, 10, 0]
+    assert not back.memory.any()

@@ -33,6 +33,12 @@ def linear(state, farewell):
     module.load_state_dict(state)
     return module
 
+def network():
+    torch.manual_seed(1)
+    layers = torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 2)
+    layers[0].requires_grad_(False)
+    return torch.nn.Sequential(*layers)
+
 def optimizer(module):
     return torch.optim.SGD(module.parameters(), lr=0.5)
 
@@ -96,6 +102,32 @@ def test_it_trains_as_one_process_does_and_ends_in_good_order(tmp_path, options)
     assert ((tmp_path / "farewell").exists(), folder.exists()) == (True, False)
     with pytest.raises(gw.LinkError, match="factories:linear has been closed"):
         remote(x)
+
+
+def test_the_state_dict_has_the_weights_that_the_child_s_optimizer_has_trained(tmp_path):
+    names, x = {}, torch.randn(5, 3)
+    exec(FACTORIES, names)
+    whole = names["network"]()
+    with gw.spawn("factories:network", optimizer="factories:optimizer") as remote:
+        optimizers = {model: names["optimizer"](model) for model in (whole, remote)}
+        for model, optimizer in optimizers.items():
+            train_step(optimizer, model(x).tanh().mean())
+        saved = remote.state_dict()
+        assert_bit_equal(saved, whole.state_dict())
+        gw.save_checkpoint(tmp_path / "run.gw", remote, optimizers[remote])
+
+        train_step(optimizers[remote], remote(x).tanh().mean())
+        remote.load_state_dict(saved)
+        assert_bit_equal(remote.state_dict(), whole.state_dict())
+        with pytest.raises(RuntimeError, match=r'Missing key.*"2\.bias"'):
+            remote.load_state_dict({key: x for key, x in saved.items() if key != "2.bias"})
+        train_step(optimizers[remote], remote(x).tanh().mean())
+
+        # The child's optimizer cannot be taken back, so the run cannot go on from there.
+        gw.load_checkpoint(tmp_path / "run.gw", remote, optimizers[remote])
+        assert_bit_equal(remote.state_dict(), whole.state_dict())
+        with pytest.raises(gw.GraphError, match=r"from step \[1\].*is at step \[3\]"):
+            train_step(optimizers[remote], remote(x).tanh().mean())
 
 
 def test_another_environment_has_its_own_libraries_and_ends_with_the_last_copy(

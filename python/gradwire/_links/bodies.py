@@ -35,19 +35,14 @@ def encode(obj: Any, settings: Settings, codec: str | None) -> tuple[Body, dict[
             if isinstance(body, bytes):
                 return body, targets
             return encoding.Outgoing(body, size, targets, None), targets
-    aside = packing.Aside(None if codec else device)
+    on_device: dict[int, Tensor] = {}
+    take = partial(packing.take_out, device, on_device) if device and not codec else None
     outgoing = encoding.encode(
-        obj,
-        graph=False,
-        grads=False,
-        codec=codec,
-        replies=False,
-        keeps_gaps=True,
-        set_aside=aside.take,
+        obj, graph=False, grads=False, codec=codec, replies=False, keeps_gaps=True, set_aside=take
     )
-    if not aside.tensors:
+    if not on_device:
         return outgoing, outgoing.targets
-    parts = TwoParts(outgoing.to_bytes(), list(aside.tensors), packing.pack(aside.tensors.values()))
+    parts = TwoParts(outgoing.to_bytes(), list(on_device), packing.pack(on_device.values()))
     return parts, outgoing.targets
 
 
@@ -69,19 +64,13 @@ def decode(
 
 
 def without_history(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    """The `join` for tensors whose gradients have no way home."""
+    """The `join` for tensors whose gradients cannot be sent back."""
     return {row: tensor.requires_grad_(False) for row, tensor in tensors.items()}
-
-
-def decode_gradients(source: Source, settings: Settings, targets: Targets) -> Gradients:
-    return checked_gradients(decode_near(source, settings, targets), targets)
 
 
 def decode_near(source: Source, settings: Settings, targets: Targets) -> Any:
     """A body with gradients in it, which arrive on the device of their targets."""
-    device = _torch.CPU
-    for target in targets.values():
-        device = target.device
+    device = next(reversed(targets.values())).device if targets else _torch.CPU
     return decode(source, settings, settings.context_for_gradients(device), None)
 
 
@@ -90,24 +79,16 @@ def checked_gradients(gradients: Any, targets: Targets) -> Gradients:
         raise FormatError("the peer's gradients are not a dict")
     for row, gradient in gradients.items():
         place = targets.get(row)
-        if (
-            place is None
-            or not isinstance(gradient, Tensor)
-            or gradient.shape != place.shape
-            or gradient.dtype != place.dtype
-        ):
+        form = (gradient.shape, gradient.dtype) if isinstance(gradient, Tensor) else None
+        if place is None or form != (place.shape, place.dtype):
             raise GraphError("the peer sent a gradient that fits no tensor of its message")
         if place.device != gradient.device:
             gradients[row] = gradient.to(place.device)
     return gradients
 
 
-def device_of(values: Iterable[Any]) -> torch.device:
-    return next((value.device for value in values if isinstance(value, Tensor)), _torch.CPU)
-
-
 def accelerator_of(values: Iterable[Any]) -> torch.device:
-    """Passes over what is kept on the CPU beside it, such as lengths. Without one, the CPU."""
+    """The device of the first tensor that is not on the CPU. If there is none, the CPU."""
     for value in values:
         if isinstance(value, Tensor) and not value.is_cpu:
             return value.device

@@ -7,7 +7,7 @@ over all of a cut sends its gradients at once and keeps nothing, and a ticket ho
 edges.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -52,11 +52,7 @@ def _edge_of(tensor: Tensor) -> GradientEdge:
 
 
 def by_row(rows: Iterable[int], gradients: Iterable[Tensor | None]) -> Gradients:
-    found = {}
-    for row, gradient in zip(rows, gradients, strict=True):
-        if gradient is not None:
-            found[row] = gradient
-    return found
+    return {row: each for row, each in zip(rows, gradients, strict=True) if each is not None}
 
 
 class Anchor:
@@ -134,16 +130,10 @@ def watch_leaves(deliver: Deliver, received: Any) -> None:
 
 
 def run_backward(
-    targets: Targets,
-    gradients: Gradients,
-    retain_graph: bool,
-    *,
-    loss: Tensor | None = None,
+    targets: Targets, gradients: Gradients, retain_graph: bool, loss: Tensor | None = None
 ) -> None:
     """One pass from the targets that have a gradient."""
-    roots: list[Any] = []
-    for row in gradients:
-        roots.append(targets[row].edge)
+    roots: list[Any] = [targets[row].edge for row in gradients]
     seeds = list(gradients.values())
     if loss is not None:
         roots.append(loss)
@@ -161,13 +151,15 @@ def run_backward(
 
 
 def run_grad(
-    targets: Targets, gradients: Gradients, retain_graph: bool, leaves: list[Tensor]
-) -> Sequence[Tensor | None]:
+    targets: Targets, gradients: Gradients, retain_graph: bool, leaves: dict[int, Tensor]
+) -> Gradients:
     """A pass that accumulates nothing. It runs just what leads to received tensors and to `leaves`,
-    whose gradients it returns."""
-    if not gradients:
-        return [None] * len(leaves)
-    roots, seeds = [targets[row].edge for row in gradients], list(gradients.values())
-    return _torch.run_backward(
-        roots, seeds, retain_graph, [_SENDERS_LEAVES.leaf, *leaves], accumulate=False
-    )[1:]
+    whose gradients it returns under their keys."""
+    live = {key: each for key, each in leaves.items() if each.requires_grad}
+    roots, inputs = [targets[row].edge for row in gradients], [*live.values(), _SENDERS_LEAVES.leaf]
+    if not roots:
+        return {}
+    found = _torch.run_backward(
+        roots, [*gradients.values()], retain_graph, inputs, accumulate=False
+    )
+    return by_row(live, found[:-1])

@@ -6,7 +6,6 @@ import itertools
 import time
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import torch
@@ -22,12 +21,14 @@ from gradwire._replay.context import LoadContext, MapLocation
 from gradwire._transport import frames
 from gradwire._transport.address import Address, AddressLike, parse_address
 from gradwire._transport.connection import Connection
-from gradwire._transport.demultiplexer import FrameDemultiplexer
-from gradwire._transport.frames import Body, Frame, Kind, Source, TwoParts
+from gradwire._transport.demultiplexer import Box, FrameDemultiplexer
+from gradwire._transport.frames import Body, Frame, Kind, TwoParts
 from gradwire._transport.settings import Options, Settings, check_seconds, make_settings
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from gradwire._capture.recorder.record import Record
 
 
@@ -35,8 +36,7 @@ class Ticket:
     """The claim on a sent message's gradient. Dropping it drops the gradient."""
 
     def __init__(self, link: "Link", number: int, targets: Targets) -> None:
-        self._link = link
-        self._number = number
+        self._link, self._number = link, number
         self._targets: Targets | None = targets
         self._passes: list[Gradients] = []
         self._complete = not targets
@@ -57,9 +57,7 @@ class Ticket:
         if self._targets is None:
             raise GraphError("this ticket is spent: a gradient is applied at most once")
         if loss is not None and not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
-            raise TypeError(
-                "loss must be a tensor of one element; the gradient comes from the peer"
-            )
+            raise TypeError("loss must be a tensor of one element; the peer sends the gradient")
         if loss is not None and not (loss.requires_grad and loss.is_floating_point()):
             raise ValueError("loss must be real, and require grad")
         if not self._complete:
@@ -98,13 +96,12 @@ class Ticket:
         self._targets = None
         if is_last_answer(frame):
             self._complete = True
-            link._mailboxes.close_box(self._number)
+            link._mailboxes.answers.pop(self._number, None)
         if frame.kind == Kind.FAILURE:
             raise frames.unpack_failure(frame.fields, link._connection.peer)
         if frame.kind == Kind.GRADIENT:
-            self._passes.append(
-                link._connection.read_body(frame, bodies.decode_gradients, link._settings, targets)
-            )
+            found = link._connection.read_body(frame, bodies.decode_near, link._settings, targets)
+            self._passes.append(bodies.checked_gradients(found, targets))
         self._targets = targets
         return True
 
@@ -114,18 +111,12 @@ class Ticket:
 
 
 class _GradientSender:
-    """The way home for a received message's gradients. Its autograd node keeps it alive."""
+    """Sends a received message's gradients back. The message's autograd node keeps it alive."""
 
-    def __init__(
-        self, connection: Connection, number: int, settings: Settings, register: "GradientSenders"
-    ) -> None:
-        self._connection = connection
-        self._number = number
-        self._settings = settings
-        self.codec = settings.codec
-        self._open = True
-        self._register = register
-        register[number] = weakref.ref(self)
+    def __init__(self, link: "Link", number: int) -> None:
+        self._connection, self._settings, self._number = link._connection, link._settings, number
+        self.codec, self._open = link._settings.codec, True
+        link._senders[number] = self
 
     def deliver(self, gradients: Gradients, keep_graph: bool) -> None:
         if not self._open:
@@ -152,12 +143,7 @@ class _GradientSender:
             self._open = False
             self._connection.post(Kind.RELEASE, self._number)
 
-    def __del__(self) -> None:
-        self._register.pop(self._number, None)
-        self.release()
-
-
-GradientSenders = dict[int, "weakref.ref[_GradientSender]"]
+    __del__ = release
 
 
 def _join_unbound(
@@ -205,19 +191,14 @@ class Link:
     """
 
     def __init__(self, connection: Connection, settings: Settings) -> None:
-        self._connection = connection
-        self._settings = settings
-        self._mailboxes = Mailboxes()
+        self._connection, self._settings, self._mailboxes = connection, settings, Mailboxes()
         self._frames = FrameDemultiplexer(connection, self._mailboxes.sort, settings.limits.pending)
         self._numbers = itertools.count(1)
-        self._senders: GradientSenders = {}
+        self._senders = weakref.WeakValueDictionary[int, _GradientSender]()
 
     @classmethod
     def from_group(
-        cls,
-        rank: int,
-        group: "torch.distributed.ProcessGroup | None" = None,
-        **options: Unpack[Options],
+        cls, rank: int, group: "ProcessGroup | None" = None, **options: Unpack[Options]
     ) -> "Link":
         """A link to the process of global `rank`, which makes the matching call.
 
@@ -229,31 +210,35 @@ class Link:
 
     @property
     def peer(self) -> str:
+        """The peer's name, as errors give it."""
         return self._connection.peer
 
     @property
     def closed(self) -> bool:
+        """Whether the link has ended, by `close` or by a fault."""
         return self._connection.closed
 
     def send(
         self, obj: Any, *, graph: bool = False, **dumps_options: Unpack[DumpsOptions]
     ) -> Ticket:
-        """Sends `obj`, whose tensors may be changed once this returns."""
+        """Sends `obj` as a cut, or with its graph if `graph` is true.
+
+        Returns the `Ticket` for its gradient. Its tensors may be changed once this returns.
+        """
         if graph or dumps_options:
             body, tensors = self._encode(obj, graph, dumps_options)
         else:
             body, tensors = bodies.encode(obj, self._settings, self._settings.codec)
         number, mailboxes = next(self._numbers), self._mailboxes
+        flags = frames.WANTS_GRADIENT if tensors else 0
         if tensors:
-            mailboxes.open_box(number)
+            mailboxes.answers[number] = Box()
         try:
-            self._connection.send(
-                Kind.MESSAGE, number, frames.WANTS_GRADIENT if tensors else 0, b"", body
-            )
+            self._connection.send(Kind.MESSAGE, number, flags, b"", body)
             # While the peer is already at work.
             ticket = Ticket(self, number, cuts.targets_of(tensors))
         except BaseException:
-            mailboxes.close_box(number)
+            mailboxes.answers.pop(number, None)
             raise
         if mailboxes.abandoned:
             # A side that only sends would hoard the answers that nobody waits for. A failure is
@@ -273,16 +258,15 @@ class Link:
         return outgoing, outgoing.targets
 
     def recv(self, *, timeout: float | None = None, **loads_options: Unpack[LoadsOptions]) -> Any:
-        """The next message. A backward pass that reaches it sends its gradient home."""
+        """The next message. A backward pass that reaches it sends its gradient back."""
         settings, seconds = self._settings, self._seconds(timeout)
         if loads_options:
             _check_names("recv", loads_options, LoadsOptions)
         context = settings.context_on(None)
         if "map_location" in loads_options or "allow" in loads_options:
             places = loads_options.pop("map_location", settings.map_location)
-            context = settings.make_context(
-                places, [*settings.allow, *loads_options.pop("allow", ())]
-            )
+            allow = [*settings.allow, *loads_options.pop("allow", ())]
+            context = settings.make_context(places, allow)
         accept = functools.partial(self._accept, context, loads_options)
         received = self._frames.take(self._mailboxes.messages, time.monotonic() + seconds, accept)
         if received is None:
@@ -293,11 +277,11 @@ class Link:
         connection, settings = self._connection, self._settings
         sender = join = None
         if frame.flags & frames.WANTS_GRADIENT:
-            sender = _GradientSender(connection, frame.number, settings, self._senders)
+            sender = _GradientSender(self, frame.number)
             join = functools.partial(cuts.attach, sender.deliver)
         try:
             if (options or settings.accept_graph) and not isinstance(frame.body, TwoParts):
-                return (connection.read_body(frame, self._decode, context, options, sender, join),)
+                return (connection.read_body(frame, self._decode, context, options, sender),)
             return (connection.read_body(frame, bodies.decode, settings, context, join),)
         except Exception as error:
             if sender is not None:
@@ -305,20 +289,15 @@ class Link:
             raise
 
     def _decode(
-        self,
-        source: Source,
-        context: LoadContext,
-        options: Any,
-        sender: _GradientSender | None,
-        join: decoding.Join | None,
+        self, source: Any, context: LoadContext, options: Any, sender: _GradientSender | None
     ) -> Any:
         """For a message that may hold a graph, or names to bind."""
-        assert not isinstance(source, TwoParts)
         message = _C.Message(source, self._settings.limits)
         replays = options.get("graph", True) and message.capture_method is not None
         if replays and not self._settings.accept_graph:
             raise GraphError(bodies.REFUSED_GRAPH)
-        join = join or bodies.without_history
+        join: Any = bodies.without_history
+        join = functools.partial(cuts.attach, sender.deliver) if sender else join
         if not replays and options.keys() & {"model", "names"}:
             own = naming.collect_names(options.get("model"), options.get("names"))
             join = functools.partial(_join_unbound, join, own)
@@ -333,7 +312,7 @@ class Link:
 
         A message that nothing refers to is released by itself.
         """
-        for reference in self._senders.copy().values():
+        for reference in self._senders.valuerefs():
             if (sender := reference()) is not None:
                 sender.release()
 
@@ -357,9 +336,7 @@ class Link:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
         elif isinstance(error, Exception) and not isinstance(error, LinkTimeout):

@@ -20,10 +20,9 @@ class _Backlog:
 
     def __init__(self, most: int) -> None:
         self.ready: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
-        self._most = most
         self._admitted: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lock = threading.RLock()  # A finalizer closes, on any thread.
-        self._closed = False
+        self._most, self._closed = most, False
 
     def admit(self, connection: Connection, admission: handshake.Admission, _: float) -> None:
         with self._lock:
@@ -53,11 +52,11 @@ class Listener:
     def __init__(self, address: Address, settings: Settings) -> None:
         self._backlog = _Backlog(settings.limits.connections)
         acceptor = sockets.Acceptor(address, settings, handshake.LINK, self._backlog.admit)
-        self.address = str(acceptor.address)
-        self._settings = settings
+        self.address, self._settings = str(acceptor.address), settings
         self._close = weakref.finalize(self, self._backlog.close, acceptor)
 
     def accept(self, *, timeout: float | None = None) -> Link:
+        """The link to the next peer. After a LinkTimeout, the call may be repeated."""
         seconds = self._settings.timeout if timeout is None else check_seconds(timeout)
         try:
             connection = self._backlog.ready.get(timeout=seconds)

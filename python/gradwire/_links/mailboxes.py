@@ -20,12 +20,6 @@ class Mailboxes:
         # The messages whose last answer is yet to come, and that nobody waits for.
         self.abandoned: set[int] = set()
 
-    def open_box(self, number: int) -> None:
-        self.answers[number] = Box()
-
-    def close_box(self, number: int) -> None:
-        self.answers.pop(number, None)
-
     def abandon_box(self, number: int) -> None:
         """Called by a finalizer, so it takes no lock."""
         box = self.answers.pop(number, None)
@@ -39,5 +33,5 @@ class Mailboxes:
             if self.abandoned and is_last_answer(frame):
                 self.abandoned.discard(frame.number)
             return self.answers.get(frame.number)
-        connection.note_aside(frame)
+        connection.handle_control_frame(frame)
         return None

@@ -1,4 +1,4 @@
-"""Brings home what a served call has changed in the containers among its arguments.
+"""Repeats on the client what a served call has changed in the containers among its arguments.
 
 The server notes each container's items before the call, and compares them afterwards. It sends a
 tree of changes, in which an item that is still the same object is only its old position. So the
@@ -15,19 +15,21 @@ from gradwire._objects.walking import LEAF_TYPES, Parts, Shape, refill, take_apa
 from gradwire.errors import FormatError, GraphError
 
 
-class _Snapshot:
+def _version(value: Any) -> int:
+    return _torch.version_of(value) if isinstance(value, Tensor) else 0
+
+
+class Snapshot:
     """A value on the server, as it was before the call."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._first_version = _torch.version_of(value) if isinstance(value, Tensor) else 0
+        self._first_version = _version(value)
         self._parts = take_apart(value)
-        self._items = [_Snapshot(item) for item in self._parts.items] if self._parts else []
+        self._items = [Snapshot(item) for item in self._parts.items] if self._parts else []
 
     def _was_written(self) -> bool:
-        return (
-            isinstance(self.value, Tensor) and _torch.version_of(self.value) != self._first_version
-        )
+        return _version(self.value) != self._first_version
 
     def changes(self, now: Any) -> Any:
         """None, or (shape, old names or None, new contents or None, the changes inside its old
@@ -40,11 +42,8 @@ class _Snapshot:
         if before is None or after is None:
             return None
         keeps_tensors = before.shape == Shape.FIXED
-        old = {
-            id(item.value): at
-            for at, item in enumerate(self._items)
-            if keeps_tensors or not item._was_written()
-        }
+        items = enumerate(self._items)
+        old = {id(each.value): at for at, each in items if keeps_tensors or not each._was_written()}
         moved, inside = {}, {}
         for place, item in enumerate(after.items):
             at = place if self._stands_for(place, item, old) else old.get(id(item))
@@ -58,8 +57,8 @@ class _Snapshot:
         is_same = len(before.items) == len(after.items) == sum(a == b for a, b in moved.items())
         if is_same and _same_keys(before, after):
             return (int(after.shape), names, None, inside) if inside else None
-        items = [None if place in moved else item for place, item in enumerate(after.items)]
-        return int(after.shape), names, (after.keys, items, moved), inside
+        new = [None if place in moved else item for place, item in enumerate(after.items)]
+        return int(after.shape), names, (after.keys, new, moved), inside
 
     def _stands_for(self, place: int, item: Any, old: dict[int, int]) -> bool:
         if place >= len(self._items):
@@ -78,18 +77,10 @@ def _same_keys(before: Parts, after: Parts) -> bool:
     return bool(before.keys == after.keys)
 
 
-class ArgumentSnapshot:
-    def __init__(self, values: tuple[Any, ...]) -> None:
-        self._snapshot = _Snapshot(values)
-
-    def changes(self) -> Any:
-        return self._snapshot.changes(self._snapshot.value)
-
-
-def snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> ArgumentSnapshot | None:
+def snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot | None:
     """None if there is no container among them."""
     values = (*args, *kwargs.values()) if kwargs else args
-    return None if LEAF_TYPES.issuperset(map(type, values)) else ArgumentSnapshot(values)
+    return None if LEAF_TYPES.issuperset(map(type, values)) else Snapshot(values)
 
 
 def apply_changes(arguments: tuple[tuple[Any, ...], dict[str, Any]], reply: Any) -> Any:

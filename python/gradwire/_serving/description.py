@@ -2,12 +2,15 @@
 
 import enum
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from gradwire.errors import FormatError
+
+# A bit of the `autocast` field of a call or a backward, for `cache_enabled=False`.
+AUTOCAST_WITHOUT_CACHE = 128
 
 
 class Training(enum.IntEnum):
@@ -56,8 +59,6 @@ class Description(NamedTuple):
     tensors: list[TensorInfo]
     float_dtypes: list[torch.dtype]
     """Those of all its weights, described or not."""
-    plain_modes: bool
-    """Each layer's `train` is torch's own and none is pinned, so a client can tell its effect."""
     counts_steps: bool
     """It has an optimizer, or a server below it has."""
     steps_manually: bool
@@ -81,23 +82,21 @@ class Description(NamedTuple):
     @classmethod
     def from_plain(cls, plain: Any) -> "Description":
         try:
-            found = cls(*tuple.__iter__(plain))
-            layers = [LayerInfo._make(tuple.__iter__(each)) for each in list.__iter__(found.layers)]
-            tensors = [
-                TensorInfo._make(tuple.__iter__(each)) for each in list.__iter__(found.tensors)
-            ]
+            found = cls(*plain)
+            layers, tensors = (
+                map(LayerInfo._make, found.layers),
+                map(TensorInfo._make, found.tensors),
+            )
+            return found._replace(layers=list(layers), tensors=list(tensors))
         except TypeError as error:
             raise FormatError(f"the server's description is malformed: {error}") from None
-        return found._replace(layers=layers, tensors=tensors)
 
     def has_same_tensors(self, other: "Description") -> bool:
         """Whether handles and parameters that were made for one are good for the other."""
 
         def outline(description: Description) -> tuple[Any, ...]:
-            return (
-                [each._replace(requires_grad=False) for each in description.tensors],
-                [(each.children, each.parameters, each.buffers) for each in description.layers],
-            )
+            tensors = [each._replace(requires_grad=False) for each in description.tensors]
+            return tensors, [(x.children, x.parameters, x.buffers) for x in description.layers]
 
         return outline(self) == outline(other)
 
@@ -118,10 +117,10 @@ def pack_modes(changes: Iterable[ModeChange]) -> bytes:
     return b"".join(_MODE_CHANGE.pack(*change) for change in changes)
 
 
-def unpack_modes(data: bytes, layer_count: int) -> Iterator[ModeChange]:
+def unpack_modes(data: bytes, layer_count: int) -> list[ModeChange]:
     if len(data) % _MODE_CHANGE.size or len(data) > 2 * layer_count * _MODE_CHANGE.size:
         raise FormatError("the changes of mode have the wrong size")
-    for change in map(ModeChange._make, _MODE_CHANGE.iter_unpack(data)):
-        if change.layer >= layer_count:
-            raise FormatError("a change of mode names a layer that the module lacks")
-        yield change
+    changes = list(map(ModeChange._make, _MODE_CHANGE.iter_unpack(data)))
+    if any(each.layer >= layer_count for each in changes):
+        raise FormatError("a change of mode names a layer that the module lacks")
+    return changes

@@ -39,7 +39,7 @@ def spawn(
         python: An interpreter, or a virtual environment's folder. It needs torch and gradwire, and
             sees none of this one's libraries. The default is this interpreter, with its `sys.path`.
         serve_options: As for `serve`. `optimizer` is the name of a function that is given the
-            module, and returns its optimizer.
+            module, and returns its optimizer. The Remote's state dict has the trained weights.
 
     Raises:
         LinkError: The child did not start. The error has its traceback.
@@ -93,10 +93,8 @@ def _check(factory: object, args: object, options: dict[str, Any]) -> None:
 
 
 def _check_name(taker: str, name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f'{taker} takes a name, "package.module:function", and not {name!r}')
-    if not FACTORY_NAME.fullmatch(name) or name.startswith("__main__:"):
-        raise ValueError(
+    if not (isinstance(name, str) and FACTORY_NAME.fullmatch(name)) or name.startswith("__main__:"):
+        raise (ValueError if isinstance(name, str) else TypeError)(
             f'{taker} takes a name that another process can import, "package.module:function", '
             f"and not {name!r}"
         )

@@ -227,7 +227,7 @@ class ClientSession:
             if frame.kind == Kind.HEARTBEAT and frame.flags & frames.QUEUE_MOVED:
                 self._progress_at = now
             elif frame.kind != Kind.ATTACHED:
-                connection.note_aside(frame)
+                connection.handle_control_frame(frame)
             return None
         pending = self._state.unanswered.get(frame.number)
         if pending is None or pending.box:

@@ -114,7 +114,7 @@ class SessionRegistry:
                         None if session is None else session.read_requests(connection, TICK_SECONDS)
                     )
                 if frame is not None:
-                    connection.note_aside(frame)
+                    connection.handle_control_frame(frame)
                 elif time.monotonic() - heard_at >= self._timeout:
                     error = LinkTimeout(f"the client was silent for {self._timeout:g} s")
                     connection.refuse(error)

@@ -139,7 +139,7 @@ class ServerSession:
                 with self._lock:
                     self._requests.acknowledge(requests.unpack_numbers(frame.fields))
                 connection.post(Kind.HEARTBEAT)
-            connection.note_aside(frame)
+            connection.handle_control_frame(frame)
             return
         request, acknowledged = parsed
         if self.is_closing:

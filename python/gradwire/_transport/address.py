@@ -28,7 +28,7 @@ class Address:
         if self.port is None:
             return [(socket.AF_UNIX, self.host)]
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        targets = [(row[0], row[4]) for row in found]
+        targets: list[tuple[socket.AddressFamily, Any]] = [(row[0], row[4]) for row in found]
         if not (has_token or _are_local(targets)):
             raise LinkError(f"{self} is not a loopback address: pass the same token= on both sides")
         return targets

@@ -8,15 +8,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradwire import _C
 from gradwire._transport import frames
 from gradwire._transport.frames import Body, Frame, Kind, TwoParts
 from gradwire._transport.streams import Stream
 from gradwire.errors import Error, LimitError, LinkError, LinkTimeout
+
+if TYPE_CHECKING:
+    from gradwire._transport.nccl import NcclTransport
 
 T = TypeVar("T")
 
@@ -38,33 +39,19 @@ def _disown_after_fork() -> None:
 os.register_at_fork(after_in_child=_disown_after_fork)
 
 
-class TensorTransport(Protocol):
-    """A way for the values of tensors to move beside the stream. With none, they go inline.
-
-    It carries runs of bytes, in order. `packing` makes such a run of a message's tensors.
-    """
-
-    def send(self, memory: Tensor, /) -> None:
-        """Queues a tensor of bytes, which nobody may change."""
-
-    def receive(self) -> Tensor:
-        """The next run, which the stream has announced."""
-
-
 class Connection:
     """Any thread may send. Its user sees to it that one thread receives at a time."""
 
     def __init__(
-        self, stream: Stream, peer: str, timeout: float, tensors: TensorTransport | None = None
+        self, stream: Stream, peer: str, timeout: float, tensors: "NcclTransport | None" = None
     ) -> None:
-        self.peer = peer
-        self.timeout = timeout
-        self.stream = stream
+        self.stream, self.peer, self.timeout = stream, peer, timeout
         # These two come with the peer's HELLO.
         self.peer_timeout: float | None = None
         self.peer_max_size = 1 << 63
         self.goodbye: Frame | None = None
         self.shares_memory = False
+        # It moves the values of tensors from GPU to GPU. Without it, they go in the stream.
         self._tensors = tensors
         # No body is accepted before the handshake has ended.
         self._channel = _C.Channel(stream, stream.descriptor, timeout, 0)
@@ -105,11 +92,9 @@ class Connection:
         self.peer_timeout, self.peer_max_size = timeout, size
 
     def check_size(self, body: Body) -> int:
-        size = len(body) if isinstance(body, bytes) else body.size
-        if size > self.peer_max_size:
+        if (size := frames.size_of(body)) > (most := self.peer_max_size):
             raise LimitError(
-                f"the message has {size} bytes, and the limits= of {self.peer} "
-                f"allow {self.peer_max_size}"
+                f"the message has {size} bytes, and {self.peer}'s limits= allow {most}"
             )
         return size
 
@@ -171,14 +156,12 @@ class Connection:
             else:
                 self._channel.send(kind, flags, number, fields, body.size)
                 body.write(self._channel)
-        except LinkTimeout as error:
-            raise self._broken_by(error) from None
-        except LinkError as error:
+        except BaseException as error:
+            if type(error) is not LinkError:
+                raise self._broken_by(error) from error.__cause__
             # What the peer sent before it left can still be read.
             self._send_failure = self._ending or f"{self.peer}: {error}"
             raise LinkError(self._send_failure) from None
-        except BaseException as error:
-            raise self._broken_by(error) from error.__cause__
 
     def receive(self, seconds: float) -> Frame | None:
         """The next frame for the layer above, or None if none begins in time."""
@@ -202,21 +185,14 @@ class Connection:
             if (seconds := deadline - time.monotonic()) <= 0:
                 return None
 
-    def _receive_two_parts(self, tensors: TensorTransport, fields: bytes) -> Frame:
+    def _receive_two_parts(self, tensors: "NcclTransport", fields: bytes) -> Frame:
         if len(fields) % frames.ROW.size:
             raise LinkError("the fields of a TENSOR_BYTES frame are not whole rows")
         rows = [row for (row,) in frames.ROW.iter_unpack(fields)]
         memory, frame = tensors.receive(), self._channel.receive(self.timeout)
         if frame is None:
             raise LinkTimeout(f"the peer stopped sending for {self.timeout:g} s inside a message")
-        message = self._read(frame.body) if isinstance(frame.body, int) else frame.body
-        return frames.with_body(frame, TwoParts(message, rows, memory))
-
-    def _read(self, size: int) -> mmap.mmap:
-        # Its pages are taken as the bytes come, and not on the peer's word.
-        body = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        self._channel.readinto(body)
-        return body
+        return frames.with_body(frame, TwoParts(self.detach(frame).body, rows, memory))
 
     def read_body(self, frame: Frame, decode: Callable[..., T], *arguments: Any) -> T:
         """Returns `decode(source, *arguments)`. If that fails, the connection stays open."""
@@ -234,18 +210,19 @@ class Connection:
         if not isinstance(frame.body, int):
             return frame
         try:
-            return frames.with_body(frame, self._read(frame.body))
+            # Its pages are allocated as the bytes come, so a false size costs no memory.
+            self._channel.readinto(body := mmap.mmap(-1, frame.body, access=mmap.ACCESS_COPY))
+            return frames.with_body(frame, body)
         except BaseException as error:
             raise self._broken_by(error) from error.__cause__
 
-    def note_aside(self, frame: Frame) -> None:
-        """For a frame that its receiver does not wait for. Over a process group, nobody waits for
-        the peer's HELLO, so it comes by here."""
+    def handle_control_frame(self, frame: Frame) -> None:
+        """For a frame that no caller waits for: a heartbeat, the peer's refusal, or over a process
+        group the peer's HELLO. Any other ends the connection."""
         if frame.kind == Kind.HEARTBEAT:
             return
         if frame.kind == Kind.FAILURE and frame.number == 0:
-            message = str(frames.unpack_failure(frame.fields, self.peer))
-            self.abort(message)
+            self.abort(message := str(frames.unpack_failure(frame.fields, self.peer)))
             raise LinkError(message)
         if frame.kind != Kind.HELLO or self.peer_timeout is not None:
             raise self.violated(f"it sent an unexpected frame of kind {frame.kind}")
@@ -275,8 +252,7 @@ class Connection:
     def close(self) -> None:
         """Delivers what was sent for as long as the peer reads, or raises. Then ends."""
         if self._ending is not None:
-            self._close_channel()
-            return
+            return self.abort(self._ending)
         self.post(Kind.GOODBYE)
         stalled, self._ending = self._ending, self._ending or f"the link to {self.peer} is closed"
         try:
@@ -288,7 +264,7 @@ class Connection:
             self._close_channel()
         if stalled:
             raise LinkTimeout(f"not all that was sent has been delivered: {stalled}")
-        # A peer that has left has no use for answers, but a message is news to it.
+        # Gradients that a peer has left without are no loss. A message that it never got is one.
         if lost > self._bytes_after_message:
             raise LinkError(f"{self.peer} left before all that was sent had been delivered")
 

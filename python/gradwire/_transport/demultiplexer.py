@@ -22,9 +22,7 @@ Sort = Callable[[Connection, Frame], Box | None]
 
 class FrameDemultiplexer:
     def __init__(self, connection: Connection, sort: Sort, capacity: int) -> None:
-        self.connection = connection
-        self._sort = sort
-        self._capacity = capacity
+        self.connection, self._sort, self._capacity = connection, sort, capacity
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._reader: object = None

@@ -31,9 +31,7 @@ _UNUSED_TAG = 1
 
 # By group, how many links this process has made to each rank. The store cannot do the counting,
 # because torchrun keeps it when it restarts the processes.
-_link_counts: "weakref.WeakKeyDictionary[Any, collections.Counter[int]]" = (
-    weakref.WeakKeyDictionary()
-)
+_link_counts = weakref.WeakKeyDictionary[Any, collections.Counter[int]]()
 _counting = threading.Lock()
 
 
@@ -64,13 +62,12 @@ def _pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]
     if rank == own or rank not in members:
         raise ValueError(f"rank {own} cannot link to rank {rank} in a group of ranks {members}")
     # A store has one socket, on which a wait for this peer would hold up everyone else.
-    shared: Store = group.get_group_store()
-    store = shared.clone()
+    store: Store = group.get_group_store()
     with _counting:
         counts = _link_counts.setdefault(group, collections.Counter())
         number = counts[rank] = counts[rank] + 1
     prefix = f"gradwire/{min(own, rank)}/{max(own, rank)}/{number}"
-    return PrefixStore(prefix, store), int(own > rank)
+    return PrefixStore(prefix, store.clone()), int(own > rank)
 
 
 class GroupStream:
@@ -79,9 +76,7 @@ class GroupStream:
     def __init__(
         self, store: Store, place: int, timeout: float, tensors: NcclTransport | None
     ) -> None:
-        self._tensors = tensors
-        self._peer = 1 - place
-        self._timeout = timeout
+        self._tensors, self._peer, self._timeout = tensors, 1 - place, timeout
         self._process = os.getpid()
         self._group: Any = None
         self._lock = threading.RLock()  # A finalizer may write, on any thread.
@@ -150,13 +145,10 @@ class GroupStream:
         return self._outbox.unsent_bytes
 
     def _wait_for_end(self) -> None:
-        def has_ended() -> bool:
-            return self._outbox.ending is not None
-
         with self._lock:
             self._inbox.call_thread()
             unsent = self._outbox.unsent_bytes
-            while not self._changed.wait_for(has_ended, self._timeout):
+            while not self._changed.wait_for(lambda: self._outbox.ending, self._timeout):
                 if unsent == (unsent := self._outbox.unsent_bytes):
                     raise TimeoutError
 
@@ -199,16 +191,13 @@ class GroupStream:
                     store.set(own_key, f"{own} {seen}")
         return PrefixStore(seen + own if place else own + seen, store)
 
-    def _join_peer(self, store: Store, place: int) -> None:
+    def _run_sender(self, store: Store, place: int) -> None:
+        store = self._meet_peer(store, place)
         timeout = datetime.timedelta(seconds=max(self._timeout, 10.0))
         group = dist.ProcessGroupGloo(store, place, 2, timeout)
         with self._changed:
             self._group = group
             self._check()
-
-    def _run_sender(self, store: Store, place: int) -> None:
-        store = self._meet_peer(store, place)
-        self._join_peer(store, place)
         self._start(self._run_receiver)
         if self._tensors is not None:
             self._start(self._tensors.run_sender, self._group, store)

@@ -47,14 +47,10 @@ def spare_token(settings: Settings) -> bytes | None:
 
 
 def _introduce(
-    connection: Connection,
-    settings: Settings,
-    service: str,
-    memory: object,
-    has_spare: bool = False,
+    connection: Connection, settings: Settings, service: str, memory: object, spare: object = None
 ) -> bytes:
-    nonce = secrets.token_hex(16) if settings.token or has_spare else None
-    more = ({"memory": memory} if memory else {}) | ({"spare_token": True} if has_spare else {})
+    nonce = secrets.token_hex(16) if settings.token or spare else None
+    more = ({"memory": memory} if memory else {}) | ({"spare_token": True} if spare else {})
     return say_hello(connection, settings, service=service, nonce=nonce, **more)
 
 
@@ -92,7 +88,7 @@ def greet(connection: Connection, settings: Settings, service: str, deadline: fl
     """The side that connected."""
     with shared_memory.inviting(_plain_socket(connection, settings)) as invitation:
         memory, spare = invitation and invitation.members, spare_token(settings)
-        own = _introduce(connection, settings, service, memory, spare is not None)
+        own = _introduce(connection, settings, service, memory, spare)
         other = expect(connection, Kind.HELLO, deadline)
         if token := settings.token or (frames.unpack_json(other).get("nonce") and spare):
             connection.send(Kind.PROOF, fields=_proof(token, b"connector", own, other))
@@ -101,8 +97,8 @@ def greet(connection: Connection, settings: Settings, service: str, deadline: fl
                 raise LinkError(f"{connection.peer} does not hold the token")
         is_answered = invitation is not None and frames.unpack_json(other).get("memory")
         if invitation and is_answered and expect(connection, Kind.MEMORY, deadline) == _YES:
-            with invitation.received() as memory:
-                shares = connection.open_rings(memory, False)
+            with invitation.received() as descriptor:
+                shares = connection.open_rings(descriptor, False)
             connection.send(Kind.MEMORY, fields=_YES if shares else _NO)
             connection.use_rings(shares)
     connection.accept_bodies(settings.limits.message_bytes)

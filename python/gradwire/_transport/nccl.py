@@ -7,13 +7,12 @@ keeps a kernel from blocking the GPU while it waits for an absent peer.
 """
 
 import contextlib
-import dataclasses
 import datetime
 import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -38,8 +37,7 @@ _BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 _transferring = threading.Lock()
 
 
-@dataclasses.dataclass(frozen=True)
-class Backend:
+class Backend(NamedTuple):
     device: torch.device
     # Takes a store, a rank, a size and a timeout.
     make_group: Callable[..., Any]
@@ -67,7 +65,7 @@ def backend_of(group: dist.ProcessGroup | None) -> Backend | None:
 
 
 class NcclTransport:
-    """A `TensorTransport`."""
+    """Carries runs of bytes, in order. `packing` makes such a run of a message's tensors."""
 
     def __init__(self, backend: Backend, place: int, timeout: float, limits: Limits) -> None:
         self.device = backend.device
@@ -78,8 +76,7 @@ class NcclTransport:
         self._outgoing: queue.SimpleQueue[torch.Tensor | None] = queue.SimpleQueue()
         self._incoming: queue.SimpleQueue[torch.Tensor | None] = queue.SimpleQueue()
         self._aborted = False
-        self._sent_all = threading.Event()
-        self._received_all = threading.Event()
+        self._sent_all, self._received_all = threading.Event(), threading.Event()
         self._send_room = threading.Semaphore(_SEND_WINDOW)
         # One more, for the size that ends the transfers.
         self._receive_room = threading.Semaphore(limits.pending + 1)

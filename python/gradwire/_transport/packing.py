@@ -16,17 +16,13 @@ from gradwire.errors import FormatError
 _ALIGNMENT = 16
 
 
-class Aside:
-    def __init__(self, device: torch.device | None) -> None:
-        self._device = device
-        self.tensors: dict[int, Tensor] = {}
-
-    def take(self, encoder: _C.Encoder) -> None:
-        for row, tensor in encoder.tensors(0).items():
-            fits = tensor.device == self._device and tensor.layout == torch.strided
-            if fits and tensor.numel() and len(self.tensors) < frames.MOST_ROWS:
-                encoder.leave_out(row)
-                self.tensors[row] = tensor
+def take_out(device: torch.device, taken: dict[int, Tensor], encoder: _C.Encoder) -> None:
+    """Leaves the values of the tensors on `device` out of a message, and puts those in `taken`."""
+    for row, tensor in encoder.tensors(0).items():
+        fits = tensor.device == device and tensor.layout == torch.strided
+        if fits and tensor.numel() and len(taken) < frames.MOST_ROWS:
+            encoder.leave_out(row)
+            taken[row] = tensor
 
 
 def _distinct(tensor: Tensor) -> Tensor:

@@ -80,9 +80,7 @@ class Settings:
 
     def with_nccl(self, device: torch.device) -> "Settings":
         """The peer's GPU is another than this process's, which is where its tensors should go."""
-        places = self.map_location
-        if places is None:
-            places = partial(_own_device, device)
+        places = partial(_own_device, device) if self.map_location is None else self.map_location
         return dataclasses.replace(self, nccl_device=device, map_location=places, _contexts={})
 
     def options(self) -> dict[str, Any]:

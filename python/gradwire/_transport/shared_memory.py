@@ -16,7 +16,7 @@ import socket
 import struct
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradwire import _C
 
@@ -41,12 +41,12 @@ def route_of(connected: socket.socket, is_connector: bool) -> str:
     return f"{connector[:2]} {listener[:2]}"
 
 
-class Invitation:
+class Invitation(NamedTuple):
     """The connector's side: a socket at which it waits for the memory."""
 
-    def __init__(self, listening: socket.socket, name: str, route: str) -> None:
-        self._listening = listening
-        self.members = {"name": name, "route": route}
+    listening: socket.socket
+    members: dict[str, str]
+    """What its HELLO says of it."""
 
     @contextlib.contextmanager
     def received(self) -> Iterator[int]:
@@ -55,7 +55,7 @@ class Invitation:
         descriptors: list[int] = []
         with contextlib.suppress(OSError):
             while not descriptors:
-                with self._listening.accept()[0] as caller:
+                with self.listening.accept()[0] as caller:
                     caller.setblocking(False)
                     if _peer_of(caller)[1] == os.geteuid():
                         descriptors = socket.recv_fds(caller, 1, 1)[1]
@@ -76,7 +76,9 @@ def inviting(connected: socket.socket | None) -> Iterator[Invitation | None]:
                 listening.bind(f"\0{(name := f'gradwire-{secrets.token_hex(16)}')}")
                 listening.setblocking(False)
                 listening.listen()
-                invitation = Invitation(listening, name, route_of(connected, True))
+                invitation = Invitation(
+                    listening, {"name": name, "route": route_of(connected, True)}
+                )
         yield invitation
 
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from gradwire._transport import handshake
 from gradwire._transport.address import Address
 from gradwire._transport.connection import Connection
+from gradwire._transport.handshake import CutOff
 from gradwire._transport.settings import Settings
 from gradwire._transport.streams import SocketStream, TlsStream
 from gradwire.errors import Error, LinkError, LinkTimeout
@@ -81,7 +82,7 @@ def open_connection(
         connection = _wrap(connected, str(address), settings, deadline, server_hostname=host)
     except (ssl.SSLError, ConnectionError) as error:
         connected.close()
-        failure = handshake.CutOff if isinstance(error, _CUT_OFF) else LinkError
+        failure = CutOff if isinstance(error, _CUT_OFF) else LinkError
         raise failure(f"TLS with {address} failed (has it tls= too?): {error}") from None
     try:
         handshake.greet(connection, settings, service, deadline)
@@ -89,8 +90,9 @@ def open_connection(
         cut_off = connection.closed and isinstance(error, LinkError)
         connection.abort("the handshake failed")
         if cut_off:
-            raise handshake.CutOff(
-                f"{error}, in the handshake: do both sides agree on tls=?"
+            raise CutOff(
+                f"{error}, in the handshake. If the address is a tunnel, is anything listening "
+                "behind it? If not, do both sides agree on tls=?"
             ) from None
         raise
     return connection
@@ -106,9 +108,8 @@ def keep_trying(attempt: Callable[[float], T], address: Address, settings: Setti
             return attempt(deadline)
         except (OSError, handshake.Busy) as error:
             if time.monotonic() + pause >= deadline:
-                raise LinkTimeout(
-                    f"could not connect to {address} in {settings.timeout:g} s: {error}"
-                ) from None
+                problem = f"could not connect to {address} in {settings.timeout:g} s: {error}"
+                raise LinkTimeout(problem) from None
         time.sleep(pause)
         pause = min(2 * pause, 0.2)
 
@@ -146,9 +147,8 @@ class Acceptor:
             self._socket = _bind(address, settings)
         except OSError as error:
             raise LinkError(f"cannot listen on {address}: {error}") from None
-        if address.port is not None:
-            address = Address(address.host, self._socket.getsockname()[1])
-        self.address = address
+        port = None if address.port is None else self._socket.getsockname()[1]
+        self.address = Address(address.host, port)
         self._path = os.path.abspath(address.host) if address.port is None else None
         self._settings, self._service, self._let_in = settings, service, admit
         self._process = os.getpid()

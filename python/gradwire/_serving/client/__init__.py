@@ -3,7 +3,8 @@
 `remote` is the public class. `mirror` gives it the served module's tree, with remote tensors for
 parameters, and `modes` keeps what `train()` and `eval()` have asked for. `calls` is the autograd
 node of a call, which takes those parameters as inputs, so that freezing, accumulation and hooks are
-PyTorch's own. `steps` follows an optimizer that holds them, and `manual_steps` is `Remote.step`.
+PyTorch's own. `output_hooks` and `unused_arguments` deal with what that one node hides. `steps`
+makes a server's own optimizer step, at `Remote.step` or when `optimizers` sees the client's do so.
 
 All of these talk to a `ServerProxy` (`proxy`), which lasts as long as the Remote or any of its
 tensors. It has one session at a time, and that has one connection at a time. Nothing above the

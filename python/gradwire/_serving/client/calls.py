@@ -1,6 +1,5 @@
 """A call to a server, and the autograd node that leads back to it."""
 
-import weakref
 from collections.abc import Iterable
 from types import NoneType
 from typing import Any
@@ -11,12 +10,12 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._links import bodies, cuts
 from gradwire._links.cuts import Gradients, Targets
-from gradwire._objects.nodes import InternalHook
 from gradwire._remote_tensors.sealed import WithheldGradient, is_sealed, withheld_error
 from gradwire._remote_tensors.tensor import Flag, Geometry, RemoteTensor, make_remote
 from gradwire._serving import arguments
-from gradwire._serving.client import manual_steps, relay, steps, unused_arguments
+from gradwire._serving.client import optimizers, output_hooks, relay, steps, unused_arguments
 from gradwire._serving.client.proxy import ServerProxy
+from gradwire._serving.description import AUTOCAST_WITHOUT_CACHE
 from gradwire._sessions import requests
 from gradwire._sessions.client import ClientSession, Pending
 from gradwire._transport.connection import Connection
@@ -33,45 +32,8 @@ def _autocast_number(device: torch.device) -> int:
         return 0
     dtype = torch.get_autocast_dtype(device.type)
     is_on = torch.is_autocast_enabled(device.type) and dtype in requests.AUTOCAST_DTYPES
-    return requests.AUTOCAST_DTYPES.index(dtype) if is_on else 0
-
-
-def _new_handles(
-    server: ServerProxy, parameters: list[RemoteTensor]
-) -> tuple[int, dict[int, _C.Handle]]:
-    """The first number of a range, and by each parameter's place a handle for its gradient."""
-    first = server.queue.reserve(max(each._handle.number for each in parameters) + 1)
-    return first, {
-        each._handle.number: server.queue.handle(
-            server, first + each._handle.number, Flag.GRADIENT * is_sealed(each), each.nbytes
-        )
-        for each in parameters
-    }
-
-
-class _OutputWatch(InternalHook):
-    """A hook on one of several outputs, which finds out whether the user watches its gradient.
-
-    The served graph is one node here. So if another output depends on this one, the gradient that
-    arrives here lacks that part, and a hook, `retain_grad` or `autograd.grad` would be wrong.
-    """
-
-    def __init__(self, call: "RemoteCall", row: int, output: Tensor) -> None:
-        self._call, self._row, self._output = weakref.ref(call), row, weakref.ref(output)
-        self._node = weakref.ref(output.grad_fn)
-        output.register_hook(self)
-        self._hooks = weakref.ref(_torch.leaf_hooks(output))
-
-    def __call__(self, gradient: Tensor | None) -> None:
-        call, node, output = self._call(), self._node(), self._output()
-        if call is None or node is None:
-            return
-        is_retained = output is not None and output.retains_grad and output.grad_fn is node
-        if not any(_torch.is_wanted(each) for each, _ in node.next_functions if each is not None):
-            # The pass ends here, so nothing will show which other outputs have gradients.
-            call.check_outputs([self._row], node.rows)
-        elif is_retained or any(not isinstance(x, InternalHook) for x in self._hooks().values()):  # type: ignore[union-attr]
-            call.watched_rows.add(self._row)
+    number = requests.AUTOCAST_DTYPES.index(dtype) if is_on else 0
+    return number | AUTOCAST_WITHOUT_CACHE * (is_on and not torch.is_autocast_cache_enabled())
 
 
 class RemoteCall:
@@ -87,7 +49,7 @@ class RemoteCall:
         self._number = 0
         self._held = self._has_node = False
         self._targets: Targets = {}
-        self.watched_rows: set[int] = set()
+        self.watches: list[output_hooks.OutputWatch] = []
 
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], modes: bytes, freezing: list[int]
@@ -96,11 +58,9 @@ class RemoteCall:
         body, inputs = bodies.encode((args, kwargs, modes, freezing), settings, settings.codec)
         self._held = grad_mode = torch.is_grad_enabled()
         self._sent = args, kwargs, inputs
-        if self._relay is None:
-            caller = relay.own_caller()
-        else:
-            caller = self._relay.caller
-            self._relay.note_call(server)
+        caller = relay.own_caller() if self._relay is None else self._relay.caller
+        if self._relay is not None:
+            self._relay.called.add(server)
         autocast = _autocast_number(self._device()) if _torch.autocasts() else 0
         request = requests.Call(self._client, caller, grad_mode, autocast)
         try:
@@ -132,16 +92,16 @@ class RemoteCall:
     def _join(self, outputs: dict[int, Tensor]) -> dict[int, Tensor]:
         inputs = self._sent[2].values()
         joined = _apply(self, outputs, _UNSEEN_PARAMETERS.leaf, *inputs, *self._trained)
-        self._has_node = True
-        for row, output in zip(outputs, joined, strict=True) if len(outputs) > 1 else ():
+        self._has_node, found = True, dict(zip(outputs, joined, strict=True))
+        for row, output in found.items() if len(found) > 1 else ():
             if output.requires_grad:
-                _OutputWatch(self, row, output)
-        return dict(zip(outputs, joined, strict=True))
+                self.watches.append(output_hooks.OutputWatch(row, output))
+        return found
 
-    def check_outputs(self, watched: list[int], others: Iterable[int]) -> None:
-        if self._held:
-            body = self._server.encode((watched, list(others)))
-            self._server.request(requests.CheckOutputs(self._number), body, session=self._session)
+    def find_inner(self, rows: Iterable[int]) -> set[int]:
+        """The rows of the outputs on which the outputs in `rows` depend."""
+        request, body = requests.CheckOutputs(self._number), self._server.encode(list(rows))
+        return set(self._server.request(request, body, session=self._session) if self._held else ())
 
     def backward(self, node: Any, gradients: Gradients) -> list[Tensor | None]:
         """The gradients of the arguments, and then those of the parameters."""
@@ -151,9 +111,8 @@ class RemoteCall:
                 "the server has freed this call's graph: to run backward through it twice, pass "
                 "retain_graph=True the first time"
             )
-        if watched := list(self.watched_rows):
-            self.watched_rows.clear()
-            self.check_outputs(watched, gradients)
+        if self.watches:
+            output_hooks.check_pass(self, gradients, accumulates)
         server, wanted = self._server, self._trained
         if accumulates:
             self._before_accumulating()
@@ -161,7 +120,7 @@ class RemoteCall:
             edges = zip(wanted, node.next_functions[-len(wanted) :], strict=True)
             wanted = [each for each, (leaf, _) in edges if _torch.is_wanted(leaf)]
         # They exist before the request does, so that the server frees them whatever becomes of it.
-        first, handles = _new_handles(server, wanted) if wanted else (0, {})
+        first, handles = self._new_handles(wanted) if wanted else (0, {})
         keep_graph = _torch.keeps_graph()
         body, _ = bodies.encode((gradients, [*handles]), server.settings, server.settings.codec)
         autocast = _autocast_number(self._autocast_device) if _torch.autocasts() else 0
@@ -183,21 +142,31 @@ class RemoteCall:
                     parameter.grad = None
             elif gradient is not None:
                 gradient = gradient.cpu()
+            else:
+                unused_arguments.guard_hooks(parameter)
             results.append(gradient)
         return results
 
+    def _new_handles(self, parameters: list[RemoteTensor]) -> tuple[int, dict[int, _C.Handle]]:
+        """The first number of a range, and by each parameter's place a handle for its gradient."""
+        server, places = self._server, {each._handle.number: each for each in parameters}
+        first = server.queue.reserve(max(places) + 1)
+        return first, {
+            at: server.queue.handle(server, first + at, Flag.GRADIENT * is_sealed(x), x.nbytes)
+            for at, x in places.items()
+        }
+
     def _before_accumulating(self) -> None:
-        server, parameters, description = self._server, self._trained, self._server.describe()
+        server, parameters = self._server, self._trained
         server.has_kept_gradients = True
-        if (
-            self._relay is not None and self._relay.note_backward(server, parameters)
-        ) or not parameters:
-            return
-        server.step_is_due, server.found_inf = True, None
-        if description.steps_manually:
-            manual_steps.before_accumulating(server, parameters)
-        else:
-            steps.check_that_one_holds(server, parameters)
+        if self._relay is not None and self._relay.is_accumulating:
+            self._relay.check_backward(server, parameters)
+        elif parameters:
+            server.step_is_due, server.found_inf = True, None
+            if server.describe().steps_manually:
+                steps.before_manual_backward(server, parameters)
+            else:
+                optimizers.check_that_one_holds(server, parameters)
 
     def _accept_gradients(self, connection: Connection, frame: Frame) -> tuple[Gradients, Any]:
         """The second has, by place, the strides of a gradient that stays, or one that is sparse."""

@@ -18,7 +18,7 @@ from gradwire._remote_tensors.tensor import (
 )
 from gradwire._serving.client.modes import RemoteModes
 from gradwire._serving.client.proxy import ServerProxy
-from gradwire._serving.description import Description, LayerInfo, ModeChange, Training
+from gradwire._serving.description import Description, LayerInfo, ModeChange, TensorInfo, Training
 from gradwire.errors import FormatError, GraphError
 
 _PROBE_DTYPES = (torch.float32, torch.float64)
@@ -62,26 +62,20 @@ class Mirror(_torch.OverridableModule):
             results = [(probe, convert(probe)) for probe in probes]
         casts = {new.dtype for old, new in results if new.dtype != old.dtype}
         reorders = any(new.stride() != old.stride() for old, new in results)
-        if casts or reorders:
-            description = self._server.describe()
-            strides = (each.strides for each in description.tensors if len(each.sizes) == 4)
-            if casts and not casts.issuperset(description.float_dtypes):
-                _refuse(f"a cast to {casts.pop()}", "Convert the module before it is served")
-            if reorders and any(each[1] != 1 for each in strides):
-                _refuse("a change of memory format", "Convert the module before it is served")
-
-    def _check_change(self, name: str) -> None:
-        if self._info is not None:
-            _check_replacement(self._info, name)
+        if casts and not casts.issuperset(self._server.describe().float_dtypes):
+            _refuse(f"a cast to {casts.pop()}", "Convert the module before it is served")
+        tensors = self._server.describe().tensors if reorders else ()
+        if any(len(each.sizes) == 4 and each.strides[1] != 1 for each in tensors):
+            _refuse("a change of memory format", "Convert the module before it is served")
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `layer.weight -= x` assigns what it has read.
         if name == "training" or _torch.parameter_table(self).get(name, self) is not value:
-            self._check_change(name)
+            _check_replacement(self._info, name)
             nn.Module.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._check_change(name)
+        _check_replacement(self._info, name)
         super().__delattr__(name)
 
     def _own_tensors(self) -> dict[str, Any]:
@@ -89,45 +83,35 @@ class Mirror(_torch.OverridableModule):
         return parameters | buffers
 
     def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_own_state(destination, prefix, keep_vars)
-        for name, tensor in self._own_tensors().items():
-            if is_sealed(tensor):
-                del destination[prefix + name]
-            elif (
-                isinstance(entry := destination.get(prefix + name), RemoteTensor) and not keep_vars
-            ):
-                destination[prefix + name] = self._server.as_entry(entry)
+        own: dict[str, Any] = {}
+        super()._save_own_state(own, prefix, keep_vars)
+        for key, each in own.items():
+            if not is_sealed(each):
+                is_entry = isinstance(each, RemoteTensor) and not keep_vars
+                destination[key] = self._server.as_entry(each) if is_entry else each
 
     def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        metadata, strict, missing, unexpected, errors = rest
+        missing, unexpected = rest[2:4]
         sealed = {prefix + name for name, each in self._own_tensors().items() if is_sealed(each)}
         unexpected += sorted(sealed.intersection(state_dict))
         state_dict = {key: value for key, value in state_dict.items() if key not in sealed}
         # A layer's own way of loading reads older files, and expects all its tensors to be here.
         is_whole = self._server.describe().training == Training.CLIENT and not sealed
-        load = type(self).__bases__[-1] if is_whole and self._has_torch_class() else nn.Module
+        cls = torch_class_named(self._info.torch_class) if is_whole and self._info else nn.Module
         lacking: list[str] = []
-        _torch.load_own_tensors(
-            load, self, state_dict, prefix, metadata, strict, lacking, unexpected, errors
-        )
+        _torch.load_own_tensors(cls, self, state_dict, prefix, *rest[:2], lacking, *rest[3:])
         missing += [key for key in lacking if key not in sealed]
-
-    def _has_torch_class(self) -> bool:
-        return self._info is not None and _torch_class(self._info) is not nn.Module
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
     raise GraphError(f"{what} would not reach the module that a Remote stands for. {remedy}")
 
 
-def _check_replacement(info: LayerInfo, name: str) -> None:
-    tables = (info.attributes, info.children, info.parameters, info.buffers)
+def _check_replacement(info: LayerInfo | None, name: str) -> None:
+    tables = () if info is None else (info.attributes, info.children, info.parameters, info.buffers)
     if any(name in table for table in tables):
-        _refuse(
-            f"replacing {name}",
-            "Write values with copy_() or load_state_dict(), change the module on its server, and "
-            + WRAP_ONLY_THE_FRONT,
-        )
+        remedy = "Write values with copy_() or load_state_dict(), change the module on its server"
+        _refuse(f"replacing {name}", f"{remedy}, and {WRAP_ONLY_THE_FRONT}")
 
 
 class _ServedTable(dict[str, Any]):
@@ -188,15 +172,15 @@ class RemoteLayer(Mirror):
         super().__setattr__(name, value)
 
 
-def _torch_class(info: LayerInfo) -> Any:
-    found = getattr(nn, info.torch_class, None)
+def torch_class_named(name: str) -> Any:
+    found = getattr(nn, name, None)
     return found if isinstance(found, type) and issubclass(found, nn.Module) else nn.Module
 
 
 @functools.cache
-def _mixed_class(own: Any, torch_class: Any) -> Any:
+def _mixed_class(own: Any, name: str) -> Any:
     """Trainers choose weight decay by class, and users look for their BatchNorms by it."""
-    if torch_class is nn.Module:
+    if (torch_class := torch_class_named(name)) is nn.Module:
         return own
     members: dict[str, Any] = {"__module__": own.__module__}
     if hasattr(torch_class, "__getitem__"):
@@ -215,32 +199,26 @@ def _mixed_class(own: Any, torch_class: Any) -> Any:
 def build(root: Mirror, own_class: Any, description: Description) -> list[RemoteTensor]:
     """Makes `root` the mirror of a description. Returns the tensors, by their handles."""
     server = root._server
-    if root._info is None:
-        _check_early_changes(root, description.layers[0])
+    # Until it has connected, a Remote cannot tell that a name is the served module's.
+    own_names = (*vars(root), *_torch.children_of(root), *root._own_tensors())
+    for name in own_names if root._info is None else ():
+        _check_replacement(description.layers[0], name)
     try:
-        tensors = [_make_tensor(server, description, at) for at in range(len(description.tensors))]
-        classes = [_mixed_class(RemoteLayer, _torch_class(info)) for info in description.layers[1:]]
+        tensors = [_make_tensor(server, info, at) for at, info in enumerate(description.tensors)]
+        classes = [_mixed_class(RemoteLayer, info.torch_class) for info in description.layers[1:]]
         layers = [root, *map(object.__new__, classes)]
         for index, layer in enumerate(layers[1:], start=1):
             layer._set_up(server, root._modes, index)
         for layer, info in zip(layers, description.layers, strict=True):
             _fill(layer, info, layers, tensors)
-        mixed = _mixed_class(own_class, _torch_class(description.layers[0]))
+        mixed = _mixed_class(own_class, description.layers[0].torch_class)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise FormatError(f"the server's description is malformed: {error!r}") from error
     object.__setattr__(root, "__class__", mixed)
     return tensors
 
 
-def _check_early_changes(root: Mirror, info: LayerInfo) -> None:
-    """Until it has connected, a Remote cannot tell that a name is the served module's."""
-    parameters, buffers, _ = _torch.module_tensors(root)
-    for name in (*vars(root), *_torch.children_of(root), *parameters, *buffers):
-        _check_replacement(info, name)
-
-
-def _make_tensor(server: ServerProxy, description: Description, place: int) -> Any:
-    info = description.tensors[place]
+def _make_tensor(server: ServerProxy, info: TensorInfo, place: int) -> Any:
     handle = server.queue.handle(server, place, Flag.SEALED * info.sealed, 0)
     handle.memory.is_weight = True
     with _torch.unobserved(), _torch.outside_inference():
@@ -268,5 +246,7 @@ def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[An
             vars(layer)[name] = value
     vars(layer)["_info"] = info
     # A subclass of Remote may have parts of its own, but a container would be expected to run them.
-    may_grow = layer is layers[0] and not hasattr(_torch_class(info), "__getitem__")
+    may_grow = layer is layers[0] and not hasattr(
+        torch_class_named(info.torch_class), "__getitem__"
+    )
     _torch.replace_tables(layer, lambda entries: _ServedTable(entries, info, may_grow))

@@ -1,5 +1,6 @@
 """The proxy of a served module: its description, its current session, and its steps."""
 
+import contextlib
 from typing import Any, TypeVar
 
 from gradwire._remote_tensors import operators
@@ -7,7 +8,7 @@ from gradwire._remote_tensors.proxy import OnSubmit, Proxy
 from gradwire._serving.description import Description, Training
 from gradwire._sessions import lifetime, requests
 from gradwire._sessions.client import Accept, ClientSession, ServerStatus, SessionEnded
-from gradwire._sessions.requests import CountFor, Request, StepPart
+from gradwire._sessions.requests import Call, CountFor, ReadTensors, RunOp, RunOps, Step, StepPart
 from gradwire._transport.address import Address
 from gradwire._transport.connection import Connection
 from gradwire._transport.frames import Body
@@ -19,14 +20,8 @@ T = TypeVar("T")
 # How often a request that had no effect moves on to a new session.
 _MOST_SESSIONS = 8
 # These run the served module, or read or write its weights.
-_USES_WEIGHTS = (
-    requests.Call,
-    requests.RunOps,
-    requests.RunOp,
-    requests.ReadTensors,
-    requests.Step,
-)
-_CHANGES_NOTHING = (requests.RunOps, requests.ReadTensors, requests.Describe)
+_USES_WEIGHTS = (Call, RunOps, RunOp, ReadTensors, Step)
+_CHANGES_NOTHING = (RunOps, ReadTensors, requests.Describe)
 
 
 class ServerProxy(Proxy):
@@ -45,9 +40,12 @@ class ServerProxy(Proxy):
         """Whether its own optimizer has had gradients since it last stepped."""
         self.has_kept_gradients = False
         """Whether a backward has added to the `.grad` of parameters that nothing trains."""
-        # For `Remote.step`: whether a backward pass has failed part-way since the gradients were
-        # cleared, and whether the client's optimizer has stepped since the last backward.
-        self.pass_has_failed = self.awaits_manual_step = False
+        self.stepped_together: set[int] = set()
+        """The ids of the sealed parameters that the latest backward gave gradients."""
+        self.unfinished_passes: set[int] = set()
+        """For `Remote.step`: the backward passes that began to add gradients and did not finish."""
+        self.awaits_manual_step = False
+        """Whether the client's optimizer has stepped since the latest backward."""
         if isinstance(target, Connection):
             # A link's server is already listening for signs of life.
             self._start_session()
@@ -100,32 +98,29 @@ class ServerProxy(Proxy):
         session = self._session
         if session and session.ending is None and self._described == self.status.instance:
             return session
-        for tries_left in reversed(range(_MOST_SESSIONS)):
-            session = self._session
-            if session is not None and session.ending is not None:
-                if isinstance(self.target, Connection):
-                    raise LinkError(session.ending)
-                self._session = None
-                if self._written_ops > self._confirmed_ops:
-                    self._confirmed_ops = self._sent_ops
-                    raise LinkError(
-                        f"{session.ending}, so the last write may not have been applied"
-                    )
-                if session.flags & requests.HOLDS_BUFFERS and not self._closed_by_user:
-                    raise LinkError(
-                        f"{session.ending}. The buffers that this client's calls had updated "
-                        "there are lost, and the next call starts from the served ones"
-                    )
-            session = self._session or self._start_session()
-            if self.description is not None and self._described == self.status.instance:
-                return session
-            try:
-                self._read_description(session)
-                return session
-            except SessionEnded:
-                if not tries_left:
-                    raise
-        raise AssertionError
+        for _ in range(_MOST_SESSIONS - 1):
+            with contextlib.suppress(SessionEnded):
+                return self._renew_session()
+        return self._renew_session()
+
+    def _renew_session(self) -> ClientSession:
+        """Replaces a session that has ended, but first reports what was lost with it."""
+        if (session := self._session) is not None and session.ending is not None:
+            if isinstance(self.target, Connection):
+                raise LinkError(session.ending)
+            self._session = None
+            if self._written_ops > self._confirmed_ops:
+                self._confirmed_ops = self._sent_ops
+                raise LinkError(f"{session.ending}, so the last write may not have been applied")
+            if session.flags & requests.HOLDS_BUFFERS and not self._closed_by_user:
+                raise LinkError(
+                    f"{session.ending}. The buffers that this client's calls had updated there are "
+                    "lost, and the next call starts from the served ones"
+                )
+        session = self._session or self._start_session()
+        if self._described != self.status.instance:
+            self._read_description(session)
+        return session
 
     def _read_description(self, session: ClientSession) -> None:
         found = Description.from_plain(session.wait(session.submit(requests.Describe()), self.read))
@@ -142,7 +137,7 @@ class ServerProxy(Proxy):
 
     # Requests.
 
-    def _session_for(self, request: Request) -> ClientSession:
+    def _session_for(self, request: requests.Request) -> ClientSession:
         session = self._live_session()
         if self.status.lost_version is not None and isinstance(request, _USES_WEIGHTS):
             raise LinkError(
@@ -163,7 +158,7 @@ class ServerProxy(Proxy):
 
     def _exchange(
         self,
-        request: Request,
+        request: requests.Request,
         body: Body,
         accept: Accept[T],
         session: ClientSession | None,
@@ -185,7 +180,7 @@ class ServerProxy(Proxy):
                     raise LinkError(str(ended)) from None
                 tries_left, self._written_ops = tries_left - 1, written_ops
 
-    def post(self, request: Request) -> None:
+    def post(self, request: requests.Request) -> None:
         """For what matters only to the present session. It never waits or fails."""
         if (session := self._session) is not None:
             session.post(request)
@@ -201,9 +196,8 @@ class ServerProxy(Proxy):
         """A step that will write to the weights first makes sure that this client may."""
         with self._lock:
             session = self._session
-            if writes and not (
-                session and not session.ending and session.flags & requests.IS_WRITER
-            ):
+            is_writer = session and not session.ending and session.flags & requests.IS_WRITER
+            if writes and not is_writer:
                 self.flush(wait=True, part=StepPart.BEFORE)
             elif self.queue.writes:
                 self.flush()  # What was written before the step must not be undone with it.
@@ -221,9 +215,8 @@ class ServerProxy(Proxy):
         if purpose != CountFor.SAVING:
             self._forget_failed_step()
         counts: Any = self.request(requests.CountSteps(purpose))
-        if not isinstance(counts, list) or not all(
-            type(each) is tuple and [*map(type, each)] == [int, int] for each in counts
-        ):
+        pairs = (type(each) is tuple and [*map(type, each)] == [int, int] for each in counts or ())
+        if not isinstance(counts, list) or not all(pairs):
             raise FormatError(f"{self.peer} did not send its counts of steps")
         has_optimizer = self.describe().training in (Training.AUTO, Training.MANUAL)
         if purpose == CountFor.ACCEPTING:
@@ -234,9 +227,8 @@ class ServerProxy(Proxy):
 
     def random_states(self) -> Any:
         """Those of the servers that this client trains, from here down. None if it trains none."""
-        if self.describe().training != Training.CLIENT:
-            return None
-        return self.request(requests.RandomStates(False))
+        is_trained = self.describe().training == Training.CLIENT
+        return self.request(requests.RandomStates(False)) if is_trained else None
 
     def set_random_states(self, states: Any) -> None:
         if states is not None and self.describe().training == Training.CLIENT:

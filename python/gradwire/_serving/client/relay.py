@@ -3,35 +3,42 @@
 import os
 import secrets
 import threading
-from collections.abc import Sequence
-from typing import Protocol
 
-from torch import Tensor
-
+from gradwire._remote_tensors.tensor import RemoteTensor
 from gradwire._serving.client.proxy import ServerProxy
+from gradwire._serving.description import Training
+from gradwire.errors import GraphError
 
 
-class Relay(Protocol):
-    """The server's side of that."""
+class Relay:
+    """A server as the client of the servers below it. It has one for each call that it runs."""
 
-    @property
-    def client(self) -> int:
-        """The number under which servers below keep this client's state."""
+    def __init__(self, client: int, caller: int, training: Training, trained: set[int]) -> None:
+        self.client = client
+        """The number under which this server and those below keep the client's state."""
+        self.caller = caller
+        """The client's thread that made the call."""
+        self.is_accumulating = False
+        """Whether the client's backward is running, and adds to `.grad`."""
+        self.called: set[ServerProxy] = set()
+        self._training, self._trained = training, trained
 
-    @property
-    def caller(self) -> int: ...
-
-    @property
-    def is_stepping(self) -> bool:
-        """Whether the server's optimizer is running, once it has passed its step down."""
-
-    def note_call(self, below: ServerProxy, /) -> None: ...
-
-    def note_backward(self, below: ServerProxy, parameters: Sequence[Tensor], /) -> bool:
-        """Raises unless a step will reach these parameters, which are about to get gradients.
-
-        Returns whether it is a client's backward that is running.
-        """
+    def check_backward(self, below: ServerProxy, parameters: list[RemoteTensor]) -> None:
+        """Raises unless a step will reach these parameters, which are about to get gradients."""
+        is_manual = below.describe().steps_manually
+        if is_manual and self._training in (Training.CLIENT, Training.AUTO):
+            raise GraphError(
+                f"this chain would leave a tier unstepped: the server at {below.peer} steps "
+                "manually, and the one above it follows the client's optimizer. Serve both in the "
+                "same way"
+            )
+        passes_steps_on = is_manual or self._training != Training.NOTHING
+        if parameters and not (passes_steps_on and self._trained.issuperset(map(id, parameters))):
+            raise GraphError(
+                f"this chain would leave a tier unstepped: no step reaches the server at "
+                f"{below.peer} from the one above it. Serve that one with trainable=True, or with "
+                "an optimizer that holds its Remote's parameters, or freeze them there"
+            )
 
 
 def random_number() -> int:
@@ -50,6 +57,5 @@ os.register_at_fork(after_in_child=lambda: setattr(this_thread, "caller", 0))
 
 def own_caller() -> int:
     """Names this thread to servers, which must never make it wait for itself."""
-    if not this_thread.caller:
-        this_thread.caller = random_number()
+    this_thread.caller = this_thread.caller or random_number()
     return this_thread.caller

@@ -2,11 +2,13 @@
 
 import copy
 import math
-import multiprocessing.reduction
 import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any, Self, Unpack
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from itertools import filterfalse
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple, Self, Unpack
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from gradwire import _torch
 from gradwire._links.link import Link, endpoint_of
 from gradwire._remote_tensors.sealed import is_sealed
 from gradwire._remote_tensors.tensor import RemoteTensor
-from gradwire._serving.client import manual_steps, mirror, step_counts, steps
+from gradwire._serving.client import mirror, optimizers, step_counts, steps
 from gradwire._serving.client.calls import RemoteCall
 from gradwire._serving.client.modes import RemoteModes
 from gradwire._serving.client.proxy import ServerProxy
@@ -24,71 +26,71 @@ from gradwire._sessions import requests
 from gradwire._sessions.requests import CountFor
 from gradwire._transport.address import AddressLike
 from gradwire._transport.connection import Connection
-from gradwire._transport.settings import Options, make_settings
+from gradwire._transport.settings import Options
 from gradwire.errors import GraphError, LinkError
 
-_NOT_TRACEABLE = "a Remote cannot be traced: its result would become a constant"
 # What a Remote has of its own, and a copy makes anew.
-_LIVE = {
-    "_server",
-    "_modes",
-    "_layer",
-    "_info",
-    "_own_class",
-    "_mirrored",
-    "_served_parameters",
-    "_trained_parameters",
-    "_frozen_names",
-    "_load_hook",
-}
+_NOT_COPIED = ("_server", "_modes", "_layer", "_info", "_own_class", "_shape", "_load_hook")
+_FOLLOWS_OPTIMIZER = (Training.CLIENT, Training.AUTO)
 _mirror_lock = threading.RLock()
+
+
+class _Shape(NamedTuple):
+    """What a Remote has taken from its server's description."""
+
+    description: Description
+    parameters: list[RemoteTensor]
+    trained: list[RemoteTensor]
+    """Those of the parameters that get gradients here: all but a fixed server's."""
 
 
 class Remote(mirror.Mirror):
     """Stands for the module that `serve` runs at `address`.
 
-    It connects at its first use, be that a call or a look at its parameters. In place of an address
-    it takes a `Link`, with that link's options.
+    It has that module's submodules and parameters, so a model that holds it trains with the usual
+    loop. It connects at its first call, or at the first look at its parameters. It is a context
+    manager, which closes it.
+
+    Args:
+        address: "host:port", "unix:path", or a `Link`, whose options then apply.
+        options: `timeout`, `token`, `tls`, `codec` and the other options of a connection.
     """
+
+    _shape: _Shape | None = None
+    # For a copy: the parameters to freeze once it has connected, or None for all of them.
+    _frozen_names: Sequence[str] | None = ()
 
     def __init__(self, address: AddressLike | Link, **options: Unpack[Options]) -> None:
         server = ServerProxy(*endpoint_of(address, options))
         self._set_up(server, RemoteModes(server), 0)
-        self._start()
-
-    def _start(self) -> None:
         self._own_class = type(self)
-        self._mirrored: Description | None = None
-        self._served_parameters: list[RemoteTensor] = []
-        self._trained_parameters: list[RemoteTensor] = []
-        # For a copy: the parameters to freeze once it has connected, or None for all of them.
-        self._frozen_names: list[str] | None = []
-        multiprocessing.reduction.ForkingPickler.register(type(self), _reduce_for_a_process)
+        ForkingPickler.register(type(self), _reduce_for_a_process)
         self._load_hook = self.register_load_state_dict_post_hook(_finish_loading).id
 
-    def _mirror(self) -> Description:
+    def _mirror(self) -> _Shape:
         """Connects if it never has, and takes the served module's shape."""
         description = self._server.description or self._server.describe()
-        if description is not self._mirrored:
+        if self._shape is None or self._shape.description is not description:
             with _mirror_lock:
-                if description is not self._mirrored:
-                    self._take_shape(description)
-        return description
+                return self._take_shape(description)
+        return self._shape
 
-    def _take_shape(self, description: Description) -> None:
-        if self._mirrored is None or not self._mirrored.has_same_tensors(description):
-            self._modes.changes = [each for each in self._modes.changes if each.layer == 0]
-            tensors = mirror.build(self, self._own_class, description)
-            self._served_parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
-            self._trained_parameters = [x for x in self._served_parameters if not steps.is_fixed(x)]
-            if self._served_parameters:
-                steps.follow(self._server, self._served_parameters)
-            multiprocessing.reduction.ForkingPickler.register(type(self), _reduce_for_a_process)
-            self._mirrored, frozen = description, self._frozen_names
-            for name, parameter in self.named_parameters() if frozen != [] else ():
-                if isinstance(parameter, RemoteTensor) and (frozen is None or name in frozen):
-                    parameter.requires_grad_(False)
-        self._mirrored = description
+    def _take_shape(self, description: Description) -> _Shape:
+        if self._shape is not None and self._shape.description.has_same_tensors(description):
+            self._shape = self._shape._replace(description=description)
+            return self._shape
+        if self._shape is not None:  # A restarted server has other layers under the same numbers.
+            self._modes.changes = {key: x for key, x in self._modes.changes.items() if not x.layer}
+        tensors = mirror.build(self, self._own_class, description)
+        ForkingPickler.register(type(self), _reduce_for_a_process)
+        if parameters := [x for x in tensors if description.tensors[x._handle.number].is_parameter]:
+            optimizers.follow_optimizers()
+        self._shape = _Shape(description, parameters, [*filterfalse(steps.is_fixed, parameters)])
+        frozen = self._frozen_names
+        for name, parameter in self.named_parameters() if frozen != () else ():
+            if isinstance(parameter, RemoteTensor) and (frozen is None or name in frozen):
+                parameter.requires_grad_(False)
+        return self._shape
 
     # Calls.
 
@@ -104,24 +106,21 @@ class Remote(mirror.Mirror):
                 "does: the server's forward would run twice, with other random draws"
             )
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            raise GraphError(_NOT_TRACEABLE)
-        tensors, parameters = self._mirror().tensors, self._served_parameters
+            raise GraphError("a Remote cannot be traced: its result would become a constant")
+        description, parameters, trained = self._mirror()
         # The places of the parameters that the client has frozen or thawed.
         freezing = [
             each._handle.number
             for each in parameters
-            if each.requires_grad != tensors[each._handle.number].requires_grad
+            if each.requires_grad != description.tensors[each._handle.number].requires_grad
         ]
-        call = RemoteCall(self._server, self._trained_parameters)
-        return call.run(args, kwargs, self._modes.packed, freezing)
+        return RemoteCall(self._server, trained).run(args, kwargs, self._modes.packed, freezing)
 
     # Whatever looks at a module's parts finds them.
 
-    def named_modules(
-        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Module]]:
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         self._mirror()
-        yield from super().named_modules(memo, prefix, remove_duplicate)
+        yield from super().named_modules(*args, **kwargs)
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         self._mirror()
@@ -131,34 +130,40 @@ class Remote(mirror.Mirror):
         self._mirror()
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and vars(self).get("_mirrored", True) is None:
+        if not name.startswith("_") and self._shape is None and "_load_hook" in vars(self):
             self._mirror()
             return getattr(self, name)
         return super().__getattr__(name)
 
     def __getitem__(self, key: Any) -> Any:
         """For a served Sequential, ModuleList or ModuleDict."""
-        self._mirror()
+        name = self._mirror().description.layers[0].class_name
         if type(self).__getitem__ is Remote.__getitem__:
-            raise TypeError(f"a served {self._mirror().layers[0].class_name} has no items")
+            raise TypeError(f"a served {name} has no items")
         return self[key]
 
     # Saving and loading.
 
+    def _check_state_dict(self) -> Description:
+        if keys := self._server.irregular_keys():
+            raise GraphError(
+                "the served module's state dict is not just the parameters and buffers that it was "
+                f"first served with ({', '.join(keys)}), so it can be saved and loaded only on its "
+                "server"
+            )
+        return self._mirror().description
+
     def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        description = self._mirror()
-        _check_regular(self._server)
-        if description.counts_steps:
+        description, entries = self._check_state_dict(), {}
+        if description.counts_steps and (description.is_chain or not description.shares_state):
             entries = step_counts.entries(self._server)
-            destination.update({prefix + key: each for key, each in entries.items()})
-        super()._save_own_state(destination, prefix, keep_vars)
         if description.shares_state:
-            state: dict[str, Any] = self._server.request(requests.StateDict(False))
-            destination.update({prefix + key: each for key, each in state.items()})
+            entries |= self._server.request(requests.StateDict(False))
+        destination.update({prefix + key: each for key, each in entries.items()})
+        super()._save_own_state(destination, prefix, keep_vars)
 
     def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        description = self._mirror()
-        _check_regular(self._server)
+        description, (missing, unexpected) = self._check_state_dict(), rest[2:4]
         if problem := step_counts.misfit(self._server, state_dict, prefix):
             if _torch.loads_strictly():
                 raise GraphError(
@@ -173,10 +178,14 @@ class Remote(mirror.Mirror):
         if (saved is not None or names) and has_count and has_weights:
             self._server.count_steps(CountFor.ACCEPTING)
         if description.shares_state:
-            keys = [key for key in state_dict if key.startswith(prefix)]
-            state = {key.removeprefix(prefix): state_dict.pop(key).clone() for key in keys}
-            unexpected = self._server.ask(requests.StateDict(True), state)
-            rest[-2].extend(prefix + key for key in unexpected)
+            # A subclass of Remote may have tensors of its own.
+            own = [name for name, _ in self.named_buffers()] + names
+            keys = [x for x in state_dict if x.startswith(prefix) and x[len(prefix) :] not in own]
+            state = {key.removeprefix(prefix): state_dict.pop(key) for key in keys}
+            lacking, surplus = self._server.ask(requests.StateDict(True), state)
+            # A state dict with only a count of steps says that the server has saved its own half.
+            missing += [prefix + key for key in lacking if state or saved is None]
+            unexpected += [prefix + key for key in surplus]
         super()._load_own_state(state_dict, prefix, *rest)
 
     # Steps by hand.
@@ -190,21 +199,28 @@ class Remote(mirror.Mirror):
         grad_scale = float(grad_scale)
         if not 0 < grad_scale < math.inf:
             raise ValueError(f"grad_scale must be positive and finite, not {grad_scale}")
-        if self._mirror().training in (Training.CLIENT, Training.AUTO):
+        description, parameters, trained = self._mirror()
+        if description.training in _FOLLOWS_OPTIMIZER:
             raise LinkError(
                 "this server follows the step of the optimizer that holds the Remote's parameters. "
                 'For Remote.step(), serve it with step="manual"'
             )
-        return manual_steps.step(self._server, self._trained_parameters, grad_scale)
+        if not trained and any(each.requires_grad for each in parameters):
+            raise GraphError(
+                f"the server at {self._server.peer} has no optimizer to step. Serve the module "
+                'with optimizer= and step="manual", or freeze the Remote with requires_grad_(False)'
+            )
+        return steps.step_manually(self._server, trained, grad_scale)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """It also clears the `.grad` that a server which trains nothing has accumulated."""
-        if self._mirrored is None:
+        if self._shape is None:
             return
         super().zero_grad(set_to_none)
-        server, is_fixed = self._server, self._mirrored.training == Training.NOTHING
-        server.pass_has_failed = server.awaits_manual_step = False
-        if server.has_kept_gradients and (is_fixed or self._mirrored.is_chain):
+        server, description = self._server, self._shape.description
+        server.unfinished_passes, server.awaits_manual_step = set(), False
+        may_keep = description.training == Training.NOTHING or description.is_chain
+        if server.has_kept_gradients and may_keep:
             server.request(requests.ClearGradients())
             server.has_kept_gradients = False
         server.tidy()  # Other clients may be waiting for this one's turn to end.
@@ -233,7 +249,7 @@ class Remote(mirror.Mirror):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Remote":
         if not isinstance(self._server.target, Connection):
-            self._mirror()
+            self._mirror()  # Only the server can say whether a copy would share trained weights.
         copied: Remote = object.__new__(self._own_class)
         memo[id(self)] = copied
         state = self.__getstate__()
@@ -252,47 +268,34 @@ class Remote(mirror.Mirror):
         """A copy is a new client of the same server."""
         if isinstance(self._server.target, Connection):
             raise TypeError("a Remote over a Link cannot be copied or pickled")
-        description = self._server.description
-        if (
-            description is not None
-            and description.training in (Training.CLIENT, Training.AUTO)
-            and description.tensors
-        ):
+        description, frozen = self._server.description, self._frozen_names
+        if description and description.tensors and description.training in _FOLLOWS_OPTIMIZER:
             raise GraphError(
                 "a copy of this Remote would share the server's weights with it. To keep the "
                 "weights, copy or save its state_dict(); for another client, make a new Remote"
             )
-        frozen = self._frozen_names
-        if self._mirrored is not None:
+        if self._shape is not None:
             frozen = [name for name, each in self.named_parameters() if not each.requires_grad]
         info, state = self._info, nn.Module.__getstate__(self)
         served = () if info is None else (*info.attributes, *info.children, *info.parameters)
-        state = {name: each for name, each in state.items() if name not in {*_LIVE, *served}}
-        hooks = state[_torch.LOAD_HOOKS_KEY].copy()
-        del hooks[self._load_hook]
-        children = _torch.children_of(self).items()
-        parameters = _torch.parameter_table(self).items()
-        return state | {
-            _torch.PARAMETERS_KEY: {name: each for name, each in parameters if name not in served},
-            _torch.CHILDREN_KEY: {name: each for name, each in children if name not in served},
-            _torch.LOAD_HOOKS_KEY: hooks,
+        left_out = {*served, *_NOT_COPIED}
+        for key in (_torch.PARAMETERS_KEY, _torch.CHILDREN_KEY, _torch.LOAD_HOOKS_KEY):
+            state[key] = OrderedDict(x for x in state[key].items() if x[0] not in left_out)
+        del state[_torch.LOAD_HOOKS_KEY][self._load_hook]
+        return {name: each for name, each in state.items() if name not in left_out} | {
             "_address": self._server.peer,
             "_options": self._server.settings.options(),
-            "_mode_changes": [tuple(each) for each in self._modes.changes],
+            "_mode_changes": [tuple(each) for each in self._modes.changes.values()],
             "_frozen_names": frozen,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _upgraded(dict(state))
         Remote.__init__(self, state.pop("_address"), **state.pop("_options"))
-        changes = [ModeChange(*each) for each in state.pop("_mode_changes")]
-        frozen = state.pop("_frozen_names")
+        for change in state.pop("_mode_changes"):
+            self._modes.add(ModeChange(*change))
         vars(self).update(state)
-        self._start()
-        self._modes.changes, self._frozen_names = changes, frozen
-        if any(each.layer for each in changes):
-            self._mirror()
-            self._modes.changes = changes
+        self._load_hook = self.register_load_state_dict_post_hook(_finish_loading).id
 
 
 def local_layers(root: nn.Module) -> dict[str, nn.Module]:
@@ -320,23 +323,12 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
     """The state of a Remote that an earlier release pickled, in today's form."""
     if "_target" in state:
         state["_address"] = str(state.pop("_target"))
-        settings = vars(state.pop("_settings"))
-        state["_options"] = {
-            name: settings[name] for name in settings.keys() & make_settings().options()
-        }
+        settings = vars(state.pop("_settings")).items()
+        state["_options"] = {key: x for key, x in settings if key in Options.__annotations__}
         state["_mode_changes"] = [] if state.pop("training") else [(0, True, False)]
     state.pop("_needs_token", None)
     state.setdefault("_frozen_names", None if state.pop("_unseen_are_frozen", False) else [])
     return state
-
-
-def _check_regular(server: ServerProxy) -> None:
-    if keys := server.irregular_keys():
-        raise GraphError(
-            "the served module's state dict is not just the parameters and buffers that it was "
-            f"first served with ({', '.join(keys)}), so it can be saved and loaded only on its "
-            "server"
-        )
 
 
 def _finish_loading(remote: Remote, _: object) -> None:

@@ -2,17 +2,20 @@
 
 A Remote's node has an edge to every argument, so the engine also runs the nodes before one that the
 loss does not depend on. In one process they would not run. PyTorch's own pass the None on, but a
-custom Function turns it into zeros, on which momentum and weight decay would act.
+custom Function turns it into zeros, on which momentum and weight decay would act. The node
+also has an edge to every parameter, and the engine runs a parameter's hooks even with no gradient.
 """
 
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradwire import _torch
+from gradwire._objects.nodes import InternalHook
 from gradwire._torch.activation_checkpoints import is_reentrant
 from gradwire.errors import GraphError
 
@@ -24,6 +27,35 @@ def keep_none(nodes: Iterable[Any]) -> None:
     watch = _Watch()
     watch.add(nodes)
     _torch.call_after_task(watch.end)
+
+
+def guard_hooks(parameter: Tensor) -> None:
+    """From now on, its present hooks run only in a pass that gives it a gradient."""
+    before: Any = _torch.leaf_hooks(parameter)
+    after: Any = _torch.post_accumulate_hooks(parameter)
+    if after and _note_gradient not in before.values():
+        parameter.register_hook(_note_gradient)
+    for table in (before, after):
+        for key, hook in list(table.items()):
+            if not isinstance(hook, InternalHook | _IfUsed) and hook is not _note_gradient:
+                table[key] = _IfUsed(hook, table is after)
+
+
+_latest = threading.local()
+
+
+def _note_gradient(gradient: Tensor | None) -> None:
+    """The engine runs a parameter's post-accumulate hooks right after this, on the same thread."""
+    _latest.has_gradient = gradient is not None
+
+
+class _IfUsed(NamedTuple):
+    hook: Callable[[Any], Any]
+    is_after: bool
+
+    def __call__(self, value: Tensor | None) -> Any:
+        is_used = _latest.has_gradient if self.is_after else value is not None
+        return self.hook(value) if is_used else None
 
 
 class _Watch:

@@ -13,33 +13,25 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _torch
+from gradwire.errors import LimitError
 
 # By a layer's place in the list, and a buffer's name.
 OwnBuffers = dict[tuple[int, str], Tensor | None]
 
 
-def _is_changed(lent: Tensor, version: int, served: Tensor) -> bool:
+def _is_changed(lent: Tensor | None, version: int, served: Tensor) -> bool:
     """Batch normalization and `.data` write without moving a version, so it compares values too."""
-    if _torch.version_of(lent) != version:
-        return True
+    if lent is None or _torch.version_of(lent) != version:
+        return lent is not None
     is_plain = type(lent) is Tensor and lent.layout == torch.strided and not lent.is_meta
     return is_plain and not torch.equal(lent, served)
 
 
 class PrivateBuffers:
-    def __init__(self, layers: list[nn.Module]) -> None:
-        tables = ((layer, _torch.module_tensors(layer)[1]) for layer in layers)
-        # torch's own layers write to no buffer in eval mode.
-        self._layers = [
-            (layer, table, type(layer).__module__.startswith("torch.nn.modules."))
-            for layer, table in tables
-            if table
-        ]
+    def __init__(self, layers: list[nn.Module], most_clients: int) -> None:
+        self.layers, self._most_clients = [*filter(_torch.buffer_table, layers)], most_clients
         # By the id of a served buffer: that buffer, its version, and the spare.
         self._spares: dict[int, tuple[Tensor, int, Tensor]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._layers)
 
     def _spare_for(self, served: Tensor) -> Tensor:
         known = self._spares.get(id(served))
@@ -48,12 +40,16 @@ class PrivateBuffers:
         return known[2]
 
     @contextlib.contextmanager
-    def lent(self, own: OwnBuffers) -> Iterator[None]:
-        """Runs the block on a client's buffers, and adds to `own` those that it changes."""
+    def lent(self, clients: dict[int, OwnBuffers], client: int) -> Iterator[None]:
+        """Runs the block on a client's buffers, and keeps for that client those that it changes."""
+        own = clients.get(client, {})
         loans: list[tuple[tuple[int, str], dict[str, Any], Any, Any, int]] = []
         fresh: dict[int, Tensor] = {}
         try:
-            for index, (layer, table, is_torchs) in enumerate(self._layers):
+            for index, layer in enumerate(self.layers):
+                # torch's own layers write to no buffer in eval mode.
+                is_torchs = type(layer).__module__.startswith("torch.nn.modules.")
+                table = _torch.buffer_table(layer)
                 for name, served in list(table.items()):
                     if (index, name) in own:
                         lent = own[index, name]
@@ -74,9 +70,7 @@ class PrivateBuffers:
         finally:
             for key, table, served, lent, version in loans:
                 used, table[key[1]] = table.get(key[1]), served
-                is_written = (
-                    key not in own and lent is not None and _is_changed(lent, version, served)
-                )
+                is_written = key not in own and _is_changed(lent, version, served)
                 if is_written:
                     self._spares.pop(id(served), None)
                 if is_written or used is not lent:
@@ -84,3 +78,7 @@ class PrivateBuffers:
             # The server's own code may have replaced a buffer.
             for stale in self._spares.keys() - {id(loan[2]) for loan in loans} if not own else ():
                 del self._spares[stale]
+            if own and client not in clients:
+                if len(clients) >= self._most_clients:
+                    raise LimitError("this session acts for more clients than the limits= allow")
+                clients[client] = own

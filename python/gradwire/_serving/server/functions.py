@@ -82,9 +82,9 @@ def _has_modes(cls: type) -> bool:
 
 
 @contextlib.contextmanager
-def refusing_other_modes(known: set[int], training: bool) -> Iterator[None]:
+def refuse_modes(found: list[nn.Module], training: bool) -> Iterator[None]:
     """Raises if this thread calls a module that was not found, and that is in the other mode."""
-    thread = threading.get_ident()
+    thread, known = threading.get_ident(), set(map(id, found))
 
     def check(module: nn.Module, _: object) -> None:
         is_unknown = threading.get_ident() == thread and id(module) not in known

@@ -8,7 +8,7 @@ from torch import nn
 
 from gradwire._serving.client.mirror import Mirror
 from gradwire._serving.client.remote import Remote, local_layers
-from gradwire._serving.description import ModeChange, unpack_modes
+from gradwire._serving.description import unpack_modes
 from gradwire._serving.server.served import ServedModule
 
 _MOST_NAMES = 8
@@ -29,31 +29,19 @@ class ServedModes:
         self._served = served
         self._pinned = pinned_layers(served.named_layers, keep_eval)
         self._first = [(layer, layer.training) for layer in served.own_layers]
-        self._first_below = [(remote, remote._modes.changes) for remote in served.remotes]
-        self._root_mode = served.root.training
+        self._first_below = [(remote, dict(remote._modes.changes)) for remote in served.remotes]
+        self._root_mode = self._applied_root = served.root.training
         self._applied: bytes | None = None if self._pinned else b""
-        self._applied_root = self._root_mode
         self._has_called_train = False
         # What the latest changes ask of the root, if anything.
         self.asked: bool | None = None
-        self._warn_of_mix()
-
-    @property
-    def are_plain(self) -> bool:
-        trains = (type(layer).train for layer in self._served.own_layers)
-        return not self._pinned and all(train is nn.Module.train for train in trains)
-
-    def served_in_eval(self) -> list[nn.Module]:
         pinned = {id(each) for layer in self._pinned for each in local_layers(layer).values()}
-        return [layer for layer, mode in self._first if not mode or id(layer) in pinned]
+        self.served_in_eval = [x for x, mode in self._first if not mode or id(x) in pinned]
+        self._warn_of_mix(pinned)
 
-    def _warn_of_mix(self) -> None:
-        pinned = {id(each) for layer in self._pinned for each in local_layers(layer).values()}
-        free = {
-            name: layer
-            for name, layer in self._served.named_layers.items()
-            if id(layer) not in pinned and not isinstance(layer, Mirror)
-        }
+    def _warn_of_mix(self, pinned: set[int]) -> None:
+        named = self._served.named_layers.items()
+        free = {name: x for name, x in named if id(x) not in pinned and not isinstance(x, Mirror)}
         if len({layer.training for layer in free.values()}) > 1:
             odd = [name for name, layer in free.items() if layer.training != self._root_mode]
             tops = [name for name in odd if name.rpartition(".")[0] not in odd]
@@ -72,35 +60,33 @@ class ServedModes:
         if packed == self._applied and root.training == self._applied_root:
             return
         layers = self._served.layers
-        changes = list(unpack_modes(packed, len(layers)))
-        self._applied = None
-        self.restore(then=changes[0] if changes else None)
-        self.asked = None
+        changes = unpack_modes(packed, len(layers))
+        self._applied = self.asked = None
+        self.restore(will_call_train=bool(changes) and changes[0][:2] == (0, True))
         for change in changes:
             if change.calls_train:
                 self._has_called_train = True
                 layers[change.layer].train(change.mode)
+                self.asked = self.asked if change.layer else change.mode
             else:
                 layers[change.layer].training = change.mode
-            if change.layer == 0 and change.calls_train:
-                self.asked = change.mode
         for layer in self._pinned:
             layer.train(False)
         self._applied, self._applied_root = packed, root.training
 
-    def restore(self, then: ModeChange | None = None) -> None:
+    def restore(self, will_call_train: bool = False) -> None:
         """Back to how it was served."""
         root = self._served.root
         # A `train` may do more than set flags, such as merge weights, which only it can undo.
-        will_call_train = then is not None and then.layer == 0 and then.calls_train
         if self._has_called_train and not will_call_train and not isinstance(root, Remote):
             root.train(self._root_mode)
             self._has_called_train = False
         for layer, mode in self._first:
             layer.training = mode
         for remote, changes in self._first_below:
-            remote._modes.changes = changes
+            remote._modes.changes = dict(changes)
 
-    def flags(self, packed: bytes) -> list[bool]:
+    def flags(self, packed: bytes) -> bytes:
+        """Each layer's `training` after these changes."""
         self.apply(packed)
-        return [bool(layer.training) for layer in self._served.layers]
+        return bytes(bool(layer.training) for layer in self._served.layers)

@@ -14,7 +14,6 @@ from gradwire._remote_tensors import operators, sealed
 from gradwire._remote_tensors.executor import OpExecutor
 from gradwire._remote_tensors.sealed import SealedGradient
 from gradwire._remote_tensors.tensor import GRADIENT_OPS_IN_WORDS
-from gradwire._serving.server.served import ServedModule
 from gradwire._serving.server.session_state import SessionState
 from gradwire._serving.server.weights import ServedWeights
 from gradwire._sessions import requests
@@ -27,18 +26,11 @@ from gradwire.errors import GraphError
 class ServedOps(OpExecutor):
     """A weight's handle is its place among the exposed tensors."""
 
-    def __init__(
-        self,
-        session: SessionState,
-        served: ServedModule,
-        weights: ServedWeights,
-        settings: Settings,
-    ) -> None:
+    def __init__(self, session: SessionState, weights: ServedWeights, settings: Settings) -> None:
+        served = weights.served
         super().__init__(settings, served.device, served.memory_limit)
-        self._session, self._served, self._weights = session, served, weights
-        self._exposed = served.exposed
-        self._trains = not all(each.is_fixed for each in self._exposed)
-        self._has_sealed = any(each.sealed and not each.is_fixed for each in self._exposed)
+        self._session, self._weights, self._exposed = session, weights, served.exposed
+        self._trains = not all(each.info.is_fixed for each in self._exposed)
         self._may_be_undone = self._has_written = False
 
     def _runs(self, name: str) -> bool:
@@ -48,9 +40,8 @@ class ServedOps(OpExecutor):
         if name == "aten::_unsafe_view":
             # A view that autograd does not track would hide which weight an op writes to.
             op = op._replace(function=torch.ops.aten.view.default)
-        return (
-            op._replace(function=functools.partial(_unseal, name, op)) if self._has_sealed else op
-        )
+        has_sealed = self._weights.served.stepped
+        return op._replace(function=functools.partial(_unseal, name, op)) if has_sealed else op
 
     def _find(self, number: int) -> Any:
         is_weight = 0 <= number < len(self._exposed)
@@ -59,9 +50,7 @@ class ServedOps(OpExecutor):
     def _look_up_weights(self, inputs: list[Any]) -> list[Any]:
         """A forward may have replaced a buffer, so the table does not keep the weights."""
         count = len(self._exposed)
-        inputs[:] = [
-            self._weights.open(x) if type(x) is int and 0 <= x < count else x for x in inputs
-        ]
+        inputs[:] = [self._find(x) if type(x) is int and 0 <= x < count else x for x in inputs]
         return inputs
 
     def _read(self, number: int) -> Tensor | None:
@@ -111,7 +100,7 @@ class ServedOps(OpExecutor):
 
     def needs_turn(self) -> bool:
         """Whether it holds gradients that a step is still to use."""
-        is_open = self._served.optimizer is None
+        is_open = self._weights.served.optimizer is None
         return bool(self.table.tensors) and (is_open or self.has_sealed_gradients())
 
     def keep_gradients(
@@ -124,7 +113,7 @@ class ServedOps(OpExecutor):
             exposed, is_dense = self._exposed[place], gradient.layout == torch.strided
             if gradient.dtype != exposed.tensor.dtype:
                 raise GraphError(f"{exposed.name} has a grad_dtype, which a Remote cannot follow")
-            if not (is_dense or exposed.sealed):
+            if not (is_dense or exposed.info.sealed):
                 kept[place] = gradient
                 continue
             # `autograd.grad` gives both terms of a sum one tensor, and the client may write to
@@ -132,7 +121,7 @@ class ServedOps(OpExecutor):
             if is_dense and (gradient.storage_offset() or id(_torch.base_of(gradient)) in bases):
                 gradient = gradient.clone()
             bases.add(id(_torch.base_of(gradient)))
-            held = SealedGradient(gradient, seen_steps) if exposed.sealed else gradient
+            held = SealedGradient(gradient, seen_steps) if exposed.info.sealed else gradient
             self.table.keep(self, first_handle + place, held)
             kept[place] = gradient.stride() if is_dense else exposed.tensor.stride()
         return kept

@@ -37,16 +37,25 @@ def serve(
 ) -> None:
     """Runs `module` for every `Remote` that connects, until `stop` is set, SIGTERM or Ctrl-C.
 
-    With `trainable`, a Remote has the module's parameters, and the client's optimizer trains them.
-    With `optimizer`, that one steps when the client's does or, with `step="manual"`, at its
-    `Remote.step`. With `clients_per_step`, it waits for so many clients, and steps once on the mean
-    of their gradients. `keep_eval` has patterns for the names of layers that no client's `train()`
-    may reach. A client in the middle of a step keeps the others waiting, until it has been quiet
-    for `patience` seconds. `ready` is called with the address once it listens, and `stepped` after
-    each whole change to the weights, while no request runs.
+    With neither `trainable` nor `optimizer`, nothing trains the module.
 
-    In place of an address it takes a `Link`, with that link's options, and serves it until the
-    peer closes it.
+    Args:
+        module: An `nn.Module`, or a function.
+        address: "host:port" or "unix:path". Given a `Link`, it serves that one peer, with the
+            link's options, until the peer closes it.
+        trainable: Lets a client read and write the weights, so that its optimizer trains them.
+        optimizer: The server's own optimizer. Clients cannot read the weights.
+        step: With "auto", `optimizer` steps when a client's optimizer does. With "manual", it steps
+            at `Remote.step`.
+        clients_per_step: Makes `optimizer` wait for so many clients, and step once on the mean of
+            their gradients.
+        keep_eval: Patterns for the names of layers that no client's `train()` may reach.
+        patience: A client in the middle of a step keeps the others waiting, until it has been quiet
+            for so many seconds.
+        ready: Called with the address once the server listens.
+        stepped: Called after each change to the weights, while no request runs.
+        stop: Setting it lets the requests in progress finish, and then `serve` returns.
+        options: `timeout`, `token`, `tls`, `codec` and the other options of a connection.
     """
     if not callable(module) or isinstance(module, type):
         raise TypeError(f"serve takes a module or a function, not {module!r}")
@@ -59,9 +68,8 @@ def serve(
     if clients_per_step > settings.limits.connections:
         raise ValueError("clients_per_step is more than the connections that limits= allow")
     patience = 0.0 if patience == 0 else check_seconds(patience, "patience")
-    served = ServedModule(
-        module, optimizer, training, settings.limits, isinstance(target, ParentAddress)
-    )
+    is_spawned = isinstance(target, ParentAddress)
+    served = ServedModule(module, optimizer, training, settings.limits, is_spawned)
     service = ModuleService(served, settings, keep_eval, patience, clients_per_step, stepped)
     try:
         run_server(service, handshake.REMOTE, target, ready, stop)

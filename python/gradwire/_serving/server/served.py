@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
-from gradwire._links import bodies
 from gradwire._remote_tensors.sealed import is_sealed
 from gradwire._remote_tensors.tensor import RemoteTensor
 from gradwire._serving.client import step_counts
-from gradwire._serving.client.mirror import PRIVATE_ATTRIBUTES, Mirror
+from gradwire._serving.client.mirror import PRIVATE_ATTRIBUTES, Mirror, torch_class_named
 from gradwire._serving.client.remote import Remote, local_layers
 from gradwire._serving.client.steps import is_fixed
 from gradwire._serving.description import Description, LayerInfo, TensorInfo, Training
@@ -34,13 +33,12 @@ class ExposedTensor(NamedTuple):
     name: str
     tensor: Tensor
     buffer_of: tuple[dict[str, Any], str] | None
-    sealed: bool
-    is_fixed: bool
-    first_geometry: tuple[Any, ...]
+    info: TensorInfo
+    """What every client is told, whatever has become of the tensor since."""
 
     def has_changed_shape(self) -> bool:
         """Clients keep the shape that they were told, and a forward may give a buffer another."""
-        return self.buffer_of is not None and _geometry(self.current()) != self.first_geometry
+        return self.buffer_of is not None and _geometry(self.current()) != self.info[:3]
 
     def current(self) -> Tensor:
         """A forward may assign a new tensor to a buffer."""
@@ -64,19 +62,18 @@ class ServedModule:
     ) -> None:
         self._limits, self.shares_state = limits, is_spawned and optimizer is not None
         self.target, self.optimizer, self.training = target, optimizer, training
-        self.is_function = not isinstance(target, nn.Module)
         self.root = target if isinstance(target, nn.Module) else functions.root_for(target)
-        found = local_layers(self.root)
+        self.named_layers = found = local_layers(self.root)
         self.remotes = [layer for layer in found.values() if isinstance(layer, Remote)]
-        self.named_layers = found
         self.own_layers = [layer for layer in found.values() if not isinstance(layer, Mirror)]
         own = (each for layer in self.own_layers for each in layer.parameters(recurse=False))
         every = dict.fromkeys([*own, *self.optimized()])
         self.own_parameters = [each for each in every if not isinstance(each, RemoteTensor)]
-        self.device = bodies.device_of(self.own_parameters)
+        self.device = self.own_parameters[0].device if self.own_parameters else _torch.CPU
         self._tied = dict(self._tied_across_cuts())
         self.check_ties()
-        self._check_initialized()
+        if training != Training.NOTHING and any(map(nn.parameter.is_lazy, self.own_parameters)):
+            raise ValueError("the module has lazy parameters: run it once before serving it")
 
     def optimized(self) -> list[Tensor]:
         groups = [] if self.optimizer is None else self.optimizer.param_groups
@@ -109,18 +106,12 @@ class ServedModule:
                 "see only part of its gradient. Freeze it here, and there too"
             )
 
-    def _check_initialized(self) -> None:
-        if self.training != Training.NOTHING and any(
-            map(nn.parameter.is_lazy, self.own_parameters)
-        ):
-            raise ValueError("the module has lazy parameters: run it once before serving it")
-
     # The rest needs the servers below, and so waits for the first client.
 
     def describe_below(self) -> list[Description]:
         """Connects to them. No cached property may do that: in Python 3.11 its lock is shared with
         every other server of this process, which may be the one below."""
-        return [remote._mirror() for remote in self.remotes]
+        return [remote._mirror().description for remote in self.remotes]
 
     @functools.cached_property
     def layers(self) -> list[nn.Module]:
@@ -132,78 +123,63 @@ class ServedModule:
         optimized = {id(each): each for each in self.optimized()}
         for path, layer in self.root.named_modules():
             parameters, buffers, _ = _torch.module_tensors(layer)
-            for name, tensor in (*parameters.items(), *buffers.items()):
-                if tensor is not None and id(tensor) not in found:
-                    fixed = is_fixed(tensor) or (name in parameters and self._is_own_fixed(tensor))
-                    sealed = fixed or is_sealed(tensor) or id(tensor) in optimized
-                    if sealed or self.training == Training.CLIENT:
-                        table = (buffers, name) if name in buffers else None
-                        found[id(tensor)] = ExposedTensor(
-                            f"{path}.{name}".lstrip("."),
-                            tensor,
-                            table,
-                            sealed,
-                            fixed,
-                            _geometry(tensor),
-                        )
-        for number, key in enumerate(key for key in optimized if key not in found):
-            found[key] = ExposedTensor(
-                f"parameter_{number}", optimized[key], None, True, False, _geometry(optimized[key])
-            )
+            for key, tensor in (*parameters.items(), *buffers.items()):
+                if tensor is None or id(tensor) in found:
+                    continue
+                fixed = is_fixed(tensor) or (key in parameters and self._is_own_fixed(tensor))
+                sealed = fixed or is_sealed(tensor) or id(tensor) in optimized
+                if sealed or self.training == Training.CLIENT:
+                    name, place = (
+                        f"{path}.{key}".lstrip("."),
+                        (buffers, key) if key in buffers else None,
+                    )
+                    found[id(tensor)] = _expose(name, tensor, place, sealed, fixed)
+        for number, loose in enumerate([x for x in optimized.values() if id(x) not in found]):
+            found[id(loose)] = _expose(f"parameter_{number}", loose, None, True, False)
         return list(found.values())
 
     def _is_own_fixed(self, parameter: Tensor) -> bool:
         """Whether a client's optimizer would wrongly expect to train it."""
         is_plain = not (isinstance(parameter, RemoteTensor) or nn.parameter.is_lazy(parameter))
-        is_dense = parameter.layout == torch.strided
-        return (
-            self.training == Training.NOTHING and parameter.requires_grad and is_plain and is_dense
-        )
+        is_trainable = parameter.requires_grad and parameter.layout == torch.strided
+        return self.training == Training.NOTHING and is_plain and is_trainable
 
     @functools.cached_property
     def memory_limit(self) -> int:
         """The bytes that one client's own tensors may take."""
-        trained = [each.tensor for each in self.exposed if not each.is_fixed]
-        size = sum(each.numel() * each.itemsize for each in trained)
+        size = sum(each.tensor.nbytes for each in self.exposed if not each.info.is_fixed)
         return min(self._limits.tensor_bytes + WEIGHTS_ALLOWANCE * size, (1 << 63) - 1)
 
     @functools.cached_property
-    def first_flags(self) -> list[bool]:
-        """Whether each shown tensor requires grad, as every client is told."""
-        return [each.buffer_of is None and each.tensor.requires_grad for each in self.exposed]
+    def stepped(self) -> list[Tensor]:
+        """The parameters whose gradients a step takes, those that it passes down among them."""
+        return [x.tensor for x in self.exposed if x.info.sealed and not x.info.is_fixed]
 
     @functools.cached_property
     def trained(self) -> set[int]:
         """The ids of the parameters that a step will reach."""
         return {id(each.tensor) for each in self.exposed}.union(map(id, self.optimized()))
 
-    def describe(
-        self, below: list[Description], modes: list[bool], plain_modes: bool
-    ) -> Description:
+    def describe(self, below: list[Description], modes: bytes) -> Description:
         places = {id(each.current()): at for at, each in enumerate(self.exposed)}
         places.pop(id(None), None)
         indices = {id(layer): index for index, layer in enumerate(self.layers)}
-        layers = [
-            self._describe_layer(layer, mode, indices, places)
-            for layer, mode in zip(self.layers, modes, strict=True)
-        ]
-        listed = {
-            at for layer in layers for at in (*layer.parameters.values(), *layer.buffers.values())
-        }
-        layers[0].parameters.update(
-            {each.name: at for at, each in enumerate(self.exposed) if at not in listed}
-        )
+        pairs = zip(self.layers, modes, strict=True)
+        layers = [self._describe_layer(x, bool(mode), indices, places) for x, mode in pairs]
+        # The optimizer may hold tensors that no layer has. They become the root's parameters.
+        listed = {at for x in layers for at in (*x.parameters.values(), *x.buffers.values())}
+        unlisted = {each.name: at for at, each in enumerate(self.exposed) if at not in listed}
+        layers[0].parameters.update(unlisted)
+        is_manual = self.training == Training.MANUAL or any(each.steps_manually for each in below)
         dtypes = [each.dtype for each in self.own_parameters if each.is_floating_point()]
         dtypes += [dtype for each in below for dtype in each.float_dtypes]
         return Description(
             training=int(self.training),
             layers=layers,
-            tensors=list(map(_describe_tensor, self.exposed, self.first_flags)),
+            tensors=[each.info for each in self.exposed],
             float_dtypes=list(dict.fromkeys(dtypes)),
-            plain_modes=plain_modes and all(each.plain_modes for each in below),
             counts_steps=self.optimizer is not None or any(each.counts_steps for each in below),
-            steps_manually=self.training == Training.MANUAL
-            or any(each.steps_manually for each in below),
+            steps_manually=is_manual,
             is_chain=bool(below),
             irregular_keys=self._irregular_keys(below),
             memory_limit=self.memory_limit,
@@ -239,46 +215,36 @@ class ServedModule:
             return []
         if found := [key for each in below for key in each.irregular_keys]:
             return found
-        expected = set()
         usable = {id(each.current()) for each in self.exposed if not each.has_changed_shape()}
+        expected = set()
         for path, layer in self.root.named_modules(remove_duplicate=False):
             parameters, buffers, transient = _torch.module_tensors(layer)
             for name, tensor in (*parameters.items(), *buffers.items()):
                 if id(tensor) in usable and name not in transient and not is_sealed(tensor):
                     expected.add(f"{path}.{name}".lstrip("."))
-        keys = {
-            key for key in self.root.state_dict() if key.rpartition(".")[2] not in step_counts.KEYS
-        }
-        return sorted(keys ^ expected)[:10]
+        return sorted(self.state_dict().keys() ^ expected)[:10]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Without the step counts of the servers below."""
+        state = self.root.state_dict().items()
+        return {key: each for key, each in state if key.rpartition(".")[2] not in step_counts.KEYS}
 
 
-def _describe_tensor(exposed: ExposedTensor, requires_grad: bool) -> TensorInfo:
-    if not exposed.first_geometry:
-        raise GraphError(f"{exposed.name} is sparse, and a Remote shows only dense weights")
-    sizes, strides, dtype = exposed.first_geometry
-    return TensorInfo(
-        sizes,
-        strides,
-        dtype,
-        exposed.buffer_of is None,
-        requires_grad,
-        exposed.sealed,
-        exposed.is_fixed,
-    )
+def _expose(name: str, tensor: Tensor, buffer_of: Any, sealed: bool, fixed: bool) -> ExposedTensor:
+    if not (geometry := _geometry(tensor)):
+        raise GraphError(f"{name} is sparse, and a Remote shows only dense weights")
+    flags = buffer_of is None, buffer_of is None and tensor.requires_grad, sealed, fixed
+    return ExposedTensor(name, tensor, buffer_of, TensorInfo._make((*geometry, *flags)))
 
 
 def _nearest_torch_class(layer: nn.Module) -> Any:
-    # A stage's part has the name of the class that it stands for. A DataParallel would be
-    # unwrapped.
-    names = [vars(layer).get("_class_name", ""), *(base.__name__ for base in type(layer).__mro__)]
-    for name in names:
-        found: Any = getattr(nn, name, None) if isinstance(name, str) else None
-        is_layer = isinstance(found, type) and issubclass(found, nn.Module)
-        if (
-            is_layer
-            and found is not nn.DataParallel
-            and (name is names[0] or isinstance(layer, found))
-        ):
+    """A stage's part has the name of the class that it stands for. DataParallel is skipped, because
+    libraries would unwrap a Remote of that class."""
+    stands_for = vars(layer).get("_class_name")
+    for name in (str(stands_for), *(base.__name__ for base in type(layer).__mro__)):
+        found = torch_class_named(name)
+        is_like = name == stands_for or isinstance(layer, found)
+        if is_like and found not in (nn.Module, nn.DataParallel):
             return found
     return nn.Module
 

@@ -10,11 +10,9 @@ from gradwire import _torch
 from gradwire._links import bodies
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._remote_tensors import executor
-from gradwire._serving.client import step_counts
 from gradwire._serving.client.relay import this_thread
 from gradwire._serving.description import Training
 from gradwire._serving.server.calls import CallRunner
-from gradwire._serving.server.chain import ChainRelay
 from gradwire._serving.server.modes import ServedModes
 from gradwire._serving.server.remote_ops import ServedOps
 from gradwire._serving.server.served import ServedModule
@@ -23,7 +21,7 @@ from gradwire._serving.server.steps import OptimizerSteps
 from gradwire._serving.server.weights import ServedWeights
 from gradwire._sessions import requests
 from gradwire._sessions.requests import Request
-from gradwire._sessions.service import EMPTY_REPLY, Reply, Service
+from gradwire._sessions.service import Reply, Service
 from gradwire._sessions.turns import ClientScheduler, TurnRequest
 from gradwire._transport.frames import Source
 from gradwire._transport.settings import Settings
@@ -51,24 +49,22 @@ class ModuleService(Service):
         self.turns = ClientScheduler(patience if takes_turns else 0.0, settings.timeout)
         self.modes = ServedModes(served, keep_eval)
         self.weights = weights = ServedWeights(served, self.turns, after_step)
-        self.device, self.first_version = served.device, weights.first_version
-        self._steps = OptimizerSteps(served, weights, clients_per_step, settings.timeout)
-        self._relay = relay = ChainRelay(served, weights)
-        self._calls = CallRunner(served, settings, self.modes, weights, self.turns, relay)
+        self.device, self.first_version = served.device, weights.version
+        self._steps = OptimizerSteps(weights, clients_per_step, settings.timeout)
+        self._calls = CallRunner(weights, self.modes, settings)
 
     @property
     def version(self) -> int:
         return self.weights.version
 
     def new_state(self) -> SessionState:
-        return SessionState(self.settings.limits)
+        return SessionState()
 
     def _ops_of(self, session: SessionState) -> ServedOps:
         if session.ops is None:
             self.served.describe_below()
-            session.ops = ServedOps(session, self.served, self.weights, self.settings)
-        ops: ServedOps = session.ops
-        return ops
+            session.ops = ServedOps(session, self.weights, self.settings)
+        return session.ops  # type: ignore[no-any-return]
 
     def decode(self, source: Source, session: SessionState, request: Request) -> Any:
         if type(request) is requests.Call:
@@ -85,8 +81,8 @@ class ModuleService(Service):
         self, session: SessionState, number: int, request: Request, body: Any
     ) -> tuple[TurnRequest | None, int | None]:
         if type(request) is requests.Call and request.grad_mode and body is not None:
-            session.calls[number], client = body.saved, session.name_of(request.client)
-            turn = TurnRequest(client, request.caller, body.saved) if self.turns.are_taken else None
+            session.calls[number], client = body[0], session.name_of(request.client)
+            turn = TurnRequest(client, request.caller, body[0]) if self.turns.are_taken else None
             return turn, client
         if type(request) is requests.Backward:
             return None, session.name_of(request.client)
@@ -98,102 +94,73 @@ class ModuleService(Service):
         if session.ops is not None and session.ops.failure and isinstance(request, _AFTER_OPS):
             self._calls.free(session, number)
             return self._ops_of(session).reply(None)
-        relay = this_thread.relay = self._relay
-        relay.session = session
-        # A client in this process waits for the answer on its device's autograd thread. And the
-        # relay, which a Remote inside the module needs in its backward, is this thread's.
+        # A client in this process waits for the answer on its device's autograd thread, so the
+        # backward must run on this one.
         had_device_threads = _torch.uses_device_threads()
         _torch.use_device_threads(False)
         try:
             if type(request) is requests.Call:
                 return self._calls.call(session, number, request, body)
             if type(request) is requests.Backward:
-                return self._calls.backward(session, number, request, body)
-            return self._run_other(session, request, body)
+                return self._calls.backward(session, request, body)
+            return self._run_other(session, request, body)  # type: ignore[no-any-return]
         finally:
             _torch.use_device_threads(had_device_threads)
-            this_thread.relay = relay.session = None
+            this_thread.relay = None
 
-    def _run_ops(self, session: SessionState, request: Request, body: Any) -> Reply:
-        ops = self._ops_of(session)
-        try:
-            return ops.run(request, body)
-        finally:
-            if not ops.needs_turn():
-                self.turns.drop(session)
-
-    def _run_other(
-        self, session: SessionState, request: Request, body: Any
-    ) -> Reply | Future[Reply]:
-        if isinstance(request, executor.REQUESTS):
-            return self._run_ops(session, request, body)
+    def _run_other(self, session: SessionState, request: Request, body: Any) -> Any:
+        served = self.served
+        answer: Any = None
         match request:
+            case _ if isinstance(request, executor.REQUESTS):
+                try:
+                    return session.ops.run(request, body)
+                finally:
+                    if not session.ops.needs_turn():
+                        self.turns.drop(session)
             case requests.Step():
                 return self._steps.run(session, request, body)
-            case requests.CheckOutputs():
-                self._calls.check_outputs(session, request, body)
+            case requests.CheckOutputs(call):
+                answer = self._calls.inner_outputs(session, call, body)
             case requests.Free(call):
                 self._calls.free(session, call)
             case requests.Describe():
-                below, modes = self.served.describe_below(), self.modes
-                description = self.served.describe(below, modes.flags(b""), modes.are_plain)
-                return self._plain(description.to_plain())
+                answer = served.describe(served.describe_below(), self.modes.flags(b"")).to_plain()
             case requests.ReadModes():
-                return self._plain(bytes(self.modes.flags(body)))
+                answer = self.modes.flags(body)
             case requests.CountSteps(purpose):
-                return self._plain(self._count_steps(requests.CountFor(purpose)))
-            case requests.RandomStates(sets) if self.served.training == Training.CLIENT:
-                if not sets:
-                    return self._plain(self._random_states())
-                self._set_random_states(session, body)
-            case requests.StateDict(loads) if self.served.shares_state:
-                return self._plain(self._load_state(body) if loads else self._state())
+                answer = [(self.version, served.buffers_checksum())] if served.optimizer else []
+                for remote in served.remotes:
+                    answer += remote._server.count_steps(requests.CountFor(purpose))
+            case requests.RandomStates(False) if served.training == Training.CLIENT:
+                answer = random_states(), [each._server.random_states() for each in served.remotes]
+            case requests.RandomStates(True) if served.training == Training.CLIENT:
+                self.weights.claim(session)
+                restore_random_states(body[0])
+                for remote, states in zip(served.remotes, body[1], strict=False):
+                    remote._server.set_random_states(states)
+            case requests.StateDict(False) if served.shares_state:
+                # A step may come before the answer has left.
+                answer = copy.deepcopy(served.state_dict())
+            case requests.StateDict(True) if served.shares_state:
+                self.weights.steps += bool(body)
+                missing, unexpected = served.root.load_state_dict(body, strict=False)
+                answer = missing, unexpected
             case requests.ClearGradients():
-                if self.served.training == Training.NOTHING:
-                    for parameter in self.served.own_parameters:
-                        parameter.grad = None
-                for remote in self.served.remotes:
+                for parameter in (
+                    served.own_parameters if served.training == Training.NOTHING else ()
+                ):
+                    parameter.grad = None
+                for remote in served.remotes:
                     remote.zero_grad()
             case requests.ForgetClient(client):
                 self._forget_client(session, client)
-        return EMPTY_REPLY
-
-    def _plain(self, value: Any) -> Reply:
-        return 0, bodies.encode(value, self.settings, None)[0], None
-
-    def _state(self) -> dict[str, Any]:
-        """Copies, since a step may come before the answer has left."""
-        state = self.served.root.state_dict().items()
-        return copy.deepcopy(
-            {k: x for k, x in state if k.rpartition(".")[2] not in step_counts.KEYS}
-        )
-
-    def _load_state(self, state: dict[str, Any]) -> list[str]:
-        """Returns the keys that the module does not have."""
-        self.weights.steps += bool(state)
-        return list(self.served.root.load_state_dict(state, strict=False).unexpected_keys)
-
-    def _count_steps(self, purpose: requests.CountFor) -> list[tuple[int, int]]:
-        counts = []
-        if self.served.optimizer is not None:
-            counts.append((self.weights.version, self.served.buffers_checksum()))
-        for remote in self.served.remotes:
-            counts += remote._server.count_steps(purpose)
-        return counts
-
-    def _random_states(self) -> tuple[dict[str, Any], list[Any]]:
-        return random_states(), [each._server.random_states() for each in self.served.remotes]
-
-    def _set_random_states(self, session: SessionState, states: Any) -> None:
-        self.weights.claim(session)
-        own, below = states
-        restore_random_states(own)
-        for remote, each in zip(self.served.remotes, below, strict=False):
-            remote._server.set_random_states(each)
+        return 0, b"" if answer is None else bodies.encode(answer, self.settings, None)[0], None
 
     def flags_of(self, session: SessionState) -> int:
         flags = requests.IS_WRITER if self.weights.writer is session else 0
-        if session.buffers or (session.relayed and self._relay.holds_buffers):
+        below = session.below and set.union(*session.below.values())
+        if session.buffers or (below and any(server.holds_buffers for server in below)):
             flags |= requests.HOLDS_BUFFERS
         if flags or session.calls or (session.ops is not None and session.ops.table.tensors):
             flags |= requests.HOLDS_STATE
@@ -201,7 +168,8 @@ class ModuleService(Service):
 
     def _forget_client(self, session: SessionState, client: int) -> None:
         session.buffers.pop(client, None)
-        self._relay.forget(session, client)
+        for server in session.below.pop(client, ()):
+            server.post(requests.ForgetClient(session.name_of(client)))
 
     def has_trained(self, session: SessionState) -> bool:
         return self.weights.writer is session
@@ -217,7 +185,7 @@ class ModuleService(Service):
             session.ops.table.tensors.clear()
         session.ops = None
         try:
-            for client in {*session.buffers, *session.relayed}:
+            for client in {*session.buffers, *session.below}:
                 self._forget_client(session, client)
             self.weights.release(session)
         except Exception as error:

@@ -1,6 +1,5 @@
 """The steps of a server's own optimizer, for one client or for several at once."""
 
-import functools
 import threading
 import time
 from concurrent.futures import Future
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from gradwire._remote_tensors.failures import lost_tensor
 from gradwire._remote_tensors.sealed import SealedGradient
-from gradwire._serving.server.served import ServedModule
 from gradwire._serving.server.session_state import SessionState
 from gradwire._serving.server.weights import ServedWeights
-from gradwire._sessions import requests
+from gradwire._sessions.requests import Step
 from gradwire._sessions.service import EMPTY_REPLY, Reply
 from gradwire.errors import FormatError, GraphError, LinkError, LinkTimeout
 
@@ -27,18 +25,13 @@ class _Waiter(NamedTuple):
 
 
 class OptimizerSteps:
-    def __init__(
-        self, served: ServedModule, weights: ServedWeights, clients_per_step: int, timeout: float
-    ) -> None:
-        self._served, self._weights = served, weights
-        self._count, self._timeout = clients_per_step, timeout
+    def __init__(self, weights: ServedWeights, clients_per_step: int, timeout: float) -> None:
+        self._weights, self._count, self._timeout = weights, clients_per_step, timeout
         # The clients that wait for a parallel step. The lock keeps `expire` apart from the rest.
         self._waiting: dict[SessionState, _Waiter] = {}
         self._lock = threading.Lock()
 
-    def run(
-        self, session: SessionState, request: requests.Step, body: Any
-    ) -> Reply | Future[Reply]:
+    def run(self, session: SessionState, request: Step, body: Any) -> Reply | Future[Reply]:
         gradients = self._gradients_of(session, body)
         if request.check_only:
             self._weights.step(gradients, check_only=True)
@@ -49,8 +42,8 @@ class OptimizerSteps:
         return EMPTY_REPLY
 
     def _gradients_of(self, session: SessionState, handles: Any) -> Gradients:
-        served, gradients = self._served, {}
-        if not self._weights.stepped():
+        served, gradients = self._weights.served, {}
+        if not served.stepped:
             raise GraphError("this server has no optimizer of its own that follows a client's")
         if not served.trained.issuperset(map(id, served.optimized())):
             raise GraphError("the server's optimizer has gained parameters: start the server again")
@@ -108,22 +101,15 @@ class OptimizerSteps:
             if not (is_closing or any(now >= each.deadline for each in self._waiting.values())):
                 return
             group, self._waiting = self._waiting, {}
+        problem = f"only {len(group)} of the {self._count} clients of a step came in time"
+        error = LinkError("the server is stopping") if is_closing else LinkTimeout(problem)
         for each in group.values():
-            each.answer.set_exception(
-                LinkError("the server is stopping, and has not stepped")
-                if is_closing
-                else LinkTimeout(
-                    f"only {len(group)} of the {self._count} clients of a step came in time, so "
-                    "nothing has stepped"
-                )
-            )
+            each.answer.set_exception(type(error)(f"{error}, so nothing has stepped"))
 
 
 def _mean(clients: list[Gradients]) -> Gradients:
     """A client that has no gradient for a parameter counts as zero."""
-    parameters = dict.fromkeys(parameter for gradients in clients for parameter in gradients)
-    return {
-        parameter: functools.reduce(Tensor.add, (x[parameter] for x in clients if parameter in x))
-        / len(clients)
-        for parameter in parameters
-    }
+    sums: Gradients = {}
+    for gradients in clients:
+        sums |= {key: sums[key] + each if key in sums else each for key, each in gradients.items()}
+    return {parameter: total / len(clients) for parameter, total in sums.items()}

@@ -1,15 +1,16 @@
 """The changes to a server's weights: its own optimizer's steps, and a client's writes."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradwire._remote_tensors.sealed import is_sealed
-from gradwire._serving.client import steps
+from gradwire._serving.client import optimizers, steps
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.server.served import ServedModule
+from gradwire._serving.server.session_state import SessionState
 from gradwire._sessions.turns import ClientScheduler
 from gradwire.errors import GraphError
 
@@ -21,106 +22,87 @@ class _Place(int):
     """Marks a tensor as a served weight. No message can give an attribute of this class."""
 
 
-class Writer(Protocol):
-    is_connected: bool
-    displaced: str | None
-
-
 class ServedWeights:
     def __init__(
         self,
         served: ServedModule,
         turns: ClientScheduler[Any],
-        after_step: Callable[[], object] | None,
+        stepped: Callable[[], object] | None,
     ) -> None:
-        self._served, self._turns, self._after_step = served, turns, after_step
+        self.served, self.turns, self._after_step = served, turns, stepped
         # How often they have changed since the server started.
         self.steps = 0
-        self.first_version = self.version
-        self.is_stepping = False
-        self.writer: Writer | None = None
+        self.writer: SessionState | None = None
         # What an unfinished step has overwritten, by the weight's place.
         self._before_step: dict[int, Tensor] = {}
 
     @property
     def version(self) -> int:
-        optimizer = self._served.optimizer
-        if optimizer is None:
-            return self.steps
-        return int(optimizer.param_groups[0].get(STEP_COUNT, 0))
+        optimizer = self.served.optimizer
+        return int(optimizer.param_groups[0].get(STEP_COUNT, 0)) if optimizer else self.steps
 
     # The server's own optimizer.
-
-    def stepped(self) -> list[Tensor]:
-        """The parameters whose gradients its step takes, those that it passes down among them."""
-        return [each.tensor for each in self._served.exposed if each.sealed and not each.is_fixed]
 
     def step(self, gradients: dict[Tensor, Tensor], check_only: bool = False) -> None:
         """Steps first the servers below, and then this one."""
         below: dict[ServerProxy, dict[Tensor, Tensor | None]] = {}
-        for parameter in filter(is_sealed, self.stepped()):
+        for parameter in filter(is_sealed, self.served.stepped):
             found = below.setdefault(parameter._handle.proxy, {})  # type: ignore[attr-defined]
             found[parameter] = gradients.get(parameter)
         steps.step_servers(below, check_only)
         if check_only:
             return
         self.steps += 1
-        self._turns.clear()
-        if (optimizer := self._served.optimizer) is not None:
+        self.turns.clear()
+        if (optimizer := self.served.optimizer) is not None:
             optimizer.param_groups[0][STEP_COUNT] = self.version + 1
-            self.is_stepping = True
+            optimizers.this_thread.has_stepped_below = True
             try:
-                for parameter in self.stepped():
+                for parameter in self.served.stepped:
                     parameter.grad = None if is_sealed(parameter) else gradients.get(parameter)
                 optimizer.step()
             finally:
-                self.is_stepping = False
+                optimizers.this_thread.has_stepped_below = False
                 self.clear_gradients()
             self.synchronize_below()
             self.finish_step()
 
     def clear_gradients(self) -> None:
         """The optimizer may keep sums of its own. It must not zero what a client still holds."""
-        for parameter in self.stepped():
+        for parameter in self.served.stepped:
             parameter.grad = None
-        if self._served.optimizer is not None:
-            self._served.optimizer.zero_grad()
+        if self.served.optimizer is not None:
+            self.served.optimizer.zero_grad()
 
     def synchronize_below(self) -> None:
-        for remote in self._served.remotes:
+        for remote in self.served.remotes:
             remote._server.synchronize()
 
     # A client's writes.
 
     def open(self, place: int) -> Tensor:
         """A weight for a client's ops. It, and any view of it, knows which weight it is."""
-        exposed = self._served.exposed[place]
-        if exposed.sealed:
-            raise GraphError(
-                f"{exposed.name} is trained by this server, and not open to its clients"
-            )
+        exposed = self.served.exposed[place]
+        if exposed.info.sealed:
+            raise GraphError(f"{exposed.name} is this server's own, and not open to its clients")
         if exposed.has_changed_shape():
-            raise GraphError(
-                f"{exposed.name} has changed its shape or dtype since it was first served"
-            )
+            raise GraphError(f"{exposed.name} has changed its shape or dtype since it was served")
         tensor: Any = exposed.current().detach()
         tensor._served_place = _Place(place)
         return tensor  # type: ignore[no-any-return]
 
-    def before_write(self, writer: Writer, weight: Any, may_be_undone: bool) -> bool:
+    def before_write(self, writer: SessionState, weight: Any, may_be_undone: bool) -> bool:
         """Returns whether the tensor is one of the weights."""
         if type(place := weight._served_place) is not _Place:
             return False
         self.claim(writer)
         if may_be_undone and place not in self._before_step:
-            self._before_step[place] = self._served.exposed[place].current().detach().clone()
+            self._before_step[place] = self.served.exposed[place].current().detach().clone()
         return True
 
-    def claim(self, writer: Writer) -> None:
+    def claim(self, writer: SessionState) -> None:
         """Makes it the one client that may write."""
-        if writer is self.writer:
-            return
-        if self.writer is not None:
+        if self.writer is not None and self.writer is not writer:
             if self.writer.is_connected:
                 raise GraphError(
                     "another client is training this server, and only one at a time may write to "
@@ -132,7 +114,7 @@ class ServedWeights:
 
     def finish_step(self) -> None:
         self._before_step = {}
-        self._turns.clear()
+        self.turns.clear()
         if self._after_step is not None:
             self._after_step()
 
@@ -141,7 +123,7 @@ class ServedWeights:
         before, self._before_step = self._before_step, {}
         with torch.no_grad():
             for place, values in before.items():
-                self._served.exposed[place].current().copy_(values)
+                self.served.exposed[place].current().copy_(values)
         if before:
             self.steps += 1
             self.synchronize_below()
@@ -151,7 +133,7 @@ class ServedWeights:
     def has_unfinished_step(self) -> bool:
         return bool(self._before_step)
 
-    def release(self, writer: Writer) -> None:
+    def release(self, writer: SessionState) -> None:
         if writer is self.writer:
             self.writer = None
             self.undo_step()
