@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gradwire._messages.store import open as open
     from gradwire._objects.classes import register
     from gradwire._offload.offload import Offload, offload
+    from gradwire._offload.pretrained import offload_pretrained
     from gradwire._offload.worker.main import worker
     from gradwire._plan import Plan, plan
     from gradwire._serving.client.remote import Remote
@@ -65,6 +66,7 @@ __all__ = [
     "merge",
     "module_of",
     "offload",
+    "offload_pretrained",
     "plan",
     "record",
     "register",
@@ -99,6 +101,7 @@ _EXPORTS = {
     "_serving.server.serve": ("serve",),
     "_serving.spawn": ("spawn",),
     "_offload.offload": ("Offload", "offload"),
+    "_offload.pretrained": ("offload_pretrained",),
     "_offload.worker.main": ("worker",),
     "_messages.public": ("dumps", "load", "loads", "save"),
     "_objects.classes": ("register",),

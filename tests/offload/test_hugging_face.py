@@ -7,6 +7,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import torchao.quantization
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -297,3 +298,44 @@ def test_adapters_that_are_made_of_the_weights(worker):
         return adapter_run(adapted)
 
     assert_same_as_at_home(worker, llama(), middle, program)
+
+
+def int8(model):
+    torchao.quantization.quantize_(model, torchao.quantization.Int8WeightOnlyConfig())
+
+
+def nf4(model):
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            quantized = torchao.quantization.to_nf4(layer.weight.detach(), 16, 8)
+            layer.weight = torch.nn.Parameter(quantized, requires_grad=False)
+
+
+def qlora(model):
+    """PEFT's own adapters for torchao are only for models that transformers has quantized."""
+    model.requires_grad_(False)
+    torch.manual_seed(2)
+    for layer in middle(model):
+        layer.mlp.adapter = adapter = torch.nn.Linear(32, 32)
+        layer.mlp.register_forward_hook(lambda _, x, output, add=adapter: output + add(x[0]))
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], lr=0.01)
+    for _ in range(2):
+        gradients(model)
+        optimizer.step()
+    return model.generate(IDS, max_new_tokens=2), [x.mlp.adapter.weight for x in middle(model)]
+
+
+@pytest.mark.parametrize("quantize", [int8, nf4])
+def test_quantized_weights_move_by_their_inner_tensors(worker, quantize):
+    model = llama(intermediate_size=512)
+    twin = copy.deepcopy(model)
+    quantize(model), quantize(twin)
+    weight = middle(model)[0].mlp.up_proj.weight
+    inner = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+    with worker.offload(middle(model)) as far:
+        assert all(map(is_far, inner))
+        found = qlora(model)
+        assert far.round_trips < 25
+        assert far.received_bytes < weight.numel() * 2
+    assert not any(map(is_far, inner))
+    assert_bit_equal(found, qlora(twin))

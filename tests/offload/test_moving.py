@@ -3,10 +3,12 @@
 import copy
 import gc
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import psutil
 import pytest
@@ -204,12 +206,14 @@ time.sleep(60)
 
 
 def test_a_local_worker_ends_with_its_offload_or_its_client(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    (long := tmp_path / ("longer than a socket's path " * 4)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(long))
     with subprocess.Popen([sys.executable, "-c", LOCAL], stdout=subprocess.PIPE) as client:
         child = psutil.Process(int(client.stdout.readline()))
+        (folder,) = (Path(each) for each in child.cmdline() if "/gradwire-" in each[:20])
         client.send_signal(signal.SIGKILL)
     eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
-    assert not list(tmp_path.glob("gradwire-*"))
+    assert not folder.exists()
 
 
 @pytest.mark.parametrize("group_bytes", [1, 1 << 20])
@@ -306,3 +310,63 @@ def test_weights_with_equal_bytes_come_back_apart(worker):
     for each in (model, twin):
         train(each, torch.optim.SGD(each.parameters(), lr=0.1), 3)
     assert_bit_equal(model.state_dict(), twin.state_dict())
+
+
+def test_stale_views_and_results_come_back_with_the_memory_that_they_share(worker):
+    layer = nn.Linear(3, 3)
+    with worker.offload(layer):
+        rows, result = layer.weight.unbind(), layer(torch.ones(3))
+        alias = result.detach()
+        with torch.no_grad():
+            column = layer.weight[:, 0]
+            layer.weight.add_(1)
+    alias.zero_(), layer.weight.data.fill_(2)
+    assert [x.tolist() for x in (result, rows[1], column)] == [[0] * 3, [2] * 3, [2] * 3]
+
+
+def test_only_the_outermost_modules_have_forward_hooks(worker):
+    def hooked():
+        return [x for x in model.modules() if x._forward_hooks or x._forward_pre_hooks]
+
+    model = nn.ModuleList(nn.TransformerEncoderLayer(4, 2, 4) for _ in range(2))
+    with discarding(worker.offload(model)):
+        assert hooked() == list(model)
+        model[0].linear1 = nn.Linear(4, 4)
+        model[0].forward(torch.ones(2, 4))  # As PEFT calls its model, past that one's hooks.
+        assert is_far(model[0].linear1.weight)
+        assert hooked() == list(model)
+
+
+@pytest.mark.parametrize("fetches", [True, False])
+def test_outputs_can_stay_on_the_worker(worker, fetches):
+    layer, x, labels = nn.Linear(4, 5000), torch.randn(2, 4), torch.tensor([1, 2])
+    expected = nn.functional.cross_entropy(layer(x), labels)
+    with discarding(worker.offload(layer, fetch_outputs=fetches)) as far:
+        loss = nn.functional.cross_entropy(layer(x), labels)
+        assert_bit_equal(loss, expected)
+        assert (is_far(loss), far.received_bytes > 40_000) == (not fetches, fetches)
+
+
+def test_waits_are_counted_by_line(worker):
+    layer = nn.Linear(2, 5000)
+    with discarding(worker.offload(layer)) as far:
+        line = f"{__file__}:{sys._getframe().f_lineno + 2}"
+        for _ in range(20):
+            layer.bias.tolist()
+        assert far.waits.most_common(1) == [(line, 20)]
+        assert far.waits.total() == far.round_trips
+        header, first, *_, memory = far.report().splitlines()
+    assert header.split() == ["Round", "trips", "Sent", "Received", "Line"]
+    assert re.fullmatch(rf" +20 .* 39\d.\d KiB  {re.escape(line)}", first)
+    assert re.fullmatch(r"Memory at .*: 58.6 KiB of .*", memory)
+
+
+class Params4bit(nn.Parameter):
+    __module__ = "bitsandbytes.nn.modules"
+
+
+def test_a_bitsandbytes_weight_points_to_torchao(worker):
+    layer = nn.Linear(2, 2)
+    layer.weight = Params4bit(torch.zeros(2, 1, dtype=torch.uint8), requires_grad=False)
+    with pytest.raises(gw.GraphError, match=r"weight is a Params4bit.*torchao"):
+        worker.offload(layer)

@@ -1,16 +1,21 @@
 """Clients share the weights that they do not write, and nothing else."""
 
 import copy
+import functools
 import hashlib
+import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 from torch import nn
 
 import gradwire as gw
+from gradwire._cli import main
+from gradwire._offload.worker import device_memory
 from gradwire._remote_tensors.tensor import Geometry, make_remote
 from gradwire._sessions import requests
 from support.compare import assert_bit_equal
@@ -22,6 +27,7 @@ from support.workers import (
     discarding,
     middle,
     offload_to,
+    pretend_memory,
     small_network,
     train,
 )
@@ -92,8 +98,10 @@ def neighbours(worker):
     """A layer of one client's, and the proxy of another client."""
     layer = nn.Linear(3, 3)
     digest = hashlib.sha256(layer.weight.detach().numpy().tobytes()).digest()
-    with discarding(worker.offload(layer)), discarding(worker.offload(nn.ReLU())) as other:
-        yield layer, digest, other._worker
+    with discarding(worker.offload(layer)):
+        layer(torch.ones(3))
+        with discarding(worker.offload(nn.ReLU())) as other:
+            yield layer, digest, other._worker
 
 
 def test_a_digest_alone_claims_nothing(neighbours):
@@ -164,7 +172,7 @@ def test_a_client_s_tensors_end_with_it(is_killed):
         eventually(lambda: worker.resident_bytes() < before - (120 << 20))
 
 
-def test_the_command(tmp_path, monkeypatch):
+def test_the_command(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("GRADWIRE_TOKEN", raising=False)
     refused = run_python("-m", "gradwire", "worker", "0", check=False)
     assert (refused.returncode, "GRADWIRE_TOKEN" in refused.stderr) == (1, True)
@@ -180,13 +188,76 @@ def test_the_command(tmp_path, monkeypatch):
         "--client-memory",
         "0.01",
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             words = process.stdout.readline().replace(",", "").split()
             assert "trusted" in words
-            with offload_to(words[2], layer := nn.Linear(2, 2)), pytest.raises(gw.LimitError):
-                layer.bias.new_ones(1 << 22).tolist()
+            with offload_to(words[2], layer := nn.Linear(2, 2), name="first\n"):
+                with pytest.raises(gw.LimitError):
+                    layer.bias.new_ones(1 << 22).tolist()
+                with pytest.raises(gw.GraphError):
+                    layer.bias[torch.tensor([9])].tolist()
+                assert main(["status", words[2]]) == 0
         finally:
             process.send_signal(signal.SIGTERM)
+        log = process.communicate()[1]
     assert process.returncode == 0
+    events = f"cpu .* torch {re.escape(torch.__version__)}", "1 has started", "index 9", "has ended"
+    assert all(map(re.search, events, lines := log.splitlines())), log
+    assert len(lines) == len(events)
+    status = capsys.readouterr().out
+    assert "a client may hold 10.2 MiB" in status
+    assert re.search(r"Kept weights  24 B.*\n\n.*\n +1  first\\n  127.0.0.1:\d+ .* no\n$", status)
     assert len(list((tmp_path / "a b").iterdir())) == 2
+
+
+@pytest.mark.unsanitized
+def test_a_trained_weight_is_held_once_and_given_to_nobody():
+    model = large()
+    with WorkerProcess() as worker, discarding(worker.offload(model)):
+        model(torch.ones(1024))
+        before = worker.resident_bytes()
+        for parameter in model.parameters():
+            parameter.data.mul_(2)
+        model(torch.ones(1024))
+        assert worker.resident_bytes() - before < MEGABYTES / 4
+        with discarding(worker.offload(second := large())):
+            assert_bit_equal(second.state_dict(), large().state_dict())
+
+
+def test_kept_weights_make_way_for_a_client_s_tensors():
+    with WorkerProcess(set_up=functools.partial(pretend_memory, 3 * MEGABYTES)) as worker:
+        assert [uploads(worker, large()) for _ in range(2)] == [1, 0]
+        with discarding(worker.offload(layer := nn.Linear(2, 2))):
+            assert layer.bias.new_ones(5 * MEGABYTES // 8)[0] == 1
+        assert uploads(worker, large()) >= 0.75
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/\n", {"memory.max": 4096}),
+        ("0::/job/step\n", {"job/memory.max": 4096, "job/step/memory.max": "max"}),
+        ("5:cpu:/\n4:memory:/docker/a\n", {"memory/memory.limit_in_bytes": 4096}),
+    ],
+)
+def test_the_caps_follow_a_container_s_limit(tmp_path, monkeypatch, groups, limits):
+    for name, text in (limits | {"own": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}")
+    monkeypatch.setattr(device_memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(device_memory, "_ALL_GROUPS", tmp_path)
+    assert device_memory.total_bytes(torch.device("cpu")) == 4096
+
+
+def test_a_suspended_session_gets_its_shared_weights_back():
+    model, x = large(), torch.ones(1024)
+    with WorkerProcess(timeout=0.4) as worker:
+        far = worker.offload(model, name="idle")
+        far._worker.close()  # As when its process ends.
+        time.sleep(1)
+        with discarding(worker.offload(model, name="idle")) as again:
+            assert again.sent_bytes < MEGABYTES / 100
+            assert_bit_equal(model(x), large()(x))

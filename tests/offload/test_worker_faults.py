@@ -45,9 +45,7 @@ def test_a_failed_op_is_named_with_its_module_and_the_run_goes_on(worker):
         far = is_offloaded and worker.offload(middle(model))
         train(model, optimizer, 1)
         lookup.rows = lookup.rows + 1
-        named = (
-            r"aten::index.Tensor failed .* in 4.0 \(Calling\) of the offloaded Sequential: Index"
-        )
+        named = r"aten::index.Tensor failed .* in 4 \(Sequential\) of the offloaded Sequential: Ind"
         with pytest.raises(*[gw.GraphError if far else IndexError], match=named if far else "8"):
             train(model, optimizer, 1)
         lookup.rows = lookup.rows - 1

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import sys
 
 import psutil
 import torch
@@ -13,6 +14,7 @@ from support.compare import assert_bit_equal
 from support.links import PATIENCE, Peer
 
 TOKEN = "for the tests"
+HUB_TOKEN = "known-only-to-the-worker"
 
 
 def _work(pipe, address, set_up, options):
@@ -36,6 +38,21 @@ class WorkerProcess(Peer):
 
     def resident_bytes(self):
         return resident_bytes(self.process.pid)
+
+
+def log_in_to_hub(endpoint, home):
+    """A `set_up` for a worker whose hub is a stand-in."""
+    assert "huggingface_hub" not in sys.modules, "it has read its settings already"
+    os.environ.pop("HF_HUB_OFFLINE", None)
+    os.environ.update(HF_ENDPOINT=endpoint, HF_HOME=str(home), HF_HUB_CACHE=str(home))
+    os.environ.update(HF_TOKEN=HUB_TOKEN, no_proxy="127.0.0.1")
+
+
+def pretend_memory(size):
+    """A `set_up` for a worker whose device has so many bytes."""
+    from gradwire._offload.worker import device_memory
+
+    device_memory.total_bytes = lambda device: size
 
 
 def offload_to(address, modules, **options):

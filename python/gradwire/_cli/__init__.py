@@ -32,6 +32,7 @@ COMMANDS = [
     "split",
     "serve",
     "worker",
+    "status",
     "inspect",
     "verify",
     "graph",

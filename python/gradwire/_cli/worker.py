@@ -2,10 +2,11 @@
 
 A worker runs its clients' programs, so it is for clients that you trust. On TCP it needs a token,
 even on loopback, which is read from GRADWIRE_TOKEN. SIGTERM, SIGHUP or Ctrl-C stops it, and its
-clients' tensors end with it.
+clients' tensors end with it. It logs each session's start, end and failures on standard error.
 """
 
 import argparse
+import logging
 import math
 import os
 
@@ -20,6 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--device", help="where to run (default: cpu)")
     parser.add_argument("--cache", metavar="FOLDER", help="keep weights here across restarts")
+    parser.add_argument("--weights", metavar="FOLDER", help="let clients load the weights in here")
+    parser.add_argument(
+        "--hub",
+        action="store_true",
+        help="let clients load weights from the Hugging Face hub, with this user's login",
+    )
     parser.add_argument(
         "--memory",
         metavar="GIB",
@@ -60,6 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
     from gradwire._transport.address import parse_address
 
     token, cap = os.environ.get("GRADWIRE_TOKEN") or None, arguments.client_memory
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("gradwire.worker").setLevel(logging.INFO)
     try:
         if token is None and parse_address(arguments.address).port is not None:
             raise Error(
@@ -75,6 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
                 stop,
                 keep=arguments.keep,
                 memory=arguments.memory,
+                weights=arguments.weights,
+                hub=arguments.hub,
                 timeout=arguments.timeout,
                 token=token,
                 tls=server_tls(arguments.certificate),

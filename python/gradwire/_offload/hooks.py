@@ -1,13 +1,15 @@
 """The hooks on offloaded modules.
 
-They note which module issues each op, for the sake of errors. They move parameters that have been
-added since, as an adapter's are. And they mark what the last module returns and the entries of
-state dicts, so that what the client computes from those runs on the client.
+Each forward hook slows every call of its module, so only the outermost modules have them. They note
+which module issues each op, for the sake of errors. They mark what the last module returns and the
+entries of state dicts, so that what the client computes from those runs on the client. When a
+parameter is added, as an adapter's is, all modules have a hook until the next forward moves it.
 """
 
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
@@ -25,13 +27,17 @@ from gradwire._remote_tensors.tensor import (
     UNREADABLE,
     LocalCopy,
     RemoteTensor,
+    is_on,
     this_thread,
     update_copies,
 )
 from gradwire.errors import GraphError
 
 # An output of up to this size is fetched as its module returns. A larger one waits to be read.
-_EAGER_BYTES = 256 << 10
+EAGER_BYTES = 256 << 10
+
+# By the id of each module that they are on. They keep that module alive.
+_all_hooks: "weakref.WeakValueDictionary[int, ModuleHooks]" = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -42,7 +48,7 @@ def _watch_registrations() -> None:
 
 def _note_registration(parent: nn.Module, *_: object) -> None:
     if (hooks := hooks_on(parent)) is not None:
-        hooks.has_new_parts = True
+        hooks.expect_new_parts()
 
 
 class IdleHook:
@@ -56,19 +62,37 @@ class IdleHook:
 
 
 class _Mark(IdleHook):
-    def __init__(self, hooks: "ModuleHooks", label: str | None) -> None:
-        self.hooks, self._label = hooks, label
-        self._queue, self._note = hooks.worker.queue, hooks.worker.marks.append
+    def __init__(self, worker: WorkerProxy, label: str | None) -> None:
+        self._queue, self._note, self._label = worker.queue, worker.marks.append, label
 
     def __call__(self, *_: Any) -> None:
-        if self.hooks.has_new_parts:
-            self.hooks.adopt()
         self._note((self._queue.total_op_count, self._label))
 
 
-class _Exit(IdleHook):
+class _Adopt(IdleHook):
+    def __init__(self, hooks: "ModuleHooks") -> None:
+        self._hooks = hooks
+
+    def __call__(self, *_: Any) -> None:
+        self._hooks.adopt()
+
+
+class _KeepOnWorker(IdleHook):
+    """An output of other modules on this worker needs no download if these are its first reader."""
+
     def __init__(self, worker: WorkerProxy) -> None:
         self._worker = worker
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        for tensor in _outputs_in((args, kwargs)):
+            copy = tensor._local_copy if is_on(self._worker, tensor) else None
+            if copy is not None and copy.storage is None and not tensor._handle.memory.is_weight:
+                tensor._local_copy = None
+
+
+class _Exit(IdleHook):
+    def __init__(self, hooks: "ModuleHooks") -> None:
+        self._hooks = hooks
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.jit.is_tracing():  # type: ignore[attr-defined]
@@ -78,20 +102,21 @@ class _Exit(IdleHook):
         self._mark_outputs(output)
 
     def _mark_outputs(self, output: Any) -> None:
-        small = []
-        for tensor in _outputs_in(output):
+        hooks, small = self._hooks, []
+        for tensor in _outputs_in(output) if hooks.fetches_outputs else ():
             if tensor._local_copy is None:
                 tensor._local_copy = LocalCopy(tensor)
                 upload_gradient_of(tensor)
-            small += [tensor._local_copy] if tensor.nbytes <= _EAGER_BYTES else []
-        if small:
+            small += [tensor._local_copy] if tensor.nbytes <= EAGER_BYTES else []
+        if small and not hooks.is_followed:
             update_copies(small)
         else:
-            self._worker.aliases.check_local_writes()
-            self._worker.stream()
+            hooks.worker.aliases.check_local_writes()
+            hooks.worker.stream()
 
 
-_torch.never_compile(_Exit._mark_outputs)
+for _method in (_Exit._mark_outputs, _Adopt.__call__, _KeepOnWorker.__call__):
+    _torch.never_compile(_method)
 
 
 def _outputs_in(value: Any) -> Iterator[RemoteTensor]:
@@ -106,6 +131,9 @@ def _outputs_in(value: Any) -> Iterator[RemoteTensor]:
 
 
 class _MarkEntries(IdleHook):
+    def __init__(self, hooks: "ModuleHooks") -> None:
+        self._hooks = hooks  # So that any one of the modules keeps them alive.
+
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
         parameters, buffers, _ = _torch.module_tensors(module)
         for name, tensor in (*parameters.items(), *buffers.items()):
@@ -128,17 +156,26 @@ def _takes_hooks(module: object) -> bool:
     return isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule)
 
 
-def _last_to_run(module: nn.Module) -> Iterator[nn.Module]:
+def _may_not_be_called(module: nn.Module, is_root: bool) -> bool:
     """A slice of a Sequential is a new one, which its parent never calls."""
-    if not _takes_hooks(module):
-        return
-    yield module
-    is_list = isinstance(module, nn.ModuleList) or type(module).forward is nn.Sequential.forward
-    if is_list and len(module):  # type: ignore[arg-type]
-        yield from _last_to_run(module[-1])  # type: ignore[index]
-    elif isinstance(module, nn.ModuleDict):
-        for child in module.children():
-            yield from _last_to_run(child)
+    is_slice = is_root and type(module).forward is nn.Sequential.forward
+    return is_slice or isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def _outermost(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if _takes_hooks(module):
+        yield path, module
+        for name, child in module.named_children() if _may_not_be_called(module, not path) else ():
+            yield from _outermost(child, f"{path}.{name}".removeprefix("."))
+
+
+def _last_to_run(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]:
+    if _takes_hooks(module):
+        yield module
+        children = list(_torch.children_of(module).values())
+        last = children if isinstance(module, nn.ModuleDict) else children[-1:]
+        for child in last if _may_not_be_called(module, is_root) else ():
+            yield from _last_to_run(child, False)
 
 
 def _is_free_to_move(tensor: Tensor) -> TypeGuard[Tensor]:
@@ -147,50 +184,71 @@ def _is_free_to_move(tensor: Tensor) -> TypeGuard[Tensor]:
 
 
 def hooks_on(module: nn.Module) -> "ModuleHooks | None":
-    marks = (each for each in _torch.forward_pre_hooks(module) if isinstance(each, _Mark))
-    return next((each.hooks for each in marks), None)
+    return _all_hooks.get(id(module))
 
 
 class ModuleHooks:
     """The modules hold these, and so keep their `owner` alive."""
 
-    def __init__(self, owner: Any, worker: WorkerProxy, modules: list[nn.Module]) -> None:
+    def __init__(
+        self, owner: Any, worker: WorkerProxy, modules: list[nn.Module], fetches_outputs: bool
+    ) -> None:
         self.owner, self.worker, self._roots = owner, worker, modules
+        self.fetches_outputs = fetches_outputs
+        # Whether later modules share the session, and so may be the only readers of the outputs.
+        self.is_followed = False
         _watch_registrations()
-        self.has_new_parts = False
         self._handles: list[RemovableHandle | _torch.ConversionHook] = []
+        self._adopting: list[RemovableHandle] = []
         self._hooked: set[nn.Module] = set()
-        self._mark_all()
+        self._hook_new_modules()
         for module in _last_to_run(modules[-1]):
-            self._handles.append(module.register_forward_hook(_Exit(worker), prepend=True))
+            self._handles.append(module.register_forward_hook(_Exit(self), prepend=True))
+        for _, module in _outermost(modules[0]) if worker.offloads else ():
+            hook = _KeepOnWorker(worker)
+            self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def _mark_all(self) -> None:
+    def _hook_new_modules(self) -> None:
         for index, root in enumerate(self._roots):
             whole = f"the offloaded {type(root).__name__}"
             whole += f" at index {index}" if len(self._roots) > 1 else ""
-            labels: dict[str, str] = {}
-            for path, module in root.named_modules():
-                labels[path] = f"{path} ({type(module).__name__}) of {whole}" if path else whole
-                parent = labels.get(path.rpartition(".")[0]) if path else None
+            for path, module in _outermost(root):
+                if module not in self._hooked:
+                    label = f"{path} ({type(module).__name__}) of {whole}" if path else whole
+                    self._handles += (
+                        module.register_forward_pre_hook(_Mark(self.worker, label), prepend=True),
+                        module.register_forward_hook(_Mark(self.worker, None)),
+                    )
+            for module in root.modules():
                 if module not in self._hooked and _takes_hooks(module):
                     self._hooked.add(module)
+                    _all_hooks.setdefault(id(module), self)
                     self._handles += (
-                        module.register_forward_pre_hook(_Mark(self, labels[path]), prepend=True),
-                        module.register_forward_hook(_Mark(self, parent)),
-                        module.register_state_dict_post_hook(_MarkEntries()),
+                        module.register_state_dict_post_hook(_MarkEntries(self)),
                         _torch.ConversionHook(module, _converting),
                     )
 
+    def expect_new_parts(self) -> None:
+        """Any of the modules may be the next to run, since wrappers call `forward` directly."""
+        if not self._adopting:
+            hook = _Adopt(self)
+            self._adopting = [x.register_forward_pre_hook(hook, prepend=True) for x in self._hooked]
+
     def adopt(self) -> None:
         """A parameter that a graph holds, or that shares memory, stays local and works there."""
-        self.has_new_parts = False
-        self._mark_all()
+        while self._adopting:
+            self._adopting.pop().remove()
+        self._hook_new_modules()
         parameters = {id(each): each for root in self._roots for each in root.parameters()}
         if new := list(filter(_is_free_to_move, parameters.values())):
-            copies = weights.copy_to(self.worker, new, shares=False)
+            copies = weights.copy_to(self.worker, new, set(), {})
             weights.uninterrupted(weights.replace_contents, copies)
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        for handles in (self._handles, self._adopting):
+            while handles:
+                handles.pop().remove()
+        for module in self._hooked:
+            if hooks_on(module) is self:
+                del _all_hooks[id(module)]
         self._hooked.clear()

@@ -1,21 +1,27 @@
 """The proxy of a worker: it has one session, and streams its ops."""
 
 import collections
+import contextlib
+import threading
+import weakref
 from typing import Any
 
-from gradwire._remote_tensors import operators
+from gradwire import _C, _torch
+from gradwire._remote_tensors import failures, operators
 from gradwire._remote_tensors.proxy import Proxy
+from gradwire._remote_tensors.tensor import is_blank
 from gradwire._sessions import lifetime, requests
 from gradwire._sessions.client import ClientSession, ServerStatus, SessionEnded
 from gradwire._sessions.requests import Request
 from gradwire._transport import handshake
 from gradwire._transport.address import Address
 from gradwire._transport.settings import Settings
-from gradwire.errors import GraphError, LinkError
+from gradwire.errors import Error, GraphError, LinkError
 
 # After a wait the worker is idle, so the first batch is short. Each batch has a fixed cost.
-_FIRST_BATCH, _LONGEST_BATCH = 24, 192
+_FIRST_BATCH, _LONGEST_BATCH = 24, 512
 _MOST_MARKS = 1 << 15
+_FIRST_RESERVATION = 16 << 20
 _ADVICE = (
     "\nThe ops after it have not run. With offload(..., synchronous=True), an op raises where it "
     "is called."
@@ -32,11 +38,28 @@ class WorkerProxy(Proxy):
         self.marks: collections.deque[tuple[int, str | None]] = collections.deque(
             maxlen=_MOST_MARKS
         )
+        # By "file:line": the round trips, and the bytes that had moved since the previous one.
+        self.waits: collections.Counter[str] = collections.Counter()
+        self.sent_by_line: collections.Counter[str] = collections.Counter()
+        self.received_by_line: collections.Counter[str] = collections.Counter()
+        self._counted_bytes = 0, 0
+        # The open Offloads that use this session.
+        self.offloads: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The weights that the worker has read or kept itself, and those that have no values yet.
+        self.shared_memories: weakref.WeakSet[_C.Memory] = weakref.WeakSet()
+        self.blank_names: weakref.WeakKeyDictionary[_C.Memory, str] = weakref.WeakKeyDictionary()
+        # A named session has these two.
+        self.outlives_client = False
+        self.after_wait: weakref.WeakMethod[Any] | None = None
+        self.memory_limit, self.device_type = 0, "cpu"
         self._session = ClientSession(
             address, settings, ServerStatus(), lifetime.tidier(self), handshake.WORKER
         )
         lifetime.keep_alive(self._session)
-        self.queue.memory_limit = self.request(requests.Describe())
+
+    def start(self) -> None:
+        self.memory_limit, self.device_type = self.request(requests.Describe())
+        self.queue.memory_limit = min(_FIRST_RESERVATION, self.memory_limit)
 
     runs = staticmethod(operators.runs_on_a_worker)
 
@@ -55,6 +78,38 @@ class WorkerProxy(Proxy):
     def _may_send_without_waiting(self) -> bool:
         return not self._is_synchronous
 
+    def tell(self, request: Request, value: Any) -> None:
+        """Sends the queue and then a request, and does not wait for the answer."""
+        with self._lock:
+            super().stream()
+            self._submit(self._session_for(request), request, self.encode(value), False)
+
+    def reserve(self, size: int, subject: str | None = None) -> bool:
+        """Tells the worker before the session grows, so that it evicts kept weights in time.
+
+        The queue's `memory_limit` is what the worker has been told. If so many more bytes would
+        pass the session's limit, it returns False, or with a `subject` it raises.
+        """
+        if (needed := self.queue.used_bytes + size) > self.queue.memory_limit:
+            self.queue.memory_limit = min(needed * 9 // 8, self.memory_limit)
+            self._session.post(requests.Reserve(self.queue.memory_limit))
+        if needed > self.memory_limit and subject is not None:
+            raise failures.out_of_memory(f"{subject} on {self.peer}", needed, self.memory_limit)
+        return needed <= self.memory_limit
+
+    def make_room(self, op: Any, size: int) -> None:
+        if not self.reserve(size):
+            super().make_room(op, size)
+
+    def place(self, call: Any) -> Any:
+        try:
+            return super().place(call)
+        except GraphError as error:
+            blank = (each._handle.memory for each in call.tensors if is_blank(each))
+            if names := list(filter(None, map(self.blank_names.get, blank))):
+                raise GraphError(f"{names[0]} has no values. {error}") from None
+            raise
+
     def stream(self) -> None:
         queue = self.queue
         if self.ending is None or queue.writes or queue.fallible_op_count > self._sent_ops:
@@ -66,7 +121,7 @@ class WorkerProxy(Proxy):
             # These are views. One of an output can still be read from that output's local copy.
             self._drop_queue()
 
-    def _exchange(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def _exchange(self, *arguments: Any) -> Any:
         try:
             answer = super()._exchange(*arguments)
         except LinkError as error:
@@ -75,6 +130,7 @@ class WorkerProxy(Proxy):
                 raise LinkError(f"{error}, so the offloaded tensors are gone") from None
             raise
         finally:
+            self._count_wait()
             is_streaming = self.ending is None and not self._is_synchronous
             self.queue.stream_after = _FIRST_BATCH if is_streaming else 1
         self.is_unreachable = False
@@ -82,7 +138,20 @@ class WorkerProxy(Proxy):
             latest = self.marks[-1]
             self.marks.clear()
             self.marks.append(latest)
+        if self.after_wait is not None and (method := self.after_wait()) is not None:
+            method()
         return answer
+
+    def _count_wait(self) -> None:
+        """The call stack is read only for the report, and decides nothing."""
+        line = "{}:{}".format(*_torch.user_line(threading.get_ident()) or ("gradwire", 0))
+        (sent, received), self._counted_bytes = (
+            self._counted_bytes,
+            (self.sent_bytes, self.received_bytes),
+        )
+        self.waits[line] += 1
+        self.sent_by_line[line] += self.sent_bytes - sent
+        self.received_by_line[line] += self.received_bytes - received
 
     def _describe_failure(self, op_name: str, op_number: int, problem: str) -> str:
         labels = [label for first, label in self.marks.copy() if first <= op_number]
@@ -97,9 +166,12 @@ class WorkerProxy(Proxy):
         self.queue.has_written_weights = True
 
     def close(self) -> None:
-        """Ends the session, and with it every tensor on the worker."""
+        """Ends the session and every tensor on the worker, unless the worker is to keep it."""
+        if self.outlives_client and self.ending is None and not self.is_unreachable:
+            with contextlib.suppress(Error):
+                self.wait()  # The last step may still be in the queue.
         if self._session is not None:
-            self._session.close(f"the Offload to {self.peer} was closed")
+            self._session.close(f"the Offload to {self.peer} was closed", not self.outlives_client)
         self.queue.stream_after = 1
         self.uploads.close()
         self.aliases.clear()

@@ -1,11 +1,16 @@
 """Brings back every tensor that a client has on a worker."""
 
+import functools
+import weakref
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradwire import _C, _torch
+from gradwire._objects.walking import tensors_in
 from gradwire._offload import weights
 from gradwire._offload.proxy import WorkerProxy
 from gradwire._remote_tensors import uploads
@@ -19,16 +24,40 @@ from gradwire._remote_tensors.tensor import (
 )
 from gradwire.errors import GraphError
 
+_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
-def fetch_all(worker: WorkerProxy) -> list[tuple[RemoteTensor, Tensor]]:
-    """Pairs each live tensor that the worker has with a local copy. Nothing here changes.
 
-    Optimizers, caches and state dicts hold such tensors too. Those that share memory on the worker
-    come as one run of it, and so share it here as well.
+@functools.cache
+def watch_optimizers() -> None:
+    """For `belonging_to`, which must find their state."""
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _optimizers.add(optimizer))
+
+
+def belonging_to(
+    worker: WorkerProxy, own: Iterable[Tensor], others: Iterable[Tensor]
+) -> list[RemoteTensor]:
+    """Of a session that goes on for `others`: the weights `own`, with their gradients, their
+    optimizer state, and every view of these. A weight that both have stays."""
+
+    def memories(tensors: Iterable[Tensor]) -> set[_C.Memory]:
+        states = [x.state for x in _optimizers]
+        parts = [(x, x.grad, [state.get(x) for state in states]) for x in tensors]
+        return {each._handle.memory for each in tensors_in(parts) if is_on(worker, each)}
+
+    wanted = memories(own) - memories(others)
+    return [each for each in worker.live_tensors() if each._handle.memory in wanted]
+
+
+def fetch_all(
+    worker: WorkerProxy, tensors: list[RemoteTensor]
+) -> list[tuple[RemoteTensor, Tensor]]:
+    """Pairs each tensor that the worker still has with a local copy. Nothing here changes.
+
+    Those that share memory on the worker come as one run of it, and so share it here as well.
     """
     worker.uploads.clear()
     groups: dict[_C.Memory, list[RemoteTensor]] = {}
-    for tensor in worker.live_tensors():
+    for tensor in tensors:
         if not tensor._handle.flags & Flag.LOST:
             groups.setdefault(tensor._handle.memory, []).append(tensor)
     pairs = []
@@ -44,7 +73,7 @@ def fetch_all(worker: WorkerProxy) -> list[tuple[RemoteTensor, Tensor]]:
 
 def replace_contents(worker: WorkerProxy, pairs: list[tuple[RemoteTensor, Tensor]]) -> None:
     """Makes each remote tensor the local copy that it is paired with."""
-    holders = [each for each, _ in pairs if each.is_leaf or each.retains_grad]
+    holders = [each for each, _ in pairs if weights.is_leaf(each) or each.retains_grad]
     gradients = [(each, each.grad) for each in holders if each.grad is not None]
     for tensor, values in pairs:
         if tensor.retains_grad:
@@ -52,9 +81,18 @@ def replace_contents(worker: WorkerProxy, pairs: list[tuple[RemoteTensor, Tensor
             tensor._local_copy = LocalCopy(tensor)
             tensor._local_copy.store(values)
         else:
-            weights.exchange(tensor, values if tensor.is_leaf else _with_dead_history(values))
+            weights.exchange(
+                tensor, values if weights.is_leaf(tensor) else _with_dead_history(values)
+            )
     for tensor, gradient in gradients:
         tensor.grad = None if is_on(worker, gradient) else gradient
+
+
+def discard(worker: WorkerProxy, tensors: list[RemoteTensor]) -> None:
+    """Frees the memory of some tensors while the session goes on. They become lost ones."""
+    for tensor in tensors:
+        tensor._local_copy = None
+        worker.queue.handle(worker, worker.queue.reserve(1), Flag.LOST, 0).attach(tensor)
 
 
 def _source_of(group: list[RemoteTensor]) -> Any:
@@ -109,13 +147,18 @@ def _fetch_in_pieces(tensor: RemoteTensor, progress: Any) -> Tensor | None:
     return copy
 
 
-def _refuse_backward(gradients: object) -> NoReturn:
-    raise GraphError("this tensor's history was on a worker, and ended at recall()")
+class _DeadHistory(torch.autograd.Function):
+    """The values come in a list, so that they are no input and the result keeps their memory."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, values: list[Tensor]) -> Tensor:
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
+        raise GraphError("this tensor's history was on a worker, and ended at recall()")
 
 
-def _with_dead_history(values: Tensor) -> Tensor:
+def _with_dead_history(values: Tensor) -> Any:
     with torch.enable_grad():
-        tensor = values.detach().requires_grad_().clone()
-    assert tensor.grad_fn is not None
-    tensor.grad_fn.register_prehook(_refuse_backward)
-    return tensor
+        return _DeadHistory.apply(torch.empty(0, requires_grad=True), [values])

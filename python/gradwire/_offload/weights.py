@@ -1,5 +1,7 @@
 """Moves a module's tensors to a worker. Each stays the same object, so all who hold it follow."""
 
+import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from gradwire import _C, _torch
+from gradwire._objects.subclasses import follows_protocol, is_distributed_class
 from gradwire._offload.proxy import WorkerProxy
 from gradwire._offload.worker.store import digest_of
 from gradwire._remote_tensors import uploads
@@ -19,6 +22,7 @@ from gradwire._remote_tensors.tensor import (
     Flag,
     Geometry,
     RemoteTensor,
+    is_on,
     make_remote,
 )
 from gradwire._sessions import requests
@@ -31,8 +35,40 @@ PROGRESS_DELAY_SECONDS = 1.0
 
 
 def is_lost(tensor: Tensor) -> bool:
-    """Whether it was on a worker whose session has ended."""
-    return isinstance(tensor, RemoteTensor) and tensor._handle.proxy.ending is not None
+    """Whether it was on a worker, and has been discarded or its session has ended."""
+    handle = tensor._handle if isinstance(tensor, RemoteTensor) else None
+    return handle is not None and bool(handle.proxy.ending or handle.flags & Flag.LOST)
+
+
+def is_leaf(tensor: Tensor) -> bool | None:
+    """None for a view whose history torch refuses to give, since its base has been written to."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return None
+
+
+def will_move(tensor: Tensor) -> bool:
+    return can_move(tensor) or is_lost(tensor)
+
+
+def plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensor itself, or its inner tensors if it follows torch's flatten protocol.
+
+    Such a tensor, as a quantized weight is, stays local. Its ops reach the worker through those.
+    """
+    cls = type(tensor)
+    if not follows_protocol(cls) or is_distributed_class(cls) or tensor.is_nested:
+        yield name, tensor
+        return
+    for attribute in tensor.__tensor_flatten__()[0]:
+        yield from plain_parts(f"{name}.{attribute}", getattr(tensor, attribute))
+
+
+def tensors_of(whole: nn.Module) -> dict[str, Tensor]:
+    """The plain parts of its parameters and buffers, each under its first name."""
+    named = (*whole.named_parameters(), *whole.named_buffers())
+    return dict(part for each in named for part in plain_parts(*each))
 
 
 def can_move(tensor: Tensor) -> bool:
@@ -68,28 +104,52 @@ def uninterrupted(function: Callable[..., None], *args: Any) -> None:
         pool.submit(function, *args).result()
 
 
-def copy_to(worker: WorkerProxy, tensors: list[Tensor], shares: bool) -> list[tuple[Any, Any]]:
+def copy_to(
+    worker: WorkerProxy, tensors: list[Tensor], shared: set[int], given: dict[int, RemoteTensor]
+) -> list[tuple[Any, Any]]:
     """Pairs each tensor, and each one's gradient, with a copy on the worker. Nothing here changes.
 
-    With `shares`, the parameters are offered by their digests first, and other clients may claim
-    them. A gradient that shares memory, as in a flat buffer, stays local and so goes on sharing it.
+    `given` has the copies that exist already, by the tensors' ids. The tensors whose ids are
+    `shared` are offered by their digests first, and other clients may claim them. A gradient that
+    shares memory, as in a flat buffer, stays local and so goes on sharing it.
     """
     gradients = [each.grad for each in tensors if each.grad is not None and not is_lost(each)]
     gradients = [each for each in gradients if can_move(each) and not _torch.shares_storage(each)]
-    moving = list({id(each): each for each in (*tensors, *gradients)}.values())
-    had_written, copies = worker.queue.has_written_weights, []
+    moving = {id(each): each for each in (*tensors, *gradients)}
+    uploading = [each for key, each in moving.items() if key not in given]
+    had_written, copies = worker.queue.has_written_weights, dict(given)
     with (
         torch.no_grad(),
         _torch.outside_inference(),
         _torch.unobserved(),
-        progress_bar("Offloading", moving) as progress,
+        progress_bar("Offloading", uploading) as progress,
     ):
-        for group in in_groups(moving):
-            copies += _copy_group(worker, group, shares, progress)
-    for copy in copies[: len(tensors)]:
-        copy._handle.memory.is_weight = True
+        for group in in_groups(uploading):
+            copies |= _copy_group(worker, group, shared, progress)
+    worker.wait()  # The local tensors are the only ones until the copies are known to exist.
+    for tensor in tensors:
+        copies[id(tensor)]._handle.memory.is_weight = True
     worker.queue.has_written_weights = had_written
-    return list(zip(moving, copies, strict=True))
+    return [(each, copies[key]) for key, each in moving.items()]
+
+
+def share_computed(worker: WorkerProxy, tensors: list[Any]) -> None:
+    """Has the worker share the weights that were computed from stored ones, as by a cast."""
+    users = collections.Counter(each._handle.memory for each in tensors if is_on(worker, each))
+    numbers = [
+        each._handle.number
+        for each in tensors
+        if is_on(worker, each) and each.numel() and users[each._handle.memory] == 1
+        if each._handle.memory not in worker.shared_memories
+    ]
+    if numbers:
+        worker.ask(requests.KeepWeights(), numbers)
+
+
+def mark_as_weight(tensor: RemoteTensor) -> None:
+    """For a module's tensor that was made on the worker."""
+    tensor._local_class = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+    tensor._handle.memory.is_weight = True
 
 
 def replace_contents(pairs: list[tuple[Any, Any]]) -> None:
@@ -110,13 +170,12 @@ def page_out_if_mapped(tensor: Tensor) -> None:
 
 
 def _copy_group(
-    worker: WorkerProxy, tensors: list[Tensor], shares: bool, progress: Any
-) -> list[RemoteTensor]:
+    worker: WorkerProxy, tensors: list[Tensor], shared: set[int], progress: Any
+) -> dict[int, RemoteTensor]:
     def may_share(tensor: Tensor) -> bool:
-        has_values = can_move(tensor) and tensor.is_cpu
+        has_values = can_move(tensor) and tensor.is_cpu and tensor.numel() > 0
         is_plain = has_values and not (tensor.is_conj() or tensor.is_neg())
-        is_weight = isinstance(tensor, nn.Parameter) and tensor.numel() > 0
-        return shares and is_plain and is_weight and uploads.is_dense(tensor)
+        return id(tensor) in shared and is_plain and uploads.is_dense(tensor)
 
     copies = _claim(worker, [each for each in tensors if may_share(each)])
     uploaded = []
@@ -131,8 +190,9 @@ def _copy_group(
             copy = uploads.upload(worker, tensor, progress)
         copies[id(tensor)] = copy = copy.detach()  # type: ignore[assignment]
         uploaded += [copy._handle.number] if may_share(tensor) else []
-    worker.ask(requests.KeepWeights(), uploaded)
-    return [copies[id(each)] for each in tensors]
+    if uploaded:
+        worker.tell(requests.KeepWeights(), uploaded)
+    return copies
 
 
 def _claim(worker: WorkerProxy, tensors: list[Tensor]) -> dict[int, RemoteTensor]:
@@ -178,7 +238,12 @@ def exchange(tensor: Any, other: Any) -> None:
     if isinstance(tensor, RemoteTensor):
         local_class = tensor._local_class or (nn.Parameter if is_parameter else Tensor)
     old_handle, new_handle = vars(tensor).get("_handle"), vars(other).get("_handle")
-    _torch.swap_contents(tensor, other, _refuse_stale_graph)
+    if is_leaf(tensor) is None:
+        # In this order, the view's history is asked for only after the swap.
+        with contextlib.suppress(RuntimeError):
+            _torch.swap_contents(other, tensor, _refuse_stale_graph)
+    else:
+        _torch.swap_contents(tensor, other, _refuse_stale_graph)
     for name in OWN_ATTRIBUTES:
         vars(tensor).pop(name, None)
     tensor.__class__ = local_class if new_handle is None else _remote_class(local_class)

@@ -7,5 +7,6 @@ are dropped or the process exits.
 On the other side (`main_loop`), the `registry` admits clients, and a thread for each connection
 reads its session's requests (`server`). The `RequestQueue` (`request_queue`) runs one at a time,
 and training calls also wait for their client's turn (`turns`). A `Service` (`service`) does what
-each request asks. `children` starts a server in a child process.
+each request asks. `children` starts a server in a child process, and `ssh` reaches a worker on
+another machine, where it runs `bridge`.
 """

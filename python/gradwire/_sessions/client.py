@@ -14,6 +14,7 @@ from typing import TypeVar
 from gradwire._sessions import requests
 from gradwire._sessions.exactly_once import MOST_UNANSWERED, ClientState
 from gradwire._sessions.requests import Attach, Attached, Request
+from gradwire._sessions.ssh import SshAddress
 from gradwire._transport import frames, handshake, sockets
 from gradwire._transport.address import Address
 from gradwire._transport.connection import Connection
@@ -326,7 +327,10 @@ class ClientSession:
         assert self._address is not None
         # A stall inside a frame must leave time to resume.
         settings = dataclasses.replace(self._settings, timeout=self._settings.timeout / 2)
-        connection = sockets.open_connection(self._address, settings, self._service, deadline)
+        if isinstance(self._address, SshAddress):
+            connection, deadline = self._address.connect(settings, deadline, resumes)
+        else:
+            connection = sockets.open_connection(self._address, settings, self._service, deadline)
         try:
             attach = Attach(self._id, resumes, list(self._state.unanswered))
             connection.send(Kind.ATTACH, fields=requests.pack_greeting(attach))
@@ -354,10 +358,12 @@ class ClientSession:
         self.ending = self.ending or reason
         self._tasks.put(None)
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: str, says_goodbye: bool = True) -> None:
+        """Without a goodbye, the server keeps the session as it would for a lost client."""
         self._end(reason)
         connection = self._frames.connection
-        connection.post(Kind.GOODBYE)
+        if says_goodbye:
+            connection.post(Kind.GOODBYE)
         with contextlib.suppress(TimeoutError, OSError, ValueError):
             if self._address is None and not connection.closed:
                 connection.stream.deliver()

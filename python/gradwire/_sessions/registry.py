@@ -173,7 +173,7 @@ class SessionRegistry:
                 session.send_heartbeat(now)
                 is_at_work = session.is_at_work and not session.has_ended
                 quiet_since = time.monotonic() if is_at_work else quiet_since
-        goodbyes = [session.end("the server has stopped") for session in sessions]
+        goodbyes = [session.end(self._service.stop_reason) for session in sessions]
         self._queue.close(max(deadline - time.monotonic(), TICK_SECONDS))
         with self._lock:
             threads = [*filter(None, goodbyes), *self._readers]

@@ -25,7 +25,7 @@ class Sync(NamedTuple):
 
 
 class Describe(NamedTuple):
-    """Asks for the served module's `Description`, or for the bytes that a worker allows."""
+    """Asks for the served module's `Description`, or for a worker's memory limit and device."""
 
 
 class Call(NamedTuple):
@@ -161,7 +161,37 @@ class ClaimWeights(NamedTuple):
 
 
 class KeepWeights(NamedTuple):
-    """Says which uploaded tensors are a module's, and which of those other clients may claim."""
+    """Says which tensors are weights that other clients may share."""
+
+
+class Reserve(NamedTuple):
+    """Says how many bytes the client may soon hold, so that the worker evicts kept weights."""
+
+    size: int
+
+
+class OpenSource(NamedTuple):
+    """Asks for the weights that a file, a folder or the hub has, or for a download's progress."""
+
+
+class ReadWeight(NamedTuple):
+    """Has the worker read one weight of the open source."""
+
+    handle: int
+
+
+class NameSession(NamedTuple):
+    """Names the session, which takes over the weights of a lost one that had this name."""
+
+    first_handle: int
+
+
+class NameWeights(NamedTuple):
+    """Says which handles are the weights of a named session, by their state dict names."""
+
+
+class Status(NamedTuple):
+    """Asks for what `gradwire status` prints."""
 
 
 Request = tuple[Any, ...]
@@ -189,6 +219,12 @@ _LAYOUTS: dict[type[Any], tuple[int, str]] = {
     OfferWeights: (36, "<"),
     ClaimWeights: (37, "<"),
     KeepWeights: (38, "<"),
+    Reserve: (39, "<Q"),
+    OpenSource: (40, "<"),
+    ReadWeight: (41, "<Q"),
+    NameSession: (42, "<Q"),
+    NameWeights: (43, "<"),
+    Status: (44, "<"),
 }
 _BY_KIND = {kind: (request, layout) for request, (kind, layout) in _LAYOUTS.items()}
 

@@ -40,7 +40,7 @@ class ServerSession:
         self.active_at = time.monotonic()
         self.holds_state = False
         self._service, self._queue = service, queue
-        self._peer, self._peer_max_size = "", 0
+        self._peer_max_size = 0
         self._lock = threading.Lock()
         self._requests: ServerState[_Answer] = ServerState()
         self._outbox: collections.deque[_Answer] = collections.deque()
@@ -65,7 +65,7 @@ class ServerSession:
             attached = Attached(True, self._requests.received, instance, first_version)
             connection.send(Kind.ATTACHED, fields=requests.pack_greeting(attached))
             old, self.connection = self.connection, connection
-            self._peer, self._peer_max_size = connection.peer, connection.peer_max_size
+            self.state.peer, self._peer_max_size = connection.peer, connection.peer_max_size
             self._outbox = collections.deque(self._requests.to_send_again(attach.unanswered))
             self.state.is_connected, self.active_at = True, time.monotonic()
             self.is_suspended = False
@@ -147,6 +147,7 @@ class ServerSession:
             if self._drops_requests:
                 return
         number, state, body = frame.number, self.state, None
+        produce: Callable[[], Reply | Future[Reply]]
         self._is_reading, self._told_at = True, time.monotonic()
         try:
             try:
@@ -194,8 +195,8 @@ class ServerSession:
                 reply,
             )
         except BaseException as error:  # The module's `sys.exit` must not end this thread.
-            is_ours = isinstance(error, Error)
-            logger.warning("a request of %s failed: %s", self._peer, error, exc_info=not is_ours)
+            peer, is_ours = self.state.peer, isinstance(error, Error)
+            logger.warning("a request of %s failed: %s", peer, error, exc_info=not is_ours)
             answer = Kind.FAILURE, number, 0, frames.pack_failure(error), b""
             interrupt = error if isinstance(error, KeyboardInterrupt) else None
             flags, size, after = service.flags_of(self.state), _SENT_AT_ONCE, None

@@ -27,6 +27,8 @@ class Service(abc.ABC):
     first_version = 0
     keep_seconds = 0.0
     """How long the session of a lost client is kept, if that is longer than the timeout."""
+    stop_reason = "the server has stopped"
+    """What clients are told when the server stops."""
     requests_always_end = False
     """Whether a request runs only torch's ops, so that a client may wait while one is running."""
 
@@ -37,7 +39,7 @@ class Service(abc.ABC):
 
     @abc.abstractmethod
     def new_state(self) -> Any:
-        """All that is kept for a session, which sets its `is_connected` and reads `displaced`."""
+        """A session's state. The session sets `is_connected` and `peer`, and reads `displaced`."""
 
     @abc.abstractmethod
     def decode(self, source: Source, state: Any, request: Request, /) -> Any:

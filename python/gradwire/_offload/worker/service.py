@@ -1,13 +1,21 @@
 """Does what a worker's clients ask."""
 
 import hmac
+import itertools
+import logging
+import platform
 import secrets
+import threading
+import time
+from importlib import metadata
 from typing import Any
 
 import torch
 
 from gradwire import _C
 from gradwire._format import storages
+from gradwire._format.inspection.text import printable
+from gradwire._offload.worker import device_memory, sources
 from gradwire._offload.worker.session_state import WorkerSession
 from gradwire._offload.worker.store import WeightStore, digest_of
 from gradwire._remote_tensors import executor
@@ -20,22 +28,50 @@ from gradwire._transport.frames import Source
 from gradwire._transport.settings import Settings
 from gradwire.errors import FormatError
 
+logger = logging.getLogger("gradwire.worker")
+
 _DIGEST_BYTES = 32
 
 
 class WorkerService(Service):
     requests_always_end = True
+    idle_seconds = float("inf")
+    """It stops once it has had no session for so long."""
 
     def __init__(
-        self, settings: Settings, device: torch.device, store: WeightStore, keep: float
+        self,
+        settings: Settings,
+        device: torch.device,
+        store: WeightStore,
+        keep: float,
+        access: sources.Access,
+        stop: threading.Event,
     ) -> None:
-        self.settings, self.device, self.keep_seconds = settings, device, keep
+        self.settings, self.device, self.keep_seconds, self.stop = settings, device, keep, stop
         # No client's step changes another's weights, so nobody takes turns.
         self.turns = ClientScheduler(0.0, settings.timeout)
-        self._store = store
+        self._store, self._access = store, access
+        self._memory = device_memory.total_bytes(device)
+        self._sessions: list[WorkerSession] = []
+        self._numbers = itertools.count(1)
+        self._used_at: float | None = None
+
+    def description(self) -> dict[str, Any]:
+        is_cuda = self.device.type == "cuda"
+        return {
+            "device": str(self.device),
+            "model": torch.cuda.get_device_name(self.device) if is_cuda else platform.machine(),
+            "memory": self._memory,
+            "gradwire": next((x.version for x in metadata.distributions(name="gradwire")), None),
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        }
+
+    # Sessions.
 
     def new_state(self) -> WorkerSession:
-        return WorkerSession(self.settings, self.device, self._store)
+        self._sessions.append(session := WorkerSession(self.settings, self.device, self._store))
+        return session
 
     def flags_of(self, session: WorkerSession) -> int:
         return requests.HOLDS_STATE
@@ -44,26 +80,58 @@ class WorkerService(Service):
         return session.has_written_weights
 
     def suspend(self, session: WorkerSession) -> None:
+        _log(session, "has lost its client, and is kept for up to %g s", self.keep_seconds)
         session.suspend()
+        self._evict()
         _C.trim_heap()
 
     def forget(self, session: WorkerSession) -> None:
+        _log(session, "has ended")
+        self._sessions.remove(session)
         session.clear()
+        self._evict()
         _C.trim_heap()
+
+    def tick(self, is_closing: bool) -> None:
+        if self._sessions or self._used_at is None:
+            self._used_at = time.monotonic()
+        elif time.monotonic() - self._used_at >= self.idle_seconds:
+            self.stop.set()
+
+    def _evict(self) -> tuple[int, int]:
+        """Idle weights may have only the memory that no client has reserved."""
+        reserved = sum(each.reserved_bytes for each in self._sessions[:] if not each.is_suspended)
+        return self._store.evict(device_memory.usable_part(self._memory) - reserved)
+
+    # Requests.
 
     def decode(self, source: Source, session: WorkerSession, request: Request) -> Any:
         return session.decode(source, request)
 
     def run(self, session: WorkerSession, number: int, request: Request, body: Any) -> Reply:
-        session.resume()
+        if session.is_suspended:
+            session.resume()
+            self._evict()
+        had_failed = session.failure is not None
         if isinstance(request, executor.REQUESTS):
-            return session.run(request, body)
-        return session.reply(None if session.failure else self._answer(session, request, body))
+            reply = session.run(request, body)
+        else:
+            reply = session.reply(self._answer(session, request, body))
+        if (failure := session.failure) is not None and not had_failed:
+            _log(session, "failed in %s: %.300s", failure.op_name, printable(failure.message))
+        return reply
 
     def _answer(self, session: WorkerSession, request: Request, body: Any) -> Any:
         match request:
+            case requests.Reserve(size):
+                session.reserved_bytes = min(size, session.table.memory_limit)
+                self._evict()
+            case _ if session.failure is not None:
+                pass
             case requests.Describe():
-                return session.table.memory_limit
+                session.number = next(self._numbers)
+                _log(session, "has started, for %s", session.peer)
+                return session.table.memory_limit, self.device.type
             case requests.OfferWeights():
                 session.nonce = secrets.token_bytes(16)
                 return session.nonce, [self._store.has(_checked(digest)) for digest in body]
@@ -72,10 +140,24 @@ class WorkerService(Service):
                 return [nonce is not None and self._claim(session, nonce, *each) for each in body]
             case requests.KeepWeights():
                 for number in body:
-                    if (tensor := session.table.tensors.pop(number, None)) is None:
-                        raise FormatError("the client names a weight that it has not uploaded")
-                    memory = storages.storage_bytes(tensor)
-                    session.keep_shared(number, digest_of(memory), memory, Geometry.of(tensor))
+                    self._keep(session, number)
+                self._evict()
+            case requests.OpenSource():
+                if body is None:
+                    session.source = None
+                    return None
+                location = sources.Location(*body)
+                session.source = session.source or sources.Source(self._access, location)
+                return session.source.answer()
+            case requests.ReadWeight(handle):
+                session.read_weight(handle, body)
+            case requests.NameSession(first_handle):
+                return self._name(session, first_handle, *body)
+            case requests.NameWeights():
+                tensors = session.table.tensors
+                session.named_weights = {key: tensors[x] for key, x in body.items() if x in tensors}
+            case requests.Status():
+                return self._status()
         return None
 
     def _claim(
@@ -92,6 +174,50 @@ class WorkerService(Service):
             return False
         session.keep_shared(number, digest, memory, Geometry(*geometry))
         return True
+
+    def _keep(self, session: WorkerSession, number: int) -> None:
+        if (tensor := session.table.tensors.pop(number, None)) is None:
+            raise FormatError("the client names a weight that it has not uploaded")
+        memory = storages.storage_bytes(tensor)
+        known = self._store.in_memory(digest := digest_of(memory))
+        session.keep_shared(number, digest, memory if known is None else known, Geometry.of(tensor))
+
+    def _name(self, session: WorkerSession, first_handle: int, name: str, wanted: Any) -> Any:
+        """Returns the weights that it has taken over, if any, or False if the name is in use."""
+        found = {}
+        if holder := next((each for each in self._sessions[:] if each.name == name), None):
+            if holder.is_connected:
+                return False
+            if holder.named_weights:
+                found = session.take_over(holder, first_handle, wanted)
+                _log(session, "has taken over the weights of session %d", holder.number)
+            holder.name, holder.displaced = None, True
+        session.name = name
+        return found
+
+    def _status(self) -> dict[str, Any]:
+        kept, idle = self._evict()
+        sessions = [
+            {
+                "number": each.number,
+                "name": each.name,
+                "client": each.peer,
+                "is_connected": each.is_connected,
+                "has_trained": each.has_written_weights,
+                "bytes": sum(storage.nbytes() for storage in each.storages()),
+            }
+            for each in self._sessions[:]
+            if each.number and not each.displaced
+        ]
+        limit = self.settings.limits.tensor_bytes
+        memory = {"client_memory": limit, "kept_bytes": kept, "idle_bytes": idle}
+        return self.description() | memory | {"sessions": sessions}
+
+
+def _log(session: WorkerSession, event: str, *values: object) -> None:
+    if session.number:
+        name = "" if session.name is None else f" ({session.name!r})"
+        logger.info("session %d%s %s", session.number, name, event % values)
 
 
 def _checked(digest: object) -> bytes:

@@ -3,32 +3,41 @@
 import logging
 import tempfile
 import weakref
-from typing import IO
+from collections.abc import Hashable
+from typing import IO, Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from gradwire import _torch
 from gradwire._contract import HandleOp
+from gradwire._format import storages
 from gradwire._messages.public import load, save
+from gradwire._offload.worker.sources import Source, contiguous_geometry
 from gradwire._offload.worker.store import WeightStore
 from gradwire._remote_tensors import operators
 from gradwire._remote_tensors.executor import OpExecutor
 from gradwire._remote_tensors.tensor import Geometry
 from gradwire._transport.settings import Settings
+from gradwire.errors import GraphError
 
-logger = logging.getLogger("gradwire.link")
+logger = logging.getLogger("gradwire.worker")
 
 
 class WorkerSession(OpExecutor):
-    displaced = None
-
     def __init__(self, settings: Settings, device: torch.device, store: WeightStore) -> None:
         super().__init__(settings, device, settings.limits.tensor_bytes)
-        self.is_connected = True
+        self.is_connected, self.displaced, self.peer = True, False, ""
+        # It stays 0 for a session that only asks for the worker's status.
+        self.number = 0
+        self.name: str | None = None
+        self.named_weights: dict[str, Tensor] = {}
+        self.reserved_bytes = 0
         self.nonce: bytes | None = None
+        self.source: Source | None = None
         self._store = store
         # The storages that it has from the store.
-        self._digests: weakref.WeakKeyDictionary[UntypedStorage, bytes] = (
+        self._keys: weakref.WeakKeyDictionary[UntypedStorage, Hashable] = (
             weakref.WeakKeyDictionary()
         )
         # While it is suspended: its emptied storages, and the file with the values of its own.
@@ -41,10 +50,57 @@ class WorkerSession(OpExecutor):
         # All of a storage is the client's own, and torch checks its bounds.
         return op._replace(check=None) if name == "aten::as_strided" else op
 
-    def keep_shared(self, number: int, digest: bytes, memory: Tensor, geometry: Geometry) -> None:
-        own = self._store.lend(digest, memory, self)
-        self._digests[own.untyped_storage()] = digest
+    @property
+    def is_suspended(self) -> bool:
+        return self._file is not None
+
+    def storages(self) -> list[UntypedStorage]:
+        tensors = (each for each in self.table.tensors.values() if isinstance(each, Tensor))
+        return list(dict.fromkeys(each.untyped_storage() for each in tensors))
+
+    def keep_shared(self, number: int, key: Hashable, memory: Tensor, geometry: Geometry) -> None:
+        own = self._store.lend(key, memory)
+        self._keys[own.untyped_storage()] = key
         self.table.keep(self, number, own.view(geometry.dtype).as_strided(*geometry[:3]))
+
+    def read_weight(self, number: int, name: str) -> None:
+        """No client waits for this, so it fails as an op does."""
+        self._attempt(self._next_op, f"reading {name}", self._read_weight, number, name)
+
+    def _read_weight(self, number: int, name: str) -> None:
+        if self.source is None or name not in self.source.weights:
+            raise GraphError("the open source lacks it, or it has been read already")
+        tensor, file_id, is_private = self.source.weights.pop(name)
+        if (is_private and self._device.type == "cpu") or not tensor.numel():
+            # As in `from_pretrained`, the file stays mapped. The system shares its pages.
+            return self.table.keep(self, number, tensor.to(self._device))
+        if (memory := self._store.in_memory(key := (file_id, name))) is None:
+            copy = tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
+            memory = storages.storage_bytes(copy)
+        self.keep_shared(number, key, memory, contiguous_geometry(tensor.shape, tensor.dtype))
+
+    def take_over(self, lost: "WorkerSession", number: int, wanted: Any) -> dict[str, Any]:
+        """Gives another session's named weights the handles from `number` on, and describes them.
+
+        `wanted` has the shape and dtype of each. Nothing changes unless they all agree.
+        """
+        lost.resume()
+        kept = {name: (tuple(x.shape), x.dtype) for name, x in lost.named_weights.items()}
+        if names := sorted(x for x in kept.keys() | wanted.keys() if kept.get(x) != wanted.get(x)):
+            raise GraphError(
+                f"the weights of the session {lost.name!r} do not fit these modules, and are still "
+                f"kept. {len(names)} differ. The first is {names[0]}, which is "
+                f"{kept.get(names[0], 'missing')} there and {wanted.get(names[0], 'missing')} here"
+            )
+        places = {each: place for place, each in enumerate(lost.storages())}
+        found = {}
+        for handle, (name, tensor) in enumerate(lost.named_weights.items(), number):
+            self.table.keep(self, handle, tensor)
+            place = places.setdefault(storage := tensor.untyped_storage(), len(places))
+            found[name] = handle, tuple(Geometry.of(tensor)), place, storage.nbytes()
+        self.named_weights, self.has_written_weights = lost.named_weights, lost.has_written_weights
+        lost.clear()
+        return found
 
     def suspend(self) -> None:
         """Frees the memory of a session that has changed no weight, in case its client has died.
@@ -53,21 +109,21 @@ class WorkerSession(OpExecutor):
         """
         if self.has_written_weights or self._file is not None:
             return
-        found = (each.untyped_storage() for each in self.table.tensors.values())
-        storages = [each for each in dict.fromkeys(found) if each.resizable()]
+        found = [each for each in self.storages() if each.resizable()]
         try:
             file = tempfile.TemporaryFile()  # noqa: SIM115
-            for storage in storages:
-                if storage not in self._digests:
+            for storage in found:
+                if storage in self._keys and _torch.is_copy_on_write(_bytes_of(storage)):
+                    self._store.lend(self._keys[storage], _bytes_of(storage))
+                else:
+                    self._keys.pop(storage, None)
                     save(_bytes_of(storage).cpu(), file)
-            file.seek(0)
         except (OSError, RuntimeError) as error:
             return logger.warning("a lost client's tensors stay in memory: %s", error)
-        self._emptied, self._file = storages, file
-        for storage in storages:
+        self._emptied, self._file = found, file
+        for storage in found:
             storage.data_ptr()  # torch cannot resize a storage that is still copy-on-write.
             storage.resize_(0)
-        self._store.release(self)
 
     def resume(self) -> None:
         """If it fails, as for lack of memory, the session stays suspended and can try again."""
@@ -76,15 +132,17 @@ class WorkerSession(OpExecutor):
         self._file.seek(0)
         gone = set()
         for storage in self._emptied:
-            digest = self._digests.get(storage)
-            memory = load(self._file) if digest is None else self._store.find(digest)
+            key = self._keys.get(storage)
+            memory = load(self._file) if key is None else self._store.find(key)
             if memory is None:
                 gone.add(storage)
             else:
                 _bytes_of(storage.resize_(len(memory))).copy_(memory)
-        tensors = self.table.tensors
-        for number in [key for key, each in tensors.items() if each.untyped_storage() in gone]:
-            del tensors[number]
+        tables: tuple[dict[Any, Any], ...] = self.table.tensors, self.named_weights
+        for table in tables:
+            for key, each in list(table.items()):
+                if isinstance(each, Tensor) and each.untyped_storage() in gone:
+                    del table[key]
         self._close_file()
 
     def _close_file(self) -> None:
@@ -95,7 +153,7 @@ class WorkerSession(OpExecutor):
     def clear(self) -> None:
         self._close_file()
         self.table.tensors.clear()
-        self._store.release(self)
+        self.named_weights, self.source, self.reserved_bytes = {}, None, 0
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:

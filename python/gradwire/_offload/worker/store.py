@@ -1,10 +1,10 @@
-"""The weights that a worker keeps by their digests, for clients that come later."""
+"""The weights that a worker shares among its clients, and keeps for those that come later."""
 
 import collections
-import dataclasses
 import hashlib
 import logging
-import threading
+import math
+from collections.abc import Hashable
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from gradwire import _C, _torch
 from gradwire._messages.public import load, save
 from gradwire.errors import Error
 
-logger = logging.getLogger("gradwire.link")
+logger = logging.getLogger("gradwire.worker")
 
 
 def digest_of(tensor: Tensor, nonce: bytes = b"") -> bytes:
@@ -24,75 +24,80 @@ def digest_of(tensor: Tensor, nonce: bytes = b"") -> bytes:
     return state.digest()
 
 
-@dataclasses.dataclass
-class _Entry:
-    memory: Tensor
-    """Bytes that no client has a handle to."""
-    users: set[object] = dataclasses.field(default_factory=set)
-
-
 class WeightStore:
-    """Past `most_bytes` it drops the weights that have been unused for longest. Dropping one that a
-    session uses would free nothing."""
+    """Finds a weight's bytes by a key: their SHA-256, or the file that they were read from.
+
+    Each session gets a copy-on-write copy. The store refers to the sessions' own copies and holds
+    no other, so the last session to write to a weight writes in place, and nothing is held twice.
+    A copy that is no longer copy-on-write has been written to, and the store forgets it. A copy
+    that no session refers to any more is *idle*, and may be evicted.
+    """
 
     def __init__(self, device: torch.device, most_bytes: int, folder: Path | None) -> None:
         self._device, self._most_bytes, self._folder = device, most_bytes, folder
-        self._entries: collections.OrderedDict[bytes, _Entry] = collections.OrderedDict()
-        self._bytes = 0
-        self._lock = threading.RLock()
+        # The least recently used come first.
+        self._copies: collections.OrderedDict[Hashable, list[Tensor]] = collections.OrderedDict()
         if folder is not None:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def _path_of(self, digest: bytes) -> Path | None:
-        return self._folder and self._folder / f"{digest.hex()}.gw"
+    def _path_of(self, key: Hashable) -> Path | None:
+        return self._folder / f"{key.hex()}.gw" if self._folder and type(key) is bytes else None
 
     def has(self, digest: bytes) -> bool:
         path = self._path_of(digest)
-        return digest in self._entries or (path is not None and path.exists())
+        return self.in_memory(digest) is not None or (path is not None and path.exists())
 
-    def find(self, digest: bytes) -> Tensor | None:
+    def in_memory(self, key: Hashable) -> Tensor | None:
+        return next(filter(_torch.is_copy_on_write, self._copies.get(key, ())), None)
+
+    def find(self, key: Hashable) -> Tensor | None:
         """Its bytes, which must only be read."""
-        entry = self._entries.get(digest)
-        return self._read_file(digest) if entry is None else entry.memory
+        memory = self.in_memory(key)
+        return self._read_file(key) if memory is None else memory
 
-    def lend(self, digest: bytes, memory: Tensor, user: object) -> Tensor:
-        """Keeps these bytes unless it has them, and returns a copy for the user to write to."""
-        with self._lock:
-            if (entry := self._entries.get(digest)) is None:
-                entry = self._entries[digest] = _Entry(_torch.copy_on_write(memory))
-                self._bytes += memory.nbytes
-            entry.users.add(user)
-            self._make_room()
-        self._write_file(digest, entry.memory)
-        return _torch.copy_on_write(entry.memory)
+    def lend(self, key: Hashable, memory: Tensor) -> Tensor:
+        """Returns a copy of these bytes for a session to make views of."""
+        self._write_file(key, memory)
+        self._copies.setdefault(key, []).append(copy := _torch.copy_on_write(memory))
+        self._copies.move_to_end(key)
+        return copy
 
-    def release(self, user: object) -> None:
-        with self._lock:
-            for digest, entry in list(self._entries.items()):
-                if user in entry.users:
-                    entry.users.remove(user)
-                    self._entries.move_to_end(digest)
-            self._make_room()
+    def evict(self, room: float = math.inf) -> tuple[int, int]:
+        """Evicts idle weights until they fit in `room`, and until all weights fit in the cap.
 
-    def _make_room(self) -> None:
-        for digest, entry in list(self._entries.items()) if self._bytes > self._most_bytes else ():
-            if self._bytes > self._most_bytes and not entry.users:
-                self._bytes -= self._entries.pop(digest).memory.nbytes
+        Returns how many bytes it then has in all, and how many of them are idle.
+        """
+        idle = {}
+        for key, copies in list(self._copies.items()):
+            unwritten = list(filter(_torch.is_copy_on_write, copies))
+            if in_use := list(filter(_torch.shares_storage, unwritten)):
+                self._copies[key] = in_use
+                self._copies.move_to_end(key)
+            elif unwritten:
+                self._copies[key], idle[key] = unwritten[:1], unwritten[0].nbytes
+            else:
+                del self._copies[key]
+        total, idle_total = sum(x[0].nbytes for x in self._copies.values()), sum(idle.values())
+        for key, size in idle.items():
+            if total > self._most_bytes or idle_total > room:
+                del self._copies[key]
+                total, idle_total = total - size, idle_total - size
+        return total, idle_total
 
-    def _write_file(self, digest: bytes, memory: Tensor) -> None:
-        if (path := self._path_of(digest)) is not None and not path.exists():
+    def _write_file(self, key: Hashable, memory: Tensor) -> None:
+        if (path := self._path_of(key)) is not None and not path.exists():
             try:
                 save(memory.cpu(), path)
             except OSError as error:
                 logger.warning("a weight could not be written to the cache: %s", error)
 
-    def _read_file(self, digest: bytes) -> Tensor | None:
-        if (path := self._path_of(digest)) is None or not path.exists():
+    def _read_file(self, key: Hashable) -> Tensor | None:
+        if (path := self._path_of(key)) is None or not path.exists():
             return None
         try:
             memory = load(path, graph=False)
             is_bytes = type(memory) is Tensor and memory.dtype == torch.uint8
-            if is_bytes and digest_of(memory := memory.clone()) == digest:
+            if is_bytes and digest_of(memory := memory.clone()) == key:
                 return memory.to(self._device)  # type: ignore[no-any-return]
             problem = "it does not have the digest of its name"
         except (Error, OSError) as error:

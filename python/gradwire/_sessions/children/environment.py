@@ -4,6 +4,7 @@ import os
 import shutil
 import site
 import sys
+import tempfile
 
 from gradwire.errors import LinkError
 
@@ -19,6 +20,12 @@ _CALLERS_OWN = (
     "VIRTUAL_ENV",
     "CONDA_PREFIX",
 )
+
+
+def folder_for_sockets() -> str:
+    """A temporary folder with a short path, since a Unix socket's path has about 100 bytes."""
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= 50 else "/tmp"
 
 
 def find_interpreter(python: Python) -> str:

@@ -100,7 +100,7 @@ class ChildProcess:
         interpreter = environment.find_interpreter(python)
         self._name, self._stop_seconds, self._is_own = name, stop_seconds, True
         with contextlib.ExitStack() as unless_started:
-            folder = tempfile.mkdtemp(prefix="gradwire-")
+            folder = tempfile.mkdtemp(prefix="gradwire-", dir=environment.folder_for_sockets())
             unless_started.callback(shutil.rmtree, folder, ignore_errors=True)
             self._path = os.path.join(folder, "socket")
             with open(os.path.join(folder, REQUEST_FILE), "wb") as file:

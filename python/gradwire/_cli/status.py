@@ -1,0 +1,70 @@
+"""Show a worker's device, versions, memory, kept weights and sessions.
+
+The token is read from GRADWIRE_TOKEN. An ssh address never starts a worker.
+"""
+
+import argparse
+import json
+from typing import Any
+
+from gradwire._cli.reading import user_path
+from gradwire._format.inspection.text import printable, size_text, table_lines
+from gradwire.errors import Error
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("address", help='"host:port", "unix:path" or "ssh://[user@]host[:port]"')
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--python", help="over ssh: the python= that the worker was started with")
+    parser.add_argument("--device", help="over ssh: the device= that the worker was started with")
+    parser.add_argument("--timeout", metavar="SECONDS", type=float, default=10.0)
+    parser.add_argument(
+        "--authority", metavar="FILE", type=user_path, help="use TLS, trusting this PEM file"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import ssl
+
+    from gradwire._cli.hosting import reading_pem
+    from gradwire._offload.connecting import Target
+    from gradwire._sessions import requests
+
+    with reading_pem(authority := arguments.authority):
+        tls = ssl.create_default_context(cafile=authority) if authority else None
+    try:
+        options: Any = {"timeout": arguments.timeout, "tls": tls}
+        target = Target(arguments.address, arguments.python, arguments.device, False, options)
+        worker = target.connect(may_start=False)
+    except ValueError as error:
+        raise Error(str(error)) from error
+    try:
+        status: dict[str, Any] = worker.request(requests.Status())
+    finally:
+        worker.close()
+    print(json.dumps(status, indent=2) if arguments.json else _as_text(status))
+    return 0
+
+
+def _as_text(status: dict[str, Any]) -> str:
+    sizes = ("memory", "client_memory", "kept_bytes", "idle_bytes")
+    summary = (
+        "Device        {device} ({model})",
+        "Versions      gradwire {gradwire}, torch {torch}, Python {python}",
+        "Memory        {memory}, of which a client may hold {client_memory}",
+        "Kept weights  {kept_bytes}, of which no session uses {idle_bytes}",
+    )
+    facts = status | {key: size_text(status[key]) for key in sizes}
+    rows = [
+        (
+            str(each["number"]),
+            each["name"] or "",
+            each["client"] if each["is_connected"] else "gone",
+            size_text(each["bytes"]),
+            "yes" if each["has_trained"] else "no",
+        )
+        for each in status["sessions"]
+    ]
+    table = table_lines((">Session", "Name", "Client", ">Memory", "Trained"), rows)
+    lines = [printable(each.format(**facts)) for each in summary]
+    return "\n".join([*lines, "", *(table or ["No sessions"])])

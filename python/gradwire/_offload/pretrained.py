@@ -1,0 +1,97 @@
+"""Loads a transformers model whose weights only the worker reads."""
+
+import copy
+import importlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradwire._offload import stored_weights
+from gradwire._offload.connecting import Target
+from gradwire._offload.offload import Offload, session_for
+from gradwire._offload.worker.sources import HUB_PREFIX, Location
+from gradwire._sessions.children.environment import Python
+from gradwire._transport.address import AddressLike
+from gradwire._transport.settings import ConnectionOptions
+from gradwire.errors import GraphError
+
+# `from_pretrained` must see these, although a config would take them as its own attributes.
+_NOT_FOR_THE_CONFIG = ("dtype", "torch_dtype", "quantization_config")
+
+
+def offload_pretrained(
+    cls: Any,
+    name: str | os.PathLike[str],
+    address: AddressLike | None = None,
+    *,
+    python: Python = None,
+    device: torch.device | str | None = None,
+    fetch_outputs: bool = False,
+    synchronous: bool = False,
+    **options: Any,
+) -> tuple[Any, Offload]:
+    """`cls.from_pretrained(name)`, with the whole model on a worker that reads the weights itself.
+
+    The weights never come to this machine. The model's outputs stay on the worker, so losses and
+    sampling run there.
+
+    Args:
+        cls: A model class of transformers, such as `AutoModelForCausalLM`.
+        name: A folder on the worker, or else a model on the Hugging Face hub.
+        address: As for `offload`, and so are the next four.
+        python: The interpreter or environment of a worker that this call starts.
+        device: The device of a worker that this call starts.
+        fetch_outputs: Whether what is computed from the model's outputs runs here.
+        synchronous: Whether each op is waited for.
+        **options: Those of a connection, such as `token` and `timeout`. The others go to
+            `from_pretrained`.
+
+    Returns:
+        The model, and its `Offload`.
+    """
+    if not any(each.__module__.startswith("transformers.") for each in getattr(cls, "__mro__", ())):
+        raise TypeError(
+            f"offload_pretrained takes a model class of transformers, not {cls!r}. For another "
+            "model, use offload(..., weights=)"
+        )
+    own: Any = {
+        key: options.pop(key) for key in ConnectionOptions.__annotations__ if key in options
+    }
+    name = os.fspath(name)
+    location = Location(name, True, *(options.pop(key, None) for key in Location._fields[2:]))
+    with session_for(Target(address, python, device, synchronous, own)) as made:
+        with stored_weights.opening(made._worker, location) as (weights, configs):
+            result = _load(cls, name.removeprefix(HUB_PREFIX), weights, configs, options)
+        # With `output_loading_info=True`, the result is a pair.
+        made._move(result[0] if isinstance(result, tuple) else result, {}, fetch_outputs)
+    return result, made
+
+
+def _load(cls: Any, name: str, weights: Any, configs: dict[str, str], options: Any) -> Any:
+    transformers = importlib.import_module("transformers")
+    for_model = {key: options.pop(key) for key in _NOT_FOR_THE_CONFIG if key in options}
+    with tempfile.TemporaryDirectory() as folder:
+        for file in configs.keys() & {"config.json", "generation_config.json"}:
+            Path(folder, file).write_text(configs[file], "utf-8")
+        if not isinstance(config := options.pop("config", None), transformers.PreTrainedConfig):
+            if config is None and "config.json" not in configs:
+                raise GraphError(f"{name} has no config.json: pass config=")
+            reader = getattr(cls, "config_class", transformers.AutoConfig)
+            config, options = reader.from_pretrained(
+                config or folder, return_unused_kwargs=True, **options
+            )
+            options.pop("name_or_path", None)
+        if "generation_config.json" in configs and options.get("generation_config") is None:
+            options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+    if not issubclass(cls, transformers.PreTrainedModel):
+        # An auto class refuses a state dict in place of a name, so find the class that it chooses.
+        with torch.device("meta"):
+            cls = type(cls.from_config(copy.deepcopy(config)))
+        config = config if isinstance(config, cls.config_class) else config.get_text_config()
+    result = cls.from_pretrained(None, config=config, state_dict=weights, **options, **for_model)
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config.name_or_path = name  # An adapter's config names its base.
+    return result

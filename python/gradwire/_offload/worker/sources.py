@@ -1,0 +1,185 @@
+"""Finds and opens the weights that a client has the worker read: on its disk, or on the hub."""
+
+import importlib
+import io
+import json
+import os
+import re
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from gradwire._messages.public import load
+from gradwire._remote_tensors.tensor import Geometry
+from gradwire._transport.frames import describe_error
+from gradwire.errors import GraphError
+
+HUB_PREFIX = "hf://"
+# What transformers and diffusers call a model's weights.
+_STEMS = ("model", "diffusion_pytorch_model")
+_CONFIGS = ("config.json", "generation_config.json")
+
+Find = Callable[[str], Path | None]
+"""Gives the path of a model's file of this name, if the model has one."""
+
+
+class Access(NamedTuple):
+    """What a worker's clients may have it read."""
+
+    folder: Path | None
+    """Relative sources are inside it."""
+    hub: bool
+    is_confined: bool = True
+    """Whether nothing outside that folder may be read."""
+
+    def resolve(self, path: str | Path) -> Path:
+        """It checks a path after following its links, and before seeing whether it exists."""
+        if self.folder is None:
+            raise GraphError("this worker reads no files: start it with --weights FOLDER")
+        found = Path(os.path.realpath(self.folder / os.path.expanduser(path)))
+        if self.is_confined and not found.is_relative_to(self.folder):
+            raise GraphError("it leads out of the folder that the worker has as --weights")
+        return found
+
+
+class Location(NamedTuple):
+    """The body of an OpenSource request. The last three are as in `from_pretrained`."""
+
+    name: str
+    is_pretrained: bool = False
+    """Whether it may name a model on the hub without a prefix, and its configs are wanted."""
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
+
+
+class Weight(NamedTuple):
+    mapped: Tensor
+    file_id: Hashable
+    is_private: bool
+    """Whether it is contiguous, and a write to it would reach no other tensor."""
+
+
+def contiguous_geometry(shape: Sequence[int], dtype: torch.dtype) -> Geometry:
+    return Geometry.of(torch.empty(shape, dtype=dtype, device="meta"))
+
+
+class Source:
+    """It opens on a thread of its own, so that a download holds up no other client."""
+
+    def __init__(self, access: Access, location: Location) -> None:
+        self.weights: dict[str, Weight] = {}
+        self._access, self._location = access, location
+        self._configs: dict[str, str] = {}
+        self._download: Any = None
+        self._problem: str | None = None
+        self._thread = threading.Thread(target=self._open, name="gradwire-source", daemon=True)
+        self._thread.start()
+
+    def answer(self) -> dict[str, Any]:
+        """The shapes and dtypes of its weights, or until it has those, the download's progress."""
+        self._thread.join(0.01)
+        if self._thread.is_alive():
+            bar = self._download
+            return {"progress": None if bar is None else (bar.desc, bar.n, bar.total)}
+        if self._problem is not None:
+            raise GraphError(f"{self._location.name} cannot be read: {self._problem}")
+        listed = {name: (tuple(x.mapped.shape), x.mapped.dtype) for name, x in self.weights.items()}
+        return {"weights": listed, "configs": self._configs}
+
+    def _open(self) -> None:
+        try:
+            for path in self._paths():
+                weights = _open_file(path)
+                if repeated := weights.keys() & self.weights.keys():
+                    raise GraphError(f"more than one of its files has {min(repeated)}")
+                self.weights |= weights
+        except Exception as error:
+            self._problem = describe_error(error)
+
+    def _paths(self) -> list[Path]:
+        name, is_pretrained, _, _, variant = self._location
+        if any(re.search(r"^/|(^|/)\.\.(/|$)", each or "") for each in self._location[2:]):
+            raise GraphError('a revision, subfolder or variant may not begin with "/" or have ".."')
+        access, subfolder = self._access, self._location.subfolder or ""
+        may_be_on_hub = is_pretrained and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+        is_here = access.folder is not None and not name.startswith(HUB_PREFIX)
+        if name.startswith(HUB_PREFIX) or (
+            may_be_on_hub and not (is_here and access.resolve(name).exists())
+        ):
+            find, others = self._on_hub(name.removeprefix(HUB_PREFIX)), []
+        elif (path := access.resolve(Path(name, subfolder))).is_file():
+            return [path]
+        elif path.is_dir():
+            others = [x.name for x in sorted(path.iterdir()) if x.suffix in (".safetensors", ".gw")]
+
+            def find(file: str) -> Path | None:
+                return found if (found := access.resolve(path / file)).is_file() else None
+        else:
+            raise GraphError("the worker has no such file or folder")
+        for file in _CONFIGS if is_pretrained else ():
+            if config := find(file):
+                self._configs[file] = config.read_text("utf-8")
+        files = _weight_files(find, f".{variant}" if variant else "") or others
+        paths = [each for each in map(find, files) if each is not None]
+        if not files or len(paths) < len(files):
+            raise GraphError("it has no safetensors or gradwire files, or lacks one of its shards")
+        return paths
+
+    def _on_hub(self, repository: str) -> Find:
+        if not self._access.hub:
+            raise GraphError("this worker does not have it, and downloads only if it has --hub")
+        hub, source = _optional("huggingface_hub"), self
+
+        class Download(tqdm):  # type: ignore[misc]
+            def __init__(self, **options: Any) -> None:
+                known = {name: options.get(name) for name in ("desc", "total")}
+                super().__init__(file=io.StringIO(), initial=options.get("initial", 0), **known)
+                source._download = self
+
+        def find(file: str) -> Path | None:
+            place = {"revision": self._location.revision, "subfolder": self._location.subfolder}
+            try:
+                return Path(hub.hf_hub_download(repository, file, tqdm_class=Download, **place))
+            except hub.errors.EntryNotFoundError as error:
+                # Without a network, any file that is not in the cache is such an error.
+                if isinstance(error, hub.errors.LocalEntryNotFoundError) and not self._configs:
+                    raise
+                return None
+
+        return find
+
+
+def _weight_files(find: Find, variant: str) -> list[str]:
+    for stem in _STEMS:
+        if find(single := f"{stem}{variant}.safetensors"):
+            return [single]
+        if index := find(f"{stem}.safetensors.index{variant}.json"):
+            return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    return []
+
+
+def _optional(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise GraphError(f'{error}: install gradwire\'s extra "hub" for the worker') from None
+
+
+def _open_file(path: Path) -> dict[str, Weight]:
+    # A file in the hub's cache has no suffix. A safetensors file has a size, and then JSON.
+    with path.open("rb") as file:
+        is_safetensors, status = file.read(9)[8:] == b"{", os.fstat(file.fileno())
+    if is_safetensors:
+        tensors = _optional("safetensors.torch").load_file(path)
+    else:
+        tensors = load(path, mmap=True, graph=False, map_location="cpu")
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise GraphError("it is not a dict of tensors. For a checkpoint, see `gradwire convert`")
+    file_id = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    return {name: Weight(x.detach(), file_id, is_safetensors) for name, x in tensors.items()}
