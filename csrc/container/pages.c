@@ -88,7 +88,8 @@ static void populate(range memory) {
     }
 }
 
-/* Collapsing works even where the administrator has turned huge pages off, so we ask. */
+/* The kernel collapses pages even if the administrator has turned huge pages off, so this reads
+ * that setting first. */
 static bool may_collapse(void) {
     char setting[64] = "";
     FILE *file = fopen("/sys/kernel/mm/transparent_hugepage/enabled", "re");

@@ -183,7 +183,8 @@ static gw_status check_links(const gw_tables *tables, size_t index, gw_error *er
     return GW_OK;
 }
 
-/* Restoring a view copies its base's geometry, which the view's own row has not paid for. */
+/* Restoring a view copies its base's sizes and strides. Without this check, many short rows could
+ * each cause a huge copy. */
 static gw_status check_base_ranks(const gw_tables *tables, gw_bytes section, gw_error *error) {
     uint64_t total = 0;
     for (size_t i = 0; i < tables->tensors.count; i++) {

@@ -91,7 +91,7 @@ static bool cast_shadows(const gw_tables *tables, shadow *shadows, size_t count,
     return true;
 }
 
-/* How many of the sorted shadows hang together with the first. */
+/* How many of the sorted shadows overlap the first, directly or through others. */
 static size_t cluster_size(const shadow *shadows, size_t count) {
     uint64_t end = shadows->end;
     size_t size = 1;

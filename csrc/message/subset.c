@@ -165,7 +165,8 @@ static void find_used_parts(const gw_tables *tables, const bool *marks, used_par
     }
 }
 
-/* So that one row of a table does not bring the table. Addresses keep their alignment. */
+/* Narrows a storage to the bytes that selected tensors use, so that loading one row of a table does
+ * not read the whole table. Addresses keep their alignment. */
 static void trim_storage(gw_tables *tables, gw_storage *storage, used_part *part) {
     if (storage->block_count != 1) {
         return;

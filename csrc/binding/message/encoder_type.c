@@ -265,7 +265,7 @@ int gw_encoder_init(PyObject *module) {
         {"find_leaf", encoder_find_leaf, METH_O,
          "Returns a leaf's row, if the object holds it or the graph uses its memory."},
         {"add_name", encoder_add_name, METH_VARARGS,
-         "Names a row. With a digest, its values stay at home."},
+         "Names a row. With a digest, its values are not sent."},
         {"seal", gw_encoder_seal, METH_VARARGS, "Ends the adding, and returns the message's size."},
         {"to_bytes", gw_encoder_to_bytes, METH_O, "Returns the sealed message."},
         {"write", gw_encoder_write, METH_VARARGS, "Writes the sealed message to a file."},

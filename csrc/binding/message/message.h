@@ -54,7 +54,7 @@ typedef struct {
     gw_map identities;     /* Tensors that arrive as themselves: roots and leaves. */
     gw_map constants;      /* Tensors that the graph needs only the values of. */
     gw_map memories;       /* From a storage's address to the first row in it. */
-    gw_map gradless;       /* Tensors whose .grad stays at home. */
+    gw_map gradless;       /* Tensors whose .grad is not sent. */
     bool roots_share;      /* Two tensors of the object may lie in one storage. */
     PyObject *zeros;       /* From a description to its row. */
     PyObject *devices;     /* From a device to its name. */

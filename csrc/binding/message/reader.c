@@ -86,7 +86,7 @@ static gw_status move_data(gw_message *self, const gw_data *data, const uint8_t 
     return region != NULL ? GW_OK : gw_file_skip_to(&self->file, data_start + data->size);
 }
 
-/* No tensor has a byte of these, so their checksums are taken on the trailer's word. */
+/* No selected tensor has a byte in these chunks, so they get the trailer's checksums unchecked. */
 static void pass_unselected(const gw_message *self, uint8_t *checksums) {
     for (uint64_t i = 0; self->subset.chunks != NULL && i < gw_chunk_count(&self->header); i++) {
         if (!self->subset.chunks[i]) {

@@ -3,7 +3,8 @@
 
 #include "container/pages.h"
 
-/* Zeros cost a message nothing, so those past these sizes get pages only once they are touched. */
+/* Zeros take no bytes in a message, so a small message can ask for any number of them. Beyond these
+ * sizes, they get pages only once they are touched. */
 enum {
     EAGER_ZEROS_IN_STORAGE = 1 << 20,
     EAGER_ZEROS_IN_MESSAGE = 16 << 20,

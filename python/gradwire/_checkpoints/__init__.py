@@ -6,8 +6,8 @@ parameter, the file has a reference by name, which loading resolves to the live 
 ranks writes a folder of such messages (`folders`).
 
 Loading has four phases. First every byte is verified, and the large tensors are left in the file
-(`source`, `unread`). Then every member compares the file with its live object and lists what does
-not fit, changing nothing. Then the members that run others' code, such as a custom
+(`source`, `lazy_tensors`). Then every member compares the file with its live object and lists what
+does not fit, changing nothing. Then the members that run others' code, such as a custom
 `load_state_dict`, are restored, each with a backup that undoes it if any of them fails. Last come
 the steps that cannot fail.
 
@@ -15,8 +15,8 @@ the steps that cannot fail.
 - `members`: the phases, as the methods of `Member`, and the simple kinds of member.
 - `modules` and `optimizers`: those two kinds. `attributes` and `frozen` are about their tensors.
 - `references`: names live objects, and finds them again. `names` sees through wrappers, and
-  `classes` finds the classes that a file may name. `unbuilt` stands in for values of any other.
-- `filling`: puts an optimizer's saved data into the containers that it already has.
+  `classes` finds the classes that a file may name. `missing_classes` stands in for the others.
+- `container_filler`: puts an optimizer's saved data into the containers that it already has.
 - `ranks`: what one rank's file may give another, and how ranks fail together.
 - `replicas`: what DistributedDataParallel holds beside its model.
 - `remotes`: the parts of a model that are on servers. `downloads` fetches their tensors.

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwire import _torch
-from gradwire._checkpoints import unread
+from gradwire._checkpoints import lazy_tensors
 from gradwire._checkpoints.references import ReferenceEncoder, is_data
 from gradwire._objects import subclasses
 from gradwire._objects.walking import take_apart, tensors_in
@@ -19,8 +19,12 @@ def _is_all_data(value: Any) -> bool:
 
 
 def _state_on(tensor: Any) -> dict[str, Any]:
-    """Counters go with the tensors that they count for. Alone, plain values are marks, such as
-    which layers to shard, and are the script's to set."""
+    """The attributes of a tensor that a checkpoint keeps.
+
+    Plain values are kept only beside tensors, such as the count that belongs to a running sum.
+    Without any tensor they are usually settings, such as which layers to shard, and the script
+    sets those.
+    """
     own: set[str] = set(OWN_ATTRIBUTES)
     if subclasses.follows_protocol(type(tensor)):
         own.update(vars(tensor.detach()))
@@ -62,11 +66,11 @@ def restore(tensor: Tensor, saved: dict[str, Any]) -> None:
         live = vars(tensor).get(name)
         is_pair = isinstance(live, Tensor) and isinstance(value, Tensor) and live is not value
         if is_pair and _fits(live, value):
-            unread.copy_into(live.detach(), value)  # type: ignore[union-attr]
+            lazy_tensors.copy_into(live.detach(), value)  # type: ignore[union-attr]
         elif live is not value:
-            setattr(tensor, name, unread.read_all(value, tensor))
+            setattr(tensor, name, lazy_tensors.read_all(value, tensor))
 
 
 def _fits(live: Any, saved: Tensor) -> bool:
     form = [(each.shape, each.dtype, each.layout) for each in (live, saved)]
-    return form[0] == form[1] and not (live.is_meta or unread.is_expanded(live))
+    return form[0] == form[1] and not (live.is_meta or lazy_tensors.is_expanded(live))

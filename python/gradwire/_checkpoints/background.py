@@ -1,4 +1,4 @@
-"""Writes a checkpoint behind the training, one at a time."""
+"""Writes checkpoints in a background thread, one at a time."""
 
 import concurrent.futures
 import logging
@@ -13,21 +13,24 @@ os.register_at_fork(after_in_child=_writers.clear)
 
 
 def wait() -> None:
-    """So that saves land in their order, a load finds the last, and copies do not pile up."""
+    """Waits for the background saves.
+
+    This keeps saves in order, lets a load find the latest, and holds only one copy of the state.
+    """
     for writer in list(_writers):
         if writer is not threading.current_thread():
             writer.join()
 
 
 def start(write: Callable[[], None]) -> concurrent.futures.Future[None]:
-    """Its thread is no daemon, so the interpreter's exit waits for it."""
+    """Calls `write` in a thread that is no daemon, so the interpreter's exit waits for it."""
     future: concurrent.futures.Future[None] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
     jobs = [write]
 
     def run() -> None:
         try:
-            jobs.pop()()  # The copy is freed before anyone hears that it is written.
+            jobs.pop()()  # This frees the copy of the state before the future is done.
         except Exception as error:
             # Few scripts look at the future.
             logger.error("a checkpoint that was being written behind has failed: %s", error)

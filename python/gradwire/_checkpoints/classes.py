@@ -1,8 +1,8 @@
 """The classes that a checkpoint's values come back as, with no `allow=`.
 
-A message never gets a class on its own say. Here the run that loads vouches for those that its
-objects hold now, and for those that the files which define its objects define too: an optimizer
-that has not stepped yet holds no instance of its state's class.
+A message is never trusted to choose a class. Loading allows the classes of the values that the
+live objects hold now. It also allows the data classes of the source files that define those
+objects, because an optimizer that has not stepped yet holds no instance of its state's class.
 """
 
 import dataclasses

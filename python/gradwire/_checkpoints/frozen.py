@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradwire import _C
 from gradwire._checkpoints.downloads import local_values
-from gradwire._checkpoints.unread import is_distributed
+from gradwire._checkpoints.lazy_tensors import is_distributed
 from gradwire._format import storages
 from gradwire._objects import subclasses
 from gradwire._remote_tensors import fetch

@@ -13,11 +13,11 @@ from gradwire._checkpoints import (
     classes,
     layout,
     migration,
+    missing_classes,
     ranks,
     remotes,
     replicas,
     source,
-    unbuilt,
 )
 from gradwire._checkpoints.members import Member, Wanted
 from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder
@@ -77,7 +77,7 @@ def load_checkpoint(
         if parts is None:
             parts = {"weights", "state"} if "optimizer" in saved and optimizer is None else {*PARTS}
         members = _choose(members, parts, strict)
-        unbuilt.refuse_any([checkpoint["extra"], *(saved.get(name) for name in members)])
+        missing_classes.refuse_any([checkpoint["extra"], *(saved.get(name) for name in members)])
         problems = _prepare(members, saved, decoder, whole=state is not None and "state" in parts)
         if problems:
             raise GraphError(
@@ -126,14 +126,15 @@ def _read_file(
         checkpoint = source.read_file(file, options)
         layout.check_alone(checkpoint)
         layout.check(checkpoint)
-        # Release 1.0 did not note the rank. Whoever asks for the draws takes the file for its own.
+        # Release 1.0 did not store the rank. If the caller asks for the random state, assume that
+        # this rank wrote the file.
         writer = ranks.position()[0] if parts and "random" in parts else 0
         checkpoint = migration.upgrade(checkpoint, objects, writer)
         return checkpoint, ranks.withhold_from_others(checkpoint)
 
 
 def _choose(members: dict[str, Member], parts: set[str], strict: bool) -> dict[str, Member]:
-    """Those of which anything is wanted."""
+    """Tells each member which of its parts to load, and returns the members that have any."""
     chosen = {}
     for name, member in members.items():
         part = {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
@@ -163,7 +164,7 @@ def _prepare(
 
 
 def _restore_undoably(members: list[Member], generators: dict[str, Any] | None, group: Any) -> None:
-    """The steps that run others' code and so may fail, each ready to be undone."""
+    """Restores the members that run the user's code. If one fails, all of them are put back."""
     with contextlib.ExitStack() as undo:
         undo.callback(restore_random_states, before := random_states())
         with ranks.together(group):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradwire import _torch
-from gradwire._checkpoints import unread
+from gradwire._checkpoints import lazy_tensors
 from gradwire._checkpoints.references import (
     ReferenceDecoder,
     ReferenceEncoder,
@@ -145,7 +145,7 @@ def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
     elif (saved.dtype, saved.layout) != (live.dtype, live.layout):
         attribute = "dtype" if saved.dtype != live.dtype else "layout"
         yield f"{name} is {getattr(saved, attribute)} in the file, {getattr(live, attribute)} here"
-    elif unread.is_expanded(live) and not torch.equal(live, saved.to(live.device)):
+    elif lazy_tensors.is_expanded(live) and not torch.equal(live, saved.to(live.device)):
         yield f"{name} is expanded here, so it cannot be written to: clone it"
 
 
@@ -159,10 +159,10 @@ def set_gradient(live: torch.Tensor, gradient: torch.Tensor | None) -> None:
     """Sets `.grad`, in place if it is part of a flat buffer such as a DDP bucket."""
     if gradient is not None and is_in_bucket(live.grad) and gradient.layout == torch.strided:
         assert live.grad is not None
-        return unread.copy_into(live.grad.detach(), gradient)
-    spare, live.grad = unread.spare_memory([live.grad]), None
+        return lazy_tensors.copy_into(live.grad.detach(), gradient)
+    spare, live.grad = lazy_tensors.spare_memory([live.grad]), None
     if gradient is not None:
-        gradient = laid_out_as(live, unread.read(gradient, live, spare).to(live.device))
+        gradient = laid_out_as(live, lazy_tensors.read(gradient, live, spare).to(live.device))
         live.grad = upload_if_remote(live, gradient)
 
 

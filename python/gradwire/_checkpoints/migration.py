@@ -1,6 +1,6 @@
 """Brings a checkpoint of release 1.0 to today's form.
 
-Those name a module's wrappers, do not say which rank wrote them, and have a
+Those files include wrappers in a module's names, do not say which rank wrote them, and have a
 ZeroRedundancyOptimizer's consolidated state dict.
 """
 

@@ -10,7 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from gradwire import _torch
-from gradwire._checkpoints import attributes, frozen, ranks, remotes, replicas, source, unread
+from gradwire._checkpoints import attributes, frozen, lazy_tensors, ranks, remotes, replicas, source
 from gradwire._checkpoints.downloads import local_values
 from gradwire._checkpoints.members import Member, gradient_misfit, misfit, set_gradient
 from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
@@ -62,7 +62,7 @@ class ModuleMember(Member):
         self._check_savable(tensors)
         state = {name: self._current[key] for name, key in self._keys.items()}
         entries: dict[int, Any] = {}
-        for name in (x for x in state if x in tensors and unread.is_distributed(tensors[x])):
+        for name in (x for x in state if x in tensors and lazy_tensors.is_distributed(tensors[x])):
             # Memory cannot tell a tie on a rank whose shard is empty.
             state[name] = entries.setdefault(id(tensors[name]), state[name])
         left_out = {} if self.keeps_frozen else self._frozen(tensors, encoder)
@@ -218,10 +218,10 @@ class ModuleMember(Member):
             # number of a module's children.
             with torch.no_grad():
                 for name in filter(saved["state_dict"].__contains__, self._keys):
-                    unread.copy_into(tensors[name], saved["state_dict"][name])
+                    lazy_tensors.copy_into(tensors[name], saved["state_dict"][name])
             return
         state = {
-            self._keys[name]: each if name in tensors else unread.read_all(each, None)
+            self._keys[name]: each if name in tensors else lazy_tensors.read_all(each, None)
             for name, each in saved["state_dict"].items()
             if name in self._keys
         }
@@ -231,14 +231,14 @@ class ModuleMember(Member):
         self._load_keys(_torch.with_versions(protect_groups(state), versions), is_whole)
 
     def _load_keys(self, state: dict[str, Any], strict: bool) -> None:
-        with unread.ReadingCopies():
+        with lazy_tensors.ReadingCopies():
             self.live.load_state_dict(state, **({} if strict else {"strict": False}))
         # A module's own way of loading may have kept a tensor that is still in the file.
         for path, module in self._layers if self._self_loading else ():
             if path in self._self_loading:
                 for tensor in (*module.parameters(), *module.buffers(), *vars(module).values()):
                     if isinstance(tensor, torch.Tensor):
-                        unread.read(tensor)
+                        lazy_tensors.read(tensor)
 
     def finish(self) -> None:
         saved, tensors = self._saved, self._tensors()
@@ -319,4 +319,4 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _whole(tensor: Any) -> Any:
     """With no collective, which the other ranks might not join."""
-    return tensor.to_local() if unread.is_distributed(tensor) else unread.read(tensor)
+    return tensor.to_local() if lazy_tensors.is_distributed(tensor) else lazy_tensors.read(tensor)

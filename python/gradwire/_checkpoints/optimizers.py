@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from gradwire import _torch
-from gradwire._checkpoints import attributes, unread
-from gradwire._checkpoints.filling import Filler
+from gradwire._checkpoints import attributes, lazy_tensors
+from gradwire._checkpoints.container_filler import Filler
 from gradwire._checkpoints.members import (
     Member,
     gradient_misfit,
@@ -62,7 +62,7 @@ class OptimizerMember(Member):
             _put_back(self._optimizers[name], insides, self._filler, self._live_objects)
             move_state(self._optimizers[name])
         for live, value, gradient in self._loose:
-            unread.copy_into(live.detach(), value)
+            lazy_tensors.copy_into(live.detach(), value)
             if self.wanted.gradients:
                 set_gradient(live, gradient)
         for tensor, saved in self._attributes.items():
@@ -231,9 +231,9 @@ def _put_back(
         del optimizer.state[key]
     # One owner at a time, so that the old state is freed as the new is read.
     for owner, entries in state.items():
-        spare = unread.spare_memory(filler.take_replaced(optimizer.state.get(owner), entries))
+        spare = lazy_tensors.spare_memory(filler.take_replaced(optimizer.state.get(owner), entries))
         like = next(owner.parameters(), None) if isinstance(owner, nn.Module) else owner
-        entries = unread.read_all(entries, like, objects.references, spare)
+        entries = lazy_tensors.read_all(entries, like, objects.references, spare)
         if isinstance(like, torch.Tensor) and isinstance(entries, dict):
             _move_state(entries, like, id(owner) in fused)
         filler.update(optimizer.state, {owner: entries})

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradwire._checkpoints.lazy_tensors import is_distributed
 from gradwire._checkpoints.references import is_tagged
-from gradwire._checkpoints.unread import is_distributed
 from gradwire._objects.walking import tensors_in
 from gradwire.errors import Error, GraphError, LinkError
 
@@ -102,7 +102,7 @@ def has_parts_elsewhere(tensor: Any) -> bool:
 
 
 def _may_be_nonzero(value: Any) -> bool:
-    """A tensor that a folder stores has not been looked at."""
+    """A reference to a tensor in a folder's data file counts, since its values are not read yet."""
     if isinstance(value, torch.Tensor):
         return type(value) is not torch.Tensor or value.layout != torch.strided or bool(value.any())
     if is_tagged(value):
@@ -123,7 +123,7 @@ def drop_gradients(member: dict[str, Any]) -> bool:
 
 
 def withhold_from_others(checkpoint: dict[str, Any]) -> list[Note]:
-    """Takes out of a file what is not for this rank."""
+    """If another rank wrote the file, removes that rank's random state and its own gradients."""
     (rank, size), (writer, writers) = position(), checkpoint["rank"]
     if size == 1 or rank == writer:
         return []

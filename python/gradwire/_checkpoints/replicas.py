@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradwire import _torch
 from gradwire._checkpoints import ranks
-from gradwire._checkpoints.unread import is_distributed
+from gradwire._checkpoints.lazy_tensors import is_distributed
 
 
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
@@ -18,7 +18,7 @@ def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def _wrappers_around(model: nn.Module) -> list[DistributedDataParallel]:
-    """For a model that was given as `wrapper.module`. The search is slow."""
+    """Searches the heap for the wrappers of a model that was given as `wrapper.module`."""
     every = _torch.live_instances(DistributedDataParallel)
     return [each for each in every if model in each.modules()]
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
-from gradwire._checkpoints import layout, unread
+from gradwire._checkpoints import layout, lazy_tensors
+from gradwire._checkpoints.missing_classes import DeferringContext
 from gradwire._checkpoints.references import TAG, copy_tensors
-from gradwire._checkpoints.unbuilt import DeferringContext
 from gradwire._format import files
 from gradwire._format.inspection import listings
 from gradwire._format.signing import Key
@@ -87,9 +87,9 @@ class OpenFile(io.FileIO):
                 device = devices.device(message.storage(message.tensor(row).storage).device)
                 storage = tensor.untyped_storage()
                 if 0 <= (offset := storage.data_ptr() - start) < len(mapping):
-                    unread.places[storage] = unread.Place(self, mapping, offset, device)
+                    lazy_tensors.places[storage] = lazy_tensors.Place(self, mapping, offset, device)
                     if row not in staying:
-                        unread.read(tensor)
+                        lazy_tensors.read(tensor)
                 elif device != tensor.device:
                     tensors[row] = tensor.to(device)
 
@@ -98,7 +98,10 @@ class OpenFile(io.FileIO):
 
 
 def _rows_only_in(bulk: Bulk, listed: Any) -> set[int]:
-    """A tensor that is also elsewhere, as in `extra`, would stay mapped for as long as it lives."""
+    """The rows of the tensors that appear only in the bulk, and so may be left in the file.
+
+    A tensor that is also elsewhere, as in `extra`, would keep the file mapped while it lives.
+    """
     inside = collections.Counter(row for part in bulk(listed) for row in _rows_in(part))
     terms = (term for _, term in listings.walk(listed) if term.kind == "tensor")
     everywhere = collections.Counter(term.details for term in terms)
@@ -106,7 +109,7 @@ def _rows_only_in(bulk: Bulk, listed: Any) -> set[int]:
 
 
 def _rows_in(listed: Any) -> Iterator[int]:
-    """Only those in plain containers, which is where `unread.read_all` finds them."""
+    """Only those in plain containers, where `lazy_tensors.read_all` finds them."""
     if isinstance(listed, listings.Term):
         if listed.kind == "tensor":
             yield listed.details
@@ -118,7 +121,8 @@ def _rows_in(listed: Any) -> Iterator[int]:
 def set_aside(state: dict[str, Any]) -> dict[str, Any]:
     """A copy of a state dict that takes little memory."""
     local = {
-        key: each.to_local() if unread.is_distributed(each) else each for key, each in state.items()
+        key: each.to_local() if lazy_tensors.is_distributed(each) else each
+        for key, each in state.items()
     }
     plain = {
         key: x
@@ -134,12 +138,15 @@ def set_aside(state: dict[str, Any]) -> dict[str, Any]:
         )
     copies = copy_tensors({key: each for key, each in state.items() if key not in kept})
     for key, each in kept.items():
-        copies[key] = _like(state[key], each) if unread.is_distributed(state[key]) else each
+        copies[key] = _like(state[key], each) if lazy_tensors.is_distributed(state[key]) else each
     return copies  # type: ignore[no-any-return]
 
 
 def _like(distributed: Any, local: Tensor) -> Tensor:
     """Stands for a DTensor, of which it fills this rank's part."""
-    return unread.sharded_value(
-        distributed.shape, distributed.dtype, [], lambda x: unread.copy_into(x.to_local(), local)
+    return lazy_tensors.sharded_value(
+        distributed.shape,
+        distributed.dtype,
+        [],
+        lambda x: lazy_tensors.copy_into(x.to_local(), local),
     )

@@ -84,9 +84,10 @@ def sync_folder(folder: str) -> None:
 
 
 def _clear_leftovers(folder: str, own_prefix: str) -> None:
-    """Removes the files of writers that were killed. A living writer holds a lock on its file.
+    """Removes the temporary files of writers that were killed.
 
-    It may not hold it yet while that is empty, and another host's lock may not show here.
+    A running writer holds a lock on its file. But an empty file may not be locked yet, and another
+    host's lock may not be visible here, so those files are removed only once they are old.
     """
     for path in glob.glob(f"{_TEMPORARY}*.tmp", root_dir=folder):
         with suppress(OSError), open(os.path.join(folder, path), "r+b") as file:
@@ -146,8 +147,9 @@ def check_writable(path: Path) -> None:
 def replacing(path: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
     """A file that takes the path's place only once the block has written all of it.
 
-    If that ends an older file, the new one is on the disk first: a power cut could otherwise keep
-    the rename and lose the bytes. A `durable` one always is, and clears what killed writers left.
+    If it replaces an older file, it is synced to the disk before the rename. Otherwise a power cut
+    could keep the rename and lose the bytes. With `durable`, it is always synced, and the temporary
+    files of killed writers are removed.
     """
     path = expand(path)
     if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):

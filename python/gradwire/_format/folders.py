@@ -24,7 +24,7 @@ class RankFiles(NamedTuple):
 class Manifest(NamedTuple):
     folder: str
     save: str
-    """The subfolder that counts."""
+    """The name of the subfolder that holds the last complete save."""
     ranks: int
 
     def files_of(self, rank: int) -> RankFiles:
@@ -97,7 +97,7 @@ def listing_of(path: str) -> Any:
 
 
 def folder_of(path: str) -> str | None:
-    """The checkpoint's folder that a path stands for, whole or not. Its manifest does so too."""
+    """The checkpoint's folder, complete or not, if the path names it or its manifest."""
     if os.path.isdir(path):
         is_ours = _has_saves(path) or _holds_manifest(os.path.join(path, MANIFEST))
         return path if is_ours else None

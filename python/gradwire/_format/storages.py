@@ -16,7 +16,8 @@ from gradwire._format import tables
 from gradwire._torch import CPU
 from gradwire.errors import GraphError, LimitError
 
-# The storages whose bytes no message has paid for, or that have been copied out once already.
+# The storages that `may_copy_out` refuses: zeros that took no bytes in their message, and those
+# that have been copied once already.
 _spent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 # How many more bytes may be read from a storage to check them.
 _walkable: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -54,7 +55,7 @@ def lazy_zeros(size: int) -> Tensor:
 
 
 def may_copy_out(tensor: Tensor) -> bool:
-    """True once for a storage whose bytes a message holds, so that copies cost no more than it."""
+    """True once for each storage, so that copies take no more memory than the message has bytes."""
     storage = tensor.untyped_storage()
     is_spent = storage in _spent
     _spent.add(storage)
@@ -62,7 +63,10 @@ def may_copy_out(tensor: Tensor) -> bool:
 
 
 def may_walk(tensor: Tensor) -> bool:
-    """True until the tensors of a storage have repeated its bytes too often for a check of each."""
+    """Whether a check may read all of this tensor's elements.
+
+    A small message can hold many huge views of one storage, so each storage has a budget.
+    """
     if tensor.nbytes <= _FREE_WALK:
         return True
     storage = tensor.untyped_storage()

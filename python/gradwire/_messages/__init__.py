@@ -1,9 +1,9 @@
-"""From an object to a message and back, and the way home for its gradients.
+"""Encodes objects as messages, decodes them, and returns gradients to the sender.
 
 `encoding` walks the object into the extension's encoder, has `_capture` add the graph if there is
 one, and seals the message. `decoding` reads the tensors, binds them, and then either replays the
 graph or puts stand-in leaves under a cut. `sparse` assembles its sparse tensors, and `tf32_trials`
-helps it to judge a replay that differs. `public` and `parcel` are the faces of those two.
+helps it to judge a replay that differs. `public` and `parcel` are the public API.
 `store` reads rows of a file's tensors without decoding its messages.
 
 A message with differentiable tensors has a random id. Its sender keeps a receipt under that id

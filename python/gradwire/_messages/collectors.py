@@ -18,7 +18,7 @@ _KEY: Any = "gradwire"
 
 
 class GradientCollector:
-    """One loaded message."""
+    """Sums the gradients that reach the leaves of one loaded message, by row."""
 
     def __init__(self, message_id: bytes, names: dict[int, list[str]]) -> None:
         self.message_id = message_id
@@ -91,7 +91,7 @@ class _LeafTag(InternalHook):
 
     def __call__(self, gradient: Tensor | None) -> None:
         # A hook on the accumulator sees the work of later tensor hooks, and not autograd.grad.
-        # Accumulators come and go, so each is given one when its turn comes.
+        # torch makes and frees accumulators as needed, so each gets that hook just before it runs.
         node = _torch.current_node()
         if isinstance(node, _torch.AccumulateGrad) and _KEY not in node.metadata:
             node.metadata[_KEY] = None

@@ -65,7 +65,8 @@ def _sent(tensor: Tensor) -> SentTensor:
 def issue(targets: dict[int, Tensor], roots: dict[int, Tensor]) -> bytes:
     """The id for a message. Sending the same tensors with the same history gives the same id.
 
-    The receipt lasts until one of the roots is gone, since nobody can then name them all.
+    The receipt is dropped when one of the object's tensors is freed, because `backward` can then
+    no longer be given that object.
     """
     # Only a root can be a part of a subclass, and a graph may have many other leaves.
     owners = targets | {row: subclasses.owner_of(roots[row]) for row in roots if row in targets}

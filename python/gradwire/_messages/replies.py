@@ -1,4 +1,4 @@
-"""The way home for gradients, over any transport."""
+"""`dumps_grads` and `backward`, which return gradients to a sender over any transport."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = No
     """The gradients that have reached a loaded object since it was loaded, or since the last reply.
 
     The sender passes the reply to `backward`. A leaf that no gradient has reached is left out, so
-    its `.grad` at home stays as it is. A lossy `codec` applies only in the reply to a cut.
+    the sender's `.grad` is unchanged. A lossy `codec` applies only in the reply to a cut.
     """
     tensors = [tensor for tensor in sent_tensors(received) if tensor.requires_grad]
     if odd := [type(each) for each in tensors if each.is_leaf and follows_protocol(type(each))]:

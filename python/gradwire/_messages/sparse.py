@@ -10,7 +10,7 @@ from gradwire import _C
 from gradwire._format import tables
 from gradwire.limits import check_limit
 
-# A smaller message is allowed as much as one of this size.
+# For the limit, a message counts as holding at least this many bytes.
 _LEAST_STORED = 1 << 16
 
 
@@ -30,7 +30,7 @@ def check_cost(message: _C.Message, rows: Sequence[int], bound: Iterable[Tensor]
     blocks = [block for storage in storages for block in message.storage(storage).blocks]
     own = sum(tensor.nbytes for tensor in bound if tensor.layout == torch.strided)
     stored = max(own + sum(block.stored_size for block in blocks), _LEAST_STORED)
-    # One pass is free, however well a codec has done.
+    # One pass over the decoded bytes does not count, so a good codec cannot trip the limit.
     repeated = walked - sum(block.size for block in blocks)
     check_limit(message.limits, "index_reuse", -(-repeated // stored))
 

@@ -37,9 +37,9 @@ def _encode(value: Any) -> _C.Encoder | None:
     return None if encoder.tensors(0) else encoder
 
 
-def add_attributes(encoder: _C.Encoder, stay_at_home: list[Tensor]) -> None:
-    """`stay_at_home` has the weights that are sent by reference."""
-    skipped = set(map(id, stay_at_home))
+def add_attributes(encoder: _C.Encoder, by_reference: list[Tensor]) -> None:
+    """`by_reference` has the weights that are sent by reference."""
+    skipped = set(map(id, by_reference))
     found = {
         row: {name: value for name, value in vars(tensor).items() if not _is_local(name)}
         for row, tensor in encoder.tensors_with_attributes().items()
@@ -66,8 +66,10 @@ def add_attributes(encoder: _C.Encoder, stay_at_home: list[Tensor]) -> None:
 
 
 def add_grad_dtypes(encoder: _C.Encoder) -> None:
-    """A flag goes with each, so that a reader which would pass over the note refuses the
-    message."""
+    """Notes each leaf's own `grad_dtype`, and flags its row.
+
+    An older reader would ignore the note, but it refuses a flag that it does not know.
+    """
     dtypes = {
         row: tensor.grad_dtype
         for row, tensor in encoder.tensors(_MAY_GET_GRADIENTS).items()

@@ -1,6 +1,6 @@
 """Which class a name in a message stands for.
 
-No module is imported on a message's say. A class is rebuilt if its reader has named it, by
+A message can never cause an arbitrary import. A class is rebuilt if its reader has named it, by
 `allow=`, `register` or torch's pytree registry, or if this file lists it.
 """
 

@@ -24,7 +24,10 @@ _trial = _Trial()
 
 
 def _can_travel(value: Any, reduce: Reduce, with_tensors: bool) -> bool:
-    """What is inside is not tried one by one, so that a value which leads back here just fails."""
+    """Tries to encode an attribute's value.
+
+    Attributes of objects inside it get no trial of their own, so a cycle fails and does not loop.
+    """
     if _trial.is_running:
         return True
     encoder = _C.Encoder(False)

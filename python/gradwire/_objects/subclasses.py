@@ -149,7 +149,7 @@ def take_apart(value: Tensor, graph: bool, grads: bool) -> tuple[Any, Any]:
 
 
 def _check_jagged(tensor: Any) -> None:
-    """Its kernels trust its offsets and lengths."""
+    """Checks a jagged tensor's offsets and lengths, which torch's kernels use unchecked."""
     offsets, lengths = tensor.offsets(), tensor.lengths()
     if offsets.dim() != 1 or (lengths is not None and lengths.shape != (len(offsets) - 1,)):
         raise ValueError("its offsets and lengths do not fit each other")
@@ -250,7 +250,10 @@ def _build_distributed(cls: Any, details: Any, local: Tensor) -> Any:
 
 
 def _own_attributes(value: Tensor) -> list[str]:
-    """Those that the class or torch gave it. `detach` makes another with just the former."""
+    """The attributes that the class or torch gave the tensor, and not the user.
+
+    `detach` makes a new instance, which has only the attributes that the class sets.
+    """
     made = attributes_of(value.detach())
     return [
         name

@@ -88,7 +88,7 @@ def freeze(tensor: Tensor) -> Tensor:
 class _ViewAcrossCut(torch.autograd.Function):
     """A view of `base` whose gradient goes to `own`, so that the sender's view gets just its own.
 
-    After an in-place op, autograd sends it through the base instead, as it would at home.
+    After an in-place op, autograd sends it through the base instead, as in one process.
     """
 
     @staticmethod

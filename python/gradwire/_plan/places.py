@@ -76,7 +76,7 @@ def _values_in(nested: Any) -> Iterable[Value]:
         yield value
 
 
-def _refuse_far_parts(model: nn.Module) -> None:
+def _refuse_remote_parts(model: nn.Module) -> None:
     """A record does not see what they send, and `split` takes neither."""
     remotes = (path for path, module in model.named_modules() if isinstance(module, Remote))
     offloaded = (name for name, each in model.named_parameters() if isinstance(each, RemoteTensor))
@@ -139,7 +139,7 @@ def survey(
     model: nn.Module, example: Example, codec: str | None, training: bool
 ) -> tuple[list[Place], list[str]]:
     """The places in order, and what the user should know of them."""
-    _refuse_far_parts(model)
+    _refuse_remote_parts(model)
     # With gradients if the weights allow it, since a stage runs the ops that the model runs then.
     with_grad = training or not any(map(_is_inference, model.parameters()))
     with _torch.outside_inference(), torch.set_grad_enabled(with_grad), leaving_no_trace(model):

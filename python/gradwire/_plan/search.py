@@ -27,10 +27,10 @@ class Alternative(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    """Places for some of the links. Of two equal times, the one with plainer cuts is the lesser."""
+    """Places for some of the links. If two times are equal, the shallower cuts sort first."""
 
     picoseconds: int
-    """Whole, so that plans which tie do so exactly."""
+    """An integer, so that rounding cannot break a tie between plans."""
     depth: int
     positions: tuple[int, ...]
 

@@ -46,5 +46,5 @@ def break_graphs_at(cls: type) -> None:
 
 
 def compiler_is_loaded() -> bool:
-    """Importing it takes seconds, and nothing can have been compiled before."""
+    """Whether torch._dynamo is imported. That takes seconds, and until then nothing is compiled."""
     return "torch._dynamo" in sys.modules

@@ -80,14 +80,14 @@ def mark_used_parameters(wrapper: Any) -> None:
 def can_order_buckets(wrapper: Any) -> bool:
     """Whether it reduces in the usual way. Hooks other than the casts may keep state."""
     embeddings = (x for x in wrapper.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
-    homes = (getattr(hook, "__module__", "") for hook, _ in wrapper._comm_hooks)
+    hook_modules = (getattr(hook, "__module__", "") for hook, _ in wrapper._comm_hooks)
     return not (
         wrapper.find_unused_parameters
         or wrapper.static_graph
         or wrapper._delay_all_reduce_params
         or wrapper._use_python_reducer
         or any(each.sparse for each in embeddings)
-        or any(not each.endswith("ddp_comm_hooks.default_hooks") for each in homes)
+        or any(not each.endswith("ddp_comm_hooks.default_hooks") for each in hook_modules)
         or any(hasattr(each, "_in_backward_optimizers") for each in wrapper.parameters())
     )
 

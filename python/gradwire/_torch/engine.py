@@ -25,7 +25,7 @@ uses_device_threads = private("_is_multithreading_enabled", "links")
 use_device_threads = private("_set_multithreading_enabled", "links")
 """Whether this thread's passes hand a device's nodes to the one thread that the process has for it.
 
-`torch.autograd.set_multithreading_enabled` does the same, behind a microsecond of Python."""
+`torch.autograd.set_multithreading_enabled` does the same, and takes a microsecond longer."""
 
 
 def in_forward_mode() -> bool:

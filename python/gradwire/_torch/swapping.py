@@ -1,4 +1,4 @@
-"""Gives a tensor object other contents, so that all who hold it follow."""
+"""Swaps the contents of a tensor object, so that every reference to it sees the new ones."""
 
 from collections.abc import Callable
 from typing import Any

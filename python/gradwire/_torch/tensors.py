@@ -54,7 +54,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def storage_id(tensor: Tensor) -> int | None:
-    """What the tensors on one storage have in common."""
+    """A number that is the same for all tensors on one storage."""
     return tensor.untyped_storage()._cdata if has_storage(tensor) else None
 
 

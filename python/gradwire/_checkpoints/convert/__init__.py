@@ -14,7 +14,7 @@ for, fitted to the target's format, and written.
 
 from typing import Any
 
-from gradwire._checkpoints import is_checkpoint, unbuilt
+from gradwire._checkpoints import is_checkpoint, missing_classes
 from gradwire._checkpoints.convert import entries, pickles, sources
 from gradwire._checkpoints.convert.finding import Source, find
 from gradwire._checkpoints.convert.losses import Losses
@@ -34,6 +34,6 @@ def read(
         content = entries.model_of(content, losses)
     if source_format == "torch":
         content = pickles.resolve(content, source.path, select, losses)
-    elif not is_checkpoint(content):  # Of one, only the model is taken.
-        unbuilt.refuse_any(content)
+    elif not is_checkpoint(content):  # Of a checkpoint, only the model is needed.
+        missing_classes.refuse_any(content)
     return source_format, content

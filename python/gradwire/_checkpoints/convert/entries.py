@@ -5,7 +5,7 @@ import types
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gradwire._checkpoints import is_checkpoint, layout, unbuilt, unread
+from gradwire._checkpoints import is_checkpoint, layout, lazy_tensors, missing_classes
 from gradwire._checkpoints.convert.losses import Losses
 from gradwire._checkpoints.convert.pickles import StandIn, items_of
 from gradwire._format import folders
@@ -56,7 +56,7 @@ def _follow(value: Any, key: str, where: str) -> Any:
 
 
 def _entries_of(value: Any) -> dict[str, Any]:
-    if isinstance(value, unbuilt.Unbuilt):
+    if isinstance(value, missing_classes.Unbuilt):
         raise value.error
     if isinstance(value, Stage):
         value = value.state_dict()
@@ -80,7 +80,7 @@ def model_of(checkpoint: dict[str, Any], losses: Losses) -> Any:
     with _reading_checkpoint(checkpoint):
         members = dict(checkpoint["members"])
         state = _state_of(members.pop("model"), losses)
-        unbuilt.refuse_any(state)
+        missing_classes.refuse_any(state)
         _add_notes(checkpoint, "model", losses)
         extra = [] if checkpoint["extra"] is None else ["extra"]
         for name in [*members, "the random state", *extra]:
@@ -123,6 +123,6 @@ def _state_of(member: dict[str, Any], losses: Losses) -> Any:
             losses.add("attributes of tensors", f"{name}.{attribute}")
     # A folder's tensors are still in its files, and a tied one is read once.
     distinct = {id(each): each for each in member["state_dict"].values()}
-    found = {key: unread.read_all(each, None) for key, each in distinct.items()}
+    found = {key: lazy_tensors.read_all(each, None) for key, each in distinct.items()}
     state = {name: found[id(each)] for name, each in member["state_dict"].items()}
     return with_versions(state, member["versions"])

@@ -8,8 +8,8 @@ from gradwire._checkpoints import layout
 from gradwire._checkpoints.convert import pickles, safetensors_files
 from gradwire._checkpoints.convert.finding import Source
 from gradwire._checkpoints.convert.losses import Losses
+from gradwire._checkpoints.missing_classes import DeferringContext
 from gradwire._checkpoints.source import ReadOptions
-from gradwire._checkpoints.unbuilt import DeferringContext
 from gradwire._format import files, folders
 from gradwire._format.inspection.text import some_of
 from gradwire._messages.decoding import decode

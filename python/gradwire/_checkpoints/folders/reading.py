@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from gradwire._checkpoints import layout, ranks, source, unread
+from gradwire._checkpoints import layout, lazy_tensors, ranks, source
 from gradwire._checkpoints.folders import resizing, storing
 from gradwire._checkpoints.references import TAG
 from gradwire._checkpoints.source import OpenFile, ReadOptions
@@ -121,7 +121,9 @@ class _Folder:
         if dimensions is None:
             return next(iter(pieces.values()))
         fill = functools.partial(_fill, name, sizes, dtype, pieces)
-        return self._sharded.setdefault(name, unread.sharded_value(sizes, dtype, dimensions, fill))
+        return self._sharded.setdefault(
+            name, lazy_tensors.sharded_value(sizes, dtype, dimensions, fill)
+        )
 
 
 def _is_stored(value: Any) -> bool:
@@ -134,7 +136,7 @@ def _fill(
     """torch says which part of which piece goes where in the target, or in this rank's shard."""
     chunks = [ChunkStorageMetadata(torch.Size(at), each.shape) for at, each in pieces.items()]
     stored = TensorStorageMetadata(TensorProperties(dtype), torch.Size(sizes), chunks)
-    is_direct = unread.is_distributed(target) or type(target.detach()) is Tensor
+    is_direct = lazy_tensors.is_distributed(target) or type(target.detach()) is Tensor
     whole = target.detach() if is_direct else torch.empty(sizes, dtype=dtype)
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({name: whole}, Metadata({name: stored}))
@@ -143,6 +145,6 @@ def _fill(
             piece = pieces[tuple(item.storage_index.offset or ())]
             spans = zip(item.storage_offsets, item.lengths, strict=True)
             window = tuple(slice(start, start + length) for start, length in spans)
-            unread.copy_into(planner.resolve_tensor(item), piece[window])
+            lazy_tensors.copy_into(planner.resolve_tensor(item), piece[window])
         if not is_direct:
             target.copy_(whole)

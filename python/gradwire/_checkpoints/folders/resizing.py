@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradwire._checkpoints import ranks, unbuilt
+from gradwire._checkpoints import missing_classes, ranks
 from gradwire._messages.encoding import encode
 from gradwire.errors import GraphError
 
@@ -22,7 +22,7 @@ def is_partitioned(checkpoint: dict[str, Any]) -> bool:
 def fit(
     saved: list[dict[str, Any]], rank: int, size: int
 ) -> tuple[dict[str, Any], list[ranks.Note]]:
-    """For this rank of so many. The notes say what could not carry over."""
+    """The checkpoint for rank `rank` of `size`, and notes on what could not carry over."""
     checkpoint, notes = saved[rank if size == len(saved) else 0], list[ranks.Note]()
     for name, member in checkpoint["members"].items():
         members = [each["members"].get(name, {}) for each in saved]
@@ -37,7 +37,7 @@ def fit(
     if size == len(saved):
         return checkpoint, []
     if "extra" in checkpoint.get("local", ()):
-        checkpoint["extra"] = unbuilt.Unbuilt(GraphError(_SHARDED_EXTRA))
+        checkpoint["extra"] = missing_classes.Unbuilt(GraphError(_SHARDED_EXTRA))
     elif _differ([each["extra"] for each in saved]):
         notes.append(("state", "extra differed between them, and is rank 0's"))
     checkpoint["random"] = saved[rank]["random"] if rank < len(saved) else None
@@ -47,8 +47,8 @@ def fit(
 
 
 def _differ(values: list[Any]) -> bool:
-    if unbuilt.first_in(values) is not None:
-        return False  # Whoever wants them gets an error.
+    if missing_classes.first_in(values) is not None:
+        return False  # Loading these values is an error anyway.
     return len({encode(each, graph=False, replies=False).to_bytes() for each in values}) > 1
 
 

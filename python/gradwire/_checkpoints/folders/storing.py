@@ -14,8 +14,8 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._checkpoints import layout, ranks
+from gradwire._checkpoints.lazy_tensors import is_distributed
 from gradwire._checkpoints.references import TAG, is_tagged
-from gradwire._checkpoints.unread import is_distributed
 from gradwire._format import storages
 from gradwire._objects.walking import tensors_in
 from gradwire.errors import GraphError

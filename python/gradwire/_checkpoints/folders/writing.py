@@ -121,7 +121,7 @@ class _FolderWriter:
     def begin(self) -> None:
         os.makedirs(self._folder, exist_ok=True)
         files.refuse_read_only(self._manifest_path)
-        # With a manifest that cannot be read, it is unknown which save counts.
+        # If the manifest cannot be read, any save may be the current one, so none is removed.
         with contextlib.suppress(Error, OSError, LookupError, TypeError):
             exists = os.path.exists(self._manifest_path)
             self._remove_saves_but(

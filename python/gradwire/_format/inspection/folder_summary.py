@@ -1,4 +1,4 @@
-"""What a checkpoint's folder holds: the summaries of the files that count, as one."""
+"""Summarizes a checkpoint's folder, by adding up the files of its last complete save."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +41,10 @@ def _summarize_file(path: str, roles: list[tuple[int, str]] | None = None) -> di
 
 
 def _stored_roles(manifest: folders.Manifest) -> Iterator[tuple[str, str]]:
-    """By the names that the ranks share. Of a tensor's several roles, the first comes last."""
+    """Yields the name of each stored tensor with its role.
+
+    If a tensor has several roles, the one that is first in `ROLES` comes last, and wins in a dict.
+    """
     order = list(checkpoints.ROLES).index
     for rank in range(manifest.ranks):
         paths = manifest.files_of(rank)

@@ -81,7 +81,7 @@ def _tensor_rows(
                 "requires_grad": bool(sent.flags & (tables.REQUIRES_GRAD | tables.HISTORY)),
                 "by_reference": named is not None and bool(named.digest),
                 "roles": roles,
-                # Tensors that share memory share its bytes, which the first one answers for.
+                # If tensors share memory, its bytes are counted for the first of them.
                 "bytes": stored_size if is_first else 0,
             }
         )

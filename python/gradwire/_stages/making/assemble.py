@@ -77,8 +77,8 @@ class Assembly:
             if not holders and slot.kind is not SlotKind.ATTRIBUTE:
                 holders = [self._nearest(key)]  # Unused, but the merged state dict needs it.
             for name in slot.names if holders else ():
-                home = [part for part in holders if _parent(name) in self._scopes[part]]
-                for part in home or holders[:1]:
+                owners = [part for part in holders if _parent(name) in self._scopes[part]]
+                for part in owners or holders[:1]:
                     shares[part].setdefault(key, []).append(name)
             for part in holders:
                 shares[part].setdefault(key, [key])

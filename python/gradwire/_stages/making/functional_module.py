@@ -35,7 +35,7 @@ class Slot:
     tensor: torch.Tensor
     kind: SlotKind
     names: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether in state_dict.
-    homes: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
+    entries: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
 
 
 # What to pass to `train`, or None to leave each submodule's mode as it is.
@@ -139,7 +139,7 @@ class FunctionalModule:
         snapshots = self._snapshots()
         try:
             for name, tensor in state.items():
-                for table, key in self.slots[name].homes:
+                for table, key in self.slots[name].entries:
                     table[key] = tensor
             self.keras.prepare(mode)
             wanted = {name: tensor.requires_grad for name, tensor in state.items()}
@@ -172,7 +172,7 @@ class FunctionalModule:
         """Inside `borrowed`: the tensor in each slot now."""
         state = {}
         for name, slot in self.slots.items():
-            values = [table.get(key) for table, key in slot.homes]
+            values = [table.get(key) for table, key in slot.entries]
             state[name] = values[0] if isinstance(values[0], torch.Tensor) else given[name]
             reassigned = any(value is not given[name] for value in values)
             if reassigned and slot.kind is SlotKind.PARAMETER:
@@ -218,16 +218,16 @@ class FunctionalModule:
                     name = _join(path, key)
                     _check_plain(name, tensor)
                     slot = slots.setdefault(id(tensor), Slot(tensor, kind))
-                    slot.homes.append((table, key))
+                    slot.entries.append((table, key))
                     if kind is SlotKind.ATTRIBUTE and slot.kind is not SlotKind.ATTRIBUTE:
                         continue
                     if slot.kind is SlotKind.ATTRIBUTE and kind is not SlotKind.ATTRIBUTE:
                         slot.kind, slot.names = kind, {}
                     slot.names[name] = kind is not SlotKind.ATTRIBUTE and key not in transient
                     self.order.append(name)
-        for tensor, home, learned in self.keras.weights():
+        for tensor, entry, learned in self.keras.weights():
             if id(tensor) in slots:
-                slots[id(tensor)].homes.append(home)
+                slots[id(tensor)].entries.append(entry)
                 if not learned:
                     slots[id(tensor)].kind = SlotKind.BUFFER
         return {next(iter(slot.names)): slot for slot in slots.values()}

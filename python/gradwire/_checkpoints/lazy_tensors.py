@@ -72,7 +72,7 @@ def _place_of(tensor: Tensor) -> Place | None:
 
 
 def _is_as_in_file(tensor: Tensor) -> bool:
-    """A module's own way of loading may have written to it."""
+    """False if its values may differ from the file's bytes, as after a module wrote to it."""
     return not (_torch.version_of(tensor) or tensor.is_conj() or tensor.is_neg())
 
 
@@ -117,14 +117,14 @@ def copy_into(target: Any, saved: Tensor) -> None:
     elif place is not None and _is_as_in_file(saved) and _has_same_bytes(target, saved):
         _read_bytes(place, int(saved.storage_offset()) * saved.itemsize, target.detach())
         return torch.autograd.graph.increment_version(target)
-    elif not is_expanded(target):  # One that is has been found to hold these values.
+    elif not is_expanded(target):  # An expanded one was checked to hold these values already.
         target.copy_(saved)
     if place is not None and not _torch.version_of(saved):
         _drop_pages(place, saved.untyped_storage().nbytes())
 
 
 def _has_same_bytes(target: Tensor, saved: Tensor) -> bool:
-    """Whether the one's memory can take the other's as it is."""
+    """Whether the saved bytes can be read straight into the target's memory."""
     if type(target) not in (Tensor, torch.nn.Parameter) or target.layout != torch.strided:
         return False
     form = [
@@ -158,7 +158,10 @@ def _empty_on(mesh: Any, saved: Any) -> Tensor:
 
 
 def spare_memory(tensors: Iterable[Any]) -> Spare:
-    """For tensors that are about to be dropped. New memory would cost more than the reading."""
+    """The storages of tensors that are about to be dropped, for `read` to use again.
+
+    The page faults of new memory would take longer than reading the file.
+    """
     plain = (x for x in tensors if type(x) is Tensor and x.is_cpu and x.layout == torch.strided)
     return [each.untyped_storage() for each in plain]
 
@@ -175,7 +178,7 @@ def _allocate(size: int, spare: Spare) -> Tensor:
 
 
 def _read_in_place(saved: Tensor, spare: Spare) -> Tensor:
-    """It stays the same object, so that all who hold it follow."""
+    """Gives a mapped tensor memory of its own. It stays the same object for all who hold it."""
     if (place := _place_of(saved)) is None:
         return saved
     mapped = saved.untyped_storage()
@@ -204,7 +207,7 @@ def read_all(value: Any, like: Tensor | None, live: Container[int] = (), spare: 
 
 
 class ReadingCopies(redispatching.SideMode):
-    """Has `load_state_dict`, whoever's it is, use `copy_into`."""
+    """A mode under which any `load_state_dict` copies saved tensors with `copy_into`."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.copy_.default and isinstance(args[1], Tensor):
