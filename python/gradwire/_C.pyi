@@ -33,11 +33,11 @@ from gradwire._contract import (
     Readable,
     RecorderCallbacks,
     Reduce,
+    RemoteCallbacks,
     Signer,
     StepCallbacks,
     StorageRow,
     TableCallbacks,
-    TensorOnServer,
     TensorRow,
     Writable,
 )
@@ -357,6 +357,17 @@ class Handle:
 class OpQueue:
     """The ops that wait to be sent to one server. See csrc/binding/remote/remote.h."""
 
+    catches_calls: bool
+    """Whether its tensors have a `__torch_function__`."""
+    keeps_fast_paths: bool
+    """Whether they have one only where a gradient is needed."""
+    sends_calls_whole: bool
+    """Whether the server chooses the kernels of attention, norms and the like for itself."""
+    @property
+    def sent_settings(self) -> dict[Callable[[], Any], Any]:
+        """The server's values of the settings that plans name, by their getters."""
+    small_uploads: dict[bytes, Tensor] | None
+    """What `copy_for_reading` has given for small tensors, by their contents."""
     @property
     def op_count(self) -> int:
         """How many ops are waiting."""
@@ -419,19 +430,23 @@ class HandleTable:
         """Runs one op with the same checks. `...` stands for a handle that the table lacks."""
     def keep(self, callbacks: TableCallbacks, number: int, value: Any, /) -> None: ...
 
-def dispatch_remote(func: Overload, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
-def queue_op(queue: OpQueue, proxy: object, func: Overload, args: Any, kwargs: Any, /) -> Any:
-    """The op's result, or NotImplemented if it has no plan. Local tensors are not copied."""
+@final
+class RemoteMethod:
+    """A method or a getter of torch's tensors, which does not search for `__torch_function__`."""
 
-def set_remote_callbacks(
-    *,
-    tensor_class: type[TensorOnServer],
-    make_tensor: Callable[..., Tensor],
-    forbid_pointer: Callable[[Tensor], None],
-    place_and_run: Callable[[Overload, tuple[Any, ...], dict[str, Any] | None], Any],
-    in_inference_mode: Callable[[], bool],
-    default_dtype: Callable[[], torch.dtype],
-) -> None: ...
+    def __new__(cls, function: Callable[..., Any], /) -> RemoteMethod: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __get__(self, instance: Any, owner: type | None = None, /) -> Any: ...
+
+def find_torch_function(tensor: Any, /) -> Callable[..., Any]:
+    """The getter of a remote tensor's `__torch_function__`: `catch_remote`, or else none."""
+
+def catch_remote(func: Any, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
+def dispatch_remote(func: Overload, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
+def queue_op(queue: OpQueue, proxy: object, func: Any, args: Any, kwargs: Any, /) -> Any:
+    """The result of an overload or a plan, or else NotImplemented. Local tensors are not copied."""
+
+def set_remote_callbacks(callbacks: RemoteCallbacks, /) -> None: ...
 def write_graph(
     encoder: Encoder,
     callbacks: LifterCallbacks,

@@ -473,11 +473,43 @@ class RemoteOpPlan(NamedTuple):
     written: tuple[int, ...] = ()
     """The operands that it writes to."""
     makes_views: bool = False
+    """For an ATen op: that it is a view. For a caught function: that torch is to make its results,
+    as views of its first operand."""
     reads_local: bool = False
     """Whether the callback may put `copy_for_reading` in the place of a local tensor."""
     size: int = 0
     """The bytes that its results take together."""
     may_fail: bool = True
+    settings: tuple[Callable[[], Any], ...] = ()
+    """The getters of the global settings that decide its kernel, such as TF32."""
+
+
+class RemoteCallbacks(NamedTuple):
+    """What the callbacks of remote tensors need from Python."""
+
+    tensor_class: type
+    make_tensor: "Callable[..., Tensor]"
+    forbid_pointer: "Callable[[Tensor], None]"
+    place_and_run: Callable[[Overload, tuple[Any, ...], dict[str, Any] | None], Any]
+    """Takes each ATen op that cannot be queued as it stands."""
+    in_inference_mode: Callable[[], bool]
+    default_dtype: Callable[[], Any]
+    functions: dict[Any, bool]
+    """The functions that may have a plan, and whether each may have one while grad mode is on."""
+    conditions: tuple[Callable[[], Any], ...]
+    """The hashes of their results are part of the key of a function's plan."""
+    catch_remote: Callable[..., Any]
+    no_torch_function: Callable[..., Any]
+    """The values of `__torch_function__` for a tensor that is visible, and for one that is not."""
+    current_task: Callable[[], int]
+    python_function: type
+    bind_method: type
+    without_dispatch: Callable[[], object]
+    """Turns `__torch_dispatch__` off for as long as its result lives."""
+    as_strided: "Callable[..., Tensor]"
+    as_subclass: "Callable[..., Tensor]"
+    count_writes: "Callable[[tuple[Tensor]], None]"
+    """Raises the tensors' versions."""
 
 
 class TensorProxy(Protocol):
@@ -489,7 +521,15 @@ class TensorProxy(Protocol):
         """Plans every call with this geometry, for every proxy of this class. A function is called
         in the op's place, and with None the call goes to `place_and_run`."""
 
-    def make_room(self, op: Overload, size: int, /) -> None:
+    def plan_call(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None, /
+    ) -> RemoteOpPlan | Callable[..., Any] | None:
+        """The same for a function that was caught above autograd. With None, it runs as ops."""
+
+    def send_setting(self, getter: Callable[[], Any], value: Any, /) -> None:
+        """Queues a setting's new value, and notes it in the queue's `sent_settings`."""
+
+    def make_room(self, op_name: str, size: int, /) -> None:
         """Frees enough of the session's memory for so many bytes, or raises."""
 
     def check_write(self, memory: "_C.Memory", /) -> None:

@@ -129,6 +129,7 @@ def _install_for_models():
     implement("convolution_backward", aten.convolution_backward)
     implement("_thnn_fused_lstm_cell", _lstm_cell)
     implement("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward)
+    torch.host.manual_seed = torch.default_generator.manual_seed
     torch.host.get_amp_supported_dtype = lambda: [torch.bfloat16]
     _libraries[0].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for op, dtype in AUTOCAST.items():

@@ -47,6 +47,8 @@
     X(TensorOnServer, _local_value) \
     X(TensorOnServer, _local_copy) \
     X(TensorProxy, make_plan) \
+    X(TensorProxy, plan_call) \
+    X(TensorProxy, send_setting) \
     X(TensorProxy, make_room) \
     X(TensorProxy, check_write) \
     X(TensorProxy, stream) \
@@ -103,7 +105,8 @@
     X(_sequence_nr) X(_version) X(cpu) X(detach) X(device) X(dtype) X(grad) X(grad_fn) \
     X(is_conj) X(is_inference) X(is_leaf) X(is_neg) X(is_nested) X(layout) X(metadata) \
     X(next_functions) X(output_nr) X(readall) X(release) X(requires_grad) X(resizable) \
-    X(retains_grad) X(shape) X(unpack_hook) X(untyped_storage) X(variable)
+    X(retains_grad) X(shape) X(start) X(step) X(stop) X(unpack_hook) X(untyped_storage) \
+    X(variable)
 
 /* The named tuples, and the fields of each. Of Limits, these are only the ones that C enforces. */
 #define GW_TUPLES(X) \
@@ -112,7 +115,7 @@
     X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) \
     X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
     X(NodePlan) X(NodePlanItem) X(InnerNode) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) \
-    X(OpBatch) X(HandleOp) X(StepTraits)
+    X(RemoteCallbacks) X(OpBatch) X(HandleOp) X(StepTraits)
 
 #define GW_FIELDS_Limits(X) X(message_bytes) X(tensor_bytes) X(nesting) X(tensors) X(ops)
 #define GW_FIELDS_Header(X) X(size) X(is_signed) X(version)
@@ -146,7 +149,13 @@
     X(source) X(differentiable) X(field) X(raw_field) X(sizes_field) X(strides_field)
 #define GW_FIELDS_LiftedOp(X) X(name) X(args) X(kwargs) X(results) X(flags)
 #define GW_FIELDS_RemoteOpPlan(X) \
-    X(name) X(written) X(makes_views) X(results) X(returns) X(reads_local) X(size) X(may_fail)
+    X(name) X(written) X(makes_views) X(results) X(returns) X(reads_local) X(size) X(may_fail) \
+    X(settings)
+#define GW_FIELDS_RemoteCallbacks(X) \
+    X(tensor_class) X(make_tensor) X(forbid_pointer) X(place_and_run) X(in_inference_mode) \
+    X(default_dtype) X(functions) X(conditions) X(catch_remote) X(no_torch_function) \
+    X(current_task) X(python_function) X(bind_method) X(without_dispatch) X(as_strided) \
+    X(as_subclass) X(count_writes)
 #define GW_FIELDS_RemoteResultPlan(X) X(geometry) X(flags) X(size) X(view_of)
 #define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(writes) X(first_op)
 #define GW_FIELDS_HandleOp(X) X(function) X(check) X(written) X(is_view) X(orders)

@@ -25,7 +25,7 @@
 #define GW_DECLARE_LAYOUT(name) gw_tuple_layout name;
 
 enum {
-    GW_MAX_FIELDS = 16, /* Of a named tuple. */
+    GW_MAX_FIELDS = 20, /* Of a named tuple. */
     GW_HOOK_KINDS = 3,  /* A node has hooks of its tensors, hooks before it and hooks after it. */
     GW_TORCH_ENUM_SIZE = 128, /* More than the values of any enum of torch's that is translated. */
 };
@@ -141,16 +141,10 @@ typedef struct {
     /* torch/node_freeing.c: for each thread, the list of edges that it is releasing, or NULL. */
     pthread_key_t pending_edges;
 
-    /* remote/dispatch.c: what `set_remote_callbacks` was given, and the plans made so far by key.
-     */
+    /* remote/callbacks.c, and remote/op_call.c for the plans, which are kept by key. */
     struct {
-        PyObject *tensor_class;
-        PyObject *make_tensor;
-        PyObject *forbid_pointer;
-        PyObject *place_and_run;
-        PyObject *in_inference_mode;
-        PyObject *default_dtype;
-        PyObject *plans;
+        GW_FIELDS_RemoteCallbacks(GW_DECLARE_OBJECT) PyObject *plans;
+        pthread_key_t hidden; /* Whether remote tensors have no `__torch_function__` just now. */
     } remote;
 } gw_extension_state;
 

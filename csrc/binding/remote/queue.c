@@ -34,6 +34,7 @@ typedef struct {
 struct gw_op_queue {
     PyObject_HEAD
     batch waiting;
+    gw_queue_options options;
     uint64_t batch_number;
     uint64_t last_handle;
     unsigned long long total_op_count;
@@ -133,6 +134,10 @@ static void handle_dealloc(gw_handle *self) {
 
 bool gw_queue_has_room(const gw_op_queue *queue, uint64_t size) {
     return size <= queue->memory_limit && queue->used_bytes <= queue->memory_limit - size;
+}
+
+const gw_queue_options *gw_options_of(const gw_op_queue *queue) {
+    return &queue->options;
 }
 
 /* Tracking tensors. */
@@ -440,7 +445,8 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments),
     GW_OWNED *object = PyType_GenericAlloc(type, 0);
     gw_op_queue *self = (gw_op_queue *)object;
     if (self == NULL || (self->tensors = PyList_New(0)) == NULL ||
-        (self->op_counts = PyDict_New()) == NULL || (self->failures = PyDict_New()) == NULL) {
+        (self->op_counts = PyDict_New()) == NULL || (self->failures = PyDict_New()) == NULL ||
+        (self->options.sent_settings = PyDict_New()) == NULL) {
         return NULL;
     }
     self->batch_number = 1;
@@ -454,6 +460,8 @@ static void queue_dealloc(gw_op_queue *self) {
     Py_XDECREF(self->tensors);
     Py_XDECREF(self->op_counts);
     Py_XDECREF(self->failures);
+    Py_XDECREF(self->options.sent_settings);
+    Py_XDECREF(self->options.small_uploads);
     gw_free_instance((PyObject *)self);
 }
 
@@ -520,6 +528,12 @@ int gw_queue_init(PyObject *module) {
         {"memory_limit", T_ULONGLONG, offsetof(gw_op_queue, memory_limit), 0, NULL},
         {"stream_after", T_PYSSIZET, offsetof(gw_op_queue, stream_after), 0, NULL},
         {"has_written_weights", T_BOOL, offsetof(gw_op_queue, has_written_weights), 0, NULL},
+        {"catches_calls", T_BOOL, offsetof(gw_op_queue, options.catches_calls), 0, NULL},
+        {"keeps_fast_paths", T_BOOL, offsetof(gw_op_queue, options.keeps_fast_paths), 0, NULL},
+        {"sends_calls_whole", T_BOOL, offsetof(gw_op_queue, options.sends_calls_whole), 0, NULL},
+        {"sent_settings", T_OBJECT_EX, offsetof(gw_op_queue, options.sent_settings), READONLY,
+         NULL},
+        {"small_uploads", T_OBJECT_EX, offsetof(gw_op_queue, options.small_uploads), 0, NULL},
         {0},
     };
     static PyType_Slot slots[] = {

@@ -33,8 +33,20 @@ typedef struct {
     uint32_t slot;
 } gw_handle;
 
-/* An op's tensor argument: one of the two is set. */
+/* What Python sets on a queue, for the callbacks to read. _C.pyi describes each. */
 typedef struct {
+    bool catches_calls;
+    bool keeps_fast_paths;
+    bool sends_calls_whole;
+    PyObject *sent_settings;
+    PyObject *small_uploads;
+} gw_queue_options;
+
+const gw_queue_options *gw_options_of(const gw_op_queue *queue);
+
+/* An op's tensor argument. Either `handle` or `upload` is set. */
+typedef struct {
+    PyObject *tensor;
     gw_handle *handle;
     PyObject *upload;
 } gw_remote_operand;

@@ -5,16 +5,24 @@ writes, or else of its largest one, and `placement` decides where it runs.
 """
 
 import functools
+import inspect
+import types
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
+from gradwire._contract import RemoteCallbacks
 from gradwire._objects.walking import map_instances
-from gradwire._remote_tensors import operators
+from gradwire._remote_tensors import call_planner, functions, operators
 from gradwire._remote_tensors.operators import OpCall
-from gradwire._remote_tensors.tensor import WRAP_ONLY_THE_FRONT, RemoteTensor, download
+from gradwire._remote_tensors.tensor import (
+    QUICK_MEMBERS,
+    WRAP_ONLY_THE_FRONT,
+    RemoteTensor,
+    download,
+)
 from gradwire.errors import GraphError
 
 Arguments = tuple[Any, ...]
@@ -87,17 +95,47 @@ def _refuse_higher_order(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
+def _add_quick_members() -> None:
+    for name, member in vars(_torch.TensorBase).items():
+        if name in vars(RemoteTensor) or inspect.getattr_static(Tensor, name) is not member:
+            continue
+        if isinstance(member, types.GetSetDescriptorType) and not name.startswith("__"):
+            accessors = member.__get__, member.__set__, member.__delete__
+            setattr(RemoteTensor, name, property(*map(_C.RemoteMethod, accessors)))
+        elif isinstance(member, types.MethodDescriptorType) or name == "__getitem__":
+            setattr(RemoteTensor, name, _C.RemoteMethod(member))
+        else:
+            continue
+        QUICK_MEMBERS.add(name)
+
+
 @functools.cache
 def install() -> None:
     """Tells C and torch about remote tensors, before the first one is made."""
-    _C.set_remote_callbacks(
+    callbacks = RemoteCallbacks(
         tensor_class=RemoteTensor,
         make_tensor=_torch.make_bare_wrapper,
         forbid_pointer=_torch.forbid_pointer,
         place_and_run=place_and_run,
         in_inference_mode=torch.is_inference_mode_enabled,
         default_dtype=torch.get_default_dtype,
+        functions={
+            function: known.kind == functions.Kind.DEVICE_DEPENDENT
+            for function, known in functions.BY_FUNCTION.items()
+        },
+        conditions=call_planner.CONDITIONS,
+        catch_remote=_C.catch_remote,
+        no_torch_function=_torch.NO_TORCH_FUNCTION,
+        current_task=_torch.current_task,
+        python_function=types.FunctionType,
+        bind_method=types.MethodType,
+        without_dispatch=_torch.without_dispatch,
+        as_strided=Tensor.as_strided,
+        as_subclass=Tensor.as_subclass,
+        count_writes=_torch.count_writes,
     )
+    _C.set_remote_callbacks(callbacks)
+    _add_quick_members()
     _torch.never_compile(place_and_run)
     _torch.allow_foreach(RemoteTensor)
     _torch.break_graphs_at(RemoteTensor)

@@ -20,7 +20,7 @@ from gradwire._format import codecs
 from gradwire._links import bodies
 from gradwire._messages import encoding
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire._remote_tensors import devices, failures, operators
+from gradwire._remote_tensors import backends, devices, failures, functions, operators, whole_calls
 from gradwire._remote_tensors.failures import Failure
 from gradwire._remote_tensors.operators import ABSENT, Order
 from gradwire._remote_tensors.tensor import Geometry, RemoteTensor, fetch, lazy_flags
@@ -58,6 +58,7 @@ class OpExecutor(LoadContext, abc.ABC):
         self._settings, self._device = settings, device
         self._next_op = 0
         self._known: dict[str, HandleOp] = {}
+        self._backend_settings: dict[str, Any] = {}
 
     # What differs between a served module and a worker.
 
@@ -91,6 +92,7 @@ class OpExecutor(LoadContext, abc.ABC):
 
     def run(self, request: Request, body: Any) -> Reply:
         answer = None
+        backends.apply(self._backend_settings)
         match request:
             case requests.RunOps(first_op, _, has_written_weights):
                 self.has_written_weights |= has_written_weights
@@ -204,15 +206,29 @@ class OpExecutor(LoadContext, abc.ABC):
         name, orders = operators.parse_queued_name(text)
         if not self._runs(name):
             return _refusing(f"the server does not run {name}")
+        if not name.startswith("aten::"):
+            return self._resolve_own(name, orders)
         if (resolved := ops.resolve_allowed(name)) is None:
             return _refusing(f"the server's torch, {torch.__version__}, lacks this op")
         op = resolved.overload
         function = devices.adapt(op, resolved.function, self._device)
-        if name == operators.DROPOUT_MASK:
-            function = functools.partial(_draw, function, self._device)
+        if name in operators.DROPOUT:
+            function = functools.partial(devices.draw, function, self._device)
         check = _check_fused if name in operators.FUSED else resolved.check_computed
         found = HandleOp(function, check, _torch.written_arguments(op), op.is_view, orders)
         return self._adapt(name, found)
+
+    def _resolve_own(self, name: str, orders: tuple[Order, ...]) -> HandleOp:
+        if name == operators.SETTING:
+            change = functools.partial(backends.change, self._backend_settings)
+            return HandleOp(change, None, {}, True, ())
+        if (known := functions.named(name)) is None:
+            return HandleOp(whole_calls.run_backward, None, {}, False, orders)
+        function = functions.index if known.name == "Tensor.__getitem__" else known.function
+        if name.startswith(functions.WHOLE):
+            function = functools.partial(whole_calls.run_call, function, self._device)
+        # Without orders, it returns its first argument or views of that.
+        return HandleOp(function, None, {}, not orders, orders)
 
     # What the table asks.
 
@@ -238,17 +254,9 @@ def _refusing(problem: str) -> HandleOp:
     return HandleOp(refuse, None, {}, True, ())
 
 
-def _draw(function: Callable[..., Any], device: torch.device, /, *args: Any, seed: float) -> Any:
-    if device.type in ("cpu", "cuda"):
-        return function(*args, generator=torch.Generator(device).manual_seed(int(seed)))
-    with torch.random.fork_rng([]):
-        torch.manual_seed(int(seed))
-        return function(*args)
-
-
 def _in_order(tensor: Any, order: Any) -> Any:
     """A server further down a chain has laid its own results out."""
-    if type(tensor) is not Tensor:
+    if type(tensor) is not Tensor or not (tensor.dim() or tensor.storage_offset()):
         return tensor
     arranged = tensor.permute(order) if order else tensor
     if not arranged.is_contiguous() or tensor.storage_offset():

@@ -9,6 +9,7 @@ import torch
 
 from gradwire import _torch
 from gradwire._objects.walking import tensors_in
+from gradwire._remote_tensors import functions
 from gradwire._replay import ops
 
 
@@ -24,9 +25,11 @@ FUSED = frozenset(
     for overload in _torch.overloads_named(f"aten::_fused_{name}_")
 )
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
-# Dropout of every kind draws its mask with this op. No other draw is made on a worker.
 OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
-DROPOUT_MASK = "aten::bernoulli_.float"
+# Dropout of every kind draws its mask with one of these. No other op draws on a worker.
+DROPOUT = aten("bernoulli_.float native_dropout")
+SETTING, GRADIENTS = "gw::setting", "gw::gradients"
+"""gradwire's own ops on a worker: a change of a global setting, and a whole call's backward."""
 SEED = "seed"
 """The keyword that a draw has in place of a generator. It is a float with a whole value."""
 
@@ -51,14 +54,17 @@ _SERVED = frozenset(
 
 
 def runs_on_a_worker(name: str) -> bool:
-    """ATen's ops that a message may run, and the kernels of fused optimizers and loss scaling."""
-    return (name.startswith("aten::") and ops.is_allowed(name)) or name in FUSED or name == UNSCALE
+    """ATen's ops that a message may run, the kernels of fused optimizers and loss scaling, and
+    whole functions."""
+    if name.startswith("aten::"):
+        return ops.is_allowed(name) or name in FUSED or name == UNSCALE
+    return name in (SETTING, GRADIENTS) or functions.named(name) is not None
 
 
 @functools.lru_cache(4096)
 def runs_on_a_server(name: str) -> bool:
     """The ops of optimizers and clipping, with their in-place and foreach forms, and all views."""
-    if not runs_on_a_worker(name):
+    if not (name.startswith("aten::") and runs_on_a_worker(name)):
         return False
     plain = name.partition(".")[0].removeprefix("aten::").removeprefix("_foreach_").rstrip("_")
     is_view = getattr(ops.find_overload(name), "is_view", False)

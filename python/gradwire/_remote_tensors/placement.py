@@ -53,12 +53,11 @@ def place(proxy: Any, call: OpCall) -> Any:
         return call.kwargs["out"]
     if op is _aten.sparse_mask.default and call.args[1].is_sparse and call.args[1].is_coalesced():
         return _gather(*call.args)
-    is_dropout = op.name() == operators.DROPOUT_MASK and call.kwargs.get("generator") is None
+    is_dropout = op.name() in operators.DROPOUT and call.kwargs.get("generator") is None
     if not (route == Route.DIRECT or is_dropout) or _belongs_on_client(proxy, call):
         return _run_on_client(call)
     if is_dropout:
-        seed = float(torch.randint(1 << 53, (), device=_torch.CPU))
-        call = call._replace(kwargs={operators.SEED: seed})
+        call = call._replace(kwargs={operators.SEED: proxy.draw_seed()})
     return _run_on_server(proxy, call)
 
 
@@ -127,21 +126,30 @@ def _make_view(proxy: Any, call: OpCall) -> Any:
     return result
 
 
+def operand_for(proxy: Any, tensor: Any) -> Any:
+    """What an op on the server reads in a tensor's place."""
+    if is_on(proxy, tensor):
+        if not (tensor._local_copy and tensor._local_copy.is_lent):
+            return tensor
+        tensor = tensor._lend_memory("an op")
+    elif tensor.layout != torch.strided:
+        return tensor.detach().to(_torch.CPU, copy=True)
+    return proxy.uploads.find(proxy, tensor)
+
+
 def _run_on_server(proxy: Any, call: OpCall) -> Any:
     # An op may write to a local tensor too, as a GradScaler's does to `found_inf`.
     changed = [each for each in call.written if not is_on(proxy, each)]
     copies = {id(each): proxy.upload(each) for each in changed}
     for tensor in call.tensors:
-        if is_on(proxy, tensor):
-            copy = tensor._local_copy
-            if copy and copy.is_lent and not any(tensor is each for each in call.written):
-                copies[id(tensor)] = proxy.uploads.find(proxy, tensor._lend_memory(call.op.name()))
-        elif tensor.layout != torch.strided:
-            copies[id(tensor)] = tensor.detach().to(_torch.CPU, copy=True)
-        elif call.op is _aten.copy_.default:
+        if (
+            call.op is _aten.copy_.default
+            and not is_on(proxy, tensor)
+            and tensor.layout == torch.strided
+        ):
             copies[id(tensor)] = proxy.upload(tensor)  # It will not be read again.
-        elif id(tensor) not in copies:
-            copies[id(tensor)] = proxy.uploads.find(proxy, tensor)
+        elif not any(tensor is each for each in call.written):
+            copies[id(tensor)] = operand_for(proxy, tensor)
     result = _queue_or_wait(proxy, call.op, *_substitute(call, copies))
     for tensor, values in zip(changed, fetch([copies[id(x)] for x in changed]), strict=True):
         tensor.copy_(values)

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwire import _torch
 from gradwire._contract import RemoteOpPlan, RemoteResultPlan
 from gradwire._objects.walking import map_instances
-from gradwire._remote_tensors import operators, sealed
+from gradwire._remote_tensors import backends, operators, sealed
 from gradwire._remote_tensors.meta_shapes import run_on_meta
 from gradwire._remote_tensors.operators import ABSENT, CONTIGUOUS, OpCall, Order, Route
 from gradwire._remote_tensors.tensor import (
@@ -28,6 +28,13 @@ _ANY_STRIDES = ("aten::new_empty_strided", "aten::_foreach_")
 _only_result = operator.itemgetter(0)
 
 
+class Unresolved:
+    """The context of an op record that is only sent."""
+
+    # This is a builtin, since Python code would let Ctrl-C in while the queue is half taken.
+    resolve: Any = tuple
+
+
 def make_plan(
     proxy: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
 ) -> RemoteOpPlan | Callable[..., Any] | None:
@@ -35,7 +42,7 @@ def make_plan(
     name, route, kwargs = op.name(), operators.route_of(op), dict(kwargs or {})
     if name in operators.ALIASES:
         results = (RemoteResultPlan(Geometry.of(args[0]).wrapper_arguments(), 0),)
-        return RemoteOpPlan(None, results, _gatherer(args[0], [args[0]]), makes_views=True)
+        return RemoteOpPlan(None, results, gatherer(args[0], [args[0]]), makes_views=True)
     if route == Route.COMPOSITE:
         return _torch.composite_kernel(op)
     is_seeded = kwargs.pop(operators.SEED, None) is not None
@@ -55,11 +62,14 @@ def make_plan(
         return RemoteOpPlan(name, (), call.returned_argument(), written)
     if has_sparse or (outcome := run_on_meta(call)) is None:
         return None
-    # Where all remote operands are single numbers, `placement` may prefer the client.
-    reads_local = any(map(Tensor.dim, remote)) and not call.op.name().startswith(
-        operators.OVER_LISTS
-    )
-    return _plan_from(*outcome, written, sealed.result_flags(call) or 0, reads_local)
+    plan = _plan_from(*outcome, written, sealed.result_flags(call) or 0)
+    may_read = plan and plan.size and not (written or name.startswith(operators.OVER_LISTS))
+    return plan._replace(reads_local=reads_local(call.tensors)) if plan and may_read else plan
+
+
+def reads_local(tensors: list[Tensor]) -> bool:
+    """Where all remote operands are single numbers, `placement` may prefer the client."""
+    return any(each.dim() for each in tensors if isinstance(each, RemoteTensor))
 
 
 def _with_distinct_tensors(args: Any, kwargs: Any) -> Any:
@@ -97,14 +107,15 @@ def _depends_on_default_dtype(call: OpCall) -> bool:
 
 
 def _plan_from(
-    call: OpCall, result: Any, written: tuple[int, ...], flags: int, reads_local: bool
+    call: OpCall, result: Any, written: tuple[int, ...], flags: int
 ) -> RemoteOpPlan | None:
-    name = call.op.name()
+    name, is_pointwise = call.op.name(), torch.Tag.pointwise in call.op.tags
     if (place := call.returned_argument()) is not None or result is None:
         # Arithmetic in place allocates nothing, and floating-point numbers never raise.
-        is_arithmetic = torch.Tag.pointwise in call.op.tags or name.startswith("aten::_foreach_")
+        is_arithmetic = is_pointwise or name.startswith("aten::_foreach_")
         is_safe = is_arithmetic and all(each.is_floating_point() for each in call.tensors)
-        return RemoteOpPlan(name, (), place, written, may_fail=not is_safe)
+        settings = () if is_arithmetic else backends.getters_for(name)
+        return RemoteOpPlan(name, (), place, written, may_fail=not is_safe, settings=settings)
     items = list(result) if isinstance(result, list | tuple) else [result]
     results = [each for each in items if each is not None]
     if not all(type(each) is Tensor and each.layout == torch.strided for each in results):
@@ -117,20 +128,41 @@ def _plan_from(
         geometry = Geometry.of(each).wrapper_arguments()
         made.append(RemoteResultPlan(geometry, flags | lazy_flags(each), size, base))
     shares = bool(made) and all(each.view_of is not None for each in made)
-    orders: tuple[Order, ...] = ()
     if not (shares or flags & Flag.GRADIENT or name.startswith(_ANY_STRIDES)):
-        if not all(is_dense(each) and not each.storage_offset() for each in results):
-            return None
-        orders = tuple(map(_order_of, items))
+        plan = plan_new_tensors(name, result, items, is_pointwise)
+        return plan and plan._replace(results=tuple(made), written=written)
+    size = sum(each.size for each in made)
+    gather, is_view = gatherer(result, items), call.op.is_view
+    return RemoteOpPlan(name, tuple(made), gather, written, is_view, size=size, may_fail=not shares)
+
+
+def plan_result(geometry: Geometry) -> RemoteResultPlan:
+    return RemoteResultPlan(geometry.wrapper_arguments(), 0, geometry.end)
+
+
+def plan_new_tensors(
+    name: str, result: Any, items: list[Any], is_pointwise: bool, dense: bool = False
+) -> RemoteOpPlan | None:
+    """For an op whose results have memory of their own, which the server lays out like `items`.
+
+    One with gaps or an offset has no plan. With `dense`, it is planned to be contiguous.
+    """
+    like = [
+        each
+        if each is None or (is_dense(each) and not each.storage_offset())
+        else torch.empty(each.shape, dtype=each.dtype, device="meta")
+        for each in items
+    ]
+    if not dense and any(map(operator.is_not, like, items)):
+        return None
+    orders = [_order_of(each) for each in like if each is not None or not dense]
+    made = tuple(plan_result(Geometry.of(each)) for each in like if each is not None)
     return RemoteOpPlan(
-        operators.queued_name(name, orders),
-        tuple(made),
-        _gatherer(result, items),
-        written,
-        makes_views=call.op.is_view,
-        reads_local=reads_local and not (written or shares),
+        operators.queued_name(name, tuple(orders)),
+        made,
+        gatherer(result, like),
         size=sum(each.size for each in made),
-        may_fail=not shares,
+        settings=() if is_pointwise else backends.getters_for(name),
     )
 
 
@@ -142,7 +174,7 @@ def _order_of(tensor: Tensor | None) -> Order:
     return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
-def _gatherer(result: Any, items: list[Tensor | None]) -> Callable[[list[Tensor]], Any]:
+def gatherer(result: Any, items: list[Tensor | None]) -> Callable[[list[Tensor]], Any]:
     """What makes an op's return value of its new tensors. It is a builtin in the usual cases."""
     gather: Any = _only_result if isinstance(result, Tensor) else type(result)
     if all(each is not None and not lazy_flags(each) for each in items):

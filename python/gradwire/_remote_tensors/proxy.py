@@ -6,16 +6,27 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from gradwire import _C, _torch
-from gradwire._contract import OpBatch
+from gradwire._contract import OpBatch, RemoteOpPlan
 from gradwire._format import codecs
 from gradwire._links import bodies
-from gradwire._remote_tensors import dispatch, failures, optimizers, placement, planner, uploads
+from gradwire._remote_tensors import (
+    backends,
+    call_planner,
+    dispatch,
+    failures,
+    operators,
+    optimizers,
+    placement,
+    planner,
+    uploads,
+)
 from gradwire._remote_tensors.aliases import Aliases
 from gradwire._remote_tensors.failures import Failure
 from gradwire._remote_tensors.tensor import Flag, LocalCopy, RemoteTensor, is_on
@@ -41,13 +52,6 @@ _MOST_RESULTS = 1 << 20
 _MOST_THREADS = 256
 
 
-class _Unresolved:
-    """The context of an op record that is only sent."""
-
-    # This is a builtin, since Python code would let Ctrl-C in while the queue is half taken.
-    resolve: Any = tuple
-
-
 class _OpFailed(Exception):
     """Carries a reply's Failure out of the code that reads the reply."""
 
@@ -60,13 +64,15 @@ class Proxy(abc.ABC):
     change_count = 0
     """It moves whenever the server may have changed a tensor other than by this client's ops."""
     step_part = StepPart.NONE
+    _device_type = "cpu"
     found_inf: Tensor | None = None
     """Where a GradScaler has noted an overflow, if it has unscaled gradients on this server."""
 
     def __init__(self, peer: str, settings: Settings, remembers_uploads: bool) -> None:
         self.peer, self.settings = peer, settings
         self.queue = _C.OpQueue()
-        self.uploads, self.aliases = uploads.UploadCache(remembers_uploads), Aliases()
+        self.uploads, self.aliases = uploads.UploadCache(self.queue, remembers_uploads), Aliases()
+        self.queue.catches_calls = self.runs(operators.SETTING)
         self.entries: weakref.WeakValueDictionary[_C.Memory, RemoteTensor] = (
             weakref.WeakValueDictionary()
         )
@@ -115,9 +121,25 @@ class Proxy(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def device_type(self) -> str:
+        """That of the worker's device."""
+        return self._device_type
+
+    @device_type.setter
+    def device_type(self, name: str) -> None:
+        self._device_type, self.queue.sends_calls_whole = name, name != "cpu"
+
+    def note_modules(self, roots: Iterable[nn.Module]) -> None:
+        """MultiheadAttention leaves its fast path for tensors with a `__torch_function__`, and in
+        an encoder with a padding mask, that changes the result."""
+        modules = (each for root in roots for each in root.modules())
+        self.queue.keeps_fast_paths |= any(isinstance(x, nn.MultiheadAttention) for x in modules)
+
     # What the callback in C asks.
 
     make_plan = planner.make_plan
+    plan_call = call_planner.plan_call
     place = placement.place
     copy_for_reading = placement.copy_for_reading
     upload = uploads.upload
@@ -126,7 +148,17 @@ class Proxy(abc.ABC):
         if memory.has_local_alias:
             self.aliases.check_remote_write(memory)
 
-    def make_room(self, op: Any, size: int) -> None:
+    def draw_seed(self) -> float:
+        """For a draw on the server. As a float, it is no part of a plan's key."""
+        return float(torch.randint(1 << 53, (), device=_torch.CPU))
+
+    def send_setting(self, getter: backends.Getter, value: Any) -> None:
+        if self.runs(operators.SETTING):
+            plan = RemoteOpPlan(operators.SETTING, (), None, may_fail=False)
+            _C.queue_op(self.queue, self, plan, backends.describe(getter, value), None)
+        self.queue.sent_settings[getter] = value
+
+    def make_room(self, op_name: str, size: int) -> None:
         """The traceback of an earlier error may hold tensors in a cycle."""
         queue = self.queue
         for free in (self.uploads.clear, gc.collect):
@@ -134,7 +166,7 @@ class Proxy(abc.ABC):
             if queue.used_bytes + size <= queue.memory_limit:
                 return
         self.confirm_ops()  # An earlier op's failure comes first.
-        subject = self._describe_failure(op.name(), queue.total_op_count, "it")
+        subject = self._describe_failure(op_name.partition("|")[0], queue.total_op_count, "it")
         raise failures.out_of_memory(subject, queue.used_bytes + size, queue.memory_limit)
 
     def stream(self) -> None:
@@ -172,7 +204,7 @@ class Proxy(abc.ABC):
         with self._lock:
             if wait or self.queue.op_count or self.queue.released_count:
                 # No line of Python comes between these two, at which Ctrl-C could be raised.
-                self._unsent.extend(map(self.queue.take, [_Unresolved]))
+                self._unsent.extend(map(self.queue.take, [planner.Unresolved]))
                 self._queued_bytes = 0
             while self._unsent:
                 is_last = len(self._unsent) == 1
@@ -204,7 +236,7 @@ class Proxy(abc.ABC):
             raise
 
     def _drop_queue(self) -> None:
-        self.queue.take(_Unresolved)
+        self.queue.take(planner.Unresolved)
         self._unsent.clear()
 
     def wait(self) -> None:
@@ -340,6 +372,7 @@ class Proxy(abc.ABC):
         next_op = self.queue.cancel(first_op, make_error)
         self._unsent.clear()
         self.uploads.clear()
+        self.queue.sent_settings.clear()
         self._sent_ops = self._confirmed_ops = next_op
         for tensor in self.live_tensors():
             if first_op < tensor._handle.made_by <= next_op:

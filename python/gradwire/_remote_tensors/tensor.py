@@ -21,6 +21,9 @@ GRADIENT_OPS_IN_WORDS = (
 OWN_ATTRIBUTES = ("_handle", "_local_copy", "_local_class", _torch.PARAMETER_MARK)
 """The attributes that a tensor has only while it is remote."""
 
+QUICK_MEMBERS: set[str] = set()
+"""The names of torch's methods and attributes for which the class has a `_C.RemoteMethod`."""
+
 
 class Flag(enum.IntEnum):
     """The bits of a handle's `flags`. Plans depend on them."""
@@ -40,7 +43,7 @@ class Flag(enum.IntEnum):
 UNREADABLE = Flag.SEALED | Flag.GRADIENT | Flag.BLANK | Flag.LOST
 _WHY_UNREADABLE = {
     Flag.SEALED: "this weight is its server's own, so it can be neither read nor written here. For "
-    "that, serve the module with trainable=True",
+    f"that, serve the module with trainable=True. Or {WRAP_ONLY_THE_FRONT}",
     Flag.GRADIENT: f"this gradient is for the server's own optimizer, and {GRADIENT_OPS_IN_WORDS}. "
     "For more, serve the module with trainable=True",
     Flag.BLANK: "this weight had no values when it was offloaded, and has none yet. Call "
@@ -91,12 +94,19 @@ class RemoteTensor(Tensor):
     _local_class: type | None = None
     """A module's own tensor has one: the class that it would have if it were local."""
 
-    __torch_function__ = _torch.NO_TORCH_FUNCTION
+    __torch_function__ = property(_C.find_torch_function)  # type: ignore[assignment]
     __torch_dispatch__ = _C.dispatch_remote  # type: ignore[assignment]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Libraries replace a parameter with `type(parameter)(value)`, which gives a local one."""
         return (nn.Parameter if cls is RemoteTensor else cls.__bases__[-1])(*args, **kwargs)
+
+    def __init_subclass__(cls) -> None:
+        """The methods that a parameter's own class overrides must not be hidden by quicker ones."""
+        for local_class in cls.__mro__[: cls.__mro__.index(Tensor)]:
+            for name, member in vars(local_class).items():
+                if name in QUICK_MEMBERS and local_class is not RemoteTensor:
+                    setattr(cls, name, vars(cls).get(name, member))
 
     def _check_readable(self, use: str) -> None:
         if self._handle.flags & Flag.LOST:

@@ -84,9 +84,10 @@ class UploadCache:
     optimizers write without a trace. It is dropped with the memory that it was made of.
     """
 
-    def __init__(self, is_enabled: bool) -> None:
+    def __init__(self, queue: _C.OpQueue, is_enabled: bool) -> None:
         self._uploads: collections.OrderedDict[Any, _Upload] = collections.OrderedDict()
-        self._is_closed = not is_enabled
+        self._queue, self._is_closed = queue, not is_enabled
+        self.clear()
 
     def close(self) -> None:
         """Its tensors hold their proxy, which the collector cannot see."""
@@ -95,6 +96,7 @@ class UploadCache:
 
     def clear(self) -> None:
         self._uploads.clear()
+        self._queue.small_uploads = None if self._is_closed else {}
 
     def find(self, proxy: Any, tensor: Tensor) -> Tensor:
         if type(tensor) is Tensor and tensor.nbytes <= _INLINE_BYTES:

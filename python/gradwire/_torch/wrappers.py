@@ -12,7 +12,21 @@ from gradwire._torch.lookup import private
 NO_TORCH_FUNCTION = private("_disabled_torch_function_impl", "remote tensors")
 make_bare_wrapper = private("torch:Tensor._make_wrapper_subclass", "remote tensors")
 forbid_pointer = private("_set_throw_on_mutable_data_ptr", "remote tensors")
+without_dispatch = private("_DisableTorchDispatch", "remote tensors")
+count_writes = private("_increment_version", "remote tensors")
+has_function_mode = private("_is_torch_function_mode_enabled", "remote tensors")
+in_functorch = private("_are_functorch_transforms_active", "remote tensors")
+is_deterministic = private("_get_deterministic_algorithms", "remote tensors")
+is_tracing = private("_is_tracing", "remote tensors")
+forward_level = functools.partial(getattr, torch.autograd.forward_ad, "_current_level")
 _higher_order_ops = private("torch._ops:_higher_order_ops", "remote tensors")
+
+_SETTERS = {
+    "flash_sdp_enabled": "sdp_use_flash",
+    "mem_efficient_sdp_enabled": "sdp_use_mem_efficient",
+    "cudnn_sdp_enabled": "sdp_use_cudnn",
+    "math_sdp_enabled": "sdp_use_math",
+}
 
 _libraries: list[torch.library.Library] = []
 
@@ -51,3 +65,11 @@ def handle_higher_order_ops(cls: type, handler: Callable[..., Any]) -> None:
     """Has ops such as `flex_attention` call `handler(name, ...)` for a tensor of this subclass."""
     for name, op in _higher_order_ops.items():
         op.py_impl(cls)(functools.partial(handler, name))
+
+
+def backend_setting(name: str, *where: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """The getter and the setter behind one of `torch.backends`, which take no Python frame."""
+    suffixes = ("_getter", "_setter") if where else ("", "")
+    getter = private(f"_get_{name}{suffixes[0]}", "remote tensors")
+    setter = private(f"_set_{_SETTERS.get(name, name)}{suffixes[1]}", "remote tensors")
+    return functools.partial(getter, *where), functools.partial(setter, *where)

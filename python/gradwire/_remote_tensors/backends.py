@@ -1,0 +1,67 @@
+"""torch's global settings that choose kernels, such as TF32. The client's apply on a worker.
+
+A plan names the settings that its op depends on. The callback reads those as the op is queued, so
+a setting that holds only inside a `with` block reaches exactly the ops of that block.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradwire import _torch
+
+Getter = Callable[[], Any]
+
+_BY_WORD: dict[tuple[str, ...], list[tuple[str, ...]]] = {
+    ("mm", "linear", "matmul", "attention", "lstm", "gru", "rnn"): [
+        ("fp32_precision", "cuda", "matmul"),
+        ("fp32_precision", "mkldnn", "matmul"),
+    ],
+    ("conv", "lstm", "gru", "rnn", "batch_norm"): [
+        ("fp32_precision", "cuda", "conv"),
+        ("fp32_precision", "cuda", "rnn"),
+        ("fp32_precision", "mkldnn", "conv"),
+        ("cudnn_enabled",),
+        ("cudnn_deterministic",),
+        ("cudnn_benchmark",),
+    ],
+    ("attention",): [
+        (f"{backend}_sdp_enabled",) for backend in ("flash", "mem_efficient", "cudnn", "math")
+    ],
+}
+_ACCESSORS: dict[str, tuple[Getter, Callable[[Any], None]]] = {
+    ".".join(each): _torch.backend_setting(*each) for group in _BY_WORD.values() for each in group
+}
+# The quick getter says only whether it is on. The mode, which may be to warn, is what is sent.
+_ACCESSORS["determinism"] = _torch.is_deterministic, torch.set_deterministic_debug_mode
+_NAMES = {getter: name for name, (getter, _) in _ACCESSORS.items()}
+
+
+def getters_for(op_name: str) -> tuple[Getter, ...]:
+    """For an op that is neither a view nor pointwise."""
+    groups = (group for words, group in _BY_WORD.items() if any(x in op_name for x in words))
+    names = ["determinism", *(".".join(each) for group in groups for each in group)]
+    return tuple(_ACCESSORS[name][0] for name in names)
+
+
+def describe(getter: Getter, value: Any) -> tuple[str, Any]:
+    """The arguments of the op that changes a setting on the worker."""
+    name = _NAMES[getter]
+    return name, torch.get_deterministic_debug_mode() if name == "determinism" else value
+
+
+_current: dict[str, Any] = {}
+
+
+def apply(settings: dict[str, Any]) -> None:
+    """On a worker, whose sessions take turns: makes one session's settings the process's."""
+    for name, value in settings.items() - _current.items():
+        _ACCESSORS[name][1](value)
+        _current[name] = value
+
+
+def change(settings: dict[str, Any], name: str, value: Any) -> None:
+    """The op with which a client changes one. A value that torch refuses is not kept."""
+    apply({name: value})
+    settings[name] = value

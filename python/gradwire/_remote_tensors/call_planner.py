@@ -1,0 +1,199 @@
+"""Plans a function that was caught above autograd, once for each geometry.
+
+The plan comes from a rehearsal: the function runs as ATen ops on remote tensors of a queue that is
+never sent. That shows what its results would be like on a CPU, which of them are views, what it
+writes to, and whether it draws random numbers.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from gradwire import _C, _torch
+from gradwire._contract import RemoteOpPlan, RemoteResultPlan
+from gradwire._objects.walking import map_instances, tensors_in
+from gradwire._remote_tensors import functions, operators, placement, planner, uploads, whole_calls
+from gradwire._remote_tensors.functions import Function, Kind
+from gradwire._remote_tensors.tensor import Geometry, RemoteTensor, lazy_flags, make_remote
+
+# Under any of these, torch must see each ATen op.
+_OBSERVERS = _torch.mode_count, _torch.has_function_mode, _torch.in_functorch, _torch.is_tracing
+CONDITIONS = (
+    *_OBSERVERS,
+    _torch.forward_level,
+    _torch.autocasts,
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+)
+_CPU_KERNELS_DIFFER = ("lstm", "gru", "rnn", "multi_head", "batch_norm", "instance_norm")
+
+
+class _Stage:
+    """The proxy of a rehearsal's tensors."""
+
+    takes_local_operands, piece_bytes = True, 1 << 62
+    make_plan, place = planner.make_plan, placement.place
+    copy_for_reading, upload = placement.copy_for_reading, uploads.upload
+    runs = staticmethod(operators.runs_on_a_worker)
+
+    def __init__(self) -> None:
+        self.queue = _C.OpQueue()
+        self.uploads, self.draws = uploads.UploadCache(self.queue, is_enabled=False), False
+
+    def draw_seed(self) -> float:
+        self.draws = True
+        return 0.0
+
+    def note_upload(self, size: int) -> None: ...
+
+    def send_setting(self, getter: Any, value: Any) -> None: ...
+
+    def fetch(self, *_: Any) -> NoReturn:
+        raise RuntimeError("the function reads a value")
+
+    run_op = fetch
+
+
+class Rehearsal(NamedTuple):
+    operands: list[Any]
+    result: Any
+    draws: bool
+    ops: bytes
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        memories = (each._handle.memory for each in self.operands)
+        return tuple(at for at, memory in enumerate(memories) if memory.version)
+
+
+def _rehearse(function: Any, args: Any, kwargs: Any, requires_grad: bool) -> Rehearsal | None:
+    """With `requires_grad`, each stand-in has that flag if its original has."""
+    stage, operands = _Stage(), []
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        made = make_remote(stage.queue.handle(stage, 0, 0, 0), Geometry.of(tensor))
+        operands.append(made.requires_grad_(requires_grad and tensor.requires_grad))
+        return made
+
+    try:
+        with torch.no_grad():
+            args, kwargs = map_instances(stand_in, (args, kwargs))
+            result = whole_calls.with_batch_sizes(function, *args, **kwargs)
+    except Exception:
+        return None  # The real call will run as ops, and raise or wait as they do.
+    ops = stage.queue.take(planner.Unresolved).program.encoded
+    return Rehearsal(operands, result, stage.draws, ops)
+
+
+def plan_call(
+    proxy: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> RemoteOpPlan | Callable[..., Any] | None:
+    """With None, the function runs as ATen ops."""
+    known, kwargs = functions.BY_FUNCTION[function], kwargs or {}
+    tensors = list(tensors_in((args, kwargs)))
+    remote = [each for each in tensors if isinstance(each, RemoteTensor)]
+    is_unusual = (
+        any(observes() for observes in _OBSERVERS)
+        or _torch.in_forward_mode()
+        or torch.get_default_dtype() != torch.float32
+        or "out" in kwargs
+        or any(each._handle.flags for each in remote)
+        or any(x.layout != torch.strided or lazy_flags(x) or not x.is_cpu for x in tensors)
+    )
+    if is_unusual or all(each._local_copy for each in remote):
+        return None
+    if known.kind == Kind.DEVICE_DEPENDENT and proxy.queue.sends_calls_whole:
+        return _plan_whole(known, args, kwargs)
+    if known.name.endswith("dot_product_attention") and len(remote) < len(tensors):
+        return functools.partial(_with_uploaded_mask, function)
+    if torch.is_grad_enabled() or _torch.autocasts() or any(x._local_copy for x in remote):
+        return None
+    if any(word in known.name for word in _CPU_KERNELS_DIFFER):
+        return None
+    if (rehearsal := _rehearse(function, args, kwargs, requires_grad=False)) is None:
+        return None
+    if any(each.requires_grad for each in tensors):
+        # No tensor on the worker requires grad, and a function such as matmul goes by that.
+        faithful = _rehearse(function, args, kwargs, requires_grad=True)
+        if faithful is None or faithful.ops != rehearsal.ops:
+            return None
+    return None if rehearsal.draws else _plan_without_graph(known, rehearsal, args, kwargs)
+
+
+def _plan_without_graph(
+    known: Function, rehearsal: Rehearsal, args: Any, kwargs: Any
+) -> RemoteOpPlan | None:
+    name, result, written = functions.CALL + known.name, rehearsal.result, rehearsal.written
+    tensors = list(tensors_in((args, kwargs)))
+    first, is_remote = tensors[0], [isinstance(each, RemoteTensor) for each in tensors]
+    if result is rehearsal.operands[0]:
+        is_refused = first.is_inference() and not torch.is_inference_mode_enabled()
+        if not args or first is not args[0] or not all(is_remote) or (written and is_refused):
+            return None
+        may_fail = not all(each.is_floating_point() for each in tensors)
+        return RemoteOpPlan(name if written else None, (), 0, written, may_fail=may_fail)
+    items = list(result) if isinstance(result, tuple) else [result]
+    # A device's name would not be mapped to the worker's device.
+    names_device = known.name == "Tensor.to" and str in map(type, (*args, *kwargs.values()))
+    if written or names_device or not all(isinstance(each, RemoteTensor) for each in items):
+        return None
+    memories = [each._handle.memory for each in rehearsal.operands]
+    if any(each._handle.memory in memories for each in items):
+        return _plan_views(name, result, items, first) if is_remote == [True] else None
+    if known.kind == Kind.VIEW:
+        return None  # It is an index that copies.
+    plan = planner.plan_new_tensors(name, result, items, known.kind == Kind.POINTWISE)
+    return plan and plan._replace(reads_local=planner.reads_local(tensors))
+
+
+def _plan_views(name: str, result: Any, views: list[Any], base: Tensor) -> RemoteOpPlan | None:
+    if any(each.dtype != base.dtype for each in views):
+        return None
+    # torch keeps no relation between an inference tensor and its views.
+    is_tracked = not base.is_inference()
+    if not (is_tracked or torch.is_inference_mode_enabled()):
+        return None
+    made = tuple(RemoteResultPlan(Geometry.of(x).wrapper_arguments(), 0, 0, 0) for x in views)
+    gather = planner.gatherer(result, views)
+    return RemoteOpPlan(name, made, gather, makes_views=is_tracked, may_fail=False)
+
+
+def _plan_whole(
+    known: Function, args: Any, kwargs: Any
+) -> Callable[..., Any] | RemoteOpPlan | None:
+    args = whole_calls.list_batch_sizes(known, args)
+    if (rehearsal := _rehearse(known.function, args, kwargs, requires_grad=False)) is None:
+        return None
+    if known.name.endswith(".dropout"):
+        is_plain = rehearsal.draws and not rehearsal.written
+        return _fused_dropout if is_plain else None
+    result = rehearsal.result
+    items = list(result) if isinstance(result, tuple) else [result]
+    plan = planner.plan_new_tensors(functions.WHOLE + known.name, result, items, False, dense=True)
+    assert plan is not None
+    plan = plan._replace(written=rehearsal.written)
+    return whole_calls.WholeCall(known, plan, rehearsal.draws)
+
+
+def _fused_dropout(input: Tensor, p: float, *_: Any, **__: Any) -> Tensor:
+    """As `dropout` does for a tensor on a GPU. It saves a mask of booleans."""
+    return torch.native_dropout(input, p, True)[0]
+
+
+def _with_uploaded_mask(attention: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch would first make a local mask four times as large, anew for each layer."""
+    proxy = whole_calls.proxy_of((args, kwargs))
+
+    def upload(tensor: Tensor) -> Tensor:
+        is_mask = tensor.dtype == torch.bool and not isinstance(tensor, RemoteTensor)
+        copy = proxy.uploads.find(proxy, tensor) if is_mask else tensor
+        return proxy.upload(copy) if is_mask and not isinstance(copy, RemoteTensor) else copy
+
+    args, kwargs = map_instances(upload, (args, kwargs))
+    return attention(*args, **kwargs)
+
+
+_torch.never_compile(plan_call)

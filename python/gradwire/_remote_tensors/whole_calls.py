@@ -1,0 +1,194 @@
+"""Calls that an accelerator runs whole, with gradients: attention, norms and recurrent layers.
+
+The worker calls the function under its own autograd, and keeps that small graph under a handle. The
+client's node saves the handle as it would a tensor, so activation checkpointing frees it and makes
+it again. A backward is one more such call, and so it can be differentiated too.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwire import _C, _torch
+from gradwire._contract import RemoteOpPlan
+from gradwire._objects.walking import map_instances, tensors_in
+from gradwire._remote_tensors import devices, operators, placement, planner
+from gradwire._remote_tensors.functions import Function
+from gradwire._remote_tensors.gradient_hooks import download_gradient_of
+from gradwire._remote_tensors.tensor import Geometry, RemoteTensor
+from gradwire.errors import GraphError
+
+_RECURRENT = torch.lstm, torch.gru, torch.rnn_relu, torch.rnn_tanh
+
+
+def list_batch_sizes(known: Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A packed sequence's batch sizes must be on the CPU, so they travel as a list."""
+    is_packed = known.function in _RECURRENT and isinstance(args[3], list | tuple)
+    return (args[0], args[1].tolist(), *args[2:]) if is_packed else args
+
+
+def with_batch_sizes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if function in _RECURRENT and isinstance(args[3], list | tuple):
+        args = args[0], torch.tensor(args[1], device=_torch.CPU), *args[2:]
+    return function(*args, **kwargs)
+
+
+# On the client.
+
+
+def proxy_of(arguments: Any) -> Any:
+    return next(x._handle.proxy for x in tensors_in(arguments) if isinstance(x, RemoteTensor))
+
+
+class WholeCall(NamedTuple):
+    """The plan of such a call."""
+
+    known: Function
+    plan: RemoteOpPlan
+    draws: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = list_batch_sizes(self.known, args), kwargs
+        proxy, tensors = proxy_of(arguments), list(tensors_in(arguments))
+        if not all(isinstance(tensors[at], RemoteTensor) for at in self.plan.written):
+            return NotImplemented
+        is_autocast = torch.is_autocast_enabled("cpu")
+        options = {
+            "seed": proxy.draw_seed() if self.draws else None,
+            "autocast": torch.get_autocast_dtype("cpu") if is_autocast else None,
+        }
+        # The plan may have been made under autocast to the other of the two half types.
+        if is_autocast and not self._fits(options["autocast"], tensors):
+            return NotImplemented
+
+        def queue(inputs: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
+            operands = (placement.operand_for(proxy, each) for each in inputs)
+            args, kwargs = map_instances(lambda _: next(operands), arguments)
+            return _queue(proxy, self.plan, args, kwargs, wanted, options)
+
+        return self.plan.returns(list(_apply(queue, tensors)))  # type: ignore[misc, operator]
+
+    def _fits(self, dtype: Any, tensors: list[Tensor]) -> bool:
+        known = {dtype, torch.float32, *(each.dtype for each in tensors)}
+        return all(dtype_of(each) in known for each in self.plan.results)
+
+
+def dtype_of(result: Any) -> torch.dtype:
+    return result.geometry[5]  # type: ignore[no-any-return]
+
+
+def _queue(
+    proxy: Any, plan: RemoteOpPlan, args: Any, kwargs: Any, wanted: list[int], options: Any
+) -> list[Tensor]:
+    """Returns the results, and last the graph's handle if any gradient is wanted."""
+    options = options | {"wanted": wanted, "dtypes": list(map(dtype_of, plan.results))}
+    if wanted:
+        graph = planner.plan_result(Geometry((), (), 0, torch.bool))
+        plan = plan._replace(name=f"{plan.name},c", results=(*plan.results, graph))
+    keywords = kwargs | {"options": options}
+    return _C.queue_op(proxy.queue, proxy, plan._replace(returns=list), args, keywords)  # type: ignore[no-any-return]
+
+
+def _apply(queue: Callable[..., list[Tensor]], tensors: list[Tensor]) -> Sequence[Tensor]:
+    wanted = [at for at, each in enumerate(tensors) if each.requires_grad]
+    if not (wanted and torch.is_grad_enabled()):
+        return queue(tensors, [])
+    for tensor in tensors:
+        if not isinstance(tensor, RemoteTensor):
+            download_gradient_of(tensor)
+    return RemoteCall.apply(queue, wanted, *tensors)  # type: ignore[no-any-return]
+
+
+class RemoteCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, queue: Any, wanted: list[int], *inputs: Tensor) -> Any:
+        *results, graph = queue(inputs, wanted)
+        # Saving the inputs makes autograd notice a later write to one of them.
+        ctx.save_for_backward(graph, *(inputs[at] for at in wanted))
+        ctx.wanted, ctx.input_count = wanted, len(inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        graph, *inputs = ctx.saved_tensors
+        proxy, given = graph._handle.proxy, list(tensors_in(gradients))
+        if not all(map(_torch.has_storage, given)):
+            raise GraphError(
+                "a batched backward, as with is_grads_batched or vectorize, cannot pass through "
+                "attention, a norm or a recurrent layer on an accelerator: use torch.func, or a loop"
+            )
+        plan = planner.plan_new_tensors(operators.GRADIENTS, inputs, inputs, False, dense=True)
+
+        def queue(tensors: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
+            operands = (placement.operand_for(proxy, each) for each in tensors[len(inputs) :])
+            arguments = graph, map_instances(lambda _: next(operands), gradients)
+            return _queue(proxy, plan, arguments, {}, wanted, {})  # type: ignore[arg-type]
+
+        found = dict(zip(ctx.wanted, _apply(queue, inputs + given), strict=True))
+        return None, None, *map(found.get, range(ctx.input_count))
+
+
+# On the worker.
+
+
+class _Graph(NamedTuple):
+    leaves: list[Tensor]
+    outputs: list[Tensor]
+
+
+def _finish(outputs: list[Tensor], leaves: list[Tensor], options: dict[str, Any]) -> list[Tensor]:
+    """The device's autocast may have given other dtypes than the client expects."""
+    outputs = [each.to(dtype) for each, dtype in zip(outputs, options["dtypes"], strict=True)]
+    if not leaves:
+        return [each.detach() for each in outputs]
+    handle = torch.zeros((), dtype=torch.bool, device=_torch.CPU)
+    vars(handle)["graph"] = _Graph(leaves, outputs)
+    return [*(each.detach() for each in outputs), handle]
+
+
+def _with_leaves(arguments: Any, wanted: list[int], first: int = 0) -> tuple[Any, list[Tensor]]:
+    """Makes a leaf of each wanted tensor, of which the first has the position `first`."""
+    leaves, places = [], iter(range(first, 1 << 32))
+
+    def convert(tensor: Tensor) -> Tensor:
+        if next(places) in wanted:
+            leaves.append(tensor := tensor.detach().requires_grad_())
+        return tensor
+
+    return map_instances(convert, arguments), leaves
+
+
+def run_call(
+    function: Callable[..., Any], device: torch.device, /, *args: Any, options: Any, **kwargs: Any
+) -> list[Tensor]:
+    (args, kwargs), leaves = _with_leaves((args, kwargs), options["wanted"])
+    if options["seed"] is not None:
+        devices.seed_device(device, options["seed"])
+    dtype = options["autocast"]
+    autocast = dtype and torch.autocast(device.type, dtype, cache_enabled=False)
+    with torch.set_grad_enabled(bool(leaves)), autocast or contextlib.nullcontext():
+        outputs = list(tensors_in(with_batch_sizes(function, *args, **kwargs)))
+        return _finish(outputs, leaves, options)
+
+
+def run_backward(handle: Tensor, gradients: Any, *, options: Any) -> list[Tensor]:
+    """The positions in `wanted` count the graph's leaves, and then the given gradients."""
+    graph: _Graph = vars(handle)["graph"]
+    gradients, leaves = _with_leaves(gradients, options["wanted"], first=len(graph.leaves))
+    pairs = zip(graph.outputs, gradients, strict=True)
+    used = {output: each for output, each in pairs if each is not None and output.requires_grad}
+    keeps_graph = bool(options["wanted"])
+    with torch.set_grad_enabled(keeps_graph):
+        found = torch.autograd.grad(
+            list(used),
+            graph.leaves,
+            list(used.values()),
+            retain_graph=True,
+            create_graph=keeps_graph,
+            materialize_grads=True,
+        )
+        return _finish(list(found), graph.leaves + leaves if keeps_graph else [], options)
