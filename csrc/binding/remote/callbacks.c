@@ -108,11 +108,9 @@ static int read_request(PyObject *arguments, gw_remote_request *request) {
     request->keywords = Py_None;
     GW_REQUIRE(PyArg_ParseTuple(arguments, "OOO|O", &request->function, &types, &request->arguments,
                                 &request->keywords));
-    if (gw_state.remote.plans == NULL || !PyTuple_Check(request->arguments) ||
-        (request->keywords != Py_None && !PyDict_Check(request->keywords))) {
-        PyErr_SetString(PyExc_TypeError, "no callbacks are set, or these are no call's arguments");
-        return -1;
-    }
+    GW_RAISE_IF(gw_state.remote.plans == NULL || !PyTuple_Check(request->arguments) ||
+                    (request->keywords != Py_None && !PyDict_Check(request->keywords)),
+                PyExc_TypeError, "no callbacks are set, or these are no call's arguments");
     return 0;
 }
 
@@ -145,9 +143,8 @@ static PyObject *find_torch_function(PyObject *Py_UNUSED(module), PyObject *tens
 
 static PyObject *set_remote_callbacks(PyObject *Py_UNUSED(module), PyObject *given) {
     gw_RemoteCallbacks callbacks;
-    if (GW_UNPACK(RemoteCallbacks, given, &callbacks) < 0 || gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(GW_UNPACK(RemoteCallbacks, given, &callbacks));
+    GW_CHECK_OR_NULL(gw_torch_load());
 #define KEEP(name) gw_replace(&gw_state.remote.name, Py_NewRef(callbacks.name));
     GW_FIELDS_RemoteCallbacks(KEEP) gw_replace(&gw_state.remote.plans, PyDict_New());
     return gw_state.remote.plans == NULL ? NULL : Py_NewRef(Py_None);

@@ -232,11 +232,9 @@ static PyObject *run_op(gw_op_runner *runner, PyObject *resolved, PyObject *argu
 /* The methods. */
 
 static int store(handle_table *self, PyObject *number, PyObject *value) {
-    if ((unsigned long long)PyDict_Size(self->tensors) >= self->handle_limit) {
-        PyErr_Format(gw_state.errors.limit, "this client has %zd tensors, all that limits= allow",
-                     PyDict_Size(self->tensors));
-        return -1;
-    }
+    GW_RAISE_IF((unsigned long long)PyDict_Size(self->tensors) >= self->handle_limit,
+                gw_state.errors.limit, "this client has %zd tensors, all that limits= allow",
+                PyDict_Size(self->tensors));
     return PyDict_SetItem(self->tensors, number, value);
 }
 
@@ -257,10 +255,8 @@ static int look_up(handle_table *self, PyObject *inputs, PyObject *released) {
 }
 
 static int store_outputs(handle_table *self, PyObject *kept, PyObject *outputs) {
-    if (!PyList_Check(outputs) || PyList_Size(outputs) != PyList_Size(kept)) {
-        PyErr_SetString(gw_state.errors.format, "a batch of ops lacks a handle for each output");
-        return -1;
-    }
+    GW_RAISE_IF(!PyList_Check(outputs) || PyList_Size(outputs) != PyList_Size(kept),
+                gw_state.errors.format, "a batch of ops lacks a handle for each output");
     for (Py_ssize_t i = 0; i < PyList_Size(kept); i++) {
         PyObject *output = PyList_GetItem(outputs, i);
         GW_CHECK(output == Py_None ? 0 : store(self, PyList_GetItem(kept, i), output));
@@ -278,16 +274,14 @@ static PyObject *table_run_batch(handle_table *self, PyObject *arguments) {
     PyObject *inputs = NULL;
     PyObject *kept = NULL;
     PyObject *released = NULL;
-    if (!PyArg_ParseTuple(arguments, "OO!O!O!O!", &run.callbacks, gw_state.types.program, &program,
-                          &PyList_Type, &inputs, &PyList_Type, &kept, &PyTuple_Type, &released) ||
-        look_up(self, inputs, released) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO!O!O!O!", &run.callbacks,
+                                        gw_state.types.program, &program, &PyList_Type, &inputs,
+                                        &PyList_Type, &kept, &PyTuple_Type, &released));
+    GW_CHECK_OR_NULL(look_up(self, inputs, released));
     GW_OWNED *outcome = gw_replay_until_failure(program, inputs, &run.runner);
     GW_RELEASE(run.items);
-    if (outcome == NULL || store_outputs(self, kept, PyTuple_GetItem(outcome, 0)) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(outcome);
+    GW_CHECK_OR_NULL(store_outputs(self, kept, PyTuple_GetItem(outcome, 0)));
     return Py_NewRef(PyTuple_GetItem(outcome, 1));
 }
 
@@ -296,10 +290,8 @@ static PyObject *table_run_op(handle_table *self, PyObject *arguments) {
     PyObject *op = NULL;
     PyObject *positional = NULL;
     PyObject *keywords = NULL;
-    if (!PyArg_ParseTuple(arguments, "OOO!O!", &run.callbacks, &op, &PyTuple_Type, &positional,
-                          &PyDict_Type, &keywords)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOO!O!", &run.callbacks, &op, &PyTuple_Type,
+                                        &positional, &PyDict_Type, &keywords));
     PyObject *result = run_op(&run.runner, op, positional, keywords);
     GW_RELEASE(run.items);
     return result;

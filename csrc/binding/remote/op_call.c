@@ -2,11 +2,9 @@
 #include "binding/remote/op_call.h"
 
 #include "binding/program/program.h"
-#include "binding/remote/queue.h"
 #include "binding/torch/torch.h"
 
 #include <math.h>
-#include <string.h>
 
 enum {
     /* Sizes and integers are part of a plan's key, so each generated token makes some. */
@@ -189,9 +187,7 @@ static PyObject *find_plan(const op_call *call) {
         return Py_NewRef(request->function);
     }
     GW_OWNED *key = gw_bytes_from(gw_buffer_bytes(&call->key));
-    if (key == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(key);
     GW_OWNED *found = Py_XNewRef(PyDict_GetItem(gw_state.remote.plans, key));
     if (found == NULL) {
         if (PyDict_Size(gw_state.remote.plans) >= MOST_PLANS) {
@@ -201,9 +197,8 @@ static PyObject *find_plan(const op_call *call) {
                                                        : GW_MEMBER(TensorProxy, make_plan);
         found = PyObject_CallMethodObjArgs(request->proxy, method, request->function,
                                            request->arguments, request->keywords, NULL);
-        if (found == NULL || PyDict_SetItem(gw_state.remote.plans, key, found) < 0) {
-            return NULL;
-        }
+        GW_REQUIRE_OR_NULL(found);
+        GW_CHECK_OR_NULL(PyDict_SetItem(gw_state.remote.plans, key, found));
     }
     return gw_steal(&found);
 }
@@ -213,10 +208,8 @@ static PyObject *find_plan(const op_call *call) {
 static gw_handle *make_handle(op_call *call, const gw_RemoteResultPlan *result) {
     int64_t flags = 0;
     int64_t size = 0;
-    if (gw_to_integer(Py_NewRef(result->flags), &flags) < 0 ||
-        gw_to_integer(Py_NewRef(result->size), &size) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(gw_to_integer(Py_NewRef(result->flags), &flags));
+    GW_CHECK_OR_NULL(gw_to_integer(Py_NewRef(result->size), &size));
     const gw_handle *base = result->view_of == Py_None
                                 ? NULL
                                 : call->operands.items[PyLong_AsLong(result->view_of)].handle;
@@ -244,9 +237,7 @@ static PyObject *make_view(PyObject *base, PyObject *geometry) {
 
 static PyObject *make_result(op_call *call, const gw_RemoteOpPlan *plan, PyObject *result_plan) {
     gw_RemoteResultPlan result;
-    if (GW_UNPACK(RemoteResultPlan, result_plan, &result) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(GW_UNPACK(RemoteResultPlan, result_plan, &result));
     gw_handle **handle = GW_PUSH(call->results);
     if (handle == NULL) {
         return PyErr_NoMemory();
@@ -254,15 +245,12 @@ static PyObject *make_result(op_call *call, const gw_RemoteOpPlan *plan, PyObjec
     *handle = plan->name == Py_None
                   ? (gw_handle *)Py_NewRef((PyObject *)call->operands.items[0].handle)
                   : make_handle(call, &result);
-    if (*handle == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(*handle);
     GW_OWNED *tensor = call->request.level == GW_CAUGHT && plan->makes_views == Py_True
                            ? make_view(call->operands.items[0].tensor, result.geometry)
                            : make_wrapper(result.geometry);
-    if (tensor == NULL || gw_attach_handle(tensor, *handle) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(tensor);
+    GW_CHECK_OR_NULL(gw_attach_handle(tensor, *handle));
     return gw_steal(&tensor);
 }
 
@@ -327,15 +315,14 @@ static PyObject *returned_by(const op_call *call, const gw_RemoteOpPlan *plan, P
 }
 
 static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
-    if (check_room(call, plan) < 0 || check_writes(call, plan) < 0 ||
-        send_settings(call, plan) < 0 || count_write(call, plan) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(check_room(call, plan));
+    GW_CHECK_OR_NULL(check_writes(call, plan));
+    GW_CHECK_OR_NULL(send_settings(call, plan));
+    GW_CHECK_OR_NULL(count_write(call, plan));
     GW_OWNED *tensors = PyList_New(0);
     for (Py_ssize_t i = 0; tensors != NULL && i < PyTuple_Size(plan->results); i++) {
-        if (gw_append(tensors, make_result(call, plan, PyTuple_GetItem(plan->results, i))) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(
+            gw_append(tensors, make_result(call, plan, PyTuple_GetItem(plan->results, i))));
     }
     const gw_remote_op op = {
         .name = plan->name,
@@ -408,9 +395,7 @@ static PyObject *copy_for_reading(const op_call *call, PyObject *tensor) {
         if (PyDict_Size(uploads) >= MOST_SMALL_UPLOADS) {
             PyDict_Clear(uploads);
         }
-        if (PyDict_SetItem(uploads, key, copy) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(PyDict_SetItem(uploads, key, copy));
     }
     return gw_steal(&copy);
 }
@@ -446,9 +431,7 @@ static int prepare(op_call *call, const gw_RemoteOpPlan *plan) {
 
 /* Returns the op's result, or NotImplemented if it has not been queued. */
 static PyObject *try_to_queue(op_call *call) {
-    if (read_arguments(call) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(read_arguments(call));
     GW_OWNED *found = call->needs_placement ? Py_NewRef(Py_None) : find_plan(call);
     if (found == NULL || found == Py_None) {
         return found == NULL ? NULL : Py_NewRef(Py_NotImplemented);
@@ -458,9 +441,7 @@ static PyObject *try_to_queue(op_call *call) {
                              has_keywords(call) ? call->request.keywords : NULL);
     }
     gw_RemoteOpPlan plan;
-    if (GW_UNPACK(RemoteOpPlan, found, &plan) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(GW_UNPACK(RemoteOpPlan, found, &plan));
     const int is_ready = prepare(call, &plan);
     if (is_ready <= 0) {
         return is_ready < 0 ? NULL : Py_NewRef(Py_NotImplemented);

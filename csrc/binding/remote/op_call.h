@@ -1,6 +1,5 @@
 /* One call on remote tensors, on its way into a queue. */
-#ifndef GW_BINDING_REMOTE_OP_CALL_H
-#define GW_BINDING_REMOTE_OP_CALL_H
+#pragma once
 
 #include "binding/remote/queue.h"
 
@@ -26,5 +25,3 @@ PyObject *gw_queue_call(gw_remote_request request);
 
 /* A new reference to a remote tensor's handle. */
 gw_handle *gw_remote_handle(PyObject *tensor);
-
-#endif

@@ -217,10 +217,8 @@ static int fail_threads(gw_op_queue *self, uint64_t first_op, PyObject *make_err
 static PyObject *queue_cancel(gw_op_queue *self, PyObject *arguments) {
     unsigned long long first_op = 0;
     PyObject *make_error = NULL;
-    if (!PyArg_ParseTuple(arguments, "KO", &first_op, &make_error) ||
-        fail_threads(self, first_op, make_error) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "KO", &first_op, &make_error));
+    GW_CHECK_OR_NULL(fail_threads(self, first_op, make_error));
     batch dropped = self->waiting;
     self->waiting = (batch){.released = dropped.released};
     self->batch_number++;
@@ -387,9 +385,8 @@ static PyObject *describe_batch(batch *self, uint64_t first_op, PyObject *load_c
     }
     GW_OWNED *inputs = PyList_New(0);
     GW_OWNED *kept = inputs == NULL ? NULL : PyList_New(0);
-    if (kept == NULL || list_slots(self, inputs, kept) < 0) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(kept);
+    GW_CHECK_OR_NULL(list_slots(self, inputs, kept));
     GW_OWNED *released = gw_tuple_of((const int64_t *)self->released.items, self->released.count);
     GW_OWNED *program =
         released == NULL ? NULL : write_program(self, parameter_count, load_context);
@@ -424,9 +421,7 @@ static PyObject *queue_handle(gw_op_queue *self, PyObject *arguments) {
     PyObject *memory = NULL;
     unsigned long long number = 0;
     unsigned flags = 0;
-    if (!PyArg_ParseTuple(arguments, "OKIO", &proxy, &number, &flags, &memory)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OKIO", &proxy, &number, &flags, &memory));
     const bool shares = Py_TYPE(memory) == gw_state.types.memory;
     const uint64_t size = shares ? 0 : PyLong_AsUnsignedLongLong(memory);
     gw_handle *handle =
@@ -444,11 +439,11 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *Py_UNUSED(arguments),
                            PyObject *Py_UNUSED(keywords)) {
     GW_OWNED *object = PyType_GenericAlloc(type, 0);
     gw_op_queue *self = (gw_op_queue *)object;
-    if (self == NULL || (self->tensors = PyList_New(0)) == NULL ||
-        (self->op_counts = PyDict_New()) == NULL || (self->failures = PyDict_New()) == NULL ||
-        (self->options.sent_settings = PyDict_New()) == NULL) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(self);
+    GW_REQUIRE_OR_NULL((self->tensors = PyList_New(0)));
+    GW_REQUIRE_OR_NULL((self->op_counts = PyDict_New()));
+    GW_REQUIRE_OR_NULL((self->failures = PyDict_New()));
+    GW_REQUIRE_OR_NULL((self->options.sent_settings = PyDict_New()));
     self->batch_number = 1;
     self->last_handle = FIRST_HANDLE;
     self->memory_limit = UINT64_MAX;

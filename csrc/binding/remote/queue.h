@@ -1,7 +1,6 @@
 /* The ops that wait to be sent to one server, and the handles of its tensors. The GIL guards both:
  * gw_queue_append runs no Python, so that an op is queued whole whatever other threads do. */
-#ifndef GW_BINDING_REMOTE_QUEUE_H
-#define GW_BINDING_REMOTE_QUEUE_H
+#pragma once
 
 #include "binding/python/python.h"
 
@@ -81,5 +80,3 @@ bool gw_queue_has_room(const gw_op_queue *queue, uint64_t size);
 bool gw_queue_is_due(const gw_op_queue *queue);
 
 int gw_queue_init(PyObject *module);
-
-#endif

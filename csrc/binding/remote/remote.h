@@ -17,13 +17,10 @@
  * A tensor owns its handle. A handle owns its Memory, its queue and its proxy. A queue owns the
  * tensors that wait to be uploaded, and only borrows handles, so that it learns when one dies. No
  * other folder calls into this one. */
-#ifndef GW_BINDING_REMOTE_REMOTE_H
-#define GW_BINDING_REMOTE_REMOTE_H
+#pragma once
 
 #include "binding/python/python.h"
 
 /* For module.c. */
 int gw_remote_init(PyObject *module);
 int gw_handle_table_init(PyObject *module);
-
-#endif

@@ -25,6 +25,7 @@ CONDITIONS = (
     *_OBSERVERS,
     _torch.forward_level,
     _torch.autocasts,
+    functools.partial(torch.get_autocast_dtype, "cpu"),
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
 )

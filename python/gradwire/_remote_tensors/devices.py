@@ -39,6 +39,8 @@ def seed_device(device: torch.device, seed: float) -> None:
 
 
 def draw(function: Callable[..., Any], device: torch.device, /, *args: Any, seed: float) -> Any:
+    if device.type == "cpu":
+        return function(*args, generator=torch.Generator().manual_seed(int(seed)))
     seed_device(device, seed)
     return function(*args)
 

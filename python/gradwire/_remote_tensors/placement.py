@@ -54,6 +54,7 @@ def place(proxy: Any, call: OpCall) -> Any:
     if op is _aten.sparse_mask.default and call.args[1].is_sparse and call.args[1].is_coalesced():
         return _gather(*call.args)
     is_dropout = op.name() in operators.DROPOUT and call.kwargs.get("generator") is None
+    is_dropout &= op is not _aten.native_dropout.default or proxy.queue.sends_calls_whole
     if not (route == Route.DIRECT or is_dropout) or _belongs_on_client(proxy, call):
         return _run_on_client(call)
     if is_dropout:

@@ -60,9 +60,6 @@ class WholeCall(NamedTuple):
             "seed": proxy.draw_seed() if self.draws else None,
             "autocast": torch.get_autocast_dtype("cpu") if is_autocast else None,
         }
-        # The plan may have been made under autocast to the other of the two half types.
-        if is_autocast and not self._fits(options["autocast"], tensors):
-            return NotImplemented
 
         def queue(inputs: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
             operands = (placement.operand_for(proxy, each) for each in inputs)
@@ -70,10 +67,6 @@ class WholeCall(NamedTuple):
             return _queue(proxy, self.plan, args, kwargs, wanted, options)
 
         return self.plan.returns(list(_apply(queue, tensors)))  # type: ignore[misc, operator]
-
-    def _fits(self, dtype: Any, tensors: list[Tensor]) -> bool:
-        known = {dtype, torch.float32, *(each.dtype for each in tensors)}
-        return all(dtype_of(each) in known for each in self.plan.results)
 
 
 def dtype_of(result: Any) -> torch.dtype:
