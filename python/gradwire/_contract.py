@@ -473,8 +473,7 @@ class RemoteOpPlan(NamedTuple):
     written: tuple[int, ...] = ()
     """The operands that it writes to."""
     makes_views: bool = False
-    """For an ATen op: that it is a view. For a caught function: that torch is to make its results,
-    as views of its first operand."""
+    """Whether its results are views of its first operand."""
     reads_local: bool = False
     """Whether the callback may put `copy_for_reading` in the place of a local tensor."""
     size: int = 0

@@ -115,6 +115,10 @@ def _lstm_cell_backward(to_hidden, to_cell, before, after, workspace, has_bias):
     return gates, to_cell * forget, gates.sum(0) if has_bias else None
 
 
+def _synchronize(device=None):
+    pass
+
+
 def _cast(op, dtype, *args, **kwargs):
     def cast(tensor):
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
@@ -130,6 +134,7 @@ def _install_for_models():
     implement("_thnn_fused_lstm_cell", _lstm_cell)
     implement("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward)
     torch.host.manual_seed = torch.default_generator.manual_seed
+    torch.host.synchronize = _synchronize
     torch.host.get_amp_supported_dtype = lambda: [torch.bfloat16]
     _libraries[0].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for op, dtype in AUTOCAST.items():

@@ -17,6 +17,7 @@ enum {
 typedef struct {
     gw_remote_request request;
     bool needs_placement;
+    bool needs_views;  /* Its results must be views to torch too. */
     bool has_unplaced; /* It has a plain local tensor, which Python has not copied. */
     gw_buffer terms;
     gw_buffer key;
@@ -114,7 +115,10 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     }
     if (call->request.level == GW_CAUGHT && !call->needs_placement) {
         /* A composite function such as matmul chooses its kernels by this, even with grad off. */
-        const int requires_grad = gw_to_truth(GW_GET(value, requires_grad));
+        const int requires_grad =
+            gw_state.shortcuts.found
+                ? gw_state.shortcuts.requires_grad(*(void **)gw_handle_of(value))
+                : gw_requires_grad(value);
         GW_CHECK(requires_grad);
         gw_put_number(&call->key, requires_grad);
     }
@@ -129,10 +133,6 @@ static int put_conditions(op_call *call) {
         GW_REQUIRE(value);
         gw_put_number(&call->key, (uint64_t)PyObject_Hash(value));
     }
-    const int is_inference =
-        gw_to_truth(GW_CALL_METHOD(call->operands.items[0].tensor, is_inference));
-    GW_CHECK(is_inference);
-    gw_put_number(&call->key, is_inference);
     gw_put_number(&call->key, gw_options_of(call->request.queue)->sends_calls_whole);
     return 0;
 }
@@ -246,7 +246,7 @@ static PyObject *make_result(op_call *call, const gw_RemoteOpPlan *plan, PyObjec
                   ? (gw_handle *)Py_NewRef((PyObject *)call->operands.items[0].handle)
                   : make_handle(call, &result);
     GW_REQUIRE_OR_NULL(*handle);
-    GW_OWNED *tensor = call->request.level == GW_CAUGHT && plan->makes_views == Py_True
+    GW_OWNED *tensor = call->needs_views
                            ? make_view(call->operands.items[0].tensor, result.geometry)
                            : make_wrapper(result.geometry);
     GW_REQUIRE_OR_NULL(tensor);
@@ -345,19 +345,15 @@ static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
     return returned_by(call, plan, tensors);
 }
 
-/* A view must be an inference tensor only if its base is one. `place_and_run` sees to that. */
-static int must_leave_inference_mode(const op_call *call, const gw_RemoteOpPlan *plan) {
-    if (plan->makes_views != Py_True || call->request.level != GW_DISPATCHED) {
-        return 0;
-    }
+/* Whether inference mode is on, and the first operand is an inference tensor or not. */
+static int infers_from(const op_call *call, bool inference_tensor) {
     const int in_inference = gw_to_truth(PyObject_CallNoArgs(gw_state.remote.in_inference_mode));
     if (in_inference <= 0) {
         return in_inference;
     }
-    PyObject *base = PyTuple_GetItem(call->request.arguments, 0);
-    GW_REQUIRE(base);
-    const int is_inference = gw_to_truth(GW_CALL_METHOD(base, is_inference));
-    return is_inference < 0 ? -1 : !is_inference;
+    const int is_inference =
+        gw_to_truth(GW_CALL_METHOD(call->operands.items[0].tensor, is_inference));
+    return is_inference < 0 ? -1 : is_inference == inference_tensor;
 }
 
 /* The key of a small local tensor with no history: its geometry and its bytes. Or else None. */
@@ -425,8 +421,15 @@ static int prepare(op_call *call, const gw_RemoteOpPlan *plan) {
     if (call->has_unplaced) {
         return plan->reads_local == Py_True ? copy_local_operands(call) : 0;
     }
-    const int must_leave = must_leave_inference_mode(call, plan);
-    return must_leave < 0 ? -1 : !must_leave;
+    if (plan->makes_views != Py_True || call->request.level == GW_PLACED) {
+        return 1;
+    }
+    /* torch keeps no relation between an inference tensor and its views. Below autograd, it is
+     * `place_and_run` that makes a normal tensor's view outside of inference mode. */
+    const bool is_caught = call->request.level == GW_CAUGHT;
+    const int infers = infers_from(call, is_caught);
+    call->needs_views = is_caught && infers == 0;
+    return infers < 0 ? -1 : is_caught || !infers;
 }
 
 /* Returns the op's result, or NotImplemented if it has not been queued. */

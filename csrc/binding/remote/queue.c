@@ -43,9 +43,11 @@ struct gw_op_queue {
     unsigned long long memory_limit;
     Py_ssize_t stream_after;
     bool has_written_weights;
-    /* Weak references to the tensors. The dead ones are dropped when there are `prune_at`. */
+    /* Weak references to the tensors. Most die young, and would keep Python's collector busy, so
+     * the newest are pruned often. */
     PyObject *tensors;
-    Py_ssize_t prune_at;
+    Py_ssize_t pruned_count;
+    Py_ssize_t prune_all_at;
     /* By the id of each other thread than the latest: the total after its last op. */
     PyObject *op_counts;
     uint64_t latest_thread;
@@ -54,7 +56,7 @@ struct gw_op_queue {
 };
 
 enum {
-    FEWEST_TO_PRUNE = 1024
+    PRUNE_EVERY = 128
 };
 
 /* Handles that the client makes begin here. Those below are places in the server's description. */
@@ -142,24 +144,27 @@ const gw_queue_options *gw_options_of(const gw_op_queue *queue) {
 
 /* Tracking tensors. */
 
-static int prune_tensors(gw_op_queue *self) {
-    GW_OWNED *alive = PyList_New(0);
-    GW_REQUIRE(alive);
-    for (Py_ssize_t i = 0; i < PyList_Size(self->tensors); i++) {
+/* Drops the dead references from `first` on. It runs no Python. */
+static int prune_tensors(gw_op_queue *self, Py_ssize_t first) {
+    Py_ssize_t end = first;
+    for (Py_ssize_t i = first; i < PyList_Size(self->tensors); i++) {
         PyObject *reference = PyList_GetItem(self->tensors, i);
-        GW_OWNED *tensor = PyObject_CallNoArgs(reference);
-        GW_REQUIRE(tensor);
-        GW_CHECK(tensor == Py_None ? 0 : PyList_Append(alive, reference));
+        if (PyWeakref_GetObject(reference) != Py_None) {
+            GW_CHECK(PyList_SetItem(self->tensors, end++, Py_NewRef(reference)));
+        }
     }
-    self->prune_at = (2 * PyList_Size(alive)) + FEWEST_TO_PRUNE;
-    gw_replace(&self->tensors, gw_steal(&alive));
-    return 0;
+    self->pruned_count = end;
+    self->prune_all_at = first == 0 ? (2 * end) + PRUNE_EVERY : self->prune_all_at;
+    return PyList_SetSlice(self->tensors, end, PY_SSIZE_T_MAX, NULL);
 }
 
 int gw_attach_handle(PyObject *tensor, gw_handle *handle) {
     gw_op_queue *queue = handle->memory->queue;
     GW_CHECK(PyObject_SetAttr(tensor, GW_MEMBER(TensorOnServer, _handle), (PyObject *)handle));
-    GW_CHECK(PyList_Size(queue->tensors) < queue->prune_at ? 0 : prune_tensors(queue));
+    const Py_ssize_t count = PyList_Size(queue->tensors);
+    if (count >= queue->pruned_count + PRUNE_EVERY) {
+        GW_CHECK(prune_tensors(queue, count >= queue->prune_all_at ? 0 : queue->pruned_count));
+    }
     GW_OWNED *reference = PyWeakref_NewRef(tensor, NULL);
     return reference == NULL ? -1 : PyList_Append(queue->tensors, reference);
 }

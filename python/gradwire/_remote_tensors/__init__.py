@@ -18,6 +18,7 @@ would part, and `sealed` has the rules for gradients that a client may not read.
 The names below are all that checkpoints and the other features use.
 """
 
+from gradwire._remote_tensors.failures import DeviceLost
 from gradwire._remote_tensors.optimizers import move_state
 from gradwire._remote_tensors.sealed import WithheldGradient, is_sealed
 from gradwire._remote_tensors.tensor import OWN_ATTRIBUTES, RemoteTensor, fetch, is_blank
@@ -25,6 +26,7 @@ from gradwire._remote_tensors.uploads import upload_if_remote
 
 __all__ = [
     "OWN_ATTRIBUTES",
+    "DeviceLost",
     "RemoteTensor",
     "WithheldGradient",
     "fetch",

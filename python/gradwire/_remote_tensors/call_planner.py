@@ -27,7 +27,6 @@ CONDITIONS = (
     _torch.autocasts,
     functools.partial(torch.get_autocast_dtype, "cpu"),
     torch.is_grad_enabled,
-    torch.is_inference_mode_enabled,
 )
 _CPU_KERNELS_DIFFER = ("lstm", "gru", "rnn", "multi_head", "batch_norm", "instance_norm")
 
@@ -80,7 +79,7 @@ def _rehearse(function: Any, args: Any, kwargs: Any, requires_grad: bool) -> Reh
         return made
 
     try:
-        with torch.no_grad():
+        with _torch.outside_inference(), torch.no_grad():
             args, kwargs = map_instances(stand_in, (args, kwargs))
             result = whole_calls.with_batch_sizes(function, *args, **kwargs)
     except Exception:
@@ -131,8 +130,7 @@ def _plan_without_graph(
     tensors = list(tensors_in((args, kwargs)))
     first, is_remote = tensors[0], [isinstance(each, RemoteTensor) for each in tensors]
     if result is rehearsal.operands[0]:
-        is_refused = first.is_inference() and not torch.is_inference_mode_enabled()
-        if not args or first is not args[0] or not all(is_remote) or (written and is_refused):
+        if not args or first is not args[0] or not all(is_remote):
             return None
         may_fail = not all(each.is_floating_point() for each in tensors)
         return RemoteOpPlan(name if written else None, (), 0, written, may_fail=may_fail)
@@ -153,13 +151,9 @@ def _plan_without_graph(
 def _plan_views(name: str, result: Any, views: list[Any], base: Tensor) -> RemoteOpPlan | None:
     if any(each.dtype != base.dtype for each in views):
         return None
-    # torch keeps no relation between an inference tensor and its views.
-    is_tracked = not base.is_inference()
-    if not (is_tracked or torch.is_inference_mode_enabled()):
-        return None
     made = tuple(RemoteResultPlan(Geometry.of(x).wrapper_arguments(), 0, 0, 0) for x in views)
     gather = planner.gatherer(result, views)
-    return RemoteOpPlan(name, made, gather, makes_views=is_tracked, may_fail=False)
+    return RemoteOpPlan(name, made, gather, makes_views=True, may_fail=False)
 
 
 def _plan_whole(

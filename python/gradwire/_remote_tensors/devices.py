@@ -1,6 +1,7 @@
 """What a server does for an accelerator that it need not do for its CPU."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from gradwire import _torch
 from gradwire._objects.walking import map_instances, tensors_in
 from gradwire._remote_tensors import operators
-from gradwire._replay import moving
+from gradwire._remote_tensors.failures import DeviceLost
+from gradwire._replay import checks, moving
 
 # A client sends these only where it cannot send the call whole, as under a dispatch mode. Their
 # arguments and results are then those of the CPU's kernels, which a GPU's do not match.
@@ -31,6 +33,33 @@ def adapt(op: Any, function: Callable[..., Any], device: torch.device) -> Callab
     if places := moving.CPU_ARGUMENTS.get(name):
         return lambda *args, **kwargs: function(*moving.on_cpu(args, places), **kwargs)
     return function
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+def check_context(device: torch.device) -> None:
+    """After a device-side assert or an illegal access, every call on a GPU fails from then on."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        raise DeviceLost(
+            f"a kernel has failed on {device}, which this process cannot use any more: "
+            f"{str(error).partition(chr(10))[0]}. The usual cause is an index that is out of range. "
+            "A worker on a CPU names the op"
+        ) from None
+
+
+@contextlib.contextmanager
+def checks_in_background() -> Iterator[None]:
+    """Has the checks of ops' indices run on the device, where they need not be waited for."""
+    token = checks.asserts_on_device.set(True)
+    try:
+        yield
+    finally:
+        checks.asserts_on_device.reset(token)
 
 
 def seed_device(device: torch.device, seed: float) -> None:

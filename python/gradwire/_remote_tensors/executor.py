@@ -20,7 +20,15 @@ from gradwire._format import codecs
 from gradwire._links import bodies
 from gradwire._messages import encoding
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire._remote_tensors import backends, devices, failures, functions, operators, whole_calls
+from gradwire._remote_tensors import (
+    backends,
+    batches,
+    devices,
+    failures,
+    functions,
+    operators,
+    whole_calls,
+)
 from gradwire._remote_tensors.failures import Failure
 from gradwire._remote_tensors.operators import ABSENT, Order
 from gradwire._remote_tensors.tensor import Geometry, RemoteTensor, fetch, lazy_flags
@@ -31,7 +39,7 @@ from gradwire._sessions.requests import Request
 from gradwire._sessions.service import Reply
 from gradwire._transport.frames import Source
 from gradwire._transport.settings import Settings
-from gradwire.errors import FormatError, GraphError, LinkError
+from gradwire.errors import GraphError, LinkError
 
 logger = logging.getLogger("gradwire.link")
 
@@ -58,6 +66,7 @@ class OpExecutor(LoadContext, abc.ABC):
         self._settings, self._device = settings, device
         self._next_op = 0
         self._known: dict[str, HandleOp] = {}
+        self._programs = batches.KeptPrograms()
         self._backend_settings: dict[str, Any] = {}
 
     # What differs between a served module and a worker.
@@ -91,8 +100,17 @@ class OpExecutor(LoadContext, abc.ABC):
             return error
 
     def run(self, request: Request, body: Any) -> Reply:
-        answer = None
         backends.apply(self._backend_settings)
+        # A device's kernels run in the background, so one that fails shows in any later call.
+        try:
+            with devices.checks_in_background():
+                return self._respond(request, body)
+        except Exception:
+            devices.check_context(self._device)
+            raise
+
+    def _respond(self, request: Request, body: Any) -> Reply:
+        answer = None
         match request:
             case requests.RunOps(first_op, _, has_written_weights):
                 self.has_written_weights |= has_written_weights
@@ -121,6 +139,7 @@ class OpExecutor(LoadContext, abc.ABC):
             cause: BaseException = error
             if isinstance(error, _OpError):
                 op_number, name, cause = op_number + error.index, error.name, error.cause
+            devices.check_context(self._device)
             logger.info("%s failed: %s", name, cause)
             self.failure = self.failure or Failure.of(secrets.randbits(63), op_number, name, cause)
             # The frames hold tensors, and a cycle would keep those until the collector runs.
@@ -130,17 +149,18 @@ class OpExecutor(LoadContext, abc.ABC):
     def _run_batch(self, first_op: int, body: Any) -> None:
         if isinstance(body, Exception):
             raise body
-        if not (type(body) is tuple and [*map(type, body)] == [_C.Program, list, list, tuple]):
-            raise FormatError("the body is not an op record with its handles")
-        program, inputs, kept, released = body
+        batch = batches.unpack(body)
         if self.failure is not None or first_op < self._next_op:
-            for number in released:
+            for number in batch.released:
                 self.table.tensors.pop(number, None)
             return
+        program = self._programs.program_of(batch, first_op)
         self._next_op = first_op + program.op_count
-        failure = self.table.run_batch(self, program, self._look_up_weights(inputs), kept, released)
-        if failure is not None:
+        inputs = self._look_up_weights(batch.inputs)
+        if failure := self.table.run_batch(self, program, inputs, batch.kept, batch.released):
             raise failure
+        if batch.flags & batches.SYNCHRONIZE:
+            devices.synchronize(self._device)
 
     def _run_op(self, number: int, body: Any) -> Any:
         name, args, kwargs = body

@@ -27,6 +27,10 @@ _CAUSES: dict[str, type[Exception]] = {
 _OUT_OF_MEMORY = torch.OutOfMemoryError.__name__
 
 
+class DeviceLost(LinkError):
+    """On a server: its accelerator's context is dead, so the process can serve nobody."""
+
+
 @functools.cache
 def _error_class(cause: str) -> type[Error]:
     own = LimitError if cause == _OUT_OF_MEMORY else GraphError

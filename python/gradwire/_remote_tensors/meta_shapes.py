@@ -29,7 +29,7 @@ def run_on_meta(call: OpCall) -> tuple[OpCall, Any] | None:
         with _torch.unobserved():
             args, kwargs = map_instances(_on_meta, (call.args, call.kwargs))
             kwargs |= {"device": _META} if "device" in kwargs else {}
-            result = call.op(*args, **kwargs)
+            result = _OWN_KERNELS.get(name, call.op)(*args, **kwargs)
             if name in _BATCH_NORMS or name == "aten::native_layer_norm":
                 result = _with_cpu_statistics(call, *result)
             if name in _BATCH_NORMS or name == "aten::native_batch_norm_backward":
@@ -41,6 +41,30 @@ def run_on_meta(call: OpCall) -> tuple[OpCall, Any] | None:
     except Exception:
         return None  # It has no meta kernel, its sizes depend on data, or it is about to fail.
     return OpCall.of(call.op, args, kwargs), result
+
+
+def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    """A cache grows by this op at each token, and torch's meta kernel for it is slow Python."""
+    first, dim = tensors[0], dim % tensors[0].dim() if dim < 0 else dim
+    kinds = {(x.dtype, x.shape[:dim], x.shape[dim + 1 :], x.dim()) for x in tensors}
+    if len(kinds) > 1 or not any(
+        _torch.suggest_format(x) == torch.contiguous_format for x in tensors
+    ):
+        return torch.cat(tensors, dim)
+    sizes = *first.shape[:dim], sum(each.size(dim) for each in tensors), *first.shape[dim + 1 :]
+    return torch.empty(sizes, dtype=first.dtype, device=_META)
+
+
+def _grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None = None, *rest: Any) -> Tensor:
+    """torch's meta kernel knows only a GPU's dtype. The CPU's pads each row to 16 bytes."""
+    rows, columns = left.size(-2), right.size(-1)
+    if any(each is not None for each in rest) or columns * left.itemsize % 16:
+        raise NotImplementedError
+    groups = () if left.dim() != right.dim() else (len(left if offs is None else offs),)
+    return torch.empty((*groups, rows, columns), dtype=left.dtype, device=_META)
+
+
+_OWN_KERNELS: dict[str, Any] = {"aten::cat": _cat, "aten::_grouped_mm": _grouped_mm}
 
 
 def _on_meta(tensor: Tensor) -> Any:

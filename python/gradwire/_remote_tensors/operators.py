@@ -28,6 +28,8 @@ UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
 OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
 # Dropout of every kind draws its mask with one of these. No other op draws on a worker.
 DROPOUT = aten("bernoulli_.float native_dropout")
+# Their second argument holds rows or classes of their first.
+INDEXED = aten("embedding nll_loss_forward nll_loss2d_forward")
 SETTING, GRADIENTS = "gw::setting", "gw::gradients"
 """gradwire's own ops on a worker: a change of a global setting, and a whole call's backward."""
 SEED = "seed"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire._remote_tensors import operators, planner
+from gradwire._remote_tensors import failures, operators, planner
 from gradwire._remote_tensors.gradient_hooks import download_gradient_of
 from gradwire._remote_tensors.operators import OpCall, Route
 from gradwire._remote_tensors.tensor import (
@@ -57,6 +57,8 @@ def place(proxy: Any, call: OpCall) -> Any:
     is_dropout &= op is not _aten.native_dropout.default or proxy.queue.sends_calls_whole
     if not (route == Route.DIRECT or is_dropout) or _belongs_on_client(proxy, call):
         return _run_on_client(call)
+    if op.name() in operators.INDEXED and proxy.queue.sends_calls_whole:
+        _check_indices(call)
     if is_dropout:
         call = call._replace(kwargs={operators.SEED: proxy.draw_seed()})
     return _run_on_server(proxy, call)
@@ -136,6 +138,20 @@ def operand_for(proxy: Any, tensor: Any) -> Any:
     elif tensor.layout != torch.strided:
         return tensor.detach().to(_torch.CPU, copy=True)
     return proxy.uploads.find(proxy, tensor)
+
+
+def _check_indices(call: OpCall) -> None:
+    """An index out of range would end a GPU's context, and with it the sessions of all clients."""
+    (table, indices), ignored = call.args[:2], call.by_name().get("ignore_index")
+    if isinstance(indices, RemoteTensor):
+        return
+    count = table.size(0 if ignored is None else min(table.dim() - 1, 1))
+    is_outside = (indices < 0) | (indices >= count)
+    if len(wrong := indices[is_outside if ignored is None else is_outside & (indices != ignored)]):
+        problem = (
+            f"{call.op.name()}: the index {int(wrong[0])} is out of range for a size of {count}"
+        )
+        raise failures.make_error(IndexError.__name__, problem)
 
 
 def _run_on_server(proxy: Any, call: OpCall) -> Any:

@@ -63,7 +63,8 @@ def make_plan(
     if has_sparse or (outcome := run_on_meta(call)) is None:
         return None
     plan = _plan_from(*outcome, written, sealed.result_flags(call) or 0)
-    may_read = plan and plan.size and not (written or name.startswith(operators.OVER_LISTS))
+    needs_placement = written or name in operators.INDEXED or name.startswith(operators.OVER_LISTS)
+    may_read = plan and plan.size and not needs_placement
     return plan._replace(reads_local=reads_local(call.tensors)) if plan and may_read else plan
 
 

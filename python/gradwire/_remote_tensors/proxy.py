@@ -18,6 +18,7 @@ from gradwire._format import codecs
 from gradwire._links import bodies
 from gradwire._remote_tensors import (
     backends,
+    batches,
     call_planner,
     dispatch,
     failures,
@@ -88,6 +89,7 @@ class Proxy(abc.ABC):
         # How many ops have been sent, how many up to the latest write, and how many have run.
         self._sent_ops = self._written_ops = self._confirmed_ops = 0
         self._cleared_failure = 0
+        self._programs = batches.SentPrograms(self.queue.catches_calls)
         dispatch.install()
         optimizers.follow_steps()
         lifetime.add(self)
@@ -213,8 +215,10 @@ class Proxy(abc.ABC):
     def _send_batch(self, wait: bool, part: StepPart) -> None:
         batch = self._unsent[0]
         request = requests.RunOps(batch.first_op, part, self.queue.has_written_weights)
+        body = self._programs.pack(batch, synchronizes=wait or not self._may_send_without_waiting())
 
         def note_sent(*_: object) -> None:
+            self._programs.note_sent(batch, body)
             self._sent_ops = batch.first_op + batch.program.op_count
             self._written_ops = self._sent_ops if batch.writes else self._written_ops
             if self._unsent and self._unsent[0] is batch:
@@ -222,12 +226,12 @@ class Proxy(abc.ABC):
 
         try:
             if wait or (batch.program.op_count and not self._may_send_without_waiting()):
-                self._exchange(request, self.encode(batch[:4]), self.read, None, note_sent)
+                self._exchange(request, self.encode(tuple(body)), self.read, None, note_sent)
                 return
             # A session that has ended has no handles left to release.
             session = self._session_for(request) if batch.program.op_count else self._session
             if session is not None and (batch.program.op_count or session.ending is None):
-                self._submit(session, request, self.encode(batch[:4]), False)
+                self._submit(session, request, self.encode(tuple(body)), False)
             note_sent()
         except Error as error:
             if self._unsent and self._unsent[0] is batch:
@@ -373,6 +377,7 @@ class Proxy(abc.ABC):
         self._unsent.clear()
         self.uploads.clear()
         self.queue.sent_settings.clear()
+        self._programs.clear()
         self._sent_ops = self._confirmed_ops = next_op
         for tensor in self.live_tensors():
             if first_op < tensor._handle.made_by <= next_op:

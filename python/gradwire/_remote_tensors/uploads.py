@@ -21,8 +21,12 @@ _MOST_REMEMBERED = 128
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill one run of memory, in any order."""
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return tensor.numel() == 0
+        expected *= size
+    return True
 
 
 def as_run(tensor: Tensor) -> Tensor:
