@@ -481,6 +481,8 @@ class RemoteOpPlan(NamedTuple):
     may_fail: bool = True
     settings: tuple[Callable[[], Any], ...] = ()
     """The getters of the global settings that decide its kernel, such as TF32."""
+    counts_writes: bool = False
+    """Whether the callback must raise the versions of the written tensors, since torch will not."""
 
 
 class RemoteCallbacks(NamedTuple):

@@ -150,7 +150,7 @@
 #define GW_FIELDS_LiftedOp(X) X(name) X(args) X(kwargs) X(results) X(flags)
 #define GW_FIELDS_RemoteOpPlan(X) \
     X(name) X(written) X(makes_views) X(results) X(returns) X(reads_local) X(size) X(may_fail) \
-    X(settings)
+    X(settings) X(counts_writes)
 #define GW_FIELDS_RemoteCallbacks(X) \
     X(tensor_class) X(make_tensor) X(forbid_pointer) X(place_and_run) X(in_inference_mode) \
     X(default_dtype) X(functions) X(conditions) X(catch_remote) X(no_torch_function) \

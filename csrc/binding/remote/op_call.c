@@ -294,14 +294,15 @@ static int send_settings(const op_call *call, const gw_RemoteOpPlan *plan) {
     return 0;
 }
 
-/* Below `__torch_function__`, torch would have counted a write to the tensor that is returned. */
-static int count_write(const op_call *call, const gw_RemoteOpPlan *plan) {
-    if (call->request.level != GW_CAUGHT || !PyLong_Check(plan->returns) ||
-        PyTuple_Size(plan->written) == 0) {
-        return 0;
+static int count_writes(const op_call *call, const gw_RemoteOpPlan *plan) {
+    const Py_ssize_t count = plan->counts_writes == Py_True ? PyTuple_Size(plan->written) : 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const long index = PyLong_AsLong(PyTuple_GetItem(plan->written, i));
+        GW_OWNED *written = PyTuple_Pack(1, call->operands.items[index].tensor);
+        GW_REQUIRE(written);
+        GW_CHECK(gw_discard(GW_CALL(gw_state.remote.count_writes, written)));
     }
-    GW_OWNED *written = PyTuple_Pack(1, call->operands.items[0].tensor);
-    return written == NULL ? -1 : gw_discard(GW_CALL(gw_state.remote.count_writes, written));
+    return 0;
 }
 
 static PyObject *returned_by(const op_call *call, const gw_RemoteOpPlan *plan, PyObject *tensors) {
@@ -318,7 +319,7 @@ static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
     GW_CHECK_OR_NULL(check_room(call, plan));
     GW_CHECK_OR_NULL(check_writes(call, plan));
     GW_CHECK_OR_NULL(send_settings(call, plan));
-    GW_CHECK_OR_NULL(count_write(call, plan));
+    GW_CHECK_OR_NULL(count_writes(call, plan));
     GW_OWNED *tensors = PyList_New(0);
     for (Py_ssize_t i = 0; tensors != NULL && i < PyTuple_Size(plan->results); i++) {
         GW_CHECK_OR_NULL(

@@ -109,6 +109,8 @@ def plan_call(
         return _plan_whole(known, args, kwargs)
     if known.name.endswith("dot_product_attention") and len(remote) < len(tensors):
         return functools.partial(_with_uploaded_mask, function)
+    if known.name == "Tensor.index_copy_" and tensors[0] is not remote[0]:
+        return placement.move_cache
     if torch.is_grad_enabled() or _torch.autocasts() or any(x._local_copy for x in remote):
         return None
     if any(word in known.name for word in _CPU_KERNELS_DIFFER):
@@ -130,10 +132,11 @@ def _plan_without_graph(
     tensors = list(tensors_in((args, kwargs)))
     first, is_remote = tensors[0], [isinstance(each, RemoteTensor) for each in tensors]
     if result is rehearsal.operands[0]:
-        if not args or first is not args[0] or not all(is_remote):
+        if not args or first is not args[0] or not is_remote[0] or written not in ((), (0,)):
             return None
-        may_fail = not all(each.is_floating_point() for each in tensors)
-        return RemoteOpPlan(name if written else None, (), 0, written, may_fail=may_fail)
+        is_arithmetic = all(each.is_floating_point() for each in tensors)
+        plan = RemoteOpPlan(name if written else None, (), 0, written, may_fail=not is_arithmetic)
+        return plan._replace(reads_local=bool(written), counts_writes=True)
     items = list(result) if isinstance(result, tuple) else [result]
     # A device's name would not be mapped to the worker's device.
     names_device = known.name == "Tensor.to" and str in map(type, (*args, *kwargs.values()))

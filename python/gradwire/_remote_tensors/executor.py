@@ -8,6 +8,7 @@ import abc
 import functools
 import logging
 import secrets
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -44,7 +45,7 @@ from gradwire.errors import GraphError, LinkError
 logger = logging.getLogger("gradwire.link")
 
 REQUESTS = (requests.RunOps, requests.RunOp, requests.ReadTensors, requests.ClearFailure)
-# Indices and masks up to this size go to the client with the answer, since it is about to read them.
+# Indices and masks up to this size go with the answer, since the client is about to read them.
 _SMALL_BYTES = 64 << 10
 _MOST_NAMES = 4096
 
@@ -89,6 +90,10 @@ class OpExecutor(LoadContext, abc.ABC):
         return False
 
     # Requests.
+
+    def for_message(self, message: _C.Message) -> Any:
+        """An op record holds its context, and the collector cannot see through one that is kept."""
+        return weakref.proxy(self)
 
     def decode(self, source: Source, request: Request) -> Any:
         """Nobody may be waiting for a batch, so its failure is kept for a later answer."""

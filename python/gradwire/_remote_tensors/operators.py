@@ -25,7 +25,9 @@ FUSED = frozenset(
     for overload in _torch.overloads_named(f"aten::_fused_{name}_")
 )
 UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
-OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
+# Unlike all other ops, these leave it to their kernels to raise the versions of what they write.
+FOREACH = "aten::_foreach_"
+OVER_LISTS = (FOREACH, "aten::_fused_", "aten::_amp_foreach_")
 # Dropout of every kind draws its mask with one of these. No other op draws on a worker.
 DROPOUT = aten("bernoulli_.float native_dropout")
 # Their second argument holds rows or classes of their first.
@@ -103,6 +105,20 @@ def route_of(op: Any) -> Route:
         return Route.RANDOM
     has_out = any(each.is_out for each in _torch.schema_of(op).arguments)
     return Route.OUT if has_out else Route.DIRECT
+
+
+@functools.cache
+def composite_kernel(op: Any) -> Any:
+    """The callback runs below the code that tracks views and writes, which this op's parts need."""
+    kernel: Any = _torch.composite_kernel(op)
+    if not any(each.alias_info for each in _torch.schema_of(op).arguments):
+        return kernel
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.overrides.enable_reentrant_dispatch():  # type: ignore[no-untyped-call]
+            return kernel(*args, **kwargs)
+
+    return run
 
 
 class OpCall(NamedTuple):

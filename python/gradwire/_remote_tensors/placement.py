@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire._remote_tensors import failures, operators, planner
+from gradwire._remote_tensors import failures, operators, planner, uploads
 from gradwire._remote_tensors.gradient_hooks import download_gradient_of
 from gradwire._remote_tensors.operators import OpCall, Route
 from gradwire._remote_tensors.tensor import (
@@ -37,7 +37,7 @@ def place(proxy: Any, call: OpCall) -> Any:
     if any(each.is_nested for each in call.tensors):
         return _run_on_client(call)  # A composite op may have another kernel for those.
     if route == Route.COMPOSITE:
-        return _torch.composite_kernel(op)(*call.args, **call.kwargs)  # type: ignore[misc]
+        return operators.composite_kernel(op)(*call.args, **call.kwargs)
     if op.name() in operators.ALIASES:
         return _make_view(proxy, call)
     for tensor in call.tensors:
@@ -88,9 +88,9 @@ def _belongs_on_client(proxy: Any, call: OpCall) -> bool:
     uses_only_copies = all(map(_is_read_on_client, remote))
     if call.written:
         target = call.written[0]
-        return not is_on(proxy, target) or (
-            uses_only_copies and not target._handle.memory.is_weight
-        )
+        if not is_on(proxy, target) or (target._local_copy and target._local_copy.is_lent):
+            return True
+        return uses_only_copies and not target._handle.memory.is_weight
     if uses_only_copies or any(each.layout != torch.strided for each in local):
         return True
     if not proxy.takes_local_operands and any(without_repeats(x).numel() > 1 for x in local):
@@ -206,6 +206,24 @@ def _run_and_wait(proxy: Any, call: OpCall) -> Any:
     return written
 
 
+def move_cache(target: Any, *args: Any, **kwargs: Any) -> Any:
+    """Moves a local buffer to the worker when `index_copy_` first fills a part of it from there.
+
+    That is how a static cache of keys and values grows, and attention then reads all of it.
+    """
+    source = next(x for x in tensors_in((args, kwargs)) if isinstance(x, RemoteTensor))
+    is_plain = type(target) is Tensor and target.is_contiguous() and not target.requires_grad
+    is_alone = not (_torch.has_other_holders(target) or _torch.shares_storage(target))
+    if is_plain and is_alone and target.untyped_storage().resizable():
+        proxy, is_blank = source._handle.proxy, not target.view(-1).view(torch.uint8).any()
+        with torch.inference_mode(target.is_inference()):
+            copy: Any = uploads.allocate(proxy, target) if is_blank else proxy.upload(target)
+        _torch.swap_contents(target, copy, stale=id)
+        target.__class__, copy.__class__ = RemoteTensor, Tensor
+        copy._handle.attach(target)
+    return NotImplemented
+
+
 # On the client.
 
 
@@ -231,7 +249,9 @@ def _run_on_client(call: OpCall) -> Any:
     args, kwargs = _substitute(call, copies)
     result = redispatching.run(op, *args, **kwargs)
     for tensor in written:
-        _write_back(tensor, copies[id(tensor)].detach())
+        write_back(tensor, copies[id(tensor)].detach())
+    if name.startswith(operators.FOREACH):
+        _torch.count_writes(call.written)
     originals = {id(copies[id(each)]): each for each in written}
     return map_instances(lambda x: originals.get(id(x), x), result) if originals else result
 
@@ -249,7 +269,7 @@ def _empty_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_torch.CPU)
 
 
-def _write_back(tensor: RemoteTensor, values: Tensor) -> None:
+def write_back(tensor: RemoteTensor, values: Tensor) -> None:
     """A local copy has been written in place, so it stays current."""
     copy = tensor._local_copy if tensor.shape == values.shape else None
     call = OpCall.of(_aten.copy_.default, (_resize(tensor, values.shape), values), {})

@@ -44,7 +44,7 @@ def make_plan(
         results = (RemoteResultPlan(Geometry.of(args[0]).wrapper_arguments(), 0),)
         return RemoteOpPlan(None, results, gatherer(args[0], [args[0]]), makes_views=True)
     if route == Route.COMPOSITE:
-        return _torch.composite_kernel(op)
+        return operators.composite_kernel(op)
     is_seeded = kwargs.pop(operators.SEED, None) is not None
     call = OpCall.of(op, args, kwargs)
     remote = [each for each in call.tensors if isinstance(each, RemoteTensor)]
@@ -113,10 +113,11 @@ def _plan_from(
     name, is_pointwise = call.op.name(), torch.Tag.pointwise in call.op.tags
     if (place := call.returned_argument()) is not None or result is None:
         # Arithmetic in place allocates nothing, and floating-point numbers never raise.
-        is_arithmetic = is_pointwise or name.startswith("aten::_foreach_")
+        is_arithmetic = is_pointwise or name.startswith(operators.FOREACH)
         is_safe = is_arithmetic and all(each.is_floating_point() for each in call.tensors)
         settings = () if is_arithmetic else backends.getters_for(name)
-        return RemoteOpPlan(name, (), place, written, may_fail=not is_safe, settings=settings)
+        plan = RemoteOpPlan(name, (), place, written, may_fail=not is_safe, settings=settings)
+        return plan._replace(counts_writes=name.startswith(operators.FOREACH))
     items = list(result) if isinstance(result, list | tuple) else [result]
     results = [each for each in items if each is not None]
     if not all(type(each) is Tensor and each.layout == torch.strided for each in results):

@@ -74,7 +74,7 @@ class Proxy(abc.ABC):
         self.queue = _C.OpQueue()
         self.uploads, self.aliases = uploads.UploadCache(self.queue, remembers_uploads), Aliases()
         self.queue.catches_calls = self.runs(operators.SETTING)
-        self.entries: weakref.WeakValueDictionary[_C.Memory, RemoteTensor] = (
+        self.entries: weakref.WeakValueDictionary[_C.Memory, LocalCopy] = (
             weakref.WeakValueDictionary()
         )
         self.sent_bytes = self.received_bytes = self.round_trips = 0
@@ -356,15 +356,21 @@ class Proxy(abc.ABC):
     def as_entry(self, alias: RemoteTensor) -> RemoteTensor:
         """Makes a weight's `detach()` an entry of a state dict, from which the client computes.
 
-        A tied weight's entries are one object, since savers tell ties by their addresses.
+        A tied weight's entries share one local copy, since savers tell ties by their addresses.
         """
-        entry = self.entries.get(alias._handle.memory)
-        if entry is None or entry._handle is not alias._handle:
-            entry = self.entries[alias._handle.memory] = alias
-            entry._local_copy = LocalCopy(entry)
-        return entry
+        copy = self.entries.get(alias._handle.memory)
+        if copy is None or copy.handle is not alias._handle:
+            copy = self.entries[alias._handle.memory] = LocalCopy(alias)
+        alias._local_copy = copy
+        return alias
 
     # Failures.
+
+    def upload_lent_copies(self) -> None:
+        """Other code may have written to the memory that it was lent, as through NumPy."""
+        for tensor in list(self.live_tensors()):
+            if (copy := tensor._local_copy) and copy.is_lent and copy.is_current:
+                placement.write_back(tensor, copy.view_for(tensor))
 
     def live_tensors(self) -> Iterator[RemoteTensor]:
         """Every tensor of this server's that is alive in this process."""

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -60,6 +61,10 @@ class Geometry(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Geometry":
         return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
 
     @property
     def end(self) -> int:
@@ -165,9 +170,9 @@ class RemoteTensor(Tensor):
     def _lend_memory(self, call: str) -> Tensor:
         """The local copy itself, for code that needs a pointer."""
         # A module that stays local may hold a tied weight, and nothing marks its entries.
-        entry = None if self._local_class else self._handle.proxy.entries.get(self._handle.memory)
-        if entry is not None and entry._handle is self._handle:
-            self._local_copy = entry._local_copy
+        shared = None if self._local_class else self._handle.proxy.entries.get(self._handle.memory)
+        if shared is not None and shared.handle is self._handle:
+            self._local_copy = shared
         if (copy := self._local_copy) is None:
             raise GraphError(
                 f"{call} of a remote tensor: its memory is on the server. Read a copy with .cpu(), "
@@ -186,6 +191,8 @@ class RemoteTensor(Tensor):
         return self._lend_memory("untyped_storage()").untyped_storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._handle.memory.is_weight:
+            raise GraphError("a write through DLPack would miss a remote weight: use its .cpu()")
         return self._lend_memory("DLPack").__dlpack__(*args, **kwargs)
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -193,7 +200,8 @@ class RemoteTensor(Tensor):
         is_output = self._local_copy is not None and not self._handle.memory.is_weight
         values = self._lend_memory("numpy()") if is_output else fetch([self])[0]
         array = values.requires_grad_(self.requires_grad).numpy(force=force)
-        array.flags.writeable = is_output
+        if not is_output:
+            array.flags.writeable = False
         return array
 
     @property
@@ -249,11 +257,18 @@ class RemoteTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_plain().__reduce_ex__(protocol)
 
+    def __copy__(self) -> Tensor:
+        """As in torch, it shares the memory."""
+        alias = self.data.requires_grad_(self.requires_grad)
+        vars(alias).update({key: x for key, x in vars(self).items() if key != "_local_class"})
+        return alias
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """As in torch, a parameter's copy has no attributes, and any other has copies of them."""
         plain = self._as_plain()
         is_parameter = isinstance(plain, nn.Parameter)
         plain.__dict__ = {} if is_parameter else copy.deepcopy(vars(plain), memo)
+        plain.grad = None if is_parameter or not self.is_leaf else copy.deepcopy(self.grad, memo)
         return plain
 
 
@@ -268,17 +283,17 @@ class LocalCopy:
         self.storage: torch.UntypedStorage | None = None
         self.is_lent = False
         """Whether other code has a pointer to it, and may so have newer values than the server."""
-        self._version: tuple[int, int] | None = None
+        self._stored_version: tuple[int, int] | None = None
 
     def _remote_version(self) -> tuple[int, int]:
         return self.handle.memory.version, self.handle.proxy.change_count
 
     @property
     def is_current(self) -> bool:
-        return self._version == self._remote_version()
+        return self._stored_version == self._remote_version()
 
     def mark_current(self) -> None:
-        self._version = self._remote_version()
+        self._stored_version = self._remote_version()
 
     def store(self, values: Tensor) -> None:
         own, lazy = self.geometry._replace(offset=0), self.handle.flags
@@ -351,12 +366,26 @@ def rebind(tensor: Any, value: Any) -> None:
     tensor._handle, tensor._local_copy = value._handle, None if is_weight else value._local_copy
 
 
+def _in_parts(items: list[int], sizes: list[int], most: int) -> list[list[int]]:
+    parts: list[list[int]] = []
+    total = 0
+    for item, size in zip(items, sizes, strict=True):
+        if not parts or total + size > most:
+            parts.append([])
+            total = 0
+        parts[-1].append(item)
+        total += size
+    return parts
+
+
 def _read(wanted: list[tuple[_C.Handle, Geometry]]) -> list[Tensor]:
-    """Takes one round trip to each server."""
+    """Takes one round trip to each server, unless that would pass the limit on a message."""
     found: dict[int, Tensor] = {}
     for proxy in dict.fromkeys(handle.proxy for handle, _ in wanted):
         places = [at for at, (handle, _) in enumerate(wanted) if handle.proxy is proxy]
-        found.update(zip(places, proxy.fetch([wanted[at][0].number for at in places]), strict=True))
+        sizes = [wanted[at][1].nbytes for at in places]
+        for part in _in_parts(places, sizes, proxy.settings.limits.message_bytes // 2):
+            found.update(zip(part, proxy.fetch([wanted[at][0].number for at in part]), strict=True))
     for at, (_, geometry) in enumerate(wanted):
         if (found[at].shape, found[at].dtype) != (geometry.sizes, geometry.dtype):
             raise GraphError(
@@ -376,19 +405,25 @@ def update_copies(copies: Sequence[LocalCopy]) -> None:
 
 def fetch(tensors: Sequence[Any], use: str = "reading a remote tensor") -> list[Any]:
     """The list with a new local tensor in place of each remote one. It has no history."""
-    found, places = list(tensors), []
-    for at, tensor in enumerate(tensors):
-        if isinstance(tensor, RemoteTensor):
-            tensor._check_readable(use)
-            if tensor._local_copy is not None and tensor._local_copy.is_current:
-                with _torch.unobserved():
-                    found[at] = tensor._local_copy.view_for(tensor).clone()
-            else:
-                places.append(at)
-    wanted = [(found[at]._handle, Geometry.of(found[at])) for at in places]
-    for at, values in zip(places, _read(wanted), strict=True):
-        found[at] = values
-    return found
+    remote = [each for each in tensors if isinstance(each, RemoteTensor)]
+    for tensor in remote:
+        tensor._check_readable(use)
+    # A copy is filled only if most of it is wanted.
+    cached = {
+        id(each): copy
+        for each in remote
+        if (copy := each._local_copy)
+        and (copy.is_current or 2 * each.nbytes > copy.geometry.nbytes)
+        if not each._handle.memory.is_weight or copy.is_current
+    }
+    update_copies(list(cached.values()))
+    values = iter(_read([(x._handle, Geometry.of(x)) for x in remote if id(x) not in cached]))
+
+    def local(tensor: RemoteTensor) -> Tensor:
+        return cached[id(tensor)].view_for(tensor).clone() if id(tensor) in cached else next(values)
+
+    with _torch.unobserved():
+        return [local(each) if isinstance(each, RemoteTensor) else each for each in tensors]
 
 
 class _Download(torch.autograd.Function):
