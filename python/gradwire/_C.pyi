@@ -198,7 +198,7 @@ class Column:
     def __len__(self) -> int: ...
     def append(self, message: Message, row: int, /) -> None:
         """Adds the rows of a strided tensor in a located message."""
-    def read(self, descriptor: int, rows: Sequence[int], target: Buffer, /) -> None:
+    def read(self, descriptor: int, rows: Sequence[int], target: Tensor, /) -> None:
         """Fills `target` with these rows, verified. Negative ones count from the end."""
 
 @final

@@ -102,7 +102,7 @@ def _add_quick_members() -> None:
         if isinstance(member, types.GetSetDescriptorType) and not name.startswith("__"):
             accessors = member.__get__, member.__set__, member.__delete__
             setattr(RemoteTensor, name, property(*map(_C.RemoteMethod, accessors)))
-        elif isinstance(member, types.MethodDescriptorType) or name == "__getitem__":
+        elif isinstance(member, types.MethodDescriptorType):
             setattr(RemoteTensor, name, _C.RemoteMethod(member))
         else:
             continue

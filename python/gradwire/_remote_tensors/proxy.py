@@ -66,6 +66,7 @@ class Proxy(abc.ABC):
     """It moves whenever the server may have changed a tensor other than by this client's ops."""
     step_part = StepPart.NONE
     _device_type = "cpu"
+    _session: ClientSession | None = None
     found_inf: Tensor | None = None
     """Where a GradScaler has noted an overflow, if it has unscaled gradients on this server."""
 
@@ -79,7 +80,6 @@ class Proxy(abc.ABC):
         )
         self.sent_bytes = self.received_bytes = self.round_trips = 0
         self.after_close: Callable[[], object] | None = None
-        self._session: ClientSession | None = None
         # It keeps batches and requests in the order in which they were made.
         self._lock = threading.RLock()
         # A batch waits here until it is sent, so that Ctrl-C cannot lose it. The server passes
