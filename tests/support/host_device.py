@@ -32,9 +32,13 @@ AUTOCAST = {
     aten.conv2d.default: torch.bfloat16,
     aten.layer_norm.default: torch.float32,
     aten.linear.default: torch.bfloat16,
+    aten.scaled_dot_product_attention.default: torch.bfloat16,
 }
 
 _libraries = []
+_dead_context = []
+events = []
+"""What a GPU would have been asked: each synchronization, and each call of attention."""
 
 
 def _on_device(tensor):
@@ -64,6 +68,8 @@ def _run_on_cpu(op, *args, **kwargs):
     if op is aten._copy_from.default:
         _on_cpu(args[1]).copy_(_on_cpu(args[0]))
         return args[1]
+    if op is aten._local_scalar_dense.default:
+        _synchronize()
     # Python sees a number where torch has wrapped one in a tensor.
     args = [
         torch.tensor(value)
@@ -116,7 +122,49 @@ def _lstm_cell_backward(to_hidden, to_cell, before, after, workspace, has_bias):
 
 
 def _synchronize(device=None):
-    pass
+    events.append("synchronize")
+    if _dead_context:
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+
+def _assert_async(condition, message=""):
+    if not condition.all():
+        _dead_context.append(message)
+
+
+def _index_select(table, dimension, indices):
+    """A GPU's kernel cannot raise. Its assert fails every later synchronization."""
+    _assert_async((indices >= 0) & (indices < table.size(dimension)))
+    return table.index_select(dimension, indices.clamp(0, table.size(dimension) - 1))
+
+
+def _widened(tensor):
+    is_half = isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.float() if is_half else tensor
+
+
+def _layer_norm(x, shape, weight, bias, epsilon):
+    """CUDA wants its weights in the input's dtype, and keeps the statistics in float32."""
+    assert weight is None or weight.dtype == x.dtype, "expected the weight in the input's dtype"
+    y, mean, scale = aten.native_layer_norm(*map(_widened, (x, shape, weight, bias, epsilon)))
+    return y.to(x.dtype), mean, scale
+
+
+def _layer_norm_backward(gradient, x, shape, mean, *rest):
+    assert mean.dtype == _widened(x).dtype, "expected the statistics in float32"
+    found = aten.native_layer_norm_backward(*map(_widened, (gradient, x, shape, mean, *rest)))
+    return tuple(torch.empty(0) if each is None else each.to(x.dtype) for each in found)
+
+
+def _group_norm(x, *rest):
+    assert x.is_contiguous(), "only the CPU's group norm takes a channels-last input"
+    return aten.native_group_norm(x, *rest)
+
+
+def _attention(query, key, value, mask=None, dropout_p=0.0, is_causal=False, **options):
+    events.append(("attention", query.dtype, dropout_p, query.size(1), key.size(1)))
+    attention = aten.scaled_dot_product_attention.default
+    return attention.decompose(query, key, value, mask, dropout_p, is_causal, **options)
 
 
 def _cast(op, dtype, *args, **kwargs):
@@ -131,6 +179,12 @@ def _install_for_models():
     """What networks need of an accelerator, and the CPU's kernels do not supply by themselves."""
     implement("convolution", aten.convolution)
     implement("convolution_backward", aten.convolution_backward)
+    implement("native_layer_norm", _layer_norm)
+    implement("native_layer_norm_backward", _layer_norm_backward)
+    implement("native_group_norm", _group_norm)
+    implement("index_select", _index_select)
+    _libraries[-1].impl("_assert_async.msg", lambda x, _: _assert_async(_on_cpu(x)), "PrivateUse1")
+    _libraries[-1].impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
     implement("_thnn_fused_lstm_cell", _lstm_cell)
     implement("_thnn_fused_lstm_cell_backward_impl", _lstm_cell_backward)
     torch.host.manual_seed = torch.default_generator.manual_seed

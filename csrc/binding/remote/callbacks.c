@@ -200,11 +200,12 @@ static void method_dealloc(remote_method *self) {
 /* python/gradwire/_C.pyi describes the functions. */
 int gw_remote_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"catch_remote", catch_remote, METH_VARARGS, NULL},
-        {"dispatch_remote", dispatch_remote, METH_VARARGS, NULL},
-        {"find_torch_function", find_torch_function, METH_O, NULL},
-        {"queue_op", queue_op, METH_VARARGS, NULL},
-        {"set_remote_callbacks", set_remote_callbacks, METH_O, NULL},
+        {"catch_remote", catch_remote, METH_VARARGS, "The __torch_function__ of remote tensors."},
+        {"dispatch_remote", dispatch_remote, METH_VARARGS, "Their __torch_dispatch__."},
+        {"find_torch_function", find_torch_function, METH_O,
+         "Gives a tensor's __torch_function__."},
+        {"queue_op", queue_op, METH_VARARGS, "Queues an op for a chosen server."},
+        {"set_remote_callbacks", set_remote_callbacks, METH_O, "Takes what the callbacks need."},
         {0},
     };
     static PyType_Slot slots[] = {

@@ -326,14 +326,15 @@ static void table_dealloc(handle_table *self) {
 /* python/gradwire/_C.pyi describes the members and the methods. */
 int gw_handle_table_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"run_batch", (PyCFunction)table_run_batch, METH_VARARGS, NULL},
-        {"run_op", (PyCFunction)table_run_op, METH_VARARGS, NULL},
-        {"keep", (PyCFunction)table_keep, METH_VARARGS, NULL},
+        {"run_batch", (PyCFunction)table_run_batch, METH_VARARGS, "Runs an op record."},
+        {"run_op", (PyCFunction)table_run_op, METH_VARARGS, "Runs one op."},
+        {"keep", (PyCFunction)table_keep, METH_VARARGS, "Stores a value under a handle."},
         {0},
     };
     static PyMemberDef members[] = {
-        {"tensors", T_OBJECT_EX, offsetof(handle_table, tensors), READONLY, NULL},
-        {"memory_limit", T_ULONGLONG, offsetof(handle_table, memory_limit), 0, NULL},
+        {"tensors", T_OBJECT_EX, offsetof(handle_table, tensors), READONLY,
+         "The tensors that it knows."},
+        {"memory_limit", T_ULONGLONG, offsetof(handle_table, memory_limit), 0, "In bytes."},
         {0},
     };
     static PyType_Slot slots[] = {

@@ -1,0 +1,190 @@
+"""Functions that are caught above autograd, and run whole on the worker."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import gradwire as gw
+from support.compare import assert_bit_equal, gradients_of
+from support.workers import discarding
+
+
+@pytest.fixture
+def upload(worker):
+    layer = nn.Linear(2, 2)
+    with discarding(worker.offload(layer)):
+        yield layer.weight._handle.proxy.upload
+
+
+def ops_queued_by(function, tensor):
+    queue = tensor._handle.proxy.queue
+    function(tensor)
+    before = queue.total_op_count
+    function(tensor)
+    return queue.total_op_count - before
+
+
+CALLS = {
+    "linear": lambda x: functional.linear(x, x[0], x[0, 0, :3]),
+    "linear of a transpose": lambda x: functional.linear(x.transpose(0, 1), x[0]),
+    "slices": lambda x: x[1, ..., None, 1::2],
+    "chunks": lambda x: x.chunk(2, dim=-1),
+    "a copying reshape": lambda x: x.transpose(0, 2).reshape(-1),
+    "a local operand": lambda x: torch.arange(4.0) * x - torch.tensor(2),
+    "a cast": lambda x: x.to(torch.bfloat16).type_as(x).to("cpu", torch.float64),
+    "cat": lambda x: torch.cat([x, x[:, :1], torch.ones(2, 2, 4)], dim=-2),
+    "cat with promotion": lambda x: torch.cat([x, x.double(), torch.empty(0)]),
+    "attention": lambda x: functional.scaled_dot_product_attention(*[x[None]] * 3, is_causal=True),
+    "layer norm": lambda x: functional.layer_norm(x, (4,), x[0, 0]),
+    "an activation in place": lambda x: functional.silu(x.clone(), inplace=True),
+    "dropout that keeps all": lambda x: functional.dropout(x, 0.0) + functional.dropout(x, 1.0),
+    "an update": lambda x: x.clone().lerp_(x * 2, 0.3).addcdiv_(x, x + 9, value=-0.1),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_results_have_the_values_and_strides_of_one_process(upload, mode):
+    x = torch.randn(2, 3, 4)
+    remote = upload(x)
+    for name, call in CALLS.items():
+        with mode():
+            expected, found = call(x), call(remote)
+        for local, each in zip(*(v if type(v) is tuple else [v] for v in (expected, found))):
+            assert each.stride() == local.stride(), name
+            assert each.is_inference() == local.is_inference(), name
+            assert_bit_equal(each.cpu(), local)
+
+
+@torch.no_grad()
+def test_a_composite_function_is_one_op(upload):
+    weight = upload(torch.randn(4, 4))
+    assert ops_queued_by(lambda x: functional.linear(x, weight), upload(torch.randn(2, 3, 4))) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_through_a_view_is_noticed_by_autograd(upload, mode):
+    saved = upload(torch.randn(4)).requires_grad_() * 2
+    loss = saved.sin().sum()
+    with mode():
+        view = saved.view(2, 2)[0]
+        view.mul_(2.0)
+    assert view._base is saved
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@torch.no_grad()
+def test_a_small_local_operand_is_read_anew_after_a_write(upload):
+    remote, local = upload(torch.ones(32)), torch.ones(32)
+    first = remote * local
+    local.numpy()[:] = 2
+    assert_bit_equal([first.cpu(), (remote * local).cpu()], [torch.ones(32), local])
+
+
+@torch.no_grad()
+def test_the_client_s_choice_of_attention_holds_inside_its_block(upload):
+    def attend(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            plain = functional.scaled_dot_product_attention(x, x, x)
+        return plain.cpu(), functional.scaled_dot_product_attention(x, x, x).cpu()
+
+    expected = attend(x := torch.randn(1, 2, 64, 16))
+    assert not torch.equal(*expected)
+    assert_bit_equal(attend(upload(x)), expected)
+
+
+def test_the_client_s_determinism_holds_for_its_session_alone(worker, upload):
+    def put(x):
+        return x.clone().put_(torch.tensor([0]), torch.ones(1)).cpu()
+
+    strict, other = upload(torch.zeros(2)), nn.Linear(2, 2)
+    with discarding(worker.offload(other, timeout=77)):
+        torch.use_deterministic_algorithms(True)
+        try:
+            with pytest.raises(gw.GraphError, match="does not have a deterministic"):
+                put(strict)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert put(other.bias.detach())[0] == put(strict)[0] == 1
+
+
+def test_a_parameter_s_own_methods_are_kept(worker):
+    class Scaled(nn.Parameter):
+        def sum(self):
+            return "its own"
+
+    layer = nn.Linear(2, 2)
+    layer.weight = Scaled(layer.weight)
+    with worker.offload(layer):
+        assert layer.weight.sum() == "its own"
+
+
+# With gradients, only an accelerator is sent whole calls. A CPU's results can be compared exactly.
+
+
+class Block(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.norm, self.project = nn.LayerNorm(8), nn.Linear(8, 8)
+        self.batch_norm, self.gru = nn.BatchNorm1d(5), nn.GRU(8, 8, batch_first=True)
+        self.dropout = dropout
+
+    def forward(self, x):
+        y = self.project(self.norm(x))[:, None]
+        y = functional.scaled_dot_product_attention(y, y * 2, y + 1, dropout_p=self.dropout)
+        return self.gru(self.batch_norm(x + y[:, 0]))[0]
+
+
+def sent_whole(worker, model):
+    session = worker.offload(model)
+    next(model.parameters())._handle.proxy.queue.sends_calls_whole = True
+    return session
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_whole_calls_give_the_same_gradients_and_leave_no_graph(worker, is_checkpointed):
+    model, x = Block(), torch.randn(3, 5, 8)
+    twin = copy.deepcopy(model)
+
+    def step(each):
+        output = checkpoint(each, x, use_reentrant=False) if is_checkpointed else each(x)
+        output.square().sum().backward()
+
+    with sent_whole(worker, model):
+        queue, sizes = model.norm.weight._handle.proxy.queue, []
+        for _ in range(3):
+            step(model), step(twin)
+            sizes.append(queue.used_bytes)
+        assert sizes[1] == sizes[2]
+        assert "RemoteCall" in model(x).grad_fn.name()
+        twin(x)
+    assert_bit_equal(gradients_of(model), gradients_of(twin))
+    assert_bit_equal(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_activation_checkpointing_draws_a_whole_call_s_dropout_again(worker, use_reentrant):
+    model, x = Block(dropout=0.5), torch.randn(3, 5, 8, requires_grad=True)
+    found = []
+    with sent_whole(worker, model):
+        for run in (model, lambda x: checkpoint(model, x, use_reentrant=use_reentrant)):
+            torch.manual_seed(0)
+            x.grad = None
+            run(x).square().sum().backward()
+            found.append(x.grad)
+    torch.testing.assert_close(*found)
+
+
+def test_a_write_to_a_whole_call_s_input_is_noticed(worker):
+    norm = nn.LayerNorm(4)
+    with sent_whole(worker, norm):
+        x = norm.weight * torch.randn(2, 4)
+        output = functional.layer_norm(x, (4,))
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output.sum().backward()
