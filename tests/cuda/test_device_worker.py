@@ -43,10 +43,10 @@ def worker(request):
 
 
 @pytest.fixture(autouse=True)
-def without_tf32_convolutions(monkeypatch):
+def without_tf32_convolutions():
     """It is the client's setting that counts, and the worker has torch's defaults."""
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 def assert_close_in_norm(actual, expected, tolerance):

@@ -161,6 +161,11 @@ def _group_norm(x, *rest):
     return aten.native_group_norm(x, *rest)
 
 
+def _whole_group_norm(x, *rest):
+    """For CUDA, torch makes the input contiguous. For a private device, it would keep the layout."""
+    return aten.group_norm.default.decompose(x.contiguous(), *rest)
+
+
 def _attention(query, key, value, mask=None, dropout_p=0.0, is_causal=False, **options):
     events.append(("attention", query.dtype, dropout_p, query.size(1), key.size(1)))
     attention = aten.scaled_dot_product_attention.default
@@ -182,6 +187,7 @@ def _install_for_models():
     implement("native_layer_norm", _layer_norm)
     implement("native_layer_norm_backward", _layer_norm_backward)
     implement("native_group_norm", _group_norm)
+    _libraries[-1].impl("group_norm", _whole_group_norm, "AutogradPrivateUse1")
     implement("index_select", _index_select)
     _libraries[-1].impl("_assert_async.msg", lambda x, _: _assert_async(_on_cpu(x)), "PrivateUse1")
     _libraries[-1].impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")

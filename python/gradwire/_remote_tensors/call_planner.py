@@ -173,7 +173,7 @@ def _plan_whole(
     plan = planner.plan_new_tensors(functions.WHOLE + known.name, result, items, False, dense=True)
     assert plan is not None
     plan = plan._replace(written=rehearsal.written)
-    return whole_calls.WholeCall(known, plan, rehearsal.draws)
+    return functools.partial(whole_calls.queue_call, known, plan, rehearsal.draws)
 
 
 def _fused_dropout(input: Tensor, p: float, *_: Any, **__: Any) -> Tensor:

@@ -43,33 +43,26 @@ def proxy_of(arguments: Any) -> Any:
     return next(x._handle.proxy for x in tensors_in(arguments) if isinstance(x, RemoteTensor))
 
 
-class WholeCall(NamedTuple):
-    """The plan of such a call."""
+def queue_call(known: Function, plan: Any, draws: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """NotImplemented leaves the call to run as ATen ops."""
+    arguments = list_batch_sizes(known, args), kwargs
+    proxy, tensors = proxy_of(arguments), list(tensors_in(arguments))
+    if not all(isinstance(tensors[at], RemoteTensor) for at in plan.written):
+        return NotImplemented
+    options = {
+        "seed": proxy.draw_seed() if draws else None,
+        "autocast": torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
+    }
 
-    known: Function
-    plan: RemoteOpPlan
-    draws: bool
+    def queue(inputs: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
+        operands = (placement.operand_for(proxy, each) for each in inputs)
+        args, kwargs = map_instances(lambda _: next(operands), arguments)
+        return _queue(proxy, plan, args, kwargs, wanted, options)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = list_batch_sizes(self.known, args), kwargs
-        proxy, tensors = proxy_of(arguments), list(tensors_in(arguments))
-        if not all(isinstance(tensors[at], RemoteTensor) for at in self.plan.written):
-            return NotImplemented
-        is_autocast = torch.is_autocast_enabled("cpu")
-        options = {
-            "seed": proxy.draw_seed() if self.draws else None,
-            "autocast": torch.get_autocast_dtype("cpu") if is_autocast else None,
-        }
-
-        def queue(inputs: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
-            operands = (placement.operand_for(proxy, each) for each in inputs)
-            args, kwargs = map_instances(lambda _: next(operands), arguments)
-            return _queue(proxy, self.plan, args, kwargs, wanted, options)
-
-        return self.plan.returns(list(_apply(queue, tensors)))  # type: ignore[misc, operator]
+    return plan.returns(list(_apply(queue, tensors)))
 
 
-def dtype_of(result: Any) -> torch.dtype:
+def _dtype_of(result: Any) -> torch.dtype:
     return result.geometry[5]  # type: ignore[no-any-return]
 
 
@@ -77,7 +70,7 @@ def _queue(
     proxy: Any, plan: RemoteOpPlan, args: Any, kwargs: Any, wanted: list[int], options: Any
 ) -> list[Tensor]:
     """Returns the results, and last the graph's handle if any gradient is wanted."""
-    options = options | {"wanted": wanted, "dtypes": list(map(dtype_of, plan.results))}
+    options = options | {"wanted": wanted, "dtypes": list(map(_dtype_of, plan.results))}
     if wanted:
         graph = planner.plan_result(Geometry((), (), 0, torch.bool))
         plan = plan._replace(name=f"{plan.name},c", results=(*plan.results, graph))
