@@ -209,6 +209,7 @@ class ModuleHooks:
             self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def _hook_new_modules(self) -> None:
+        self.worker.note_modules(self._roots)
         for index, root in enumerate(self._roots):
             whole = f"the offloaded {type(root).__name__}"
             whole += f" at index {index}" if len(self._roots) > 1 else ""

@@ -224,7 +224,7 @@ class OpExecutor(LoadContext, abc.ABC):
 
     def explain(self, index: int, name: str, cause: BaseException) -> BaseException:
         is_error = isinstance(cause, Exception)
-        return _OpError(index, name.partition("|")[0], cause) if is_error else cause
+        return _OpError(index, operators.readable_name(name), cause) if is_error else cause
 
     def _resolve_name(self, text: str) -> HandleOp:
         """An op that may not run fails in its turn, so that those before it keep their results."""

@@ -174,6 +174,10 @@ def queued_name(name: str, orders: tuple[Order, ...]) -> str:
     return f"{name}|{','.join(items)}".rstrip("|")
 
 
+def readable_name(text: str) -> str:
+    return text.partition("|")[0].removeprefix(functions.CALL).removeprefix(functions.WHOLE)
+
+
 def parse_queued_name(text: str) -> tuple[str, tuple[Order, ...]]:
     name, _, orders = text.partition("|")
     known = {"-": ABSENT, "c": CONTIGUOUS}

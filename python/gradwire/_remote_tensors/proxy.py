@@ -168,7 +168,9 @@ class Proxy(abc.ABC):
             if queue.used_bytes + size <= queue.memory_limit:
                 return
         self.confirm_ops()  # An earlier op's failure comes first.
-        subject = self._describe_failure(op_name.partition("|")[0], queue.total_op_count, "it")
+        subject = self._describe_failure(
+            operators.readable_name(op_name), queue.total_op_count, "it"
+        )
         raise failures.out_of_memory(subject, queue.used_bytes + size, queue.memory_limit)
 
     def stream(self) -> None:
