@@ -59,7 +59,9 @@ def cost_of(task: Task, clocks: list[Callable[[], float]]) -> list[float]:
     return [clock() - start for clock, start in zip(clocks, starts, strict=True)]
 
 
-def main(kinds: tuple[str, ...] = ("llama", "gpt2", "phi3"), layers: int = 32, rounds: int = 40):
+def main(
+    kinds: tuple[str, ...] = ("llama", "gpt2", "phi3"), layers: int = 32, rounds: int = 40
+) -> None:
     rows = []
     with running({"worker": work}) as servers:
         worker = servers["worker"]

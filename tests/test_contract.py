@@ -128,6 +128,7 @@ def test_each_name_of_torch_or_the_standard_library_exists():
         _contract.Limits,
         io.RawIOBase,
         memoryview,
+        slice,
     ]
     names = listed("FOREIGN_NAMES")
     assert [name for name in names if not any(hasattr(each, name) for each in owners)] == []

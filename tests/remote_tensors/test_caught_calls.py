@@ -54,7 +54,8 @@ def test_results_have_the_values_and_strides_of_one_process(upload, mode):
     for name, call in CALLS.items():
         with mode():
             expected, found = call(x), call(remote)
-        for local, each in zip(*(v if type(v) is tuple else [v] for v in (expected, found))):
+        pairs = zip(expected, found, strict=True) if name == "chunks" else [(expected, found)]
+        for local, each in pairs:
             assert each.stride() == local.stride(), name
             assert each.is_inference() == local.is_inference(), name
             assert_bit_equal(each.cpu(), local)

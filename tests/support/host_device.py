@@ -162,7 +162,7 @@ def _group_norm(x, *rest):
 
 
 def _whole_group_norm(x, *rest):
-    """For CUDA, torch makes the input contiguous. For a private device, it would keep the layout."""
+    """For CUDA, torch makes the input contiguous. For a private device, it keeps the layout."""
     return aten.group_norm.default.decompose(x.contiguous(), *rest)
 
 

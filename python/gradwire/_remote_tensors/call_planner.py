@@ -147,8 +147,8 @@ def _plan_without_graph(
         return _plan_views(name, result, items, first) if is_remote == [True] else None
     if known.kind == Kind.VIEW:
         return None  # It is an index that copies.
-    plan = planner.plan_new_tensors(name, result, items, known.kind == Kind.POINTWISE)
-    return plan and plan._replace(reads_local=planner.reads_local(tensors))
+    new = planner.plan_new_tensors(name, result, items, known.kind == Kind.POINTWISE)
+    return new and new._replace(reads_local=planner.reads_local(tensors))
 
 
 def _plan_views(name: str, result: Any, views: list[Any], base: Tensor) -> RemoteOpPlan | None:

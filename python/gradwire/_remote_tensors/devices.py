@@ -45,10 +45,10 @@ def check_context(device: torch.device) -> None:
     try:
         synchronize(device)
     except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
         raise DeviceLost(
-            f"a kernel has failed on {device}, which this process cannot use any more: "
-            f"{str(error).partition(chr(10))[0]}. The usual cause is an index that is out of range. "
-            "A worker on a CPU names the op"
+            f"a kernel has failed on {device}, which this process cannot use any more: {cause}. "
+            "The usual cause is an index that is out of range. A worker on a CPU names the op"
         ) from None
 
 

@@ -100,8 +100,9 @@ def _add_quick_members() -> None:
         if name in vars(RemoteTensor) or inspect.getattr_static(Tensor, name) is not member:
             continue
         if isinstance(member, types.GetSetDescriptorType) and not name.startswith("__"):
-            accessors = member.__get__, member.__set__, member.__delete__
-            setattr(RemoteTensor, name, property(*map(_C.RemoteMethod, accessors)))
+            accessors: Any = member.__get__, member.__set__, member.__delete__
+            read, write, delete = map(_C.RemoteMethod, accessors)
+            setattr(RemoteTensor, name, property(read, write, delete))
         elif isinstance(member, types.MethodDescriptorType):
             setattr(RemoteTensor, name, _C.RemoteMethod(member))
         else:

@@ -78,7 +78,7 @@ class OpExecutor(LoadContext, abc.ABC):
     def _adapt(self, name: str, op: HandleOp) -> HandleOp:
         return op
 
-    def _find(self, number: int) -> Any:
+    def _value_of(self, number: int) -> Any:
         """The value behind a handle, or `...` if there is none."""
         return self.table.tensors.get(number, ...)
 
@@ -172,7 +172,7 @@ class OpExecutor(LoadContext, abc.ABC):
         operands: dict[int | None, int] = {}
 
         def find(item: dict[str, int]) -> Any:
-            if type(found := self._find(item["handle"])) is Tensor:
+            if type(found := self._value_of(item["handle"])) is Tensor:
                 operands[_torch.storage_id(found)] = item["handle"]
             return found
 
@@ -208,11 +208,11 @@ class OpExecutor(LoadContext, abc.ABC):
             raise _OpError(0, name, error) from None
 
     def _read(self, number: int) -> Tensor | None:
-        if (tensor := self._find(number)) is ...:
+        if (tensor := self._value_of(number)) is ...:
             return None
         if tensor.nbytes > self.table.memory_limit and 0 in tensor.stride():
             self.refuse_memory(tensor.nbytes)
-        return tensor if isinstance(tensor, RemoteTensor) else tensor.detach().cpu()  # type: ignore[no-any-return]
+        return tensor if isinstance(tensor, RemoteTensor) else tensor.detach().cpu()
 
     # Finding ops.
 

@@ -13,7 +13,7 @@ _CAUSES: dict[str, type[Exception]] = {
     each.__name__: each
     for each in (
         torch.OutOfMemoryError,
-        torch.linalg.LinAlgError,
+        torch.linalg.LinAlgError,  # type: ignore[attr-defined]
         NotImplementedError,
         RuntimeError,
         IndexError,

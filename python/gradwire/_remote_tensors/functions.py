@@ -28,8 +28,8 @@ class Kind(enum.Enum):
 _NAMES = {
     Kind.VIEW: """__getitem__ chunk expand expand_as movedim narrow permute select split
         split_with_sizes squeeze t transpose unbind unflatten unsqueeze view view_as""",
-    Kind.IN_PLACE: """__iadd__ __imul__ __isub__ add_ addcdiv_ addcmul_ div_ index_copy_ lerp_ mul_ sqrt_ sub_
-        zero_""",
+    Kind.IN_PLACE: """__iadd__ __imul__ __isub__ add_ addcdiv_ addcmul_ div_ index_copy_ lerp_ mul_
+        sqrt_ sub_ zero_""",
     Kind.POINTWISE: """__add__ __mul__ __neg__ __pow__ __radd__ __rmul__ __sub__ __truediv__ abs add
         bfloat16 clamp clone contiguous cos div exp flatten float gelu half log masked_fill mul neg
         pow relu reshape rsqrt sigmoid silu sin sqrt square sub tanh to type_as where""",

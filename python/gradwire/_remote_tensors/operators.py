@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -108,14 +108,15 @@ def route_of(op: Any) -> Route:
 
 
 @functools.cache
-def composite_kernel(op: Any) -> Any:
+def composite_kernel(op: Any) -> Callable[..., Any]:
     """The callback runs below the code that tracks views and writes, which this op's parts need."""
-    kernel: Any = _torch.composite_kernel(op)
+    kernel = _torch.composite_kernel(op)
+    assert kernel is not None
     if not any(each.alias_info for each in _torch.schema_of(op).arguments):
         return kernel
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.overrides.enable_reentrant_dispatch():  # type: ignore[no-untyped-call]
+        with torch.overrides.enable_reentrant_dispatch():
             return kernel(*args, **kwargs)
 
     return run

@@ -83,7 +83,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments 
         return None
     move_state(optimizer)
     if (closure := closure_of(args, kwargs)) is None:
-        return _check_before_update(held)
+        _check_before_update(held)
+        return None
 
     def evaluate() -> Any:
         loss = closure()

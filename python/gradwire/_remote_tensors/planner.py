@@ -131,8 +131,8 @@ def _plan_from(
         made.append(RemoteResultPlan(geometry, flags | lazy_flags(each), size, base))
     shares = bool(made) and all(each.view_of is not None for each in made)
     if not (shares or flags & Flag.GRADIENT or name.startswith(_ANY_STRIDES)):
-        plan = plan_new_tensors(name, result, items, is_pointwise)
-        return plan and plan._replace(results=tuple(made), written=written)
+        arranged = plan_new_tensors(name, result, items, is_pointwise)
+        return arranged and arranged._replace(results=tuple(made), written=written)
     size = sum(each.size for each in made)
     gather, is_view = gatherer(result, items), call.op.is_view
     return RemoteOpPlan(name, tuple(made), gather, written, is_view, size=size, may_fail=not shares)

@@ -3,9 +3,10 @@
 import copy
 import enum
 import math
+import operator
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from gradwire import _C, _torch
 from gradwire._objects.subclasses import PART_OF
 from gradwire._remote_tensors.failures import lost_tensor
 from gradwire.errors import GraphError
+
+T = TypeVar("T", bound=Tensor)
 
 WRAP_ONLY_THE_FRONT = "wrap only the front, or the local layers, in DistributedDataParallel or FSDP"
 GRADIENT_OPS_IN_WORDS = (
@@ -99,7 +102,7 @@ class RemoteTensor(Tensor):
     _local_class: type | None = None
     """A module's own tensor has one: the class that it would have if it were local."""
 
-    __torch_function__ = property(_C.find_torch_function)  # type: ignore[assignment]
+    __torch_function__ = property(_C.find_torch_function)
     __torch_dispatch__ = _C.dispatch_remote  # type: ignore[assignment]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -148,7 +151,7 @@ class RemoteTensor(Tensor):
         return complex(fetch([self])[0])
 
     def __index__(self) -> int:
-        return fetch([self])[0].__index__()
+        return operator.index(fetch([self])[0])
 
     def __bool__(self) -> bool:
         return bool(fetch([self])[0])
@@ -247,7 +250,7 @@ class RemoteTensor(Tensor):
     # Copies.
 
     def _as_plain(self) -> Tensor:
-        (plain,) = fetch([self])
+        plain: Tensor = fetch([self])[0]
         if isinstance(self, nn.Parameter):
             plain = nn.Parameter(plain, self.requires_grad)
         plain.requires_grad_(self.requires_grad).__class__ = self._local_class or type(plain)
@@ -332,7 +335,7 @@ def lazy_flags(tensor: Tensor) -> int:
     return Flag.CONJUGATE * tensor.is_conj() | Flag.NEGATIVE * tensor.is_neg()
 
 
-def with_lazy_flags(tensor: Any, flags: int) -> Any:
+def with_lazy_flags(tensor: T, flags: int) -> T:
     """Marks a new tensor as a conjugate or a negative view, if the flags say so."""
     if flags & (Flag.CONJUGATE | Flag.NEGATIVE):
         _torch.set_conjugate(tensor, bool(flags & Flag.CONJUGATE))

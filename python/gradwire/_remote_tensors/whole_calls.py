@@ -105,7 +105,7 @@ class RemoteCall(torch.autograd.Function):
         if not all(map(_torch.has_storage, given)):
             raise GraphError(
                 "a batched backward, as with is_grads_batched or vectorize, cannot pass through "
-                "attention, a norm or a recurrent layer on an accelerator: use torch.func, or a loop"
+                "attention, a norm or a recurrent layer on an accelerator: use a loop"
             )
         plan = planner.plan_new_tensors(operators.GRADIENTS, inputs, inputs, False, dense=True)
 

@@ -43,14 +43,14 @@ class ServedOps(OpExecutor):
         has_sealed = self._weights.served.stepped
         return op._replace(function=functools.partial(_unseal, name, op)) if has_sealed else op
 
-    def _find(self, number: int) -> Any:
+    def _value_of(self, number: int) -> Any:
         is_weight = 0 <= number < len(self._exposed)
-        return self._weights.open(number) if is_weight else super()._find(number)
+        return self._weights.open(number) if is_weight else super()._value_of(number)
 
     def _look_up_weights(self, inputs: list[Any]) -> list[Any]:
         """A forward may have replaced a buffer, so the table does not keep the weights."""
         count = len(self._exposed)
-        inputs[:] = [self._find(x) if type(x) is int and 0 <= x < count else x for x in inputs]
+        inputs[:] = [self._value_of(x) if type(x) is int and 0 <= x < count else x for x in inputs]
         return inputs
 
     def _read(self, number: int) -> Tensor | None:
