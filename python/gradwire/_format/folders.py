@@ -43,9 +43,10 @@ class Manifest(NamedTuple):
 def reading_checkpoint(*errors: type[Exception]) -> Iterator[None]:
     """A checkpoint's content is read without checks of its structure. In this block, a missing
     entry or attribute, and any of `errors`, is a FormatError."""
+    caught: tuple[type[Exception], ...] = (AttributeError, LookupError, *errors)
     try:
         yield
-    except (AttributeError, LookupError, *errors) as error:
+    except caught as error:
         raise FormatError(f"the checkpoint is malformed: {error!r}") from error
 
 
