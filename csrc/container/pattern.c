@@ -96,8 +96,9 @@ bool gw_pattern_is_nested(const gw_tables *tables, const gw_pattern *pattern) {
     return true;
 }
 
-/* Kernels also look at where each row begins within a vector, so that is kept, for vectors of up
- * to the row's own size. A row of one element is never loaded as a vector. */
+/* The narrowest gap that keeps each row at its old offset within a SIMD vector, since a kernel's
+ * rounding depends on that. Vectors wider than a row do not matter, and a row of one element is
+ * never loaded as a vector. */
 static uint64_t narrow_gap(uint64_t row_size, uint64_t old_stride, uint64_t element_size) {
     if (row_size == element_size) {
         return element_size;

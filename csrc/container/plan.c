@@ -136,7 +136,8 @@ static gw_status add_blocks(planner *plan, const gw_region *group, size_t count,
     for (size_t i = plan->first_block; i < tables->blocks.count; i++) {
         total = gw_min(total + tables->blocks.items[i].size, GW_MAX_SIZE);
     }
-    /* Gapped tensors that overlap much would cost more apart than the memory that they span. */
+    /* If tensors with gaps overlap much, their separate blocks are larger than the memory that they
+     * span, so one block replaces them. */
     return total > extent ? add_one_block(plan, group, count) : GW_OK;
 }
 

@@ -57,8 +57,9 @@ const gw_region *gw_widest_region(const gw_region *group, size_t count) {
     return widest;
 }
 
-/* A range that holds the remainders of all of a region's addresses, for some modulus. Regions
- * whose shadows lie apart share no byte. Modulo a table's row, those of its columns do. */
+/* A shadow is a range that holds the remainders of all of a region's addresses, for some modulus.
+ * Two regions whose shadows do not overlap share no byte. For example, modulo the size of a table's
+ * row, the shadows of two of its columns do not overlap. */
 typedef struct {
     uint64_t start;
     uint64_t end;
@@ -129,7 +130,7 @@ static void mark_alone(const gw_tables *tables, shadow *shadows, size_t count, u
     }
 }
 
-/* A storage can shift its tensors to aligned addresses only if one shift suits them all. */
+/* Whether a region would stay unaligned if its storage were shifted to align the widest one. */
 static bool is_out_of_step(const gw_region *region, const gw_region *widest) {
     return (region->start - widest->start) % region->element_size != 0;
 }

@@ -71,7 +71,7 @@ gw_status gw_stream_read(gw_stream *stream, uint8_t *data, size_t size, gw_error
     return GW_OK;
 }
 
-/* Takes off the front of a range what the stream can move and checksum in one pass. */
+/* Moves and checksums as much of a range as the stream can in one pass, and shortens the range. */
 static gw_status move_summed(gw_stream *stream, uint8_t **data, size_t *size, uint32_t *checksum) {
     size_t moved = 0;
     GW_TRY(stream->move_summed(stream->context, *data, *size, checksum, &moved));

@@ -17,7 +17,7 @@ enum {
 /* Moves up to `size` bytes and says how many. Moving none means the end of the stream. */
 typedef gw_status (*gw_move_function)(void *context, uint8_t *memory, size_t size, size_t *moved);
 
-/* Continues a CRC32C over the bytes as it moves them. Any that it leaves go the other way. */
+/* Continues a CRC32C over the bytes as it moves them. Any that it leaves go through `move`. */
 typedef gw_status (*gw_summing_function)(void *context, uint8_t *memory, size_t size,
                                          uint32_t *checksum, size_t *moved);
 

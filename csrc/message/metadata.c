@@ -156,7 +156,8 @@ static gw_status read_sections(gw_cursor *cursor, gw_metadata *metadata, gw_veri
     return GW_OK;
 }
 
-/* A later minor version may use numbers that this one takes for mistakes. */
+/* If a message of a later minor version looks malformed, it may use a new feature, so the error
+ * asks for an upgrade. */
 static gw_status blame_version(const gw_header *header, gw_status status, gw_error *error) {
     if (status != GW_FORMAT || header->minor <= GW_FORMAT_MINOR) {
         return status;

@@ -121,8 +121,9 @@ static void count_links(const gw_tables *tables, const bool *marks, uint8_t *cou
     }
 }
 
-/* A base passes gradients on, and joins its views. With no autograd state and one view it does
- * neither, and would only bring its bytes. `chosen` has the tensors of the entries themselves. */
+/* Leaves out each base that has no autograd state and only one selected view. A base is loaded to
+ * pass gradients on or to tie views together, and such a one does neither. `chosen` marks the
+ * tensors of the entries themselves, which always stay. */
 static gw_status drop_idle_bases(gw_tables *tables, const bool *chosen, bool *marks,
                                  gw_error *error) {
     uint8_t *counts = calloc(tables->tensors.count + 1, sizeof *counts);

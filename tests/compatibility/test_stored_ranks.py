@@ -114,7 +114,7 @@ def test_each_rank_gets_its_own_back(tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_process_goes_on_from_a_folder(kind):
     found, expected = Run("plain"), plain_run(3)
-    with pytest.raises(gw.GraphError, match="cannot be divided anew"):
+    with pytest.raises(gw.GraphError, match="cannot be resharded"):
         found.call(gw.load_checkpoint, FOLDER / kind)
     with pytest.warns(UserWarning, match="saved by 3 ranks"):
         found.call(

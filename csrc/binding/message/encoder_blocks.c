@@ -45,7 +45,7 @@ static bool may_save_space(const gw_block *block, gw_codec codec) {
                                                        : gw_mask_size(coding) + 1);
 }
 
-/* Says whether the block takes the codec, which it does only if that makes it smaller. */
+/* Gives the block this codec if that makes it smaller, and returns whether it did. */
 static bool adopt(gw_block *block, gw_codec codec, uint64_t stored_size) {
     if (!saves_space(block, stored_size)) {
         return false;
@@ -150,7 +150,8 @@ static int prepare_from_device(const pending_block *self, const gw_origin *origi
     return codec == GW_CODEC_RAW ? 0 : code_on_device(self, device, codec);
 }
 
-/* What lies between a block's pieces belongs to no tensor of the message, and must not travel. */
+/* Copies a block's pieces into zeros. The bytes between them belong to no tensor of the message,
+ * and must not be sent. */
 static int join_pieces(const pending_block *self, const gw_piece *pieces, size_t count) {
     const uint64_t size = self->block->size;
     uint8_t *target = gw_scratch_in(self->encoder->kept, size);

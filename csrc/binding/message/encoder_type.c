@@ -169,7 +169,8 @@ static PyObject *encoder_link_view(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-/* A frozen weight is no leaf of the graph, but the graph may hold it, or a view of it. */
+/* Finds a leaf's row. A frozen weight is no leaf of the graph, but if the graph holds its memory,
+ * it gets a row here. */
 static int find_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     *row = gw_map_get(&self->identities, (uintptr_t)tensor);
     if (*row != GW_NO_INDEX || self->graph.size == 0) {

@@ -130,9 +130,9 @@ static PyObject *allocate(tensor_loader *loader, const gw_storage *storage, dest
                                                  (unsigned long long)storage->size, Py_False);
 }
 
-/* Zeros that are as unaligned as the sender's storage was, since BLAS then rounds otherwise. Only
- * a graph gets them: some kernels crash on unaligned memory, and values must be safe from anyone.
- */
+/* Allocates zeros with the same misalignment as the sender's storage, since BLAS rounds differently
+ * on unaligned memory. This is only for replaying a graph. Some kernels crash on such memory, and
+ * loading values must be safe for an untrusted message. */
 static PyObject *allocate_skewed(tensor_loader *loader, const gw_storage *storage) {
     const unsigned long long size = storage->size + storage->skew;
     GW_OWNED *whole = allocate_zeros(loader, storage, size);

@@ -25,7 +25,7 @@ static channel_object *owner_of(void *context) {
     return (channel_object *)((char *)context - offsetof(channel_object, descriptor));
 }
 
-/* Bytes that are no frame mean a broken link, not a bad message. */
+/* An invalid frame is a LinkError, and not a FormatError, since the link cannot go on. */
 static int raise_status(gw_status status, const gw_error *error) {
     return gw_raise(status == GW_FORMAT ? GW_CLOSED : status, error);
 }

@@ -7,11 +7,11 @@ ranks writes a folder of such messages (`folders`).
 
 Loading has four phases. First every byte is verified, and the large tensors are left in the file
 (`source`, `lazy_tensors`). Then every member compares the file with its live object and lists what
-does not fit, changing nothing. Then the members that run others' code, such as a custom
+does not fit, changing nothing. Then the members that run users' code, such as a custom
 `load_state_dict`, are restored, each with a backup that undoes it if any of them fails. Last come
 the steps that cannot fail.
 
-- `saving` and `loading`: the public functions. `background` writes behind the training.
+- `saving` and `loading`: the public functions. `background` writes in a thread.
 - `members`: the phases, as the methods of `Member`, and the simple kinds of member.
 - `modules` and `optimizers`: those two kinds. `attributes` and `frozen` are about their tensors.
 - `references`: names live objects, and finds them again. `names` sees through wrappers, and

@@ -59,7 +59,10 @@ def unsaved(tensors: Mapping[str, Tensor], saved: Mapping[str, Any]) -> list[str
 
 
 def restore(tensor: Tensor, saved: dict[str, Any]) -> None:
-    """In place where it fits, since such a tensor is often part of a flat buffer."""
+    """Sets a tensor's saved attributes.
+
+    A tensor attribute is copied in place if it fits, since it is often part of a flat buffer.
+    """
     for name, value in saved.items():
         if hasattr(Tensor, name):
             continue

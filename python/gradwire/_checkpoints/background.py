@@ -33,7 +33,7 @@ def start(write: Callable[[], None]) -> concurrent.futures.Future[None]:
             jobs.pop()()  # This frees the copy of the state before the future is done.
         except Exception as error:
             # Few scripts look at the future.
-            logger.error("a checkpoint that was being written behind has failed: %s", error)
+            logger.error("writing a checkpoint in the background has failed: %s", error)
             future.set_exception(error)
         else:
             future.set_result(None)

@@ -74,7 +74,10 @@ def _defined_beside(cls: type) -> Iterator[type]:
             yield from (x for x in members if issubclass(type(x), type) and _is_data_class(x))
 
 
-def vouched_for(objects: Iterable[Any], allow: Iterable[Any]) -> dict[str, type]:
-    """By their names. If a class has been defined twice, that of a live instance counts."""
+def allowed_classes(objects: Iterable[Any], allow: Iterable[Any]) -> dict[str, type]:
+    """The classes that loading may rebuild, by name.
+
+    If a class has been defined twice, as in a notebook, that of a live instance is used.
+    """
     found = [*(each for each in allow if isinstance(each, type)), *_held_by(list(objects))]
     return {class_name(cls): cls for cls in reversed(found)}

@@ -1,6 +1,6 @@
 """Puts saved data into the containers that a run has, since hooks and wrappers hold them.
 
-It goes through a live value and a saved one side by side, and they may differ in structure, so it
+It walks a live value and a saved one side by side, and they may differ in structure, so it
 cannot use the walk of `_objects.walking`.
 """
 
@@ -18,7 +18,7 @@ _ABSENT = object()
 
 class Filler:
     def __init__(self, objects: LiveObjects, stays: Callable[[Any], bool]) -> None:
-        """`stays` says which live values no saved one may replace."""
+        """`stays(value)` says whether a live value must be kept, whatever the file has there."""
         self._objects = objects
         self._stays = stays
         self._filled: dict[int, tuple[Any, Any]] = {}

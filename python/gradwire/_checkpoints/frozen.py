@@ -14,7 +14,10 @@ from gradwire._remote_tensors import fetch
 
 
 def digest_of(tensor: Any) -> bytes:
-    """It does not depend on strides, devices or sharding. For a DTensor, it is a collective."""
+    """The SHA-256 of a tensor's dtype, shape and values.
+
+    It does not depend on strides, devices or sharding. For a DTensor, every rank must call it.
+    """
     tensor = tensor.detach()
     tensor = tensor.full_tensor() if is_distributed(tensor) else fetch([tensor])[0]
     state = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
@@ -27,7 +30,7 @@ def digest_of(tensor: Any) -> bytes:
 
 
 def digests_of(tensors: dict[str, Tensor]) -> dict[str, bytes]:
-    """A tied weight is read once."""
+    """The digest of each tensor, by name. A tied weight is read once."""
     distinct = {id(each): each for each in tensors.values()}
     digests = dict(zip(distinct, map(digest_of, local_values(distinct.values())), strict=True))
     return {name: digests[id(each)] for name, each in tensors.items()}

@@ -18,7 +18,7 @@ def is_checkpoint(value: Any) -> bool:
 
 
 def check_alone(value: Any) -> None:
-    """For a file that was named by itself."""
+    """Raises if the user named one file of a checkpoint's folder, and not the folder."""
     if folders.is_part(value):
         raise FormatError("this file is only a part of a checkpoint: name the checkpoint's folder")
 

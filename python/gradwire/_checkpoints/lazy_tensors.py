@@ -23,7 +23,7 @@ from gradwire.errors import FormatError
 
 
 class Place(NamedTuple):
-    """Where a mapped storage is, and where its tensors go unless a live one says otherwise."""
+    """Where a mapped storage lies in its file, and the device that its tensors load to."""
 
     file: Any
     mapping: mmap.mmap
@@ -135,7 +135,7 @@ def _has_same_bytes(target: Tensor, saved: Tensor) -> bool:
 
 
 def read(saved: Tensor, like: Any = None, spare: Spare = ()) -> Tensor:
-    """A saved tensor with memory of its own. Beside a DTensor, it is sharded as that is."""
+    """Reads a saved tensor into memory. If `like` is a DTensor, the result has its sharding."""
     is_sharded = isinstance(saved, ShardedValue)
     if is_distributed(like) and not is_distributed(saved) and saved.shape == like.shape:
         copy = torch.empty_like(like, dtype=saved.dtype)
@@ -195,7 +195,7 @@ def _read_in_place(saved: Tensor, spare: Spare) -> Tensor:
 
 
 def read_all(value: Any, like: Tensor | None, live: Container[int] = (), spare: Spare = ()) -> Any:
-    """`read` for the tensors in plain containers, but for those whose ids are `live`."""
+    """Calls `read` on each tensor in plain containers, except those whose ids are in `live`."""
     if id(value) in live:
         return value
     if type(value) is tuple:

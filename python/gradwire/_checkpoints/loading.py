@@ -62,7 +62,7 @@ def load_checkpoint(
         objects = named_objects(model, optimizer, state)
         members = {name: member_for(name, each) for name, each in objects.items()}
         allow = [allow] if isinstance(allow, str | type) else list(allow)
-        known = classes.vouched_for(objects.values(), allow)
+        known = classes.allowed_classes(objects.values(), allow)
         options = source.ReadOptions(map_location, (*allow, *known.values()), key, limits)
         is_folder = files.is_path(file, "read") and os.path.isdir(files.expand(file))
     with reading_checkpoint():

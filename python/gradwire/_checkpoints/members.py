@@ -17,11 +17,11 @@ from gradwire._checkpoints.references import (
 from gradwire._remote_tensors import upload_if_remote
 from gradwire.errors import GraphError
 
-_AS_BEFORE = "load it on as many ranks as saved it, or leave it out with only="
+_SAME_RANKS_ADVICE = "load it on as many ranks as saved it, or leave it out with only="
 
 
 class Wanted(NamedTuple):
-    """What a load takes of one member."""
+    """The parts of one member that a load restores."""
 
     values: bool = True
     """A module's weights, or all of another member."""
@@ -59,10 +59,10 @@ class Member:
             each for each in saved.get("classes", ()) if each not in decoder.known_classes
         ]:
             return [
-                f"it holds {', '.join(unknown)}, which this run has not shown: pass it in allow="
+                f"it holds {', '.join(unknown)}, which this run does not use: pass it in allow="
             ]
         if "problem" in saved:
-            return [f"{saved['problem']}: {_AS_BEFORE}"]
+            return [f"{saved['problem']}: {_SAME_RANKS_ADVICE}"]
         problems = [*self._prepare(saved, decoder), *decoder.problems]
         decoder.problems.clear()
         return list(dict.fromkeys(problems))
@@ -133,7 +133,7 @@ class ScalerMember(Member):
 
 
 def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
-    """Why a saved value cannot be copied into a live tensor."""
+    """Yields the reason, if any, why a saved value cannot be copied into a live tensor."""
     if not isinstance(saved, torch.Tensor):
         yield f"{name} is not a tensor in the file"
     elif live.is_meta:
@@ -150,7 +150,10 @@ def misfit(name: str, saved: Any, live: torch.Tensor) -> Iterator[str]:
 
 
 def gradient_misfit(name: str, gradient: Any, live: torch.Tensor) -> Iterator[str]:
-    """Why a saved gradient cannot be set. If the tensor's value fits, only its dtype can differ."""
+    """Yields the reason, if any, why a saved gradient cannot be set.
+
+    The tensor's value has been checked already, so only the dtype can differ.
+    """
     if gradient is not None and gradient.dtype != live.dtype == getattr(live, "grad_dtype", None):
         yield f"the gradient of {name} is {gradient.dtype} in the file, and {live.dtype} here"
 

@@ -50,7 +50,11 @@ def upgrade(checkpoint: dict[str, Any], live: dict[str, Any], writer: int) -> di
 
 
 def _renamer(saved_class: str, live: Any) -> Rename:
-    """A name that the live model has too means what it means there."""
+    """Returns a function that takes the wrappers out of a name in an old file.
+
+    If the live model has that name too, its own wrappers are taken out. Otherwise the wrappers are
+    known by their usual attribute names.
+    """
     names = set()
     if isinstance(live, nn.Module):
         names = {path for path, _ in live.named_modules(remove_duplicate=False)}

@@ -16,7 +16,11 @@ class Unbuilt:
 
 
 class DeferringContext(LoadContext):
-    """Whatever holds such a value is unbuilt too, so one is only ever in plain containers."""
+    """Gives an `Unbuilt` for a value whose class is missing, and does not raise.
+
+    An object that holds such a value becomes `Unbuilt` too, so they appear only in plain
+    containers.
+    """
 
     # A rank reads the others' files too, and a checkpoint itself says which members hold parts.
     refuses_parts = False

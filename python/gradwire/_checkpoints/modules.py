@@ -21,7 +21,7 @@ from gradwire.errors import GraphError
 
 
 class ModuleMember(Member):
-    """All names here are plain ones, but for the keys of `_current`."""
+    """A module. Names here leave out wrappers such as DDP's, except the keys of `_current`."""
 
     kind = "module"
 
@@ -107,7 +107,11 @@ class ModuleMember(Member):
             )
 
     def _frozen(self, tensors: dict[str, Any], encoder: ReferenceEncoder) -> dict[str, Any]:
-        """One that an optimizer has state for has been trained, and is in no base model."""
+        """The frozen parameters, for which `frozen=False` saves only a digest.
+
+        One that has optimizer state is saved whole, since it has been trained and no base model has
+        it.
+        """
         trained: set[int] = set()
         for optimizer in (x for key, x in encoder.live.objects.items() if key[0] == "optimizer"):
             trained.update(map(id, optimizer.state))
@@ -190,7 +194,10 @@ class ModuleMember(Member):
         yield from _new_ties(state, tensors)
 
     def _may_resize(self, name: str, tensors: dict[str, torch.Tensor]) -> bool:
-        """Quantization observers, for one, give their buffers the saved shape as they load."""
+        """Whether a module's own loading code may give this buffer the saved shape.
+
+        Quantization observers do that.
+        """
         is_parameter = isinstance(tensors.get(name), nn.Parameter)
         return not is_parameter and name.rpartition(".")[0] in self._self_loading
 
@@ -206,7 +213,7 @@ class ModuleMember(Member):
             for key, each in self._current.items()
             if not (is_lazy(each) or is_blank(each) or key.startswith(outdated))
         }
-        state = _torch.with_versions(source.set_aside(values), _torch.versions_of(self._current))
+        state = _torch.with_versions(source.back_up(values), _torch.versions_of(self._current))
         return lambda: self._load_keys(state, strict=False)
 
     def restore(self) -> None:
@@ -294,7 +301,7 @@ def _plain_number(value: Any) -> int | float:
 
 
 def _new_ties(state: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Iterator[str]:
-    """One live tensor cannot take the two values that the file has for its two names."""
+    """Yields a problem for each pair of names that are tied here and differ in the file."""
     first_names: dict[int, str] = {}
     for name in tensors:
         if name in state:
@@ -318,5 +325,5 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _whole(tensor: Any) -> Any:
-    """With no collective, which the other ranks might not join."""
+    """A tensor's values on this rank. It runs no collective, which other ranks might not join."""
     return tensor.to_local() if lazy_tensors.is_distributed(tensor) else lazy_tensors.read(tensor)

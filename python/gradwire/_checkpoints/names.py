@@ -11,7 +11,7 @@ from gradwire import _torch
 
 
 def plain_modules(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Like `named_modules` with duplicates. A wrapper and its child have one path."""
+    """Like `named_modules` with duplicates, but a wrapper and its child have the same path."""
     yield path, root
     wrapped = _torch.wrapped_child(root)
     for name, child in _torch.children_of(root).items():
@@ -22,7 +22,10 @@ def plain_modules(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mod
 
 
 def plain_name(root: nn.Module, name: str) -> str:
-    """For a path, or a key of a state dict, from which some wrappers have taken themselves."""
+    """A module's path or a state dict's key, without the names of wrappers.
+
+    Some wrappers have already taken their own name out of a state dict's keys.
+    """
     first, _, rest = name.partition(".")
     children, wrapped = _torch.children_of(root), _torch.wrapped_child(root)
     if wrapped is not None and (first == wrapped or first not in children):

@@ -59,7 +59,7 @@ class OptimizerMember(Member):
 
     def finish(self) -> None:
         for name, insides in self._insides.items():
-            _put_back(self._optimizers[name], insides, self._filler, self._live_objects)
+            _restore_optimizer(self._optimizers[name], insides, self._filler, self._live_objects)
             move_state(self._optimizers[name])
         for live, value, gradient in self._loose:
             lazy_tensors.copy_into(live.detach(), value)
@@ -128,7 +128,7 @@ class OptimizerMember(Member):
             yield from super()._prepare(saved, decoder)
             return
         self._live_objects = decoder.live
-        self._filler = Filler(decoder.live, _what_stays(self._optimizers.values()))
+        self._filler = Filler(decoder.live, _keep_predicate(self._optimizers.values()))
         for name in self._optimizers:
             self._insides[name] = decoder.decode(saved["insides"][name])
             groups = zip(
@@ -178,8 +178,11 @@ def _insides(
     return insides if local is None else insides | {"partitioned": True}
 
 
-def _what_stays(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], bool]:
-    """A test for live values that loading must keep: non-data, and flat gradient buffers."""
+def _keep_predicate(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[Any], bool]:
+    """Returns a function that says whether loading must keep a live value.
+
+    It keeps whatever is not data, such as a hook, and the flat buffers that hold gradients.
+    """
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     gradients = [parameter.grad for group in groups for parameter in group["params"]]
     buckets = {memory_of(gradient) for gradient in gradients if is_in_bucket(gradient)} - {None}
@@ -207,7 +210,7 @@ def _move_state(entries: dict[Any, Any], owner: torch.Tensor, is_fused: bool) ->
             entries[key] = laid_out_as(owner, entries[key])
 
 
-def _put_back(
+def _restore_optimizer(
     optimizer: torch.optim.Optimizer, insides: dict[str, Any], filler: Filler, objects: LiveObjects
 ) -> None:
     # Remove the keys that were added since the save, except settings that have a default.

@@ -87,7 +87,7 @@ def naming_lost_ranks() -> Iterator[None]:
 
 
 def check_whole(members: dict[str, Any]) -> None:
-    """Without a group, a file must not need what the other ranks have."""
+    """For a save without a group: raises if a member has parts on other ranks."""
     for name, member in members.items():
         is_shared = any(x.get("partitioned") for x in member.get("insides", {}).values())
         is_sharded = any(map(has_parts_elsewhere, tensors_in(member)))

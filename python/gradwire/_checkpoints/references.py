@@ -91,7 +91,7 @@ class LiveObjects:
 
 
 def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    """What tensors that share memory have in common."""
+    """A key that is equal for plain tensors which share memory, or None for other tensors."""
     if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, nn.Parameter):
         return None
     address = tensor.untyped_storage().data_ptr()
@@ -140,9 +140,10 @@ class ReferenceEncoder:
         downloads.fill_placeholders([remote for remote, _ in pairs], [empty for _, empty in pairs])
 
     def encode(self, value: Any, path: str, *, internal: bool = False) -> Any:
-        """`path` names the value in errors. `internal` is for an optimizer's state and attributes.
+        """Returns the value with references in place of the run's objects.
 
-        In those, a view of a weight is written as a reference too, and what is not data as KEPT.
+        `path` names the value in errors. Pass `internal` for an optimizer's state and attributes.
+        There a view of a weight becomes a reference too, and whatever is not data becomes KEPT.
         """
         if type(value) in PLAIN:
             return value
@@ -247,7 +248,7 @@ class ReferenceDecoder:
 
 
 def reference_name(reference: tuple[Any, ...]) -> str:
-    """How an error names what a reference stands for."""
+    """The name of a reference's object, as an error shows it."""
     kind, owner, *details = reference
     if kind == "loose":
         return f"parameter {details[1]} of group {details[0]} of {owner}"

@@ -15,7 +15,7 @@ from gradwire.errors import GraphError
 
 
 def by_prefix(model: nn.Module) -> dict[str, Remote]:
-    """Its Remotes, by what their entries in a checkpoint's state dict begin with."""
+    """The model's Remotes, by the prefix of their keys in a checkpoint's state dict."""
     modules = plain_modules(model)
     return {f"{path}.".lstrip("."): each for path, each in modules if isinstance(each, Remote)}
 
@@ -38,7 +38,7 @@ def _among(objects: Mapping[str, Any]) -> Iterator[tuple[str, Remote]]:
 
 
 def random_states(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """What a checkpoint's random state gains from servers whose weights the checkpoint holds."""
+    """The random states of the servers whose weights the checkpoint holds."""
     found = {name: remote._server.random_states() for name, remote in _among(objects)}
     found = {name: states for name, states in found.items() if states is not None}
     return {"servers": found} if found else {}
@@ -71,7 +71,10 @@ def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
 
 
 def outdated_prefixes(model: nn.Module) -> tuple[str, ...]:
-    """Of the Remotes whose servers have restarted with older weights, and refuse to read those."""
+    """The prefixes of the Remotes whose servers have restarted with older weights.
+
+    Such a server refuses to send its weights, so a backup has to leave them out.
+    """
     found = ((path, each) for path, each in model.named_modules() if isinstance(each, Remote))
     return tuple(f"{path}.".lstrip(".") for path, each in found if each._server.has_lost_steps())
 

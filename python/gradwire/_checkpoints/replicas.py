@@ -34,14 +34,20 @@ def _wrappers_of(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def notes_on(model: nn.Module) -> dict[str, bool]:
-    """`synchronized` says whether the last forward was outside `no_sync`."""
+    """The state of the model's DDP wrappers, if it has any.
+
+    `synchronized` says whether the last forward was outside `no_sync`.
+    """
     wrappers = _wrappers_of(model)
     return {"synchronized": all(x.require_forward_param_sync for x in wrappers)} if wrappers else {}
 
 
 def restore_notes(model: nn.Module, saved: dict[str, Any]) -> None:
-    """In the middle of an accumulation, a forward does not take rank 0's buffers. Call this while
-    the model still has its own gradients, which may be from the middle of another."""
+    """Tells each DDP wrapper whether the checkpoint was saved inside `no_sync`.
+
+    If it was, the next forward must not copy rank 0's buffers. Call this before restoring the
+    gradients, because the model's present ones show whether it is inside `no_sync` now.
+    """
     is_synchronized = saved.get("synchronized") is not False
     wrappers = _wrappers_of(model)
     if not (wrappers or is_synchronized):
@@ -51,8 +57,11 @@ def restore_notes(model: nn.Module, saved: dict[str, Any]) -> None:
 
 
 def restore_use(model: nn.Module, saved: dict[str, Any]) -> None:
-    """With `find_unused_parameters`, a wrapper averages only the gradients that it has seen a
-    backward pass make. Call this once the model has the saved ones."""
+    """Marks the parameters that have a saved gradient as used.
+
+    With `find_unused_parameters`, a DDP wrapper averages only the gradients that it has seen a
+    backward pass make. Call this after restoring the gradients.
+    """
     if saved.get("synchronized") is False:
         for wrapper in _wrappers_of(model):
             if wrapper.find_unused_parameters and not wrapper.static_graph:
@@ -81,12 +90,12 @@ def _bucketed(model: nn.Module, group: Any) -> list[DistributedDataParallel]:
 
 
 def bucket_orders(model: nn.Module, group: Any) -> list[list[int] | None]:
-    """A collective."""
+    """The order of each DDP wrapper's buckets. Every rank must call it."""
     return [_torch.bucket_order(each) for each in _bucketed(model, group)]
 
 
 def restore_bucket_orders(model: nn.Module, orders: list[Any], group: Any) -> None:
-    """A collective."""
+    """Gives each DDP wrapper its saved order of buckets. Every rank must call it."""
     wrappers = _bucketed(model, group)
     pairs = list(zip(wrappers, orders, strict=True)) if len(wrappers) == len(orders) else []
     is_ready = len(pairs) == len(wrappers) and all(_torch.fits_buckets(*each) for each in pairs)

@@ -58,7 +58,10 @@ def read_file(file: Any, options: ReadOptions, bulk: Bulk = bulk_of_checkpoint) 
 
 
 class OpenFile(io.FileIO):
-    """It stays open for as long as a tensor is in it, even if a later save takes its path."""
+    """A checkpoint's file, which stays open while a tensor is mapped from it.
+
+    A later save may replace its path meanwhile.
+    """
 
     def __init__(self, path: Any) -> None:
         descriptor = os.open(files.expand(path), os.O_RDONLY) if type(path) is not int else path
@@ -69,7 +72,7 @@ class OpenFile(io.FileIO):
         files.verify(self, options.key, checked(options.limits))
 
     def decode(self, options: ReadOptions, bulk: Bulk) -> Any:
-        """For a file that has been verified, by this process or another."""
+        """Decodes the file, and leaves its bulk mapped. Some process must have verified it."""
         mapping = mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_COPY)
         message = _C.Message(mapping, checked(options.limits))
         message.trust_data()
@@ -109,7 +112,7 @@ def _rows_only_in(bulk: Bulk, listed: Any) -> set[int]:
 
 
 def _rows_in(listed: Any) -> Iterator[int]:
-    """Only those in plain containers, where `lazy_tensors.read_all` finds them."""
+    """The rows of the tensors in plain containers. `lazy_tensors.read_all` finds no others."""
     if isinstance(listed, listings.Term):
         if listed.kind == "tensor":
             yield listed.details
@@ -118,8 +121,8 @@ def _rows_in(listed: Any) -> Iterator[int]:
             yield from _rows_in(item)
 
 
-def set_aside(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a state dict that takes little memory."""
+def back_up(state: dict[str, Any]) -> dict[str, Any]:
+    """Copies a state dict as a backup. A large one goes to a temporary file."""
     local = {
         key: each.to_local() if lazy_tensors.is_distributed(each) else each
         for key, each in state.items()

@@ -25,7 +25,10 @@ def is_factory(name: str) -> bool:
 
 
 def _from_file(path: Path, attribute: str) -> Any:
-    """As for a script, the file can import its neighbours. Its `__name__` is not "__main__"."""
+    """Imports a file, and returns one of its attributes.
+
+    As in a script, the file can import its neighbours. Its `__name__` is not "__main__".
+    """
     sys.path.insert(0, str(path.resolve().parent))
     # A file may have the name of a module that is in use, such as `random.py`.
     name = f"{path.stem}.py" if path.stem in sys.modules else path.stem
@@ -36,9 +39,10 @@ def _from_file(path: Path, attribute: str) -> Any:
 
 
 def call_factory(name: str) -> tuple[nn.Module, Example | None]:
-    """A factory returns a module, or that with example args and perhaps kwargs.
+    """Calls the factory with this name, and returns its module and any example.
 
-    Its own exceptions keep their tracebacks.
+    A factory returns a module, or a tuple of that, example args and perhaps kwargs. Its own
+    exceptions keep their tracebacks.
     """
     if not is_factory(name):
         raise Error(f"{name} is not of the form package.module:factory or file.py:factory")

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _summarize_file(source: Source) -> dict[str, Any]:
-    """A pipe cannot pass over a message's data, so only its first message is shown."""
+    """Summarizes all messages of a file, or only the first of a pipe, which cannot seek."""
     if source.size < 0:
         return summarize(source.read_metadata(), source.header)
     starts, truncation = appended.find_messages(source.file.fileno(), source.size)
@@ -96,7 +96,7 @@ def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str
 
 
 def _titles(tensors: list[dict[str, Any]]) -> dict[tuple[str | None, int], str]:
-    """By file and row. Only a folder's tensors name a file."""
+    """The title of each tensor, by its file and row. Only a folder's tensors name a file."""
     titles = {(item.get("file"), item["row"]): item["name"] or item["path"] for item in tensors}
     for item in tensors:
         file, row = item.get("file"), item["row"]

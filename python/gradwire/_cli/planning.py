@@ -75,7 +75,7 @@ def configure(parser: argparse.ArgumentParser, needs_hardware: bool) -> None:
 
 
 def check_hardware(arguments: argparse.Namespace) -> None:
-    """Before a large model is built."""
+    """Checks --flops, --mbit and --latency-ms, before a large model is built."""
     from gradwire._plan.hardware import hardware_of
 
     try:
@@ -86,7 +86,7 @@ def check_hardware(arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def running_the_example(arguments: argparse.Namespace) -> Iterator[None]:
-    """What the model makes of an --input that does not suit it is an error of one line."""
+    """Turns the model's failure on an unsuitable --input into an error of one line."""
     try:
         yield
     except Error:

@@ -63,7 +63,7 @@ class Source:
         return count
 
     def read_metadata(self) -> _C.Message:
-        """Of the message that begins where the file stands."""
+        """Reads the metadata of the message that begins at the file's position."""
         self.header = b""
         return _C.Message(self, DEFAULT_LIMITS)
 

@@ -60,7 +60,7 @@ def _prepare(folder: Path) -> None:
 
 
 def _commands(paths: dict[int, Path], codec: str | None) -> list[str]:
-    """From the last tier to the first, in which order they are started."""
+    """The `gradwire serve` commands, from the last tier to the first, as they must be started."""
     lines, following = [], ""
     for tier, path in sorted(paths.items(), reverse=True):
         if tier > 0:

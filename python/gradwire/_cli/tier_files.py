@@ -116,7 +116,7 @@ class TierFiles:
             extra = {"seed": self._seed, "steps": steps}
             gw.save_checkpoint(self._checkpoint, module, optimizer, extra=extra, key=self._key)
         if self._save:
-            with self._as_it_came():
+            with self._with_original_flags():
                 saved = module if isinstance(module, Stage) else module.state_dict()
                 gw.save(saved, self._save, key=self._key)
 
@@ -131,8 +131,8 @@ class TierFiles:
             parameter.requires_grad_(flag)
 
     @contextlib.contextmanager
-    def _as_it_came(self) -> Iterator[None]:
-        """Puts back the first modes and flags for a while, so that this run's are not saved."""
+    def _with_original_flags(self) -> Iterator[None]:
+        """Restores the original modes and `requires_grad` flags in this block, for saving."""
         present = self._present_flags()
         self._set_flags(*self._flags)
         try:

@@ -51,7 +51,10 @@ def is_path(file: Any, method: str) -> bool:
 
 
 def refuse_read_only(path: Path) -> None:
-    """A rename asks only the folder for permission, and so would replace a protected file."""
+    """Raises PermissionError for a read-only file.
+
+    A rename needs permission only for the folder, and so would replace a protected file.
+    """
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
@@ -178,7 +181,7 @@ def writing(file: File, *, durable: bool = False) -> Iterator[Any]:
 
 
 def writable_view(data: Any) -> memoryview:
-    """A view that nobody else can release. While it lives, `data` cannot be resized or closed."""
+    """A writable view of a buffer. While it lives, `data` cannot be resized or closed."""
     if isinstance(data, str | os.PathLike):
         raise TypeError(_NOT_A_PATH)
     view = memoryview(data)
@@ -203,7 +206,7 @@ def from_buffer(data: Any, key: signing.Key | None, limits: Limits | None) -> _C
 
 
 class _ReadInto:
-    """For a file object that has only `read`."""
+    """Adds `readinto` to a file object that has only `read`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -228,7 +231,7 @@ def _read_up_to(file: IO[bytes], data: bytearray, size: int) -> None:
 
 
 def _read_whole(file: IO[bytes], limits: Limits, to_end: bool) -> bytearray:
-    """A signature is checked before anything is decoded, so its message is read first."""
+    """Reads a whole message into memory, so that its signature is checked before any decoding."""
     data = bytearray()
     _read_up_to(file, data, _C.HEADER_SIZE)
     if not data:
@@ -300,7 +303,7 @@ def can_seek(file: Any) -> bool:
 
 
 def write_all(file: File, data: bytes, *, durable: bool = False) -> None:
-    """A raw file may take only a part of the data at a time."""
+    """Writes all of `data`. A raw file may take only a part of it at each call."""
     with writing(file, durable=durable) as opened:
         left = memoryview(data)
         while left:

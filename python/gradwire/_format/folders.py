@@ -32,7 +32,7 @@ class Manifest(NamedTuple):
         return RankFiles(f"{start}/rank-{rank}.gw", f"{start}/data-{rank}.gw")
 
     def check_label(self, content: Any, rank: int, path: str) -> None:
-        """A file that is whole may still have been copied from elsewhere."""
+        """Raises if a file belongs to another save or rank, as one that was copied here does."""
         label = (content.get("save"), content.get("writer")) if isinstance(content, dict) else None
         is_data = path == self.files_of(rank).data
         if label != (self.save, rank) or ("pieces" in content) != is_data:
@@ -41,8 +41,10 @@ class Manifest(NamedTuple):
 
 @contextmanager
 def reading_checkpoint(*errors: type[Exception]) -> Iterator[None]:
-    """A checkpoint's content is read without checks of its structure. In this block, a missing
-    entry or attribute, and any of `errors`, is a FormatError."""
+    """Turns a missing entry or attribute, and any of `errors`, into a FormatError.
+
+    The structure of a checkpoint's content is not checked before it is read.
+    """
     caught: tuple[type[Exception], ...] = (AttributeError, LookupError, *errors)
     try:
         yield
@@ -55,7 +57,7 @@ def new_save_name() -> str:
 
 
 def path_in(name: str) -> str:
-    """A stored tensor's name is its path in the checkpoint, followed by its dtype and more."""
+    """The path in a stored tensor's name, without the dtype and the rest that follow it."""
     return name.rpartition(" torch.")[0]
 
 

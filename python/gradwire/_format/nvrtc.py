@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def find_nvrtc(cuda_version: str | None) -> str:
-    """What to hand to `dlopen`: NVIDIA's wheel for that version, or else the system's library."""
+    """NVRTC's path in NVIDIA's wheel for that CUDA version, or else its name for `dlopen`."""
     major = cuda_version.partition(".")[0] if cuda_version else "[0-9]*"
     package = importlib.util.find_spec("nvidia")
     for folder in (package and package.submodule_search_locations) or ():

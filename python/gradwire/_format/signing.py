@@ -46,7 +46,10 @@ class SignatureCheck:
 
 
 def _check(read: Callable[[int, int], bytes | memoryview], key: Key) -> None:
-    """`read(start, size)` gives those bytes of the message, or as many of them as there are."""
+    """Checks the signature of a message that `read(start, size)` reads.
+
+    `read` gives fewer bytes if the message ends early.
+    """
     check, done = SignatureCheck(key), 0
     size, is_signed, _ = _C.read_header(read(0, _C.HEADER_SIZE))
     if not is_signed:

@@ -18,7 +18,7 @@ from gradwire.errors import GraphError, LimitError
 
 # The storages that `may_copy_out` refuses: zeros that took no bytes in their message, and those
 # that have been copied once already.
-_spent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_copied_out: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 # How many more bytes may be read from a storage to check them.
 _walkable: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 _MOST_WALKS = 256
@@ -49,7 +49,7 @@ def lazy_zeros(size: int) -> Tensor:
         memory = map_bytes(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), 0, size)
     except (OSError, RuntimeError) as error:
         raise _out_of_memory(size) from error
-    _spent.add(memory.untyped_storage())
+    _copied_out.add(memory.untyped_storage())
     _walkable[memory.untyped_storage()] = 0
     return memory
 
@@ -57,9 +57,9 @@ def lazy_zeros(size: int) -> Tensor:
 def may_copy_out(tensor: Tensor) -> bool:
     """True once for each storage, so that copies take no more memory than the message has bytes."""
     storage = tensor.untyped_storage()
-    is_spent = storage in _spent
-    _spent.add(storage)
-    return not is_spent
+    is_copied_out = storage in _copied_out
+    _copied_out.add(storage)
+    return not is_copied_out
 
 
 def may_walk(tensor: Tensor) -> bool:
@@ -201,12 +201,15 @@ def without_repeats(*tensors: Tensor) -> list[Tensor]:
 
 
 def have_same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Of tensors of one shape and dtype. What both only repeat is compared once."""
+    """Whether two tensors of one shape and dtype have the same bits.
+
+    Elements that both repeat, as after `expand`, are compared once.
+    """
     return torch.equal(*map(value_bytes, without_repeats(first, second)))
 
 
 def fingerprint(tensor: Tensor) -> tuple[object, ...]:
-    """For tensors that the extension cannot checksum. It does not wait for the device."""
+    """A checksum for a tensor that the extension cannot read. It does not wait for the device."""
     if tensor.is_meta:
         return (tensor.shape,)
     data = value_bytes(*without_repeats(tensor))

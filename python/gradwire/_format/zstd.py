@@ -32,7 +32,10 @@ def library() -> ModuleType:
 
 
 def compress(raw: memoryview, width: int) -> tuple[bytes, bool]:
-    """Also says if it made planes. `width` is the size of a float, or 0 for other elements."""
+    """Returns the frames, and whether they hold byte planes.
+
+    `width` is the size of a float, or 0 for other elements.
+    """
     whole = library().ZstdCompressor(level=_LEVEL)
     if not width:
         return _in_frames(whole, raw), False
@@ -69,7 +72,7 @@ class _PlaneWriter:
         self._width = width
 
     def frames(self, chunk: memoryview) -> list[bytes]:
-        """One for each plane, which then has its own Huffman table and decodes in one pass."""
+        """Compresses each plane as one frame, so that it gets its own Huffman table."""
         planes, count = self._scratch[: len(chunk)], len(chunk) // self._width
         _C.split_planes(planes, chunk, self._width)
         return [

@@ -58,9 +58,9 @@ class GradientCollector:
 
 
 def _copy(gradient: Tensor) -> Tensor:
-    """Kernels choose their path, and so their rounding, by whether a gradient has gaps or repeats.
+    """Copies a gradient, and keeps the places of its gaps and repeats.
 
-    The copy has them in the same places, but each gap is one element wide.
+    Kernels choose their path, and so their rounding, by those. Each gap becomes one element wide.
     """
     if gradient.layout != torch.strided or gradient.is_contiguous():
         return gradient.clone()
@@ -105,7 +105,10 @@ class _Collect(_LeafTag):
 
 
 class _Tap(InternalHook):
-    """On a node with edges to the reader's own leaves, which other graphs reach as well."""
+    """A hook on a loaded node, which collects the gradients that it sends to bound leaves.
+
+    Other graphs reach those leaves too, so a hook on a leaf could not tell whose gradient it saw.
+    """
 
     def __init__(self, collector: GradientCollector, edges: list[tuple[int, int, Any]]) -> None:
         self.collector = collector
@@ -182,6 +185,6 @@ def leaves(obj: Any) -> dict[str, Tensor]:
 
 
 def sent_name(leaf: Tensor) -> str | None:
-    """What the sender called a leaf that loading made."""
+    """The name that the sender gave a loaded leaf, if any."""
     tag: Any = _torch.leaf_hooks(leaf).get(_KEY)
     return None if tag is None else next(iter(tag.collector.names.get(tag.row, ())), None)

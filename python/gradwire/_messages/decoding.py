@@ -55,7 +55,10 @@ class _Assembly:
         return self._devices[storage]
 
     def bind(self, binder: Binder, everything: bool) -> None:
-        """Also makes the sparse tensors, whose parts may lie in bound ones."""
+        """Puts the reader's own tensors in the places of named leaves.
+
+        It also makes the sparse tensors, whose parts may lie in bound ones.
+        """
         entries = [(entry, self._describe(entry.row)) for entry in self._message.names()]
         entries = [(entry, sent) for entry, sent in entries if everything or sent.in_object]
         self._bound = binder.bound
@@ -172,7 +175,10 @@ class _Assembly:
                     )
 
     def _cut(self, row: int, values: Tensor) -> Tensor:
-        """A node over a stand-in leaf. Unlike the leaf or a view of it, it takes in-place ops."""
+        """Gives a cut's tensor a `clone` node over a stand-in leaf.
+
+        Unlike the leaf or a view of it, the result takes in-place ops.
+        """
         leaf = values.detach().requires_grad_()
         self._tag(row, leaf)
         result: Tensor = _C.call_with_outputs(torch.ops.aten.clone.default, (leaf,), values)
@@ -223,7 +229,7 @@ def decode(
     join: Join | None = None,
     fill: Fill | None = None,
 ) -> Any:
-    """`join`, if given, takes the place of the stand-in leaves under a cut."""
+    """Rebuilds a message's object. `join`, if given, replaces the stand-in leaves under a cut."""
     context = context.for_message(message)
     replays = graph and message.capture_method is not None
     with _torch.unobserved(), _torch.outside_inference():

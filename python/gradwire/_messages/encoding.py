@@ -21,7 +21,7 @@ _DIFFERENTIABLE = tables.REQUIRES_GRAD | tables.HISTORY
 
 
 class Outgoing(NamedTuple):
-    """It borrows the memory of its tensors, so write it before they change."""
+    """A sealed message. It borrows its tensors' memory, so write it before they change."""
 
     encoder: _C.Encoder
     size: int
@@ -55,7 +55,7 @@ def _check_options(record: object, weights: str, hooks: str, codec: str | None) 
 
 
 def _omitting_stage_grads(encoder: _C.Encoder, reduce: Reduce, value: Any) -> Any:
-    """A stage is a model to hand on, and its gradients would disclose the last batch."""
+    """As `reduce`, but leaves out a stage's gradients, which would disclose the last batch."""
     reduced = reduce(value)
     if type(reduced) is ReducedObject and reduced.kind == "stage":
         encoder.omit_grads(reduced.contents["tensors"].values())

@@ -107,7 +107,11 @@ def backward(
 
 
 def _note_bypass(tensors: list[Tensor]) -> None:
-    """Gradients for the leaves under a graph skip its nodes, where bound leaves are collected."""
+    """Forbids a later reply for the bound graphs under these tensors.
+
+    The gradients of bound leaves are collected at the graph's nodes, and a reply that goes straight
+    to the leaves skips those.
+    """
     for collector, _, _, is_bound in collectors.loaded_leaves(tensors):
         if is_bound:
             collector.problem = "its graph was bound, and sent on; send it on as a cut instead"

@@ -15,9 +15,10 @@ _LEAST_STORED = 1 << 16
 
 
 def check_cost(message: _C.Message, rows: Sequence[int], bound: Iterable[Tensor]) -> None:
-    """Checking indices walks them all, however often they are expanded or shared.
+    """Raises a LimitError if checking the sparse tensors' indices would take too long.
 
-    `rows` are the sparse tensors to be made. Their parts may lie in the `bound` tensors.
+    The check reads every index, however often it is expanded or shared. `rows` are the sparse
+    tensors to be made. Their parts may lie in the `bound` tensors.
     """
     described = [message.tensor(row) for row in rows]
     parts = {row: message.tensor(row) for row in {row for sent in described for row in sent.parts}}
@@ -36,7 +37,10 @@ def check_cost(message: _C.Message, rows: Sequence[int], bound: Iterable[Tensor]
 
 
 def _walked_bytes(part: tables.TensorRow) -> int:
-    """Empty indices may still claim many entries, for each of which torch does some work."""
+    """The bytes of a part, with each size of 0 counted as 1.
+
+    Empty indices may still claim many entries, and torch does some work for each.
+    """
     element_size: int = getattr(torch, part.dtype).itemsize
     return element_size * math.prod(size or 1 for size in part.sizes)
 

@@ -114,7 +114,7 @@ def _entries_of(message: _C.Message) -> dict[Hashable, int]:
 
 
 def _obstacle(sent: tables.TensorRow, is_absent: bool) -> str | None:
-    """What keeps a tensor from being read by rows."""
+    """The reason why a tensor cannot be read by rows, or None."""
     if sent.layout != "strided":
         return "is sparse; save to_dense() of it, with codec='sparse'"
     if not sent.sizes:
@@ -230,7 +230,7 @@ class Store(Dataset[Any]):
 
 
 def _reopen(origin: _Origin) -> Store:
-    """A DataLoader's worker that is not forked gets the messages that its parent has checked."""
+    """Opens a pickled store, as in a DataLoader's spawned worker. Its messages must be the same."""
     store = Store(origin.path, None, origin.limits, origin.size)
     if store._file.origin != origin:
         raise FormatError(f"{origin.path} has changed since the store was opened; open it again")

@@ -61,7 +61,7 @@ class Tf32Trials:
         self._trials: list[dict[int, Tensor]] = []
 
     def _run_trial(self) -> bool:
-        """False if the record has no op that TF32 would change."""
+        """Runs one more trial, and returns False if the record has no op that TF32 would change."""
         mode = _CoarseOperands(len(self._trials), devices.uses_accelerator(self._message))
         try:
             with mode:

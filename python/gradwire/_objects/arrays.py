@@ -39,7 +39,7 @@ def refuse_symbolic(value: Any) -> None:
 
 
 def _from_tensorflow(value: Any) -> torch.Tensor:
-    """By way of NumPy, because TensorFlow's DLPack export aborts the process on a string tensor."""
+    """Converts through NumPy, because TensorFlow's DLPack export aborts on a string tensor."""
     import numpy
 
     array = numpy.asarray(value.numpy())
@@ -49,7 +49,7 @@ def _from_tensorflow(value: Any) -> torch.Tensor:
 
 
 def _from_dlpack(value: Any) -> torch.Tensor:
-    """torch aborts the process on a negative stride, so the strides are looked at first."""
+    """Converts a DLPack array. It refuses a negative stride, on which torch would abort."""
     try:
         import numpy
 
@@ -76,7 +76,10 @@ def from_other_library(value: Any) -> torch.Tensor | None:
 
 
 def _is_plain(value: Any) -> bool:
-    """NumPy would iterate over anything else, such as an expanded tensor, or print it."""
+    """Whether a value holds only strings and integers, and so is safe to give to NumPy.
+
+    NumPy would iterate over anything else, such as a huge expanded tensor, or print it.
+    """
     if type(value) in (list, tuple):
         return all(map(_is_plain, value))
     return type(value) in (str, int)
@@ -101,10 +104,10 @@ def _array(details: Any, data: torch.Tensor) -> Any:
 
 def _scalar(details: Any, data: torch.Tensor) -> Any:
     array = _array(details, data)
-    # A string is copied out of its tensor. A record stays a view, and may share its array's memory.
+    # NumPy copies a string out of the array. It makes a view for a structured value, which is free.
     is_long_copy = array.itemsize > _LARGEST_NUMBER and array.dtype.names is None
     if is_long_copy and not storages.may_copy_out(data):
-        raise ValueError("the message holds no bytes of its own for it")
+        raise ValueError("its bytes are not stored in the message, or are used twice")
     return array[()]
 
 

@@ -28,7 +28,7 @@ def _is_local(name: str) -> bool:
 
 
 def _encode(value: Any) -> _C.Encoder | None:
-    """None unless it is plain: no tensors, and no class that a reader might lack."""
+    """Encodes a value, or returns None if it has tensors or classes that a reader might lack."""
     encoder = _C.Encoder(False)
     try:
         encoder.add_object(value, registry.reduce_standard, [])
@@ -38,7 +38,10 @@ def _encode(value: Any) -> _C.Encoder | None:
 
 
 def add_attributes(encoder: _C.Encoder, by_reference: list[Tensor]) -> None:
-    """`by_reference` has the weights that are sent by reference."""
+    """Adds the Python attributes of the message's tensors to its notes.
+
+    It skips the weights in `by_reference`, whose values are not sent either.
+    """
     skipped = set(map(id, by_reference))
     found = {
         row: {name: value for name, value in vars(tensor).items() if not _is_local(name)}
@@ -92,7 +95,7 @@ def read_grad_dtypes(message: _C.Message, rows: list[int]) -> dict[int, torch.dt
 def restore_attributes(
     message: _C.Message, tensors: list[Any], bound: set[int], context: Any
 ) -> None:
-    """A `bound` tensor is the reader's own, and is left as it is."""
+    """Sets the loaded tensors' attributes. Rows in `bound` are the reader's, and are skipped."""
     if (data := listings.note_of(message, _ATTRIBUTES)) is None:
         return
     try:
@@ -101,7 +104,7 @@ def restore_attributes(
             raise ValueError("they hold tensors or a graph")
         for row, attributes in inner.decode_object([], context).items():
             if row < 0 or any(hasattr(Tensor, name) or name in _OWN for name in attributes):
-                raise ValueError("one has a name of torch's own")
+                raise ValueError("one would hide a member of torch.Tensor")
             if tensors[row] is not None and row not in bound:
                 vars(tensors[row]).update(attributes)
     except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -55,7 +55,10 @@ def register(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[An
 
 
 def _loaded(name: str) -> Any:
-    """Through `vars`, since a lazy module imports whatever it is asked for."""
+    """The class with this name, if its module has been imported.
+
+    It looks in each `__dict__`, because `getattr` would make a lazy module import something.
+    """
     module, path = name, list[str]()
     while module and module not in sys.modules:
         module, _, last = module.rpartition(".")
@@ -93,6 +96,6 @@ def _subclasses(cls: Any) -> Iterator[type]:
 
 
 def find_enum(name: str, allowed: Mapping[str, type]) -> type | None:
-    """An enum's member is a constant that is there already, so any loaded enum will do."""
+    """Finds an enum by name. Any loaded enum is allowed, since its members exist already."""
     found = allowed.get(name) or _loaded(name)
     return found or next((cls for cls in _subclasses(enum.Enum) if class_name(cls) == name), None)

@@ -62,7 +62,7 @@ def _warn(value: Any, left_out: Collection[str]) -> None:
 
 
 def warn_of_all(value: Any) -> None:
-    """For a value whose kind has no place for attributes."""
+    """Warns that a value's attributes are left out, for a kind that cannot store any."""
     _warn(value, getattr(value, "__dict__", {}).keys() - {_torch.VERSIONS_ATTRIBUTE})
 
 
@@ -82,7 +82,7 @@ def restore(instance: Any, attributes: dict[str, Any]) -> None:
     if not attributes:
         return
     if isinstance(instance, Tensor) and any(hasattr(type(instance), name) for name in attributes):
-        raise ValueError("an attribute has a name of its class's own")
+        raise ValueError("an attribute would hide a member of its class")
     slots = _slots(type(instance))
     for name, value in attributes.items():
         if name in slots:

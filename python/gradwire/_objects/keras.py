@@ -15,7 +15,7 @@ from gradwire import _torch
 
 
 def keras_layer_class() -> Any:
-    """For `isinstance`. Until Keras has been imported, it matches nothing."""
+    """`keras.Layer` for `isinstance`, or an empty tuple if Keras has not been imported."""
     return getattr(sys.modules.get("keras"), "Layer", ())
 
 
@@ -24,7 +24,10 @@ def is_keras_layer(module: object) -> bool:
 
 
 def children_of(module: Any) -> dict[str, nn.Module]:
-    """A Keras layer is under its own name, after any name that it has as an attribute."""
+    """A module's children by name, with its Keras layers.
+
+    A Keras layer is listed under any attribute name that it has, and then under its own name.
+    """
     children = {name: each for name, each in _torch.children_of(module).items() if each is not None}
     if is_keras_layer(module):
         for layer in module._flatten_layers(include_self=False, recursive=False):
@@ -37,7 +40,10 @@ def children_of(module: Any) -> dict[str, nn.Module]:
 
 
 def _walk(path: str, module: nn.Module, around: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    """A layer may refer to one that holds it, so the walk passes over those `around` it."""
+    """Yields a module and its descendants. `around` has the ids of its ancestors.
+
+    A layer may refer to one of those, and the walk skips it there.
+    """
     yield path, module
     for name, child in children_of(module).items():
         if id(child) not in (inside := around | {id(module)}):
@@ -56,7 +62,7 @@ def named_layers(model: nn.Module, *, remove_duplicate: bool = True) -> list[tup
 
 
 def own_parameters(module: Any) -> dict[str, Any]:
-    """A layer's own, by name. Those of a torch module that Keras wraps are that module's."""
+    """A layer's own parameters by name. Those of a wrapped torch module belong to that module."""
     if not is_keras_layer(module) or type(module).__name__ == "TorchModuleWrapper":
         return _torch.parameter_table(module)
     variables = (*module._trainable_variables, *module._non_trainable_variables)

@@ -14,7 +14,7 @@ REGISTER = "gradwire.register(cls, to_state, from_state) at both ends"
 
 
 class Kind(NamedTuple):
-    """For a class that gradwire knows, and so can always rebuild."""
+    """How to take apart and rebuild a class that gradwire knows, such as `deque`."""
 
     name: str
     take_apart: Callable[[Any], tuple[Any, Any]]
@@ -26,7 +26,10 @@ class Kind(NamedTuple):
 
 
 class Family(NamedTuple):
-    """For users' classes of one sort, such as dataclasses. The class's name travels too."""
+    """How to take apart and rebuild users' classes of one sort, such as dataclasses.
+
+    The name of the class travels too.
+    """
 
     name: str
     includes: Callable[[type], bool]

@@ -11,7 +11,7 @@ from gradwire.errors import GraphError
 
 
 def _is_cache_part(cls: type) -> bool:
-    """A key-value cache, a layer of one, or the configuration that one keeps."""
+    """Whether it is transformers' key-value cache, a layer of one, or a configuration."""
     if issubclass(cls, torch.nn.Module | UserDict):
         return False
     return any(
@@ -31,7 +31,7 @@ def _instance(cls: Any, _: None, attributes: dict[str, Any]) -> Any:
 
 
 def _take_class_apart(cls: type) -> tuple[str, None]:
-    """A cache keeps the class of the layers that it will add."""
+    """Sends a class by name. A key-value cache holds the class of the layers that it will add."""
     if not _is_cache_part(cls):
         raise GraphError(f"the class {class_name(cls)} cannot travel; send its name")
     return class_name(cls), None
@@ -66,7 +66,7 @@ def _is_tensor_class(cls: type) -> bool:
 
 
 def _take_tensor_dict_apart(value: Any) -> tuple[Any, Any]:
-    """A view of one, or one on disk, arrives as an ordinary TensorDict."""
+    """Any TensorDict, also a view of one or one on disk, arrives as an ordinary TensorDict."""
     names = value.names if any(value.names) else None
     details = list(value.batch_size), names, value.device is not None, value.is_locked
     return (class_name(sys.modules["tensordict"].TensorDict), details), dict(value.items())

@@ -18,7 +18,7 @@ def python_states() -> dict[str, Any]:
 
 
 def random_states() -> dict[str, Any]:
-    """Those, torch's on the CPU, and one for each device of an accelerator that is in use."""
+    """The states of `python_states`, of torch's CPU generator, and of an accelerator in use."""
     states = {**python_states(), "cpu": torch.get_rng_state()}
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None:

@@ -29,7 +29,7 @@ from gradwire.errors import Error, FormatError, GraphError
 
 
 def _families(graph: bool, grads: bool) -> tuple[Family, ...]:
-    """A class belongs to the first that includes it."""
+    """All families, in order. A class belongs to the first that includes it."""
     return (*subclasses.families(graph, grads), *libraries.FAMILIES, *user_classes.FAMILIES)
 
 
@@ -87,7 +87,7 @@ def _refusal(value: Any) -> GraphError:
 
 @functools.cache
 def reducer(graph: bool, grads: bool) -> Reduce:
-    """For a message with these options of `dumps`."""
+    """Returns the function that takes values apart, for these options of `dumps`."""
     families = _families(graph, grads)
 
     def reduce(value: Any) -> Any:
@@ -114,7 +114,7 @@ reduce_cut = reducer(False, False)
 
 
 def reduce_standard(value: Any) -> Any:
-    """Only for the types that every reader has."""
+    """Takes a value apart only if it has a standard type, which every reader can rebuild."""
     if type(value) not in STANDARD_TYPES:
         raise _refusal(value)
     return reduce_cut(value)

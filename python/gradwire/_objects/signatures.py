@@ -11,7 +11,7 @@ from gradwire._objects.keras import keras_layer_class
 
 
 def positional_names(forward: Callable[..., Any], count: int) -> list[str]:
-    """What it calls its first `count` arguments. One without a name is "args[2]" or the like."""
+    """The names of a function's first `count` arguments, with "args[2]" for an unnamed one."""
     try:
         parameters = list(inspect.signature(forward).parameters.values())
     except ValueError:  # A builtin has no signature.

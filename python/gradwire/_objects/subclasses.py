@@ -185,9 +185,9 @@ def _as_leaf(tensor: Tensor, requires_grad: bool, is_parameter: bool, grad: Any)
     return leaf.requires_grad_() if requires_grad else leaf
 
 
-# A DTensor's mesh holds process groups, which cannot travel. Its local part does, and is a DTensor
-# again for a reader that stands in the same place of the same mesh. Any other reader gets a plain
-# tensor if that part is the whole.
+# A DTensor's mesh holds process groups, which cannot travel, so only its local shard is sent. A
+# reader that is the same rank of the same mesh gets a DTensor again. Any other reader gets a plain
+# tensor if the shard is the whole tensor, and otherwise an error.
 
 
 class OnlyAPart(Exception):

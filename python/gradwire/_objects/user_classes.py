@@ -35,7 +35,7 @@ def _named_tuple(cls: Any, fields: list[str], items: tuple[Any, ...]) -> Any:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """Those of a dataclass that have been set."""
+    """The fields of a dataclass instance that have been set, by name."""
     names = (field.name for field in dataclasses.fields(value))
     return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
@@ -73,7 +73,10 @@ def _take_subclass_apart(value: Any) -> tuple[Any, Any]:
 
 
 def _mirrored_keys(value: Any) -> Collection[str]:
-    """A dict with attribute access may keep each item twice, and its constructor will again."""
+    """The keys of a dict that are also its attributes, as in a dict with attribute access.
+
+    Those attributes need not travel, because the constructor sets them again.
+    """
     items = value.items() if isinstance(value, dict) else ()
     return {key for key, item in items if vars(value).get(key, value) is item}
 

@@ -14,7 +14,7 @@ from gradwire._format import tables
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    """Its first byte in its storage, and the end of its last."""
+    """The offsets in its storage of a tensor's first byte and of the end of its last."""
     reach = sum(
         (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -79,7 +79,7 @@ def link_views(encoder: _C.Encoder) -> None:
 
 
 def freeze(tensor: Tensor) -> Tensor:
-    """A view that autograd lets no in-place op touch, nor its base while the view is in use."""
+    """Returns a view on which autograd refuses in-place ops, and on its base while it is used."""
     view: Tensor = torch.ops.aten.alias(tensor)
     _torch.set_creation_meta(view, _torch.CreationMeta.IN_CUSTOM_FUNCTION)
     return view

@@ -148,7 +148,10 @@ def map_instances(convert: Callable[[Any], Any], value: Any, cls: Any = Tensor) 
 
 
 def instances_in(value: Any, cls: type) -> Iterator[Any]:
-    """In order, and as often as they occur. A container that occurs twice is entered once."""
+    """Yields the instances of `cls` in a nested value, in order and with repeats.
+
+    A container that occurs twice is entered once.
+    """
     pending, entered = [value], {}
     while pending:
         if isinstance(value := pending.pop(), cls):

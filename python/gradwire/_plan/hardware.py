@@ -16,7 +16,7 @@ class Hardware(NamedTuple):
         return work / self.flops[tier]
 
     def sending(self, link: int, size: int | None) -> float:
-        """`size` is the bytes both ways together, or None if the link is not used."""
+        """The seconds that a link takes for `size` bytes, both ways together. None means no use."""
         return 0.0 if size is None else size * 8e-6 / self.mbit[link] + self.waits[link]
 
 

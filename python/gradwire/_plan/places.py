@@ -38,7 +38,10 @@ class Place(NamedTuple):
 
 
 def _work(op: Op, training: bool) -> int:
-    """A product's backward is one more such product for each factor that needs a gradient."""
+    """An op's floating-point operations, with those of its backward if `training`.
+
+    A product's backward is one more such product for each factor that needs a gradient.
+    """
     flops = op.flops or 0
     if not training or not any(value.requires_grad for value in op.outputs):
         return flops
@@ -77,7 +80,7 @@ def _values_in(nested: Any) -> Iterable[Value]:
 
 
 def _refuse_remote_parts(model: nn.Module) -> None:
-    """A record does not see what they send, and `split` takes neither."""
+    """Raises for a model with a Remote or offloaded layers, which `split` does not take."""
     remotes = (path for path, module in model.named_modules() if isinstance(module, Remote))
     offloaded = (name for name, each in model.named_parameters() if isinstance(each, RemoteTensor))
     if (name := next(chain(remotes, offloaded), None)) is not None:
@@ -92,7 +95,7 @@ def _is_inference(weight: Tensor) -> bool:
 
 
 def _copy_of(example: Example) -> Example:
-    """One that the model may write to, and that autograd can save if it is an inference tensor."""
+    """Copies the example, since the model may write to it, or it may hold inference tensors."""
     copies = {id(each): each.clone() for each in tensors_in(example) if type(each) is Tensor}
     copied: Example = map_instances(lambda each: copies.get(id(each), each), example)
     return copied
@@ -128,7 +131,7 @@ def _depths(spans: Iterable[range], length: int) -> list[int]:
 
 
 def _outermost_calls(network: Network) -> dict[int, Call]:
-    """By how many ops have run when they return."""
+    """The outermost module calls that can be cut after, by the number of ops before their end."""
     calls = sorted(network.calls, key=lambda call: -call.depth)
     return {
         call.end: call for call in calls if call.path and call.end and call.cut_bytes is not None

@@ -63,7 +63,10 @@ class Plan:
         self.after, self.tiers, self.seconds = self.alternatives[0][:3]
 
     def _shown(self) -> list[Alternative]:
-        """All that need no cut, and the quickest others. Those that tie are shown once."""
+        """The alternatives for the short table: all that need no cut, and the quickest others.
+
+        Those with equal times are shown once.
+        """
         distinct: dict[tuple[str, ...], Alternative] = {}
         for option in self.alternatives:
             times = map(seconds_text, (*option.tier_seconds, *option.link_seconds))
@@ -103,7 +106,7 @@ class Plan:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON and pandas."""
+        """The plan and its alternatives as plain values, for JSON and pandas."""
         rows = [option._asdict() for option in self.alternatives]
         return {**rows[0], "alternatives": rows, "notes": list(self.notes)}
 

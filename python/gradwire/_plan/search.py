@@ -41,7 +41,7 @@ class _Choice(NamedTuple):
 def alternative_at(
     positions: tuple[int, ...], places: list[Place], hardware: Hardware
 ) -> Alternative:
-    """`positions` has each link's index in `places`."""
+    """The plan that has each link at the index in `places` that `positions` gives."""
     stretches = list(pairwise((0, *positions, len(places) - 1)))
     computing = [
         hardware.computing(tier, places[end].work - places[start].work)

@@ -113,7 +113,7 @@ class Stage(_torch.ConvertibleModule):
         return dict(self._plan.tied)
 
     def untie(self) -> Self:
-        """Makes its copies of those tensors its own, to be trained whatever the others do."""
+        """Lets this stage train its copies of tied tensors, independently of the other stages."""
         self._plan = StagePlan(self._plan.payload | {"tied": {}})
         return self
 
@@ -231,7 +231,7 @@ class Stage(_torch.ConvertibleModule):
             vars(part)["training"] = flag  # Module.__setattr__ would double the time to load.
 
     def _variants(self, parts: list[nn.Module]) -> list[Variant]:
-        """Those traced for the present mix of train and eval modes."""
+        """The variants that were traced for the present mix of train and eval modes."""
         flags = [part.training for part in parts]
         for training, variants in self._plan.modes:
             if training == flags:

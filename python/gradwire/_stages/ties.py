@@ -37,12 +37,15 @@ class _TieCheck(InternalHook):
                         f"{' = '.join(every_name)} is tied across a cut, and this copy gets only "
                         "one side's part of its gradient. Freeze it on both sides; or call untie() "
                         "on each stage, if you sum the gradients yourself or want the copies to "
-                        "part"
+                        "differ"
                     )
 
 
 def note_run(stage: Holder, tied: Mapping[str, Tensor]) -> None:
-    """`tied` has the stage's tensors that another stage holds too, by each of their names."""
+    """Notes that a stage runs with its tied weights, and gives each a hook that checks the tie.
+
+    `tied` has the stage's tensors that another stage holds too, by each of their names.
+    """
     for name, weight in tied.items():
         if weight.requires_grad and torch.is_grad_enabled():
             hooks = _torch.backward_hooks(weight)

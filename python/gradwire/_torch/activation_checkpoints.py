@@ -30,7 +30,7 @@ def _cell(function: Any, name: str) -> Any:
 
 
 def _frame(unpack_hook: Any) -> Any:
-    """What a non-reentrant checkpoint's hook knows of its block, or None for another hook."""
+    """The state that a non-reentrant checkpoint's hook keeps, or None for any other hook."""
     if not getattr(unpack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
         return None
     if unpack_hook.__name__ != "unpack_hook":
@@ -105,7 +105,7 @@ def is_reentrant(node: Any) -> bool:
 
 
 class _DeadEnd(torch.autograd.Function):
-    """For an output that got a node only because a checkpoint returned it."""
+    """Gives a node to an output that needs no gradient, as a reentrant checkpoint does."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, differentiable: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def _probe() -> tuple[Any, tuple[Geometry, ...]]:
 
 @cache
 def _inner_access() -> tuple[int, Callable[[int], Any]] | None:
-    """Where a CopySlices points to its op's node, and what makes a Python object of that."""
+    """The offset of the inner node in a CopySlices, and the function that wraps it for Python."""
     with _torch.unobserved(), _torch.building_graph():
         # In one probe, unused bytes could hold such a pointer by chance.
         probes = [_probe()[0] for _ in range(8)]
@@ -115,6 +115,9 @@ def _fields_offset() -> int | None:
 
 
 def geometries(node: Any) -> tuple[Geometry, Geometry] | None:
-    """Of the base and of the view. None if strides cannot express the view, as with `z.real`."""
+    """The geometries of a CopySlices' base and view.
+
+    It returns None if strides cannot express the view, as with `z.real`.
+    """
     offset = _fields_offset()
     return None if offset is None else _read_geometries(address_of(node) + offset, _words)

@@ -36,7 +36,7 @@ def dispatches_in_python(tensor: Any) -> bool:
 
 
 def keys_below_modes(tensors: list[Any]) -> Any:
-    """What chooses an op's kernel for these tensors, once all modes have seen it."""
+    """The dispatch keys that choose an op's kernel for these tensors, below all modes."""
     return reduce(or_, map(_keys_of, tensors)) & _keys_after(_PYTHON_KEY)
 
 

@@ -10,12 +10,12 @@ from torch import nn
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """Without importing the module, which takes long."""
+    """`isinstance` that does not import the class's module, since that takes long."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def local_optimizer(optimizer: Any) -> torch.optim.Optimizer | None:
-    """Of a ZeroRedundancyOptimizer, the optimizer that has this rank's share."""
+    """The optimizer of this rank's share in a ZeroRedundancyOptimizer, or None for others."""
     is_zero = _is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer")
     return optimizer.optim if is_zero and not optimizer._overlap_with_ddp else None
 
@@ -93,7 +93,10 @@ def can_order_buckets(wrapper: Any) -> bool:
 
 
 def _has_final_buckets(wrapper: Any) -> bool:
-    """A collective. It first lays them out if the next forward would."""
+    """Whether a DDP wrapper has rebuilt its buckets, which it does once.
+
+    If its next forward would rebuild them, this does so now. Every rank must call it.
+    """
     if not wrapper._has_rebuilt_buckets:
         with contextlib.suppress(RuntimeError):  # A forward pass awaits its backward.
             wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
@@ -101,7 +104,7 @@ def _has_final_buckets(wrapper: Any) -> bool:
 
 
 def bucket_order(wrapper: Any) -> list[int] | None:
-    """None while it has the buckets that it began with."""
+    """The order of a wrapper's parameters in its buckets, or None before it has rebuilt them."""
     if not _has_final_buckets(wrapper):
         return None
     parameters = _reduced_parameters(wrapper)
@@ -114,7 +117,7 @@ def bucket_order(wrapper: Any) -> list[int] | None:
 
 
 def fits_buckets(wrapper: Any, order: Any) -> bool:
-    """A collective. Buckets are laid out only once."""
+    """Whether a wrapper can still take this order of buckets. Every rank must call it."""
     if _has_final_buckets(wrapper) or order is None:
         return False
     parameters = _reduced_parameters(wrapper)

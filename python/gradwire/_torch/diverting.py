@@ -92,7 +92,7 @@ _forget_cached_attributes = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
 
 
 def _set_generator_method(name: str, method: Any) -> None:
-    """`setattr` refuses a class that is written in C."""
+    """Replaces a method in the class's own dict, because `setattr` refuses a class from C."""
     (attributes,) = gc.get_referents(vars(Generator))
     attributes[name] = method
     _forget_cached_attributes(Generator)

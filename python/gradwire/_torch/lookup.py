@@ -29,7 +29,10 @@ class _Missing:
 
 
 def private(name: str, feature: str) -> Any:
-    """`name` is a module, a colon, and attributes, or else attributes of `torch._C`."""
+    """Looks up a private name of torch's, or returns a stand-in that raises when it is used.
+
+    `name` is "module:attribute", or an attribute of `torch._C`. `feature` goes into that error.
+    """
     name = name if ":" in name else f"torch:_C.{name}"
     try:
         return pkgutil.resolve_name(name)

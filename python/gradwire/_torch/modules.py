@@ -21,7 +21,7 @@ def module_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, A
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    """Its own table, with a child that has two names under both."""
+    """A module's own table of children. A child that has two names is under both."""
     return module._modules
 
 
@@ -37,7 +37,7 @@ _WRAPPERS = {
 
 
 def wrapped_child(module: nn.Module) -> str | None:
-    """For the wrapper of `torch.compile`, of data parallelism or the like: its one child's name."""
+    """The name of the child that a wrapper such as DDP runs, or None for any other module."""
     found = (_WRAPPERS.get((cls.__module__, cls.__name__)) for cls in type(module).__mro__)
     return next(filter(None, found), None)
 
@@ -46,7 +46,10 @@ WRAPPED_CHILDREN = {name: child for (_, name), child in _WRAPPERS.items()}
 
 
 def hook_all_modules(before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
-    """Hooks that leave each module as it is, so that it can be copied. Returns their remover."""
+    """Adds global forward hooks, and returns the function that removes them.
+
+    Global hooks are stored in no module, so a module can still be copied.
+    """
     registry = torch.nn.modules.module
     first = registry.register_module_forward_pre_hook(before)
     second = registry.register_module_forward_hook(after, with_kwargs=True, always_call=True)
@@ -87,14 +90,19 @@ def loads_itself(module: torch.nn.Module) -> bool:
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """Its own, with a None for one such as an absent bias. It is empty before `__init__`."""
+    """A module's own table of parameters, with None for an absent one, such as a bias.
+
+    It is empty before the module's `__init__` has run.
+    """
     table: dict[str, Any] = vars(module).get("_parameters", {})
     return table
 
 
 def replace_tables(module: nn.Module, make: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Those of its parameters, its buffers and its children, to which torch also writes
-    directly."""
+    """Replaces each of a module's tables of parameters, buffers and children with `make(table)`.
+
+    torch writes to those tables directly, and not only through the module's methods.
+    """
     for key in (PARAMETERS_KEY, BUFFERS_KEY, CHILDREN_KEY):
         vars(module)[key] = make(vars(module)[key])
 
@@ -109,7 +117,7 @@ def load_own_tensors(cls: type[nn.Module], module: nn.Module, *arguments: Any) -
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """Its own, with a None for one that is registered and absent."""
+    """A module's own table of buffers, with None for one that is registered and absent."""
     return module._buffers
 
 

@@ -113,7 +113,10 @@ def _find_materialize(node: Any) -> int:
 
 
 def _find_sequence(nodes: list[Any], node_in_native: int) -> int:
-    """0 if it is not found, which only makes recording slower."""
+    """The offset of a node's sequence number, or 0 if it is not found.
+
+    Without it, recording is only slower.
+    """
     addresses = [try_words(id(node) + node_in_native, 1)[0] for node in nodes]
     columns = list(zip(*(try_words(address, _NODE_WORDS) for address in addresses), strict=True))
     numbers = tuple(map(_torch.sequence_of, nodes))
@@ -158,7 +161,7 @@ def _word(address: int) -> int:
 
 
 def address_of(node: Any) -> int:
-    """Of the C++ node behind a Python object."""
+    """The address of the C++ node behind a Python object."""
     layout = calibrate()
     is_python = isinstance(node, _torch.PythonNode)
     return _word(id(node) + (layout.node_in_python if is_python else layout.node_in_native))

@@ -92,7 +92,7 @@ def is_compiled_node(node: Any) -> bool:
 
 
 def leaf_hooks(leaf: Tensor) -> Mapping[Any, Any]:
-    """Those that see its gradient before it is accumulated, by their keys."""
+    """The hooks that see a leaf's gradient before it is accumulated, by their keys."""
     return leaf._backward_hooks or {}
 
 

@@ -23,7 +23,7 @@ _COMPOSITE_KEY = private("DispatchKey.CompositeImplicitAutograd", "offload")
 
 
 def schema_of(op: Any) -> Any:
-    """None for what is no overload, such as a higher-order op."""
+    """An overload's schema, or None for anything else, such as a higher-order op."""
     return getattr(op, "_schema", None)
 
 
@@ -64,7 +64,7 @@ def overloads_named(name: str) -> list[Any]:
 
 
 def qualified_name(op: Any) -> str | None:
-    """Of an overload, a packet of overloads, or what `torch.library.custom_op` returns."""
+    """The name of an overload, a packet of overloads or a `torch.library.custom_op`."""
     names = (getattr(op, each, "") for each in ("_name", "_qualified_op_name", "_qualname"))
     return next((name for name in names if "::" in name), None)
 
@@ -88,7 +88,7 @@ def composite_kernel(overload: Any) -> Callable[..., Any] | None:
 
 
 def convolution_format(arguments: Mapping[str, Any]) -> torch.memory_format:
-    """That of the results of a convolution, or of its backward, with these arguments by name."""
+    """The memory format of a convolution's results or gradients, from its named arguments."""
     names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
     tensors = arguments["input"], arguments["weight"]
     backend = _convolution_backend(*tensors, arguments.get("bias"), *map(arguments.get, names))

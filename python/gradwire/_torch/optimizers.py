@@ -22,7 +22,7 @@ def has_unscaled(scaler: torch.amp.GradScaler) -> bool:
 
 
 def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
-    """As `update` does, so that the next `step` unscales the gradients that it finds."""
+    """Forgets that `unscale_` has run, as `update` does, so that the next `step` unscales."""
     if scaler.is_enabled():
         scaler._per_optimizer_states.clear()
 
@@ -32,7 +32,7 @@ def device_type_of(scaler: torch.amp.GradScaler) -> str:
 
 
 def allow_foreach(tensor_class: type) -> None:
-    """Optimizers and clipping pick foreach kernels only for the classes in these lists."""
+    """Lets optimizers and clipping use foreach kernels for tensors of this class."""
     from torch.optim import optimizer
     from torch.utils import _foreach_utils
 

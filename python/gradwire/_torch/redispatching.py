@@ -40,7 +40,7 @@ class ThreadMode(_torch.TorchDispatchMode):
 
 
 class SideMode(ThreadMode):
-    """One whose handler is Python, and is never compiled itself."""
+    """A thread's mode whose handler is Python code, which torch.compile must not compile."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

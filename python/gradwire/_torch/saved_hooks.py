@@ -32,13 +32,15 @@ def _probe_leaf() -> torch.Tensor:
 
 
 def _saved_variable(saved: Any) -> int:
-    """pybind11 keeps the address of the C++ object first in the Python one."""
+    """The address of the C++ SavedVariable, which pybind11 keeps first in the Python object."""
     return _word(id(saved) + object.__basicsize__).value
 
 
 @cache
 def _hook_offsets() -> tuple[int, int, int]:
-    """Of the hooks in a SavedVariable, and of the unpack hook in those; and their vtable."""
+    """The offset of the hooks in a SavedVariable, that of the unpack hook in them, and their
+    vtable.
+    """
     packing = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.clone)
     with _torch.unobserved(), _torch.building_graph(), packing:
         probe: Any = _probe_leaf().sin()
@@ -53,7 +55,7 @@ def _hook_offsets() -> tuple[int, int, int]:
 
 
 def wrap_unpack_hook(saved: Any, wrap: Callable[[Any], Any]) -> None:
-    """`saved` is one of a node's raw saved tensors, and has a hook."""
+    """Replaces the unpack hook of a node's raw saved tensor with `wrap(hook)`."""
     in_variable, in_hooks, vtable = _hook_offsets()
     hook = saved.unpack_hook
     wrapped = wrap(hook)
@@ -77,8 +79,10 @@ def _find_hook_places(node: Any) -> tuple[int, ...] | None:
 
 
 def hook_places(node: Any) -> tuple[int, ...] | None:
-    """Where nodes of this one's class point to the hooks of their saved tensors, if that is
-    fixed."""
+    """The offsets in a node of the pointers to its saved tensors' hooks.
+
+    It returns None if they are not the same for every node of that class.
+    """
     if type(node) not in _hook_places:
         try:
             places = _find_hook_places(node) if _torch.is_native_node(type(node)) else None
@@ -89,7 +93,7 @@ def hook_places(node: Any) -> tuple[int, ...] | None:
 
 
 def raw_saved_tensors(node: Any) -> list[Any]:
-    """Those that Python can reach. For an in-place op on a view, they are another node's."""
+    """A node's raw saved tensors. For an in-place op on a view, those of its inner node."""
     while type(node) is copy_slices.CopySlices:
         node = copy_slices.inner_node(node)
     return [] if node is None else _torch.raw_saved_of(node)

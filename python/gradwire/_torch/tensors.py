@@ -79,16 +79,17 @@ def shares_storage(tensor: Tensor) -> bool:
 
 
 def sparse_indices(tensor: Tensor) -> Tensor:
-    """Of a COO tensor, coalesced or not. They share its memory."""
+    """The indices of a COO tensor, coalesced or not. They share its memory."""
     return tensor._indices()
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
-    """Of a COO tensor, coalesced or not. They share its memory."""
+    """The values of a COO tensor, coalesced or not. They share its memory."""
     return tensor._values()
 
 
-# Beside each of these, a 0-dim tensor of the key's dtype promotes, and a Python number does not.
+# Combined with a 0-dim tensor of the narrow dtype, a real 0-dim tensor of the wide dtype gives a
+# wide result, and a wrapped Python number gives a narrow one. `as_number` tells them apart by that.
 _NARROW = {
     torch.float64: torch.float32,
     torch.int64: torch.int32,

@@ -32,7 +32,10 @@ _libraries: list[torch.library.Library] = []
 
 
 def make_wrapper(*geometry: Any, **options: Any) -> Any:
-    """C++ that asks for its memory, as DLPack does, raises and does not get a null pointer."""
+    """Makes a tensor with no memory.
+
+    C++ code that asks for its address, as DLPack does, gets an error and not a null pointer.
+    """
     tensor = make_bare_wrapper(*geometry, **options)
     forbid_pointer(tensor)
     return tensor

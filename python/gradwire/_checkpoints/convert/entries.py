@@ -89,7 +89,7 @@ def model_of(checkpoint: dict[str, Any], losses: Losses) -> Any:
 
 
 def _add_notes(checkpoint: dict[str, Any], member: str, losses: Losses) -> None:
-    """A folder's notes say where rank 0 stands for ranks that differed."""
+    """Reports the values that differed between a folder's ranks, where rank 0's were taken."""
     for part, note in checkpoint.get("notes", ()):
         if part == ("weights" if member == "model" else "state"):
             losses.add("each rank's own values", note.partition(": ")[2])
@@ -101,7 +101,7 @@ def _reading_checkpoint(checkpoint: dict[str, Any]) -> AbstractContextManager[No
 
 
 def _state_of(member: dict[str, Any], losses: Losses) -> Any:
-    """What the member's `load_state_dict` takes."""
+    """A saved member's state dict, in the form that its `load_state_dict` takes."""
     if "problem" in member:
         raise Error(f"no one state dict holds the {member['class']}: {member['problem']}")
     if member["kind"] == "optimizer" and "state_dict" not in member:

@@ -45,7 +45,10 @@ def items_of(sequence: Sequence[Any]) -> Sequence[Any]:
 
 
 class StandIn:
-    """What a pickle would have called, and with what. Each name has a subclass."""
+    """Takes the place of a class that a pickle names, and keeps its arguments and state.
+
+    Each class name gets its own subclass.
+    """
 
     name: str
     holds: type | None = None  # dict or list, once the pickle has tried to put items into one.
@@ -69,7 +72,10 @@ class StandIn:
 
 
 def read(source: Path) -> Any:
-    """torch names one unknown class at each attempt, and stops before it reads any tensor."""
+    """Loads the file, and adds a stand-in for each class that torch refuses.
+
+    torch names one unknown class at each attempt, and stops before it reads any tensor.
+    """
     is_zip = _check_archive(source)
     stand_ins: dict[str, type[StandIn]] = {}
     while True:
@@ -202,7 +208,7 @@ _WITHOUT_ARGUMENTS = (".defaultdict", "._reconstruct")
 
 
 class _Stopped(Exception):
-    """Its arguments are the name of a class and the path to it."""
+    """A stand-in cannot be made a real value. The arguments are its class's name and its path."""
 
 
 class _Resolver:
@@ -257,7 +263,7 @@ class _Resolver:
 
 
 def resolve(content: Any, source: Path, selected: str | None, losses: Losses) -> Any:
-    """`content`, which is the entry `selected` of the source, without stand-ins."""
+    """Replaces the stand-ins in `content`, which is the entry `selected` of the source."""
     try:
         return _Resolver(losses).resolve(content, selected or "")
     except RecursionError:

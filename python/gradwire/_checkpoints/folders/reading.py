@@ -24,7 +24,10 @@ from gradwire.errors import FormatError
 def read_folder(
     path: str, options: ReadOptions, group: Any
 ) -> tuple[dict[str, Any], list[ranks.Note]]:
-    """A group shares the work of verifying. Without one, this process verifies all."""
+    """Verifies a folder, and returns this rank's checkpoint with notes on what was lost.
+
+    The ranks of a group share the work of verifying. Without a group, this process does all of it.
+    """
     rank, size = ranks.position(group)
     with ranks.together(group):
         folder = _Folder(path, options)
@@ -40,7 +43,7 @@ def read_folder(
 
 
 def read_whole(path: str, options: ReadOptions) -> tuple[dict[str, Any], list[ranks.Note]]:
-    """As one process would load it, whatever rank this one is."""
+    """Reads a folder as a single process would, whatever rank this process has."""
     folder = _Folder(path, options)
     folder.verify(range(folder.ranks))
     return folder.checkpoint_for(0, 1)
@@ -96,7 +99,11 @@ class _Folder:
         return self._data[writer]
 
     def _description(self, writer: int) -> dict[str, Any]:
-        """Its references have the names that the ranks share, so that they can be compared."""
+        """Reads one rank's description of its run.
+
+        Its references are renamed to the names that all ranks share, so that descriptions can be
+        compared.
+        """
         path = self._manifest.files_of(writer).description
         layout.check(found := self._decode(path, writer, source.bulk_of_checkpoint))
         names = self._data_of(writer)["names"]
@@ -133,7 +140,10 @@ def _is_stored(value: Any) -> bool:
 def _fill(
     name: str, sizes: Any, dtype: torch.dtype, pieces: dict[Any, Tensor], target: Tensor
 ) -> None:
-    """torch says which part of which piece goes where in the target, or in this rank's shard."""
+    """Copies a tensor's saved pieces into the target, or into this rank's shard of it.
+
+    torch's load planner says which part of which piece goes where.
+    """
     chunks = [ChunkStorageMetadata(torch.Size(at), each.shape) for at, each in pieces.items()]
     stored = TensorStorageMetadata(TensorProperties(dtype), torch.Size(sizes), chunks)
     is_direct = lazy_tensors.is_distributed(target) or type(target.detach()) is Tensor

@@ -7,7 +7,7 @@ from gradwire._messages.encoding import encode
 from gradwire.errors import GraphError
 
 _SHARDED_EXTRA = (
-    "extra holds a DTensor, which cannot be divided anew. Load the checkpoint on as many ranks as "
+    "extra holds a DTensor, which cannot be resharded. Load the checkpoint on as many ranks as "
     "saved it, or take its weights with `gradwire convert`"
 )
 
@@ -41,7 +41,9 @@ def fit(
     elif _differ([each["extra"] for each in saved]):
         notes.append(("state", "extra differed between them, and is rank 0's"))
     checkpoint["random"] = saved[rank]["random"] if rank < len(saved) else None
-    notes.append(("random", "their random states cannot carry over, so the draws will be others"))
+    notes.append(
+        ("random", "their random states cannot carry over, so later random draws will differ")
+    )
     opening = f"the checkpoint was saved by {len(saved)} ranks, and is loaded by {size}: "
     return checkpoint, [(part, opening + note) for part, note in notes]
 
@@ -58,7 +60,7 @@ def _fit_member(name: str, members: list[dict[str, Any]], is_local: bool) -> lis
     member.pop("synchronized", None)
     member.pop("bucket_orders", None)
     if is_local or not all(members):
-        member["problem"] = "each rank saved a part of it that cannot be divided anew"
+        member["problem"] = "each rank saved a part of it that cannot be resharded"
         return []
     loose = [[gradient for _, gradient in each.get("loose", {}).values()] for each in members]
     if _differ([[x.get("gradients"), x.get("attributes")] for x in members]) or _differ(loose):

@@ -24,7 +24,7 @@ STORED = "stored"
 
 
 def map_places(convert: Callable[[Any, str], Any], value: Any, path: str) -> Any:
-    """With `convert(item, its path)` for each tensor and reference in plain containers."""
+    """Replaces each tensor and reference in plain containers with `convert(item, its path)`."""
     if isinstance(value, Tensor) or is_tagged(value):
         return convert(value, path)
     if type(value) is dict:
@@ -46,7 +46,7 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
     return _torch.storage_id(tensor), *form
 
 
-def _entangled(checkpoint: dict[str, Any]) -> Iterator[int | None]:
+def _shared_storages(checkpoint: dict[str, Any]) -> Iterator[int | None]:
     """The storages that an optimizer's state shares with other tensors, as with a flat buffer.
     Those must stay in one message with them."""
     for member in checkpoint["members"].values():
@@ -62,12 +62,12 @@ def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
     """Leaves a reference in the place of each, and returns them by their paths."""
     tensors: dict[str, Tensor] = {}
     references: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-    entangled = set(_entangled(checkpoint))
+    shared = set(_shared_storages(checkpoint))
 
     def take(tensor: Any, path: str) -> Any:
         is_sharded = is_distributed(tensor) and not any(x.is_partial() for x in tensor.placements)
         local = tensor.detach().to_local() if is_sharded else tensor
-        if not _is_plain(local) or (not is_sharded and _torch.storage_id(local) in entangled):
+        if not _is_plain(local) or (not is_sharded and _torch.storage_id(local) in shared):
             return tensor
         identity = (id(tensor),) if is_sharded or not local.numel() else _identity(local)
         if identity not in references:
@@ -98,7 +98,11 @@ def shared_name(path: str, tensor: Any, has_peers: bool) -> str:
 
 
 def _check_rebuildable(name: str, tensors: list[Any], size: int) -> None:
-    """These stay in their rank's description, as a message holds a DTensor."""
+    """Raises for DTensors that loading could not rebuild.
+
+    These DTensors stay in their rank's description, and a message rebuilds one only on a
+    one-dimensional mesh of all ranks.
+    """
     everyone = list(range(ranks.position()[1]))
     if size != len(everyone) or any(each.device_mesh.mesh.tolist() != everyone for each in tensors):
         raise GraphError(

@@ -1,7 +1,7 @@
 """Writes what torch.distributed.checkpoint has planned, and commits it.
 
 Its planner is called from here, since its `save` needs a group that torch has registered, and a
-save behind the training must outlive `destroy_process_group`.
+background save must outlive `destroy_process_group`.
 """
 
 import atexit
@@ -108,9 +108,9 @@ def _check_covered(plans: list[SavePlan]) -> None:
 
 
 class _FolderWriter:
-    """Whatever fails or is killed before the manifest is replaced, the last save stays whole.
+    """Writes one rank's files of a save. Only rank 0 calls `begin` and `commit`.
 
-    Only rank 0 is to `begin` and to `commit`.
+    If a rank fails or is killed before the manifest is replaced, the previous save stays whole.
     """
 
     def __init__(self, manifest: folders.Manifest, rank: int, key: Key | None) -> None:

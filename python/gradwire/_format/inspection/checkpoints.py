@@ -30,7 +30,7 @@ def _dict(value: Any) -> dict[Any, Any]:
 
 
 def member_names(obj: Any) -> list[str] | None:
-    """None unless this is a checkpoint."""
+    """The names of a checkpoint's members, or None if the object is no checkpoint."""
     if _dict(obj).get("format") != _FORMAT:
         return None
     return [name for name in _dict(obj.get("members")) if isinstance(name, str)]
@@ -44,7 +44,7 @@ def roles_by_row(checkpoint: dict[Any, Any]) -> Iterator[tuple[int, str]]:
 
 
 def roles_by_path(description: dict[Any, Any]) -> Iterator[tuple[str, str]]:
-    """For the tensors that a folder stores apart from a rank's description."""
+    """Yields the path and role of each tensor that a folder keeps in its data files."""
     for role, part in _parts(description):
         yield from ((path, role) for path in _stored_in(part))
 

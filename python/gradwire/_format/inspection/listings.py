@@ -13,7 +13,10 @@ _LARGEST = 1 << 64
 
 
 class Term:
-    """Its kind is "tensor", "value", "program" or "object". See `_contract.MakeTerm`."""
+    """A value in a listing that is not plain data. See `_contract.MakeTerm`.
+
+    Its kind is "tensor", "value", "program" or "object".
+    """
 
     __slots__ = ("details", "kind")
 
@@ -43,7 +46,7 @@ def is_stage(term: Term) -> bool:
 
 
 def _step_into(path: str, key: Any) -> str:
-    """Each item has a path of its own, so a long one loses its middle."""
+    """Adds a key to a path. A long path loses its middle, since each item stores its own."""
     path = f"{path}[{repr(as_json(key))[:200]}]"
     half = _LONGEST_PATH // 2
     return path if len(path) <= _LONGEST_PATH else f"{path[:half]}...{path[-half:]}"

@@ -38,7 +38,7 @@ def _checkpoint_roles(message: _C.Message, found: Iterable[tuple[int, str]]) -> 
 def _storage_summary(
     message: _C.Message, storage: int, role: str | None
 ) -> tuple[str | None, list[str], int]:
-    """Its device, its roles and its stored size, which are repeated for each of its tensors."""
+    """A storage's device, roles and stored size."""
     if storage == tables.NO_ROW:
         return None, [], 0
     _, device, blocks = message.storage(storage)
@@ -67,7 +67,7 @@ def _tensor_rows(
             held[sent.storage] = _storage_summary(message, sent.storage, known.get(sent.storage))
         device, roles, stored_size = held[sent.storage]
         if not (roles or named or sent.in_object):
-            continue  # It is zeros that stand in for what no gradient needs.
+            continue  # It is a placeholder of zeros, for a value that no gradient needs.
         rows.append(
             {
                 "row": row,
@@ -92,7 +92,11 @@ def _tensor_rows(
 def summarize(
     message: _C.Message, header: bytes, row_roles: Iterable[tuple[int, str]] | None = None
 ) -> dict[str, Any]:
-    """`row_roles` is for a file of a checkpoint's folder, whose tensors' roles another one has."""
+    """Summarizes one message, as `gradwire inspect --json` prints it.
+
+    Pass `row_roles` for a data file of a checkpoint's folder, since its tensors' roles are in
+    another file.
+    """
     size, signed, version = _C.read_header(header)
     obj = listings.object_of(message)
     members = checkpoints.member_names(obj)
@@ -143,7 +147,7 @@ def summarize(
 
 
 def add_up(summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    """One summary for several messages. What cannot be added up is the first one's."""
+    """Adds up the summaries of several messages. Other fields are taken from the first."""
     whole = summaries[0] | {
         "size": sum(each["size"] for each in summaries),
         "signed": all(each["signed"] for each in summaries),

@@ -13,7 +13,7 @@ def printable(text: str) -> str:
 
 
 def some_of(names: Iterable[object], most: int = 8) -> str:
-    """Such as "a, b and 3 more"."""
+    """Lists the first few names, as in "a, b and 3 more"."""
     shown = [printable(str(name)) for name in names]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")
 

@@ -14,7 +14,8 @@ from gradwire._stages.module import Stage
 from gradwire._stages.patterns import Pattern
 from gradwire.errors import GraphError
 
-# Where shapes alone cannot tell a later stage which program the first one chose, this key does.
+# If its input's shapes cannot tell a later stage which program the first stage chose, the dict that
+# it receives has that choice under this key.
 _CORNER_KEY = "sizes of 1"
 
 
@@ -96,7 +97,7 @@ class Assembly:
         """The symbols of the sizes that are 1 in a corner."""
         return frozenset((general.inputs[index].shape or ())[axis] for index, axis in corner)
 
-    def _shows(self, general: Graph, corner: Corner, part: int) -> bool:
+    def _reveals_corner(self, general: Graph, corner: Corner, part: int) -> bool:
         """Whether a stage's input has every size of the corner among its own."""
         inputs = self._pieces[id(general)][part].inputs.values()
         return self._ones(general, corner) <= {size for each in inputs for size in each.shape or ()}
@@ -113,7 +114,7 @@ class Assembly:
             general = mode.programs.general
             for corner, graph in mode.programs.corners.items():
                 if isinstance(graph, Graph) and (
-                    not self._shows(general, corner, part)
+                    not self._reveals_corner(general, corner, part)
                     or shapes(graph, frozenset()) != shapes(general, self._ones(general, corner))
                 ):
                     return True
@@ -131,7 +132,7 @@ class Assembly:
         return {"kind": "dict", "items": {"input": value}}
 
     def _only_tensor(self, part: int, crossing: dict[str, Variable]) -> Variable | None:
-        """What a stage is handed, if that is a bare tensor."""
+        """The tensor that a stage receives, if it receives one tensor and no dict."""
         values = list(crossing.values())
         bare = len(values) == 1 and values[0].shape is not None and not self._tagged[part]
         return values[0] if bare else None
@@ -159,7 +160,7 @@ class Assembly:
             else:
                 refusal = found
             # Whatever else has these sizes of 1 must not reach the general program.
-            if self._shows(general, corner, part):
+            if self._reveals_corner(general, corner, part):
                 inputs = self._inputs(part, piece, "", self._ones(general, corner))
                 variants.append({"inputs": inputs, "refusal": refusal})
         return [*variants, self._variant(part, general, "")]

@@ -193,7 +193,10 @@ def _neutral_settings() -> Iterator[None]:
 
 
 def _align_corners(specializer: Specializer, found: dict[Mode, TracedMode]) -> None:
-    """Stages may run in different modes, so each mode has a program wherever another has one."""
+    """Gives every mode a program for each corner for which any mode has one.
+
+    Stages may run in different modes, and each must take what the one before it returns.
+    """
     special = {
         corner
         for each in found.values()

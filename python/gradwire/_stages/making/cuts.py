@@ -58,7 +58,10 @@ def cuts_in_run(cuts: Cuts, paths: list[str]) -> list[str]:
 
 
 def check_cuts(cuts: Cuts, orders: list[list[str]]) -> None:
-    """`orders` has the names of the cuts that each run or trace passed."""
+    """Raises unless every run passed every cut, in the same order.
+
+    `orders` has the names of the cuts that each run or trace passed.
+    """
     for order in orders:
         if absent := [name for name in cuts.values() if name not in order]:
             raise ValueError(

@@ -37,7 +37,10 @@ def pattern_of(variable: Variable, ones: frozenset[Any] = frozenset()) -> Patter
 def variant_payload(
     graph: Graph, piece: Piece, inputs: Pattern, outputs: Any, names: dict[str, str]
 ) -> dict[str, Any]:
-    """`names` gives this stage's name for each of the model's tensors that it holds."""
+    """Writes one stage's piece of a graph as the stored form of a variant.
+
+    `names` gives this stage's name for each of the model's tensors that it holds.
+    """
     constants = [variable for variable in piece.ambient if variable in graph.constants]
     state = [variable for variable in graph.state if variable in piece.ambient]
     values = [*state, *piece.inputs.values()]

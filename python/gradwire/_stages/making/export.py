@@ -96,7 +96,7 @@ class _Rewrite(CallWatcher):
 
 
 class _Harness(torch.nn.Module):
-    """What export is given. It has no state, so export renames and unties no weight."""
+    """The module that export traces. It has no state, so export renames and unties no weight."""
 
     def __init__(self, run: Callable[..., Any]) -> None:
         super().__init__()
@@ -203,7 +203,7 @@ def _separate(output: Any) -> tuple[Any, list[Any]]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """On a failure export prints its partial graph and logs advice about its own API."""
+    """Silences export, which on a failure prints its partial graph and advice on its own API."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

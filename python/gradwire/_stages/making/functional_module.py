@@ -238,7 +238,10 @@ def _join(path: str, name: str) -> str:
 
 
 def _is_plain_object(value: Any) -> bool:
-    """Python's own objects, such as functions, queues and loggers, are no state of the model."""
+    """Whether a value is an object whose attributes may be state of the model.
+
+    Objects of the standard library, such as functions, queues and loggers, are not.
+    """
     if isinstance(value, type | torch.Tensor) or not hasattr(value, "__dict__"):
         return False
     package = type(value).__module__.partition(".")[0]

@@ -121,7 +121,7 @@ class Lowering:
         return Variable()
 
     def _constant(self, tensor: Any) -> Variable:
-        """A tensor that the forward wrote out, or reached other than as a module's attribute."""
+        """Stores a tensor that is no attribute of a module, such as a `torch.tensor([1, 2])`."""
         if not isinstance(tensor, torch.Tensor):
             raise GraphError(f"a stage cannot carry the module's {type(tensor).__name__}")
         for name, slot in self._functional.slots.items():
@@ -219,7 +219,10 @@ class Lowering:
         return self._call_op(target, args, kwargs, example, context)
 
     def _follow_detach(self, tensor: Variable, detached: Variable) -> None:
-        """A buffer that is detached in place must not bring its history to the next call."""
+        """If the forward calls `detach_()` on a buffer, stores the detached tensor in that buffer.
+
+        Otherwise the buffer would bring its history to the next call.
+        """
         graph = self._graph
         for variable, name in graph.state.items():
             is_it = graph.updates.get(name, variable) is tensor

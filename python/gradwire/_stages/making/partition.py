@@ -183,7 +183,10 @@ def partition(graph: Graph, parts: dict[Op, int], count: int) -> list[Piece]:
 def _name(
     variables: list[Variable], part: int, output_names: dict[Variable, str]
 ) -> dict[str, Variable]:
-    """Keys that say what each value is, and that the train and eval programs agree on."""
+    """Chooses a key for each value that crosses a cut.
+
+    A key names the module that made the value, and is the same in train and eval mode.
+    """
     named: dict[str, Variable] = {}
     for variable in variables:
         labels = [label for since, label in variable.labels if since <= part]

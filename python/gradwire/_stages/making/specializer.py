@@ -69,7 +69,7 @@ class Specializer:
         if any(tensor.is_meta for tensor in tensors):
             raise GraphError("a stage is checked on real values, and meta tensors have none")
         # A stage can be unfrozen later, so it is made as if everything needed a gradient.
-        self._thawed = True
+        self._unfreezes = True
         self._fills_zeros = False
         self.refuses_autocast = False
         self._random_states = random_states()
@@ -100,9 +100,10 @@ class Specializer:
         return ModePrograms(run, graph, {})
 
     def _require_same_without_grad(self, mode: Mode, variant: Variant) -> None:
-        """A trace has grad mode on, and so holds only one side of a branch on that.
+        """Raises if the module and its program give different results without grad mode.
 
-        Inference mode shows a branch on either setting, but some modules cannot run in it.
+        A trace has grad mode on, and so holds only one side of a branch on that. Inference mode is
+        tried first, since it shows a branch on either setting, but some modules cannot run in it.
         """
         for without_grad in (torch.inference_mode, torch.no_grad):
             with without_grad(), contextlib.suppress(AssertionError, RuntimeError):
@@ -116,7 +117,10 @@ class Specializer:
                 return
 
     def _differs_under_autocast(self, mode: Mode, variant: Variant, dtype: torch.dtype) -> bool:
-        """A trace has autocast off, and so holds only one side of a branch on that."""
+        """Whether the module and its program give different results under autocast to `dtype`.
+
+        A trace has autocast off, and so holds only one side of a branch on that.
+        """
         device_type = self._device.type
         # `torch.autocast` refuses float32, but at its end it undoes what was set inside it.
         with torch.no_grad(), torch.autocast(device_type, enabled=False):
@@ -195,7 +199,7 @@ class Specializer:
 
     def _inputs(self, example: Example) -> dict[str, torch.Tensor]:
         return {
-            name: self._thaw(tensor.clone())
+            name: self._unfreeze(tensor.clone())
             for name, tensor in zip(example.names, example.tensors, strict=True)
         }
 
@@ -203,7 +207,7 @@ class Specializer:
         state = self.functional.copy_state(values=values)
         for name, slot in self.functional.slots.items():
             if slot.kind is SlotKind.PARAMETER:
-                weight = self._thaw(state[name]).detach()
+                weight = self._unfreeze(state[name]).detach()
                 if self._fills_zeros and weight.is_floating_point() and not weight.any():
                     weight.fill_(0.125)
         return state
@@ -223,9 +227,9 @@ class Specializer:
                 + cause
             )
 
-    def _thaw(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _unfreeze(self, tensor: torch.Tensor) -> torch.Tensor:
         """Unfreezes a tensor, unless the module has turned out not to run so."""
-        if self._thawed and (tensor.is_floating_point() or tensor.is_complex()):
+        if self._unfreezes and (tensor.is_floating_point() or tensor.is_complex()):
             tensor.requires_grad_()
         return tensor
 
@@ -237,9 +241,9 @@ class Specializer:
             return self._run_module(mode, self.example, repeats=2)
         except RuntimeError:
             # Try again with frozen tensors left frozen: the forward may write to one in place.
-            if not self._thawed:
+            if not self._unfreezes:
                 raise
-        self._thawed = False
+        self._unfreezes = False
         return self._run_module(mode, self.example, repeats=2)
 
     def _run_module(self, mode: Mode, example: Example, repeats: int) -> ReferenceRun:

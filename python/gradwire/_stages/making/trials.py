@@ -21,8 +21,8 @@ Tensors = Mapping[str, torch.Tensor]
 Forward = Callable[[Sequence[torch.Tensor]], tuple[Any, Tensors]]
 # Takes a gradient's description, one term of its sum, and whether that is the last.
 Listener = Callable[[str, torch.Tensor | None, bool], None]
-# One run from the same start. It returns its values by descriptions that an error can quote, and
-# they last only until the next run.
+# Makes one run, always from the same state. It returns its values, each under a description that an
+# error can quote. They are valid only until the next run.
 Trial = Callable[[Listener], dict[str, Any]]
 
 
