@@ -15,7 +15,9 @@ from torch import nn
 
 import gradwire as gw
 from gradwire._cli import main
+from gradwire._offload import weights
 from gradwire._offload.worker import device_memory
+from gradwire._offload.worker.store import digest_of
 from gradwire._remote_tensors.tensor import Geometry, make_remote
 from gradwire._sessions import requests
 from support.compare import assert_bit_equal
@@ -111,6 +113,16 @@ def test_a_digest_alone_claims_nothing(neighbours):
     claim = number, digest, digest, ((3, 3), (3, 1), 0, torch.float32)
     assert other.ask(requests.ClaimWeights(), [claim]) == [False]
     assert other.read_tensors([number]) == [None]
+
+
+def test_a_wrong_digest_gives_nobody_wrong_weights(worker, monkeypatch):
+    first, second = nn.Linear(5, 5, bias=False), nn.Linear(5, 5, bias=False)
+    expected = second.weight.clone().detach()
+    with monkeypatch.context() as patch:
+        patch.setattr(weights, "digest_of", lambda *_: digest_of(expected))
+        worker.offload(first).close(discard=True)
+    with discarding(worker.offload(second)):
+        assert_bit_equal(second.weight.detach(), expected)
 
 
 def test_a_handle_means_nothing_to_another_session(neighbours):

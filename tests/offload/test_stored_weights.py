@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig
 from transformers import AutoModelForCausalLM
 
 import gradwire as gw
@@ -179,6 +180,18 @@ def test_the_options_and_the_generation_config_arrive(worker, folder):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
     assert_bit_equal(model.state_dict(), twin.state_dict())
+
+
+def test_a_model_is_quantized_as_it_loads_and_trains_an_adapter(worker, folder):
+    def options():
+        return {"quantization_config": transformers.TorchAoConfig(Int8WeightOnlyConfig())}
+
+    llama().save_pretrained(folder / "quantized")
+    twin = AutoModelForCausalLM.from_pretrained(folder / "quantized", **options())
+    model, far = pretrained(worker, AutoModelForCausalLM, "quantized", **options())
+    with discarding(far):
+        assert is_far(model.model.layers[0].mlp.up_proj.weight.qdata)
+        assert_bit_equal(tune(model, IDS), tune(twin, IDS))
 
 
 def test_a_new_head_is_drawn_as_in_one_process(worker, folder):

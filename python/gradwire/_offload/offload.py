@@ -260,7 +260,7 @@ def offload(
             given = stored_weights.read(worker, source, whole)
         made._move(whole, given, fetch_outputs)
         if name is not None:
-            worker.after_wait = weakref.WeakMethod(made._name_weights)
+            worker.outlives_client, worker.after_wait = True, weakref.WeakMethod(made._name_weights)
             made._name_weights()
     return made
 

@@ -124,7 +124,7 @@ def take_over(worker: WorkerProxy, name: str, whole: nn.Module) -> dict[int, Rem
                 "lost its network counts as gone after the worker's timeout"
             )
         time.sleep(_POLL_SECONDS)
-    worker.outlives_client, copies = True, {}
+    worker.outlives_client, copies = bool(found), {}
     memories: dict[int, _C.Memory] = {}
     for key, (number, geometry, storage, size) in found.items():
         handle = worker.queue.handle(worker, number, 0, memories.get(storage, size))

@@ -124,8 +124,15 @@ def copy_to(
         _torch.unobserved(),
         progress_bar("Offloading", uploading) as progress,
     ):
-        for group in in_groups(uploading):
-            copies |= _copy_group(worker, group, shared, progress)
+        # The next tensors are hashed while these are sent.
+        pool, offered = ThreadPoolExecutor(1), (x for x in uploading if id(x) in shared)
+        digests = {id(x): pool.submit(digest_of, x) for x in filter(_can_be_shared, offered)}
+        try:
+            for group in in_groups(uploading):
+                found = {id(x): digests[id(x)].result() for x in group if id(x) in digests}
+                copies |= _copy_group(worker, group, found, progress)
+        finally:
+            pool.shutdown(cancel_futures=True)
     worker.wait()  # The local tensors are the only ones until the copies are known to exist.
     for tensor in tensors:
         copies[id(tensor)]._handle.memory.is_weight = True
@@ -143,7 +150,7 @@ def share_computed(worker: WorkerProxy, tensors: list[Any]) -> None:
         if each._handle.memory not in worker.shared_memories
     ]
     if numbers:
-        worker.ask(requests.KeepWeights(), numbers)
+        worker.ask(requests.KeepWeights(), dict.fromkeys(numbers))
 
 
 def mark_as_weight(tensor: RemoteTensor) -> None:
@@ -169,16 +176,16 @@ def page_out_if_mapped(tensor: Tensor) -> None:
         _C.page_out(tensor)
 
 
-def _copy_group(
-    worker: WorkerProxy, tensors: list[Tensor], shared: set[int], progress: Any
-) -> dict[int, RemoteTensor]:
-    def may_share(tensor: Tensor) -> bool:
-        has_values = can_move(tensor) and tensor.is_cpu and tensor.numel() > 0
-        is_plain = has_values and not (tensor.is_conj() or tensor.is_neg())
-        return id(tensor) in shared and is_plain and uploads.is_dense(tensor)
+def _can_be_shared(tensor: Tensor) -> bool:
+    has_values = can_move(tensor) and tensor.is_cpu and tensor.numel() > 0
+    return has_values and not (tensor.is_conj() or tensor.is_neg()) and uploads.is_dense(tensor)
 
-    copies = _claim(worker, [each for each in tensors if may_share(each)])
-    uploaded = []
+
+def _copy_group(
+    worker: WorkerProxy, tensors: list[Tensor], digests: dict[int, bytes], progress: Any
+) -> dict[int, RemoteTensor]:
+    copies = _claim(worker, [x for x in tensors if id(x) in digests], list(digests.values()))
+    uploaded = {}
     for tensor in tensors:
         if id(tensor) in copies:
             progress.update(tensor.nbytes)
@@ -189,17 +196,19 @@ def _copy_group(
         else:
             copy = uploads.upload(worker, tensor, progress)
         copies[id(tensor)] = copy = copy.detach()  # type: ignore[assignment]
-        uploaded += [copy._handle.number] if may_share(tensor) else []
+        if id(tensor) in digests:
+            uploaded[copy._handle.number] = digests[id(tensor)]
     if uploaded:
         worker.tell(requests.KeepWeights(), uploaded)
     return copies
 
 
-def _claim(worker: WorkerProxy, tensors: list[Tensor]) -> dict[int, RemoteTensor]:
+def _claim(
+    worker: WorkerProxy, tensors: list[Tensor], digests: list[bytes]
+) -> dict[int, RemoteTensor]:
     """Those that the worker has already, by their ids here."""
     if not tensors:
         return {}
-    digests = list(map(digest_of, tensors))
     nonce, are_known = worker.ask(requests.OfferWeights(), digests)
     known = list(itertools.compress(zip(tensors, digests, strict=True), are_known))
     first = worker.queue.reserve(len(known))

@@ -139,8 +139,8 @@ class WorkerService(Service):
                 nonce, session.nonce = session.nonce, None
                 return [nonce is not None and self._claim(session, nonce, *each) for each in body]
             case requests.KeepWeights():
-                for number in body:
-                    self._keep(session, number)
+                for number, digest in body.items():
+                    self._keep(session, number, digest)
                 self._evict()
             case requests.OpenSource():
                 if body is None:
@@ -175,12 +175,16 @@ class WorkerService(Service):
         session.keep_shared(number, digest, memory, Geometry(*geometry))
         return True
 
-    def _keep(self, session: WorkerSession, number: int) -> None:
+    def _keep(self, session: WorkerSession, number: int, digest: bytes | None) -> None:
+        """A client's digest is not checked. A wrong one can cost another client an upload, and no
+        more, since memory is shared only after a comparison or a proof."""
         if (tensor := session.table.tensors.pop(number, None)) is None:
             raise FormatError("the client names a weight that it has not uploaded")
         memory = storages.storage_bytes(tensor)
-        known = self._store.in_memory(digest := digest_of(memory))
-        session.keep_shared(number, digest, memory if known is None else known, Geometry.of(tensor))
+        digest = digest_of(memory) if digest is None else _checked(digest)
+        if (known := self._store.in_memory(digest)) is not None and torch.equal(known, memory):
+            memory = known
+        session.keep_shared(number, digest, memory, Geometry.of(tensor))
 
     def _name(self, session: WorkerSession, first_handle: int, name: str, wanted: Any) -> Any:
         """Returns the weights that it has taken over, if any, or False if the name is in use."""
