@@ -33,15 +33,14 @@ class DeviceLost(LinkError):
 
 @functools.cache
 def _error_class(cause: str) -> type[Error]:
+    """It is always a subclass, which tells it from a refusal that would be raised again."""
     own = LimitError if cause == _OUT_OF_MEMORY else GraphError
-    if cause not in _CAUSES:
-        return own
 
     def reduce(self: Error) -> tuple[Any, ...]:
         return make_error, (cause, *self.args)
 
     members = {"__module__": own.__module__, "__reduce__": reduce}
-    return type(own.__name__, (own, _CAUSES[cause]), members)
+    return type(own.__name__, (own, _CAUSES.get(cause, Exception)), members)
 
 
 def make_error(cause: str, message: str) -> Error:

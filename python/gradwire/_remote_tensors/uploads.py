@@ -13,7 +13,7 @@ from gradwire._remote_tensors.tensor import RemoteTensor, fetch, without_repeats
 
 _aten = torch.ops.aten
 
-# A tensor of up to this size costs less as an op's own argument than a handle would.
+# A tensor of up to this size costs less as one op's own argument than a handle would.
 _INLINE_BYTES = 64
 _MOST_REMEMBERED_BYTES = 64 << 20
 _MOST_REMEMBERED = 128
@@ -103,7 +103,8 @@ class UploadCache:
         self._queue.small_uploads = None if self._is_closed else {}
 
     def find(self, proxy: Any, tensor: Tensor) -> Tensor:
-        if type(tensor) is Tensor and tensor.nbytes <= _INLINE_BYTES:
+        is_read_once = self._is_closed or tensor.numel() <= 1
+        if type(tensor) is Tensor and is_read_once and tensor.nbytes <= _INLINE_BYTES:
             return tensor.detach().to(_torch.CPU, copy=True)
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
         if self._is_closed or not is_plain or tensor.is_conj() or tensor.is_neg():
