@@ -100,7 +100,7 @@ def test_each_member_exists(protocol):
         "OpResolver": LoadContext,
         "PythonStream": TlsStream,
         "Readable": _C.Channel,
-        "RecorderCallbacks": recorder._Callbacks,
+        "RecorderCallbacks": recorder.Recorder,
         "Seekable": io.BytesIO,
         "Signer": signing.signer("key"),
         "StepCallbacks": StepLog,

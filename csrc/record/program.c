@@ -6,16 +6,6 @@ void gw_program_release(gw_program *program) {
     GW_RELEASE(program->last_uses);
 }
 
-uint32_t gw_builder_add_name(gw_builder *builder, gw_bytes name) {
-    gw_put_bytes(&builder->names, name);
-    return builder->name_count++;
-}
-
-void gw_builder_begin_op(gw_builder *builder, uint32_t name, uint32_t flags) {
-    gw_put_number(&builder->ops, name);
-    gw_put_number(&builder->ops, flags);
-}
-
 uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count) {
     gw_put_number(&builder->ops, result_count);
     builder->op_count++;
@@ -29,9 +19,4 @@ void gw_builder_finish(const gw_builder *builder, gw_buffer *encoded) {
     gw_put_buffer(encoded, &builder->names);
     gw_put_number(encoded, builder->op_count);
     gw_put_buffer(encoded, &builder->ops);
-}
-
-void gw_builder_release(gw_builder *builder) {
-    gw_buffer_release(&builder->names);
-    gw_buffer_release(&builder->ops);
 }

@@ -4,7 +4,7 @@
  * op is a name, flags and terms (term.h), which hold its arguments and refer to earlier values
  * by number. Nothing here knows what a name means.
  *
- * A gw_builder writes a program into buffers that it owns. The verifier (verify.h) is the only
+ * A gw_builder writes a program into two buffers. The verifier (verify.h) is the only
  * way from bytes to a gw_program, which borrows those bytes. It also finds each value's last
  * use, so that replay can free it there. */
 #pragma once
@@ -51,14 +51,9 @@ typedef struct {
     gw_buffer ops;
 } gw_builder;
 
-uint32_t gw_builder_add_name(gw_builder *builder, gw_bytes name);
-
-/* Between these two, the caller puts the op's terms into `builder->ops`. The second returns
- * the number of the op's first result. */
-void gw_builder_begin_op(gw_builder *builder, uint32_t name, uint32_t flags);
+/* Ends an op whose name, flags and terms are in `builder->ops`. Returns the number of its first
+ * result. */
 uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count);
 
 /* Writes the program up to its outputs, a term that the caller appends. */
 void gw_builder_finish(const gw_builder *builder, gw_buffer *encoded);
-
-void gw_builder_release(gw_builder *builder);

@@ -16,17 +16,18 @@ typedef struct {
     uint64_t depth;
 } scope;
 
+/* Returns GW_FORMAT unless the condition holds. The other arguments are those of printf. */
+#define EXPECT(condition, ...)                                                                     \
+    GW_RETURN_IF(!(condition),                                                                     \
+                 GW_FAIL(verifier->error, GW_FORMAT, "malformed message: " __VA_ARGS__))
+
 static gw_status verify_program(gw_verifier *verifier, gw_bytes bytes, scope inside);
 
 static gw_status verify_index(gw_verifier *verifier, const char *what, uint64_t index,
                               uint64_t count) {
-    if (index < count) {
-        return GW_OK;
-    }
-    return GW_FAIL(verifier->error, GW_FORMAT,
-                   "malformed message: it refers to %s %" PRIu64 " where only %" PRIu64
-                   " are defined",
-                   what, index, count);
+    EXPECT(index < count, "it refers to %s %" PRIu64 " where only %" PRIu64 " are defined", what,
+           index, count);
+    return GW_OK;
 }
 
 static gw_status verify_nested_program(gw_verifier *verifier, gw_bytes bytes, uint64_t depth) {
@@ -47,10 +48,7 @@ static gw_status verify_token(gw_verifier *verifier, const gw_token *token, cons
         }
         return GW_OK;
     case GW_TERM_VALUE:
-        if (inside.program == NULL) {
-            return GW_FAIL(verifier->error, GW_FORMAT,
-                           "malformed message: it refers to a value outside any program");
-        }
+        EXPECT(inside.program != NULL, "it refers to a value outside any program");
         GW_TRY(verify_index(verifier, "value", token->number, inside.program->last_uses.count));
         inside.program->last_uses.items[token->number] = end;
         return GW_OK;
@@ -75,10 +73,7 @@ static gw_status verify_term(gw_verifier *verifier, gw_cursor *cursor, scope ins
     }
     GW_TRY(GW_CHECK_LIMIT(verifier->limits, nesting, inside.depth, verifier->error));
     const gw_token token = gw_take_token(cursor);
-    if (cursor->failed) {
-        return GW_FAIL(verifier->error, GW_FORMAT,
-                       "malformed message: a term is cut short or has an unknown tag");
-    }
+    EXPECT(!cursor->failed, "a term is cut short or has an unknown tag");
     GW_TRY(verify_token(verifier, &token, cursor->next, inside));
     inside.depth++;
     for (uint64_t left = gw_token_children(&token); left > 0; left--) {
@@ -90,19 +85,13 @@ static gw_status verify_term(gw_verifier *verifier, gw_cursor *cursor, scope ins
 static gw_status verify_term_of(gw_verifier *verifier, gw_cursor *cursor, scope inside,
                                 gw_tag expected, const char *what) {
     gw_cursor ahead = *cursor;
-    if (gw_take_token(&ahead).tag != expected) {
-        return GW_FAIL(verifier->error, GW_FORMAT,
-                       "malformed message: an op's %s have the wrong tag", what);
-    }
+    EXPECT(gw_take_token(&ahead).tag == expected, "an op's %s have the wrong tag", what);
     return verify_term(verifier, cursor, inside);
 }
 
 static gw_status verify_last_term(gw_verifier *verifier, gw_cursor *cursor, scope inside) {
     GW_TRY(verify_term(verifier, cursor, inside));
-    if (cursor->left > 0) {
-        return GW_FAIL(verifier->error, GW_FORMAT, "malformed message: %zu bytes follow a term",
-                       cursor->left);
-    }
+    EXPECT(cursor->left == 0, "%zu bytes follow a term", cursor->left);
     return GW_OK;
 }
 
@@ -121,10 +110,7 @@ static bool flags_agree(uint32_t flags) {
 static gw_status verify_op(gw_verifier *verifier, gw_cursor *cursor, scope inside, gw_op *op) {
     op->name = (uint32_t)gw_take_below(cursor, inside.program->names.count);
     op->flags = (uint32_t)gw_take_below(cursor, GW_OP_FLAG_LIMIT);
-    if (cursor->failed || !flags_agree(op->flags)) {
-        return GW_FAIL(verifier->error, GW_FORMAT,
-                       "malformed message: an op has an unknown name or flag");
-    }
+    EXPECT(!cursor->failed && flags_agree(op->flags), "an op has an unknown name or flag");
     op->terms.data = cursor->next;
     GW_TRY(verify_term_of(verifier, cursor, inside, GW_TERM_TUPLE, "arguments"));
     if (op->flags & GW_OP_KEYWORDS) {
@@ -135,10 +121,7 @@ static gw_status verify_op(gw_verifier *verifier, gw_cursor *cursor, scope insid
     }
     op->terms.size = (size_t)(cursor->next - op->terms.data);
     op->result_count = (uint32_t)gw_take_below(cursor, GW_NO_INDEX);
-    if (cursor->failed) {
-        return GW_FAIL(verifier->error, GW_FORMAT,
-                       "malformed message: an op's results are cut short");
-    }
+    EXPECT(!cursor->failed, "an op's results are cut short");
     return define_values(verifier, inside.program, op->result_count);
 }
 
@@ -153,9 +136,7 @@ static gw_status verify_program(gw_verifier *verifier, gw_bytes bytes, scope ins
         program->names.items[i] = gw_take_bytes(&cursor);
     }
     const uint32_t op_count = gw_take_count(&cursor);
-    if (cursor.failed) {
-        return GW_FAIL(verifier->error, GW_FORMAT, "malformed message: a program is cut short");
-    }
+    EXPECT(!cursor.failed, "a program is cut short");
     verifier->op_count += op_count;
     GW_TRY(GW_CHECK_LIMIT(verifier->limits, ops, verifier->op_count, verifier->error));
     GW_TRY(define_values(verifier, program, program->parameter_count));

@@ -30,6 +30,7 @@ from gradwire._contract import (
     Overload,
     PlainMessage,
     ProgramOp,
+    ProgramValue,
     Readable,
     RecorderCallbacks,
     Reduce,
@@ -240,12 +241,7 @@ class Channel:
     def close(self) -> None:
         """Ends the waits of other threads, and closes the stream after the last of them."""
 
-class Value:
-    """A program's parameter or result, by number."""
-
-    def __new__(cls, index: int) -> Value: ...
-    @property
-    def index(self) -> int: ...
+Value = ProgramValue
 
 @final
 class Program:
@@ -261,8 +257,6 @@ class Program:
     @property
     def parameter_count(self) -> int: ...
     def run(self, parameters: Sequence[Any], /) -> Any: ...
-    def run_until_failure(self, parameters: Sequence[Any], /) -> tuple[Any, BaseException | None]:
-        """The outputs, with None for each that was not made, and the failed op's exception."""
     def resolved_by(self, context: LoadCallbacks, /) -> Program: ...
     def __deepcopy__(self, memo: Any, /) -> Program: ...
 
@@ -293,11 +287,11 @@ class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
         """For each value, the fields of a `steps.ValueRow`."""
     def to_program(self, resolver: OpResolver, /) -> Program: ...
 
-class Recorder:
+class Recorder(RecorderCallbacks, metaclass=ABCMeta):
     """A dispatch mode that logs ops. With `tracing`, it logs a function of some parameters."""
 
     module_trace: ModuleTrace | None
-    def __init__(self, callbacks: RecorderCallbacks, tracing: bool) -> None: ...
+    def __init__(self, own_ops: OpResolver, tracing: bool, /) -> None: ...
     @property
     def problem(self) -> BaseException | None:
         """Why the log is of no use."""
@@ -451,12 +445,13 @@ def write_graph(
     encoder: Encoder,
     callbacks: LifterCallbacks,
     recorder: Recorder | None,
-    sources: list[Any] | None,
+    sources: dict[int, Any] | None,
     /,
 ) -> str | None:
     """Adds the graph under the encoder's tensors, or says why the recorder will not do.
 
-    `sources` gets, for each op written, its node, its index in the module trace, or None.
+    `sources` gets each op's node or its index in the module trace, by the op's number. Its last
+    key is the number of ops.
     """
 
 def list_program(encoded: bytes, make: MakeTerm, /) -> ListedProgram: ...

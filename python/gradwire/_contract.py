@@ -162,6 +162,12 @@ class CudaQueue(NamedTuple):
 # Programs.
 
 
+class ProgramValue(NamedTuple):
+    """`_C.Value`: a program's parameter or result, in the arguments of a ProgramOp."""
+
+    number: int
+
+
 class ProgramOp(NamedTuple):
     name: str
     args: tuple[Any, ...]
@@ -287,9 +293,7 @@ class BackwardTrace(NamedTuple):
 
 
 class RecorderCallbacks(Protocol):
-    @property
-    def own_ops(self) -> OpResolver:
-        """For the programs that the recorder makes of its own log."""
+    """What a subclass of `_C.Recorder` adds."""
 
     def run(self, program: "_C.Program", inputs: "list[Tensor]", /) -> "tuple[Tensor, ...]":
         """Computes the values that are folded, and leaves the inputs as they are."""

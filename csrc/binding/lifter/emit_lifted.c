@@ -1,36 +1,15 @@
 /* Writes lifted nodes as ops. */
 #include "binding/lifter/graph.h"
 
-static gw_token tensor_term(uint32_t row) {
-    return (gw_token){.tag = GW_TERM_TENSOR, .number = row};
-}
-
-static gw_token value_term(uint32_t value) {
-    return (gw_token){.tag = GW_TERM_VALUE, .number = value};
-}
-
-int gw_emit_builtin(gw_graph *graph, const char *name, gw_token first, const gw_token *second,
-                    gw_token *result) {
-    gw_builder *builder = &graph->ops.builder;
-    GW_CHECK(gw_begin_named_op(&graph->ops, name, GW_OP_GRAD_ON));
-    gw_put_tagged(&builder->ops, GW_TERM_TUPLE, second == NULL ? 1 : 2);
-    gw_put_token(&builder->ops, first);
-    if (second != NULL) {
-        gw_put_token(&builder->ops, *second);
-    }
-    *result = value_term(gw_builder_end_op(builder, 1));
-    return 0;
-}
-
 /* Turns `term` into a tensor with the same edge, and the memory of `values`. */
 static int attach(gw_graph *graph, gw_token *term, gw_token values) {
-    return gw_emit_builtin(graph, "gw::attach", *term, &values, term);
+    return gw_emit_builtin(graph, "gw::attach", term, &values);
 }
 
 static int constant_term(gw_graph *graph, PyObject *tensor, gw_token *term) {
     uint32_t row = 0;
     GW_CHECK(gw_add_constant(graph->encoder, tensor, GW_ROLE_SAVED, &row));
-    *term = tensor_term(row);
+    *term = gw_tensor_term(row);
     return 0;
 }
 
@@ -43,21 +22,19 @@ static int zeros_term(gw_graph *graph, gw_edge edge, PyObject *strides, gw_token
     GW_OWNED *metadata = PySequence_GetItem(all, edge.output);
     GW_REQUIRE(metadata);
     GW_OWNED *sizes = GW_GET(metadata, shape);
-    GW_REQUIRE(sizes);
-    GW_OWNED *dtype = GW_GET(metadata, dtype);
-    GW_REQUIRE(dtype);
-    GW_OWNED *device = GW_GET(metadata, device);
+    GW_OWNED *dtype = sizes == NULL ? NULL : GW_GET(metadata, dtype);
+    GW_OWNED *device = dtype == NULL ? NULL : GW_GET(metadata, device);
     GW_REQUIRE(device);
     uint32_t row = 0;
     GW_CHECK(gw_add_zeros(graph->encoder, sizes, strides, dtype, device, &row));
-    *term = tensor_term(row);
+    *term = gw_tensor_term(row);
     return 0;
 }
 
 static int output_term(gw_graph *graph, gw_edge edge, gw_token *term) {
     const gw_output *output = gw_edge_output(graph, edge);
     if (output->row != GW_NO_INDEX) {
-        *term = tensor_term(output->row);
+        *term = gw_tensor_term(output->row);
         return 0;
     }
     if (output->values != NULL) {
@@ -76,7 +53,7 @@ static int blank_term(gw_graph *graph, const gw_operand *operand, gw_token *term
         operand->dtype != Py_None ? operand->dtype : gw_state.torch.dtypes[GW_FLOAT32];
     uint32_t row = 0;
     GW_CHECK(gw_add_zeros(graph->encoder, sizes, Py_None, dtype, gw_state.torch.CPU, &row));
-    *term = tensor_term(row);
+    *term = gw_tensor_term(row);
     return 0;
 }
 
@@ -84,19 +61,18 @@ static int blank_term(gw_graph *graph, const gw_operand *operand, gw_token *term
 static int edge_term(gw_graph *graph, gw_edge edge, gw_token *term) {
     const gw_node *node = &graph->nodes.items[edge.node];
     if (node->kind == GW_NODE_LEAF) {
-        *term = tensor_term(node->row);
-        return node->frozen ? gw_emit_builtin(graph, "gw::dead_end", *term, NULL, term) : 0;
+        *term = gw_tensor_term(node->row);
+        return node->frozen ? gw_emit_builtin(graph, "gw::dead_end", term, NULL) : 0;
     }
     if (node->kind == GW_NODE_LIFTED) {
-        *term = value_term(gw_edge_output(graph, edge)->value);
+        *term = gw_value_term(gw_edge_output(graph, edge)->value);
         return 0;
     }
     const uint32_t index =
         gw_map_get(&graph->recorder->edge_indices, gw_edge_key(node->key, edge.output));
-    if (index == GW_NO_INDEX || graph->replayed_edges[index] == GW_NO_INDEX) {
-        return gw_give_up_record(graph, "a node that it lacks lies between two that it has");
-    }
-    *term = value_term(graph->replayed_edges[index]);
+    GW_GIVE_UP_IF(index == GW_NO_INDEX || graph->replayed_edges[index] == GW_NO_INDEX, graph,
+                  "a node that it lacks lies between two that it has");
+    *term = gw_value_term(graph->replayed_edges[index]);
     return 0;
 }
 
@@ -174,7 +150,7 @@ static int resolve_operand(gw_graph *graph, uint32_t node, gw_operand *operand) 
         PyTuple_GetItem(arguments, 0) == (PyObject *)operand) {
         /* It becomes the op's result, so it has to be a tensor of its own. */
         GW_CHECK(output_term(graph, (gw_edge){node, 0}, &operand->term));
-        return gw_emit_builtin(graph, "aten::detach", operand->term, NULL, &operand->term);
+        return gw_emit_builtin(graph, "aten::detach", &operand->term, NULL);
     }
     return blank_term(graph, operand, &operand->term);
 }
@@ -218,8 +194,8 @@ static int attach_roots(gw_graph *graph, const gw_node *node) {
         const int same = gw_same_memory(output->values, tensor);
         GW_CHECK(same);
         if (!same) {
-            gw_token term = value_term(output->value);
-            GW_CHECK(attach(graph, &term, tensor_term(output->root)));
+            gw_token term = gw_value_term(output->value);
+            GW_CHECK(attach(graph, &term, gw_tensor_term(output->root)));
             output->value = (uint32_t)term.number;
             output->row = output->root;
             gw_replace(&output->values, Py_NewRef(tensor));
@@ -240,8 +216,7 @@ static int emit_op(gw_graph *graph, uint32_t index) {
     GW_CHECK(gw_begin_op(&graph->ops, node->op.name, flags));
     gw_term_writer writer = {
         .out = &graph->ops.builder.ops, .put_other = put_operand, .context = graph};
-    GW_CHECK(gw_write_term(&writer, node->op.args));
-    GW_CHECK(keywords != Py_None ? gw_write_term(&writer, keywords) : 0);
+    GW_CHECK(gw_write_arguments(&writer, node->op.args, keywords != Py_None ? keywords : NULL));
     if (given) {
         const bool in_place = node->op_flags & GW_LIFTED_IN_PLACE;
         GW_CHECK(gw_write_term(&writer, in_place ? Py_None : node->op.results));
@@ -288,12 +263,12 @@ int gw_emit_edge(gw_graph *graph, gw_edge edge, gw_token *term) {
 
 int gw_emit_nodes_before(gw_graph *graph, uint64_t sequence) {
     for (; graph->scheduled < graph->schedule.count; graph->scheduled++) {
-        const gw_scheduled *next = &graph->schedule.items[graph->scheduled];
+        const gw_node *next = graph->schedule.items[graph->scheduled];
         /* Nodes that only report an error have the highest number there is. */
         if (next->order >= sequence && sequence != UINT64_MAX) {
             break;
         }
-        GW_CHECK(emit_node(graph, next->node));
+        GW_CHECK(emit_node(graph, (uint32_t)(next - graph->nodes.items)));
     }
     return 0;
 }
@@ -302,8 +277,8 @@ int gw_emit_lifted_root(gw_graph *graph, gw_root *root) {
     const gw_output *output = gw_edge_output(graph, root->edge);
     GW_CHECK(gw_emit_edge(graph, root->edge, &root->term));
     if (output == NULL || output->root != root->row) {
-        GW_CHECK(attach(graph, &root->term, tensor_term(root->row)));
+        GW_CHECK(attach(graph, &root->term, gw_tensor_term(root->row)));
         root->freezes = root->needs_base;
     }
-    return root->freezes ? gw_emit_builtin(graph, "gw::freeze", root->term, NULL, &root->term) : 0;
+    return root->freezes ? gw_emit_builtin(graph, "gw::freeze", &root->term, NULL) : 0;
 }

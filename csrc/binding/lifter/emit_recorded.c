@@ -60,9 +60,8 @@ static int add_aliases(writer *self) {
             !lies_in_replayed_storage(self, row)) {
             continue;
         }
-        if (flags & (GW_TENSOR_REQUIRES_GRAD | GW_TENSOR_PARAMETER)) {
-            return gw_give_up_record(graph, "a leaf shares its memory with a recorded result");
-        }
+        GW_GIVE_UP_IF(flags & (GW_TENSOR_REQUIRES_GRAD | GW_TENSOR_PARAMETER), graph,
+                      "a leaf shares its memory with a recorded result");
         GW_APPEND(root, graph->roots)
         *root = (gw_root){.row = row, .edge = {GW_NO_INDEX, 0}};
         GW_CHECK(add_root_slot(self, root));
@@ -86,9 +85,7 @@ static int choose_roots(writer *self) {
             holds = gw_base_is_replayed(self->recorder, slot, tensor_at(self, root->row));
             GW_CHECK(holds);
         }
-        if (!holds) {
-            return gw_give_up_record(graph, "it did not see how two of the tensors share memory");
-        }
+        GW_GIVE_UP_IF(!holds, graph, "it did not see how two of the tensors share memory");
     }
     return 0;
 }
@@ -126,9 +123,9 @@ static void select_ops(void *context) {
         }
     }
     for (size_t i = 0; i < graph->schedule.count; i++) {
-        const uint32_t node = graph->schedule.items[i].node;
-        for (uint32_t j = 0; j < graph->nodes.items[node].edge_count; j++) {
-            select_edge(self, gw_node_edge(graph, node, j));
+        const gw_node *node = graph->schedule.items[i];
+        for (uint32_t j = 0; j < node->edge_count; j++) {
+            select_edge(self, graph->edges.items[node->first_edge + j]);
         }
     }
     size_t edge = recorder->edges.count;
@@ -159,9 +156,8 @@ static int check_later_writes(writer *self) {
     }
     for (size_t i = 0; i < recorder->memories.count; i++) {
         const gw_memory *memory = &recorder->memories.items[i];
-        if (self->selection.needs_memory[i] && memory->is_recomputed) {
-            return gw_give_up_record(self->graph, "a checkpoint changed the state that it reads");
-        }
+        GW_GIVE_UP_IF(self->selection.needs_memory[i] && memory->is_recomputed, self->graph,
+                      "a checkpoint changed the state that it reads");
         /* An input that no op wrote to has a fingerprint to vouch for it. */
         overwritten |= self->selection.needs_memory[i] && memory->exposed &&
                        (memory->input == GW_NO_INDEX || memory->written);
@@ -180,11 +176,9 @@ static int check_later_writes(writer *self) {
             overwritten |= version >= 0 && version != slot->version;
         }
     }
-    return overwritten
-               ? gw_give_up_record(self->graph,
-                                   "a tensor was overwritten after its use or through .data, "
-                                   "or shared with NumPy")
-               : 0;
+    GW_GIVE_UP_IF(overwritten, self->graph,
+                  "a tensor was overwritten after its use or through .data, or shared with NumPy");
+    return 0;
 }
 
 static int check_unchanged(const writer *self, const gw_value *input) {
@@ -199,9 +193,8 @@ static int check_unchanged(const writer *self, const gw_value *input) {
     GW_CHECK(gw_version_of(input->tensor, &version));
     const bool is_weight =
         input->is_leaf || (PyObject *)Py_TYPE(input->tensor) == gw_state.torch.Parameter;
-    if (version != input->version && !is_weight) {
-        return gw_give_up_record(self->graph, "an input was overwritten after the recording");
-    }
+    GW_GIVE_UP_IF(version != input->version && !is_weight, self->graph,
+                  "an input was overwritten after the recording");
     return gw_raise_object(
         GW_INVOKE(self->graph->callbacks, LifterCallbacks, explain_change, input->tensor));
 }
@@ -217,7 +210,7 @@ static int add_input(writer *self, const gw_value *input, gw_token *term) {
         PyObject *values = input->snapshot != NULL ? input->snapshot : input->tensor;
         GW_CHECK(gw_add_constant(encoder, values, input->role, &row));
     }
-    *term = (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+    *term = gw_tensor_term(row);
     return 0;
 }
 
@@ -269,9 +262,8 @@ static int add_folded_values(writer *self) {
     GW_CHECK(mark_sources(self));
     const int folds = gw_choose_folds(selection, select_ops, self);
     GW_CHECK(folds);
-    if (gw_has_stuck_fold(selection)) {
-        return gw_give_up_record(self->graph, "an op wrote to a part of its input's data");
-    }
+    GW_GIVE_UP_IF(gw_has_stuck_fold(selection), self->graph,
+                  "an op wrote to a part of its input's data");
     if (folds == 0) {
         return 0;
     }
@@ -284,7 +276,7 @@ static int add_folded_values(writer *self) {
             GW_REQUIRE(tensor);
             uint32_t row = 0;
             GW_CHECK(gw_add_constant(self->graph->encoder, tensor, GW_ROLE_INPUT, &row));
-            selection->terms[i] = (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+            selection->terms[i] = gw_tensor_term(row);
         }
     }
     return 0;
@@ -296,20 +288,19 @@ static int emit_rebinding(writer *self, const gw_logged_op *op) {
     gw_token *result = &self->selection.terms[op->first_result];
     const gw_edge edge = gw_known_edge(self->graph, op->node, op->output);
     if (edge.node == GW_NO_INDEX) {
-        return gw_emit_builtin(self->graph, "aten::detach", values, NULL, result);
+        *result = values;
+        return gw_emit_builtin(self->graph, "aten::detach", result, NULL);
     }
-    gw_token handle;
-    GW_CHECK(gw_emit_edge(self->graph, edge, &handle));
-    return gw_emit_builtin(self->graph, "gw::attach", handle, &values, result);
+    GW_CHECK(gw_emit_edge(self->graph, edge, result));
+    return gw_emit_builtin(self->graph, "gw::attach", result, &values);
 }
 
 /* A later in-place op may give the value another edge, so this one gets a tensor of its own. */
 static int keep_edge(writer *self, size_t index) {
     const gw_replayed_edge *edge = &self->recorder->edges.items[index];
     GW_CHECK(edge->renewed != GW_NO_EDGE ? gw_emit_nodes_before(self->graph, edge->sequence) : 0);
-    const gw_token value = self->selection.terms[edge->value];
-    gw_token kept;
-    GW_CHECK(gw_emit_builtin(self->graph, "gw::attach", value, &value, &kept));
+    gw_token kept = self->selection.terms[edge->value];
+    GW_CHECK(gw_emit_builtin(self->graph, "gw::attach", &kept, &kept));
     self->graph->replayed_edges[index] = (uint32_t)kept.number;
     return 0;
 }
@@ -367,7 +358,7 @@ static int emit_roots(writer *self) {
             root->term = self->selection.terms[self->recorder->slots.items[slot].value];
         }
         if (root->edge.node != GW_NO_INDEX && graph->nodes.items[root->edge.node].is_dead_end) {
-            GW_CHECK(gw_emit_builtin(graph, "gw::dead_end", root->term, NULL, &root->term));
+            GW_CHECK(gw_emit_builtin(graph, "gw::dead_end", &root->term, NULL));
         }
     }
     return 0;

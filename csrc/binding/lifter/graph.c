@@ -2,10 +2,8 @@
 #include "binding/lifter/graph.h"
 
 int gw_give_up_record(gw_graph *graph, const char *problem) {
-    gw_replace(&graph->problem, PyUnicode_FromString(problem));
-    if (graph->problem != NULL) {
-        PyErr_SetString(gw_state.errors.graph, problem);
-    }
+    graph->problem = problem;
+    PyErr_SetString(gw_state.errors.graph, problem);
     return -1;
 }
 
@@ -18,18 +16,12 @@ int gw_raise_for_node(const gw_graph *graph, uint32_t node) {
                                      graph->nodes.items[node].object, cause));
 }
 
-int gw_pad_sources(gw_graph *graph) {
-    while (graph->sources != Py_None && PyList_Size(graph->sources) < graph->ops.builder.op_count) {
-        GW_CHECK(PyList_Append(graph->sources, Py_None));
-    }
-    return 0;
-}
-
 int gw_note_source(gw_graph *graph, PyObject *source) {
     GW_OWNED *owned = source;
     GW_REQUIRE(owned);
-    GW_CHECK(gw_pad_sources(graph));
-    return graph->sources == Py_None ? 0 : PyList_Append(graph->sources, owned);
+    return graph->sources == Py_None
+               ? 0
+               : gw_set_row(graph->sources, graph->ops.builder.op_count, owned);
 }
 
 void gw_graph_release(gw_graph *graph) {

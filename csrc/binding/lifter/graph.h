@@ -54,6 +54,7 @@ typedef struct {
     PyObject *lifted; /* A LiftedOp. */
     gw_LiftedOp op;   /* Its fields. */
     uint32_t op_flags;
+    uint32_t consumers; /* Only while scheduling: the edges to it that have yet to be followed. */
     bool makes_views;
     bool started;
     bool emitted;
@@ -89,19 +90,13 @@ typedef struct {
 } gw_splice;
 
 typedef struct {
-    uint64_t order;
-    uint64_t sequence;
-    uint32_t node;
-} gw_scheduled;
-
-typedef struct {
     gw_encoder *encoder;
     PyObject *callbacks;   /* A LifterCallbacks. */
     PyObject *node_types;  /* From a node's class to its NodeType. */
     PyObject *hook_places; /* From a node's class to what that callback gave for it. */
     gw_recorder *recorder; /* May be NULL. */
-    PyObject *sources;     /* None, or a list that gets what each op came from. */
-    PyObject *problem;     /* Why the recorder will not do, or NULL. */
+    PyObject *sources;     /* None, or a dict that gets where each op came from. */
+    const char *problem;   /* Why the recorder will not do, or NULL. */
 
     GW_ARRAY(gw_node) nodes;
     gw_map node_indices; /* By key. */
@@ -110,8 +105,8 @@ typedef struct {
     GW_ARRAY(gw_root) roots;
     GW_ARRAY(gw_splice) splices;
 
-    GW_ARRAY(gw_scheduled) schedule; /* The lifted nodes, in order. */
-    size_t scheduled;                /* How many of them have been emitted. */
+    GW_ARRAY(gw_node *) schedule; /* The lifted nodes, in order. */
+    size_t scheduled;             /* How many of them have been emitted. */
     GW_ARRAY(uint32_t) stack;
     uint32_t *replayed_edges; /* For each of the recorder's edges: a value that has it. */
     gw_op_writer ops;
@@ -144,6 +139,8 @@ void gw_graph_release(gw_graph *graph);
 
 /* Fails in a way that makes Python try again without the recorder. Returns -1. */
 int gw_give_up_record(gw_graph *graph, const char *problem);
+#define GW_GIVE_UP_IF(condition, graph, problem)                                                   \
+    GW_RETURN_IF(condition, gw_give_up_record(graph, problem))
 
 /* Lets Python turn the exception into one that names the node. Returns -1. */
 int gw_raise_for_node(const gw_graph *graph, uint32_t node);
@@ -151,8 +148,9 @@ int gw_raise_for_node(const gw_graph *graph, uint32_t node);
 /* Says where the op about to be written comes from. Consumes `source`, which may be NULL. */
 int gw_note_source(gw_graph *graph, PyObject *source);
 
-/* Fills `sources` up to the latest op: those that gradwire adds by itself come from None. */
-int gw_pad_sources(gw_graph *graph);
+static inline gw_token gw_tensor_term(uint32_t row) {
+    return (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+}
 
 static inline gw_edge gw_node_edge(const gw_graph *graph, uint32_t node, uint32_t position) {
     return graph->edges.items[graph->nodes.items[node].first_edge + position];
@@ -202,9 +200,12 @@ int gw_emit_nodes_before(gw_graph *graph, uint64_t sequence);
 /* A term for some tensor that has this edge. */
 int gw_emit_edge(gw_graph *graph, gw_edge edge, gw_token *term);
 
-/* Emits one of gradwire's own ops, which has one result. `second` may be NULL. */
-int gw_emit_builtin(gw_graph *graph, const char *name, gw_token first, const gw_token *second,
-                    gw_token *result);
+/* Emits one of gradwire's own ops on `term` and on `second`, which may be NULL. Sets `term` to its
+ * result. */
+static inline int gw_emit_builtin(gw_graph *graph, const char *name, gw_token *term,
+                                  const gw_token *second) {
+    return gw_write_op(&graph->ops, name, GW_OP_GRAD_ON, term, second);
+}
 
 /* Sets the term of a root that has its sent values, and not replayed ones. */
 int gw_emit_lifted_root(gw_graph *graph, gw_root *root);

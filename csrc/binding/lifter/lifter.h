@@ -8,9 +8,9 @@
  *   walk_graph.c       finds the nodes and edges, and checks the nodes for hooks
  *   lift_node.c        reads each lifted node as an op by its type's plan, or has Python trace it
  *   assign_values.c    decides what memory each output is given; one that nothing needs is zeros
- *   schedule_nodes.c   orders the nodes as they were made, which decides the bits of summed
- * gradients emit_lifted.c      writes the lifted nodes as ops emit_recorded.c    with a recorder,
- * writes the logged ops, and the lifted ones among them
+ *   schedule_nodes.c   orders the nodes as they were made, which decides the order of sums
+ *   emit_lifted.c      writes the lifted nodes as ops
+ *   emit_recorded.c    with a recorder, writes the logged ops, and the lifted ones among them
  *
  * If the log turns out not to explain the graph, `write_graph` returns the reason, and Python
  * starts again with a new encoder and no recorder.

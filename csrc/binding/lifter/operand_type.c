@@ -37,18 +37,12 @@ static void operand_dealloc(PyObject *object) {
 
 int gw_operand_init(PyObject *module) {
     static PyMemberDef members[] = {
-        {"edge", T_INT, offsetof(gw_operand, edge), READONLY,
-         "The edge of the node on which it is the input, or -1."},
-        {"output", T_INT, offsetof(gw_operand, output), READONLY,
-         "The output of the node that it is, or -1."},
-        {"value", T_OBJECT_EX, offsetof(gw_operand, value), 0,
-         "The tensor that the node saved for it. With None, it is zeros."},
-        {"sizes", T_OBJECT_EX, offsetof(gw_operand, sizes), 0,
-         "Of its zeros, if it has no history."},
-        {"strides", T_OBJECT_EX, offsetof(gw_operand, strides), 0,
-         "Of its zeros, if the node noted them."},
-        {"dtype", T_OBJECT_EX, offsetof(gw_operand, dtype), 0,
-         "Of its zeros, if it has no history."},
+        {"edge", T_INT, offsetof(gw_operand, edge), READONLY, "The edge that it is the input on."},
+        {"output", T_INT, offsetof(gw_operand, output), READONLY, "The output that it is."},
+        {"value", T_OBJECT_EX, offsetof(gw_operand, value), 0, "What the node saved, or None."},
+        {"sizes", T_OBJECT_EX, offsetof(gw_operand, sizes), 0, "The sizes of its zeros."},
+        {"strides", T_OBJECT_EX, offsetof(gw_operand, strides), 0, "The strides of its zeros."},
+        {"dtype", T_OBJECT_EX, offsetof(gw_operand, dtype), 0, "The dtype of its zeros."},
         {0},
     };
     static PyType_Slot slots[] = {
@@ -58,8 +52,6 @@ int gw_operand_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Operand", sizeof(gw_operand), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
-    GW_REQUIRE(gw_state.types.operand = gw_add_type(module, &spec));
+    GW_REQUIRE(gw_state.types.operand = GW_ADD_TYPE(module, "Operand", gw_operand, 0, slots));
     return 0;
 }

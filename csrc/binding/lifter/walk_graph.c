@@ -70,9 +70,8 @@ static int add_leaf(gw_graph *graph, gw_node *node) {
     GW_RAISE_IF(flags & GW_TENSOR_HISTORY, gw_state.errors.graph,
                 "an in-place op has given its leaf a history");
     node->frozen = !(flags & GW_TENSOR_REQUIRES_GRAD);
-    if (node->frozen && graph->recorder != NULL) {
-        return gw_give_up_record(graph, "a leaf was frozen after its use");
-    }
+    GW_GIVE_UP_IF(node->frozen && graph->recorder != NULL, graph,
+                  "a leaf was frozen after its use");
     return 0;
 }
 

@@ -27,11 +27,10 @@ static int write_graph(gw_graph *graph) {
     GW_REQUIRE(graph->node_types =
                    PyObject_GetAttr(graph->callbacks, GW_MEMBER(LifterCallbacks, node_types)));
     GW_REQUIRE(graph->hook_places = PyDict_New());
-    if (graph->recorder != NULL && gw_settle(graph->recorder, false) < 0) {
-        GW_CHECK(gw_invalidate_log(graph->recorder));
-        return gw_give_up_record(graph, "its last op cannot be followed");
-    }
     if (graph->recorder != NULL) {
+        const int settled = gw_settle(graph->recorder, false);
+        GW_CHECK(settled < 0 ? gw_invalidate_log(graph->recorder) : 0);
+        GW_GIVE_UP_IF(settled < 0, graph, "its last op cannot be followed");
         graph->recorder->settled = GW_NO_INDEX;
     }
     GW_CHECK(gw_walk_graph(graph));
@@ -46,7 +45,8 @@ static int write_graph(gw_graph *graph) {
     GW_CHECK(gw_assign_values(graph));
     GW_CHECK(gw_schedule_nodes(graph));
     GW_CHECK(graph->recorder != NULL ? gw_emit_record(graph) : emit_lifted(graph));
-    GW_CHECK(gw_pad_sources(graph));
+    /* The last key tells how many ops there are. */
+    GW_CHECK(gw_note_source(graph, Py_NewRef(Py_None)));
     return write_section(graph);
 }
 
@@ -64,25 +64,18 @@ static PyObject *py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments
             return PyObject_Str(graph.recorder->problem);
         }
     }
-    const int result = write_graph(&graph);
-    PyObject *exception = result < 0 ? gw_take_exception() : NULL;
+    GW_OWNED *exception = write_graph(&graph) < 0 ? gw_take_exception() : NULL;
     gw_graph_release(&graph);
-    if (graph.problem != NULL) {
-        Py_XDECREF(exception);
-        return graph.problem;
-    }
-    if (result < 0) {
-        gw_raise_object(exception);
+    if (exception != NULL && graph.problem == NULL) {
+        gw_raise_object(gw_steal(&exception));
         return NULL;
     }
-    Py_RETURN_NONE;
+    return Py_BuildValue("z", graph.problem);
 }
 
 int gw_lifter_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"write_graph", py_write_graph, METH_VARARGS,
-         "Adds the graph under an encoder's tensors, or returns why the recorder will "
-         "not do."},
+        {"write_graph", py_write_graph, METH_VARARGS, "Adds the graph under an encoder's tensors."},
         {0},
     };
     static const gw_constant constants[] = {

@@ -148,11 +148,9 @@ static PyObject *module_trace_values(PyObject *object, PyObject *Py_UNUSED(none)
 }
 
 static PyObject *module_trace_to_program(PyObject *object, PyObject *resolver) {
-    gw_buffer outputs = {0};
+    GW_TERMS outputs = {0};
     gw_put_tagged(&outputs, GW_TERM_NONE, 0);
-    PyObject *program = gw_finish_program(&((gw_module_trace *)object)->writer, &outputs, resolver);
-    gw_buffer_release(&outputs);
-    return program;
+    return gw_finish_program(&((gw_module_trace *)object)->writer, &outputs, resolver);
 }
 
 int gw_module_trace_init(PyObject *module) {

@@ -49,10 +49,9 @@ static PyObject *fresh_results(PyObject *results) {
 
 /* Without this key, a view op gives a node and no view, and an in-place op moves no version. */
 static int exclude_views(const gw_op_call *call, PyObject *excluded) {
-    if (call->makes_views) {
-        return 0;
-    }
-    return gw_discard(GW_CALL(gw_state.torch.exclude_key, gw_state.torch.VIEW_KEY, excluded));
+    return call->makes_views
+               ? 0
+               : gw_discard(GW_CALL(gw_state.torch.exclude_key, gw_state.torch.VIEW_KEY, excluded));
 }
 
 static PyObject *call_under(PyObject *mode, const gw_op_call *call) {
@@ -99,8 +98,7 @@ static PyObject *py_call_with_outputs(PyObject *Py_UNUSED(module), PyObject *arg
 
 int gw_call_with_outputs_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__torch_dispatch__", mode_dispatch, METH_VARARGS,
-         "Returns the known outputs for the awaited op, and runs any other."},
+        {"__torch_dispatch__", mode_dispatch, METH_VARARGS, "Answers or runs an op."},
         {0},
     };
     static PyType_Slot slots[] = {
@@ -108,10 +106,8 @@ int gw_call_with_outputs_init(PyObject *module) {
         {Py_tp_methods, methods},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C._OutputsMode", sizeof(mode_object), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    gw_state.types.outputs_mode = gw_add_type(module, &spec);
-    GW_REQUIRE(gw_state.types.outputs_mode);
+    GW_REQUIRE(gw_state.types.outputs_mode = GW_ADD_TYPE(module, "_OutputsMode", mode_object,
+                                                         Py_TPFLAGS_DISALLOW_INSTANTIATION, slots));
     static PyMethodDef functions[] = {
         {"call_with_outputs", py_call_with_outputs, METH_VARARGS,
          "Makes an op's autograd node over outputs that are already known."},

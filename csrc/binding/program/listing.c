@@ -1,18 +1,22 @@
 /* Terms and programs as plain Python data, to be looked at and not run. None of this needs
  * torch. */
-#include "binding/program/program.h"
+#include "binding/program/program_object.h"
 
-#include "record/verify.h"
-
-static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make);
+static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make) {
+    gw_program program = {0};
+    PyObject *listing =
+        gw_read_program(bytes, &program) < 0 ? NULL : gw_list_program(&program, make);
+    gw_program_release(&program);
+    return listing;
+}
 
 static PyObject *make_object(gw_term_reader *reader, const gw_token *token) {
     GW_OWNED *kind = gw_text_from(token->bytes);
     GW_OWNED *payload = kind == NULL ? NULL : gw_read_term(reader);
-    return payload == NULL ? NULL
-                           : PyObject_CallFunction(reader->make, "sN", "object",
-                                                   GW_PACK(ListedObject, .kind = gw_steal(&kind),
-                                                           .payload = gw_steal(&payload)));
+    GW_REQUIRE_OR_NULL(payload);
+    PyObject *object =
+        GW_PACK(ListedObject, .kind = gw_steal(&kind), .payload = gw_steal(&payload));
+    return PyObject_CallFunction(reader->make, "sN", "object", object);
 }
 
 static PyObject *read_special(gw_term_reader *reader, const gw_token *token) {
@@ -69,31 +73,16 @@ PyObject *gw_list_program(const gw_program *program, PyObject *make) {
                    .ops = gw_steal(&ops), .outputs = outputs);
 }
 
-static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make) {
-    /* A program inside a message has already been held to its reader's limits. */
-    static const gw_limits limits = {.nesting = GW_MAX_NESTING, .ops = GW_NO_INDEX};
-    gw_error error;
-    gw_verifier verifier = {.limits = &limits, .error = &error};
-    gw_program program = {0};
-    const int verified = gw_raise(gw_verify_program(&verifier, bytes, &program), &error);
-    PyObject *listing = verified < 0 ? NULL : gw_list_program(&program, make);
-    gw_program_release(&program);
-    return listing;
-}
-
 static PyObject *py_list_program(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *encoded = NULL;
     PyObject *make = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "SO", &encoded, &make));
-    const gw_bytes bytes = {(const uint8_t *)PyBytes_AsString(encoded),
-                            (size_t)PyBytes_Size(encoded)};
-    return list_encoded_program(bytes, make);
+    return list_encoded_program(gw_bytes_in(encoded), make);
 }
 
 int gw_listing_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"list_program", py_list_program, METH_VARARGS,
-         "Verifies an encoded program, and returns it as plain data."},
+        {"list_program", py_list_program, METH_VARARGS, "Returns a program as plain data."},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

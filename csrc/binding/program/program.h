@@ -21,6 +21,10 @@
 
 /* Terms. */
 
+static inline gw_token gw_value_term(uint32_t value) {
+    return (gw_token){.tag = GW_TERM_VALUE, .number = value};
+}
+
 typedef struct gw_term_writer gw_term_writer;
 
 struct gw_term_writer {
@@ -81,13 +85,19 @@ typedef struct {
 
 int gw_begin_op(gw_op_writer *writer, PyObject *name, uint32_t flags);
 
-/* The same, for the ops that gradwire adds of its own accord. */
-int gw_begin_named_op(gw_op_writer *writer, const char *name, uint32_t flags);
+/* Writes a whole op with one result. Its arguments are `term` and, unless that is NULL, `second`.
+ * Sets `term` to the result. */
+int gw_write_op(gw_op_writer *writer, const char *name, uint32_t flags, gw_token *term,
+                const gw_token *second);
 
 /* Makes a Program of the ops written so far and an encoded term for its outputs. */
 PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs, PyObject *load_context);
 
 void gw_op_writer_release(gw_op_writer *writer);
+
+/* Locals that are released at the end of their scope. Both must start zeroed. */
+#define GW_OP_WRITER __attribute__((cleanup(gw_op_writer_release))) gw_op_writer
+#define GW_TERMS __attribute__((cleanup(gw_buffer_release))) gw_buffer
 
 /* Running programs. */
 
@@ -114,7 +124,7 @@ typedef struct gw_op_runner {
 
 /* Runs a Program object, and empties the list `parameters`, so that each can be freed at its last
  * use. Returns a pair: the outputs and None or, if an op fails, the outputs with None for each
- * that was not made and the op's exception. `runner` may be NULL. */
+ * that was not made and the op's exception. */
 PyObject *gw_replay_until_failure(PyObject *program, PyObject *parameters, gw_op_runner *runner);
 
 /* Listing, which needs no torch. What has no plain form is whatever `make(kind, details)` returns

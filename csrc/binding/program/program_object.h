@@ -12,5 +12,13 @@ typedef struct {
     gw_program program;  /* It borrows from `bytes`. */
 } gw_program_object;
 
+/* Borrows the contents of a bytes object. */
+static inline gw_bytes gw_bytes_in(PyObject *bytes) {
+    return (gw_bytes){(const uint8_t *)PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes)};
+}
+
+/* `program` starts zeroed, and must be released even if this fails. */
+int gw_read_program(gw_bytes bytes, gw_program *program);
+
 /* A Program: verifies a copy of `bytes`, and resolves its ops through `load_context`. */
 PyObject *gw_program_from(gw_bytes bytes, PyObject *load_context);

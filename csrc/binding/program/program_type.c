@@ -1,4 +1,4 @@
-/* The Program and Value types. */
+/* The Program type. */
 #include "binding/program/program.h"
 
 #include "binding/program/program_object.h"
@@ -6,31 +6,15 @@
 
 #include <structmember.h>
 
-typedef struct {
-    PyObject_HEAD
-    Py_ssize_t index;
-} value_object;
-
-static PyObject *value_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"index", NULL};
-    Py_ssize_t index = 0;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(arguments, keywords, "n", names, &index));
-    value_object *self = (value_object *)PyType_GenericAlloc(type, 0);
-    if (self != NULL) {
-        self->index = index;
-    }
-    return (PyObject *)self;
-}
-
-static PyObject *value_repr(PyObject *self) {
-    return PyUnicode_FromFormat("Value(%zd)", ((value_object *)self)->index);
-}
-
-static int put_value(gw_term_writer *writer, PyObject *value) {
-    if (Py_TYPE(value) != gw_state.types.value) {
+static int put_value(gw_term_writer *writer, PyObject *object) {
+    if (Py_TYPE(object) != gw_state.tuples.ProgramValue.type) {
         return 0;
     }
-    gw_put_tagged(writer->out, GW_TERM_VALUE, (uint64_t)((value_object *)value)->index);
+    gw_ProgramValue value;
+    int64_t number = 0;
+    GW_CHECK(GW_UNPACK(ProgramValue, object, &value));
+    GW_CHECK(gw_to_integer(Py_NewRef(value.number), &number));
+    gw_put_tagged(writer->out, GW_TERM_VALUE, (uint64_t)number);
     return 1;
 }
 
@@ -43,18 +27,8 @@ static int write_op(gw_op_writer *ops, PyObject *item) {
     GW_CHECK(keyword_count);
     GW_CHECK(gw_begin_op(ops, op.name, keyword_count > 0 ? GW_OP_KEYWORDS : 0));
     gw_term_writer writer = {.out = &ops->builder.ops, .put_other = put_value};
-    GW_CHECK(gw_write_term(&writer, op.args));
-    GW_CHECK(keyword_count > 0 ? gw_write_term(&writer, op.kwargs) : 0);
+    GW_CHECK(gw_write_arguments(&writer, op.args, keyword_count > 0 ? op.kwargs : NULL));
     gw_builder_end_op(&ops->builder, (uint32_t)result_count);
-    return 0;
-}
-
-static int write_ops(gw_op_writer *writer, PyObject *ops) {
-    GW_OWNED *items = PySequence_Tuple(ops);
-    GW_REQUIRE(items);
-    for (Py_ssize_t i = 0; i < PyTuple_Size(items); i++) {
-        GW_CHECK(write_op(writer, PyTuple_GetItem(items, i)));
-    }
     return 0;
 }
 
@@ -68,17 +42,17 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(
         arguments, keywords, "IOOO", names, &parameter_count, &ops, &outputs, &load_context));
     GW_CHECK_OR_NULL(gw_torch_load());
-    gw_op_writer writer = {
-        .builder = {.parameter_count = parameter_count, .value_count = parameter_count}};
-    gw_buffer encoded_outputs = {0};
-    gw_term_writer output_writer = {.out = &encoded_outputs, .put_other = put_value};
-    PyObject *program = NULL;
-    if (write_ops(&writer, ops) == 0 && gw_write_term(&output_writer, outputs) == 0) {
-        program = gw_finish_program(&writer, &encoded_outputs, load_context);
+    GW_OWNED *items = PySequence_Tuple(ops);
+    GW_REQUIRE_OR_NULL(items);
+    GW_OP_WRITER writer = {0};
+    writer.builder.parameter_count = writer.builder.value_count = parameter_count;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(items); i++) {
+        GW_CHECK_OR_NULL(write_op(&writer, PyTuple_GetItem(items, i)));
     }
-    gw_buffer_release(&encoded_outputs);
-    gw_op_writer_release(&writer);
-    return program;
+    GW_TERMS encoded_outputs = {0};
+    gw_term_writer output_writer = {.out = &encoded_outputs, .put_other = put_value};
+    GW_CHECK_OR_NULL(gw_write_term(&output_writer, outputs));
+    return gw_finish_program(&writer, &encoded_outputs, load_context);
 }
 
 static void program_dealloc(PyObject *object) {
@@ -97,16 +71,8 @@ static PyObject *program_run(PyObject *object, PyObject *inputs) {
     return gw_replay(&self->program, self->functions, parameters, NULL, self->load_context, NULL);
 }
 
-static PyObject *program_run_until_failure(PyObject *object, PyObject *inputs) {
-    GW_OWNED *parameters = PySequence_List(inputs);
-    return parameters == NULL ? NULL : gw_replay_until_failure(object, parameters, NULL);
-}
-
 static PyObject *program_resolved_by(PyObject *object, PyObject *load_context) {
-    PyObject *encoded = ((gw_program_object *)object)->bytes;
-    const gw_bytes bytes = {(const uint8_t *)PyBytes_AsString(encoded),
-                            (size_t)PyBytes_Size(encoded)};
-    return gw_program_from(bytes, load_context);
+    return gw_program_from(gw_bytes_in(((gw_program_object *)object)->bytes), load_context);
 }
 
 /* A program never changes, so a copy of its owner may share it. */
@@ -115,33 +81,14 @@ static PyObject *program_deepcopy(PyObject *self, PyObject *Py_UNUSED(memo)) {
 }
 
 int gw_program_init(PyObject *module) {
-    static PyMemberDef value_members[] = {
-        {"index", T_PYSSIZET, offsetof(value_object, index), READONLY,
-         "Its number. Parameters come first."},
-        {0},
-    };
-    static PyType_Slot value_slots[] = {
-        {Py_tp_doc, "A program's parameter or result, by number."},
-        {Py_tp_new, value_new},
-        {Py_tp_repr, value_repr},
-        {Py_tp_members, value_members},
-        {0},
-    };
-    static PyType_Spec value_spec = {"gradwire._C.Value", sizeof(value_object), 0,
-                                     Py_TPFLAGS_DEFAULT, value_slots};
     static PyMethodDef methods[] = {
         {"run", program_run, METH_O, "Runs the ops on these parameters, and returns the outputs."},
-        {"run_until_failure", program_run_until_failure, METH_O,
-         "Returns the outputs that were made, and the exception of the op that failed or None."},
-        {"resolved_by", program_resolved_by, METH_O,
-         "Returns the same program, with the ops that another context finds for its names."},
-        {"__deepcopy__", program_deepcopy, METH_O,
-         "Returns the program itself, since it never changes."},
+        {"resolved_by", program_resolved_by, METH_O, "Returns a copy that runs a context's ops."},
+        {"__deepcopy__", program_deepcopy, METH_O, "Returns the program itself."},
         {0},
     };
     static PyMemberDef members[] = {
-        {"encoded", T_OBJECT_EX, offsetof(gw_program_object, bytes), READONLY,
-         "The program's bytes."},
+        {"encoded", T_OBJECT_EX, offsetof(gw_program_object, bytes), READONLY, "Its bytes."},
         {"op_count", T_PYSSIZET, offsetof(gw_program_object, program.ops.count), READONLY,
          "How many ops it has."},
         {"parameter_count", T_UINT, offsetof(gw_program_object, program.parameter_count), READONLY,
@@ -156,17 +103,9 @@ int gw_program_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Program", sizeof(gw_program_object), 0,
-                               Py_TPFLAGS_DEFAULT, slots};
-    static const gw_constant constants[] = {
-        GW_CONSTANT(OP_GIVEN),
-        GW_CONSTANT(OP_KEYWORDS),
-        {0},
-    };
+    static const gw_constant constants[] = {GW_CONSTANT(OP_GIVEN), GW_CONSTANT(OP_KEYWORDS), {0}};
     GW_CHECK(gw_add_constants(module, constants));
-    gw_state.types.value = gw_add_type(module, &value_spec);
-    GW_REQUIRE(gw_state.types.value);
-    gw_state.types.program = gw_add_type(module, &spec);
-    GW_REQUIRE(gw_state.types.program);
-    return 0;
+    GW_REQUIRE(gw_state.types.program =
+                   GW_ADD_TYPE(module, "Program", gw_program_object, 0, slots));
+    return PyModule_AddObjectRef(module, "Value", (PyObject *)gw_state.tuples.ProgramValue.type);
 }

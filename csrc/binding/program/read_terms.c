@@ -1,12 +1,9 @@
 /* Decodes verified terms as Python values. */
-#include "binding/program/program.h"
-
 #include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
 
 static PyObject *malformed(const char *problem) {
-    PyErr_Format(gw_state.errors.format, "malformed message: %s", problem);
-    return NULL;
+    return PyErr_Format(gw_state.errors.format, "malformed message: %s", problem);
 }
 
 /* For failures that only a wrongly written message causes. */
@@ -115,19 +112,14 @@ static bool needs_torch(gw_tag tag) {
            tag == GW_TERM_DEVICE || tag == GW_TERM_PROGRAM;
 }
 
-static bool is_special(gw_tag tag) {
-    return needs_torch(tag) || tag == GW_TERM_TENSOR || tag == GW_TERM_VALUE ||
-           tag == GW_TERM_OBJECT;
-}
-
 PyObject *gw_read_term(gw_term_reader *reader) {
     const gw_token token = gw_take_token(&reader->cursor);
-    if (reader->read_special != NULL && is_special(token.tag)) {
+    if (reader->read_special != NULL &&
+        (needs_torch(token.tag) || token.tag == GW_TERM_TENSOR || token.tag == GW_TERM_VALUE ||
+         token.tag == GW_TERM_OBJECT)) {
         return reader->read_special(reader, &token);
     }
-    if (needs_torch(token.tag) && gw_torch_load() < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(needs_torch(token.tag) ? gw_torch_load() : 0);
     switch (token.tag) {
     case GW_TERM_NONE:
         Py_RETURN_NONE;

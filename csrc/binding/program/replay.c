@@ -1,6 +1,4 @@
 /* The replay loop: runs an op record as real ATen ops, under autograd. */
-#include "binding/program/program.h"
-
 #include "binding/program/call_with_outputs.h"
 #include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
@@ -95,10 +93,8 @@ static int explain_failure(const replay *run, size_t index) {
     const gw_program *program = run->reader.program;
     const gw_bytes name = program->names.items[program->ops.items[index].name];
     GW_OWNED *cause = gw_take_exception();
-    GW_OWNED *text = gw_text_from(name);
-    GW_REQUIRE(text);
     return gw_raise_object(GW_INVOKE_FORMAT(run->reader.load_context, LoadCallbacks, explain,
-                                            "(nOO)", (Py_ssize_t)index, text, cause));
+                                            "(nNO)", (Py_ssize_t)index, gw_text_from(name), cause));
 }
 
 static int run_ops(replay *run, PyObject *ends) {
@@ -117,11 +113,10 @@ static int run_ops(replay *run, PyObject *ends) {
     return 0;
 }
 
-/* A value that no op has made reads as None. Returns the outputs and the exception. */
-static PyObject *salvage(replay *run) {
-    GW_OWNED *failure = gw_take_exception();
-    const gw_program *program = run->reader.program;
-    for (size_t i = 0; i < program->last_uses.count; i++) {
+/* Returns the outputs, and the exception or None. A value that no op has made reads as None. */
+static PyObject *outputs_so_far(replay *run, int result) {
+    GW_OWNED *failure = result < 0 ? gw_take_exception() : Py_NewRef(Py_None);
+    for (size_t i = 0; result < 0 && i < run->reader.program->last_uses.count; i++) {
         if (run->reader.values[i] == NULL) {
             run->reader.values[i] = Py_NewRef(Py_None);
         }
@@ -130,7 +125,7 @@ static PyObject *salvage(replay *run) {
     return outputs == NULL ? NULL : PyTuple_Pack(2, outputs, failure);
 }
 
-static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends, bool salvages) {
+static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends) {
     const gw_program *program = run.reader.program;
     if (PySequence_Size(parameters) != program->parameter_count) {
         return PyErr_Format(gw_state.errors.graph, "the program takes %u values, and was given %zd",
@@ -149,20 +144,13 @@ static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends, b
     if (run.runner != NULL) {
         run.runner->values = values;
         run.runner->value_count = program->last_uses.count;
-    }
-    if (salvages) {
         (void)PyList_SetSlice(parameters, 0, PY_SSIZE_T_MAX, NULL);
     }
     const int result = run_ops(&run, ends);
     gw_set_grad_enabled(run.caller_grad);
     run.reader.cursor = gw_cursor_over(program->outputs);
-    PyObject *outputs = NULL;
-    if (result == 0) {
-        outputs = gw_read_term(&run.reader);
-        outputs = salvages && outputs != NULL ? Py_BuildValue("(NO)", outputs, Py_None) : outputs;
-    } else if (salvages) {
-        outputs = salvage(&run);
-    }
+    PyObject *outputs = run.runner != NULL ? outputs_so_far(&run, result) : NULL;
+    outputs = run.runner == NULL && result == 0 ? gw_read_term(&run.reader) : outputs;
     for (size_t i = 0; i < program->last_uses.count; i++) {
         Py_XDECREF(values[i]);
     }
@@ -177,7 +165,7 @@ PyObject *gw_replay(const gw_program *program, PyObject *functions, PyObject *pa
         .reader = {.tensors = tensors, .load_context = load_context, .program = program},
         .functions = functions,
     };
-    return run_program(run, parameters, ends, false);
+    return run_program(run, parameters, ends);
 }
 
 PyObject *gw_replay_until_failure(PyObject *program, PyObject *parameters, gw_op_runner *runner) {
@@ -187,5 +175,5 @@ PyObject *gw_replay_until_failure(PyObject *program, PyObject *parameters, gw_op
         .functions = self->functions,
         .runner = runner,
     };
-    return run_program(run, parameters, NULL, true);
+    return run_program(run, parameters, NULL);
 }

@@ -1,6 +1,4 @@
 /* Encodes Python values as terms. */
-#include "binding/program/program.h"
-
 #include "binding/program/program_object.h"
 #include "binding/torch/torch.h"
 
@@ -10,29 +8,33 @@ enum {
     MOST_REPEATED_TERMS = 1 << 25,
 };
 
-static int too_deep(void) {
-    PyErr_Format(gw_state.errors.graph, "it contains itself, or is nested more than %d deep",
-                 DEEPEST);
-    return -1;
+static int check_depth(int depth) {
+    GW_RAISE_IF(depth > DEEPEST, gw_state.errors.graph,
+                "it contains itself, or is nested more than %d deep", DEEPEST);
+    return 0;
 }
 
-static void put_bytes(gw_term_writer *writer, gw_tag tag, const void *data, size_t size) {
+static int put_bytes(gw_term_writer *writer, gw_tag tag, const void *data, size_t size) {
     gw_put_token(writer->out, (gw_token){.tag = tag, .bytes = {data, size}});
+    return 0;
+}
+
+static int put_number(gw_term_writer *writer, gw_tag tag, uint64_t number) {
+    gw_put_tagged(writer->out, tag, number);
+    return 0;
 }
 
 /* Consumes `bytes`, which may be NULL with an exception set. */
 static int put_bytes_object(gw_term_writer *writer, gw_tag tag, PyObject *bytes) {
     GW_OWNED *owned = bytes;
     GW_REQUIRE(owned);
-    put_bytes(writer, tag, PyBytes_AsString(owned), (size_t)PyBytes_Size(owned));
-    return 0;
+    return put_bytes(writer, tag, PyBytes_AsString(owned), (size_t)PyBytes_Size(owned));
 }
 
 static int put_text(gw_term_writer *writer, gw_tag tag, PyObject *text) {
     gw_bytes bytes;
     if (gw_text_of(text, &bytes) == 0) {
-        put_bytes(writer, tag, bytes.data, bytes.size);
-        return 0;
+        return put_bytes(writer, tag, bytes.data, bytes.size);
     }
     /* File names, for one, may hold lone surrogates. */
     PyErr_Clear();
@@ -43,27 +45,21 @@ static int put_integer(gw_term_writer *writer, PyObject *value) {
     int overflow = 0;
     const int64_t integer = PyLong_AsLongLongAndOverflow(value, &overflow);
     if (overflow == 0) {
-        gw_put_tagged(writer->out, GW_TERM_INTEGER, gw_zigzag(integer));
-        return 0;
+        return put_number(writer, GW_TERM_INTEGER, gw_zigzag(integer));
     }
     GW_OWNED *digits = PyNumber_ToBase(value, 16);
     GW_REQUIRE(digits);
     return put_text(writer, GW_TERM_BIG_INTEGER, digits);
 }
 
-/* Notes the way to a failure. The exception stays set. */
-static int fail_under(gw_term_writer *writer, PyObject *key, Py_ssize_t index) {
-    GW_REQUIRE(writer->path);
+/* Adds what Py_BuildValue makes of its arguments to the path of a failure, and returns -1. The
+ * exception stays set. */
+static int fail_under(gw_term_writer *writer, const char *format, ...) {
     PyObject *exception = gw_take_exception();
-    (void)gw_append(writer->path, key != NULL ? Py_NewRef(key) : PyLong_FromSsize_t(index));
-    return gw_raise_object(exception);
-}
-
-/* The same for an object that was taken apart. It goes in a list, which no key can be. */
-static int fail_inside(gw_term_writer *writer, PyObject *object) {
-    GW_REQUIRE(writer->path);
-    PyObject *exception = gw_take_exception();
-    (void)gw_append(writer->path, Py_BuildValue("[O]", object));
+    va_list values;
+    va_start(values, format);
+    (void)(writer->path != NULL && gw_append(writer->path, Py_VaBuildValue(format, values)));
+    va_end(values);
     return gw_raise_object(exception);
 }
 
@@ -74,9 +70,8 @@ static int put_items(gw_term_writer *writer, gw_tag tag, PyObject *iterable) {
     const Py_ssize_t count = PyTuple_Size(items);
     gw_put_tagged(writer->out, tag, (uint64_t)count);
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (gw_write_term(writer, PyTuple_GetItem(items, i)) < 0) {
-            return fail_under(writer, NULL, i);
-        }
+        GW_RETURN_IF(gw_write_term(writer, PyTuple_GetItem(items, i)) < 0,
+                     fail_under(writer, "n", i));
     }
     return 0;
 }
@@ -88,9 +83,8 @@ static int put_dict(gw_term_writer *writer, PyObject *dict) {
     PyObject *key = NULL;
     PyObject *value = NULL;
     for (Py_ssize_t position = 0; PyDict_Next(copy, &position, &key, &value);) {
-        if (gw_write_term(writer, key) < 0 || gw_write_term(writer, value) < 0) {
-            return fail_under(writer, key, 0);
-        }
+        GW_RETURN_IF(gw_write_term(writer, key) < 0 || gw_write_term(writer, value) < 0,
+                     fail_under(writer, "O", key));
     }
     return 0;
 }
@@ -111,7 +105,8 @@ static int put_object(gw_term_writer *writer, PyObject *value) {
     const bool failed =
         gw_write_term(writer, object.details) < 0 || gw_write_term(writer, object.contents) < 0;
     writer->depth--;
-    return failed ? fail_inside(writer, value) : 0;
+    /* In the path, an object goes in a list, which no key can be. */
+    return failed ? fail_under(writer, "[O]", value) : 0;
 }
 
 static bool put_constant(gw_term_writer *writer, gw_tag tag, PyObject *const *table, int count,
@@ -127,8 +122,7 @@ static int put_rare(gw_term_writer *writer, PyObject *value) {
     PyTypeObject *type = Py_TYPE(value);
     if (type == &PyComplex_Type) {
         const double parts[] = {PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value)};
-        put_bytes(writer, GW_TERM_COMPLEX, parts, sizeof parts);
-        return 0;
+        return put_bytes(writer, GW_TERM_COMPLEX, parts, sizeof parts);
     }
     if (type == &PyBytes_Type) {
         return put_bytes_object(writer, GW_TERM_BYTES, Py_NewRef(value));
@@ -160,20 +154,17 @@ static int put_rare(gw_term_writer *writer, PyObject *value) {
 static int put_value(gw_term_writer *writer, PyObject *value) {
     PyTypeObject *type = Py_TYPE(value);
     if (value == Py_None) {
-        gw_put_tagged(writer->out, GW_TERM_NONE, 0);
-        return 0;
+        return put_number(writer, GW_TERM_NONE, 0);
     }
     if (type == &PyBool_Type) {
-        gw_put_tagged(writer->out, value == Py_True ? GW_TERM_TRUE : GW_TERM_FALSE, 0);
-        return 0;
+        return put_number(writer, value == Py_True ? GW_TERM_TRUE : GW_TERM_FALSE, 0);
     }
     if (type == &PyLong_Type) {
         return put_integer(writer, value);
     }
     if (type == &PyFloat_Type) {
         const double number = PyFloat_AsDouble(value);
-        put_bytes(writer, GW_TERM_FLOAT, &number, sizeof number);
-        return 0;
+        return put_bytes(writer, GW_TERM_FLOAT, &number, sizeof number);
     }
     if (type == &PyUnicode_Type) {
         return put_text(writer, GW_TERM_STRING, value);
@@ -189,14 +180,17 @@ static int put_value(gw_term_writer *writer, PyObject *value) {
     return written ? 0 : put_rare(writer, value);
 }
 
+static bool is_scalar(PyObject *value) {
+    return value == Py_None || PyLong_CheckExact(value) || PyBool_Check(value) ||
+           PyFloat_CheckExact(value) || PyUnicode_CheckExact(value);
+}
+
 /* Whether it is a tuple such as `(0.9, 0.999)`. Python shares those by itself, and nothing can be
  * changed through one, so its identity is not kept. */
 static bool is_constant_tuple(PyObject *value) {
     bool is_constant = PyTuple_CheckExact(value);
     for (Py_ssize_t i = 0; is_constant && i < PyTuple_Size(value); i++) {
-        PyObject *item = PyTuple_GetItem(value, i);
-        is_constant =
-            item == Py_None || PyLong_Check(item) || PyFloat_Check(item) || PyUnicode_Check(item);
+        is_constant = is_scalar(PyTuple_GetItem(value, i));
     }
     return is_constant;
 }
@@ -220,11 +214,10 @@ static int put_once(gw_term_writer *writer, PyObject *value) {
 }
 
 int gw_write_term(gw_term_writer *writer, PyObject *value) {
-    if (writer->depth > DEEPEST) {
-        return too_deep();
-    }
+    GW_CHECK(check_depth(writer->depth));
     writer->depth++;
-    const int result = (writer->containers == NULL ? put_value : put_once)(writer, value);
+    const int result =
+        (writer->containers == NULL || is_scalar(value) ? put_value : put_once)(writer, value);
     writer->depth--;
     return result == 0 && writer->out->failed ? gw_no_memory() : result;
 }
@@ -243,9 +236,7 @@ static int unfold(gw_term_writer *writer, gw_bytes folded, gw_cursor *cursor, in
         gw_put_tagged(writer->out, GW_TERM_SHARED, position);
         depth++;
     }
-    if (depth > DEEPEST) {
-        return too_deep();
-    }
+    GW_CHECK(check_depth(depth));
     GW_RAISE_IF((*terms_left)-- == 0, gw_state.errors.graph,
                 "its repeated containers hold more than %d values, when each is counted as "
                 "often as it appears; send each once, and refer to it by a key",
@@ -261,13 +252,12 @@ int gw_write_object(gw_term_writer *writer, PyObject *value) {
     GW_OWNED *containers = writer->containers = PyList_New(0);
     int result = containers == NULL ? -1 : gw_write_term(writer, value);
     if (result == 0 && writer->repeated.count > 0) {
-        gw_buffer folded = *writer->out;
+        GW_TERMS folded = *writer->out;
         *writer->out = (gw_buffer){0};
         gw_cursor cursor = gw_cursor_over(gw_buffer_bytes(&folded));
         /* No term is shorter than a byte, so the first copies cannot use up the allowance. */
         uint64_t terms_left = folded.size + MOST_REPEATED_TERMS;
         result = unfold(writer, gw_buffer_bytes(&folded), &cursor, 0, &terms_left);
-        gw_buffer_release(&folded);
     }
     gw_map_release(&writer->positions);
     gw_map_release(&writer->repeated);

@@ -17,7 +17,6 @@
     X(LoadCallbacks, device) \
     X(LoadCallbacks, rebuild) \
     X(LoadCallbacks, explain) \
-    X(RecorderCallbacks, own_ops) \
     X(RecorderCallbacks, run) \
     X(RecorderCallbacks, traits) \
     X(RecorderCallbacks, is_packing) \
@@ -111,7 +110,7 @@
 /* The named tuples, and the fields of each. Of Limits, these are only the ones that C enforces. */
 #define GW_TUPLES(X) \
     X(Limits) X(Header) X(Counts) X(TensorRow) X(FlaggedRow) X(StorageRow) X(BlockRow) \
-    X(NameRow) X(PlainMessage) X(ReducedObject) X(SparseParts) X(CudaQueue) X(ProgramOp) \
+    X(NameRow) X(PlainMessage) X(ReducedObject) X(SparseParts) X(CudaQueue) X(ProgramOp) X(ProgramValue) \
     X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) \
     X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
     X(NodePlan) X(NodePlanItem) X(InnerNode) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) \
@@ -131,6 +130,7 @@
 #define GW_FIELDS_SparseParts(X) X(shape) X(parts) X(is_coalesced)
 #define GW_FIELDS_CudaQueue(X) X(device) X(stream)
 #define GW_FIELDS_ProgramOp(X) X(name) X(args) X(kwargs) X(result_count)
+#define GW_FIELDS_ProgramValue(X) X(number)
 #define GW_FIELDS_ResolvedOp(X) X(function) X(overload) X(check_computed) X(check_given)
 #define GW_FIELDS_ListedProgram(X) X(parameter_count) X(ops) X(outputs)
 #define GW_FIELDS_ListedOp(X) X(name) X(flags) X(result_count) X(terms)

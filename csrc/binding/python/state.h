@@ -97,7 +97,6 @@ typedef struct {
         PyTypeObject *channel;
         PyTypeObject *frame;
         PyTypeObject *outputs_mode;
-        PyTypeObject *value;
         PyTypeObject *program;
         PyTypeObject *encoder;
         PyTypeObject *message;

@@ -48,8 +48,7 @@ static int number_parameters(gw_selection *selection, gw_builder *builder, PyObj
             GW_REQUIRE(constant = PyTuple_GetItem(folded, next++));
         }
         if (i < self->parameter_count || constant != NULL) {
-            selection->terms[i] =
-                (gw_token){.tag = GW_TERM_VALUE, .number = builder->value_count++};
+            selection->terms[i] = gw_value_term(builder->value_count++);
             GW_CHECK(constant == NULL ? 0 : PyList_Append(constants, constant));
         }
     }
@@ -65,7 +64,7 @@ static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *co
     /* A trace runs many times, so it must not write to its constants. */
     for (uint32_t i = 0; i < self->values.count; i++) {
         if (gw_needs_fold(selection, i) && (selection->marks[i] & GW_MARK_WRITTEN_LATER)) {
-            GW_CHECK(gw_write_unary_op(writer, "aten::clone", &selection->terms[i]));
+            GW_CHECK(gw_write_op(writer, "aten::clone", 0, &selection->terms[i], NULL));
         }
     }
     for (size_t i = 0; i < self->ops.count; i++) {
@@ -76,32 +75,22 @@ static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *co
 
 PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs) {
     gw_recorder *self = (gw_recorder *)object;
-    if (self->problem != NULL || !self->tracing) {
-        return PyErr_Format(gw_state.errors.graph, "%S",
-                            self->problem != NULL ? self->problem : Py_None);
-    }
+    PyObject *problem = self->problem != NULL ? self->problem : Py_None;
+    GW_RETURN_IF(problem != Py_None || !self->tracing,
+                 PyErr_Format(gw_state.errors.graph, "%S", problem));
     gw_term_writer output_writer = {
         .out = &self->scratch, .put_other = put_tensor, .context = self};
     self->scratch.size = 0;
-    GW_OWNED *constants = gw_write_term(&output_writer, outputs) < 0 ? NULL : PyList_New(0);
-    GW_OWNED *load_context =
-        constants == NULL
-            ? NULL
-            : PyObject_GetAttr(self->callbacks, GW_MEMBER(RecorderCallbacks, own_ops));
-    GW_REQUIRE_OR_NULL(load_context);
-    gw_selection selection;
-    gw_op_writer writer = {0};
-    gw_buffer encoded_outputs = {0};
-    GW_OWNED *program = NULL;
-    if (gw_selection_init(&selection, self) == 0 &&
-        write_ops(&selection, &writer, constants) == 0) {
-        gw_copy_terms(&selection, gw_buffer_bytes(&self->scratch), &encoded_outputs);
-        program = gw_finish_program(&writer, &encoded_outputs, load_context);
-    }
-    gw_buffer_release(&encoded_outputs);
-    gw_op_writer_release(&writer);
-    gw_selection_release(&selection);
-    return program == NULL ? NULL
-                           : GW_PACK(BackwardTrace, .program = gw_steal(&program),
-                                     .constants = gw_steal(&constants));
+    GW_CHECK_OR_NULL(gw_write_term(&output_writer, outputs));
+    GW_OWNED *constants = PyList_New(0);
+    GW_REQUIRE_OR_NULL(constants);
+    GW_SELECTION selection = {0};
+    GW_OP_WRITER writer = {0};
+    GW_TERMS encoded_outputs = {0};
+    GW_CHECK_OR_NULL(gw_selection_init(&selection, self));
+    GW_CHECK_OR_NULL(write_ops(&selection, &writer, constants));
+    gw_copy_terms(&selection, gw_buffer_bytes(&self->scratch), &encoded_outputs);
+    return GW_PACK(BackwardTrace,
+                   .program = gw_finish_program(&writer, &encoded_outputs, self->own_ops),
+                   .constants = gw_steal(&constants));
 }

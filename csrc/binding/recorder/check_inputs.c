@@ -62,5 +62,6 @@ int gw_check_shared_input(const gw_recorder *self, uint32_t slot, bool finally) 
     }
     int unchanged = is_private(GW_CALL_METHOD(input->tensor, untyped_storage));
     unchanged = unchanged == 0 ? gw_input_is_unchanged(input) : unchanged;
-    return unchanged == 0 ? gw_cannot_follow("an input was changed through NumPy") : unchanged;
+    GW_RAISE_IF(unchanged == 0, gw_state.errors.graph, "an input was changed through NumPy");
+    return unchanged;
 }

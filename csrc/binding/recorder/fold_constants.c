@@ -194,17 +194,13 @@ static void mark_values(marker *self) {
     }
 }
 
-static bool needs_marked(const gw_selection *self, uint32_t value, unsigned marks) {
-    return self->needs_value[value] && (self->marks[value] & marks) == marks;
-}
-
-static bool needs_any_marked(const gw_selection *self, unsigned marks) {
+/* How many of the selected values have all of these marks. */
+static uint32_t count_needed(const gw_selection *self, unsigned marks) {
+    uint32_t count = 0;
     for (uint32_t i = 0; i < self->recorder->values.count; i++) {
-        if (needs_marked(self, i, marks)) {
-            return true;
-        }
+        count += self->needs_value[i] && (self->marks[i] & marks) == marks;
     }
-    return false;
+    return count;
 }
 
 /* Returns 1 if a selected value is now marked as folded. */
@@ -218,7 +214,7 @@ static int mark_folds(gw_selection *selection) {
     }
     free(self.values);
     free(self.memories);
-    return allocated ? needs_any_marked(selection, GW_MARK_FOLDED) : gw_no_memory();
+    return allocated ? count_needed(selection, GW_MARK_FOLDED) > 0 : gw_no_memory();
 }
 
 int gw_choose_folds(gw_selection *self, gw_selector select, void *context) {
@@ -235,7 +231,7 @@ int gw_choose_folds(gw_selection *self, gw_selector select, void *context) {
     GW_CHECK(mark_folds(self));
     gw_selection_clear(self);
     select(context);
-    return needs_any_marked(self, GW_MARK_FOLDED);
+    return count_needed(self, GW_MARK_FOLDED) > 0;
 }
 
 bool gw_has_stuck_fold(const gw_selection *self) {
@@ -246,15 +242,7 @@ bool gw_has_stuck_fold(const gw_selection *self) {
             return true;
         }
     }
-    return needs_any_marked(self, GW_MARK_FOLDED | GW_MARK_APART | GW_MARK_WRITTEN_LATER);
-}
-
-int gw_write_unary_op(gw_op_writer *writer, const char *name, gw_token *term) {
-    GW_CHECK(gw_begin_named_op(writer, name, 0));
-    gw_put_tagged(&writer->builder.ops, GW_TERM_TUPLE, 1);
-    gw_put_token(&writer->builder.ops, *term);
-    *term = (gw_token){.tag = GW_TERM_VALUE, .number = gw_builder_end_op(&writer->builder, 1)};
-    return 0;
+    return count_needed(self, GW_MARK_FOLDED | GW_MARK_APART | GW_MARK_WRITTEN_LATER) > 0;
 }
 
 /* Selects in `run` the ops that compute the folded values of `self`, and lists their inputs. */
@@ -272,7 +260,7 @@ static int select_sources(const gw_selection *self, gw_selection *run, PyObject 
     for (uint32_t i = 0; i < recorder->values.count; i++) {
         const gw_value *input = &recorder->values.items[i];
         if (run->needs_value[i] && input->tensor != NULL) {
-            run->terms[i] = (gw_token){.tag = GW_TERM_VALUE, .number = PyList_Size(inputs)};
+            run->terms[i] = gw_value_term((uint32_t)PyList_Size(inputs));
             PyObject *values = input->snapshot != NULL ? input->snapshot : input->tensor;
             GW_CHECK(gw_append(inputs, GW_CALL_METHOD(values, detach)));
         }
@@ -286,50 +274,36 @@ static int write_source(const gw_selection *self, gw_selection *run, const gw_lo
     if (op->name == NULL) {
         gw_cursor cursor = gw_cursor_over(gw_terms_of(self->recorder, op));
         run->terms[op->first_result] = run->terms[gw_take_token(&cursor).number];
-        return gw_write_unary_op(writer, "aten::detach", &run->terms[op->first_result]);
+        return gw_write_op(writer, "aten::detach", 0, &run->terms[op->first_result], NULL);
     }
     GW_CHECK(gw_copy_op(run, op, writer));
     for (uint32_t i = op->first_result; i < op->first_result + op->result_count; i++) {
         if (gw_needs_fold(self, i)) {
             gw_token term = run->terms[i];
             const bool is_copied = self->marks[i] & GW_MARK_WRITTEN_LATER;
-            GW_CHECK(is_copied ? gw_write_unary_op(writer, "aten::clone", &term) : 0);
+            GW_CHECK(is_copied ? gw_write_op(writer, "aten::clone", 0, &term, NULL) : 0);
             gw_put_token(outputs, term);
         }
     }
     return 0;
 }
 
-static int write_sources(const gw_selection *self, gw_selection *run, PyObject *inputs,
-                         gw_op_writer *writer, gw_buffer *outputs) {
+PyObject *gw_compute_folds(const gw_selection *self) {
     const gw_recorder *recorder = self->recorder;
-    GW_CHECK(gw_selection_init(run, recorder));
-    GW_CHECK(select_sources(self, run, inputs));
-    writer->builder.parameter_count = writer->builder.value_count = (uint32_t)PyList_Size(inputs);
-    size_t count = 0;
-    for (uint32_t i = 0; i < recorder->values.count; i++) {
-        count += gw_needs_fold(self, i);
-    }
-    gw_put_tagged(outputs, GW_TERM_TUPLE, count);
+    GW_OWNED *inputs = PyList_New(0);
+    GW_REQUIRE_OR_NULL(inputs);
+    GW_SELECTION run = {0};
+    GW_OP_WRITER writer = {0};
+    GW_TERMS outputs = {0};
+    GW_CHECK_OR_NULL(gw_selection_init(&run, recorder));
+    GW_CHECK_OR_NULL(select_sources(self, &run, inputs));
+    writer.builder.parameter_count = writer.builder.value_count = (uint32_t)PyList_Size(inputs);
+    gw_put_tagged(&outputs, GW_TERM_TUPLE, count_needed(self, GW_MARK_FOLDED));
     for (size_t i = 0; i < recorder->ops.count; i++) {
         const gw_logged_op *op = &recorder->ops.items[i];
-        GW_CHECK(run->needs_op[i] ? write_source(self, run, op, writer, outputs) : 0);
+        GW_CHECK_OR_NULL(run.needs_op[i] ? write_source(self, &run, op, &writer, &outputs) : 0);
     }
-    return 0;
-}
-
-PyObject *gw_compute_folds(const gw_selection *self) {
-    PyObject *callbacks = self->recorder->callbacks;
-    GW_OWNED *context = PyObject_GetAttr(callbacks, GW_MEMBER(RecorderCallbacks, own_ops));
-    GW_OWNED *inputs = context == NULL ? NULL : PyList_New(0);
-    gw_selection run = {0};
-    gw_op_writer writer = {0};
-    gw_buffer outputs = {0};
-    const bool written =
-        inputs != NULL && write_sources(self, &run, inputs, &writer, &outputs) == 0;
-    GW_OWNED *program = written ? gw_finish_program(&writer, &outputs, context) : NULL;
-    gw_buffer_release(&outputs);
-    gw_op_writer_release(&writer);
-    gw_selection_release(&run);
-    return program == NULL ? NULL : GW_INVOKE(callbacks, RecorderCallbacks, run, program, inputs);
+    GW_OWNED *program = gw_finish_program(&writer, &outputs, recorder->own_ops);
+    GW_REQUIRE_OR_NULL(program);
+    return GW_INVOKE((PyObject *)recorder, RecorderCallbacks, run, program, inputs);
 }

@@ -81,11 +81,6 @@ void gw_release_inputs(gw_recorder *self) {
     }
 }
 
-int gw_cannot_follow(const char *problem) {
-    PyErr_SetString(gw_state.errors.graph, problem);
-    return -1;
-}
-
 int gw_invalidate_log(gw_recorder *self) {
     GW_OWNED *exception = gw_take_exception();
     /* Whatever failed, the tables may now be missing an op. */

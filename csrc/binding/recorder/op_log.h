@@ -118,9 +118,9 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *callbacks;    /* A RecorderCallbacks. */
+    PyObject *own_ops;      /* The OpResolver for the programs that it makes of its own log. */
     PyObject *module_trace; /* A ModuleTrace that hears of each op too, or NULL. */
-    bool tracing;           /* It records one node's backward, as a function of some parameters. */
+    int tracing;            /* It records one node's backward, as a function of some parameters. */
     bool stopped;
     PyObject *problem; /* Why the log is invalid, or NULL. */
     uint32_t parameter_count;

@@ -10,10 +10,20 @@ typedef struct {
     uint32_t first_write;
 } call;
 
-static int read_traits(PyObject *description, gw_op_kind *kind) {
+static int find_kind(gw_recorder *self, PyObject *overload, gw_op_kind *kind) {
+    const uint32_t index = gw_map_get(&self->kind_indices, (uintptr_t)overload);
+    if (index != GW_NO_INDEX) {
+        *kind = self->kinds.items[index];
+        return 0;
+    }
+    GW_OWNED *description = GW_INVOKE((PyObject *)self, RecorderCallbacks, traits, overload);
+    GW_REQUIRE(description);
     gw_OpTraits traits;
     GW_CHECK(GW_UNPACK(OpTraits, description, &traits));
-    *kind = (gw_op_kind){
+    GW_APPEND(item, self->kinds)
+    *kind = *item = (gw_op_kind){
+        .overload = Py_NewRef(overload),
+        .description = gw_steal(&description),
         .function = traits.function,
         .name = traits.name,
         .substitute = traits.substitute,
@@ -21,22 +31,7 @@ static int read_traits(PyObject *description, gw_op_kind *kind) {
         .written = (uint32_t)PyLong_AsUnsignedLongMask(traits.written),
         .training = (int)PyLong_AsLong(traits.training),
     };
-    return PyErr_Occurred() ? -1 : 0;
-}
-
-static int find_kind(gw_recorder *self, PyObject *overload, gw_op_kind *kind) {
-    const uint32_t index = gw_map_get(&self->kind_indices, (uintptr_t)overload);
-    if (index != GW_NO_INDEX) {
-        *kind = self->kinds.items[index];
-        return 0;
-    }
-    GW_OWNED *description = GW_INVOKE(self->callbacks, RecorderCallbacks, traits, overload);
-    GW_REQUIRE(description);
-    GW_CHECK(read_traits(description, kind));
-    GW_APPEND(item, self->kinds)
-    kind->overload = Py_NewRef(overload);
-    kind->description = gw_steal(&description);
-    *item = *kind;
+    GW_REQUIRE(!PyErr_Occurred());
     return gw_remember(&self->kind_indices, (uintptr_t)overload, (uint32_t)self->kinds.count - 1);
 }
 
@@ -74,10 +69,8 @@ static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const cha
     GW_OWNED *arguments = PyTuple_GetSlice(op->arguments, first_argument, PY_SSIZE_T_MAX);
     GW_REQUIRE(arguments);
     const int traced = gw_uses_traced_tensor(op->recorder, arguments);
-    if (traced > 0) {
-        PyErr_Format(gw_state.errors.graph, "it %s (%S)", what, op->kind.name);
-    }
-    return traced == 0 ? 0 : -1;
+    GW_RAISE_IF(traced > 0, gw_state.errors.graph, "it %s (%S)", what, op->kind.name);
+    return traced;
 }
 
 /* If no logged op has touched these running statistics, the op is logged as writing to a copy of
@@ -171,10 +164,8 @@ static int await_edge(const call *op, uint32_t slot) {
 static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
     /* torch runs such an op on a plain copy, and the mode sees that being copied back. */
     const int lazy = gw_lazy_flags(tensor);
-    if (lazy > 0) {
-        PyErr_SetString(gw_state.errors.graph, "an op wrote to a conjugate or negative view");
-    }
-    GW_REQUIRE(lazy == 0);
+    GW_CHECK(lazy);
+    GW_RAISE_IF(lazy, gw_state.errors.graph, "an op wrote to a conjugate or negative view");
     GW_OWNED *base = GW_GET(tensor, _base);
     GW_REQUIRE(base);
     if (base != Py_None) {
@@ -182,7 +173,7 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
         GW_CHECK(replayed);
         /* The node under a CopySlices cannot be asked later what hooks packed its tensors. */
         const int packed =
-            gw_to_truth(GW_INVOKE_NO_ARGS(op->recorder->callbacks, RecorderCallbacks, is_packing));
+            gw_to_truth(GW_INVOKE_NO_ARGS((PyObject *)op->recorder, RecorderCallbacks, is_packing));
         GW_CHECK(packed);
         GW_RAISE_IF(!replayed || packed, gw_state.errors.graph,
                     "an op wrote to a view whose history it cannot follow");
@@ -414,9 +405,7 @@ PyObject *gw_recorder_dispatch(PyObject *object, const gw_dispatch_call *given) 
     op.arguments = Py_NewRef(arguments);
     const int logs = before_op(&op);
     GW_OWNED *logged_arguments = op.arguments;
-    if (logs < 0 && gw_invalidate_log(self) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(logs < 0 ? gw_invalidate_log(self) : 0);
     GW_OWNED *result = PyObject_Call(op.kind.function, arguments, op.keywords);
     const bool failed = result != NULL && logs > 0 && after_op(&op, result) < 0;
     self->unread = NULL;

@@ -77,6 +77,7 @@ typedef struct {
 /* The selection must be released even if this fails. */
 int gw_selection_init(gw_selection *self, const gw_recorder *recorder);
 void gw_selection_release(gw_selection *self);
+#define GW_SELECTION __attribute__((cleanup(gw_selection_release))) gw_selection
 
 /* Selects nothing, and keeps the marks. */
 void gw_selection_clear(gw_selection *self);
@@ -112,9 +113,6 @@ bool gw_has_stuck_fold(const gw_selection *self);
 
 /* A tuple of the tensors for the values that gw_needs_fold accepts, in their order. */
 PyObject *gw_compute_folds(const gw_selection *self);
-
-/* Writes an op whose one argument is `term`, and sets that to its result. */
-int gw_write_unary_op(gw_op_writer *writer, const char *name, gw_token *term);
 
 static inline gw_bytes gw_terms_of(const gw_recorder *recorder, const gw_logged_op *op) {
     return (gw_bytes){recorder->terms.data + op->terms_start, op->terms_size};

@@ -3,14 +3,11 @@
 
 #include <structmember.h>
 
-static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywords) {
+static int recorder_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     gw_recorder *self = (gw_recorder *)object;
-    static char *names[] = {"callbacks", "tracing", NULL};
-    PyObject *callbacks = NULL;
-    int tracing = 0;
-    GW_REQUIRE(PyArg_ParseTupleAndKeywords(arguments, keywords, "Op", names, &callbacks, &tracing));
-    gw_replace(&self->callbacks, Py_NewRef(callbacks));
-    self->tracing = tracing;
+    PyObject *own_ops = NULL;
+    GW_REQUIRE(PyArg_ParseTuple(arguments, "Op", &own_ops, &self->tracing));
+    gw_replace(&self->own_ops, Py_NewRef(own_ops));
     self->settled = GW_NO_INDEX;
     return gw_torch_load();
 }
@@ -18,7 +15,6 @@ static int recorder_init(PyObject *object, PyObject *arguments, PyObject *keywor
 static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
     const gw_recorder *self = (gw_recorder *)object;
     Py_VISIT(Py_TYPE(object));
-    Py_VISIT(self->callbacks);
     Py_VISIT(self->problem);
     for (size_t i = 0; i < self->values.count; i++) {
         Py_VISIT(self->values.items[i].tensor);
@@ -38,7 +34,7 @@ static void recorder_dealloc(PyObject *object) {
     gw_recorder *self = (gw_recorder *)object;
     PyObject_GC_UnTrack(object);
     recorder_clear(object);
-    Py_XDECREF(self->callbacks);
+    Py_XDECREF(self->own_ops);
     Py_XDECREF(self->module_trace);
     for (size_t i = 0; i < self->kinds.count; i++) {
         Py_DECREF(self->kinds.items[i].overload);
@@ -87,9 +83,7 @@ static PyObject *recorder_stop(PyObject *object, PyObject *Py_UNUSED(none)) {
     gw_recorder *self = (gw_recorder *)object;
     const bool is_running = !self->stopped && self->problem == NULL;
     self->stopped = true;
-    if (is_running && stop(self) < 0 && gw_invalidate_log(self) < 0) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(is_running && stop(self) < 0 ? gw_invalidate_log(self) : 0);
     Py_RETURN_NONE;
 }
 
@@ -163,27 +157,20 @@ int gw_recorder_init(PyObject *module) {
     static PyMethodDef methods[] = {
         {"__torch_dispatch__", dispatch_uncompiled, METH_VARARGS, "Runs an op, and logs it."},
         {"invalidate", recorder_invalidate, METH_O, "Makes the log unusable, for this reason."},
-        {"stop", recorder_stop, METH_NOARGS,
-         "Ends the logging, and notes the version of each live tensor."},
-        {"add_parameter", recorder_add_parameter, METH_O,
-         "Makes a tensor the next parameter of a backward trace."},
-        {"is_traced", recorder_is_traced, METH_O,
-         "Returns whether any of these tensors depends on a parameter."},
-        {"to_program", gw_recorder_to_program, METH_O,
-         "Returns a backward trace as a program, with the constants that follow its "
-         "parameters."},
+        {"stop", recorder_stop, METH_NOARGS, "Ends the logging."},
+        {"add_parameter", recorder_add_parameter, METH_O, "Adds a backward trace's parameter."},
+        {"is_traced", recorder_is_traced, METH_O, "Whether tensors depend on a parameter."},
+        {"to_program", gw_recorder_to_program, METH_O, "Returns a backward trace."},
         {0},
     };
     static PyMemberDef members[] = {
         {"module_trace", T_OBJECT, offsetof(gw_recorder, module_trace), 0,
          "The module trace that hears of each op too, or None."},
-        {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY,
-         "The exception that made the log unusable, or None."},
+        {"problem", T_OBJECT, offsetof(gw_recorder, problem), READONLY, "What invalidated it."},
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_doc, "A dispatch mode that logs ops. With `tracing`, it logs a function of some "
-                    "parameters."},
+        {Py_tp_doc, "A dispatch mode that logs ops."},
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_init, recorder_init},
         {Py_tp_traverse, recorder_traverse},
@@ -193,9 +180,6 @@ int gw_recorder_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.Recorder", sizeof(gw_recorder), 0,
-                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-                               slots};
     static const gw_constant constants[] = {
         GW_CONSTANT(TRAIT_OPAQUE),     GW_CONSTANT(TRAIT_VIEW),
         GW_CONSTANT(TRAIT_DETACH),     GW_CONSTANT(TRAIT_INVALIDATES),
@@ -207,6 +191,8 @@ int gw_recorder_init(PyObject *module) {
         GW_CONSTANT(TRAIT_POINTWISE),  {0},
     };
     GW_CHECK(gw_add_constants(module, constants));
-    gw_state.types.recorder = gw_add_type(module, &spec);
-    return gw_state.types.recorder == NULL ? -1 : 0;
+    const unsigned flags = Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC;
+    GW_REQUIRE(gw_state.types.recorder =
+                   GW_ADD_TYPE(module, "Recorder", gw_recorder, flags, slots));
+    return 0;
 }

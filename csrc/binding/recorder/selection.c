@@ -10,9 +10,8 @@ int gw_selection_init(gw_selection *self, const gw_recorder *recorder) {
         .marks = calloc(recorder->values.count + 1, sizeof(uint8_t)),
         .terms = calloc(recorder->values.count + 1, sizeof(gw_token)),
     };
-    return self->needs_value && self->needs_memory && self->needs_op && self->marks && self->terms
-               ? 0
-               : gw_no_memory();
+    const bool has_all = self->needs_value && self->needs_memory && self->needs_op && self->marks;
+    return has_all && self->terms ? 0 : gw_no_memory();
 }
 
 void gw_selection_release(gw_selection *self) {
@@ -82,7 +81,7 @@ int gw_copy_op(gw_selection *self, const gw_logged_op *op, gw_op_writer *writer)
     for (uint32_t i = 0; i < op->result_count; i++) {
         const uint32_t value = op->first_result + i;
         if (!gw_needs_fold(self, value)) {
-            self->terms[value] = (gw_token){.tag = GW_TERM_VALUE, .number = first + i};
+            self->terms[value] = gw_value_term(first + i);
         }
     }
     return 0;

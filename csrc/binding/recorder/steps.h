@@ -19,9 +19,6 @@ int gw_renew_value(gw_recorder *self, uint32_t *value);
 uint64_t gw_count_elements(const gw_tensor_info *info);
 void gw_release_inputs(gw_recorder *self);
 
-/* Raises a GraphError, with which a caller further up invalidates the log. Returns -1. */
-int gw_cannot_follow(const char *problem);
-
 /* From check_inputs.c. */
 
 /* An object that compares equal for as long as the tensor's values stay the same. */

@@ -11,9 +11,8 @@ static int find_input_memory(gw_recorder *self, const gw_tensor_info *info, uint
                    : gw_remember(&self->input_memories, info->storage_address, *memory);
     }
     self->memories.items[*memory].shared = true;
-    if (self->memories.items[*memory].written) {
-        return gw_cannot_follow("an op overwrote memory that it shares with another input");
-    }
+    GW_RAISE_IF(self->memories.items[*memory].written, gw_state.errors.graph,
+                "an op overwrote memory that it shares with another input");
     return 0;
 }
 
@@ -56,9 +55,9 @@ static int give_value(gw_recorder *self, uint32_t index, PyObject *tensor,
                       const gw_tensor_info *info, const gw_observed_edge *seen) {
     const gw_slot *slot = &self->slots.items[index];
     const bool is_leaf = seen->edge != GW_NO_EDGE && seen->node == NULL;
-    if (slot->value != GW_NO_INDEX && slot->signature != gw_tensor_signature(info)) {
-        return gw_cannot_follow("a tensor was given other memory, as by an assignment to .data");
-    }
+    GW_RAISE_IF(slot->value != GW_NO_INDEX && slot->signature != gw_tensor_signature(info),
+                gw_state.errors.graph,
+                "a tensor was given other memory, as by an assignment to .data");
     if (slot->value == GW_NO_INDEX || (is_leaf && slot->edge != seen->edge) ||
         was_filled_unseen(self, slot, tensor)) {
         return add_input(self, index, tensor, info, is_leaf);
@@ -112,20 +111,18 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph) {
     GW_CHECK(gw_use_tensor(self, tensor, in_graph, &slot));
     const uint32_t index = self->values.items[self->slots.items[slot].value].memory;
     gw_memory *memory = &self->memories.items[index];
-    if (self->tracing && memory->input != GW_NO_INDEX) {
-        return gw_cannot_follow("it writes to a tensor that it did not make");
-    }
+    GW_RAISE_IF(self->tracing && memory->input != GW_NO_INDEX, gw_state.errors.graph,
+                "it writes to a tensor that it did not make");
     memory->exposed |= self->slots.items[slot].detached;
-    if (memory->has_leaf || memory->shared) {
-        return gw_cannot_follow("an op overwrote a leaf, or memory that two inputs share");
-    }
+    GW_RAISE_IF(memory->has_leaf || memory->shared, gw_state.errors.graph,
+                "an op overwrote a leaf, or memory that two inputs share");
     if (memory->input != GW_NO_INDEX && !memory->written) {
         gw_value *input = &self->values.items[memory->input];
         GW_REQUIRE(input->snapshot = GW_CALL(gw_state.torch.snapshot, input->tensor));
     }
     if (memory->input != GW_NO_INDEX) {
         const int recomputed = gw_to_truth(
-            GW_INVOKE_NO_ARGS(self->callbacks, RecorderCallbacks, in_activation_checkpoint));
+            GW_INVOKE_NO_ARGS((PyObject *)self, RecorderCallbacks, in_activation_checkpoint));
         GW_CHECK(recomputed);
         memory->is_recomputed |= recomputed;
     }

@@ -144,7 +144,7 @@ def write_graph(
         record.step_log.skip_later_steps()
     callbacks = _Callbacks(drops_hooks, name_of, recorded=record is not None)
     wants_notes = record is not None or origins.any_node_has_a_module()
-    sources: list[Any] | None = [] if wants_notes else None
+    sources: dict[int, Any] | None = {} if wants_notes else None
     with _torch.building_graph():
         try:
             recorder = record.recorder if record is not None and use_record else None
@@ -153,6 +153,7 @@ def write_graph(
             callbacks.finish_reading()
     if problem is not None:
         _log.info("sending the graph with its saved tensors, not the record, because %s", problem)
-    elif sources:
-        annotating.add_notes(encoder, sources, record.module_trace if record else None, model)
+    elif sources and (count := max(sources)):
+        by_op = map(sources.get, range(count))
+        annotating.add_notes(encoder, by_op, record.module_trace if record else None, model)
     return problem is None

@@ -78,7 +78,7 @@ class Excerpt:
 
 
 def add_notes(
-    encoder: _C.Encoder, sources: list[Any], trace: ModuleTrace | None, model: nn.Module | None
+    encoder: _C.Encoder, sources: Iterable[Any], trace: ModuleTrace | None, model: nn.Module | None
 ) -> None:
     """`sources` has, for each op of the graph, its index in the module trace, its node, or None.
 

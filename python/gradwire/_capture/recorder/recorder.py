@@ -19,15 +19,14 @@ class _AnyOp(LoadContext):
         return True
 
 
-class _Callbacks:
-    """The contract's RecorderCallbacks."""
+class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+    tracing = False
 
-    def __init__(self, tracing: bool) -> None:
-        self._tracing = tracing
-
-    @property
-    def own_ops(self) -> LoadContext:
-        return _AnyOp()
+    def __init__(self) -> None:
+        node_layout.calibrate()
+        _C.Recorder.__init__(self, _AnyOp(), self.tracing)
+        _torch.TorchDispatchMode.__init__(self)
 
     def run(self, program: _C.Program, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         writes = PrivateWrites()
@@ -39,7 +38,7 @@ class _Callbacks:
             writes.restore()
 
     def traits(self, overload: Any) -> OpTraits:
-        return op_traits.traits(overload, self._tracing)
+        return op_traits.traits(overload, self.tracing)
 
     def is_packing(self) -> bool:
         hooks = _torch.saved_tensor_hooks(True)
@@ -49,17 +48,7 @@ class _Callbacks:
         return activation_checkpoints.pending_recomputation() is not None
 
 
-class Recorder(_C.Recorder, _torch.TorchDispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
-    tracing = False
-
-    def __init__(self) -> None:
-        node_layout.calibrate()
-        _C.Recorder.__init__(self, _Callbacks(self.tracing), self.tracing)
-        _torch.TorchDispatchMode.__init__(self)
-
-
-# The first one's calibration runs ops of its own.
+# The first recorder's calibration runs ops of its own.
 _torch.never_compile(Recorder.__init__)
 
 
