@@ -142,7 +142,7 @@ def test_all_that_the_extension_exports_has_a_docstring():
         if isinstance(owner, type):
             members = {key: item for key, item in vars(owner).items() if hasattr(item, "__get__")}
             exported |= {f"{name}.{key}": item for key, item in members.items()}
-    # A struct sequence gets methods such as __reduce__ from CPython.
-    own = [name for name in exported if not name.startswith("Frame.__")]
+    # A struct sequence or a named tuple gets methods such as __reduce__ from CPython.
+    own = [name for name in exported if not name.startswith(("Frame.__", "Value._"))]
     assert "Encoder.seal" in own
     assert [name for name in own if not exported[name].__doc__] == []

@@ -241,7 +241,7 @@ class Channel:
     def close(self) -> None:
         """Ends the waits of other threads, and closes the stream after the last of them."""
 
-Value = ProgramValue
+Value: Final[type[ProgramValue]]
 
 @final
 class Program:

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradwire as gw
 from support.compare import assert_bit_equal
+from support.links import serving
 from support.oracles import DESCRIBED, Running
 from support.workers import WorkerProcess
 
@@ -136,6 +137,19 @@ def test_an_offloaded_layer_keeps_its_buffers_and_is_not_planned():
         with pytest.raises(gw.GraphError, match=r"1\.weight is on another machine"):
             gw.plan(model, x, flops=[1, 2], mbit=1)
     assert_bit_equal(model[1].state_dict(), nn.BatchNorm1d(3).state_dict())
+
+
+@pytest.mark.parametrize("training", ["client", "server", "nobody"])
+def test_a_served_module_keeps_its_statistics(training):
+    served = nn.Sequential(nn.BatchNorm1d(3))
+    options = {"client": {"trainable": True}, "nobody": {}}
+    options["server"] = {"optimizer": torch.optim.SGD(served.parameters())}
+    with serving(served, **options[training]) as address, gw.Remote(address) as remote:
+        model, x = nn.Sequential(nn.Linear(3, 3), remote).train(), torch.randn(4, 3)
+        assert gw.describe(model, x)["1"].outputs[0].shape == [4, 3]
+        assert_bit_equal(served.state_dict(), nn.Sequential(nn.BatchNorm1d(3)).state_dict())
+        assert all(layer.training for layer in model.modules())
+        assert_bit_equal(model(x), nn.BatchNorm1d(3)(model[0](x)))
 
 
 class Taking(nn.Module):

@@ -28,9 +28,8 @@ int gw_visit_operands(gw_graph *graph, uint32_t node, PyObject *nested, gw_opera
 static int visit_all(gw_graph *graph, gw_operand_visitor visit) {
     for (uint32_t i = 0; i < graph->nodes.count; i++) {
         const gw_node *node = &graph->nodes.items[i];
-        if (node->kind == GW_NODE_LIFTED && gw_visit_operands(graph, i, node->lifted, visit) < 0) {
-            return gw_raise_for_node(graph, i);
-        }
+        const bool is_lifted = node->kind == GW_NODE_LIFTED;
+        GW_CHECK_NODE(graph, i, is_lifted ? gw_visit_operands(graph, i, node->lifted, visit) : 0);
     }
     return 0;
 }

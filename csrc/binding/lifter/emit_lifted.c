@@ -249,9 +249,7 @@ static int emit_node(gw_graph *graph, uint32_t first) {
             continue;
         }
         graph->stack.count--;
-        if (!node->emitted && emit_op(graph, index) < 0) {
-            return gw_raise_for_node(graph, index);
-        }
+        GW_CHECK_NODE(graph, index, node->emitted ? 0 : emit_op(graph, index));
         node->emitted = true;
     }
     return 0;

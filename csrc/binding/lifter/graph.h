@@ -144,6 +144,7 @@ int gw_give_up_record(gw_graph *graph, const char *problem);
 
 /* Lets Python turn the exception into one that names the node. Returns -1. */
 int gw_raise_for_node(const gw_graph *graph, uint32_t node);
+#define GW_CHECK_NODE(graph, node, call) GW_RETURN_IF((call) < 0, gw_raise_for_node(graph, node))
 
 /* Says where the op about to be written comes from. Consumes `source`, which may be NULL. */
 int gw_note_source(gw_graph *graph, PyObject *source);

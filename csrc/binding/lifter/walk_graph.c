@@ -136,9 +136,7 @@ static int find_edge(gw_graph *graph, PyObject *object, uint32_t output, gw_edge
                           .sequence = sequence};
         GW_CHECK(gw_remember(&graph->node_indices, key, index));
         GW_CHECK(index < GW_SHALLOW_GRAPH ? 0 : gw_free_in_steps(object));
-        if (classify(graph, index) < 0) {
-            return gw_raise_for_node(graph, index);
-        }
+        GW_CHECK_NODE(graph, index, classify(graph, index));
     }
     *edge = edge_at(graph, index, output);
     if (edge->node == GW_NO_INDEX) {

@@ -36,10 +36,8 @@ static int write_graph(gw_graph *graph) {
     GW_CHECK(gw_walk_graph(graph));
     for (uint32_t i = 0; i < graph->nodes.count; i++) {
         const gw_node_kind kind = graph->nodes.items[i].kind;
-        if ((kind == GW_NODE_LIFTED && gw_lift_node(graph, i) < 0) ||
-            (kind == GW_NODE_RECORDED && gw_check_packing(graph, i) < 0)) {
-            return gw_raise_for_node(graph, i);
-        }
+        GW_CHECK_NODE(graph, i, kind == GW_NODE_LIFTED ? gw_lift_node(graph, i) : 0);
+        GW_CHECK_NODE(graph, i, kind == GW_NODE_RECORDED ? gw_check_packing(graph, i) : 0);
     }
     GW_CHECK(gw_discard(GW_INVOKE_NO_ARGS(graph->callbacks, LifterCallbacks, finish_reading)));
     GW_CHECK(gw_assign_values(graph));

@@ -1,17 +1,6 @@
 /* Turns the trace of a node's backward into a program, whose parameters are the trace's own and
  * then its constants. */
-#include "binding/recorder/steps.h"
-
-static int put_tensor(gw_term_writer *writer, PyObject *value) {
-    if (!gw_is_tensor(value)) {
-        return 0;
-    }
-    gw_recorder *self = writer->context;
-    uint32_t slot = 0;
-    GW_CHECK(gw_use_tensor(self, value, false, &slot));
-    gw_put_tagged(writer->out, GW_TERM_VALUE, self->slots.items[slot].value);
-    return 1;
-}
+#include "binding/recorder/logging.h"
 
 /* The trace's outputs are in the recorder's `scratch`. */
 static void select_ops(void *context) {
@@ -78,10 +67,7 @@ PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs) {
     PyObject *problem = self->problem != NULL ? self->problem : Py_None;
     GW_RETURN_IF(problem != Py_None || !self->tracing,
                  PyErr_Format(gw_state.errors.graph, "%S", problem));
-    gw_term_writer output_writer = {
-        .out = &self->scratch, .put_other = put_tensor, .context = self};
-    self->scratch.size = 0;
-    GW_CHECK_OR_NULL(gw_write_term(&output_writer, outputs));
+    GW_CHECK_OR_NULL(gw_log_terms(self, false, outputs, NULL));
     GW_OWNED *constants = PyList_New(0);
     GW_REQUIRE_OR_NULL(constants);
     GW_SELECTION selection = {0};

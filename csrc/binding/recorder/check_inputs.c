@@ -1,5 +1,5 @@
 /* Notices when an input changes in a way that no op shows. */
-#include "binding/recorder/steps.h"
+#include "binding/recorder/logging.h"
 
 #include "kernels/kernels.h"
 

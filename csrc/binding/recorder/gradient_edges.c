@@ -1,5 +1,5 @@
 /* How the recorder keeps replay's gradient edges equal to the real ones. */
-#include "binding/recorder/steps.h"
+#include "binding/recorder/logging.h"
 
 /* Replay gives the slot's value this very edge, by itself, at this point. */
 static int accept_edge(gw_recorder *self, uint32_t slot, const gw_observed_edge *seen) {

@@ -1,5 +1,5 @@
 /* Adds to a recorder's tables, looks things up in them, and invalidates them. */
-#include "binding/recorder/steps.h"
+#include "binding/recorder/logging.h"
 
 PyObject *gw_slot_tensor(const gw_slot *slot) {
     return PyObject_CallNoArgs(slot->reference);

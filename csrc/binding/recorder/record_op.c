@@ -1,5 +1,5 @@
 /* The recorder's callback: runs an op, and logs it. */
-#include "binding/recorder/steps.h"
+#include "binding/recorder/logging.h"
 
 typedef struct {
     gw_recorder *recorder;
@@ -198,6 +198,13 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     return 1;
 }
 
+int gw_log_terms(gw_recorder *self, bool in_graph, PyObject *arguments, PyObject *keywords) {
+    call op = {.recorder = self, .in_graph = in_graph};
+    gw_term_writer writer = {.out = &self->scratch, .put_other = put_tensor, .context = &op};
+    self->scratch.size = 0;
+    return gw_write_arguments(&writer, arguments, keywords);
+}
+
 static int choose_memory(const call *op, const gw_tensor_info *info, uint32_t *memory) {
     gw_recorder *self = op->recorder;
     for (size_t i = 0; i < self->argument_memories.count; i++) {
@@ -268,9 +275,7 @@ static int log_op(const call *op, PyObject *name, PyObject *arguments, PyObject 
     gw_recorder *self = op->recorder;
     const bool has_keywords = keywords != NULL && PyDict_Size(keywords) > 0;
     /* Writing an argument may log a rebinding, which has to come first. */
-    gw_term_writer writer = {.out = &self->scratch, .put_other = put_tensor, .context = (void *)op};
-    self->scratch.size = 0;
-    GW_CHECK(gw_write_arguments(&writer, arguments, has_keywords ? keywords : NULL));
+    GW_CHECK(gw_log_terms(self, op->in_graph, arguments, has_keywords ? keywords : NULL));
     bool traced = false;
     for (size_t i = 0; self->tracing && i < self->argument_memories.count; i++) {
         traced |= self->memories.items[self->argument_memories.items[i].memory].traced;

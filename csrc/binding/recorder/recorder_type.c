@@ -1,5 +1,5 @@
 /* The Recorder type. */
-#include "binding/recorder/steps.h"
+#include "binding/recorder/logging.h"
 
 #include <structmember.h>
 

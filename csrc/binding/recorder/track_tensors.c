@@ -1,5 +1,5 @@
 /* How the recorder follows the tensors that ops read and write. */
-#include "binding/recorder/steps.h"
+#include "binding/recorder/logging.h"
 
 static int find_input_memory(gw_recorder *self, const gw_tensor_info *info, uint32_t *memory) {
     *memory =

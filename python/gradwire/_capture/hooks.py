@@ -29,7 +29,7 @@ def _refuse(hooks: Iterable[object], owner: str) -> None:
     if names := [_name_of(hook) for hook in hooks if not isinstance(hook, InternalHook)]:
         raise GraphError(
             f"{owner} has a hook that cannot travel: {', '.join(names)}; send a cut with "
-            'graph=False, so that it runs at home, or leave it out with hooks="drop"'
+            'graph=False, so that the sender runs it, or leave it out with hooks="drop"'
         )
 
 

@@ -5,6 +5,9 @@ tools/generate_tables.py writes nodes.txt from torch's own table of derivatives.
 
 from functools import cache
 from importlib.resources import files
+from typing import Any
+
+from gradwire import _torch
 
 
 @cache
@@ -16,6 +19,12 @@ def node_rows() -> dict[str, list[list[str]]]:
             name, *columns = line.split()
             table.setdefault(name, []).append([*columns, ""][:4])
     return table
+
+
+def result_names(overload: Any) -> list[str]:
+    """The names under which a node saves each of its op's results."""
+    returns = _torch.schema_of(overload).returns
+    return [each.name or f"result{at if returns[1:] else ''}" for at, each in enumerate(returns)]
 
 
 @cache

@@ -13,17 +13,14 @@ from typing import Any
 from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
 from gradwire._format import files
 
+RECORD_HELP = "a file with a record, or - for standard input"
 _DIFFERENT = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "a", type=files.expand, help="a file with a record, or - for standard input"
-    )
+    parser.add_argument("a", type=files.expand, help=RECORD_HELP)
     parser.add_argument("b", type=files.expand, nargs="?", help="the record to compare with it")
-    parser.add_argument(
-        "-o", "--output", type=user_path, help="also write a .html, .json or .txt file"
-    )
+    parser.add_argument("-o", "--output", type=user_path, help="also write .html, .json or .txt")
     parser.add_argument("--json", action="store_true", help="print all of it as JSON")
     parser.add_argument("--case", metavar="FOLDER", help="save the blamed op for a bug report")
     add_allow(parser)

@@ -6,22 +6,18 @@ the file must be signed with it, and the output is signed too.
 
 import argparse
 
-from gradwire._cli.diff import add_allow, source_of
+from gradwire._cli.diff import RECORD_HELP, add_allow, source_of
 from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
 from gradwire._format import files
 from gradwire._format.inspection.text import count_text, printable
 
+_DTYPES = "float64", "float32", "bfloat16", "float16"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", type=files.expand, help="a file with a record, or - for standard input"
-    )
+    parser.add_argument("file", type=files.expand, help=RECORD_HELP)
     parser.add_argument("--device", help="where to run (default: where it was recorded)")
-    parser.add_argument(
-        "--dtype",
-        choices=("float64", "float32", "bfloat16", "float16"),
-        help="takes the place of every floating-point type",
-    )
+    parser.add_argument("--dtype", choices=_DTYPES, help="replaces every floating-point type")
     parser.add_argument("-o", "--output", type=user_path, help="save the replay, with its values")
     add_allow(parser)
 
@@ -32,14 +28,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     import gradwire as gw
 
-    key = key_from_environment()
-    record = gw.replay(
-        source_of(arguments.file),
-        device=arguments.device,
-        dtype=arguments.dtype and getattr(torch, arguments.dtype),
-        allow=arguments.allow,
-        key=key,
-    )
+    key, source = key_from_environment(), source_of(arguments.file)
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
+    record = gw.replay(source, device=arguments.device, dtype=dtype, allow=arguments.allow, key=key)
     if arguments.output is not None:
         gw.save(record, arguments.output, key=key)
     findings = gw.describe(record).findings

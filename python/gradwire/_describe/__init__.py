@@ -78,9 +78,8 @@ def describe(
     if isinstance(source, str | os.PathLike) or hasattr(source, "read"):
         with files.reading(source, key=key, limits=limits) as message:
             return Description(read_message(message))
-    parts: list[Any] = (
-        list(source) if isinstance(source, list | tuple | nn.Sequential) else [source]
-    )
+    is_sequence = isinstance(source, list | tuple | nn.Sequential)
+    parts: list[Any] = list(source) if is_sequence else [source]
     if parts and all(isinstance(part, Stage) for part in parts):
         return Description(read_stages(parts))
     if isinstance(source, nn.Module):

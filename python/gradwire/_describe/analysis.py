@@ -5,17 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from itertools import accumulate, groupby
 
-from gradwire._describe.network import (
-    BUFFER,
-    CONSTANT,
-    INPUT,
-    PARAMETER,
-    REARRANGING,
-    Call,
-    Network,
-    Op,
-    Value,
-)
+from gradwire._describe import network as roles
+from gradwire._describe.network import INPUT, PARAMETER, REARRANGING, Call, Network, Op, Value
 
 SizeOf = Callable[[Value], int | None]
 
@@ -43,12 +34,12 @@ def _find_constants(network: Network) -> None:
             if value.role == INPUT and not value.name and not value.requires_grad:
                 is_foreign = given and op.call and (value.dtype, str(value.shape)) not in given
                 if is_foreign or op.name.startswith("lift_fresh"):
-                    value.role = CONSTANT
+                    value.role = roles.CONSTANT
 
 
 def weights_behind(network: Network, through: Container[str] = REARRANGING) -> dict[Value, Value]:
     """For each weight, each update of one and what `through` makes of it: that weight."""
-    weights = {value: value for value in network.values if value.role in (PARAMETER, BUFFER)}
+    weights = {value: value for value in network.values if value.role in (PARAMETER, roles.BUFFER)}
     for op in network.ops:
         if op.inputs and op.inputs[0] in weights and (op.name in through or op.name[-1:] == "_"):
             weights.update(dict.fromkeys(op.outputs, weights[op.inputs[0]]))
@@ -140,9 +131,8 @@ def _find_settings(network: Network) -> None:
 
 def _find_ports(network: Network, weights: dict[Value, Value]) -> None:
     """Gives a call with no recorded inputs and outputs the values that cross its boundary."""
-    inputs: dict[Call, dict[Value, None]] = {
-        call: {} for call in network.calls if not call.inputs and not call.outputs
-    }
+    unknown = [call for call in network.calls if not call.inputs and not call.outputs]
+    inputs: dict[Call, dict[Value, None]] = {call: {} for call in unknown}
     outputs: dict[Call, dict[Value, None]] = {call: {} for call in inputs}
     for op in network.ops if inputs else ():
         around = set(enclosing(op.call))
@@ -183,16 +173,12 @@ def crossing_bytes(network: Network, size_of: SizeOf) -> list[int | None]:
     last_uses |= dict.fromkeys(network.outputs, len(network.ops))
     prices: list[int | None] = []
     for run, ops in groupby(network.ops, lambda op: runs[op.call]):
-        prices += _prices(list(ops), run, last_uses, weights, size_of)
+        prices += _prices(list(ops), run, last_uses, lambda v: 0 if v in weights else size_of(v))
     return prices
 
 
 def _prices(
-    ops: list[Op],
-    run: Call | None,
-    last_uses: dict[Value, int],
-    weights: dict[Value, Value],
-    size_of: SizeOf,
+    ops: list[Op], run: Call | None, last_uses: dict[Value, int], size_of: SizeOf
 ) -> list[int | None]:
     """The bytes that cross after each op: what is made or given before it, and used later."""
     given = set(run.inputs if run else ())
@@ -206,7 +192,7 @@ def _prices(
     spans |= dict.fromkeys(given.intersection(run.outputs if run else ()), (0, len(ops)))
     sizes, unsized = [0] * (len(ops) + 1), [0] * (len(ops) + 1)
     for value, (start, end) in spans.items():
-        if start < end and value not in weights:
+        if start < end:
             changes, amount = (unsized, 1) if (size := size_of(value)) is None else (sizes, size)
             changes[start] += amount
             changes[end] -= amount

@@ -30,6 +30,7 @@ class Description:
 
     @property
     def ops(self) -> list[Op]:
+        """Each op, in the order of execution."""
         return self._network.ops
 
     @property
@@ -101,10 +102,7 @@ class Description:
 
     def to_html(self, file: files.File | None = None) -> str:
         """One page that needs no network. It is also written to `file`, if that is given."""
-        text = page.to_html(self._network, self.to_dict())
-        if file is not None:
-            files.write_all(file, text.encode())
-        return text
+        return page.written(page.to_html(self._network, self.to_dict()), file)
 
     def __repr__(self) -> str:
         return self.to_table()

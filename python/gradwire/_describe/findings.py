@@ -103,9 +103,7 @@ def _is_minus_infinite(value: Value) -> bool:
 def _is_given_mask(value: Value) -> bool:
     """An infinite literal, or a tensor of nothing but zeros and minus infinity."""
     statistics = value.activation_statistics
-    if statistics is None or value.producer is not None or not statistics.infinities:
-        return False
-    if value.role == LOSS:
+    if statistics is None or value.producer or value.role == LOSS or not statistics.infinities:
         return False
     is_binary = statistics.zeros + statistics.infinities == statistics.count
     return value.role == CONSTANT or (is_binary and _is_minus_infinite(value))
@@ -144,10 +142,9 @@ def _first_non_finite(network: Network) -> Iterator[Finding]:
             if statistics and count and (kind == "nan" or not value.is_mask):
                 text = f"The first {name} is in {_place(value)}: {_share(count, statistics)}"
                 verb = "Its backward is called" if value.role == LOSS else "It is first used"
-                line, lead = _first_line_with(value, network), f". {verb} at"
-                yield _finding(
-                    kind, value.producer, value, text, line, ", at" if value.producer else lead
-                )
+                lead = ", at" if value.producer else f". {verb} at"
+                line = _first_line_with(value, network)
+                yield _finding(kind, value.producer, value, text, line, lead)
                 break
 
 
@@ -167,14 +164,8 @@ def _first_non_finite_gradient(network: Network) -> Iterator[Finding]:
                     f"{_share(count, statistics)}. It comes from {_sources(users.get(value, []))}"
                 )
                 line = _line_of(op) or _first_line_with(value, network)
-                yield _finding(
-                    "non-finite gradient",
-                    op,
-                    value,
-                    text,
-                    line,
-                    ", at" if value in users else ". The value is made at",
-                )
+                lead = ", at" if value in users else ". The value is made at"
+                yield _finding("non-finite gradient", op, value, text, line, lead)
                 return
 
 
@@ -232,7 +223,7 @@ def _vanishing(network: Network) -> Iterator[Finding]:
     """Only layers that train count: a side branch, such as a norm's scale, may well get little."""
     weights = weights_behind(network)
     trained = {
-        key for key, item in weights.items() if item.role == PARAMETER and item.requires_grad
+        key for key, each in weights.items() if each.role == PARAMETER and each.requires_grad
     }
     largest = 0.0
     faded: list[tuple[Op, Value, float]] = []

@@ -44,18 +44,13 @@ def numbers_of(tensor: Tensor | None) -> Tensor | None:
         if tensor.layout != torch.strided:
             tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
         tensor = tensor.abs() if tensor.is_complex() else tensor
-        return (
-            tensor.float()
-            if tensor.is_floating_point() and tensor.itemsize <= 4
-            else tensor.double()
-        )
+        is_narrow = tensor.is_floating_point() and tensor.itemsize <= 4
+        return tensor.float() if is_narrow else tensor.double()
     except (NotImplementedError, RuntimeError):
         return None  # Its dtype has no arithmetic, or its class keeps no plain values.
 
 
 def statistics_of(tensor: Tensor | None) -> Statistics | None:
-    if tensor is None:
-        return None
     with _torch.unobserved():
         numbers = numbers_of(tensor)
         return None if numbers is None else _measure(numbers.flatten())

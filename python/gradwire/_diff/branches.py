@@ -42,8 +42,8 @@ def wrong_choice(run: Run) -> tuple[int, KernelError] | None:
 
 def is_near(run: Run, value: int, choice: int) -> bool:
     """Whether a value was made inside the module around the one that made a choice."""
-    step, calls = run.step, run.step.outline.calls
-    call, around = (step.places[step.producers[each].number].call for each in (value, choice))
+    calls = run.step.outline.calls
+    call, around = (run.flow.place_of(each).call for each in (value, choice))
     around = around if around == NO_CALL else calls[around].parent
     while call > around:
         call = calls[call].parent
@@ -100,13 +100,11 @@ def may_follow_from_item(runs: list[Run], start: Start, ratios: list[float]) -> 
         return False
     ops = (run.flow.op_of(values[0]) for run, values in zip(runs, start.values, strict=True))
     ours, theirs = map(settings_of, runs, ops)
-    pairs = [(ours.get(k), theirs.get(k)) for k in ours | theirs if ours.get(k) != theirs.get(k)]
+    pairs = [
+        (ours.get(k, 0), theirs.get(k, 0)) for k in ours | theirs if ours.get(k) != theirs.get(k)
+    ]
     most = _ITEM_MARGIN * max(map(abs, ratios))
-    # A number that someone typed is short.
-    return all(
-        type(x) is float
-        and type(y) is float
-        and math.isclose(x, y, rel_tol=most)
-        and float(f"{y:.6g}") != y
-        for x, y in pairs
-    )
+    if not all(type(x) is type(y) is float for x, y in pairs):
+        return False
+    # A number that someone typed has few digits.
+    return all(math.isclose(x, y, rel_tol=most) and float(f"{y:.6g}") != y for x, y in pairs)

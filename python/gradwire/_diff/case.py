@@ -19,9 +19,7 @@ from gradwire.errors import Error
 
 def _plain(item: Any) -> Any:
     """`torch.load` takes few classes by default, so torch's constants go by name."""
-    if isinstance(item, Tensor):
-        return item.clone()
-    return {"torch": str(item).removeprefix("torch.")}
+    return item.clone() if isinstance(item, Tensor) else {"torch": str(item).removeprefix("torch.")}
 
 
 class _Operands(AsRunReplay):
@@ -64,10 +62,8 @@ def save_case(verdict: Verdict, folder: files.Path) -> None:
         raise Error(f"this difference, of kind {verdict.kind!r}, blames no single op to save")
     for name, old in verdict.runs[0].options.mappings.values():
         new = os.stat(name) if os.path.exists(name) else old
-        if os.path.samestat(old, new) and (old.st_mtime_ns, old.st_size) != (
-            new.st_mtime_ns,
-            new.st_size,
-        ):
+        has_changed = (old.st_mtime_ns, old.st_size) != (new.st_mtime_ns, new.st_size)
+        if has_changed and os.path.samestat(old, new):
             raise Error(f"{name} has been overwritten since it was compared: run diff again")
     pairs = zip(verdict.runs, verdict.values, strict=True)
     calls = [_call_of(r, v) for r, v in pairs if v is not None and r.flow.op_of(v).operands]

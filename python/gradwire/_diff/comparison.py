@@ -19,6 +19,7 @@ from gradwire._format.steps import NONE, Step
 from gradwire.errors import GraphError
 
 EQUAL, ROUNDING, INPUT, PROGRAM, KERNEL = "equal", "rounding", "input", "program", "kernel"
+Located = tuple[Matching, Start | None]
 
 _NEAREST = 24
 """The size of a difference is looked for among so many values from its start."""
@@ -26,9 +27,7 @@ _BRANCH = (
     "the runs took different branches here. Rounding tipped a close choice, and what follows was "
     "recorded for each run's own choice, so it was not compared. Record both in float32 or float64"
 )
-_TIPPED = (
-    "Rounding tipped a close choice, such as a router's. The runs were compared with float64's."
-)
+_TIPPED = "Rounding tipped a close choice, as in a router. Both runs were given float64's choice."
 _MAGNIFIED = "this op magnifies a difference in its operands, which is too small to be traced"
 _OTHER_BATCHES = (
     "the results differ, but the runs call the model a different number of times, so their "
@@ -64,6 +63,10 @@ class Verdict:
     partners: list[int] = field(default_factory=list)
     """For each value of b, the one of a that is the same in float64, or NONE."""
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def phase(self) -> str:
+        return self.runs[self.blamed].flow.phase_of(self.values[self.blamed] or 0)
 
 
 def relative(difference: Tensor, size: Tensor) -> float | None:
@@ -102,14 +105,11 @@ def check_one(step: Step, options: Options) -> Verdict:
     run.replay_exactly()
     run.replay_as_run()
     inexact = (fingerprints.lengths(run.rows_as_run - run.rows) > 0).nonzero()
-    if not len(inexact):
-        return _kernel_verdict([run], 0) or Verdict(EQUAL, [run])
-    return _kernel_verdict([run], 0) or Verdict(ROUNDING, [run], [int(inexact[0])])
+    fine = Verdict(ROUNDING, [run], [int(inexact[0])]) if len(inexact) else Verdict(EQUAL, [run])
+    return _kernel_verdict([run], 0) or fine
 
 
-def _find_start(
-    runs: list[Run], pairing: Pairing, follows_choices: bool
-) -> tuple[Matching, Start | None]:
+def _find_start(runs: list[Run], pairing: Pairing, follows_choices: bool) -> Located:
     for run in runs:
         run.replay_exactly(follows_choices)
     measured = [NONE, NONE]
@@ -134,9 +134,7 @@ def _is_input(runs: list[Run], start: Start) -> bool:
     return is_given and run.step.role_of(value) != steps.CONSTANT
 
 
-def _without_choices(
-    runs: list[Run], pairing: Pairing, choice: int | None
-) -> tuple[Matching, Start | None] | None:
+def _without_choices(runs: list[Run], pairing: Pairing, choice: int | None) -> Located | None:
     """Compares the runs with float64's own choices, which is sound if no shape depends on them."""
     if any(map(branches.wrong_choice, runs)):
         return None
@@ -165,9 +163,8 @@ def _measure(verdict: Verdict, start: Start) -> None:
     # An op that only one run has is measured against its own operand.
     pairs = [(a, u, b, v) for u, v in product(*firsts)]
     for run, own, other in (a, firsts[0], firsts[1]), (b, firsts[1], firsts[0]):
-        pairs += (
-            [(run, p, run, own[0]) for p in run.flow.parents[own[0]]] if own and not other else []
-        )
+        if own and not other:
+            pairs += [(run, parent, run, own[0]) for parent in run.flow.parents[own[0]]]
     found = [
         (size, second.errors[v] or 0, first.errors[u] or 0)
         for first, u, second, v in pairs
@@ -217,22 +214,15 @@ def _is_earlier(first: Verdict, second: Verdict) -> bool:
     if theirs is not None:
         flow = first.runs[first.blamed].flow
         return flow.op_of(ours).number <= flow.op_of(theirs).number
-    phases = [
-        each.runs[each.blamed].flow.phase_of(each.values[each.blamed] or 0)
-        for each in (first, second)
-    ]
-    return steps.PHASES.index(phases[0]) < steps.PHASES.index(phases[1])
+    return steps.PHASES.index(first.phase) < steps.PHASES.index(second.phase)
 
 
 def compare(first: Step, second: Step, options: Options) -> Verdict:
     runs = [Run("a", first, options), Run("b", second, options)]
     if _are_identical(first, second):
         return Verdict(EQUAL, runs)
-    for run in runs:
-        if not run.flow.results:
-            raise GraphError(
-                f"run {run.label} computes nothing: put the step inside its `with` block"
-            )
+    if empty := [run.label for run in runs if not run.flow.results]:
+        raise GraphError(f"run {empty[0]} computes nothing: put the step inside its `with` block")
     pairing = Pairing(*runs)
     matching, start = _find_start(runs, pairing, follows_choices=True)
     for run in runs:

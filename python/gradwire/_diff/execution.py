@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -16,14 +17,16 @@ from gradwire import _C, _torch
 from gradwire._capture.recorder.op_traits import returns_views, written_tensors
 from gradwire._capture.recorder.step_log import RANKING_OPS
 from gradwire._contract import ResolvedOp
+from gradwire._describe.sources.arguments import short_name
 from gradwire._format import steps
 from gradwire._format.steps import Geometry, Step, StepOp
 from gradwire._objects.walking import map_instances, tensors_in
 from gradwire._replay import budget, builtins, moving, ops
 from gradwire._replay.context import LoadContext
+from gradwire._replay.ops import by_name
 from gradwire._replay.portable_steps import STEP_EQUIVALENTS
 from gradwire.errors import FormatError, GraphError
-from gradwire.limits import Limits
+from gradwire.limits import Limits, checked
 
 _DELAY_SECONDS = 5.0
 _OPS_BETWEEN_RELEASES = 8
@@ -49,8 +52,10 @@ class Options(NamedTuple):
     """The files that have been mapped, each with its path and status. Nothing writes to them."""
 
 
-def progress_bar(title: str) -> Any:
-    return tqdm(desc=title, total=0, unit=" ops", delay=_DELAY_SECONDS, leave=False)
+def options_for(title: str, allow: Iterable[Any], limits: Limits | None) -> Options:
+    allowed = (allow,) if isinstance(allow, str | type) else tuple(allow)
+    progress = tqdm(desc=title, total=0, unit=" ops", delay=_DELAY_SECONDS, leave=False)
+    return Options(allowed, checked(limits), progress, {})
 
 
 class Stop(BaseException):
@@ -101,12 +106,6 @@ def filled(target: Tensor, source: Tensor) -> Tensor:
     return target.copy_(source)
 
 
-def by_name(overload: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    schema = _torch.schema_of(overload).arguments
-    defaults = {item.name: item.default_value for item in schema}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
-
-
 def _into_out(function: Callable[..., Tensor], /, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
     result = function(*args, **kwargs)
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
@@ -125,19 +124,18 @@ def _run_update(overload: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _flatten(result: Any) -> list[Any]:
-    if isinstance(result, list | tuple):
-        return [leaf for item in result for leaf in _flatten(item)]
-    return [result]
+    is_nested = isinstance(result, list | tuple)
+    return [leaf for item in result for leaf in _flatten(item)] if is_nested else [result]
 
 
 class Execution(LoadContext):
     """One replay. The C loop calls `_run_op` for each op, and subclasses look at the results."""
 
     def __init__(
-        self, step: Step, options: Options, device: torch.device | None, dtype: torch.dtype | None
+        self, step: Step, options: Options, device: Any, dtype: torch.dtype | None
     ) -> None:
         self.target = target = device or step.device
-        # What a run kept on the CPU beside its accelerator, it had a reason to keep there.
+        # Tensors that a run kept on the CPU beside its accelerator stay there.
         keeps_cpu = len({each.device_type for each in step.geometries}) > 1 and step.device is None
         super().__init__(lambda source: source if source.type == "cpu" and keeps_cpu else target)
         self.step = step
@@ -161,11 +159,9 @@ class Execution(LoadContext):
         self._options.progress.total += min(self.last_op, len(self.step.ops))
         program = self.step.program.resolved_by(self)
         # Some kernels make the workspaces for their backward only if grad mode is on.
-        with _torch.unobserved(), _torch.building_graph(), budget.held_to(self._options.limits):
-            try:
-                program.run(())
-            except Stop:
-                return
+        held = budget.held_to(self._options.limits)
+        with _torch.unobserved(), _torch.building_graph(), held, suppress(Stop):
+            program.run(())
 
     def resolve(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         """An op with an `out=` argument runs as the one without, if that is allowed."""
@@ -190,11 +186,9 @@ class Execution(LoadContext):
         error = super().explain(index, name, cause)
         if type(error) is GraphError:
             path = self.step.path_of(self.step.places[index].call)
-            error.args = (
-                f"op {index} of the record, {name}{f' in {path}' if path else ''}, cannot be "
-                f"replayed on {self.target or 'its device'} in {self.dtype or 'its dtype'}: "
-                f"{cause}",
-            )
+            op = f"op {index} of the record, {name}{f' in {path}' if path else ''}"
+            target = f"on {self.target or 'its device'} in {self.dtype or 'its dtype'}"
+            error.args = (f"{op}, cannot be replayed {target}: {cause}",)
         return error
 
     def _run_op(self, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -223,9 +217,8 @@ class Execution(LoadContext):
         """Whether an operand is one of these values, or a view of one."""
         return bool(values) and any(self.step.values[v].memory in values for v in op.operands)
 
-    def input(self, value: int) -> Tensor:
-        tensor: Tensor = self.step.stored[value]
-        return tensor
+    def input(self, value: int) -> Any:
+        return self.step.stored[value]
 
     def visit(self, op: StepOp, results: list[Any]) -> None:
         """Called after each op."""
@@ -266,16 +259,13 @@ class Execution(LoadContext):
             return [torch.ops.aten.native_dropout_backward(args[0], mask, scale), mask]
         written = iter(written_tensors(self.overload_of(op), args, kwargs))
         for at, value in enumerate(op.results):
-            if isinstance(tensor := found[at], Tensor):
-                is_written = self.step.values[value].is_written
-                found[at] = (
-                    next(written).copy_(tensor) if is_written else self.stored(value, tensor)
-                )
+            if isinstance(tensor := found[at], Tensor) and self.step.values[value].is_written:
+                found[at] = next(written).copy_(tensor)
+            elif isinstance(tensor, Tensor):
+                found[at] = self.stored(value, tensor)
         return found
 
-    def _follow_choice(
-        self, op: StepOp, at: int, results: list[Any], args: Any, kwargs: dict[str, Any]
-    ) -> None:
+    def _follow_choice(self, op: StepOp, at: int, results: Any, args: Any, kwargs: Any) -> None:
         """Later shapes and branches were recorded for these indices, so other ones may not fit."""
         value = op.results[at]
         recorded, computed = self.step.stored[value], results[at]
@@ -288,18 +278,12 @@ class Execution(LoadContext):
             return
         self.other_choices.add(value)
         elements = None
-        if (
-            op.name.removeprefix("aten::").partition(".")[0] in RANKING_OPS
-            and value == op.results[-1]
-        ):
+        if short_name(op.name) in RANKING_OPS and value == op.results[-1]:
             arguments = by_name(self.overload_of(op), args, kwargs)
-            dim = arguments.get("dim")
+            dim, is_sorted = arguments.get("dim"), arguments.get("sorted", True)
             source, dim = (args[0].flatten(), 0) if dim is None else (args[0], dim)
             shape = [-1 if at == dim % source.dim() else n for at, n in enumerate(source.shape)]
-            elements, right = (
-                source.gather(dim, each.reshape(shape)) for each in (recorded, computed)
-            )
-            is_sorted = arguments.get("sorted", True)
+            elements, right = (source.gather(dim, i.reshape(shape)) for i in (recorded, computed))
             gap = elements - right if is_sorted else elements.sort(dim)[0] - right.sort(dim)[0]
             largest = source.abs().where(source.abs() < 1e30, 0).max()
             self.gaps[value] = float(gap.nan_to_num(0).abs().max() / largest)
@@ -331,9 +315,7 @@ class Execution(LoadContext):
         # A cast that made a copy in the run has nothing to do if all dtypes are one.
         return laid_out(result, geometry, dtype, copy=bool(args) and result is args[0])
 
-    def _needs_equivalent(
-        self, op: StepOp, args: tuple[Any, ...], dtype: torch.dtype | None
-    ) -> bool:
+    def _needs_equivalent(self, op: StepOp, args: Any, dtype: torch.dtype | None) -> bool:
         if (equivalent := STEP_EQUIVALENTS.get(op.name)) is None:
             return False
         if equivalent.device_type not in (None, args[0].device.type):
@@ -342,13 +324,11 @@ class Execution(LoadContext):
         is_other_dtype = dtype is not None or args[0].dtype == torch.float64
         return is_other_dtype and "for_cpu" not in op.name
 
-    def call(
-        self, op: StepOp, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype | None
-    ) -> list[Any]:
+    def call(self, op: StepOp, args: Any, kwargs: Any, dtype: torch.dtype | None) -> list[Any]:
         """Runs one op with every floating-point type replaced, and returns its results as a step
         lists them: what it returns, and then the other tensors that it writes to."""
         function, overload, check, _ = self._found[op.name]
-        args, kwargs = self._adapted(op, overload, args, kwargs, dtype)
+        args, kwargs = self._adapted(op, args, kwargs, dtype)
         written = written_tensors(overload, args, kwargs)
         if check is not None:
             check(args, kwargs, None)
@@ -374,14 +354,9 @@ class Execution(LoadContext):
             raise ValueError(f"it gave {len(results)} results, not {len(op.results)}")
         return results
 
-    def _adapted(
-        self,
-        op: StepOp,
-        overload: Any,
-        args: Any,
-        kwargs: dict[str, Any],
-        dtype: torch.dtype | None,
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _adapted(self, op: StepOp, args: Any, kwargs: Any, dtype: torch.dtype | None) -> Any:
+        """The arguments and keywords of an op, for a replay in this dtype."""
+
         def adapt(item: Any) -> Any:
             if type(item) is float:
                 return self.number(op, item)
@@ -399,18 +374,14 @@ class Execution(LoadContext):
         recorded = dtype_named(geometry.dtype)
         wanted = replaced(recorded, dtype)
         operands = [each.dtype for each in tensors_in(args)]
-        if op.name == "aten::view.dtype" and (operands[0], wanted) != (self._dtype(op), recorded):
-            raise ValueError("it reads the bits of one dtype as another")
+        if op.name == "aten::view.dtype":
+            source = self.step.geometry_of(op.operands[0])
+            if (operands[0], wanted) != (source and dtype_named(source.dtype), recorded):
+                raise ValueError("it reads the bits of one dtype as another")
         if is_inexact(wanted) and not any(map(is_inexact, operands)):
             # Its result would have the default dtype.
-            if any(
-                i.name == "dtype" and i.kwarg_only for i in _torch.schema_of(overload).arguments
-            ):
+            if ops.takes_keyword(self.overload_of(op), "dtype"):
                 kwargs["dtype"] = wanted
-            elif torch.Tag.pointwise in overload.tags:
+            elif torch.Tag.pointwise in self.overload_of(op).tags:
                 args = map_instances(lambda each: each.to(wanted), args)
         return args, kwargs
-
-    def _dtype(self, op: StepOp) -> torch.dtype | None:
-        geometry = self.step.geometry_of(op.operands[0])
-        return None if geometry is None else dtype_named(geometry.dtype)

@@ -79,9 +79,8 @@ class Flow:
         is_copy = not is_literal and name in _COPYING and self._has_elements_of(value, operands)
         if is_copy and name == "t":
             # Weights and their gradients are transposed all the time, and are large.
-            is_copy = (
-                self.stream_of(operands[0]) != (FORWARD, True) or self.phase_of(value) != FORWARD
-            )
+            is_activation = self.stream_of(operands[0]) == (FORWARD, True)
+            is_copy = not (is_activation and self.phase_of(value) == FORWARD)
         elif is_copy and operands[0] in self.transposed:
             is_copy = not name.endswith(("view", "reshape"))
         self.sources.append(self.sources[operands[0]] if is_copy else value)
@@ -122,8 +121,11 @@ class Flow:
     def op_of(self, value: int) -> StepOp:
         return self.step.producers[value]
 
+    def place_of(self, value: int) -> steps.Place:
+        return self.step.places[self.step.producers[value].number]
+
     def phase_of(self, value: int) -> str:
-        return self.step.places[self.op_of(value).number].phase
+        return self.place_of(value).phase
 
     def is_forward(self, value: int) -> bool:
         return self.phase_of(value) == FORWARD or self.is_given(value)
@@ -143,7 +145,7 @@ class Flow:
         Other values, such as masks and recomputed activations, only feed those. Runs often make
         them in different ways without harm.
         """
-        phase, _, origin, _ = self.step.places[self.op_of(value).number]
+        phase, _, origin, _ = self.place_of(value)
         if self.is_given(value):
             return steps.INPUT, False
         if phase == FORWARD:
@@ -156,7 +158,7 @@ class Flow:
         if owner != NONE and is_about_weight and step.role_of(owner) != steps.INPUT:
             name = step.name_of(owner)
             return None if name is None else name.rpartition(".")[0]
-        return step.path_of(step.places[self.op_of(value).number].call)
+        return step.path_of(self.place_of(value).call)
 
     def _find_results(self) -> list[Result]:
         step = self.step
@@ -219,9 +221,9 @@ class Flow:
         step, calls = self.step, self.step.outline.calls
         found: dict[tuple[str | None, int], list[int]] = {}
         for value in self._computed():
-            phase, user, _, _ = step.places[self.op_of(value).number]
+            phase, user, _, _ = self.place_of(value)
             for parent in self.parents[value] if phase == FORWARD else ():
-                call, inner = step.places[self.op_of(parent).number].call, user
+                call, inner = self.place_of(parent).call, user
                 while inner > call:
                     inner = calls[inner].parent
                 if inner != call and self.stream_of(parent) == (FORWARD, True):

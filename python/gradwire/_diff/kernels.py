@@ -7,7 +7,7 @@ rounding, and the error is compared with what that does to the result.
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ def _sizes(tensor: Tensor) -> Tensor:
     return torch.stack([tensor.dot(tensor).sqrt(), high.maximum(-low)])
 
 
-def _is_close(wanted: Tensor, ours: Tensor, bound: float) -> bool:
+def _is_close(bound: float, wanted: Tensor, ours: Tensor) -> bool:
     error = wanted - ours
     return error.dot(error).item() <= bound**2 * wanted.dot(wanted).item() < math.inf
 
@@ -50,9 +50,7 @@ def _is_close(wanted: Tensor, ours: Tensor, bound: float) -> bool:
 class Trials:
     """Runs one op in several ways, each on copies of its operands, and each only once."""
 
-    def __init__(
-        self, call: Callable[..., list[Any]], overload: Any, args: Any, kwargs: Any
-    ) -> None:
+    def __init__(self, call: Callable[..., Any], overload: Any, args: Any, kwargs: Any) -> None:
         name = overload.name()
         over_lists = name.startswith(("aten::_foreach", "aten::_fused")) and "norm" not in name
         self.is_pointwise = over_lists or torch.Tag.pointwise in overload.tags
@@ -69,7 +67,7 @@ class Trials:
         converted = {key: convert(each) for key, each in distinct.items()}
         self._originals = {id(converted[key]): distinct[key] for key in distinct} | self._originals
         arguments = map_instances(lambda each: converted[id(each)], self._arguments)
-        return self._call(*arguments, dtype)
+        return list(self._call(*arguments, dtype))
 
     def _widened(self, tensor: Tensor) -> Tensor:
         dtype, is_written = replaced(tensor.dtype, torch.float64), id(tensor) in self._written
@@ -128,16 +126,12 @@ def check(
     epsilon = max(torch.finfo(each.dtype).eps for each in inexact)
     rounding = max(epsilon, TF32_EPSILON if may_use_tf32 else 0) / 2
     ours, wanted = elements_of(recorded), elements_of(exact)
-    if all(
-        _is_close(*pair, 2 * rounding)
-        for pair in zip(wanted.split(_CHUNK), ours.split(_CHUNK), strict=True)
-    ):
+    if all(map(partial(_is_close, 2 * rounding), wanted.split(_CHUNK), ours.split(_CHUNK))):
         return None
     # Nothing is checked where float64 is not finite, or where the recorded dtype overflows.
     fits = wanted.abs() < limits.max * (1 - 4 * rounding)
-    largest = max(
-        (float(elements_of(each).abs().max()) for each in inexact[1:] if each.numel()), default=0.0
-    )
+    sources = (elements_of(each) for each in inexact[1:] if each.numel())
+    largest = max((float(each.abs().max()) for each in sources), default=0.0)
     if not (largest < math.sqrt(limits.max) and fits.all()):
         fits &= ours.isfinite()
 
@@ -150,7 +144,7 @@ def check(
     allowed = least = roundings * (rounding * size + limits.tiny * counts)
     for trial in range(_TRIALS):
         if (error <= allowed).all():
-            return None
+            break
         moved = distance(trials.perturbed(rounding, trial)[at])
         allowed = allowed.fmax(least + roundings * moved)
     if (error <= allowed).all():

@@ -50,10 +50,8 @@ class Side:
         self.matched = [z or p != NONE for z, p in zip(self.is_zero, self.partners, strict=True)]
         for value in run.exact.placeholders:
             self.matched[value] = True
-        rearranged = self._partners(other, ordered=False)
-        self.loosely_matched = [
-            m or p != NONE for m, p in zip(self.matched, rearranged, strict=True)
-        ]
+        pairs = zip(self.matched, self._partners(other, ordered=False), strict=True)
+        self.loosely_matched = [matched or partner != NONE for matched, partner in pairs]
         self.differing: list[Result] = []
 
     def _partners(self, other: Run, ordered: bool) -> list[int]:
@@ -65,6 +63,25 @@ class Side:
         only_forward[later] = torch.nan
         in_forward = find(only_forward, other.tolerances, ordered)
         return [in_forward[v] if self.flow.is_forward(v) else p for v, p in enumerate(anywhere)]
+
+    def is_required(self, result: Result, phases: set[str]) -> bool:
+        """Whether a result counts, if the other run's results differ only in these phases."""
+        is_of_weight = self.run.step.role_of(result.owner) in (steps.PARAMETER, steps.BUFFER)
+        is_trained = is_of_weight and result.kind in (GRADIENT, WEIGHT)
+        return is_trained or self.flow.phase_of(result.value) in phases
+
+    def unmatched_streams(self, values: list[int]) -> list[Any]:
+        sources = sorted(self.flow.sources[value] for value in values)
+        return [self.flow.stream_of(value) for value in sources if not self.matched[value]]
+
+    def signatures(self, values: list[int], with_modules: bool) -> list[tuple[Any, ...]]:
+        """For each op that made some of these values: its kind, its size and perhaps its module."""
+        flow, count_of = self.flow, self.run.step.count_of
+        firsts = sorted({flow.op_of(value).number: value for value in reversed(values)}.values())
+        return [
+            (kind_of(flow.op_of(v)), count_of(v), with_modules and flow.module_of(v))
+            for v in firsts
+        ]
 
     def walk(self, seeds: list[int], stream: Any, strict: bool) -> tuple[list[int], list[int]]:
         """The unmatched values that lead to the seeds within a stream, and those that feed them."""
@@ -113,11 +130,9 @@ class Matching:
         self.phase = steps.FORWARD
         """That of the results from which `locate` has walked back."""
         self._match_unpaired_inputs()
-        for side, other, counterparts in (
-            (*self.sides, {ours: theirs for theirs, ours in pairing.pairs.items()}),
-            (*self.sides[::-1], pairing.pairs),
-        ):
-            side.differing = self._differing(side, other, counterparts)
+        ours, theirs = self.sides
+        ours.differing = self._differing(ours, theirs, {u: v for v, u in pairing.pairs.items()})
+        theirs.differing = self._differing(theirs, ours, pairing.pairs)
         self._excuse_rearranged_weights()
         # With micro-batches, each run has other outputs and losses, and their gradients must agree.
         flows = a.flow, b.flow
@@ -127,15 +142,9 @@ class Matching:
         for side in self.sides if self.splits_batch else ():
             side.differing = [each for each in side.differing if each.kind not in (OUTPUT, OTHER)]
         # What only one run computes, such as a statistic for its log, is no difference.
-        phases = [
-            {side.flow.phase_of(each.value) for each in side.differing} for side in self.sides
-        ]
+        phases = [{s.flow.phase_of(each.value) for each in s.differing} for s in self.sides]
         for side, others in zip(self.sides, reversed(phases), strict=True):
-            side.differing = [
-                each
-                for each in side.differing
-                if _is_required(side.run, each) or side.flow.phase_of(each.value) in others
-            ]
+            side.differing = [each for each in side.differing if side.is_required(each, others)]
 
     def _pooled_agree(self, groups: list[list[int]]) -> bool:
         """Whether two groups of tensors have the same elements, however those are divided."""
@@ -174,9 +183,9 @@ class Matching:
         """A result must be one of the other run's too, and of the same weight if that is known."""
         run, results = side.run, side.flow.results
         ours, theirs = ([each.value for each in s.flow.results] for s in (side, other))
-        tables = run.rows[ours], run.tolerances[ours]
-        tables += other.run.rows[theirs], other.run.tolerances[theirs]  # type: ignore[assignment]
-        strict, loose = (fingerprints.find_partners(*tables, ordered=o) for o in (True, False))  # type: ignore[call-arg]
+        find = partial(fingerprints.find_partners, run.rows[ours], run.tolerances[ours])
+        others = other.run.rows[theirs], other.run.tolerances[theirs]
+        strict, loose = find(*others, True), find(*others, False)
         of_weight = {(each.kind, each.owner): each.value for each in other.flow.results}
         found = []
         for at, result in enumerate(results):
@@ -191,10 +200,8 @@ class Matching:
                 agrees |= kind == WEIGHT and _distance(run, value, run, owner) <= 1
                 if not agrees and loose[at] != NONE:
                     # With another shape, it is the same result in another layout.
-                    shapes = (
-                        run.step.geometry_of(value),
-                        other.run.step.geometry_of(theirs[loose[at]]),
-                    )
+                    partner = theirs[loose[at]]
+                    shapes = run.step.geometry_of(value), other.run.step.geometry_of(partner)
                     agrees = len({each and each.sizes for each in shapes}) > 1
             if not agrees and not bool(run.sizes[value].isnan()):
                 found.append(result)
@@ -219,9 +226,8 @@ class Matching:
         outputs = a.flow.module_outputs()
         for key, values in b.flow.module_outputs().items() if shares_names else ():
             ours, theirs = sorted({*outputs.get(key, ())}), sorted({*values})
-            if len(ours) == len(theirs) == 1 and a.run.step.count_of(*ours) == b.run.step.count_of(
-                *theirs
-            ):
+            is_single = len(ours) == len(theirs) == 1
+            if is_single and a.run.step.count_of(*ours) == b.run.step.count_of(*theirs):
                 tolerance = a.run.tolerances[ours].fmax(b.run.tolerances[theirs])
                 rows = a.run.rows[ours], b.run.rows[theirs]
                 if not (fingerprints.agree_in_any_order(*rows, tolerance) or tolerance.isnan()):
@@ -240,10 +246,8 @@ class Matching:
             ours, theirs = a.flow.op_of(partner), b.flow.op_of(value)
             if distances[value] > 10 * inherited and ours.name == theirs.name:
                 settings = settings_of(a.run, ours).values(), settings_of(b.run, theirs).values()
-                pairs = [
-                    pair for pair in zip(*settings, strict=False) if {*map(type, pair)} == {float}
-                ]
-                if not all(math.isclose(x, y, rel_tol=1e-6) for x, y in pairs):
+                floats = (p for p in zip(*settings, strict=False) if {*map(type, p)} == {float})
+                if not all(math.isclose(x, y, rel_tol=1e-6) for x, y in floats):
                     return Start(([partner], [value]), 1, True, has_other_settings=True)
         return None
 
@@ -288,13 +292,10 @@ class Matching:
         other = next((p for p in pairs if _distance(runs[0], p[0], runs[1], p[1]) > 1), None)
         start.is_magnified = other is None
         if other is not None and self.phase == steps.FORWARD:
-            users = [
-                run.flow.module_of(own[0]) for run, own in zip(runs, start.values, strict=True)
-            ]
-            makers = [run.flow.module_of(value) for run, value in zip(runs, other, strict=True)]
+            sides = zip(runs, start.values, other, strict=True)
+            modules = [(r.flow.module_of(own[0]), r.flow.module_of(v)) for r, own, v in sides]
             start.blames_caller = all(
-                user and not f"{maker}.".startswith(f"{user}.")
-                for user, maker in zip(users, makers, strict=True)
+                user and not f"{maker}.".startswith(f"{user}.") for user, maker in modules
             )
         return start
 
@@ -303,7 +304,7 @@ class Matching:
         made: by a `detach`, or under `no_grad`."""
         has, lacks = self.sides[start.blamed], self.sides[1 - start.blamed]
         value, step, flow = start.values[start.blamed][0], has.run.step, lacks.flow
-        origin = step.places[has.flow.op_of(value).number].origin
+        origin = has.flow.place_of(value).origin
         gradients = {has.flow.sources[r.value] for r in has.flow.results if r.kind == GRADIENT}
         if all(start.values) or origin == NONE or value in gradients:
             return None
@@ -322,37 +323,25 @@ class Matching:
     def _unmatch_namesakes(self, operands: tuple[list[int], list[int]]) -> bool:
         """An operand may be matched by chance, with some other value of the other run. If both
         runs made theirs with the same op in the same module, the search goes on from there."""
-        found = False
+        (a, b), named, found = self.sides, self.pairing.shares_names, False
         for pair in zip(*operands, strict=False):
-            ours, theirs = (self._signatures(s, [v]) for s, v in zip(self.sides, pair, strict=True))
-            if (
-                ours == theirs
-                and _distance(self.sides[0].run, pair[0], self.sides[1].run, pair[1]) > 1
-            ):
+            are_namesakes = a.signatures([pair[0]], named) == b.signatures([pair[1]], named)
+            if are_namesakes and _distance(a.run, pair[0], b.run, pair[1]) > 1:
                 for side, value in zip(self.sides, pair, strict=True):
                     found |= side.matched[value]
                     side.matched[value] = False
         return found
 
     def _stream_of(self, seeds: tuple[list[int], list[int]]) -> Any:
-        streams = [
-            [
-                s.flow.stream_of(v)
-                for v in sorted(s.flow.sources[v] for v in own)
-                if not s.matched[v]
-            ]
-            for s, own in zip(self.sides, seeds, strict=True)
-        ]
+        streams = list(map(Side.unmatched_streams, self.sides, seeds))
         inputs = steps.INPUT, False
         if all(inputs in each for each in streams):
             return inputs
         return max(streams[0] + streams[1], key=lambda each: each[1], default=inputs)
 
     def _operands(self, start: Start) -> tuple[list[int], list[int]]:
-        ours, theirs = (
-            side.flow.parents[values[0]] if values else []
-            for side, values in zip(self.sides, start.values, strict=True)
-        )
+        pairs = zip(self.sides, start.firsts, strict=True)
+        ours, theirs = ([] if first is None else side.flow.parents[first] for side, first in pairs)
         return ours, theirs
 
     def _are_inputs(self, operands: tuple[list[int], list[int]], strict: bool) -> bool:
@@ -360,18 +349,6 @@ class Matching:
         inputs = steps.INPUT, False
         pairs = zip(self.sides, operands, strict=True)
         return all(side.walk(own, inputs, strict)[0] for side, own in pairs)
-
-    def _signatures(self, side: Side, values: list[int]) -> list[tuple[Any, ...]]:
-        flow, step = side.flow, side.run.step
-        firsts = {flow.op_of(value).number: value for value in reversed(values)}
-        return [
-            (
-                kind_of(flow.op_of(v)),
-                step.count_of(v),
-                self.pairing.shares_names and flow.module_of(v),
-            )
-            for v in sorted(firsts.values())
-        ]
 
     def _one_sided(self, values: tuple[list[int], list[int]], op_count: int) -> Start:
         """One run has ops that the other lacks. A view that begins several is seldom at fault."""
@@ -384,11 +361,10 @@ class Matching:
         """Finds how many ops each run has before both go on alike."""
         if not all(values):
             return self._one_sided(values, len(values[0] + values[1]))
-        ours, theirs = map(self._signatures, self.sides, values)
+        ours, theirs = map(Side.signatures, self.sides, values, [self.pairing.shares_names] * 2)
         windows = {tuple(ours[at : at + _WINDOW]): at for at in reversed(range(len(ours) + 1))}
-        found = (
-            (windows.get(tuple(theirs[at : at + _WINDOW])), at) for at in range(len(theirs) + 1)
-        )
+        tried = range(len(theirs) + 1)
+        found = ((windows.get(tuple(theirs[at : at + _WINDOW])), at) for at in tried)
         skipped = min(((i, j) for i, j in found if i is not None), key=sum)
         ops = [side.flow.op_of(own[0]) for side, own in zip(self.sides, values, strict=True)]
         if ours[0][:2] == theirs[0][:2] and (0 not in skipped or skipped == (0, 0)):
@@ -400,12 +376,6 @@ class Matching:
         if skipped[1] == 0 or (theirs[0] in ours[1:] and ours[0] not in theirs and theirs[0][2]):
             return Start((values[0], []), 0)
         return Start(values, 1, is_one_op=skipped[1] == 1)
-
-
-def _is_required(run: Run, result: Result) -> bool:
-    """Whether it is a difference even if the other run has no result in its place."""
-    is_of_weight = run.step.role_of(result.owner) in (steps.PARAMETER, steps.BUFFER)
-    return is_of_weight and result.kind in (GRADIENT, WEIGHT)
 
 
 def _distance(run: Run, value: int, other: Run, other_value: int) -> float:

@@ -22,9 +22,9 @@ from gradwire._format.steps import Step
 _SAMPLES = 64
 _MOST_TRIES = 64
 """How many candidates are tried for each input or constant, which keeps the time linear."""
+_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 _LIMITS = [
-    [getattr(torch.finfo(dtype), limit) * sign for dtype in dtypes]
-    for dtypes in [(torch.float64, torch.float32, torch.bfloat16, torch.float16)]
+    [getattr(torch.finfo(dtype), limit) * sign for dtype in _DTYPES]
     for limit, sign in product(("max", "eps", "tiny"), (1, -1, 0.5, -0.5))
 ]
 """Each row is one constant, such as `finfo.min`, in each dtype."""
@@ -43,10 +43,8 @@ def differ_only_by_dtype(first: Tensor, second: Tensor) -> bool:
         return bool((fine == coarse).all())
     if (fine.dtype, coarse.dtype) == (torch.float16, torch.bfloat16):
         # Each was rounded from a number that neither has.
-        close = partial(
-            torch.allclose, rtol=_precision(coarse) * 0.6, atol=2.0**-24, equal_nan=True
-        )
-        return bool(close(fine.float(), coarse.float()))
+        tolerance = _precision(coarse) * 0.6
+        return torch.allclose(fine.float(), coarse.float(), tolerance, 2.0**-24, equal_nan=True)
     return storages.have_same_bytes(fine.to(coarse.dtype), coarse)
 
 
@@ -149,9 +147,8 @@ class Pairing:
             # Some functions round their constants to float32, as `rms_norm` does with its epsilon.
             exact = {ctypes.c_float(number).value: number for _, number in others}
             known = {number for _, number in others}
-            run.numbers |= {
-                key: exact[key[1]] for key in own if key[1] in exact and key[1] not in known
-            }
+            rounded = (key for key in own if key[1] in exact and key[1] not in known)
+            run.numbers |= {key: exact[key[1]] for key in rounded}
         dtypes = [{each.dtype for each in run.step.geometries} for run in self._runs]
         limits = _LIMITS if dtypes[0] != dtypes[1] else []
         unmatched = defaultdict(list)

@@ -14,7 +14,7 @@ from gradwire import _C, _torch
 from gradwire._capture.modules.module_trace import geometry_of
 from gradwire._capture.recorder.record import Record, StoredRecord, record
 from gradwire._capture.recorder.step_log import uses_tf32
-from gradwire._diff.execution import Execution, Options, progress_bar
+from gradwire._diff.execution import Execution, Options, options_for
 from gradwire._format import files, outline, steps, tables
 from gradwire._format.inspection import listings
 from gradwire._format.signing import Key
@@ -24,16 +24,7 @@ from gradwire._objects.walking import instances_in
 from gradwire._replay.budget import held_to
 from gradwire._replay.context import LoadContext
 from gradwire.errors import GraphError
-from gradwire.limits import Limits, checked
-
-_HOW_TO_SAVE = (
-    "save what `with gradwire.record(model) as run` yields, with gradwire.save(run, path)"
-)
-
-
-def options_for(title: str, allow: Iterable[Any], limits: Limits | None) -> Options:
-    allowed = (allow,) if isinstance(allow, str | type) else tuple(allow)
-    return Options(allowed, checked(limits), progress_bar(title), {})
+from gradwire.limits import Limits
 
 
 def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
@@ -98,16 +89,18 @@ def read_step(source: Any, options: Options, key: Key | None, device: str | None
         if not any(t.kind == "object" and t.details.kind == steps.KIND for _, t in terms):
             if message.capture_method == "recorded":
                 return _step_of_graph(message, context)
-            found = []
+            found: list[Record] = []
         else:
             found = [*instances_in(decode(message, context, graph=False, mapped=mapped), Record)]
     name = os.fspath(source) if is_path else "the message"
     if not found:
-        raise GraphError(f"{name} holds no record: {_HOW_TO_SAVE}")
+        raise GraphError(
+            f"{name} holds no record: save what `with gradwire.record(model) as run` yields, "
+            "with gradwire.save(run, path)"
+        )
     if found[1:]:
         raise GraphError(f"{name} holds {len(found)} records: load it, and pass one of them")
-    step: Step = found[0]._to_step()
-    return step
+    return found[0]._to_step()
 
 
 class _Keeper(Execution):
@@ -145,14 +138,6 @@ class _Keeper(Execution):
         )
 
 
-def _available(device: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise GraphError(f"cannot replay on the device {device!r}: {reason}") from error
-
-
 def replay(
     source: Any,
     *,
@@ -177,7 +162,11 @@ def replay(
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point type such as torch.float64, not {dtype!r}")
-    target = None if device is None else _available(device)
+    try:
+        target = None if device is None else torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise GraphError(f"cannot replay on the device {device!r}: {reason}") from error
     options = options_for("replay", allow, limits)
     try:
         with options.progress:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
-from gradwire import _torch
 from gradwire._describe.findings import line_text
-from gradwire._describe.sources.arguments import short_name
+from gradwire._describe.sources.arguments import known_defaults, short_name
 from gradwire._describe.views.fitting import fit
 from gradwire._diff import fingerprints
 from gradwire._diff.comparison import EQUAL, INPUT, KERNEL, PROGRAM, ROUNDING, Verdict, relative
@@ -16,8 +16,7 @@ from gradwire._diff.runs import Run
 from gradwire._format import steps
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.inspection.text import printable, shape_text, table_lines
-from gradwire._format.steps import NONE, UPDATE, StepOp
-from gradwire._replay.ops import find_overload, is_allowed
+from gradwire._format.steps import NONE, UPDATE, values_in
 
 _MOST_SOURCES = 5
 _MOST_ROWS = 12
@@ -33,10 +32,13 @@ def _input_name(run: Run, value: int) -> str:
     return step.name_of(value) or f"an unnamed {step.role_of(value)} of shape {shape}"
 
 
-def _defaults(op: StepOp) -> dict[str, Any]:
-    overload = find_overload(op.name) if is_allowed(op.name) else None
-    arguments = [] if overload is None else _torch.schema_of(overload).arguments
-    return {item.name: item.default_value for item in arguments if item.has_default_value()}
+def _value_row(run: Run, value: int) -> dict[str, Any]:
+    """Where a value was computed."""
+    op, geometry = run.flow.op_of(value), run.step.geometry_of(value)
+    file, line = run.step.line_of(op) or (None, None)
+    row = {"run": run.label, "phase": run.flow.phase_of(value), "op": short_name(op.name)}
+    place = {"module": run.flow.module_of(value), "file": file, "line": line}
+    return {**row, "dtype": geometry and geometry.dtype, **place}
 
 
 def _op_rows(verdict: Verdict) -> list[dict[str, Any]]:
@@ -46,24 +48,14 @@ def _op_rows(verdict: Verdict) -> list[dict[str, Any]]:
     rows = []
     for (run, value), settings in zip(placed, given, strict=True):
         op, geometry = run.flow.op_of(value), run.step.geometry_of(value)
-        defaults = {k: v for k, v in _defaults(op).items() if any(k in each for each in given)}
-        file, line = run.step.line_of(op) or (None, None)
-        is_input = run.flow.is_given(value) and not (verdict.blames_op and op.operands)
-        rows.append(
-            {
-                "run": run.label,
-                "op": None if is_input else short_name(op.name),
-                "input": _input_name(run, value) if is_input else None,
-                "settings": {} if is_input else as_json(defaults | settings),
-                "dtype": geometry and geometry.dtype,
-                "shape": geometry and list(geometry.sizes),
-                "phase": run.flow.phase_of(value),
-                "module": run.flow.module_of(value),
-                "weight": run.step.name_of(run.flow.owners[value]),
-                "file": file,
-                "line": line,
-            }
-        )
+        known = known_defaults(op.name)
+        tensors = {name for name, item in zip(known, op.args, strict=False) if values_in(item)}
+        defaults = {name: known[name] for name in chain(*given) if name in known.keys() - tensors}
+        row = _value_row(run, value) | {"input": None, "settings": as_json(defaults | settings)}
+        if run.flow.is_given(value) and not (verdict.blames_op and op.operands):
+            row |= {"op": None, "input": _input_name(run, value), "settings": {}}
+        weight = run.step.name_of(run.flow.owners[value])
+        rows.append(row | {"shape": geometry and list(geometry.sizes), "weight": weight})
     return rows
 
 
@@ -72,7 +64,7 @@ def _last_values(run: Run) -> dict[tuple[Any, ...], int]:
     step, flow = run.step, run.flow
     found = {}
     for value, source in enumerate(flow.sources):
-        place = step.places[flow.op_of(value).number]
+        place = flow.place_of(value)
         is_own = value == source == flow.op_of(value).results[0] and not flow.is_given(value)
         if is_own and place.phase != UPDATE and is_floating(step, value) and flow.depends[value]:
             number = 0 if place.call < 0 else step.outline.calls[place.call].number
@@ -118,12 +110,9 @@ def _added_errors(run: Run) -> Iterator[tuple[float, int, str]]:
                 # A gradient's error passes into the update, and is not added by it.
                 if float(fingerprints.lengths(made)) < 0.5 * float(size):
                     yield lost, value, "the update is lost in the weight"
-                elif errors[value] is not None and lost < 10:
-                    yield (
-                        min(lost, (errors[value] or 0) * float(run.sizes[value] / size)),
-                        value,
-                        "relative to the update",
-                    )
+                elif (error := errors[value]) is not None and lost < 10:
+                    added = min(lost, error * float(run.sizes[value] / size))
+                    yield added, value, "relative to the update"
     for value, error in enumerate(errors[: min(overflowed, default=len(errors))]):
         inherited = [errors[each] for each in flow.parents[value]]
         if error and flow.sources[value] == value and inherited and None not in inherited:
@@ -135,21 +124,10 @@ def _error_sources(verdict: Verdict) -> list[dict[str, Any]]:
     found = [(*row, run) for run in verdict.runs for row in _added_errors(run) if row[0]]
     rows: dict[tuple[str, str], dict[str, Any]] = {}
     for error, value, remark, run in sorted(found, key=lambda row: -row[0]):
-        op, flow = run.flow.op_of(value), run.flow
-        if len(rows) < _MOST_SOURCES and (key := (flow.phase_of(value), kind_of(op))) not in rows:
-            file, line = run.step.line_of(op) or (None, None)
-            geometry = run.step.geometry_of(value)
-            rows[key] = {
-                "run": run.label,
-                "phase": key[0],
-                "op": short_name(op.name),
-                "dtype": geometry and geometry.dtype,
-                "module": flow.module_of(value),
-                "error": error if math.isfinite(error) else None,
-                "remark": remark,
-                "file": file,
-                "line": line,
-            }
+        key = run.flow.phase_of(value), kind_of(run.flow.op_of(value))
+        if len(rows) < _MOST_SOURCES and key not in rows:
+            size = error if math.isfinite(error) else None
+            rows[key] = _value_row(run, value) | {"error": size, "remark": remark}
     return list(rows.values())
 
 
@@ -177,29 +155,22 @@ def _module_in_b(verdict: Verdict, value: int) -> str | None:
     """For a value that only a has, if b has other names: its module that is as many calls from the
     last value which both have. None unless that is of the same class."""
     a, b = verdict.runs
-    op = a.flow.op_of(value if a.flow.owners[value] == NONE else a.flow.owners[value])
-    origin = a.step.places[op.number].origin
-    op = op if origin == NONE else a.step.ops[origin]
-    pairs = (
-        (a.flow.sources[u], b.flow.sources[v]) for v, u in enumerate(verdict.partners) if u >= 0
-    )
-    shared = [(u, v) for u, v in pairs if u <= op.results.stop]
-    anchors = [(u, v) for u, v in shared if b.flow.stream_of(v) == (steps.FORWARD, True)]
+    made = value if a.flow.owners[value] == NONE else a.flow.owners[value]
+    origin = a.flow.place_of(made).origin
+    op = a.flow.op_of(made) if origin == NONE else a.step.ops[origin]
+    matched = ((u, v) for v, u in enumerate(verdict.partners) if u != NONE)
+    shared = ((a.flow.sources[u], b.flow.sources[v]) for u, v in matched)
+    earlier = [(u, v) for u, v in shared if u <= op.results.stop]
+    anchors = [(u, v) for u, v in earlier if b.flow.stream_of(v) == (steps.FORWARD, True)]
     if not anchors:
         return None
-    ours, theirs = (
-        r.step.places[r.flow.op_of(v).number].call
-        for r, v in zip((a, b), max(anchors), strict=True)
-    )
+    ours, theirs = a.flow.place_of(max(anchors)[0]).call, b.flow.place_of(max(anchors)[1]).call
     call = a.step.places[op.number].call
-    if min(call, ours, theirs) < 0 or not 0 <= (other := call - ours + theirs) < len(
-        b.step.outline.calls
-    ):
+    if min(call, ours, theirs) < 0 or not 0 <= call - ours + theirs < len(b.step.outline.calls):
         return None
-    rows = [
-        r.step.outline.modules[r.step.outline.calls[c].module] for r, c in ((a, call), (b, other))
-    ]
-    return rows[1].path if rows[1].class_name in (rows[0].class_name, "Identity") else None
+    own = a.step.outline.modules[a.step.outline.calls[call].module]
+    other = b.step.outline.modules[b.step.outline.calls[call - ours + theirs].module]
+    return other.path if other.class_name in (own.class_name, "Identity") else None
 
 
 def _module(verdict: Verdict, own: str | None) -> str | None:
@@ -210,7 +181,7 @@ def _module(verdict: Verdict, own: str | None) -> str | None:
     if start.cut is not None:
         return verdict.runs[1 - start.blamed].flow.module_of(start.cut)
     if start.blames_caller:
-        call = b.step.places[b.flow.op_of(start.values[1][0]).number].call
+        call = b.flow.place_of(start.values[1][0]).call
         return b.step.path_of(b.step.outline.calls[call].parent)
     if start.blamed == 0 and own not in (None, *(each.path for each in b.step.outline.modules)):
         return _module_in_b(verdict, start.values[0][0]) or own
@@ -218,9 +189,9 @@ def _module(verdict: Verdict, own: str | None) -> str | None:
 
 
 def to_data(verdict: Verdict) -> dict[str, Any]:
-    ops = _op_rows(verdict)
+    ops, both = _op_rows(verdict), verdict.runs
     place = next((row for row in ops if row["run"] == verdict.runs[verdict.blamed].label), {})
-    is_replayed = verdict.runs[-1].is_replayed
+    runs = [{"run": r.label, "torch": r.step.torch_version, "ops": len(r.step.ops)} for r in both]
     return {
         "kind": verdict.kind,
         "phase": place.get("phase"),
@@ -230,13 +201,10 @@ def to_data(verdict: Verdict) -> dict[str, Any]:
         "size": verdict.size,
         "noise": verdict.noise,
         "undecided": verdict.undecided,
-        "runs": [
-            {"run": r.label, "torch": r.step.torch_version, "ops": len(r.step.ops)}
-            for r in verdict.runs
-        ],
+        "runs": runs,
         "ops": ops,
         "error_sources": _error_sources(verdict) if verdict.kind == ROUNDING else [],
-        "modules": list(_module_rows(verdict)) if is_replayed else [],
+        "modules": list(_module_rows(verdict)) if both[-1].is_replayed else [],
         "notes": list(_notes(verdict)),
     }
 
@@ -255,9 +223,8 @@ def _headline(data: dict[str, Any]) -> str:
     if data["undecided"]:
         return f"Cannot tell, from {place} on: {data['undecided']}."
     if data["kind"] == EQUAL:
-        return (
-            f"Equal: every compared value has the same bits{'' if is_pair else ' as in float64'}."
-        )
+        other = "" if is_pair else " as in float64"
+        return f"Equal: every compared value has the same bits{other}."
     if data["kind"] == ROUNDING:
         subject = "both runs compute the same function" if is_pair else "every op's result is right"
         return f"Only rounding: {subject}. The bits first differ in {place}."
@@ -299,9 +266,8 @@ def verdict_lines(data: dict[str, Any]) -> tuple[str, str]:
     elif data["kind"] == ROUNDING and noise:
         measure = f"They differ by {noise} there, relative to the value."
     elif size and not data["undecided"]:
-        measure = (
-            f"The difference there is {size}, relative to the value. Rounding noise is {noise}."
-        )
+        measure = f"The difference there is {size}, relative to the value. "
+        measure += f"Rounding noise is {noise}."
     return _headline(data), measure
 
 
@@ -352,7 +318,6 @@ def to_text(data: dict[str, Any]) -> str:
     if rows := _chosen_rows(data):
         lines += ["", *_table(module_columns(rows))]
         if len(rows) < len(data["modules"]):
-            lines.append(
-                f"These are {len(rows)} of {len(data['modules']):,} rows. The page has all."
-            )
+            total = len(data["modules"])
+            lines.append(f"These are {len(rows)} of {total:,} rows. The page has all.")
     return "\n".join(map(printable, lines))

@@ -5,34 +5,42 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradwire import _torch
-from gradwire._describe.views.page import in_frame
+from gradwire._describe.views.page import in_frame, written
 from gradwire._diff import case, comparison, page, report
-from gradwire._diff.replaying import options_for, read_step
+from gradwire._diff.execution import options_for
+from gradwire._diff.replaying import read_step
 from gradwire._format import files
 from gradwire._format.signing import Key
 from gradwire.limits import Limits
 
 
 class Diff:
-    """The earliest difference between two runs. `print` it, or let a notebook show it."""
+    """The earliest difference between two runs. `print` it, or let a notebook show it.
+
+    Attributes:
+        kind: "equal", "rounding", "input", "program" or "kernel".
+        phase: "forward", "backward" or "update".
+        module: The path of the innermost module that contains the difference, or None if that
+            lies outside the model.
+        op: The name of the op, if one op can be blamed.
+        file: The source file that ran that op.
+        line: The line in that file.
+        name: For "input", the weight, buffer, argument or draw that differs.
+        undecided: None, or the reason why it is not known whether the runs compute the same
+            function.
+    """
 
     def __init__(self, verdict: comparison.Verdict) -> None:
         self._verdict = verdict
         self._data = data = report.to_data(verdict)
         self.kind: str = data["kind"]
-        """"equal", "rounding", "input", "program" or "kernel"."""
         self.phase: str | None = data["phase"]
-        """"forward", "backward" or "update"."""
         self.module: str | None = data["module"]
-        """The path of the innermost module that contains the difference. None outside the model."""
         self.op: str | None = data["op"]
         self.file: str | None = data["file"]
         self.line: int | None = data["line"]
-        """These three are set where one op can be blamed."""
         self.name: str | None = data["name"]
-        """For "input": the weight, buffer, argument or draw that differs."""
         self.undecided: str | None = data["undecided"]
-        """If it is not known whether the runs compute the same function: why."""
 
     def to_dict(self) -> dict[str, Any]:
         """The verdict, with lists of rows for JSON and pandas."""
@@ -40,10 +48,7 @@ class Diff:
 
     def to_html(self, file: files.File | None = None) -> str:
         """One page that needs no network. It is also written to `file`, if that is given."""
-        text = page.to_html(self._data)
-        if file is not None:
-            files.write_all(file, text.encode())
-        return text
+        return written(page.to_html(self._data), file)
 
     def save_case(self, folder: files.Path) -> None:
         """Writes the blamed op's inputs, and a script that shows the fault with torch alone."""

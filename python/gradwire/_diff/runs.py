@@ -69,15 +69,13 @@ class Run:
         for value, row in enumerate(self.step.values):
             if row.is_written and self.step.role_of(row.memory) == steps.PARAMETER:
                 change = fingerprints.lengths(self.rows[value] - self.rows[row.memory])
-                self.tolerances[value] = (
-                    _CHANGE_TOLERANCE * change + _WEIGHT_TOLERANCE * self.sizes[value]
-                )
+                of_weight = _WEIGHT_TOLERANCE * self.sizes[value]
+                self.tolerances[value] = _CHANGE_TOLERANCE * change + of_weight
 
     def end_of(self, phase: str) -> int:
-        """The number of its last op."""
-        return max(
-            (at for at, each in enumerate(self.step.places) if each.phase == phase), default=0
-        )
+        """The number of the last op of a phase."""
+        places = enumerate(self.step.places)
+        return max((number for number, place in places if place.phase == phase), default=0)
 
     def measure_noise(self, last_op: int) -> None:
         """Widens the tolerances of values that even float64 does not determine well.
@@ -169,9 +167,8 @@ class AsRunReplay(_Fingerprinting):
         if not has_values or is_drawn or torch.Tag.inplace_view in overload.tags:
             return super().compute(op, args, kwargs)
         trials = kernels.Trials(partial(self.call, op), overload, args, kwargs)
-        if self.checks_kernels and not (
-            self.reads(op, self.placeholders) or _AMBIGUOUS.search(op.name)
-        ):
+        is_ambiguous = self.reads(op, self.placeholders) or _AMBIGUOUS.search(op.name)
+        if self.checks_kernels and not is_ambiguous:
             self._check(op, trials)
         results = []
         for value, exact in zip(op.results, trials.exact, strict=True):

@@ -60,9 +60,8 @@ def _is_rounding(
     if difference <= _coarsest_epsilon(message, replayed) ** 0.5:
         return True
     moves = (_relative_difference(*storages.without_repeats(replayed, each)) for each in with_tf32)
-    return difference <= TF32_EPSILON**0.5 and any(
-        difference <= _TF32_MARGIN * move for move in moves
-    )
+    may_be_tf32 = difference <= TF32_EPSILON**0.5
+    return may_be_tf32 and any(difference <= _TF32_MARGIN * move for move in moves)
 
 
 def check_agreement(
@@ -74,9 +73,7 @@ def check_agreement(
             f"replaying the record gave {replayed.dtype} of shape {list(replayed.shape)}, but "
             f"{sent.dtype} of shape {list(sent.shape)} was sent; is the default dtype the same?"
         )
-    if sent.is_meta or _are_one(sent, replayed):
-        return
-    if storages.have_same_bytes(sent, replayed):
+    if sent.is_meta or _are_one(sent, replayed) or storages.have_same_bytes(sent, replayed):
         return
     difference = _relative_difference(*storages.without_repeats(sent, replayed))
     if not _is_rounding(difference, replayed, message, with_tf32):

@@ -1,6 +1,7 @@
 """Holds a graph's replay to `Limits.replay_bytes`."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from gradwire import _torch
 from gradwire._format import storages
 from gradwire._objects.walking import map_instances, tensors_in
+from gradwire._replay.ops import takes_keyword
 from gradwire._torch import redispatching
 from gradwire.limits import Limits, check_limit
 
@@ -35,9 +37,7 @@ def predict_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """The bytes of an op's results, or 0 if they cannot be known without running it."""
     try:
         args, kwargs = map_instances(_on_meta, (args, kwargs), Tensor | torch.device)
-        if any(
-            item.name == "device" and item.kwarg_only for item in _torch.schema_of(func).arguments
-        ):
+        if takes_keyword(func, "device"):
             kwargs["device"] = _META
         return sum(_sizes(func(*args, **kwargs)))
     except Exception:
@@ -50,17 +50,13 @@ class _Budget(redispatching.SideMode):
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
-        self._limits = limits
+        self._check = partial(check_limit, limits, "replay_bytes")
         self._spent = 0
-
-    def _check(self, needed: int) -> None:
-        check_limit(self._limits, "replay_bytes", needed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        aliases = [
-            result.alias_info for result in _torch.schema_of(func).returns if result.alias_info
-        ]
+        returns = _torch.schema_of(func).returns
+        aliases = [result.alias_info for result in returns if result.alias_info]
         if aliases and not aliases[0].is_write:
             return func(*args, **kwargs)
         # An expanded input takes no memory, but a kernel may copy it, and must walk all of it.

@@ -71,9 +71,8 @@ def dropout(tensor: Tensor, probability: float, packed: Tensor) -> Any:
     fill_mask(kept, packed)
     scale = dropout_scale(probability, tensor.dtype, tensor.device)
     output = aten.native_dropout_backward(tensor.detach(), kept, scale)
-    return _C.call_with_outputs(
-        aten.native_dropout.default, (tensor, probability, True), (output, kept)
-    )
+    arguments = tensor, probability, True
+    return _C.call_with_outputs(aten.native_dropout.default, arguments, (output, kept))
 
 
 with _torch.outside_inference():

@@ -52,7 +52,8 @@ def _shaped(shape: Sequence[int], **tensors: Tensor) -> None:
             raise ValueError(f"its {name} has shape {list(tensor.shape)}, and needs {list(shape)}")
 
 
-def _reach(sizes: Sequence[int], strides: Sequence[int]) -> int:
+def last_offset(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie between a tensor's first element and its last."""
     return sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
@@ -62,8 +63,8 @@ def _view(
     """The rest of the input's storage may be the reader's own memory."""
     start = 0 if storage_offset is None else storage_offset - self.storage_offset()
     _require(min([0, *size, *stride]) == 0, "its view has a negative size or stride")
-    last = _reach(self.shape, self.stride()) if self.numel() else -1
-    inside = start >= 0 and start + _reach(size, stride) <= last
+    last = last_offset(self.shape, self.stride()) if self.numel() else -1
+    inside = start >= 0 and start + last_offset(size, stride) <= last
     _require(inside or 0 in size, "its view reaches outside of its input")
 
 
@@ -119,14 +120,9 @@ def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, **_: Any) -> None:
 
 
 def _bags_backward(
-    grad: Tensor,
-    indices: Tensor,
-    offset2bag: Tensor,
-    mode: int,
-    num_weights: int | None = None,
-    **others: Any,
+    grad: Tensor, indices: Tensor, offset2bag: Tensor, mode: int, **others: Any
 ) -> None:
-    rows = others["weight"].size(0) if num_weights is None else num_weights
+    rows = others["num_weights"] if "num_weights" in others else others["weight"].size(0)
     _within("indices", indices, 0, rows - 1)
     _sized(indices.numel(), per_sample_weights=others.get("per_sample_weights"))
     if "offsets" in others:
@@ -160,10 +156,8 @@ def _batch_norm(input: Tensor, training: bool = True, **others: Any) -> None:
     """Some overloads lack some of these arguments."""
     statistics = {name: others.get(name) for name in ("running_mean", "running_var")}
     _sized(input.size(1), weight=others.get("weight"), bias=others.get("bias"), **statistics)
-    _require(
-        training or all(tensor is not None for tensor in statistics.values()),
-        "outside training, it needs running statistics",
-    )
+    has_statistics = all(tensor is not None for tensor in statistics.values())
+    _require(training or has_statistics, "outside training, it needs running statistics")
 
 
 def _batch_norm_backward(grad_out: Tensor, input: Tensor, **others: Any) -> None:
@@ -181,11 +175,9 @@ def _given_batch_norm(results: Sequence[Tensor], training: bool = True, **others
     _batch_norm_backward(results[0], train=training, **others)
 
 
-def _layer_norm_backward(
-    grad_out: Tensor, input: Tensor, normalized_shape: list[int], **others: Any
-) -> None:
+def _layer_norm_backward(grad_out: Tensor, input: Tensor, **others: Any) -> None:
     _shaped(input.shape, output=grad_out)
-    rows = prod(input.shape[: input.dim() - len(normalized_shape)])
+    rows = prod(input.shape[: input.dim() - len(others["normalized_shape"])])
     _sized(rows, mean=others.get("mean"), rstd=others["rstd"])
 
 

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,8 +52,8 @@ class LoadContext:
                 self._ops.add(op_name(item))
 
     def for_message(self, message: _C.Message) -> "LoadContext":
-        """What a sender kept on the CPU beside its accelerator, it had a reason to keep there. So
-        one accelerator as `map_location` takes the CPU's tensors only from a sender without one."""
+        """If `map_location` is one accelerator and the sender used an accelerator too, the sender's
+        CPU tensors stay on the CPU, since some kernels read them there."""
         leaving_cpu = self._leaving_cpu
         return leaving_cpu if leaving_cpu and devices.uses_accelerator(message) else self
 
@@ -65,7 +65,8 @@ class LoadContext:
         if target.type in ("cpu", "meta"):
             return None
         context = copy.copy(self)
-        context._map_location, context._devices = partial(_unless_cpu, target), {}
+        context._map_location = lambda source: source if source.type == "cpu" else target
+        context._devices = {}
         return context
 
     def device(self, name: str) -> torch.device:
@@ -111,9 +112,7 @@ class LoadContext:
 
     def resolve(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         """Looks up all of a program's ops, and reports all that it may not or cannot run."""
-        if steps.INPUT_OP in names:
-            return STEP_RESOLVER.resolve(names)
-        return self.find_all(names)
+        return STEP_RESOLVER.resolve(names) if steps.INPUT_OP in names else self.find_all(names)
 
     def find_all(self, names: list[str]) -> tuple[ResolvedOp, ...]:
         if refused := [name for name in names if not self._permits(name)]:
@@ -158,10 +157,6 @@ def _device(place: Place) -> torch.device:
         return torch.device(place)
     except RuntimeError as error:
         raise ValueError(f"map_location names {place!r}, which is not a device") from error
-
-
-def _unless_cpu(target: torch.device, source: torch.device) -> torch.device:
-    return source if source.type == "cpu" else target
 
 
 def op_name(op: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from gradwire import _C, _torch
 from gradwire._objects.nodes import InternalHook
@@ -47,9 +48,7 @@ class _SavedValues(redispatching.SideMode):
         pack, unpack = hooks
         # The node keeps its hooks, which must not keep the view.
         pending = {id(self._view): self.answers.pop(_torch.DETACH)}
-        return torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: pack(pending.pop(id(tensor), tensor)), unpack
-        )
+        return saved_tensors_hooks(lambda tensor: pack(pending.pop(id(tensor), tensor)), unpack)
 
 
 class _OnlyOnce(InternalHook):

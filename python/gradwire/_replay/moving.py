@@ -10,6 +10,7 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._contract import ResolvedOp
 from gradwire._replay.builtins import attach
+from gradwire._replay.ops import by_name
 from gradwire._replay.portable import EQUIVALENTS
 from gradwire.errors import GraphError
 
@@ -57,10 +58,7 @@ def widened(value: Any) -> Any:
 def run_equivalent(overload: Any, /, *args: Any, given: Any = None, **kwargs: Any) -> Any:
     """Given results keep their values, and take the history of the computed ones."""
     equivalent, schema = EQUIVALENTS[overload.name()], _torch.schema_of(overload)
-    arguments = {
-        item.name: args[at] if at < len(args) else kwargs.get(item.name, item.default_value)
-        for at, item in enumerate(schema.arguments)
-    }
+    arguments = by_name(overload, args, kwargs)
     wide = {name: widened(value) for name, value in arguments.items()}
     results: list[Any] = list(equivalent.compute(wide, widened(given)))
     if not arguments.get("half_to_float"):
@@ -68,7 +66,7 @@ def run_equivalent(overload: Any, /, *args: Any, given: Any = None, **kwargs: An
         results[outputs] = [result.to(args[0].dtype) for result in results[outputs]]
     results += [None] * (len(schema.returns) - len(results))
     if given is None:
-        for name in "running_mean", "running_var":
+        for name in _torch.STATISTICS:
             if wide.get(name) is not arguments.get(name):
                 # As the kernels do, this leaves the version counter alone.
                 arguments[name].data.copy_(wide[name])
@@ -86,9 +84,8 @@ def _with_history(values: Any, computed: Tensor | None) -> Any:
 
 def after_moves(resolved: ResolvedOp, places: Mapping[str, torch.device]) -> ResolvedOp:
     """The op, or what runs in its place. `places` says where each device's tensors have gone."""
-    left = {
-        torch.device(old).type for old, new in places.items() if torch.device(old).type != new.type
-    }
+    moves = ((torch.device(old).type, new.type) for old, new in places.items())
+    left = {old for old, new in moves if old != new}
     if not left:
         return resolved
     overload = resolved.overload

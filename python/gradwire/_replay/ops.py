@@ -1,15 +1,16 @@
 """Finds the function for an op's name, if a message may run it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradwire import _torch
-from gradwire._contract import OpCheck, ResolvedOp
+from gradwire._contract import ResolvedOp
 from gradwire._format import storages
 from gradwire._replay import checks
 from gradwire._replay.builtins import BUILTINS, DISPATCHED_BY
@@ -50,6 +51,30 @@ def find_overload(name: str) -> Any:
 
 
 @cache
+def defaults_of(overload: Any) -> dict[str, Any]:
+    """All of an op's arguments in order, each with its default or None."""
+    return {item.name: item.default_value for item in _torch.schema_of(overload).arguments}
+
+
+def by_name(overload: Any, args: Iterable[Any], kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """All arguments of one call of an op, with the defaults filled in."""
+    defaults = defaults_of(overload)
+    return defaults | dict(zip(defaults, args, strict=False)) | (kwargs or {})
+
+
+def signature_of(overload: Any, without: str = "") -> list[tuple[str, str]]:
+    """The names and types of an op's arguments, by which its twins are found."""
+    arguments = _torch.schema_of(overload).arguments
+    return [(item.name, str(item.type)) for item in arguments if item.name != without]
+
+
+def takes_keyword(overload: Any, name: str) -> bool:
+    return any(
+        item.name == name and item.kwarg_only for item in _torch.schema_of(overload).arguments
+    )
+
+
+@cache
 def _in_place_op(name: str) -> Any:
     overload = find_overload(name)
     if overload is None or not _torch.is_dispatched(name) or _torch.composite_kernel(overload):
@@ -78,9 +103,7 @@ def quickest_call(overload: Any) -> Callable[..., Any]:
     """torch's own bindings take a microsecond less than an overload's, where they mean the same."""
     function: Callable[..., Any] = _torch.bare_call(overload)
     name = overload.name().removeprefix("aten::")
-    is_unary = (
-        len(_torch.schema_of(overload).arguments) == 1 and torch.Tag.pointwise in overload.tags
-    )
+    is_unary = len(defaults_of(overload)) == 1 and torch.Tag.pointwise in overload.tags
     if name in _ARITHMETIC:
         function = getattr(torch, name.removesuffix(".Tensor"))
     elif is_unary or name in ("detach", "t"):
@@ -88,37 +111,22 @@ def quickest_call(overload: Any) -> Callable[..., Any]:
     return function
 
 
-def _zero_filled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
-        result = function(*args, **kwargs)
-        if result.layout == torch.strided:
-            storages.clear_storage(result)
-        return result
-
-    return allocate
+def _zero_filled(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    result = function(*args, **kwargs)
+    if result.layout == torch.strided:
+        storages.clear_storage(result)
+    return result
 
 
-def _validated(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    def construct(*args: Any, **kwargs: Any) -> torch.Tensor:
-        result = function(*args, **kwargs)
-        if not result.is_meta:
-            storages.validate_sparse(result)
-        return result
-
-    return construct
+def _validated(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    result = function(*args, **kwargs)
+    if not result.is_meta:
+        storages.validate_sparse(result)
+    return result
 
 
-def _by_name(check: checks.Check | None, overload: Any) -> OpCheck | None:
-    if check is None:
-        return None
-    schema = _torch.schema_of(overload).arguments
-    names = [item.name for item in schema]
-    defaults = {item.name: item.default_value for item in schema if item.has_default_value()}
-
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any] | None, results: Any) -> None:
-        check(**defaults | dict(zip(names, args, strict=False)) | (kwargs or {}), results=results)
-
-    return run
+def _run_check(check: checks.Check, overload: Any, args: Any, kwargs: Any, results: Any) -> None:
+    check(**by_name(overload, args, kwargs), results=results)
 
 
 @cache
@@ -129,8 +137,9 @@ def resolve_allowed(name: str) -> ResolvedOp | None:
         return ResolvedOp(_BUILTINS[name], None) if name in _BUILTINS else None
     function = _BUILTINS.get(name) or quickest_call(overload)
     if name in UNINITIALISED:
-        function = _zero_filled(function)
+        function = partial(_zero_filled, function)
     elif _SPARSE_CONSTRUCTORS.match(name):
-        function = _validated(function)
-    computed, given = checks.COMPUTED.get(name), checks.GIVEN.get(name)
-    return ResolvedOp(function, overload, _by_name(computed, overload), _by_name(given, overload))
+        function = partial(_validated, function)
+    found = checks.COMPUTED.get(name), checks.GIVEN.get(name)
+    computed, given = (check and partial(_run_check, check, overload) for check in found)
+    return ResolvedOp(function, overload, computed, given)

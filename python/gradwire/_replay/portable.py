@@ -38,20 +38,19 @@ def _attention(arguments: dict[str, Any], _: Any, lower_right: bool = False) -> 
     if is_causal and (diagonal or mask is not None):
         seen = query.new_ones(queries, keys, dtype=torch.bool).tril(diagonal)
         mask, is_causal = seen if mask is None else mask.where(seen, -torch.inf), False
-    output = functional.scaled_dot_product_attention(
-        query,
-        key,
-        arguments["value"],
-        mask,
-        is_causal=is_causal,
-        scale=arguments["scale"],
-        enable_gqa=query.shape[1] != key.shape[1],
+    attend = partial(functional.scaled_dot_product_attention, scale=arguments["scale"])
+    has_groups = query.shape[1] != key.shape[1]
+    output = attend(
+        query, key, arguments["value"], mask, is_causal=is_causal, enable_gqa=has_groups
     )
     # The ops that follow were recorded for the fused kernels' layout, which is the query's.
     stride = torch.empty_like(query, device="meta").stride
     order = [*sorted(range(query.dim() - 1), key=stride, reverse=True), query.dim() - 1]
     laid_out = output.permute(order).contiguous()
     return [laid_out.permute([order.index(axis) for axis in range(query.dim())])]
+
+
+_flash_attention = partial(_attention, lower_right=True)
 
 
 def _efficient_attention(arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
@@ -122,9 +121,8 @@ def _gates(arguments: dict[str, Any], side: str) -> Tensor:
 
 
 def _lstm_cell(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
-    admit, forget, candidate, emit = (
-        _gates(arguments, "input") + _gates(arguments, "hidden")
-    ).chunk(4, 1)
+    gates = _gates(arguments, "input") + _gates(arguments, "hidden")
+    admit, forget, candidate, emit = gates.chunk(4, 1)
     cell = forget.sigmoid() * arguments["cx"] + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * cell.tanh(), cell
 
@@ -179,9 +177,7 @@ EQUIVALENTS = {
     "aten::_log_softmax": Equivalent(None, partial(_softmax, aten._log_softmax.default)),
     "aten::_scaled_dot_product_cudnn_attention": Equivalent("cuda", _attention),
     "aten::_scaled_dot_product_efficient_attention": Equivalent("cuda", _efficient_attention),
-    "aten::_scaled_dot_product_flash_attention": Equivalent(
-        "cuda", partial(_attention, lower_right=True)
-    ),
+    "aten::_scaled_dot_product_flash_attention": Equivalent("cuda", _flash_attention),
     "aten::_scaled_dot_product_flash_attention_for_cpu": Equivalent("cpu", _attention),
     "aten::_softmax": Equivalent(None, partial(_softmax, aten._softmax.default)),
     "aten::_thnn_fused_gru_cell": Equivalent("cuda", _gru_cell),

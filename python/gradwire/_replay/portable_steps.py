@@ -56,16 +56,8 @@ def _differentiate(
 def _batch_norm_backward(arguments: dict[str, Any], _: Any) -> Sequence[Tensor]:
     names = "grad_output input weight running_mean running_var save_mean save_var"
     tensors = [arguments[name] for name in names.split()]
-    results: Sequence[Tensor] = torch.ops.aten.native_batch_norm_backward(
-        *tensors, True, arguments["epsilon"], [True] * 3
-    )
-    return results
-
-
-def _backward_of(forward: str, inputs: str, gradients: str) -> tuple[str, Equivalent]:
-    name = f"aten::{forward}"
-    compute = partial(_differentiate, name, inputs, gradients)
-    return f"{name.removesuffix('_forward')}_backward", EQUIVALENTS[name]._replace(compute=compute)
+    backward = torch.ops.aten.native_batch_norm_backward
+    return tuple(backward(*tensors, True, arguments["epsilon"], [True] * 3))
 
 
 def _rms_norm_backward(arguments: dict[str, Any], _: Any) -> Sequence[Any]:
@@ -77,26 +69,28 @@ def _rms_norm_backward(arguments: dict[str, Any], _: Any) -> Sequence[Any]:
     return (scaled - normalized * mean) * root, (gradient * normalized).sum_to_size(shape)
 
 
-_LSTM_INPUTS = (
-    "input weight0=weight1 weight1=weight2 weight2=weight3 weight3=weight4 hx_ cx_=cx_tmp"
-)
+_LSTM_WEIGHTS = " ".join(f"weight{at}=weight{at + 1}" for at in range(4))
 
-STEP_EQUIVALENTS = {
-    **{name: each for name, each in EQUIVALENTS.items() if each.device_type is not None},
-    **dict(
-        _backward_of(*row)
-        for row in (
-            ("_scaled_dot_product_cudnn_attention", "query key value", "grad_out"),
-            ("_scaled_dot_product_efficient_attention", "query key value attn_bias", "grad_out_"),
-            ("_scaled_dot_product_flash_attention", "query key value", "grad_out"),
-            ("_scaled_dot_product_flash_attention_for_cpu", "query key value", "grad_out"),
-            ("log_sigmoid_forward", "self", "grad_output"),
-            ("mkldnn_rnn_layer", _LSTM_INPUTS, "grad_output grad_hy grad_cy"),
-        )
-    ),
+STEP_EQUIVALENTS = {name: each for name, each in EQUIVALENTS.items() if each.device_type} | {
     "aten::_fused_rms_norm_backward": Equivalent("cuda", _rms_norm_backward),
     "aten::_grouped_mm": Equivalent(None, _grouped_product),
     "aten::cudnn_batch_norm_backward": Equivalent("cuda", _batch_norm_backward),
     "aten::miopen_batch_norm_backward": Equivalent("cuda", _batch_norm_backward),
 }
 """Here an op with no `device_type` runs on any device, but not in every dtype."""
+
+for _name, _inputs, _gradients in (
+    ("aten::_scaled_dot_product_cudnn_attention", "query key value", "grad_out"),
+    ("aten::_scaled_dot_product_efficient_attention", "query key value attn_bias", "grad_out_"),
+    ("aten::_scaled_dot_product_flash_attention", "query key value", "grad_out"),
+    ("aten::_scaled_dot_product_flash_attention_for_cpu", "query key value", "grad_out"),
+    ("aten::log_sigmoid_forward", "self", "grad_output"),
+    (
+        "aten::mkldnn_rnn_layer",
+        f"input {_LSTM_WEIGHTS} hx_ cx_=cx_tmp",
+        "grad_output grad_hy grad_cy",
+    ),
+):
+    _compute = partial(_differentiate, _name, _inputs, _gradients)
+    _backward = Equivalent(EQUIVALENTS[_name].device_type, _compute)
+    STEP_EQUIVALENTS[f"{_name.removesuffix('_forward')}_backward"] = _backward

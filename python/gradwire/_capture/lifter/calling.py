@@ -17,7 +17,7 @@ Gradients = Sequence[Tensor | None]
 class _ContextCopy:
     """Stands in for a Python node's `ctx`, so that what its backward sets or deletes is lost."""
 
-    def __init__(self, node: Any, saved_tensors: tuple[Tensor | None, ...]) -> None:
+    def __init__(self, node: Any, saved_tensors: Gradients) -> None:
         for name, value in vars(node).items():
             self.__dict__[name] = value.copy() if type(value) in (dict, list, set) else value
         self.__dict__.update(_node=node, saved_tensors=saved_tensors, saved_variables=saved_tensors)
@@ -56,11 +56,8 @@ class NodeCall:
     def saved_inputs(self) -> dict[int, int]:
         """For the id of each saved tensor that has the history of an input: that input's edge."""
         edges = self._node.next_functions
-        found = {
-            id(tensor): get_gradient_edge(tensor)[:2]
-            for tensor in self.saved
-            if tensor is not None and tensor.requires_grad
-        }
+        trained = (tensor for tensor in self.saved if tensor is not None and tensor.requires_grad)
+        found = {id(tensor): get_gradient_edge(tensor)[:2] for tensor in trained}
         return {key: edges.index(edge) for key, edge in found.items() if edge in edges}
 
     def __call__(self, given: Gradients, saved: Gradients | None = None) -> list[Tensor | None]:
@@ -73,14 +70,10 @@ class NodeCall:
         results = results if isinstance(results, tuple) else (results,)
         return [results[position] for position in self.edges]
 
-    def _call_python(
-        self, gradients: list[Tensor | None], saved: tuple[Tensor | None, ...]
-    ) -> list[Tensor | None]:
-        for index, output in enumerate(self._metadata if self.materializes else ()):
+    def _call_python(self, gradients: list[Tensor | None], saved: Gradients) -> list[Tensor | None]:
+        for index, like in enumerate(self._metadata if self.materializes else ()):
             if gradients[index] is None:
-                gradients[index] = torch.zeros(
-                    output.shape, dtype=output.dtype, device=output.device
-                )
+                gradients[index] = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
         if _torch.is_compiled_node(self._node):
             # Compiled kernels may reuse the memory of saved tensors, unseen by any mode.
             saved = tuple(tensor if tensor is None else tensor.clone() for tensor in saved)

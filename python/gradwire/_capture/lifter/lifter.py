@@ -80,9 +80,8 @@ class _Callbacks:
         with activation_checkpoints.sharing_recomputation(self._group), self._reading(node):
             outputs = activation_checkpoints.recompute(node)
         self._spliced.append(outputs)
-        return tuple(
-            (None, 0) if item is None else (item.grad_fn, item.output_nr) for item in outputs
-        )
+        edges = ((None, 0) if each is None else (each.grad_fn, each.output_nr) for each in outputs)
+        return tuple(edges)
 
     def trace(self, node: Any, used: list[int]) -> LiftedOp:
         if all(following is None for following, _ in node.next_functions):
@@ -96,11 +95,8 @@ class _Callbacks:
 
     def explain(self, node: Any, cause: BaseException) -> BaseException:
         """The exception to raise for a node that cannot travel."""
-        if (
-            cause is self._explained
-            or isinstance(cause, MemoryError)
-            or not isinstance(cause, Exception)
-        ):
+        is_ordinary = isinstance(cause, Exception) and not isinstance(cause, MemoryError)
+        if cause is self._explained or not is_ordinary:
             return cause
         reason = str(cause) if isinstance(cause, GraphError) else f"{type(cause).__name__}: {cause}"
         # A record would lift any other custom node too.
@@ -111,9 +107,8 @@ class _Callbacks:
             advice = f"pass retain_graph=True to that backward, or {_CUT}"
             recordable = not isinstance(node, _torch.PythonNode)
         elif "modified by an inplace operation" in reason:
-            reason = (
-                "a tensor that it saved has since been modified in place, as by an optimizer step"
-            )
+            reason = "a tensor that it saved has since been modified in place"
+            reason += ", as by an optimizer step"
         if recordable and not self._recorded:
             advice = f"{_RECORD}, or {advice}"
         error = GraphError(f"the node {node.name()} cannot travel: {reason}; {advice}")

@@ -8,9 +8,9 @@ import torch
 from gradwire import _C, _torch
 from gradwire._capture.lifter.adjustments import ADJUSTMENTS
 from gradwire._capture.lifter.view_writes import find_inner
-from gradwire._capture.node_table import node_rows
+from gradwire._capture.node_table import node_rows, result_names
 from gradwire._contract import NodePlan, NodePlanItem, NodeType
-from gradwire._replay.ops import find_overload
+from gradwire._replay.ops import defaults_of, find_overload
 from gradwire._torch.copy_slices import CopySlices
 
 # A view's shape comes from its output, so an in-place one is made again by its twin.
@@ -25,14 +25,9 @@ def _field(name: str, fields: set[str], prefix: str = _torch.SAVED_PREFIX) -> st
 
 
 def _tensor_item(source: int, name: str, differentiable: bool, fields: set[str]) -> NodePlanItem:
-    return NodePlanItem(
-        source,
-        differentiable,
-        _field(name, fields),
-        _field(name, fields, _torch.RAW_SAVED_PREFIX),
-        _field(f"{name}_sym_sizes", fields),
-        _field(f"{name}_sym_strides", fields),
-    )
+    saved = _field(name, fields), _field(name, fields, _torch.RAW_SAVED_PREFIX)
+    shape = _field(f"{name}_sym_sizes", fields), _field(f"{name}_sym_strides", fields)
+    return NodePlanItem(source, differentiable, *saved, *shape)
 
 
 def _dummy(argument: Any) -> Any:
@@ -60,11 +55,7 @@ def _result_item(result: Any, name: str, differentiable: bool, fields: set[str])
     kind = str(result.type)
     if "Tensor" not in kind:
         field = _field(name, fields)
-        return (
-            NodePlanItem(_C.SOURCE_FIELD, field=field)
-            if field
-            else NodePlanItem(_C.SOURCE_CONSTANT, field=0)
-        )
+        return NodePlanItem(_C.SOURCE_FIELD if field else _C.SOURCE_CONSTANT, field=field or 0)
     source = _C.SOURCE_TENSOR_LIST if kind.startswith("List") else _C.SOURCE_OPTIONAL_TENSOR
     return _tensor_item(source, name, differentiable, fields)._replace(sizes_field=None)
 
@@ -78,37 +69,25 @@ def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]
         if not argument.kwarg_only or argument.name in fields or not argument.has_default_value()
     ]
     arguments = tuple(_argument_item(argument, edges, fields) for argument in kept)
-    several = len(schema.returns) > 1
-    results = tuple(
-        _result_item(
-            result, result.name or f"result{index if several else ''}", flag == "1", fields
-        )
-        for index, (result, flag) in enumerate(zip(schema.returns, differentiable, strict=True))
-    )
+    returns = zip(schema.returns, result_names(overload), differentiable, strict=True)
+    results = tuple(_result_item(each, name, flag == "1", fields) for each, name, flag in returns)
     alias = schema.returns[0].alias_info
     flags = _C.LIFTED_GIVEN
     if alias is not None and schema.name not in _REINTERPRETING:
         flags |= _C.LIFTED_IN_PLACE if alias.is_write else _C.LIFTED_VIEW
-    return NodePlan(
-        overload.name(),
-        arguments,
-        tuple(argument.name for argument in kept if argument.kwarg_only),
-        results,
-        flags,
-        sum(item.differentiable and item.source != _C.SOURCE_TENSOR_LIST for item in arguments),
-        ADJUSTMENTS.get(overload.name()),
+    name, keywords = overload.name(), tuple(each.name for each in kept if each.kwarg_only)
+    singles = sum(
+        item.differentiable and item.source != _C.SOURCE_TENSOR_LIST for item in arguments
     )
+    return NodePlan(name, arguments, keywords, results, flags, singles, ADJUSTMENTS.get(name))
 
 
 def _find_plan(node_type: type) -> NodePlan | None:
     """None for a node that the table lacks, or whose fields differ: it has to be traced."""
     if not _torch.is_native_node(node_type):
         return None
-    fields = {
-        name.removeprefix(_torch.SAVED_PREFIX)
-        for name in dir(node_type)
-        if name.startswith(_torch.SAVED_PREFIX)
-    }
+    saved = (name for name in dir(node_type) if name.startswith(_torch.SAVED_PREFIX))
+    fields = {name.removeprefix(_torch.SAVED_PREFIX) for name in saved}
     for op, edges, differentiable, known_fields in node_rows().get(node_type.__name__, ()):
         packet, dot, variant = f"aten::{op}".partition(".")
         # An in-place op that is given its result would save that, where its node needs its input.
@@ -117,9 +96,7 @@ def _find_plan(node_type: type) -> NodePlan | None:
         overload = find_overload(packet + dot + variant)
         if overload is None or fields != set(known_fields.split(",")) - {""}:
             continue
-        if set(edges.split(",")) <= {
-            argument.name for argument in _torch.schema_of(overload).arguments
-        }:
+        if set(edges.split(",")) <= defaults_of(overload).keys():
             return _plan(overload, edges.split(","), differentiable, fields)
     return None
 

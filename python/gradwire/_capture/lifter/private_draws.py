@@ -14,6 +14,7 @@ from torch import Generator, Tensor
 from gradwire import _torch
 from gradwire._capture.recorder.op_traits import draws_nothing
 from gradwire._objects.walking import tensors_in
+from gradwire._replay.ops import defaults_of, signature_of
 from gradwire._torch import diverting, redispatching
 from gradwire._torch.diverting import real_state, set_real_state
 from gradwire.errors import GraphError
@@ -29,22 +30,13 @@ def _default_generators() -> list[Generator]:
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
-def _argument_names(overload: Any) -> list[str]:
-    return [argument.name for argument in _torch.schema_of(overload).arguments]
-
-
 @cache
 def _with_generator(overload: Any) -> Any:
     """The overload, or a twin such as `rand.generator`, if it takes a generator. Otherwise None."""
-
-    def others(op: Any) -> list[tuple[str, str]]:
-        arguments = _torch.schema_of(op).arguments
-        return [(item.name, str(item.type)) for item in arguments if item.name != "generator"]
-
-    packet = overload.overloadpacket
+    wanted, packet = signature_of(overload, without="generator"), overload.overloadpacket
     twins = (overload, *(getattr(packet, name) for name in packet.overloads()))
-    taking = (twin for twin in twins if "generator" in _argument_names(twin))
-    return next((twin for twin in taking if others(twin) == others(overload)), None)
+    taking = (twin for twin in twins if "generator" in defaults_of(twin))
+    return next((twin for twin in taking if signature_of(twin, "generator") == wanted), None)
 
 
 def _default_generator(args: Any, kwargs: dict[str, Any]) -> Generator | None:
@@ -114,9 +106,8 @@ class PrivateDraws:
     @contextmanager
     def _lent_to_torch(self) -> Iterator[None]:
         """Puts the copies' states into the real generators, for a kernel that takes no other."""
-        found = [
-            (real, self.generator_for(real), real_state(real)) for real in _default_generators()
-        ]
+        defaults = _default_generators()
+        found = [(real, self.generator_for(real), real_state(real)) for real in defaults]
         for real, own, _ in found:
             set_real_state(real, real_state(own))
         try:
@@ -128,7 +119,7 @@ class PrivateDraws:
                 set_real_state(real, state)
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], default: Generator) -> Any:
-        position = _argument_names(func).index("generator")
+        position = list(defaults_of(func)).index("generator")
         if position < len(args) and not _torch.schema_of(func).arguments[position].kwarg_only:
             generator = self.generator_for(args[position] or default)
             args = (*args[:position], generator, *args[position + 1 :])

@@ -7,7 +7,7 @@ import random
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -16,16 +16,11 @@ from gradwire._torch import diverting
 _UNSET = object()
 
 
-class _Assignment(NamedTuple):
-    attributes: dict[str, Any]
-    original: Any
-    latest: Any
-
-
 class PythonState:
     def __init__(self) -> None:
         self._rewinds: list[Callable[[], None]] | None = None
-        self._assignments: dict[tuple[int, str], _Assignment] = {}
+        self._assignments: dict[tuple[int, str], tuple[dict[str, Any], Any, Any]] = {}
+        """For each attribute: the dict that has it, its original value and its latest."""
 
     def note_generators(self) -> None:
         """Those of `random` and NumPy. Beside other threads, which would repeat their draws, they
@@ -40,9 +35,8 @@ class PythonState:
 
     def note_assignment(self, module: nn.Module, name: str, value: Any) -> None:
         key, attributes = (id(vars(module)), name), vars(module)
-        earlier = self._assignments.get(key)
-        original = attributes.get(name, _UNSET) if earlier is None else earlier.original
-        self._assignments[key] = _Assignment(attributes, original, value)
+        _, original, _ = self._assignments.get(key, (None, attributes.get(name, _UNSET), None))
+        self._assignments[key] = attributes, original, value
 
     def restore(self) -> None:
         while self._rewinds:

@@ -6,6 +6,7 @@ A trace is trusted only after it has given the node's own results on other rando
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,11 +81,7 @@ def _reversed_with_gaps(values: Tensor) -> Tensor:
 def _same(expected: Tensor | None, actual: Tensor | None, exactly: bool = True) -> bool:
     if expected is None or actual is None:
         return expected is actual
-    if (expected.shape, expected.dtype, expected.layout) != (
-        actual.shape,
-        actual.dtype,
-        actual.layout,
-    ):
+    if len({(each.shape, each.dtype, each.layout) for each in (expected, actual)}) > 1:
         return False
     if expected.is_meta:
         return True
@@ -153,7 +150,7 @@ class _Tracer:
             try:
                 expected = self._call([arrange(item) for item in values])
             except Exception:
-                continue  # It would fail at home too, so there is no gradient to differ from.
+                continue  # The sender's would fail too, so there is no gradient to differ from.
             if not _all_same(expected, program.run([*values, *constants]), exactly=False):
                 raise GraphError("its backward depends on the strides of its gradient")
         return None, []
@@ -168,18 +165,15 @@ class _Tracer:
         for only in [*range(count), None]:
             values = self._stand_ins()
             filled = [item if at == only else item.zero_() for at, item in enumerate(values)]
+            given = [item.clone() if at == only else None for at, item in enumerate(values)]
+            replayed = partial(program.run, [*filled, *constants])
             try:
-                results = self._call(
-                    [item.clone() if at == only else None for at, item in enumerate(values)]
-                )
+                results = self._call(given)
             except Exception:
-                # It would fail at home too, so there is no gradient to differ from.
-                results = (
-                    [None] * len(sources) if only is None else program.run([*filled, *constants])
-                )
+                # The sender's own backward would fail too, so there is no gradient to differ from.
+                results = [None] * len(sources) if only is None else replayed()
             else:
-                replayed = program.run([*filled, *constants])
-                pairs = zip(results, replayed, strict=True)
+                pairs = zip(results, replayed(), strict=True)
                 if not all(result is None or _same(result, other) for result, other in pairs):
                     raise GraphError("its backward treats an unused output otherwise than zeros")
             for position, result in enumerate(results):
@@ -192,11 +186,8 @@ class _Tracer:
         program, constants = trace
         # Twins without a history keep this backward out of the user's graph.
         saved = self._call.saved
-        twins = {
-            id(tensor): tensor.detach().requires_grad_()
-            for tensor in saved
-            if tensor is not None and tensor.requires_grad
-        }
+        trained = (tensor for tensor in saved if tensor is not None and tensor.requires_grad)
+        twins = {id(tensor): tensor.detach().requires_grad_() for tensor in trained}
         values = [item.requires_grad_() for item in self._stand_ins()]
         inputs = [*values, *twins.values()]
 
@@ -213,9 +204,8 @@ class _Tracer:
                 state = self._generator.get_state()
                 pulled = self._pull_back(expected, inputs)
                 self._generator.set_state(state)
-                return _all_same(
-                    [*expected, *pulled], [*results, *self._pull_back(results, inputs)]
-                )
+                also_pulled = self._pull_back(results, inputs)
+                return _all_same([*expected, *pulled], [*results, *also_pulled])
         except Exception:
             return False
 
@@ -223,9 +213,8 @@ class _Tracer:
         outputs = [result for result in results if result is not None and result.requires_grad]
         if not outputs:
             return [None] * len(inputs)
-        return torch.autograd.grad(
-            outputs, inputs, [*map(self._random, outputs)], allow_unused=True
-        )
+        seeds = list(map(self._random, outputs))
+        return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
 
 
 def _operands(key: str, positions: Sequence[int]) -> list[_C.Operand]:
@@ -269,10 +258,8 @@ def _trace(name: str, call: NodeCall) -> LiftedOp:
     traces: list[Any] = []
     for program, constants in (contiguous, strided):
         traces += program, [histories.get(id(item), item) if twice else item for item in constants]
-    backward = (name, *traces, sources, twice)
-    return LiftedOp(
-        "gw::traced", (_operands("edge", call.edges), outputs, backward), None, outputs, 0
-    )
+    arguments = _operands("edge", call.edges), outputs, (name, *traces, sources, twice)
+    return LiftedOp("gw::traced", arguments, None, outputs, 0)
 
 
 def trace_node(name: str, call: NodeCall) -> LiftedOp:

@@ -12,13 +12,10 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._capture.node_table import node_rows
 from gradwire._contract import Adjustment, InnerNode, LiftedOp, NodeType
-from gradwire._replay.ops import find_overload, writes_first_argument
+from gradwire._replay.checks import last_offset
+from gradwire._replay.ops import find_overload, signature_of, writes_first_argument
 from gradwire._torch import copy_slices
 from gradwire._torch.copy_slices import Geometry
-
-
-def _signature(overload: Any) -> list[tuple[str, str]]:
-    return [(item.name, str(item.type)) for item in _torch.schema_of(overload).arguments]
 
 
 @cache
@@ -27,21 +24,19 @@ def _in_place_twin(node_name: str, op: str) -> str | None:
     plain = find_overload(op)
     packet = _torch.schema_of(plain).name.removesuffix("_") + "_"
     for twin in _torch.overloads_named(packet):
-        if _signature(twin) == _signature(plain) and writes_first_argument(twin.name()):
+        if signature_of(twin) == signature_of(plain) and writes_first_argument(twin.name()):
             row_op = twin.name().removeprefix("aten::")
             makes = {name for name, rows in node_rows().items() for row in rows if row[0] == row_op}
             return str(twin.name()) if not makes or node_name in makes else None
     return None
 
 
-def _last_offset(geometry: Geometry) -> int:
-    pairs = zip(geometry.sizes, geometry.strides, strict=True)
-    return geometry.offset + sum((size - 1) * stride for size, stride in pairs)
-
-
 def _lies_in(base: Geometry, view: Geometry) -> bool:
     is_empty = 0 in base.sizes or 0 in view.sizes
-    return not is_empty and base.offset <= view.offset and _last_offset(view) <= _last_offset(base)
+    base_end, view_end = (
+        each.offset + last_offset(each.sizes, each.strides) for each in (base, view)
+    )
+    return not is_empty and base.offset <= view.offset and view_end <= base_end
 
 
 def _saved(item: Any) -> Any:
@@ -58,11 +53,9 @@ def _as_copy_slices(
     has_history = isinstance(target, _C.Operand) and target.edge == 0
     before, after = _saved(target), _saved(adjusted.results)
     # A hook may have packed either into something that the view could not be.
-    for saved in before, after:
-        if saved is not None and not (
-            isinstance(saved, Tensor)
-            and (saved.shape, saved.dtype) == (view.sizes, _torch.outputs_of(node)[0].dtype)
-        ):
+    expected = view.sizes, _torch.outputs_of(node)[0].dtype
+    for saved in (each for each in (before, after) if each is not None):
+        if not isinstance(saved, Tensor) or (saved.shape, saved.dtype) != expected:
             return None
     if after is not None and not has_history:
         return None
@@ -71,9 +64,8 @@ def _as_copy_slices(
     handle = _C.Operand(edge=0) if has_history else None
     place = view.sizes, view.strides, view.offset - base.offset
     call = name, tuple(args), adjusted.kwargs or {}
-    return LiftedOp(
-        "gw::copy_slices", (handle, output, zeros, place, call, (before, after)), None, output, 0
-    )
+    arguments = handle, output, zeros, place, call, (before, after)
+    return LiftedOp("gw::copy_slices", arguments, None, output, 0)
 
 
 def find_inner(node_types: Mapping[type, NodeType], node: Any) -> InnerNode | None:

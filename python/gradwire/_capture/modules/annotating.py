@@ -23,9 +23,8 @@ class Excerpt:
         self.outline = Outline([], [], [])
         self.sources: list[tuple[origins.Tree, int]] = []
         """Where each call came from."""
-        self._paths = None
-        if model is not None:
-            self._paths = {id(module): path for path, module in named_layers(model)}
+        layers = None if model is None else named_layers(model)
+        self._paths = layers and {id(module): path for path, module in layers}
         self._outlines: dict[origins.Tree, Outline] = {}
         self._calls: dict[tuple[origins.Tree, int], int] = {}
         self._module_rows: dict[object, int] = {}
@@ -46,13 +45,11 @@ class Excerpt:
             self._outlines[tree] = tree.outline()
         source = self._outlines[tree]
         row = source.calls[call]
-        added = CallRow(
-            self._add_module(tree, call),
-            self.add_call(tree, row.parent),
-            row.number,
-            [self.add_shape(source.shapes[shape]) for shape in row.inputs],
-            [self.add_shape(source.shapes[shape]) for shape in row.outputs],
+        module, parent = self._add_module(tree, call), self.add_call(tree, row.parent)
+        ports = (
+            [self.add_shape(source.shapes[at]) for at in each] for each in (row.inputs, row.outputs)
         )
+        added = CallRow(module, parent, row.number, *ports)
         self._calls[tree, call] = len(self.outline.calls)
         self.outline.calls.append(added)
         self.sources.append((tree, call))
@@ -63,11 +60,9 @@ class Excerpt:
         index = source.calls[call].module
         if (tree, index) not in self._module_rows:
             row, module = source.modules[index], source.module_at(call)
-            if self._paths is not None:
-                path = self._paths.get(id(module))
-                row = row._replace(
-                    path=row.path if path is None else path, in_model=path is not None
-                )
+            if self._paths:
+                path = self._paths.get(id(module), row.path)
+                row = row._replace(path=path, in_model=id(module) in self._paths)
             elif tree is not next(iter(self._outlines)):
                 row = row._replace(in_model=False)
             if module is not None:
@@ -96,10 +91,8 @@ def add_notes(
         if trace is not None and type(source) is int:
             call, _, first, count, _ = trace.ops[source]
             if (key := (call, *geometries[first : first + max(count, 0)])) not in noted:
-                noted[key] = (
-                    excerpt.add_call(trace, call),
-                    results.setdefault(key[1:], len(results)),
-                )
+                result = results.setdefault(key[1:], len(results))
+                noted[key] = excerpt.add_call(trace, call), result
             call, result = noted[key]
         elif source is not None:
             origin = origins.origin_of(source)

@@ -30,12 +30,6 @@ _TARGETS = {"label", "labels", "target", "targets"}
 running: set["ModuleTrace"] = set()
 
 
-class NodeKind(NamedTuple):
-    name: str
-    saved: tuple[str, ...]
-    """The names of the op's arguments and results that the node keeps for backward."""
-
-
 class ModuleCall(NamedTuple):
     module: int
     parent: int
@@ -91,7 +85,8 @@ class ModuleTrace(_C.ModuleTrace):
         """What descriptions know the trace by, since they must not keep it alive."""
         self.calls: list[ModuleCall] = []
         self.geometries: dict[Geometry, int] = {}
-        self.kinds: dict[int, NodeKind] = {}
+        self.kinds: dict[int, tuple[str, tuple[str, ...]]] = {}
+        """For each kind of op: its node's name, and the arguments and results that this saves."""
         self.observations: dict[int, Observation] = {}
         self.surroundings = Surroundings()
         self.aliases: dict[int, int] = {}
@@ -229,7 +224,7 @@ class ModuleTrace(_C.ModuleTrace):
         if isinstance(node, _torch.PythonNode) or "CopySlices" in node.name():
             return False
         with _torch.unobserved():
-            self.kinds[kind] = NodeKind(node.name(), tuple(_torch.saved_tensors_of(node)))
+            self.kinds[kind] = node.name(), tuple(_torch.saved_tensors_of(node))
         return True
 
     def watch_gradient(self, value: int, tensor: Tensor, node: Any) -> None:

@@ -1,5 +1,6 @@
 """The activations and gradients that `record(values=True)` keeps."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,15 +13,13 @@ from gradwire._objects.nodes import InternalHook
 _KEY = "gradwire.values"
 
 
+@dataclass(eq=False, slots=True)
 class Observation:
     """One tensor at one moment. Like `.grad`, its gradient is the sum over all backward passes."""
 
-    __slots__ = ("activation", "gradient", "line")
-
-    def __init__(self, activation: Tensor, line: Line | None) -> None:
-        self.activation = activation
-        self.line = line
-        self.gradient: Tensor | None = None
+    activation: Tensor
+    line: Line | None
+    gradient: Tensor | None = None
 
     def add_gradient(self, gradient: Tensor) -> None:
         with _torch.unobserved(), torch.no_grad():

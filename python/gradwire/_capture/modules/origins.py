@@ -1,6 +1,7 @@
 """`module_of`: from an autograd node to the module that made it."""
 
 import logging
+import re
 import weakref
 from typing import Any
 
@@ -18,11 +19,8 @@ Tree = ModuleTrace | Outline
 
 _IDENTITY_KEY = "gradwire.identity"
 
-# Through these, a weight is still that weight.
-_REARRANGING = {
-    f"{name}Backward0"
-    for name in ("Expand", "Permute", "T", "ToCopy", "Transpose", "Unsqueeze", "View")
-}
+# The result of one of these nodes on a weight still counts as that weight.
+_REARRANGING = re.compile(r"(Expand|Permute|T|ToCopy|Transpose|Unsqueeze|View)Backward0")
 
 _models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _trees: weakref.WeakSet[Tree] = weakref.WeakSet()
@@ -54,16 +52,14 @@ def flush() -> None:
 def origin_of(node: Any) -> NodeOrigin | None:
     """The call that made a node, which is NO_CALL outside the model. None if nobody watched."""
     origin: NodeOrigin | None = node.metadata.get(ORIGIN_KEY)
-    if origin is not None and isinstance(origin.tree, ModuleTrace) and not origin.tree.modules:
-        return None
     return origin
 
 
-def weights_of(node: Any) -> list[Tensor]:
+def _weights_of(node: Any) -> list[Tensor]:
     """The parameters that a node takes, as they are or merely rearranged."""
     found = []
     for following, _ in node.next_functions:
-        while following is not None and following.name() in _REARRANGING:
+        while following is not None and _REARRANGING.fullmatch(following.name()):
             following = following.next_functions[0][0]
         if isinstance(following, _torch.AccumulateGrad):
             found.append(following.variable)
@@ -120,7 +116,7 @@ def _find_module(node: Any) -> tuple[nn.Module | None, str]:
     if ORIGIN_KEY not in node.metadata:
         flush()
     if (origin := origin_of(node)) is None:
-        owners = {id(owner): owner for owner in map(_owner, weights_of(node))}
+        owners = {id(owner): owner for owner in map(_owner, _weights_of(node))}
         return owners.popitem()[1] if len(owners) == 1 else None, (
             "it was not made under gw.record(model), and it does not take the parameters of just "
             "one module of a known model"

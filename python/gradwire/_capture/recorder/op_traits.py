@@ -12,7 +12,8 @@ from gradwire._capture.node_table import saves_result
 from gradwire._contract import OpTraits, Substitute, SubstituteOp
 from gradwire._format import masks
 from gradwire._objects.walking import tensors_in
-from gradwire._replay.ops import UNINITIALISED, is_allowed, quickest_call
+from gradwire._replay.checks import last_offset
+from gradwire._replay.ops import UNINITIALISED, by_name, is_allowed, quickest_call, takes_keyword
 from gradwire._torch import activation_checkpoints, redispatching
 from gradwire.errors import GraphError
 
@@ -38,8 +39,8 @@ def written_tensors(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """The tensors that one call of an op writes to."""
     written = _torch.written_arguments(overload)
     if (
-        _torch.STATISTICS[0] in written.values()
-        and _argument(overload, args, kwargs, "training") is False
+        "running_mean" in written.values()
+        and by_name(overload, args, kwargs).get("training") is False
     ):
         return []
     found = [args[at] if at < len(args) else kwargs.get(name) for at, name in written.items()]
@@ -50,9 +51,8 @@ def written_tensors(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def returns_views(overload: Any) -> bool:
     """Whether an op's results may lie in its first argument's memory, which it leaves alone."""
     aliases = any(result.alias_info for result in _torch.schema_of(overload).returns)
-    return overload.name() == "aten::_unsafe_view" or (
-        aliases and not _torch.written_arguments(overload)
-    )
+    is_view = aliases and not _torch.written_arguments(overload)
+    return is_view or overload.name() == "aten::_unsafe_view"
 
 
 def reads_data(overload: Any) -> bool:
@@ -60,22 +60,13 @@ def reads_data(overload: Any) -> bool:
     return bool(_DATA_TAGS.intersection(overload.tags))
 
 
-def _argument(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
-    for position, argument in enumerate(_torch.schema_of(overload).arguments):
-        if argument.name == name:
-            return (
-                args[position] if position < len(args) else kwargs.get(name, argument.default_value)
-            )
-    return None
-
-
 def draws_nothing(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    argument = partial(_argument, overload, args, kwargs)
-    return 0 in map(argument, ("dropout_p", "dropout", "train", "training"))
+    arguments = by_name(overload, args, kwargs)
+    return 0 in map(arguments.get, ("dropout_p", "dropout", "train", "training"))
 
 
 def _store_draws(
-    overload: Any, tracing: bool, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    overload: Any, tracing: bool, args: Any, kwargs: Any, result: Any
 ) -> SubstituteOp | None:
     """Draws differ between devices and versions, so they travel, and no generator state does."""
     name = overload.name()
@@ -84,7 +75,7 @@ def _store_draws(
         return SubstituteOp(name, args, kwargs)
     if tracing:
         raise GraphError(f"it draws random numbers ({name})")
-    if activation_checkpoints.will_draw_anew(_argument(overload, args, kwargs, "generator")):
+    if activation_checkpoints.will_draw_anew(by_name(overload, args, kwargs).get("generator")):
         raise GraphError("a checkpoint will draw other random numbers when it recomputes")
     if name == "aten::native_dropout":
         packed = masks.pack(result[1])
@@ -103,20 +94,13 @@ def _store_draws(
     return SubstituteOp("gw::fill_mask" if is_mask else "aten::copy_", (args[0], draw), {}, (draw,))
 
 
-def _last_offset(tensor: Tensor) -> int:
-    return sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-
-
-def _relative_offset(
-    tracing: bool, args: tuple[Any, ...], _: object, result: Tensor
-) -> SubstituteOp:
+def _relative_offset(tracing: bool, args: Any, _: object, result: Tensor) -> SubstituteOp:
     """An input travels without the rest of its storage, so offsets into that mean nothing."""
     tensor = args[0]
     offset = result.storage_offset() - tensor.storage_offset()
-    inside = offset >= 0 and offset + _last_offset(result) <= _last_offset(tensor)
-    if result.numel() and not (inside and (tracing or _last_offset(tensor) < tensor.numel())):
+    last = last_offset(tensor.shape, tensor.stride())
+    inside = offset >= 0 and offset + last_offset(result.shape, result.stride()) <= last
+    if result.numel() and not (inside and (tracing or last < tensor.numel())):
         raise GraphError("as_strided reaches memory outside of its input")
     return SubstituteOp("gw::as_strided", (tensor, args[1], args[2], offset), {})
 
@@ -128,20 +112,14 @@ def _unless_on_view(args: tuple[Any, ...], kwargs: dict[str, Any], _: object) ->
     return SubstituteOp("aten::as_strided_", args, kwargs)
 
 
-def _explicit_dtype(
-    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-) -> SubstituteOp:
+def _explicit_dtype(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> SubstituteOp:
     """The reader may have another default dtype."""
     return SubstituteOp(name, args, {**kwargs, "dtype": result.dtype})
 
 
-def _unless_recomputed(
-    name: str, args: tuple[Any, ...], kwargs: dict[str, Any], _: object
-) -> SubstituteOp:
-    if (
-        redispatching.loses_autocast(name)
-        and activation_checkpoints.pending_recomputation() is not None
-    ):
+def _unless_recomputed(name: str, args: Any, kwargs: dict[str, Any], _: object) -> SubstituteOp:
+    is_recomputed = activation_checkpoints.pending_recomputation() is not None
+    if is_recomputed and redispatching.loses_autocast(name):
         raise GraphError(f"a checkpoint will recompute {name} in another precision")
     return SubstituteOp(name, args, kwargs)
 
@@ -159,13 +137,10 @@ def _writes_only_out(overload: Any) -> bool:
 
 
 def filling_flags(overload: Any, is_view: bool) -> int:
-    arguments = _torch.schema_of(overload).arguments
-    draws_in_place = torch.Tag.nondeterministic_seeded in overload.tags and (
-        0 in _torch.written_arguments(overload)
-    )
-    name = _torch.schema_of(overload).name
-    ignores_values = is_view or draws_in_place or _IGNORING_VALUES.fullmatch(name)
-    flags = _C.TRAIT_IGNORES_VALUES if ignores_values and arguments else 0
+    schema, draws = _torch.schema_of(overload), torch.Tag.nondeterministic_seeded in overload.tags
+    draws_in_place = draws and 0 in _torch.written_arguments(overload)
+    ignores_values = is_view or draws_in_place or _IGNORING_VALUES.fullmatch(schema.name)
+    flags = _C.TRAIT_IGNORES_VALUES if ignores_values and schema.arguments else 0
     return flags | (_C.TRAIT_ALLOCATES if overload.name() in UNINITIALISED else 0)
 
 
@@ -180,7 +155,7 @@ def _substitute(overload: Any, tracing: bool) -> Substitute | None:
     if overload.name() in redispatching.AUTOCAST_INSIDE:
         return partial(_unless_recomputed, overload.name())
     is_factory = not any("Tensor" in str(argument.type) for argument in arguments)
-    if is_factory and any(item.name == "dtype" and item.kwarg_only for item in arguments):
+    if is_factory and takes_keyword(overload, "dtype"):
         return partial(_explicit_dtype, overload.name())
     return None
 

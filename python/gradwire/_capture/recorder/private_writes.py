@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from gradwire import _torch
 from gradwire._format import storages
-from gradwire._objects.walking import tensors_in
+from gradwire._objects.walking import map_instances, tensors_in
 from gradwire._torch import redispatching
 
 
@@ -21,10 +21,6 @@ def _in_storage(tensor: Tensor, storage: UntypedStorage) -> Tensor:
     _torch.set_conjugate(moved, tensor.is_conj())
     _torch.set_negative(moved, tensor.is_neg())
     return moved
-
-
-def _map_tensors(convert: Any, value: Any) -> Any:
-    return _torch.pytree.tree_map_only(Tensor, convert, value)
 
 
 class PrivateWrites(redispatching.SideMode):
@@ -60,7 +56,7 @@ class PrivateWrites(redispatching.SideMode):
             return private
 
         if (self._copies or self._stand_ins) and not changes_shape:
-            args, kwargs = _map_tensors(swap, (args, kwargs))
+            args, kwargs = map_instances(swap, (args, kwargs))
         result = self.run_op(func, args, kwargs)
         inputs = set(map(_torch.storage_id, tensors_in((args, kwargs))))
         # `torch.tensor` fills its result unseen. That of `from_numpy` cannot be resized.
@@ -69,7 +65,7 @@ class PrivateWrites(redispatching.SideMode):
         self._made.update({*map(_torch.storage_id, tensors_in(result))} - inputs)
         if not originals:
             return result
-        return _map_tensors(lambda tensor: originals.get(id(tensor), tensor), result)
+        return map_instances(lambda tensor: originals.get(id(tensor), tensor), result)
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether its memory was there before, so that others may see it."""

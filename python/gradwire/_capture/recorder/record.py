@@ -27,7 +27,7 @@ class Record:
     intermediate results. It can be saved and sent like any other object.
     """
 
-    def __init__(self, model: nn.Module | None, values: bool, keeps_step: bool = True) -> None:
+    def __init__(self, model: nn.Module | None, values: bool, keeps_step: bool) -> None:
         self.model = model
         # The trace knows modules by their addresses, so none may go away while it listens.
         self._named_modules = [] if model is None else named_layers(model)
@@ -44,9 +44,8 @@ class Record:
 
     def _note_assignment(self, _: nn.Module, name: str, __: object) -> None:
         if activation_checkpoints.pending_recomputation() is not None:
-            self.recorder.invalidate(
-                f"a checkpoint replaced the buffer {name!r}, which it may read"
-            )
+            reason = f"a checkpoint replaced the buffer {name!r}, which it may read"
+            self.recorder.invalidate(reason)
 
 
 class StoredRecord(Record):
@@ -74,9 +73,8 @@ def _load(_: object, payload: Any) -> Record:
     return StoredRecord(step)
 
 
-registry.add_kind(
-    Record, Kind(steps.KIND, lambda item: (None, item._to_step().to_payload()), _load)
-)
+_KIND = Kind(steps.KIND, lambda item: (None, item._to_step().to_payload()), _load)
+registry.add_kind(Record, _KIND)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradwire import _C, _torch
 from gradwire._capture.modules.surroundings import copy_of
 from gradwire._format import steps, storages
+from gradwire._replay.checks import last_offset
 from gradwire.errors import GraphError
 
 _SLAB_BYTES = 1 << 26
@@ -32,8 +33,7 @@ def _checksum(tensor: Tensor) -> object:
 
 def span_of(tensor: Tensor) -> range:
     """Its bytes in its storage, from the first to the last."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset())
+    start, reach = int(tensor.storage_offset()), last_offset(tensor.shape, tensor.stride())
     return range(start * tensor.itemsize, (start + reach + 1) * tensor.itemsize)
 
 

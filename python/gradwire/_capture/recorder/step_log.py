@@ -235,10 +235,8 @@ class StepLog:
                         self._store(value, result, steps.DRAW)
         elif _chooses(overload):
             # No rounding can change how integers rank, and what indexing selects is no choice.
-            selects = overload.name() in op_traits.SELECTING
-            is_choice = not selects and (
-                op_traits.reads_data(overload) or args[0].is_floating_point()
-            )
+            may_tip = op_traits.reads_data(overload) or args[0].is_floating_point()
+            is_choice = may_tip and overload.name() not in op_traits.SELECTING
             for value, result in numbered:
                 if not isinstance(result, Tensor) or (result.dtype == torch.int64 and is_choice):
                     self._store(value, result, steps.CHOICE)
@@ -304,9 +302,8 @@ class StepLog:
             self.name(buffer, steps.BUFFER, prefix + name)
         for name, weight in own_parameters(module).items():
             if weight is not None and self.name(weight, PARAMETER, prefix + name):
-                self.name(
-                    weight.grad if weight.is_leaf else None, steps.STATE, f"{prefix}{name}.grad"
-                )
+                gradient = weight.grad if weight.is_leaf else None
+                self.name(gradient, steps.STATE, f"{prefix}{name}.grad")
                 for optimizer in optimizers:
                     for key, state in optimizer.state.get(weight, {}).items():
                         self.name(state, steps.STATE, f"{prefix}{name}.{key}")

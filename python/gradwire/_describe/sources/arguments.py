@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from gradwire import _torch
 from gradwire._describe.network import Op, Value
 from gradwire._format.inspection.listings import Term, as_json
-from gradwire._replay.ops import find_overload, is_allowed
+from gradwire._replay.ops import defaults_of, find_overload, is_allowed
 
 Resolve = Callable[[Term], Value | None]
 
@@ -19,14 +18,11 @@ def short_name(name: str) -> str:
     return name.removeprefix("aten::").partition(".")[0]
 
 
-def names_in(overload: Any) -> tuple[str, ...]:
-    schema = _torch.schema_of(overload)
-    return () if schema is None else tuple(argument.name for argument in schema.arguments)
-
-
 @lru_cache(maxsize=4096)
-def _argument_names(name: str) -> tuple[str, ...]:
-    return names_in(find_overload(name)) if is_allowed(name) else ()
+def known_defaults(name: str) -> dict[str, Any]:
+    """An op's arguments in order, with their defaults. Empty unless a message may run that op."""
+    overload = find_overload(name) if is_allowed(name) else None
+    return {} if overload is None else defaults_of(overload)
 
 
 def terms_in(nested: Any) -> Iterator[Term]:
@@ -43,14 +39,14 @@ def terms_in(nested: Any) -> Iterator[Term]:
 
 
 def read_op(
-    name: str, terms: Sequence[Any], resolve: Resolve, names: tuple[str, ...] | None = None
+    name: str, terms: Sequence[Any], resolve: Resolve, names: list[str] | None = None
 ) -> tuple[Op, dict[str, list[Value]]]:
     """An op with its inputs and settings, and those inputs by argument.
 
     `terms` are its listed arguments, and then its keywords if it has any. `names` are those of its
     arguments, which are otherwise known only for the ops that a message may run.
     """
-    names = _argument_names(name) if names is None else names
+    names = list(known_defaults(name)) if names is None else names
     values: dict[str, list[Value]] = {}
     settings: dict[str, Any] = {}
     named = [(names[at] if at < len(names) else str(at), item) for at, item in enumerate(terms[0])]

@@ -14,6 +14,7 @@ from gradwire._describe.sources.record import read_record
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._objects.walking import tensors_in
 from gradwire._remote_tensors import RemoteTensor
+from gradwire._serving.client.remote import Remote
 
 
 class Example(NamedTuple):
@@ -27,43 +28,49 @@ def example_of(args: Any, kwargs: Mapping[str, Any] | None) -> Example:
     return Example(listed, dict(kwargs or {}))
 
 
-class _Loan:
-    """Copies in the place of one module's buffers."""
-
-    def __init__(self, module: nn.Module, copies: dict[int, Tensor]) -> None:
-        self._module, self._attributes = module, dict(vars(module))
-        self._table = _torch.buffer_table(module)
-        self._own = dict(self._table.items())
-        self._lent = {name: copies.get(id(each), each) for name, each in self._own.items()}
-
-    def _fill(self, buffers: dict[str, Any]) -> None:
-        for name, buffer in buffers.items():
-            self._table[name] = buffer
-
-    def __enter__(self) -> None:
-        self._fill(self._lent)
-
-    def __exit__(self, *_: object) -> None:
+@contextmanager
+def _lending_buffers(module: nn.Module, copies: dict[int, Tensor]) -> Iterator[None]:
+    attributes, table = dict(vars(module)), _torch.buffer_table(module)
+    own = dict(table.items())
+    lent = {name: copies.get(id(each), each) for name, each in own.items()}
+    try:
+        for name, buffer in lent.items():
+            table[name] = buffer
+        yield
+    finally:
         # A module that has replaced a buffer, such as a cache, has noted that in an attribute.
-        present = dict(self._table.items())
-        if any(present.get(name) is not each for name, each in self._lent.items()):
-            vars(self._module).update(self._attributes)
-        self._fill(self._own)
+        present = dict(table.items())
+        if any(present.get(name) is not each for name, each in lent.items()):
+            vars(module).update(attributes)
+        for name, buffer in own.items():
+            table[name] = buffer
 
 
 @contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Lends the model copies of its buffers, and puts the random state back afterwards."""
+    """Lends the model copies of its buffers, and puts the random state back afterwards.
+
+    A server's buffers cannot be replaced, so its layers that have any run in eval mode.
+    """
+    served = {
+        layer for each in model.modules() if isinstance(each, Remote) for layer in each.modules()
+    }
+    local = [each for each in model.modules() if each not in served and _torch.buffer_table(each)]
     copies = {
         id(buffer): buffer.detach().clone().requires_grad_(buffer.requires_grad)
-        for buffer in model.buffers()
+        for module in local
+        for buffer in module.buffers(recurse=False)
         if type(buffer) in (Tensor, RemoteTensor)
     }
-    with ExitStack() as loans:
-        loans.callback(restore_random_states, random_states())
-        for module in model.modules():
-            if _torch.buffer_table(module):
-                loans.enter_context(_Loan(module, copies))
+    with ExitStack() as undo:
+        undo.callback(restore_random_states, random_states())
+        for module in local:
+            undo.enter_context(_lending_buffers(module, copies))
+        for layer in served:
+            has_state = _torch.buffer_table(layer) or getattr(layer, "track_running_stats", False)
+            if has_state and layer.training:
+                undo.callback(setattr, layer, "training", True)
+                layer.training = False
         yield
 
 
@@ -73,7 +80,6 @@ def read_call(model: nn.Module, example: Example, values: bool) -> Network:
             output = model(*example.args, **example.kwargs)
         network = read_record(recorded)
     if not values and not all(map(is_finite, tensors_in(output))):
-        network.notes.append(
-            "The output is not finite. Pass values=True to find where that begins."
-        )
+        advice = "Pass values=True to find where that begins."
+        network.notes.append(f"The output is not finite. {advice}")
     return network

@@ -32,28 +32,20 @@ class _Rows:
         self._by_row: dict[int, Value | None] = {}
         self._counted: set[int] = set()
 
-    def _row(self, row: int) -> tables.TensorRow:
-        return self._message.tensor(row)
-
-    def shape(self, term: Term) -> tuple[str, Any]:
-        sent = self._row(term.details)
-        return sent.dtype, sent.sizes
-
-    def requires_grad(self, term: Term) -> bool:
-        return bool(self._row(term.details).flags & tables.REQUIRES_GRAD)
+    def read_tensor(self, term: Term) -> tuple[str, Any, bool]:
+        sent = self._message.tensor(term.details)
+        return sent.dtype, sent.sizes, bool(sent.flags & tables.REQUIRES_GRAD)
 
     def value(self, row: int, name: str | None = None) -> Value | None:
         """None for the zeros that stand in where no gradient needs a tensor's values."""
         row = self._anchors.get(row, row)  # A frozen weight is used through a view of it.
         if row not in self._by_row:
-            sent, name = self._row(row), self._names.get(row, name)
-            value = value_with(
-                (sent.dtype, sent.sizes), PARAMETER if sent.flags & tables.PARAMETER else INPUT
-            )
+            sent, name = self._message.tensor(row), self._names.get(row, name)
+            role = PARAMETER if sent.flags & tables.PARAMETER else INPUT
+            value = value_with((sent.dtype, sent.sizes), role)
             value.name, value.requires_grad = name, bool(sent.flags & tables.REQUIRES_GRAD)
-            is_real = (
-                name or sent.flags or sent.storage < 0 or self._message.storage(sent.storage).blocks
-            )
+            has_bytes = sent.storage < 0 or self._message.storage(sent.storage).blocks
+            is_real = name or sent.flags or has_bytes
             self._by_row[row] = self._network.add_value(value) if is_real else None
         return self._by_row[row]
 
@@ -61,7 +53,7 @@ class _Rows:
         """The bytes of these tensors that are sent only for backward, and not yet counted."""
         total = 0
         for term in terms_in(terms):
-            storage = self._row(term.details).storage if term.kind == "tensor" else -1
+            storage = self._message.tensor(term.details).storage if term.kind == "tensor" else -1
             if storage >= 0 and storage not in self._counted:
                 self._counted.add(storage)
                 blocks = self._message.storage(storage).blocks
@@ -98,7 +90,7 @@ class _Graph:
             items = given if isinstance(given, list | tuple) else [given]
             for item in items:
                 tensors = [term for term in terms_in(item) if term.kind == "tensor"]
-                shapes += [self._rows.shape(term) for term in tensors] or [None]
+                shapes += [self._rows.read_tensor(term)[:2] for term in tensors] or [None]
         shapes += [(None, None)] * (count - len(shapes))
         return [None if shape is None else value_with(shape) for shape in shapes[:count]]
 
@@ -149,7 +141,7 @@ def _read_object(message: _C.Message, network: Network) -> None:
     found = list(listings.walk(obj))
     rows = _Rows(message, network)
     stages = [listings.contents_of(term) for _, term in found if listings.is_stage(term)]
-    reader = stage.StageReader(network, rows.shape, rows.requires_grad, lambda term: term.details)
+    reader = stage.StageReader(network, rows.read_tensor)
     for payload in stages:
         reader.add_stage(payload, follows=isinstance(obj, list | tuple))
     if not stages:

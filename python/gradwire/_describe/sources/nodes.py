@@ -1,7 +1,7 @@
 """Live tensors: an op for each node of their autograd graph."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,23 +22,16 @@ from gradwire._objects.nodes import nodes_under
 from gradwire._objects.walking import map_instances
 
 
-class _NodeFields(NamedTuple):
-    name: str | None
-    settings: tuple[str, ...]
-    results: frozenset[str]
-    """The names of its saved tensors that are no arguments."""
-
-
 @lru_cache(maxsize=1024)
-def _fields_of(node_type: Any) -> _NodeFields:
-    plan = NODE_TYPES[node_type].plan
-    if plan is None:
-        return _NodeFields(None, (), frozenset())
-    settings = tuple(item.field for item in plan.arguments if item.source == _C.SOURCE_FIELD)
-    results = frozenset(
+def _fields_of(node_type: Any) -> tuple[str | None, list[str], set[str]]:
+    """A node's op, its fields that hold settings, and its saved tensors that are no arguments."""
+    if (plan := NODE_TYPES[node_type].plan) is None:
+        return None, [], set()
+    settings = [item.field for item in plan.arguments if item.source == _C.SOURCE_FIELD]
+    results = {
         item.field.removeprefix(_torch.SAVED_PREFIX) for item in plan.results if item.raw_field
-    )
-    return _NodeFields(short_name(plan.name), settings, results)
+    }
+    return short_name(plan.name), settings, results
 
 
 def _signed(number: int) -> int:
@@ -73,32 +66,24 @@ def _in_order(tensors: list[Tensor]) -> list[Any]:
 
 
 class _Reader:
-    def __init__(
-        self, nodes: list[Any], models: list[nn.Module], traces: list[ModuleTrace]
-    ) -> None:
+    def __init__(self, leaves: Leaves, traces: list[ModuleTrace]) -> None:
         self.network = Network("tensor")
-        self.leaves = Leaves(models, list(dict.fromkeys(filter(None, map(surroundings_of, nodes)))))
-        self._input_names = {
-            id(trace.tensor(value)): name
-            for trace in traces
-            for value, name in trace.input_names().items()
-        }
+        self.leaves = leaves
+        named = ((trace, *each) for trace in traces for each in trace.input_names().items())
+        self._input_names = {id(trace.tensor(value)): name for trace, value, name in named}
         self._outputs: dict[Any, list[Value]] = {}
-        self._leaves: dict[int, tuple[Value, Tensor]] = {}
+        self.by_id: dict[int, tuple[Value, Tensor]] = {}
         self._kept: dict[int, Tensor] = {}
 
     def leaf(self, tensor: Tensor) -> Value:
-        if id(tensor) not in self._leaves:
+        if id(tensor) not in self.by_id:
             value = self.network.add_value(value_with(shape_of(tensor)))
             value.name = self._input_names.get(id(tensor))
             self.leaves.identify(value, tensor)
-            self._leaves[id(tensor)] = value, tensor
+            self.by_id[id(tensor)] = value, tensor
             if value.role == PARAMETER:
                 self._kept[_storage_of(tensor)[0]] = tensor
-        return self._leaves[id(tensor)][0]
-
-    def parameters(self) -> set[int]:
-        return set(self._leaves)
+        return self.by_id[id(tensor)][0]
 
     def edge(self, node: Any, output: int) -> Value:
         if isinstance(node, _torch.AccumulateGrad):
@@ -113,20 +98,19 @@ class _Reader:
         return size
 
     def add_op(self, node: Any, call: int | None) -> None:
-        node_type: Any = type(node)
-        fields = _fields_of(node_type)
+        op_name, fields, results = _fields_of(node.__class__)
         edges = node.next_functions
         inputs = [self.edge(*edge) for edge in edges if edge[0] is not None]
         settings = {
             field.removeprefix(_torch.SAVED_PREFIX): as_json(map_instances(_signed, setting, int))
-            for field in fields.settings
+            for field in fields
             if (setting := getattr(node, field)) is not None
         }
         # An input that needs no gradient has no edge, and shows only if the node saved it.
         constants, kept = [], []
         for name, tensors in _torch.saved_tensors_of(node).items():
             for tensor in tensors:
-                if not tensor.requires_grad and name not in fields.results:
+                if not tensor.requires_grad and name not in results:
                     if tensor.dim() == 0 and isinstance(number := _as_number(tensor), int | float):
                         settings[name] = as_json(number)
                         continue
@@ -141,7 +125,7 @@ class _Reader:
         ]
         if outputs:
             self.network.results[origins.keys_of(node)[0]] = outputs[0]
-        name = fields.name or node.name().rpartition("::")[2]
+        name = op_name or node.name().rpartition("::")[2]
         op = Op(name, None, inputs, outputs, settings, node.name(), sum(map(self._keep, kept)))
         op.call, op.watched = None if call is None else self.network.call_at(call), call is not None
         self.network.add_op(op)
@@ -160,17 +144,12 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
     origins.flush()
     nodes = _in_order(tensors)
     excerpt = Excerpt(None)
-    calls = [
-        None if (origin := origins.origin_of(node)) is None else excerpt.add_call(*origin)
-        for node in nodes
-    ]
-    recorded = {
-        tree: tree.modules[0][2]() for tree, _ in excerpt.sources if isinstance(tree, ModuleTrace)
-    }
-    models = [
-        item for item in (model, *recorded.values(), *origins.known_models()) if item is not None
-    ]
-    reader = _Reader(nodes, models, list(recorded))
+    calls = [origin and excerpt.add_call(*origin) for origin in map(origins.origin_of, nodes)]
+    traces = [*{tree: None for tree, _ in excerpt.sources if isinstance(tree, ModuleTrace)}]
+    recorded = (trace.modules[0][2]() for trace in traces)
+    models = [each for each in (model, *recorded, *origins.known_models()) if each is not None]
+    surroundings = dict.fromkeys(filter(None, map(surroundings_of, nodes)))
+    reader = _Reader(Leaves(models, list(surroundings)), traces)
     network = reader.network
     network.add_outline(excerpt.outline)
     for call, (tree, index) in zip(network.calls, excerpt.sources, strict=True):
@@ -188,7 +167,7 @@ def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
                 network.outputs.append(reader.edge(tensor.grad_fn, tensor.output_nr))
         reader.leaves.add_surroundings(network)
     if None in calls:
-        _name_modules(network, models, reader.parameters())
+        _name_modules(network, models, set(reader.by_id))
     if not nodes:
         network.notes.append("No tensor has a grad_fn. A record shows ops that need no gradient.")
     return network

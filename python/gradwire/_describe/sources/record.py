@@ -1,43 +1,35 @@
 """A live record: every op of its forward and its update, whether or not it made a node."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from gradwire import _C, _torch
+from gradwire._capture.node_table import result_names
 from gradwire._capture.recorder.record import Record
 from gradwire._describe.flops import flops_of
 from gradwire._describe.network import INPUT, PARAMETER, Network, Op, Value, value_with
-from gradwire._describe.sources.arguments import names_in, read_op, short_name
+from gradwire._describe.sources.arguments import read_op, short_name
 from gradwire._describe.sources.live import Leaves, observe
 from gradwire._format.inspection.listings import Term
 from gradwire._format.steps import NONE, UPDATED_OP, values_in
 from gradwire._replay.context import STEP_RESOLVER
-from gradwire._replay.ops import find_overload
+from gradwire._replay.ops import defaults_of, find_overload
 
 # Autograd and some kernels run these for their own ends. They count only if their result is used.
 _INCIDENTAL = {"detach", "empty"}
 
 
-class _Signature(NamedTuple):
-    overload: Any
-    arguments: tuple[str, ...]
-    results: tuple[str, ...]
-    """The names under which an autograd node saves them."""
-    aliases: bool
-    """Its results lie in the memory of its first argument."""
-
-
 @lru_cache(maxsize=4096)
-def _signature(name: str) -> _Signature:
-    overload = find_overload(name)
-    returns = [] if overload is None else _torch.schema_of(overload).returns
-    results = tuple(
-        item.name or f"result{at if len(returns) > 1 else ''}" for at, item in enumerate(returns)
-    )
+def _schema(name: str) -> tuple[Any, list[str], list[str], bool]:
+    """An op's overload, the names of its arguments and of its results, and whether those results
+    lie in the memory of its first argument."""
+    if (overload := find_overload(name)) is None:
+        return None, [], [], False
+    returns = _torch.schema_of(overload).returns
     aliases = name == "aten::_unsafe_view" or any(item.alias_info for item in returns)
-    return _Signature(overload, names_in(overload), results, aliases)
+    return overload, [*defaults_of(overload)], result_names(overload), aliases
 
 
 class _Reader:
@@ -89,23 +81,23 @@ class _Reader:
 
     def add_op(self, name: str, terms: list[Any], row: tuple[Any, ...], count: int) -> None:
         call, kind_key, first, returned, _ = row
-        signature, kind = _signature(name), self._trace.kinds.get(kind_key)
-        op, values = read_op(name, terms, self._resolve, signature.arguments)
+        overload, arguments, results, aliases = _schema(name)
+        op, values = read_op(name, terms, self._resolve, arguments)
         for at, index in enumerate(range(first, first + returned)):
             if self._geometries[index] != NONE:
                 op.outputs.append(self._result(index, kind_key != 0))
-                if at < len(signature.results):
-                    values[signature.results[at]] = op.outputs[-1:]
+                if at < len(results):
+                    values[results[at]] = op.outputs[-1:]
         if count > returned:
             # What an op writes to and does not return, such as running statistics, keeps its value.
             operands = {self._rows[at][1]: self.aliases.get(at, at) for at in values_in(terms[0])}
             for index in range(first + returned, first + count):
                 self.aliases[index] = operands.get(self._rows[index][1], index)
-        if signature.aliases and op.inputs:
+        if aliases and op.inputs:
             self._memories.update(dict.fromkeys(op.outputs, self._memory(op.inputs[0])))
         op.call, op.watched = self.network.call_at(call), bool(self._trace.modules)
-        op.flops = flops_of(op, signature.overload, terms, self._resolve, self._known_flops)
-        op.node, saved = kind or (None, ())
+        op.flops = flops_of(op, overload, terms, self._resolve, self._known_flops)
+        op.node, saved = self._trace.kinds.get(kind_key, (None, ()))
         op.saved_bytes = sum(self._keep(value) for name in saved for value in values.get(name, ()))
         self.network.add_op(op)
 
@@ -163,7 +155,6 @@ def read_record(record: Record) -> Network:
     if unknown := [op.name for op in network.ops if op.flops is None]:
         network.notes.append(f"The FLOPs leave out {', '.join(dict.fromkeys(unknown))}.")
     if trace.modules and network.ops and not trace.calls:
-        network.notes.append(
-            "No module of the model was called: use model(x), not model.forward(x)."
-        )
+        advice = "use model(x), not model.forward(x)"
+        network.notes.append(f"No module of the model was called: {advice}.")
     return network

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradwire import _C
 from gradwire._capture.modules.module_trace import shape_of
-from gradwire._describe.network import BUFFER, INPUT, PARAMETER, Call, Network, Value
+from gradwire._describe.network import ACTIVATION, BUFFER, INPUT, PARAMETER, Call, Network, Value
 from gradwire._describe.sources.arguments import read_op, terms_in
 from gradwire._format.inspection.listings import Term
 from gradwire._format.outline import MAX_DEPTH
@@ -16,13 +16,10 @@ _NEVER_CALLED = {"ModuleDict", "ModuleList"}
 _FREE_SIZES = "A cut is priced with each free size at 1, such as for a batch of one."
 
 
-def _value(dtype: Any, sizes: Iterable[Any], role: str | None = None, name: Any = None) -> Value:
+def _value(dtype: Any, sizes: Iterable[Any], role: str = ACTIVATION, name: Any = None) -> Value:
     shape = [size if type(size) is int and 0 <= size < 1 << 63 else str(size) for size in sizes]
-    value = Value(
-        shape, str(dtype).removeprefix("torch."), name=None if name is None else str(name)
-    )
-    value.role = role or value.role
-    return value
+    label = None if name is None else str(name)
+    return Value(shape, str(dtype).removeprefix("torch."), role, label)
 
 
 def _items(nested: Any) -> Iterable[tuple[Any, Any]]:
@@ -50,21 +47,15 @@ def _fits(value: Any, expected: Value) -> bool:
 class StageReader:
     """Adds stages' payloads to a network.
 
-    A payload is a live stage's or is listed from a message. `shape_of`, `requires_grad` and
-    `program_of` read a tensor and a program in whichever form it has them.
+    A payload is a live stage's or is listed from a message. `read_tensor` gives the dtype, the
+    sizes and the `requires_grad` of a tensor in whichever form it has them.
     """
 
     def __init__(
-        self,
-        network: Network,
-        shape_of: Callable[[Any], tuple[str, Any]],
-        requires_grad: Callable[[Any], bool],
-        program_of: Callable[[Any], Any],
+        self, network: Network, read_tensor: Callable[[Any], tuple[str, Any, bool]]
     ) -> None:
         self._network = network
-        self._shape_of = shape_of
-        self._requires_grad = requires_grad
-        self._program_of = program_of
+        self._read_tensor = read_tensor
         self._classes: dict[str, str] = {}
         self._open: list[Call] = []
         self._numbers: Counter[str] = Counter()
@@ -87,17 +78,12 @@ class StageReader:
         del self._open[max(len(self._open) - 1, 1) if is_part else 0 :]
         self._classes = plan["modules"]
         self._weights = {key: item for key, item in self._weights.items() if key in plan["tied"]}
-        held = [
-            network.add_value(_value(*self._shape_of(tensor), BUFFER))
-            for tensor in variant["constants"]
-        ]
+        held = [self._add_tensor(tensor, BUFFER) for tensor in variant["constants"]]
         parameters = set(plan["parameters"])
         for name in variant["reads"]:
             if name not in self._weights:
                 role = PARAMETER if name in parameters else BUFFER
-                weight = _value(*self._shape_of(payload["tensors"][name]), role, name)
-                weight.requires_grad = self._requires_grad(payload["tensors"][name])
-                self._weights[name] = network.add_value(weight)
+                self._weights[name] = self._add_tensor(payload["tensors"][name], role, name)
             held.append(self._weights[name])
         results = self._add_body(variant["body"], [None, None, *held, *inputs])
         self._returned = _filled(variant["outputs"], results)
@@ -105,6 +91,12 @@ class StageReader:
         network.outputs += filter(None, results[len(variant["updates"]) :])
         if _FREE_SIZES not in network.notes:
             network.notes.append(_FREE_SIZES)
+
+    def _add_tensor(self, tensor: Any, role: str, name: str | None = None) -> Value:
+        dtype, sizes, requires_grad = self._read_tensor(tensor)
+        value = self._network.add_value(_value(dtype, sizes, role, name))
+        value.requires_grad = requires_grad
+        return value
 
     def _call(self, scope: str) -> Call:
         """A module's ops count as one call for as long as no other module's come between."""
@@ -132,7 +124,9 @@ class StageReader:
                 yield from self._inputs(item, f"{name}[{key!r}]" if name else str(key), inner)
 
     def _add_body(self, body: dict[str, Any], arguments: list[Value | None]) -> list[Value | None]:
-        _, ops, outputs = self._program_of(body["program"])
+        program = body["program"]
+        is_listed = isinstance(program, Term)
+        _, ops, outputs = program.details if is_listed else _C.list_program(program.encoded, Term)
         regions = body["regions"]
         values: list[Value | None] = [*(None for _ in regions), *arguments]
         shapes = iter(body.get("results", ()))
@@ -168,12 +162,7 @@ class StageReader:
 
 def read_stages(stages: Iterable[Stage]) -> Network:
     network = Network("stage")
-    reader = StageReader(
-        network,
-        shape_of,
-        lambda tensor: tensor.requires_grad,
-        lambda program: _C.list_program(program.encoded, Term),
-    )
+    reader = StageReader(network, lambda tensor: (*shape_of(tensor), tensor.requires_grad))
     for stage in stages:
         reader.add_stage(stage._to_payload(), follows=True)
     return network

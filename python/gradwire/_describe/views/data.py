@@ -34,8 +34,14 @@ def _index(item: Call | Op | None) -> int | None:
     return None if item is None else item.index
 
 
-def _statistics(statistics: Statistics | None) -> Row | None:
-    return None if statistics is None else statistics.to_dict()
+def _attributes(item: object, *names: str) -> Row:
+    return {name: getattr(item, name) for name in names}
+
+
+def _statistics(value: Value | None) -> Row:
+    found = (value.activation_statistics, value.gradient_statistics) if value else (None, None)
+    activation, gradient = (each and each.to_dict() for each in found)
+    return {"activation": activation, "gradient": gradient}
 
 
 def _listed(tensor: Tensor | None, statistics: Statistics | None) -> Any:
@@ -47,74 +53,41 @@ def _listed(tensor: Tensor | None, statistics: Statistics | None) -> Any:
     return tensor.tolist()
 
 
-def _ports(item: Call | Op) -> Row:
+def _shared_columns(item: Call | Op) -> Row:
     """The statistics are those of the first output."""
-    first = item.outputs[0] if item.outputs else None
-    return {
-        "inputs": [value.index for value in item.inputs],
-        "outputs": [value.index for value in item.outputs],
-        "input_shapes": [value.shape for value in item.inputs],
-        "output_shapes": [value.shape for value in item.outputs],
-        "input_dtypes": [value.dtype for value in item.inputs],
-        "output_dtypes": [value.dtype for value in item.outputs],
-        "settings": item.settings,
-        "saved_bytes": item.saved_bytes,
-        "flops": item.flops,
-        "is_spoiled": any(value.is_spoiled for value in item.outputs),
-        "activation": _statistics(first.activation_statistics) if first else None,
-        "gradient": _statistics(first.gradient_statistics) if first else None,
-    }
+    row = _attributes(item, "settings", "saved_bytes", "flops")
+    for side, values in ("input", item.inputs), ("output", item.outputs):
+        row[f"{side}s"] = [value.index for value in values]
+        row[f"{side}_shapes"] = [value.shape for value in values]
+        row[f"{side}_dtypes"] = [value.dtype for value in values]
+    row["is_spoiled"] = any(value.is_spoiled for value in item.outputs)
+    return row | _statistics(next(iter(item.outputs), None))
+
+
+def _module_columns(call: Call | None) -> Row:
+    found = (call.path, call.class_name, call.number) if call else (None, None, None)
+    return dict(zip(("path", "class", "call"), found, strict=True))
 
 
 def _call_row(call: Call) -> Row:
-    return {
-        "index": call.index,
-        "name": call.name,
-        "path": call.path,
-        "class": call.class_name,
-        "call": call.number,
-        "parent": _index(call.parent),
-        "depth": call.depth,
-        "inferred": call.inferred,
-        "ops": [item.index for item in call.contents if isinstance(item, Op)],
-        "parameters": [value.name for value in call.parameters],
-        "parameter_count": call.parameter_count,
-        "trainable_count": call.trainable_count,
-        "cut_bytes": call.cut_bytes,
-        **_ports(call),
-    }
+    row = _attributes(call, "index", "name") | _module_columns(call)
+    row["parent"] = _index(call.parent)
+    row["ops"] = [item.index for item in call.contents if isinstance(item, Op)]
+    row["parameters"] = [value.name for value in call.parameters]
+    row |= _attributes(call, "depth", "inferred", "parameter_count", "trainable_count", "cut_bytes")
+    return row | _shared_columns(call)
 
 
 def _op_row(op: Op) -> Row:
-    return {
-        "index": op.index,
-        "name": op.name,
-        "node": op.node,
-        "module": _index(op.call),
-        "path": op.call.path if op.call else None,
-        "class": op.call.class_name if op.call else None,
-        "call": op.call.number if op.call else None,
-        "parameters": [value.name for value in op.inputs if value.role == PARAMETER],
-        "dead_units": op.dead_units,
-        **_ports(op),
-    }
+    row = _attributes(op, "index", "name", "node", "dead_units") | {"module": _index(op.call)}
+    row["parameters"] = [value.name for value in op.inputs if value.role == PARAMETER]
+    return row | _module_columns(op.call) | _shared_columns(op)
 
 
 def _value_row(value: Value, tensors: bool) -> Row:
-    row = {
-        "index": value.index,
-        "name": value.name,
-        "role": value.role,
-        "shape": value.shape,
-        "dtype": value.dtype,
-        "count": value.count,
-        "bytes": value.bytes,
-        "requires_grad": value.requires_grad,
-        "producer": _index(value.producer),
-        "line": line_text(value.line),
-        "activation": _statistics(value.activation_statistics),
-        "gradient": _statistics(value.gradient_statistics),
-    }
+    row = _attributes(value, "index", "name", "role", "shape", "dtype", "count", "bytes")
+    row |= {"requires_grad": value.requires_grad, "producer": _index(value.producer)}
+    row |= {"line": line_text(value.line)} | _statistics(value)
     if tensors:
         row["activation_values"] = _listed(value.activation, value.activation_statistics)
         row["gradient_values"] = _listed(value.gradient, value.gradient_statistics)
@@ -140,15 +113,7 @@ def to_dict(network: Network, findings: list[Finding], tensors: bool) -> Row:
             for call in cuts_of(network)
         ],
         "findings": [
-            {
-                "kind": item.kind,
-                "op": _index(item.op),
-                "value": item.value.index,
-                "text": item.text,
-                "file": item.file,
-                "line": item.line,
-            }
-            for item in findings
+            item._asdict() | {"op": _index(item.op), "value": item.value.index} for item in findings
         ],
         "notes": list(network.notes),
     }

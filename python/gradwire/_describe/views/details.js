@@ -72,7 +72,7 @@ function itemDetails(key) {
     html("h2", {}, nameOf(key)),
     html("p", { class: "faint" }, kind, around ? [" in ", link(around, nameOf(around))] : []),
     line ? html("p", { class: "faint" }, line) : null,
-    findings.slice(0, 5).map((finding) => html("p", { class: "alarm" }, finding.text)),
+    findings.slice(0, 5).map((finding) => html("p", { class: styleOf(finding) }, finding.text)),
     table(
       [
         ...(key[0] === "v"
@@ -132,9 +132,7 @@ function cutRows(cuts) {
 }
 
 function overview() {
-  const findings = data.findings.map((finding) =>
-    html("p", {}, link(keysOf(finding)[0], finding.text, "alarm")),
-  );
+  const findings = data.findings.map((each) => html("p", {}, link(keysOf(each)[0], each.text, styleOf(each))));
   const outermost = data.cuts.filter((cut, at) => {
     const next = data.cuts[at + 1];
     return !next || data.modules[cut.module].parent !== next.module || next.bytes !== cut.bytes;

@@ -23,11 +23,8 @@ def _label(*lines: str) -> str:
 
 
 def _title(call: Call) -> str:
-    return (
-        call.label
-        + ("?" if call.inferred else "")
-        + (f": {call.class_name}" if call.class_name else "")
-    )
+    name = call.label + ("?" if call.inferred else "")
+    return f"{name}: {call.class_name}" if call.class_name else name
 
 
 class _Writer:
@@ -63,10 +60,8 @@ class _Writer:
             if isinstance(item, Op) or is_deepest or (item.is_layer and not self._ops):
                 self._add_box(item, indent)
                 continue
-            self.lines += [
-                f"{indent}subgraph cluster{item.index} {{",
-                f"{indent}  {_label(_title(item))}",
-            ]
+            self.lines.append(f"{indent}subgraph cluster{item.index} {{")
+            self.lines.append(f"{indent}  {_label(_title(item))}")
             self.add(item.contents, level + 1)
             self.lines.append(f"{indent}}}")
 
@@ -78,14 +73,10 @@ def to_dot(network: Network, ops: bool, depth: int | None) -> str:
         if value.role == INPUT or not network.ops:
             label = _label(value.name or value.role, shape_text(value.shape))
             writer.lines.append(f'  value{value.index} [{label}, fillcolor="#f1f5f9"]')
-    edges = {
-        (
-            writer.boxes[value.producer] if value.producer else f"value{value.index}",
-            writer.boxes[op],
-        ): None
-        for op in network.ops
-        for value in op.inputs
-        if value.producer or value.role == INPUT
-    }
+    edges: dict[tuple[str, str], None] = {}
+    for op in network.ops:
+        for value in (value for value in op.inputs if value.producer or value.role == INPUT):
+            start = writer.boxes[value.producer] if value.producer else f"value{value.index}"
+            edges[start, writer.boxes[op]] = None
     writer.lines += [f"  {start} -> {end}" for start, end in edges if start != end]
     return "\n".join([*writer.lines, "}", ""])

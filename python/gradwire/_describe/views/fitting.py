@@ -11,6 +11,10 @@ Columns = dict[str, list[str]]
 """The cells under each title."""
 
 
+def columns_of(rows: Sequence[Mapping[str, str]]) -> Columns:
+    return {title: [row[title] for row in rows] for title in (rows[0] if rows else ())}
+
+
 def _shortened(text: str, width: int, in_the_middle: bool) -> str:
     if len(text) <= width:
         return text

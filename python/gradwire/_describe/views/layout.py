@@ -1,8 +1,9 @@
 """Puts the boxes of a directed graph in rows, with Graphviz's `dot` where that is installed."""
 
-import shutil
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ _BOX = 'node [shape=box, fixedsize=true, width=1.6, height=0.4, label=""]'
 
 
 class Graph(NamedTuple):
-    """Its boxes are numbered in the order of execution, and nameless, so equal graphs recur."""
+    """Its boxes have numbers in the order of execution and no names, so equal layers share one."""
 
     size: int
     edges: tuple[tuple[int, int], ...]
@@ -49,10 +50,8 @@ def place(graphs: Iterable[Graph]) -> tuple[dict[Graph, Placement], list[str]]:
 
 
 def _in_one_column(graph: Graph) -> Placement:
-    routes = [
-        [90.0 + 8 * (start % _LANES)] if end - start > 1 else [] for start, end in graph.edges
-    ]
-    return Placement(list(range(graph.size)), [0.0] * graph.size, routes)
+    lanes = [[90.0 + 8 * (start % _LANES)] if end - start > 1 else [] for start, end in graph.edges]
+    return Placement(list(range(graph.size)), [0.0] * graph.size, lanes)
 
 
 def _trunk(graph: Graph) -> dict[int, int]:
@@ -73,10 +72,8 @@ def _trunk(graph: Graph) -> dict[int, int]:
 def _source(graph: Graph) -> str:
     trunk = _trunk(graph)
     lines = [_BOX, *map(str, range(graph.size))]
-    lines += [
-        f"{start} -> {end} [weight={8 if trunk.get(end) == start else 1}]"
-        for start, end in graph.edges
-    ]
+    for start, end in graph.edges:
+        lines.append(f"{start} -> {end} [weight={8 if trunk.get(end) == start else 1}]")
     if graph.has_ports:
         lines += ["{rank=source 0}", f"{{rank=sink {graph.size - 1}}}"]
     return "digraph { splines=polyline\n" + "\n".join(lines) + "\n}\n"
@@ -84,22 +81,11 @@ def _source(graph: Graph) -> str:
 
 def _run_dot(graphs: list[Graph]) -> list[str]:
     """Empty if there is no `dot`, or it fails."""
-    program = shutil.which("dot")
-    if program is None or not graphs:
-        return []
     source = "".join(map(_source, graphs))
-    try:
-        done = subprocess.run(
-            [program, "-Tplain"],
-            input=source,
-            capture_output=True,
-            text=True,
-            timeout=_SECONDS,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.split("stop\n")[:-1]
+    with suppress(OSError, subprocess.SubprocessError):
+        run = partial(subprocess.check_output, stderr=subprocess.DEVNULL, text=True)
+        return run(["dot", "-Tplain"], input=source, timeout=_SECONDS).split("stop\n")[:-1]
+    return []
 
 
 def _crossing(points: list[tuple[float, float]], height: float) -> float:
@@ -122,11 +108,8 @@ def _read_plain(graph: Graph, text: str) -> Placement:
     heights = sorted({y for _, y in centres.values()}, reverse=True)
     row_at = {height: row for row, height in enumerate(heights)}
     rows = [row_at[centres[box][1]] for box in range(graph.size)]
-    routes: list[list[float]] = [
-        [
-            round(_crossing(lines[start, end], height))
-            for height in heights[rows[start] + 1 : rows[end]]
-        ]
-        for start, end in graph.edges
-    ]
+    routes: list[list[float]] = []
+    for start, end in graph.edges:
+        passed = heights[rows[start] + 1 : rows[end]]
+        routes.append([round(_crossing(lines[start, end], height)) for height in passed])
     return Placement(rows, [round(centres[box][0]) for box in range(graph.size)], routes)

@@ -10,7 +10,9 @@ function keysOf(finding) {
   return [key, ...callsAround(key)];
 }
 
-const flagged = new Set(data.findings.flatMap(keysOf));
+// A healthy network has units that a small batch leaves off, so those are not shown in red.
+const styleOf = (finding) => (finding.kind === "dead units" ? "" : "alarm");
+const flagged = new Set(data.findings.filter(styleOf).flatMap(keysOf));
 
 const MEASURES = {
   FLOPs: (row) => row.flops,

@@ -12,6 +12,7 @@ from gradwire._describe.analysis import enclosing
 from gradwire._describe.network import INPUT, MINOR, PARAMETER, Call, Network, Op, Value
 from gradwire._describe.views import layout
 from gradwire._describe.views.table import summary_text
+from gradwire._format.files import File, write_all
 
 _IN, _OUT = "in", "out"
 _SCRIPTS = ("elements.js", "drawing.js", "details.js", "page.js")
@@ -44,13 +45,10 @@ def _way_up(item: Op | Value) -> list[tuple[Call | None, str]]:
 def _levels(network: Network) -> dict[Call | None, _Level]:
     given = [_key(value) for value in network.values if value.role == INPUT or not network.ops]
     outputs = [value for value in dict.fromkeys(network.outputs) if value.producer is not None]
-    levels: dict[Call | None, _Level] = {
-        None: _Level(network.contents, given, list(map(_key, outputs)))
-    }
+    top = _Level(network.contents, given, list(map(_key, outputs)))
+    levels: dict[Call | None, _Level] = {None: top}
     levels |= {call: _Level(call.contents, [_IN], [_OUT]) for call in network.calls if call.end}
-    uses: list[tuple[Value, Op | Value]] = [
-        (value, op) for op in network.ops for value in op.inputs
-    ]
+    uses: list[tuple[Value, Op | Value]] = [(each, op) for op in network.ops for each in op.inputs]
     for value, user in (*uses, *zip(outputs, outputs, strict=True)):
         if value.producer is None and value.role != INPUT:
             continue
@@ -70,19 +68,12 @@ def _laid_out(network: Network) -> dict[str, Any]:
     graphs = {call: level.graph() for call, level in levels.items()}
     placements, notes = layout.place(graphs.values())
     numbers = {graph: number for number, graph in enumerate(placements)}
-    return {
-        "notes": [*network.notes, *notes],
-        "placements": [
-            {"edges": graph.edges, **placement._asdict()} for graph, placement in placements.items()
-        ],
-        "levels": {
-            "top" if call is None else _key(call): {
-                "keys": level.keys,
-                "placement": numbers[graphs[call]],
-            }
-            for call, level in levels.items()
-        },
+    rows = [{"edges": graph.edges, **placed._asdict()} for graph, placed in placements.items()]
+    by_key = {
+        _key(call) if call else "top": {"keys": level.keys, "placement": numbers[graphs[call]]}
+        for call, level in levels.items()
     }
+    return {"notes": [*network.notes, *notes], "placements": rows, "levels": by_key}
 
 
 def _read(name: str) -> str:
@@ -103,6 +94,12 @@ def to_html(network: Network, data: dict[str, Any]) -> str:
         # Inside a script element, only "<" can end the text early.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
+
+
+def written(page: str, file: File | None) -> str:
+    if file is not None:
+        write_all(file, page.encode())
+    return page
 
 
 def in_frame(page: str) -> str:

@@ -11,31 +11,12 @@ from gradwire._describe.statistics import Statistics
 from gradwire._describe.views import fitting
 from gradwire._describe.views.data import totals_of
 from gradwire._describe.views.folding import Likeness, repeats
-from gradwire._format.inspection.text import (
-    count_text,
-    flops_text,
-    printable,
-    shape_text,
-    size_text,
-    table_lines,
-)
+from gradwire._format.inspection import text
+from gradwire._format.inspection.text import count_text, flops_text, size_text
 
-Row = list[str]
+Row = dict[str, str]
+"""By the columns' titles. One that starts with > is aligned right."""
 
-_HEADER: tuple[str, ...] = (
-    "Module",
-    "Class",
-    "Output",
-    ">Parameters",
-    ">Trainable",
-    ">FLOPs",
-    ">Saved",
-    ">Cut",
-    ">Mean",
-    ">Std",
-    ">Grad norm",
-    "Settings",
-)
 _NARROWEST = {"Output": 20, "Shape": 20, "Name": 22, "Module": 22, "Class": 14, "Settings": 20}
 _SPARE = ("Settings", ">Mean", ">Saved", ">Trainable", ">FLOPs", ">Cut", "Class", ">Parameters")
 _FEWEST_FOLDED = 3
@@ -85,22 +66,12 @@ def _measure(statistics: Statistics | None, name: str, is_mask: bool = False) ->
     return "" if number is None else f"{number:.3g}"
 
 
-def _measures(outputs: list[Value]) -> list[str]:
-    if not outputs:
-        return [""] * 3
-    first = outputs[0]
-    return [
-        *(_measure(first.activation_statistics, name, first.is_mask) for name in ("mean", "std")),
-        _measure(first.gradient_statistics, "norm"),
-    ]
-
-
 def _output_text(outputs: list[Value]) -> str:
     if not outputs:
         return ""
     first = outputs[0]
     dtype = "" if first.dtype in ("float32", None) else f" {first.dtype}"
-    return shape_text(first.shape) + dtype + (f" +{len(outputs) - 1}" if outputs[1:] else "")
+    return text.shape_text(first.shape) + dtype + (f" +{len(outputs) - 1}" if outputs[1:] else "")
 
 
 def _name(item: Call | Op) -> str:
@@ -119,18 +90,22 @@ def _parameters(item: Call | Op) -> list[Value]:
 def _row(level: int, name: str, kind: str | None, items: Sequence[Call | Op], last: str) -> Row:
     """The amounts are those of all the items together, and the values those of the last."""
     parameters = {value for item in items for value in _parameters(item)}
-    counts = count_of(parameters), count_of(each for each in parameters if each.requires_grad)
-    return [
-        "  " * level + name,
-        kind or "",
-        _output_text(items[-1].outputs),
-        *(f"{count:,}" if count else "" for count in counts),
-        flops_text(sum(item.flops or 0 for item in items) or None),
-        size_text(sum(item.saved_bytes or 0 for item in items) or None),
-        size_text(items[-1].cut_bytes if isinstance(items[-1], Call) else None),
-        *_measures(items[-1].outputs),
-        last,
-    ]
+    total, trained = count_of(parameters), count_of(v for v in parameters if v.requires_grad)
+    output = next(iter(items[-1].outputs), Value(None, None))
+    return {
+        "Module": "  " * level + name,
+        "Class": kind or "",
+        "Output": _output_text(items[-1].outputs),
+        ">Parameters": f"{total:,}" if total else "",
+        ">Trainable": f"{trained:,}" if trained else "",
+        ">FLOPs": flops_text(sum(item.flops or 0 for item in items) or None),
+        ">Saved": size_text(sum(item.saved_bytes or 0 for item in items) or None),
+        ">Cut": size_text(items[-1].cut_bytes if isinstance(items[-1], Call) else None),
+        ">Mean": _measure(output.activation_statistics, "mean", output.is_mask),
+        ">Std": _measure(output.activation_statistics, "std", output.is_mask),
+        ">Grad norm": _measure(output.gradient_statistics, "norm"),
+        "Settings": last,
+    }
 
 
 class _Writer:
@@ -192,9 +167,9 @@ def summary_text(network: Network) -> str:
         count_text(totals["parameters"], "parameter"),
     ]
     if totals["parameters"]:
-        is_all = totals["trainable_parameters"] == totals["parameters"]
+        trained = totals["trainable_parameters"]
         parts[-1] += (
-            f" ({'all' if is_all else format(totals['trainable_parameters'], ',')} trainable)"
+            f" ({'all' if trained == totals['parameters'] else format(trained, ',')} trainable)"
         )
     if totals["flops"]:
         parts.append(f"{flops_text(totals['flops'])}FLOPs")
@@ -203,16 +178,14 @@ def summary_text(network: Network) -> str:
     return ", ".join(parts)
 
 
+def _value_row(value: Value) -> Row:
+    row = {"Name": value.name or "", "Role": value.role, "Shape": _output_text([value])}
+    return row | {">Size": size_text(value.bytes)}
+
+
 def _columns(network: Network, writer: _Writer) -> fitting.Columns:
-    if network.contents:
-        header, rows = _HEADER, list(writer.rows(network.contents, 0))
-    else:
-        header = "Name", "Role", "Shape", ">Size"
-        rows = [
-            [item.name or "", item.role, _output_text([item]), size_text(item.bytes)]
-            for item in network.values
-        ]
-    columns = {title: [row[at] for row in rows] for at, title in enumerate(header)}
+    rows = list(writer.rows(network.contents, 0)) or list(map(_value_row, network.values))
+    columns = fitting.columns_of(rows)
     if columns.get(">Trainable") == columns.get(">Parameters"):
         columns.pop(">Trainable", None)
     return columns
@@ -224,14 +197,12 @@ def to_table(
     likeness = None if full or ops else Likeness({finding.op for finding in findings})
     columns = _columns(network, _Writer(ops, depth, likeness))
     remarks = [summary_text(network), *network.notes, *(finding.text for finding in findings)]
-    remarks = list(map(printable, remarks))
+    remarks = list(map(text.printable, remarks))
     if not full:
         columns, left_out = fitting.fit(columns, _NARROWEST, _SPARE)
         if left_out:
-            remarks.insert(
-                1,
-                f"There is no room for {', '.join(left_out)}: see to_table(full=True), or --full.",
-            )
-        remarks = [line for text in remarks for line in _WRAPPER.wrap(text)]
-    lines = table_lines(list(columns), zip(*columns.values(), strict=True))
+            names = ", ".join(left_out)
+            remarks.insert(1, f"There is no room for {names}: see to_table(full=True), or --full.")
+        remarks = [line for remark in remarks for line in _WRAPPER.wrap(remark)]
+    lines = text.table_lines(list(columns), zip(*columns.values(), strict=True))
     return "\n".join([*lines, "", *remarks]).lstrip("\n")

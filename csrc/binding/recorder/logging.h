@@ -46,6 +46,9 @@ int gw_prepare_write(gw_recorder *self, PyObject *tensor, bool in_graph);
 /* Runs and logs an op. */
 PyObject *gw_recorder_dispatch(PyObject *object, const gw_dispatch_call *given);
 
+/* Writes arguments, and keywords unless they are NULL, as terms in the recorder's `scratch`. */
+int gw_log_terms(gw_recorder *self, bool in_graph, PyObject *arguments, PyObject *keywords);
+
 /* 1 if a tensor among `arguments` depends on a backward trace's parameters. */
 int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
 
