@@ -8,9 +8,7 @@ int gw_give_up_record(gw_graph *graph, const char *problem) {
 }
 
 int gw_raise_for_node(const gw_graph *graph, uint32_t node) {
-    if (graph->problem != NULL) {
-        return -1;
-    }
+    GW_REQUIRE(graph->problem == NULL);
     GW_OWNED *cause = gw_take_exception();
     return gw_raise_object(GW_INVOKE(graph->callbacks, LifterCallbacks, explain,
                                      graph->nodes.items[node].object, cause));

@@ -122,9 +122,8 @@ static PyObject *make_operand(reader *read, const gw_NodePlanItem *item, PyObjec
     const bool differentiable = item->differentiable == Py_True;
     const gw_node *node = &read->graph->nodes.items[read->index];
     const int position = differentiable ? (int)read->next++ : -1;
-    if (position >= (int)(read->reads_results ? node->output_count : node->edge_count)) {
-        return PyErr_Format(gw_state.errors.graph, "it has fewer edges or outputs than its op");
-    }
+    GW_RETURN_IF(position >= (int)(read->reads_results ? node->output_count : node->edge_count),
+                 PyErr_Format(gw_state.errors.graph, "it has fewer edges or outputs than its op"));
     const bool has_history =
         differentiable && (read->reads_results ||
                            gw_node_edge(read->graph, read->index, position).node != GW_NO_INDEX);
@@ -177,9 +176,8 @@ static PyObject *read_items(reader *read, PyObject *items, uint32_t expected) {
         GW_CHECK_OR_NULL(GW_UNPACK(NodePlanItem, PyTuple_GetItem(items, i), &item));
         GW_CHECK_OR_NULL(gw_append(values, read_item(read, &item)));
     }
-    if (values != NULL && read->next != expected) {
-        return PyErr_Format(gw_state.errors.graph, "it has more edges or outputs than its op");
-    }
+    GW_RETURN_IF(values != NULL && read->next != expected,
+                 PyErr_Format(gw_state.errors.graph, "it has more edges or outputs than its op"));
     return gw_steal(&values);
 }
 
@@ -254,9 +252,8 @@ static PyObject *read_natively(gw_graph *graph, uint32_t index, const gw_NodeTyp
     }
     GW_OWNED *inner =
         type->find_inner == Py_None ? Py_NewRef(Py_None) : GW_CALL(type->find_inner, source.node);
-    if (inner == NULL || (inner != Py_None && GW_UNPACK(InnerNode, inner, &source) < 0)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(inner);
+    GW_CHECK_OR_NULL(inner == Py_None ? 0 : GW_UNPACK(InnerNode, inner, &source));
     if (source.plan == Py_None) {
         Py_RETURN_NONE;
     }

@@ -11,9 +11,8 @@ static PyObject *module_trace_start(PyObject *object, PyObject *arguments) {
     gw_module_trace *self = (gw_module_trace *)object;
     PyObject *log = NULL;
     PyObject *key = NULL;
-    if (self->key != NULL) {
-        return PyErr_Format(PyExc_RuntimeError, "a module trace starts only once");
-    }
+    GW_RETURN_IF(self->key != NULL,
+                 PyErr_Format(PyExc_RuntimeError, "a module trace starts only once"));
     GW_REQUIRE_OR_NULL(
         PyArg_ParseTuple(arguments, "OOpp", &log, &key, &self->has_modules, &self->keeps_values));
     GW_CHECK_OR_NULL(gw_torch_load());
@@ -125,9 +124,8 @@ static PyObject *module_trace_forget(PyObject *object, PyObject *arguments) {
     PyObject *tensor = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "IO", &value, &tensor));
     const uint32_t written = gw_find_traced_value(self, tensor);
-    if (value >= self->values.count || written == GW_NO_INDEX) {
-        return PyErr_Format(PyExc_IndexError, "the module trace has no such value");
-    }
+    GW_RETURN_IF(value >= self->values.count || written == GW_NO_INDEX,
+                 PyErr_Format(PyExc_IndexError, "the module trace has no such value"));
     const uint32_t memory = self->values.items[value].memory;
     self->values.items[memory].is_unknown |= memory != self->values.items[written].memory;
     Py_RETURN_NONE;

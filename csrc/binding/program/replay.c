@@ -127,14 +127,12 @@ static PyObject *outputs_so_far(replay *run, int result) {
 
 static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends) {
     const gw_program *program = run.reader.program;
-    if (PySequence_Size(parameters) != program->parameter_count) {
-        return PyErr_Format(gw_state.errors.graph, "the program takes %u values, and was given %zd",
-                            program->parameter_count, PySequence_Size(parameters));
-    }
+    GW_RETURN_IF(PySequence_Size(parameters) != program->parameter_count,
+                 PyErr_Format(gw_state.errors.graph,
+                              "the program takes %u values, and was given %zd",
+                              program->parameter_count, PySequence_Size(parameters)));
     PyObject **values = (PyObject **)calloc(program->last_uses.count + 1, sizeof *values);
-    if (values == NULL) {
-        return PyErr_NoMemory();
-    }
+    GW_RETURN_IF(values == NULL, PyErr_NoMemory());
     run.reader.values = values;
     run.caller_grad = gw_grad_is_enabled();
     run.value_count = program->parameter_count;

@@ -11,6 +11,8 @@ from gradwire._objects.nodes import InternalHook
 from gradwire._torch import node_layout
 from gradwire.errors import GraphError
 
+NameOf = Callable[[Tensor], str | None]
+
 
 def _name_of(hook: Any) -> str:
     if hook is None:
@@ -37,7 +39,7 @@ def check_node(node: Any) -> None:
     _refuse(node_layout.hooks_of(node), f"the node {node.name()}")
 
 
-def check_leaf(leaf: Tensor, name_of: Callable[[Tensor], str | None]) -> None:
+def check_leaf(leaf: Tensor, name_of: NameOf) -> None:
     for hooks in (_torch.leaf_hooks(leaf), _torch.post_accumulate_hooks(leaf)):
         if hooks and not all(isinstance(hook, InternalHook) for hook in hooks.values()):
             _refuse(hooks.values(), f"the leaf {name_of(leaf) or f'of shape {list(leaf.shape)}'}")

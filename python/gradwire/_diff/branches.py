@@ -100,9 +100,8 @@ def may_follow_from_item(runs: list[Run], start: Start, ratios: list[float]) -> 
         return False
     ops = (run.flow.op_of(values[0]) for run, values in zip(runs, start.values, strict=True))
     ours, theirs = map(settings_of, runs, ops)
-    pairs = [
-        (ours.get(k, 0), theirs.get(k, 0)) for k in ours | theirs if ours.get(k) != theirs.get(k)
-    ]
+    pairs = [(ours.get(name, 0), theirs.get(name, 0)) for name in ours | theirs]
+    pairs = [(x, y) for x, y in pairs if x != y]
     most = _ITEM_MARGIN * max(map(abs, ratios))
     if not all(type(x) is type(y) is float for x, y in pairs):
         return False

@@ -131,9 +131,8 @@ def _flatten(result: Any) -> list[Any]:
 class Execution(LoadContext):
     """One replay. The C loop calls `_run_op` for each op, and subclasses look at the results."""
 
-    def __init__(
-        self, step: Step, options: Options, device: Any, dtype: torch.dtype | None
-    ) -> None:
+    def __init__(self, step: Step, options: Options, device: Any, dtype: Any) -> None:
+        """With None for the device or the dtype, it is that of the record."""
         self.target = target = device or step.device
         # Tensors that a run kept on the CPU beside its accelerator stay there.
         keeps_cpu = len({each.device_type for each in step.geometries}) > 1 and step.device is None

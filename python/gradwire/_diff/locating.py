@@ -294,9 +294,8 @@ class Matching:
         if other is not None and self.phase == steps.FORWARD:
             sides = zip(runs, start.values, other, strict=True)
             modules = [(r.flow.module_of(own[0]), r.flow.module_of(v)) for r, own, v in sides]
-            start.blames_caller = all(
-                user and not f"{maker}.".startswith(f"{user}.") for user, maker in modules
-            )
+            foreign = (user and not f"{maker}.".startswith(f"{user}.") for user, maker in modules)
+            start.blames_caller = all(foreign)
         return start
 
     def _find_cut(self, start: Start) -> int | None:

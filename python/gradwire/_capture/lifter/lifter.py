@@ -1,7 +1,7 @@
 """Writes a message's graph. The walk is C: this is what it asks of Python on the way."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -34,9 +34,7 @@ class _Callbacks:
     hook_places = staticmethod(saved_hooks.hook_places)
     is_exact = staticmethod(activation_checkpoints.is_exact)
 
-    def __init__(
-        self, drops_hooks: bool, name_of: Callable[[Tensor], str | None], recorded: bool
-    ) -> None:
+    def __init__(self, drops_hooks: bool, name_of: hooks.NameOf, recorded: bool) -> None:
         self._drops_hooks = drops_hooks
         self._name_of = name_of
         self._recorded = recorded
@@ -130,7 +128,7 @@ def write_graph(
     *,
     use_record: bool,
     drops_hooks: bool,
-    name_of: Callable[[Tensor], str | None],
+    name_of: hooks.NameOf,
     model: nn.Module | None,
 ) -> bool:
     """False if the record cannot explain the graph. The encoder is then of no further use."""

@@ -76,9 +76,7 @@ def _plan(overload: Any, edges: list[str], differentiable: str, fields: set[str]
     if alias is not None and schema.name not in _REINTERPRETING:
         flags |= _C.LIFTED_IN_PLACE if alias.is_write else _C.LIFTED_VIEW
     name, keywords = overload.name(), tuple(each.name for each in kept if each.kwarg_only)
-    singles = sum(
-        item.differentiable and item.source != _C.SOURCE_TENSOR_LIST for item in arguments
-    )
+    singles = sum(each.differentiable for each in arguments if each.source != _C.SOURCE_TENSOR_LIST)
     return NodePlan(name, arguments, keywords, results, flags, singles, ADJUSTMENTS.get(name))
 
 

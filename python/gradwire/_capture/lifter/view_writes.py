@@ -33,10 +33,8 @@ def _in_place_twin(node_name: str, op: str) -> str | None:
 
 def _lies_in(base: Geometry, view: Geometry) -> bool:
     is_empty = 0 in base.sizes or 0 in view.sizes
-    base_end, view_end = (
-        each.offset + last_offset(each.sizes, each.strides) for each in (base, view)
-    )
-    return not is_empty and base.offset <= view.offset and view_end <= base_end
+    start, length = view.offset - base.offset, last_offset(view.sizes, view.strides)
+    return not is_empty and start >= 0 and start + length <= last_offset(base.sizes, base.strides)
 
 
 def _saved(item: Any) -> Any:

@@ -46,12 +46,10 @@ class Excerpt:
         source = self._outlines[tree]
         row = source.calls[call]
         module, parent = self._add_module(tree, call), self.add_call(tree, row.parent)
-        ports = (
-            [self.add_shape(source.shapes[at]) for at in each] for each in (row.inputs, row.outputs)
-        )
-        added = CallRow(module, parent, row.number, *ports)
+        inputs = [self.add_shape(source.shapes[shape]) for shape in row.inputs]
+        outputs = [self.add_shape(source.shapes[shape]) for shape in row.outputs]
         self._calls[tree, call] = len(self.outline.calls)
-        self.outline.calls.append(added)
+        self.outline.calls.append(CallRow(module, parent, row.number, inputs, outputs))
         self.sources.append((tree, call))
         return self._calls[tree, call]
 

@@ -38,13 +38,10 @@ SELECTING = ("aten::index.Tensor", "aten::masked_select")
 def written_tensors(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that one call of an op writes to."""
     written = _torch.written_arguments(overload)
-    if (
-        "running_mean" in written.values()
-        and by_name(overload, args, kwargs).get("training") is False
-    ):
+    arguments = by_name(overload, args, kwargs) if written else {}
+    if "running_mean" in written.values() and arguments.get("training") is False:
         return []
-    found = [args[at] if at < len(args) else kwargs.get(name) for at, name in written.items()]
-    return list(tensors_in(found))
+    return list(tensors_in([arguments[name] for name in written.values()]))
 
 
 @cache

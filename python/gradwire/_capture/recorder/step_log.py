@@ -15,10 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook as call_after_steps
+from torch.optim.optimizer import register_optimizer_step_pre_hook as call_before_steps
 
 from gradwire import _C, _torch
 from gradwire._capture.modules.module_trace import ModuleTrace
@@ -64,8 +62,8 @@ def _hook_optimizers() -> None:
         for log in _waiting_logs():
             log.stepping.discard(threading.get_ident())
 
-    register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
+    call_before_steps(before)
+    call_after_steps(after)
 
 
 @cache
@@ -240,12 +238,9 @@ class StepLog:
             for value, result in numbered:
                 if not isinstance(result, Tensor) or (result.dtype == torch.int64 and is_choice):
                     self._store(value, result, steps.CHOICE)
-            for mask in tensors_in(args[1:]):
-                if (
-                    mask.dtype == torch.bool
-                    and self._trace.value_of(mask) not in self._inputs.roles
-                ):
-                    self._store(self._trace.value_of(mask), mask, steps.CHOICE)
+            for mask in (each for each in tensors_in(args[1:]) if each.dtype == torch.bool):
+                if (value := self._trace.value_of(mask)) not in self._inputs.roles:
+                    self._store(value, mask, steps.CHOICE)
         if has_values:
             # Some ops only may return a view, such as `reshape` under inference_mode.
             viewed = _torch.storage_id(args[0]) if op_traits.returns_views(overload) else None

@@ -52,9 +52,8 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
     A server's buffers cannot be replaced, so its layers that have any run in eval mode.
     """
-    served = {
-        layer for each in model.modules() if isinstance(each, Remote) for layer in each.modules()
-    }
+    remotes = (module for module in model.modules() if isinstance(module, Remote))
+    served = {layer for remote in remotes for layer in remote.modules()}
     local = [each for each in model.modules() if each not in served and _torch.buffer_table(each)]
     copies = {
         id(buffer): buffer.detach().clone().requires_grad_(buffer.requires_grad)

@@ -75,9 +75,7 @@ class _Graph:
             return self._by_index[int(term.details)]
         return self._rows.value(term.details) if term.kind == "tensor" else None
 
-    def _results(
-        self, index: int, count: int, given: Any, first: Value | None
-    ) -> list[Value | None]:
+    def _results(self, index: int, count: int, given: Any, first: Value | None) -> list[Any]:
         """Shapes come from the notes if an op was recorded, and else from what it is given."""
         notes = self._notes
         shapes: list[Any] = []

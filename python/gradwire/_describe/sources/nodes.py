@@ -28,9 +28,8 @@ def _fields_of(node_type: Any) -> tuple[str | None, list[str], set[str]]:
     if (plan := NODE_TYPES[node_type].plan) is None:
         return None, [], set()
     settings = [item.field for item in plan.arguments if item.source == _C.SOURCE_FIELD]
-    results = {
-        item.field.removeprefix(_torch.SAVED_PREFIX) for item in plan.results if item.raw_field
-    }
+    saved = (item.field for item in plan.results if item.raw_field)
+    results = {field.removeprefix(_torch.SAVED_PREFIX) for field in saved}
     return short_name(plan.name), settings, results
 
 
@@ -111,7 +110,8 @@ class _Reader:
         for name, tensors in _torch.saved_tensors_of(node).items():
             for tensor in tensors:
                 if not tensor.requires_grad and name not in results:
-                    if tensor.dim() == 0 and isinstance(number := _as_number(tensor), int | float):
+                    is_scalar = tensor.is_cpu and tensor.dim() == 0
+                    if is_scalar and isinstance(number := _torch.as_number(tensor), int | float):
                         settings[name] = as_json(number)
                         continue
                     base = _torch.base_of(tensor)
@@ -119,20 +119,15 @@ class _Reader:
                 kept.append(tensor)
         inputs = [*constants, *inputs] if edges and edges[0][0] is None else [*inputs, *constants]
         observed = observations_of(node)
-        outputs = self._outputs[node] = [
-            observe(_output(metadata), observed.get(index))
-            for index, metadata in enumerate(_torch.outputs_of(node))
-        ]
+        metadata = enumerate(_torch.outputs_of(node))
+        outputs = [observe(_output(m), observed.get(at)) for at, m in metadata]
+        self._outputs[node] = outputs
         if outputs:
             self.network.results[origins.keys_of(node)[0]] = outputs[0]
         name = op_name or node.name().rpartition("::")[2]
         op = Op(name, None, inputs, outputs, settings, node.name(), sum(map(self._keep, kept)))
         op.call, op.watched = None if call is None else self.network.call_at(call), call is not None
         self.network.add_op(op)
-
-
-def _as_number(tensor: Tensor) -> object:
-    return _torch.as_number(tensor) if tensor.is_cpu else tensor
 
 
 def _output(metadata: Any) -> Value:

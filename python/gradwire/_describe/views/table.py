@@ -167,10 +167,8 @@ def summary_text(network: Network) -> str:
         count_text(totals["parameters"], "parameter"),
     ]
     if totals["parameters"]:
-        trained = totals["trainable_parameters"]
-        parts[-1] += (
-            f" ({'all' if trained == totals['parameters'] else format(trained, ',')} trainable)"
-        )
+        is_all = (trained := totals["trainable_parameters"]) == totals["parameters"]
+        parts[-1] += " (all trainable)" if is_all else f" ({trained:,} trainable)"
     if totals["flops"]:
         parts.append(f"{flops_text(totals['flops'])}FLOPs")
     if totals["saved_bytes"] is not None:
