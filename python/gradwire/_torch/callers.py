@@ -19,12 +19,19 @@ _LENIENT_LOADERS = (
 )
 
 
-def frames_of(thread: int | None = None) -> Iterator[tuple[str, FrameType]]:
-    """A thread's frames from the innermost outwards, each with the name of its module."""
+def frames_of(
+    thread: int | None = None, skipping: tuple[str, ...] = ()
+) -> Iterator[tuple[str, FrameType]]:
+    """A thread's frames from the innermost outwards, each with the name of its module.
+
+    `skipping` names packages to leave out, each with a final dot.
+    """
     is_own = thread in (None, threading.get_ident())
     frame = sys._getframe(1) if is_own else sys._current_frames().get(thread or 0)
     while frame is not None:
-        yield frame.f_globals.get("__name__", ""), frame
+        module = frame.f_globals.get("__name__", "")
+        if not f"{module}.".startswith(skipping):
+            yield module, frame
         frame = frame.f_back
 
 
@@ -46,11 +53,10 @@ def loads_strictly() -> bool:
     return not deciding or deciding[0][1] is None or bool(deciding[0][1])
 
 
-def user_line(thread: int) -> tuple[str, int] | None:
+def user_line(thread: int | None = None) -> tuple[str, int] | None:
     """The file and line of a thread's innermost caller that is neither torch nor gradwire."""
-    for module, frame in frames_of(thread):
-        if module.partition(".")[0] not in ("torch", "gradwire"):
-            return frame.f_code.co_filename, frame.f_lineno
+    for _, frame in frames_of(thread, skipping=("torch.", "gradwire.", "contextlib.")):
+        return frame.f_code.co_filename, frame.f_lineno
     return None
 
 

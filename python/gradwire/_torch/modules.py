@@ -76,10 +76,6 @@ def backward_hooks(owner: torch.nn.Module | torch.Tensor | None) -> list[Any]:
     return [getattr(hook, "hook", hook) for table in found for hook in (table or {}).values()]
 
 
-def forward_pre_hooks(module: nn.Module) -> list[Any]:
-    return list(vars(module).get("_forward_pre_hooks", {}).values())
-
-
 def loads_itself(module: torch.nn.Module) -> bool:
     """Whether `load_state_dict` runs code of this module's, beyond what torch.nn's layers have."""
     kind = type(module)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradwire._torch.lookup import UnsupportedTorch, private
 
 CPU = torch.device("cpu")
-Device, Generator, Parameter, Size = torch.device, torch.Generator, nn.Parameter, torch.Size
+Device, Parameter, Size = torch.device, nn.Parameter, torch.Size
 PARAMETER_MARK = "_is_param"
 """The attribute by which an instance of a tensor subclass is an `nn.Parameter`."""
 LIBRARY_PATH = os.fsencode(

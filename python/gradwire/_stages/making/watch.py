@@ -2,7 +2,6 @@
 
 import contextlib
 import linecache
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,7 +26,7 @@ _LIBRARIES = tuple(
 def user_line(error: Exception | None = None) -> str:
     """The innermost line outside torch and gradwire, of an error's traceback or of this thread."""
     if error is None:
-        lines = [_torch.user_line(threading.get_ident())]
+        lines = [_torch.user_line()]
     else:
         lines = [(x.filename, x.lineno or 0) for x in traceback.extract_tb(error.__traceback__)]
     for file, number in filter(None, reversed(lines)):
