@@ -79,8 +79,9 @@ def test_a_graph_from_before_a_move_raises(worker):
     with pytest.raises(gw.LinkError, match="was closed"):
         loss.backward()
     assert_bit_equal(inner, model[2](torch.ones(8)))
-    with pytest.raises(gw.GraphError, match="recall"):
-        inner.sum().backward()
+    for inputs in (None, [model[2].weight]):
+        with pytest.raises(gw.GraphError, match="recall"):
+            inner.sum().backward(inputs=inputs)
 
 
 def test_large_and_odd_tensors_move_whole(monkeypatch):
@@ -316,11 +317,15 @@ def test_stale_views_and_results_come_back_with_the_memory_that_they_share(worke
     layer = nn.Linear(3, 3)
     with worker.offload(layer):
         rows, result = layer.weight.unbind(), layer(torch.ones(3))
-        alias = result.detach()
+        alias, lent = result.detach(), layer(torch.ones(3)).detach()
+        lent.numpy()[:] = 5
         with torch.no_grad():
             column = layer.weight[:, 0]
             layer.weight.add_(1)
-    alias.zero_(), layer.weight.data.fill_(2)
+    assert lent.tolist() == [5] * 3
+    version = layer.weight._version
+    alias.zero_(), column.detach().zero_(), layer.weight.data.fill_(2)
+    assert layer.weight._version == version + 1
     assert [x.tolist() for x in (result, rows[1], column)] == [[0] * 3, [2] * 3, [2] * 3]
 
 

@@ -143,6 +143,7 @@ class Offload:
             return self._end([])
         worker, failure = self._worker, None
         try:
+            worker.upload_lent_copies()
             worker.wait()
             worker.aliases.check_local_writes()
         except (GraphError, LimitError) as error:

@@ -20,6 +20,7 @@ from gradwire._remote_tensors.tensor import (
     LocalCopy,
     RemoteTensor,
     is_on,
+    lazy_flags,
     with_lazy_flags,
 )
 from gradwire.errors import GraphError
@@ -75,15 +76,25 @@ def replace_contents(worker: WorkerProxy, pairs: list[tuple[RemoteTensor, Tensor
     """Makes each remote tensor the local copy that it is paired with."""
     holders = [each for each, _ in pairs if weights.is_leaf(each) or each.retains_grad]
     gradients = [(each, each.grad) for each in holders if each.grad is not None]
+    results = []
     for tensor, values in pairs:
         if tensor.retains_grad:
             # torch cannot swap the contents of such a tensor, so it is read from a copy.
             tensor._local_copy = LocalCopy(tensor)
             tensor._local_copy.store(values)
+        elif weights.is_leaf(tensor):
+            weights.exchange(tensor, values)
         else:
-            weights.exchange(
-                tensor, values if weights.is_leaf(tensor) else _with_dead_history(values)
+            results.append((tensor, values))
+    if results:
+        # Their history leads to the weights, so that `backward(inputs=)` reaches it and raises too.
+        with torch.enable_grad():
+            leaves = [each for each in holders if each.is_leaf and each.requires_grad]
+            anchor = _DeadHistory.apply(
+                [torch.empty(0)], torch.empty(0, requires_grad=True), *leaves
             )
+            for tensor, values in results:
+                weights.exchange(tensor, _DeadHistory.apply([values], anchor))
     for tensor, gradient in gradients:
         tensor.grad = None if is_on(worker, gradient) else gradient
 
@@ -107,6 +118,8 @@ def _source_of(group: list[RemoteTensor]) -> Any:
 
 
 def _laid_over(memory: Tensor, like: RemoteTensor) -> Any:
+    if like.dtype == memory.dtype and not (like._handle.flags or lazy_flags(memory)):
+        return memory.as_strided(*Geometry.of(like)[:3]).detach()  # It shares the version counter.
     return with_lazy_flags(Geometry.of(like).over(memory.untyped_storage()), like._handle.flags)
 
 
@@ -151,14 +164,9 @@ class _DeadHistory(torch.autograd.Function):
     """The values come in a list, so that they are no input and the result keeps their memory."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, values: list[Tensor]) -> Tensor:
+    def forward(ctx: Any, values: list[Tensor], *inputs: Tensor) -> Tensor:
         return values[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> NoReturn:
         raise GraphError("this tensor's history was on a worker, and ended at recall()")
-
-
-def _with_dead_history(values: Tensor) -> Any:
-    with torch.enable_grad():
-        return _DeadHistory.apply(torch.empty(0, requires_grad=True), [values])

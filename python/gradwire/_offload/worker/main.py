@@ -108,6 +108,8 @@ def run(
         )
 
     run_server(service, handshake.WORKER, target, announce, service.stop)
+    if service.is_device_lost:
+        raise LinkError(service.stop_reason)
 
 
 def _usable(device: torch.device | str | None) -> torch.device:

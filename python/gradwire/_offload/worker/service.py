@@ -18,7 +18,7 @@ from gradwire._format.inspection.text import printable
 from gradwire._offload.worker import device_memory, sources
 from gradwire._offload.worker.session_state import WorkerSession
 from gradwire._offload.worker.store import WeightStore, digest_of
-from gradwire._remote_tensors import executor
+from gradwire._remote_tensors import DeviceLost, executor
 from gradwire._remote_tensors.tensor import Geometry
 from gradwire._sessions import requests
 from gradwire._sessions.requests import Request
@@ -55,6 +55,7 @@ class WorkerService(Service):
         self._sessions: list[WorkerSession] = []
         self._numbers = itertools.count(1)
         self._used_at: float | None = None
+        self.is_device_lost = False
 
     def description(self) -> dict[str, Any]:
         is_cuda = self.device.type == "cuda"
@@ -109,6 +110,16 @@ class WorkerService(Service):
         return session.decode(source, request)
 
     def run(self, session: WorkerSession, number: int, request: Request, body: Any) -> Reply:
+        if self.is_device_lost:
+            raise DeviceLost(self.stop_reason)
+        try:
+            return self._run(session, request, body)
+        except DeviceLost as error:
+            self.is_device_lost, self.stop_reason = True, str(error)
+            self.stop.set()
+            raise
+
+    def _run(self, session: WorkerSession, request: Request, body: Any) -> Reply:
         if session.is_suspended:
             session.resume()
             self._evict()
