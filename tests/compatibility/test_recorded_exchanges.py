@@ -1,8 +1,8 @@
-"""Version 2 of the wire protocol, held to exchanges that were recorded when it was frozen.
+"""Version 3 of the wire protocol, held to exchanges that were recorded when it was frozen.
 
 Each side of the product is played the other side's bytes, and must answer with frames that mean
-what the recorded ones do. A recorded peer of version 1 is refused. Run as a script, with tests/ on
-the path and the name of a new file, this records the exchanges of a later version.
+what the recorded ones do. A recorded peer of an earlier version is refused. Run as a script, with
+tests/ on the path and the name of a new file, this records the exchanges of a later version.
 """
 
 import base64
@@ -28,7 +28,7 @@ HELLO, PROOF, FAILURE, ATTACH, ATTACHED, REPLY, CALL, RUN_OPS = 1, 2, 3, 8, 9, 1
 HEARTBEAT = 128
 TOKEN, NONCE = "recorded", "00" * 16
 ANOTHER_VERSION = (
-    "one side speaks link protocol [2], and the other [1]: "
+    "one side speaks link protocol [3], and the other [{}]: "
     "install the same release of gradwire on both"
 )
 # Every value is a small integer, so no processor rounds differently.
@@ -196,7 +196,7 @@ def assert_means_the_same(found, recorded):
 
 def play(connected, name, side):
     """Plays `side` of the recording, and checks what the product says as the other."""
-    recorded = recording(2, name)
+    recorded = recording(3, name)
     other = "listener" if side == "connector" else "connector"
     assert recorded[side][1][3] == proof(
         side, recorded["connector"][0][3], recorded["listener"][0][3]
@@ -206,7 +206,7 @@ def play(connected, name, side):
     connected.sendall(encode_frame(*recorded[side][0]))
     hellos = {side: recorded[side][0][3], other: read_frame(connected)[3]}
     assert json.loads(hellos[other]).keys() >= json.loads(recorded[other][0][3]).keys()
-    assert 2 in json.loads(hellos[other])["versions"]
+    assert 3 in json.loads(hellos[other])["versions"]
     proofs = {key: proof(key, hellos["connector"], hellos["listener"]) for key in hellos}
     connected.sendall(encode_frame(PROOF, fields=proofs[side]))
     assert read_frame(connected) == (PROOF, 0, 0, proofs[other], b"")
@@ -255,8 +255,8 @@ def attach():
 
 def test_what_a_later_release_may_add_is_ignored():
     with serving(nn.Identity()) as address, raw_socket(address) as connected:
-        connected.sendall(hello("remote", versions=[2, 3], novelty={"any": "thing"}) + attach())
-        assert json.loads(read_frame(connected)[3])["versions"] == [2]
+        connected.sendall(hello("remote", versions=[3, 4], novelty={"any": "thing"}) + attach())
+        assert json.loads(read_frame(connected)[3])["versions"] == [3]
         assert next_frame(connected)[0] == ATTACHED
         connected.sendall(encode_frame(200, 1, 2, b"fields", bytes(100_000)))
         connected.sendall(encode_frame(CALL, 128, 1, bytes(18), gw.dumps(((5,), {}, b"", []))))
@@ -264,10 +264,10 @@ def test_what_a_later_release_may_add_is_ignored():
 
 
 def test_a_client_passes_over_what_a_later_server_may_send():
-    attached, description = recording(2, "manual")["listener"][2:4]
+    attached, description = recording(3, "manual")["listener"][2:4]
     greeting = json.dumps(json.loads(attached[3]) | {"novelty": 1}).encode()
     with answering(lambda address: gw.Remote(address)()) as (connected, calling):
-        connected.sendall(hello("remote", versions=[2, 3], novelty={"any": "thing"}))
+        connected.sendall(hello("remote", versions=[3, 4], novelty={"any": "thing"}))
         assert [next_frame(connected)[0] for _ in range(2)] == [HELLO, ATTACH]
         connected.sendall(encode_frame(ATTACHED, fields=greeting))
         for body in description[4], gw.dumps(5):
@@ -279,13 +279,13 @@ def test_a_client_passes_over_what_a_later_server_may_send():
 
 def test_no_version_in_common_is_a_clear_error():
     with serving(nn.Identity()) as address, raw_socket(address) as connected:
-        connected.sendall(hello("remote", versions=[3]))
-        assert "link protocol [2], and the other [3]" in read_frame(connected)[3].decode()
+        connected.sendall(hello("remote", versions=[4]))
+        assert "link protocol [3], and the other [4]" in read_frame(connected)[3].decode()
 
 
 @contextlib.contextmanager
-def listening_for(service):
-    if service == "remote":
+def listening_for(name):
+    if name != "link":
         with serving(nn.Identity(), token=TOKEN) as address:
             yield address
     else:
@@ -293,31 +293,33 @@ def listening_for(service):
             yield listener.address
 
 
-@pytest.mark.parametrize("service", ["remote", "link"])
-def test_a_connector_of_version_1_is_told_why_it_is_refused(service):
-    with listening_for(service) as address, raw_socket(address) as connected:
-        connected.sendall(encode_frame(*recording(1, service)["connector"][0]))
+EARLIER = [(1, "remote"), (1, "link"), (2, "manual"), (2, "link")]
+
+
+@pytest.mark.parametrize(("version", "name"), EARLIER)
+def test_an_earlier_connector_is_told_why_it_is_refused(version, name):
+    with listening_for(name) as address, raw_socket(address) as connected:
+        connected.sendall(encode_frame(*recording(version, name)["connector"][0]))
         kind, _, number, fields, _ = read_frame(connected)
         assert (kind, number) == (FAILURE, 0)
-        refusal = {"error": "LinkError", "message": ANOTHER_VERSION, "retry": False}
+        refusal = {"error": "LinkError", "message": ANOTHER_VERSION.format(version), "retry": False}
         assert json.loads(fields) == refusal
         assert read_frame(connected) is None
 
 
-@pytest.mark.parametrize(
-    ("service", "connector"), [("remote", manual_connector), ("link", link_connector)]
-)
-def test_a_listener_of_version_1_is_a_clear_error(service, connector):
+@pytest.mark.parametrize(("version", "name"), EARLIER)
+def test_an_earlier_listener_is_a_clear_error(version, name):
+    connector = link_connector if name == "link" else manual_connector
     with answering(connector) as (connected, connecting):
-        assert 1 not in json.loads(read_frame(connected)[3])["versions"]
-        connected.sendall(encode_frame(*recording(1, service)["listener"][0]))
-        with pytest.raises(gw.LinkError, match=re.escape(ANOTHER_VERSION)):
+        assert version not in json.loads(read_frame(connected)[3])["versions"]
+        connected.sendall(encode_frame(*recording(version, name)["listener"][0]))
+        with pytest.raises(gw.LinkError, match=re.escape(ANOTHER_VERSION.format(version))):
             connecting.result(30)
 
 
 @pytest.mark.parametrize("connector", [manual_connector, link_connector])
-def test_the_refusal_of_a_listener_of_version_1_is_passed_on(connector):
-    message = "one side speaks link protocol [1], and the other [2]"
+def test_the_refusal_of_an_earlier_listener_is_passed_on(connector):
+    message = "one side speaks link protocol [2], and the other [3]"
     refusal = json.dumps({"error": "LinkError", "message": message}).encode()
     with answering(connector) as (connected, connecting):
         assert read_frame(connected)[0] == HELLO
