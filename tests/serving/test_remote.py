@@ -88,6 +88,38 @@ def test_an_absent_front_still_trains_the_server():
     assert weights_of(back) == weights_of(whole)
 
 
+def view_without_history():
+    x = batch().requires_grad_()
+    with torch.no_grad():
+        return x, x[:2]
+
+
+def inference_leaf():
+    with torch.inference_mode():
+        return (batch().requires_grad_(),) * 2
+
+
+@pytest.mark.parametrize("make", [view_without_history, inference_leaf])
+def test_an_argument_that_requires_grad_and_has_no_usual_edge(make):
+    def gradients(run):
+        torch.manual_seed(0)
+        (leaf, x), bias = make(), torch.ones(4, requires_grad=True)
+        run(x, bias)
+        return leaf.grad, bias.grad
+
+    def over_a_link(*arguments):
+        with linked() as (sender, receiver):
+            ticket = sender.send(arguments)
+            torch.add(*receiver.recv()).sum().backward()
+            ticket.backward()
+
+    expected = gradients(lambda x, bias: (x + bias).sum().backward())
+    with serving(torch.add) as address:
+        remote = gw.Remote(address)
+        assert_bit_equal(gradients(lambda x, bias: remote(x, bias).sum().backward()), expected)
+    assert_bit_equal(gradients(over_a_link), expected)
+
+
 def test_an_output_requires_grad_only_if_the_served_one_does():
     with serving(nn.Linear(4, 4).requires_grad_(False)) as address:
         remote = gw.Remote(address)

@@ -185,7 +185,7 @@ def train_step(optimizer, loss):
 
 
 def synchronize(remote):
-    """A step is sent without waiting. This returns once the server has made it."""
+    """A write outside a step is only queued. This returns once the server has made it."""
     remote._server.synchronize()
 
 

@@ -48,7 +48,12 @@ def _edge_of(tensor: Tensor) -> GradientEdge:
     if (edge := receipts.edge_of(tensor)) is not None:
         return edge
     with _torch.building_graph():
-        return get_gradient_edge(tensor)
+        try:
+            return get_gradient_edge(tensor)
+        except (AssertionError, AttributeError):
+            # torch finds no edge for an inference tensor, or for a view made under `no_grad`. A sum
+            # has one, and passes the gradient on as any op in one process would.
+            return get_gradient_edge(tensor + torch.zeros((), dtype=tensor.dtype))
 
 
 def by_row(rows: Iterable[int], gradients: Iterable[Tensor | None]) -> Gradients:
