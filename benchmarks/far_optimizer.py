@@ -1,6 +1,6 @@
 """A training step of half of GPT-2, with the client's AdamW and with the server's.
 
-The client has next to nothing of its own to compute, so a step's time is the far half's.
+The client has next to nothing of its own to compute, so a step's time is the served half's.
 """
 
 import contextlib
@@ -26,8 +26,8 @@ class Half(nn.Module):
         super().__init__()
         self.blocks = nn.Sequential(*(GPT2Block(config, n) for n in range(config.n_layer // 2)))
 
-    def forward(self, hidden: Tensor | None) -> Tensor | None:
-        return None if hidden is None else self.blocks(hidden)
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.blocks(hidden)
 
 
 def make_optimizer(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -42,8 +42,6 @@ def make_step(half: nn.Module, hidden: Tensor) -> Callable[[], None]:
         model(hidden).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        # `step` does not wait for the server, whose work would fall in the next contender's turn.
-        half(None)
 
     return step
 

@@ -46,6 +46,7 @@ def test_a_notebook_runs(name):
         ("micro_batches", "steps=1, rounds=1"),
         ("far_optimizer", "tokens=4, rounds=1, n_layer=2, n_embd=24"),
         ("clients", "many=3, steps=6, rounds=1"),
+        ("parallel_clients", "clients=2, front_seconds=0.001, rounds=1"),
         ("one_host", "size=1 << 20, rounds=1"),
         ("diff", "small=True, faults=2, harmless=2, rounds=1"),
         ("checkpoints", "width=8, rounds=1"),
