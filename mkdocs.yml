@@ -56,6 +56,7 @@ nav:
   - How to:
       - Keep a grad_fn through pickle: docs/how-to/pickle-lost-my-grad-fn.md
       - Train on a client and a server: docs/how-to/client-and-server.md
+      - Split learning with many clients: docs/how-to/many-clients.md
       - Spread over edge, fog and cloud: docs/how-to/edge-fog-cloud.md
       - Offload a Hugging Face model: docs/how-to/hugging-face.md
       - Find where two runs differ: docs/how-to/where-do-runs-differ.md
