@@ -27,7 +27,7 @@ typedef struct {
 
 /* Kernels round differently at different alignments, and with and without gaps. */
 typedef struct {
-    bool keeps_alignment; /* That of each address, and not that within the tensor's storage. */
+    bool keeps_alignment; /* Align as in memory, not as within the tensor's storage. */
     bool keeps_gaps;      /* Narrowed, in every compact view. Otherwise only in autograd's. */
 } gw_plan_options;
 

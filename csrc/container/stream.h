@@ -24,7 +24,7 @@ typedef gw_status (*gw_summing_function)(void *context, uint8_t *memory, size_t 
 /* A stream is either read or written. Set the fields up to `size`, and zero the rest. */
 typedef struct {
     gw_move_function move;
-    gw_summing_function move_summed; /* Or NULL. */
+    gw_summing_function move_summed; /* May be NULL. */
     void *context;
     uint8_t *stage; /* GW_STAGE_SIZE bytes. */
     /* The data region moves in pieces of this size, each checksummed right before or after. With

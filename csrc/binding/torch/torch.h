@@ -38,7 +38,7 @@ static inline void *gw_handle_of(PyObject *tensor) {
     return (char *)tensor + sizeof(PyObject);
 }
 
-/* Not a subclass, whose attributes may say anything. */
+/* Whether the class is no subclass, which could override any attribute. */
 static inline bool gw_is_plain_tensor(PyObject *object) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     return type == gw_state.torch.Tensor || type == gw_state.torch.Parameter;

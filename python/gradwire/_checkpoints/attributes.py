@@ -1,4 +1,4 @@
-"""What libraries keep on a parameter: sums in float32, master weights, per-sample gradients."""
+"""Saves the attributes that libraries set on parameters, such as float32 master weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +48,7 @@ def save(tensors: Mapping[Any, Tensor], encoder: ReferenceEncoder) -> dict[Any, 
 
 
 def unsaved(tensors: Mapping[str, Tensor], saved: Mapping[str, Any]) -> list[str]:
-    """The names of the tensors that are kept on these, and that a file lacks."""
+    """The names of the tensor attributes that live tensors have and the file lacks."""
     return [
         f"{name}.{key}"
         for name, tensor in tensors.items()

@@ -45,7 +45,7 @@ def _is_data_class(cls: type) -> bool:
 
 
 def _held_by(objects: list[Any]) -> Iterator[type]:
-    """The classes of what the objects' attributes hold, at any depth, and those held as values."""
+    """Yields the data classes of values nested in the objects, and any class that is a value."""
     pending, seen = [getattr(each, "__dict__", None) for each in objects], {}
     owners = set(map(type, objects))
     while pending:

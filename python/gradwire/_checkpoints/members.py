@@ -41,7 +41,7 @@ class Member:
         self.class_name = type(live).__name__
         self.wanted = Wanted()
         self.warnings: list[str] = []
-        self.unrestored: list[str] = []  # What the file holds, and restoring passed over.
+        self.unrestored: list[str] = []  # The file's entries that were not restored.
         self._state: Any = None
 
     def save(self, encoder: ReferenceEncoder) -> dict[str, Any]:

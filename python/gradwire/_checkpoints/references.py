@@ -117,7 +117,7 @@ class ReferenceEncoder:
     def __init__(self, live: LiveObjects) -> None:
         self.live = live
         self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
-        self.classes: set[str] = set()  # Those that a reader must know to get values back.
+        self.classes: set[str] = set()  # The classes that a reader needs to rebuild the values.
         self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._placeholders: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._copies = _Copies()

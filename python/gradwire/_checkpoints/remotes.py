@@ -1,4 +1,4 @@
-"""What a checkpoint does about the parts of a model that are on servers."""
+"""Saves and restores the parts of a model that are on servers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

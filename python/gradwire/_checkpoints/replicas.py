@@ -1,4 +1,4 @@
-"""What DistributedDataParallel holds beside its model, and a resume needs."""
+"""Saves and restores the state that DistributedDataParallel keeps beside its model."""
 
 from collections.abc import Iterable
 from typing import Any

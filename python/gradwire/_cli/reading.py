@@ -1,4 +1,4 @@
-"""What the commands that read a message, or take a path, share."""
+"""Helpers for the commands that read a message or take a path."""
 
 import argparse
 import io
@@ -70,7 +70,7 @@ class Source:
 
 @contextmanager
 def opened(path: str) -> Iterator[Source]:
-    """The path - is standard input."""
+    """Opens a file for reading. The path - stands for standard input."""
     target: Any = sys.stdin.fileno() if path == "-" else path
     with io.FileIO(target, closefd=path != "-") as file:
         yield Source(file)

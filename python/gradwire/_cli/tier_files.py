@@ -59,7 +59,7 @@ class TierFiles:
             check_writable(path)  # Fail now, not after the training.
 
     def resume(self, optimizer: Optimizer) -> None:
-        """Goes on from what an earlier run wrote, which `write` would otherwise replace."""
+        """Loads the files of an earlier run, which `write` would otherwise replace."""
         save, checkpoint, source = self._save, self._checkpoint, Path(self._arguments.source)
         saved = self._saved_weights(save) if save and save.exists() else None
         if checkpoint and checkpoint.exists():

@@ -4,7 +4,7 @@ from gradwire import _C
 from gradwire._format import zstd
 
 NAMES_BY_NUMBER = (None, *(name.removesuffix("-planes") for name in _C.CODEC_NAMES[1:]))
-"""What users ask for to get each number of the format. None is "raw", and "zstd" has two."""
+"""The `codec=` argument for each codec number of the format. None is "raw", and "zstd" has two."""
 
 NAMES = tuple(dict.fromkeys(NAMES_BY_NUMBER))
 

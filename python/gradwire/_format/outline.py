@@ -42,7 +42,7 @@ class CallRow(NamedTuple):
     number: int
     """1 for a module's first call."""
     inputs: list[int]
-    """These two are indices of shapes."""
+    """`inputs` and `outputs` hold indices into the outline's shapes."""
     outputs: list[int]
 
 

@@ -15,12 +15,12 @@ from gradwire._objects import subclasses
 
 class SentTensor(NamedTuple):
     tensor: Callable[[], Tensor | None]
-    """It does not keep the tensor alive."""
+    """A weak reference to the tensor."""
     edge: GradientEdge | None
     """Its edge when it was sent, which an in-place op may since have changed. None for a leaf."""
     shape: torch.Size
     dtype: torch.dtype | None
-    """That of its gradient. None if any will do."""
+    """The dtype that its gradient must have, or None if any is accepted."""
     device: torch.device
 
 

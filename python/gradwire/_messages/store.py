@@ -28,7 +28,7 @@ class _Origin(NamedTuple):
     limits: Limits
     size: int
     fingerprint: int
-    """A hash of the messages' checksums. Those of integers are the same in every process."""
+    """A hash of the messages' checksums. Python hashes integers alike in every process."""
 
 
 class _File(io.FileIO):

@@ -34,16 +34,16 @@ class Family(NamedTuple):
     name: str
     includes: Callable[[type], bool]
     take_apart: Callable[[Any], tuple[Any, Any]]
-    """Its details begin with `class_name`, or are just that."""
+    """Returns details and contents. The details are the class's name, or begin with it."""
     build: Callable[[Any, Any, Any], Any]
     """Takes the reader's class, the rest of the details, and the contents."""
     is_container: bool = True
     own_attributes: Callable[[Any], Collection[str]] | None = None
-    """Those of an instance that its contents cover. With this, its other attributes travel too."""
+    """Names the attributes that the contents include. If it is set, all others are sent too."""
     remedy: str | None = None
-    """What a reader that lacks the class is told to do. With None, it gets the contents."""
+    """The error's advice to a reader that lacks the class. With None, it gets the contents."""
     builds_without_class: bool = False
-    """For such a reader, `build` gets None as the class, and decides."""
+    """If True, a reader that lacks the class calls `build` with None for it."""
 
 
 def class_name(cls: type) -> str:

@@ -75,7 +75,7 @@ def name_leaves(encoder: _C.Encoder, named: dict[str, Named], by_reference: bool
 
 
 def _layout_of(sizes: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
-    """The strides that matter."""
+    """The strides that affect a tensor's layout."""
     return (
         [] if 0 in sizes else [step for size, step in zip(sizes, strides, strict=False) if size > 1]
     )

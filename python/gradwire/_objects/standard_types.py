@@ -20,7 +20,7 @@ from gradwire._objects.kinds import Kind
 _SCALARS = (bool, bytes, complex, float, int, str)
 _CONTAINERS = (Counter, deque, dict, frozenset, list, OrderedDict, set, tuple)
 FACTORIES: dict[str, Any] = {each.__name__: each for each in (*_SCALARS, *_CONTAINERS)}
-"""Those that a `defaultdict` keeps."""
+"""The default factories that a `defaultdict` keeps when it is sent."""
 
 
 def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]:

@@ -24,11 +24,11 @@ from gradwire._torch import pytree
 LEAF_TYPES = frozenset(
     {Tensor, torch.nn.Parameter, NoneType, bool, int, float, str, bytes, torch.dtype, torch.device}
 )
-"""The commonest, for a quick answer."""
+"""The commonest types that hold no other values. Testing for them first is a fast path."""
 
 
 class Shape(enum.IntEnum):
-    """The numbers cross a link."""
+    """The kinds of container. These numbers are sent over links, so they must not change."""
 
     KEYED = 0
     """A dict, or an object such as a dataclass, which is a dict for a reader without its class."""

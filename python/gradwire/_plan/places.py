@@ -23,12 +23,12 @@ from gradwire._serving.client.remote import Remote
 from gradwire.errors import GraphError
 
 _ATTENTION_BACKWARD = 2.5
-"""Times its forward, as torch's counter has it."""
+"""The cost of attention's backward as a multiple of its forward, as in torch's FLOP counter."""
 
 
 class Place(NamedTuple):
     after: str | None
-    """As `split` takes it. None for the two ends."""
+    """The name of the module to cut after, as `split` takes it. None at the model's two ends."""
     depth: int
     """How deep in the model that module lies."""
     work: int

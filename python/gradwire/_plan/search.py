@@ -16,14 +16,14 @@ class Alternative(NamedTuple):
     """One way to spread the model."""
 
     after: list[str]
-    """What `split` takes."""
+    """The names of the modules to cut after, as `split` takes them."""
     tiers: list[int]
     """The tier that runs each of the stages that `split` then gives."""
     seconds: float
     tier_seconds: list[float]
     link_seconds: list[float]
     link_bytes: list[int]
-    """Both ways together."""
+    """The bytes that each link carries, both ways together."""
 
 
 class _Choice(NamedTuple):

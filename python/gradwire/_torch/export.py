@@ -1,4 +1,4 @@
-"""What making a stage needs of torch.export's insides."""
+"""The private parts of torch.export that making a stage needs."""
 
 import contextlib
 import importlib

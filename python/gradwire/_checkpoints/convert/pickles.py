@@ -141,7 +141,7 @@ def _refusal(source: Path, error: Exception, unknown: list[str]) -> FormatError:
         return FormatError(
             f"{source} holds {some_of(named)}, and reading it would run code. {_TRUST}"
         )
-    if "Unsupported operand 149" in complaint:  # That is FRAME.
+    if "Unsupported operand 149" in complaint:  # Pickle's FRAME opcode.
         return FormatError(
             f"{source} has pickle protocol 4 or 5, which torch reads only by running code. {_TRUST}"
         )

@@ -25,7 +25,7 @@ ROLES = {
 
 
 def _dict(value: Any) -> dict[Any, Any]:
-    """The file may be malformed anywhere."""
+    """The value if it is a dict, and otherwise an empty one, since the file may be malformed."""
     return value if isinstance(value, dict) else {}
 
 

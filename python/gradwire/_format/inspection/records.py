@@ -23,7 +23,7 @@ _BY_STEP_ROLE = {
 
 
 def tensors_of(step: Step) -> Iterator[tuple[int, str, str]]:
-    """The row, the role and a title of each."""
+    """Yields the row, the role and a title of each tensor that a record stores."""
     for value, term in step.stored.items():
         if isinstance(term, Term) and term.kind == "tensor":
             op = step.producers[value]

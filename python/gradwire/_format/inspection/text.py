@@ -28,7 +28,7 @@ def size_text(size: int | None) -> str:
 
 
 def flops_text(count: float | None) -> str:
-    """Such as "8.18 G". A count below a thousand ends in a space."""
+    """Formats a count of FLOPs, such as "8.18 G". A count below a thousand ends in a space."""
     if count is None:
         return ""
     rounded = float(f"{count:.3g}")

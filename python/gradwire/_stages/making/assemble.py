@@ -159,7 +159,7 @@ class Assembly:
                 variants.append(self._variant(part, found, tag))
             else:
                 refusal = found
-            # Whatever else has these sizes of 1 must not reach the general program.
+            # Refuse other inputs with these sizes of 1: the general program is wrong for them.
             if self._reveals_corner(general, corner, part):
                 inputs = self._inputs(part, piece, "", self._ones(general, corner))
                 variants.append({"inputs": inputs, "refusal": refusal})

@@ -25,7 +25,7 @@ _LEAST_BYTES_AT_A_TIME = 1 << 24
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """What is kept of a tensor."""
+    """A tensor's form and checksum, which are compared in place of its values."""
 
     shape: torch.Size
     dtype: torch.dtype
