@@ -43,6 +43,17 @@ def test_each_is_recalled_with_its_own_state(worker, first_to_end):
     assert_bit_equal(optimizer.state_dict(), other.state_dict())
 
 
+def test_a_tied_weight_is_recalled_by_either_and_discarded_by_neither(worker):
+    for ends in (("recall", "discard"), ("discard", "recall")):
+        model = small_network()
+        model[5].weight = model[2].weight
+        for far, end in zip(
+            [worker.offload(model[2]), worker.offload(model[5])], ends, strict=True
+        ):
+            far.close(discard=end == "discard")
+        assert_bit_equal(model[5].weight, small_network()[2].weight)
+
+
 def test_discarding_one_frees_it_and_leaves_the_other(worker):
     first, second, x = small_network(), small_network(1), torch.randn(3, 4)
     discarded = worker.offload(first)

@@ -60,6 +60,16 @@ def test_one_call_trains_through_lost_connections_and_leaves_nothing(sshd, tmp_p
     assert "session 1 has ended" in log.read_text()
 
 
+@pytest.mark.slow
+def test_a_worker_that_dies_is_not_replaced_by_an_empty_one(sshd):
+    with discarding(gw.offload(layer := nn.Linear(2, 2), "ssh://box", python=sys.executable)):
+        (worker,) = (x for x in sshd.started() if "gradwire._offload.worker.child" in x.cmdline())
+        worker.kill()
+        with pytest.raises(gw.LinkError, match="the worker at ssh://box has ended"):
+            layer(torch.ones(2))
+    eventually(lambda: not sshd.started())
+
+
 @pytest.mark.parametrize(
     ("address", "options", "words"),
     [

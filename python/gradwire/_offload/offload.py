@@ -52,20 +52,16 @@ class Offload:
         loaded = [x for x in named.values() if is_on(worker, x) and x._local_class is None]
         shared = set()
         if self._target.address is not None:  # No other client comes to a worker of its own.
-            parts = (weights.plain_parts(*each) for each in whole.named_parameters())
-            shared = {id(tensor) for each in parts for _, tensor in each}
+            shared = set(map(id, weights.tensors_of(whole, buffers=False).values()))
             weights.share_computed(worker, [*loaded, *given.values()])
-        copies = weights.copy_to(
-            worker, [*filter(weights.will_move, named.values())], shared, given
-        )
+        moving = list(filter(weights.will_move, named.values()))
+        copies = weights.copy_to(worker, moving, shared, given)
         weights.uninterrupted(self._start, copies, loaded, fetches)
         while copies:
             weights.page_out_if_mapped(copies.pop()[1])  # It has the old contents now.
         for name, alias in aliases:
             worker.aliases.watch_version(named[name]._handle.memory, alias, name)
-        worker.blank_names.update(
-            {x._handle.memory: key for key, x in named.items() if is_blank(x)}
-        )
+        worker.blank_names |= {x._handle.memory: key for key, x in named.items() if is_blank(x)}
         _C.trim_heap()
 
     def _start(self, copies: list[tuple[Tensor, Tensor]], loaded: list[Any], fetches: bool) -> None:
@@ -113,12 +109,9 @@ class Offload:
         A line's bytes are all that moved since the previous round trip.
         """
         worker = self._worker
+        sent, received = worker.sent_by_line, worker.received_by_line
         rows = [
-            (
-                str(count),
-                *(size_text(x[line]) for x in (worker.sent_by_line, worker.received_by_line)),
-                line,
-            )
+            (str(count), size_text(sent[line]), size_text(received[line]), line)
             for line, count in self.waits.most_common()
         ]
         used = 0 if worker.ending else worker.queue.used_bytes
@@ -126,13 +119,9 @@ class Offload:
         memory = f"Memory at {worker.peer}: {size_text(used)} of {size_text(worker.memory_limit)}"
         return "\n".join([*lines, "", memory])
 
-    def _own_tensors(self) -> list[RemoteTensor] | None:
-        """None if they are all the session's, as when no other Offload shares it."""
-        others = [each._whole for each in self._worker.offloads if each is not self]
-        if not others:
-            return None
-        own, theirs = map(weights.tensors_of, (self._whole, nn.ModuleList(others)))
-        return recall.belonging_to(self._worker, own.values(), theirs.values())
+    def _others(self) -> list[nn.Module]:
+        """The modules of the other Offloads that share its session."""
+        return [each._whole for each in self._worker.offloads if each is not self]
 
     def recall(self) -> None:
         """Brings every tensor back and ends the session, after which the modules are ordinary ones.
@@ -148,16 +137,14 @@ class Offload:
             worker.aliases.check_local_writes()
         except (GraphError, LimitError) as error:
             failure = error  # The weights are worth having all the same.
-        if (tensors := self._own_tensors()) is None:
-            worker.aliases.clear()
-            tensors = list(worker.live_tensors())
-        elif failure is None:
-            small = (
-                x
-                for x in worker.live_tensors()
-                if x.nbytes <= EAGER_BYTES and not weights.is_lost(x)
-            )
+        tensors = list(worker.live_tensors())
+        if self._others():
+            # The other outputs stay on the worker, where they may yet be discarded.
+            small = [x for x in tensors if x.nbytes <= EAGER_BYTES and not weights.is_lost(x)]
             update_copies([each._local_copy for each in small if each._local_copy is not None])
+            tensors = recall.belonging_to(worker, self._whole, [])
+        else:
+            worker.aliases.clear()
         copies = recall.fetch_all(worker, tensors)
         worker.outlives_client = False
         weights.uninterrupted(self._end, copies)
@@ -181,8 +168,8 @@ class Offload:
         self._discard()
 
     def _discard(self) -> None:
-        if self._hooks is not None:
-            recall.discard(self._worker, self._own_tensors() or [])
+        if self._hooks is not None and (others := self._others()):
+            recall.discard(self._worker, recall.belonging_to(self._worker, self._whole, others))
         self._end([])
 
     def _end(self, copies: list[tuple[RemoteTensor, Tensor]]) -> None:
@@ -351,8 +338,7 @@ def _check_holders(whole: nn.Module) -> None:
 
 def _check_movable(whole: nn.Module, is_replaced: bool) -> None:
     """A buffer of an odd kind stays local, and a tied weight on the worker that has it."""
-    parts = (part for each in whole.named_parameters() for part in weights.plain_parts(*each))
-    parameters = dict(parts)
+    parameters = weights.tensors_of(whole, buffers=False)
     for name, tensor in weights.tensors_of(whole).items():
         if is_lazy(tensor):
             raise GraphError(f"{name} is not initialized yet: run the model once before offload")

@@ -20,7 +20,6 @@ from gradwire.errors import Error, GraphError, LinkError
 # After a wait the worker is idle, so the first batch is short. Each batch has a fixed cost.
 _FIRST_BATCH, _LONGEST_BATCH = 24, 512
 _MOST_MARKS = 1 << 15
-_NOT_USERS = ("torch", "gradwire", "contextlib")
 _FIRST_RESERVATION = 16 << 20
 _ADVICE = (
     "\nThe ops after it have not run. With offload(..., synchronous=True), an op raises where it "
@@ -144,8 +143,7 @@ class WorkerProxy(Proxy):
 
     def _count_wait(self) -> None:
         """The call stack is read only for the report, and decides nothing."""
-        callers = (x for module, x in _torch.frames_of() if module.split(".")[0] not in _NOT_USERS)
-        line = next((f"{x.f_code.co_filename}:{x.f_lineno}" for x in callers), "gradwire:0")
+        line = "{}:{}".format(*_torch.user_line() or ("gradwire", 0))
         self.waits[line] += 1
         self.sent_by_line[line] += self.sent_bytes - self._counted_bytes[0]
         self.received_by_line[line] += self.received_bytes - self._counted_bytes[1]

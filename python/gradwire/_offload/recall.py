@@ -2,11 +2,10 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradwire import _C, _torch
@@ -35,17 +34,17 @@ def watch_optimizers() -> None:
 
 
 def belonging_to(
-    worker: WorkerProxy, own: Iterable[Tensor], others: Iterable[Tensor]
+    worker: WorkerProxy, own: nn.Module, others: list[nn.Module]
 ) -> list[RemoteTensor]:
-    """Of a session that goes on for `others`: the weights `own`, with their gradients, their
-    optimizer state, and every view of these. A weight that both have stays."""
+    """A module's weights, their gradients, their optimizer state and every view of these, except
+    those that `others` have too."""
 
-    def memories(tensors: Iterable[Tensor]) -> set[_C.Memory]:
-        states = [x.state for x in _optimizers]
-        parts = [(x, x.grad, [state.get(x) for state in states]) for x in tensors]
+    def memories(module: nn.Module) -> set[_C.Memory]:
+        tensors = weights.tensors_of(module).values()
+        parts = [(x, x.grad, [each.state.get(x) for each in _optimizers]) for x in tensors]
         return {each._handle.memory for each in tensors_in(parts) if is_on(worker, each)}
 
-    wanted = memories(own) - memories(others)
+    wanted = memories(own) - memories(nn.ModuleList(others))
     return [each for each in worker.live_tensors() if each._handle.memory in wanted]
 
 

@@ -65,9 +65,9 @@ def plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
         yield from plain_parts(f"{name}.{attribute}", getattr(tensor, attribute))
 
 
-def tensors_of(whole: nn.Module) -> dict[str, Tensor]:
+def tensors_of(whole: nn.Module, buffers: bool = True) -> dict[str, Tensor]:
     """The plain parts of its parameters and buffers, each under its first name."""
-    named = (*whole.named_parameters(), *whole.named_buffers())
+    named = (*whole.named_parameters(), *(whole.named_buffers() if buffers else ()))
     return dict(part for each in named for part in plain_parts(*each))
 
 
@@ -218,6 +218,7 @@ def _claim(
         for index, (each, digest) in enumerate(known)
     ]
     granted = worker.ask(requests.ClaimWeights(), claims) if claims else []
+    worker.reserve(sum(each.nbytes for each, _ in known))
     return {
         id(each): make_remote(
             worker.queue.handle(worker, first + index, 0, each.nbytes), geometries[index]

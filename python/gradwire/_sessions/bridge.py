@@ -9,12 +9,12 @@ import fcntl
 import hashlib
 import json
 import os
+import select
 import socket
 import stat
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 from gradwire._sessions.children.environment import folder_for_sockets
@@ -58,7 +58,8 @@ def _connect(device: str, may_start: bool) -> socket.socket:
                     )
             elif process.poll() is not None:
                 sys.exit(f"the worker did not start: {path.with_suffix('.log').read_text()}")
-            time.sleep(0.05)
+            if select.select([0], [], [], 0.05)[0]:
+                sys.exit("the client has given up waiting")
     return connected
 
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 from gradwire._sessions import requests
 from gradwire._sessions.exactly_once import MOST_UNANSWERED, ClientState
 from gradwire._sessions.requests import Attach, Attached, Request
-from gradwire._sessions.ssh import SshAddress
+from gradwire._sessions.ssh import NoWorker, SshAddress
 from gradwire._transport import frames, handshake, sockets
 from gradwire._transport.address import Address
 from gradwire._transport.connection import Connection
@@ -305,7 +305,10 @@ class ClientSession:
                 return self._end(f"{self.peer}: {frames.reason_of(goodbye)}")
             if self._address is None:
                 return self._end(str(cause))
-            connection, attached = self._dial(True, deadline)
+            try:
+                connection, attached = self._dial(True, deadline)
+            except NoWorker:
+                return self._end(f"the worker at {self.peer} has ended")
             if not attached.known:
                 connection.abort("the session has ended")
                 self._restarted = attached.instance != self._status.instance

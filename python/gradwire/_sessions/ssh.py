@@ -42,6 +42,10 @@ _PAUSE_SECONDS = 1.0
 _SSH_FAILED, _CANNOT_RUN = 255, (126, 127)
 
 
+class NoWorker(LinkError):
+    """ssh has logged in, and found no worker to join."""
+
+
 @dataclasses.dataclass(frozen=True)
 class SshAddress(Address):
     """Its `host` has the user's name too, if the address has one."""
@@ -91,8 +95,10 @@ class SshAddress(Address):
                 stream.close()
                 errors.seek(0)
                 words = errors.read()[-2000:].decode(errors="replace").strip()
-                problem = self._explain(stream.process.returncode, words)
-                if resumes and stream.process.returncode != bridge.NO_WORKER:
+                if (status := stream.process.returncode) == bridge.NO_WORKER:
+                    raise NoWorker(f"no worker is running at {self} for this python= and device=")
+                problem = self._explain(status, words)
+                if resumes:
                     time.sleep(_PAUSE_SECONDS)
                     raise ConnectionError(problem)
                 raise LinkError(problem)
@@ -128,8 +134,6 @@ class SshAddress(Address):
         return _SshStream(own_end, timeout, process)
 
     def _explain(self, status: int, words: str) -> str:
-        if status == bridge.NO_WORKER:
-            return f"no worker is running at {self} with {self.python} on {self.device}"
         remedy = ""
         if status == _SSH_FAILED:
             remedy = (

@@ -78,6 +78,7 @@ class Source:
         self._configs: dict[str, str] = {}
         self._download: Any = None
         self._problem: str | None = None
+        self._why_missing = "it has no safetensors or gradwire files, or lacks one of its shards"
         self._thread = threading.Thread(target=self._open, name="gradwire-source", daemon=True)
         self._thread.start()
 
@@ -128,7 +129,7 @@ class Source:
         files = _weight_files(find, f".{variant}" if variant else "") or others
         paths = [each for each in map(find, files) if each is not None]
         if not files or len(paths) < len(files):
-            raise GraphError("it has no safetensors or gradwire files, or lacks one of its shards")
+            raise GraphError(self._why_missing)
         return paths
 
     def _on_hub(self, repository: str) -> Find:
@@ -148,8 +149,8 @@ class Source:
                 return Path(hub.hf_hub_download(repository, file, tqdm_class=Download, **place))
             except hub.errors.EntryNotFoundError as error:
                 # Without a network, any file that is not in the cache is such an error.
-                if isinstance(error, hub.errors.LocalEntryNotFoundError) and not self._configs:
-                    raise
+                if isinstance(error, hub.errors.LocalEntryNotFoundError):
+                    self._why_missing = str(error)
                 return None
 
         return find
