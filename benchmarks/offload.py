@@ -12,12 +12,12 @@ from transformers import AutoModelForCausalLM
 
 import gradwire as gw
 from benchmarks.harness import best_times, milliseconds, print_table
-from benchmarks.relays import Delay
+from benchmarks.relays import Delay, Throttle
 from benchmarks.servers import Ready, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN = "benchmark"
-HOME, LOOPBACK, DISTANT = "at home", "on loopback", "at a 40 ms round trip"
+LOCAL, LOOPBACK, DISTANT = "in one process", "on loopback", "at 40 ms and 20 Mbit/s"
 
 
 def work(ready: Ready) -> None:
@@ -49,8 +49,8 @@ def measure_memory(name: str, address: str, worker: psutil.Process) -> None:
             generate(model := load(name), 2)
             moved = sum(each.nbytes for each in middle(model).parameters())
             before = [each.memory_info().rss for each in (psutil.Process(), worker)]
-            stack.callback((far := offload(model, address)).close, discard=True)
-            uploaded, freed = far.sent_bytes, before[0] - psutil.Process().memory_info().rss
+            stack.callback((session := offload(model, address)).close, discard=True)
+            uploaded, freed = session.sent_bytes, before[0] - psutil.Process().memory_info().rss
             generate(model, 8)
             added = worker.memory_info().rss - before[1]
             rows.append((client, *(f"{size / moved:.2%}" for size in (uploaded, freed, added))))
@@ -58,10 +58,10 @@ def measure_memory(name: str, address: str, worker: psutil.Process) -> None:
     print_table(f"Shares of the {moved / 1e6:.0f} MB of weights that move", header, rows)
 
 
-def measure_traffic(model: nn.Module, far: gw.Offload, prompts: tuple[int, ...]) -> None:
+def measure_traffic(model: nn.Module, session: gw.Offload, prompts: tuple[int, ...]) -> None:
     def cost(tokens: int, prompt: int) -> torch.Tensor:
         def counts() -> torch.Tensor:
-            return torch.tensor([far.round_trips, far.sent_bytes + far.received_bytes])
+            return torch.tensor([session.round_trips, session.sent_bytes + session.received_bytes])
 
         before = counts()
         generate(model, tokens, prompt)
@@ -94,10 +94,11 @@ def main(
     with running({"worker": work}) as servers:
         address = servers["worker"].address
         measure_memory(name, address, psutil.Process(servers["worker"].process_id))
-        models = {place: load(name) for place in (HOME, LOOPBACK, DISTANT)}
-        far = offload(models[LOOPBACK], address)
-        offload(models[DISTANT], Delay(address, 0.04).address)
-        measure_traffic(models[LOOPBACK], far, (1, text))
+        models = {place: load(name) for place in (LOCAL, LOOPBACK, DISTANT)}
+        session = offload(models[LOOPBACK], address)
+        # The worker has these weights by now, so they do not cross the slow link.
+        offload(models[DISTANT], Delay(Throttle(address, 20e6).address, 0.04).address)
+        measure_traffic(models[LOOPBACK], session, (1, text))
         calls = {place: partial(generate, model, tokens) for place, model in models.items()}
         times = {"A token": {k: v / tokens for k, v in best_times(calls, rounds=rounds).items()}}
         steps = {place: make_step(model, batch) for place, model in models.items()}
@@ -108,11 +109,11 @@ def main(
         }
         times["The same with LoRA"] = best_times(steps, rounds=rounds)
     rows = [
-        (task, place, milliseconds(seconds), f"{seconds / found[HOME]:.2f}")
+        (task, place, milliseconds(seconds), f"{seconds / found[LOCAL]:.2f}")
         for task, found in times.items()
         for place, seconds in found.items()
     ]
-    print_table(f"{name}, in float32", ["", "", "ms", "time / at home"], rows)
+    print_table(f"{name}, in float32", ["", "", "ms", "time / one process"], rows)
 
 
 if __name__ == "__main__":

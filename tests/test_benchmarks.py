@@ -51,6 +51,7 @@ def test_a_notebook_runs(name):
         ("diff", "small=True, faults=2, harmless=2, rounds=1"),
         ("checkpoints", "width=8, rounds=1"),
         ("store", "count=20, messages=2, rounds=1"),
+        ("remote_ops", "layers=1, rounds=1, with_rgpu=False"),
         ("loading", "width=64, layers=1, rounds=1"),
     ],
 )
