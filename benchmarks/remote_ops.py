@@ -40,23 +40,26 @@ def layers_of(model: nn.Module) -> nn.ModuleList:
     return next(each for each in model.modules() if isinstance(each, nn.ModuleList))
 
 
-def next_token(model: nn.Module, mode: Callable[[], Any], device: str = "cpu") -> Task:
+def next_token(
+    model: nn.Module, mode: Callable[[], Any], prompt: int = 1, device: str = "cpu"
+) -> Task:
     """Each call reads one more token, so the cache has a length that it never had before."""
     model.eval()
-    ids, cache = torch.tensor([[5]]), None
+    ids, cache = torch.full((1, prompt), 5), None
 
     def step() -> None:
         nonlocal ids, cache
         with mode():
             output = model(ids.to(device), past_key_values=cache, use_cache=True)
-            ids, cache = output.logits.argmax(-1).cpu(), output.past_key_values
+            ids, cache = output.logits[:, -1:].argmax(-1).cpu(), output.past_key_values
 
     return step
 
 
 def tasks_for(model: nn.Module) -> Iterator[tuple[str, Task]]:
     yield "a token", next_token(model, torch.no_grad)
-    yield "a token under `inference_mode`", next_token(model, torch.inference_mode)
+    # The longer prompt keeps it from using the plans that were made for the first task's lengths.
+    yield "a token under `inference_mode`", next_token(model, torch.inference_mode, prompt=50)
     yield "an AdamW step", make_step(model, 8)
 
 
@@ -91,7 +94,9 @@ def measure_rgpu(layers: int, rounds: int) -> tuple[str, ...]:
             local = next_token(narrow_model("llama", layers), torch.no_grad)
             import rgpu
 
-            remote = next_token(narrow_model("llama", layers).to("rgpu"), torch.no_grad, "rgpu")
+            remote = next_token(
+                narrow_model("llama", layers).to("rgpu"), torch.no_grad, device="rgpu"
+            )
             clocks = [lambda: sum(server.cpu_times()[:2]), lambda: rgpu.stats()["bytes_out"]]
             return costs_of(local, remote, clocks, rounds)
         finally:
