@@ -136,6 +136,8 @@ REFUSED = {
     "appending": lambda remote: remote.append(nn.Softmax(1)),
     "inserting": lambda remote: remote.insert(0, nn.Tanh()),
     "deleting": lambda remote: remote.pop(1),
+    "a layer's new child": lambda remote: setattr(remote[0], "head", nn.Tanh()),
+    "a layer's new buffer": lambda remote: remote[0].register_buffer("scale", torch.ones(1)),
     "add_module": lambda remote: remote.add_module("head", nn.Tanh()),
     "functional_call": lambda remote: torch.func.functional_call(
         remote, {"0.bias": torch.ones(4)}, torch.randn(3, 4)

@@ -104,30 +104,38 @@ def test_it_trains_as_one_process_does_and_ends_in_good_order(tmp_path, options)
         remote(x)
 
 
-def test_the_state_dict_has_the_weights_that_the_child_s_optimizer_has_trained(tmp_path):
+@pytest.mark.parametrize("step", ["auto", pytest.param("manual", marks=pytest.mark.slow)])
+def test_the_state_dict_has_the_weights_that_the_child_s_optimizer_has_trained(tmp_path, step):
+    def train(model):
+        model.zero_grad()
+        model(x).tanh().mean().backward()
+        optimizers[model].step()
+        if model is remote and step == "manual":
+            remote.step()
+
     names, x = {}, torch.randn(5, 3)
     exec(FACTORIES, names)
     whole = names["network"]()
-    with gw.spawn("factories:network", optimizer="factories:optimizer") as remote:
+    with gw.spawn("factories:network", optimizer="factories:optimizer", step=step) as remote:
         optimizers = {model: names["optimizer"](model) for model in (whole, remote)}
-        for model, optimizer in optimizers.items():
-            train_step(optimizer, model(x).tanh().mean())
+        train(whole)
+        train(remote)
         saved = remote.state_dict()
         assert_bit_equal(saved, whole.state_dict())
         gw.save_checkpoint(tmp_path / "run.gw", remote, optimizers[remote])
 
-        train_step(optimizers[remote], remote(x).tanh().mean())
+        train(remote)
         remote.load_state_dict(saved)
         assert_bit_equal(remote.state_dict(), whole.state_dict())
         with pytest.raises(RuntimeError, match=r'Missing key.*"2\.bias"'):
             remote.load_state_dict({key: x for key, x in saved.items() if key != "2.bias"})
-        train_step(optimizers[remote], remote(x).tanh().mean())
+        train(remote)
 
         # The child's optimizer cannot be taken back, so the run cannot go on from there.
         gw.load_checkpoint(tmp_path / "run.gw", remote, optimizers[remote])
         assert_bit_equal(remote.state_dict(), whole.state_dict())
-        with pytest.raises(gw.GraphError, match=r"from step \[1\].*is at step \[3\]"):
-            train_step(optimizers[remote], remote(x).tanh().mean())
+        with pytest.raises(gw.GraphError, match=r"from step [01],.*is at step 3"):
+            train(remote)
 
 
 def test_another_environment_has_its_own_libraries_and_ends_with_the_last_copy(

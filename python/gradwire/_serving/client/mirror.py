@@ -157,17 +157,16 @@ class RemoteLayer(Mirror):
     def _refuse_use(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise GraphError(
             f"this {self._name_to_display()} is part of a Remote, and runs on its server: it "
-            "cannot be called, hooked, copied or given new parts here. Do that to the served module"
+            "cannot be called, hooked or copied here. Do that to the served module"
         )
 
     # A hook would never fire, and whatever relied on it would go wrong in silence.
     forward = __reduce_ex__ = _refuse_use
     register_forward_hook = register_forward_pre_hook = register_backward_hook = _refuse_use
     register_full_backward_hook = register_full_backward_pre_hook = _refuse_use
-    register_parameter = register_buffer = add_module = _refuse_use
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "forward" or isinstance(value, nn.Module):
+        if name == "forward":
             self._refuse_use()
         super().__setattr__(name, value)
 

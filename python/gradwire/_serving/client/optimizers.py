@@ -196,7 +196,7 @@ class _SealedStep:
     def __init__(self, optimizer: Optimizer, sealed: Held) -> None:
         self._optimizer, self._sealed = optimizer, sealed
         self._followers = {key: x for key, x in sealed.items() if not key.describe().steps_manually}
-        self._spawned = [server for server in self._followers if server.describe().shares_state]
+        self._spawned = [server for server in sealed if server.describe().shares_state]
         self._hidden: dict[Tensor, Tensor | None] = {}
         self._own_gradients: list[Tensor] = []
         self._has_evaluated = False
@@ -215,16 +215,13 @@ class _SealedStep:
         if closure is not None:
             self._step_servers()
         if self._spawned:
-            _noted_steps[self._optimizer] = counts = self._spawned_steps()
-            self._optimizer.param_groups[0][_SPAWNED_STEPS] = counts
+            counts = tuple(server.status.version for server in self._spawned)
+            self._optimizer.param_groups[0][_SPAWNED_STEPS] = _noted_steps[self._optimizer] = counts
         # An optimizer that has cleared its gradients would have cleared these too.
         if self._own_gradients and all(each.grad is None for each in self._own_gradients):
             for parameter in itertools.chain(*self._followers.values()):
                 parameter.grad = None
         return result
-
-    def _spawned_steps(self) -> tuple[int, ...]:
-        return tuple(server.status.version for server in self._spawned)
 
     def _check(self, kwargs: dict[str, Any]) -> None:
         if "grad_scaler" in kwargs or this_thread.hides_gradients:
@@ -241,14 +238,16 @@ class _SealedStep:
         for server, parameters in self._followers.items():
             if not server.stepped_together.issubset(map(id, parameters)):
                 raise _holds_some(server)
-        counts = self._spawned_steps()
-        saved = self._optimizer.param_groups[0].get(_SPAWNED_STEPS, counts)
-        if counts and saved not in (counts, _noted_steps.get(self._optimizer)):
-            raise GraphError(
-                f"this optimizer's state is from step {list(saved)}, and a spawned server's own "
-                f"optimizer, whose state cannot be loaded, is at step {list(counts)}. Load only "
-                "the weights, or spawn with trainable=True"
-            )
+        saved = self._optimizer.param_groups[0].get(_SPAWNED_STEPS, ())
+        is_loaded = saved != _noted_steps.get(self._optimizer)
+        for server, count in zip(self._spawned, saved if is_loaded else (), strict=False):
+            # A manual server may have taken its own step after the count was noted.
+            if not 0 <= server.status.version - count <= server.describe().steps_manually:
+                raise GraphError(
+                    f"this optimizer's state is from step {count}, and a spawned server's own "
+                    f"optimizer, whose state cannot be loaded, is at step {server.status.version}. "
+                    "Load only the weights, or spawn with trainable=True"
+                )
         if self._followers and (first := _first_rates.get(self._optimizer)) is not None:
             self._check_rates(first)
 

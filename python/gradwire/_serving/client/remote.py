@@ -228,7 +228,7 @@ class Remote(mirror.Mirror):
     # The end, and copies.
 
     def close(self) -> None:
-        """Waits for the last step, and ends the session with all that the server held for it.
+        """Sends any queued writes, and ends the session with all that the server held for it.
 
         A later call connects again, unless `spawn` made this Remote: its process ends too.
         """
@@ -300,17 +300,14 @@ class Remote(mirror.Mirror):
 
 def local_layers(root: nn.Module) -> dict[str, nn.Module]:
     """As `named_modules`, but it stops at a Remote, whose server may not be up yet."""
-    found, seen = {}, set()
-    pending = [("", root)]
+    found, seen, pending = {}, set(), [("", root)]
     while pending:
         path, layer = pending.pop()
         if layer is not None and id(layer) not in seen:
             seen.add(id(layer))
             found[path] = layer
             children = {} if isinstance(layer, Remote) else _torch.children_of(layer)
-            pending += [
-                (f"{path}.{name}".lstrip("."), children[name]) for name in reversed(children)
-            ]
+            pending += [(f"{path}.{key}".lstrip("."), x) for key, x in reversed(children.items())]
     return found
 
 

@@ -1,6 +1,7 @@
 """Does what a served module's clients ask."""
 
 import copy
+import itertools
 import logging
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -103,37 +104,37 @@ class ModuleService(Service):
                 return self._calls.call(session, number, request, body)
             if type(request) is requests.Backward:
                 return self._calls.backward(session, request, body)
-            return self._run_other(session, request, body)  # type: ignore[no-any-return]
+            if type(request) is requests.Step:
+                return self._steps.run(session, request, body)
+            if isinstance(request, executor.REQUESTS):
+                reply = self._ops_of(session).run(request, body)
+                if not session.ops.needs_turn():
+                    self.turns.drop(session)
+                return reply
+            answer = self._answer(session, request, body)
+            return 0, b"" if answer is None else bodies.encode(answer, self.settings, None)[0], None
         finally:
             _torch.use_device_threads(had_device_threads)
             this_thread.relay = None
 
-    def _run_other(self, session: SessionState, request: Request, body: Any) -> Any:
+    def _answer(self, session: SessionState, request: Request, body: Any) -> Any:
+        """For the requests whose reply is a plain value, or nothing."""
         served = self.served
-        answer: Any = None
         match request:
-            case _ if isinstance(request, executor.REQUESTS):
-                try:
-                    return session.ops.run(request, body)
-                finally:
-                    if not session.ops.needs_turn():
-                        self.turns.drop(session)
-            case requests.Step():
-                return self._steps.run(session, request, body)
             case requests.CheckOutputs(call):
-                answer = self._calls.inner_outputs(session, call, body)
+                return self._calls.inner_outputs(session, call, body)
             case requests.Free(call):
                 self._calls.free(session, call)
             case requests.Describe():
-                answer = served.describe(served.describe_below(), self.modes.flags(b"")).to_plain()
+                return served.describe(served.describe_below(), self.modes.flags(b"")).to_plain()
             case requests.ReadModes():
-                answer = self.modes.flags(body)
+                return self.modes.flags(body)
             case requests.CountSteps(purpose):
-                answer = [(self.version, served.buffers_checksum())] if served.optimizer else []
-                for remote in served.remotes:
-                    answer += remote._server.count_steps(requests.CountFor(purpose))
+                own = [(self.version, served.buffers_checksum())] if served.optimizer else []
+                below = (x._server.count_steps(requests.CountFor(purpose)) for x in served.remotes)
+                return [*own, *itertools.chain(*below)]
             case requests.RandomStates(False) if served.training == Training.CLIENT:
-                answer = random_states(), [each._server.random_states() for each in served.remotes]
+                return random_states(), [each._server.random_states() for each in served.remotes]
             case requests.RandomStates(True) if served.training == Training.CLIENT:
                 self.weights.claim(session)
                 restore_random_states(body[0])
@@ -141,26 +142,24 @@ class ModuleService(Service):
                     remote._server.set_random_states(states)
             case requests.StateDict(False) if served.shares_state:
                 # A step may come before the answer has left.
-                answer = copy.deepcopy(served.state_dict())
+                return copy.deepcopy(served.state_dict())
             case requests.StateDict(True) if served.shares_state:
                 self.weights.steps += bool(body)
-                missing, unexpected = served.root.load_state_dict(body, strict=False)
-                answer = missing, unexpected
+                return tuple(served.root.load_state_dict(body, strict=False))
             case requests.ClearGradients():
-                for parameter in (
-                    served.own_parameters if served.training == Training.NOTHING else ()
-                ):
+                is_fixed = served.training == Training.NOTHING
+                for parameter in served.own_parameters if is_fixed else ():
                     parameter.grad = None
                 for remote in served.remotes:
                     remote.zero_grad()
             case requests.ForgetClient(client):
                 self._forget_client(session, client)
-        return 0, b"" if answer is None else bodies.encode(answer, self.settings, None)[0], None
+        return None
 
     def flags_of(self, session: SessionState) -> int:
         flags = requests.IS_WRITER if self.weights.writer is session else 0
-        below = session.below and set.union(*session.below.values())
-        if session.buffers or (below and any(server.holds_buffers for server in below)):
+        below = session.below.values()
+        if session.buffers or (below and any(x.holds_buffers for each in below for x in each)):
             flags |= requests.HOLDS_BUFFERS
         if flags or session.calls or (session.ops is not None and session.ops.table.tensors):
             flags |= requests.HOLDS_STATE
