@@ -10,7 +10,7 @@ from torch import nn
 
 import gradwire as gw
 from support.compare import assert_bit_equal
-from support.links import Calling
+from support.links import Calling, linked
 from support.workers import assert_same_as_at_home, discarding, middle, small_network, train
 
 
@@ -56,6 +56,32 @@ def test_whatever_waits_first_raises_the_failure(layer, read):
         layer.bias.add_(1)
         READS[read](layer.bias)
     assert layer.bias.tolist() == expected
+
+
+def as_attribute(owner, tensor):
+    owner.note = tensor
+    return owner
+
+
+class Items(list):
+    pass
+
+
+MESSAGES = {
+    "a tensor": lambda tensor: {"bias": tensor},
+    "a tensor's attribute": lambda tensor: as_attribute(torch.ones(1), tensor),
+    "an instance's attribute": lambda tensor: as_attribute(Items(), tensor),
+}
+
+
+@pytest.mark.parametrize("message", MESSAGES)
+def test_sending_a_remote_tensor_raises_the_failure(layer, message):
+    with linked() as (near, _):
+        for send in (near.send, gw.dumps):
+            with pytest.raises(IndexError, match="index 99"):  # noqa: PT012
+                fail_unseen(layer.weight)
+                layer.bias.add_(1)
+                send(MESSAGES[message](layer.bias))
 
 
 def test_a_thread_whose_write_was_cancelled_is_told(layer, other_thread):

@@ -34,8 +34,9 @@ static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *argu
     gw_encoder *encoder = (gw_encoder *)object;
     GW_REQUIRE_OR_NULL(targets);
     if (gw_add_object(encoder, value, reduce, path) < 0) {
-        GW_REQUIRE_OR_NULL(PyErr_ExceptionMatches(gw_state.errors.graph));
-        /* Python's `encode` will meet the same error, and say where in the object it is. */
+        /* Python's `encode` will meet the same refusal, and say where in the object it is. Any
+         * subclass is the failure of a remote op, which is raised only once. */
+        GW_REQUIRE_OR_NULL(PyErr_Occurred() == gw_state.errors.graph);
         PyErr_Clear();
         Py_RETURN_NONE;
     }

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradwire._objects import sending, subclasses, walking
+from gradwire._objects import registry, subclasses, walking
 from gradwire._objects.kinds import class_name
 from gradwire._objects.standard_types import STANDARD_TYPES
+from gradwire._objects.trial_encoding import try_encoding
 from gradwire._objects.user_classes import CONTAINERS
 from gradwire._torch import pytree
-from gradwire.errors import GraphError
 
 
 def needs_allowing(cls: type) -> bool:
@@ -31,13 +31,8 @@ def needs_allowing(cls: type) -> bool:
 
 def is_whole_data(value: Any) -> bool:
     """Whether it is an enum's member or a container of any class, all of which can be saved."""
-    if not isinstance(value, enum.Enum) and walking.take_apart(value) is None:
-        return False
-    try:
-        sending.classes_in(value)
-    except GraphError:
-        return False
-    return True
+    is_candidate = isinstance(value, enum.Enum) or walking.take_apart(value) is not None
+    return is_candidate and try_encoding(value, registry.reduce_cut) is not None
 
 
 def _is_data_class(cls: type) -> bool:

@@ -15,7 +15,8 @@ from gradwire._format import tables
 from gradwire._format.inspection import listings
 from gradwire._objects import registry
 from gradwire._objects.subclasses import PART_OF
-from gradwire.errors import FormatError, GraphError
+from gradwire._objects.trial_encoding import try_encoding
+from gradwire.errors import FormatError
 
 _ATTRIBUTES, _GRAD_DTYPES = "attributes", "grad_dtypes"
 _MAY_GET_GRADIENTS = tables.REQUIRES_GRAD | tables.PARAMETER | tables.HAS_GRAD
@@ -29,12 +30,8 @@ def _is_local(name: str) -> bool:
 
 def _encode(value: Any) -> _C.Encoder | None:
     """Encodes a value, or returns None if it has tensors or classes that a reader might lack."""
-    encoder = _C.Encoder(False)
-    try:
-        encoder.add_object(value, registry.reduce_standard, [])
-    except GraphError:
-        return None
-    return None if encoder.tensors(0) else encoder
+    encoder = try_encoding(value, registry.reduce_standard)
+    return None if encoder is None or encoder.tensors(0) else encoder
 
 
 def add_attributes(encoder: _C.Encoder, by_reference: list[Tensor]) -> None:

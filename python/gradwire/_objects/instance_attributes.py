@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwire import _C, _torch
+from gradwire import _torch
 from gradwire._objects.kinds import REGISTER, Family, Reduce, class_name
-from gradwire.errors import GraphError
+from gradwire._objects.trial_encoding import try_encoding
 
 
 class _Trial(threading.local):
@@ -30,15 +30,14 @@ def _can_travel(value: Any, reduce: Reduce, with_tensors: bool) -> bool:
     """
     if _trial.is_running:
         return True
-    encoder = _C.Encoder(False)
     try:
         _trial.is_running = True
-        encoder.add_object(value, reduce, [])
-    except (GraphError, RecursionError):
+        encoder = try_encoding(value, reduce)
+    except RecursionError:
         return False
     finally:
         _trial.is_running = False
-    return with_tensors or not encoder.tensors(0)
+    return encoder is not None and (with_tensors or not encoder.tensors(0))
 
 
 def _slots(cls: type) -> list[str]:

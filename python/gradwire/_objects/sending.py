@@ -7,6 +7,7 @@ from torch import Tensor
 from gradwire import _C
 from gradwire._objects import registry, subclasses
 from gradwire._objects.kinds import REGISTER, Reduce, class_name
+from gradwire._objects.trial_encoding import is_refusal
 from gradwire.errors import GraphError
 
 _LONGEST_PATH = 12
@@ -17,6 +18,8 @@ def add_object(encoder: _C.Encoder, obj: Any, reduce: Reduce) -> None:
     try:
         encoder.add_object(obj, reduce, steps)
     except GraphError as error:
+        if not is_refusal(error):
+            raise
         # The innermost comes first. A list holds a container that was taken apart, and is no key.
         keys = [step for step in steps if type(step) is not list]
         owners = [type(step[0]) for step in steps if type(step) is list]
