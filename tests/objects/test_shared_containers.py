@@ -94,6 +94,17 @@ def test_a_value_that_unfolds_beyond_the_limit_is_refused():
         gw.dumps(doubled(60))
 
 
+def test_a_list_that_only_its_containers_hold_stays_one():
+    def pairs():
+        first, second, third = [1], [2], [3]
+        return [[first, first], [[second], [second]], [(third,), (third,)]]
+
+    direct, in_lists, in_tuples = gw.loads(gw.dumps(pairs()))
+    assert direct[0] is direct[1]
+    assert in_lists[0][0] is in_lists[1][0]
+    assert in_tuples[0][0] is in_tuples[1][0]
+
+
 def test_a_repeat_counts_towards_the_depth():
     deep = []
     for _ in range(200):
