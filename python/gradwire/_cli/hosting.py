@@ -7,24 +7,16 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from gradwire._sessions.main_loop import stopping_on
 from gradwire.errors import Error
 
 
-@contextlib.contextmanager
-def stopping_on_signals() -> Iterator[threading.Event]:
+def stopping_on_signals() -> contextlib.AbstractContextManager[threading.Event]:
     """Yields an event that SIGTERM and SIGHUP set.
 
     Keep it open through the final write, since a closing terminal may signal more than once.
     """
-    stop = threading.Event()
-    with contextlib.ExitStack() as handlers:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            is_main = threading.current_thread() is threading.main_thread()
-            # Under nohup, SIGHUP stays ignored.
-            if is_main and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda *_: stop.set())
-                handlers.callback(signal.signal, number, signal.SIG_DFL)
-        yield stop
+    return stopping_on(threading.Event(), signal.SIGTERM, signal.SIGHUP)
 
 
 @contextlib.contextmanager

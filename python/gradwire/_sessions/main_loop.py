@@ -27,7 +27,7 @@ def run_server(
     stop = stop or threading.Event()
     registry = SessionRegistry(service)
     try:
-        with _stopping_on_sigterm(stop):
+        with stopping_on(stop, signal.SIGTERM):
             if isinstance(target, Connection):
                 _serve_link(registry, target, stop)
             else:
@@ -37,16 +37,14 @@ def run_server(
 
 
 @contextlib.contextmanager
-def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def stopping_on(stop: threading.Event, *signals: int) -> Iterator[threading.Event]:
+    """These signals set `stop`, unless they have a handler or are ignored, as under nohup."""
+    with contextlib.ExitStack() as handlers:
+        for number in signals if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda *_: stop.set())
+                handlers.callback(signal.signal, number, signal.SIG_DFL)
+        yield stop
 
 
 def _serve_clients(
