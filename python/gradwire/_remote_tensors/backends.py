@@ -51,17 +51,21 @@ def describe(getter: Getter, value: Any) -> tuple[str, Any]:
     return name, torch.get_deterministic_debug_mode() if name == "determinism" else value
 
 
+# On a worker: the values that sessions have given the process, and those that it had before.
 _current: dict[str, Any] = {}
+_original: dict[str, Any] = {}
 
 
 def apply(settings: dict[str, Any]) -> None:
-    """On a worker, whose sessions take turns: makes one session's settings the process's."""
-    for name, value in settings.items() - _current.items():
-        _ACCESSORS[name][1](value)
+    """A worker's sessions take turns. This makes one session's settings the process's."""
+    for name, value in (_original | settings).items() - _current.items():
+        getter, setter = _ACCESSORS[name]
+        _original.setdefault(name, describe(getter, getter())[1])
+        setter(value)
         _current[name] = value
 
 
 def change(settings: dict[str, Any], name: str, value: Any) -> None:
     """The op with which a client changes one. A value that torch refuses is not kept."""
-    apply({name: value})
+    apply(settings | {name: value})
     settings[name] = value

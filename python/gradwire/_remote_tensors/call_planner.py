@@ -28,7 +28,8 @@ CONDITIONS = (
     functools.partial(torch.get_autocast_dtype, "cpu"),
     torch.is_grad_enabled,
 )
-_CPU_KERNELS_DIFFER = ("lstm", "gru", "rnn", "multi_head", "batch_norm", "instance_norm")
+# What these do depends on the grad mode, or they write to their running statistics.
+_NEVER_PLAIN = ("lstm", "gru", "rnn", "multi_head", "batch_norm", "instance_norm")
 
 
 class _Stage:
@@ -105,24 +106,30 @@ def plan_call(
     )
     if is_unusual or all(each._local_copy for each in remote):
         return None
+    if known.name == "Tensor.index_copy_" and tensors[0] is not remote[0]:
+        return placement.move_cache
+    needs_python = torch.is_grad_enabled() or _torch.autocasts()
+    needs_python |= any(each._local_copy for each in remote)
+    needs_python |= any(word in known.name for word in _NEVER_PLAIN)
+    if not needs_python and (rehearsal := _faithful_rehearsal(function, args, kwargs)):
+        return _plan_without_graph(known, rehearsal, args, kwargs)
     if known.kind == Kind.DEVICE_DEPENDENT and proxy.queue.sends_calls_whole:
         return _plan_whole(known, args, kwargs)
     if known.name.endswith("dot_product_attention") and len(remote) < len(tensors):
         return functools.partial(_with_uploaded_mask, function)
-    if known.name == "Tensor.index_copy_" and tensors[0] is not remote[0]:
-        return placement.move_cache
-    if torch.is_grad_enabled() or _torch.autocasts() or any(x._local_copy for x in remote):
+    return None
+
+
+def _faithful_rehearsal(function: Any, args: Any, kwargs: Any) -> Rehearsal | None:
+    """None unless a plain call on the worker would compute the same as one here."""
+    rehearsal = _rehearse(function, args, kwargs, requires_grad=False)
+    if rehearsal is None or rehearsal.draws:
         return None
-    if any(word in known.name for word in _CPU_KERNELS_DIFFER):
-        return None
-    if (rehearsal := _rehearse(function, args, kwargs, requires_grad=False)) is None:
-        return None
-    if any(each.requires_grad for each in tensors):
-        # No tensor on the worker requires grad, and a function such as matmul goes by that.
-        faithful = _rehearse(function, args, kwargs, requires_grad=True)
-        if faithful is None or faithful.ops != rehearsal.ops:
-            return None
-    return None if rehearsal.draws else _plan_without_graph(known, rehearsal, args, kwargs)
+    # No tensor on the worker requires grad, and a function such as matmul goes by that.
+    if any(each.requires_grad for each in tensors_in((args, kwargs))):
+        flagged = _rehearse(function, args, kwargs, requires_grad=True)
+        return rehearsal if flagged and flagged.ops == rehearsal.ops else None
+    return rehearsal
 
 
 def _plan_without_graph(

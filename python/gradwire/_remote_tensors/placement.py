@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradwire import _C, _torch
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire._remote_tensors import failures, operators, planner, uploads
+from gradwire._remote_tensors import backends, failures, operators, planner, uploads
 from gradwire._remote_tensors.gradient_hooks import download_gradient_of
 from gradwire._remote_tensors.operators import OpCall, Route
 from gradwire._remote_tensors.tensor import (
@@ -196,6 +196,9 @@ def _run_and_wait(proxy: Any, call: OpCall) -> Any:
         proxy.check_write(memory)
         memory.version += 1
         proxy.queue.has_written_weights |= memory.is_weight
+    for getter in backends.getters_for(call.op.name()):
+        if proxy.queue.sent_settings.get(getter) != getter():
+            proxy.send_setting(getter, getter())
     found = proxy.run_op(call.op.name(), *map_instances(describe, (call.args, call.kwargs)))
     result = map_instances(rebuild, found, dict)
     if (place := call.returned_argument()) is None:
