@@ -79,6 +79,15 @@ def test_a_write_through_a_view_is_noticed_by_autograd(upload, mode):
         loss.backward()
 
 
+@pytest.mark.parametrize("view", [lambda x: x.chunk(2)[0], lambda x: x.mT.narrow(0, 0, 1)])
+def test_a_composite_view_of_an_output_is_tracked_under_inference_mode(worker, view):
+    layer = nn.Linear(2, 2)
+    with discarding(worker.offload(layer)):
+        output = layer(torch.ones(2, 2))
+        with torch.inference_mode():
+            assert view(output)._base is output
+
+
 @torch.no_grad()
 def test_a_small_local_operand_is_read_anew_after_a_write(upload):
     remote, local = upload(torch.ones(32)), torch.ones(32)

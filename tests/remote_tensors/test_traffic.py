@@ -98,3 +98,12 @@ def test_a_buffer_that_has_a_view_stays_local(worker):
     with discarding(worker.offload(layer)):
         buffer.index_copy_(0, torch.tensor([1, 2]), layer.weight * 1)
     assert_bit_equal([view, buffer[1:3]], [expected, expected])
+
+
+@torch.no_grad()
+def test_a_buffer_that_has_values_stays_local(worker):
+    layer, buffer = nn.Linear(2, 2), torch.ones(4, 2)
+    expected = buffer.index_copy(0, torch.tensor([1, 2]), layer.weight)
+    with discarding(worker.offload(layer)):
+        buffer.index_copy_(0, torch.tensor([1, 2]), layer.weight * 1)
+    assert_bit_equal(buffer, expected)

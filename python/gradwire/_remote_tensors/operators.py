@@ -112,7 +112,8 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
     """The callback runs below the code that tracks views and writes, which this op's parts need."""
     kernel = _torch.composite_kernel(op)
     assert kernel is not None
-    if not any(each.alias_info for each in _torch.schema_of(op).arguments):
+    is_tracked = _torch.tracks_views(op)
+    if is_tracked or not any(each.alias_info for each in _torch.schema_of(op).arguments):
         return kernel
 
     def run(*args: Any, **kwargs: Any) -> Any:

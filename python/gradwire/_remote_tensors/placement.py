@@ -210,17 +210,18 @@ def _run_and_wait(proxy: Any, call: OpCall) -> Any:
 
 
 def move_cache(target: Any, *args: Any, **kwargs: Any) -> Any:
-    """Moves a local buffer to the worker when `index_copy_` first fills a part of it from there.
+    """Moves a local buffer of zeros to the worker when `index_copy_` first writes to it from there.
 
-    That is how a static cache of keys and values grows, and attention then reads all of it.
+    That is how a static cache of keys and values grows, and attention then reads all of it. A buffer
+    that has values stays local, since a failure on the worker could lose them.
     """
     source = next(x for x in tensors_in((args, kwargs)) if isinstance(x, RemoteTensor))
     is_plain = type(target) is Tensor and target.is_contiguous() and not target.requires_grad
     is_alone = not (_torch.has_other_holders(target) or _torch.shares_storage(target))
-    if is_plain and is_alone and target.untyped_storage().resizable():
-        proxy, is_blank = source._handle.proxy, not target.view(-1).view(torch.uint8).any()
+    may_move = is_plain and is_alone and target.untyped_storage().resizable()
+    if may_move and not target.view(-1).view(torch.uint8).any():
         with torch.inference_mode(target.is_inference()):
-            copy: Any = uploads.allocate(proxy, target) if is_blank else proxy.upload(target)
+            copy: Any = uploads.allocate(source._handle.proxy, target)
         _torch.swap_contents(target, copy, stale=id)
         target.__class__, copy.__class__ = RemoteTensor, Tensor
         copy._handle.attach(target)

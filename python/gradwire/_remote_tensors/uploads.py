@@ -49,7 +49,11 @@ def allocate(proxy: Any, like: Tensor) -> RemoteTensor:
 
 
 def upload(proxy: Any, tensor: Tensor, progress: Any = None) -> RemoteTensor:
-    """What waits in the queue is a copy, since the tensor may change before that is sent."""
+    """What waits in the queue is a copy, since the tensor may change before that is sent.
+
+    A caller that passes `progress` leaves the tensor alone until it has waited, so the pieces of a
+    large one are not copied.
+    """
     with torch.no_grad(), _torch.unobserved():
         values = without_repeats(fetch([tensor])[0].detach())
         if values.nbytes <= proxy.piece_bytes:
@@ -62,7 +66,9 @@ def upload(proxy: Any, tensor: Tensor, progress: Any = None) -> RemoteTensor:
             for place, piece in zip(
                 as_run(remote).split(count), as_run(values).split(count), strict=True
             ):
-                _queue(proxy, _aten.copy_.default, place, piece.to(_torch.CPU, copy=True))
+                _queue(
+                    proxy, _aten.copy_.default, place, piece.to(_torch.CPU, copy=progress is None)
+                )
                 if progress is not None:
                     progress.update(piece.nbytes)
         return remote if remote.shape == tensor.shape else remote.expand(tensor.shape)  # type: ignore[no-any-return]

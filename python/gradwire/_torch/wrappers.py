@@ -51,6 +51,11 @@ def convert_arguments(op: Any, convert: Callable[..., tuple[Any, ...]]) -> None:
     library.impl(op, kernel, "PythonTLSSnapshot")
 
 
+def tracks_views(op: Any) -> bool:
+    """Whether it has its own kernel for views and writes, as a few composite ops do."""
+    return bool(op.has_kernel_for_dispatch_key(private("DispatchKey.ADInplaceOrView", "views")))
+
+
 def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
     """Calls `check(target, value)` before `target.data = value`, if either is a tensor subclass.
 
