@@ -89,12 +89,15 @@ def measure_upload(worker: Server, width: int, rounds: int) -> None:
     size = 32 * 4 * width * (width + 1)
     contenders = {"SHA-256": Prepared(build, digest), "`offload`": Prepared(build, upload)}
     times = best_times(contenders, rounds=rounds)
-    times["The client's CPU time"], times["The worker's CPU time"] = map(
-        min, zip(*cpu_times, strict=True)
-    )
+    hashing = best_times({"": contenders["SHA-256"]}, rounds=rounds, clock=time.process_time)[""]
+    client, server = map(min, zip(*cpu_times, strict=True))
     rows = [
-        (name, f"{size / seconds / 1e6:.0f}", f"{times['SHA-256'] / seconds:.2f}")
-        for name, seconds in times.items()
+        (name, f"{size / seconds / 1e6:.0f}", f"{baseline / seconds:.2f}")
+        for name, seconds, baseline in [
+            ("By the clock", times["`offload`"], times["SHA-256"]),
+            ("By the client's CPU time", client, hashing),
+            ("By the worker's CPU time", server, hashing),
+        ]
     ]
     print_table(f"Uploading {size / 1e6:.0f} MB on one host", ["", "MB/s", "speed / SHA-256"], rows)
 
