@@ -109,11 +109,10 @@ def route_of(op: Any) -> Route:
 
 @functools.cache
 def composite_kernel(op: Any) -> Callable[..., Any]:
-    """The callback runs below the code that tracks views and writes, which this op's parts need."""
+    """The callback runs below autocast and the tracking of views, which this op's parts need."""
     kernel = _torch.composite_kernel(op)
     assert kernel is not None
-    is_tracked = _torch.tracks_views(op)
-    if is_tracked or not any(each.alias_info for each in _torch.schema_of(op).arguments):
+    if _torch.has_upper_kernel(op):
         return kernel
 
     def run(*args: Any, **kwargs: Any) -> Any:

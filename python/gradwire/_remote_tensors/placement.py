@@ -212,8 +212,8 @@ def _run_and_wait(proxy: Any, call: OpCall) -> Any:
 def move_cache(target: Any, *args: Any, **kwargs: Any) -> Any:
     """Moves a local buffer of zeros to the worker when `index_copy_` first writes to it from there.
 
-    That is how a static cache of keys and values grows, and attention then reads all of it. A buffer
-    that has values stays local, since a failure on the worker could lose them.
+    That is how a static cache of keys and values grows, and attention then reads all of it. A
+    buffer that has values stays local, since a failure on the worker could lose them.
     """
     source = next(x for x in tensors_in((args, kwargs)) if isinstance(x, RemoteTensor))
     is_plain = type(target) is Tensor and target.is_contiguous() and not target.requires_grad

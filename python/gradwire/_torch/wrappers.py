@@ -51,9 +51,10 @@ def convert_arguments(op: Any, convert: Callable[..., tuple[Any, ...]]) -> None:
     library.impl(op, kernel, "PythonTLSSnapshot")
 
 
-def tracks_views(op: Any) -> bool:
-    """Whether it has its own kernel for views and writes, as a few composite ops do."""
-    return bool(op.has_kernel_for_dispatch_key(private("DispatchKey.ADInplaceOrView", "views")))
+def has_upper_kernel(op: Any) -> bool:
+    """Whether it tracks views or autocasts by a kernel of its own, as a few composite ops do."""
+    keys = (private(f"DispatchKey.{name}", "views") for name in ("ADInplaceOrView", "AutocastCPU"))
+    return any(map(op.has_kernel_for_dispatch_key, keys))
 
 
 def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
