@@ -240,6 +240,17 @@ def test_a_weight_s_spoiled_gradient_is_found_after_zero_grad():
         assert [finding.kind for finding in description.findings] == ["non-finite gradient"]
 
 
+def test_an_update_is_not_blamed_for_the_nan_in_a_gradient():
+    model = nn.Linear(2, 2, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    with gw.record(model, values=True) as record:
+        model(torch.zeros(1, 2)).sqrt().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    blamed = {each.kind: each.op and each.op.name for each in gw.describe(record).findings}
+    assert blamed == {"nan": None, "non-finite gradient": "sqrt"}
+
+
 def test_one_image_shows_only_a_layer_that_is_dead_as_a_whole():
     model, image = nn.Sequential(nn.Conv2d(3, 6, 1), nn.ReLU()), torch.randn(1, 3, 8, 8)
     model[0].bias.data[:5] = -100

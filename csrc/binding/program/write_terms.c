@@ -63,6 +63,8 @@ static int fail_under(gw_term_writer *writer, const char *format, ...) {
     return gw_raise_object(exception);
 }
 
+static int write_term(gw_term_writer *writer, PyObject *value, bool may_repeat);
+
 static int put_items(gw_term_writer *writer, gw_tag tag, PyObject *iterable) {
     /* A copy, since the callbacks could change the container. */
     GW_OWNED *items = PySequence_Tuple(iterable);
@@ -70,8 +72,10 @@ static int put_items(gw_term_writer *writer, gw_tag tag, PyObject *iterable) {
     const Py_ssize_t count = PyTuple_Size(items);
     gw_put_tagged(writer->out, tag, (uint64_t)count);
     for (Py_ssize_t i = 0; i < count; i++) {
-        GW_RETURN_IF(gw_write_term(writer, PyTuple_GetItem(items, i)) < 0,
-                     fail_under(writer, "n", i));
+        PyObject *item = PyTuple_GetItem(items, i);
+        /* An item that only this list and its copy hold cannot appear anywhere else. */
+        const bool is_unique = PyList_CheckExact(iterable) && Py_REFCNT(item) == 2;
+        GW_RETURN_IF(write_term(writer, item, !is_unique) < 0, fail_under(writer, "n", i));
     }
     return 0;
 }
@@ -213,13 +217,17 @@ static int put_once(gw_term_writer *writer, PyObject *value) {
     return gw_remember(&writer->positions, (uintptr_t)value, (uint32_t)position);
 }
 
-int gw_write_term(gw_term_writer *writer, PyObject *value) {
+static int write_term(gw_term_writer *writer, PyObject *value, bool may_repeat) {
     GW_CHECK(check_depth(writer->depth));
     writer->depth++;
-    const int result =
-        (writer->containers == NULL || is_scalar(value) ? put_value : put_once)(writer, value);
+    const bool keeps_identity = may_repeat && writer->containers != NULL && !is_scalar(value);
+    const int result = (keeps_identity ? put_once : put_value)(writer, value);
     writer->depth--;
     return result == 0 && writer->out->failed ? gw_no_memory() : result;
+}
+
+int gw_write_term(gw_term_writer *writer, PyObject *value) {
+    return write_term(writer, value, true);
 }
 
 /* Copies a term of the first pass, and writes each repeated container in full, under its mark. */

@@ -14,7 +14,7 @@ from gradwire import _C, _torch
 from gradwire._capture.modules import observations
 from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.settings import settings_of
-from gradwire._capture.modules.surroundings import Surroundings, copy_of, user_line
+from gradwire._capture.modules.surroundings import Surroundings, copy_of
 from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, ValueShape
 from gradwire._format.steps import NONE, Geometry
 from gradwire._objects.signatures import forward_names
@@ -175,7 +175,7 @@ class ModuleTrace(_C.ModuleTrace):
 
     def observe(self, tensor: Tensor, value: int) -> None:
         if not nn.parameter.is_lazy(tensor):
-            line = user_line(self.surroundings.thread)
+            line = _torch.user_line(self.surroundings.thread)
             self.observations[value] = Observation(copy_of(tensor), line)
 
     def tensor(self, value: int) -> Tensor | None:

@@ -19,16 +19,6 @@ from gradwire import _torch
 Line = tuple[str, int]
 """A source file, and a line in it."""
 
-_LIBRARIES = ("torch.", "gradwire.")
-
-
-def user_line(thread: int) -> Line | None:
-    """The innermost line that a thread is running outside torch and gradwire."""
-    _, frame = next(_torch.frames_of(thread), (None, None))
-    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame and (frame.f_code.co_filename, frame.f_lineno)
-
 
 def copy_of(tensor: Tensor) -> Tensor:
     with _torch.unobserved(), torch.no_grad():
@@ -94,7 +84,7 @@ class Surroundings:
         for thread in (threading.get_ident(), self.thread):
             for root in _torch.roots_of_backward(thread):
                 if self.loss is None and not is_finite(root):
-                    self.loss = Loss(copy_of(root), user_line(thread))
+                    self.loss = Loss(copy_of(root), _torch.user_line(thread))
 
     def _note_gradients(self) -> None:
         for leaf in self._leaves.values():

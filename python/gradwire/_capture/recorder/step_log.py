@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as call_befor
 from gradwire import _C, _torch
 from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.modules.observations import Observation
-from gradwire._capture.modules.surroundings import copy_of, user_line
+from gradwire._capture.modules.surroundings import copy_of
 from gradwire._capture.recorder import op_traits
 from gradwire._capture.recorder.step_inputs import StepInputs, span_of
 from gradwire._contract import StepTraits
@@ -115,7 +115,7 @@ class StepLog:
         self._uses_tf32 = uses_tf32()
         self._inputs = StepInputs()
         self._roles: dict[int, tuple[str, str | None]] = {}
-        self._stored: dict[int, Any] = {}
+        self.stored: dict[int, Any] = {}
         self._masks: dict[int, tuple[Tensor, torch.Size, torch.dtype]] = {}
         """Dropout masks, with a bit for each element."""
         self._names: list[tuple[int, str, str]] = []
@@ -166,7 +166,7 @@ class StepLog:
         # Each thread numbers its own nodes.
         following = _torch.sequence_number() if thread == self._thread else 0
         call = self._trace.call if self._call is None else self._call()
-        return phase, call, user_line(thread), following, sequence, leaf
+        return phase, call, _torch.user_line(thread), following, sequence, leaf
 
     def add_value(self, tensor: Tensor, value: int, previous: int, is_described: int) -> None:
         observations = self._trace.observations
@@ -193,11 +193,11 @@ class StepLog:
         return written
 
     def _store(self, value: int, result: Any, role: str | None = None) -> None:
-        if isinstance(result, Tensor) and value not in self._stored:
+        if isinstance(result, Tensor) and value not in self.stored:
             seen = self._trace.observations.get(value)
-            self._stored[value] = copy_of(result) if seen is None else seen.activation
+            self.stored[value] = copy_of(result) if seen is None else seen.activation
         elif isinstance(result, int | float | complex):
-            self._stored[value] = result
+            self.stored[value] = result
         if role is not None and result is not None:
             self._roles.setdefault(value, (role, None))
 
@@ -282,7 +282,7 @@ class StepLog:
         self._inputs.stop()
         optimizers, self._optimizers = self._optimizers, {}
         if self._problem is not None:
-            self._inputs, self._stored = StepInputs(), {}
+            self._inputs, self.stored = StepInputs(), {}
             return
         for path, module in modules:
             self._name_weights(path, module, optimizers)
@@ -322,7 +322,7 @@ class StepLog:
             outline=self._outline or self._trace.outline(),
             roles=self._roles | roles,
             outputs=self._outputs,
-            stored=self._stored | unpacked | self._inputs.tensors(),
+            stored=self.stored | unpacked | self._inputs.tensors(),
             has_values=self._trace.keeps_values,
             uses_tf32=self._uses_tf32,
             torch_version=str(torch.__version__),

@@ -41,6 +41,7 @@ class _Reader:
         self.aliases = dict(trace.aliases)
         """A value that no described op made, and an earlier one of the same tensor."""
         self._input_names = trace.input_names()
+        self._stored = record.step_log.stored if trace.keeps_values else {}
         self._rows, self._shapes = trace.values(), trace.shapes()
         self._geometries = trace.value_geometries()
         self._by_index: dict[int, Value] = {}
@@ -65,6 +66,9 @@ class _Reader:
             value.role = INPUT
             if tensor is not None:
                 self.leaves.identify(value, tensor)
+            elif index >= 0:
+                # A gradient that the update has read may be gone, and the step log has its copy.
+                value.activation = self._stored.get(index, self._stored.get(self._rows[index][1]))
             if isinstance(tensor, nn.Parameter):
                 self._weights[id(tensor)] = value
             self.network.add_value(observe(value, self._trace.observations.get(index)))
