@@ -59,6 +59,7 @@ def _connect(device: str, may_start: bool) -> socket.socket:
             elif process.poll() is not None:
                 sys.exit(f"the worker did not start: {path.with_suffix('.log').read_text()}")
             if select.select([0], [], [], 0.05)[0]:
+                process.kill()  # The next client would start another beside it.
                 sys.exit("the client has given up waiting")
     return connected
 

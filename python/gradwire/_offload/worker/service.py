@@ -63,7 +63,7 @@ class WorkerService(Service):
             "device": str(self.device),
             "model": torch.cuda.get_device_name(self.device) if is_cuda else platform.machine(),
             "memory": self._memory,
-            "gradwire": next((x.version for x in metadata.distributions(name="gradwire")), None),
+            "gradwire": next((x.version for x in metadata.distributions(name="gradwire")), "?"),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
         }
