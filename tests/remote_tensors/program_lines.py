@@ -141,8 +141,8 @@ LAYERS = assignments("""
     F.rms_norm({m}, (WIDTH,), {r})
     F.group_norm({m}[None], 2, body.norm.weight, {r})[0]
     F.instance_norm({m}[None], weight={r})[0]
-    F.batch_norm({m}, body.batch_norm.running_mean, body.batch_norm.running_var, {r}, training=True)
-    F.batch_norm({m}, {r}.detach(), torch.ones(WIDTH), training=True)
+    F.batch_norm({m} * 1, body.batch_norm.running_mean, body.batch_norm.running_var, training=True)
+    F.batch_norm({m} * 1, {r}.detach(), torch.ones(WIDTH), body.norm.bias * 1, training=True)
     F.batch_norm({m}, {r}.detach(), body.batch_norm.running_var)
     F.normalize({m})
     F.gelu({t})
@@ -179,8 +179,9 @@ WRITES = lines("""
     {new} = F.silu({d}, inplace=True)
     {new} = F.dropout({d}, 1.0, inplace=True)
     {new} = {d}; {new} += {u}
-    torch.add({t}, 1, out={d})
-    torch.mm({m} * 1, {n} * 1, out={d})
+    torch.add({t}.expand_as({d}) * 1, 1, out={d})
+    torch.mm({m} * 1, {n} * 1, out={d}.view(WIDTH, WIDTH))
+    {new} = {t}.new_empty(0); torch.sin({u}, out={new})
     torch._foreach_add_([{d}, {t}.data], 0.25)
     nn.init.orthogonal_({m})
     nn.init.trunc_normal_({t})
@@ -258,7 +259,7 @@ READS = lines("""
     see({t}.detach().numpy().tolist())
     see(format({t}.detach().sum(), '.3f'))
     see(torch.equal({t}, {u}))
-    see({t}.is_leaf, {t}.is_inference(), {t}.is_contiguous())
+    see({t}.is_leaf, {t}.is_contiguous())
     str({t})
 """)
 DROPOUT = [
@@ -279,6 +280,15 @@ ERRORS = lines("""
     skipping("F.cross_entropy({m}, bad_ids).item()")
     skipping("F.embedding(bad_ids, {m}).sum().item()")
 """)
+# With how often each is chosen. Two calls share a session, unless an op comes between them.
+OFFLOADS = {
+    "offload()": 12,
+    "offload(fetch_outputs=False)": 2,
+    "offload(synchronous=True)": 1,
+    "offload('front'); offload()": 3,
+    "offload('front'); front.bias.tolist(), front.bias * 2; offload()": 2,
+}
+RECALLS = ("recall()", "recall()", "recall(); recall('front')", "recall('front'); recall()")
 MODES = (
     "with torch.no_grad(): {}",
     "with torch.inference_mode(): {}",
@@ -301,7 +311,7 @@ class Writer:
     def __init__(self, seed, is_offloaded):
         self.random, self.is_offloaded = random.Random(seed), is_offloaded
         self.program, self.run = [], Run().__enter__()
-        self._is_remote, self._variable_count = False, 0
+        self._is_remote, self._has_stale_graph, self._variable_count = False, False, 0
         self._kinds = [
             (SOURCES, 8),
             (CALLS + OFFLOADED_CALLS * is_offloaded, 16),
@@ -355,7 +365,13 @@ class Writer:
     def move(self):
         if self.run.variables() and self.random.random() < (0.6 if self._is_remote else 0.85):
             self.add("forget()")
-        self.add("recall()" if self._is_remote else "offload()")
+            self._has_stale_graph = False
+        else:
+            self._has_stale_graph |= bool(self.run.variables())
+        if self._is_remote:
+            self.add(self.random.choice(RECALLS))
+        else:
+            self.add(self.random.choices(*zip(*OFFLOADS.items(), strict=True))[0])
         self._is_remote = not self._is_remote
 
     def next_line(self):
@@ -372,6 +388,12 @@ class Writer:
         template = self.random.choice(templates)
         if "backward" in template:
             mode = MODES[2] if chance < 0.05 else None
+        # A move ends a graph, and a backward through it raises. But one for chosen inputs never
+        # reaches that graph, and a view that has been recalled gives its base no history.
+        if self._has_stale_graph and ("inputs=" in template or "autograd.grad" in template):
+            return None
+        if self._has_stale_graph and templates is WRITES:
+            mode = MODES[0]
         if not (line := self.fill(template, is_grad_enabled=mode not in MODES[:2])):
             return None
         line = mode.format(line) if mode else line
@@ -380,7 +402,7 @@ class Writer:
     def fill(self, template, is_grad_enabled=True):
         """None if the program has no tensor that fits."""
         variables = self.run.variables()
-        names = [*_PARAMETERS, "body.batch_norm.running_mean"]
+        names = [*_PARAMETERS, "body.batch_norm.running_mean.data"]
         weights = {x: operator.attrgetter(x.partition(".")[2])(self._owner(x)) for x in names}
         tests = {
             "t": torch.is_tensor,

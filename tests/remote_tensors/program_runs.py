@@ -24,6 +24,8 @@ from support.workers import is_far, offload_to
 WIDTH = 6
 # With this many copies of a matrix, an output is too large to be fetched before it is read.
 MANY = 2000
+# It tells the error of `fail_unseen` from those that a program expects.
+UNSEEN_INDEX = 1 << 30
 
 
 class Body(nn.Module):
@@ -217,7 +219,7 @@ class Run:
         try:
             exec(_compiled(line), self.names)
         except (IndexError, gw.Error) as error:
-            if "out of" not in str(error):
+            if "out of" not in str(error) or str(UNSEEN_INDEX) in str(error):
                 raise
         else:
             raise AssertionError(f"nothing was raised by: {line}")
@@ -225,39 +227,39 @@ class Run:
     def fail_unseen(self, tensor):
         """A remote op fails later than it is issued. Its error must then reach some later line."""
         with contextlib.suppress(IndexError):
-            tensor.detach().flatten()[torch.tensor([1 << 30])]
+            tensor.detach().flatten()[torch.tensor([UNSEEN_INDEX])]
             self.hidden_failures += 1
 
     def forget(self):
         """Leaves no graph and no view, as before a move to another device."""
         self.names |= {name: x.detach().clone() for name, x in self.variables().items()}
 
-    def offload(self):
+    def offload(self, name="body", **options):
         pass
 
-    def recall(self):
+    def recall(self, name="body"):
         pass
 
 
 class OffloadedRun(Run):
     def __init__(self, address):
         super().__init__()
-        self._address, self._far = address, None
+        self._address, self._offloads = address, {}
 
-    def offload(self):
-        if self._far is None:
-            self._far = offload_to(self._address, self.body)
+    def offload(self, name="body", **options):
+        if name not in self._offloads:
+            self._offloads[name] = offload_to(self._address, self.names[name], **options)
 
-    def recall(self):
-        if self._far is not None:
-            self._far.recall()
-            self._far = None
-            assert not any(map(is_far, self.body.parameters()))
+    def recall(self, name="body"):
+        if name in self._offloads:
+            self._offloads[name].recall()
+            del self._offloads[name]
+            assert not any(map(is_far, self.names[name].parameters()))
 
     def __exit__(self, *exception):
         super().__exit__()
-        if self._far is not None:
-            self._far.close(discard=True)
+        for far in self._offloads.values():
+            far.close(discard=True)
 
 
 class ServedRun(Run):

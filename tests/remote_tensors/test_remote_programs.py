@@ -11,15 +11,22 @@ from typing import NamedTuple
 import pytest
 import torch
 from program_lines import Writer
-from program_runs import BodyServer, OffloadedRun, Run, ServedRun
+from program_runs import UNSEEN_INDEX, BodyServer, OffloadedRun, Run, ServedRun
 from torch.utils import _pytree as pytree
 
 import gradwire as gw
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# `load_state_dict` puts the text of an error into one of its own, and NumPy guards a weight's copy.
-OTHER_REFUSALS = ("While copying the parameter", "assignment destination is read-only")
+OTHER_REFUSALS = (
+    # `load_state_dict` puts the text of an error into one of its own.
+    "While copying the parameter",
+    # NumPy guards the copy of a weight.
+    "assignment destination is read-only",
+    # After a write, torch replays the views of any tensor subclass. That fails in inference mode,
+    # and if the base no longer requires grad.
+    "new_fn INTERNAL ASSERT",
+)
 
 
 class Verdict(NamedTuple):
@@ -76,7 +83,8 @@ def judge(program, start_run):
         if error is not None and run.line_number >= oracle.line_number:
             return Verdict("equal")
         # A served call's tensors travel by value, so some of autograd's checks are not needed.
-        if error is None and isinstance(run, ServedRun):
+        # And it does no harm if a remote tensor is not taken for an inference tensor.
+        if error is None and (isinstance(run, ServedRun) or "nference" in str(rejection)):
             return Verdict("equal")
         if error is None:
             return Verdict("accepted", f"plain PyTorch raises {rejection!r}")
@@ -86,7 +94,7 @@ def judge(program, start_run):
         detail = f"line {run.line_number} raised {error!r}"
         if not (isinstance(error, gw.Error) or any(each in detail for each in OTHER_REFUSALS)):
             return Verdict("stray error", detail)
-        is_injected = run.hidden_failures and "out of bounds" in detail
+        is_injected = run.hidden_failures and str(UNSEEN_INDEX) in detail
         return Verdict("reported" if is_injected else "refused", detail)
     if run.hidden_failures:
         return Verdict("lost failure")
