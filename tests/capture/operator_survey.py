@@ -33,7 +33,9 @@ from support.compare import cotangents, difference, tensors_in
 from support.processes import pack, unpack
 from support.routes import ROUTES, capture
 
-Suite = collections.namedtuple("Suite", "dtype variant order", defaults=["function", 1])
+Suite = collections.namedtuple(
+    "Suite", "dtype variant order mode", defaults=["function", 1, torch.enable_grad]
+)
 SUITES = {
     "float32": Suite(torch.float32),
     "float64": Suite(torch.float64),
@@ -43,6 +45,11 @@ SUITES = {
     "on-views": Suite(torch.float32, "on-views"),
     "double-backward": Suite(torch.float64, order=2),
     "modules": Suite(torch.float32, "module"),
+    # These have no gradients, and are for `--route worker`, which then gets whole functions.
+    "no-grad": Suite(torch.float32, order=0, mode=torch.no_grad),
+    "inference": Suite(torch.float32, order=0, mode=torch.inference_mode),
+    "on-views-no-grad": Suite(torch.float32, "on-views", order=0, mode=torch.no_grad),
+    "modules-inference": Suite(torch.float32, "module", order=0, mode=torch.inference_mode),
 }
 # How many samples of an operator to try with all inputs requiring grad, and with each alone.
 SampleLimits = collections.namedtuple("SampleLimits", "together alone")
@@ -62,7 +69,7 @@ def entries_of(suite):
         if entry.supports_autograd
         and suite.dtype in entry.supported_backward_dtypes("cpu")
         and (suite.variant == "function" or entry.inplace_variant)
-        and (suite.order == 1 or entry.supports_gradgrad)
+        and (suite.order <= 1 or entry.supports_gradgrad)
     }
 
 
@@ -237,7 +244,8 @@ def run_remotely(suite_name, name, route, address, limits):
         def run(sample, only=only):
             torch.manual_seed(1)
             forward, leaves = with_new_leaves(*sample, only)
-            values = {f"value{index}": each for index, each in enumerate(forward())}
+            with suite.mode():
+                values = {f"value{index}": each for index, each in enumerate(forward())}
             gradients = differentiate(values.values(), leaves, suite.order)
             return gradients | {name: value.detach() for name, value in values.items()}
 

@@ -63,3 +63,13 @@ def test_all_samples_of_each_operator(tmp_path):
 )
 def test_other_dtypes_variants_and_orders(suite, operators, tmp_path):
     assert check(tmp_path, suite, operators=operators) >= 0.97
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("suite", "operators"),
+    [("no-grad", 520), ("inference", 520), ("on-views-no-grad", 120), ("modules-inference", 100)],
+)
+def test_a_worker_without_gradients(suite, operators, tmp_path):
+    assert check(tmp_path, suite, "--route", "worker", operators=operators) >= 0.97

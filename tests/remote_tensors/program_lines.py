@@ -80,7 +80,14 @@ VIEWS = assignments("""
     {m}.diagonal()
     {m}.unbind(1)[{k}]
     {m}.chunk(2)[1]
+    {m}.split([2, 4], 1)[1]
+    {m}.narrow(1, 1, 3)
+    {m}.movedim(0, 1)
+    {m}.unflatten(1, (2, 3)).permute(1, 0, 2)
+    {m}[ids[0]]
     {r}.expand(WIDTH, WIDTH)
+    {r}.expand_as({m})
+    {t}.type_as({u})
     {r}.unfold(0, 2, 2)
     {m}.as_strided((WIDTH,), (1,))
     {t}.detach()
@@ -102,6 +109,14 @@ COMPUTATIONS = assignments("""
     {m} - {r}
     {m} @ {n}
     {m} @ {r}
+    {m}.view(2, 3, WIDTH).transpose(0, 1) @ {n}
+    2 * {t} ** 2 + -{u}
+    {t}.abs().add(1).rsqrt()
+    {t}.clamp(max={u})
+    {t}.to(torch.float64).to({u})
+    {t}.to(copy=True)
+    {m}[[1, 0]]
+    torch.addmm({r}, {m}, {n}, beta=0.5)
     {t}.sin()
     {t}.sigmoid()
     {t}.clone()
@@ -154,6 +169,9 @@ LAYERS = assignments("""
     F.scaled_dot_product_attention(*[{m}[None, None]] * 3, attn_mask={n} > 0)[0, 0]
     F.scaled_dot_product_attention({m}.view(1, 2, 3, -1), *[{n}[None, None]] * 2, enable_gqa=True)
     torch.rnn_tanh({m}[:, None], {r}[None, None], [{n}, {n}], False, 1, 0.0, True, False, False)[0]
+    torch.gru_cell({m}, {n}, {m}.repeat(3, 1), {n}.repeat(3, 1))
+    torch.lstm_cell({m}, ({n}, {m}), {m}.repeat(4, 1), {n}.repeat(4, 1))[1]
+    attend({m}, {n}, {r})
     F.dropout({t}, 1.0)
 """)
 WRITES = lines("""
@@ -167,6 +185,9 @@ WRITES = lines("""
     {d}.addcmul_({t}, {u}, value=0.1)
     {d}.masked_fill_({d} > 0, 0.25)
     {d}.index_add_(0, ids, {u})
+    {d}.index_copy_(0, ids[:3], {u}[:3] * 1)
+    {d}.lerp_({u}, 0.25)
+    {d}.addcdiv_({t}, {u}.abs() + 1)
     {d}.normal_()
     {d}.uniform_(generator=torch.Generator().manual_seed({k}))
     {d}.bernoulli_(0.5)
@@ -282,7 +303,9 @@ ERRORS = lines("""
 """)
 # With how often each is chosen. Two calls share a session, unless an op comes between them.
 OFFLOADS = {
-    "offload()": 12,
+    "offload()": 10,
+    "offload(as_accelerator=True)": 4,
+    "offload(as_accelerator=True, fetch_outputs=False)": 1,
     "offload(fetch_outputs=False)": 2,
     "offload(synchronous=True)": 1,
     "offload('front'); offload()": 3,
@@ -312,6 +335,8 @@ class Writer:
         self.random, self.is_offloaded = random.Random(seed), is_offloaded
         self.program, self.run = [], Run().__enter__()
         self._is_remote, self._has_stale_graph, self._variable_count = False, False, 0
+        # With grad off, calls take another route, so some programs run mostly that way.
+        self._share_of_modes = self.random.choice((0.2, 0.3, 0.3, 0.85))
         self._kinds = [
             (SOURCES, 8),
             (CALLS + OFFLOADED_CALLS * is_offloaded, 16),
@@ -363,7 +388,9 @@ class Writer:
         return True
 
     def move(self):
-        if self.run.variables() and self.random.random() < (0.6 if self._is_remote else 0.85):
+        # As after a move to a GPU and back, a view from before both moves no longer follows.
+        has_old_views = self._is_remote and self._has_stale_graph
+        if has_old_views or self.random.random() < (0.6 if self._is_remote else 0.85):
             self.add("forget()")
             self._has_stale_graph = False
         else:
@@ -383,7 +410,7 @@ class Writer:
             both = [self.fill(MODES[0].format(each)) for each in self.random.sample(pure, 2)]
             return all(both) and f"together{tuple(both)!r}"
         mode = None
-        if templates not in (GRADIENTS, DROPOUT, ERRORS) and chance < 0.3:
+        if templates not in (GRADIENTS, DROPOUT, ERRORS) and chance < self._share_of_modes:
             mode = self.random.choices(MODES, (5, 3, 1))[0]
         template = self.random.choice(templates)
         if "backward" in template:

@@ -112,6 +112,11 @@ def weighed(tensor):
     return (tensor * noise(1, *tensor.shape)).sum()
 
 
+def attend(x, weight, bias):
+    projections = weight.repeat(3, 1), bias.repeat(3), None, None, False, 0.0, weight, bias
+    return F.multi_head_attention_forward(x, x, x, WIDTH, 2, *projections, need_weights=False)[0]
+
+
 def is_sound_dropout(function, tensor):
     """A worker's masks are not the CPU's, so this checks what holds for every mask.
 
@@ -153,6 +158,7 @@ class Run:
             "checkpoint": checkpoint,
             "noise": noise,
             "weighed": weighed,
+            "attend": attend,
             "is_sound_dropout": is_sound_dropout,
             "WIDTH": WIDTH,
             "MANY": MANY,
@@ -246,9 +252,12 @@ class OffloadedRun(Run):
         super().__init__()
         self._address, self._offloads = address, {}
 
-    def offload(self, name="body", **options):
+    def offload(self, name="body", as_accelerator=False, **options):
+        """An accelerator gets attention, norms and recurrent layers whole, with their gradients."""
         if name not in self._offloads:
             self._offloads[name] = offload_to(self._address, self.names[name], **options)
+            weight = next(self.names[name].parameters())
+            weight._handle.proxy.queue.sends_calls_whole = as_accelerator
 
     def recall(self, name="body"):
         if name in self._offloads:

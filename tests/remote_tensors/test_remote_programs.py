@@ -82,9 +82,10 @@ def judge(program, start_run):
     if rejection is not None:
         if error is not None and run.line_number >= oracle.line_number:
             return Verdict("equal")
-        # A served call's tensors travel by value, so some of autograd's checks are not needed.
+        # A served or a whole call keeps copies of its tensors, and so needs fewer checks.
         # And it does no harm if a remote tensor is not taken for an inference tensor.
-        if error is None and (isinstance(run, ServedRun) or "nference" in str(rejection)):
+        is_copied = isinstance(run, ServedRun) or "as_accelerator" in "".join(program)
+        if error is None and (is_copied or "nference" in str(rejection)):
             return Verdict("equal")
         if error is None:
             return Verdict("accepted", f"plain PyTorch raises {rejection!r}")

@@ -99,8 +99,13 @@ class _SeesDropout(TorchDispatchMode):
     has_drawn = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.has_drawn |= op.name() in ("aten::bernoulli_.float", "aten::native_dropout")
-        return op(*args, **kwargs or {})
+        # In inference mode, a function that has dropout inside arrives here whole.
+        if not any(word in op.name() for word in ("bernoulli_.float", "dropout", "attention")):
+            return op(*args, **kwargs or {})
+        before = torch.get_rng_state()
+        result = op(*args, **kwargs or {})
+        self.has_drawn |= not before.equal(torch.get_rng_state())
+        return result
 
 
 def judge(route, address, run, sample, first_only, is_close):
