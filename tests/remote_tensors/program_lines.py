@@ -316,6 +316,7 @@ MODES = (
     "with torch.no_grad(): {}",
     "with torch.inference_mode(): {}",
     "with torch.autocast('cpu', cache_enabled=False): {}",
+    "with torch.inference_mode(), torch.autocast('cpu'): {}",
 )
 
 _PARAMETERS = lines("""
@@ -390,6 +391,9 @@ class Writer:
     def move(self):
         # As after a move to a GPU and back, a view from before both moves no longer follows.
         has_old_views = self._is_remote and self._has_stale_graph
+        # A view that was made with grad off comes back as a leaf, and would get a gradient.
+        variables = self.run.variables().values()
+        has_old_views |= any(x._is_view() and x.is_leaf and x.requires_grad for x in variables)
         if has_old_views or self.random.random() < (0.6 if self._is_remote else 0.85):
             self.add("forget()")
             self._has_stale_graph = False
@@ -411,17 +415,19 @@ class Writer:
             return all(both) and f"together{tuple(both)!r}"
         mode = None
         if templates not in (GRADIENTS, DROPOUT, ERRORS) and chance < self._share_of_modes:
-            mode = self.random.choices(MODES, (5, 3, 1))[0]
+            mode = self.random.choices(MODES, (10, 6, 2, 1))[0]
         template = self.random.choice(templates)
         if "backward" in template:
-            mode = MODES[2] if chance < 0.05 else None
+            # The backward of an accelerator's whole call does not follow autocast.
+            is_whole = "as_accelerator" in "".join(self.program)
+            mode = MODES[2] if chance < 0.05 and not is_whole else None
         # A move ends a graph, and a backward through it raises. But one for chosen inputs never
         # reaches that graph, and a view that has been recalled gives its base no history.
         if self._has_stale_graph and ("inputs=" in template or "autograd.grad" in template):
             return None
         if self._has_stale_graph and templates is WRITES:
             mode = MODES[0]
-        if not (line := self.fill(template, is_grad_enabled=mode not in MODES[:2])):
+        if not (line := self.fill(template, is_grad_enabled=mode in (None, MODES[2]))):
             return None
         line = mode.format(line) if mode else line
         return f"in_thread({line!r})" if self.random.random() < 0.06 else line
