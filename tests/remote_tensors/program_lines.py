@@ -297,7 +297,7 @@ ERRORS = lines("""
     skipping("weighed(body({m}.detach(), 'lookup', bad_ids)).backward(); optimizer.step()")
     skipping("{m}[bad_ids].tolist()")
     skipping("str({m}[bad_ids])")
-    skipping("{m}[bad_ids]; body.linear.bias.data.add_(1).tolist()")
+    skipping("body.norm.weight[bad_ids]; body.linear.bias.data.add_(1).tolist()")
     skipping("F.cross_entropy({m}, bad_ids).item()")
     skipping("F.embedding(bad_ids, {m}).sum().item()")
 """)
@@ -423,7 +423,11 @@ class Writer:
             mode = MODES[2] if chance < 0.05 and not is_whole else None
         # A move ends a graph, and a backward through it raises. But one for chosen inputs never
         # reaches that graph, and a view that has been recalled gives its base no history.
-        if self._has_stale_graph and ("inputs=" in template or "autograd.grad" in template):
+        chooses_inputs = "inputs=" in template or "autograd.grad" in template
+        if self._has_stale_graph and chooses_inputs:
+            return None
+        # A served call is one node, so a pass for any of its parameters runs its outputs' hooks.
+        if chooses_inputs and not self.is_offloaded and "watch(" in "".join(self.program):
             return None
         if self._has_stale_graph and templates is WRITES:
             mode = MODES[0]

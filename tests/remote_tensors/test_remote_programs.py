@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from program_lines import Writer
+from program_lines import Writer, lines
 from program_runs import UNSEEN_INDEX, BodyServer, OffloadedRun, Run, ServedRun
 from torch.utils import _pytree as pytree
 
@@ -18,6 +18,7 @@ import gradwire as gw
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+MOST_SHOWN = 8
 OTHER_REFUSALS = (
     # `load_state_dict` puts the text of an error into one of its own.
     "While copying the parameter",
@@ -26,6 +27,8 @@ OTHER_REFUSALS = (
     # After a write, torch replays the views of any tensor subclass. That fails in inference mode,
     # and if the base no longer requires grad.
     "new_fn INTERNAL ASSERT",
+    # torch cannot move a retained gradient off the second output of any node, as a write must.
+    "out != nullptr INTERNAL ASSERT",
 )
 
 
@@ -79,21 +82,22 @@ def compare(actual, expected):
 def judge(program, start_run):
     rejection = carry_out(oracle := Run(), program)
     error = carry_out(run := start_run(), program)
+    # A served or a whole call is one node, which saves other tensors than its parts would. So
+    # autograd may object to other writes.
+    has_whole_calls = isinstance(run, ServedRun) or "as_accelerator" in "".join(program)
     if rejection is not None:
         if error is not None and run.line_number >= oracle.line_number:
             return Verdict("equal")
-        # A served or a whole call keeps copies of its tensors, and so needs fewer checks.
-        # And it does no harm if a remote tensor is not taken for an inference tensor.
-        is_copied = isinstance(run, ServedRun) or "as_accelerator" in "".join(program)
-        if error is None and (is_copied or "nference" in str(rejection)):
-            return Verdict("equal")
         if error is None:
-            return Verdict("accepted", f"plain PyTorch raises {rejection!r}")
+            # It does no harm if a remote tensor is not taken for an inference tensor.
+            is_harmless = has_whole_calls or "nference" in str(rejection)
+            return Verdict("equal" if is_harmless else "accepted", f"torch raises {rejection!r}")
     if (verdict := compare(run.seen, oracle.seen)).is_fault:
         return verdict
     if error is not None:
         detail = f"line {run.line_number} raised {error!r}"
-        if not (isinstance(error, gw.Error) or any(each in detail for each in OTHER_REFUSALS)):
+        refusals = OTHER_REFUSALS + ("modified by an inplace operation",) * has_whole_calls
+        if not (isinstance(error, gw.Error) or any(each in detail for each in refusals)):
             return Verdict("stray error", detail)
         is_injected = run.hidden_failures and str(UNSEEN_INDEX) in detail
         return Verdict("reported" if is_injected else "refused", detail)
@@ -125,24 +129,97 @@ def product(request, worker):
 
 def check(product, seeds):
     is_offloaded, start_run = product
-    counts = collections.Counter()
+    counts, faults = collections.Counter(), []
     for seed in seeds:
         program = Writer(seed, is_offloaded).write()
         verdict = judge(program, start_run)
-        if verdict.is_fault:
+        counts[verdict.kind] += 1
+        if verdict.is_fault and len(faults) < MOST_SHOWN:
             program = shrink(program, start_run, verdict.kind)
             detail = judge(program, start_run).detail or verdict.detail
-            pytest.fail("\n".join([f"seed {seed}, {verdict.kind}:", *program, detail]))
-        counts[verdict.kind] += 1
+            faults.append("\n".join([f"seed {seed}, {verdict.kind}:", *program, detail]))
     print(dict(counts))
+    assert not faults, "\n\n".join(faults)
     assert counts["equal"] >= 0.8 * len(seeds), counts
 
 
 def test_some_programs(product):
-    check(product, range(300, 360))
+    check(product, range(80))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_many_programs(product):
     check(product, range(1000, 3500))
+
+
+# Each of these has given a wrong result or a stray error. Few random programs are like them.
+RARE_PROGRAMS = {
+    "an output's array": """
+        v1 = body(noise(1, WIDTH, WIDTH)); array = v1.detach().numpy()
+        see(array.tolist()); array[0] = 0.5
+        v1.data.add_(body.linear.bias.data); see(array.tolist()); array[1] = 2
+        recall()
+    """,
+    "stale views at a recall": """
+        with torch.no_grad(): row = body.linear.weight[0]
+        rows = body.linear.weight.unbind()
+        with torch.no_grad(): body.linear.weight.add_(1)
+        recall()
+        see(row.data, rows[1].data)
+    """,
+    "a view with history after a recall": """
+        v1 = body.linear.weight.t()
+        recall()
+        v1.data.mul_(2)
+    """,
+    "two state dicts": """
+        v1, v2 = (body.state_dict()['linear.weight'] for _ in range(2))
+        v1.requires_grad_()
+    """,
+    "a shallow copy": "copy.copy(body.linear.weight.detach()).zero_()",
+    "views in inference mode": """
+        v1, v2 = body.linear.weight * 2, body(noise(1, WIDTH, WIDTH))
+        with torch.inference_mode(): v3, v4, v5 = v1.flatten(), v1.chunk(2)[1], v2.chunk(2)[1]
+    """,
+    "a view with no history as an argument": """
+        with torch.no_grad(): v1 = front.weight.t()
+        weighed(body(v1)).backward()
+    """,
+    "the hook of an unused parameter": """
+        body.table.weight.register_post_accumulate_grad_hook(see)
+        weighed(body(noise(1, WIDTH, WIDTH))).backward()
+    """,
+    "autocast without its cache": """
+        with torch.autocast('cpu', cache_enabled=False): v1 = body(noise(1, WIDTH, WIDTH), 'gru')
+        weighed(v1).backward()
+    """,
+}
+WRITES_TO_A_SAVED_TENSOR = {
+    "a foreach op": "with torch.no_grad(): torch._foreach_mul_([v1], 2.0)",
+    "a view in inference mode": "with torch.inference_mode(): v1.flatten().zero_()",
+}
+
+
+@pytest.mark.parametrize("name", RARE_PROGRAMS)
+def test_a_rare_program(product, name):
+    program = ["offload()", *lines(RARE_PROGRAMS[name])]
+    assert carry_out(Run(), program) is None
+    assert judge(program, product[1]) == Verdict("equal")
+
+
+@pytest.mark.parametrize("name", WRITES_TO_A_SAVED_TENSOR)
+def test_autograd_notices_a_write_to_a_saved_tensor(product, name):
+    program = [
+        "offload()",
+        "v1 = body.linear.weight * 2; v2 = v1.sin()",
+        WRITES_TO_A_SAVED_TENSOR[name],
+    ]
+    for run in (Run(), product[1]()):
+        error = carry_out(run, [*program, "weighed(v2).backward()"])
+        assert "modified by an inplace operation" in str(error)
+
+
+def test_a_failure_is_raised_by_a_call_that_has_a_remote_argument(product):
+    program = ["offload()", "fail_unseen(body.linear.bias)", "body(body.linear.weight)"]
+    assert judge(program, product[1]).kind == "reported"
