@@ -3,7 +3,8 @@
 
 int gw_begin_op(gw_op_writer *writer, PyObject *name, uint32_t flags) {
     gw_builder *builder = &writer->builder;
-    GW_REQUIRE(writer->name_indices != NULL || (writer->name_indices = PyDict_New()));
+    writer->name_indices = writer->name_indices != NULL ? writer->name_indices : PyDict_New();
+    GW_REQUIRE(writer->name_indices);
     GW_OWNED *index = Py_XNewRef(PyDict_GetItem(writer->name_indices, name));
     if (index == NULL) {
         gw_bytes text;
