@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -107,3 +108,17 @@ def test_a_buffer_that_has_values_stays_local(worker):
     with discarding(worker.offload(layer)):
         buffer.index_copy_(0, torch.tensor([1, 2]), layer.weight * 1)
     assert_bit_equal(buffer, expected)
+
+
+@pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
+def test_a_state_dict_s_small_entries_are_fetched_together(worker, tmp_path, save):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
+    expected = copy.deepcopy(model.state_dict())
+    with discarding(worker.offload(model)) as session:
+        before = session.round_trips
+        save(model.state_dict(), tmp_path / "weights")
+        assert session.round_trips - before == 1
+    load = torch.load if save is torch.save else safetensors.torch.load_file
+    assert_bit_equal(
+        dict(sorted(load(tmp_path / "weights").items())), dict(sorted(expected.items()))
+    )

@@ -1,5 +1,6 @@
 """What both sides agree on: which ops a server runs, and how a queued op is named."""
 
+import contextlib
 import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -112,11 +113,14 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
     """The callback runs below autocast and the tracking of views, which this op's parts need."""
     kernel = _torch.composite_kernel(op)
     assert kernel is not None
-    if _torch.has_upper_kernel(op):
+    if _torch.has_own_kernel(op, "ADInplaceOrView"):
         return kernel
+    # If autocast has a rule for the whole op, its arguments have been cast, and its parts must not.
+    is_cast = _torch.has_own_kernel(op, "AutocastCPU")
+    uncast = _torch.without_autocast if is_cast else contextlib.nullcontext
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.overrides.enable_reentrant_dispatch():
+        with torch.overrides.enable_reentrant_dispatch(), uncast():
             return kernel(*args, **kwargs)
 
     return run

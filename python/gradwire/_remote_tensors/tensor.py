@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import itertools
 import math
 import operator
 import threading
@@ -25,6 +26,7 @@ GRADIENT_OPS_IN_WORDS = (
 OWN_ATTRIBUTES = ("_handle", "_local_copy", "_local_class", _torch.PARAMETER_MARK)
 """The attributes that a tensor has only while it is remote."""
 
+_SMALL_ENTRY_BYTES, _READ_AHEAD_BYTES = 1 << 20, 16 << 20
 QUICK_MEMBERS: set[str] = set()
 """The names of torch's methods and attributes for which the class has a `_C.RemoteMethod`."""
 
@@ -228,7 +230,8 @@ class RemoteTensor(Tensor):
             if value._handle is not self._handle:  # type: ignore[attr-defined]
                 rebind(self, value)
         else:
-            rebind(self, proxy.upload(value))
+            with torch.inference_mode(value.is_inference()):
+                rebind(self, proxy.upload(value))
             proxy.aliases.watch_values(self._handle.memory, value)
 
     def _prepare_to_be_data(self) -> None:
@@ -398,8 +401,20 @@ def _read(wanted: list[tuple[_C.Handle, Geometry]]) -> list[Tensor]:
     return [found[at] for at in range(len(wanted))]
 
 
+def _read_ahead(wanted: list[LocalCopy]) -> list[LocalCopy]:
+    """A saver reads a state dict one entry at a time, so its small entries are fetched together."""
+    entries = wanted[0].handle.proxy.entries
+    if entries.get(wanted[0].handle.memory) is not wanted[0]:
+        return []
+    others = (x for x in entries.values() if x.storage is None and x not in wanted)
+    small = [each for each in others if each.geometry.nbytes <= _SMALL_ENTRY_BYTES]
+    ends = itertools.accumulate(each.geometry.nbytes for each in small)
+    return [each for each, end in zip(small, ends, strict=True) if end <= _READ_AHEAD_BYTES]
+
+
 def update_copies(copies: Sequence[LocalCopy]) -> None:
     if stale := [each for each in dict.fromkeys(copies) if not each.is_current]:
+        stale += _read_ahead(stale)
         found = _read([(each.handle, each.geometry) for each in stale])
         with _torch.unobserved(), _torch.outside_inference():
             for each, values in zip(stale, found, strict=True):
@@ -417,7 +432,6 @@ def fetch(tensors: Sequence[Any], use: str = "reading a remote tensor") -> list[
         for each in remote
         if (copy := each._local_copy)
         and (copy.is_current or 2 * each.nbytes > copy.geometry.nbytes)
-        if not each._handle.memory.is_weight or copy.is_current
     }
     update_copies(list(cached.values()))
     values = iter(_read([(x._handle, Geometry.of(x)) for x in remote if id(x) not in cached]))

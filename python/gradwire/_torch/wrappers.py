@@ -51,10 +51,8 @@ def convert_arguments(op: Any, convert: Callable[..., tuple[Any, ...]]) -> None:
     library.impl(op, kernel, "PythonTLSSnapshot")
 
 
-def has_upper_kernel(op: Any) -> bool:
-    """Whether it tracks views or autocasts by a kernel of its own, as a few composite ops do."""
-    keys = (private(f"DispatchKey.{name}", "views") for name in ("ADInplaceOrView", "AutocastCPU"))
-    return any(map(op.has_kernel_for_dispatch_key, keys))
+def has_own_kernel(op: Any, dispatch_key: str) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(private(f"DispatchKey.{dispatch_key}", "views")))
 
 
 def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
