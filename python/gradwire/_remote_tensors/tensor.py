@@ -406,7 +406,8 @@ def _read_ahead(wanted: list[LocalCopy]) -> list[LocalCopy]:
     entries = wanted[0].handle.proxy.entries
     if entries.get(wanted[0].handle.memory) is not wanted[0]:
         return []
-    others = (x for x in entries.values() if x.storage is None and x not in wanted)
+    known = set(wanted)
+    others = (each for each in entries.values() if each.storage is None and each not in known)
     small = [each for each in others if each.geometry.nbytes <= _SMALL_ENTRY_BYTES]
     ends = itertools.accumulate(each.geometry.nbytes for each in small)
     return [each for each, end in zip(small, ends, strict=True) if end <= _READ_AHEAD_BYTES]
@@ -421,18 +422,20 @@ def update_copies(copies: Sequence[LocalCopy]) -> None:
                 each.store(values)
 
 
+def _reads_copy(tensor: RemoteTensor) -> bool:
+    """A copy is filled only if most of it is wanted. A large weight's would double its memory."""
+    if (copy := tensor._local_copy) is None or copy.is_current:
+        return copy is not None
+    is_large_weight = tensor._handle.memory.is_weight and tensor.nbytes > _SMALL_ENTRY_BYTES
+    return 2 * tensor.nbytes > copy.geometry.nbytes and not is_large_weight
+
+
 def fetch(tensors: Sequence[Any], use: str = "reading a remote tensor") -> list[Any]:
     """The list with a new local tensor in place of each remote one. It has no history."""
     remote = [each for each in tensors if isinstance(each, RemoteTensor)]
     for tensor in remote:
         tensor._check_readable(use)
-    # A copy is filled only if most of it is wanted.
-    cached = {
-        id(each): copy
-        for each in remote
-        if (copy := each._local_copy)
-        and (copy.is_current or 2 * each.nbytes > copy.geometry.nbytes)
-    }
+    cached: dict[int, Any] = {id(each): each._local_copy for each in remote if _reads_copy(each)}
     update_copies(list(cached.values()))
     values = iter(_read([(x._handle, Geometry.of(x)) for x in remote if id(x) not in cached]))
 
