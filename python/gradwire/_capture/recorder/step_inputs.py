@@ -15,16 +15,9 @@ from gradwire._format import steps, storages
 from gradwire._replay.checks import last_offset
 from gradwire.errors import GraphError
 
-_SLAB_BYTES = 1 << 26
-_ALIGNMENT = 64
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
-
 
 def _checksum(tensor: Tensor) -> object:
-    if _is_plain(tensor):
+    if tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous():
         return _C.checksum_of(tensor)
     with _torch.unobserved():
         # The version is left out: a write that leaves the values as they were does no harm.
@@ -61,7 +54,6 @@ class StepInputs:
         self.roles: dict[int, tuple[str, str | None]] = {}
         self._by_storage: dict[int | None, list[tuple[Tensor, Input]]] = {}
         """Each input with the user's memory, which is held so that its id is not reused."""
-        self._slab = memoryview(b"")
 
     def add(self, tensor: Tensor, value: int) -> None:
         self.roles[value] = steps.PARAMETER if type(tensor) is nn.Parameter else steps.INPUT, None
@@ -86,24 +78,9 @@ class StepInputs:
 
     def copy(self, item: Input) -> None:
         if not (item.is_copy or item.has_changed):
-            copy = self._copy_of(item.tensor)
+            copy = copy_of(item.tensor)
             item.check()  # The copy has just brought it into the cache.
             item.tensor, item.is_copy = copy, True
-
-    def _copy_of(self, tensor: Tensor) -> Tensor:
-        """Page faults are most of a copy's time. So weights go into slabs of huge pages."""
-        if not (_is_plain(tensor) and tensor.nbytes >= _SLAB_BYTES // 256):
-            return copy_of(tensor)
-        size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        with _torch.unobserved(), _torch.without_function_modes():
-            if len(self._slab) < size:
-                waiting = (each.tensor for each in self.all if not each.is_copy)
-                wanted = sum(each.nbytes for each in waiting if _is_plain(each))
-                slab = storages.allocate(max(size, min(wanted, _SLAB_BYTES)), zeroed=False)
-                _C.prefer_huge_pages(slab)
-                self._slab = _C.memory_of(slab)
-            memory, self._slab = self._slab[: tensor.nbytes], self._slab[size:]
-            return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def stop(self) -> None:
         self._by_storage = {}
