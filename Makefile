@@ -93,9 +93,9 @@ fuzz: $(DEV_SETUP) ## Run each libFuzzer target for ten minutes; needs clang
 test-slow: $(DEV_SETUP) build ## Run the tests that take minutes or several GiB
 	$(PYTEST) -m slow $(ARGS)
 
-# On Debian: apt-get install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
-test-emulated: $(DEV_SETUP) ## Run the kernels' tests on Arm and older x86 processors, under qemu
-	$(PYTEST) -m emulated tests/codecs/test_kernels.py $(ARGS)
+# On Debian: apt-get install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross mmdebstrap
+test-emulated: $(DEV_SETUP) build ## Run tests on emulated Arm and older x86 processors; downloads 3 GB
+	$(PYTEST) -m emulated tests/codecs/test_kernels.py tests/distribution/test_arm.py $(ARGS)
 
 .PHONY: check-macos
 MACOS := build/macos
@@ -179,6 +179,7 @@ docs: $(DEV_SETUP) ## Build the manual into build/site; a broken link fails it
 
 benchmark: $(DEV_SETUP) build ## Time gradwire beside its peers; ARGS=--write updates the docs
 	$(BIN)/pip install --quiet scikit-learn torchlens $$($(BIN)/pip freeze | grep '^torch==')
+	$(BIN)/pip install --quiet --no-deps rgpu==0.1.1
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean: ## Remove what was built, and keep .venv
