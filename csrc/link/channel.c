@@ -1,7 +1,5 @@
 #include "link/channel.h"
 
-#include "kernels/kernels.h"
-
 #include <sched.h>
 #include <time.h>
 
@@ -83,8 +81,8 @@ static size_t buffered(const gw_inbound *inbound) {
 }
 
 /* A stream reports its end once, perhaps to a sender that reads ahead, so the end is kept. */
-static gw_status pull(gw_channel *channel, void *target, size_t size, bool wait, uint32_t *checksum,
-                      size_t *moved, gw_error *error) {
+static gw_status pull(gw_channel *channel, gw_io_span target, bool wait, size_t *moved,
+                      gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
     *moved = 0;
     if (inbound->ended) {
@@ -92,10 +90,7 @@ static gw_status pull(gw_channel *channel, void *target, size_t size, bool wait,
         return GW_CLOSED;
     }
     const gw_transport *stream = &channel->stream;
-    const gw_status status =
-        checksum == NULL
-            ? stream->read(stream->context, target, size, wait, moved, error)
-            : stream->read_summed(stream->context, target, size, checksum, moved, error);
+    const gw_status status = stream->read(stream->context, target, wait, moved, error);
     if (status == GW_CLOSED) {
         inbound->ended = true;
         inbound->ending = *error;
@@ -119,47 +114,55 @@ static bool resize(gw_inbound *inbound, size_t capacity) {
     return true;
 }
 
-/* Reads at most `size` more bytes into a buffer that holds less than a head. */
-static gw_status fill(gw_channel *channel, size_t size, bool wait, size_t *moved, gw_error *error) {
+/* Reads at most `size` more bytes into the room that the buffer has. */
+static gw_status append(gw_channel *channel, size_t size, bool wait, size_t *moved,
+                        gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
-    compact(inbound);
-    if (inbound->capacity > BUFFER_SIZE) {
-        (void)resize(inbound, BUFFER_SIZE);
-    }
     size = gw_min(size, inbound->capacity - inbound->end);
-    GW_TRY(pull(channel, inbound->data + inbound->end, size, wait, NULL, moved, error));
+    GW_TRY(
+        pull(channel, (gw_io_span){inbound->data + inbound->end, size, NULL}, wait, moved, error));
     inbound->end += *moved;
     return GW_OK;
 }
 
-static gw_status read_body(gw_channel *channel, uint8_t *target, uint64_t size, uint32_t *checksum,
-                           gw_error *error) {
+/* The same, for a buffer that holds less than a head. */
+static gw_status fill(gw_channel *channel, size_t size, bool wait, size_t *moved, gw_error *error) {
+    compact(&channel->inbound);
+    if (channel->inbound.capacity > BUFFER_SIZE) {
+        (void)resize(&channel->inbound, BUFFER_SIZE);
+    }
+    return append(channel, size, wait, moved, error);
+}
+
+static void advance(gw_io_span *span, size_t size) {
+    span->data = span->data == NULL ? NULL : span->data + size;
+    span->size -= size;
+}
+
+/* A target without `data` discards the bytes. */
+static gw_status read_body(gw_channel *channel, gw_io_span target, gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
-    if (size > inbound->body_left) {
+    if (target.size > inbound->body_left) {
         return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
     }
     progress state = start_progress(channel->timeout);
-    while (size > 0) {
-        size_t taken = gw_min(size, buffered(inbound));
+    while (target.size > 0) {
+        size_t taken = gw_min(target.size, buffered(inbound));
         size_t moved = 0;
         if (taken > 0) {
-            if (checksum != NULL) {
-                *checksum =
-                    gw_copy_crc32c(*checksum, target, inbound->data + inbound->start, taken);
-            } else if (target != NULL) {
-                memcpy(target, inbound->data + inbound->start, taken);
+            if (target.data != NULL) {
+                gw_copy_summed(target.data, inbound->data + inbound->start, taken, target.checksum);
             }
             inbound->start += taken;
-        } else if (target != NULL && size >= DIRECT_SIZE) {
-            GW_TRY(pull(channel, target, size, true, checksum, &moved, error));
+        } else if (target.data != NULL && target.size >= DIRECT_SIZE) {
+            GW_TRY(pull(channel, target, true, &moved, error));
             taken = moved;
         } else {
             GW_TRY(fill(channel, DIRECT_SIZE, true, &moved, error));
         }
-        target = target == NULL ? NULL : target + taken;
-        size -= taken;
+        advance(&target, taken);
         inbound->body_left -= taken;
-        if (size > 0) {
+        if (target.size > 0) {
             GW_TRY(keep_going(channel, &state, moved, "sending", error));
         }
     }
@@ -169,26 +172,19 @@ static gw_status read_body(gw_channel *channel, uint8_t *target, uint64_t size, 
 static gw_status take_head(gw_channel *channel, bool *arrived, gw_frame *frame, uint8_t *fields,
                            gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
-    const uint8_t *header = inbound->data + inbound->start;
-    if (buffered(inbound) < GW_FRAME_HEADER_SIZE) {
-        return gw_frame_check_start(header, buffered(inbound), error);
+    const uint8_t *head = inbound->data + inbound->start;
+    GW_TRY(gw_frame_parse(frame, arrived, head, buffered(inbound), channel->max_body_size, error));
+    if (*arrived) {
+        memcpy(fields, head + GW_FRAME_HEADER_SIZE, frame->fields_size);
+        inbound->start += GW_FRAME_HEADER_SIZE + (size_t)frame->fields_size;
+        inbound->body_left = frame->body_size;
     }
-    GW_TRY(gw_frame_parse(frame, header, channel->max_body_size, error));
-    const size_t head_size = GW_FRAME_HEADER_SIZE + (size_t)frame->fields_size;
-    if (buffered(inbound) < head_size) {
-        return GW_OK;
-    }
-    memcpy(fields, header + GW_FRAME_HEADER_SIZE, frame->fields_size);
-    GW_TRY(gw_frame_check_fields(frame, fields, error));
-    inbound->start += head_size;
-    inbound->body_left = frame->body_size;
-    *arrived = true;
     return GW_OK;
 }
 
 static gw_status next_head(gw_channel *channel, double seconds, bool *arrived, gw_frame *frame,
                            uint8_t *fields, gw_error *error) {
-    GW_TRY(read_body(channel, NULL, channel->inbound.body_left, NULL, error));
+    GW_TRY(read_body(channel, (gw_io_span){.size = channel->inbound.body_left}, error));
     GW_TRY(take_head(channel, arrived, frame, fields, error));
     progress state = start_progress(seconds);
     const double quick_until = state.deadline - seconds + SPIN_SECONDS;
@@ -222,14 +218,9 @@ gw_status gw_channel_next(gw_channel *channel, double seconds, bool *arrived, gw
     return status;
 }
 
-gw_status gw_channel_read(gw_channel *channel, void *target, size_t size, gw_error *error) {
-    return gw_channel_read_summed(channel, target, size, NULL, error);
-}
-
-gw_status gw_channel_read_summed(gw_channel *channel, void *target, size_t size, uint32_t *checksum,
-                                 gw_error *error) {
+gw_status gw_channel_read(gw_channel *channel, gw_io_span target, gw_error *error) {
     (void)pthread_mutex_lock(&channel->inbound.lock);
-    const gw_status status = read_body(channel, target, size, checksum, error);
+    const gw_status status = read_body(channel, target, error);
     (void)pthread_mutex_unlock(&channel->inbound.lock);
     return status;
 }
@@ -258,11 +249,7 @@ static gw_status wait_to_write(gw_channel *channel, gw_error *error) {
     gw_status status = GW_OK;
     if (pthread_mutex_trylock(&inbound->lock) == 0) {
         listening = make_room(channel);
-        if (listening) {
-            status = pull(channel, inbound->data + inbound->end, inbound->capacity - inbound->end,
-                          false, NULL, &heard, error);
-            inbound->end += heard;
-        }
+        status = listening ? append(channel, SIZE_MAX, false, &heard, error) : GW_OK;
         (void)pthread_mutex_unlock(&inbound->lock);
     }
     GW_TRY(status);
@@ -270,30 +257,18 @@ static gw_status wait_to_write(gw_channel *channel, gw_error *error) {
     return heard > 0 ? GW_OK : stream->wait_writable(stream->context, listening, error);
 }
 
-/* Sends what is buffered, and then `size` bytes of `source`, which `checksum` covers unless NULL.
- */
-static gw_status flush(gw_channel *channel, const void *source, size_t size, uint32_t *checksum,
-                       gw_error *error) {
-    const gw_transport *stream = &channel->stream;
-    struct iovec spans[] = {{channel->outbound.data, channel->outbound.size},
-                            {(void *)source, size}};
+/* Sends what is buffered, and then `source`. */
+static gw_status flush(gw_channel *channel, gw_io_span source, gw_error *error) {
+    gw_io_span spans[] = {{channel->outbound.data, channel->outbound.size, NULL}, source};
     channel->outbound.size = 0;
     progress state = start_progress(channel->timeout);
     for (;;) {
-        const size_t first = spans[0].iov_len == 0 ? 1 : 0;
         size_t moved = 0;
-        const size_t count = checksum == NULL ? 2 - first : 1;
-        GW_TRY(checksum == NULL || first == 0
-                   ? stream->write(stream->context, spans + first, count, &moved, error)
-                   : stream->write_summed(stream->context, spans[1].iov_base, spans[1].iov_len,
-                                          checksum, &moved, error));
-        for (size_t index = first, left = moved; index < 2 && left > 0; index++) {
-            const size_t part = gw_min(left, spans[index].iov_len);
-            spans[index].iov_base = (uint8_t *)spans[index].iov_base + part;
-            spans[index].iov_len -= part;
-            left -= part;
-        }
-        if (spans[0].iov_len + spans[1].iov_len == 0) {
+        GW_TRY(channel->stream.write(channel->stream.context, spans, &moved, error));
+        const size_t of_buffer = gw_min(moved, spans[0].size);
+        advance(&spans[0], of_buffer);
+        advance(&spans[1], moved - of_buffer);
+        if (spans[0].size + spans[1].size == 0) {
             return GW_OK;
         }
         if (moved == 0) {
@@ -313,16 +288,12 @@ gw_status gw_channel_begin(gw_channel *channel, const gw_frame *frame, const voi
     memcpy(outbound->data + GW_FRAME_HEADER_SIZE, fields, frame->fields_size);
     outbound->size = GW_FRAME_HEADER_SIZE + (size_t)frame->fields_size;
     outbound->body_left = frame->body_size;
-    return frame->body_size == 0 ? flush(channel, NULL, 0, NULL, error) : GW_OK;
+    return frame->body_size == 0 ? flush(channel, (gw_io_span){0}, error) : GW_OK;
 }
 
-gw_status gw_channel_write(gw_channel *channel, const void *source, size_t size, gw_error *error) {
-    return gw_channel_write_summed(channel, source, size, NULL, error);
-}
-
-gw_status gw_channel_write_summed(gw_channel *channel, const void *source, size_t size,
-                                  uint32_t *checksum, gw_error *error) {
+gw_status gw_channel_write(gw_channel *channel, gw_io_span source, gw_error *error) {
     gw_outbound *outbound = &channel->outbound;
+    const size_t size = source.size;
     if (size > outbound->body_left) {
         return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
     }
@@ -330,10 +301,10 @@ gw_status gw_channel_write_summed(gw_channel *channel, const void *source, size_
         return GW_OK;
     }
     const bool is_large = size >= DIRECT_SIZE || size > BUFFER_SIZE - outbound->size;
-    if (checksum != NULL || is_large || size == outbound->body_left) {
-        GW_TRY(flush(channel, source, size, checksum, error));
+    if (source.checksum != NULL || is_large || size == outbound->body_left) {
+        GW_TRY(flush(channel, source, error));
     } else {
-        memcpy(outbound->data + outbound->size, source, size);
+        memcpy(outbound->data + outbound->size, source.data, size);
         outbound->size += size;
     }
     outbound->body_left -= size;

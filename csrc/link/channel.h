@@ -53,8 +53,8 @@ void gw_channel_destroy(gw_channel *channel);
 /* Starts a frame, which is on its way once `frame->body_size` bytes have been written. */
 GW_CHECKED gw_status gw_channel_begin(gw_channel *channel, const gw_frame *frame,
                                       const void *fields, gw_error *error);
-GW_CHECKED gw_status gw_channel_write(gw_channel *channel, const void *source, size_t size,
-                                      gw_error *error);
+/* Here and in a read, the span may have a checksum only if the stream `sums`. */
+GW_CHECKED gw_status gw_channel_write(gw_channel *channel, gw_io_span source, gw_error *error);
 
 /* Waits up to `seconds` for the next frame's header and fields, after skipping any unread body.
  * `fields` has room for GW_FRAME_MAX_FIELDS bytes. A wait that ends with `*arrived` false, or is
@@ -62,13 +62,5 @@ GW_CHECKED gw_status gw_channel_write(gw_channel *channel, const void *source, s
 GW_CHECKED gw_status gw_channel_next(gw_channel *channel, double seconds, bool *arrived,
                                      gw_frame *frame, uint8_t *fields, gw_error *error);
 
-/* Reads exactly `size` bytes of the current frame's body. A NULL `target` discards them. */
-GW_CHECKED gw_status gw_channel_read(gw_channel *channel, void *target, size_t size,
-                                     gw_error *error);
-
-/* Only for a stream that has `read_summed` and `write_summed`: a read and a write that continue a
- * CRC32C over their bytes. */
-GW_CHECKED gw_status gw_channel_read_summed(gw_channel *channel, void *target, size_t size,
-                                            uint32_t *checksum, gw_error *error);
-GW_CHECKED gw_status gw_channel_write_summed(gw_channel *channel, const void *source, size_t size,
-                                             uint32_t *checksum, gw_error *error);
+/* Fills `target` from the current frame's body. */
+GW_CHECKED gw_status gw_channel_read(gw_channel *channel, gw_io_span target, gw_error *error);

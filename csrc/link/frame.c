@@ -21,22 +21,19 @@ void gw_frame_write(uint8_t header[GW_FRAME_HEADER_SIZE], const gw_frame *frame,
     memcpy(header, &wire, sizeof wire);
 }
 
-gw_status gw_frame_check_start(const uint8_t *bytes, size_t size, gw_error *error) {
-    if (memcmp(bytes, magic, gw_min(size, sizeof magic)) == 0) {
+gw_status gw_frame_parse(gw_frame *frame, bool *is_whole, const uint8_t *bytes, size_t size,
+                         uint64_t max_body_size, gw_error *error) {
+    if (memcmp(bytes, magic, gw_min(size, sizeof magic)) != 0) {
+        /* The record types of a TLS alert and of a TLS handshake. */
+        const bool is_tls = bytes[0] == 0x15 || bytes[0] == 0x16;
+        return GW_FAIL(error, GW_FORMAT, "the bytes %s",
+                       is_tls ? "look like TLS, not a frame: pass tls= on both sides"
+                              : "are not a gradwire frame");
+    }
+    if (size < sizeof *frame) {
         return GW_OK;
     }
-    /* The record types of a TLS alert and of a TLS handshake. */
-    if (bytes[0] == 0x15 || bytes[0] == 0x16) {
-        return GW_FAIL(error, GW_FORMAT,
-                       "the bytes look like TLS, not a frame: pass tls= on both sides");
-    }
-    return GW_FAIL(error, GW_FORMAT, "the bytes are not a gradwire frame");
-}
-
-gw_status gw_frame_parse(gw_frame *frame, const uint8_t header[GW_FRAME_HEADER_SIZE],
-                         uint64_t max_body_size, gw_error *error) {
-    GW_TRY(gw_frame_check_start(header, GW_FRAME_HEADER_SIZE, error));
-    memcpy(frame, header, sizeof *frame);
+    memcpy(frame, bytes, sizeof *frame);
     if (frame->header_crc != checksum_of(frame)) {
         return GW_FAIL(error, GW_FORMAT, "a frame's header fails its checksum");
     }
@@ -44,11 +41,8 @@ gw_status gw_frame_parse(gw_frame *frame, const uint8_t header[GW_FRAME_HEADER_S
         return GW_FAIL(error, GW_LIMIT, "a frame holds %" PRIu64 " bytes; the limit is %" PRIu64,
                        frame->body_size, max_body_size);
     }
-    return GW_OK;
-}
-
-gw_status gw_frame_check_fields(const gw_frame *frame, const void *fields, gw_error *error) {
-    if (frame->fields_crc != gw_crc32c(0, fields, frame->fields_size)) {
+    *is_whole = size >= sizeof *frame + frame->fields_size;
+    if (*is_whole && frame->fields_crc != gw_crc32c(0, bytes + sizeof *frame, frame->fields_size)) {
         return GW_FAIL(error, GW_FORMAT, "a frame's fields fail their checksum");
     }
     return GW_OK;

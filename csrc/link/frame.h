@@ -22,11 +22,7 @@ typedef struct {
 void gw_frame_write(uint8_t header[GW_FRAME_HEADER_SIZE], const gw_frame *frame,
                     const void *fields);
 
-/* Refuses bytes that no frame starts with, however few have come. */
-GW_CHECKED gw_status gw_frame_check_start(const uint8_t *bytes, size_t size, gw_error *error);
-
-GW_CHECKED gw_status gw_frame_parse(gw_frame *frame, const uint8_t header[GW_FRAME_HEADER_SIZE],
-                                    uint64_t max_body_size, gw_error *error);
-
-GW_CHECKED gw_status gw_frame_check_fields(const gw_frame *frame, const void *fields,
-                                           gw_error *error);
+/* Reads a head from the `size` bytes that have come, and sets `*is_whole` if all of it is there. It
+ * refuses bytes that no frame starts with, however few they are. */
+GW_CHECKED gw_status gw_frame_parse(gw_frame *frame, bool *is_whole, const uint8_t *bytes,
+                                    size_t size, uint64_t max_body_size, gw_error *error);

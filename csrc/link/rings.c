@@ -2,8 +2,6 @@
 
 #if defined(__linux__)
 
-#include "kernels/kernels.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/futex.h>
@@ -31,15 +29,14 @@ enum {
     READ_AHEAD_MS = 2,
 };
 
-/* Each line of the cache has one frequent writer. */
-struct gw_ring_counts {
-    _Alignas(128) _Atomic uint32_t written;
-    _Atomic uint32_t writer_sleeps;
-    _Alignas(128) _Atomic uint32_t read;
-    _Atomic uint32_t reader_sleeps;
+/* A ring has one for its writer, and then one for its reader. So each line of the cache has one
+ * frequent writer. */
+struct gw_ring_side {
+    _Alignas(128) _Atomic uint32_t count; /* Of the bytes that it has moved. */
+    _Atomic uint32_t sleeps;
 };
 
-_Static_assert(sizeof(gw_ring_counts) == 256, "the layout is part of the protocol");
+_Static_assert(sizeof(gw_ring_side) == 128, "the layout is part of the protocol");
 
 static size_t whole_size(uint32_t size) {
     return COUNTS_SIZE + (2 * (size_t)size);
@@ -81,15 +78,13 @@ bool gw_rings_open(gw_rings *rings, int memory, int socket, bool is_creator) {
     if (mapping == MAP_FAILED) {
         return false;
     }
-    const gw_ring both[] = {
-        {.counts = mapping, .bytes = (uint8_t *)mapping + COUNTS_SIZE},
-        {.counts = (gw_ring_counts *)mapping + 1, .bytes = (uint8_t *)mapping + COUNTS_SIZE + size},
-    };
-    *rings = (gw_rings){.mapping = mapping,
-                        .size = size,
-                        .socket = socket,
-                        .in = both[is_creator],
-                        .out = both[!is_creator]};
+    /* The creator writes to the first ring, and reads from the second. */
+    gw_ring_side *in = (gw_ring_side *)mapping + (is_creator ? 2 : 0);
+    gw_ring_side *out = (gw_ring_side *)mapping + (is_creator ? 0 : 2);
+    uint8_t *bytes = (uint8_t *)mapping + COUNTS_SIZE;
+    *rings = (gw_rings){.mapping = mapping, .size = size, .socket = socket};
+    rings->in = (gw_ring){.own = in + 1, .peer = in, .bytes = bytes + (is_creator ? size : 0)};
+    rings->out = (gw_ring){.own = out, .peer = out + 1, .bytes = bytes + (is_creator ? 0 : size)};
     return true;
 }
 
@@ -100,57 +95,51 @@ void gw_rings_close(gw_rings *rings) {
     }
 }
 
-static gw_status refuse_counts(gw_error *error) {
-    return GW_FAIL(error, GW_CLOSED, "the peer has corrupted the shared memory");
-}
-
-/* How much of `size` bytes to move next, with `available` to be had. */
-static size_t next_piece(const gw_rings *rings, const gw_ring *ring, size_t size,
-                         size_t available) {
-    const size_t before_end = rings->size - (ring->position & (rings->size - 1));
-    return gw_min(gw_min(size, available), gw_min(before_end, PIECE_SIZE));
-}
-
-static bool was_asleep(_Atomic uint32_t *sleeps) {
-    return atomic_load(sleeps) != 0 && atomic_exchange(sleeps, 0) != 0;
-}
-
-static void copy(void *target, const void *source, size_t size, uint32_t *checksum) {
-    if (checksum == NULL) {
-        memcpy(target, source, size);
+static void wake_peer(const gw_rings *rings, gw_ring *ring) {
+    if (ring == &rings->in) {
+        (void)syscall(SYS_futex, &ring->own->count, FUTEX_WAKE, 1, NULL, NULL, 0);
     } else {
-        *checksum = gw_copy_crc32c(*checksum, target, source, size);
+        /* If the socket's buffer is full, a wake-up is already pending. If the socket has failed,
+         * the next write finds that out. */
+        (void)send(rings->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
     }
 }
 
-/* Reading. */
-
-static gw_status take(gw_rings *rings, uint8_t *target, size_t size, uint32_t *checksum,
-                      size_t *moved, gw_error *error) {
-    gw_ring *ring = &rings->in;
-    for (*moved = 0; *moved < size;) {
-        const uint32_t available = atomic_load(&ring->counts->written) - ring->position;
+/* Copies as much of the span as it can without waiting, out of the inbound ring or into the
+ * outbound one. */
+static gw_status move(gw_rings *rings, gw_ring *ring, gw_io_span span, size_t *moved,
+                      gw_error *error) {
+    const bool writes = ring == &rings->out;
+    /* A reader may go as far as its peer has, and a writer one ring further. */
+    const uint32_t lead = writes ? rings->size : 0;
+    for (*moved = 0; *moved < span.size;) {
+        const uint32_t available = atomic_load(&ring->peer->count) + lead - ring->position;
         if (available > rings->size) {
-            return refuse_counts(error);
+            return GW_FAIL(error, GW_CLOSED, "the peer has corrupted the shared memory");
         }
         if (available == 0) {
             break;
         }
-        const size_t piece = next_piece(rings, ring, size - *moved, available);
-        copy(target + *moved, ring->bytes + (ring->position & (rings->size - 1)), piece, checksum);
+        const size_t offset = ring->position & (rings->size - 1);
+        const size_t most = gw_min(rings->size - offset, PIECE_SIZE);
+        const size_t piece = gw_min(gw_min(span.size - *moved, available), most);
+        uint8_t *shared = ring->bytes + offset;
+        uint8_t *own = span.data + *moved;
+        gw_copy_summed(writes ? shared : own, writes ? own : shared, piece, span.checksum);
         *moved += piece;
         ring->position += (uint32_t)piece;
-        rings->is_in_long_body = piece == PIECE_SIZE || *moved > PIECE_SIZE;
-        atomic_store(&ring->counts->read, ring->position);
-        if (was_asleep(&ring->counts->writer_sleeps)) {
-            (void)syscall(SYS_futex, &ring->counts->read, FUTEX_WAKE, 1, NULL, NULL, 0);
+        atomic_store(&ring->own->count, ring->position);
+        if (atomic_load(&ring->peer->sleeps) && atomic_exchange(&ring->peer->sleeps, 0)) {
+            wake_peer(rings, ring);
         }
     }
     return GW_OK;
 }
 
+/* Reading. */
+
 static bool is_empty(const gw_ring *ring) {
-    return atomic_load(&ring->counts->written) == ring->position;
+    return atomic_load(&ring->peer->count) == ring->position;
 }
 
 /* Returns whether the peer is still there. The socket's own timeout bounds the wait. */
@@ -160,9 +149,8 @@ static bool listen_for_bytes(gw_rings *rings, bool wait) {
          spins--) {
         (void)sched_yield();
     }
-    rings->is_in_long_body = false;
     if (wait) {
-        atomic_store(&ring->counts->reader_sleeps, 1);
+        atomic_store(&ring->own->sleeps, 1);
     }
     uint8_t wake_ups[64];
     const ssize_t count =
@@ -170,101 +158,57 @@ static bool listen_for_bytes(gw_rings *rings, bool wait) {
                        : 1;
     const bool is_there = count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR));
     if (wait) {
-        atomic_store(&ring->counts->reader_sleeps, 0);
+        atomic_store(&ring->own->sleeps, 0);
     }
     return is_there;
 }
 
-static gw_status read_some(gw_rings *rings, void *target, size_t size, bool wait,
-                           uint32_t *checksum, size_t *moved, gw_error *error) {
+static gw_status read_ring(void *context, gw_io_span target, bool wait, size_t *moved,
+                           gw_error *error) {
+    gw_rings *rings = context;
     const bool is_there = !is_empty(&rings->in) || listen_for_bytes(rings, wait);
     /* What the peer wrote before it left can still be read. */
-    GW_TRY(take(rings, target, size, checksum, moved, error));
+    GW_TRY(move(rings, &rings->in, target, moved, error));
+    rings->is_in_long_body = *moved >= PIECE_SIZE;
     return *moved > 0 || is_there ? GW_OK : GW_FAIL(error, GW_CLOSED, "the connection was closed");
-}
-
-static gw_status read_ring(void *context, void *target, size_t size, bool wait, size_t *moved,
-                           gw_error *error) {
-    return read_some(context, target, size, wait, NULL, moved, error);
-}
-
-static gw_status read_summed(void *context, void *target, size_t size, uint32_t *checksum,
-                             size_t *moved, gw_error *error) {
-    return read_some(context, target, size, true, checksum, moved, error);
 }
 
 /* Writing. */
 
-static gw_status put(gw_rings *rings, const struct iovec *span, uint32_t *checksum, size_t *moved,
-                     gw_error *error) {
-    gw_ring *ring = &rings->out;
-    for (*moved = 0; *moved < span->iov_len;) {
-        const uint32_t used = ring->position - atomic_load(&ring->counts->read);
-        if (used > rings->size) {
-            return refuse_counts(error);
-        }
-        if (used == rings->size) {
-            break;
-        }
-        const size_t piece = next_piece(rings, ring, span->iov_len - *moved, rings->size - used);
-        copy(ring->bytes + (ring->position & (rings->size - 1)),
-             (const uint8_t *)span->iov_base + *moved, piece, checksum);
-        *moved += piece;
-        ring->position += (uint32_t)piece;
-        atomic_store(&ring->counts->written, ring->position);
-        if (was_asleep(&ring->counts->reader_sleeps)) {
-            /* If the socket's buffer is full, a wake-up is already pending. If the socket has
-             * failed, the next write finds that out. */
-            (void)send(rings->socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-        }
-    }
-    return GW_OK;
-}
-
-static gw_status write_some(gw_rings *rings, const struct iovec *spans, size_t count,
-                            uint32_t *checksum, size_t *moved, gw_error *error) {
+static gw_status write_ring(void *context, const gw_io_span spans[2], size_t *moved,
+                            gw_error *error) {
+    gw_rings *rings = context;
     struct pollfd watched = {.fd = rings->socket, .events = POLLRDHUP};
-    *moved = 0;
     if (poll(&watched, 1, 0) > 0) {
         return GW_FAIL(error, GW_CLOSED, "the connection was closed");
     }
-    for (size_t i = 0, part = 0; i < count && (i == 0 || part == spans[i - 1].iov_len); i++) {
-        GW_TRY(put(rings, &spans[i], checksum, &part, error));
-        *moved += part;
+    GW_TRY(move(rings, &rings->out, spans[0], moved, error));
+    if (*moved == spans[0].size) {
+        GW_TRY(move(rings, &rings->out, spans[1], moved, error));
+        *moved += spans[0].size;
     }
     return GW_OK;
-}
-
-static gw_status write_ring(void *context, struct iovec *spans, size_t count, size_t *moved,
-                            gw_error *error) {
-    return write_some(context, spans, count, NULL, moved, error);
-}
-
-static gw_status write_summed(void *context, void *source, size_t size, uint32_t *checksum,
-                              size_t *moved, gw_error *error) {
-    return write_some(context, &(struct iovec){source, size}, 1, checksum, moved, error);
 }
 
 static gw_status wait_for_room(void *context, bool or_readable, gw_error *error) {
     (void)error;
     gw_rings *rings = context;
-    gw_ring_counts *counts = rings->out.counts;
     const uint32_t when_full = rings->out.position - rings->size;
     for (int spins = SPINS; spins > 0; spins--) {
-        if (atomic_load(&counts->read) != when_full) {
+        if (atomic_load(&rings->out.peer->count) != when_full) {
             return GW_OK;
         }
         (void)sched_yield();
     }
     const struct timespec slice = {
         .tv_nsec = (or_readable ? READ_AHEAD_MS : GW_TRANSPORT_SLICE_MS) * 1000000L};
-    atomic_store(&counts->writer_sleeps, 1);
-    (void)syscall(SYS_futex, &counts->read, FUTEX_WAIT, when_full, &slice, NULL, 0);
+    atomic_store(&rings->out.own->sleeps, 1);
+    (void)syscall(SYS_futex, &rings->out.peer->count, FUTEX_WAIT, when_full, &slice, NULL, 0);
     return GW_OK;
 }
 
 gw_transport gw_rings_transport(gw_rings *rings) {
-    return (gw_transport){rings, read_ring, write_ring, wait_for_room, read_summed, write_summed};
+    return (gw_transport){rings, read_ring, write_ring, wait_for_room, .sums = true};
 }
 
 #else

@@ -10,12 +10,13 @@
 
 #include "link/transport.h"
 
-typedef struct gw_ring_counts gw_ring_counts;
+typedef struct gw_ring_side gw_ring_side;
 
 typedef struct {
-    gw_ring_counts *counts; /* Shared. */
-    uint8_t *bytes;         /* Shared. */
-    uint32_t position;      /* This side's own count of the bytes that it has moved, modulo 2^32. */
+    gw_ring_side *own;  /* Shared. */
+    gw_ring_side *peer; /* Shared. */
+    uint8_t *bytes;     /* Shared. */
+    uint32_t position;  /* This side's own count of the bytes that it has moved, modulo 2^32. */
 } gw_ring;
 
 typedef struct {

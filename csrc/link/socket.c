@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/time.h>
+#include <sys/uio.h>
 
 /* Older macOS lacks this flag. Python ignores SIGPIPE unless a program has asked for it. */
 #ifndef MSG_NOSIGNAL
@@ -12,9 +13,7 @@
 #endif
 
 /* macOS refuses a call for 2 GiB or more, where Linux moves a part. */
-enum {
-    LARGEST_CALL = 1 << 30
-};
+#define LARGEST_CALL ((size_t)1 << 30)
 
 static gw_status fail_with_errno(gw_error *error) {
     return GW_FAIL(error, GW_CLOSED, "the connection failed (%s)", strerror(errno));
@@ -22,41 +21,33 @@ static gw_status fail_with_errno(gw_error *error) {
 
 static gw_status account(ssize_t result, size_t *moved, gw_error *error) {
     *moved = result > 0 ? (size_t)result : 0;
-    if (result < 0 && errno != EAGAIN && errno != EINTR) {
-        return fail_with_errno(error);
-    }
-    return GW_OK;
+    return result >= 0 || errno == EAGAIN || errno == EINTR ? GW_OK : fail_with_errno(error);
 }
 
-static gw_status read_socket(void *context, void *target, size_t size, bool wait, size_t *moved,
+static gw_status read_socket(void *context, gw_io_span target, bool wait, size_t *moved,
                              gw_error *error) {
-    const ssize_t result =
-        recv(*(const int *)context, target, gw_min(size, LARGEST_CALL), wait ? 0 : MSG_DONTWAIT);
+    const size_t size = gw_min(target.size, LARGEST_CALL);
+    const ssize_t result = recv(*(const int *)context, target.data, size, wait ? 0 : MSG_DONTWAIT);
     if (result == 0) {
         return GW_FAIL(error, GW_CLOSED, "the connection was closed");
     }
     return account(result, moved, error);
 }
 
-static gw_status write_socket(void *context, struct iovec *spans, size_t count, size_t *moved,
+static gw_status write_socket(void *context, const gw_io_span spans[2], size_t *moved,
                               gw_error *error) {
-    /* There are at most two spans, and only the last can be large. */
-    struct iovec parts[] = {spans[0], spans[count - 1]};
-    parts[count - 1].iov_len = gw_min(parts[count - 1].iov_len, LARGEST_CALL);
-    const struct msghdr message = {.msg_iov = parts, .msg_iovlen = count == 1 ? 1 : 2};
+    /* Only the second span can be large. */
+    struct iovec parts[] = {{spans[0].data, spans[0].size},
+                            {spans[1].data, gw_min(spans[1].size, LARGEST_CALL)}};
+    const struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
     return account(sendmsg(*(const int *)context, &message, MSG_DONTWAIT | MSG_NOSIGNAL), moved,
                    error);
 }
 
 static gw_status wait_for_socket(void *context, bool or_readable, gw_error *error) {
-    struct pollfd watched = {
-        .fd = *(const int *)context,
-        .events = or_readable ? POLLOUT | POLLIN : POLLOUT,
-    };
-    if (poll(&watched, 1, GW_TRANSPORT_SLICE_MS) < 0 && errno != EINTR) {
-        return fail_with_errno(error);
-    }
-    return GW_OK;
+    struct pollfd watched = {*(const int *)context, or_readable ? POLLOUT | POLLIN : POLLOUT, 0};
+    const bool failed = poll(&watched, 1, GW_TRANSPORT_SLICE_MS) < 0 && errno != EINTR;
+    return failed ? fail_with_errno(error) : GW_OK;
 }
 
 gw_status gw_socket_transport(gw_transport *stream, int *descriptor, gw_error *error) {
@@ -70,11 +61,6 @@ gw_status gw_socket_transport(gw_transport *stream, int *descriptor, gw_error *e
         setsockopt(*descriptor, SOL_SOCKET, SO_SNDTIMEO, &moment, sizeof moment) < 0) {
         return fail_with_errno(error);
     }
-    *stream = (gw_transport){
-        .context = descriptor,
-        .read = read_socket,
-        .write = write_socket,
-        .wait_writable = wait_for_socket,
-    };
+    *stream = (gw_transport){descriptor, read_socket, write_socket, wait_for_socket, .sums = false};
     return GW_OK;
 }

@@ -30,26 +30,27 @@ static size_t piece_size(peer *self, size_t most) {
     return gw_min(most, roll(self) % (1U << bits));
 }
 
-static gw_status peer_read(void *context, void *target, size_t size, bool wait, size_t *moved,
+static gw_status peer_read(void *context, gw_io_span target, bool wait, size_t *moved,
                            gw_error *error) {
     peer *self = context;
     (void)wait;
     if (self->rest.size == 0) {
         return GW_FAIL(error, GW_CLOSED, "the input has ended");
     }
-    *moved = piece_size(self, gw_min(size, self->rest.size));
-    memcpy(target, self->rest.data, *moved);
+    *moved = piece_size(self, gw_min(target.size, self->rest.size));
+    memcpy(target.data, self->rest.data, *moved);
     self->rest = (gw_bytes){self->rest.data + *moved, self->rest.size - *moved};
     return GW_OK;
 }
 
-static gw_status peer_write(void *context, struct iovec *spans, size_t count, size_t *moved,
+static gw_status peer_write(void *context, const gw_io_span spans[2], size_t *moved,
                             gw_error *error) {
     peer *self = context;
     (void)error;
-    EXPECT(count > 0);
-    *moved = piece_size(self, spans[0].iov_len);
-    (void)gw_crc32c(0, spans[0].iov_base, *moved);
+    const gw_io_span first = spans[0].size > 0 ? spans[0] : spans[1];
+    EXPECT(first.size > 0);
+    *moved = piece_size(self, first.size);
+    (void)gw_crc32c(0, first.data, *moved);
     self->taken += *moved;
     return GW_OK;
 }
@@ -85,14 +86,14 @@ static gw_status answer(gw_channel *channel, gw_frame frame, const uint8_t *fiel
     gw_error error;
     frame.body_size /= 1 + (frame.flags % 2);
     uint8_t *body = exact_zeros(frame.body_size);
-    gw_status status = gw_channel_read(channel, body, frame.body_size, &error);
+    gw_status status = gw_channel_read(channel, (gw_io_span){body, frame.body_size, NULL}, &error);
     if (status == GW_OK) {
         EXPECT(memcmp(body, sent_body, frame.body_size) == 0);
         self->taken = 0;
         status = gw_channel_begin(channel, &frame, fields, &error);
     }
     if (status == GW_OK) {
-        status = gw_channel_write(channel, body, frame.body_size, &error);
+        status = gw_channel_write(channel, (gw_io_span){body, frame.body_size, NULL}, &error);
         EXPECT(status != GW_OK ||
                self->taken == GW_FRAME_HEADER_SIZE + frame.fields_size + frame.body_size);
     }

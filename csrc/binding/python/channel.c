@@ -9,7 +9,6 @@
 
 typedef struct {
     PyObject_HEAD
-    /* Its address is the context of either kind of stream, and leads back to this object. */
     int descriptor;
     PyObject *stream;
     gw_channel channel;
@@ -20,15 +19,6 @@ typedef struct {
     bool closed;
     uint8_t fields[GW_FRAME_MAX_FIELDS]; /* Of the frame that was received last. */
 } channel_object;
-
-static channel_object *owner_of(void *context) {
-    return (channel_object *)((char *)context - offsetof(channel_object, descriptor));
-}
-
-/* An invalid frame is a LinkError, and not a FormatError, since the link cannot go on. */
-static int raise_status(gw_status status, const gw_error *error) {
-    return gw_raise(status == GW_FORMAT ? GW_CLOSED : status, error);
-}
 
 /* Streams written in Python. They report an ended connection as an OSError. */
 
@@ -53,14 +43,13 @@ static void release_view(PyObject *view) {
 }
 
 /* Calls `method(view)` for a count of bytes. The view is released, since the memory is not ours. */
-static gw_status transfer(void *context, PyObject *method, const struct iovec *span, int access,
+static gw_status transfer(channel_object *self, PyObject *method, gw_io_span span, int access,
                           size_t *moved, gw_error *error) {
     const PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *view = PyMemoryView_FromMemory(span->iov_base, (Py_ssize_t)span->iov_len, access);
+    PyObject *view = PyMemoryView_FromMemory((char *)span.data, (Py_ssize_t)span.size, access);
     PyObject *count =
-        view == NULL ? NULL
-                     : PyObject_CallMethodObjArgs(owner_of(context)->stream, method, view, NULL);
-    *moved = count == NULL ? 0 : gw_min(PyLong_AsSize_t(count), span->iov_len);
+        view == NULL ? NULL : PyObject_CallMethodObjArgs(self->stream, method, view, NULL);
+    *moved = count == NULL ? 0 : gw_min(PyLong_AsSize_t(count), span.size);
     const gw_status status = PyErr_Occurred() ? status_of_exception(error) : GW_OK;
     if (view != NULL) {
         release_view(view);
@@ -71,27 +60,27 @@ static gw_status transfer(void *context, PyObject *method, const struct iovec *s
     return status;
 }
 
-static gw_status wait_for_object(void *context, bool readable, bool writable, gw_error *error) {
+static gw_status wait_for_object(channel_object *self, bool readable, bool writable,
+                                 gw_error *error) {
     const PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *result = GW_INVOKE_FORMAT(owner_of(context)->stream, PythonStream, wait, "(iid)",
-                                        readable, writable, GW_TRANSPORT_SLICE_MS * 1e-3);
+    PyObject *result = GW_INVOKE_FORMAT(self->stream, PythonStream, wait, "(iid)", readable,
+                                        writable, GW_TRANSPORT_SLICE_MS * 1e-3);
     const gw_status status = result == NULL ? status_of_exception(error) : GW_OK;
     Py_XDECREF(result);
     PyGILState_Release(state);
     return status;
 }
 
-static gw_status read_object(void *context, void *target, size_t size, bool wait, size_t *moved,
+static gw_status read_object(void *context, gw_io_span target, bool wait, size_t *moved,
                              gw_error *error) {
-    const struct iovec span = {target, size};
-    GW_TRY(transfer(context, GW_MEMBER(PythonStream, read), &span, PyBUF_WRITE, moved, error));
+    GW_TRY(transfer(context, GW_MEMBER(PythonStream, read), target, PyBUF_WRITE, moved, error));
     return *moved == 0 && wait ? wait_for_object(context, true, false, error) : GW_OK;
 }
 
-static gw_status write_object(void *context, struct iovec *spans, size_t count, size_t *moved,
+static gw_status write_object(void *context, const gw_io_span spans[2], size_t *moved,
                               gw_error *error) {
-    (void)count;
-    return transfer(context, GW_MEMBER(PythonStream, write), spans, PyBUF_READ, moved, error);
+    const gw_io_span first = spans[0].size > 0 ? spans[0] : spans[1];
+    return transfer(context, GW_MEMBER(PythonStream, write), first, PyBUF_READ, moved, error);
 }
 
 static gw_status wait_writable_object(void *context, bool or_readable, gw_error *error) {
@@ -101,7 +90,7 @@ static gw_status wait_writable_object(void *context, bool or_readable, gw_error 
 static gw_status interrupted(void *context, gw_error *error) {
     const PyGILState_STATE state = PyGILState_Ensure();
     gw_status status = PyErr_CheckSignals() < 0 ? GW_CALLBACK : GW_OK;
-    if (status == GW_OK && owner_of(context)->closed) {
+    if (status == GW_OK && ((channel_object *)context)->closed) {
         status = GW_FAIL(error, GW_CLOSED, "the link was closed");
     }
     PyGILState_Release(state);
@@ -135,7 +124,8 @@ static int leave(channel_object *self, PyThreadState *thread, gw_status status,
                  const gw_error *error) {
     PyEval_RestoreThread(thread);
     self->users--;
-    if (raise_status(status, error) == 0) {
+    /* An invalid frame is a LinkError, and not a FormatError, since the link cannot go on. */
+    if (gw_raise(status == GW_FORMAT ? GW_CLOSED : status, error) == 0) {
         return dispose_if_unused(self);
     }
     PyObject *exception = gw_take_exception();
@@ -167,14 +157,11 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     self->stream = Py_NewRef(stream);
     self->descriptor = descriptor;
     self->channel = (gw_channel){
-        .stream = {.context = &self->descriptor,
-                   .read = read_object,
-                   .write = write_object,
-                   .wait_writable = wait_writable_object},
+        .stream = {self, read_object, write_object, wait_writable_object, .sums = false},
         .timeout = timeout,
         .max_body_size = max_body_size,
         .interrupted = interrupted,
-        .interrupt_context = &self->descriptor,
+        .interrupt_context = self,
         .may_spin = descriptor >= 0,
     };
     GW_CHECK_OR_NULL(GW_RUN(gw_channel_open, &self->channel));
@@ -231,9 +218,9 @@ static PyObject *channel_use_rings(channel_object *self, PyObject *uses) {
 /* Sending. */
 
 static gw_status send_frame(gw_channel *channel, const gw_frame *frame, const char *fields,
-                            const char *body, Py_ssize_t size, gw_error *error) {
+                            gw_io_span body, gw_error *error) {
     GW_TRY(gw_channel_begin(channel, frame, fields, error));
-    return gw_channel_write(channel, body, (size_t)size, error);
+    return gw_channel_write(channel, body, error);
 }
 
 static PyObject *channel_send(channel_object *self, PyObject *args) {
@@ -247,24 +234,22 @@ static PyObject *channel_send(channel_object *self, PyObject *args) {
     if (fields_size > GW_FRAME_MAX_FIELDS) {
         return PyErr_Format(PyExc_ValueError, "fields take at most %d bytes", GW_FRAME_MAX_FIELDS);
     }
-    char *data = NULL;
-    Py_ssize_t size = 0;
-    if (PyLong_Check(body)) {
-        frame.body_size = PyLong_AsUnsignedLongLong(body);
-    } else if (PyBytes_AsStringAndSize(body, &data, &size) == 0) {
-        frame.body_size = (uint64_t)size;
+    gw_io_span whole = {0};
+    if (PyBytes_Check(body)) {
+        whole = (gw_io_span){(uint8_t *)PyBytes_AsString(body), (size_t)PyBytes_Size(body), NULL};
     }
+    frame.body_size = whole.data == NULL ? PyLong_AsUnsignedLongLong(body) : whole.size;
     GW_REQUIRE_OR_NULL(!PyErr_Occurred());
     frame.id = id;
     frame.fields_size = (uint16_t)fields_size;
-    GW_CHECK_OR_NULL(USE_CHANNEL(self, send_frame, &frame, fields, data, size));
+    GW_CHECK_OR_NULL(USE_CHANNEL(self, send_frame, &frame, fields, whole));
     Py_RETURN_NONE;
 }
 
 static PyObject *channel_write(channel_object *self, PyObject *source) {
     GW_BUFFER view = {0};
     GW_CHECK_OR_NULL(PyObject_GetBuffer(source, &view, PyBUF_SIMPLE));
-    GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_write, view.buf, (size_t)view.len));
+    GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_write, (gw_io_span){view.buf, view.len, NULL}));
     return PyLong_FromSsize_t(view.len);
 }
 
@@ -284,8 +269,8 @@ static PyObject *channel_receive(channel_object *self, PyObject *timeout) {
                                : PyLong_FromUnsignedLongLong(frame.body_size);
     GW_REQUIRE_OR_NULL(body);
     if (is_inline && frame.body_size > 0) {
-        char *target = PyBytes_AsString(body);
-        GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_read, target, frame.body_size));
+        const gw_io_span target = {(uint8_t *)PyBytes_AsString(body), frame.body_size, NULL};
+        GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_read, target));
     }
     return PyObject_CallFunction((PyObject *)gw_state.types.frame, "((iiKy#O))", frame.kind,
                                  frame.flags, (unsigned long long)frame.id, self->fields,
@@ -296,7 +281,7 @@ static PyObject *channel_readinto(channel_object *self, PyObject *target) {
     GW_BUFFER view = {0};
     GW_CHECK_OR_NULL(PyObject_GetBuffer(target, &view, PyBUF_WRITABLE));
     const size_t size = gw_min((uint64_t)view.len, self->channel.inbound.body_left);
-    GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_read, view.buf, size));
+    GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_read, (gw_io_span){view.buf, size, NULL}));
     return PyLong_FromSize_t(size);
 }
 
@@ -305,8 +290,7 @@ bool gw_is_native_channel(PyObject *object) {
 }
 
 bool gw_channel_sums(PyObject *object) {
-    return gw_is_native_channel(object) &&
-           ((channel_object *)object)->channel.stream.read_summed != NULL;
+    return gw_is_native_channel(object) && ((channel_object *)object)->channel.stream.sums;
 }
 
 int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t size,
@@ -314,8 +298,8 @@ int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t 
     channel_object *self = (channel_object *)object;
     GW_CHECK(PyErr_CheckSignals());
     *moved = writing ? size : gw_min(size, self->channel.inbound.body_left);
-    return writing ? USE_CHANNEL(self, gw_channel_write_summed, memory, *moved, checksum)
-                   : USE_CHANNEL(self, gw_channel_read_summed, memory, *moved, checksum);
+    const gw_io_span span = {memory, *moved, checksum};
+    return USE_CHANNEL(self, writing ? gw_channel_write : gw_channel_read, span);
 }
 
 int gw_channel_init(PyObject *module) {
