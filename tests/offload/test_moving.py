@@ -84,8 +84,9 @@ def test_a_graph_from_before_a_move_raises(worker):
             inner.sum().backward(inputs=inputs)
 
 
-def test_large_and_odd_tensors_move_whole(monkeypatch):
-    monkeypatch.setattr(weights, "GROUP_BYTES", 1000)
+@pytest.mark.parametrize("group_bytes", [1000, 1 << 20])
+def test_large_and_odd_tensors_move_whole(monkeypatch, group_bytes):
+    monkeypatch.setattr(weights, "GROUP_BYTES", group_bytes)
     model = nn.Conv2d(30, 40, 3).to(memory_format=torch.channels_last)
     model.empty = nn.Parameter(torch.empty(0, 3))
     model.single = nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
@@ -94,7 +95,10 @@ def test_large_and_odd_tensors_move_whole(monkeypatch):
     model.register_buffer("expanded", torch.arange(3).expand(5, 3))
     model.register_buffer("sparse", torch.eye(2).to_sparse())
     expected = {name: each.clone() for name, each in model.state_dict().items()}
-    with WorkerProcess(limits=gw.Limits(message_bytes=20_000)) as small, small.offload(model):
+    with (
+        WorkerProcess(limits=gw.Limits(message_bytes=20_000)) as small,
+        small.offload(model, limits=gw.Limits(message_bytes=80_000)),
+    ):
         assert_bit_equal(model.state_dict(), expected)
     assert_bit_equal(model.state_dict(), expected)
     assert model.weight.is_contiguous(memory_format=torch.channels_last)

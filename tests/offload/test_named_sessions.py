@@ -51,10 +51,15 @@ def test_a_new_client_takes_the_trained_weights(worker, fate):
         with pytest.raises(gw.GraphError, match=words):
             worker.offload(other, name=fate)
         assert not any(map(is_far, other.parameters()))
-    with worker.offload(model, name=fate):
+    with pytest.raises(ZeroDivisionError), worker.offload(model, name=fate) as far:
+        1 / 0  # noqa: B018
+    far._worker.close()  # As when that error ends the process.
+    with worker.offload(model, name=fate) as far:
+        assert far.resumed
         assert_bit_equal(model.state_dict(), twin.state_dict())
     # Closing has ended the session, so its name is free.
-    with discarding(worker.offload(model := small_network(2), name=fate)):
+    with discarding(worker.offload(model := small_network(2), name=fate)) as far:
+        assert not far.resumed
         assert_bit_equal(model.state_dict(), small_network(2).state_dict())
 
 

@@ -264,9 +264,9 @@ def test_the_caps_follow_a_container_s_limit(tmp_path, monkeypatch, groups, limi
     assert device_memory.total_bytes(torch.device("cpu")) == 4096
 
 
-def test_a_suspended_session_gets_its_shared_weights_back():
+def test_a_named_session_s_weights_are_never_evicted():
     model, x = large(), torch.ones(1024)
-    with WorkerProcess(timeout=0.4) as worker:
+    with WorkerProcess(timeout=0.4, memory=0) as worker:
         far = worker.offload(model, name="idle")
         far._worker.close()  # As when its process ends.
         time.sleep(1)

@@ -36,7 +36,7 @@ def test_one_call_trains_through_lost_connections_and_leaves_nothing(sshd, tmp_p
     model[5].register_forward_hook(kill_ssh)
     model[2].weight.register_hook(kill_ssh)
     optimizer.register_step_post_hook(kill_ssh)
-    status = ["status", "ssh://box", "--python", sys.prefix, "--json"]
+    status = ["status", "ssh://box", "--python", sys.prefix, "--device", "cpu:0", "--json"]
     with gw.offload(middle(model), "ssh://box", python=sys.prefix):
         losses, is_armed = train(model, optimizer, 1), True
         losses, is_armed = losses + train(model, optimizer, 2, 1), False

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import http.server
+import json
 import os
 import threading
 import time
@@ -95,13 +96,16 @@ def test_what_does_not_fit_is_named_and_nothing_changes(worker, folder):
     gw.save(small_network().state_dict(), folder / "small.gw")
     gw.save(nn.ModuleList(nn.Linear(2, 2) for _ in range(3)).state_dict(), folder / "list.gw")
     llama().save_pretrained(folder / "rotary")
+    nested = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2)))
+    gw.save(nested.state_dict(), folder / "nested.gw")
     gw.save_checkpoint(folder / "run.gw", small_network())
     (folder / "damaged.safetensors").write_bytes(b"\xff" * 8 + b"{}")
     for model, source, words in [
         (small_network().append(nn.Linear(2, 2)), "small.gw", "no values for 8.weight, 8.bias"),
-        (nn.Sequential(nn.Linear(4, 9)), "small.gw", r"0.bias has the shape \[8\] in small.gw"),
+        (nn.Sequential(nn.Linear(4, 9)), "small.gw", r"0.weight has the shape \[8, 4\] in"),
         (nn.ModuleList([nn.Linear(2, 2)]), "list.gw", "it has 1.weight"),
         (on_meta(llama), "rotary", "no values for model.rotary_emb.inv_freq"),
+        (nn.Sequential(nn.Linear(2, 2)), "nested.gw", "may be of a model that contains them"),
         (small_network(), "run.gw", "gradwire convert"),
         (small_network(), "damaged.safetensors", "damaged.safetensors cannot be read"),
         (small_network(), "absent", "no such file"),
@@ -194,6 +198,34 @@ def test_a_model_is_quantized_as_it_loads_and_trains_an_adapter(worker, folder):
         assert_bit_equal(tune(model, IDS), tune(twin, IDS))
 
 
+def test_what_from_pretrained_would_read_otherwise_is_refused(worker, folder):
+    for name in ("unindexed", "incomplete", "adapted"):
+        llama().save_pretrained(folder / name, max_shard_size="100KB")
+    (folder / "unindexed" / "model.safetensors.index.json").unlink()
+    (folder / "incomplete" / "model-00002-of-00002.safetensors").unlink()
+    (folder / "adapted" / "adapter_config.json").write_text("{}")
+    for name, options, words in [
+        ("unindexed", {}, "no model.safetensors"),
+        ("incomplete", {}, "no model-00002"),
+        ("incomplete", {"variant": "fp16"}, "no model.fp16.safetensors"),
+        ("adapted", {}, "PeftModel"),
+        ("adapted", {"cache_dir": "elsewhere"}, "HF_HOME"),
+    ]:
+        with pytest.raises((gw.GraphError, ValueError), match=words):
+            pretrained(worker, AutoModelForCausalLM, name, **options)
+
+
+def test_an_older_model_generates_by_its_config(worker, folder):
+    llama().save_pretrained(path := folder / "older")
+    (path / "generation_config.json").unlink()
+    config = json.loads((path / "config.json").read_text())
+    (path / "config.json").write_text(json.dumps(config | {"repetition_penalty": 2.0}))
+    model, far = pretrained(worker, AutoModelForCausalLM, "older")
+    far.close(discard=True)
+    assert model.generation_config.repetition_penalty == 2
+    assert model.generation_config == AutoModelForCausalLM.from_pretrained(path).generation_config
+
+
 def test_a_new_head_is_drawn_as_in_one_process(worker, folder):
     llama().save_pretrained(folder / "base")
     cls = transformers.AutoModelForSequenceClassification
@@ -266,6 +298,8 @@ def test_the_worker_downloads_with_its_own_login(tmp_path, monkeypatch, capsys):
             log_in_to_hub, f"http://127.0.0.1:{hub.server_port}", tmp_path / "cache"
         )
         with WorkerProcess(set_up=set_up, hub=True) as worker:
+            with pytest.raises(gw.GraphError, match=r"no model\.safetensors"):
+                pretrained(worker, AutoModelForCausalLM, "owner/name", local_files_only=True)
             model, far = pretrained(worker, AutoModelForCausalLM, "owner/name")
             with (
                 discarding(far),

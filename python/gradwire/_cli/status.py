@@ -49,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _as_text(status: dict[str, Any]) -> str:
     sizes = ("memory", "client_memory", "kept_bytes", "idle_bytes")
     summary = (
+        "Process       {process}",
         "Device        {device} ({model})",
         "Versions      gradwire {gradwire}, torch {torch}, Python {python}",
         "Memory        {memory}, of which a client may hold {client_memory}",

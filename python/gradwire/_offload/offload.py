@@ -41,6 +41,8 @@ class Offload:
         # How many ops the session had had when the modules were in place.
         self._ops_at_start = -1
         self._named_handles: dict[str, int] = {}
+        self.resumed = False
+        """Whether `name=` found a session, whose weights the modules have taken."""
         weakref.finalize(self, _stop_remembering_uploads, worker)
 
     def _move(self, whole: nn.Module, given: dict[int, RemoteTensor], fetches: bool) -> None:
@@ -185,6 +187,8 @@ class Offload:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if error is not None and self._worker.outlives_client:
+            return  # The process may be about to end, and a named session is kept for just that.
         # A second attempt would take another timeout, and hide the first error.
         if not (isinstance(error, LinkError) and self._worker.is_unreachable):
             self.close()
@@ -225,6 +229,7 @@ def offload(
             `"hf://owner/name"`. The modules may be on the meta device.
         name: Names the session, which the worker then keeps if this process ends without closing
             it. If the worker has such a session, the modules take its weights.
+            `Offload.resumed` tells whether it had.
         fetch_outputs: Whether what is computed from the last module's results runs here. If false,
             they stay on the worker, and so do the losses and the sampling.
         python: The interpreter or environment of a worker that this call starts.
@@ -244,6 +249,7 @@ def offload(
             each._discard()
         worker = made._worker
         given = {} if name is None else stored_weights.take_over(worker, name, whole)
+        made.resumed = bool(given)
         if not given and source is not None:
             given = stored_weights.read(worker, source, whole)
         made._move(whole, given, fetch_outputs)

@@ -60,6 +60,8 @@ def offload_pretrained(
     own: Any = {
         key: options.pop(key) for key in ConnectionOptions.__annotations__ if key in options
     }
+    if options.get("cache_dir") is not None:
+        raise ValueError("the worker downloads, so set HF_HOME for it in place of cache_dir=")
     name = os.fspath(name)
     location = Location(name, True, *(options.pop(key, None) for key in Location._fields[2:]))
     with session_for(Target(address, python, device, synchronous, own)) as made:
@@ -84,8 +86,12 @@ def _load(cls: Any, name: str, weights: Any, configs: dict[str, str], options: A
                 config or folder, return_unused_kwargs=True, **options
             )
             options.pop("name_or_path", None)
-        if "generation_config.json" in configs and options.get("generation_config") is None:
-            options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+        if options.get("generation_config") is None and configs:
+            # An older model has its settings for generation in its config.
+            older = {"config_file_name": "config.json", "_from_model_config": True}
+            options["generation_config"] = transformers.GenerationConfig.from_pretrained(
+                folder, **({} if "generation_config.json" in configs else older)
+            )
     if not issubclass(cls, transformers.PreTrainedModel):
         # An auto class refuses a state dict in place of a name, so find the class that it chooses.
         with torch.device("meta"):

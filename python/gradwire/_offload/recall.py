@@ -125,16 +125,16 @@ def _laid_over(memory: Tensor, like: RemoteTensor) -> Any:
 def _fetch(worker: WorkerProxy, tensors: list[RemoteTensor]) -> dict[int, Tensor | None]:
     """By the tensors' ids, with None for each that the worker lacks."""
     copies: dict[int, Tensor | None] = {}
-    small = []
+    small, most_bytes = [], min(weights.GROUP_BYTES, worker.settings.limits.message_bytes // 4)
     with weights.progress_bar("Recalling", tensors) as progress:
         for tensor in tensors:
             if tensor._handle.flags & Flag.BLANK:
                 copies[id(tensor)] = _empty_like(tensor, torch.device("meta"))
-            elif tensor.nbytes > weights.GROUP_BYTES and uploads.is_dense(tensor):
-                copies[id(tensor)] = _fetch_in_pieces(tensor, progress)
+            elif tensor.nbytes > most_bytes and uploads.is_dense(tensor):
+                copies[id(tensor)] = _fetch_in_pieces(tensor, most_bytes, progress)
             else:
                 small.append(tensor)
-        for group in weights.in_groups(small):
+        for group in weights.in_groups(small, most_bytes):
             found = worker.read_tensors([each._handle.number for each in group])
             for tensor, values in zip(group, found, strict=True):
                 is_shifted = values is not None and values.storage_offset()
@@ -147,8 +147,8 @@ def _empty_like(tensor: Tensor, device: torch.device) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def _fetch_in_pieces(tensor: RemoteTensor, progress: Any) -> Tensor | None:
-    copy, count = _empty_like(tensor, _torch.CPU), weights.GROUP_BYTES // tensor.itemsize
+def _fetch_in_pieces(tensor: RemoteTensor, most_bytes: int, progress: Any) -> Tensor | None:
+    copy, count = _empty_like(tensor, _torch.CPU), most_bytes // tensor.itemsize
     pieces = uploads.as_run(copy).split(count), uploads.as_run(tensor).split(count)
     try:
         for place, piece in zip(*pieces, strict=True):

@@ -1,6 +1,7 @@
 """Weights that the worker supplies: from a source that it reads, or from a named session."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -77,7 +78,7 @@ def read(worker: WorkerProxy, source: str, whole: nn.Module) -> dict[int, Remote
     """Values from the source for each tensor of the modules' state dict, by that tensor's id."""
     tensors, copies = saved_tensors(whole), {}
     with opening(worker, Location(source)) as (stored, _), torch.no_grad():
-        names = {id(x): name for name, x in reversed(tensors.items()) if name in stored}
+        names = {id(x): name for name, x in tensors.items() if name in stored}
         everything = weights.tensors_of(whole) | tensors
         lacking = [
             name
@@ -93,6 +94,15 @@ def read(worker: WorkerProxy, source: str, whole: nn.Module) -> dict[int, Remote
         # A slice of a ModuleList counts from 0, and so would get the weights of other layers.
         if isinstance(whole, nn.ModuleList) and (others := [x for x in stored if x not in tensors]):
             raise GraphError(f"{source} is not of this list of modules: it has {_some_of(others)}")
+        # So would a part of a model, if the model has the same names at its top level.
+        tails = {
+            x[dot.end() :] for x in stored if x not in tensors for dot in re.finditer(r"\.", x)
+        }
+        if tensors and tails >= tensors.keys():
+            raise GraphError(
+                f"{source} has these modules' names both at its top level and further in, so it "
+                "may be of a model that contains them: save their own state dict"
+            )
         for name in names.values():
             tensor, weight = tensors[name], stored[name]
             if weight.shape != tensor.shape:

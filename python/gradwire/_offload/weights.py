@@ -81,11 +81,11 @@ def can_move(tensor: Tensor) -> bool:
     return is_plain and is_dense and tensor.is_leaf and (tensor.is_cpu or tensor.is_meta)
 
 
-def in_groups(tensors: list[Any]) -> Iterator[list[Any]]:
+def in_groups(tensors: list[Any], most_bytes: int) -> Iterator[list[Any]]:
     group, size = [], 0
     for tensor in tensors:
         group.append(tensor)
-        if (size := size + tensor.nbytes) >= GROUP_BYTES:
+        if (size := size + tensor.nbytes) >= most_bytes:
             yield group
             group, size = [], 0
     if group:
@@ -128,7 +128,7 @@ def copy_to(
         pool, offered = ThreadPoolExecutor(1), (x for x in uploading if id(x) in shared)
         digests = {id(x): pool.submit(digest_of, x) for x in filter(_can_be_shared, offered)}
         try:
-            for group in in_groups(uploading):
+            for group in in_groups(uploading, GROUP_BYTES):
                 found = {id(x): digests[id(x)].result() for x in group if id(x) in digests}
                 copies |= _copy_group(worker, group, found, progress)
         finally:

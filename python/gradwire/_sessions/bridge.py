@@ -38,7 +38,8 @@ def _private_folder() -> Path:
 
 
 def _connect(device: str, may_start: bool) -> socket.socket:
-    name = hashlib.sha256(os.fsencode(f"{sys.prefix}\n{device}")).hexdigest()[:12]
+    identity = f"{os.path.realpath(sys.prefix)} {device.removesuffix(':0')}"
+    name = hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]
     path, process = _private_folder() / name, None
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Two clients that come at once start one worker.

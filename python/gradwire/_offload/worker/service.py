@@ -3,6 +3,7 @@
 import hmac
 import itertools
 import logging
+import os
 import platform
 import secrets
 import threading
@@ -63,6 +64,7 @@ class WorkerService(Service):
             "device": str(self.device),
             "model": torch.cuda.get_device_name(self.device) if is_cuda else platform.machine(),
             "memory": self._memory,
+            "process": os.getpid(),
             "gradwire": next((x.version for x in metadata.distributions(name="gradwire")), "?"),
             "torch": str(torch.__version__),
             "python": platform.python_version(),

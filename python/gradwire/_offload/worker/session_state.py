@@ -105,7 +105,8 @@ class WorkerSession(OpExecutor):
     def suspend(self) -> None:
         """Frees the memory of a session that has changed no weight, in case its client has died.
 
-        The store may still have its shared weights. All else waits in a temporary file.
+        The store may still have its shared weights. All else waits in a temporary file, and so
+        does all of a named session, whose next client may have no weights to upload.
         """
         if self.has_written_weights or self._file is not None:
             return
@@ -113,7 +114,8 @@ class WorkerSession(OpExecutor):
         try:
             file = tempfile.TemporaryFile()  # noqa: SIM115
             for storage in found:
-                if storage in self._keys and _torch.is_copy_on_write(_bytes_of(storage)):
+                is_shared = storage in self._keys and _torch.is_copy_on_write(_bytes_of(storage))
+                if is_shared and self.name is None:
                     self._store.lend(self._keys[storage], _bytes_of(storage))
                 else:
                     self._keys.pop(storage, None)
@@ -138,11 +140,9 @@ class WorkerSession(OpExecutor):
                 gone.add(storage)
             else:
                 _bytes_of(storage.resize_(len(memory))).copy_(memory)
-        tables: tuple[dict[Any, Any], ...] = self.table.tensors, self.named_weights
-        for table in tables:
-            for key, each in list(table.items()):
-                if isinstance(each, Tensor) and each.untyped_storage() in gone:
-                    del table[key]
+        for number, each in list(self.table.tensors.items()):
+            if isinstance(each, Tensor) and each.untyped_storage() in gone:
+                del self.table.tensors[number]
         self._close_file()
 
     def _close_file(self) -> None:

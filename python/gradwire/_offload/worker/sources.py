@@ -22,6 +22,7 @@ from gradwire.errors import GraphError
 HUB_PREFIX = "hf://"
 # What transformers and diffusers call a model's weights.
 _STEMS = ("model", "diffusion_pytorch_model")
+_HUB_OPTIONS = ("revision", "subfolder", "local_files_only", "force_download")
 _CONFIGS = ("config.json", "generation_config.json")
 
 Find = Callable[[str], Path | None]
@@ -48,7 +49,7 @@ class Access(NamedTuple):
 
 
 class Location(NamedTuple):
-    """The body of an OpenSource request. The last three are as in `from_pretrained`."""
+    """The body of an OpenSource request. All but the first two are as in `from_pretrained`."""
 
     name: str
     is_pretrained: bool = False
@@ -56,6 +57,8 @@ class Location(NamedTuple):
     revision: str | None = None
     subfolder: str | None = None
     variant: str | None = None
+    local_files_only: bool | None = None
+    force_download: bool | None = None
 
 
 class Weight(NamedTuple):
@@ -78,7 +81,7 @@ class Source:
         self._configs: dict[str, str] = {}
         self._download: Any = None
         self._problem: str | None = None
-        self._why_missing = "it has no safetensors or gradwire files, or lacks one of its shards"
+        self._network_problem = ""
         self._thread = threading.Thread(target=self._open, name="gradwire-source", daemon=True)
         self._thread.start()
 
@@ -104,8 +107,8 @@ class Source:
             self._problem = describe_error(error)
 
     def _paths(self) -> list[Path]:
-        name, is_pretrained, _, _, variant = self._location
-        if any(re.search(r"^/|(^|/)\.\.(/|$)", each or "") for each in self._location[2:]):
+        name, is_pretrained, _, _, variant, *_ = self._location
+        if any(re.search(r"^/|(^|/)\.\.(/|$)", each or "") for each in self._location[2:5]):
             raise GraphError('a revision, subfolder or variant may not begin with "/" or have ".."')
         access, subfolder = self._access, self._location.subfolder or ""
         may_be_on_hub = is_pretrained and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
@@ -126,11 +129,15 @@ class Source:
         for file in _CONFIGS if is_pretrained else ():
             if config := find(file):
                 self._configs[file] = config.read_text("utf-8")
-        files = _weight_files(find, f".{variant}" if variant else "") or others
-        paths = [each for each in map(find, files) if each is not None]
-        if not files or len(paths) < len(files):
-            raise GraphError(self._why_missing)
-        return paths
+        if is_pretrained and find("adapter_config.json"):
+            raise GraphError("it has an adapter: load its base, then PeftModel.from_pretrained")
+        # `from_pretrained` reads only the usual names. With others, it would draw what they lack.
+        suffix = f".{variant}" if variant else ""
+        files = _weight_files(find, suffix) or ([] if is_pretrained or variant else others)
+        paths = {file: find(file) for file in files or [f"model{suffix}.safetensors"]}
+        if missing := [file for file, path in paths.items() if path is None]:
+            raise GraphError(f"it has no {missing[0]}{self._network_problem}")
+        return list(filter(None, paths.values()))
 
     def _on_hub(self, repository: str) -> Find:
         if not self._access.hub:
@@ -144,13 +151,16 @@ class Source:
                 source._download = self
 
         def find(file: str) -> Path | None:
-            place = {"revision": self._location.revision, "subfolder": self._location.subfolder}
+            place = {key: getattr(self._location, key) for key in _HUB_OPTIONS}
             try:
                 return Path(hub.hf_hub_download(repository, file, tqdm_class=Download, **place))
+            except hub.errors.RepositoryNotFoundError as error:
+                advice = "For a gated or private model, run `hf auth login` on the worker"
+                raise GraphError(f"{advice}. {error}") from None
             except hub.errors.EntryNotFoundError as error:
                 # Without a network, any file that is not in the cache is such an error.
                 if isinstance(error, hub.errors.LocalEntryNotFoundError):
-                    self._why_missing = str(error)
+                    self._network_problem = f". {error}"
                 return None
 
         return find
@@ -175,8 +185,8 @@ def _optional(module: str) -> Any:
 def _open_file(path: Path) -> dict[str, Weight]:
     # A file in the hub's cache has no suffix. A safetensors file has a size, and then JSON.
     with path.open("rb") as file:
-        is_safetensors, status = file.read(9)[8:] == b"{", os.fstat(file.fileno())
-    if is_safetensors:
+        start, status = file.read(9), os.fstat(file.fileno())
+    if is_safetensors := start[8:] == b"{" or path.suffix == ".safetensors":
         tensors = _optional("safetensors.torch").load_file(path)
     else:
         tensors = load(path, mmap=True, graph=False, map_location="cpu")
