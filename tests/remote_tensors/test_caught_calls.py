@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import gradwire as gw
+from gradwire._remote_tensors import whole_calls
 from support.compare import assert_bit_equal, gradients_of
 from support.workers import discarding
 
@@ -86,6 +87,21 @@ def test_a_composite_view_of_an_output_is_tracked_under_inference_mode(worker, v
         output = layer(torch.ones(2, 2))
         with torch.inference_mode():
             assert view(output)._base is output
+
+
+@torch.no_grad()
+def test_a_slice_follows_a_bound_that_is_a_tensor(upload):
+    x = upload(torch.arange(5))
+    for place in (upload, torch.clone):
+        assert [x[: place(torch.tensor(n))].tolist() for n in (1, 3)] == [[0], [0, 1, 2]]
+
+
+def test_a_strided_view_sees_a_write_through_numpy(worker):
+    layer = nn.Linear(2, 3)
+    with discarding(worker.offload(layer)), torch.no_grad():
+        output = layer(torch.ones(2, 2))
+        output.numpy()[:] = 7
+        assert output.as_strided((6,), (1,)).tolist() == [7] * 6
 
 
 @torch.no_grad()
@@ -199,3 +215,14 @@ def test_a_write_to_a_whole_call_s_input_is_noticed(worker):
         x.add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             output.sum().backward()
+
+
+def test_two_gradients_of_a_whole_call_share_no_memory():
+    options = {"seed": None, "autocast": None, "wanted": [0, 1], "dtypes": [torch.float32]}
+    a, b, cpu = torch.ones(2), torch.ones(2), torch.device("cpu")
+    _, graph = whole_calls.run_call(lambda a, b: (a + b) ** 2, cpu, a, b, options=options)
+    options |= {"dtypes": [torch.float32] * 2}
+    first, second, graph = whole_calls.run_backward(graph, [a], options=options)
+    assert first.data_ptr() != second.data_ptr()
+    twice = whole_calls.run_backward(graph, [a, b], options=options | {"wanted": []})
+    assert [each.tolist() for each in twice] == [[4, 4], [4, 4]]

@@ -9,7 +9,8 @@
 #include "binding/remote/op_call.h"
 #include "binding/torch/torch.h"
 
-/* A thread's value for the key `hidden`. Any higher one holds the id of a graph task. */
+/* Whether this thread bypasses `__torch_function__`. A value above HIDDEN applies only inside one
+ * autograd graph task. */
 enum {
     VISIBLE,
     HIDDEN,
@@ -110,7 +111,7 @@ static int read_request(PyObject *arguments, gw_remote_request *request) {
                                 &request->keywords));
     GW_RAISE_IF(gw_state.remote.plans == NULL || !PyTuple_Check(request->arguments) ||
                     (request->keywords != Py_None && !PyDict_Check(request->keywords)),
-                PyExc_TypeError, "no callbacks are set, or these are no call's arguments");
+                PyExc_TypeError, "no callbacks are set, or args is no tuple, or kwargs no dict");
     return 0;
 }
 
@@ -135,6 +136,9 @@ static PyObject *queue_op(PyObject *Py_UNUSED(module), PyObject *arguments) {
 }
 
 static PyObject *find_torch_function(PyObject *Py_UNUSED(module), PyObject *tensor) {
+    if (gw_state.remote.plans == NULL) {
+        return PyErr_Format(PyExc_AttributeError, "set_remote_callbacks() has not run");
+    }
     const int visible = is_visible(tensor);
     return visible < 0 ? NULL
                        : Py_NewRef(visible ? gw_state.remote.catch_remote

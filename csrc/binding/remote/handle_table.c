@@ -139,7 +139,8 @@ static int check_operands(table_run *run, PyObject *arguments, PyObject *keyword
     return 0;
 }
 
-/* Tells Python of a write to a served weight or to a view of one, for as long as it wants that. */
+/* Tells Python of a write to a served weight or to a view of one, until before_write returns False.
+ */
 static int report_write(table_run *run, PyObject *tensor) {
     GW_OWNED *base = GW_GET(tensor, _base);
     GW_REQUIRE(base);

@@ -7,7 +7,8 @@
 #include <math.h>
 
 enum {
-    /* Sizes and integers are part of a plan's key, so each generated token makes some. */
+    /* Sizes and integers are part of a plan's key, so each token that a model generates adds plans.
+     */
     MOST_PLANS = 2048,
     /* A local operand of up to this size is found among the uploads by its contents. */
     SMALL_OPERAND_BYTES = 4096,
@@ -66,7 +67,7 @@ static int note_remote(op_call *call, PyObject *tensor, gw_remote_operand *opera
     if (call->request.level != GW_PLACED) {
         GW_OWNED *copy = PyObject_GetAttr(tensor, GW_MEMBER(TensorOnServer, _local_copy));
         GW_REQUIRE(copy);
-        /* A function's plan is made for such operands too. */
+        /* A local copy sends an ATen op to placement. For a caught function, plan_call decides. */
         call->needs_placement |= copy != Py_None && call->request.level == GW_DISPATCHED;
         gw_put_number(&call->key, copy != Py_None);
     }
@@ -87,7 +88,12 @@ static int put_index(gw_term_writer *writer, PyObject *value) {
         Py_BuildValue("(NNN)", GW_GET(value, start), GW_GET(value, stop), GW_GET(value, step));
     GW_REQUIRE(parts);
     GW_CHECK(gw_write_term(writer, Py_None));
-    return gw_write_term(writer, parts) < 0 ? -1 : 1;
+    op_call *call = writer->context;
+    const size_t operand_count = call->operands.count;
+    GW_CHECK(gw_write_term(writer, parts));
+    /* If a bound is a tensor, the result's shape depends on its value. */
+    call->needs_placement |= call->operands.count > operand_count;
+    return 1;
 }
 
 static int put_tensor(gw_term_writer *writer, PyObject *value) {
@@ -131,17 +137,19 @@ static int put_conditions(op_call *call) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(conditions); i++) {
         GW_OWNED *value = PyObject_CallNoArgs(PyTuple_GetItem(conditions, i));
         GW_REQUIRE(value);
-        gw_put_number(&call->key, (uint64_t)PyObject_Hash(value));
+        const Py_hash_t hash = PyObject_Hash(value);
+        GW_REQUIRE(hash != -1);
+        gw_put_number(&call->key, (uint64_t)hash);
     }
     gw_put_number(&call->key, gw_options_of(call->request.queue)->sends_calls_whole);
     return 0;
 }
 
 /* A learning rate is new at each step, so the key holds only what a float may decide: whether a
- * sealed gradient may be compared with it, and whether dropout draws. */
+ * sealed gradient may be compared with it, and what dropout does with it. */
 static int finish_key(op_call *call) {
     GW_CHECK(call->request.level == GW_CAUGHT ? put_conditions(call) : 0);
-    /* All three live for ever. */
+    /* The dtype, the function and the class are never freed, so their addresses are safe keys. */
     GW_OWNED *default_dtype = PyObject_CallNoArgs(gw_state.remote.default_dtype);
     GW_REQUIRE(default_dtype);
     gw_put_number(&call->key, (uintptr_t)default_dtype);
@@ -154,7 +162,8 @@ static int finish_key(op_call *call) {
             double number = 0;
             memcpy(&number, token.bytes.data, sizeof number);
             gw_put_number(&call->key, token.tag);
-            gw_put_number(&call->key, isinf(number) ? 3 : (number == 0) + (2 * (number == 1)));
+            gw_put_number(&call->key, isinf(number) != 0);
+            gw_put_number(&call->key, (number >= 0) + (number > 0) + (number >= 1) + (number > 1));
         } else {
             gw_put_token(&call->key, token);
         }
@@ -346,7 +355,7 @@ static PyObject *follow_plan(op_call *call, const gw_RemoteOpPlan *plan) {
     return returned_by(call, plan, tensors);
 }
 
-/* Whether inference mode is on, and the first operand is an inference tensor or not. */
+/* 1 if inference mode is on, and the first operand's is_inference() equals `inference_tensor`. */
 static int infers_from(const op_call *call, bool inference_tensor) {
     const int in_inference = gw_to_truth(PyObject_CallNoArgs(gw_state.remote.in_inference_mode));
     if (in_inference <= 0) {

@@ -48,7 +48,7 @@ struct gw_op_queue {
     PyObject *tensors;
     Py_ssize_t pruned_count;
     Py_ssize_t prune_all_at;
-    /* By the id of each other thread than the latest: the total after its last op. */
+    /* Maps a thread's id to total_op_count after its last op. The latest thread's may be stale. */
     PyObject *op_counts;
     uint64_t latest_thread;
     /* By the id of each thread whose ops were cancelled: a function that makes its error. */
@@ -59,7 +59,7 @@ enum {
     PRUNE_EVERY = 128
 };
 
-/* Handles that the client makes begin here. Those below are places in the server's description. */
+/* Handles that the client makes begin here. Lower numbers stand for a served module's weights. */
 #define FIRST_HANDLE (UINT64_C(1) << 32)
 
 static void release_batch(batch *self) {
@@ -123,7 +123,7 @@ static void handle_dealloc(gw_handle *self) {
     if (self->batch == queue->batch_number) {
         waiting->slots.items[self->slot].handle = NULL;
     }
-    /* Without memory for the note, the server keeps the tensor until the session ends. */
+    /* If `released` cannot grow, the server keeps the tensor until the session ends. */
     const bool is_own = self->is_stored && self->number >= FIRST_HANDLE;
     uint64_t *released = is_own ? GW_PUSH(waiting->released) : NULL;
     if (released != NULL) {
@@ -545,7 +545,7 @@ int gw_queue_init(PyObject *module) {
         {"catches_calls", T_BOOL, offsetof(gw_op_queue, options.catches_calls), 0,
          "Whether calls are caught."},
         {"keeps_fast_paths", T_BOOL, offsetof(gw_op_queue, options.keeps_fast_paths), 0,
-         "Whether only those with gradients are."},
+         "Whether calls are caught only for gradients."},
         {"sends_calls_whole", T_BOOL, offsetof(gw_op_queue, options.sends_calls_whole), 0,
          "Whether the server chooses kernels."},
         {"sent_settings", T_OBJECT_EX, offsetof(gw_op_queue, options.sent_settings), READONLY,

@@ -13,7 +13,7 @@ runs a shorter list of ops (`operators`), and it checks writes to its weights.
 
 `failures` has the errors of ops that fail on the server, `optimizers` keeps an optimizer's state
 beside its parameters, `aliases` notices when a local and a remote tensor that should share memory
-would part, and `sealed` has the rules for gradients that a client may not read.
+would differ, and `sealed` has the rules for gradients that a client may not read.
 
 The names below are all that checkpoints and the other features use.
 """

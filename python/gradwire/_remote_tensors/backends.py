@@ -1,4 +1,4 @@
-"""torch's global settings that choose kernels, such as TF32. The client's apply on a worker.
+"""torch's global settings that choose kernels, such as TF32. A worker uses its client's.
 
 A plan names the settings that its op depends on. The callback reads those as the op is queued, so
 a setting that holds only inside a `with` block reaches exactly the ops of that block.
@@ -33,22 +33,25 @@ _BY_WORD: dict[tuple[str, ...], list[tuple[str, ...]]] = {
 _ACCESSORS: dict[str, tuple[Getter, Callable[[Any], None]]] = {
     ".".join(each): _torch.backend_setting(*each) for group in _BY_WORD.values() for each in group
 }
-# The quick getter says only whether it is on. The mode, which may be to warn, is what is sent.
-_ACCESSORS["determinism"] = _torch.is_deterministic, torch.set_deterministic_debug_mode
+# These two getters are quick. When either changes, the mode that stands for both is sent.
+_DETERMINISM = {"determinism": _torch.is_deterministic, "warn_only": _torch.only_warns}
+_ACCESSORS |= {name: (x, torch.set_deterministic_debug_mode) for name, x in _DETERMINISM.items()}
 _NAMES = {getter: name for name, (getter, _) in _ACCESSORS.items()}
 
 
 def getters_for(op_name: str) -> tuple[Getter, ...]:
     """For an op that is neither a view nor pointwise."""
     groups = (group for words, group in _BY_WORD.items() if any(x in op_name for x in words))
-    names = ["determinism", *(".".join(each) for group in groups for each in group)]
+    names = [*_DETERMINISM, *(".".join(each) for group in groups for each in group)]
     return tuple(_ACCESSORS[name][0] for name in names)
 
 
 def describe(getter: Getter, value: Any) -> tuple[str, Any]:
     """The arguments of the op that changes a setting on the worker."""
     name = _NAMES[getter]
-    return name, torch.get_deterministic_debug_mode() if name == "determinism" else value
+    if name in _DETERMINISM:
+        return "determinism", torch.get_deterministic_debug_mode()
+    return name, value
 
 
 # On a worker: the values that sessions have given the process, and those that it had before.

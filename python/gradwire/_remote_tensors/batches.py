@@ -65,6 +65,8 @@ def unpack(value: Any) -> Body:
     types = [*map(type, value)] if type(value) is tuple else []
     if types[1:] != [list, list, tuple, int] or types[0] not in (_C.Program, int):
         raise FormatError("the body is not an op record with its handles")
+    if {*map(type, (*value[2], *value[3]))} - {int}:
+        raise FormatError("a batch's handles are not all numbers")
     (program, differences, kept, released, flags), last = value, 0
     inputs = [(last := last + x) if isinstance(x, int) else x for x in differences]
     differences.clear()  # Each upload is to be freed at its last use.

@@ -32,7 +32,7 @@ CONDITIONS = (
 _NEVER_PLAIN = ("lstm", "gru", "rnn", "multi_head", "batch_norm", "instance_norm")
 
 
-class _Stage:
+class _RehearsalProxy:
     """The proxy of a rehearsal's tensors."""
 
     takes_local_operands, piece_bytes = True, 1 << 62
@@ -72,10 +72,10 @@ class Rehearsal(NamedTuple):
 
 def _rehearse(function: Any, args: Any, kwargs: Any, requires_grad: bool) -> Rehearsal | None:
     """With `requires_grad`, each stand-in has that flag if its original has."""
-    stage, operands = _Stage(), []
+    proxy, operands = _RehearsalProxy(), []
 
     def stand_in(tensor: Tensor) -> Tensor:
-        made = make_remote(stage.queue.handle(stage, 0, 0, 0), Geometry.of(tensor))
+        made = make_remote(proxy.queue.handle(proxy, 0, 0, 0), Geometry.of(tensor))
         operands.append(made.requires_grad_(requires_grad and tensor.requires_grad))
         return made
 
@@ -85,8 +85,8 @@ def _rehearse(function: Any, args: Any, kwargs: Any, requires_grad: bool) -> Reh
             result = whole_calls.with_batch_sizes(function, *args, **kwargs)
     except Exception:
         return None  # The real call will run as ops, and raise or wait as they do.
-    ops = stage.queue.take(planner.Unresolved).program.encoded
-    return Rehearsal(operands, result, stage.draws, ops)
+    ops = proxy.queue.take(planner.Unresolved).program.encoded
+    return Rehearsal(operands, result, proxy.draws, ops)
 
 
 def plan_call(
@@ -125,7 +125,7 @@ def _faithful_rehearsal(function: Any, args: Any, kwargs: Any) -> Rehearsal | No
     rehearsal = _rehearse(function, args, kwargs, requires_grad=False)
     if rehearsal is None or rehearsal.draws:
         return None
-    # No tensor on the worker requires grad, and a function such as matmul goes by that.
+    # No tensor on the worker requires grad, and matmul, for one, chooses its kernels by that.
     if any(each.requires_grad for each in tensors_in((args, kwargs))):
         flagged = _rehearse(function, args, kwargs, requires_grad=True)
         return rehearsal if flagged and flagged.ops == rehearsal.ops else None
@@ -189,7 +189,7 @@ def _fused_dropout(input: Tensor, p: float, *_: Any, **__: Any) -> Tensor:
 
 
 def _with_uploaded_mask(attention: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """torch would first make a local mask four times as large, anew for each layer."""
+    """Uploads a boolean mask once. torch would convert it to floats locally, in each layer."""
     proxy = whole_calls.proxy_of((args, kwargs))
 
     def upload(tensor: Tensor) -> Tensor:

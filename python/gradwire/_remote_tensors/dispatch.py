@@ -1,4 +1,4 @@
-"""Takes the ops that the callback in C cannot queue as they stand, and finds whose they are.
+"""Takes the ops that the callback in C cannot queue as they stand, and chooses their server.
 
 An op over lists is split by place. Each op then goes to the server of the remote tensor that it
 writes, or else of its largest one, and `placement` decides where it runs.

@@ -92,7 +92,7 @@ class OpExecutor(LoadContext, abc.ABC):
     # Requests.
 
     def for_message(self, message: _C.Message) -> Any:
-        """An op record holds its context, and the collector cannot see through one that is kept."""
+        """It is weak, since a kept op record would form a cycle that the collector cannot find."""
         return weakref.proxy(self)
 
     def decode(self, source: Source, request: Request) -> Any:
@@ -181,7 +181,7 @@ class OpExecutor(LoadContext, abc.ABC):
             is_local = type(tensor) is Tensor
             view_of = operands.get(_torch.storage_id(tensor)) if is_local else None
             is_exact = not (tensor.is_floating_point() or tensor.is_complex())
-            is_small = is_exact and tensor.nbytes <= _SMALL_BYTES if _is_dense(tensor) else True
+            is_small = is_exact and tensor.nbytes <= _SMALL_BYTES if _is_strided(tensor) else True
             if is_small and view_of is None and not (op.is_view or op.written):
                 return tensor.cpu()
             self.table.keep(self, number := number + 1, tensor)
@@ -200,7 +200,7 @@ class OpExecutor(LoadContext, abc.ABC):
         (op,) = self.resolve([name])
         self.has_written_weights |= bool(op.written)
         try:
-            if not op.written and not all(map(_is_dense, tensors_in((args, kwargs)))):
+            if not op.written and not all(map(_is_strided, tensors_in((args, kwargs)))):
                 raise GraphError("a server takes a sparse tensor only to write to a dense one")
             result = self.table.run_op(self, op, args, kwargs)
             return map_instances(keep, tuple(result) if isinstance(result, tuple) else result)
@@ -268,7 +268,7 @@ class OpExecutor(LoadContext, abc.ABC):
         raise failures.out_of_memory("it", size, self.table.memory_limit)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _is_strided(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided
 
 
@@ -295,7 +295,7 @@ def _check_fused(args: Sequence[Any], kwargs: dict[str, Any] | None, _: object) 
     """These kernels walk all their lists by the first one's sizes, through raw pointers."""
 
     def fills_its_span(tensor: Tensor) -> bool:
-        return _is_dense(tensor) and Geometry.of(tensor)._replace(offset=0).end == tensor.nbytes
+        return _is_strided(tensor) and Geometry.of(tensor)._replace(offset=0).end == tensor.nbytes
 
     lists = [each for each in args if isinstance(each, list) and each]
     has_steps = len(args) > 3  # All but SGD's end with a list of step counts.

@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 CALL, WHOLE = "call::", "whole::"
-"""The prefixes of a function's name as an op: with no graph, and with one kept on the worker."""
+"""Prefixes of an op's name. CALL runs without autograd, and WHOLE can keep a graph."""
 
 
 class Kind(enum.Enum):
     VIEW = enum.auto()
-    IN_PLACE = enum.auto()
     POINTWISE = enum.auto()
     OTHER = enum.auto()
     DEVICE_DEPENDENT = enum.auto()
@@ -28,13 +27,12 @@ class Kind(enum.Enum):
 _NAMES = {
     Kind.VIEW: """__getitem__ chunk expand expand_as movedim narrow permute select split
         split_with_sizes squeeze t transpose unbind unflatten unsqueeze view view_as""",
-    Kind.IN_PLACE: """__iadd__ __imul__ __isub__ add_ addcdiv_ addcmul_ div_ index_copy_ lerp_ mul_
-        sqrt_ sub_ zero_""",
     Kind.POINTWISE: """__add__ __mul__ __neg__ __pow__ __radd__ __rmul__ __sub__ __truediv__ abs add
         bfloat16 clamp clone contiguous cos div exp flatten float gelu half log masked_fill mul neg
-        pow relu reshape rsqrt sigmoid silu sin sqrt square sub tanh to type_as where""",
+        pow relu reshape rsqrt sigmoid silu sin sqrt square sub tanh to type_as where
+        __iadd__ __imul__ __isub__ add_ addcdiv_ addcmul_ div_ lerp_ mul_ sqrt_ sub_ zero_""",
     Kind.OTHER: """__matmul__ addmm bmm cat linear log_softmax matmul mean mm repeat softmax stack
-        sum""",
+        sum index_copy_""",
     Kind.DEVICE_DEPENDENT: """batch_norm dropout group_norm gru gru_cell instance_norm layer_norm
         lstm lstm_cell multi_head_attention_forward rms_norm rnn_relu rnn_tanh
         scaled_dot_product_attention""",

@@ -75,7 +75,7 @@ def copy_for_reading(proxy: Any, tensor: Tensor) -> Tensor | None:
 
 
 def _is_read_on_client(tensor: RemoteTensor) -> bool:
-    """The backward of the module that made an output reads it too. That causes no download."""
+    """Whether ops use its local copy. In a backward, they use only one that has been fetched."""
     copy = tensor._local_copy
     return copy is not None and (copy.storage is not None or _torch.current_task() < 0)
 
@@ -119,6 +119,8 @@ def _make_view(proxy: Any, call: OpCall) -> Any:
     if name not in operators.ALIASES and not planner.can_run_remotely(proxy, call):
         base._check_readable(name)
         raise GraphError(f"{name} cannot view a remote tensor: copy it with .cpu()")
+    if name == "aten::as_strided" and base._local_copy and base._local_copy.is_lent:
+        proxy.upload_lent_copies()  # This view will not share the copy.
     # A view must be an inference tensor only if its base is one.
     with _torch.NO_CONTEXT if base.is_inference() else _torch.outside_inference():
         result = _queue_or_wait(proxy, call.op, call.args, call.kwargs)
@@ -243,10 +245,10 @@ def _run_on_client(call: OpCall) -> Any:
     for tensor in written:
         tensor._handle.proxy.check_write(tensor._handle.memory)
     cached = {key: each for key, each in remote.items() if each._local_copy is not None}
-    update_copies([each._local_copy for each in cached.values()])  # type: ignore[misc]
-    copies |= {key: each._local_copy.view_for(each) for key, each in cached.items()}  # type: ignore[union-attr]
     others = [each for key, each in remote.items() if key not in cached]
-    copies |= zip(map(id, others), fetch(others, name), strict=True)
+    fetched = update_copies([each._local_copy for each in cached.values()], others)  # type: ignore[misc]
+    copies |= zip(map(id, others), fetched, strict=True)
+    copies |= {key: each._local_copy.view_for(each) for key, each in cached.items()}  # type: ignore[union-attr]
     for key, tensor in remote.items():
         # Some kernels leave out what only a backward needs, unless an argument requires grad.
         copies[key].requires_grad_(tensor.requires_grad)
@@ -315,6 +317,10 @@ def _reshape_in_place(proxy: Any, call: OpCall) -> Any:
     op, (tensor, *rest), kwargs = call[:3]
     name = op.name().removeprefix("aten::").partition(".")[0]
     if name in ("resize_", "resize_as_"):
+        if kwargs.get("memory_format") not in (None, torch.contiguous_format) and is_on(
+            proxy, tensor
+        ):
+            raise GraphError(f"{name} cannot change a remote tensor's layout: use contiguous()")
         sizes = rest[0] if name == "resize_" else rest[0].shape
         return _resize(tensor, sizes) if is_on(proxy, tensor) else tensor.resize_(sizes, **kwargs)
     if op is _aten.set_.source_Tensor and is_on(proxy, tensor) and is_on(proxy, rest[0]):

@@ -52,7 +52,7 @@ def make_plan(
         return None
     if not (route == Route.DIRECT or is_seeded) or not can_run_remotely(proxy, call):
         return None
-    # One tensor may stand in two places, and other calls with this plan may have two there.
+    # In x.add_(x), only the first argument is written, since the plan also serves x.add_(y).
     distinct = OpCall.of(op, *_with_distinct_tensors(args, kwargs))
     written = tuple(
         at for at, each in enumerate(distinct.tensors) if any(each is x for x in distinct.written)
@@ -147,7 +147,7 @@ def plan_new_tensors(
 ) -> RemoteOpPlan | None:
     """For an op whose results have memory of their own, which the server lays out like `items`.
 
-    One with gaps or an offset has no plan. With `dense`, it is planned to be contiguous.
+    It returns None if a result has gaps or an offset, unless `dense` lets it be contiguous.
     """
     like = [
         each

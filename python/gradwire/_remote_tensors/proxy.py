@@ -63,7 +63,7 @@ class Proxy(abc.ABC):
     takes_local_operands = True
     """Whether an op that writes nothing may upload local tensors of several elements."""
     change_count = 0
-    """It moves whenever the server may have changed a tensor other than by this client's ops."""
+    """It increases whenever anything but this client's ops may have changed a tensor."""
     step_part = StepPart.NONE
     _device_type = "cpu"
     _session: ClientSession | None = None
@@ -161,7 +161,7 @@ class Proxy(abc.ABC):
         self.queue.sent_settings[getter] = value
 
     def make_room(self, op_name: str, size: int) -> None:
-        """The traceback of an earlier error may hold tensors in a cycle."""
+        """Frees cached uploads and garbage cycles, and raises if the op still does not fit."""
         queue = self.queue
         for free in (self.uploads.clear, gc.collect):
             free()
@@ -277,7 +277,7 @@ class Proxy(abc.ABC):
         session: ClientSession | None = None,
         on_submit: OnSubmit | None = None,
     ) -> T:
-        """Sends the queue and then the request, and waits. Without `session`, any will do."""
+        """Sends the queue and then the request, and waits. `_session_for` chooses by default."""
         self.queue.raise_failure()
         if self.queue.op_count or self.queue.released_count or self._unsent:
             self.flush()

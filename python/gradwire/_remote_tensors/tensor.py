@@ -1,4 +1,4 @@
-"""The RemoteTensor class, and the parts of a tensor's interface that no op stands behind."""
+"""The RemoteTensor class, and the parts of a tensor's interface that are not ATen ops."""
 
 import copy
 import enum
@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -408,18 +408,22 @@ def _read_ahead(wanted: list[LocalCopy]) -> list[LocalCopy]:
         return []
     known = set(wanted)
     others = (each for each in entries.values() if each.storage is None and each not in known)
-    small = [each for each in others if each.geometry.nbytes <= _SMALL_ENTRY_BYTES]
+    readable = (each for each in others if not each.handle.flags & UNREADABLE)
+    small = [each for each in readable if each.geometry.nbytes <= _SMALL_ENTRY_BYTES]
     ends = itertools.accumulate(each.geometry.nbytes for each in small)
     return [each for each, end in zip(small, ends, strict=True) if end <= _READ_AHEAD_BYTES]
 
 
-def update_copies(copies: Sequence[LocalCopy]) -> None:
-    if stale := [each for each in dict.fromkeys(copies) if not each.is_current]:
-        stale += _read_ahead(stale)
-        found = _read([(each.handle, each.geometry) for each in stale])
-        with _torch.unobserved(), _torch.outside_inference():
-            for each, values in zip(stale, found, strict=True):
-                each.store(values)
+def update_copies(copies: Iterable[LocalCopy], others: Sequence[RemoteTensor] = ()) -> list[Tensor]:
+    """Returns the values of `others`, which come in the same round trip."""
+    stale = [each for each in dict.fromkeys(copies) if not each.is_current]
+    stale += _read_ahead(stale) if stale else []
+    wanted = [(each.handle, each.geometry) for each in stale]
+    found = _read(wanted + [(each._handle, Geometry.of(each)) for each in others])
+    with _torch.unobserved(), _torch.outside_inference():
+        for each, values in zip(stale, found, strict=False):
+            each.store(values)
+    return found[len(stale) :]
 
 
 def _reads_copy(tensor: RemoteTensor) -> bool:
@@ -436,8 +440,7 @@ def fetch(tensors: Sequence[Any], use: str = "reading a remote tensor") -> list[
     for tensor in remote:
         tensor._check_readable(use)
     cached: dict[int, Any] = {id(each): each._local_copy for each in remote if _reads_copy(each)}
-    update_copies(list(cached.values()))
-    values = iter(_read([(x._handle, Geometry.of(x)) for x in remote if id(x) not in cached]))
+    values = iter(update_copies(cached.values(), [x for x in remote if id(x) not in cached]))
 
     def local(tensor: RemoteTensor) -> Tensor:
         return cached[id(tensor)].view_for(tensor).clone() if id(tensor) in cached else next(values)

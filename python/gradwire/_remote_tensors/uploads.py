@@ -91,7 +91,7 @@ class UploadCache:
     """Each layer reads the same masks and rotary tables, and a backward reads them again.
 
     A copy is used again only if the bytes are still the same, since `.data`, NumPy and fused
-    optimizers write without a trace. It is dropped with the memory that it was made of.
+    optimizers write without a trace. An entry is dropped when its local storage is freed.
     """
 
     def __init__(self, queue: _C.OpQueue, is_enabled: bool) -> None:

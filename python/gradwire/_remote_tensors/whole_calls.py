@@ -161,20 +161,30 @@ def run_call(
         return _finish(outputs, leaves, options)
 
 
+def _apart(tensors: Sequence[Tensor], from_tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """Autograd may give one tensor as two gradients, and the client takes each for new memory."""
+    seen, found = set(map(_torch.storage_id, from_tensors)), []
+    for tensor in tensors:
+        found.append(tensor.clone() if _torch.storage_id(tensor) in seen else tensor)
+        seen.add(_torch.storage_id(tensor))
+    return tuple(found)
+
+
 def run_backward(handle: Tensor, gradients: Any, *, options: Any) -> list[Tensor]:
     """The positions in `wanted` count the graph's leaves, and then the given gradients."""
     graph: _Graph = vars(handle)["graph"]
     gradients, leaves = _with_leaves(gradients, options["wanted"], first=len(graph.leaves))
     pairs = zip(graph.outputs, gradients, strict=True)
-    used = {output: each for output, each in pairs if each is not None and output.requires_grad}
+    used = [(output, each) for output, each in pairs if each is not None and output.requires_grad]
     keeps_graph = bool(options["wanted"])
     with torch.set_grad_enabled(keeps_graph):
         found = torch.autograd.grad(
-            list(used),
+            [output for output, _ in used],
             graph.leaves,
-            list(used.values()),
+            [gradient for _, gradient in used],
             retain_graph=True,
             create_graph=keeps_graph,
             materialize_grads=True,
         )
+        found = _apart(found, from_tensors=[gradient for _, gradient in used])
         return _finish(list(found), graph.leaves + leaves if keeps_graph else [], options)
