@@ -2,9 +2,12 @@
 
 import contextlib
 import importlib
+import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.distributions import Distribution
 
 from gradwire._torch.lookup import private
@@ -19,42 +22,39 @@ _use_lazy_graph_module = private(
     "torch.fx._lazy_graph_module:_use_lazy_graph_module", "making a stage quickly"
 )
 
-# What each class of a size's expression computes. Some are sympy's, and the rest torch's own.
-_OPERATIONS = {
-    name: operation
-    for operation, names in {
-        "add": "Add",
-        "multiply": "Mul",
-        "divide": "IntTrueDiv FloatTrueDiv",
-        "floor_divide": "FloorDiv CleanDiv",
-        "modulo": "Mod PythonMod",
-        "power": "Pow PowByNatural FloatPow",
-        "absolute": "Abs",
-        "equal": "Equality",
-        "not_equal": "Unequality",
-        "less": "StrictLessThan",
-        "less_equal": "LessThan",
-        "greater": "StrictGreaterThan",
-        "greater_equal": "GreaterThan",
-        "and": "And",
-        "or": "Or",
-        "not": "Not",
-        "maximum": "Max",
-        "minimum": "Min",
-        "float": "ToFloat",
-        "truncate": "TruncToInt",
-        "floor": "FloorToInt floor",
-        "ceiling": "CeilToInt ceiling",
-        "round": "RoundToInt",
-        "square_root": "OpaqueUnaryFn_sqrt",
-    }.items()
-    for name in names.split()
+# For each op on numbers: the functions that an exported graph calls for it, and the names of its
+# classes in a size's expression. Some of those are sympy's, and the rest torch's own.
+_SPELLINGS: dict[str, tuple[Any, ...]] = {
+    "add": (operator.add, "Add"),
+    "subtract": (operator.sub,),
+    "multiply": (operator.mul, "Mul"),
+    "divide": (operator.truediv, "IntTrueDiv", "FloatTrueDiv"),
+    "floor_divide": (operator.floordiv, "FloorDiv", "CleanDiv"),
+    "modulo": (operator.mod, "Mod", "PythonMod"),
+    "power": (operator.pow, math.pow, "Pow", "PowByNatural", "FloatPow"),
+    "negate": (operator.neg,),
+    "absolute": (operator.abs, "Abs"),
+    "equal": (operator.eq, "Equality"),
+    "not_equal": (operator.ne, "Unequality"),
+    "less": (operator.lt, "StrictLessThan"),
+    "less_equal": (operator.le, "LessThan"),
+    "greater": (operator.gt, "StrictGreaterThan"),
+    "greater_equal": (operator.ge, "GreaterThan"),
+    "and": (operator.and_, "And"),
+    "or": (operator.or_, "Or"),
+    "not": (torch.sym_not, "Not"),
+    "choose": (torch.sym_ite,),
+    "maximum": (torch.sym_max, "Max"),
+    "minimum": (torch.sym_min, "Min"),
+    "sum": (torch.sym_sum,),
+    "float": (torch.sym_float, "ToFloat"),
+    "truncate": (torch.sym_int, math.trunc, "TruncToInt"),
+    "floor": (math.floor, "FloorToInt", "floor"),
+    "ceiling": (math.ceil, "CeilToInt", "ceiling"),
+    "round": (round, "RoundToInt"),
+    "square_root": (torch.sym_sqrt, "OpaqueUnaryFn_sqrt"),
 }
-
-
-def size_operation(expression: Any) -> str | None:
-    """A word such as "add" for the outermost operation of a size's expression, if it is known."""
-    return _OPERATIONS.get(type(expression).__name__)
+ARITHMETIC = {each: f"gw::{name}" for name, spellings in _SPELLINGS.items() for each in spellings}
 
 
 def size_expression(size: Any) -> Any:

@@ -8,6 +8,7 @@ tried, and gets a trace of its own, or a refusal, where the general trace does n
 
 - Prepare. `example` names the arguments and their free sizes. `functional_module` runs the module
   on copies of its tensors, with help from `keras` for Keras layers. `cuts` reads `after=`.
+  `bench` holds these together, and gives each run the same tensors to start from.
 - Specialize. `specializer` finds the programs for a mode, through the next three steps.
 - Trace. `export` calls torch.export, under `export_patches`. `markers` are ops that show where
   modules begin and end. `function_patch` diverts custom Functions to `functions`, which traces

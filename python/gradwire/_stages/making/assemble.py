@@ -1,15 +1,16 @@
 """Puts the pieces of every program, and the tensors that they use, together into stages."""
 
-import dataclasses
 from typing import Any
 
-import torch
-
+from gradwire._stages.making.bench import Bench
+from gradwire._stages.making.cuts import check_cuts
 from gradwire._stages.making.emit import pattern_of, variant_payload
-from gradwire._stages.making.functional_module import SlotKind
-from gradwire._stages.making.graph import Graph, Op, Variable
-from gradwire._stages.making.partition import Flow, Piece, partition
-from gradwire._stages.making.specializer import Corner, ModePrograms, Specializer
+from gradwire._stages.making.example import Corner
+from gradwire._stages.making.functional_module import FunctionalModule, Mode, SlotKind
+from gradwire._stages.making.graph import Graph, Variable
+from gradwire._stages.making.partition import Flow, Piece, partition, place_exits
+from gradwire._stages.making.specializer import Specializer
+from gradwire._stages.making.trials import Tensors
 from gradwire._stages.module import Stage
 from gradwire._stages.patterns import Pattern
 from gradwire.errors import GraphError
@@ -19,62 +20,48 @@ from gradwire.errors import GraphError
 _CORNER_KEY = "sizes of 1"
 
 
-@dataclasses.dataclass
-class TracedMode:
-    """One mode's `training` flag for each submodule, and its programs."""
-
-    training: dict[str, bool]
-    programs: ModePrograms
-
-    def graphs(self) -> list[Graph]:
-        corners = self.programs.corners.values()
-        return [self.programs.general, *(each for each in corners if isinstance(each, Graph))]
-
-
 class Assembly:
     """Builds the stages. Throughout, `part` is the number of a stage."""
 
     def __init__(
-        self, specializer: Specializer, modes: list[TracedMode], parts: dict[Op, int]
+        self, bench: Bench, modes: list[Specializer], flags: dict[Mode, dict[str, bool]]
     ) -> None:
-        self._specializer = specializer
-        self._functional = specializer.functional
-        self._modes = modes
-        self._graphs = [graph for mode in modes for graph in mode.graphs()]
-        self._count = len(self._graphs[0].cuts) + 1
-        self._pieces = {id(graph): partition(graph, parts, self._count) for graph in self._graphs}
-        for graph in self._graphs:
-            _refuse_remote_writes(graph, self._pieces[id(graph)])
+        self._functional, self._example = bench.functional, bench.example
+        self._modes, self._flags = modes, flags
+        found = (each for mode in modes for each in (mode.general, *mode.corners.values()))
+        self.graphs = [each for each in found if isinstance(each, Graph)]
+        check_cuts(bench.cuts, [list(graph.cuts) for graph in self.graphs])
+        _settle_updates(self._functional, self.graphs)
+        self._count = len(bench.cuts) + 1
+        self._pieces: dict[Graph, list[Piece]] = {}
+        for graph in self.graphs:
+            place_exits(graph)
+            self._pieces[graph] = partition(graph, self._count)
+            _refuse_remote_writes(graph, self._pieces[graph])
         self._scopes = [
             {op.scope for pieces in self._pieces.values() for op in pieces[part].ops}
             for part in range(self._count)
         ]
+        self.tied: dict[str, None] = {}  # The slots that more than one stage holds, in order.
         self._names = self._share_names()
         self._tagged = [part > 0 and self._needs_tag(part) for part in range(self._count)]
 
-    def tied(self) -> list[str]:
-        """The slots that more than one stage holds."""
-        slots = self._functional.slots
-        return [slot for slot in slots if sum(slot in names for names in self._names) > 1]
-
-    def stages(self, state: dict[str, torch.Tensor], training: dict[str, bool]) -> list[Stage]:
-        return [self._stage(part, state, training) for part in range(self._count)]
+    def stages(self, state: Tensors, mode: Mode) -> list[Stage]:
+        return [self._stage(part, state, mode) for part in range(self._count)]
 
     def _share_names(self) -> list[dict[str, list[str]]]:
         """For each stage, the slots that it holds and its names for each."""
-        readers: dict[str, set[int]] = {slot: set() for slot in self._functional.slots}
-        writers: dict[str, set[int]] = {slot: set() for slot in self._functional.slots}
-        for graph in self._graphs:
-            for part, piece in enumerate(self._pieces[id(graph)]):
-                for variable in graph.state.keys() & piece.ambient:
-                    readers[graph.state[variable]].add(part)
-                for key in piece.updates:
-                    writers[key].add(part)
+        pieces = [each for pieces in self._pieces.values() for each in enumerate(pieces)]
+        users = [(part, {*piece.state.values(), *piece.updates}) for part, piece in pieces]
         shares: list[dict[str, list[str]]] = [{} for _ in range(self._count)]
         for key, slot in self._functional.slots.items():
-            holders = sorted(readers[key] | writers[key])
-            if writers[key] and len(holders) > 1:
-                raise GraphError(f"{key} is read on one side of a cut and replaced on the other")
+            holders = sorted({part for part, used in users if key in used})
+            if len(holders) > 1:
+                if any(key in graph.updates for graph in self.graphs):
+                    raise GraphError(
+                        f"{key} is read on one side of a cut and replaced on the other"
+                    )
+                self.tied[key] = None
             if not holders and slot.kind is not SlotKind.ATTRIBUTE:
                 holders = [self._nearest(key)]  # Unused, but the merged state dict needs it.
             for name in slot.names if holders else ():
@@ -95,24 +82,24 @@ class Assembly:
 
     def _ones(self, general: Graph, corner: Corner) -> frozenset[Any]:
         """The symbols of the sizes that are 1 in a corner."""
-        return frozenset((general.inputs[index].shape or ())[axis] for index, axis in corner)
+        return frozenset(map(general.input_size, corner))
 
     def _reveals_corner(self, general: Graph, corner: Corner, part: int) -> bool:
         """Whether a stage's input has every size of the corner among its own."""
-        inputs = self._pieces[id(general)][part].inputs.values()
+        inputs = self._pieces[general][part].inputs.values()
         return self._ones(general, corner) <= {size for each in inputs for size in each.shape or ()}
 
     def _needs_tag(self, part: int) -> bool:
         """Whether the shapes handed to a stage fail to tell it which corner the call is in."""
 
         def shapes(graph: Graph, ones: frozenset[Any]) -> list[Any]:
-            inputs = self._pieces[id(graph)][part].inputs
+            inputs = self._pieces[graph][part].inputs
             layouts = [pattern_of(inputs[key], ones).get("shape", ()) for key in sorted(inputs)]
             return [[size if isinstance(size, int) else None for size in each] for each in layouts]
 
         for mode in self._modes:
-            general = mode.programs.general
-            for corner, graph in mode.programs.corners.items():
+            general = mode.general
+            for corner, graph in mode.corners.items():
                 if isinstance(graph, Graph) and (
                     not self._reveals_corner(general, corner, part)
                     or shapes(graph, frozenset()) != shapes(general, self._ones(general, corner))
@@ -124,7 +111,7 @@ class Assembly:
         """The pattern of a stage's arguments, with the sizes in `ones` fixed at 1."""
         items = {key: pattern_of(variable, ones) for key, variable in piece.inputs.items()}
         if part == 0:
-            return self._specializer.example.pattern(list(items.values()))
+            return self._example.pattern(list(items.values()))
         if self._tagged[part]:
             items[_CORNER_KEY] = {"kind": "constant", "value": tag}
         only = self._only_tensor(part, piece.inputs)
@@ -138,7 +125,7 @@ class Assembly:
         return values[0] if bare else None
 
     def _variant(self, part: int, graph: Graph, tag: str) -> dict[str, Any]:
-        piece = self._pieces[id(graph)][part]
+        piece = self._pieces[graph][part]
         outputs = piece.outputs
         if part + 1 < self._count:
             tags = {_CORNER_KEY: tag} if self._tagged[part + 1] else {}
@@ -147,13 +134,13 @@ class Assembly:
         inputs = self._inputs(part, piece, tag, frozenset())
         return variant_payload(graph, piece, inputs, outputs, names)
 
-    def _variants(self, part: int, programs: ModePrograms) -> list[dict[str, Any]]:
+    def _variants(self, part: int, mode: Specializer) -> list[dict[str, Any]]:
         """A stage's variants for one mode, from the most specific to the general one."""
-        general = programs.general
-        piece = self._pieces[id(general)][part]
+        general = mode.general
+        piece = self._pieces[general][part]
         variants = []
-        for corner in sorted(programs.corners, key=len, reverse=True):
-            found, tag = programs.corners[corner], self._specializer.corner_name(corner)
+        for corner in sorted(mode.corners, key=len, reverse=True):
+            found, tag = mode.corners[corner], self._example.corner_name(corner)
             refusal = f"when {tag}, the stage takes only the example's other sizes"
             if isinstance(found, Graph):
                 variants.append(self._variant(part, found, tag))
@@ -165,7 +152,7 @@ class Assembly:
                 variants.append({"inputs": inputs, "refusal": refusal})
         return [*variants, self._variant(part, general, "")]
 
-    def _stage(self, part: int, state: dict[str, torch.Tensor], training: dict[str, bool]) -> Stage:
+    def _stage(self, part: int, state: Tensors, mode: Mode) -> Stage:
         functional, shares = self._functional, self._names[part]
         slot_of = {name: slot for slot, names in shares.items() for name in names}
         names = [name for name in functional.order if name in slot_of]
@@ -176,9 +163,10 @@ class Assembly:
                 path = _parent(path)
         paths = [path for path in functional.layers if path in wanted]
         slots = {name: functional.slots[slot_of[name]] for name in names}
-        tied = set(self.tied())
+        tied = self.tied
+        flags = {each: [self._flags[each][path] for path in paths] for each in self._flags}
         plan: dict[str, Any] = {
-            "arguments": ["input"] if part else list(self._specializer.example.arguments),
+            "arguments": ["input"] if part else list(self._example.arguments),
             "modules": {path: type(functional.layers[path]).__name__ for path in paths},
             "parameters": [name for name in names if slots[name].kind is SlotKind.PARAMETER],
             "buffers": {
@@ -189,17 +177,36 @@ class Assembly:
             "aliases": {alias: first for first, *others in shares.values() for alias in others},
             "tied": {name: list(slots[name].names) for name in names if slot_of[name] in tied},
             "modes": [
-                {
-                    "training": [mode.training[path] for path in paths],
-                    "routes": self._variants(part, mode.programs),
-                }
-                for mode in self._modes
+                {"training": flags[each.mode], "routes": self._variants(part, each)}
+                for each in self._modes
             ],
         }
-        if self._specializer.refuses_autocast:
+        if any(each.refuses_autocast for each in self._modes):
             plan["refuses_autocast"] = True
-        tensors = {name: state[slot_of[name]] for name in names}
-        return Stage(plan, tensors, [training[path] for path in paths])
+        return Stage(plan, {name: state[slot_of[name]] for name in names}, flags[mode])
+
+
+def _settle_updates(functional: FunctionalModule, graphs: list[Graph]) -> None:
+    """Drops updates of attributes that are never read, and refuses updates that change a shape.
+
+    weight_norm, for one, stores its weight in an attribute on each call, which is no state. State
+    that is read must keep its shape, because the programs hold that as constants.
+    """
+    read = {graph.state.get(each) for graph in graphs for op in graph.ops for each in op.reads()}
+    for graph in graphs:
+        graph.updates = {
+            name: value
+            for name, value in graph.updates.items()
+            if name in read or functional.slots[name].kind is not SlotKind.ATTRIBUTE
+        }
+        for name, value in graph.updates.items():
+            shape = functional.slots[name].tensor.shape
+            if name in read and value.shape != shape:
+                raise GraphError(
+                    f"the forward changes the shape of {name} from {list(shape)} to "
+                    f"{list(value.shape or ())}, and a stage's state has fixed shapes. Pass it as "
+                    "an argument and return it, or fix the sizes with free=()"
+                )
 
 
 def _refuse_remote_writes(graph: Graph, pieces: list[Piece]) -> None:

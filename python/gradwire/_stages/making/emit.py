@@ -41,9 +41,7 @@ def variant_payload(
 
     `names` gives this stage's name for each of the model's tensors that it holds.
     """
-    constants = [variable for variable in piece.ambient if variable in graph.constants]
-    state = [variable for variable in graph.state if variable in piece.ambient]
-    values = [*state, *piece.inputs.values()]
+    values = [*piece.state, *piece.inputs.values()]
     leaves, structure = pytree.tree_flatten(outputs)
     results = [*piece.updates.values(), *variables_in(leaves)]
     literals = [leaf for leaf in leaves if not isinstance(leaf, Variable)]
@@ -56,12 +54,12 @@ def variant_payload(
     sources = (index for index, value in enumerate(values) if value.dtype == graph.dtype)
     return {
         "inputs": inputs,
-        "reads": [names[graph.state[variable]] for variable in state],
-        "constants": [graph.constants[variable].detach().clone() for variable in constants],
+        "reads": [names[name] for name in piece.state.values()],
+        "constants": [graph.constants[variable].detach().clone() for variable in piece.constants],
         "dtype": graph.dtype,
         "dtype_source": next(sources, None),
         "dtype_refusal": graph.dtype_refusal,
-        "body": _body(Block([DEVICE, DTYPE, *constants, *values], piece.ops, results)),
+        "body": _body(Block([DEVICE, DTYPE, *piece.constants, *values], piece.ops, results)),
         "updates": [names[name] for name in piece.updates],
         "literals": literals,
         "outputs": structure.unflatten(positions),

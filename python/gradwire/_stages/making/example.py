@@ -12,6 +12,7 @@ from gradwire._stages.patterns import Pattern
 from gradwire.errors import GraphError
 
 Place = tuple[int, int]  # The number of a tensor among the arguments, and one of its dimensions.
+Corner = frozenset[Place]  # The free sizes that are 1.
 
 LITERALS = (type(None), bool, int, float, complex, str, bytes, torch.dtype)
 
@@ -41,11 +42,14 @@ class Example:
     def size_name(self, place: Place) -> str:
         return f"{self.names[place[0]]}.shape[{place[1]}]"
 
+    def corner_name(self, corner: Corner) -> str:
+        return " and ".join(f"{self.size_name(place)} is 1" for place in sorted(corner))
+
     def fixed(self) -> Self:
         """The example with no free size."""
         return dataclasses.replace(self, free=frozenset(), required=frozenset())
 
-    def with_ones(self, places: frozenset[Place]) -> Self:
+    def with_ones(self, places: Corner) -> Self:
         """The example with these sizes fixed at 1."""
         tensors = list(self.tensors)
         for index, dimension in places:

@@ -2,10 +2,9 @@
 
 import collections
 import contextlib
-import dataclasses
 import io
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,16 +12,17 @@ from torch.export import Dim, ExportedProgram
 
 from gradwire import _torch
 from gradwire._objects.keras import named_layers
+from gradwire._stages.making.bench import Bench
 from gradwire._stages.making.example import Example
 from gradwire._stages.making.export_patches import export_patches
 from gradwire._stages.making.function_patch import patch_functions
 from gradwire._stages.making.functional_module import FunctionalModule, Mode
 from gradwire._stages.making.functions import FunctionTracer
-from gradwire._stages.making.markers import Event, Markers
+from gradwire._stages.making.markers import Markers, fresh
 from gradwire._stages.making.outputs import SYMBOLIC, check_output
 from gradwire._stages.making.watch import USE_REMOTE, CallWatcher, user_line
 from gradwire._torch import pytree
-from gradwire._torch.export import DataDependentError, quick_export
+from gradwire._torch.export import DataDependentError, quick_export, without_memory
 from gradwire.errors import GraphError
 
 # These return their argument when it needs no conversion, and the tracer then takes every later
@@ -33,7 +33,6 @@ _CONVERSIONS = frozenset(
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
-@dataclasses.dataclass
 class Export:
     """A program whose inputs are the example's tensors, then the state.
 
@@ -41,20 +40,16 @@ class Export:
     """
 
     program: ExportedProgram
-    events: list[Event]
-    output: Any  # What the module returned, with RESULT for each symbolic leaf.
+    markers: Markers
+    output: Any  # What the module returned while it was traced.
     updated: list[str]
-
-
-RESULT = object()
 
 
 class _Rewrite(CallWatcher):
     """Puts calls that export would miss or misread into a form that it records."""
 
-    def __init__(self, markers: Markers, functions: FunctionTracer) -> None:
+    def __init__(self, functions: FunctionTracer) -> None:
         super().__init__()
-        self._markers = markers
         self._functions = functions
         # An error for a branch on data. It is kept here because the forward may catch it.
         self.undecided: Exception | None = None
@@ -68,9 +63,9 @@ class _Rewrite(CallWatcher):
 
     def _rewrite(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if name == "data.__get__":
-            return self._markers.fresh("data", args[0].detach())
+            return fresh("data", args[0].detach())
         if name in _CONVERSIONS or (name == "type" and (len(args) > 1 or kwargs)):
-            args = self._markers.fresh("same", args[0]), *args[1:]
+            args = fresh("same", args[0]), *args[1:]
             if name == "contiguous":  # The method leaves no op if the example needs none.
                 function = torch.ops.aten.contiguous.default
         if _torch.is_op(function):  # A custom op stays whole, with the backward it registered.
@@ -88,11 +83,11 @@ class _Rewrite(CallWatcher):
         time = 1 if rest[-1] else 0
         shape = list(sequence.shape)
         length, shape[time] = shape[time], 1
-        step = self._markers.fresh("same", sequence.new_empty(shape), [sequence])
+        step = fresh("same", sequence.new_empty(shape), [sequence])
         output, *hidden = function(step, *rest)
         shape = list(output.shape)
         shape[time] = length
-        return self._markers.fresh("resized", output.new_empty(shape), [output]), *hidden
+        return fresh("resized", output.new_empty(shape), [output]), *hidden
 
 
 class _Harness(torch.nn.Module):
@@ -102,55 +97,71 @@ class _Harness(torch.nn.Module):
         super().__init__()
         self._run = run
 
-    def forward(self, inputs: list[torch.Tensor], state: list[torch.Tensor]) -> Any:
-        return self._run(inputs, state)
+    def forward(self, tensors: list[torch.Tensor]) -> Any:
+        return self._run(tensors)
 
 
-def export(
-    functional: FunctionalModule,
-    mode: Mode,
-    example: Example,
-    inputs: Sequence[torch.Tensor],
-    state: Mapping[str, torch.Tensor],
-    *,
-    marks_modules: bool,
-) -> Export:
-    """Traces one mode."""
-    markers = Markers()
-    found: dict[str, Any] = {}
+def _stand_ins(bench: Bench, example: Example, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """The tensors to trace with, in this dtype: the example's, and then the state.
+
+    Export reads no values, and would mistake shared memory for a tie.
+    """
+    is_own = dtype == bench.dtype
+    no_memory = contextlib.nullcontext() if is_own else without_memory()
+    addresses: set[int] = set()
+    inputs, state = bench.tensors(example, values=False)
+    for tensor in (*inputs.values(), *state.values()):
+        wanted = dtype if tensor.dtype == bench.dtype else tensor.dtype
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            empty = torch.empty_like(tensor, dtype=wanted)
+        elif is_own and tensor.data_ptr() not in addresses:
+            addresses.add(tensor.data_ptr())
+            empty = tensor.detach()
+        else:
+            sizes, strides, device = tensor.shape, tensor.stride(), tensor.device
+            with no_memory:
+                empty = torch.empty_strided(sizes, strides, dtype=wanted, device=device)
+        if isinstance(tensor, torch.nn.Parameter):
+            empty = torch.nn.Parameter(empty, requires_grad=False)
+        yield empty.requires_grad_(tensor.requires_grad)
+
+
+def export(bench: Bench, mode: Mode, example: Example, dtype: torch.dtype) -> Export:
+    """Traces one mode, with the module's floating-point tensors in `dtype`."""
+    functional, found = bench.functional, Export()
+    markers = found.markers = Markers()
     running: list[str] = []
 
-    def run(inputs: list[torch.Tensor], tensors: list[torch.Tensor]) -> list[Any]:
-        given = dict(zip(state, tensors, strict=True))
+    def run(tensors: list[torch.Tensor]) -> list[Any]:
+        inputs = tensors[: len(example.tensors)]
+        given = dict(zip(functional.slots, tensors[len(inputs) :], strict=True))
         markers.anchor = torch.empty(0)
         # A forward may change its input in place, which autograd forbids on a leaf.
-        args, kwargs = example.call_arguments([markers.fresh("same", each) for each in inputs])
+        args, kwargs = example.call_arguments([fresh("same", each) for each in inputs])
         modules = list(functional.module.modules())
         with functional.borrowed(given, mode), export_patches(modules):
-            if marks_modules:
+            if dtype == bench.dtype:  # Of a trace in another, only the ops' arguments are used.
                 _note_modules(functional, markers, running)
             functions = FunctionTracer(markers)
-            rewrite = _Rewrite(markers, functions)
+            rewrite = _Rewrite(functions)
             with rewrite, patch_functions(functions.apply):
-                output = functional.call(args, kwargs)
+                found.output = functional.call(args, kwargs)
             if rewrite.undecided is not None:
                 raise rewrite.undecided
             now = functional.current_state(given)
-        found["updated"] = [name for name in given if now[name] is not given[name]]
-        found["output"], results = _separate(output)
-        return [*results, *(now[name] for name in found["updated"])]
+        check_output(found.output)
+        found.updated = [name for name in given if now[name] is not given[name]]
+        results = [leaf for leaf in pytree.tree_leaves(found.output) if isinstance(leaf, SYMBOLIC)]
+        return [*results, *(now[name] for name in found.updated)]
 
-    free = [
-        {dimension: Dim.AUTO for index, dimension in example.free if index == number}
-        for number in range(len(inputs))
-    ]
+    tensors = list(_stand_ins(bench, example, dtype))
+    free: list[dict[int, Any]] = [{} for _ in tensors]
+    for index, dimension in example.free:
+        free[index][dimension] = Dim.AUTO
     try:
         with _quiet(), quick_export():
-            program = torch.export.export(
-                _Harness(run),
-                (list(inputs), list(state.values())),
-                dynamic_shapes=(free, [None] * len(state)),
-                strict=False,
+            found.program = torch.export.export(
+                _Harness(run), (tensors,), dynamic_shapes=(free,), strict=False
             )
     except GraphError:
         raise
@@ -167,7 +178,7 @@ def export(
         raise GraphError(
             f"torch.export cannot trace {where}: {type(error).__name__}: {reason}. {USE_REMOTE}"
         ) from error
-    return Export(program, markers.events, found["output"], found["updated"])
+    return found
 
 
 def _note_modules(functional: FunctionalModule, markers: Markers, running: list[str]) -> None:
@@ -191,14 +202,6 @@ def _note_modules(functional: FunctionalModule, markers: Markers, running: list[
         # Through the base class, since the parts of a stage within the module refuse hooks.
         torch.nn.Module.register_forward_pre_hook(module, enter, prepend=True)
         torch.nn.Module.register_forward_hook(module, leave)
-
-
-def _separate(output: Any) -> tuple[Any, list[Any]]:
-    """The output with RESULT in place of each traced value, and those values."""
-    check_output(output)
-    leaves, structure = pytree.tree_flatten(output)
-    marked = [RESULT if isinstance(leaf, SYMBOLIC) else leaf for leaf in leaves]
-    return structure.unflatten(marked), [leaf for leaf in leaves if isinstance(leaf, SYMBOLIC)]
 
 
 @contextlib.contextmanager

@@ -6,53 +6,29 @@ reads from the forward are those that must be saved.
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from gradwire._stages.making.function_patch import has_setup_context
-from gradwire._stages.making.graph import DEVICE, Block, Function, Op, OpContext, Variable, close
-from gradwire._stages.making.markers import Markers
+from gradwire._stages.making.graph import DEVICE, Function, Op, OpContext, close
+from gradwire._stages.making.markers import Markers, fresh
 from gradwire._stages.making.watch import USE_REMOTE, user_line
 from gradwire._torch.export import is_reentrant_checkpoint, only_saves_inputs
 from gradwire.errors import GraphError
 
 
-class _StandInCtx:
-    """Stands in for `ctx`."""
+class _StandInCtx(FunctionCtx):
+    """Stands in for `ctx`. Its methods are torch's, which only set these attributes."""
+
+    to_save = dirty_tensors = non_differentiable = ()
+    materialize_grads = True
+    saved_tensors = property(lambda self: self.to_save)
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
-        self.saved_tensors: tuple[Any, ...] = ()
-        self.dirty_tensors: tuple[torch.Tensor, ...] = ()
-        self.non_differentiable: tuple[torch.Tensor, ...] = ()
-        self.materialize_grads = True
-
-    def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors
-
-    def save_for_forward(self, *tensors: Any) -> None:
-        """A stage has no forward-mode derivatives."""
-
-    def mark_dirty(self, *tensors: torch.Tensor) -> None:
-        self.dirty_tensors = tensors
-
-    def mark_non_differentiable(self, *tensors: torch.Tensor) -> None:
-        self.non_differentiable = tensors
-
-    def set_materialize_grads(self, value: bool) -> None:
-        self.materialize_grads = value
-
-
-@dataclasses.dataclass
-class TracedFunction:
-    """What the trace learns of one call. Positions count tensors only."""
-
-    name: str
-    differentiable: list[int] = dataclasses.field(default_factory=list)
-    dirty: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 class FunctionTracer:
@@ -89,7 +65,7 @@ class FunctionTracer:
             ) from error
 
     def _trace(self, function: Any, args: Sequence[Any]) -> Any:
-        markers, traced = self._markers, TracedFunction(function.__qualname__)
+        markers, traced = self._markers, Function(function.__qualname__)
         inputs = _tensors(args)
         markers.note("forward", traced, inputs)
         args = [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
@@ -106,7 +82,7 @@ class FunctionTracer:
         markers.note("backward", traced, outputs)
 
         gradients: Sequence[Any] = [None] * len(args)
-        stand_ins = [markers.fresh("gradient", output) for output in outputs]
+        stand_ins = [fresh("gradient", output) for output in outputs]
         if traced.differentiable and any(context.needs_input_grad):
             if not context.materialize_grads and len(outputs) > 1:
                 raise GraphError("it has several outputs and calls set_materialize_grads(False)")
@@ -119,52 +95,38 @@ class FunctionTracer:
         markers.note("applied", traced, [each for arg, each in pairs if torch.is_tensor(arg)])
 
         results = iter(
-            markers.fresh("output", output, inputs if position in traced.differentiable else ())
+            fresh("output", output, inputs if position in traced.differentiable else ())
             for position, output in enumerate(outputs)
         )
         returned = tuple(next(results) if torch.is_tensor(each) else each for each in returned)
         return returned if isinstance(result, tuple) else returned[0]
 
 
-@dataclasses.dataclass
-class FunctionCall:
-    """What lowering gathers between the notes of one call."""
-
-    traced: TracedFunction
-    inputs: list[Variable]
-    forward: list[Op] = dataclasses.field(default_factory=list)
-    outputs: list[Variable] = dataclasses.field(default_factory=list)
-    stand_ins: list[Variable] = dataclasses.field(default_factory=list)
-    backward: list[Op] = dataclasses.field(default_factory=list)
-    gradients: list[Variable | None] = dataclasses.field(default_factory=list)
-
-
-def fold(op: Op, call: FunctionCall) -> None:
-    """Packs the two halves of `call` into `op`, with what they read, write and alias."""
-    for inner in call.forward:  # Autograd is off in both halves, whatever they ask for.
+def fold(op: Op) -> None:
+    """Closes the two halves of a Function's op, and notes what it reads, writes and aliases."""
+    if op.function is None:
+        return
+    forward, backward = op.function.forward, op.function.backward
+    for inner in forward.ops:  # Autograd is off in both halves, whatever they ask for.
         inner.context = OpContext(op.context.no_grad, inner.context.autocasts)
-    for inner in call.backward:  # A backward runs outside the forward's autocast.
+    for inner in backward.ops:  # A backward runs outside the forward's autocast.
         inner.context = OpContext(autocasts=inner.context.autocasts[len(op.context.autocasts) :])
-    backward, kept = close(call.stand_ins, call.backward, [*call.gradients, DEVICE])
-    outputs = [*call.outputs, *kept]
-    forward, captured = close(call.inputs, call.forward, outputs)
-    op.args = [*call.inputs, *captured]
-    op.function = Function(
-        call.traced.name,
-        Block(op.args, forward, outputs),
-        Block([*call.stand_ins, *kept], backward, [*call.gradients, *[None] * len(captured)]),
-        call.traced.differentiable,
-        call.traced.dirty,
-    )
-    inner_ops = [*call.forward, *call.backward]
+    inner_ops = [*forward.ops, *backward.ops]
+    backward.ops, kept = close(backward.parameters, backward.ops, [*backward.outputs, DEVICE])
+    forward.ops, captured = close(forward.parameters, forward.ops, [*forward.outputs, *kept])
+    op.args = forward.parameters = [*forward.parameters, *captured]
     op.random = any(inner.random for inner in inner_ops)
     aliased = {argument: {argument} for argument in op.args}
     for inner in inner_ops:
         viewed = {argument for each in inner.views for argument in aliased.get(each, ())}
         aliased.update(dict.fromkeys(inner.results, viewed))
-    op.views = [argument for each in call.outputs for argument in aliased.get(each, ())]
+    op.views = [argument for each in forward.outputs for argument in aliased.get(each, ())]
     written = (each for inner in inner_ops for each in inner.writes)
     op.writes = [argument for each in written for argument in aliased.get(each, ())]
+    # The forward also returns what the backward reads of it. What it captured gets no gradient.
+    forward.outputs = [*forward.outputs, *kept]
+    backward.parameters += kept
+    backward.outputs += [None] * len(captured)
 
 
 def _forward(function: Any, context: _StandInCtx, args: Sequence[Any]) -> Any:

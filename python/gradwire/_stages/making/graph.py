@@ -52,20 +52,24 @@ class Op:
 class Block:
     """A program on its own: `ops` read only `parameters` and each other's results."""
 
-    parameters: list[Variable]
-    ops: list[Op]
-    outputs: list[Any]
+    parameters: list[Variable] = dataclasses.field(default_factory=list)
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    outputs: list[Any] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class Function:
-    """A custom autograd.Function; see the format's "function" region."""
+    """One call of a custom autograd.Function; see the format's "function" region.
+
+    The trace fills in `differentiable` and `dirty`, whose positions count tensors only. Lowering
+    gathers the two blocks, and `functions.fold` makes them self-contained.
+    """
 
     name: str
-    forward: Block
-    backward: Block
-    differentiable: list[int]
-    dirty: dict[int, int]
+    forward: Block = dataclasses.field(default_factory=Block)
+    backward: Block = dataclasses.field(default_factory=Block)
+    differentiable: list[int] = dataclasses.field(default_factory=list)
+    dirty: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 # The stage's device and dtype at the time of the call.
@@ -73,7 +77,7 @@ DEVICE = Variable()
 DTYPE = Variable()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Graph:
     """The whole model in one mode, for one family of input shapes."""
 
@@ -87,6 +91,12 @@ class Graph:
     updates: dict[str, Variable] = dataclasses.field(default_factory=dict)
     cuts: dict[str, list[Variable]] = dataclasses.field(default_factory=dict)  # In order.
     dtype_refusal: str | None = None
+    # As traced, with the ops in Functions and those for constants. `precision` compares them.
+    every_op: list[Op] = dataclasses.field(default_factory=list)
+
+    def input_size(self, place: tuple[int, int]) -> Any:
+        """The size, fixed or symbolic, of one dimension of one input."""
+        return (self.inputs[place[0]].shape or ())[place[1]]
 
     def is_ambient(self, variable: Variable) -> bool:
         """Whether a stage has it without being handed it: state, a constant or a setting."""

@@ -11,12 +11,13 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from gradwire import _torch
+from gradwire._stages.making.bench import Bench
 from gradwire._stages.making.example import LITERALS, Example
-from gradwire._stages.making.export import RESULT, Export
-from gradwire._stages.making.functional_module import FunctionalModule, SlotKind
-from gradwire._stages.making.functions import FunctionCall
+from gradwire._stages.making.export import Export
+from gradwire._stages.making.functional_module import SlotKind
 from gradwire._stages.making.graph import (
     DEVICE,
+    Function,
     Graph,
     Op,
     OpContext,
@@ -25,8 +26,9 @@ from gradwire._stages.making.graph import (
     substitute,
     variables_in,
 )
-from gradwire._stages.making.markers import FRESH, NOTE, Event
-from gradwire._stages.making.sizes import ARITHMETIC, Sizes
+from gradwire._stages.making.markers import FRESH, NOTE
+from gradwire._stages.making.outputs import SYMBOLIC
+from gradwire._stages.making.sizes import Sizes
 from gradwire._stages.making.watch import USE_REMOTE
 from gradwire._torch import export as torch_export
 from gradwire._torch import pytree
@@ -37,47 +39,29 @@ _DROPPED = ("aten::_assert_tensor_metadata", "aten::sym_constrain_range", "profi
 _ARGUMENTS = (*LITERALS, Variable, torch.device, torch.layout, torch.memory_format)
 
 
-@dataclasses.dataclass
-class Lowered:
-    graph: Graph
-    calls: dict[Op, FunctionCall]  # The custom Functions, not yet folded into their ops.
-    every_op: list[Op]  # Also those in Functions and for constants. `precision` compares them.
-
-
 class Lowering:
-    """Lowers one program. `cuts` maps a module's path and call number to the user's name for it."""
+    """Lowers one program."""
 
-    def __init__(
-        self,
-        functional: FunctionalModule,
-        example: Example,
-        cuts: dict[tuple[str, int | None], str],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        self._functional = functional
+    def __init__(self, bench: Bench, example: Example, dtype: torch.dtype) -> None:
+        self._slots, self._cuts, self._device = bench.functional.slots, bench.cuts, bench.device
         self._example = example
-        self._cuts = cuts
-        self._device = device
         self._graph = Graph(dtype)
-        self._lowered = Lowered(self._graph, {}, [])
         self._sizes = Sizes()
-        self._events: list[Event] = []
         self._scopes = [""]
         self._ops = self._graph.ops  # Where ops go: a Function's two halves have their own lists.
-        self._call: FunctionCall | None = None
+        self._call: Function | None = None  # The custom Function that is being lowered.
         self._function_results: collections.deque[Variable] = collections.deque()
 
-    def run(self, export: Export) -> Lowered:
+    def run(self, export: Export) -> Graph:
         graph, program = self._graph, export.program
-        self._events = export.events
+        self._events = export.markers.events
         placeholders = program.graph.find_nodes(op="placeholder")
         pairs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
         given = [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
         examples = [node.meta["val"] for node in given[: len(self._example.tensors)]]
-        graph.inputs = self._declare_inputs(examples)
+        self._declare_inputs(examples)
         values = dict(zip(given, graph.inputs, strict=False))
-        for node, name in zip(given[len(examples) :], self._functional.slots, strict=True):
+        for node, name in zip(given[len(examples) :], self._slots, strict=True):
             values[node] = self._variable(node.meta["val"])
             graph.state[values[node]] = name
         for node, spec in pairs:
@@ -87,14 +71,12 @@ class Lowering:
 
         arguments = [values[node] for node in placeholders]
         results = iter(self._inline(program.graph_module, arguments, OpContext()))
-        graph.outputs = pytree.tree_map(
-            lambda leaf: next(results) if leaf is RESULT else leaf, export.output
-        )
+        graph.outputs = pytree.tree_map_only(SYMBOLIC, lambda _: next(results), export.output)
         graph.updates |= dict(zip(export.updated, results, strict=True))
-        return self._lowered
+        return graph
 
-    def _declare_inputs(self, examples: list[torch.Tensor]) -> list[Variable]:
-        inputs = [Variable(labels=[(0, name)]) for name in self._example.names]
+    def _declare_inputs(self, examples: list[torch.Tensor]) -> None:
+        inputs = self._graph.inputs = [Variable(labels=[(0, name)]) for name in self._example.names]
         for index, dimension in sorted(self._example.free):
             symbol = torch_export.size_expression(examples[index].shape[dimension])
             name = self._example.size_name((index, dimension))
@@ -102,15 +84,13 @@ class Lowering:
             self._sizes.declare(symbol, name, inputs[index], dimension, size)
         for variable, tensor in zip(inputs, examples, strict=True):
             variable.dtype, variable.shape = tensor.dtype, self._variable(tensor).shape
-        for index, dimension in sorted(self._example.required):
-            fixed = (inputs[index].shape or ())[dimension]
-            if isinstance(fixed, int):
+        for place in sorted(self._example.required):
+            if isinstance(fixed := self._graph.input_size(place), int):
                 raise GraphError(
-                    f"the module fixes {self._example.size_name((index, dimension))} at {fixed}, "
+                    f"the module fixes {self._example.size_name(place)} at {fixed}, "
                     "by a layer's size, another argument, a loop, or int(), len() or math on it. "
                     "Say with free= which sizes of each argument may change (free=() for none)"
                 )
-        return inputs
 
     def _variable(self, example: Any) -> Variable:
         if isinstance(example, torch.Tensor):
@@ -124,7 +104,7 @@ class Lowering:
         """Stores a tensor that is no attribute of a module, such as a `torch.tensor([1, 2])`."""
         if not isinstance(tensor, torch.Tensor):
             raise GraphError(f"a stage cannot carry the module's {type(tensor).__name__}")
-        for name, slot in self._functional.slots.items():
+        for name, slot in self._slots.items():
             if slot.kind is not SlotKind.ATTRIBUTE and _torch.same_memory(slot.tensor, tensor):
                 raise GraphError(
                     f"the forward reaches {name} through a list, a closure or a view kept from "
@@ -142,7 +122,7 @@ class Lowering:
             "aten::to.device", stored, device, tensor.dtype, dtype=tensor.dtype, shape=stored.shape
         )
         assert placed.formula is not None
-        self._lowered.every_op.append(placed.formula)
+        self._graph.every_op.append(placed.formula)
         return placed
 
     def _argument(self, value: Any) -> Any:
@@ -174,12 +154,12 @@ class Lowering:
         if target is operator.getitem:
             return args[0][args[1]]
         if target is NOTE:
-            return self._note(self._events[args[2]], args[1], context)
+            return self._note(*self._events[args[2]], args[1], context)
         if target is FRESH:
-            return self._fresh(self._events[args[2]], args[0], args[1], context)
-        if target in ARITHMETIC:
+            return self._fresh(args[2], args[0], args[1], context)
+        if target in torch_export.ARITHMETIC:
             size = self._variable(node.meta.get("val")).size
-            return computed(ARITHMETIC[target], *args, size=size)
+            return computed(torch_export.ARITHMETIC[target], *args, size=size)
         name = _torch.op_name(target)
         if name == "higher_order::wrap_with_set_grad_enabled":
             enabled, body, *operands = args
@@ -226,7 +206,7 @@ class Lowering:
         graph = self._graph
         for variable, name in graph.state.items():
             is_it = graph.updates.get(name, variable) is tensor
-            if is_it and self._functional.slots[name].kind is not SlotKind.PARAMETER:
+            if is_it and self._slots[name].kind is not SlotKind.PARAMETER:
                 graph.updates[name] = detached
 
     def _call_op(
@@ -255,53 +235,49 @@ class Lowering:
         for result in op.results:
             result.labels.append((op.part, label))
         self._ops.append(op)
-        self._lowered.every_op.append(op)
+        self._graph.every_op.append(op)
 
     def _fresh(
-        self, event: Event, like: Variable, causes: list[Variable], context: OpContext
+        self, kind: str, like: Variable, causes: list[Variable], context: OpContext
     ) -> Variable:
-        """The variable that a `fresh` marker stands for. `Markers.fresh` lists the kinds."""
-        if event.kind == "data":
+        """The variable that a `fresh` marker stands for. `markers.fresh` lists the kinds."""
+        if kind == "data":
             data = Variable(like.dtype, like.shape)
             self._add(Op("gw::data", [like], results=[data], views=[like]), context)
             return data
-        if event.kind == "same":
+        if kind == "same":
             return causes[0] if causes else like
-        if event.kind == "resized":
+        if kind == "resized":
             causes[0].shape = like.shape
             return causes[0]
-        if event.kind == "output":
+        if kind == "output":
             return self._function_results.popleft()
         assert self._call is not None
-        self._call.stand_ins.append(Variable(like.dtype, like.shape))
-        return self._call.stand_ins[-1]
+        self._call.backward.parameters.append(gradient := Variable(like.dtype, like.shape))
+        return gradient
 
-    def _note(self, event: Event, tensors: list[Any], context: OpContext) -> None:
+    def _note(self, kind: str, details: Any, tensors: list[Any], context: OpContext) -> None:
         """Follows a `note` marker into or out of a module, or a half of a custom Function."""
-        if event.kind == "enter":
-            self._scopes.append(event.details)
-        elif event.kind == "leave":
+        if kind == "enter":
+            self._scopes.append(details)
+        elif kind == "leave":
             self._scopes.pop()
-            path, number = event.details
+            path, number = details
             self._leave(path, number, tensors)
-        elif event.kind == "forward":
-            self._call = FunctionCall(event.details, tensors)
-            self._ops = self._call.forward
-        elif event.kind == "backward":
-            assert self._call is not None
-            self._call.outputs = tensors
-            self._ops = self._call.backward
+        elif kind == "forward":
+            self._call, self._ops = details, details.forward.ops
+            details.forward.parameters = tensors
+        elif kind == "backward":
+            self._ops = details.backward.ops
+            details.forward.outputs = tensors
         else:
-            assert self._call is not None
-            call, self._call, self._ops = self._call, None, self._graph.ops
-            call.gradients = tensors
-            results = [Variable(each.dtype, each.shape) for each in call.outputs]
-            op = Op("gw::call", [], results=results)
-            self._add(op, context)
-            self._lowered.calls[op] = call
-            dirty = call.traced.dirty
+            self._call, self._ops = None, self._graph.ops
+            details.backward.outputs = tensors
+            results = [Variable(each.dtype, each.shape) for each in details.forward.outputs]
+            self._add(Op("gw::call", [], results=results, function=details), context)
+            dirty, inputs = details.dirty, details.forward.parameters
             self._function_results.extend(
-                call.inputs[dirty[index]] if index in dirty else result
+                inputs[dirty[index]] if index in dirty else result
                 for index, result in enumerate(results)
             )
 
@@ -316,5 +292,5 @@ class Lowering:
         if name in cuts:
             raise ValueError(f'{name} runs more than once: name one call, such as "{name}#1"')
         if self._call is not None:
-            raise GraphError(f"{name} runs inside {self._call.traced.name}, where no cut can be")
+            raise GraphError(f"{name} runs inside {self._call.name}, where no cut can be")
         cuts[name] = tensors

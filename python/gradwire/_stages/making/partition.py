@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from gradwire._stages.making.functional_module import Slot, SlotKind
 from gradwire._stages.making.graph import Graph, Op, Variable, close, variables_in
 from gradwire._stages.making.outputs import named_leaves
 from gradwire._torch import pytree
@@ -17,7 +18,8 @@ class Piece:
 
     inputs: dict[str, Variable]  # By key in the dict handed on, or in the first stage by argument.
     ops: list[Op]
-    ambient: list[Variable]  # The state, constants and settings that it reads.
+    constants: list[Variable]  # Those that it reads.
+    state: dict[Variable, str]  # The weights and buffers that it reads, and their names.
     updates: dict[str, Variable]  # The new value of each buffer that it reassigns.
     outputs: Any
     exits: list[str]  # The keys in `outputs` of the model's outputs that it finishes.
@@ -73,13 +75,14 @@ class Flow:
         return needed
 
 
-def drop_unused(graph: Graph, learned: set[str]) -> None:
-    """Drops ops that nothing depends on, and state that no later call would read.
+def settle_state(graph: Graph, slots: dict[str, Slot]) -> None:
+    """Drops ops that nothing depends on, and refuses a graph whose state a stage could not keep.
 
-    Ops on state outside `learned` stay, because batch_norm does not declare what it writes.
+    Ops on buffers stay, because batch_norm does not declare what it writes.
     """
     flow = Flow(graph)
-    stateful = {variable for variable, name in graph.state.items() if name not in learned}
+    slot_of = {variable: slots[name] for variable, name in graph.state.items()}
+    stateful = {each for each, slot in slot_of.items() if slot.kind is not SlotKind.PARAMETER}
     kept = {
         op
         for op in graph.ops
@@ -88,20 +91,32 @@ def drop_unused(graph: Graph, learned: set[str]) -> None:
     wanted = [*variables_in(pytree.tree_leaves(graph.outputs)), *graph.updates.values()]
     kept |= flow.needed_for([*wanted, *(read for op in kept for read in op.reads())])
     graph.ops = [op for op in graph.ops if op in kept]
+    for op in graph.ops:
+        for variable in op.reads():
+            if variable.formula is not None and flow.writers.get(flow.memory.find(variable)):
+                raise GraphError(
+                    f"{op.scope or 'the forward'} changes a tensor that is neither a "
+                    "parameter nor a buffer. Register it as a buffer"
+                )
+            slot = slot_of.get(variable)
+            if slot and slot.kind is SlotKind.ATTRIBUTE and slot.tensor.requires_grad:
+                raise GraphError(
+                    f"{graph.state[variable]} requires grad but is not a parameter. "
+                    "Register it as one, or detach it"
+                )
 
 
-def place_exits(graph: Graph) -> dict[Op, int]:
-    """Returns each op's stage. A side output, such as an auxiliary classifier's, leaves early.
+def place_exits(graph: Graph) -> None:
+    """Lets a side output, such as an auxiliary classifier's, leave from an earlier stage.
 
     The ops that only a side output needs are its head, and move to the last stage whose values they
     read. The main outputs are the deepest, in layers, of those that depend on the last cut. A head
     that shares a module with other code stays where it ran, since moving it would tie weights
     across a cut.
     """
-    parts = {op: op.part for op in graph.ops}
     outputs = list(variables_in(pytree.tree_leaves(graph.outputs)))
     if not graph.cuts or len(outputs) < 2:
-        return parts
+        return
     flow = Flow(graph)
     trunk = flow.needed_for(
         [*_main_outputs(graph, outputs), *variables_in([*graph.cuts.values()])]
@@ -125,8 +140,8 @@ def place_exits(graph: Graph) -> dict[Op, int]:
             continue
         sources = (other for op in head for each in op.reads() for other in flow.sources(each))
         earliest = max((other.part for other in sources if other in trunk), default=0)
-        parts.update({op: min(op.part, earliest) for op in head})
-    return parts
+        for op in head:
+            op.part = min(op.part, earliest)
 
 
 def _main_outputs(graph: Graph, outputs: list[Variable]) -> list[Variable]:
@@ -145,14 +160,12 @@ def _main_outputs(graph: Graph, outputs: list[Variable]) -> list[Variable]:
     return [output for output in candidates if depths[output] == deepest]
 
 
-def partition(graph: Graph, parts: dict[Op, int], count: int) -> list[Piece]:
+def partition(graph: Graph, count: int) -> list[Piece]:
     """Divides a graph into `count` pieces, last first: each returns what the next one lacks."""
+    parts = {op: min(op.part, count - 1) for op in graph.ops}
     made_in = {result: parts[op] for op in graph.ops for result in op.results}
-    output_names = {
-        leaf: name
-        for name, leaf in named_leaves(graph.outputs)
-        if isinstance(leaf, Variable) and leaf in made_in
-    }
+    leaves = named_leaves(graph.outputs)
+    output_names = {leaf: name for name, leaf in leaves if leaf in made_in}
     pieces: list[Piece] = []
     outputs = graph.outputs
     for part in reversed(range(count)):
@@ -171,11 +184,11 @@ def partition(graph: Graph, parts: dict[Op, int], count: int) -> list[Piece]:
             label = crossing[0].labels[-1][1] if crossing[0].labels else "a value"
             raise GraphError(f"{label} is made inside a custom Function and used outside it")
         inputs = _name(crossing or given, part - 1, output_names)
-        exits = [] if part == count - 1 else list(outputs)
-        exits = [key for key in exits if outputs[key] in output_names]
-        exits = [key for key in exits if made_in[outputs[key]] == part]
-        ambient = [variable for variable in missing if graph.is_ambient(variable)]
-        pieces.insert(0, Piece(inputs, ops, ambient, updates, outputs, exits))
+        handed_on = outputs.items() if part < count - 1 else ()
+        exits = [key for key, each in handed_on if each in output_names and made_in[each] == part]
+        constants = [variable for variable in missing if variable in graph.constants]
+        state = {variable: name for variable, name in graph.state.items() if variable in missing}
+        pieces.insert(0, Piece(inputs, ops, constants, state, updates, outputs, exits))
         outputs = dict(sorted(inputs.items()))
     return pieces
 

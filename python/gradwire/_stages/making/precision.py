@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from gradwire._stages.making.graph import DTYPE, Op, Variable, computed, leaves_in
-from gradwire._stages.making.lower import Lowered
+from gradwire._stages.making.graph import DTYPE, Graph, Op, Variable, computed, leaves_in
 
 _LIMITS = ("min", "max", "eps", "tiny")
 
@@ -20,37 +19,30 @@ class _Different(Exception):
     """The two traces differ in more than their dtype."""
 
 
-def other_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.float64 else torch.float64
-
-
-def mentions_dtype(lowered: Lowered) -> bool:
+def mentions_dtype(graph: Graph) -> bool:
     """Whether any constant may have come from the dtype."""
-    dtype = lowered.graph.dtype
+    dtype = graph.dtype
     limits = [getattr(torch.finfo(dtype), limit) for limit in _LIMITS]
     return any(
         value is dtype or (type(value) is float and value in limits)
-        for op in lowered.every_op
+        for op in graph.every_op
         for value in leaves_in([op.args, list(op.kwargs.values())])
     )
 
 
-def follow_dtype(lowered: Lowered, other: Lowered, *, fixed: bool) -> str | None:
+def follow_dtype(graph: Graph, other: Graph, *, fixed: bool) -> str | None:
     """Replaces the constants that depend on the dtype, or says why that cannot be done.
 
     `fixed` says that the other trace was made with fixed sizes, where this one has free ones.
     """
-    graph = lowered.graph
     # torch leaves out a slice that takes everything, but only of a fixed size.
-    idle = {op for op in lowered.every_op if fixed and _takes_all(op) and not _has_bound(op)}
+    idle = {op for op in graph.every_op if fixed and _takes_all(op) and not _has_bound(op)}
     idle |= {op for op in other.every_op if fixed and _takes_all(op)}
     sources: dict[Variable, Variable] = {}
-    for op in (*lowered.every_op, *other.every_op):
+    for op in (*graph.every_op, *other.every_op):
         if op in idle:
             sources[op.results[0]] = sources.get(op.args[0], op.args[0])
-    pairs = dict(
-        zip([*graph.inputs, *graph.state], [*other.graph.inputs, *other.graph.state], strict=True)
-    )
+    pairs = dict(zip([*graph.inputs, *graph.state], [*other.inputs, *other.state], strict=True))
 
     def unify(ours: Any, theirs: Any) -> Any:
         if isinstance(ours, list | tuple):
@@ -66,10 +58,10 @@ def follow_dtype(lowered: Lowered, other: Lowered, *, fixed: bool) -> str | None
             return ours
         if ours == theirs or (ours != ours and theirs != theirs):
             return ours
-        if (ours, theirs) == (graph.dtype, other.graph.dtype):
+        if (ours, theirs) == (graph.dtype, other.dtype):
             return DTYPE
         for limit in _LIMITS:
-            limits = [getattr(torch.finfo(each.graph.dtype), limit) for each in (lowered, other)]
+            limits = [getattr(torch.finfo(each.dtype), limit) for each in (graph, other)]
             if [ours, theirs] == limits:
                 return computed("gw::finfo", DTYPE, limit)
         raise _Different
@@ -78,26 +70,22 @@ def follow_dtype(lowered: Lowered, other: Lowered, *, fixed: bool) -> str | None
     constants = {}
     where = ""
     try:
-        theirs_by_order = list(other.graph.constants.values())
+        theirs_by_order = list(other.constants.values())
         for (variable, ours), theirs in _zip(list(graph.constants.items()), theirs_by_order):
             narrow, wide = sorted([ours, theirs], key=torch.Tensor.element_size)
             if ours.shape != theirs.shape or not torch.equal(wide.to(narrow.dtype), narrow):
                 raise _Different
             constants[variable] = wide
-        ops = ([op for op in each.every_op if op not in idle] for each in (lowered, other))
+        ops = ([op for op in each.every_op if op not in idle] for each in (graph, other))
         for op, twin in _zip(*ops):
             where = f" at {op.name} in {op.scope or 'its forward'}"
-            if (op.name, op.context, op.kwargs.keys()) != (
-                twin.name,
-                twin.context,
-                twin.kwargs.keys(),
-            ):
+            if op.name != twin.name or op.context != twin.context or {*op.kwargs} != {*twin.kwargs}:
                 raise _Different
             kwargs = {key: unify(value, twin.kwargs[key]) for key, value in op.kwargs.items()}
             edits.append((op, unify(op.args, twin.args), kwargs))
             pairs.update(_zip(op.results, twin.results))
     except _Different:
-        return f"the module runs another program in {other.graph.dtype}{where}"
+        return f"the module runs another program in {other.dtype}{where}"
     graph.constants.update(constants)
     for op, args, kwargs in edits:
         op.args, op.kwargs = args, kwargs

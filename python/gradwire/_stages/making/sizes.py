@@ -1,51 +1,14 @@
 """Symbolic sizes: their arithmetic as ops, and the conditions that a trace assumed of them."""
 
 import functools
-import math
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import sympy
-import torch
 
 from gradwire._stages.making.graph import Op, Variable, computed
-from gradwire._torch.export import size_operation
+from gradwire._torch.export import ARITHMETIC
 from gradwire.errors import GraphError
-
-# What an exported graph calls on numbers.
-ARITHMETIC: dict[Any, str] = {
-    operator.add: "gw::add",
-    operator.sub: "gw::subtract",
-    operator.mul: "gw::multiply",
-    operator.truediv: "gw::divide",
-    operator.floordiv: "gw::floor_divide",
-    operator.mod: "gw::modulo",
-    operator.pow: "gw::power",
-    math.pow: "gw::power",
-    operator.neg: "gw::negate",
-    operator.abs: "gw::absolute",
-    operator.eq: "gw::equal",
-    operator.ne: "gw::not_equal",
-    operator.lt: "gw::less",
-    operator.le: "gw::less_equal",
-    operator.gt: "gw::greater",
-    operator.ge: "gw::greater_equal",
-    operator.and_: "gw::and",
-    operator.or_: "gw::or",
-    torch.sym_not: "gw::not",
-    torch.sym_ite: "gw::choose",
-    torch.sym_max: "gw::maximum",
-    torch.sym_min: "gw::minimum",
-    torch.sym_sum: "gw::sum",
-    torch.sym_float: "gw::float",
-    torch.sym_int: "gw::truncate",
-    math.trunc: "gw::truncate",
-    math.floor: "gw::floor",
-    math.ceil: "gw::ceiling",
-    round: "gw::round",
-    torch.sym_sqrt: "gw::square_root",
-}
 
 
 class Sizes:
@@ -103,13 +66,11 @@ class Sizes:
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
         if expression not in self._variables:
-            operation = size_operation(expression)
-            if operation is None:
+            if (name := ARITHMETIC.get(type(expression).__name__)) is None:
                 raise GraphError(
                     f"the module's program depends on {expression}, which a stage cannot check. "
                     "Make fewer sizes free"
                 )
-            name = f"gw::{operation}"
             first, *others = map(self._compute, expression.args)
             self._variables[expression] = (
                 functools.reduce(functools.partial(computed, name), others, first)
