@@ -80,7 +80,7 @@ def merge(stages: Iterable[Stage]) -> dict[str, torch.Tensor]:
             merged[name] = value
             aliases = part.tied_names.get(name, (name,))
             other = seen.setdefault(aliases[0], value)
-            if other is not value and not _same_values(other, value):
+            if other is not value and not same_values(other, value):
                 drifted.add(" = ".join(aliases))
     if drifted:
         raise GraphError(
@@ -90,7 +90,7 @@ def merge(stages: Iterable[Stage]) -> dict[str, torch.Tensor]:
     return merged
 
 
-def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return torch.allclose(first, second.to(first.device), rtol=0, atol=0, equal_nan=True)

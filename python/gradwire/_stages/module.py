@@ -47,8 +47,8 @@ class Part(_torch.ConvertibleModule):
 class StagePlan:
     """The fixed part of a stage, which its copies share: its names, its ties and its variants.
 
-    A module is known by its position in `paths`, and a tensor by its module's position and its key
-    there.
+    A module is known by its position in `paths`. A tensor's place is its module's position, the
+    name of that module's table of parameters or of buffers, and its key in that table.
     """
 
     def __init__(self, payload: dict[str, Any]) -> None:
@@ -63,16 +63,16 @@ class StagePlan:
             return index_of[parent], child
 
         self.children = [place(path) for path in self.paths[1:]]
-        self.parameters = {name: place(name) for name in listed(payload, "parameters")}
-        self.buffers = {name: place(name) for name in listed(payload, "buffers")}
+        self.places: dict[str, tuple[int, str, str]] = {}
+        for field, table in ("parameters", _torch.PARAMETERS_KEY), ("buffers", _torch.BUFFERS_KEY):
+            for name in listed(payload, field):
+                owner, key = place(name)
+                self.places[name] = owner, table, key
         self.aliases: dict[str, str] = payload["aliases"]
-        self.modes = [
-            (
-                list(listed(mode, "training")),
-                [Variant(variant) for variant in listed(mode, "routes")],
-            )
-            for mode in listed(payload, "modes")
-        ]
+        self.modes: list[tuple[list[bool], list[Variant]]] = []
+        for mode in listed(payload, "modes"):
+            variants = [Variant(each) for each in listed(mode, "routes")]
+            self.modes.append((list(listed(mode, "training")), variants))
         if len(self.modes) < 2 or any(len(flags) != len(self.paths) for flags, _ in self.modes):
             raise FormatError("a stage's modes do not fit its modules")
 
@@ -95,16 +95,13 @@ class Stage(_torch.ConvertibleModule):
         for (parent, name), path in zip(self._plan.children, self._plan.paths[1:], strict=True):
             parts.append(Part(plan["modules"][path]))
             _torch.children_of(parts[parent])[name] = parts[-1]
-        for name, (owner, key) in self._plan.parameters.items():
-            parameter = tensors[name]
-            if not isinstance(parameter, nn.Parameter):
+        for name, (owner, table, key) in self._plan.places.items():
+            if table == _torch.PARAMETERS_KEY and not isinstance(tensors[name], nn.Parameter):
                 raise FormatError(f"the stage's {name} is not a parameter")
-            _torch.parameter_table(parts[owner])[key] = parameter
-        for name, (owner, key) in self._plan.buffers.items():
-            _, buffers, non_persistent = _torch.module_tensors(parts[owner])
-            buffers[key] = tensors[name]
-            if not plan["buffers"][name]:
+            if table == _torch.BUFFERS_KEY and not plan["buffers"][name]:
+                _, _, non_persistent = _torch.module_tensors(parts[owner])
                 non_persistent.add(key)
+            vars(parts[owner])[table][key] = tensors[name]
         self._set_training(training)
 
     @property
@@ -136,10 +133,7 @@ class Stage(_torch.ConvertibleModule):
             ties.note_run(self, {name: tensors[first_names.get(name, name)] for name in tied})
         output, updates = variant.run(tensors, inputs)
         if updates:
-            for name, (owner, key) in self._plan.buffers.items():
-                first_name = self._plan.aliases.get(name, name)
-                if first_name in updates:
-                    _torch.buffer_table(parts[owner])[key] = updates[first_name]
+            self._assign(parts, updates)
         return output
 
     def train(self, mode: bool = True) -> Self:
@@ -186,14 +180,16 @@ class Stage(_torch.ConvertibleModule):
         super()._convert_tensors(convert, recurse)
         # torch converts a tied tensor once for each name, which can untie it.
         parts = self._parts()
-        for alias, name in self._plan.aliases.items():
-            table, places = (
-                (_torch.parameter_table, self._plan.parameters)
-                if name in self._plan.parameters
-                else (_torch.buffer_table, self._plan.buffers)
-            )
-            (owner, key), (source, source_key) = places[alias], places[name]
-            table(parts[owner])[key] = table(parts[source])[source_key]
+        tied = {name: self._plan.places[name] for name in self._plan.aliases.values()}
+        self._assign(
+            parts, {name: vars(parts[at])[table][key] for name, (at, table, key) in tied.items()}
+        )
+
+    def _assign(self, parts: list[nn.Module], tensors: dict[str, torch.Tensor]) -> None:
+        """Replaces some tensors, given by their first names, under all of their names."""
+        for name, (owner, table, key) in self._plan.places.items():
+            if (first_name := self._plan.aliases.get(name, name)) in tensors:
+                vars(parts[owner])[table][key] = tensors[first_name]
 
     def _parts(self) -> list[nn.Module]:
         """The stage and its submodules, in the order of the plan's paths."""
@@ -213,10 +209,8 @@ class Stage(_torch.ConvertibleModule):
         plan = self._plan
         tensors: dict[str, Any] = {}
         try:
-            for name, (owner, key) in plan.parameters.items():
-                tensors[name] = _torch.parameter_table(parts[owner])[key]
-            for name, (owner, key) in plan.buffers.items():
-                tensors[name] = _torch.buffer_table(parts[owner])[key]
+            for name, (owner, table, key) in plan.places.items():
+                tensors[name] = vars(parts[owner])[table][key]
         except KeyError:
             raise GraphError(f"{name} was removed from the stage, which needs it") from None
         for alias, name in plan.aliases.items():

@@ -14,15 +14,12 @@ Pattern = dict[str, Any]
 
 
 class Mismatch(Exception):
-    """A value does not fit its pattern."""
-
-    def __init__(self, problem: str) -> None:
-        super().__init__(problem)
-        self.path: list[Any] = []
+    """A value does not fit its pattern. The args are the keys that lead to it, and the problem."""
 
     def explain(self) -> str:
-        name, *keys = self.path or ["the arguments"]
-        return f"{name}{''.join(f'[{key!r}]' for key in keys)}: {self}"
+        *path, problem = self.args
+        name, *keys = path or ["the arguments"]
+        return f"{name}{''.join(f'[{key!r}]' for key in keys)}: {problem}"
 
 
 def match(pattern: Pattern, value: Any, leaves: list[Any], sizes: dict[str, int]) -> None:
@@ -44,7 +41,7 @@ def match(pattern: Pattern, value: Any, leaves: list[Any], sizes: dict[str, int]
             try:
                 match(items[key], value[key], leaves, sizes)
             except Mismatch as mismatch:
-                mismatch.path.insert(0, key)
+                mismatch.args = key, *mismatch.args
                 raise
 
 

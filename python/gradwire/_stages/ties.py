@@ -7,7 +7,7 @@ gradient reaches `.grad`.
 
 import weakref
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,16 +17,11 @@ from gradwire._objects.nodes import InternalHook
 from gradwire.errors import GraphError
 
 
-class Holder(Protocol):
-    @property
-    def tied_names(self) -> dict[str, list[str]]: ...
-
-
 class _TieCheck(InternalHook):
     """A weight's hook, which knows the stages that have run with this very tensor."""
 
     def __init__(self) -> None:
-        self.names: weakref.WeakKeyDictionary[Holder, set[str]] = weakref.WeakKeyDictionary()
+        self.names: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
     def __call__(self, _: Tensor) -> None:
         seen = set().union(*self.names.values())
@@ -41,7 +36,7 @@ class _TieCheck(InternalHook):
                     )
 
 
-def note_run(stage: Holder, tied: Mapping[str, Tensor]) -> None:
+def note_run(stage: Any, tied: Mapping[str, Tensor]) -> None:
     """Notes that a stage runs with its tied weights, and gives each a hook that checks the tie.
 
     `tied` has the stage's tensors that another stage holds too, by each of their names.

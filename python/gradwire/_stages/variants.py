@@ -35,18 +35,16 @@ class Variant:
     ) -> tuple[Any, dict[str, torch.Tensor]]:
         """Returns the output, and the new tensor for each buffer that the module reassigns."""
         values = [*(state[name] for name in self._reads), *inputs]
-        dtype, device = self._dtype, None
-        if self._dtype_source is not None:
-            source = values[self._dtype_source]
-            dtype, device = source.dtype, source.device
-            if self._dtype_refusal is not None and dtype != self._dtype:
-                raise GraphError(
-                    f"this stage runs in {self._dtype} only, because {self._dtype_refusal}. "
-                    f"Convert the module to {dtype} before making the stage"
-                )
-        if device is None:
+        if self._dtype_source is None:
             devices = (value.device for value in values if isinstance(value, torch.Tensor))
-            device = next(devices, None) or torch.get_default_device()
+            dtype, device = self._dtype, next(devices, None) or torch.get_default_device()
+        else:
+            dtype, device = values[self._dtype_source].dtype, values[self._dtype_source].device
+        if self._dtype_refusal is not None and dtype != self._dtype:
+            raise GraphError(
+                f"this stage runs in {self._dtype} only, because {self._dtype_refusal}. "
+                f"Convert the module to {dtype} before making the stage"
+            )
         results = self._body.run([device, dtype, *self._constants, *values])
         updates = dict(zip(self._updates, results, strict=False))
         results = [*results, *self._literals]

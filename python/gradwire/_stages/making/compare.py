@@ -10,7 +10,7 @@ they agree to rounding.
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -31,17 +31,15 @@ class Summary:
     dtype: torch.dtype
     layout: torch.layout
     checksum: int
+    size: int  # In bytes.
     is_cpu: bool = dataclasses.field(compare=False)
-
-    @property
-    def size(self) -> int:
-        return self.shape.numel() * self.dtype.itemsize
 
 
 def _summary(tensor: torch.Tensor) -> Summary:
     values = tensor.dequantize() if tensor.is_quantized else tensor
     checksum = _C.checksum_of(storages.value_bytes(values).cpu())
-    return Summary(tensor.shape, tensor.dtype, tensor.layout, checksum, tensor.is_cpu)
+    size = tensor.numel() * tensor.itemsize
+    return Summary(tensor.shape, tensor.dtype, tensor.layout, checksum, size, tensor.is_cpu)
 
 
 class Outcome:
@@ -58,13 +56,6 @@ class Outcome:
     def _note(self, name: str, term: torch.Tensor | None, is_last: bool) -> None:
         if term is not None:
             self.gradients.setdefault(name, []).append(_summary(term))
-
-
-class _Distance(NamedTuple):
-    """The norms of a difference, and of what was expected."""
-
-    error: float
-    scale: float
 
 
 def first_difference(actual: Outcome, expected: Outcome) -> str | None:
@@ -104,7 +95,7 @@ def _beyond_rounding(
     for names in _in_groups(doubtful, limit):  # Values come before gradients.
         distances, largest_gradient = _measure(actual.trial, expected.trial, names)
         for name in names:
-            error, scale = distances.get(name, _Distance(math.inf, 0))
+            error, scale = distances.get(name, (math.inf, 0))
             if name in actual.values:
                 exact, allowed = exact and error == 0, loose * scale
             else:
@@ -131,10 +122,10 @@ def _in_groups(tensors: dict[str, Summary], limit: int) -> Iterator[list[str]]:
 
 def _measure(
     actual: Trial, expected: Trial, names: Collection[str]
-) -> tuple[dict[str, _Distance], float]:
+) -> tuple[dict[str, tuple[float, float]], float]:
     """The distances of these tensors, where both trials have them, and the largest gradient."""
     kept: dict[str, torch.Tensor] = {}
-    distances: dict[str, _Distance] = {}
+    distances: dict[str, tuple[float, float]] = {}
     norms = [0.0]
 
     def keep(name: str, gradient: torch.Tensor) -> None:
@@ -180,25 +171,20 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format if is_strided else None)
 
 
-def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> _Distance:
-    different = _Distance(math.inf, 0)
+def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[float, float]:
+    """The norms of the difference, and of what was expected."""
     if (ours.shape, ours.dtype, ours.layout) != (theirs.shape, theirs.dtype, theirs.layout):
-        return different
+        return math.inf, 0
     error = 0.0
     for first, second in zip(_pieces(ours), _pieces(theirs), strict=True):
-        if torch.equal(first, second):
-            continue
-        if not (first.is_floating_point() or first.is_complex()):
-            return different
-        finite = second.isfinite()
-        if not finite.all():
-            if not torch.allclose(first[~finite], second[~finite], equal_nan=True):
-                return different
-            first, second = first[finite], second[finite]
-        if not first.isfinite().all():
-            return different
-        error = math.hypot(error, _norm(first - second))
-    return _Distance(error, _norm(theirs) if error else 0)
+        if not torch.equal(first, second):
+            # Integers, infinities and NaNs must be equal. Only finite floats can be near.
+            equal = (first == second) | (first.isnan() & second.isnan())
+            rounds = first.is_floating_point() or first.is_complex()
+            if not (rounds and (equal | (first.isfinite() & second.isfinite())).all()):
+                return math.inf, 0
+            error = math.hypot(error, _norm(first - second))
+    return error, _norm(theirs) if error else 0
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

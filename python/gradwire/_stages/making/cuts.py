@@ -1,7 +1,7 @@
 """The modules that `after=` names, and whether the model calls them as a cut needs."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -28,21 +28,17 @@ def parse_cuts(functional: FunctionalModule, after: Sequence[str]) -> Cuts:
     return cuts
 
 
-@contextlib.contextmanager
-def counting_calls(functional: FunctionalModule, cuts: Cuts) -> Iterator[list[str]]:
-    """Lists the path of a module to cut after, each time that one returns."""
+def list_returns(functional: FunctionalModule, cuts: Cuts) -> list[str]:
+    """A list that gets the path of a module to cut after, each time that one returns.
+
+    `FunctionalModule.borrowed` removes the hooks when it ends.
+    """
     paths: list[str] = []
-    with contextlib.ExitStack() as hooks:
-        for path in {path for path, _ in cuts}:
-
-            def note(*_: object, path: str = path) -> None:
-                paths.append(path)
-
-            # Through the base class, since the parts of a stage within the module refuse hooks.
-            hooks.enter_context(
-                torch.nn.Module.register_forward_hook(functional.layers[path], note)
-            )
-        yield paths
+    for path in {path for path, _ in cuts}:
+        # Through the base class, since the parts of a stage within the module refuse hooks.
+        add_hook = functools.partial(torch.nn.Module.register_forward_hook, functional.layers[path])
+        add_hook(lambda *_, path=path: paths.append(path))
+    return paths
 
 
 def cuts_in_run(cuts: Cuts, paths: list[str]) -> list[str]:

@@ -33,8 +33,8 @@ class Example:
         return [kwargs.pop(name) for name in self.positional], kwargs
 
     def named_arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        supply = iter(tensors)
-        return {name: _refill(value, supply) for name, value in self.arguments.items()}
+        supply, items = iter(tensors), self.arguments.items()
+        return {name: _refill(value, name, lambda *_: next(supply)) for name, value in items}
 
     def pattern(self, tensors: Sequence[Pattern]) -> Pattern:
         return _pattern(self.arguments, iter(tensors))
@@ -66,18 +66,16 @@ def make_example(
     args = tuple(args) if type(args) in (tuple, list) else (args,)
     positional = positional_names(forward, len(args))
     arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
-    found = [
-        (argument, name, tensor)
-        for argument, value in arguments.items()
-        for name, tensor in _tensors_in(value, argument)
-    ]
-    tensors = [tensor.detach() for _, _, tensor in found]
+    found: dict[str, torch.Tensor] = {}
+    owners: list[str] = []  # For each tensor, the argument that holds it.
+    for argument, value in arguments.items():
+        _refill(value, argument, found.setdefault)
+        owners += [argument] * (len(found) - len(owners))
+    names, tensors = list(found), [tensor.detach() for tensor in found.values()]
     if free is None:
         places, required = _batch_places(tensors)
     else:
-        owners = [argument for argument, _, _ in found]
         places = required = _named_places(free, positional, owners, tensors)
-    names = [name for _, name, _ in found]
     doubled = []
     for index, dimension in sorted(places):
         size = tensors[index].shape[dimension]
@@ -124,30 +122,23 @@ def _named_places(
     return places
 
 
-# These three walks must agree with `patterns.match`, so they do not use `_objects.walking`: a
-# stage takes any Mapping as a dict, and refuses dataclasses, sets and other containers.
-def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+# These two walks must agree with `patterns.match`, so they do not use `_objects.walking`: a stage
+# takes any Mapping as a dict, and refuses dataclasses, sets and other containers.
+def _refill(value: Any, name: str, convert: Callable[[str, torch.Tensor], Any]) -> Any:
+    """The value with `convert(name, tensor)` in place of each tensor."""
     if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors_in(item, f"{name}[{key!r}]")
-    elif not isinstance(value, LITERALS):
+        return convert(name, value)
+    if isinstance(value, Mapping):
+        return {key: _refill(item, f"{name}[{key!r}]", convert) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_refill(item, f"{name}[{at}]", convert) for at, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)
+    if not isinstance(value, LITERALS):
         refuse_symbolic(value)
         raise GraphError(
             f"{name} is a {type(value).__name__}. A stage takes torch tensors and plain values, "
             "in lists, tuples and dicts"
         )
-
-
-def _refill(value: Any, tensors: Iterator[Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return next(tensors)
-    if isinstance(value, Mapping):
-        return {key: _refill(item, tensors) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_refill(item, tensors) for item in value]
-        return getattr(value, "_make", type(value))(items)
     return value
 
 

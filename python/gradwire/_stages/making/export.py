@@ -90,17 +90,6 @@ class _Rewrite(CallWatcher):
         return fresh("resized", output.new_empty(shape), [output]), *hidden
 
 
-class _Harness(torch.nn.Module):
-    """The module that export traces. It has no state, so export renames and unties no weight."""
-
-    def __init__(self, run: Callable[..., Any]) -> None:
-        super().__init__()
-        self._run = run
-
-    def forward(self, tensors: list[torch.Tensor]) -> Any:
-        return self._run(tensors)
-
-
 def _stand_ins(bench: Bench, example: Example, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """The tensors to trace with, in this dtype: the example's, and then the state.
 
@@ -154,6 +143,9 @@ def export(bench: Bench, mode: Mode, example: Example, dtype: torch.dtype) -> Ex
         results = [leaf for leaf in pytree.tree_leaves(found.output) if isinstance(leaf, SYMBOLIC)]
         return [*results, *(now[name] for name in found.updated)]
 
+    # The module that export traces has no state, so export renames and unties no weight.
+    harness = torch.nn.Module()
+    harness.forward = run
     tensors = list(_stand_ins(bench, example, dtype))
     free: list[dict[int, Any]] = [{} for _ in tensors]
     for index, dimension in example.free:
@@ -161,7 +153,7 @@ def export(bench: Bench, mode: Mode, example: Example, dtype: torch.dtype) -> Ex
     try:
         with _quiet(), quick_export():
             found.program = torch.export.export(
-                _Harness(run), (tensors,), dynamic_shapes=(free,), strict=False
+                harness, (tensors,), dynamic_shapes=(free,), strict=False
             )
     except GraphError:
         raise

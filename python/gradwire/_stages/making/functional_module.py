@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import itertools
 import math
 import sys
 import types
@@ -23,9 +24,9 @@ from gradwire.errors import GraphError
 
 
 class SlotKind(enum.Enum):
-    PARAMETER = enum.auto()
-    BUFFER = enum.auto()
-    ATTRIBUTE = enum.auto()  # A tensor that the module holds without registering it.
+    PARAMETER = 0
+    BUFFER = 1
+    ATTRIBUTE = 2  # A tensor that the module holds without registering it.
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,12 +69,10 @@ class FunctionalModule:
                 )
         self.layers = dict(named_layers(module, remove_duplicate=False))  # With those of Keras.
         self.keras = KerasLayers(module)
-        self.order: list[str] = []  # Every name, in the order of the module's state dict.
+        self.order: list[str] = []  # Every name, with those of one kind in the module's order.
         self.slots = self._find_slots()
         _refuse_backward_hooks(self.modules, self.slots)
         self._copies: dict[Any, torch.Tensor] = {}
-        tensors = [slot.tensor for slot in self.slots.values()]
-        self.reference = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
     def training_flags(self, mode: Mode) -> dict[str, bool]:
         """Each submodule's `training` after the module's own `train(mode)`."""
@@ -152,17 +151,15 @@ class FunctionalModule:
             yield switched
         finally:
             for container, parts in snapshots:
-                _restore(container, parts)
+                # Some containers are read-only, or track writes.
+                if _has_changed(container, parts):
+                    refill(container, parts)
 
     def _snapshots(self) -> list[tuple[Any, Parts]]:
         owners = [*self._holders().values(), *self.keras.layers, *self.keras.variables]
         tables = [vars(owner) for owner in owners]
-        containers = [
-            value
-            for table in tables
-            for value in table.values()
-            if isinstance(value, dict | list | set)
-        ]
+        values = (value for table in tables for value in table.values())
+        containers = [value for value in values if isinstance(value, dict | list | set)]
         return [(each, parts) for each in [*tables, *containers] if (parts := take_apart(each))]
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -204,27 +201,18 @@ class FunctionalModule:
 
     def _find_slots(self) -> dict[str, Slot]:
         slots: dict[int, Slot] = {}
-        for path, module in self.modules.items():
+        # Attributes come last, since one may be only another name for a parameter or a buffer.
+        for kind, (path, module) in itertools.product(SlotKind, self.modules.items()):
             parameters, buffers, transient = _torch.module_tensors(module)
-            tables: list[tuple[SlotKind, dict[str, Any]]] = [
-                (SlotKind.PARAMETER, parameters),
-                (SlotKind.BUFFER, buffers),
-                (SlotKind.ATTRIBUTE, vars(module)),
-            ]
-            for kind, table in tables:
-                for key, tensor in table.items():
-                    if not isinstance(tensor, torch.Tensor):
-                        continue
-                    name = _join(path, key)
-                    _check_plain(name, tensor)
+            table = (parameters, buffers, vars(module))[kind.value]
+            for key, tensor in table.items():
+                if isinstance(tensor, torch.Tensor):
+                    _check_plain(name := _join(path, key), tensor)
                     slot = slots.setdefault(id(tensor), Slot(tensor, kind))
                     slot.entries.append((table, key))
-                    if kind is SlotKind.ATTRIBUTE and slot.kind is not SlotKind.ATTRIBUTE:
-                        continue
-                    if slot.kind is SlotKind.ATTRIBUTE and kind is not SlotKind.ATTRIBUTE:
-                        slot.kind, slot.names = kind, {}
-                    slot.names[name] = kind is not SlotKind.ATTRIBUTE and key not in transient
-                    self.order.append(name)
+                    if kind is not SlotKind.ATTRIBUTE or slot.kind is SlotKind.ATTRIBUTE:
+                        slot.names[name] = kind is not SlotKind.ATTRIBUTE and key not in transient
+                        self.order.append(name)
         for tensor, entry, learned in self.keras.weights():
             if id(tensor) in slots:
                 slots[id(tensor)].entries.append(entry)
@@ -248,20 +236,13 @@ def _is_plain_object(value: Any) -> bool:
     return type(value) is types.SimpleNamespace or package not in sys.stdlib_module_names
 
 
-def _identities(parts: Parts) -> list[int]:
-    return [id(each) for each in (*(parts.keys or ()), *parts.items)]
-
-
 def _has_changed(container: Any, before: Parts) -> bool:
-    now = take_apart(container)
-    assert now is not None
-    return _identities(now) != _identities(before)
-
-
-def _restore(container: Any, before: Parts) -> None:
-    """Writes only if something has changed: some containers are read-only, or track writes."""
-    if _has_changed(container, before):
-        refill(container, before)
+    """Whether a container has other keys or items than it had, by identity."""
+    now: Any = take_apart(container)
+    old, new = (
+        [id(each) for each in (*(parts.keys or ()), *parts.items)] for parts in (before, now)
+    )
+    return old != new
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:

@@ -13,22 +13,17 @@ class KerasLayers:
     """The Keras layers in a module, which usually has none."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        outermost = list(filter(is_keras_layer, module.modules()))
-        self._root: Any = module if is_keras_layer(module) else None
+        # Whether the module is itself a Keras layer, whose `training` flag Keras ignores.
+        self.is_block = is_keras_layer(module)
         self.layers: list[Any] = [each for _, each in named_layers(module) if is_keras_layer(each)]
         self.variables = [variable for layer in self.layers for variable in layer.variables]
-        for layer in outermost:
+        for layer in filter(is_keras_layer, module.modules()):
             if not getattr(layer, "built", True):
                 raise GraphError(f"the Keras layer {layer.name} is not built: call it once first")
         # Keras runs a frozen block as in inference. Its stage can be unfrozen, so it gets both
         # programs.
-        self._frozen = self._root is not None and not self._root.trainable
+        self._frozen = self.is_block and not module.trainable
         self._training: bool | None = None
-
-    @property
-    def is_block(self) -> bool:
-        """Whether the module is itself a Keras layer, whose `training` flag Keras ignores."""
-        return self._root is not None
 
     def weights(self) -> Iterator[tuple[torch.Tensor, tuple[dict[str, Any], str], bool]]:
         """Each variable's tensor, where Keras keeps it, and whether gradients can ever train it.
@@ -51,4 +46,4 @@ class KerasLayers:
 
     def call_options(self) -> dict[str, Any]:
         """Keras takes its mode from an argument, where torch has a flag."""
-        return {} if self._root is None or self._training is None else {"training": self._training}
+        return {"training": self._training} if self.is_block and self._training is not None else {}

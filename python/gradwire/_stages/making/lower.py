@@ -56,20 +56,19 @@ class Lowering:
         graph, program = self._graph, export.program
         self._events = export.markers.events
         placeholders = program.graph.find_nodes(op="placeholder")
-        pairs = list(zip(placeholders, program.graph_signature.input_specs, strict=True))
-        given = [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+        specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        given = [node for node in placeholders if specs[node].kind is InputKind.USER_INPUT]
         examples = [node.meta["val"] for node in given[: len(self._example.tensors)]]
         self._declare_inputs(examples)
-        values = dict(zip(given, graph.inputs, strict=False))
         for node, name in zip(given[len(examples) :], self._slots, strict=True):
-            values[node] = self._variable(node.meta["val"])
-            graph.state[values[node]] = name
-        for node, spec in pairs:
-            if node not in values:
-                values[node] = self._constant(program.constants.get(spec.target or ""))
+            graph.state[self._variable(node.meta["val"])] = name
+        values = dict(zip(given, [*graph.inputs, *graph.state], strict=True))
         graph.guards = self._sizes.guards(torch_export.size_guards(examples), graph.inputs)
 
-        arguments = [values[node] for node in placeholders]
+        arguments = [
+            values.get(node) or self._constant(program.constants.get(spec.target or ""))
+            for node, spec in specs.items()
+        ]
         results = iter(self._inline(program.graph_module, arguments, OpContext()))
         graph.outputs = pytree.tree_map_only(SYMBOLIC, lambda _: next(results), export.output)
         graph.updates |= dict(zip(export.updated, results, strict=True))
@@ -154,7 +153,7 @@ class Lowering:
         if target is operator.getitem:
             return args[0][args[1]]
         if target is NOTE:
-            return self._note(*self._events[args[2]], args[1], context)
+            return self._note(self._events[args[2]], args[1], context)
         if target is FRESH:
             return self._fresh(args[2], args[0], args[1], context)
         if target in torch_export.ARITHMETIC:
@@ -256,8 +255,9 @@ class Lowering:
         self._call.backward.parameters.append(gradient := Variable(like.dtype, like.shape))
         return gradient
 
-    def _note(self, kind: str, details: Any, tensors: list[Any], context: OpContext) -> None:
+    def _note(self, event: tuple[str, Any], tensors: list[Any], context: OpContext) -> None:
         """Follows a `note` marker into or out of a module, or a half of a custom Function."""
+        kind, details = event
         if kind == "enter":
             self._scopes.append(details)
         elif kind == "leave":

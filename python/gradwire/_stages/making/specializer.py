@@ -13,7 +13,7 @@ from gradwire._objects.randomness import restore_random_states
 from gradwire._stages.making import functions, precision
 from gradwire._stages.making.bench import Bench
 from gradwire._stages.making.compare import Outcome, first_difference
-from gradwire._stages.making.cuts import counting_calls
+from gradwire._stages.making.cuts import list_returns
 from gradwire._stages.making.emit import pattern_of, variant_payload
 from gradwire._stages.making.example import Corner, Place
 from gradwire._stages.making.export import export
@@ -182,7 +182,7 @@ class Specializer:
         def call(tensors: Sequence[torch.Tensor]) -> tuple[Any, Tensors]:
             args, kwargs = self._example.call_arguments(tensors)
             before = functional.plain_attributes()
-            with counting_calls(functional, self._bench.cuts) as returns, watched() as watch:
+            with watched() as watch:
                 output = functional.call(args, kwargs)
             check_output(output)
             after = functional.plain_attributes()
@@ -193,10 +193,11 @@ class Specializer:
                     "value. Hold it in a buffer"
                 )
             if not self.calls:
-                self.calls, self.returns = watch.calls, returns
+                self.calls, self.returns = watch.calls, list(returns)
             return output, functional.current_state(state)
 
         with functional.borrowed(state, self.mode), forbid_python_draws():
+            returns = list_returns(functional, self._bench.cuts)
             yield call
 
     def _program(self, graph: Graph) -> Subject:

@@ -1,7 +1,6 @@
 """Watches a forward for what torch.export would silently lose, such as hooks."""
 
 import contextlib
-import linecache
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,28 +10,26 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from gradwire import _torch
 from gradwire._objects.randomness import python_states
 from gradwire.errors import GraphError
 
 USE_REMOTE = "Keep such a module's code, run it with gw.serve and call it through gw.Remote"
 
-
-_LIBRARIES = tuple(
-    f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2])
+# The beginnings of the file names of code that is not the user's.
+_LIBRARIES = (
+    f"{Path(torch.__file__).parent}/",
+    f"{Path(__file__).parents[2]}/",
+    "<frozen",
+    "<string>",
 )
 
 
 def user_line(error: Exception | None = None) -> str:
     """The innermost line outside torch and gradwire, of an error's traceback or of this thread."""
-    if error is None:
-        lines = [_torch.user_line()]
-    else:
-        lines = [(x.filename, x.lineno or 0) for x in traceback.extract_tb(error.__traceback__)]
-    for file, number in filter(None, reversed(lines)):
-        if not file.startswith((*_LIBRARIES, "<frozen", "<string>")):
-            text = linecache.getline(file, number).strip()
-            return f"{file}:{number}" + (f" ({text})" if text else "")
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    for frame in reversed(frames):
+        if not frame.filename.startswith(_LIBRARIES):
+            return f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
     return "a line inside torch"
 
 
