@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradwire._cli.planning import Input, Switch
+from gradwire._cli.planning import Input
 from gradwire._describe.sources.example import Example, example_of
 from gradwire._serving.spawn import FACTORY_NAME
 from gradwire.errors import Error
@@ -59,35 +59,31 @@ def call_factory(name: str) -> tuple[nn.Module, Example | None]:
     return module, example_of(example[0], example[1] if example[1:] else None) if example else None
 
 
-def _made_up(wanted: Input | Switch, model: nn.Module) -> torch.Tensor | bool | None:
+def _made_up(wanted: Input, model: nn.Module) -> Any:
     """Integers are ones, which suit a token and a mask alike."""
-    if isinstance(wanted, Switch):
-        return wanted.value
+    if not isinstance(shape := wanted.shape_or_value, list):
+        return shape
     like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
     dtype: Any = like.dtype if wanted.dtype is None else vars(torch).get(wanted.dtype)
     if not isinstance(dtype, torch.dtype):
         raise Error(f"torch has no dtype {wanted.dtype!r}")
     make: Any = torch.randn if dtype.is_floating_point or dtype.is_complex else torch.ones
     try:
-        tensor: torch.Tensor = make(wanted.shape, dtype=dtype, device=like.device)
+        return make(shape, dtype=dtype, device=like.device)
     except (RuntimeError, TypeError) as error:
         reason = str(error).partition("\n")[0]
-        raise Error(f"cannot make an --input of {wanted.shape} in {dtype}: {reason}") from error
-    return tensor
+        raise Error(f"cannot make an --input of {shape} in {dtype}: {reason}") from error
 
 
-def model_and_example(
-    name: str, inputs: list[Input | Switch], training: bool
-) -> tuple[nn.Module, Example]:
+def model_and_example(name: str, inputs: list[Input], training: bool) -> tuple[nn.Module, Example]:
     """The example is made up from `inputs`, if there are any."""
     model, example = call_factory(name)
     if not (training and model.training):  # A mix of modes for training is the factory's choice.
         model.train(training)
     if inputs:
         args = tuple(_made_up(each, model) for each in inputs if each.keyword is None)
-        example = Example(
-            args, {each.keyword: _made_up(each, model) for each in inputs if each.keyword}
-        )
+        kwargs = {each.keyword: _made_up(each, model) for each in inputs if each.keyword}
+        example = Example(args, kwargs)
     if example is None:
         raise Error(
             f"{name} gives no example. Pass one, such as --input 1x3x224x224, or return "

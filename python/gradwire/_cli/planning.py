@@ -17,22 +17,17 @@ _SWITCHES = {"True": True, "False": False, "None": None}
 
 
 class Input(NamedTuple):
+    """An example argument: a tensor of some shape, or a switch such as use_cache=False."""
+
     keyword: str | None
-    shape: list[int]
-    dtype: str | None
+    shape_or_value: list[int] | bool | None
+    dtype: str | None = None
 
 
-class Switch(NamedTuple):
-    """An argument such as use_cache=False."""
-
-    keyword: str
-    value: bool | None
-
-
-def _input(text: str) -> Input | Switch:
+def _input(text: str) -> Input:
     keyword, _, value = text.partition("=")
     if keyword.isidentifier() and value in _SWITCHES:
-        return Switch(keyword, _SWITCHES[value])
+        return Input(keyword, _SWITCHES[value])
     if (match := _INPUT.fullmatch(text)) is None:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not like 1x3x224x224 or input_ids=1x128:int64"
@@ -74,12 +69,17 @@ def configure(parser: argparse.ArgumentParser, needs_hardware: bool) -> None:
     parser.set_defaults(usage_error=parser.error)
 
 
+def _hardware(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(arguments, name) for name in ("flops", "mbit", "training")}
+    return given | {"latency_ms": arguments.latency_ms or 0}
+
+
 def check_hardware(arguments: argparse.Namespace) -> None:
     """Checks --flops, --mbit and --latency-ms, before a large model is built."""
-    from gradwire._plan.hardware import hardware_of
+    from gradwire._plan.hardware import Hardware
 
     try:
-        hardware_of(arguments.flops, arguments.mbit, arguments.latency_ms or 0, arguments.training)
+        Hardware(**_hardware(arguments))
     except ValueError as error:
         arguments.usage_error(f"--{str(error).replace('latency_ms', 'latency-ms')}")
 
@@ -101,12 +101,4 @@ def make_plan(arguments: argparse.Namespace, model: Any, example: Any) -> "Plan"
     from gradwire._plan import plan
 
     with running_the_example(arguments):
-        return plan(
-            model,
-            *example,
-            flops=arguments.flops,
-            mbit=arguments.mbit,
-            latency_ms=arguments.latency_ms or 0,
-            codec=arguments.codec,
-            training=arguments.training,
-        )
+        return plan(model, *example, codec=arguments.codec, **_hardware(arguments))

@@ -9,9 +9,13 @@ GRADWIRE_KEY is set, the files that are read must be signed with it, and those w
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from gradwire._cli.reading import user_path
 from gradwire._format import codecs, files
+
+_FILE: dict[str, Any] = {"metavar": "FILE", "type": user_path}
+_PATTERNS: dict[str, Any] = {"metavar": "PATTERN", "action": "append", "default": []}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="for dropout and other draws")
     parser.add_argument(
         "--keep-eval",
-        metavar="PATTERN",
-        action="append",
-        default=[],
         help="keep the layers that match in eval mode, whatever a client asks; may be repeated",
+        **_PATTERNS,
     )
 
     training = parser.add_argument_group("training")
@@ -66,22 +68,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     training.add_argument(
         "--freeze",
-        metavar="PATTERN",
-        action="append",
-        default=[],
         help="do not train the parameters that match, such as 'layer1.*'; may be repeated",
+        **_PATTERNS,
     )
     training.add_argument(
         "--save",
-        metavar="FILE",
-        type=user_path,
         help="where the trained stage or state dict goes; resume from it if it exists",
+        **_FILE,
     )
     training.add_argument(
-        "--checkpoint",
-        metavar="FILE",
-        type=user_path,
-        help="the same, with the optimizer's and the random state",
+        "--checkpoint", help="the same, with the optimizer's and the random state", **_FILE
     )
     training.add_argument(
         "--save-every", metavar="STEPS", type=int, help="write them this often, and on stopping"
@@ -91,16 +87,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     link.add_argument("--timeout", metavar="SECONDS", type=float, default=60.0)
     link.add_argument("--codec", choices=codecs.NAMES[1:])
     link.add_argument(
-        "--certificate",
-        metavar="FILE",
-        type=user_path,
-        help="serve with TLS: a certificate and its key, as PEM",
+        "--certificate", help="serve with TLS: a certificate and its key, as PEM", **_FILE
     )
     link.add_argument(
-        "--next-authority",
-        metavar="FILE",
-        type=user_path,
-        help="reach --next with TLS, trusting this PEM file",
+        "--next-authority", help="reach --next with TLS, trusting this PEM file", **_FILE
     )
     parser.set_defaults(usage_error=parser.error)
 

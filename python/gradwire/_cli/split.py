@@ -41,14 +41,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _usage_problem(arguments: argparse.Namespace) -> str | None:
-    if arguments.after and (arguments.flops or arguments.mbit or arguments.latency_ms):
-        return "--after names the cuts, so --flops, --mbit and --latency-ms would be ignored"
-    if not (arguments.after or (arguments.flops and arguments.mbit)):
-        return "give --after, or --flops and --mbit"
-    return None
-
-
 def _prepare(folder: Path) -> None:
     """Fails now, and not after the tracing."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -62,23 +54,25 @@ def _prepare(folder: Path) -> None:
 def _commands(paths: dict[int, Path], codec: str | None) -> list[str]:
     """The `gradwire serve` commands, from the last tier to the first, as they must be started."""
     lines, following = [], ""
+    options = f" --codec {codec}" if codec else ""
     for tier, path in sorted(paths.items(), reverse=True):
         if tier > 0:
             address = f"127.0.0.1:{_FIRST_PORT + tier}"
             # A path that starts with a dash would be taken for an option.
             file = shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
-            lines.append(
-                f"  gradwire serve {file} {address}{following}"
-                + (f" --codec {codec}" if codec else "")
-            )
+            lines.append(f"  gradwire serve {file} {address}{following}{options}")
             following = f" --next {address}"
     return lines
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if problem := _usage_problem(arguments):
-        arguments.usage_error(problem)
+    if arguments.after and (arguments.flops or arguments.mbit or arguments.latency_ms):
+        arguments.usage_error(
+            "--after names the cuts, so --flops, --mbit and --latency-ms would be ignored"
+        )
     if not arguments.after:
+        if not (arguments.flops and arguments.mbit):
+            arguments.usage_error("give --after, or --flops and --mbit")
         planning.check_hardware(arguments)
     key, folder = key_from_environment(), arguments.output
     _prepare(folder)

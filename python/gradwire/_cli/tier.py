@@ -15,7 +15,7 @@ import gradwire as gw
 from gradwire._cli.factories import call_factory, is_factory
 from gradwire._cli.hosting import reading_pem, server_tls, stopping_on_signals
 from gradwire._cli.reading import key_from_environment
-from gradwire._cli.tier_files import TierFiles, given_settings
+from gradwire._cli.tier_files import TierFiles, flag_restorer, given_settings
 from gradwire._format.inspection.text import printable
 from gradwire._serving.server.modes import pinned_layers
 from gradwire._stages import Stage
@@ -109,14 +109,14 @@ def _check_pins(module: nn.Module, patterns: list[str]) -> None:
     """Fails at the start if a stage has no program for the mix of modes that --keep-eval makes."""
     pinned = pinned_layers(dict(module.named_modules()), patterns)
     if pinned and isinstance(module, Stage):
-        modes = [part.training for part in module._parts()]
+        restore = flag_restorer(module)
         try:
             module.train()
             for layer in pinned:
                 layer.eval()
             module._variants(module._parts())
         finally:
-            module._set_training(modes)
+            restore()
 
 
 def _optimizer(module: nn.Module, arguments: argparse.Namespace) -> torch.optim.Optimizer | None:

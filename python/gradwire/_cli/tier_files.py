@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import gradwire as gw
 from gradwire._format.files import check_writable
 from gradwire._format.inspection.text import printable
 from gradwire._serving.server.weights import STEP_COUNT
-from gradwire._stages import Stage
+from gradwire._stages import Stage, same_values
 
 Optimizer = torch.optim.Optimizer | None
 
@@ -24,6 +24,20 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The optimizer's settings that have been given as flags."""
     given = {name: getattr(arguments, name) for name in ("lr", "momentum", "weight_decay")}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def flag_restorer(module: nn.Module) -> Callable[[], None]:
+    """A function that puts back the module's present modes and `requires_grad` flags."""
+    modes = [layer.training for layer in module.modules()]
+    trainable = [parameter.requires_grad for parameter in module.parameters()]
+
+    def restore() -> None:
+        for layer, mode in zip(module.modules(), modes, strict=True):
+            layer.training = mode
+        for parameter, flag in zip(module.parameters(), trainable, strict=True):
+            parameter.requires_grad_(flag)
+
+    return restore
 
 
 def _say(text: str) -> None:
@@ -51,7 +65,7 @@ class TierFiles:
         self._module, self._arguments, self._key = module, arguments, key
         self._save: Path | None = arguments.save
         self._checkpoint: Path | None = arguments.checkpoint
-        self._flags = self._present_flags()
+        self._restore_original_flags = flag_restorer(module)
         self._seed = arguments.seed
         for path in filter(None, (self._save, self._checkpoint)):
             if path.is_dir():
@@ -116,29 +130,11 @@ class TierFiles:
             extra = {"seed": self._seed, "steps": steps}
             gw.save_checkpoint(self._checkpoint, module, optimizer, extra=extra, key=self._key)
         if self._save:
-            with self._with_original_flags():
+            with contextlib.ExitStack() as undo:
+                undo.callback(flag_restorer(module))
+                self._restore_original_flags()
                 saved = module if isinstance(module, Stage) else module.state_dict()
                 gw.save(saved, self._save, key=self._key)
-
-    def _present_flags(self) -> tuple[list[bool], list[bool]]:
-        modes = [layer.training for layer in self._module.modules()]
-        return modes, [each.requires_grad for each in self._module.parameters()]
-
-    def _set_flags(self, modes: list[bool], trainable: list[bool]) -> None:
-        for layer, mode in zip(self._module.modules(), modes, strict=True):
-            layer.training = mode
-        for parameter, flag in zip(self._module.parameters(), trainable, strict=True):
-            parameter.requires_grad_(flag)
-
-    @contextlib.contextmanager
-    def _with_original_flags(self) -> Iterator[None]:
-        """Restores the original modes and `requires_grad` flags in this block, for saving."""
-        present = self._present_flags()
-        self._set_flags(*self._flags)
-        try:
-            yield
-        finally:
-            self._set_flags(*present)
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +143,4 @@ def _shapes(state: dict[str, Any]) -> dict[str, Any]:
 
 def _same(saved: dict[str, Any], live: dict[str, Any]) -> bool:
     tensors = ((each, live[name]) for name, each in saved.items() if torch.is_tensor(each))
-    return all(
-        torch.isclose(first, second.cpu().to(first.dtype), 0, 0, equal_nan=True).all()
-        for first, second in tensors
-    )
+    return all(same_values(first, second.to(first.dtype)) for first, second in tensors)

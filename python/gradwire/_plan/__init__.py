@@ -19,7 +19,7 @@ from torch import nn
 
 from gradwire._describe.sources.example import example_of
 from gradwire._format import codecs
-from gradwire._plan.hardware import hardware_of
+from gradwire._plan.hardware import Hardware
 from gradwire._plan.places import survey
 from gradwire._plan.result import Plan
 
@@ -51,7 +51,7 @@ def plan(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"plan takes an nn.Module, not {type(model).__name__}")
-    hardware = hardware_of(flops, mbit, latency_ms, training)
+    hardware = Hardware(flops, mbit, latency_ms, training)
     codecs.check(codec)
     places, notes = survey(model, example_of(example_args, example_kwargs), codec, training)
     return Plan(places, hardware, notes)

@@ -3,14 +3,22 @@
 import math
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 
-class Hardware(NamedTuple):
-    flops: list[float]
-    mbit: list[float]
-    waits: list[float]
-    """For each link, the seconds of all round trips of one call."""
+class Hardware:
+    """It checks `plan`'s arguments of the same names."""
+
+    def __init__(self, flops: Any, mbit: Any, latency_ms: Any, training: bool) -> None:
+        self.flops = _numbers("flops", flops)
+        if (links := len(self.flops) - 1) < 1:
+            raise ValueError(
+                "flops needs a number for each tier, and at least two: the device's first"
+            )
+        self.mbit = _for_each_link("mbit", _numbers("mbit", mbit), links)
+        latencies = _for_each_link("latency_ms", _numbers("latency_ms", latency_ms, True), links)
+        # For each link, the seconds of all round trips of one call. A training step makes two.
+        self.waits = [each * (2 if training else 1) / 1e3 for each in latencies]
 
     def computing(self, tier: int, work: int) -> float:
         return work / self.flops[tier]
@@ -37,13 +45,3 @@ def _for_each_link(name: str, numbers: list[float], links: int) -> list[float]:
             f"between them ({links}), or one for all"
         )
     return numbers * (links // len(numbers))
-
-
-def hardware_of(flops: Any, mbit: Any, latency_ms: Any, training: bool) -> Hardware:
-    speeds = _numbers("flops", flops)
-    if (links := len(speeds) - 1) < 1:
-        raise ValueError("flops needs a number for each tier, and at least two: the device's first")
-    rates = _for_each_link("mbit", _numbers("mbit", mbit), links)
-    latencies = _for_each_link("latency_ms", _numbers("latency_ms", latency_ms, True), links)
-    round_trips = 2 if training else 1
-    return Hardware(speeds, rates, [each * round_trips / 1e3 for each in latencies])

@@ -12,7 +12,7 @@ from gradwire import _torch
 from gradwire._capture.modules.module_trace import shape_of
 from gradwire._capture.recorder.record import recording
 from gradwire._describe import analysis
-from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, value_with
+from gradwire._describe.network import PARAMETER, Network, Op, Value, value_with
 from gradwire._describe.sources.example import Example, leaving_no_trace
 from gradwire._describe.sources.record import read_record
 from gradwire._format import codecs
@@ -121,23 +121,6 @@ def _tied_spans(network: Network) -> dict[Value, range]:
     return {value: span for value, span in spans.items() if span}
 
 
-def _depths(spans: Iterable[range], length: int) -> list[int]:
-    """For each number below `length`, how many of the spans hold it."""
-    changes = [0] * length
-    for span in spans:
-        changes[span.start] += 1
-        changes[span.stop] -= 1
-    return list(accumulate(changes))
-
-
-def _outermost_calls(network: Network) -> dict[int, Call]:
-    """The outermost module calls that can be cut after, by the number of ops before their end."""
-    calls = sorted(network.calls, key=lambda call: -call.depth)
-    return {
-        call.end: call for call in calls if call.path and call.end and call.cut_bytes is not None
-    }
-
-
 def survey(
     model: nn.Module, example: Example, codec: str | None, training: bool
 ) -> tuple[list[Place], list[str]]:
@@ -161,10 +144,12 @@ def survey(
     work = [0, *accumulate(_work(op, training) for op in network.ops)]
     sizes = analysis.crossing_bytes(network, size_of)
     tied = _tied_spans(network) if training else {}
-    ties = _depths(tied.values(), len(work))
     places = [Place(None, 0, 0, sum(filter(None, inputs)) + returned)]
-    for end, call in sorted(_outermost_calls(network).items()):
-        if (size := sizes[end - 1]) is not None and not ties[end]:
+    # Of the calls that end after the same op, the outermost comes last, and is the one kept.
+    calls = sorted(network.calls, key=lambda call: (call.end or 0, -call.depth))
+    calls = [call for call in calls if call.path and call.cut_bytes is not None]
+    for end, call in {call.end: call for call in calls if call.end}.items():
+        if (size := sizes[end - 1]) is not None and not any(end in each for each in tied.values()):
             places.append(Place(call.name, call.depth, work[end], size + returned))
     places.append(Place(None, 0, work[-1], None))
 

@@ -1,5 +1,6 @@
 """A plan's time against the place of each link, as a stacked chart."""
 
+from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 from gradwire._format.inspection.text import printable, seconds_text
@@ -13,18 +14,9 @@ if TYPE_CHECKING:
 
 _MOST_TICKS = 24
 _LONGEST_TICK = 32
+_TICK_STYLE = {"rotation": 40, "ha": "right", "rotation_mode": "anchor", "fontsize": 8}
 _TIER_COLOURS = "#1d4ed8", "#60a5fa", "#0f766e", "#5eead4"
 _LINK_COLOURS = "#ea580c", "#fdba74", "#a16207"
-
-
-def figure_class() -> "type[Figure]":
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as missing:
-        raise Error(
-            "a plan's plot needs the matplotlib package: pip install matplotlib"
-        ) from missing
-    return Figure
 
 
 def _ticks(places: list[Place]) -> dict[int, str]:
@@ -38,15 +30,12 @@ def _ticks(places: list[Place]) -> dict[int, str]:
 
 
 def _draw_link(panel: "Axes", curve: list[Alternative], best: Alternative) -> None:
-    parts = {}
-    for tier in range(len(best.tier_seconds)):
-        colour = _TIER_COLOURS[tier % len(_TIER_COLOURS)]
-        parts[f"tier {tier}", colour] = [each.tier_seconds[tier] for each in curve]
-    for link in range(len(best.link_seconds)):
-        colour = _LINK_COLOURS[link % len(_LINK_COLOURS)]
-        parts[f"link {link}-{link + 1}", colour] = [each.link_seconds[link] for each in curve]
+    tiers, links = range(len(best.tier_seconds)), range(len(best.link_seconds))
+    labels = [*(f"tier {at}" for at in tiers), *(f"link {at}-{at + 1}" for at in links)]
+    colours = [*islice(cycle(_TIER_COLOURS), len(tiers)), *islice(cycle(_LINK_COLOURS), len(links))]
+    layers = zip(*(each.tier_seconds + each.link_seconds for each in curve), strict=True)
     edges, below = [at - 0.5 for at in range(len(curve) + 1)], [0.0] * len(curve)
-    for (label, colour), times in parts.items():
+    for label, colour, times in zip(labels, colours, layers, strict=True):
         above = [start + time for start, time in zip(below, times, strict=True)]
         panel.stairs(
             above, edges, baseline=below, fill=True, color=colour, label=label, linewidth=0
@@ -64,20 +53,16 @@ def _draw_link(panel: "Axes", curve: list[Alternative], best: Alternative) -> No
 
 def draw(places: list[Place], curves: list[list[Alternative]], best: Alternative) -> "Figure":
     """A panel for each link. At each of its places, the other links are where they are best."""
-    figure = figure_class()(figsize=(10, 1.8 + 2.4 * len(curves)), layout="constrained")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as missing:
+        raise Error("a plan's plot needs matplotlib: pip install matplotlib") from missing
+    figure = Figure(figsize=(10, 1.8 + 2.4 * len(curves)), layout="constrained")
     panels = figure.subplots(len(curves), sharex=True, squeeze=False)[:, 0]
     for link, (panel, curve) in enumerate(zip(panels, curves, strict=True)):
         _draw_link(panel, curve, best)
         panel.set_title(f"Time against the cut between tiers {link} and {link + 1}", loc="left")
     ticks = _ticks(places)
-    panels[-1].set_xticks(
-        list(ticks),
-        list(ticks.values()),
-        rotation=40,
-        ha="right",
-        rotation_mode="anchor",
-        fontsize=8,
-        parse_math=False,
-    )
+    panels[-1].set_xticks(list(ticks), list(ticks.values()), parse_math=False, **_TICK_STYLE)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure

@@ -19,11 +19,21 @@ _SPARE = {(">Bytes",): 44, (">Tier", ">Link"): 24}
 """Columns that are left out together, sooner than the cuts' names get less than this width."""
 
 
-def _label(option: Alternative, links: int) -> str:
-    first = option.tiers[0]
+def _label(option: Alternative) -> str:
+    first, links = option.tiers[0], len(option.link_seconds)
     start = [] if first == 0 else ["send the input" + (f" to tier {first}" if links > 1 else "")]
     cuts = [f"after {', '.join(option.after)}"] if option.after else []
     return "; ".join(start + cuts) or "stay at home"
+
+
+def _row(option: Alternative) -> dict[str, str]:
+    row = {"Cut": _label(option), ">Time": seconds_text(option.seconds)}
+    for tier, seconds in enumerate(option.tier_seconds):
+        row[f">Tier {tier}"] = seconds_text(seconds if tier in option.tiers else None)
+        if tier < len(option.link_seconds):
+            row[f">Link {tier}-{tier + 1}"] = seconds_text(option.link_seconds[tier] or None)
+            row[f">Bytes {tier}-{tier + 1}"] = size_text(option.link_bytes[tier] or None)
+    return row
 
 
 def _fitted(columns: fitting.Columns) -> fitting.Columns:
@@ -47,10 +57,10 @@ class Plan:
     """
 
     def __init__(self, places: list[Place], hardware: Hardware, notes: list[str]) -> None:
-        self._places, self._links, self.notes = places, len(hardware.mbit), notes
+        self._places, self.notes = places, notes
         best = best_by_place(places, hardware)
-        last = len(places) - 1
-        whole = [(0,) * tier + (last,) * (self._links - tier) for tier in range(self._links + 1)]
+        last, links = len(places) - 1, len(hardware.mbit)
+        whole = [(0,) * tier + (last,) * (links - tier) for tier in range(links + 1)]
         candidates = [*whole, *(positions for row in best for positions in row)]
         found = {each: alternative_at(each, places, hardware) for each in candidates}
         self._curves = [[found[positions] for positions in row] for row in best]
@@ -77,33 +87,15 @@ class Plan:
     def to_table(self, *, full: bool = False) -> str:
         """The quickest alternatives and those with no cut, or with `full`, all."""
         options = self.alternatives if full else self._shown()
-        columns = {
-            "Cut": [_label(option, self._links) for option in options],
-            ">Time": [seconds_text(option.seconds) for option in options],
-        }
-        for tier in range(self._links + 1):
-            times = (each.tier_seconds[tier] if tier in each.tiers else None for each in options)
-            columns[f">Tier {tier}"] = list(map(seconds_text, times))
-            if tier < self._links:
-                name = f"{tier}-{tier + 1}"
-                columns[f">Link {name}"] = [
-                    seconds_text(each.link_seconds[tier] or None) for each in options
-                ]
-                columns[f">Bytes {name}"] = [
-                    size_text(each.link_bytes[tier] or None) for each in options
-                ]
+        columns = fitting.columns_of([_row(option) for option in options])
         if not full:
             columns = _fitted(columns)
-        verdict = (
-            f"The quickest: {_label(self.alternatives[0], self._links)}, in "
-            f"{seconds_text(self.seconds)}."
-        )
+        verdict = f"The quickest: {_label(self.alternatives[0])}, in {seconds_text(self.seconds)}."
         if self.after:
             verdict += f" The stages run on tiers {', '.join(map(str, self.tiers))}."
         remarks = (textwrap.fill(printable(text), fitting.WIDTH) for text in (verdict, *self.notes))
-        return "\n".join(
-            [*table_lines(list(columns), zip(*columns.values(), strict=True)), "", *remarks]
-        )
+        table = table_lines(list(columns), zip(*columns.values(), strict=True))
+        return "\n".join([*table, "", *remarks])
 
     def to_dict(self) -> dict[str, Any]:
         """The plan and its alternatives as plain values, for JSON and pandas."""
