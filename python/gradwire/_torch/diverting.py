@@ -10,7 +10,8 @@ import functools
 import gc
 import sys
 import threading
-from collections.abc import Iterator, MutableMapping
+from collections import UserDict
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -161,33 +162,21 @@ def this_thread_to(diversion: Diversion | None) -> Iterator[None]:
                 _patches.close()
 
 
-class _ForkedBuffers(MutableMapping[str, Any]):
+class _ForkedBuffers(UserDict[str, Any]):
     """A module's buffers, of which some threads have a copy of their own."""
 
     def __init__(self, shared: dict[str, Any]) -> None:
         self.shared = shared
         self.by_thread: dict[int, dict[str, Any]] = {}
 
-    def _own(self) -> dict[str, Any]:
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
         return self.by_thread.get(threading.get_ident(), self.shared)
 
-    def __getitem__(self, name: str) -> Any:
-        return self._own()[name]
+    def copy(self) -> Any:
+        return self.data.copy()
 
-    def __setitem__(self, name: str, buffer: Any) -> None:
-        self._own()[name] = buffer
-
-    def __delitem__(self, name: str) -> None:
-        del self._own()[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._own())
-
-    def __len__(self) -> int:
-        return len(self._own())
-
-    def copy(self) -> dict[str, Any]:
-        return self._own().copy()
+    __copy__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.copy(),)

@@ -60,16 +60,12 @@ def try_words(address: int, count: int) -> list[int]:
     return memoryview(_try_read(address, count * WORD)).cast("Q").tolist() if address else []
 
 
-def _register_on_tensor(tensor: Any) -> Any:
-    return tensor.register_hook(print)
-
-
-def _register_before_node(tensor: Any) -> Any:
-    return tensor.grad_fn.register_prehook(print)
-
-
-def _register_after_node(tensor: Any) -> Any:
-    return tensor.grad_fn.register_hook(print)
+# The ways to put a hook on a tensor's node.
+_REGISTRATIONS: tuple[Callable[[Any], Any], ...] = (
+    lambda tensor: tensor.register_hook(print),
+    lambda tensor: tensor.grad_fn.register_prehook(print),
+    lambda tensor: tensor.grad_fn.register_hook(print),
+)
 
 
 def _find_hooks(tensor: Any, address: int, register: Callable[[Any], Any]) -> _HookKind | None:
@@ -92,12 +88,11 @@ def _find_node(
     A word that points to the node's neighbour on the heap finds the hooks too, at other offsets
     than the `known` ones.
     """
-    registrations = (_register_on_tensor, _register_before_node, _register_after_node)
     for offset in range(object.__basicsize__, size, WORD):
         tensor = make()
         node = tensor.grad_fn
         address = try_words(id(node) + offset, 1)[0]
-        kinds = [_find_hooks(tensor, address, register) for register in registrations]
+        kinds = [_find_hooks(tensor, address, register) for register in _REGISTRATIONS]
         if all(kinds) and known in ((), tuple(kinds)):
             return offset, tuple(kind for kind in kinds if kind)
     raise LookupError("no word points to a node")
@@ -156,7 +151,7 @@ def calibrate() -> _Layout:
     return layout
 
 
-def _word(address: int) -> int:
+def word_at(address: int) -> int:
     return ctypes.c_uint64.from_address(address).value
 
 
@@ -164,7 +159,7 @@ def address_of(node: Any) -> int:
     """The address of the C++ node behind a Python object."""
     layout = calibrate()
     is_python = isinstance(node, _torch.PythonNode)
-    return _word(id(node) + (layout.node_in_python if is_python else layout.node_in_native))
+    return word_at(id(node) + (layout.node_in_python if is_python else layout.node_in_native))
 
 
 def hooks_of(node: Any) -> list[object]:
@@ -172,9 +167,11 @@ def hooks_of(node: Any) -> list[object]:
     address = address_of(node)
     found: list[object] = []
     for kind in calibrate().hooks if address else ():
-        for item in range(_word(address + kind.vector), _word(address + kind.vector + WORD), WORD):
-            hook = _word(item)
-            if _word(hook) == kind.vtable:
+        for item in range(
+            word_at(address + kind.vector), word_at(address + kind.vector + WORD), WORD
+        ):
+            hook = word_at(item)
+            if word_at(hook) == kind.vtable:
                 by_handle: Any = ctypes.py_object.from_address(hook + WORD).value
                 found.extend(by_handle.values())
             else:

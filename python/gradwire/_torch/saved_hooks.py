@@ -15,7 +15,7 @@ import torch
 
 from gradwire import _torch
 from gradwire._torch import copy_slices, node_layout
-from gradwire._torch.node_layout import WORD, try_words
+from gradwire._torch.node_layout import WORD, try_words, word_at
 from gradwire.errors import GraphError
 
 _SEARCHED_WORDS = 16
@@ -23,17 +23,9 @@ _LARGEST_NODE = 4096
 _hook_places: dict[type, tuple[int, ...] | None] = {}
 
 
-def _word(address: int) -> ctypes.c_uint64:
-    return ctypes.c_uint64.from_address(address)
-
-
-def _probe_leaf() -> torch.Tensor:
-    return torch.zeros(2, device=_torch.CPU, requires_grad=True)
-
-
 def _saved_variable(saved: Any) -> int:
     """The address of the C++ SavedVariable, which pybind11 keeps first in the Python object."""
-    return _word(id(saved) + object.__basicsize__).value
+    return word_at(id(saved) + object.__basicsize__)
 
 
 @cache
@@ -43,7 +35,7 @@ def _hook_offsets() -> tuple[int, int, int]:
     """
     packing = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.clone)
     with _torch.unobserved(), _torch.building_graph(), packing:
-        probe: Any = _probe_leaf().sin()
+        probe: Any = torch.zeros(2, device=_torch.CPU, requires_grad=True).sin()
     saved = probe.grad_fn._raw_saved_self
     for index, hooks in enumerate(try_words(_saved_variable(saved), _SEARCHED_WORDS)):
         words = try_words(hooks, 4)
@@ -59,11 +51,11 @@ def wrap_unpack_hook(saved: Any, wrap: Callable[[Any], Any]) -> None:
     in_variable, in_hooks, vtable = _hook_offsets()
     hook = saved.unpack_hook
     wrapped = wrap(hook)
-    hooks = _word(_saved_variable(saved) + in_variable).value
-    if not hooks or _word(hooks).value != vtable or _word(hooks + in_hooks).value != id(hook):
+    hooks = word_at(_saved_variable(saved) + in_variable)
+    if not hooks or word_at(hooks) != vtable or word_at(hooks + in_hooks) != id(hook):
         raise GraphError("the unpack hook of a tensor that it saved is not where it was expected")
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(wrapped))
-    _word(hooks + in_hooks).value = id(wrapped)
+    ctypes.c_uint64.from_address(hooks + in_hooks).value = id(wrapped)
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(hook))
 
 
