@@ -14,8 +14,6 @@ MANUAL = Path(__file__).parents[2] / "docs" / "operators.md"
 ROUNDED_IF_REMOTE = (
     {"cumprod", "linalg.vander", "masked.cumprod"} if torch.__version__ < "2.13" else set()
 )
-# A server lets `as_strided` reach only its input's memory, and cannot resize a tensor.
-REFUSED_BY_A_SERVER = {"addbmm", "as_strided", "as_strided.partial_views"}
 
 
 def check(folder, suite, *options, operators):
@@ -28,9 +26,7 @@ def check(folder, suite, *options, operators):
         unequal = {name: found for name, found in findings.items() if found["verdict"] != "equal"}
         for name, found in unequal.items():
             assert found["verdict"] in ("refused", "rounding"), f"{name}: {found}"
-            is_known = route == "server" and name in REFUSED_BY_A_SERVER
-            is_listed = f"`{name}`" in MANUAL.read_text()
-            assert is_known or is_listed, f"the manual does not list {name}: {found}"
+            assert f"`{name}`" in MANUAL.read_text(), f"the manual does not list {name}: {found}"
         excused = ROUNDED_IF_REMOTE if route in ("worker", "server") else set()
         counted = [x for x in unequal if x not in excused or unequal[x]["verdict"] != "rounding"]
         shares.append(1 - len(counted) / len(findings))

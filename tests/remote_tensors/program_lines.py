@@ -395,7 +395,8 @@ class Writer:
         variables = self.run.variables().values()
         has_old_views |= any(x._is_view() and x.is_leaf and x.requires_grad for x in variables)
         if has_old_views or self.random.random() < (0.6 if self._is_remote else 0.85):
-            self.add("forget()")
+            # A write to an old view is noticed at the next read, if that view is still alive.
+            self.add("see(body.norm.bias); forget()" if self._has_stale_graph else "forget()")
             self._has_stale_graph = False
         else:
             self._has_stale_graph |= bool(self.run.variables())
@@ -426,8 +427,10 @@ class Writer:
         chooses_inputs = "inputs=" in template or "autograd.grad" in template
         if self._has_stale_graph and chooses_inputs:
             return None
-        # A served call is one node, so a pass for any of its parameters runs its outputs' hooks.
-        if chooses_inputs and not self.is_offloaded and "watch(" in "".join(self.program):
+        # A served call is one node, so a pass for any of its parameters runs all that follows it:
+        # hooks, and nodes that have no derivative.
+        shows_extra_nodes = any(word in "".join(self.program) for word in ("watch(", ".set_("))
+        if chooses_inputs and shows_extra_nodes and not self.is_offloaded:
             return None
         if self._has_stale_graph and templates is WRITES:
             mode = MODES[0]

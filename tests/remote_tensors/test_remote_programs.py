@@ -182,6 +182,11 @@ RARE_PROGRAMS = {
         v1, v2 = body.linear.weight * 2, body(noise(1, WIDTH, WIDTH))
         with torch.inference_mode(): v3, v4, v5 = v1.flatten(), v1.chunk(2)[1], v2.chunk(2)[1]
     """,
+    "autocast in inference mode": """
+        v1 = body.table.weight[None]
+        with torch.inference_mode(), torch.autocast('cpu'): v2 = torch.einsum('bij,bkj', v1, v1)
+        with torch.inference_mode(), torch.autocast('cpu'): v3 = body(v1[0], 'gru')
+    """,
     "a view with no history as an argument": """
         with torch.no_grad(): v1 = front.weight.t()
         weighed(body(v1)).backward()
