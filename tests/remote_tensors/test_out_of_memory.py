@@ -66,7 +66,7 @@ def test_the_error_is_the_one_that_libraries_look_for(small_worker):
 
     model = network()
 
-    @find_executable_batch_size(starting_batch_size=rows_that_fill(1))
+    @find_executable_batch_size(starting_batch_size=rows_that_fill(0.5))
     def largest_batch(rows):
         model(batch(rows)).sum().backward()
         return rows

@@ -187,6 +187,10 @@ RARE_PROGRAMS = {
         with torch.inference_mode(), torch.autocast('cpu'): v2 = torch.einsum('bij,bkj', v1, v1)
         with torch.inference_mode(), torch.autocast('cpu'): v3 = body(v1[0], 'gru')
     """,
+    "an op that autocast has cast already": """
+        v1, attention = body.table.weight[None], F.scaled_dot_product_attention
+        with torch.inference_mode(), torch.autocast('cpu'): v2 = attention(v1, v1, v1)
+    """,
     "a view with no history as an argument": """
         with torch.no_grad(): v1 = front.weight.t()
         weighed(body(v1)).backward()
@@ -223,6 +227,15 @@ def test_autograd_notices_a_write_to_a_saved_tensor(product, name):
     for run in (Run(), product[1]()):
         error = carry_out(run, [*program, "weighed(v2).backward()"])
         assert "modified by an inplace operation" in str(error)
+
+
+def test_a_weight_that_is_assigned_in_inference_mode_still_trains(worker):
+    program = [
+        "offload(); v1 = noise(1, WIDTH, WIDTH)",
+        "with torch.inference_mode(): body.linear.weight.data = v1",
+        "weighed(body(v1)).backward()",
+    ]
+    assert judge(program, functools.partial(OffloadedRun, worker.address)) == Verdict("equal")
 
 
 def test_a_failure_is_raised_by_a_call_that_has_a_remote_argument(product):
