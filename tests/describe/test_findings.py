@@ -37,7 +37,9 @@ def test_the_first_nan_and_the_first_infinity():
     model = nn.Sequential(nn.Tanh(), Logarithm(), nn.Linear(3, 3))
     x = torch.tensor([[1.0, -1.0, -2.0], [1.0, 0.0, 1.0]])
     (nan,), (infinity,) = findings_of(model, x, "nan"), findings_of(model, x, "infinity")
-    assert nan.text.startswith("The first NaN is in the output of log (op 1) in 1: 2 of 6 values")
+    assert nan.text.startswith(
+        "The first NaN is in the output of log (op 1) in module 1: 2 of 6 values"
+    )
     assert source_of(nan) == "return x.log()"
     assert (infinity.op.name, infinity.op.call.path) == ("log", "1")
 

@@ -134,7 +134,7 @@ def test_the_status_of_diff_says_whether_the_difference_is_real(command, tmp_pat
     assert command("diff", "a.gw", "a.gw").out.startswith("Equal")
     assert command("diff", "run b.gw").out.startswith("Only rounding")
     options = "-o", "d.html", "--case", "case"
-    assert "forward of 1." in command("diff", "a.gw", "run b.gw", *options, status=3).out
+    assert "forward of module 1." in command("diff", "a.gw", "run b.gw", *options, status=3).out
     assert "<svg" in (tmp_path / "d.html").read_text()
     assert (tmp_path / "case" / "case.py").exists()
     assert json.loads(command("diff", "a.gw", "run b.gw", "--json", status=3).out)["op"] == "gelu"

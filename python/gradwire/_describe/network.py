@@ -98,7 +98,8 @@ class Op:
 
     @property
     def label(self) -> str:
-        return f"{self.name} (op {self.index})" + (f" in {self.call.label}" if self.call else "")
+        place = f" in {module_phrase(self.call.label)}" if self.call else ""
+        return f"{self.name} (op {self.index}){place}"
 
 
 @dataclass(eq=False)
@@ -202,6 +203,11 @@ class Network:
 
     def call_at(self, index: int) -> Call | None:
         return None if index == NO_CALL else self.calls[index]
+
+
+def module_phrase(path: str) -> str:
+    """In a sentence, a path such as "3" would read as a number."""
+    return f"module {path}" if path[:1].isdigit() else path
 
 
 def count_of(values: Iterable[Value]) -> int:

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from gradwire._describe.findings import line_text
+from gradwire._describe.network import module_phrase
 from gradwire._describe.sources.arguments import known_defaults, short_name
 from gradwire._describe.views.fitting import fit
 from gradwire._diff import fingerprints
@@ -219,7 +220,8 @@ def module_text(path: str | None) -> str:
 
 def _headline(data: dict[str, Any]) -> str:
     is_pair, module = len(data["runs"]) == 2, data["module"]
-    place = f"the {data['phase']}" + ("" if module is None else f" of {module_text(module)}")
+    owner = "" if module is None else f" of {module_phrase(module_text(module))}"
+    place = f"the {data['phase']}{owner}"
     if data["undecided"]:
         return f"Cannot tell, from {place} on: {data['undecided']}."
     if data["kind"] == EQUAL:
