@@ -66,8 +66,8 @@ def strike_inside_frame(kind, fate):
 
     def write_half(self, frame_kind, number, flags, fields, body):
         if frame_kind == kind:
-            self._channel.send(kind, flags, number, fields, 200_000)
-            self._channel.write(bytes(gw.dumps(torch.zeros(60_000))[:100_000]))
+            self.channel.send(kind, flags, number, fields, 200_000)
+            self.channel.write(bytes(gw.dumps(torch.zeros(60_000))[:100_000]))
             strike_self(fate)
         write(self, frame_kind, number, flags, fields, body)
 

@@ -189,8 +189,9 @@ def test_a_peer_that_lies_is_an_error(offset, data, problem):
 def test_checksums_that_are_taken_while_copying_are_those_of_a_file(sizes):
     tensors = [torch.randint(256, (size,), dtype=torch.uint8) for size in sizes]
     whole = gw.dumps(tensors, graph=False)
+    before = mappings()
     with linked() as (near, far):
-        assert far._connection.shares_memory
+        assert mappings() - before
         sending = in_thread(near.send, tensors)
         frame = far._connection.detach(far._connection.receive(PATIENCE))
         sending.result(PATIENCE)

@@ -22,8 +22,14 @@ from gradwire._transport import frames
 from gradwire._transport.address import Address, AddressLike, parse_address
 from gradwire._transport.connection import Connection
 from gradwire._transport.demultiplexer import Box, FrameDemultiplexer
-from gradwire._transport.frames import Body, Frame, Kind, TwoParts
-from gradwire._transport.settings import Options, Settings, check_seconds, make_settings
+from gradwire._transport.frames import Frame, Kind, TwoParts
+from gradwire._transport.settings import (
+    Options,
+    Settings,
+    check_names,
+    check_seconds,
+    make_settings,
+)
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
 
 if TYPE_CHECKING:
@@ -160,11 +166,6 @@ def _join_unbound(
     return join(tensors)
 
 
-def _check_names(method: str, options: Mapping[str, object], known: type) -> None:
-    if unknown := options.keys() - known.__annotations__.keys():
-        raise TypeError(f"{method} does not take {', '.join(sorted(unknown))}")
-
-
 class DumpsOptions(TypedDict, total=False):
     record: "Record | None"
     model: torch.nn.Module | None
@@ -225,8 +226,14 @@ class Link:
 
         Returns the `Ticket` for its gradient. Its tensors may be changed once this returns.
         """
+        if "key" in dumps_options:
+            raise TypeError("a link does not sign messages: use token= and tls=")
+        body: frames.Body
         if graph or dumps_options:
-            body, tensors = self._encode(obj, graph, dumps_options)
+            check_names("send", dumps_options, DumpsOptions.__annotations__)
+            options: Any = {"codec": self._settings.codec, "grads": False, **dumps_options}
+            body = encoding.encode(obj, graph=graph, replies=graph, keeps_gaps=True, **options)
+            tensors = body.targets
         else:
             body, tensors = bodies.encode(obj, self._settings, self._settings.codec)
         number, mailboxes = next(self._numbers), self._mailboxes
@@ -247,21 +254,11 @@ class Link:
                 self._frames.poll()
         return ticket
 
-    def _encode(
-        self, obj: Any, graph: bool, options: DumpsOptions
-    ) -> tuple[Body, dict[int, torch.Tensor]]:
-        if "key" in options:
-            raise TypeError("a link does not sign messages: use token= and tls=")
-        _check_names("send", options, DumpsOptions)
-        options = {"codec": self._settings.codec, "grads": False, **options}
-        outgoing = encoding.encode(obj, graph=graph, replies=graph, keeps_gaps=True, **options)
-        return outgoing, outgoing.targets
-
     def recv(self, *, timeout: float | None = None, **loads_options: Unpack[LoadsOptions]) -> Any:
         """The next message. A backward pass that reaches it sends its gradient back."""
         settings, seconds = self._settings, self._seconds(timeout)
         if loads_options:
-            _check_names("recv", loads_options, LoadsOptions)
+            check_names("recv", loads_options, LoadsOptions.__annotations__)
         context = settings.context_on(None)
         if "map_location" in loads_options or "allow" in loads_options:
             places = loads_options.pop("map_location", settings.map_location)
@@ -274,15 +271,10 @@ class Link:
         return received[0]
 
     def _accept(self, context: LoadContext, options: LoadsOptions, frame: Frame) -> tuple[Any]:
-        connection, settings = self._connection, self._settings
-        sender = join = None
-        if frame.flags & frames.WANTS_GRADIENT:
-            sender = _GradientSender(self, frame.number)
-            join = functools.partial(cuts.attach, sender.deliver)
+        wants_gradient = frame.flags & frames.WANTS_GRADIENT
+        sender = _GradientSender(self, frame.number) if wants_gradient else None
         try:
-            if (options or settings.accept_graph) and not isinstance(frame.body, TwoParts):
-                return (connection.read_body(frame, self._decode, context, options, sender),)
-            return (connection.read_body(frame, bodies.decode, settings, context, join),)
+            return (self._connection.read_body(frame, self._decode, context, options, sender),)
         except Exception as error:
             if sender is not None:
                 sender.fail(error)
@@ -291,13 +283,14 @@ class Link:
     def _decode(
         self, source: Any, context: LoadContext, options: Any, sender: _GradientSender | None
     ) -> Any:
-        """For a message that may hold a graph, or names to bind."""
+        join = functools.partial(cuts.attach, sender.deliver) if sender else bodies.without_history
+        if not (options or self._settings.accept_graph) or isinstance(source, TwoParts):
+            return bodies.decode(source, self._settings, context, join if sender else None)
+        # The message may hold a graph, or names to bind.
         message = _C.Message(source, self._settings.limits)
         replays = options.get("graph", True) and message.capture_method is not None
         if replays and not self._settings.accept_graph:
             raise GraphError(bodies.REFUSED_GRAPH)
-        join: Any = bodies.without_history
-        join = functools.partial(cuts.attach, sender.deliver) if sender else join
         if not replays and options.keys() & {"model", "names"}:
             own = naming.collect_names(options.get("model"), options.get("names"))
             join = functools.partial(_join_unbound, join, own)

@@ -87,5 +87,4 @@ def connect(address: AddressLike, **options: Unpack[Options]) -> Link:
 
 def listen(address: AddressLike = 0, **options: Unpack[Options]) -> Listener:
     """Listens for `connect`s. A bare port is on loopback, and port 0 is any free one."""
-    settings = make_settings(**options)
-    return Listener(parse_address(address), settings)
+    return Listener(parse_address(address), make_settings(**options))

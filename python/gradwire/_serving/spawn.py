@@ -15,7 +15,7 @@ from gradwire._serving.server import child
 from gradwire._serving.server.serve import serve
 from gradwire._sessions.children.environment import Python
 from gradwire._sessions.children.process import ChildProcess
-from gradwire._transport.settings import Options, make_settings
+from gradwire._transport.settings import Options, check_names, make_settings
 from gradwire.errors import GraphError, LinkError
 
 FACTORY_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
@@ -83,8 +83,7 @@ def _check(factory: object, args: object, options: dict[str, Any]) -> None:
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple or a list, not {type(args).__name__}")
     known = {*inspect.signature(serve).parameters, *Options.__annotations__} - _REFUSED
-    if unknown := sorted(options.keys() - known):
-        raise TypeError(f"spawn does not take {', '.join(unknown)}")
+    check_names("spawn", options, known)
     if factory in child.importing:
         raise LinkError(
             f"importing {factory} spawns it again, without end: put that call under "

@@ -50,12 +50,11 @@ class Connection:
         self.peer_timeout: float | None = None
         self.peer_max_size = 1 << 63
         self.goodbye: Frame | None = None
-        self.shares_memory = False
         # It moves the values of tensors from GPU to GPU. Without it, they go in the stream.
         self._tensors = tensors
         # No body is accepted before the handshake has ended.
-        self._channel = _C.Channel(stream, stream.descriptor, timeout, 0)
-        self._close_channel = weakref.finalize(self, self._channel.close)
+        self.channel = _C.Channel(stream, stream.descriptor, timeout, 0)
+        self._close_channel = weakref.finalize(self, self.channel.close)
         self._writing = threading.Lock()
         self._posted: collections.deque[tuple[int, int, int]] = collections.deque()
         self._bytes_after_message = 1 << 63
@@ -68,16 +67,9 @@ class Connection:
     def closed(self) -> bool:
         return self._ending is not None
 
-    def accept_bodies(self, max_size: int) -> None:
-        self._channel.set_max_body_size(max_size)
-
     def open_rings(self, memory: int, is_creator: bool) -> bool:
         """Whether this side could go on through this shared memory. `use_rings` decides."""
-        return memory >= 0 and self._channel.open_rings(memory, is_creator)
-
-    def use_rings(self, uses: bool) -> None:
-        self._channel.use_rings(uses)
-        self.shares_memory = uses
+        return self.channel.open_rings(memory, is_creator)
 
     def note_hello(self, fields: bytes) -> None:
         members = frames.unpack_json(fields)
@@ -146,16 +138,16 @@ class Connection:
             raise LinkError(failure)
         try:
             if isinstance(body, bytes):
-                self._channel.send(kind, flags, number, fields, body)
+                self.channel.send(kind, flags, number, fields, body)
             elif isinstance(body, TwoParts):
                 assert self._tensors is not None
                 self._tensors.send(body.memory)
                 rows = b"".join(map(frames.ROW.pack, body.rows))
-                self._channel.send(Kind.TENSOR_BYTES, 0, 0, rows, b"")
-                self._channel.send(kind, flags, number, fields, bytes(body.message))
+                self.channel.send(Kind.TENSOR_BYTES, 0, 0, rows, b"")
+                self.channel.send(kind, flags, number, fields, bytes(body.message))
             else:
-                self._channel.send(kind, flags, number, fields, body.size)
-                body.write(self._channel)
+                self.channel.send(kind, flags, number, fields, body.size)
+                body.write(self.channel)
         except BaseException as error:
             if type(error) is not LinkError:
                 raise self._broken_by(error) from error.__cause__
@@ -170,7 +162,7 @@ class Connection:
         deadline = time.monotonic() + seconds
         while True:
             try:
-                frame = self._channel.receive(seconds)
+                frame = self.channel.receive(seconds)
                 if frame is None or _GOODBYE < (kind := frame.kind) < _TENSOR_BYTES:
                     return frame
                 if kind == _TENSOR_BYTES and self._tensors is not None:
@@ -189,7 +181,7 @@ class Connection:
         if len(fields) % frames.ROW.size:
             raise LinkError("the fields of a TENSOR_BYTES frame are not whole rows")
         rows = [row for (row,) in frames.ROW.iter_unpack(fields)]
-        memory, frame = tensors.receive(), self._channel.receive(self.timeout)
+        memory, frame = tensors.receive(), self.channel.receive(self.timeout)
         if frame is None:
             raise LinkTimeout(f"the peer stopped sending for {self.timeout:g} s inside a message")
         return frames.with_body(frame, TwoParts(self.detach(frame).body, rows, memory))
@@ -199,7 +191,7 @@ class Connection:
         if not isinstance(frame.body, int):
             return decode(frame.body, *arguments)
         try:
-            return decode(self._channel, *arguments)
+            return decode(self.channel, *arguments)
         except BaseException as error:
             if isinstance(error, LinkError) or not isinstance(error, Exception):
                 raise self._broken_by(error) from error.__cause__
@@ -211,7 +203,7 @@ class Connection:
             return frame
         try:
             # Its pages are allocated as the bytes come, so a false size costs no memory.
-            self._channel.readinto(body := mmap.mmap(-1, frame.body, access=mmap.ACCESS_COPY))
+            self.channel.readinto(body := mmap.mmap(-1, frame.body, access=mmap.ACCESS_COPY))
             return frames.with_body(frame, body)
         except BaseException as error:
             raise self._broken_by(error) from error.__cause__

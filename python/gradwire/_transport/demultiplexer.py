@@ -26,7 +26,6 @@ class FrameDemultiplexer:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._reader: object = None
-        self._followers = 0
 
     def poll(self) -> None:
         """Sorts the frames that have come, unless another thread is reading."""
@@ -39,12 +38,8 @@ class FrameDemultiplexer:
         try:
             with self._lock:
                 while self._reader is not None and not box:
-                    self._followers += 1
-                    try:
-                        if not self._changed.wait(deadline - time.monotonic()):
-                            return None
-                    finally:
-                        self._followers -= 1
+                    if not self._changed.wait(deadline - time.monotonic()):
+                        return None
                 frame = box.popleft() if box else None
                 if frame is None:
                     self._reader = me
@@ -54,8 +49,7 @@ class FrameDemultiplexer:
             if self._reader is me:
                 self._reader = None
                 with self._lock:
-                    if self._followers:
-                        self._changed.notify_all()
+                    self._changed.notify_all()
 
     @property
     def is_reading(self) -> bool:

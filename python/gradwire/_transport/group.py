@@ -26,6 +26,7 @@ from gradwire._transport.connection import Connection
 from gradwire._transport.nccl import NcclTransport, Store
 from gradwire._transport.packets import Inbox, Outbox
 from gradwire._transport.settings import Settings
+from gradwire._transport.streams import deliver_and_abort
 
 _UNUSED_TAG = 1
 
@@ -47,7 +48,7 @@ def connect_to_rank(
         settings = settings.with_nccl(backend.device)
     stream = GroupStream(store, place, settings.timeout, tensors)
     connection = Connection(stream, f"rank {rank}", settings.timeout, tensors)
-    connection.accept_bodies(settings.limits.message_bytes)
+    connection.channel.set_max_body_size(settings.limits.message_bytes)
     handshake.say_hello(connection, settings)
     return connection, settings
 
@@ -103,15 +104,12 @@ class GroupStream:
         """A server has only one such stream, and polls it."""
 
     def abort(self) -> None:
-        if self._process != os.getpid():
-            return
-        with self._changed:
-            self._aborted = True
-            group = self._group
+        self._aborted = True
         self._end("the link was closed")
         if self._tensors is not None:
             self._tensors.abort()
-        if group is not None:
+        # A group that is stored after this finds that the stream has ended.
+        if (group := self._group) is not None:
             # Only a wait that times out makes gloo drop its connection and wake the other waits.
             with contextlib.suppress(RuntimeError):
                 never = group.recv([torch.empty(1)], self._peer, _UNUSED_TAG)
@@ -120,13 +118,11 @@ class GroupStream:
     def close(self) -> None:
         if self._process != os.getpid():
             return
-        try:
-            # The garbage collector may close a link from one of its own threads.
-            if threading.current_thread() not in self._threads:
-                with contextlib.suppress(TimeoutError):
-                    self.deliver()
-        finally:
+        # The garbage collector may close a link from one of its own threads.
+        if threading.current_thread() in self._threads:
             self.abort()
+        else:
+            deliver_and_abort(self)
         # A thread that came back from gloo while the interpreter exits would abort the process.
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
@@ -194,10 +190,8 @@ class GroupStream:
     def _run_sender(self, store: Store, place: int) -> None:
         store = self._meet_peer(store, place)
         timeout = datetime.timedelta(seconds=max(self._timeout, 10.0))
-        group = dist.ProcessGroupGloo(store, place, 2, timeout)
-        with self._changed:
-            self._group = group
-            self._check()
+        self._group = dist.ProcessGroupGloo(store, place, 2, timeout)
+        self._check()
         self._start(self._run_receiver)
         if self._tensors is not None:
             self._start(self._tensors.run_sender, self._group, store)

@@ -10,7 +10,6 @@ from gradwire._transport import frames, shared_memory
 from gradwire._transport.connection import Connection
 from gradwire._transport.frames import Kind
 from gradwire._transport.settings import Settings
-from gradwire._transport.streams import SocketStream
 from gradwire.errors import LinkError, LinkTimeout
 
 LINK, REMOTE, WORKER = "link", "remote", "worker"
@@ -54,13 +53,6 @@ def _introduce(
     return say_hello(connection, settings, service=service, nonce=nonce, **more)
 
 
-def _plain_socket(connection: Connection, settings: Settings) -> socket.socket | None:
-    """Its socket, if it may move to shared memory."""
-    stream = connection.stream
-    is_wanted = settings.shared_memory and shared_memory.IS_SUPPORTED
-    return stream.socket if is_wanted and type(stream) is SocketStream else None
-
-
 def expect(connection: Connection, kind: int, deadline: float) -> bytes:
     frame = connection.receive(max(deadline - time.monotonic(), 1e-3))
     while frame is not None and frame.kind == Kind.HEARTBEAT:
@@ -86,8 +78,9 @@ def _proof(token: bytes, side: bytes, first: bytes, second: bytes) -> bytes:
 
 def greet(connection: Connection, settings: Settings, service: str, deadline: float) -> None:
     """The side that connected."""
-    with shared_memory.inviting(_plain_socket(connection, settings)) as invitation:
-        memory, spare = invitation and invitation.members, spare_token(settings)
+    with socket.socket(socket.AF_UNIX) as for_memory:
+        memory = settings.shared_memory and shared_memory.invite(connection, for_memory)
+        spare = spare_token(settings)
         own = _introduce(connection, settings, service, memory, spare)
         other = expect(connection, Kind.HELLO, deadline)
         if token := settings.token or (frames.unpack_json(other).get("nonce") and spare):
@@ -95,13 +88,12 @@ def greet(connection: Connection, settings: Settings, service: str, deadline: fl
             proof = expect(connection, Kind.PROOF, deadline)
             if not hmac.compare_digest(proof, _proof(token, b"listener", own, other)):
                 raise LinkError(f"{connection.peer} does not hold the token")
-        is_answered = invitation is not None and frames.unpack_json(other).get("memory")
-        if invitation and is_answered and expect(connection, Kind.MEMORY, deadline) == _YES:
-            with invitation.received() as descriptor:
-                shares = connection.open_rings(descriptor, False)
+        is_answered = memory and frames.unpack_json(other).get("memory")
+        if is_answered and expect(connection, Kind.MEMORY, deadline) == _YES:
+            shares = shared_memory.take(connection, for_memory)
             connection.send(Kind.MEMORY, fields=_YES if shares else _NO)
-            connection.use_rings(shares)
-    connection.accept_bodies(settings.limits.message_bytes)
+            connection.channel.use_rings(shares)
+    connection.channel.set_max_body_size(settings.limits.message_bytes)
 
 
 class Admission:
@@ -119,9 +111,8 @@ class Admission:
         if members.get("service") != service:
             caller, listener = _ENDS[service]
             raise LinkError(f"the address belongs to {listener}(), so reach it with {caller}()")
-        self._invitation = shared_memory.invited_to(
-            _plain_socket(connection, settings), members.get("memory")
-        )
+        memory = members.get("memory") if settings.shared_memory else None
+        self._invitation = shared_memory.invited_to(connection, memory)
         if bool(members.get("nonce")) != bool(settings.token) and not members.get("spare_token"):
             raise LinkError("only one side has a token: pass token=, or set GRADWIRE_TOKEN")
         if token := settings.token:
@@ -132,17 +123,14 @@ class Admission:
             self._proof = _proof(token, b"listener", other, own)
 
     def complete(self) -> None:
-        self._connection.accept_bodies(self._settings.limits.message_bytes)
-        if self._proof is None:
-            _introduce(self._connection, self._settings, self._service, bool(self._invitation))
-        else:
-            self._connection.send(Kind.PROOF, fields=self._proof)
-        if self._invitation is not None:
-            self._offer_memory(self._invitation)
-
-    def _offer_memory(self, invitation: str) -> None:
         connection = self._connection
-        with shared_memory.offering(invitation, _RING_SIZES[self._service]) as memory:
-            shares = connection.open_rings(memory, True)
-        connection.send(Kind.MEMORY, fields=_YES if shares else _NO)
-        connection.use_rings(shares and expect(connection, Kind.MEMORY, self._deadline) == _YES)
+        connection.channel.set_max_body_size(self._settings.limits.message_bytes)
+        if self._proof is None:
+            _introduce(connection, self._settings, self._service, bool(self._invitation))
+        else:
+            connection.send(Kind.PROOF, fields=self._proof)
+        if self._invitation is not None:
+            shares = shared_memory.offer(connection, self._invitation, _RING_SIZES[self._service])
+            connection.send(Kind.MEMORY, fields=_YES if shares else _NO)
+            shares = shares and expect(connection, Kind.MEMORY, self._deadline) == _YES
+            connection.channel.use_rings(shares)

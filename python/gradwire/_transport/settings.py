@@ -3,9 +3,9 @@
 import dataclasses
 import math
 import ssl
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn, TypedDict, Unpack
 
 import torch
 
@@ -41,6 +41,11 @@ class Options(ConnectionOptions, total=False):
 
 def _own_device(own: torch.device, sent: torch.device) -> torch.device:
     return own if sent.type == own.type else sent
+
+
+def check_names(taker: str, options: Mapping[str, object], known: Collection[str]) -> None:
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"{taker} does not take {', '.join(unknown)}")
 
 
 def check_seconds(seconds: object, name: str = "timeout") -> float:
@@ -97,18 +102,9 @@ def settings_for_ops(options: ConnectionOptions) -> Settings:
     return make_settings(**options)
 
 
-def make_settings(
-    *,
-    timeout: float = 60,
-    token: str | bytes | None = None,
-    tls: ssl.SSLContext | bool | None = None,
-    codec: str | None = None,
-    limits: Limits | None = None,
-    accept_graph: bool = False,
-    allow: Collection[Any] = (),
-    map_location: MapLocation = None,
-    shared_memory: bool = True,
-) -> Settings:
+def make_settings(**options: Unpack[Options]) -> Settings:
+    check_names("a connection", options, Options.__annotations__)
+    token, tls, codec = options.get("token"), options.get("tls"), options.get("codec")
     if token is not None and not (isinstance(token, str | bytes) and token):
         raise ValueError("token must be a non-empty str or bytes")
     if not isinstance(tls, ssl.SSLContext | bool | None):
@@ -116,13 +112,13 @@ def make_settings(
     # A codec that is unknown or not installed fails here, and not in the middle of a step.
     encoding.encode(None, codec=codec)
     return Settings(
-        timeout=check_seconds(timeout),
+        timeout=check_seconds(options.get("timeout", 60)),
         token=token.encode() if isinstance(token, str) else token,
         tls=ssl.create_default_context() if tls is True else tls or None,
         codec=codec,
-        limits=checked(limits, _DEFAULT_LIMITS),
-        accept_graph=accept_graph,
-        allow=tuple(allow),
-        map_location=map_location,
-        shared_memory=bool(shared_memory),
+        limits=checked(options.get("limits"), _DEFAULT_LIMITS),
+        accept_graph=options.get("accept_graph", False),
+        allow=tuple(options.get("allow", ())),
+        map_location=options.get("map_location"),
+        shared_memory=bool(options.get("shared_memory", True)),
     )

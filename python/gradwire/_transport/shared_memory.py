@@ -15,12 +15,12 @@ import secrets
 import socket
 import struct
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradwire import _C
+from gradwire._transport.connection import Connection
+from gradwire._transport.streams import SocketStream
 
-IS_SUPPORTED = sys.platform == "linux"
 _NAME = re.compile(r"gradwire-[0-9a-f]{32}")
 _CREDENTIALS = struct.Struct("iII")
 
@@ -32,8 +32,14 @@ def _peer_of(connected: socket.socket) -> tuple[int, int]:
     return process, user
 
 
-def route_of(connected: socket.socket, is_connector: bool) -> str:
-    """Its two ends. Both sides see the same ones only if nothing stands between them."""
+def _route_of(connection: Connection, is_connector: bool) -> str | None:
+    """Its two ends, or None if it cannot move to shared memory.
+
+    Both sides see the same ends only if nothing stands between them.
+    """
+    if type(connection.stream) is not SocketStream or sys.platform != "linux":
+        return None
+    connected = connection.stream.socket
     own, other = connected.getsockname(), connected.getpeername()
     connector, listener = (own, other) if is_connector else (other, own)
     if connected.family == socket.AF_UNIX:
@@ -41,68 +47,54 @@ def route_of(connected: socket.socket, is_connector: bool) -> str:
     return f"{connector[:2]} {listener[:2]}"
 
 
-class Invitation(NamedTuple):
-    """The connector's side: a socket at which it waits for the memory."""
-
-    listening: socket.socket
-    members: dict[str, str]
-    """What its HELLO says of it."""
-
-    @contextlib.contextmanager
-    def received(self) -> Iterator[int]:
-        """The descriptor that has been passed, or -1. Other users' processes may have called
-        too."""
-        descriptors: list[int] = []
-        with contextlib.suppress(OSError):
-            while not descriptors:
-                with self.listening.accept()[0] as caller:
-                    caller.setblocking(False)
-                    if _peer_of(caller)[1] == os.geteuid():
-                        descriptors = socket.recv_fds(caller, 1, 1)[1]
-        try:
-            yield descriptors[0] if descriptors else -1
-        finally:
-            for each in descriptors:
-                os.close(each)
+# The connector's side.
 
 
-@contextlib.contextmanager
-def inviting(connected: socket.socket | None) -> Iterator[Invitation | None]:
-    with contextlib.ExitStack() as stack:
-        invitation = None
-        if connected is not None:
-            with contextlib.suppress(OSError):
-                listening = stack.enter_context(socket.socket(socket.AF_UNIX))
-                listening.bind(f"\0{(name := f'gradwire-{secrets.token_hex(16)}')}")
-                listening.setblocking(False)
-                listening.listen()
-                invitation = Invitation(
-                    listening, {"name": name, "route": route_of(connected, True)}
-                )
-        yield invitation
-
-
-def invited_to(connected: socket.socket | None, members: Any) -> str | None:
-    """The name in a connector's invitation, if that is worth following."""
-    if connected is None or not isinstance(members, dict):
-        return None
+def invite(connection: Connection, listening: socket.socket) -> dict[str, str] | None:
+    """Makes a new Unix socket wait for the memory. Returns what the HELLO says of it."""
     with contextlib.suppress(OSError):
-        if members.get("route") == route_of(connected, False):
+        if route := _route_of(connection, True):
+            name = f"gradwire-{secrets.token_hex(16)}"
+            listening.bind(f"\0{name}")
+            listening.setblocking(False)
+            listening.listen()
+            return {"name": name, "route": route}
+    return None
+
+
+def take(connection: Connection, listening: socket.socket) -> bool:
+    """Maps the memory that has been passed. Other users' processes may have called too."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        while True:
+            with listening.accept()[0] as caller:
+                caller.setblocking(False)
+                if _peer_of(caller)[1] == os.geteuid():
+                    for memory in socket.recv_fds(caller, 1, 1)[1]:
+                        stack.callback(os.close, memory)
+                        return connection.open_rings(memory, False)
+    return False
+
+
+# The listener's side.
+
+
+def invited_to(connection: Connection, members: Any) -> str | None:
+    """The name in a connector's invitation, if that is worth following."""
+    with contextlib.suppress(OSError):
+        route = _route_of(connection, False)
+        if route and isinstance(members, dict) and members.get("route") == route:
             found = _NAME.fullmatch(str(members.get("name")))
             return found and found[0]
     return None
 
 
-@contextlib.contextmanager
-def offering(name: str, ring_size: int) -> Iterator[int]:
-    """Passes new memory to the connector. Yields its descriptor, or -1."""
-    with contextlib.ExitStack() as stack:
-        passed = -1
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as calling:
-            calling.setblocking(False)
-            calling.connect(f"\0{name}")
-            if _peer_of(calling)[1] == os.geteuid() and (memory := _C.create_rings(ring_size)) >= 0:
-                stack.callback(os.close, memory)
+def offer(connection: Connection, name: str, ring_size: int) -> bool:
+    """Passes new memory to the connector, and maps it."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as calling:
+        calling.setblocking(False)
+        calling.connect(f"\0{name}")
+        if _peer_of(calling)[1] == os.geteuid() and (memory := _C.create_rings(ring_size)) >= 0:
+            with open(memory, "rb", buffering=0):
                 socket.send_fds(calling, [b"m"], [memory])
-                passed = memory
-        yield passed
+                return connection.open_rings(memory, True)
+    return False

@@ -18,7 +18,7 @@ from gradwire._transport.address import Address
 from gradwire._transport.connection import Connection
 from gradwire._transport.handshake import CutOff
 from gradwire._transport.settings import Settings
-from gradwire._transport.streams import SocketStream, TlsStream
+from gradwire._transport.streams import SocketStream, TlsStream, shut_down
 from gradwire.errors import Error, LinkError, LinkTimeout
 
 T = TypeVar("T")
@@ -52,20 +52,18 @@ def _reach(address: Address, settings: Settings, deadline: float) -> socket.sock
     targets = address.resolve(has_token=settings.token is not None)
     failure = OSError()
     for index, (family, target) in enumerate(targets):
-        with contextlib.ExitStack() as unless_connected:
-            try:
-                attempt = unless_connected.enter_context(socket.socket(family))
-                # An address that swallows packets must leave time for the others.
-                attempt.settimeout(max(deadline - time.monotonic(), 1e-3) / (len(targets) - index))
+        # An address that swallows packets must leave time for the others.
+        seconds = max(deadline - time.monotonic(), 1e-3) / (len(targets) - index)
+        try:
+            with socket.socket(family) as attempt:
+                attempt.settimeout(seconds)
                 attempt.connect(target)
                 # TCP can join a socket to itself while it retries a free local port.
                 if family != socket.AF_UNIX and attempt.getsockname() == attempt.getpeername():
                     raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
-            except OSError as error:
-                failure = error
-            else:
-                unless_connected.pop_all()
-                return attempt
+                return attempt.dup()
+        except OSError as error:
+            failure = error
     raise failure
 
 
@@ -128,13 +126,11 @@ def _bind(address: Address, settings: Settings) -> socket.socket:
     if family != socket.AF_UNIX:
         return socket.create_server(target, family=family, backlog=socket.SOMAXCONN)
     _remove_if_stale(target)
-    with contextlib.ExitStack() as unless_bound:
-        bound = unless_bound.enter_context(socket.socket(family))
+    with socket.socket(family) as bound:
         bound.bind(target)
         os.chmod(target, 0o600)
         bound.listen(socket.SOMAXCONN)
-        unless_bound.pop_all()
-    return bound
+        return bound.dup()
 
 
 class Acceptor:
@@ -163,7 +159,7 @@ class Acceptor:
         self._closed = True
         # Shutting down wakes the threads, which close what they wait on.
         for waited_on in [self._socket, *self._greeting]:
-            _shut_down(waited_on)
+            shut_down(waited_on)
         if self._path is not None:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
@@ -173,7 +169,8 @@ class Acceptor:
             self._socket.settimeout(_ACCEPT_SECONDS)
             while not self._closed:
                 try:
-                    self._accept_one()
+                    peer = self._socket.accept()
+                    threading.Thread(None, self._greet, "gradwire-greet", peer, daemon=True).start()
                 except TimeoutError:
                     continue
                 except (OSError, RuntimeError) as error:
@@ -182,14 +179,8 @@ class Acceptor:
                         logger.warning("could not accept on %s: %s", self.address, error)
                         time.sleep(0.1)
 
-    def _accept_one(self) -> None:
-        connected, origin = self._socket.accept()
+    def _greet(self, connected: socket.socket, origin: Any) -> None:
         peer = str(Address(*origin[:2])) if origin else f"a client of {self.address}"
-        threading.Thread(
-            target=self._greet, args=(connected, peer), name="gradwire-greet", daemon=True
-        ).start()
-
-    def _greet(self, connected: socket.socket, peer: str) -> None:
         deadline = time.monotonic() + min(self._settings.timeout, _HANDSHAKE_SECONDS)
         try:
             # TLS takes the socket over, so eviction needs a handle of its own.
@@ -197,7 +188,7 @@ class Acceptor:
                 with self._lock:
                     self._greeting.append(handle)
                     if len(self._greeting) > _MOST_HANDSHAKES:
-                        _shut_down(self._greeting.pop(0))
+                        shut_down(self._greeting.pop(0))
                 try:
                     connection = _wrap(connected, peer, self._settings, deadline, server_side=True)
                     self._admit(connection, deadline)
@@ -215,8 +206,3 @@ class Acceptor:
         except Error as error:
             connection.refuse(error, retry=isinstance(error, handshake.Busy))
             raise
-
-
-def _shut_down(connected: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connected.shutdown(socket.SHUT_RDWR)

@@ -49,6 +49,20 @@ class Stream(Protocol):
         """Delivers what it can, unless aborted, and frees everything."""
 
 
+def deliver_and_abort(stream: Stream) -> None:
+    try:
+        with contextlib.suppress(TimeoutError):
+            stream.deliver()
+    finally:
+        stream.abort()
+
+
+def shut_down(connected: socket.socket) -> None:
+    """Below any TLS, whose state another thread may be using."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connected, socket.SHUT_RDWR)
+
+
 class SocketStream:
     def __init__(self, connected: socket.socket, timeout: float) -> None:
         self.descriptor = connected.fileno()
@@ -62,23 +76,14 @@ class SocketStream:
 
     def abort(self) -> None:
         self._linger = 0.0
-        self._shut_down()
+        shut_down(self.socket)
 
     def close(self) -> None:
-        try:
-            if self._process == os.getpid():
-                with contextlib.suppress(TimeoutError):
-                    self.deliver()
-        finally:
-            self._shut_down()
-            self.socket.close()
-
-    def _shut_down(self) -> None:
         # Forked children, such as a DataLoader's, share the socket. They must not end it, nor
         # keep it open once this process is done with it.
-        if self._process == os.getpid():
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+        with self.socket:
+            if self._process == os.getpid():
+                deliver_and_abort(self)
 
     def deliver(self) -> int:
         """TCP drops unsent bytes if more come in after a close. A Unix socket has none."""
