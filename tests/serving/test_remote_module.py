@@ -112,6 +112,19 @@ def test_hooks_on_a_parameter_that_a_call_did_not_use_do_not_run(owner):
         assert [*calls_of_hooks(remote)] == [*calls_of_hooks(make())]
 
 
+def test_a_hooked_parameter_may_be_frozen_after_the_call(open_pair):
+    (remote, _), x = open_pair, torch.randn(3, 4)
+
+    def gradient_of(model):
+        first, *_, last = model.parameters()
+        loss = model(x).square().sum()
+        last.register_post_accumulate_grad_hook(lambda _: None)
+        last.requires_grad_(False)
+        return torch.autograd.grad(loss, [first])[0].cpu()
+
+    torch.testing.assert_close(gradient_of(remote), gradient_of(make_back()))
+
+
 def test_a_penalty_on_the_weights_joins_the_gradient(open_pair):
     (remote, back), x = open_pair, torch.randn(3, 4)
     whole = make_back()

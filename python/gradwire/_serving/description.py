@@ -83,11 +83,8 @@ class Description(NamedTuple):
     def from_plain(cls, plain: Any) -> "Description":
         try:
             found = cls(*plain)
-            layers, tensors = (
-                map(LayerInfo._make, found.layers),
-                map(TensorInfo._make, found.tensors),
-            )
-            return found._replace(layers=list(layers), tensors=list(tensors))
+            layers = list(map(LayerInfo._make, found.layers))
+            return found._replace(layers=layers, tensors=list(map(TensorInfo._make, found.tensors)))
         except TypeError as error:
             raise FormatError(f"the server's description is malformed: {error}") from None
 

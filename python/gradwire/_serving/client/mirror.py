@@ -245,7 +245,6 @@ def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[An
             vars(layer)[name] = value
     vars(layer)["_info"] = info
     # A subclass of Remote may have parts of its own, but a container would be expected to run them.
-    may_grow = layer is layers[0] and not hasattr(
-        torch_class_named(info.torch_class), "__getitem__"
-    )
+    is_container = hasattr(torch_class_named(info.torch_class), "__getitem__")
+    may_grow = layer is layers[0] and not is_container
     _torch.replace_tables(layer, lambda entries: _ServedTable(entries, info, may_grow))

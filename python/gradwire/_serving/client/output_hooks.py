@@ -49,9 +49,8 @@ class OutputWatch(InternalHook):
     @property
     def is_asked_for(self) -> bool:
         """At the end of a pass, whether `autograd.grad` is about to return its gradient."""
-        return (
-            self.gradient is not None and self.gradient() is not None and self.output() is not None
-        )
+        is_kept = self.gradient is not None and self.gradient() is not None
+        return is_kept and self.output() is not None
 
     def __call__(self, gradient: Tensor | None) -> None:
         node: Any = self._node()

@@ -32,7 +32,8 @@ def keep_none(nodes: Iterable[Any]) -> None:
 def guard_hooks(parameter: Tensor) -> None:
     """From now on, its present hooks run only in a pass that gives it a gradient."""
     before: Any = _torch.leaf_hooks(parameter)
-    after: Any = _torch.post_accumulate_hooks(parameter)
+    # The engine runs no post-accumulate hook of a parameter that has been frozen since the call.
+    after: Any = _torch.post_accumulate_hooks(parameter) if parameter.requires_grad else {}
     if after and _note_gradient not in before.values():
         parameter.register_hook(_note_gradient)
     for table in (before, after):

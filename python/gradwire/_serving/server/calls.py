@@ -45,9 +45,8 @@ class CallRunner:
         self._unstepped_since: int | None = None
         private = modes.served_in_eval if served.training == Training.NOTHING else []
         self._private_buffers = PrivateBuffers(private, 2 * settings.limits.connections)
-        self._with_shared_buffers = [
-            *filter(_torch.buffer_table, {*served.own_layers} - {*private})
-        ]
+        shared = {*served.own_layers} - {*private}
+        self._with_shared_buffers = list(filter(_torch.buffer_table, shared))
         # How often a forward has begun to update shared buffers, after one in other modes.
         self._statistics_changes, self._latest_modes = 0, b""
 
@@ -74,10 +73,8 @@ class CallRunner:
                 self._set_up_as_client(stack, session, saved, request.autocast)
                 if request.grad_mode != torch.is_grad_enabled():
                     stack.enter_context(torch.set_grad_enabled(request.grad_mode))
-                if served.root is not served.target and self._modes.asked is not None:
-                    stack.enter_context(
-                        functions.refuse_modes(served.own_layers, self._modes.asked)
-                    )
+                if served.root is not served.target and (asked := self._modes.asked) is not None:
+                    stack.enter_context(functions.refuse_modes(served.own_layers, asked))
                 if self._with_shared_buffers:
                     self._note_statistics(saved)
                 result = served.target(*args, **kwargs)
@@ -215,6 +212,7 @@ class CallRunner:
     ) -> None:
         """Gives the module the client's modes, freezing, buffers and autocast, within `stack`."""
         self._modes.apply(saved.modes)
+        stack.callback(setattr, this_thread, "relay", None)
         this_thread.relay = saved.relay
         if saved.freezing:
             # The client has frozen these parameters, or thawed them, since it was told of them.

@@ -27,17 +27,12 @@ def _fetching(kernel: Any, places: tuple[int, ...], keys: Any, *args: Any, **kwa
 @cache
 def fetch_from(device_type: str) -> torch.library.Library:
     """The kernels stay, as the cache keeps their library: another thread may be inside one."""
-    library, backend = (
-        torch.library.Library("aten", "IMPL"),
-        _torch.dispatch_key_for_device(device_type),
-    )
+    library = torch.library.Library("aten", "IMPL")
+    backend = _torch.dispatch_key_for_device(device_type)
+    keys = backend, f"Autograd{backend}"
     for name in _OPS:
         # Both are found first, since a kernel for a backend changes what its autograd key runs.
-        found = {
-            key: torch.library.get_kernel(name, key) for key in (backend, f"Autograd{backend}")
-        }
-        for key, kernel in found.items():
-            library.impl(
-                name, partial(_fetching, kernel, CPU_ARGUMENTS[name]), key, with_keyset=True
-            )
+        for key, kernel in [(key, torch.library.get_kernel(name, key)) for key in keys]:
+            fetching = partial(_fetching, kernel, CPU_ARGUMENTS[name])
+            library.impl(name, fetching, key, with_keyset=True)
     return library

@@ -46,10 +46,8 @@ def _referred_to(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for variable, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It has not been assigned yet.
                 yield variable, cell.cell_contents
-        yield from (
-            (each, value.__globals__[each])
-            for each in sorted(_names(code) & value.__globals__.keys())
-        )
+        for variable in sorted(_names(code) & value.__globals__.keys()):
+            yield variable, value.__globals__[variable]
         for parameter in inspect.signature(value, follow_wrapped=False).parameters.values():
             yield parameter.name, parameter.default
     elif isinstance(value, types.MethodType):
@@ -72,13 +70,9 @@ def _names(code: types.CodeType) -> set[str]:
 @functools.cache
 def _has_modes(cls: type) -> bool:
     """Whether any method of a class of module, or of one that it inherits, reads `training`."""
-    members = (
-        each for base in cls.__mro__ if base is not nn.Module for each in vars(base).values()
-    )
-    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
-    return any(
-        "training" in _names(each.__code__) for each in functions if inspect.isfunction(each)
-    )
+    members = (x for base in cls.__mro__ if base is not nn.Module for x in vars(base).values())
+    functions = map(inspect.unwrap, filter(inspect.isfunction, members))
+    return any("training" in _names(x.__code__) for x in functions if inspect.isfunction(x))
 
 
 @contextlib.contextmanager

@@ -129,10 +129,8 @@ class ServedModule:
                 fixed = is_fixed(tensor) or (key in parameters and self._is_own_fixed(tensor))
                 sealed = fixed or is_sealed(tensor) or id(tensor) in optimized
                 if sealed or self.training == Training.CLIENT:
-                    name, place = (
-                        f"{path}.{key}".lstrip("."),
-                        (buffers, key) if key in buffers else None,
-                    )
+                    name = f"{path}.{key}".lstrip(".")
+                    place = (buffers, key) if key in buffers else None
                     found[id(tensor)] = _expose(name, tensor, place, sealed, fixed)
         for number, loose in enumerate([x for x in optimized.values() if id(x) not in found]):
             found[id(loose)] = _expose(f"parameter_{number}", loose, None, True, False)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
 
-from gradwire import _torch
+import torch
+
 from gradwire._links import bodies
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._remote_tensors import executor
-from gradwire._serving.client.relay import this_thread
 from gradwire._serving.description import Training
 from gradwire._serving.server.calls import CallRunner
 from gradwire._serving.server.modes import ServedModes
@@ -97,9 +97,7 @@ class ModuleService(Service):
             return self._ops_of(session).reply(None)
         # A client in this process waits for the answer on its device's autograd thread, so the
         # backward must run on this one.
-        had_device_threads = _torch.uses_device_threads()
-        _torch.use_device_threads(False)
-        try:
+        with torch.autograd.set_multithreading_enabled(False):
             if type(request) is requests.Call:
                 return self._calls.call(session, number, request, body)
             if type(request) is requests.Backward:
@@ -113,9 +111,6 @@ class ModuleService(Service):
                 return reply
             answer = self._answer(session, request, body)
             return 0, b"" if answer is None else bodies.encode(answer, self.settings, None)[0], None
-        finally:
-            _torch.use_device_threads(had_device_threads)
-            this_thread.relay = None
 
     def _answer(self, session: SessionState, request: Request, body: Any) -> Any:
         """For the requests whose reply is a plain value, or nothing."""

@@ -24,10 +24,7 @@ class _Place(int):
 
 class ServedWeights:
     def __init__(
-        self,
-        served: ServedModule,
-        turns: ClientScheduler[Any],
-        stepped: Callable[[], object] | None,
+        self, served: ServedModule, turns: ClientScheduler[Any], stepped: Callable[[], Any] | None
     ) -> None:
         self.served, self.turns, self._after_step = served, turns, stepped
         # How often they have changed since the server started.
