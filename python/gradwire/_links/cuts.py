@@ -7,7 +7,8 @@ over all of a cut sends its gradients at once and keeps nothing, and a ticket ho
 edges.
 """
 
-from collections.abc import Callable, Iterable
+import abc
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,8 +34,6 @@ class Target(NamedTuple):
 # All by row of the message. A tensor that got no gradient has no entry.
 Targets = dict[int, Target]
 Gradients = dict[int, Tensor]
-# Takes the gradients of a message's tensors, and whether the pass keeps its graph.
-Deliver = Callable[[Gradients, bool], None]
 
 
 def targets_of(tensors: dict[int, Tensor]) -> Targets:
@@ -88,28 +87,39 @@ _SENDERS_LEAVES = Anchor()
 
 
 class Received(torch.autograd.Function):
+    """The one node under all the tensors of a cut, so that one pass makes one reply."""
+
     @staticmethod
-    def forward(ctx: Any, deliver: Deliver, tensors: dict[int, Tensor], anchor: Tensor) -> Any:
-        ctx.deliver, ctx.rows = deliver, tuple(tensors)
+    def forward(ctx: Any, sender: Any, tensors: dict[int, Tensor], *inputs: Tensor) -> Any:
+        """The first input is an anchor. `sender.backward` gives the gradients of the others."""
+        ctx.sender, ctx.rows = sender, tuple(tensors)
         ctx.set_materialize_grads(False)
         return tuple(tensors.values())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if _SENDERS_LEAVES.is_reached_from(ctx):
-            ctx.deliver(by_row(ctx.rows, gradients), _torch.keeps_graph())
-        return None, None, None
+        return None, None, None, *ctx.sender.backward(ctx, by_row(ctx.rows, gradients))
 
 
-_receive = _torch.bare_apply(Received)
+receive = _torch.bare_apply(Received)
 
 
-def attach(deliver: Deliver, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-    """Puts one node under all the tensors of a cut, so that one pass makes one reply."""
-    return dict(zip(tensors, _receive(deliver, tensors, _SENDERS_LEAVES.leaf), strict=True))
+class GradientSink(abc.ABC):
+    """Takes the gradients of a cut whose history is all on its sender's side."""
+
+    @abc.abstractmethod
+    def deliver(self, gradients: Gradients, keep_graph: bool) -> None: ...
+
+    def attach(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        return dict(zip(tensors, receive(self, tensors, _SENDERS_LEAVES.leaf), strict=True))
+
+    def backward(self, node: Any, gradients: Gradients) -> tuple[()]:
+        if _SENDERS_LEAVES.is_reached_from(node):
+            self.deliver(gradients, _torch.keeps_graph())
+        return ()
 
 
-def watch_leaves(deliver: Deliver, received: Any) -> None:
+def watch_leaves(sink: GradientSink, received: Any) -> None:
     """For a message that came with its graph: delivers its leaves' gradients after each pass."""
     tasks: set[int] = set()
 
@@ -122,7 +132,7 @@ def watch_leaves(deliver: Deliver, received: Any) -> None:
                 raise GraphError(f"no gradient can go back: {collector.problem}")
             gradients = collector.gradients()
             collector.clear()
-            deliver(gradients, keep_graph)
+            sink.deliver(gradients, keep_graph)
 
         if task not in tasks:
             if tasks:

@@ -116,7 +116,7 @@ class Ticket:
             self._link._mailboxes.abandon_box(self._number)
 
 
-class _GradientSender:
+class _GradientSender(cuts.GradientSink):
     """Sends a received message's gradients back. The message's autograd node keeps it alive."""
 
     def __init__(self, link: "Link", number: int) -> None:
@@ -283,7 +283,7 @@ class Link:
     def _decode(
         self, source: Any, context: LoadContext, options: Any, sender: _GradientSender | None
     ) -> Any:
-        join = functools.partial(cuts.attach, sender.deliver) if sender else bodies.without_history
+        join: decoding.Join = sender.attach if sender else bodies.without_history
         if not (options or self._settings.accept_graph) or isinstance(source, TwoParts):
             return bodies.decode(source, self._settings, context, join if sender else None)
         # The message may hold a graph, or names to bind.
@@ -297,7 +297,7 @@ class Link:
         received = decoding.decode(message, context, join=join, **options)
         if replays and sender is not None:
             sender.codec = codecs.lossless_part(sender.codec)
-            cuts.watch_leaves(sender.deliver, received)
+            cuts.watch_leaves(sender, received)
         return received
 
     def release(self) -> None:

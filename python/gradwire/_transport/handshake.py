@@ -30,12 +30,8 @@ class CutOff(LinkError):
 
 
 def say_hello(connection: Connection, settings: Settings, **more: object) -> bytes:
-    fields = frames.pack_json(
-        versions=[frames.VERSION],
-        timeout=settings.timeout,
-        max_size=settings.limits.message_bytes,
-        **more,
-    )
+    bounds = {"timeout": settings.timeout, "max_size": settings.limits.message_bytes}
+    fields = frames.pack_json(versions=[frames.VERSION], **bounds, **more)
     connection.send(Kind.HELLO, fields=fields)
     return fields
 

@@ -91,7 +91,7 @@ class RemoteCall:
 
     def _join(self, outputs: dict[int, Tensor]) -> dict[int, Tensor]:
         inputs = self._sent[2].values()
-        joined = _apply(self, outputs, _UNSEEN_PARAMETERS.leaf, *inputs, *self._trained)
+        joined = cuts.receive(self, outputs, _UNSEEN_PARAMETERS.leaf, *inputs, *self._trained)
         self._has_node, found = True, dict(zip(outputs, joined, strict=True))
         for row, output in found.items() if len(found) > 1 else ():
             if output.requires_grad:
@@ -145,6 +145,10 @@ class RemoteCall:
             else:
                 unused_arguments.guard_hooks(parameter)
             results.append(gradient)
+        if NoneType in map(type, results):
+            # The first edge is the anchor's.
+            edges = zip(node.next_functions[1:], results, strict=True)
+            unused_arguments.keep_none(each for (each, _), gradient in edges if gradient is None)
         return results
 
     def _new_handles(self, parameters: list[RemoteTensor]) -> tuple[int, dict[int, _C.Handle]]:
@@ -178,23 +182,3 @@ class RemoteCall:
     def __del__(self) -> None:
         if self._held and self._session is not None:
             self._session.post(requests.Free(self._number))
-
-
-class _RemoteCall(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: RemoteCall, outputs: dict[int, Tensor], *inputs: Any) -> Any:
-        ctx.call, ctx.rows = call, tuple(outputs)
-        ctx.set_materialize_grads(False)
-        return tuple(outputs.values())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        found = ctx.call.backward(ctx, cuts.by_row(ctx.rows, gradients))
-        if NoneType in map(type, found):
-            # The first edge is the anchor's.
-            edges = zip(ctx.next_functions[1:], found, strict=True)
-            unused_arguments.keep_none(node for (node, _), gradient in edges if gradient is None)
-        return None, None, None, *found
-
-
-_apply = _torch.bare_apply(_RemoteCall)

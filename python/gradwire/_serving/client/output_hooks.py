@@ -56,10 +56,10 @@ class OutputWatch(InternalHook):
         node: Any = self._node()
         self.gradient = None if gradient is None else weakref.ref(gradient)
         if gradient is None and self.is_watched:  # The user's hook is about to be given None.
-            _refuse_if(self.row in node.call.find_inner(node.rows))
+            _refuse_if(self.row in node.sender.find_inner(node.rows))
         goes_on = any(x is not None and _torch.is_wanted(x) for x, _ in node.next_functions)
-        if not goes_on and self is node.call.watches[0]:
-            _torch.call_after_task(lambda: _check_pass_that_ended(node.call))
+        if not goes_on and self is node.sender.watches[0]:
+            _torch.call_after_task(lambda: _check_pass_that_ended(node.sender))
 
 
 def _check_pass_that_ended(call: Any) -> None:

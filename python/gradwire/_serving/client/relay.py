@@ -35,9 +35,9 @@ class Relay:
         passes_steps_on = is_manual or self._training != Training.NOTHING
         if parameters and not (passes_steps_on and self._trained.issuperset(map(id, parameters))):
             raise GraphError(
-                f"this chain would leave a tier unstepped: no step reaches the server at "
-                f"{below.peer} from the one above it. Serve that one with trainable=True, or with "
-                "an optimizer that holds its Remote's parameters, or freeze them there"
+                f"this chain would leave a tier unstepped: the server that calls {below.peer} "
+                "passes no step on to it. Change the calling server: serve it with trainable=True "
+                "(--trainable), add its Remote's parameters to its optimizer, or freeze that Remote"
             )
 
 

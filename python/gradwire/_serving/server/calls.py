@@ -1,7 +1,6 @@
 """A served module's forward and backward, each run as its client has the module."""
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -54,7 +53,7 @@ class CallRunner:
 
     def decode_call(self, source: Source, request: Call) -> Arguments:
         saved = SavedForward(request.client)
-        join = functools.partial(cuts.attach, saved.arguments.catch) if request.grad_mode else None
+        join = saved.arguments.attach if request.grad_mode else None
         body = bodies.decode(source, self._settings, self._context, join)
         if type(body) is not tuple or tuple(map(type, body)) != (tuple, dict, bytes, list):
             raise FormatError("a call's body is not arguments, keywords, modes and freezing")

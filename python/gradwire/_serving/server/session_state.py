@@ -3,20 +3,20 @@
 import secrets
 from typing import Any
 
-from gradwire._links.cuts import Gradients, Targets
+from gradwire._links.cuts import Gradients, GradientSink, Targets
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.client.relay import Relay
 from gradwire._serving.server.buffers import OwnBuffers
 from gradwire.errors import GraphError
 
 
-class ArgumentGradients:
+class ArgumentGradients(GradientSink):
     """Catches the gradients of a call's arguments. Their node holds it, so it cannot hold them."""
 
     is_expected = False
     gradients: Gradients | None = None
 
-    def catch(self, gradients: Gradients, keep_graph: bool) -> None:
+    def deliver(self, gradients: Gradients, keep_graph: bool) -> None:
         if not self.is_expected or self.gradients is not None:
             raise GraphError(
                 "the backward reached arguments whose gradient has no way back: a served module "
