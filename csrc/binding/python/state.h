@@ -99,7 +99,6 @@ typedef struct {
         PyTypeObject *outputs_mode;
         PyTypeObject *program;
         PyTypeObject *encoder;
-        PyTypeObject *message;
         PyTypeObject *module_trace;
         PyTypeObject *recorder;
         PyTypeObject *operand;
