@@ -170,10 +170,11 @@ class Message:
         its metadata and of its trailer."""
     def read_data(self, file: IO[bytes], start: int, target: Tensor, at: int, size: int, /) -> None:
         """Reads verified bytes of a located message's data to an offset in a plain CPU tensor."""
-    def keys(self) -> list[Any] | None:
-        """Those of the object, or None if it is no dict. `...` stands for one that is not plain."""
-    def select(self, chosen: list[bool], graph: bool, can_seek: bool, /) -> bool:
-        """Narrows it to the entries with these keys, and returns whether they need the graph."""
+    def select(self, choose: Callable[[Any], list[bool]], graph: bool, can_seek: bool, /) -> bool:
+        """Narrows it to some entries of its dict, and returns whether they need the graph.
+
+        `choose` gets the list of keys, in which `...` stands for each one that is not plain.
+        """
     def read_tensors(self, everything: bool, context: LoadCallbacks, mapped: bool, /) -> list[Any]:
         """Plain tensors by row. None for those that are sparse, by reference or not needed."""
     def read_plain_message(

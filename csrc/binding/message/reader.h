@@ -61,6 +61,5 @@ PyObject *gw_message_tensor(PyObject *object, PyObject *argument);
 PyObject *gw_message_storage(PyObject *object, PyObject *argument);
 PyObject *gw_message_names(PyObject *object, PyObject *none);
 PyObject *gw_message_listing(PyObject *object, PyObject *arguments);
-PyObject *gw_message_keys(PyObject *object, PyObject *none);
 PyObject *gw_message_select(PyObject *object, PyObject *arguments);
 PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments);

@@ -8,29 +8,23 @@ static PyObject *key_of(const gw_entry *entry) {
     return entry->has_plain_key ? gw_read_term(&reader) : Py_NewRef(Py_Ellipsis);
 }
 
-static PyObject *list_keys(const gw_message *self, gw_entries *found) {
-    GW_CHECK_OR_NULL(GW_RUN(gw_list_entries, &self->metadata, found));
-    GW_OWNED *keys = found->is_dict ? PyList_New(0) : Py_NewRef(Py_None);
-    for (size_t i = 0; keys != NULL && i < found->entries.count; i++) {
-        GW_CHECK_OR_NULL(gw_append(keys, key_of(&found->entries.items[i])));
-    }
-    return gw_steal(&keys);
-}
-
-PyObject *gw_message_keys(PyObject *object, PyObject *Py_UNUSED(none)) {
-    gw_entries found = {0};
-    PyObject *keys = list_keys((gw_message *)object, &found);
-    GW_RELEASE(found.entries);
-    return keys;
-}
-
-static int select_entries(gw_message *self, gw_entries *found, PyObject *chosen, bool graph) {
+static int select_entries(gw_message *self, gw_entries *found, PyObject *choose, bool graph) {
+    GW_RAISE_IF(self->consumed || self->subset.object.size > 0, PyExc_ValueError,
+                "entries are selected once, before the data is read");
     GW_CHECK(GW_RUN(gw_list_entries, &self->metadata, found));
-    GW_RAISE_IF(!found->is_dict || (size_t)PyList_Size(chosen) != found->entries.count ||
-                    self->consumed || self->subset.object.size > 0,
-                PyExc_ValueError, "expected a flag for each key of an unread dict, once");
+    GW_RAISE_IF(!found->is_dict, PyExc_TypeError,
+                "only= takes entries of a dict, and this file holds something else");
+    GW_OWNED *keys = PyList_New(0);
+    GW_REQUIRE(keys);
     for (size_t i = 0; i < found->entries.count; i++) {
-        found->entries.items[i].is_chosen = PyList_GetItem(chosen, (Py_ssize_t)i) == Py_True;
+        GW_CHECK(gw_append(keys, key_of(&found->entries.items[i])));
+    }
+    GW_OWNED *chosen = GW_CALL(choose, keys);
+    GW_REQUIRE(chosen);
+    for (size_t i = 0; i < found->entries.count; i++) {
+        const int is_chosen = gw_to_truth(PySequence_GetItem(chosen, (Py_ssize_t)i));
+        GW_CHECK(is_chosen);
+        found->entries.items[i].is_chosen = is_chosen;
     }
     const int result =
         GW_RUN(gw_take_subset, &self->header, &self->metadata, found, graph, &self->subset);
@@ -41,14 +35,13 @@ static int select_entries(gw_message *self, gw_entries *found, PyObject *chosen,
 
 PyObject *gw_message_select(PyObject *object, PyObject *arguments) {
     gw_message *self = (gw_message *)object;
-    PyObject *chosen = NULL;
+    PyObject *choose = NULL;
     int graph = 0;
     int can_seek = 0;
-    GW_REQUIRE_OR_NULL(
-        PyArg_ParseTuple(arguments, "O!pp", &PyList_Type, &chosen, &graph, &can_seek));
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Opp", &choose, &graph, &can_seek));
     self->can_seek = can_seek;
     gw_entries found = {0};
-    const int result = select_entries(self, &found, chosen, graph);
+    const int result = select_entries(self, &found, choose, graph);
     GW_RELEASE(found.entries);
     return result < 0 ? NULL : PyBool_FromLong(self->subset.needs_graph);
 }

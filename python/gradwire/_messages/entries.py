@@ -4,7 +4,6 @@ import reprlib
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
-from gradwire import _C
 from gradwire.errors import FormatError
 
 
@@ -14,15 +13,12 @@ def wanted_keys(only: Iterable[Hashable]) -> dict[Hashable, None]:
     return dict.fromkeys(only)
 
 
-def select(message: _C.Message, wanted: Collection[Hashable], graph: bool, can_seek: bool) -> bool:
-    """Narrows the message, and returns whether what is left needs its graph.
+def choose(wanted: Collection[Hashable], keys: list[Any]) -> list[bool]:
+    """Says which of a message's keys to load.
 
     A key such as an enum or a NumPy integer is known only once its entry is loaded. If one of those
     could be a wanted key, they all stay until `drop_others`.
     """
-    keys = message.keys()
-    if keys is None:
-        raise TypeError("only= takes entries of a dict, and this file holds something else")
     try:
         plain = set(keys) - {...}
     except TypeError:
@@ -30,8 +26,7 @@ def select(message: _C.Message, wanted: Collection[Hashable], graph: bool, can_s
     missing = [key for key in wanted if key not in plain]
     if missing and ... not in keys:
         raise _no_such_entries(missing, keys)
-    chosen = [bool(missing) if key is ... else key in wanted for key in keys]
-    return message.select(chosen, graph, can_seek)
+    return [bool(missing) if key is ... else key in wanted for key in keys]
 
 
 def drop_others(loaded: Any, wanted: Collection[Hashable]) -> Any:

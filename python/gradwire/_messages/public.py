@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -150,6 +151,6 @@ def load(
     context = _context(map_location, allow)
     with files.reading(file, mapped=mmap, key=key, limits=limits) as message:
         if wanted is not None:
-            graph = entries.select(message, wanted, graph, files.can_seek(file))
+            graph = message.select(partial(entries.choose, wanted), graph, files.can_seek(file))
         loaded = decode(message, context, graph=graph, model=model, names=names, mapped=mmap)
     return loaded if wanted is None else entries.drop_others(loaded, wanted)
