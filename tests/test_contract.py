@@ -39,10 +39,7 @@ def module_in(macro):
 
 
 def members_in_c():
-    members = {
-        "TorchModule": set(listed("TORCH_OBJECTS")),
-        "StoragesModule": set(listed("STORAGE_FUNCTIONS")),
-    }
+    members = {}
     for protocol, member in (pair.split(", ") for pair in listed("PROTOCOL_MEMBERS")):
         members.setdefault(protocol, set()).add(member)
     return members
@@ -104,15 +101,21 @@ def test_each_member_exists(protocol):
         "Seekable": io.BytesIO,
         "Signer": signing.signer("key"),
         "StepCallbacks": StepLog,
-        "StoragesModule": module_in("STORAGES_MODULE"),
         "TensorProxy": WorkerProxy,
         "TensorOnServer": RemoteTensor,
-        "TorchModule": module_in("TORCH_MODULE"),
         "Writable": _C.Channel,
         "ZstdModule": module_in("ZSTD_MODULE"),
     }[protocol]
     present = {*dir(implementation), *getattr(implementation, "__annotations__", ())}
     assert members_in_c()[protocol] <= present
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [("TORCH_MODULE", "TORCH_OBJECTS"), ("STORAGES_MODULE", "STORAGE_FUNCTIONS")],
+)
+def test_each_object_that_c_fetches_exists(module, names):
+    assert set(listed(names)) <= set(dir(module_in(module)))
 
 
 def test_each_name_of_torch_or_the_standard_library_exists():

@@ -3,13 +3,11 @@
 The extension imports these modules by name, and tells these streams by their lack of a descriptor.
 """
 
-from gradwire import _contract, _torch
-from gradwire._format import devices, storages, zstd
+from gradwire import _contract
+from gradwire._format import devices, zstd
 from gradwire._transport.group import GroupStream
 from gradwire._transport.streams import TlsStream
 
-torch_module: _contract.TorchModule = _torch
-storages_module: _contract.StoragesModule = storages
 zstd_module: _contract.ZstdModule = zstd
 devices_module: _contract.DevicesModule = devices
 streams: list[type[_contract.PythonStream]] = [GroupStream, TlsStream]

@@ -617,69 +617,6 @@ class ServedWeight(Protocol):
 # has mypy check them.
 
 
-class TorchModule(Protocol):
-    AccumulateGrad: Any
-    CPU: "torch.device"
-    DETACH: Overload
-    Device: Any
-    LIBRARY_PATH: bytes
-    Parameter: Any
-    PythonNode: Any
-    Size: Any
-    Tensor: Any
-    VIEW_KEY: Any
-    current_task: Callable[[], int]
-    exclude_key: Callable[[Any, bool], None]
-    has_storage: Callable[[Any], bool]
-    pop_mode: Callable[[None], object]
-    push_mode: Callable[[object], None]
-    sequence_number: Callable[[], int]
-    set_frame_hook: Callable[[object], object]
-
-    def as_number(self, tensor: "torch.Tensor", /) -> object: ...
-
-    def constant_named(self, name: str, /) -> object: ...
-
-    def lazy_storage_id(self, tensor: "torch.Tensor", /) -> int: ...
-
-
-class StoragesModule(Protocol):
-    def allocate(self, size: int, zeroed: bool, device: "torch.device" = ..., /) -> "Tensor": ...
-
-    def allocate_on(self, device: "torch.device", size: int, zeros: int, /) -> "Tensor": ...
-
-    def empty_strided(
-        self, dtype: "torch.dtype", sizes: tuple[int, ...], strides: tuple[int, ...], /
-    ) -> "Tensor": ...
-
-    def fingerprint(self, tensor: "Tensor", /) -> object: ...
-
-    def lazy_zeros(self, size: int, /) -> "Tensor": ...
-
-    def map_bytes(self, buffer: Any, start: int, size: int, /) -> "Tensor": ...
-
-    def pack_block(
-        self, tensor: "Tensor", start: int, run: int, axes: tuple[int, ...], /
-    ) -> "Tensor": ...
-
-    def snapshot(self, tensor: "Tensor", /) -> "Tensor": ...
-
-    def sparse_parts(self, tensor: "Tensor", /) -> SparseParts: ...
-
-    def upload(self, memory: "Tensor", device: "torch.device", /) -> "Tensor": ...
-
-    def view_bytes(
-        self,
-        memory: "Tensor",
-        dtype: "torch.dtype",
-        sizes: tuple[int, ...],
-        strides: tuple[int, ...],
-        offset: int,
-        flags: int,
-        /,
-    ) -> "Tensor": ...
-
-
 class ZstdModule(Protocol):
     def compress(self, raw: memoryview, width: int, /) -> tuple[bytes, bool]: ...
 

@@ -75,7 +75,7 @@
 #define GW_ZSTD_MODULE "gradwire._format.zstd"
 #define GW_DEVICES_MODULE "gradwire._format.devices"
 
-/* The members of a TorchModule and of a StoragesModule, which gw_torch_load fetches once. */
+/* Objects of two modules, which gw_torch_load fetches once. Their definitions give their types. */
 #define GW_TORCH_MODULE "gradwire._torch"
 #define GW_TORCH_OBJECTS(X) \
     X(AccumulateGrad) X(as_number) X(constant_named) X(CPU) X(DETACH) X(Device) X(exclude_key) \

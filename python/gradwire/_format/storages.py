@@ -1,6 +1,6 @@
 """Tensors as memory: allocating it, viewing it and reading its bytes.
 
-The extension calls these too, as the contract's StoragesModule.
+The extension calls these too, as GW_STORAGE_FUNCTIONS in its contract.h lists.
 """
 
 import mmap
