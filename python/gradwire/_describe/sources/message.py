@@ -57,7 +57,7 @@ class _Rows:
             if storage >= 0 and storage not in self._counted:
                 self._counted.add(storage)
                 blocks = self._message.storage(storage).blocks
-                total += sum(size for role, _, size, _ in blocks if role == "saved")
+                total += sum(block.size for block in blocks if block.role == "saved")
         return total
 
 
