@@ -1,11 +1,11 @@
 """The private parts of torch.export that making a stage needs."""
 
 import contextlib
-import importlib
 import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.distributions import Distribution
@@ -96,20 +96,12 @@ def quick_export() -> Iterator[None]:
     """
     with contextlib.ExitStack() as undo:
         with contextlib.suppress(AttributeError, ImportError):
-            settings, name = importlib.import_module("torch.fx.config"), "do_not_emit_stack_traces"
-            undo.callback(setattr, settings, name, getattr(settings, name))
-            setattr(settings, name, True)
+            undo.enter_context(mock.patch("torch.fx.config.do_not_emit_stack_traces", True))
         with contextlib.suppress(ImportError):
             undo.enter_context(_use_lazy_graph_module(True))
         yield
 
 
-@contextlib.contextmanager
-def unvalidated_distributions() -> Iterator[None]:
+def unvalidated_distributions() -> contextlib.AbstractContextManager[Any]:
     """Turns off the default checks of a distribution's arguments, in every thread."""
-    before = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        Distribution.set_default_validate_args(before)
+    return mock.patch.object(Distribution, "_validate_args", False)

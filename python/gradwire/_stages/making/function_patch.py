@@ -8,9 +8,10 @@ the metaclass notes the grad mode at the first, and answers the others with wrap
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.autograd.function import BackwardCFunction, Function
@@ -20,8 +21,7 @@ from gradwire import _torch
 _NO_SETUP = Function.setup_context
 
 
-@contextlib.contextmanager
-def patch_functions(handler: Callable[..., Any]) -> Iterator[None]:
+def patch_functions(handler: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """Makes this thread's `SomeFunction.apply(*args)` return `handler(SomeFunction, *args)`."""
     thread = threading.get_ident()
     callers_grad_mode: dict[type, bool] = {}  # For each `apply` that has not reached its forward.
@@ -38,12 +38,7 @@ def patch_functions(handler: Callable[..., Any]) -> Iterator[None]:
             return partial(_setup_context, found)
         return found
 
-    metaclass: Any = type(Function)
-    metaclass.__getattribute__ = look_up
-    try:
-        yield
-    finally:
-        del metaclass.__getattribute__
+    return mock.patch.object(type(Function), "__getattribute__", look_up)
 
 
 def has_setup_context(function: Any) -> bool:

@@ -98,10 +98,6 @@ class Graph:
         """The size, fixed or symbolic, of one dimension of one input."""
         return (self.inputs[place[0]].shape or ())[place[1]]
 
-    def is_ambient(self, variable: Variable) -> bool:
-        """Whether a stage has it without being handed it: state, a constant or a setting."""
-        return variable in self.state or variable in self.constants or variable in (DEVICE, DTYPE)
-
 
 # An op's arguments nest only in lists and tuples. `_objects.walking` does not serve here: it would
 # enter a Variable, which is a dataclass, and would keep fx's immutable lists as they are.

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from gradwire._stages.making.functional_module import Slot, SlotKind
-from gradwire._stages.making.graph import Graph, Op, Variable, close, variables_in
+from gradwire._stages.making.graph import DEVICE, DTYPE, Graph, Op, Variable, close, variables_in
 from gradwire._stages.making.outputs import named_leaves
 from gradwire._torch import pytree
 from gradwire.errors import GraphError
@@ -166,6 +166,7 @@ def partition(graph: Graph, count: int) -> list[Piece]:
     made_in = {result: parts[op] for op in graph.ops for result in op.results}
     leaves = named_leaves(graph.outputs)
     output_names = {leaf: name for name, leaf in leaves if leaf in made_in}
+    ambient = {DEVICE, DTYPE, *graph.state, *graph.constants}  # No stage is handed these.
     pieces: list[Piece] = []
     outputs = graph.outputs
     for part in reversed(range(count)):
@@ -179,7 +180,7 @@ def partition(graph: Graph, count: int) -> list[Piece]:
         # Each stage checks every size guard that it can, as the one before may be in another mode.
         guards = [op for op in graph.guards if not close([*given, *missing], [op], [])[1]]
         ops, _ = close([*given, *missing], [*guards, *ops], results)
-        crossing = [variable for variable in missing if not graph.is_ambient(variable)]
+        crossing = [variable for variable in missing if variable not in ambient]
         if part == 0 and crossing:
             label = crossing[0].labels[-1][1] if crossing[0].labels else "a value"
             raise GraphError(f"{label} is made inside a custom Function and used outside it")
