@@ -89,7 +89,5 @@ def checked_gradients(gradients: Any, targets: Targets) -> Gradients:
 
 def accelerator_of(values: Iterable[Any]) -> torch.device:
     """The device of the first tensor that is not on the CPU. If there is none, the CPU."""
-    for value in values:
-        if isinstance(value, Tensor) and not value.is_cpu:
-            return value.device
-    return _torch.CPU
+    devices = (each.device for each in values if isinstance(each, Tensor) and not each.is_cpu)
+    return next(devices, _torch.CPU)

@@ -157,12 +157,8 @@ def run_backward(
         return
     # A peer in this process may be holding the device's autograd thread, until this side has read
     # the gradients that it sends from there.
-    had_device_threads = _torch.uses_device_threads()
-    _torch.use_device_threads(False)
-    try:
+    with torch.autograd.set_multithreading_enabled(False):
         _torch.run_backward(roots, seeds, retain_graph)
-    finally:
-        _torch.use_device_threads(had_device_threads)
 
 
 def run_grad(
@@ -174,7 +170,6 @@ def run_grad(
     roots, inputs = [targets[row].edge for row in gradients], [*live.values(), _SENDERS_LEAVES.leaf]
     if not roots:
         return {}
-    found = _torch.run_backward(
-        roots, [*gradients.values()], retain_graph, inputs, accumulate=False
-    )
+    seeds = list(gradients.values())
+    found = _torch.run_backward(roots, seeds, retain_graph, inputs, accumulate=False)
     return by_row(live, found[:-1])

@@ -134,19 +134,16 @@ class GroupStream:
             if self._tensors is not None:
                 self._tensors.drain()
             self._outbox.finish()
-            self._wait_for_end()
+            with self._lock:
+                self._inbox.call_thread()
+                unsent = self._outbox.unsent_bytes
+                while not self._changed.wait_for(lambda: self._outbox.ending, self._timeout):
+                    if unsent == (unsent := self._outbox.unsent_bytes):
+                        raise TimeoutError
         # Its thread has yet to count what was sent, and no longer waits for any of it.
         if self._threads[0] is not threading.current_thread():
             self._threads[0].join(1.0)
         return self._outbox.unsent_bytes
-
-    def _wait_for_end(self) -> None:
-        with self._lock:
-            self._inbox.call_thread()
-            unsent = self._outbox.unsent_bytes
-            while not self._changed.wait_for(lambda: self._outbox.ending, self._timeout):
-                if unsent == (unsent := self._outbox.unsent_bytes):
-                    raise TimeoutError
 
     def _check(self) -> None:
         if self._inbox.ending is not None:
