@@ -105,11 +105,12 @@ PyObject *gw_message_read_data(PyObject *object, PyObject *arguments) {
     GW_CHECK_OR_NULL(descriptor);
     const uint64_t available = self->verified.count > 0 ? self->header.data_size : 0;
     const uint64_t room = info.on_cpu && info.address != 0 ? info.extent : 0;
-    if (start > available || size > available - start || offset > room || size > room - offset) {
+    uint8_t *target = gw_memory_at(info.address + offset);
+    if (target == NULL || start > available || size > available - start || offset > room ||
+        size > room - offset) {
         return PyErr_Format(PyExc_ValueError,
                             "expected data of a located message, and room for it");
     }
-    uint8_t *target = gw_memory_at(info.address + offset);
     struct stat status;
     GW_RETURN_IF(fstat(descriptor, &status) != 0, PyErr_SetFromErrno(PyExc_OSError));
     /* The stamp is never 0, and changes when the file is written to. */
