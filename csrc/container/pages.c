@@ -1,14 +1,18 @@
 #include "container/pages.h"
 
-#if defined(__linux__)
-
-#include <malloc.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Linux has had these since 5.4, 5.14 and 6.1, and headers lag. An older kernel refuses them. */
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+
+/* These are Linux's numbers. It has had the last three since 5.4, 5.14 and 6.1, and headers lag. An
+ * older kernel refuses them. */
 enum {
+    ADVICE_HUGE = 14,
+    ADVICE_NOT_HUGE = 15,
     ADVICE_PAGE_OUT = 21,
     ADVICE_POPULATE = 23,
     ADVICE_COLLAPSE = 25,
@@ -38,20 +42,26 @@ static range pages_within(range memory, size_t page_size) {
     return (range){start, start + ((size_of(memory) - lead) / page_size * page_size)};
 }
 
+#if defined(__linux__)
+static const bool takes_advice = true;
+#else
+static const bool takes_advice = false;
+#endif
+
 static void advise(range pages, int advice) {
-    if (size_of(pages) > 0) {
+    if (takes_advice && size_of(pages) > 0) {
         (void)madvise(pages.start, size_of(pages), advice);
     }
 }
 
 void gw_prefer_huge_pages(void *memory, size_t size) {
-    advise(pages_within((range){memory, (uint8_t *)memory + size}, HUGE_PAGE_SIZE), MADV_HUGEPAGE);
+    advise(pages_within((range){memory, (uint8_t *)memory + size}, HUGE_PAGE_SIZE), ADVICE_HUGE);
 }
 
 void gw_avoid_huge_pages(void *memory, size_t size) {
     if (size >= HUGE_PAGE_SIZE) {
         const range whole = {memory, (uint8_t *)memory + size};
-        advise(pages_within(whole, (size_t)sysconf(_SC_PAGESIZE)), MADV_NOHUGEPAGE);
+        advise(pages_within(whole, (size_t)sysconf(_SC_PAGESIZE)), ADVICE_NOT_HUGE);
     }
 }
 
@@ -70,7 +80,7 @@ void gw_trim_heap(void) {
 static size_t touched_size(range pages) {
     const size_t page_size = (size_t)sysconf(_SC_PAGESIZE);
     unsigned char flags[HUGE_PAGE_SIZE / SMALL_PAGE_SIZE];
-    if (mincore(pages.start, size_of(pages), flags) != 0) {
+    if (mincore(pages.start, size_of(pages), (void *)flags) != 0) {
         return size_of(pages);
     }
     size_t touched = 0;
@@ -105,7 +115,7 @@ static bool may_collapse(void) {
 static size_t prepare(range memory, bool collapses) {
     size_t reused = 0;
     const range huge = pages_within(memory, HUGE_PAGE_SIZE);
-    advise(huge, MADV_HUGEPAGE);
+    advise(huge, ADVICE_HUGE);
     for (uint8_t *start = huge.start; start < huge.end; start += HUGE_PAGE_SIZE) {
         /* Where malloc has written a header, the kernel has already chosen small pages. */
         const range page = {start, start + HUGE_PAGE_SIZE};
@@ -128,8 +138,9 @@ static int compare_starts(const void *left, const void *right) {
 }
 
 bool gw_prefer_huge_pages_under(const gw_data *data) {
-    range *ranges =
-        data->size < HUGE_PAGE_SIZE ? NULL : calloc(data->span_count + 1, sizeof *ranges);
+    range *ranges = !takes_advice || data->size < HUGE_PAGE_SIZE
+                        ? NULL
+                        : calloc(data->span_count + 1, sizeof *ranges);
     if (ranges == NULL) {
         return false;
     }
@@ -154,30 +165,3 @@ bool gw_prefer_huge_pages_under(const gw_data *data) {
     free(ranges);
     return reused >= LARGER_THAN_CACHE && reused >= data->size / 2;
 }
-
-#else
-
-void gw_prefer_huge_pages(void *memory, size_t size) {
-    (void)memory;
-    (void)size;
-}
-
-void gw_avoid_huge_pages(void *memory, size_t size) {
-    (void)memory;
-    (void)size;
-}
-
-void gw_page_out(void *memory, size_t size) {
-    (void)memory;
-    (void)size;
-}
-
-void gw_trim_heap(void) {
-}
-
-bool gw_prefer_huge_pages_under(const gw_data *data) {
-    (void)data;
-    return false;
-}
-
-#endif
