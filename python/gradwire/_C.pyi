@@ -483,5 +483,6 @@ def open_device(driver: bytes, ordinal: int, /) -> object:
 def load_kernels(device: object, nvrtc: bytes, /) -> None:
     """Compiles the codecs' kernels for a GPU, or raises a RuntimeError."""
 
-def pack_mask(mask: Tensor, values: Tensor, /) -> None: ...
-def expand_mask(values: Tensor, mask: Tensor, one: Tensor, /) -> None: ...
+def convert_mask(mask: Tensor, values: Tensor, one: Tensor = ..., /) -> None:
+    """Sets a bit of `mask` for each value that is not zero. With `one`, it does the reverse: it
+    writes `one` to each value whose bit is set, and zero to the others."""
