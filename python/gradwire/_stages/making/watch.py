@@ -1,6 +1,7 @@
 """Watches a forward for what torch.export would silently lose, such as hooks."""
 
 import contextlib
+import linecache
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from gradwire import _torch
 from gradwire._objects.randomness import python_states
 from gradwire.errors import GraphError
 
@@ -26,11 +28,12 @@ _LIBRARIES = (
 
 def user_line(error: Exception | None = None) -> str:
     """The innermost line outside torch and gradwire, of an error's traceback or of this thread."""
-    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
-    for frame in reversed(frames):
-        if not frame.filename.startswith(_LIBRARIES):
-            return f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")
-    return "a line inside torch"
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    found = ((x.filename, x.lineno) for x in frames[::-1] if not x.filename.startswith(_LIBRARIES))
+    if (place := next(found, None) if error else _torch.user_line()) is None:
+        return "a line inside torch"
+    text = linecache.getline(place[0], place[1] or 0).strip()
+    return "{}:{}".format(*place) + (f" ({text})" if text else "")
 
 
 def call_name(function: Callable[..., Any]) -> str:
