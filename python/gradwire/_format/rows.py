@@ -37,28 +37,39 @@ class StoredRows:
         return [ranges.Block(row, self._read_data, self._last_piece) for row in self._block_rows]
 
     @cached_property
-    def _plain_rows(self) -> range | None:
-        """Each row's position in the message's data, if the tensor lies there as it is."""
+    def _is_one_run(self) -> bool:
+        """Whether the tensor is contiguous, and lies within a single block that has no gaps."""
         sent, block = self._sent, self._block_rows[0]
         width, sizes = getattr(torch, sent.dtype).itemsize, sent.sizes
-        start, row_size = sent.offset * width - block.offset, math.prod(sizes[1:]) * width
-        is_raw = len(self._block_rows) == 1 and not block.codec and not block.axes
-        is_covered = 0 <= start <= block.size - sizes[0] * row_size
+        start = sent.offset * width - block.offset
+        is_covered = 0 <= start <= block.size - math.prod(sizes) * width
         is_contiguous = all(
             sizes[at] == 1 or step == math.prod(sizes[at + 1 :])
             for at, step in enumerate(sent.strides)
         )
-        if not (is_raw and is_covered and is_contiguous):
+        return len(self._block_rows) == 1 and not block.axes and is_covered and is_contiguous
+
+    @cached_property
+    def _plain_rows(self) -> range | None:
+        """Each row's position in the message's data, if the tensor lies there as it is."""
+        sent, block = self._sent, self._block_rows[0]
+        if block.codec or not self._is_one_run:
             return None
-        return range(block.position + start, block.position + block.size, row_size)
+        width = getattr(torch, sent.dtype).itemsize
+        start = block.position + sent.offset * width - block.offset
+        return range(start, block.position + block.size, math.prod(sent.sizes[1:]) * width)
 
     def read(self, first: int, count: int, target: Tensor, place: int) -> None:
         """Reads `count` rows that are not empty into a contiguous tensor, from row `place` on."""
         if (plain := self._plain_rows) is not None:
             return self._read_data(plain[first], target, place * plain.step, count * plain.step)
         sent = self._sent
-        rows = target.view(-1, *sent.sizes[1:])[place : place + count]
-        self._gather(sent.offset + first * sent.strides[0], rows)
+        offset = sent.offset + first * sent.strides[0]
+        if not self._is_one_run:
+            return self._gather(offset, target.view(-1, *sent.sizes[1:])[place : place + count])
+        row_size = math.prod(sent.sizes[1:]) * target.itemsize
+        memory = _C.memory_of(target)[place * row_size :][: count * row_size]
+        self._blocks[0].copy_to(memory, offset * target.itemsize)
 
     def _gather(self, offset: int, target: Tensor) -> None:
         """Fills `target` with the elements that begin at an offset in the storage."""
