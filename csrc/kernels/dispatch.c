@@ -10,8 +10,7 @@
 #endif
 
 enum {
-    MAX_TABLES = 4,
-    ONES_SIZE = 2048
+    MAX_TABLES = 4
 };
 
 static gw_kernel_table tables[MAX_TABLES];
@@ -98,15 +97,5 @@ void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width)
 
 void gw_mask_expand(void *elements, const uint8_t *mask, const void *one, size_t count,
                     size_t width) {
-    /* This is unpacking, from values that are all `one`. */
-    uint8_t ones[ONES_SIZE];
-    const size_t step = ONES_SIZE / width;
-    for (size_t index = 0; index < gw_min(step, count); index++) {
-        memcpy(ones + (index * width), one, width);
-    }
-    for (size_t first = 0; first < count; first += step) {
-        const size_t run = gw_min(step, count - first);
-        gw_kernels()->unpack((uint8_t *)elements + (first * width), mask + (first / 8), ones, run,
-                             run, width);
-    }
+    gw_kernels()->mask_expand(elements, mask, one, count, width);
 }

@@ -10,7 +10,8 @@
 
 enum {
     WIDTH_COUNT = 5,
-    SHUFFLE_BYTES = 16
+    SHUFFLE_BYTES = 16,
+    WIDEST_EIGHT = 8 * SHUFFLE_BYTES
 };
 
 /* Byte orders for `shuffle`, by the logarithm of the width and the mask bits of one vector. */
@@ -78,6 +79,20 @@ TARGET GW_INLINE void mask_of_loop(uint8_t *mask, const uint8_t *elements, size_
     gw_scalar_kernels.mask_of(mask + whole, elements + 8 * whole * width, count % 8, width);
 }
 
+TARGET GW_INLINE void mask_expand_loop(uint8_t *elements, const uint8_t *mask, const uint8_t *one,
+                                       size_t count, size_t width) {
+    uint8_t ones[WIDEST_EIGHT];
+    for (size_t index = 0; index < 8; index++) {
+        memcpy(ones + index * width, one, width);
+    }
+    const size_t whole = count / 8;
+    for (size_t index = 0; index < whole; index++) {
+        unpack_eight(elements + 8 * index * width, mask[index], ones, width);
+    }
+    gw_scalar_kernels.mask_expand(elements + 8 * whole * width, mask + whole, one, count % 8,
+                                  width);
+}
+
 /* Both loops leave to the reference what follows the point where fewer than eight values remain,
  * since a shuffle there would pass the end. It skips what has no bits. */
 TARGET GW_INLINE void pack_loop(uint8_t *values, size_t kept, const uint8_t *mask,
@@ -115,6 +130,11 @@ TARGET static void mask_of(uint8_t *mask, const uint8_t *elements, size_t count,
     FOR_WIDTH(width, mask_of_loop, mask, elements, count);
 }
 
+TARGET static void mask_expand(uint8_t *elements, const uint8_t *mask, const uint8_t *one,
+                               size_t count, size_t width) {
+    FOR_WIDTH(width, mask_expand_loop, elements, mask, one, count);
+}
+
 TARGET static size_t count_bits(const uint8_t *mask, size_t count) {
     size_t total = 0;
 #pragma GCC unroll 4
@@ -139,6 +159,7 @@ TARGET static void unpack(uint8_t *elements, const uint8_t *mask, const uint8_t 
 static void use_mask_loops(gw_kernel_table *table) {
     build_orders();
     table->mask_of = mask_of;
+    table->mask_expand = mask_expand;
     table->count_bits = count_bits;
     table->pack = pack;
     table->unpack = unpack;

@@ -27,6 +27,8 @@ typedef struct {
 
     /* See kernels.h. */
     void (*mask_of)(uint8_t *mask, const uint8_t *elements, size_t count, size_t width);
+    void (*mask_expand)(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
+                        size_t width);
 
     /* The number of set bits among the first `count` of a mask. */
     size_t (*count_bits)(const uint8_t *mask, size_t count);

@@ -5,7 +5,7 @@
 
 from abc import ABCMeta
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import IO, Any, Final, final
+from typing import Any, Final, final
 
 import torch
 from torch import Tensor
@@ -49,8 +49,6 @@ HEADER_SIZE: Final[int]
 ID_SIZE: Final[int]
 SIGNATURE_SIZE: Final[int]
 CHECKSUM_SIZE: Final[int]
-RUN_ALIGNMENT: Final[int]
-MASK_ALIGNMENT: Final[int]
 SECTION_OBJECT: Final[int]
 SECTION_GRAPH: Final[int]
 SECTION_NOTES: Final[int]
@@ -103,9 +101,6 @@ NO_CALL: Final[int]
 # By their numbers: csrc/codecs/codec.h.
 CODEC_NAMES: Final[tuple[str, ...]]
 LOSSY_CODECS: Final[tuple[str, ...]]
-
-def decode_block(target: memoryview, stored: Buffer, codec: int, dtype: int, /) -> None:
-    """Fills `target` with the elements of a block whose codec is written in C."""
 
 def split_planes(planes: memoryview, elements: memoryview, width: int, /) -> None: ...
 def join_planes(elements: memoryview, planes: memoryview, width: int, /) -> None: ...
@@ -166,10 +161,8 @@ class Message:
     def trust_data(self) -> None:
         """Spares a buffer's data its check, for a caller that has verified the same bytes."""
     def locate(self, descriptor: int, position: int, /) -> tuple[int, int]:
-        """Prepares it for `read_data`, from its place in a file. Returns the checksums of
+        """Prepares it to be read by a Column, from its place in a file. Returns the checksums of
         its metadata and of its trailer."""
-    def read_data(self, file: IO[bytes], start: int, target: Tensor, at: int, size: int, /) -> None:
-        """Reads verified bytes of a located message's data to an offset in a plain CPU tensor."""
     def select(self, choose: Callable[[Any], list[bool]], graph: bool, can_seek: bool, /) -> bool:
         """Narrows it to some entries of its dict, and returns whether they need the graph.
 
@@ -199,6 +192,16 @@ class Message:
     def decode_object(self, tensors: list[Any], context: LoadCallbacks, /) -> Any: ...
     def listing(self, section: int, make: MakeTerm, /) -> Any:
         """The object, the notes or the graph as plain data, or None. A graph is a ListedProgram."""
+
+@final
+class Column:
+    """The index of tensors in a file that are joined along their first dimension."""
+
+    def __len__(self) -> int: ...
+    def append(self, message: Message, row: int, /) -> None:
+        """Adds the rows of a strided tensor in a located message."""
+    def read(self, descriptor: int, rows: Sequence[int], target: Tensor, /) -> None:
+        """Fills `target` with these rows, verified. Negative ones count from the end."""
 
 @final
 class Frame:
@@ -483,6 +486,5 @@ def open_device(driver: bytes, ordinal: int, /) -> object:
 def load_kernels(device: object, nvrtc: bytes, /) -> None:
     """Compiles the codecs' kernels for a GPU, or raises a RuntimeError."""
 
-def convert_mask(mask: Tensor, values: Tensor, one: Tensor = ..., /) -> None:
-    """Sets a bit of `mask` for each value that is not zero. With `one`, it does the reverse: it
-    writes `one` to each value whose bit is set, and zero to the others."""
+def pack_mask(mask: Tensor, values: Tensor, /) -> None: ...
+def expand_mask(values: Tensor, mask: Tensor, one: Tensor, /) -> None: ...

@@ -72,18 +72,6 @@ class BlockRow(NamedTuple):
     codec: int
     size: int
     stored_size: int
-    dtype: int
-    width: int
-    """The size of an element."""
-    coded_run: int
-    """With a lossy codec, the stored size of `_C.RUN_ALIGNMENT` elements."""
-    position: int
-    """In the message's data."""
-    offset: int
-    """In the storage. A run of `run` bytes lies there, and is repeated along the axes."""
-    run: int
-    axes: tuple[int, ...]
-    """A count and a stride in bytes for each axis, with the fastest first."""
 
 
 class StorageRow(NamedTuple):

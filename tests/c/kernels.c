@@ -110,13 +110,7 @@ static void check_masks(size_t count, size_t width, unsigned percent) {
 
     uint8_t one[16];
     fill_random(one, width);
-    uint8_t *expanded = malloc(size + 1);
-    gw_mask_expand(expanded, mask, one, count, width);
-    for (size_t at = 0; at < size; at++) {
-        const bool is_set = (mask[at / width / 8] >> (at / width % 8)) & 1;
-        CHECK(expanded[at] == (is_set ? one[at % width] : 0), "expanding, at byte %zu", at);
-    }
-    free(expanded);
+    COMPARE(size, mask_expand(output, mask, one, count, width), MASK_CASE);
 
     /* A mask with more bits than `kept` says must not carry either kernel past the values. */
     const size_t fewer = kept / 2;

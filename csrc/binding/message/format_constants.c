@@ -36,8 +36,7 @@ int gw_format_constants_init(PyObject *module) {
         GW_CONSTANT(ID_SIZE),
         GW_CONSTANT(SIGNATURE_SIZE),
         GW_CONSTANT(CHECKSUM_SIZE),
-        GW_CONSTANT(RUN_ALIGNMENT),
-        GW_CONSTANT(MASK_ALIGNMENT),
+
         {0},
     };
     GW_CHECK(gw_add_constants(module, constants));

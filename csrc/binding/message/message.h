@@ -14,8 +14,8 @@
  *
  *   reader.c -> reader_tensors.c -> reader_blocks.c, with the type in reader_type.c
  *
- * Before that, reader_entries.c can narrow it to some entries of its dict. Or reader_ranges.c reads
- * any parts of its data from the file, any number of times.
+ * Before that, reader_entries.c can narrow it to some entries of its dict. Or a Column reads single
+ * rows of its tensors from the file, any number of times: see column.h.
  *
  * An Encoder holds a reference to each of its tensors, and no copy, so they must not change
  * until it has been written. A Message holds its source, and a copy of the metadata that nobody
@@ -92,7 +92,8 @@ int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject 
 
 /* For module.c. */
 int gw_format_constants_init(PyObject *module);
-int gw_codec_functions_init(PyObject *module);
+int gw_byte_planes_init(PyObject *module);
 int gw_encoder_init(PyObject *module);
 int gw_message_init(PyObject *module);
 int gw_plain_messages_init(PyObject *module);
+int gw_column_init(PyObject *module);

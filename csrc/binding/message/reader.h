@@ -9,6 +9,14 @@ enum {
     GW_NO_ROW = -1 /* What Python is given for GW_NO_INDEX. */
 };
 
+/* A place at which a block can begin to be decoded, as an offset in both of its forms. */
+typedef struct {
+    uint64_t decoded;
+    uint64_t stored;
+} gw_boundary;
+
+typedef GW_ARRAY(gw_boundary) gw_boundaries;
+
 typedef struct {
     PyObject_HEAD
     PyObject *source;
@@ -26,9 +34,10 @@ typedef struct {
     uint8_t *trailer; /* The trailer, and after it the checksums of what was read. */
     PyObject *kept;   /* Objects whose memory a file may have seen. */
 
-    /* For `read_data`, once the message has been located in its file. */
+    /* For a Column, once the message has been located in its file. */
     uint64_t data_position;
-    GW_ARRAY(uint64_t) verified; /* For each chunk: the file's stamp when it passed, or 0. */
+    GW_ARRAY(uint64_t) verified;    /* For each chunk: the file's stamp when it passed, or 0. */
+    GW_ARRAY(gw_boundaries) pieces; /* For each block. Empty until a piece of it is needed. */
 } gw_message;
 
 /* Reads and verifies the header and the metadata. `available` is the size of the source, or
@@ -41,6 +50,9 @@ int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count);
 /* The data region if the source is a buffer, and otherwise NULL. */
 const uint8_t *gw_message_region(const gw_message *self);
 
+/* Decodes zstd frames of a block from one memoryview into another. It consumes both. */
+int gw_decompress(const gw_block *block, PyObject *stored, PyObject *elements);
+
 /* Both put a block that is not plain at `target`, its place in its storage. The second takes a
  * block without gaps, and decodes it on a device. */
 int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stored,
@@ -52,9 +64,7 @@ PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *
 
 PyObject *gw_device_name(const gw_storage *storage);
 
-/* Methods, from the other reader_*.c files and from plain_messages.c. */
-PyObject *gw_message_locate(PyObject *object, PyObject *arguments);
-PyObject *gw_message_read_data(PyObject *object, PyObject *arguments);
+/* Methods, from reader_tensors.c, reader_tables.c, reader_entries.c and plain_messages.c. */
 PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments);
 PyObject *gw_message_flagged(PyObject *object, PyObject *everything);
 PyObject *gw_message_tensor(PyObject *object, PyObject *argument);

@@ -3,19 +3,26 @@
 
 #include "container/pattern.h"
 
-static int decode(gw_message *self, const gw_block *block, const uint8_t *stored,
-                  uint8_t *elements) {
-    if (!gw_codec_is_zstd(block->codec)) {
-        return GW_RUN_WITHOUT_GIL(block->size, gw_decode_block, gw_block_coding(block), elements,
-                                  stored, block->stored_size, gw_torch_parallel_for);
-    }
+int gw_decompress(const gw_block *block, PyObject *stored, PyObject *elements) {
+    GW_OWNED *frames = stored;
+    GW_OWNED *target = elements;
+    GW_REQUIRE(frames != NULL && target != NULL);
     GW_OWNED *module = PyImport_ImportModule(GW_ZSTD_MODULE);
     GW_REQUIRE(module);
     const int width = block->codec == GW_CODEC_ZSTD_PLANES ? (int)gw_dtype_size(block->dtype) : 0;
-    return gw_discard(GW_INVOKE_FORMAT(
-        module, ZstdModule, decompress, "(NNi)",
-        gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
-        gw_memoryview_of((PyObject *)self, elements, block->size, true), width));
+    return gw_discard(
+        GW_INVOKE_FORMAT(module, ZstdModule, decompress, "(OOi)", frames, target, width));
+}
+
+static int decode(gw_message *self, const gw_block *block, const uint8_t *stored,
+                  uint8_t *elements) {
+    if (gw_codec_is_zstd(block->codec)) {
+        return gw_decompress(
+            block, gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
+            gw_memoryview_of((PyObject *)self, elements, block->size, true));
+    }
+    return GW_RUN_WITHOUT_GIL(block->size, gw_decode_block, gw_block_coding(block), elements,
+                              stored, block->stored_size, gw_torch_parallel_for);
 }
 
 int gw_unpack_block(gw_message *self, const gw_block *block, const uint8_t *stored,

@@ -54,24 +54,13 @@ PyObject *gw_message_tensor(PyObject *object, PyObject *argument) {
                    .in_object = PyBool_FromLong(metadata->in_object[index]));
 }
 
-static PyObject *block_row(const gw_tables *tables, const gw_block *block) {
+static PyObject *block_row(const gw_block *block) {
     static const char *const roles[GW_ROLE_COUNT] = {"weight", "value", "gradient",
                                                      "input",  "saved", "draw"};
-    const gw_pattern *pattern = &block->pattern;
-    const gw_coding run = {block->codec, block->dtype, GW_RUN_ALIGNMENT};
-    const uint64_t coded_run = gw_codec_is_lossy(block->codec) ? gw_run_size(run, NULL) : 0;
     return GW_PACK(BlockRow, .role = PyUnicode_FromString(roles[block->role]),
                    .codec = PyLong_FromUnsignedLong(block->codec),
                    .size = PyLong_FromUnsignedLongLong(block->size),
-                   .stored_size = PyLong_FromUnsignedLongLong(block->stored_size),
-                   .dtype = PyLong_FromUnsignedLong(block->dtype),
-                   .width = PyLong_FromSize_t(gw_dtype_size(block->dtype)),
-                   .coded_run = PyLong_FromUnsignedLongLong(coded_run),
-                   .position = PyLong_FromUnsignedLongLong(block->position),
-                   .offset = PyLong_FromUnsignedLongLong(block->offset),
-                   .run = PyLong_FromUnsignedLongLong(pattern->run),
-                   .axes = gw_tuple_of(&tables->numbers.items[pattern->axes],
-                                       2 * (size_t)pattern->axis_count));
+                   .stored_size = PyLong_FromUnsignedLongLong(block->stored_size));
 }
 
 PyObject *gw_message_storage(PyObject *object, PyObject *argument) {
@@ -82,7 +71,7 @@ PyObject *gw_message_storage(PyObject *object, PyObject *argument) {
     GW_OWNED *blocks = PyList_New(0);
     for (uint32_t i = 0; blocks != NULL && i < storage->block_count; i++) {
         const gw_block *block = &tables->blocks.items[storage->first_block + i];
-        GW_CHECK_OR_NULL(gw_append(blocks, block_row(tables, block)));
+        GW_CHECK_OR_NULL(gw_append(blocks, block_row(block)));
     }
     GW_OWNED *device = blocks == NULL ? NULL : gw_device_name(storage);
     return device == NULL ? NULL

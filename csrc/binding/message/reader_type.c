@@ -1,5 +1,5 @@
 /* The Message type. */
-#include "binding/message/reader.h"
+#include "binding/message/column.h"
 
 #include "binding/program/program.h"
 
@@ -22,6 +22,10 @@ static void message_dealloc(PyObject *object) {
     gw_file_release(&self->file);
     gw_metadata_release(&self->metadata);
     gw_subset_release(&self->subset);
+    for (size_t i = 0; i < self->pieces.count; i++) {
+        GW_RELEASE(self->pieces.items[i]);
+    }
+    GW_RELEASE(self->pieces);
     GW_RELEASE(self->verified);
     free(self->metadata_bytes);
     free(self->trailer);
@@ -39,6 +43,18 @@ static PyObject *message_trust_data(PyObject *object, PyObject *Py_UNUSED(none))
     gw_message *self = (gw_message *)object;
     self->is_trusted = gw_message_region(self) != NULL;
     Py_RETURN_NONE;
+}
+
+static PyObject *message_locate(PyObject *object, PyObject *arguments) {
+    gw_message *self = (gw_message *)object;
+    int descriptor = 0;
+    unsigned long long position = 0;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iK", &descriptor, &position));
+    GW_CHECK_OR_NULL(gw_locate_message(self, descriptor, position));
+    uint32_t checksum = 0;
+    memcpy(&checksum, self->trailer + gw_trailer_size(&self->header) - GW_CHECKSUM_SIZE,
+           GW_CHECKSUM_SIZE);
+    return Py_BuildValue("II", self->header.metadata_checksum, checksum);
 }
 
 static PyObject *message_decode_object(PyObject *object, PyObject *arguments) {
@@ -115,9 +131,9 @@ int gw_message_init(PyObject *module) {
         {"verify", message_verify, METH_NOARGS, "Checks the data, and keeps none of it."},
         {"trust_data", message_trust_data, METH_NOARGS,
          "Spares a buffer's data its check, for a caller that has verified the same bytes."},
-        {"locate", gw_message_locate, METH_VARARGS,
-         "Prepares it for read_data, and returns the checksums of its metadata and trailer."},
-        {"read_data", gw_message_read_data, METH_VARARGS, "Reads and verifies a part of the data."},
+        {"locate", message_locate, METH_VARARGS,
+         "Prepares it to be read by a Column, and returns the checksums of its metadata and "
+         "trailer."},
         {"select", gw_message_select, METH_VARARGS,
          "Narrows the message to some entries of its dict."},
         {"read_tensors", gw_message_read_tensors, METH_VARARGS,
@@ -155,6 +171,6 @@ int gw_message_init(PyObject *module) {
         {Py_tp_getset, properties},
         {0},
     };
-    GW_REQUIRE(GW_ADD_TYPE(module, "Message", gw_message, 0, slots));
+    GW_REQUIRE(gw_state.types.message = GW_ADD_TYPE(module, "Message", gw_message, 0, slots));
     return PyModule_AddFunctions(module, functions);
 }

@@ -123,8 +123,7 @@
     X(flags) X(dtype) X(layout) X(sizes) X(strides) X(storage) X(offset) X(parts) X(in_object)
 #define GW_FIELDS_FlaggedRow(X) X(row) X(flags) X(grad) X(base) X(anchor) X(is_sparse)
 #define GW_FIELDS_StorageRow(X) X(size) X(device) X(blocks)
-#define GW_FIELDS_BlockRow(X) X(role) X(codec) X(size) X(stored_size) X(dtype) X(width) \
-    X(coded_run) X(position) X(offset) X(run) X(axes)
+#define GW_FIELDS_BlockRow(X) X(role) X(codec) X(size) X(stored_size)
 #define GW_FIELDS_NameRow(X) X(row) X(name) X(flags) X(digest)
 #define GW_FIELDS_PlainMessage(X) X(body) X(size) X(targets)
 #define GW_FIELDS_ReducedObject(X) X(kind) X(details) X(contents)

@@ -99,6 +99,7 @@ typedef struct {
         PyTypeObject *outputs_mode;
         PyTypeObject *program;
         PyTypeObject *encoder;
+        PyTypeObject *message;
         PyTypeObject *module_trace;
         PyTypeObject *recorder;
         PyTypeObject *operand;

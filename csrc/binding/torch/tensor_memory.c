@@ -14,6 +14,7 @@ static int inspect_dense(PyObject *tensor, gw_tensor_info *info) {
 }
 
 static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
+
     gw_tensor_info info;
     GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
     /* An empty tensor has no address, and even an empty memoryview needs one. */
@@ -54,22 +55,17 @@ static PyObject *trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argu
 }
 
 /* With `one`, the elements are made from the mask. Without, the mask is made from the elements. */
-static PyObject *convert_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *mask = NULL;
-    PyObject *elements = NULL;
-    PyObject *one = NULL;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO|O", &mask, &elements, &one));
+static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
     gw_tensor_info bits;
     gw_tensor_info values;
     gw_tensor_info unit = {0};
-    GW_CHECK_OR_NULL(inspect_dense(mask, &bits));
-    GW_CHECK_OR_NULL(inspect_dense(elements, &values));
-    GW_CHECK_OR_NULL(one == NULL ? 0 : inspect_dense(one, &unit));
+    GW_CHECK(inspect_dense(mask, &bits));
+    GW_CHECK(inspect_dense(elements, &values));
+    GW_CHECK(one == NULL ? 0 : inspect_dense(one, &unit));
     const size_t width = gw_dtype_size(values.dtype);
     const size_t count = values.extent / width;
-    if (bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width)) {
-        return PyErr_Format(PyExc_ValueError, "the mask does not have a bit for each element");
-    }
+    GW_RAISE_IF(bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width),
+                PyExc_ValueError, "the mask does not have a bit for each element");
     PyThreadState *thread = gw_release_gil_for(values.extent);
     if (count > 0 && one == NULL) {
         gw_mask_of(gw_memory_at(bits.address), gw_memory_at(values.address), count, width);
@@ -78,6 +74,23 @@ static PyObject *convert_mask(PyObject *Py_UNUSED(module), PyObject *arguments) 
                        gw_memory_at(unit.address), count, width);
     }
     gw_restore_gil(thread);
+    return 0;
+}
+
+static PyObject *pack_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *mask = NULL;
+    PyObject *elements = NULL;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &mask, &elements));
+    GW_CHECK_OR_NULL(convert_mask(mask, elements, NULL));
+    Py_RETURN_NONE;
+}
+
+static PyObject *expand_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *elements = NULL;
+    PyObject *mask = NULL;
+    PyObject *one = NULL;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOO", &elements, &mask, &one));
+    GW_CHECK_OR_NULL(convert_mask(mask, elements, one));
     Py_RETURN_NONE;
 }
 
@@ -91,7 +104,10 @@ int gw_tensor_memory_init(PyObject *module) {
         {"prefer_huge_pages", prefer_huge_pages, METH_O,
          "For a dense CPU tensor that is new, and about to be filled."},
         {"trim_heap", trim_heap, METH_NOARGS, "Returns freed memory to the system."},
-        {"convert_mask", convert_mask, METH_VARARGS, "Makes a mask from elements, or the reverse."},
+        {"pack_mask", pack_mask, METH_VARARGS,
+         "Sets a bit of the mask for each element that is not zero."},
+        {"expand_mask", expand_mask, METH_VARARGS,
+         "Writes `one` to each element whose bit is set, and zero to the others."},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

@@ -9,5 +9,5 @@ paths, file objects and buffers into sources and targets, and `signing` authenti
 None of these imports torch, so that looking into a file is quick.
 
 The rest deals with a tensor's memory: `storages` on any device, `masks` as bits, and `devices` and
-`nvrtc` on a GPU. `rows` reads rows of a tensor in a file, and `ranges` the bytes of its blocks.
+`nvrtc` on a GPU.
 """

@@ -17,7 +17,7 @@ def pack(values: Tensor) -> Tensor:
     size = (values.numel() + 7) // 8
     if values.is_cpu:
         packed = values.new_empty(size, dtype=torch.uint8)
-        _C.convert_mask(packed, values)
+        _C.pack_mask(packed, values)
         return packed
     bits = values.new_zeros(size * 8, dtype=torch.uint8)
     bits[: values.numel()] = values.view(-1)
@@ -27,7 +27,7 @@ def pack(values: Tensor) -> Tensor:
 def unpack(packed: Tensor, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
     values = packed.new_empty(tuple(sizes), dtype=dtype)
     if packed.is_cpu:
-        _C.convert_mask(packed, values, packed.new_ones((), dtype=dtype))
+        _C.expand_mask(values, packed, packed.new_ones((), dtype=dtype))
         return values
     bits = (packed[:, None] & _bit_values(packed.device)) != 0
     return values.copy_(bits.view(-1)[: values.numel()].view(values.shape))

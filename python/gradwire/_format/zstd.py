@@ -4,7 +4,7 @@ A float's exponent compresses well and its fraction hardly at all, so floats are
 planes: one for each byte of an element. docs/format.md specifies them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from types import ModuleType
 from typing import Any
@@ -19,7 +19,6 @@ _LARGEST_WINDOW = 8 << 20
 _FRAME_SIZE = 1 << 20
 # Part of the format. A chunk's planes stay in the cache between zstd and the kernel.
 _CHUNK_ELEMENTS = 1 << 16
-_LONGEST_HEADER = 18
 
 
 def library() -> ModuleType:
@@ -103,35 +102,6 @@ def decompress(stored: memoryview, target: memoryview, width: int) -> None:
         raise FormatError(f"malformed message: a zstd block is not valid: {error}") from error
     if not fits:
         raise FormatError(f"malformed message: a zstd block does not hold {len(target)} bytes")
-
-
-def find_pieces(
-    read: Callable[[int, int], memoryview], size: int, stored_size: int, width: int
-) -> Iterator[tuple[int, int]]:
-    """Yields each place at which decoding can begin, as a decoded and a stored offset.
-
-    It reads only headers, which RFC 8878 specifies, with `read(start, end)`. After a frame that
-    does not state its size, the rest is one piece. `width` is as for `decompress`.
-    """
-    zstandard = library()
-    decoded = stored = 0
-    while decoded < size and stored < stored_size:
-        if not width or decoded % (_CHUNK_ELEMENTS * width) == 0:
-            yield decoded, stored
-        header = bytes(read(stored, stored + _LONGEST_HEADER))
-        try:
-            frame = zstandard.get_frame_parameters(header)
-        except zstandard.ZstdError:
-            return  # Decoding will say what is wrong.
-        if not header.startswith(zstandard.FRAME_HEADER):
-            return  # This is a skippable frame.
-        stored, is_last = stored + zstandard.frame_header_size(header), False
-        while not is_last and stored < stored_size:
-            field = int.from_bytes(read(stored, stored + 3), "little")
-            is_last, repeats_one_byte = bool(field & 1), (field >> 1) & 3 == 1
-            stored += 3 + (1 if repeats_one_byte else field >> 3)
-        stored += 4 * frame.has_checksum
-        decoded += frame.content_size  # An unknown size is the largest number.
 
 
 def _fill(reader: Any, target: memoryview) -> bool:

@@ -1,15 +1,10 @@
 """`open`: reads rows of the tensors in a file of one or more messages, and not the whole file."""
 
-import bisect
 import io
-import itertools
-import math
 import os
 import stat
-import sys
 import warnings
 from collections.abc import Hashable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -19,8 +14,6 @@ from torch.utils.data import Dataset
 from gradwire import _C
 from gradwire._format import appended, files, signing, tables
 from gradwire._format.inspection import listings
-from gradwire._format.ranges import LastPiece
-from gradwire._format.rows import StoredRows
 from gradwire._torch import CPU
 from gradwire.errors import FormatError
 from gradwire.limits import Limits, check_limit, checked
@@ -59,58 +52,32 @@ class Column:
     """
 
     def __init__(self, file: _File, name: Hashable, first: tables.TensorRow) -> None:
-        self._file, self._name = file, name
-        self._parts: list[StoredRows] = []  # One for each message.
-        self._starts = [0]  # The first row of each part, and then the number of rows.
-        self._last_piece: LastPiece = {}
+        self._file, self._name, self._index = file, name, _C.Column()
         self.dtype: torch.dtype = getattr(torch, first.dtype)
         self._row_shape = first.sizes[1:]
-        self._row_size = math.prod(self._row_shape) * self.dtype.itemsize
-
-    @cached_property
-    def _row(self) -> Tensor:
-        """A row that is never filled. `empty_like` of it is quicker than `empty`."""
-        return torch.empty(self._row_shape, dtype=self.dtype, device=CPU)
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((len(self), *self._row_shape))
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return len(self._index)
 
     def __getitem__(self, index: Index) -> Tensor:
         rows = index if type(index) is int else _as_python(index)
         if type(rows) is int:
-            result = torch.empty_like(self._row)
-            self._read(rows, 1, result, 0)
-            return result
-        if isinstance(rows, slice):
-            rows = range(len(self))[rows]
-        elif not isinstance(rows, list | range) or {type(_as_python(x)) for x in rows} - {int}:
-            raise TypeError(f"expected an index, a slice or a list of indices, not {index!r}")
-        check_limit(self._file.origin.limits, "tensor_bytes", len(rows) * self._row_size)
-        result = torch.empty((len(rows), *self._row_shape), dtype=self.dtype, device=CPU)
-        if isinstance(rows, range) and rows.step == 1 and 0 <= rows.start < rows.stop <= len(self):
-            # The rows that lie in one message are read together.
-            first, last = (bisect.bisect_right(self._starts, row) for row in (rows[0], rows[-1]))
-            inner = self._starts[first:last]
-            for start, end in itertools.pairwise((rows.start, *inner, rows.stop)):
-                self._read(start, end - start, result, start - rows.start)
+            rows, shape = (rows,), self._row_shape
         else:
-            for place, row in enumerate(rows):
-                self._read(int(row), 1, result, place)
-        return result
-
-    def _read(self, index: int, count: int, target: Tensor, place: int) -> None:
-        """Reads rows that lie in one message into `target`, from its row `place` on."""
-        starts = self._starts
-        row = index + starts[-1] if index < 0 else index
-        if not 0 <= row < starts[-1]:
-            raise IndexError(f"index {index} is out of range for {starts[-1]} rows")
-        if self._row_size:
-            part = bisect.bisect_right(starts, row) - 1
-            self._parts[part].read(row - starts[part], count, target, place)
+            if isinstance(rows, slice):
+                rows = range(len(self))[rows]
+            elif not isinstance(rows, list | range) or {type(_as_python(x)) for x in rows} - {int}:
+                raise TypeError(f"expected an index, a slice or a list of indices, not {index!r}")
+            shape = (len(rows), *self._row_shape)
+            needed = torch.Size(shape).numel() * self.dtype.itemsize
+            check_limit(self._file.origin.limits, "tensor_bytes", needed)
+        result: Any = torch.empty(shape, dtype=self.dtype, device=CPU)
+        self._index.read(self._file.fileno(), rows, result)
+        return result  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"<gradwire column {list(self.shape)} of {self.dtype}>"
@@ -118,16 +85,13 @@ class Column:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen_column, (self._file.origin, self._name)
 
-    def _append(self, message: _C.Message, sent: tables.TensorRow) -> None:
+    def _append(self, message: _C.Message, row: int, sent: tables.TensorRow) -> None:
         if (getattr(torch, sent.dtype), sent.sizes[1:]) != (self.dtype, self._row_shape):
             raise FormatError(
                 f"{_title(self._name)} is {sent.dtype} {list(sent.sizes)}, which cannot be joined "
                 f"to {self!r}. Save each batch in one dtype, padded to the same shape"
             )
-        if len(self) + sent.sizes[0] > sys.maxsize:
-            raise FormatError(f"{_title(self._name)} has more rows than can be counted")
-        self._parts.append(StoredRows(self._file, message, sent, self._last_piece))
-        self._starts.append(len(self) + sent.sizes[0])
+        self._index.append(message, row)
 
 
 def _title(name: Hashable) -> str:
@@ -214,10 +178,11 @@ class Store(Dataset[Any]):
             sent = message.tensor(row)
             if obstacle := _obstacle(sent, row in absent):
                 raise FormatError(f"{_title(name)} {obstacle}")
+            row_size = torch.Size(sent.sizes[1:]).numel() * getattr(torch, sent.dtype).itemsize
+            check_limit(limits, "tensor_bytes", row_size)
             if not start:
                 self.columns[name] = Column(self._file, name, sent)
-                check_limit(limits, "tensor_bytes", self.columns[name]._row_size)
-            self.columns[name]._append(message, sent)
+            self.columns[name]._append(message, row, sent)
             counts[name] = sent.sizes[0]
         if len(set(counts.values())) > 1:
             self._uneven = f"a message's entries have different numbers of rows, {counts}"

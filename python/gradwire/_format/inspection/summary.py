@@ -112,7 +112,7 @@ def summarize(
     stored, decoded = dict.fromkeys(roles, 0), dict.fromkeys(roles, 0)
     used_codecs = set()
     for storage in range(message.counts.storages):
-        for role, codec, block_size, stored_size, *_ in message.storage(storage).blocks:
+        for role, codec, block_size, stored_size in message.storage(storage).blocks:
             stored[known.get(storage, role)] += stored_size
             decoded[known.get(storage, role)] += block_size
             used_codecs.add(codecs.NAMES_BY_NUMBER[codec])

@@ -1,4 +1,4 @@
-/* Gives Python the decoder of blocks, and the byte planes' kernels, between which it calls zstd. */
+/* Gives the byte planes' kernels to Python, which calls zstd between them. */
 #include "binding/message/message.h"
 
 #include "kernels/table.h"
@@ -32,25 +32,8 @@ static PyObject *join_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return convert(arguments, false);
 }
 
-static PyObject *decode_block(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    GW_BUFFER target = {0};
-    GW_BUFFER stored = {0};
-    unsigned codec = 0;
-    unsigned dtype = 0;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "w*y*II", &target, &stored, &codec, &dtype));
-    if (dtype >= GW_DTYPE_COUNT || (codec != GW_CODEC_SPARSE && !gw_codec_is_lossy(codec))) {
-        return PyErr_Format(PyExc_ValueError, "expected a dtype, and a codec that is written in C");
-    }
-    const gw_coding coding = {codec, dtype, (uint64_t)target.len / gw_dtype_size(dtype)};
-    const uint64_t size = (uint64_t)stored.len;
-    GW_CHECK_OR_NULL(GW_RUN(gw_check_coding, coding, size));
-    GW_CHECK_OR_NULL(GW_RUN(gw_decode_block, coding, target.buf, stored.buf, size, NULL));
-    Py_RETURN_NONE;
-}
-
-int gw_codec_functions_init(PyObject *module) {
+int gw_byte_planes_init(PyObject *module) {
     static PyMethodDef functions[] = {
-        {"decode_block", decode_block, METH_VARARGS, "Fills a buffer with a block's elements."},
         {"split_planes", split_planes, METH_VARARGS,
          "Fills a buffer with the byte planes of another's elements."},
         {"join_planes", join_planes, METH_VARARGS,
