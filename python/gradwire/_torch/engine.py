@@ -21,12 +21,6 @@ _engine = private("torch:autograd.Variable._execution_engine", "links")
 _run_engine = private("torch.autograd.graph:_engine_run_backward", "links")
 _set_grad_enabled = private("_set_grad_enabled", "gradients")
 
-uses_device_threads = private("_is_multithreading_enabled", "links")
-use_device_threads = private("_set_multithreading_enabled", "links")
-"""Whether this thread's passes hand a device's nodes to the one thread that the process has for it.
-
-`torch.autograd.set_multithreading_enabled` does the same, and takes a microsecond longer."""
-
 
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
