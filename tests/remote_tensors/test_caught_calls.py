@@ -139,6 +139,11 @@ def test_the_client_s_determinism_holds_for_its_session_alone(worker, upload):
         assert put(other.bias.detach())[0] == put(strict)[0] == 1
 
 
+def test_a_python_function_of_each_element_is_refused(upload):
+    with pytest.raises(gw.GraphError, match="apply_"):
+        upload(torch.ones(2)).apply_(abs)
+
+
 def test_a_parameter_s_own_methods_are_kept(worker):
     class Scaled(nn.Parameter):
         def sum(self):

@@ -7,7 +7,7 @@ import math
 import operator
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -194,6 +194,11 @@ class RemoteTensor(Tensor):
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._lend_memory("untyped_storage()").untyped_storage()
+
+    def apply_(self, *_: Any) -> NoReturn:
+        raise GraphError("apply_ and map_ call Python for each element: use them on a .cpu() copy")
+
+    map_ = map2_ = apply_
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         if self._handle.memory.is_weight:
