@@ -180,10 +180,12 @@ def test_a_layer_that_was_replaced_before_connecting_raises_at_the_first_use(ope
         remote(torch.randn(3, 4))
 
 
-@pytest.mark.parametrize("reach", [lambda w: w.apply_(abs), torch.utils.dlpack.to_dlpack])
-def test_what_reaches_for_the_memory_of_a_weight_raises(open_pair, reach):
+def test_what_reaches_for_the_memory_of_a_weight_raises(open_pair):
+    weight = open_pair[0][0].bias.data
+    with pytest.raises(gw.GraphError, match="apply_"):
+        weight.apply_(abs)
     with pytest.raises(RuntimeError, match="data pointer"):
-        reach(open_pair[0][0].bias.data)
+        torch.utils.dlpack.to_dlpack(weight)
 
 
 @pytest.mark.parametrize("first", [None, torch.zeros(0)])

@@ -198,7 +198,7 @@ class RemoteTensor(Tensor):
     def apply_(self, *_: Any) -> NoReturn:
         raise GraphError("apply_ and map_ call Python for each element: use them on a .cpu() copy")
 
-    map_ = map2_ = apply_
+    map_ = map2_ = apply_  # type: ignore[assignment]
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         if self._handle.memory.is_weight:
