@@ -33,7 +33,8 @@ _BY_WORD: dict[tuple[str, ...], list[tuple[str, ...]]] = {
 _ACCESSORS: dict[str, tuple[Getter, Callable[[Any], None]]] = {
     ".".join(each): _torch.backend_setting(*each) for group in _BY_WORD.values() for each in group
 }
-# These two getters are quick. When either changes, the mode that stands for both is sent.
+# torch.get_deterministic_debug_mode is Python, so C watches these two builtins in its place. When
+# either changes, the client sends that mode.
 _DETERMINISM = {"determinism": _torch.is_deterministic, "warn_only": _torch.only_warns}
 _ACCESSORS |= {name: (x, torch.set_deterministic_debug_mode) for name, x in _DETERMINISM.items()}
 _NAMES = {getter: name for name, (getter, _) in _ACCESSORS.items()}

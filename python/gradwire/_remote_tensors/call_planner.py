@@ -28,7 +28,8 @@ CONDITIONS = (
     functools.partial(torch.get_autocast_dtype, "cpu"),
     torch.is_grad_enabled,
 )
-# What these do depends on the grad mode, or they write to their running statistics.
+# Functions with these words in their names never get a plan that C follows alone. Their kernels
+# depend on the grad mode, or they write to running statistics.
 _NEVER_PLAIN = ("lstm", "gru", "rnn", "multi_head", "batch_norm", "instance_norm")
 
 
@@ -153,7 +154,7 @@ def _plan_without_graph(
     if any(each._handle.memory in memories for each in items):
         return _plan_views(name, result, items, first) if is_remote == [True] else None
     if known.kind == Kind.VIEW:
-        return None  # It is an index that copies.
+        return None  # Advanced indexing makes a copy, and runs as ATen ops.
     new = planner.plan_new_tensors(name, result, items, known.kind == Kind.POINTWISE)
     return new and new._replace(reads_local=planner.reads_local(tensors))
 

@@ -127,7 +127,7 @@ class _Graph(NamedTuple):
 
 
 def _finish(outputs: list[Tensor], leaves: list[Tensor], options: dict[str, Any]) -> list[Tensor]:
-    """The device's autocast may have given other dtypes than the client expects."""
+    """Casts the outputs to the client's dtypes, and adds a handle if there is a graph to keep."""
     outputs = [each.to(dtype) for each, dtype in zip(outputs, options["dtypes"], strict=True)]
     if not leaves:
         return [each.detach() for each in outputs]

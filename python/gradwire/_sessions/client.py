@@ -34,7 +34,7 @@ _REPLY, _FAILURE = int(Kind.REPLY), int(Kind.FAILURE)
 
 
 class SessionEnded(LinkError):
-    """The server has no more of this session."""
+    """The server has ended this session, and has dropped its state."""
 
     had_no_effect = False
     """The request never ran."""

@@ -98,7 +98,7 @@ class RequestQueue:
         self._turns.close()
 
     def close(self, seconds: float) -> None:
-        """Waits for the jobs that it has, for no longer than this."""
+        """Waits at most `seconds` for the queued jobs to finish."""
         with self._lock:
             self._closing = True
             self._changed.notify()
