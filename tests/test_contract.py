@@ -28,6 +28,7 @@ ROOT = Path(__file__).parent.parent
 BINDING = ROOT / "csrc" / "binding"
 HEADER = (BINDING / "python" / "contract.h").read_text().replace("\\\n", "")
 MACROS = dict(re.findall(r"^#define GW_(\w+)(.*)", HEADER, re.MULTILINE))
+CODE = " ".join("".join(map(Path.read_text, BINDING.rglob("*.c"))).split()).replace("( ", "(")
 
 
 def listed(macro):
@@ -39,8 +40,10 @@ def module_in(macro):
 
 
 def members_in_c():
+    """The members that GW_MEMBER and the GW_INVOKE macros name, by protocol."""
+    use = r"(?:GW_MEMBER\(|GW_INVOKE\w*\([^,]+, )([A-Z]\w+), (\w+)"
     members = {}
-    for protocol, member in (pair.split(", ") for pair in listed("PROTOCOL_MEMBERS")):
+    for protocol, member in re.findall(use, CODE):
         members.setdefault(protocol, set()).add(member)
     return members
 
@@ -67,10 +70,9 @@ def test_c_looks_up_no_name_outside_its_list():
 
 
 def test_c_uses_each_name_in_its_list():
-    code = "".join(path.read_text() for path in BINDING.rglob("*.c"))
-    code = " ".join(code.split()).replace("( ", "(")
-    unused = [pair for pair in listed("PROTOCOL_MEMBERS") if pair not in code]
-    assert unused + [name for name in listed("TUPLES") if f"PACK({name}," not in code] == []
+    used = set().union(*members_in_c().values())
+    unused = [name for name in listed("PROTOCOL_MEMBERS") if name not in used]
+    assert unused + [name for name in listed("TUPLES") if f"PACK({name}," not in CODE] == []
 
 
 def test_the_protocols_have_just_the_members_that_c_calls():

@@ -145,17 +145,12 @@ class Message:
 
     def __new__(cls, source: Buffer | Readable, limits: Limits, size: int = -1) -> Message:
         """`size` is how many bytes a source that is no buffer has, if that is known."""
-    @property
-    def limits(self) -> Limits: ...
-    @property
-    def id(self) -> bytes: ...
-    @property
-    def capture_method(self) -> str | None:
-        """How its graph was made: "lifted" or "recorded"."""
-    @property
-    def counts(self) -> Counts: ...
-    @property
-    def has_notes(self) -> bool: ...
+    limits: Final[Limits]
+    id: Final[bytes]
+    capture_method: Final[str | None]
+    """How its graph was made: "lifted" or "recorded"."""
+    counts: Final[Counts]
+    has_notes: Final[bool]
     def verify(self) -> None:
         """Checks the data, and keeps none of it."""
     def trust_data(self) -> None:
@@ -208,17 +203,12 @@ class Frame:
     """A frame of a link, as received."""
 
     def __new__(cls, items: tuple[int, int, int, bytes, Any], /) -> Frame: ...
-    @property
-    def kind(self) -> int: ...
-    @property
-    def flags(self) -> int: ...
-    @property
-    def number(self) -> int: ...
-    @property
-    def fields(self) -> bytes: ...
-    @property
-    def body(self) -> Any:
-        """A `frames.Source`, or the size of a large body that has yet to be read."""
+    kind: Final[int]
+    flags: Final[int]
+    number: Final[int]
+    fields: Final[bytes]
+    body: Final[Any]
+    """A `frames.Source`, or the size of a large body that has yet to be read."""
 
 @final
 class Channel:
@@ -251,12 +241,9 @@ class Program:
     def __new__(
         cls, parameter_count: int, ops: Iterable[ProgramOp], outputs: Any, context: LoadCallbacks
     ) -> Program: ...
-    @property
-    def encoded(self) -> bytes: ...
-    @property
-    def op_count(self) -> int: ...
-    @property
-    def parameter_count(self) -> int: ...
+    encoded: Final[bytes]
+    op_count: Final[int]
+    parameter_count: Final[int]
     def run(self, parameters: Sequence[Any], /) -> Any: ...
     def resolved_by(self, context: LoadCallbacks, /) -> Program: ...
     def __deepcopy__(self, memo: Any, /) -> Program: ...
@@ -293,9 +280,8 @@ class Recorder(RecorderCallbacks, metaclass=ABCMeta):
 
     module_trace: ModuleTrace | None
     def __init__(self, own_ops: OpResolver, tracing: bool, /) -> None: ...
-    @property
-    def problem(self) -> BaseException | None:
-        """Why the log is of no use."""
+    problem: Final[BaseException | None]
+    """Why the log is of no use."""
     def __torch_dispatch__(
         self, func: Overload, types: Any, args: Any, kwargs: Any = ..., /
     ) -> Any: ...
@@ -311,10 +297,8 @@ class Operand:
     """A tensor in a lifted node's op. See csrc/binding/lifter/graph.h."""
 
     def __new__(cls, *, edge: int = -1, output: int = -1) -> Operand: ...
-    @property
-    def edge(self) -> int: ...
-    @property
-    def output(self) -> int: ...
+    edge: Final[int]
+    output: Final[int]
     value: Tensor | None
     sizes: Sequence[int] | None
     strides: tuple[int, ...] | None
@@ -335,15 +319,11 @@ class Memory:
 class Handle:
     """A server's tensor, which is released when this dies."""
 
-    @property
-    def proxy(self) -> Any: ...
-    @property
-    def memory(self) -> Memory: ...
-    @property
-    def number(self) -> int: ...
-    @property
-    def made_by(self) -> int:
-        """One more than the number of the queued op that makes it, or else 0."""
+    proxy: Final[Any]
+    memory: Final[Memory]
+    number: Final[int]
+    made_by: Final[int]
+    """One more than the number of the queued op that makes it, or else 0."""
     flags: int
     def attach(self, tensor: Tensor, /) -> None:
         """Makes this the tensor's `_handle`, and adds the tensor to its queue's `tensors`."""
@@ -358,35 +338,26 @@ class OpQueue:
     """Whether they have one only where a gradient is needed."""
     sends_calls_whole: bool
     """Whether the server chooses the kernels of attention, norms and the like for itself."""
-    @property
-    def sent_settings(self) -> dict[Callable[[], Any], Any]:
-        """The server's values of the settings that plans name, by their getters."""
+    sent_settings: Final[dict[Callable[[], Any], Any]]
+    """The server's values of the settings that plans name, by their getters."""
     small_uploads: dict[bytes, Tensor] | None
     """What `copy_for_reading` has given for small tensors, by their contents."""
-    @property
-    def op_count(self) -> int:
-        """How many ops are waiting."""
-    @property
-    def released_count(self) -> int:
-        """How many stored tensors have died since the queue was last taken."""
-    @property
-    def writes(self) -> bool:
-        """Whether a waiting op changes a tensor."""
-    @property
-    def total_op_count(self) -> int:
-        """How many ops it has ever had, which is the number of the next one."""
-    @property
-    def fallible_op_count(self) -> int:
-        """What `total_op_count` was after the latest op that may fail."""
-    @property
-    def used_bytes(self) -> int:
-        """The size of all Memory objects that are alive."""
-    @property
-    def tensors(self) -> list[Callable[[], Any]]:
-        """Weak references to every tensor that has had one of its handles."""
-    @property
-    def op_counts(self) -> dict[int, int]:
-        """By thread, `total_op_count` after its last op. Clear it once all ops have run."""
+    op_count: Final[int]
+    """How many ops are waiting."""
+    released_count: Final[int]
+    """How many stored tensors have died since the queue was last taken."""
+    writes: Final[bool]
+    """Whether a waiting op changes a tensor."""
+    total_op_count: Final[int]
+    """How many ops it has ever had, which is the number of the next one."""
+    fallible_op_count: Final[int]
+    """What `total_op_count` was after the latest op that may fail."""
+    used_bytes: Final[int]
+    """The size of all Memory objects that are alive."""
+    tensors: Final[list[Callable[[], Any]]]
+    """Weak references to every tensor that has had one of its handles."""
+    op_counts: Final[dict[int, int]]
+    """By thread, `total_op_count` after its last op. Clear it once all ops have run."""
     memory_limit: int
     stream_after: int
     """With so many ops waiting, the callback calls the proxy's `stream`. With 0 it never does."""
@@ -406,8 +377,7 @@ class HandleTable:
     """The tensors behind one client's handles. See csrc/binding/remote/handle_table.c."""
 
     def __new__(cls, memory_limit: int, handle_limit: int, /) -> HandleTable: ...
-    @property
-    def tensors(self) -> dict[int, Any]: ...
+    tensors: Final[dict[int, Any]]
     memory_limit: int
     def run_batch(
         self,

@@ -1,7 +1,7 @@
 /* All that the extension looks up in Python by name. python/gradwire/_contract.py gives each
  * name its type and meaning, and tests/test_contract.py holds the two files to each other.
  *
- * To call a new method of Python's, declare it in a Protocol there, list it here, and use
+ * To call a new method of Python's, declare it in a Protocol there, list its name here, and use
  * GW_INVOKE. To pass several values in either direction, declare a NamedTuple there, list its
  * fields here in any order, and use GW_PACK or GW_UNPACK. Their positions are found by name,
  * once, on import. Constants go the other way: C defines them, and exports them with
@@ -11,65 +11,17 @@
 
 /* clang-format off */
 
-/* X(protocol, member) */
+/* The methods and attributes of the protocols. Each use names its protocol: see GW_MEMBER. */
 #define GW_PROTOCOL_MEMBERS(X) \
-    X(OpResolver, resolve) \
-    X(LoadCallbacks, device) \
-    X(LoadCallbacks, rebuild) \
-    X(LoadCallbacks, explain) \
-    X(RecorderCallbacks, run) \
-    X(RecorderCallbacks, traits) \
-    X(RecorderCallbacks, is_packing) \
-    X(RecorderCallbacks, in_activation_checkpoint) \
-    X(StepCallbacks, traits_of) \
-    X(StepCallbacks, place) \
-    X(StepCallbacks, give_up) \
-    X(StepCallbacks, stand_in_for) \
-    X(StepCallbacks, add_value) \
-    X(StepCallbacks, prepare) \
-    X(StepCallbacks, keep) \
-    X(LifterCallbacks, node_types) \
-    X(LifterCallbacks, check_hooks) \
-    X(LifterCallbacks, hook_places) \
-    X(LifterCallbacks, is_exact) \
-    X(LifterCallbacks, is_named) \
-    X(LifterCallbacks, unpack) \
-    X(LifterCallbacks, splice) \
-    X(LifterCallbacks, trace) \
-    X(LifterCallbacks, finish_reading) \
-    X(LifterCallbacks, explain) \
-    X(LifterCallbacks, explain_change) \
-    X(ModuleTraceCallbacks, add_geometry) \
-    X(ModuleTraceCallbacks, examine_node) \
-    X(ModuleTraceCallbacks, watch_gradient) \
-    X(TensorOnServer, _handle) \
-    X(TensorOnServer, _local_value) \
-    X(TensorOnServer, _local_copy) \
-    X(TensorProxy, make_plan) \
-    X(TensorProxy, plan_call) \
-    X(TensorProxy, send_setting) \
-    X(TensorProxy, make_room) \
-    X(TensorProxy, check_write) \
-    X(TensorProxy, stream) \
-    X(TensorProxy, copy_for_reading) \
-    X(TableCallbacks, arrange) \
-    X(TableCallbacks, before_write) \
-    X(TableCallbacks, refuse_missing) \
-    X(TableCallbacks, refuse_memory) \
-    X(HeldValue, stored) \
-    X(ServedWeight, _served_place) \
-    X(Readable, readinto) \
-    X(Seekable, seek) \
-    X(Writable, write) \
-    X(Signer, update) \
-    X(Signer, digest) \
-    X(Closable, close) \
-    X(PythonStream, read) \
-    X(PythonStream, write) \
-    X(PythonStream, wait) \
-    X(ZstdModule, compress) \
-    X(ZstdModule, decompress) \
-    X(DevicesModule, find_queue)
+    X(_handle) X(_local_copy) X(_local_value) X(_served_place) X(add_geometry) X(add_value) \
+    X(arrange) X(before_write) X(check_hooks) X(check_write) X(close) X(compress) \
+    X(copy_for_reading) X(decompress) X(device) X(digest) X(examine_node) X(explain) \
+    X(explain_change) X(find_queue) X(finish_reading) X(give_up) X(hook_places) \
+    X(in_activation_checkpoint) X(is_exact) X(is_named) X(is_packing) X(keep) X(make_plan) \
+    X(make_room) X(node_types) X(place) X(plan_call) X(prepare) X(read) X(readinto) X(rebuild) \
+    X(refuse_memory) X(refuse_missing) X(resolve) X(run) X(seek) X(send_setting) X(splice) \
+    X(stand_in_for) X(stored) X(stream) X(trace) X(traits) X(traits_of) X(unpack) X(update) \
+    X(wait) X(watch_gradient) X(write)
 
 #define GW_CONTRACT_MODULE "gradwire._contract"
 #define GW_ZSTD_MODULE "gradwire._format.zstd"

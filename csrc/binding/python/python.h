@@ -127,8 +127,9 @@ static inline uint8_t *gw_memory_at(uint64_t address) {
 #define GW_GET(object, name) PyObject_GetAttr(object, gw_state.names.name)
 #define GW_CALL_METHOD(object, name) PyObject_CallMethodObjArgs(object, gw_state.names.name, NULL)
 
-/* The interned name of a member of one of the contract's protocols. */
-#define GW_MEMBER(protocol, member) gw_state.names.protocol##_##member
+/* The interned name of a member of one of the contract's protocols. The compiler ignores
+ * `protocol`, and tests/test_contract.py checks that it has this member. */
+#define GW_MEMBER(protocol, member) gw_state.members.member
 
 /* Each calls a method of a protocol: with objects, with nothing, or with what Py_BuildValue makes
  * of a format in parentheses and its values. */

@@ -20,7 +20,6 @@
 #include "record/term.h"
 
 #define GW_DECLARE_OBJECT(name) PyObject *name;
-#define GW_DECLARE_MEMBER(protocol, member) PyObject *protocol##_##member;
 #define GW_DECLARE_ERROR(member, class_name) PyObject *member;
 #define GW_DECLARE_LAYOUT(name) gw_tuple_layout name;
 
@@ -80,8 +79,10 @@ typedef struct {
     struct {
         /* NOLINTNEXTLINE(bugprone-reserved-identifier): one of Python's names is a dunder. */
         GW_FOREIGN_NAMES(GW_DECLARE_OBJECT)
-        GW_PROTOCOL_MEMBERS(GW_DECLARE_MEMBER)
-    } names; /* Interned. */
+    } names; /* Interned, as are the members. */
+    struct {
+        GW_PROTOCOL_MEMBERS(GW_DECLARE_OBJECT)
+    } members;
     struct {
         GW_ERRORS(GW_DECLARE_ERROR)
     } errors;
