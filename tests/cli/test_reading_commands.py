@@ -98,6 +98,7 @@ def test_inspect_and_verify_do_not_import_torch(command):
         "assert 'torch' not in sys.modules"
     )
     assert "Stages   obj[0]" in run_python("-c", script).stdout
+    assert "Graph" not in command("inspect", "b.gw").out
 
 
 def test_standard_input():

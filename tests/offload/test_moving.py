@@ -1,5 +1,6 @@
 """`offload` and `recall` keep every object, and change nothing when they refuse."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -82,6 +83,87 @@ def test_a_graph_from_before_a_move_raises(worker):
     for inputs in (None, [model[2].weight]):
         with pytest.raises(gw.GraphError, match="recall"):
             inner.sum().backward(inputs=inputs)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_an_old_graph_does_not_find_a_moved_weight_unused(worker, name):
+    model, twin, x = small_network(), small_network(), torch.randn(3, 4)
+    weight, old = getattr(model[5], name), model(x).square().sum()
+    expected = torch.autograd.grad(twin(x).square().sum(), [twin[0].bias, getattr(twin[5], name)])
+    with discarding(worker.offload(middle(model))):
+        with pytest.raises(gw.GraphError, match="before offload"):
+            old.backward(inputs=[weight])
+        with pytest.raises(gw.GraphError, match="before offload"):
+            torch.autograd.grad(old, [model[0].bias, weight], allow_unused=True)
+        assert_bit_equal(torch.autograd.grad(old, model[0].bias, retain_graph=True), expected[:1])
+        new = model(x).square().sum()
+        assert_bit_equal(torch.autograd.grad(new, [model[0].bias, weight]), expected)
+        assert type(type(weight)(torch.ones(1))) is nn.Parameter
+        del old
+        model(x)
+        assert type(weight) is type(model[3].running_mean)
+
+
+def test_aliases_from_before_offload_follow_their_weight_after_recall(worker):
+    def run(move):
+        torch.manual_seed(0)
+        layer, flat = nn.Linear(3, 2), torch.randn(10)
+        layer.weight.data = flat[4:].view(3, 2).t()
+        state, array = layer.state_dict(), layer.bias.data
+        with move(layer):
+            row = layer.weight.detach()[1]
+        loss = layer(torch.ones(3, requires_grad=True)).sum()
+        state["weight"].mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+        with torch.no_grad():
+            layer.bias.add_(1), row.neg_()
+        return flat, state, array, row, layer.state_dict()
+
+    assert_bit_equal(run(worker.offload), run(contextlib.nullcontext))
+
+
+@pytest.mark.parametrize("name", ["weight", "running_mean", "num_batches_tracked"])
+def test_a_weight_with_an_alias_cannot_be_trained_on_the_worker(worker, name):
+    """A recall relies on it, since it takes such a weight's values from the local memory."""
+    layer = nn.BatchNorm1d(2)
+    alias = getattr(layer, name).detach()
+    optimizer = torch.optim.Adam(layer.parameters(), fused=True)
+    with worker.offload(layer), pytest.raises(gw.GraphError, match=f"{name} was offloaded"):
+        optimizer.step(lambda: layer(torch.randn(3, 2)).square().sum().backward())
+    assert getattr(layer, name).data_ptr() == alias.data_ptr()
+
+
+def test_an_alias_of_a_weight_with_gaps_is_refused(worker):
+    layer, whole = nn.Linear(2, 2), torch.randn(2, 4)
+    layer.weight.data = whole[:, ::2]
+    with pytest.raises(gw.GraphError, match="weight has a layout that a worker does not keep"):
+        worker.offload(layer)
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_recalled_view_shares_its_history_with_its_base(worker, written):
+    def run(move):
+        torch.manual_seed(0)
+        layer, x = nn.Linear(4, 4), torch.randn(4, requires_grad=True)
+        with move(layer):
+            cache = layer.weight.detach() * 2
+            tensors = cache, cache[1], cache[:, 2]
+        tensors[written].add_(x.exp())
+        return [torch.autograd.grad(y.square().sum(), x, retain_graph=True) for y in tensors]
+
+    assert_bit_equal(run(worker.offload), run(contextlib.nullcontext))
+
+
+def test_recalled_views_refuse_what_would_lose_a_gradient(worker):
+    layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    with worker.offload(layer):
+        row, real = layer.weight[0], (layer.bias.detach() * 1j).real
+    with pytest.raises(gw.GraphError, match="recall"):
+        row.sum().backward()
+    for view, words in (row, "view of a leaf"), (real, "view was created in no_grad"):
+        with pytest.raises(RuntimeError, match=words):
+            view.add_(x)
 
 
 @pytest.mark.parametrize("group_bytes", [1000, 1 << 20])

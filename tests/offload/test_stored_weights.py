@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import gradwire as gw
 from gradwire._offload import weights
+from gradwire._offload.stored_weights import StoredWeight
 from support.architectures import ARCHITECTURES, everything, llama
 from support.compare import assert_bit_equal
 from support.workers import (
@@ -75,6 +76,31 @@ def test_modules_on_the_meta_device_train_from_a_source(worker, folder, name, sa
                 train(twin, torch.optim.Adam(twin.parameters(), lr=0.1), 2), rel=1e-4
             )
         torch.testing.assert_close(model[7].state_dict(), twin[7].state_dict())
+
+
+@pytest.mark.parametrize("save", [gw.save, safetensors.torch.save_file])
+@pytest.mark.parametrize("kept_share", [0, 1])
+def test_overwriting_the_file_changes_no_weight(worker, folder, save, kept_share):
+    source, layer = nn.Linear(64, 64), nn.Linear(64, 64, device="meta")
+    source.empty, layer.empty = nn.Parameter(torch.empty(0, 2)), nn.Parameter(torch.empty(0, 2))
+    save(source.state_dict(), path := folder / f"overwritten-{save.__name__}-{kept_share}")
+    with worker.offload(layer, weights=path):
+        path.write_bytes(bytes(path.stat().st_size * kept_share))
+    assert_bit_equal(layer.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("save", [gw.save, safetensors.torch.save_file])
+def test_a_file_that_changes_while_it_is_read_is_named(worker, folder, save, monkeypatch):
+    def truncate_and_read(weight):
+        path.write_bytes(b"")
+        return read(weight)
+
+    layer, read = nn.Linear(64, 64), StoredWeight.read
+    save(nn.Linear(64, 64).state_dict(), path := folder / f"truncated-{save.__name__}")
+    monkeypatch.setattr(StoredWeight, "read", truncate_and_read)
+    with pytest.raises(gw.GraphError, match=f"{path.name} has changed"):
+        worker.offload(layer, weights=path)
+    assert not is_far(layer.weight)
 
 
 def test_a_module_keeps_its_dtypes_layouts_and_ties(worker, folder):

@@ -77,7 +77,9 @@ def _facts(summary: dict[str, Any], most: int | None) -> Iterator[tuple[str, str
     yield "Size", f"{size_text(summary['size'])}, format {summary['version']}"
     yield "Messages", str(summary.get("messages", ""))
     yield "Signed", "yes, but not checked here" if summary["signed"] else "no"
-    yield "Graph", _GRAPHS[summary["graph"]] if summary["graph"] or not summary["records"] else ""
+    # A record or a stage is a program too, so a file that has one does not hold only values.
+    if summary["graph"] or not (summary["records"] or summary["stages"]):
+        yield "Graph", _GRAPHS[summary["graph"]]
     if summary["part_of_folder"]:
         yield "Holds", "only a part of a checkpoint: inspect its folder for the whole"
     elif summary["checkpoint"] is not None:

@@ -61,8 +61,10 @@ class Offload:
         weights.uninterrupted(self._start, copies, loaded, fetches)
         while copies:
             weights.page_out_if_mapped(copies.pop()[1])  # It has the old contents now.
-        for name, alias in aliases:
-            worker.aliases.watch_version(named[name]._handle.memory, alias, name)
+        for name, alias, original in aliases:
+            worker.aliases.watch_version(memory := named[name]._handle.memory, alias, name)
+            if id(named[name]) not in given:
+                shared_memory.keep_original(memory, alias, original)
         worker.blank_names |= {x._handle.memory: key for key, x in named.items() if is_blank(x)}
         _C.trim_heap()
 
@@ -145,8 +147,6 @@ class Offload:
             small = [x for x in tensors if x.nbytes <= EAGER_BYTES and not weights.is_lost(x)]
             update_copies([each._local_copy for each in small if each._local_copy is not None])
             tensors = recall.belonging_to(worker, self._whole, [])
-        else:
-            worker.aliases.clear()
         copies = recall.fetch_all(worker, tensors)
         worker.outlives_client = False
         weights.uninterrupted(self._end, copies)

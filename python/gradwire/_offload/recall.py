@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradwire import _C, _torch
 from gradwire._objects.walking import tensors_in
-from gradwire._offload import weights
+from gradwire._offload import shared_memory, weights
 from gradwire._offload.proxy import WorkerProxy
 from gradwire._remote_tensors import uploads
 from gradwire._remote_tensors.tensor import (
@@ -57,11 +57,14 @@ def fetch_all(
     """
     worker.uploads.clear()
     groups: dict[_C.Memory, list[RemoteTensor]] = {}
-    for tensor in tensors:
-        if not tensor._handle.flags & Flag.LOST:
-            groups.setdefault(tensor._handle.memory, []).append(tensor)
     pairs = []
     with torch.no_grad(), _torch.outside_inference(), _torch.unobserved():
+        for tensor in tensors:
+            if (original := shared_memory.original_of(tensor._handle.memory)) is not None:
+                # Its alias has kept ops from writing to it, so the worker has no newer values.
+                pairs.append((tensor, _laid_over(original, tensor)))
+            elif not tensor._handle.flags & Flag.LOST:
+                groups.setdefault(tensor._handle.memory, []).append(tensor)
         sources = [_source_of(group) for group in groups.values()]
         copies = _fetch(worker, sources)
         for group, source in zip(groups.values(), sources, strict=True):
@@ -75,27 +78,46 @@ def replace_contents(worker: WorkerProxy, pairs: list[tuple[RemoteTensor, Tensor
     """Makes each remote tensor the local copy that it is paired with."""
     holders = [each for each, _ in pairs if weights.is_leaf(each) or each.retains_grad]
     gradients = [(each, each.grad) for each in holders if each.grad is not None]
-    results = []
-    for tensor, values in pairs:
+    memories = {id(each): each._handle.memory for each, _ in pairs if not each.retains_grad}
+    results, views = [], []
+    for tensor, values, base in [(x, values, _torch.base_of(x)) for x, values in pairs]:
+        is_view = base is not tensor and memories.get(id(base)) is tensor._handle.memory
         if tensor.retains_grad:
             # torch cannot swap the contents of such a tensor, so it is read from a copy.
             tensor._local_copy = LocalCopy(tensor)
             tensor._local_copy.store(values)
+        elif is_view and (weights.is_leaf(tensor) or (base.requires_grad and _fits(base, values))):
+            views.append((tensor, values, base))
         elif weights.is_leaf(tensor):
             weights.exchange(tensor, values)
         else:
             results.append((tensor, values))
-    if results:
-        # Their history leads to the weights, so that `backward(inputs=)` reaches it and raises too.
-        with torch.enable_grad():
-            leaves = [each for each in holders if each.is_leaf and each.requires_grad]
-            anchor = _DeadHistory.apply(
-                [torch.empty(0)], torch.empty(0, requires_grad=True), *leaves
-            )
-            for tensor, values in results:
-                weights.exchange(tensor, _DeadHistory.apply([values], anchor))
+    with torch.enable_grad():
+        # Results get a history that leads to the weights, so `backward(inputs=)` raises too.
+        leaves = [x for x in holders if x.is_leaf and x.requires_grad] if results else []
+        anchor = _DeadHistory.apply([torch.empty(0)], torch.empty(0, requires_grad=True), *leaves)
+        for tensor, values in results:
+            weights.exchange(tensor, _DeadHistory.apply([values], anchor))
+    for tensor, values, base in views:
+        weights.exchange(tensor, _view_of(base, values, not weights.is_leaf(tensor)))
     for tensor, gradient in gradients:
         tensor.grad = None if is_on(worker, gradient) else gradient
+
+
+def _fits(base: Tensor, values: Tensor) -> bool:
+    """Whether `as_strided` can make such a view of this base."""
+    return (base.dtype, lazy_flags(base)) == (values.dtype, lazy_flags(values))
+
+
+def _view_of(base: Tensor, values: Tensor, had_history: bool) -> Tensor:
+    """Makes `values` a view of `base` for autograd, so that a write to one reaches the history of
+    the other. If it cannot be one, torch refuses a write to it that needs a history."""
+    fits = _fits(base, values)
+    with torch.set_grad_enabled(fits and (had_history or not base.requires_grad)):
+        view = (base if fits else values).as_strided(*Geometry.of(values)[:3])
+    if view.grad_fn is not None:
+        view.grad_fn.register_prehook(_refuse_backward)
+    return view
 
 
 def discard(worker: WorkerProxy, tensors: list[RemoteTensor]) -> None:
@@ -117,9 +139,12 @@ def _source_of(group: list[RemoteTensor]) -> Any:
 
 
 def _laid_over(memory: Tensor, like: RemoteTensor) -> Any:
-    if like.dtype == memory.dtype and not (like._handle.flags or lazy_flags(memory)):
-        return memory.as_strided(*Geometry.of(like)[:3]).detach()  # It shares the version counter.
-    return with_lazy_flags(Geometry.of(like).over(memory.untyped_storage()), like._handle.flags)
+    """A local tensor with the layout of `like`, whose offset counts from where `memory` begins."""
+    start = int(memory.storage_offset()) * memory.itemsize // like.itemsize
+    geometry = Geometry.of(like)._replace(offset=start + int(like.storage_offset()))
+    if _fits(memory, like) and not memory.is_inference():
+        return memory.as_strided(*geometry[:3]).detach()  # It shares the version counter.
+    return with_lazy_flags(geometry.over(memory.untyped_storage()), like._handle.flags)
 
 
 def _fetch(worker: WorkerProxy, tensors: list[RemoteTensor]) -> dict[int, Tensor | None]:
@@ -131,7 +156,7 @@ def _fetch(worker: WorkerProxy, tensors: list[RemoteTensor]) -> dict[int, Tensor
             if tensor._handle.flags & Flag.BLANK:
                 copies[id(tensor)] = _empty_like(tensor, torch.device("meta"))
             elif tensor.nbytes > most_bytes and uploads.is_dense(tensor):
-                copies[id(tensor)] = _fetch_in_pieces(tensor, most_bytes, progress)
+                copies[id(tensor)] = _fetch_in_pieces(worker, tensor, most_bytes, progress)
             else:
                 small.append(tensor)
         for group in weights.in_groups(small, most_bytes):
@@ -147,16 +172,20 @@ def _empty_like(tensor: Tensor, device: torch.device) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def _fetch_in_pieces(tensor: RemoteTensor, most_bytes: int, progress: Any) -> Tensor | None:
+def _fetch_in_pieces(worker: WorkerProxy, tensor: Tensor, most_bytes: int, progress: Any) -> Any:
     copy, count = _empty_like(tensor, _torch.CPU), most_bytes // tensor.itemsize
     pieces = uploads.as_run(copy).split(count), uploads.as_run(tensor).split(count)
     try:
         for place, piece in zip(*pieces, strict=True):
-            place.copy_(piece)
+            place.copy_(*worker.read_tensors([piece._handle.number]))
             progress.update(place.nbytes)
     except GraphError:
         return None
     return copy
+
+
+def _refuse_backward(*_: object) -> NoReturn:
+    raise GraphError("this tensor's history was on a worker, and ended at recall()")
 
 
 class _DeadHistory(torch.autograd.Function):
@@ -168,4 +197,4 @@ class _DeadHistory(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> NoReturn:
-        raise GraphError("this tensor's history was on a worker, and ended at recall()")
+        _refuse_backward()

@@ -1,18 +1,39 @@
-"""Finds the local tensors that share memory with weights which are about to move."""
+"""Finds the local tensors that share memory with weights which are about to move.
 
+While such an alias lives, a write to it or to its weight raises. `recall` then puts the weight back
+on the memory that it had, so that the alias follows it again.
+"""
+
+import weakref
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire._offload.weights import can_move
-from gradwire._remote_tensors.tensor import Geometry
+from gradwire._remote_tensors.tensor import Geometry, lazy_flags, without_repeats
+from gradwire._remote_tensors.uploads import is_dense
 from gradwire.errors import GraphError
 
+# For each offloaded weight, a map from its live aliases to the local tensor that it was.
+_originals: weakref.WeakKeyDictionary[_C.Memory, Any] = weakref.WeakKeyDictionary()
 
-def find_aliases(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
-    """The views, state dict entries and the like that would stop following each named weight.
 
+def keep_original(memory: _C.Memory, alias: Tensor, original: Tensor) -> None:
+    _originals.setdefault(memory, WeakIdKeyDictionary())[alias] = original
+
+
+def original_of(memory: _C.Memory) -> Tensor | None:
+    """The local tensor that a weight was, if an alias of it is still alive."""
+    return next(iter(_originals.get(memory, {}).values()), None)
+
+
+def find_aliases(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor, Tensor]]:
+    """Lists the views, state dict entries and other aliases of the named weights.
+
+    Each item has the weight's name, the alias, and a local tensor with the weight's own layout.
     It refuses to part two weights, whether both move or one stays.
     """
     moving = {id(each): name for name, each in tensors.items() if _has_memory(each)}
@@ -36,7 +57,12 @@ def find_aliases(tensors: Mapping[str, Tensor]) -> list[tuple[str, Tensor]]:
                 f"{moving.get(id(second), f'a {kind} that stays local')}, and would stop doing so "
                 "on a worker. Tie them as one Parameter, or give each a clone"
             )
-        aliases.append((moving[id(first)], second))
+        if lazy_flags(first) or not is_dense(without_repeats(first)):
+            raise GraphError(
+                f"{moving[id(first)]} has a layout that a worker does not keep, and another tensor "
+                "shares its memory. Delete that tensor, or give the weight a clone of its values"
+            )
+        aliases.append((moving[id(first)], second, first.detach()))
     return aliases
 
 

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from gradwire import _C, _torch
 from gradwire._objects.subclasses import follows_protocol, is_distributed_class
+from gradwire._offload import stale_graphs
 from gradwire._offload.proxy import WorkerProxy
 from gradwire._offload.worker.store import digest_of
 from gradwire._remote_tensors import uploads
@@ -26,7 +27,6 @@ from gradwire._remote_tensors.tensor import (
     make_remote,
 )
 from gradwire._sessions import requests
-from gradwire.errors import GraphError
 
 # So much is hashed, offered or fetched in one request.
 GROUP_BYTES = 64 << 20
@@ -234,13 +234,6 @@ def _remote_class(local_class: type) -> type:
     return type(local_class.__name__, (RemoteTensor, local_class), {})
 
 
-def _refuse_stale_graph(gradient: object) -> None:
-    raise GraphError(
-        "this graph was made before offload() or recall() moved its weights, so their gradients "
-        "would be lost: run the forward again"
-    )
-
-
 def exchange(tensor: Any, other: Any) -> None:
     """Makes `tensor` what `other` is, remote or local. `other` gets what `tensor` was."""
     is_parameter = isinstance(tensor, nn.Parameter)
@@ -251,9 +244,9 @@ def exchange(tensor: Any, other: Any) -> None:
     if is_leaf(tensor) is None:
         # In this order, the view's history is asked for only after the swap.
         with contextlib.suppress(RuntimeError):
-            _torch.swap_contents(other, tensor, _refuse_stale_graph)
+            _torch.swap_contents(other, tensor, stale_graphs.refuse)
     else:
-        _torch.swap_contents(tensor, other, _refuse_stale_graph)
+        _torch.swap_contents(tensor, other, stale_graphs.refuse)
     for name in OWN_ATTRIBUTES:
         vars(tensor).pop(name, None)
     tensor.__class__ = local_class if new_handle is None else _remote_class(local_class)
@@ -264,6 +257,7 @@ def exchange(tensor: Any, other: Any) -> None:
         tensor._local_class = local_class if new_handle.memory.is_weight else None
         if is_parameter:
             vars(tensor)[_torch.PARAMETER_MARK] = True
+        stale_graphs.watch(tensor, other)
 
 
 _torch.never_compile(copy_to)

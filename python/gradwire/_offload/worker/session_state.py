@@ -70,14 +70,11 @@ class WorkerSession(OpExecutor):
     def _read_weight(self, number: int, name: str) -> None:
         if self.source is None or name not in self.source.weights:
             raise GraphError("the open source lacks it, or it has been read already")
-        tensor, file_id, is_private = self.source.weights.pop(name)
-        if (is_private and self._device.type == "cpu") or not tensor.numel():
-            # As in `from_pretrained`, the file stays mapped. The system shares its pages.
-            return self.table.keep(self, number, tensor.to(self._device))
-        if (memory := self._store.in_memory(key := (file_id, name))) is None:
-            copy = tensor.to(self._device, copy=True, memory_format=torch.contiguous_format)
-            memory = storages.storage_bytes(copy)
-        self.keep_shared(number, key, memory, contiguous_geometry(tensor.shape, tensor.dtype))
+        weight = self.source.weights.pop(name)
+        geometry = contiguous_geometry(weight.mapped.shape, weight.mapped.dtype)
+        if (memory := self._store.in_memory(key := (weight.file_id, name))) is None:
+            memory = storages.storage_bytes(weight.read().to(self._device))
+        self.keep_shared(number, key, memory, geometry)
 
     def take_over(self, lost: "WorkerSession", number: int, wanted: Any) -> dict[str, Any]:
         """Gives another session's named weights the handles from `number` on, and describes them.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from gradwire import _C
 from gradwire._messages.public import load
 from gradwire._remote_tensors.tensor import Geometry
 from gradwire._transport.frames import describe_error
@@ -63,9 +64,30 @@ class Location(NamedTuple):
 
 class Weight(NamedTuple):
     mapped: Tensor
+    """No session may keep it, since a mapping changes or vanishes if its file is overwritten."""
+    path: Path
     file_id: Hashable
-    is_private: bool
-    """Whether it is contiguous, and a write to it would reach no other tensor."""
+    start: int | None
+    """Where its bytes begin in a safetensors file."""
+
+    def read(self) -> Tensor:
+        """Returns a contiguous copy on the CPU."""
+        copy = torch.empty(self.mapped.shape, dtype=self.mapped.dtype, device="cpu")
+        _C.prefer_huge_pages(copy)
+        with self.path.open("rb") as file:
+            if self.start is not None:
+                file.seek(self.start)
+                file.readinto(_C.memory_of(copy))
+            elif _id_of(self.path) == self.file_id:
+                copy.copy_(self.mapped)
+        if _id_of(self.path) != self.file_id:
+            raise GraphError(f"{self.path.name} has changed while its weights were being read")
+        return copy
+
+
+def _id_of(path: Path) -> Hashable:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def contiguous_geometry(shape: Sequence[int], dtype: torch.dtype) -> Geometry:
@@ -183,14 +205,16 @@ def _optional(module: str) -> Any:
 
 
 def _open_file(path: Path) -> dict[str, Weight]:
-    # A file in the hub's cache has no suffix. A safetensors file has a size, and then JSON.
+    file_id, starts = _id_of(path), {}
     with path.open("rb") as file:
-        start, status = file.read(9), os.fstat(file.fileno())
-    if is_safetensors := start[8:] == b"{" or path.suffix == ".safetensors":
-        tensors = _optional("safetensors.torch").load_file(path)
-    else:
-        tensors = load(path, mmap=True, graph=False, map_location="cpu")
+        size = int.from_bytes(file.read(8), "little")
+        # A file in the hub's cache has no suffix. A safetensors file has a size, and then JSON.
+        if file.peek(1).startswith(b"{") or path.suffix == ".safetensors":
+            tensors = _optional("safetensors.torch").load_file(path)  # It checks the header.
+            header = json.loads(file.read(size))
+            starts = {name: file.tell() + header[name]["data_offsets"][0] for name in tensors}
+        else:
+            tensors = load(path, mmap=True, graph=False, map_location="cpu")
     if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
         raise GraphError("it is not a dict of tensors. For a checkpoint, see `gradwire convert`")
-    file_id = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
-    return {name: Weight(x.detach(), file_id, is_safetensors) for name, x in tensors.items()}
+    return {key: Weight(x.detach(), path, file_id, starts.get(key)) for key, x in tensors.items()}
