@@ -26,13 +26,12 @@ static PyObject *operand_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     return (PyObject *)gw_new_operand(edge, output);
 }
 
-static void operand_dealloc(PyObject *object) {
-    gw_operand *self = (gw_operand *)object;
+static void operand_dealloc(gw_operand *self) {
     Py_XDECREF(self->value);
     Py_XDECREF(self->sizes);
     Py_XDECREF(self->strides);
     Py_XDECREF(self->dtype);
-    gw_free_instance(object);
+    gw_free_instance((PyObject *)self);
 }
 
 int gw_operand_init(PyObject *module) {
@@ -52,6 +51,5 @@ int gw_operand_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    GW_REQUIRE(gw_state.types.operand = GW_ADD_TYPE(module, "Operand", gw_operand, 0, slots));
-    return 0;
+    return GW_ADD_TYPE(module, operand, "Operand", gw_operand, 0, slots);
 }

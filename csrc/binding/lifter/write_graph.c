@@ -48,7 +48,7 @@ static int write_graph(gw_graph *graph) {
     return write_section(graph);
 }
 
-static PyObject *py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_graph graph = {0};
     PyObject *recorder = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "O!OOO", gw_state.types.encoder, &graph.encoder,
@@ -72,10 +72,6 @@ static PyObject *py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments
 }
 
 int gw_lifter_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"write_graph", py_write_graph, METH_VARARGS, "Adds the graph under an encoder's tensors."},
-        {0},
-    };
     static const gw_constant constants[] = {
         GW_CONSTANT(LIFTED_GIVEN),
         GW_CONSTANT(LIFTED_VIEW),
@@ -88,6 +84,5 @@ int gw_lifter_init(PyObject *module) {
         {0},
     };
     GW_CHECK(gw_add_constants(module, constants));
-    GW_CHECK(gw_operand_init(module));
-    return PyModule_AddFunctions(module, functions);
+    return gw_operand_init(module);
 }

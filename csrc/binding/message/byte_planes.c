@@ -24,21 +24,10 @@ static PyObject *convert(PyObject *arguments, bool splits) {
     Py_RETURN_NONE;
 }
 
-static PyObject *split_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_split_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return convert(arguments, true);
 }
 
-static PyObject *join_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_join_planes(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return convert(arguments, false);
-}
-
-int gw_byte_planes_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"split_planes", split_planes, METH_VARARGS,
-         "Fills a buffer with the byte planes of another's elements."},
-        {"join_planes", join_planes, METH_VARARGS,
-         "Fills a buffer with the elements whose byte planes another holds."},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
 }

@@ -22,14 +22,13 @@ typedef struct {
     gw_decoded_piece piece; /* Kept between calls, for rows that are read in order. */
 } column;
 
-static void column_dealloc(PyObject *object) {
-    column *self = (column *)object;
+static void column_dealloc(column *self) {
     for (size_t i = 0; i < self->parts.count; i++) {
         Py_DECREF(self->parts.items[i].message);
     }
     GW_RELEASE(self->parts);
     Py_XDECREF(self->piece.bytes);
-    gw_free_instance(object);
+    gw_free_instance((PyObject *)self);
 }
 
 static int describe_row(gw_tables *tables, const gw_tensor *tensor, gw_pattern *row) {
@@ -82,12 +81,12 @@ static int add_part(column *self, gw_message *message, uint32_t index) {
     return 0;
 }
 
-static PyObject *column_append(PyObject *object, PyObject *arguments) {
+static PyObject *column_append(column *self, PyObject *arguments) {
     PyObject *message = NULL;
     unsigned index = 0;
     GW_REQUIRE_OR_NULL(
         PyArg_ParseTuple(arguments, "O!I", gw_state.types.message, &message, &index));
-    GW_CHECK_OR_NULL(add_part((column *)object, (gw_message *)message, index));
+    GW_CHECK_OR_NULL(add_part(self, (gw_message *)message, index));
     Py_RETURN_NONE;
 }
 
@@ -171,8 +170,7 @@ static int read_rows(const column *self, gw_row_reader *reader, PyObject *rows,
     return 0;
 }
 
-static PyObject *column_read(PyObject *object, PyObject *arguments) {
-    column *self = (column *)object;
+static PyObject *column_read(column *self, PyObject *arguments) {
     gw_row_reader reader = {0};
     PyObject *rows = NULL;
     PyObject *tensor = NULL;
@@ -188,14 +186,14 @@ static PyObject *column_read(PyObject *object, PyObject *arguments) {
     return result < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static Py_ssize_t column_length(PyObject *object) {
-    return (Py_ssize_t)((column *)object)->count;
+static Py_ssize_t column_length(column *self) {
+    return (Py_ssize_t)self->count;
 }
 
 int gw_column_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"append", column_append, METH_VARARGS, "Adds the rows of a located message's tensor."},
-        {"read", column_read, METH_VARARGS, "Fills a new tensor with some rows, verified."},
+        GW_METHOD(column, append, METH_VARARGS, "Adds the rows of a located message's tensor."),
+        GW_METHOD(column, read, METH_VARARGS, "Fills a new tensor with some rows, verified."),
         {0},
     };
     static PyType_Slot slots[] = {
@@ -205,5 +203,5 @@ int gw_column_init(PyObject *module) {
         {Py_sq_length, column_length},
         {0},
     };
-    return GW_ADD_TYPE(module, "Column", column, 0, slots) == NULL ? -1 : 0;
+    return GW_ADD_TYPE(module, column, "Column", column, 0, slots);
 }

@@ -16,6 +16,6 @@ int gw_seal(gw_encoder *self, gw_codec codec);
 int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec);
 
 /* Methods, from encoder_output.c. */
-PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments);
-PyObject *gw_encoder_to_bytes(PyObject *object, PyObject *signer);
-PyObject *gw_encoder_write(PyObject *object, PyObject *arguments);
+PyObject *gw_encoder_seal(gw_encoder *self, PyObject *arguments);
+PyObject *gw_encoder_to_bytes(gw_encoder *self, PyObject *signer);
+PyObject *gw_encoder_write(gw_encoder *self, PyObject *arguments);

@@ -40,8 +40,7 @@ int gw_seal(gw_encoder *self, gw_codec codec) {
     return self->trailer == NULL ? gw_no_memory() : 0;
 }
 
-PyObject *gw_encoder_seal(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
+PyObject *gw_encoder_seal(gw_encoder *self, PyObject *arguments) {
     const char *id = NULL;
     Py_ssize_t id_size = 0;
     int is_signed = 0;
@@ -103,8 +102,7 @@ static int fill(const gw_encoder *self, PyObject *bytes, PyObject *signer) {
     return 0;
 }
 
-PyObject *gw_encoder_to_bytes(PyObject *object, PyObject *signer) {
-    const gw_encoder *self = (gw_encoder *)object;
+PyObject *gw_encoder_to_bytes(gw_encoder *self, PyObject *signer) {
     GW_CHECK_OR_NULL(check_ready(self, signer));
     GW_OWNED *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)gw_message_size(&self->header));
     return bytes == NULL || fill(self, bytes, signer) < 0 ? NULL : gw_steal(&bytes);
@@ -130,14 +128,13 @@ static gw_status write_message(gw_encoder *self, PyObject *signer, gw_error *err
     return gw_stream_flush(stream, error);
 }
 
-PyObject *gw_encoder_write(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
+PyObject *gw_encoder_write(gw_encoder *self, PyObject *arguments) {
     PyObject *file = NULL;
     PyObject *signer = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &file, &signer));
     GW_CHECK_OR_NULL(check_ready(self, signer));
     signer = signer == Py_None ? NULL : signer;
-    GW_CHECK_OR_NULL(gw_file_open(&self->file, file, true, signer, object));
+    GW_CHECK_OR_NULL(gw_file_open(&self->file, file, true, signer, (PyObject *)self));
     GW_CHECK_OR_NULL(GW_RUN(write_message, self, signer));
     Py_RETURN_NONE;
 }

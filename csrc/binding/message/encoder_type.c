@@ -19,8 +19,7 @@ static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *
     return self->kept == NULL ? NULL : gw_steal(&object);
 }
 
-static void encoder_dealloc(PyObject *object) {
-    gw_encoder *self = (gw_encoder *)object;
+static void encoder_dealloc(gw_encoder *self) {
     for (size_t i = 0; i < self->entries.count; i++) {
         Py_XDECREF(self->entries.items[i].tensor);
     }
@@ -46,20 +45,19 @@ static void encoder_dealloc(PyObject *object) {
     gw_buffer_release(&self->head);
     free(self->trailer);
     gw_file_release(&self->file);
-    gw_free_instance(object);
+    gw_free_instance((PyObject *)self);
 }
 
-static PyObject *encoder_add_object(PyObject *object, PyObject *arguments) {
+static PyObject *encoder_add_object(gw_encoder *self, PyObject *arguments) {
     PyObject *value = NULL;
     PyObject *reduce = NULL;
     PyObject *path = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOO!", &value, &reduce, &PyList_Type, &path));
-    GW_CHECK_OR_NULL(gw_add_object((gw_encoder *)object, value, reduce, path));
+    GW_CHECK_OR_NULL(gw_add_object(self, value, reduce, path));
     Py_RETURN_NONE;
 }
 
-static PyObject *encoder_add_notes(PyObject *object, PyObject *notes) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_add_notes(gw_encoder *self, PyObject *notes) {
     if (self->note_values == NULL) {
         self->note_values = PyDict_New();
     }
@@ -70,8 +68,7 @@ static PyObject *encoder_add_notes(PyObject *object, PyObject *notes) {
     return gw_write_term(&writer, self->note_values) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
-    const gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_tensors(gw_encoder *self, PyObject *argument) {
     const unsigned long flags = PyLong_AsUnsignedLong(argument);
     GW_OWNED *found = PyErr_Occurred() ? NULL : PyDict_New();
     for (size_t i = 0; found != NULL && i < self->entries.count; i++) {
@@ -82,8 +79,7 @@ static PyObject *encoder_tensors(PyObject *object, PyObject *argument) {
     return gw_steal(&found);
 }
 
-static PyObject *encoder_tensors_with_attributes(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_tensors_with_attributes(gw_encoder *self, PyObject *Py_UNUSED(none)) {
     GW_OWNED *found = PyDict_New();
     for (size_t i = 0; found != NULL && self->has_attributes && i < self->entries.count; i++) {
         const gw_encoder_row *row = &self->entries.items[i];
@@ -92,8 +88,8 @@ static PyObject *encoder_tensors_with_attributes(PyObject *object, PyObject *Py_
     return gw_steal(&found);
 }
 
-static PyObject *encoder_roots_share(PyObject *object, PyObject *Py_UNUSED(none)) {
-    return PyBool_FromLong(((gw_encoder *)object)->roots_share);
+static PyObject *encoder_roots_share(gw_encoder *self, PyObject *Py_UNUSED(none)) {
+    return PyBool_FromLong(self->roots_share);
 }
 
 static int list_loose_rows(gw_encoder *self, gw_regions *regions, PyObject *rows) {
@@ -105,10 +101,10 @@ static int list_loose_rows(gw_encoder *self, gw_regions *regions, PyObject *rows
     return 0;
 }
 
-static PyObject *encoder_loose_rows(PyObject *object, PyObject *Py_UNUSED(none)) {
+static PyObject *encoder_loose_rows(gw_encoder *self, PyObject *Py_UNUSED(none)) {
     gw_regions regions = {0};
     GW_OWNED *rows = PyList_New(0);
-    const bool done = rows != NULL && list_loose_rows((gw_encoder *)object, &regions, rows) == 0;
+    const bool done = rows != NULL && list_loose_rows(self, &regions, rows) == 0;
     GW_RELEASE(regions);
     return done ? gw_steal(&rows) : NULL;
 }
@@ -118,13 +114,12 @@ static int check_row(const gw_encoder *self, unsigned row) {
     return 0;
 }
 
-static PyObject *encoder_add_base(PyObject *object, PyObject *tensor) {
+static PyObject *encoder_add_base(gw_encoder *self, PyObject *tensor) {
     uint32_t row = 0;
-    return gw_add_base((gw_encoder *)object, tensor, &row) < 0 ? NULL : PyLong_FromLong(row);
+    return gw_add_base(self, tensor, &row) < 0 ? NULL : PyLong_FromLong(row);
 }
 
-static PyObject *encoder_add_grad(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_add_grad(gw_encoder *self, PyObject *arguments) {
     unsigned row = 0;
     PyObject *grad = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "IO", &row, &grad));
@@ -133,8 +128,7 @@ static PyObject *encoder_add_grad(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *encoder_leave_out(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_leave_out(gw_encoder *self, PyObject *arguments) {
     unsigned row = 0;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "I", &row));
     GW_CHECK_OR_NULL(check_row(self, row));
@@ -142,8 +136,7 @@ static PyObject *encoder_leave_out(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *encoder_add_flags(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_add_flags(gw_encoder *self, PyObject *arguments) {
     unsigned row = 0;
     unsigned flags = 0;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "II", &row, &flags));
@@ -152,8 +145,7 @@ static PyObject *encoder_add_flags(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *encoder_link_view(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_link_view(gw_encoder *self, PyObject *arguments) {
     unsigned row = 0;
     int base = 0;
     int frozen = 0;
@@ -185,8 +177,7 @@ static int find_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     return is_leaf > 0 ? gw_add_leaf(self, tensor, row) : is_leaf;
 }
 
-static PyObject *encoder_find_leaf(PyObject *object, PyObject *tensor) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_find_leaf(gw_encoder *self, PyObject *tensor) {
     uint32_t row = 0;
     GW_CHECK_OR_NULL(find_leaf(self, tensor, &row));
     if (row == GW_NO_INDEX || (self->tables.tensors.items[row].flags & GW_TENSOR_HISTORY)) {
@@ -203,8 +194,7 @@ static void send_by_reference(gw_encoder *self, uint32_t row) {
     }
 }
 
-static PyObject *encoder_add_name(PyObject *object, PyObject *arguments) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_add_name(gw_encoder *self, PyObject *arguments) {
     gw_name name = {0};
     Py_ssize_t name_size = 0;
     Py_ssize_t digest_size = 0;
@@ -226,8 +216,7 @@ static PyObject *encoder_add_name(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *encoder_omit_grads(PyObject *object, PyObject *tensors) {
-    gw_encoder *self = (gw_encoder *)object;
+static PyObject *encoder_omit_grads(gw_encoder *self, PyObject *tensors) {
     GW_OWNED *items = PySequence_Tuple(tensors);
     GW_REQUIRE_OR_NULL(items);
     GW_CHECK_OR_NULL(PyList_Append(self->kept, items));
@@ -241,35 +230,37 @@ static PyObject *encoder_omit_grads(PyObject *object, PyObject *tensors) {
 
 int gw_encoder_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"omit_grads", encoder_omit_grads, METH_O,
-         "Leaves the .grad of these tensors out of the message."},
-        {"add_object", encoder_add_object, METH_VARARGS,
-         "Adds the message's object, and a row for each tensor in it."},
-        {"add_notes", encoder_add_notes, METH_O,
-         "Adds a dict of plain values to the optional section that readers may skip."},
-        {"tensors", encoder_tensors, METH_O,
-         "Returns the tensors with any of these flags by row, or with 0, the object's own."},
-        {"tensors_with_attributes", encoder_tensors_with_attributes, METH_NOARGS,
-         "Returns the roots and leaves that have Python attributes, by row."},
-        {"add_flags", encoder_add_flags, METH_VARARGS, "Sets flags that need no other field."},
-        {"roots_share", encoder_roots_share, METH_NOARGS,
-         "Returns False if no two tensors of the object share a storage."},
-        {"loose_rows", encoder_loose_rows, METH_NOARGS,
-         "Returns the rows that lie among wide gaps, and share no byte with another."},
-        {"add_base", encoder_add_base, METH_O,
-         "Adds the base of views in the object, and returns its row."},
-        {"add_grad", encoder_add_grad, METH_VARARGS, "Gives a row a .grad that its tensor lacks."},
-        {"leave_out", encoder_leave_out, METH_VARARGS,
-         "Sends the place of a strided tensor, and not its values."},
-        {"link_view", encoder_link_view, METH_VARARGS,
-         "Says that a row is a view of another, or takes no in-place op."},
-        {"find_leaf", encoder_find_leaf, METH_O,
-         "Returns a leaf's row, if the object holds it or the graph uses its memory."},
-        {"add_name", encoder_add_name, METH_VARARGS,
-         "Names a row. With a digest, its values are not sent."},
-        {"seal", gw_encoder_seal, METH_VARARGS, "Ends the adding, and returns the message's size."},
-        {"to_bytes", gw_encoder_to_bytes, METH_O, "Returns the sealed message."},
-        {"write", gw_encoder_write, METH_VARARGS, "Writes the sealed message to a file."},
+        GW_METHOD(encoder, omit_grads, METH_O,
+                  "Leaves the .grad of these tensors out of the message."),
+        GW_METHOD(encoder, add_object, METH_VARARGS,
+                  "Adds the message's object, and a row for each tensor in it."),
+        GW_METHOD(encoder, add_notes, METH_O,
+                  "Adds a dict of plain values to the optional section that readers may skip."),
+        GW_METHOD(
+            encoder, tensors, METH_O,
+            "Returns the tensors with any of these flags by row, or with 0, the object's own."),
+        GW_METHOD(encoder, tensors_with_attributes, METH_NOARGS,
+                  "Returns the roots and leaves that have Python attributes, by row."),
+        GW_METHOD(encoder, add_flags, METH_VARARGS, "Sets flags that need no other field."),
+        GW_METHOD(encoder, roots_share, METH_NOARGS,
+                  "Returns False if no two tensors of the object share a storage."),
+        GW_METHOD(encoder, loose_rows, METH_NOARGS,
+                  "Returns the rows that lie among wide gaps, and share no byte with another."),
+        GW_METHOD(encoder, add_base, METH_O,
+                  "Adds the base of views in the object, and returns its row."),
+        GW_METHOD(encoder, add_grad, METH_VARARGS, "Gives a row a .grad that its tensor lacks."),
+        GW_METHOD(encoder, leave_out, METH_VARARGS,
+                  "Sends the place of a strided tensor, and not its values."),
+        GW_METHOD(encoder, link_view, METH_VARARGS,
+                  "Says that a row is a view of another, or takes no in-place op."),
+        GW_METHOD(encoder, find_leaf, METH_O,
+                  "Returns a leaf's row, if the object holds it or the graph uses its memory."),
+        GW_METHOD(encoder, add_name, METH_VARARGS,
+                  "Names a row. With a digest, its values are not sent."),
+        GW_METHOD(gw_encoder, seal, METH_VARARGS,
+                  "Ends the adding, and returns the message's size."),
+        GW_METHOD(gw_encoder, to_bytes, METH_O, "Returns the sealed message."),
+        GW_METHOD(gw_encoder, write, METH_VARARGS, "Writes the sealed message to a file."),
         {0},
     };
     static PyType_Slot slots[] = {
@@ -279,6 +270,5 @@ int gw_encoder_init(PyObject *module) {
         {Py_tp_methods, methods},
         {0},
     };
-    gw_state.types.encoder = GW_ADD_TYPE(module, "Encoder", gw_encoder, 0, slots);
-    return gw_state.types.encoder == NULL ? -1 : 0;
+    return GW_ADD_TYPE(module, encoder, "Encoder", gw_encoder, 0, slots);
 }

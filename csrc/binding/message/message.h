@@ -92,8 +92,10 @@ int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject 
 
 /* For module.c. */
 int gw_format_constants_init(PyObject *module);
-int gw_byte_planes_init(PyObject *module);
 int gw_encoder_init(PyObject *module);
 int gw_message_init(PyObject *module);
-int gw_plain_messages_init(PyObject *module);
 int gw_column_init(PyObject *module);
+gw_function gw_py_split_planes;
+gw_function gw_py_join_planes;
+gw_function gw_py_write_plain_message;
+gw_function gw_py_read_header;

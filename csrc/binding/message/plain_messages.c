@@ -23,7 +23,7 @@ static int find_targets(const gw_encoder *encoder, PyObject *targets) {
     return !encoder->roots_share && !encoder->has_attributes;
 }
 
-static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_write_plain_message(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *value = NULL;
     PyObject *reduce = NULL;
     unsigned long long most_bytes = 0;
@@ -47,7 +47,7 @@ static PyObject *write_plain_message(PyObject *Py_UNUSED(module), PyObject *argu
     encoder->header = (gw_header){.minor = GW_FORMAT_MINOR};
     GW_CHECK_OR_NULL(gw_seal(encoder, GW_CODEC_RAW));
     const uint64_t size = gw_message_size(&encoder->header);
-    PyObject *body = size <= most_bytes ? gw_encoder_to_bytes(object, Py_None) : Py_NewRef(object);
+    PyObject *body = size <= most_bytes ? gw_encoder_to_bytes(encoder, Py_None) : Py_NewRef(object);
     return GW_PACK(PlainMessage, .body = body, .size = PyLong_FromUnsignedLongLong(size),
                    .targets = gw_steal(&targets));
 }
@@ -85,8 +85,7 @@ static int join_tensors(const gw_tables *tables, PyObject *tensors, PyObject *jo
     return 0;
 }
 
-PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments) {
-    gw_message *self = (gw_message *)object;
+PyObject *gw_message_read_plain_message(gw_message *self, PyObject *arguments) {
     PyObject *load_context = NULL;
     PyObject *join = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &load_context, &join));
@@ -95,17 +94,8 @@ PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments) {
         Py_RETURN_NONE;
     }
     GW_OWNED *options = PyTuple_Pack(3, Py_False, load_context, Py_False);
-    GW_OWNED *tensors = options == NULL ? NULL : gw_message_read_tensors(object, options);
+    GW_OWNED *tensors = options == NULL ? NULL : gw_message_read_tensors(self, options);
     GW_REQUIRE_OR_NULL(tensors);
     GW_CHECK_OR_NULL(join == Py_None ? 0 : join_tensors(&self->metadata.tables, tensors, join));
     return Py_BuildValue("(N)", gw_decode_object(self, tensors, load_context));
-}
-
-int gw_plain_messages_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"write_plain_message", write_plain_message, METH_VARARGS,
-         "Encodes an object without its graph, or returns None if the message is not plain."},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
 }

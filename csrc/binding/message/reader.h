@@ -65,11 +65,11 @@ PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *
 PyObject *gw_device_name(const gw_storage *storage);
 
 /* Methods, from reader_tensors.c, reader_tables.c, reader_entries.c and plain_messages.c. */
-PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments);
-PyObject *gw_message_flagged(PyObject *object, PyObject *everything);
-PyObject *gw_message_tensor(PyObject *object, PyObject *argument);
-PyObject *gw_message_storage(PyObject *object, PyObject *argument);
-PyObject *gw_message_names(PyObject *object, PyObject *none);
-PyObject *gw_message_listing(PyObject *object, PyObject *arguments);
-PyObject *gw_message_select(PyObject *object, PyObject *arguments);
-PyObject *gw_message_read_plain_message(PyObject *object, PyObject *arguments);
+PyObject *gw_message_read_tensors(gw_message *self, PyObject *arguments);
+PyObject *gw_message_flagged(gw_message *self, PyObject *everything);
+PyObject *gw_message_tensor(gw_message *self, PyObject *argument);
+PyObject *gw_message_storage(gw_message *self, PyObject *argument);
+PyObject *gw_message_names(gw_message *self, PyObject *none);
+PyObject *gw_message_listing(gw_message *self, PyObject *arguments);
+PyObject *gw_message_select(gw_message *self, PyObject *arguments);
+PyObject *gw_message_read_plain_message(gw_message *self, PyObject *arguments);

@@ -33,8 +33,7 @@ static int select_entries(gw_message *self, gw_entries *found, PyObject *choose,
     return result;
 }
 
-PyObject *gw_message_select(PyObject *object, PyObject *arguments) {
-    gw_message *self = (gw_message *)object;
+PyObject *gw_message_select(gw_message *self, PyObject *arguments) {
     PyObject *choose = NULL;
     int graph = 0;
     int can_seek = 0;

@@ -14,15 +14,14 @@ static PyObject *link_to(uint32_t index) {
     return PyLong_FromLong(index == GW_NO_INDEX ? GW_NO_ROW : (long)index);
 }
 
-PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
-    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+PyObject *gw_message_flagged(gw_message *self, PyObject *everything) {
+    const gw_metadata *metadata = &self->metadata;
     const uint32_t done_in_c = GW_TENSOR_CONJUGATE | GW_TENSOR_NEGATIVE;
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < metadata->tables.tensors.count; i++) {
         const gw_tensor *tensor = &metadata->tables.tensors.items[i];
         const bool is_sparse = tensor->layout != GW_STRIDED;
-        if ((everything == Py_True || metadata->in_object[i]) &&
-            gw_subset_has(&((gw_message *)object)->subset, i) &&
+        if ((everything == Py_True || metadata->in_object[i]) && gw_subset_has(&self->subset, i) &&
             ((tensor->flags & ~done_in_c) || is_sparse)) {
             PyObject *row =
                 GW_PACK(FlaggedRow, .row = PyLong_FromSize_t(i),
@@ -35,8 +34,8 @@ PyObject *gw_message_flagged(PyObject *object, PyObject *everything) {
     return gw_steal(&rows);
 }
 
-PyObject *gw_message_tensor(PyObject *object, PyObject *argument) {
-    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+PyObject *gw_message_tensor(gw_message *self, PyObject *argument) {
+    const gw_metadata *metadata = &self->metadata;
     size_t index = 0;
     GW_CHECK_OR_NULL(row_index(argument, metadata->tables.tensors.count, &index));
     const gw_tensor *tensor = &metadata->tables.tensors.items[index];
@@ -63,8 +62,8 @@ static PyObject *block_row(const gw_block *block) {
                    .stored_size = PyLong_FromUnsignedLongLong(block->stored_size));
 }
 
-PyObject *gw_message_storage(PyObject *object, PyObject *argument) {
-    const gw_tables *tables = &((gw_message *)object)->metadata.tables;
+PyObject *gw_message_storage(gw_message *self, PyObject *argument) {
+    const gw_tables *tables = &self->metadata.tables;
     size_t index = 0;
     GW_CHECK_OR_NULL(row_index(argument, tables->storages.count, &index));
     const gw_storage *storage = &tables->storages.items[index];
@@ -79,12 +78,12 @@ PyObject *gw_message_storage(PyObject *object, PyObject *argument) {
                                     .device = gw_steal(&device), .blocks = gw_steal(&blocks));
 }
 
-PyObject *gw_message_names(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const gw_tables *tables = &((gw_message *)object)->metadata.tables;
+PyObject *gw_message_names(gw_message *self, PyObject *Py_UNUSED(none)) {
+    const gw_tables *tables = &self->metadata.tables;
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < tables->names.count; i++) {
         const gw_name *name = &tables->names.items[i];
-        if (!gw_subset_has(&((gw_message *)object)->subset, name->tensor)) {
+        if (!gw_subset_has(&self->subset, name->tensor)) {
             continue;
         }
         PyObject *row = GW_PACK(
@@ -100,8 +99,8 @@ PyObject *gw_device_name(const gw_storage *storage) {
                                      : gw_text_from(storage->device);
 }
 
-PyObject *gw_message_listing(PyObject *object, PyObject *arguments) {
-    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+PyObject *gw_message_listing(gw_message *self, PyObject *arguments) {
+    const gw_metadata *metadata = &self->metadata;
     int section = 0;
     PyObject *make = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iO", &section, &make));

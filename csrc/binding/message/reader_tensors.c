@@ -278,8 +278,7 @@ static int read_tensors(tensor_loader *loader, bool everything, PyObject *tensor
     return 0;
 }
 
-PyObject *gw_message_read_tensors(PyObject *object, PyObject *arguments) {
-    gw_message *self = (gw_message *)object;
+PyObject *gw_message_read_tensors(gw_message *self, PyObject *arguments) {
     const gw_tables *tables = &self->metadata.tables;
     int everything = 0;
     int mapped = 0;

@@ -16,8 +16,7 @@ static PyObject *message_new(PyTypeObject *type, PyObject *arguments, PyObject *
     return gw_steal(&self);
 }
 
-static void message_dealloc(PyObject *object) {
-    gw_message *self = (gw_message *)object;
+static void message_dealloc(gw_message *self) {
     PyBuffer_Release(&self->buffer);
     gw_file_release(&self->file);
     gw_metadata_release(&self->metadata);
@@ -32,21 +31,19 @@ static void message_dealloc(PyObject *object) {
     Py_XDECREF(self->source);
     Py_XDECREF(self->limits);
     Py_XDECREF(self->kept);
-    gw_free_instance(object);
+    gw_free_instance((PyObject *)self);
 }
 
-static PyObject *message_verify(PyObject *self, PyObject *Py_UNUSED(none)) {
-    return gw_message_fetch((gw_message *)self, NULL, 0) < 0 ? NULL : Py_NewRef(Py_None);
+static PyObject *message_verify(gw_message *self, PyObject *Py_UNUSED(none)) {
+    return gw_message_fetch(self, NULL, 0) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *message_trust_data(PyObject *object, PyObject *Py_UNUSED(none)) {
-    gw_message *self = (gw_message *)object;
+static PyObject *message_trust_data(gw_message *self, PyObject *Py_UNUSED(none)) {
     self->is_trusted = gw_message_region(self) != NULL;
     Py_RETURN_NONE;
 }
 
-static PyObject *message_locate(PyObject *object, PyObject *arguments) {
-    gw_message *self = (gw_message *)object;
+static PyObject *message_locate(gw_message *self, PyObject *arguments) {
     int descriptor = 0;
     unsigned long long position = 0;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iK", &descriptor, &position));
@@ -57,15 +54,15 @@ static PyObject *message_locate(PyObject *object, PyObject *arguments) {
     return Py_BuildValue("II", self->header.metadata_checksum, checksum);
 }
 
-static PyObject *message_decode_object(PyObject *object, PyObject *arguments) {
+static PyObject *message_decode_object(gw_message *self, PyObject *arguments) {
     PyObject *tensors = NULL;
     PyObject *load_context = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "O!O", &PyList_Type, &tensors, &load_context));
-    return gw_decode_object((gw_message *)object, tensors, load_context);
+    return gw_decode_object(self, tensors, load_context);
 }
 
-static PyObject *message_replay(PyObject *object, PyObject *arguments) {
-    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+static PyObject *message_replay(gw_message *self, PyObject *arguments) {
+    const gw_metadata *metadata = &self->metadata;
     PyObject *tensors = NULL;
     PyObject *load_context = NULL;
     PyObject *ends = Py_None;
@@ -82,20 +79,20 @@ static PyObject *message_replay(PyObject *object, PyObject *arguments) {
                      ends == Py_None ? NULL : ends);
 }
 
-static PyObject *message_limits(PyObject *object, void *Py_UNUSED(closure)) {
-    return Py_NewRef(((gw_message *)object)->limits);
+static PyObject *message_limits(gw_message *self, void *Py_UNUSED(closure)) {
+    return Py_NewRef(self->limits);
 }
 
-static PyObject *message_id(PyObject *object, void *Py_UNUSED(closure)) {
-    return gw_bytes_from((gw_bytes){((gw_message *)object)->header.id, GW_ID_SIZE});
+static PyObject *message_id(gw_message *self, void *Py_UNUSED(closure)) {
+    return gw_bytes_from((gw_bytes){self->header.id, GW_ID_SIZE});
 }
 
-static PyObject *message_has_notes(PyObject *object, void *Py_UNUSED(closure)) {
-    return PyBool_FromLong(((gw_message *)object)->metadata.sections.notes.size > 0);
+static PyObject *message_has_notes(gw_message *self, void *Py_UNUSED(closure)) {
+    return PyBool_FromLong(self->metadata.sections.notes.size > 0);
 }
 
-static PyObject *message_capture_method(PyObject *object, void *Py_UNUSED(closure)) {
-    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+static PyObject *message_capture_method(gw_message *self, void *Py_UNUSED(closure)) {
+    const gw_metadata *metadata = &self->metadata;
     if (metadata->sections.graph.size == 0) {
         Py_RETURN_NONE;
     }
@@ -103,14 +100,14 @@ static PyObject *message_capture_method(PyObject *object, void *Py_UNUSED(closur
                                                                               : "recorded");
 }
 
-static PyObject *message_counts(PyObject *object, void *Py_UNUSED(closure)) {
-    const gw_metadata *metadata = &((gw_message *)object)->metadata;
+static PyObject *message_counts(gw_message *self, void *Py_UNUSED(closure)) {
+    const gw_metadata *metadata = &self->metadata;
     return GW_PACK(Counts, .storages = PyLong_FromSize_t(metadata->tables.storages.count),
                    .tensors = PyLong_FromSize_t(metadata->tables.tensors.count),
                    .ops = PyLong_FromSize_t(metadata->graph.ops.count));
 }
 
-static PyObject *read_header_fields(PyObject *Py_UNUSED(module), PyObject *argument) {
+PyObject *gw_py_read_header(PyObject *Py_UNUSED(module), PyObject *argument) {
     GW_BUFFER buffer = {0};
     GW_CHECK_OR_NULL(PyObject_GetBuffer(argument, &buffer, PyBUF_SIMPLE));
     gw_header header;
@@ -122,45 +119,45 @@ static PyObject *read_header_fields(PyObject *Py_UNUSED(module), PyObject *argum
 }
 
 int gw_message_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"read_header", read_header_fields, METH_O,
-         "Returns a message's size, whether it is signed, and its format version."},
-        {0},
-    };
     static PyMethodDef methods[] = {
-        {"verify", message_verify, METH_NOARGS, "Checks the data, and keeps none of it."},
-        {"trust_data", message_trust_data, METH_NOARGS,
-         "Spares a buffer's data its check, for a caller that has verified the same bytes."},
-        {"locate", message_locate, METH_VARARGS,
-         "Prepares it to be read by a Column, and returns the checksums of its metadata and "
-         "trailer."},
-        {"select", gw_message_select, METH_VARARGS,
-         "Narrows the message to some entries of its dict."},
-        {"read_tensors", gw_message_read_tensors, METH_VARARGS,
-         "Reads the data, and returns tensors with no autograd state by row."},
-        {"read_plain_message", gw_message_read_plain_message, METH_VARARGS,
-         "Returns the object in a tuple, or None with nothing read if the message is not plain."},
-        {"flagged", gw_message_flagged, METH_O,
-         "Returns the rows of the tensors that are more than strided values."},
-        {"tensor", gw_message_tensor, METH_O, "Returns one row of the table of tensors."},
-        {"storage", gw_message_storage, METH_O,
-         "Returns one row of the table of storages, with its blocks."},
-        {"names", gw_message_names, METH_NOARGS, "Returns the table of names."},
-        {"replay", message_replay, METH_VARARGS,
-         "Runs the graph, and returns what takes the place of each root."},
-        {"decode_object", message_decode_object, METH_VARARGS,
-         "Returns the message's object, with these tensors in it."},
-        {"listing", gw_message_listing, METH_VARARGS,
-         "Returns the object, the notes or the graph as plain data, or None."},
+        GW_METHOD(message, verify, METH_NOARGS, "Checks the data, and keeps none of it."),
+        GW_METHOD(
+            message, trust_data, METH_NOARGS,
+            "Spares a buffer's data its check, for a caller that has verified the same bytes."),
+        GW_METHOD(
+            message, locate, METH_VARARGS,
+            "Prepares it to be read by a Column, and returns the checksums of its metadata and "
+            "trailer."),
+        GW_METHOD(gw_message, select, METH_VARARGS,
+                  "Narrows the message to some entries of its dict."),
+        GW_METHOD(gw_message, read_tensors, METH_VARARGS,
+                  "Reads the data, and returns tensors with no autograd state by row."),
+        GW_METHOD(gw_message, read_plain_message, METH_VARARGS,
+                  "Returns the object in a tuple, or None with nothing read if the message is not "
+                  "plain."),
+        GW_METHOD(gw_message, flagged, METH_O,
+                  "Returns the rows of the tensors that are more than strided values."),
+        GW_METHOD(gw_message, tensor, METH_O, "Returns one row of the table of tensors."),
+        GW_METHOD(gw_message, storage, METH_O,
+                  "Returns one row of the table of storages, with its blocks."),
+        GW_METHOD(gw_message, names, METH_NOARGS, "Returns the table of names."),
+        GW_METHOD(message, replay, METH_VARARGS,
+                  "Runs the graph, and returns what takes the place of each root."),
+        GW_METHOD(message, decode_object, METH_VARARGS,
+                  "Returns the message's object, with these tensors in it."),
+        GW_METHOD(gw_message, listing, METH_VARARGS,
+                  "Returns the object, the notes or the graph as plain data, or None."),
         {0},
     };
     static PyGetSetDef properties[] = {
-        {"limits", message_limits, NULL, "The limits that it was opened with.", NULL},
-        {"id", message_id, NULL, "The id under which its sender awaits gradients, or zeros.", NULL},
-        {"capture_method", message_capture_method, NULL,
+        {"limits", (getter)message_limits, NULL, "The limits that it was opened with.", NULL},
+        {"id", (getter)message_id, NULL,
+         "The id under which its sender awaits gradients, or zeros.", NULL},
+        {"capture_method", (getter)message_capture_method, NULL,
          "How its graph was captured: 'lifted' or 'recorded'. None without a graph.", NULL},
-        {"has_notes", message_has_notes, NULL, "Whether it has a section of notes.", NULL},
-        {"counts", message_counts, NULL, "How many storages, tensors and ops it has.", NULL},
+        {"has_notes", (getter)message_has_notes, NULL, "Whether it has a section of notes.", NULL},
+        {"counts", (getter)message_counts, NULL, "How many storages, tensors and ops it has.",
+         NULL},
         {0},
     };
     static PyType_Slot slots[] = {
@@ -171,6 +168,5 @@ int gw_message_init(PyObject *module) {
         {Py_tp_getset, properties},
         {0},
     };
-    GW_REQUIRE(gw_state.types.message = GW_ADD_TYPE(module, "Message", gw_message, 0, slots));
-    return PyModule_AddFunctions(module, functions);
+    return GW_ADD_TYPE(module, message, "Message", gw_message, 0, slots);
 }

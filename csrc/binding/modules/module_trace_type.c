@@ -7,8 +7,7 @@ static bool listens(const gw_module_trace *self) {
     return self->step_log != NULL && self->thread == PyThread_get_thread_ident();
 }
 
-static PyObject *module_trace_start(PyObject *object, PyObject *arguments) {
-    gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_start(gw_module_trace *self, PyObject *arguments) {
     PyObject *log = NULL;
     PyObject *key = NULL;
     GW_RETURN_IF(self->key != NULL,
@@ -26,8 +25,7 @@ static PyObject *module_trace_start(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static void module_trace_dealloc(PyObject *object) {
-    gw_module_trace *self = (gw_module_trace *)object;
+static void module_trace_dealloc(gw_module_trace *self) {
     Py_XDECREF(self->step_log);
     Py_XDECREF(self->key);
     Py_XDECREF(self->ops);
@@ -42,15 +40,14 @@ static void module_trace_dealloc(PyObject *object) {
     gw_map_release(&self->geometry_indices);
     gw_map_release(&self->examined_kinds);
     gw_op_writer_release(&self->writer);
-    gw_free_instance(object);
+    gw_free_instance((PyObject *)self);
 }
 
 static int catch_up(gw_module_trace *self) {
     return gw_count_nodes(self) < 0 ? -1 : gw_settle_nodes(self);
 }
 
-static PyObject *module_trace_catch_up(PyObject *object, PyObject *Py_UNUSED(none)) {
-    gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_catch_up(gw_module_trace *self, PyObject *Py_UNUSED(none)) {
     GW_CHECK_OR_NULL(listens(self) ? catch_up(self) : 0);
     return PyBool_FromLong(listens(self));
 }
@@ -67,8 +64,7 @@ static int mark_unless_stale(gw_module_trace *self, uint32_t value) {
     return base == Py_None ? gw_mark_tensor(self, tensor, value, 0) : 0;
 }
 
-static PyObject *module_trace_flush(PyObject *object, PyObject *Py_UNUSED(none)) {
-    gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_flush(gw_module_trace *self, PyObject *Py_UNUSED(none)) {
     GW_CHECK_OR_NULL(listens(self) ? catch_up(self) : 0);
     const bool marks = listens(self) && (self->keeps_values || self->has_modules);
     /* A custom Function's result that nothing has used yet. Only a tensor's latest value counts. */
@@ -80,19 +76,18 @@ static PyObject *module_trace_flush(PyObject *object, PyObject *Py_UNUSED(none))
     Py_RETURN_NONE;
 }
 
-static PyObject *module_trace_stop(PyObject *object, PyObject *none) {
-    PyObject *result = module_trace_flush(object, none);
-    Py_CLEAR(((gw_module_trace *)object)->step_log);
+static PyObject *module_trace_stop(gw_module_trace *self, PyObject *none) {
+    PyObject *result = module_trace_flush(self, none);
+    Py_CLEAR(self->step_log);
     return result;
 }
 
 /* Here and below, the casts turn GW_NO_INDEX into -1. */
-static PyObject *module_trace_value_of(PyObject *self, PyObject *tensor) {
-    return PyLong_FromLong((int32_t)gw_find_traced_value((gw_module_trace *)self, tensor));
+static PyObject *module_trace_value_of(gw_module_trace *self, PyObject *tensor) {
+    return PyLong_FromLong((int32_t)gw_find_traced_value(self, tensor));
 }
 
-static PyObject *module_trace_use(PyObject *object, PyObject *tensor) {
-    gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_use(gw_module_trace *self, PyObject *tensor) {
     uint32_t value = GW_NO_INDEX;
     GW_CHECK_OR_NULL(listens(self) ? gw_current_value(self, tensor, &value) : 0);
     if (listens(self) && (self->keeps_values || self->marked < self->nodes.count)) {
@@ -101,16 +96,14 @@ static PyObject *module_trace_use(PyObject *object, PyObject *tensor) {
     return PyLong_FromLong((int32_t)value);
 }
 
-static PyObject *module_trace_tensor(PyObject *object, PyObject *argument) {
-    const gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_tensor(gw_module_trace *self, PyObject *argument) {
     const size_t value = PyLong_AsSize_t(argument);
     return value < self->values.count
                ? gw_traced_tensor(self, value)
                : PyErr_Format(PyExc_IndexError, "the module trace has no such value");
 }
 
-static PyObject *module_trace_result_of(PyObject *object, PyObject *node) {
-    const gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_result_of(gw_module_trace *self, PyObject *node) {
     uint64_t sequence = 0;
     GW_CHECK_OR_NULL(gw_node_sequence(node, &sequence));
     const uint64_t index = sequence - self->first_sequence;
@@ -118,8 +111,7 @@ static PyObject *module_trace_result_of(PyObject *object, PyObject *node) {
                                                      : -1);
 }
 
-static PyObject *module_trace_forget(PyObject *object, PyObject *arguments) {
-    const gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_forget(gw_module_trace *self, PyObject *arguments) {
     unsigned value = 0;
     PyObject *tensor = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "IO", &value, &tensor));
@@ -131,8 +123,7 @@ static PyObject *module_trace_forget(PyObject *object, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *module_trace_values(PyObject *object, PyObject *Py_UNUSED(none)) {
-    const gw_module_trace *self = (gw_module_trace *)object;
+static PyObject *module_trace_values(gw_module_trace *self, PyObject *Py_UNUSED(none)) {
     GW_OWNED *rows = PyList_New(0);
     for (size_t i = 0; rows != NULL && i < self->values.count; i++) {
         const gw_traced_value value = self->values.items[i];
@@ -145,25 +136,25 @@ static PyObject *module_trace_values(PyObject *object, PyObject *Py_UNUSED(none)
     return gw_steal(&rows);
 }
 
-static PyObject *module_trace_to_program(PyObject *object, PyObject *resolver) {
+static PyObject *module_trace_to_program(gw_module_trace *self, PyObject *resolver) {
     GW_TERMS outputs = {0};
     gw_put_tagged(&outputs, GW_TERM_NONE, 0);
-    return gw_finish_program(&((gw_module_trace *)object)->writer, &outputs, resolver);
+    return gw_finish_program(&self->writer, &outputs, resolver);
 }
 
 int gw_module_trace_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"start", module_trace_start, METH_VARARGS, "Begins to log ops."},
-        {"stop", module_trace_stop, METH_NOARGS, "Flushes, and logs nothing more."},
-        {"catch_up", module_trace_catch_up, METH_NOARGS, "Gives new nodes to the current call."},
-        {"flush", module_trace_flush, METH_NOARGS, "Marks all nodes that live tensors have."},
-        {"value_of", module_trace_value_of, METH_O, "Returns a tensor's latest value, or -1."},
-        {"use", module_trace_use, METH_O, "Marks a tensor's node, and returns its value or -1."},
-        {"tensor", module_trace_tensor, METH_O, "Returns a value's tensor, or None if it is gone."},
-        {"result_of", module_trace_result_of, METH_O, "Returns a value that a node made, or -1."},
-        {"forget", module_trace_forget, METH_VARARGS, "Notes that a write changes an input."},
-        {"values", module_trace_values, METH_NOARGS, "Returns a row for each value."},
-        {"to_program", module_trace_to_program, METH_O, "Returns the ops as a program."},
+        GW_METHOD(module_trace, start, METH_VARARGS, "Begins to log ops."),
+        GW_METHOD(module_trace, stop, METH_NOARGS, "Flushes, and logs nothing more."),
+        GW_METHOD(module_trace, catch_up, METH_NOARGS, "Gives new nodes to the current call."),
+        GW_METHOD(module_trace, flush, METH_NOARGS, "Marks all nodes that live tensors have."),
+        GW_METHOD(module_trace, value_of, METH_O, "Returns a tensor's latest value, or -1."),
+        GW_METHOD(module_trace, use, METH_O, "Marks a tensor's node, and returns its value or -1."),
+        GW_METHOD(module_trace, tensor, METH_O, "Returns a value's tensor, or None if it is gone."),
+        GW_METHOD(module_trace, result_of, METH_O, "Returns a value that a node made, or -1."),
+        GW_METHOD(module_trace, forget, METH_VARARGS, "Notes that a write changes an input."),
+        GW_METHOD(module_trace, values, METH_NOARGS, "Returns a row for each value."),
+        GW_METHOD(module_trace, to_program, METH_O, "Returns the ops as a program."),
         {0},
     };
     static PyMemberDef members[] = {
@@ -180,7 +171,6 @@ int gw_module_trace_init(PyObject *module) {
         {0},
     };
     GW_CHECK(PyModule_AddIntConstant(module, "NO_CALL", -1));
-    GW_REQUIRE(gw_state.types.module_trace =
-                   GW_ADD_TYPE(module, "ModuleTrace", gw_module_trace, Py_TPFLAGS_BASETYPE, slots));
-    return 0;
+    return GW_ADD_TYPE(module, module_trace, "ModuleTrace", gw_module_trace, Py_TPFLAGS_BASETYPE,
+                       slots);
 }

@@ -10,8 +10,7 @@ typedef struct {
     PyObject *results;
 } mode_object;
 
-static PyObject *mode_dispatch(PyObject *object, PyObject *packed) {
-    mode_object *self = (mode_object *)object;
+static PyObject *mode_dispatch(mode_object *self, PyObject *packed) {
     PyObject *overload = NULL;
     PyObject *types = NULL;
     PyObject *arguments = NULL;
@@ -84,7 +83,7 @@ PyObject *gw_call_with_outputs(const gw_op_call *call) {
     return gw_steal(&result);
 }
 
-static PyObject *py_call_with_outputs(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_call_with_outputs(PyObject *Py_UNUSED(module), PyObject *arguments) {
     gw_op_call call = {0};
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO!O|O!", &call.overload, &PyTuple_Type,
                                         &call.arguments, &call.results, &PyDict_Type,
@@ -97,7 +96,7 @@ static PyObject *py_call_with_outputs(PyObject *Py_UNUSED(module), PyObject *arg
 
 int gw_call_with_outputs_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__torch_dispatch__", mode_dispatch, METH_VARARGS, "Answers or runs an op."},
+        {"__torch_dispatch__", (PyCFunction)mode_dispatch, METH_VARARGS, "Answers or runs an op."},
         {0},
     };
     static PyType_Slot slots[] = {
@@ -105,12 +104,6 @@ int gw_call_with_outputs_init(PyObject *module) {
         {Py_tp_methods, methods},
         {0},
     };
-    GW_REQUIRE(gw_state.types.outputs_mode = GW_ADD_TYPE(module, "_OutputsMode", mode_object,
-                                                         Py_TPFLAGS_DISALLOW_INSTANTIATION, slots));
-    static PyMethodDef functions[] = {
-        {"call_with_outputs", py_call_with_outputs, METH_VARARGS,
-         "Makes an op's autograd node over outputs that are already known."},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
+    return GW_ADD_TYPE(module, outputs_mode, "_OutputsMode", mode_object,
+                       Py_TPFLAGS_DISALLOW_INSTANTIATION, slots);
 }

@@ -73,17 +73,9 @@ PyObject *gw_list_program(const gw_program *program, PyObject *make) {
                    .ops = gw_steal(&ops), .outputs = outputs);
 }
 
-static PyObject *py_list_program(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_list_program(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *encoded = NULL;
     PyObject *make = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "SO", &encoded, &make));
     return list_encoded_program(gw_bytes_in(encoded), make);
-}
-
-int gw_listing_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"list_program", py_list_program, METH_VARARGS, "Returns a program as plain data."},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
 }

@@ -55,24 +55,22 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     return gw_finish_program(&writer, &encoded_outputs, load_context);
 }
 
-static void program_dealloc(PyObject *object) {
-    gw_program_object *self = (gw_program_object *)object;
+static void program_dealloc(gw_program_object *self) {
     gw_program_release(&self->program);
     Py_XDECREF(self->bytes);
     Py_XDECREF(self->load_context);
     Py_XDECREF(self->functions);
-    gw_free_instance(object);
+    gw_free_instance((PyObject *)self);
 }
 
-static PyObject *program_run(PyObject *object, PyObject *inputs) {
-    gw_program_object *self = (gw_program_object *)object;
+static PyObject *program_run(gw_program_object *self, PyObject *inputs) {
     GW_OWNED *parameters = PySequence_Tuple(inputs);
     GW_REQUIRE_OR_NULL(parameters);
     return gw_replay(&self->program, self->functions, parameters, NULL, self->load_context, NULL);
 }
 
-static PyObject *program_resolved_by(PyObject *object, PyObject *load_context) {
-    return gw_program_from(gw_bytes_in(((gw_program_object *)object)->bytes), load_context);
+static PyObject *program_resolved_by(gw_program_object *self, PyObject *load_context) {
+    return gw_program_from(gw_bytes_in(self->bytes), load_context);
 }
 
 /* A program never changes, so a copy of its owner may share it. */
@@ -82,9 +80,10 @@ static PyObject *program_deepcopy(PyObject *self, PyObject *Py_UNUSED(memo)) {
 
 int gw_program_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"run", program_run, METH_O, "Runs the ops on these parameters, and returns the outputs."},
-        {"resolved_by", program_resolved_by, METH_O, "Returns a copy that runs a context's ops."},
-        {"__deepcopy__", program_deepcopy, METH_O, "Returns the program itself."},
+        GW_METHOD(program, run, METH_O,
+                  "Runs the ops on these parameters, and returns the outputs."),
+        GW_METHOD(program, resolved_by, METH_O, "Returns a copy that runs a context's ops."),
+        {"__deepcopy__", (PyCFunction)program_deepcopy, METH_O, "Returns the program itself."},
         {0},
     };
     static PyMemberDef members[] = {
@@ -105,7 +104,6 @@ int gw_program_init(PyObject *module) {
     };
     static const gw_constant constants[] = {GW_CONSTANT(OP_GIVEN), GW_CONSTANT(OP_KEYWORDS), {0}};
     GW_CHECK(gw_add_constants(module, constants));
-    GW_REQUIRE(gw_state.types.program =
-                   GW_ADD_TYPE(module, "Program", gw_program_object, 0, slots));
+    GW_CHECK(GW_ADD_TYPE(module, program, "Program", gw_program_object, 0, slots));
     return PyModule_AddObjectRef(module, "Value", (PyObject *)gw_state.tuples.ProgramValue.type);
 }

@@ -192,7 +192,7 @@ static PyObject *channel_set_max_body_size(channel_object *self, PyObject *size)
 
 /* Shared memory. */
 
-static PyObject *create_rings(PyObject *Py_UNUSED(module), PyObject *args) {
+PyObject *gw_py_create_rings(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned size = 0;
     return PyArg_ParseTuple(args, "I", &size) ? PyLong_FromLong(gw_rings_create(size)) : NULL;
 }
@@ -304,21 +304,21 @@ int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t 
 
 int gw_channel_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"send", (PyCFunction)channel_send, METH_VARARGS,
-         "Sends a frame. Its body is bytes, or a size for write() to fill."},
-        {"write", (PyCFunction)channel_write, METH_O, "Sends the next part of a large body."},
-        {"receive", (PyCFunction)channel_receive, METH_O,
-         "Returns the next Frame, or None if none began within so many seconds."},
-        {"readinto", (PyCFunction)channel_readinto, METH_O,
-         "Reads the next part of a large body, and returns its size."},
-        {"set_max_body_size", (PyCFunction)channel_set_max_body_size, METH_O,
-         "Sets the size of the largest body that the peer may send."},
-        {"open_rings", (PyCFunction)channel_open_rings, METH_VARARGS,
-         "Maps the memory of create_rings, and returns whether it could."},
-        {"use_rings", (PyCFunction)channel_use_rings, METH_O,
-         "Sends and receives through that memory from now on or, with False, unmaps it."},
-        {"close", (PyCFunction)channel_close, METH_NOARGS,
-         "Ends the waits of other threads, and closes the stream after the last of them."},
+        GW_METHOD(channel, send, METH_VARARGS,
+                  "Sends a frame. Its body is bytes, or a size for write() to fill."),
+        GW_METHOD(channel, write, METH_O, "Sends the next part of a large body."),
+        GW_METHOD(channel, receive, METH_O,
+                  "Returns the next Frame, or None if none began within so many seconds."),
+        GW_METHOD(channel, readinto, METH_O,
+                  "Reads the next part of a large body, and returns its size."),
+        GW_METHOD(channel, set_max_body_size, METH_O,
+                  "Sets the size of the largest body that the peer may send."),
+        GW_METHOD(channel, open_rings, METH_VARARGS,
+                  "Maps the memory of create_rings, and returns whether it could."),
+        GW_METHOD(channel, use_rings, METH_O,
+                  "Sends and receives through that memory from now on or, with False, unmaps it."),
+        GW_METHOD(channel, close, METH_NOARGS,
+                  "Ends the waits of other threads, and closes the stream after the last of them."),
         {0},
     };
     static PyType_Slot slots[] = {
@@ -339,14 +339,7 @@ int gw_channel_init(PyObject *module) {
     };
     static PyStructSequence_Desc frame = {"gradwire._C.Frame", "A frame of a link, as received.",
                                           fields, GW_COUNT_OF(fields) - 1};
-    static PyMethodDef functions[] = {
-        {"create_rings", create_rings, METH_VARARGS,
-         "Returns the descriptor of shared memory for a channel's two directions, or -1."},
-        {0},
-    };
-    GW_CHECK(PyModule_AddFunctions(module, functions));
     GW_REQUIRE(gw_state.types.frame = PyStructSequence_NewType(&frame));
     GW_CHECK(PyModule_AddType(module, gw_state.types.frame));
-    GW_REQUIRE(gw_state.types.channel = GW_ADD_TYPE(module, "Channel", channel_object, 0, slots));
-    return 0;
+    return GW_ADD_TYPE(module, channel, "Channel", channel_object, 0, slots);
 }

@@ -11,15 +11,14 @@ typedef struct {
     bool writable;
 } borrowed_memory;
 
-static int borrowed_get_buffer(PyObject *object, Py_buffer *view, int flags) {
-    const borrowed_memory *self = (borrowed_memory *)object;
-    return PyBuffer_FillInfo(view, object, self->memory, (Py_ssize_t)self->size, !self->writable,
-                             flags);
+static int borrowed_get_buffer(borrowed_memory *self, Py_buffer *view, int flags) {
+    return PyBuffer_FillInfo(view, (PyObject *)self, self->memory, (Py_ssize_t)self->size,
+                             !self->writable, flags);
 }
 
-static void borrowed_dealloc(PyObject *self) {
-    Py_XDECREF(((borrowed_memory *)self)->owner);
-    gw_free_instance(self);
+static void borrowed_dealloc(borrowed_memory *self) {
+    Py_XDECREF(self->owner);
+    gw_free_instance((PyObject *)self);
 }
 
 PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool writable) {
@@ -136,7 +135,6 @@ int gw_files_init(PyObject *module) {
         {Py_tp_dealloc, borrowed_dealloc},
         {0},
     };
-    gw_state.types.borrowed_memory = GW_ADD_TYPE(module, "_BorrowedMemory", borrowed_memory,
-                                                 Py_TPFLAGS_DISALLOW_INSTANTIATION, slots);
-    return gw_state.types.borrowed_memory == NULL ? -1 : 0;
+    return GW_ADD_TYPE(module, borrowed_memory, "_BorrowedMemory", borrowed_memory,
+                       Py_TPFLAGS_DISALLOW_INSTANTIATION, slots);
 }

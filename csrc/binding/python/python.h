@@ -206,12 +206,23 @@ typedef struct {
 /* The table ends with a zeroed item. */
 int gw_add_constants(PyObject *module, const gw_constant *constants);
 
+/* A function of the module. module.c lists them all. */
+typedef PyObject *gw_function(PyObject *module, PyObject *arguments);
+
+/* A row of a method table: Python's `name` is the C function `prefix_name`, whose first parameter
+ * may be a pointer to the instance's struct. */
+#define GW_METHOD(prefix, name, flags, doc) {#name, (PyCFunction)prefix##_##name, flags, doc}
+
 /* Creates the type and adds it to the module. Returns a reference that is kept for ever. */
 PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec);
-/* The same, from a name, the struct of an instance, flags beside the default ones, and slots. */
-#define GW_ADD_TYPE(module, name, instance, flags, slots)                                          \
-    gw_add_type(module, &(PyType_Spec){"gradwire._C." name, sizeof(instance), 0,                   \
-                                       Py_TPFLAGS_DEFAULT | (flags), slots})
+/* The same for the type gw_state.types.`member`, from its name, the struct of an instance, flags
+ * beside the default ones, and slots. It yields 0 or -1. */
+#define GW_ADD_TYPE(module, member, name, instance, flags, slots)                                  \
+    ((gw_state.types.member =                                                                      \
+          gw_add_type(module, &(PyType_Spec){"gradwire._C." name, sizeof(instance), 0,             \
+                                             Py_TPFLAGS_DEFAULT | (flags), slots}))                \
+         ? 0                                                                                       \
+         : -1)
 
 /* A stream over a Python file object, which sees our memory as memoryviews. It holds no references
  * of its own, and must not move once opened. */
@@ -261,3 +272,4 @@ int gw_state_init(PyObject *module);
 int gw_named_tuples_init(PyObject *module);
 int gw_files_init(PyObject *module);
 int gw_channel_init(PyObject *module);
+gw_function gw_py_create_rings;

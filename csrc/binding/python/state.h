@@ -101,6 +101,7 @@ typedef struct {
         PyTypeObject *program;
         PyTypeObject *encoder;
         PyTypeObject *message;
+        PyTypeObject *column;
         PyTypeObject *module_trace;
         PyTypeObject *recorder;
         PyTypeObject *operand;

@@ -62,8 +62,7 @@ static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *co
     return 0;
 }
 
-PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs) {
-    gw_recorder *self = (gw_recorder *)object;
+PyObject *gw_recorder_to_program(gw_recorder *self, PyObject *outputs) {
     PyObject *problem = self->problem != NULL ? self->problem : Py_None;
     GW_RETURN_IF(problem != Py_None || !self->tracing,
                  PyErr_Format(gw_state.errors.graph, "%S", problem));

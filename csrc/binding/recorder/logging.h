@@ -55,4 +55,4 @@ int gw_uses_traced_tensor(gw_recorder *self, PyObject *arguments);
 /* From backward_trace.c. */
 
 /* Recorder.to_program(outputs) */
-PyObject *gw_recorder_to_program(PyObject *object, PyObject *outputs);
+PyObject *gw_recorder_to_program(gw_recorder *self, PyObject *outputs);

@@ -3,8 +3,7 @@
 
 #include <structmember.h>
 
-static int recorder_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
-    gw_recorder *self = (gw_recorder *)object;
+static int recorder_init(gw_recorder *self, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     PyObject *own_ops = NULL;
     GW_REQUIRE(PyArg_ParseTuple(arguments, "Op", &own_ops, &self->tracing));
     gw_replace(&self->own_ops, Py_NewRef(own_ops));
@@ -12,9 +11,8 @@ static int recorder_init(PyObject *object, PyObject *arguments, PyObject *Py_UNU
     return gw_torch_load();
 }
 
-static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
-    const gw_recorder *self = (gw_recorder *)object;
-    Py_VISIT(Py_TYPE(object));
+static int recorder_traverse(gw_recorder *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE((PyObject *)self));
     Py_VISIT(self->problem);
     for (size_t i = 0; i < self->values.count; i++) {
         Py_VISIT(self->values.items[i].tensor);
@@ -22,18 +20,16 @@ static int recorder_traverse(PyObject *object, visitproc visit, void *arg) {
     return 0;
 }
 
-static int recorder_clear(PyObject *object) {
-    gw_recorder *self = (gw_recorder *)object;
+static int recorder_clear(gw_recorder *self) {
     self->stopped = true;
     gw_release_inputs(self);
     Py_CLEAR(self->problem);
     return 0;
 }
 
-static void recorder_dealloc(PyObject *object) {
-    gw_recorder *self = (gw_recorder *)object;
-    PyObject_GC_UnTrack(object);
-    recorder_clear(object);
+static void recorder_dealloc(gw_recorder *self) {
+    PyObject_GC_UnTrack((PyObject *)self);
+    recorder_clear(self);
     Py_XDECREF(self->own_ops);
     Py_XDECREF(self->module_trace);
     for (size_t i = 0; i < self->kinds.count; i++) {
@@ -65,7 +61,7 @@ static void recorder_dealloc(PyObject *object) {
     gw_map_release(&self->native_classes);
     gw_buffer_release(&self->terms);
     gw_buffer_release(&self->scratch);
-    gw_free_instance(object);
+    gw_free_instance((PyObject *)self);
 }
 
 static int stop(gw_recorder *self) {
@@ -79,8 +75,7 @@ static int stop(gw_recorder *self) {
     return 0;
 }
 
-static PyObject *recorder_stop(PyObject *object, PyObject *Py_UNUSED(none)) {
-    gw_recorder *self = (gw_recorder *)object;
+static PyObject *recorder_stop(gw_recorder *self, PyObject *Py_UNUSED(none)) {
     const bool is_running = !self->stopped && self->problem == NULL;
     self->stopped = true;
     GW_CHECK_OR_NULL(is_running && stop(self) < 0 ? gw_invalidate_log(self) : 0);
@@ -103,12 +98,12 @@ static int add_parameter(gw_recorder *self, PyObject *tensor) {
     return 0;
 }
 
-static PyObject *recorder_add_parameter(PyObject *self, PyObject *tensor) {
-    return add_parameter((gw_recorder *)self, tensor) < 0 ? NULL : Py_NewRef(Py_None);
+static PyObject *recorder_add_parameter(gw_recorder *self, PyObject *tensor) {
+    return add_parameter(self, tensor) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *recorder_is_traced(PyObject *self, PyObject *tensors) {
-    const int traced = gw_uses_traced_tensor((gw_recorder *)self, tensors);
+static PyObject *recorder_is_traced(gw_recorder *self, PyObject *tensors) {
+    const int traced = gw_uses_traced_tensor(self, tensors);
     return traced < 0 ? NULL : PyBool_FromLong(traced);
 }
 
@@ -148,19 +143,20 @@ static PyObject *dispatch_uncompiled(PyObject *self, PyObject *packed) {
     return restored ? gw_steal(&result) : NULL;
 }
 
-static PyObject *recorder_invalidate(PyObject *self, PyObject *reason) {
+static PyObject *recorder_invalidate(gw_recorder *self, PyObject *reason) {
     PyErr_SetObject(gw_state.errors.graph, reason);
-    return gw_invalidate_log((gw_recorder *)self) < 0 ? NULL : Py_NewRef(Py_None);
+    return gw_invalidate_log(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 int gw_recorder_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"__torch_dispatch__", dispatch_uncompiled, METH_VARARGS, "Runs an op, and logs it."},
-        {"invalidate", recorder_invalidate, METH_O, "Makes the log unusable, for this reason."},
-        {"stop", recorder_stop, METH_NOARGS, "Ends the logging."},
-        {"add_parameter", recorder_add_parameter, METH_O, "Adds a backward trace's parameter."},
-        {"is_traced", recorder_is_traced, METH_O, "Whether tensors depend on a parameter."},
-        {"to_program", gw_recorder_to_program, METH_O, "Returns a backward trace."},
+        {"__torch_dispatch__", (PyCFunction)dispatch_uncompiled, METH_VARARGS,
+         "Runs an op, and logs it."},
+        GW_METHOD(recorder, invalidate, METH_O, "Makes the log unusable, for this reason."),
+        GW_METHOD(recorder, stop, METH_NOARGS, "Ends the logging."),
+        GW_METHOD(recorder, add_parameter, METH_O, "Adds a backward trace's parameter."),
+        GW_METHOD(recorder, is_traced, METH_O, "Whether tensors depend on a parameter."),
+        GW_METHOD(gw_recorder, to_program, METH_O, "Returns a backward trace."),
         {0},
     };
     static PyMemberDef members[] = {
@@ -192,7 +188,5 @@ int gw_recorder_init(PyObject *module) {
     };
     GW_CHECK(gw_add_constants(module, constants));
     const unsigned flags = Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC;
-    GW_REQUIRE(gw_state.types.recorder =
-                   GW_ADD_TYPE(module, "Recorder", gw_recorder, flags, slots));
-    return 0;
+    return GW_ADD_TYPE(module, recorder, "Recorder", gw_recorder, flags, slots);
 }

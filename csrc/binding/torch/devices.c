@@ -48,7 +48,7 @@ gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
     return gw_upload(*queue, span->memory + offset, size, handle, context, error);
 }
 
-static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_open_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *driver = NULL;
     int ordinal = 0;
     gw_device *device = NULL;
@@ -57,7 +57,7 @@ static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return PyCapsule_New(device, CAPSULE_NAME, NULL);
 }
 
-static PyObject *load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule = NULL;
     const char *nvrtc = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Oy", &capsule, &nvrtc));
@@ -65,14 +65,4 @@ static PyObject *load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) 
     GW_REQUIRE_OR_NULL(device);
     GW_CHECK_OR_NULL(GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, gw_device_load_kernels, device, nvrtc));
     Py_RETURN_NONE;
-}
-
-int gw_devices_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"open_device", open_device, METH_VARARGS,
-         "Returns a handle for a GPU, or raises RuntimeError."},
-        {"load_kernels", load_kernels, METH_VARARGS, "Compiles the codecs' kernels for a GPU."},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
 }

@@ -2,7 +2,6 @@
 #include "binding/torch/torch.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 typedef struct {
     void *place;
@@ -119,8 +118,10 @@ static void note_fork(void) {
     gw_state.forked = true;
 }
 
-int gw_torch_init(PyObject *Py_UNUSED(module)) {
-    return pthread_atfork(NULL, NULL, note_fork) == 0 ? 0 : gw_no_memory();
+int gw_torch_init(PyObject *module) {
+    GW_REQUIRE_MEMORY(pthread_atfork(NULL, NULL, note_fork) == 0);
+    GW_REQUIRE_MEMORY(pthread_key_create(&gw_state.pending_edges, NULL) == 0);
+    return PyModule_AddIntConstant(module, "SHALLOW_GRAPH", GW_SHALLOW_GRAPH);
 }
 
 void gw_torch_parallel_for(int64_t count, gw_task task, void *context) {

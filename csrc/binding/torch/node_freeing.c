@@ -9,8 +9,6 @@
  * long path has some, whatever the shape of the graph. */
 #include "binding/torch/torch.h"
 
-#include <pthread.h>
-
 enum {
     PICK_BITS = 6
 };
@@ -60,19 +58,6 @@ int gw_free_in_steps(PyObject *node) {
     return PyDict_SetItemString(metadata, NAME, capsule);
 }
 
-static PyObject *free_in_steps(PyObject *Py_UNUSED(module), PyObject *node) {
+PyObject *gw_py_free_in_steps(PyObject *Py_UNUSED(module), PyObject *node) {
     return gw_free_in_steps(node) < 0 ? NULL : Py_NewRef(Py_None);
-}
-
-int gw_node_freeing_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"free_in_steps", free_in_steps, METH_O,
-         "Keeps a node that Python has seen from being freed by deep recursion."},
-        {0},
-    };
-    if (pthread_key_create(&gw_state.pending_edges, NULL) != 0) {
-        return gw_no_memory();
-    }
-    GW_CHECK(PyModule_AddIntConstant(module, "SHALLOW_GRAPH", GW_SHALLOW_GRAPH));
-    return PyModule_AddFunctions(module, functions);
 }

@@ -1,7 +1,7 @@
 /* Tells autograd's nodes and edges apart, and sees whether a node has hooks. */
 #include "binding/torch/torch.h"
 
-static PyObject *set_node_layout(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_set_node_layout(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *custom_cpp_type = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(
         arguments, "nn(nnn)nO", &gw_state.node_layout.node_in_native,
@@ -166,13 +166,4 @@ bool gw_peek_edge(PyObject *tensor, gw_observed_edge *seen, uint64_t *node_class
     seen->node_key = gw_mix((uintptr_t)node, seen->sequence);
     seen->edge = gw_edge_key(seen->node_key, seen->output);
     return true;
-}
-
-int gw_nodes_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"set_node_layout", set_node_layout, METH_VARARGS,
-         "Tells the extension where a node's hooks lie in memory."},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
 }

@@ -13,7 +13,7 @@ static int inspect_dense(PyObject *tensor, gw_tensor_info *info) {
     return 0;
 }
 
-static PyObject *memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
+PyObject *gw_py_memory_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
 
     gw_tensor_info info;
     GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
@@ -31,15 +31,15 @@ static PyObject *advise(PyObject *tensor, void (*advice)(void *, size_t)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
+PyObject *gw_py_page_out(PyObject *Py_UNUSED(module), PyObject *tensor) {
     return advise(tensor, gw_page_out);
 }
 
-static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *tensor) {
+PyObject *gw_py_prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *tensor) {
     return advise(tensor, gw_prefer_huge_pages);
 }
 
-static PyObject *checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
+PyObject *gw_py_checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     gw_tensor_info info;
     GW_CHECK_OR_NULL(inspect_dense(tensor, &info));
     PyThreadState *thread = gw_release_gil_for(info.extent);
@@ -49,7 +49,7 @@ static PyObject *checksum_of(PyObject *Py_UNUSED(module), PyObject *tensor) {
     return PyLong_FromUnsignedLong(crc);
 }
 
-static PyObject *trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+PyObject *gw_py_trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     gw_trim_heap();
     Py_RETURN_NONE;
 }
@@ -77,7 +77,7 @@ static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
     return 0;
 }
 
-static PyObject *pack_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_pack_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *mask = NULL;
     PyObject *elements = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &mask, &elements));
@@ -85,30 +85,11 @@ static PyObject *pack_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *expand_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *gw_py_expand_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *elements = NULL;
     PyObject *mask = NULL;
     PyObject *one = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOO", &elements, &mask, &one));
     GW_CHECK_OR_NULL(convert_mask(mask, elements, one));
     Py_RETURN_NONE;
-}
-
-int gw_tensor_memory_init(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"memory_of", memory_of, METH_O,
-         "Returns a writable memoryview of a dense CPU tensor's bytes."},
-        {"checksum_of", checksum_of, METH_O, "Returns the CRC32C of a dense CPU tensor's bytes."},
-        {"page_out", page_out, METH_O,
-         "Lets the system take back a dense CPU tensor's pages. Its values stay as they are."},
-        {"prefer_huge_pages", prefer_huge_pages, METH_O,
-         "For a dense CPU tensor that is new, and about to be filled."},
-        {"trim_heap", trim_heap, METH_NOARGS, "Returns freed memory to the system."},
-        {"pack_mask", pack_mask, METH_VARARGS,
-         "Sets a bit of the mask for each element that is not zero."},
-        {"expand_mask", expand_mask, METH_VARARGS,
-         "Writes `one` to each element whose bit is set, and zero to the others."},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
 }

@@ -179,7 +179,14 @@ gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
 
 /* For module.c. */
 int gw_torch_init(PyObject *module);
-int gw_tensor_memory_init(PyObject *module);
-int gw_nodes_init(PyObject *module);
-int gw_node_freeing_init(PyObject *module);
-int gw_devices_init(PyObject *module);
+gw_function gw_py_memory_of;
+gw_function gw_py_checksum_of;
+gw_function gw_py_page_out;
+gw_function gw_py_prefer_huge_pages;
+gw_function gw_py_trim_heap;
+gw_function gw_py_pack_mask;
+gw_function gw_py_expand_mask;
+gw_function gw_py_set_node_layout;
+gw_function gw_py_free_in_steps;
+gw_function gw_py_open_device;
+gw_function gw_py_load_kernels;
