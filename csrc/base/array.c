@@ -28,3 +28,13 @@ void *gw_array_extend(void *items, size_t *count, size_t *capacity, size_t item_
     *count = needed;
     return first;
 }
+
+void *gw_allocate(size_t count, size_t item_size) {
+    return calloc(count + 1, item_size);
+}
+
+void gw_free_local(void *local) {
+    void *memory = NULL;
+    memcpy((void *)&memory, local, sizeof memory);
+    free(memory);
+}

@@ -23,5 +23,12 @@ void *gw_array_extend(void *items, size_t *count, size_t *capacity, size_t item_
 
 #define GW_PUSH(array) GW_EXTEND(array, 1)
 
+/* Zeroed room for `count` items, which may be none, or NULL when memory runs out. */
+void *gw_allocate(size_t count, size_t item_size);
+
+/* For a local pointer or GW_ARRAY, whose memory is then freed at the end of its scope. */
+#define GW_SCOPED GW_CLEANUP(gw_free_local)
+void gw_free_local(void *local);
+
 #define GW_RELEASE(array)                                                                          \
     (free((void *)(array).items), (array).items = NULL, (array).count = (array).capacity = 0)

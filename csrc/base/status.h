@@ -37,6 +37,8 @@ typedef struct {
 } gw_error;
 
 #define GW_CHECKED __attribute__((warn_unused_result))
+/* Before a local: `function` is called with its address at the end of its scope. */
+#define GW_CLEANUP(function) __attribute__((cleanup(function)))
 
 void gw_set_message(gw_error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

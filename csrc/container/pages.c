@@ -1,5 +1,7 @@
 #include "container/pages.h"
 
+#include "base/array.h"
+
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -138,9 +140,8 @@ static int compare_starts(const void *left, const void *right) {
 }
 
 bool gw_prefer_huge_pages_under(const gw_data *data) {
-    range *ranges = !takes_advice || data->size < HUGE_PAGE_SIZE
-                        ? NULL
-                        : calloc(data->span_count + 1, sizeof *ranges);
+    const bool is_worth_it = takes_advice && data->size >= HUGE_PAGE_SIZE;
+    GW_SCOPED range *ranges = is_worth_it ? gw_allocate(data->span_count, sizeof *ranges) : NULL;
     if (ranges == NULL) {
         return false;
     }
@@ -162,6 +163,5 @@ bool gw_prefer_huge_pages_under(const gw_data *data) {
         }
         reused += prepare(joined, collapses);
     }
-    free(ranges);
     return reused >= LARGER_THAN_CACHE && reused >= data->size / 2;
 }

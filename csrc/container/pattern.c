@@ -233,7 +233,7 @@ bool gw_pattern_copy(const gw_tables *tables, const gw_pattern *pattern, const u
         return true;
     }
     /* Runs that overlap may be any number, however little they span. */
-    uint8_t *marks = calloc(extent, 1);
+    GW_SCOPED uint8_t *marks = gw_allocate(extent, 1);
     if (marks == NULL) {
         return false;
     }
@@ -241,6 +241,5 @@ bool gw_pattern_copy(const gw_tables *tables, const gw_pattern *pattern, const u
     for (uint64_t i = 0; i < extent; i++) {
         target[i] = marks[i] ? source[i] : target[i];
     }
-    free(marks);
     return true;
 }

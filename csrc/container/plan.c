@@ -230,10 +230,14 @@ static gw_status plan_range(planner *plan, group_range group) {
 }
 
 /* Storages follow the order of the tensors, so that equal objects give equal bytes. */
-static gw_status plan_storages(planner *plan, gw_regions *regions, group_range *groups) {
-    gw_tables *tables = plan->tables;
-    GW_TRY(gw_find_regions(tables, plan->sources, regions, plan->error));
-    find_groups(regions, groups);
+gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources, gw_plan_options options,
+                           gw_origins *origins, gw_error *error) {
+    planner plan = {tables, sources, origins, error, options, 0, 0};
+    GW_SCOPED gw_regions regions = {0};
+    GW_SCOPED group_range *groups = gw_allocate(tables->tensors.count, sizeof *groups);
+    GW_TRY_MEMORY(groups, error);
+    GW_TRY(gw_find_regions(tables, sources, &regions, error));
+    find_groups(&regions, groups);
     for (uint32_t i = 0; i < tables->tensors.count; i++) {
         tables->tensors.items[i].storage = GW_NO_INDEX;
     }
@@ -243,26 +247,14 @@ static gw_status plan_storages(planner *plan, gw_regions *regions, group_range *
             continue;
         }
         if (groups[i].count > 0) {
-            GW_TRY(plan_range(plan, groups[i]));
+            GW_TRY(plan_range(&plan, groups[i]));
             continue;
         }
         uint64_t extent = 0;
-        GW_FAIL_IF(!gw_tensor_extent(tables, tensor, &extent), plan->error, GW_LIMIT,
+        GW_FAIL_IF(!gw_tensor_extent(tables, tensor, &extent), error, GW_LIMIT,
                    "a tensor has more than 2^60 bytes");
         tensor->storage = (uint32_t)tables->storages.count;
-        GW_TRY(add_storage(plan, extent, i));
+        GW_TRY(add_storage(&plan, extent, i));
     }
     return GW_OK;
-}
-
-gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources, gw_plan_options options,
-                           gw_origins *origins, gw_error *error) {
-    planner plan = {tables, sources, origins, error, options, 0, 0};
-    gw_regions regions = {0};
-    group_range *groups = calloc(tables->tensors.count + 1, sizeof *groups);
-    const gw_status status =
-        groups == NULL ? GW_OUT_OF_MEMORY(error) : plan_storages(&plan, &regions, groups);
-    GW_RELEASE(regions);
-    free(groups);
-    return status;
 }

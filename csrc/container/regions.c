@@ -135,18 +135,6 @@ static bool is_out_of_step(const gw_region *region, const gw_region *widest) {
     return (region->start - widest->start) % region->element_size != 0;
 }
 
-static gw_status mark_group_alone(const gw_tables *tables, gw_region *group, size_t count,
-                                  gw_error *error) {
-    shadow *shadows = calloc(count + 1, sizeof *shadows);
-    GW_TRY_MEMORY(shadows, error);
-    for (size_t i = 0; i < count; i++) {
-        shadows[i].region = &group[i];
-    }
-    mark_alone(tables, shadows, count, MOST_SPLITS);
-    free(shadows);
-    return GW_OK;
-}
-
 /* Moves to other lanes those of a group that should not or cannot share its storage. */
 static gw_status choose_lanes(const gw_tables *tables, const gw_source *sources, gw_region *group,
                               size_t count, bool *moved, gw_error *error) {
@@ -163,7 +151,12 @@ static gw_status choose_lanes(const gw_tables *tables, const gw_source *sources,
     if (in_step && !is_wide) {
         return GW_OK;
     }
-    GW_TRY(mark_group_alone(tables, group, count, error));
+    GW_SCOPED shadow *shadows = gw_allocate(count, sizeof *shadows);
+    GW_TRY_MEMORY(shadows, error);
+    for (size_t i = 0; i < count; i++) {
+        shadows[i].region = &group[i];
+    }
+    mark_alone(tables, shadows, count, MOST_SPLITS);
     for (size_t i = 0; i < count; i++) {
         gw_region *next = &group[i];
         next->loose = is_wide && next->alone && !next->named &&

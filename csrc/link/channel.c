@@ -50,10 +50,8 @@ static gw_status keep_going(gw_channel *channel, progress *state, size_t moved, 
         state->moved = 0;
         state->deadline = time + channel->timeout;
     }
-    if (time >= state->deadline) {
-        return GW_FAIL(error, GW_TIMEOUT, "the peer stopped %s for %g s inside a message", verb,
-                       channel->timeout);
-    }
+    GW_FAIL_IF(time >= state->deadline, error, GW_TIMEOUT,
+               "the peer stopped %s for %g s inside a message", verb, channel->timeout);
     return check_interrupt(channel, state, time, error);
 }
 
@@ -61,9 +59,8 @@ gw_status gw_channel_open(gw_channel *channel, gw_error *error) {
     channel->inbound = (gw_inbound){
         .lock = PTHREAD_MUTEX_INITIALIZER, .data = malloc(BUFFER_SIZE), .capacity = BUFFER_SIZE};
     channel->outbound = (gw_outbound){.data = malloc(BUFFER_SIZE)};
-    if (channel->inbound.data == NULL || channel->outbound.data == NULL) {
-        return GW_FAIL(error, GW_MEMORY, "no memory for a connection's buffers");
-    }
+    GW_FAIL_IF(channel->inbound.data == NULL || channel->outbound.data == NULL, error, GW_MEMORY,
+               "no memory for a connection's buffers");
     return GW_OK;
 }
 
@@ -142,9 +139,8 @@ static void advance(gw_io_span *span, size_t size) {
 /* A target without `data` discards the bytes. */
 static gw_status read_body(gw_channel *channel, gw_io_span target, gw_error *error) {
     gw_inbound *inbound = &channel->inbound;
-    if (target.size > inbound->body_left) {
-        return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
-    }
+    GW_FAIL_IF(target.size > inbound->body_left, error, GW_FORMAT,
+               "a message is longer than its frame");
     progress state = start_progress(channel->timeout);
     while (target.size > 0) {
         size_t taken = gw_min(target.size, buffered(inbound));
@@ -281,9 +277,7 @@ static gw_status flush(gw_channel *channel, gw_io_span source, gw_error *error) 
 gw_status gw_channel_begin(gw_channel *channel, const gw_frame *frame, const void *fields,
                            gw_error *error) {
     gw_outbound *outbound = &channel->outbound;
-    if (outbound->body_left > 0) {
-        return GW_FAIL(error, GW_CLOSED, "an earlier message was left unfinished");
-    }
+    GW_FAIL_IF(outbound->body_left > 0, error, GW_CLOSED, "an earlier message was left unfinished");
     gw_frame_write(outbound->data, frame, fields);
     memcpy(outbound->data + GW_FRAME_HEADER_SIZE, fields, frame->fields_size);
     outbound->size = GW_FRAME_HEADER_SIZE + (size_t)frame->fields_size;
@@ -294,9 +288,7 @@ gw_status gw_channel_begin(gw_channel *channel, const gw_frame *frame, const voi
 gw_status gw_channel_write(gw_channel *channel, gw_io_span source, gw_error *error) {
     gw_outbound *outbound = &channel->outbound;
     const size_t size = source.size;
-    if (size > outbound->body_left) {
-        return GW_FAIL(error, GW_FORMAT, "a message is longer than its frame");
-    }
+    GW_FAIL_IF(size > outbound->body_left, error, GW_FORMAT, "a message is longer than its frame");
     if (size == 0) {
         return GW_OK;
     }

@@ -34,16 +34,14 @@ gw_status gw_frame_parse(gw_frame *frame, bool *is_whole, const uint8_t *bytes, 
         return GW_OK;
     }
     memcpy(frame, bytes, sizeof *frame);
-    if (frame->header_crc != checksum_of(frame)) {
-        return GW_FAIL(error, GW_FORMAT, "a frame's header fails its checksum");
-    }
-    if (frame->body_size > gw_min(max_body_size, GW_MAX_SIZE)) {
-        return GW_FAIL(error, GW_LIMIT, "a frame holds %" PRIu64 " bytes; the limit is %" PRIu64,
-                       frame->body_size, max_body_size);
-    }
+    GW_FAIL_IF(frame->header_crc != checksum_of(frame), error, GW_FORMAT,
+               "a frame's header fails its checksum");
+    GW_FAIL_IF(frame->body_size > gw_min(max_body_size, GW_MAX_SIZE), error, GW_LIMIT,
+               "a frame holds %" PRIu64 " bytes; the limit is %" PRIu64, frame->body_size,
+               max_body_size);
     *is_whole = size >= sizeof *frame + frame->fields_size;
-    if (*is_whole && frame->fields_crc != gw_crc32c(0, bytes + sizeof *frame, frame->fields_size)) {
-        return GW_FAIL(error, GW_FORMAT, "a frame's fields fail their checksum");
-    }
+    GW_FAIL_IF(*is_whole &&
+                   frame->fields_crc != gw_crc32c(0, bytes + sizeof *frame, frame->fields_size),
+               error, GW_FORMAT, "a frame's fields fail their checksum");
     return GW_OK;
 }

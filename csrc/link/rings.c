@@ -114,9 +114,8 @@ static gw_status move(gw_rings *rings, gw_ring *ring, gw_io_span span, size_t *m
     const uint32_t lead = writes ? rings->size : 0;
     for (*moved = 0; *moved < span.size;) {
         const uint32_t available = atomic_load(&ring->peer->count) + lead - ring->position;
-        if (available > rings->size) {
-            return GW_FAIL(error, GW_CLOSED, "the peer has corrupted the shared memory");
-        }
+        GW_FAIL_IF(available > rings->size, error, GW_CLOSED,
+                   "the peer has corrupted the shared memory");
         if (available == 0) {
             break;
         }
@@ -179,9 +178,7 @@ static gw_status write_ring(void *context, const gw_io_span spans[2], size_t *mo
                             gw_error *error) {
     gw_rings *rings = context;
     struct pollfd watched = {.fd = rings->socket, .events = POLLRDHUP};
-    if (poll(&watched, 1, 0) > 0) {
-        return GW_FAIL(error, GW_CLOSED, "the connection was closed");
-    }
+    GW_FAIL_IF(poll(&watched, 1, 0) > 0, error, GW_CLOSED, "the connection was closed");
     GW_TRY(move(rings, &rings->out, spans[0], moved, error));
     if (*moved == spans[0].size) {
         GW_TRY(move(rings, &rings->out, spans[1], moved, error));

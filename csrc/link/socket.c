@@ -28,9 +28,7 @@ static gw_status read_socket(void *context, gw_io_span target, bool wait, size_t
                              gw_error *error) {
     const size_t size = gw_min(target.size, LARGEST_CALL);
     const ssize_t result = recv(*(const int *)context, target.data, size, wait ? 0 : MSG_DONTWAIT);
-    if (result == 0) {
-        return GW_FAIL(error, GW_CLOSED, "the connection was closed");
-    }
+    GW_FAIL_IF(result == 0, error, GW_CLOSED, "the connection was closed");
     return account(result, moved, error);
 }
 

@@ -42,7 +42,7 @@ void gw_metadata_write(const gw_tables *tables, const gw_sections *sections, gw_
 }
 
 gw_status gw_mark_dependencies(const gw_tables *tables, bool *marks, gw_error *error) {
-    uint32_t *pending = calloc(tables->tensors.count + 1, sizeof *pending);
+    GW_SCOPED uint32_t *pending = gw_allocate(tables->tensors.count, sizeof *pending);
     GW_TRY_MEMORY(pending, error);
     size_t count = 0;
     for (uint32_t i = 0; i < tables->tensors.count; i++) {
@@ -59,17 +59,16 @@ gw_status gw_mark_dependencies(const gw_tables *tables, bool *marks, gw_error *e
         for (size_t i = 0; i < link_count; i++) {
             if (links[i] != GW_NO_INDEX && !marks[links[i]]) {
                 marks[links[i]] = true;
-                /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): a row is added only once. */
+                /* A row is added only once, so there is room. */
                 pending[count++] = links[i];
             }
         }
     }
-    free(pending);
     return GW_OK;
 }
 
 static gw_status read_object(gw_metadata *metadata, gw_verifier *verifier) {
-    metadata->in_object = calloc(metadata->tables.tensors.count + 1, sizeof(bool));
+    metadata->in_object = gw_allocate(metadata->tables.tensors.count, sizeof(bool));
     GW_TRY_MEMORY(metadata->in_object, verifier->error);
     GW_TRY(gw_verify_term(verifier, metadata->sections.object, metadata->in_object));
     return gw_mark_dependencies(&metadata->tables, metadata->in_object, verifier->error);

@@ -28,23 +28,24 @@ static bool skip_term(gw_cursor *cursor) {
     return plain;
 }
 
-gw_status gw_list_entries(const gw_metadata *metadata, gw_entries *found, gw_error *error) {
+gw_status gw_list_entries(const gw_metadata *metadata, gw_subset *subset, gw_error *error) {
     const gw_bytes object = metadata->sections.object;
     gw_cursor cursor = gw_cursor_over(object);
     gw_token token = gw_take_token(&cursor);
-    found->wrapper.data = object.data;
+    subset->wrapper.data = object.data;
+    subset->entries.count = 0;
     if (token.tag == GW_TERM_OBJECT && is_dict_kind(token.bytes)) {
         const gw_token payload = gw_take_token(&cursor);
         if (payload.tag != GW_TERM_TUPLE || payload.number != 2) {
             return GW_OK;
         }
         (void)skip_term(&cursor);
-        found->wrapper.size = object.size - cursor.left;
+        subset->wrapper.size = object.size - cursor.left;
         token = gw_take_token(&cursor);
     }
-    found->is_dict = token.tag == GW_TERM_DICT;
-    for (uint64_t i = 0; found->is_dict && i < token.number; i++) {
-        gw_entry *entry = GW_PUSH(found->entries);
+    subset->is_dict = token.tag == GW_TERM_DICT;
+    for (uint64_t i = 0; subset->is_dict && i < token.number; i++) {
+        gw_entry *entry = GW_PUSH(subset->entries);
         GW_TRY_MEMORY(entry, error);
         *entry = (gw_entry){.terms.data = cursor.next};
         entry->has_plain_key = skip_term(&cursor);
@@ -54,15 +55,16 @@ gw_status gw_list_entries(const gw_metadata *metadata, gw_entries *found, gw_err
     return GW_OK;
 }
 
-static void write_object(const gw_entries *found, gw_buffer *object) {
+static void write_object(gw_subset *subset) {
+    gw_buffer *object = &subset->object;
     uint64_t count = 0;
-    for (size_t i = 0; i < found->entries.count; i++) {
-        count += found->entries.items[i].is_chosen;
+    for (size_t i = 0; i < subset->entries.count; i++) {
+        count += subset->entries.items[i].is_chosen;
     }
-    gw_put_raw(object, found->wrapper.data, found->wrapper.size);
+    gw_put_raw(object, subset->wrapper.data, subset->wrapper.size);
     gw_put_tagged(object, GW_TERM_DICT, count);
-    for (size_t i = 0; i < found->entries.count; i++) {
-        const gw_entry *entry = &found->entries.items[i];
+    for (size_t i = 0; i < subset->entries.count; i++) {
+        const gw_entry *entry = &subset->entries.items[i];
         if (entry->is_chosen) {
             gw_put_raw(object, entry->terms.data, entry->terms.size);
         }
@@ -83,14 +85,12 @@ static void mark_tensors_of_graph(const gw_program *graph, bool *marks) {
     for (size_t i = 0; i < graph->ops.count; i++) {
         mark_tensors_in(graph->ops.items[i].terms, marks);
     }
-    for (gw_cursor cursor = gw_cursor_over(graph->outputs); cursor.left > 0;) {
-        const gw_token token = gw_take_token(&cursor);
-        if (token.tag == GW_TERM_INTEGER) {
-            marks[gw_unzigzag(token.number)] = true;
-        } else if (token.tag == GW_TERM_TENSOR) {
-            marks[token.number] = true;
-        }
+    gw_cursor cursor = gw_cursor_over(graph->outputs);
+    for (uint64_t left = gw_take_token(&cursor).number; left > 0; left--) {
+        marks[gw_unzigzag(gw_take_token(&cursor).number)] = true;
+        (void)skip_term(&cursor);
     }
+    mark_tensors_in(graph->outputs, marks);
 }
 
 static bool any_has_history(const gw_tables *tables, const bool *marks) {
@@ -126,7 +126,7 @@ static void count_links(const gw_tables *tables, const bool *marks, uint8_t *cou
  * tensors of the entries themselves, which always stay. */
 static gw_status drop_idle_bases(gw_tables *tables, const bool *chosen, bool *marks,
                                  gw_error *error) {
-    uint8_t *counts = calloc(tables->tensors.count + 1, sizeof *counts);
+    GW_SCOPED uint8_t *counts = gw_allocate(tables->tensors.count, sizeof *counts);
     GW_TRY_MEMORY(counts, error);
     count_links(tables, marks, counts);
     for (size_t i = 0; i < tables->tensors.count; i++) {
@@ -139,7 +139,6 @@ static gw_status drop_idle_bases(gw_tables *tables, const bool *chosen, bool *ma
             view->base = GW_NO_INDEX;
         }
     }
-    free(counts);
     return GW_OK;
 }
 
@@ -196,7 +195,7 @@ static void mark_chunks(const gw_tables *tables, const gw_storage *storage, bool
 }
 
 static gw_status select_data(gw_tables *tables, gw_subset *subset, gw_error *error) {
-    used_part *parts = calloc(tables->storages.count + 1, sizeof *parts);
+    GW_SCOPED used_part *parts = gw_allocate(tables->storages.count, sizeof *parts);
     GW_TRY_MEMORY(parts, error);
     find_used_parts(tables, subset->tensors, parts);
     for (size_t i = 0; i < tables->storages.count; i++) {
@@ -214,20 +213,17 @@ static gw_status select_data(gw_tables *tables, gw_subset *subset, gw_error *err
             tensor->offset -= parts[tensor->storage].dropped / gw_dtype_size(tensor->dtype);
         }
     }
-    free(parts);
     return GW_OK;
 }
 
-gw_status gw_take_subset(const gw_header *header, gw_metadata *metadata, const gw_entries *found,
-                         bool graph, gw_subset *subset, gw_error *error) {
+gw_status gw_take_subset(const gw_header *header, gw_metadata *metadata, bool graph,
+                         gw_subset *subset, gw_error *error) {
     gw_tables *tables = &metadata->tables;
     const size_t count = tables->tensors.count;
-    write_object(found, &subset->object);
-    subset->tensors = calloc(count + 1, sizeof(bool));
-    subset->chunks = calloc(gw_chunk_count(header) + 1, sizeof(bool));
-    if (subset->object.failed || subset->tensors == NULL || subset->chunks == NULL) {
-        return GW_OUT_OF_MEMORY(error);
-    }
+    write_object(subset);
+    subset->tensors = gw_allocate(count, sizeof(bool));
+    subset->chunks = gw_allocate(gw_chunk_count(header), sizeof(bool));
+    GW_TRY_MEMORY(!subset->object.failed && subset->tensors && subset->chunks, error);
     metadata->sections.object = gw_buffer_bytes(&subset->object);
     mark_tensors_in(metadata->sections.object, subset->tensors);
     memcpy(metadata->in_object, subset->tensors, count * sizeof(bool));
@@ -246,8 +242,8 @@ gw_status gw_take_subset(const gw_header *header, gw_metadata *metadata, const g
 }
 
 void gw_subset_release(gw_subset *subset) {
+    GW_RELEASE(subset->entries);
     gw_buffer_release(&subset->object);
     free(subset->tensors);
     free(subset->chunks);
-    *subset = (gw_subset){0};
 }

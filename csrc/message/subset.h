@@ -12,29 +12,26 @@ typedef struct {
     bool is_chosen;
 } gw_entry;
 
+/* Zeroed, it stands for the whole message. */
 typedef struct {
     bool is_dict;
     gw_bytes wrapper; /* What stands before the dict, if that is the contents of an object. */
     GW_ARRAY(gw_entry) entries;
-} gw_entries;
 
-/* Zeroed, it stands for the whole message. */
-typedef struct {
-    gw_buffer object;
+    gw_buffer object; /* The dict with only the chosen entries. */
     bool needs_graph;
     bool *tensors; /* For each: whether it is loaded. */
     bool *chunks;  /* For each chunk of the data: whether it holds bytes of those. */
 } gw_subset;
 
-/* `found` starts zeroed. The caller releases its entries, whatever the outcome. */
-GW_CHECKED gw_status gw_list_entries(const gw_metadata *metadata, gw_entries *found,
+/* Fills in the first three fields. The caller then marks the entries that it chooses. */
+GW_CHECKED gw_status gw_list_entries(const gw_metadata *metadata, gw_subset *subset,
                                      gw_error *error);
 
 /* With `graph`, a chosen tensor that has a history brings along all that the graph needs.
- * `subset` starts zeroed, and must last as long as `metadata`. */
-GW_CHECKED gw_status gw_take_subset(const gw_header *header, gw_metadata *metadata,
-                                    const gw_entries *found, bool graph, gw_subset *subset,
-                                    gw_error *error);
+ * `subset` must last as long as `metadata`. */
+GW_CHECKED gw_status gw_take_subset(const gw_header *header, gw_metadata *metadata, bool graph,
+                                    gw_subset *subset, gw_error *error);
 
 static inline bool gw_subset_has(const gw_subset *subset, size_t tensor) {
     return subset->tensors == NULL || subset->tensors[tensor];

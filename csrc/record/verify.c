@@ -30,14 +30,6 @@ static gw_status verify_index(gw_verifier *verifier, const char *what, uint64_t 
     return GW_OK;
 }
 
-static gw_status verify_nested_program(gw_verifier *verifier, gw_bytes bytes, uint64_t depth) {
-    gw_program nested = {0};
-    const gw_status status =
-        verify_program(verifier, bytes, (scope){.program = &nested, .depth = depth + 1});
-    gw_program_release(&nested);
-    return status;
-}
-
 static gw_status verify_token(gw_verifier *verifier, const gw_token *token, const uint8_t *end,
                               scope inside) {
     switch (token->tag) {
@@ -58,19 +50,19 @@ static gw_status verify_token(gw_verifier *verifier, const gw_token *token, cons
         return verify_index(verifier, "layout", token->number, GW_LAYOUT_COUNT);
     case GW_TERM_MEMORY_FORMAT:
         return verify_index(verifier, "memory format", token->number, GW_MEMORY_FORMAT_COUNT);
-    case GW_TERM_PROGRAM:
-        return verify_nested_program(verifier, token->bytes, inside.depth);
+    case GW_TERM_PROGRAM: {
+        GW_CLEANUP(gw_program_release) gw_program nested = {0};
+        return verify_program(verifier, token->bytes,
+                              (scope){.program = &nested, .depth = inside.depth + 1});
+    }
     default:
         return GW_OK;
     }
 }
 
 static gw_status verify_term(gw_verifier *verifier, gw_cursor *cursor, scope inside) {
-    if (inside.depth > GW_MAX_NESTING) {
-        return GW_FAIL(verifier->error, GW_LIMIT,
-                       "the message is nested more than %d deep, which no limit allows",
-                       GW_MAX_NESTING);
-    }
+    GW_FAIL_IF(inside.depth > GW_MAX_NESTING, verifier->error, GW_LIMIT,
+               "the message is nested more than %d deep, which no limit allows", GW_MAX_NESTING);
     GW_TRY(GW_CHECK_LIMIT(verifier->limits, nesting, inside.depth, verifier->error));
     const gw_token token = gw_take_token(cursor);
     EXPECT(!cursor->failed, "a term is cut short or has an unknown tag");

@@ -70,9 +70,9 @@ static int edge_term(gw_graph *graph, gw_edge edge, gw_token *term) {
     }
     const uint32_t index =
         gw_map_get(&graph->recorder->edge_indices, gw_edge_key(node->key, edge.output));
-    GW_GIVE_UP_IF(index == GW_NO_INDEX || graph->replayed_edges[index] == GW_NO_INDEX, graph,
-                  "a node that it lacks lies between two that it has");
-    *term = gw_value_term(graph->replayed_edges[index]);
+    const uint32_t value = gw_map_get(&graph->replayed_edges, (uint64_t)index + 1);
+    GW_GIVE_UP_IF(value == GW_NO_INDEX, graph, "a node that it lacks lies between two that it has");
+    *term = gw_value_term(value);
     return 0;
 }
 
@@ -170,8 +170,8 @@ static int put_operand(gw_term_writer *writer, PyObject *value) {
 
 /* Ends the op, and gives each output the value at its place among the results. */
 static int number_results(gw_graph *graph, const gw_node *node) {
-    gw_objects results = {0};
-    const int flattened = gw_flatten(node->op.results, &results);
+    GW_SCOPED gw_objects results = {0};
+    GW_CHECK(gw_flatten(node->op.results, &results));
     const uint32_t first = gw_builder_end_op(&graph->ops.builder, (uint32_t)results.count);
     for (uint32_t i = 0; i < results.count; i++) {
         const gw_operand *result = (gw_operand *)results.items[i];
@@ -179,8 +179,7 @@ static int number_results(gw_graph *graph, const gw_node *node) {
             graph->outputs.items[node->first_output + result->output].value = first + i;
         }
     }
-    GW_RELEASE(results);
-    return flattened;
+    return 0;
 }
 
 /* The node saved other memory than a root has, as when an activation checkpoint recomputes. */

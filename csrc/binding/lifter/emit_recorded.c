@@ -301,8 +301,7 @@ static int keep_edge(writer *self, size_t index) {
     GW_CHECK(edge->renewed != GW_NO_EDGE ? gw_emit_nodes_before(self->graph, edge->sequence) : 0);
     gw_token kept = self->selection.terms[edge->value];
     GW_CHECK(gw_emit_builtin(self->graph, "gw::attach", &kept, &kept));
-    self->graph->replayed_edges[index] = (uint32_t)kept.number;
-    return 0;
+    return gw_remember(&self->graph->replayed_edges, index + 1, (uint32_t)kept.number);
 }
 
 static int emit_ops(writer *self) {
@@ -364,35 +363,28 @@ static int emit_roots(writer *self) {
     return 0;
 }
 
-static int write_record(writer *self) {
-    const gw_recorder *recorder = self->recorder;
-    GW_CHECK(choose_roots(self));
-    GW_CHECK(gw_selection_init(&self->selection, recorder));
-    const size_t edges_size = (recorder->edges.count + 1) * sizeof(uint32_t);
-    self->needs_edge = calloc(recorder->edges.count + 1, sizeof(bool));
-    self->graph->replayed_edges = malloc(edges_size);
-    GW_REQUIRE_MEMORY(self->needs_edge);
-    GW_REQUIRE_MEMORY(self->graph->replayed_edges);
-    memset(self->graph->replayed_edges, 0xFF, edges_size);
-    select_ops(self);
-    GW_CHECK(check_later_writes(self));
-    GW_CHECK(check_inputs(self));
-    GW_CHECK(add_folded_values(self));
-    for (size_t i = 0; i < recorder->values.count; i++) {
-        if (self->selection.needs_value[i] && recorder->values.items[i].tensor != NULL) {
-            GW_CHECK(add_input(self, &recorder->values.items[i], &self->selection.terms[i]));
-        }
-    }
-    GW_CHECK(emit_ops(self));
-    return emit_roots(self);
+static void release_writer(writer *self) {
+    gw_selection_release(&self->selection);
+    GW_RELEASE(self->root_slots);
+    gw_map_release(&self->replayed_storages);
+    free(self->needs_edge);
 }
 
 int gw_emit_record(gw_graph *graph) {
-    writer self = {.graph = graph, .recorder = graph->recorder};
-    const int result = write_record(&self);
-    gw_selection_release(&self.selection);
-    GW_RELEASE(self.root_slots);
-    gw_map_release(&self.replayed_storages);
-    free(self.needs_edge);
-    return result;
+    gw_recorder *recorder = graph->recorder;
+    GW_CLEANUP(release_writer) writer self = {.graph = graph, .recorder = recorder};
+    GW_CHECK(choose_roots(&self));
+    GW_CHECK(gw_selection_init(&self.selection, recorder));
+    GW_REQUIRE_MEMORY(self.needs_edge = gw_allocate(recorder->edges.count, sizeof(bool)));
+    select_ops(&self);
+    GW_CHECK(check_later_writes(&self));
+    GW_CHECK(check_inputs(&self));
+    GW_CHECK(add_folded_values(&self));
+    for (size_t i = 0; i < recorder->values.count; i++) {
+        if (self.selection.needs_value[i] && recorder->values.items[i].tensor != NULL) {
+            GW_CHECK(add_input(&self, &recorder->values.items[i], &self.selection.terms[i]));
+        }
+    }
+    GW_CHECK(emit_ops(&self));
+    return emit_roots(&self);
 }

@@ -42,6 +42,6 @@ void gw_graph_release(gw_graph *graph) {
     GW_RELEASE(graph->schedule);
     GW_RELEASE(graph->stack);
     gw_map_release(&graph->node_indices);
-    free(graph->replayed_edges);
+    gw_map_release(&graph->replayed_edges);
     gw_op_writer_release(&graph->ops);
 }

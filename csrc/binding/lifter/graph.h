@@ -108,7 +108,8 @@ typedef struct {
     GW_ARRAY(gw_node *) schedule; /* The lifted nodes, in order. */
     size_t scheduled;             /* How many of them have been emitted. */
     GW_ARRAY(uint32_t) stack;
-    uint32_t *replayed_edges; /* For each of the recorder's edges: a value that has it. */
+    gw_map
+        replayed_edges; /* From the index of a recorder's edge, plus 1, to a value that has it. */
     gw_op_writer ops;
 } gw_graph;
 

@@ -122,8 +122,9 @@ static PyObject *make_operand(reader *read, const gw_NodePlanItem *item, PyObjec
     const bool differentiable = item->differentiable == Py_True;
     const gw_node *node = &read->graph->nodes.items[read->index];
     const int position = differentiable ? (int)read->next++ : -1;
-    GW_RETURN_IF(position >= (int)(read->reads_results ? node->output_count : node->edge_count),
-                 PyErr_Format(gw_state.errors.graph, "it has fewer edges or outputs than its op"));
+    GW_RAISE_IF_OR_NULL(position >=
+                            (int)(read->reads_results ? node->output_count : node->edge_count),
+                        gw_state.errors.graph, "it has fewer edges or outputs than its op");
     const bool has_history =
         differentiable && (read->reads_results ||
                            gw_node_edge(read->graph, read->index, position).node != GW_NO_INDEX);
@@ -176,8 +177,8 @@ static PyObject *read_items(reader *read, PyObject *items, uint32_t expected) {
         GW_CHECK_OR_NULL(GW_UNPACK(NodePlanItem, PyTuple_GetItem(items, i), &item));
         GW_CHECK_OR_NULL(gw_append(values, read_item(read, &item)));
     }
-    GW_RETURN_IF(values != NULL && read->next != expected,
-                 PyErr_Format(gw_state.errors.graph, "it has more edges or outputs than its op"));
+    GW_RAISE_IF_OR_NULL(values != NULL && read->next != expected, gw_state.errors.graph,
+                        "it has more edges or outputs than its op");
     return gw_steal(&values);
 }
 

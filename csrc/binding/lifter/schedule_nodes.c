@@ -39,7 +39,7 @@ static bool crosses_threads(const gw_graph *graph) {
 
 /* Reorders the schedule to be the reverse of the order in which the engine would run its nodes. */
 static int follow_engine(gw_graph *graph) {
-    gw_node **ready = (gw_node **)calloc(graph->nodes.count + 1, sizeof *ready);
+    GW_SCOPED gw_node **ready = (gw_node **)gw_allocate(graph->nodes.count, sizeof *ready);
     GW_REQUIRE_MEMORY(ready);
     size_t ready_count = 0;
     for (size_t i = 0; i < graph->schedule.count; i++) {
@@ -71,7 +71,6 @@ static int follow_engine(gw_graph *graph) {
             }
         }
     }
-    free((void *)ready);
     return 0;
 }
 

@@ -54,9 +54,8 @@ PyObject *gw_py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments) {
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "O!OOO", gw_state.types.encoder, &graph.encoder,
                                         &graph.callbacks, &recorder, &graph.sources));
     if (recorder != Py_None) {
-        GW_RETURN_IF(
-            !PyObject_TypeCheck(recorder, gw_state.types.recorder),
-            PyErr_Format(PyExc_TypeError, "expected a Recorder, not %R", Py_TYPE(recorder)));
+        GW_RAISE_IF_OR_NULL(!PyObject_TypeCheck(recorder, gw_state.types.recorder), PyExc_TypeError,
+                            "expected a Recorder, not %R", Py_TYPE(recorder));
         graph.recorder = (gw_recorder *)recorder;
         if (graph.recorder->problem != NULL) {
             return PyObject_Str(graph.recorder->problem);

@@ -8,11 +8,10 @@ static PyObject *convert(PyObject *arguments, bool splits) {
     GW_BUFFER source = {0};
     Py_ssize_t width = 0;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "w*y*n", &target, &source, &width));
-    if ((width != 2 && width != 4 && width != 8) || target.len != source.len ||
-        source.len % width != 0) {
-        return PyErr_Format(PyExc_ValueError,
-                            "both buffers must hold the same count of 2, 4 or 8-byte elements");
-    }
+    GW_RAISE_IF_OR_NULL((width != 2 && width != 4 && width != 8) || target.len != source.len ||
+                            source.len % width != 0,
+                        PyExc_ValueError,
+                        "both buffers must hold the same count of 2, 4 or 8-byte elements");
     const size_t count = (size_t)(source.len / width);
     PyThreadState *thread = gw_release_gil_for((uint64_t)source.len);
     if (splits) {

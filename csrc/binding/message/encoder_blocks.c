@@ -11,14 +11,9 @@ typedef struct {
     gw_relay_context *relay_context;
 } pending_block;
 
-/* Consumes `holder`, and keeps it as long as the encoder. */
-static int keep(const pending_block *self, PyObject *holder) {
-    return gw_append(self->encoder->kept, holder);
-}
-
-/* Consumes a tensor of bytes, and makes it the span's memory. */
+/* Consumes a tensor of bytes, keeps it as long as the encoder, and makes it the span's memory. */
 static int use_tensor(const pending_block *self, PyObject *bytes) {
-    GW_CHECK(keep(self, bytes));
+    GW_CHECK(gw_append(self->encoder->kept, bytes));
     gw_tensor_info info;
     GW_CHECK(gw_inspect_tensor(bytes, &info));
     self->span->memory = gw_memory_at(info.address);
@@ -75,18 +70,16 @@ static int compress(const pending_block *self) {
     const gw_dtype dtype = self->block->dtype;
     const int width = gw_codec_takes(GW_CODEC_ZSTD_PLANES, dtype) ? (int)gw_dtype_size(dtype) : 0;
     GW_OWNED *result = GW_INVOKE_FORMAT(module, ZstdModule, compress, "(Oi)", raw, width);
-    PyObject *frames = NULL;
-    int has_planes = 0;
     GW_REQUIRE(result);
-    GW_REQUIRE(PyArg_ParseTuple(result, "Sp", &frames, &has_planes));
     char *bytes = NULL;
     Py_ssize_t size = 0;
-    GW_CHECK(PyBytes_AsStringAndSize(frames, &bytes, &size));
+    int has_planes = 0;
+    GW_REQUIRE(PyArg_ParseTuple(result, "y#p", &bytes, &size, &has_planes));
     if (!adopt(self->block, has_planes ? GW_CODEC_ZSTD_PLANES : GW_CODEC_ZSTD, (uint64_t)size)) {
         return 0;
     }
     self->span->memory = (uint8_t *)bytes;
-    return keep(self, gw_steal(&result));
+    return gw_append(self->encoder->kept, gw_steal(&result));
 }
 
 static gw_status relay_coded(const gw_span *span, uint64_t offset, uint64_t size,
@@ -133,23 +126,6 @@ static PyObject *pack_on_device(const pending_block *self, const gw_origin *orig
                                              2 * (size_t)pattern->axis_count));
 }
 
-static int prepare_from_device(const pending_block *self, const gw_origin *origin, gw_codec codec) {
-    GW_OWNED *packed = pack_on_device(self, origin);
-    GW_REQUIRE(packed);
-    GW_OWNED *device = GW_GET(packed, device);
-    GW_REQUIRE(device);
-    const int has_queue = gw_find_queue(device, codec, &self->relay_context->queue);
-    GW_CHECK(has_queue);
-    if (!has_queue) {
-        GW_CHECK(use_tensor(self, GW_CALL_METHOD(packed, cpu)));
-        return code_on_host(self, codec);
-    }
-    GW_CHECK(use_tensor(self, gw_steal(&packed)));
-    self->span->relay = gw_relay_download;
-    self->span->context = &self->relay_context->queue;
-    return codec == GW_CODEC_RAW ? 0 : code_on_device(self, device, codec);
-}
-
 /* Copies a block's pieces into zeros. The bytes between them belong to no tensor of the message,
  * and must not be sent. */
 static int join_pieces(const pending_block *self, const gw_piece *pieces, size_t count) {
@@ -168,26 +144,30 @@ static int join_pieces(const pending_block *self, const gw_piece *pieces, size_t
     return copied ? 0 : gw_no_memory();
 }
 
-static int download(const pending_block *self, const gw_origin *origin) {
-    GW_OWNED *packed = pack_on_device(self, origin);
-    GW_REQUIRE(packed);
-    return use_tensor(self, GW_CALL_METHOD(packed, cpu));
-}
-
 static int prepare_block(const pending_block *self, const gw_origins *origins,
                          const gw_origin *origin, gw_codec codec) {
     codec = may_save_space(self->block, codec) ? codec : GW_CODEC_RAW;
-    const bool is_on_device = self->encoder->sources.items[origin->tensor].device.size > 0;
-    if (is_on_device && origin->piece_count == 0) {
-        return prepare_from_device(self, origin, codec);
-    }
     self->span->memory = gw_memory_at(origin->address);
-    if (origin->piece_count > 0) {
-        GW_CHECK(is_on_device ? download(self, origin) : 0);
-        GW_CHECK(
-            join_pieces(self, &origins->pieces.items[origin->first_piece], origin->piece_count));
+    if (self->encoder->sources.items[origin->tensor].device.size > 0) {
+        GW_OWNED *packed = pack_on_device(self, origin);
+        GW_OWNED *device = packed == NULL ? NULL : GW_GET(packed, device);
+        GW_REQUIRE(device);
+        /* Pieces are joined on the host. */
+        const int has_queue =
+            origin->piece_count > 0 ? 0 : gw_find_queue(device, codec, &self->relay_context->queue);
+        GW_CHECK(has_queue);
+        GW_CHECK(use_tensor(self, has_queue ? gw_steal(&packed) : GW_CALL_METHOD(packed, cpu)));
+        if (has_queue) {
+            self->span->relay = gw_relay_download;
+            self->span->context = &self->relay_context->queue;
+            return codec == GW_CODEC_RAW ? 0 : code_on_device(self, device, codec);
+        }
     } else if (origin->pattern.axis_count > 0) {
         GW_CHECK(gather(self, &origin->pattern));
+    }
+    if (origin->piece_count > 0) {
+        GW_CHECK(
+            join_pieces(self, &origins->pieces.items[origin->first_piece], origin->piece_count));
     }
     return code_on_host(self, codec);
 }
@@ -227,10 +207,9 @@ int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec
     const gw_tables *tables = &self->tables;
     GW_REQUIRE_MEMORY(GW_EXTEND(self->spans, origins->blocks.count));
     GW_REQUIRE_MEMORY(GW_EXTEND(self->relay_contexts, origins->blocks.count));
-    bool *exact = NULL;
+    GW_SCOPED bool *exact = NULL;
     if (gw_codec_is_lossy(codec)) {
-        GW_REQUIRE(exact = (bool *)gw_scratch_in(self->kept, tables->storages.count));
-        memset(exact, 0, tables->storages.count);
+        GW_REQUIRE_MEMORY(exact = gw_allocate(tables->storages.count, sizeof(bool)));
         find_exact_storages(self, exact);
     }
     for (size_t index = 0; index < tables->storages.count; index++) {

@@ -46,11 +46,9 @@ PyObject *gw_encoder_seal(gw_encoder *self, PyObject *arguments) {
     int is_signed = 0;
     unsigned codec = GW_CODEC_RAW;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "y#pI", &id, &id_size, &is_signed, &codec));
-    if (codec >= GW_CODEC_COUNT || id_size != GW_ID_SIZE || self->head.size > 0) {
-        return PyErr_Format(PyExc_ValueError,
-                            "an encoder is sealed once, with a known codec and an id of %d bytes",
-                            GW_ID_SIZE);
-    }
+    GW_RAISE_IF_OR_NULL(
+        codec >= GW_CODEC_COUNT || id_size != GW_ID_SIZE || self->head.size > 0, PyExc_ValueError,
+        "an encoder is sealed once, with a known codec and an id of %d bytes", GW_ID_SIZE);
     self->header = (gw_header){.minor = GW_FORMAT_MINOR, .is_signed = is_signed};
     memcpy(self->header.id, id, GW_ID_SIZE);
     GW_CHECK_OR_NULL(gw_seal(self, (gw_codec)codec));

@@ -5,9 +5,6 @@
 
 /* One str for each device, so that the planner can compare pointers. */
 static int name_device(gw_encoder *self, PyObject *device, gw_bytes *name) {
-    if (self->devices == NULL) {
-        GW_REQUIRE(self->devices = PyDict_New());
-    }
     GW_OWNED *text = Py_XNewRef(PyDict_GetItem(self->devices, device));
     if (text == NULL) {
         GW_REQUIRE(text = PyObject_Str(device));
@@ -185,8 +182,7 @@ static int add_identity(gw_encoder *self, PyObject *tensor, gw_role role, uint32
     self->tables.tensors.items[*row].flags |= (uint32_t)flags;
     GW_OWNED *attributes = PyObject_GenericGetDict(tensor, NULL);
     GW_REQUIRE(attributes);
-    self->entries.items[*row].has_attributes = PyDict_Size(attributes) > 0;
-    self->has_attributes |= self->entries.items[*row].has_attributes;
+    GW_CHECK(PyDict_Size(attributes) > 0 ? gw_set_row(self->with_attributes, *row, tensor) : 0);
     return 1;
 }
 
@@ -249,9 +245,6 @@ static int add_new_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, P
 
 int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
                  PyObject *device, uint32_t *row) {
-    if (self->zeros == NULL) {
-        GW_REQUIRE(self->zeros = PyDict_New());
-    }
     GW_OWNED *shape = PySequence_Tuple(sizes);
     GW_REQUIRE(shape);
     GW_OWNED *key = PyTuple_Pack(4, shape, strides, dtype, device);
@@ -273,10 +266,10 @@ static int put_tensor(gw_term_writer *writer, PyObject *value) {
     }
     /* A subclass whose values are elsewhere, as a remote tensor's are, travels as those values.
      * Any other is an object, for Python to take apart. */
-    PyObject *type = (PyObject *)Py_TYPE(value);
     GW_OWNED *local = NULL;
-    if (type != gw_state.torch.Tensor && type != gw_state.torch.Parameter) {
-        if (!PyObject_HasAttr(type, GW_MEMBER(TensorOnServer, _local_value))) {
+    if (!gw_is_plain_tensor(value)) {
+        if (!PyObject_HasAttr((PyObject *)Py_TYPE(value),
+                              GW_MEMBER(TensorOnServer, _local_value))) {
             return 0;
         }
         GW_REQUIRE(value = local = GW_INVOKE_NO_ARGS(value, TensorOnServer, _local_value));

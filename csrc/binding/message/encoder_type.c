@@ -15,8 +15,12 @@ static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *
     GW_REQUIRE_OR_NULL(self);
     self->sends_grads = grads;
     self->keeps_gaps = keeps_gaps;
-    self->kept = PyList_New(0);
-    return self->kept == NULL ? NULL : gw_steal(&object);
+    GW_REQUIRE_OR_NULL(self->kept = PyList_New(0));
+    GW_REQUIRE_OR_NULL(self->zeros = PyDict_New());
+    GW_REQUIRE_OR_NULL(self->devices = PyDict_New());
+    GW_REQUIRE_OR_NULL(self->note_values = PyDict_New());
+    GW_REQUIRE_OR_NULL(self->with_attributes = PyDict_New());
+    return gw_steal(&object);
 }
 
 static void encoder_dealloc(gw_encoder *self) {
@@ -39,6 +43,7 @@ static void encoder_dealloc(gw_encoder *self) {
     Py_XDECREF(self->devices);
     Py_XDECREF(self->kept);
     Py_XDECREF(self->note_values);
+    Py_XDECREF(self->with_attributes);
     gw_buffer_release(&self->object);
     gw_buffer_release(&self->graph);
     gw_buffer_release(&self->notes);
@@ -58,10 +63,6 @@ static PyObject *encoder_add_object(gw_encoder *self, PyObject *arguments) {
 }
 
 static PyObject *encoder_add_notes(gw_encoder *self, PyObject *notes) {
-    if (self->note_values == NULL) {
-        self->note_values = PyDict_New();
-    }
-    GW_REQUIRE_OR_NULL(self->note_values);
     GW_CHECK_OR_NULL(PyDict_Update(self->note_values, notes));
     gw_term_writer writer = {.out = &self->notes};
     writer.out->size = 0;
@@ -80,33 +81,22 @@ static PyObject *encoder_tensors(gw_encoder *self, PyObject *argument) {
 }
 
 static PyObject *encoder_tensors_with_attributes(gw_encoder *self, PyObject *Py_UNUSED(none)) {
-    GW_OWNED *found = PyDict_New();
-    for (size_t i = 0; found != NULL && self->has_attributes && i < self->entries.count; i++) {
-        const gw_encoder_row *row = &self->entries.items[i];
-        GW_CHECK_OR_NULL(row->has_attributes ? gw_set_row(found, i, row->tensor) : 0);
-    }
-    return gw_steal(&found);
+    return PyDict_Copy(self->with_attributes);
 }
 
 static PyObject *encoder_roots_share(gw_encoder *self, PyObject *Py_UNUSED(none)) {
     return PyBool_FromLong(self->roots_share);
 }
 
-static int list_loose_rows(gw_encoder *self, gw_regions *regions, PyObject *rows) {
-    GW_CHECK(GW_RUN(gw_find_regions, &self->tables, self->sources.items, regions));
-    for (size_t i = 0; i < regions->count; i++) {
-        const gw_region *region = &regions->items[i];
-        GW_CHECK(region->loose ? gw_append(rows, PyLong_FromLong(region->tensor)) : 0);
-    }
-    return 0;
-}
-
 static PyObject *encoder_loose_rows(gw_encoder *self, PyObject *Py_UNUSED(none)) {
-    gw_regions regions = {0};
+    GW_SCOPED gw_regions regions = {0};
+    GW_CHECK_OR_NULL(GW_RUN(gw_find_regions, &self->tables, self->sources.items, &regions));
     GW_OWNED *rows = PyList_New(0);
-    const bool done = rows != NULL && list_loose_rows(self, &regions, rows) == 0;
-    GW_RELEASE(regions);
-    return done ? gw_steal(&rows) : NULL;
+    for (size_t i = 0; rows != NULL && i < regions.count; i++) {
+        const gw_region *region = &regions.items[i];
+        GW_CHECK_OR_NULL(region->loose ? gw_append(rows, PyLong_FromLong(region->tensor)) : 0);
+    }
+    return gw_steal(&rows);
 }
 
 static int check_row(const gw_encoder *self, unsigned row) {
@@ -186,14 +176,6 @@ static PyObject *encoder_find_leaf(gw_encoder *self, PyObject *tensor) {
     return PyLong_FromLong(row);
 }
 
-static void send_by_reference(gw_encoder *self, uint32_t row) {
-    gw_tensor *tensor = &self->tables.tensors.items[row];
-    self->sources.items[row].by_reference = true;
-    for (unsigned i = 0; i < gw_layout_parts(tensor->layout); i++) {
-        self->sources.items[tensor->parts[i]].hollow = true;
-    }
-}
-
 static PyObject *encoder_add_name(gw_encoder *self, PyObject *arguments) {
     gw_name name = {0};
     Py_ssize_t name_size = 0;
@@ -205,13 +187,13 @@ static PyObject *encoder_add_name(gw_encoder *self, PyObject *arguments) {
     name.name.size = (size_t)name_size;
     name.digest.size = (size_t)digest_size;
     gw_name *place = GW_PUSH(self->tables.names);
-    if (place == NULL) {
-        return PyErr_NoMemory();
-    }
+    GW_RETURN_IF(place == NULL, PyErr_NoMemory());
     *place = name;
     self->sources.items[name.tensor].named = true;
-    if (digest_size > 0) {
-        send_by_reference(self, name.tensor);
+    self->sources.items[name.tensor].by_reference |= digest_size > 0;
+    const gw_tensor *tensor = &self->tables.tensors.items[name.tensor];
+    for (unsigned i = 0; digest_size > 0 && i < gw_layout_parts(tensor->layout); i++) {
+        self->sources.items[tensor->parts[i]].hollow = true;
     }
     Py_RETURN_NONE;
 }
@@ -221,9 +203,7 @@ static PyObject *encoder_omit_grads(gw_encoder *self, PyObject *tensors) {
     GW_REQUIRE_OR_NULL(items);
     GW_CHECK_OR_NULL(PyList_Append(self->kept, items));
     for (Py_ssize_t i = 0; i < PyTuple_Size(items); i++) {
-        if (!gw_map_put(&self->gradless, (uintptr_t)PyTuple_GetItem(items, i), 0)) {
-            return PyErr_NoMemory();
-        }
+        GW_CHECK_OR_NULL(gw_remember(&self->gradless, (uintptr_t)PyTuple_GetItem(items, i), 0));
     }
     Py_RETURN_NONE;
 }

@@ -35,7 +35,6 @@
 typedef struct {
     PyObject *tensor; /* What the row stands for. NULL for zeros. */
     bool is_root;
-    bool has_attributes;
 } gw_encoder_row;
 
 /* What a block's span needs if its bytes are coded, or fetched from a GPU, as they are written. */
@@ -51,16 +50,16 @@ typedef struct {
     gw_tables tables;
     GW_ARRAY(gw_encoder_row) entries; /* These two have an item for each row of `tables.tensors`. */
     GW_ARRAY(gw_source) sources;
-    gw_map identities;     /* Tensors that arrive as themselves: roots and leaves. */
-    gw_map constants;      /* Tensors that the graph needs only the values of. */
-    gw_map memories;       /* From a storage's address to the first row in it. */
-    gw_map gradless;       /* Tensors whose .grad is not sent. */
-    bool roots_share;      /* Two tensors of the object may lie in one storage. */
-    PyObject *zeros;       /* From a description to its row. */
-    PyObject *devices;     /* From a device to its name. */
-    PyObject *kept;        /* Objects whose memory the tables and spans borrow. */
-    PyObject *note_values; /* The dict that `notes` encodes. */
-    bool has_attributes;   /* Any row has. */
+    gw_map identities;         /* Tensors that arrive as themselves: roots and leaves. */
+    gw_map constants;          /* Tensors that the graph needs only the values of. */
+    gw_map memories;           /* From a storage's address to the first row in it. */
+    gw_map gradless;           /* Tensors whose .grad is not sent. */
+    bool roots_share;          /* Two tensors of the object may lie in one storage. */
+    PyObject *zeros;           /* From a description to its row. */
+    PyObject *devices;         /* From a device to its name. */
+    PyObject *kept;            /* Objects whose memory the tables and spans borrow. */
+    PyObject *note_values;     /* The dict that `notes` encodes. */
+    PyObject *with_attributes; /* By row: the roots and leaves that have Python attributes. */
     gw_buffer object;
     gw_buffer graph;
     gw_buffer notes;

@@ -20,7 +20,7 @@ static int find_targets(const gw_encoder *encoder, PyObject *targets) {
             GW_CHECK(gw_set_row(targets, i, encoder->entries.items[i].tensor));
         }
     }
-    return !encoder->roots_share && !encoder->has_attributes;
+    return !encoder->roots_share && PyDict_Size(encoder->with_attributes) == 0;
 }
 
 PyObject *gw_py_write_plain_message(PyObject *Py_UNUSED(module), PyObject *arguments) {

@@ -26,7 +26,7 @@ typedef struct {
     bool consumed;    /* The data has been read from the file. */
     bool is_trusted;  /* The source is a buffer whose data has been checked some other way. */
     bool is_all_here; /* The source is known to hold every byte that the header claims. */
-    bool can_seek;    /* The file can pass over the chunks that `subset` leaves out. */
+    int can_seek;     /* The file can pass over the chunks that `subset` leaves out. */
     gw_header header;
     uint8_t *metadata_bytes; /* A copy, which nobody can change once it is verified. */
     gw_metadata metadata;

@@ -27,8 +27,8 @@ typedef struct {
     gw_message *message;
     const gw_tables *tables;
     PyObject *load_context;
-    bool mapped;
-    bool replays;   /* The graph will run, and so every tensor is wanted. */
+    int mapped;
+    int replays;    /* The graph will run, and so every tensor is wanted. */
     uint64_t zeros; /* How many bytes of its storages so far no block fills. */
     bool *wanted;   /* For each tensor. */
     destination *destinations;
@@ -38,12 +38,12 @@ typedef struct {
 
 /* Leaves out each weight that was sent by reference, and each tensor that lies in such a weight's
  * memory. Python takes those from the reader's own model. */
-static void choose_tensors(tensor_loader *loader, bool everything) {
+static void choose_tensors(tensor_loader *loader) {
     const gw_tables *tables = loader->tables;
     for (size_t i = 0; i < tables->tensors.count; i++) {
         loader->wanted[i] = tables->tensors.items[i].layout == GW_STRIDED &&
                             gw_subset_has(&loader->message->subset, i) &&
-                            (everything || loader->message->metadata.in_object[i]);
+                            (loader->replays || loader->message->metadata.in_object[i]);
     }
     for (size_t i = 0; i < tables->names.count; i++) {
         loader->wanted[tables->names.items[i].tensor] &= tables->names.items[i].digest.size == 0;
@@ -200,8 +200,7 @@ static int add_spans(tensor_loader *loader, const gw_storage *storage, const des
             loader->packed[i] = region + block->position;
             continue;
         }
-        gw_span *span = GW_PUSH(loader->spans);
-        GW_REQUIRE_MEMORY(span);
+        GW_APPEND(span, loader->spans)
         *span = (gw_span){block->position, block->stored_size, into->memory + block->offset, NULL,
                           &into->queue};
         if (!gw_block_is_plain(block)) {
@@ -264,44 +263,41 @@ static PyObject *make_tensor(const tensor_loader *loader, size_t index) {
                                  (unsigned long long)tensor->offset, tensor->flags);
 }
 
-static int read_tensors(tensor_loader *loader, bool everything, PyObject *tensors) {
-    choose_tensors(loader, everything);
-    GW_CHECK(prepare_storages(loader));
-    GW_CHECK(gw_message_fetch(loader->message, loader->spans.items, loader->spans.count));
-    for (size_t i = 0; i < loader->tables->storages.count; i++) {
-        GW_CHECK(
-            finish_storage(loader, &loader->tables->storages.items[i], &loader->destinations[i]));
+static void release_loader(tensor_loader *loader) {
+    for (size_t i = 0; loader->destinations != NULL && i < loader->tables->storages.count; i++) {
+        Py_XDECREF(loader->destinations[i].device);
+        Py_XDECREF(loader->destinations[i].holder);
     }
-    for (size_t i = 0; i < loader->tables->tensors.count; i++) {
-        GW_CHECK(gw_append(tensors, make_tensor(loader, i)));
-    }
-    return 0;
+    free(loader->wanted);
+    free(loader->destinations);
+    free((void *)loader->packed);
+    GW_RELEASE(loader->spans);
 }
 
 PyObject *gw_message_read_tensors(gw_message *self, PyObject *arguments) {
     const gw_tables *tables = &self->metadata.tables;
-    int everything = 0;
-    int mapped = 0;
-    tensor_loader loader = {.message = self, .tables = tables};
+    GW_CLEANUP(release_loader)
+    tensor_loader loader = {
+        .message = self,
+        .tables = tables,
+        .wanted = gw_allocate(tables->tensors.count, sizeof(bool)),
+        .destinations = gw_allocate(tables->storages.count, sizeof(destination)),
+        .packed = (const uint8_t **)gw_allocate(tables->blocks.count, sizeof(uint8_t *)),
+    };
+    GW_RETURN_IF(!loader.wanted || !loader.destinations || !loader.packed, PyErr_NoMemory());
     GW_REQUIRE_OR_NULL(
-        PyArg_ParseTuple(arguments, "pOp", &everything, &loader.load_context, &mapped));
+        PyArg_ParseTuple(arguments, "pOp", &loader.replays, &loader.load_context, &loader.mapped));
     GW_CHECK_OR_NULL(gw_torch_load());
-    loader.mapped = mapped;
-    loader.replays = everything;
-    loader.wanted = PyMem_Calloc(tables->tensors.count + 1, sizeof *loader.wanted);
-    loader.destinations = PyMem_Calloc(tables->storages.count + 1, sizeof *loader.destinations);
-    loader.packed = (const uint8_t **)PyMem_Calloc(tables->blocks.count + 1, sizeof *loader.packed);
-    const bool has_room = loader.wanted && loader.destinations && loader.packed;
-    GW_OWNED *tensors = has_room ? PyList_New(0) : PyErr_NoMemory();
-    const bool done =
-        has_room && tensors != NULL && read_tensors(&loader, everything, tensors) == 0;
-    for (size_t i = 0; loader.destinations != NULL && i < tables->storages.count; i++) {
-        Py_XDECREF(loader.destinations[i].device);
-        Py_XDECREF(loader.destinations[i].holder);
+    choose_tensors(&loader);
+    GW_CHECK_OR_NULL(prepare_storages(&loader));
+    GW_CHECK_OR_NULL(gw_message_fetch(self, loader.spans.items, loader.spans.count));
+    for (size_t i = 0; i < tables->storages.count; i++) {
+        GW_CHECK_OR_NULL(
+            finish_storage(&loader, &tables->storages.items[i], &loader.destinations[i]));
     }
-    PyMem_Free(loader.wanted);
-    PyMem_Free(loader.destinations);
-    PyMem_Free((void *)loader.packed);
-    GW_RELEASE(loader.spans);
-    return done ? gw_steal(&tensors) : NULL;
+    GW_OWNED *tensors = PyList_New(0);
+    for (size_t i = 0; tensors != NULL && i < tables->tensors.count; i++) {
+        GW_CHECK_OR_NULL(gw_append(tensors, make_tensor(&loader, i)));
+    }
+    return gw_steal(&tensors);
 }

@@ -277,30 +277,31 @@ static int settle_base_instead(const traced_op *op, PyObject *view, uint32_t wri
 }
 
 /* An op's results are what it returned, and then the other tensors that it wrote to. */
-static int end_op(const traced_op *op, PyObject *result, gw_objects *results, uint32_t *number) {
+static int end_op(const traced_op *op, PyObject *result, uint32_t *number) {
     gw_module_trace *self = op->trace;
+    GW_SCOPED gw_objects results = {0};
     const bool is_in_place =
         op->written != NULL && gw_find_traced_value(self, result) != GW_NO_INDEX;
-    GW_CHECK(result == Py_None ? 0 : gw_flatten(result, results));
-    const int returned = (int)results->count;
+    GW_CHECK(result == Py_None ? 0 : gw_flatten(result, &results));
+    const int returned = (int)results.count;
     for (Py_ssize_t i = 0; op->written != NULL && i < PyList_Size(op->written); i++) {
         PyObject *tensor = PyList_GetItem(op->written, i);
-        const bool is_returned = gw_position_in(results->items, returned, tensor) >= 0;
-        GW_CHECK(is_returned ? 0 : gw_flatten(tensor, results));
+        const bool is_returned = gw_position_in(results.items, returned, tensor) >= 0;
+        GW_CHECK(is_returned ? 0 : gw_flatten(tensor, &results));
     }
     const int described = op->is_described ? returned : -1;
     uint32_t first = 0;
     *number = self->writer.builder.op_count;
-    GW_CHECK(add_op(op, op->traits.name, (uint32_t)results->count, described, &first));
-    for (uint32_t i = 0; i < results->count; i++) {
-        PyObject *item = results->items[i];
+    GW_CHECK(add_op(op, op->traits.name, (uint32_t)results.count, described, &first));
+    for (uint32_t i = 0; i < results.count; i++) {
+        PyObject *item = results.items[i];
         GW_CHECK(gw_is_tensor(item) ? add_result(op, first + i, item) : 0);
     }
     if (op->traits.needs_keeping == Py_True) {
         GW_OWNED *listed = PyList_New(0);
         GW_REQUIRE(listed);
-        for (size_t i = 0; i < results->count; i++) {
-            GW_CHECK(PyList_Append(listed, results->items[i]));
+        for (size_t i = 0; i < results.count; i++) {
+            GW_CHECK(PyList_Append(listed, results.items[i]));
         }
         PyObject *keywords = op->call.keywords == NULL ? Py_None : op->call.keywords;
         GW_CHECK(tolerate(op, GW_INVOKE_FORMAT(op->log, StepCallbacks, keep, "(OOOOIi)",
@@ -331,9 +332,7 @@ PyObject *gw_trace_op(PyObject *trace, gw_dispatcher run, PyObject *mode,
                     .kind = (uintptr_t)call->overload};
     const int begun = begin_op(&op);
     GW_OWNED *result = begun < 0 ? NULL : run(mode, call);
-    gw_objects results = {0};
-    const bool failed = result != NULL && begun > 0 && end_op(&op, result, &results, number) < 0;
-    GW_RELEASE(results);
+    const bool failed = result != NULL && begun > 0 && end_op(&op, result, number) < 0;
     gw_buffer_release(&op.terms);
     Py_XDECREF(op.written);
     Py_XDECREF(op.place);

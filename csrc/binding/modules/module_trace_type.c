@@ -10,8 +10,7 @@ static bool listens(const gw_module_trace *self) {
 static PyObject *module_trace_start(gw_module_trace *self, PyObject *arguments) {
     PyObject *log = NULL;
     PyObject *key = NULL;
-    GW_RETURN_IF(self->key != NULL,
-                 PyErr_Format(PyExc_RuntimeError, "a module trace starts only once"));
+    GW_RAISE_IF_OR_NULL(self->key != NULL, PyExc_RuntimeError, "a module trace starts only once");
     GW_REQUIRE_OR_NULL(
         PyArg_ParseTuple(arguments, "OOpp", &log, &key, &self->has_modules, &self->keeps_values));
     GW_CHECK_OR_NULL(gw_torch_load());
@@ -116,8 +115,8 @@ static PyObject *module_trace_forget(gw_module_trace *self, PyObject *arguments)
     PyObject *tensor = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "IO", &value, &tensor));
     const uint32_t written = gw_find_traced_value(self, tensor);
-    GW_RETURN_IF(value >= self->values.count || written == GW_NO_INDEX,
-                 PyErr_Format(PyExc_IndexError, "the module trace has no such value"));
+    GW_RAISE_IF_OR_NULL(value >= self->values.count || written == GW_NO_INDEX, PyExc_IndexError,
+                        "the module trace has no such value");
     const uint32_t memory = self->values.items[value].memory;
     self->values.items[memory].is_unknown |= memory != self->values.items[written].memory;
     Py_RETURN_NONE;

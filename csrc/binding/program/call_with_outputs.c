@@ -75,11 +75,10 @@ PyObject *gw_call_with_outputs(const gw_op_call *call) {
     GW_OWNED *result = call_under(object, call);
     const bool answered = mode->overload == NULL;
     mode->overload = NULL;
-    GW_RETURN_IF(result != NULL && !answered,
-                 PyErr_Format(gw_state.errors.graph,
-                              "%S is not a single op in this version of torch, so its node cannot "
-                              "be rebuilt; send the graph with record()",
-                              call->overload));
+    GW_RAISE_IF_OR_NULL(result != NULL && !answered, gw_state.errors.graph,
+                        "%S is not a single op in this version of torch, so its node cannot "
+                        "be rebuilt; send the graph with record()",
+                        call->overload);
     return gw_steal(&result);
 }
 

@@ -3,11 +3,8 @@
 #include "binding/program/program_object.h"
 
 static PyObject *list_encoded_program(gw_bytes bytes, PyObject *make) {
-    gw_program program = {0};
-    PyObject *listing =
-        gw_read_program(bytes, &program) < 0 ? NULL : gw_list_program(&program, make);
-    gw_program_release(&program);
-    return listing;
+    GW_CLEANUP(gw_program_release) gw_program program = {0};
+    return gw_read_program(bytes, &program) < 0 ? NULL : gw_list_program(&program, make);
 }
 
 static PyObject *make_object(gw_term_reader *reader, const gw_token *token) {

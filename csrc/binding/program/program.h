@@ -96,8 +96,8 @@ PyObject *gw_finish_program(gw_op_writer *writer, const gw_buffer *outputs, PyOb
 void gw_op_writer_release(gw_op_writer *writer);
 
 /* Locals that are released at the end of their scope. Both must start zeroed. */
-#define GW_OP_WRITER __attribute__((cleanup(gw_op_writer_release))) gw_op_writer
-#define GW_TERMS __attribute__((cleanup(gw_buffer_release))) gw_buffer
+#define GW_OP_WRITER GW_CLEANUP(gw_op_writer_release) gw_op_writer
+#define GW_TERMS GW_CLEANUP(gw_buffer_release) gw_buffer
 
 /* Running programs. */
 

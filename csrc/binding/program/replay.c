@@ -127,11 +127,11 @@ static PyObject *outputs_so_far(replay *run, int result) {
 
 static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends) {
     const gw_program *program = run.reader.program;
-    GW_RETURN_IF(PySequence_Size(parameters) != program->parameter_count,
-                 PyErr_Format(gw_state.errors.graph,
-                              "the program takes %u values, and was given %zd",
-                              program->parameter_count, PySequence_Size(parameters)));
-    PyObject **values = (PyObject **)calloc(program->last_uses.count + 1, sizeof *values);
+    GW_RAISE_IF_OR_NULL(PySequence_Size(parameters) != program->parameter_count,
+                        gw_state.errors.graph, "the program takes %u values, and was given %zd",
+                        program->parameter_count, PySequence_Size(parameters));
+    GW_SCOPED PyObject **values =
+        (PyObject **)gw_allocate(program->last_uses.count, sizeof *values);
     GW_RETURN_IF(values == NULL, PyErr_NoMemory());
     run.reader.values = values;
     run.caller_grad = gw_grad_is_enabled();
@@ -152,7 +152,6 @@ static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends) {
     for (size_t i = 0; i < program->last_uses.count; i++) {
         Py_XDECREF(values[i]);
     }
-    free((void *)values);
     GW_RELEASE(run.results);
     return outputs;
 }

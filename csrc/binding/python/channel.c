@@ -231,9 +231,8 @@ static PyObject *channel_send(channel_object *self, PyObject *args) {
     PyObject *body = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(args, "bbKy#O", &frame.kind, &frame.flags, &id, &fields,
                                         &fields_size, &body));
-    if (fields_size > GW_FRAME_MAX_FIELDS) {
-        return PyErr_Format(PyExc_ValueError, "fields take at most %d bytes", GW_FRAME_MAX_FIELDS);
-    }
+    GW_RAISE_IF_OR_NULL(fields_size > GW_FRAME_MAX_FIELDS, PyExc_ValueError,
+                        "fields take at most %d bytes", GW_FRAME_MAX_FIELDS);
     gw_io_span whole = {0};
     if (PyBytes_Check(body)) {
         whole = (gw_io_span){(uint8_t *)PyBytes_AsString(body), (size_t)PyBytes_Size(body), NULL};

@@ -67,6 +67,8 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
 
 /* Raises and returns -1 if the condition holds. The other arguments are those of PyErr_Format. */
 #define GW_RAISE_IF(condition, ...) GW_RETURN_IF(condition, (PyErr_Format(__VA_ARGS__), -1))
+/* The same, in a function that returns an object. */
+#define GW_RAISE_IF_OR_NULL(condition, ...) GW_RETURN_IF(condition, PyErr_Format(__VA_ARGS__))
 
 /* Declares `item` as a new zeroed item at the end of a GW_ARRAY. */
 #define GW_APPEND(item, array)                                                                     \
@@ -74,7 +76,7 @@ static inline void gw_replace(PyObject **place, PyObject *object) {
     GW_REQUIRE_MEMORY(item);
 
 /* A Py_buffer that is released at the end of its scope. It must start zeroed. */
-#define GW_BUFFER __attribute__((cleanup(PyBuffer_Release))) Py_buffer
+#define GW_BUFFER GW_CLEANUP(PyBuffer_Release) Py_buffer
 
 /* The one place where a status becomes an exception. Returns 0 for GW_OK, and otherwise -1. */
 int gw_raise(gw_status status, const gw_error *error);

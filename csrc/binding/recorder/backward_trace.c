@@ -64,8 +64,7 @@ static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *co
 
 PyObject *gw_recorder_to_program(gw_recorder *self, PyObject *outputs) {
     PyObject *problem = self->problem != NULL ? self->problem : Py_None;
-    GW_RETURN_IF(problem != Py_None || !self->tracing,
-                 PyErr_Format(gw_state.errors.graph, "%S", problem));
+    GW_RAISE_IF_OR_NULL(problem != Py_None || !self->tracing, gw_state.errors.graph, "%S", problem);
     GW_CHECK_OR_NULL(gw_log_terms(self, false, outputs, NULL));
     GW_OWNED *constants = PyList_New(0);
     GW_REQUIRE_OR_NULL(constants);

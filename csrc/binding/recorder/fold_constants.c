@@ -205,16 +205,11 @@ static uint32_t count_needed(const gw_selection *self, unsigned marks) {
 
 /* Returns 1 if a selected value is now marked as folded. */
 static int mark_folds(gw_selection *selection) {
-    const gw_recorder *recorder = selection->recorder;
-    marker self = {selection, calloc(recorder->values.count + 1, sizeof(origin)),
-                   calloc(recorder->memories.count + 1, sizeof(origin))};
-    const bool allocated = self.values != NULL && self.memories != NULL;
-    if (allocated) {
-        mark_values(&self);
-    }
-    free(self.values);
-    free(self.memories);
-    return allocated ? count_needed(selection, GW_MARK_FOLDED) > 0 : gw_no_memory();
+    GW_SCOPED origin *values = gw_allocate(selection->recorder->values.count, sizeof(origin));
+    GW_SCOPED origin *memories = gw_allocate(selection->recorder->memories.count, sizeof(origin));
+    GW_REQUIRE_MEMORY(values != NULL && memories != NULL);
+    mark_values(&(marker){selection, values, memories});
+    return count_needed(selection, GW_MARK_FOLDED) > 0;
 }
 
 int gw_choose_folds(gw_selection *self, gw_selector select, void *context) {

@@ -77,7 +77,7 @@ typedef struct {
 /* The selection must be released even if this fails. */
 int gw_selection_init(gw_selection *self, const gw_recorder *recorder);
 void gw_selection_release(gw_selection *self);
-#define GW_SELECTION __attribute__((cleanup(gw_selection_release))) gw_selection
+#define GW_SELECTION GW_CLEANUP(gw_selection_release) gw_selection
 
 /* Selects nothing, and keeps the marks. */
 void gw_selection_clear(gw_selection *self);

@@ -115,9 +115,9 @@ static PyObject *dispatch(PyObject *object, PyObject *packed) {
     /* PyArg_ParseTuple would take twice as long. */
     GW_REQUIRE_OR_NULL(PyArg_UnpackTuple(packed, "__torch_dispatch__", 3, 4, &call.overload, &types,
                                          &call.arguments, &call.keywords));
-    GW_RETURN_IF(!PyTuple_Check(call.arguments) ||
-                     (call.keywords != NULL && !PyDict_Check(call.keywords)),
-                 PyErr_Format(PyExc_TypeError, "an op's arguments are a tuple and a dict"));
+    GW_RAISE_IF_OR_NULL(!PyTuple_Check(call.arguments) ||
+                            (call.keywords != NULL && !PyDict_Check(call.keywords)),
+                        PyExc_TypeError, "an op's arguments are a tuple and a dict");
     call.keywords = call.keywords != NULL && PyDict_Size(call.keywords) > 0 ? call.keywords : NULL;
     GW_OWNED *trace = Py_XNewRef(self->module_trace);
     const size_t logged = self->ops.count;

@@ -4,11 +4,11 @@
 int gw_selection_init(gw_selection *self, const gw_recorder *recorder) {
     *self = (gw_selection){
         .recorder = recorder,
-        .needs_value = calloc(recorder->values.count + 1, sizeof(bool)),
-        .needs_memory = calloc(recorder->memories.count + 1, sizeof(bool)),
-        .needs_op = calloc(recorder->ops.count + 1, sizeof(bool)),
-        .marks = calloc(recorder->values.count + 1, sizeof(uint8_t)),
-        .terms = calloc(recorder->values.count + 1, sizeof(gw_token)),
+        .needs_value = gw_allocate(recorder->values.count, sizeof(bool)),
+        .needs_memory = gw_allocate(recorder->memories.count, sizeof(bool)),
+        .needs_op = gw_allocate(recorder->ops.count, sizeof(bool)),
+        .marks = gw_allocate(recorder->values.count, sizeof(uint8_t)),
+        .terms = gw_allocate(recorder->values.count, sizeof(gw_token)),
     };
     const bool has_all = self->needs_value && self->needs_memory && self->needs_op && self->marks;
     return has_all && self->terms ? 0 : gw_no_memory();

@@ -29,9 +29,8 @@ PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_
     gw_tensor_info info;
     GW_REQUIRE_OR_NULL(memory);
     GW_CHECK_OR_NULL(gw_inspect_tensor(memory, &info));
-    if (info.on_cpu || info.extent != size || info.address == 0) {
-        return PyErr_Format(gw_state.errors.graph, "torch gave no real memory on %S", device);
-    }
+    GW_RAISE_IF_OR_NULL(info.on_cpu || info.extent != size || info.address == 0,
+                        gw_state.errors.graph, "torch gave no real memory on %S", device);
     *address = gw_memory_at(info.address);
     return gw_steal(&memory);
 }

@@ -238,9 +238,7 @@ int gw_version_of(PyObject *tensor, int64_t *version) {
 
 PyObject *gw_dtype_object(gw_dtype number) {
     PyObject *dtype = gw_state.torch.dtypes[number];
-    if (dtype == Py_None) {
-        return PyErr_Format(gw_state.errors.graph, "this version of torch has no dtype %s",
-                            gw_dtype_name(number));
-    }
+    GW_RAISE_IF_OR_NULL(dtype == Py_None, gw_state.errors.graph,
+                        "this version of torch has no dtype %s", gw_dtype_name(number));
     return Py_NewRef(dtype);
 }
