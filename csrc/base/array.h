@@ -30,5 +30,17 @@ void *gw_allocate(size_t count, size_t item_size);
 #define GW_SCOPED GW_CLEANUP(gw_free_local)
 void gw_free_local(void *local);
 
+/* A binary search. Yields the first `index` below `count` for which `condition` holds, or else
+ * `count`. The condition must hold for every later index too. */
+#define GW_FIRST_WHERE(index, count, condition)                                                    \
+    ({                                                                                             \
+        size_t gw_low = 0;                                                                         \
+        for (size_t gw_high = (count); gw_low < gw_high;) {                                        \
+            const size_t index = gw_low + ((gw_high - gw_low) / 2);                                \
+            (condition) ? (gw_high = (index)) : (gw_low = (index) + 1);                            \
+        }                                                                                          \
+        gw_low;                                                                                    \
+    })
+
 #define GW_RELEASE(array)                                                                          \
     (free((void *)(array).items), (array).items = NULL, (array).count = (array).capacity = 0)

@@ -1,6 +1,6 @@
 #include "codecs/block.h"
 
-#include "kernels/kernels.h"
+#include "kernels/table.h"
 
 /* Both count bytes of elements. A run's coded bytes fit in RUN_SIZE too, and in the L1 cache. */
 enum {
@@ -35,8 +35,8 @@ static void make_mask(int64_t begin, int64_t end, void *context) {
     const gw_coder *coder = context;
     const uint64_t width = width_of(coder->coding);
     const uint64_t first = first_of_task(coder->coding, begin);
-    gw_mask_of(coder->mask + first / 8, coder->elements + first * width,
-               first_of_task(coder->coding, end) - first, width);
+    gw_kernels()->mask_of(coder->mask + first / 8, coder->elements + first * width,
+                          first_of_task(coder->coding, end) - first, width);
 }
 
 gw_status gw_coder_start(gw_coder *coder, gw_coding coding, const uint8_t *elements,

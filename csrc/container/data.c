@@ -1,5 +1,6 @@
 #include "container/data.h"
 
+#include "base/array.h"
 #include "container/header.h"
 #include "kernels/kernels.h"
 
@@ -9,20 +10,11 @@ enum {
     GAP_PIECE_SIZE = 4096,
 };
 
-typedef enum {
-    STORE,
-    FETCH,
-    WRITE,
-    READ,
-} direction;
-
 typedef struct {
     const gw_data *data;
     gw_chunks chunks;
-    direction direction;
-    uint8_t *region;   /* To store and fetch. */
-    gw_stream *stream; /* To write and read. */
-    gw_error *error;   /* Of the first thread to fail, as is the status. */
+    bool writes;
+    gw_error *error; /* Of the first thread to fail, as is the status. */
     _Atomic gw_status status;
 } transfer;
 
@@ -34,27 +26,26 @@ typedef struct {
     gw_error error;
 } walk;
 
-/* `memory` is NULL for bytes that are fetched only to be checksummed. */
+/* `memory` is NULL for bytes of a region that are read only to be checksummed. */
 static gw_status move_within_chunk(walk *self, uint8_t *memory, size_t size) {
-    const transfer *job = self->job;
-    switch (job->direction) {
-    case STORE:
-        self->checksum = gw_copy_crc32c(self->checksum, job->region + self->position, memory, size);
-        break;
-    case FETCH:
-        self->checksum = memory == NULL
-                             ? gw_crc32c(self->checksum, job->region + self->position, size)
-                             : (job->data->is_cold ? gw_copy_crc32c_uncached : gw_copy_crc32c)(
-                                   self->checksum, memory, job->region + self->position, size);
-        break;
-    case WRITE:
-        if (job->stream->move_summed != NULL) {
-            return gw_stream_write_summed(job->stream, memory, size, &self->checksum, &self->error);
-        }
+    const gw_data *data = self->job->data;
+    if (data->stream != NULL && !self->job->writes) {
+        return gw_stream_read_summed(data->stream, memory, size, &self->checksum, &self->error);
+    }
+    if (data->stream != NULL && data->stream->move_summed != NULL) {
+        return gw_stream_write_summed(data->stream, memory, size, &self->checksum, &self->error);
+    }
+    if (data->stream != NULL) {
+        /* `move_piece` writes these bytes, together with those of other chunks. */
         self->checksum = gw_crc32c(self->checksum, memory, size);
-        break;
-    case READ:
-        return gw_stream_read_summed(job->stream, memory, size, &self->checksum, &self->error);
+    } else if (self->job->writes) {
+        self->checksum =
+            gw_copy_crc32c(self->checksum, data->region + self->position, memory, size);
+    } else if (memory == NULL) {
+        self->checksum = gw_crc32c(self->checksum, data->region + self->position, size);
+    } else {
+        self->checksum = (data->is_cold ? gw_copy_crc32c_uncached : gw_copy_crc32c)(
+            self->checksum, memory, data->region + self->position, size);
     }
     return GW_OK;
 }
@@ -78,7 +69,7 @@ static gw_status move_across_chunks(walk *self, uint8_t *memory, size_t size) {
 
 static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
     walk *self = context;
-    gw_stream *stream = self->job->stream;
+    gw_stream *stream = self->job->data->stream;
     if (stream == NULL || memory == NULL || stream->move_summed != NULL) {
         return move_across_chunks(self, memory, size);
     }
@@ -86,7 +77,7 @@ static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
     for (size_t done = 0, part = 0; done < size; done += part) {
         part = gw_min(size - done, piece_size - (stream->position % piece_size));
         GW_TRY(move_across_chunks(self, memory + done, part));
-        if (self->job->direction == WRITE) {
+        if (self->job->writes) {
             GW_TRY(gw_stream_write(stream, memory + done, part, &self->error));
         }
     }
@@ -96,34 +87,23 @@ static gw_status move_piece(void *context, uint8_t *memory, size_t size) {
 static gw_status move_gap(walk *self, uint64_t end) {
     static const uint8_t zeros[GAP_PIECE_SIZE];
     uint8_t discarded[GAP_PIECE_SIZE];
-    if (self->job->direction == FETCH && self->position < end) {
+    if (!self->job->writes && self->job->data->stream == NULL && self->position < end) {
         return move_piece(self, NULL, end - self->position);
     }
-    uint8_t *memory = self->job->direction == READ ? discarded : (uint8_t *)zeros;
+    uint8_t *memory = self->job->writes ? (uint8_t *)zeros : discarded;
     while (self->position < end) {
         GW_TRY(move_piece(self, memory, gw_min(end - self->position, GAP_PIECE_SIZE)));
     }
     return GW_OK;
 }
 
-static size_t first_span_ending_after(const gw_data *data, uint64_t position) {
-    size_t low = 0;
-    for (size_t high = data->span_count; low < high;) {
-        const size_t middle = low + ((high - low) / 2);
-        if (data->spans[middle].position + data->spans[middle].size <= position) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low;
-}
-
 static gw_status move_until(walk *self, uint64_t end) {
     const gw_data *data = self->job->data;
-    for (size_t next = first_span_ending_after(data, self->position);
-         next < data->span_count && data->spans[next].position < end; next++) {
-        const gw_span *span = &data->spans[next];
+    const gw_span *spans = data->spans;
+    size_t next =
+        GW_FIRST_WHERE(i, data->span_count, spans[i].position + spans[i].size > self->position);
+    for (; next < data->span_count && spans[next].position < end; next++) {
+        const gw_span *span = &spans[next];
         GW_TRY(move_gap(self, span->position));
         const uint64_t offset = self->position - span->position;
         const uint64_t size = gw_min(span->size - offset, end - self->position);
@@ -148,33 +128,19 @@ static void move_chunks(int64_t begin, int64_t end, void *context) {
     }
 }
 
-static gw_chunks all_chunks(const gw_data *data) {
-    return (gw_chunks){0, gw_round_up(data->size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE};
-}
-
-static gw_status run(transfer *job, gw_parallel_for parallel_for) {
-    gw_run_tasks(parallel_for, job->chunks.end - job->chunks.begin, move_chunks, job);
+static gw_status run(transfer *job) {
+    gw_run_tasks(job->data->stream == NULL ? job->data->parallel_for : NULL,
+                 job->chunks.end - job->chunks.begin, move_chunks, job);
     return job->status;
 }
 
-gw_status gw_data_store(const gw_data *data, uint8_t *region, gw_parallel_for parallel_for,
-                        gw_error *error) {
-    return run(&(transfer){data, all_chunks(data), STORE, region, NULL, error, GW_OK},
-               parallel_for);
+gw_status gw_data_write(const gw_data *data, gw_error *error) {
+    const gw_chunks all = {0, gw_round_up(data->size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE};
+    return run(&(transfer){data, all, true, error, GW_OK});
 }
 
-gw_status gw_data_fetch(const gw_data *data, gw_chunks chunks, const uint8_t *region,
-                        gw_parallel_for parallel_for, gw_error *error) {
-    return run(&(transfer){data, chunks, FETCH, (uint8_t *)region, NULL, error, GW_OK},
-               parallel_for);
-}
-
-gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error) {
-    return run(&(transfer){data, all_chunks(data), WRITE, NULL, stream, error, GW_OK}, NULL);
-}
-
-gw_status gw_data_read(const gw_data *data, gw_chunks chunks, gw_stream *stream, gw_error *error) {
-    return run(&(transfer){data, chunks, READ, NULL, stream, error, GW_OK}, NULL);
+gw_status gw_data_read(const gw_data *data, gw_chunks chunks, gw_error *error) {
+    return run(&(transfer){data, chunks, false, error, GW_OK});
 }
 
 bool gw_data_has_relays(const gw_data *data) {

@@ -27,7 +27,12 @@ typedef struct {
     size_t span_count;
     uint64_t size;
     uint8_t *checksums; /* Gets four bytes for each chunk. */
-    bool is_cold;       /* For fetching: the spans are not in the cache, and would not fit. */
+    /* The message's side is a stream or, if that is NULL, the region in memory. */
+    gw_stream *stream;
+    uint8_t *region;
+    gw_parallel_for parallel_for; /* For a region in memory. May be NULL. */
+    bool
+        is_cold; /* For reading such a region: the spans are not in the cache, and would not fit. */
 } gw_data;
 
 /* The chunks from `begin` up to `end`. */
@@ -38,13 +43,6 @@ typedef struct {
 
 bool gw_data_has_relays(const gw_data *data);
 
-/* `parallel_for` may be NULL. Only a relay can fail. */
-GW_CHECKED gw_status gw_data_store(const gw_data *data, uint8_t *region,
-                                   gw_parallel_for parallel_for, gw_error *error);
-GW_CHECKED gw_status gw_data_write(const gw_data *data, gw_stream *stream, gw_error *error);
-
-/* The reverse of those two, for some chunks. The stream stands at the first of them. */
-GW_CHECKED gw_status gw_data_fetch(const gw_data *data, gw_chunks chunks, const uint8_t *region,
-                                   gw_parallel_for parallel_for, gw_error *error);
-GW_CHECKED gw_status gw_data_read(const gw_data *data, gw_chunks chunks, gw_stream *stream,
-                                  gw_error *error);
+GW_CHECKED gw_status gw_data_write(const gw_data *data, gw_error *error);
+/* The reverse, for some chunks. A stream stands at the first of them. */
+GW_CHECKED gw_status gw_data_read(const gw_data *data, gw_chunks chunks, gw_error *error);

@@ -181,15 +181,5 @@ TARGET GW_INLINE sixteen zip_high(sixteen left, sixteen right) {
     return (sixteen)_mm_unpackhi_epi8((__m128i)left, (__m128i)right);
 }
 
-#include "kernels/float_loops.h"
-#include "kernels/mask_loops.h"
-#include "kernels/plane_loops.h"
-#include "kernels/tile_loops.h"
-
-void gw_use_avx2(gw_kernel_table *table) {
-    use_mask_loops(table);
-    use_float_loops(table);
-    use_tile_loops(table);
-    use_plane_loops(table);
-}
+#include "kernels/vector_loops.h"
 #endif

@@ -25,8 +25,8 @@ static inline void add_table(const char *name, void (*improve)(gw_kernel_table *
     table_count++;
 }
 
-#if defined(__x86_64__)
 static void add_processor_tables(void) {
+#if defined(__x86_64__)
     unsigned unused = 0;
     unsigned basic = 0;
     unsigned extended = 0;
@@ -41,14 +41,12 @@ static void add_processor_tables(void) {
     if (!__builtin_cpu_supports("avx2") || !(basic & bit_F16C) || !(basic & bit_POPCNT)) {
         return;
     }
-    add_table("avx2", gw_use_avx2);
+    add_table("avx2", gw_use_vector_loops);
     if ((basic & bit_PCLMUL) && (extended & bit_VPCLMULQDQ)) {
         add_table("avx2+vpclmul", gw_use_vpclmul);
     }
-}
 #elif defined(__aarch64__)
-static void add_processor_tables(void) {
-    add_table("neon", gw_use_neon);
+    add_table("neon", gw_use_vector_loops);
 #if defined(__ARM_FEATURE_CRC32) /* The compiler's target promises it, as every Mac's does. */
     add_table("neon+crc", gw_use_crc_instruction);
 #elif defined(__linux__)
@@ -56,11 +54,8 @@ static void add_processor_tables(void) {
         add_table("neon+crc", gw_use_crc_instruction);
     }
 #endif
-}
-#else
-static void add_processor_tables(void) {
-}
 #endif
+}
 
 __attribute__((constructor)) static void choose_kernels(void) {
     gw_crc32c_build_tables();
@@ -89,13 +84,4 @@ uint32_t gw_copy_crc32c_uncached(uint32_t crc, void *target, const void *source,
     const gw_kernel_table *table = gw_kernels();
     return table->crc32c_uncached != NULL ? ~table->crc32c_uncached(~crc, target, source, size)
                                           : gw_copy_crc32c(crc, target, source, size);
-}
-
-void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width) {
-    gw_kernels()->mask_of(mask, elements, count, width);
-}
-
-void gw_mask_expand(void *elements, const uint8_t *mask, const void *one, size_t count,
-                    size_t width) {
-    gw_kernels()->mask_expand(elements, mask, one, count, width);
 }

@@ -122,9 +122,3 @@ TARGET static void dequantize(uint8_t *elements, gw_dtype dtype, const uint8_t *
                               size_t count) {
     FOR_DTYPE(dtype, dequantize_loop, elements, groups, count);
 }
-
-static void use_float_loops(gw_kernel_table *table) {
-    table->cast = cast;
-    table->quantize = quantize;
-    table->dequantize = dequantize;
-}

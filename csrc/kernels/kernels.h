@@ -21,11 +21,3 @@ uint32_t gw_copy_crc32c(uint32_t crc, void *target, const void *source, size_t s
 /* The same for a target that is not in the cache, and too large to stay there. It spares the
  * processor from reading the target before writing it. */
 uint32_t gw_copy_crc32c_uncached(uint32_t crc, void *target, const void *source, size_t size);
-
-/* Sets bit i of `mask` (least significant first, (count + 7) / 8 bytes, spare bits zero) where
- * element i has a non-zero byte. `width` is the element's size: 1, 2, 4, 8 or 16. */
-void gw_mask_of(uint8_t *mask, const void *elements, size_t count, size_t width);
-
-/* Writes the element `one` where `mask` has a bit, and zeros elsewhere. */
-void gw_mask_expand(void *elements, const uint8_t *mask, const void *one, size_t count,
-                    size_t width);

@@ -155,12 +155,3 @@ TARGET static void unpack(uint8_t *elements, const uint8_t *mask, const uint8_t 
                           size_t kept, size_t count, size_t width) {
     FOR_WIDTH(width, unpack_loop, elements, mask, values, kept, count);
 }
-
-static void use_mask_loops(gw_kernel_table *table) {
-    build_orders();
-    table->mask_of = mask_of;
-    table->mask_expand = mask_expand;
-    table->count_bits = count_bits;
-    table->pack = pack;
-    table->unpack = unpack;
-}

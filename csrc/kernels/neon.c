@@ -155,15 +155,5 @@ GW_INLINE sixteen zip_high(sixteen left, sixteen right) {
     return vzip2q_u8(left, right);
 }
 
-#include "kernels/float_loops.h"
-#include "kernels/mask_loops.h"
-#include "kernels/plane_loops.h"
-#include "kernels/tile_loops.h"
-
-void gw_use_neon(gw_kernel_table *table) {
-    use_mask_loops(table);
-    use_float_loops(table);
-    use_tile_loops(table);
-    use_plane_loops(table);
-}
+#include "kernels/vector_loops.h"
 #endif

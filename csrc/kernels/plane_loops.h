@@ -84,8 +84,3 @@ TARGET static void join_planes(uint8_t *elements, const uint8_t *planes, size_t 
                                size_t count, size_t width) {
     FOR_FLOAT_WIDTH(width, join_planes_loop, elements, planes, stride, count);
 }
-
-static void use_plane_loops(gw_kernel_table *table) {
-    table->split_planes = split_planes;
-    table->join_planes = join_planes;
-}

@@ -25,8 +25,10 @@ typedef struct {
     uint32_t (*crc32c_uncached)(uint32_t state, uint8_t *target, const uint8_t *source,
                                 size_t size);
 
-    /* See kernels.h. */
+    /* Sets bit i of `mask` (least significant first, (count + 7) / 8 bytes, spare bits zero) where
+     * element i has a non-zero byte. `width` is the element's size: 1, 2, 4, 8 or 16. */
     void (*mask_of)(uint8_t *mask, const uint8_t *elements, size_t count, size_t width);
+    /* Writes the element `one` where `mask` has a bit, and zeros elsewhere. */
     void (*mask_expand)(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
                         size_t width);
 
@@ -70,6 +72,5 @@ const gw_kernel_table *gw_kernels(void);
 
 /* Each overwrites the entries that its instruction set does better. */
 void gw_use_crc_instruction(gw_kernel_table *table);
-void gw_use_avx2(gw_kernel_table *table);
+void gw_use_vector_loops(gw_kernel_table *table); /* From avx2.c or neon.c. */
 void gw_use_vpclmul(gw_kernel_table *table);
-void gw_use_neon(gw_kernel_table *table);

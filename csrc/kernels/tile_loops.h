@@ -257,8 +257,3 @@ TARGET static void decode_tiles(uint8_t *elements, gw_dtype dtype, const uint8_t
                                 unsigned bits, size_t count) {
     FOR_DTYPE(dtype, decode_tiles_loop, elements, tiles, bits, count);
 }
-
-static void use_tile_loops(gw_kernel_table *table) {
-    table->encode_tiles = encode_tiles;
-    table->decode_tiles = decode_tiles;
-}

@@ -72,17 +72,21 @@ static void read_data(const gw_header *header, const gw_span *spans, size_t coun
     uint8_t *region = exact_repeat(input, header->data_size);
     uint8_t *trailer = exact_zeros(gw_trailer_size(header));
     uint8_t *checksums = exact_zeros(gw_signature_offset(header));
-    gw_data data = {
-        .spans = spans, .span_count = count, .size = header->data_size, .checksums = trailer};
+    gw_data data = {.spans = spans,
+                    .span_count = count,
+                    .size = header->data_size,
+                    .checksums = trailer,
+                    .region = region};
     gw_error error;
     const gw_chunks chunks = {0, gw_round_up(data.size, GW_CHUNK_SIZE) / GW_CHUNK_SIZE};
-    EXPECT(gw_data_fetch(&data, chunks, region, NULL, &error) == GW_OK);
+    EXPECT(gw_data_read(&data, chunks, &error) == GW_OK);
     gw_trailer_seal(header, trailer);
 
     gw_bytes rest = {region, header->data_size};
     gw_stream stream = {.move = trickle, .context = &rest, .stage = stage, .size = rest.size};
     data.checksums = checksums;
-    EXPECT(gw_data_read(&data, chunks, &stream, &error) == GW_OK && rest.size == 0);
+    data.stream = &stream;
+    EXPECT(gw_data_read(&data, chunks, &error) == GW_OK && rest.size == 0);
     EXPECT(gw_trailer_check(header, trailer, checksums, &error) == GW_OK);
     for (size_t i = 0; i < count; i++) {
         EXPECT(memcmp(spans[i].memory, region + spans[i].position, spans[i].size) == 0);

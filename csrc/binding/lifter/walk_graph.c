@@ -7,18 +7,10 @@ static int find_edge(gw_graph *graph, PyObject *object, uint32_t output, gw_edge
 
 static uint64_t order_of(const gw_graph *graph, uint64_t sequence) {
     /* Splices are made one after another, so their ranges are in order. */
-    size_t low = 0;
-    for (size_t high = graph->splices.count; low < high;) {
-        const size_t middle = low + ((high - low) / 2);
-        if (graph->splices.items[middle].end <= sequence) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    const bool is_inside =
-        low < graph->splices.count && graph->splices.items[low].start <= sequence;
-    return is_inside ? graph->splices.items[low].order : sequence;
+    const gw_splice *splices = graph->splices.items;
+    const size_t next = GW_FIRST_WHERE(i, graph->splices.count, splices[i].end > sequence);
+    const bool is_inside = next < graph->splices.count && splices[next].start <= sequence;
+    return is_inside ? splices[next].order : sequence;
 }
 
 /* `pairs` is a tuple like `next_functions`. Following one may add the edges of a splice. */
@@ -91,7 +83,9 @@ static int add_outputs(gw_graph *graph, gw_node *node) {
 
 static int classify(gw_graph *graph, uint32_t index) {
     gw_node *node = &graph->nodes.items[index];
-    if (gw_may_have_hooks(node->object)) {
+    const int may_have_hooks = gw_node_has_any(node->object, gw_state.node_layout.hook_places);
+    GW_CHECK(may_have_hooks);
+    if (may_have_hooks) {
         GW_CHECK(
             gw_discard(GW_INVOKE(graph->callbacks, LifterCallbacks, check_hooks, node->object)));
     }

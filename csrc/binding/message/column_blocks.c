@@ -107,12 +107,7 @@ static const gw_boundary *piece_at(const gw_row_reader *reader, const gw_block *
         }
         GW_CHECK_OR_NULL(result);
     }
-    size_t low = 0;
-    for (size_t high = known->count - 1; high - low > 1;) {
-        const size_t middle = low + ((high - low) / 2);
-        *(known->items[middle].decoded <= offset ? &low : &high) = middle;
-    }
-    return &known->items[low];
+    return &known->items[GW_FIRST_WHERE(i, known->count - 2, known->items[i + 1].decoded > offset)];
 }
 
 static int decode_piece(gw_row_reader *reader, const gw_block *block, uint64_t offset) {

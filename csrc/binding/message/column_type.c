@@ -117,12 +117,8 @@ static int gather(gw_row_reader *reader, const gw_storage *storage, gw_pattern p
 }
 
 static part part_with(const column *self, uint64_t row) {
-    size_t low = 0;
-    for (size_t high = self->parts.count; high - low > 1;) {
-        const size_t middle = low + ((high - low) / 2);
-        *(self->parts.items[middle].first_row <= row ? &low : &high) = middle;
-    }
-    return self->parts.items[low];
+    const part *parts = self->parts.items;
+    return parts[GW_FIRST_WHERE(i, self->parts.count, parts[i].first_row + parts[i].count > row)];
 }
 
 static int row_at(const column *self, PyObject *rows, Py_ssize_t position, uint64_t *row) {

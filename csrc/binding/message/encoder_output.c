@@ -61,9 +61,20 @@ static int check_ready(const gw_encoder *self, PyObject *signer) {
     return 0;
 }
 
-static gw_data data_of(const gw_encoder *self, uint8_t *checksums) {
-    return (gw_data){self->spans.items, self->spans.count, self->header.data_size, checksums,
-                     false};
+/* Writes the data region to a stream or, if that is NULL, to memory. */
+static gw_status write_data(const gw_encoder *self, gw_stream *stream, uint8_t *region,
+                            uint8_t *checksums, gw_error *error) {
+    const gw_data data = {self->spans.items,
+                          self->spans.count,
+                          self->header.data_size,
+                          checksums,
+                          stream,
+                          region,
+                          .parallel_for = gw_torch_parallel_for};
+    PyThreadState *thread = gw_release_gil_to_move(&data);
+    const gw_status status = gw_data_write(&data, error);
+    gw_restore_gil(thread);
+    return status;
 }
 
 /* The signer has seen every byte before the signature. */
@@ -80,15 +91,9 @@ static int sign(const gw_encoder *self, PyObject *signer, uint8_t *trailer) {
 static int fill(const gw_encoder *self, PyObject *bytes, PyObject *signer) {
     uint8_t *start = (uint8_t *)PyBytes_AsString(bytes);
     uint8_t *trailer = start + self->head.size + self->header.data_size;
-    const gw_data data = data_of(self, trailer);
-    gw_error error;
-    PyThreadState *thread = gw_release_gil_to_move(&data, false);
     gw_prefer_huge_pages(start, gw_message_size(&self->header));
     memcpy(start, self->head.data, self->head.size);
-    const gw_status status =
-        gw_data_store(&data, start + self->head.size, gw_torch_parallel_for, &error);
-    gw_restore_gil(thread);
-    GW_CHECK(gw_raise(status, &error));
+    GW_CHECK(GW_RUN(write_data, self, NULL, start + self->head.size, trailer));
     if (signer != Py_None) {
         const size_t size = (size_t)(trailer - start) + gw_signature_offset(&self->header);
         GW_OWNED *signed_part = gw_memoryview_of(bytes, start, size, false);
@@ -108,13 +113,9 @@ PyObject *gw_encoder_to_bytes(gw_encoder *self, PyObject *signer) {
 
 static gw_status write_message(gw_encoder *self, PyObject *signer, gw_error *error) {
     gw_stream *stream = &self->file.stream;
-    const gw_data data = data_of(self, self->trailer);
     const uint64_t checksums_size = gw_signature_offset(&self->header);
     GW_TRY(gw_stream_write(stream, self->head.data, self->head.size, error));
-    PyThreadState *thread = gw_release_gil_to_move(&data, true);
-    const gw_status status = gw_data_write(&data, stream, error);
-    gw_restore_gil(thread);
-    GW_TRY(status);
+    GW_TRY(write_data(self, stream, NULL, self->trailer, error));
     GW_TRY(gw_stream_write(stream, self->trailer, checksums_size, error));
     if (signer != NULL) {
         GW_TRY(gw_stream_flush(stream, error));

@@ -27,6 +27,16 @@ static gw_status read_header(gw_message *self, int64_t available, gw_error *erro
     return available < 0 ? GW_OK : gw_header_check_size(&self->header, (uint64_t)available, error);
 }
 
+/* Copies bytes from a position in the message. A file must stand at that position. */
+static gw_status read_bytes(gw_message *self, uint64_t position, uint8_t *target, uint64_t size,
+                            gw_error *error) {
+    if (!is_buffer(self)) {
+        return gw_stream_read(&self->file.stream, target, size, error);
+    }
+    memcpy(target, (const uint8_t *)self->buffer.buf + position, size);
+    return GW_OK;
+}
+
 static gw_status copy_metadata(gw_message *self, const gw_limits *limits, gw_error *error) {
     GW_TRY(GW_CHECK_LIMIT(limits, message_bytes, gw_message_size(&self->header), error));
     const uint64_t size = self->header.metadata_size;
@@ -34,11 +44,7 @@ static gw_status copy_metadata(gw_message *self, const gw_limits *limits, gw_err
     self->trailer = malloc(2 * gw_trailer_size(&self->header));
     GW_FAIL_IF(self->metadata_bytes == NULL || self->trailer == NULL, error, GW_LIMIT,
                "there is not enough memory for the message's metadata");
-    if (!is_buffer(self)) {
-        return gw_stream_read(&self->file.stream, self->metadata_bytes, size, error);
-    }
-    memcpy(self->metadata_bytes, (const uint8_t *)self->buffer.buf + GW_HEADER_SIZE, size);
-    return GW_OK;
+    return read_bytes(self, GW_HEADER_SIZE, self->metadata_bytes, size, error);
 }
 
 int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object,
@@ -67,23 +73,20 @@ const uint8_t *gw_message_region(const gw_message *self) {
 }
 
 /* Reads each run of selected chunks. A file that cannot seek has to read the others too. */
-static gw_status move_data(gw_message *self, const gw_data *data, const uint8_t *region,
-                           gw_parallel_for parallel_for, gw_error *error) {
+static gw_status move_data(gw_message *self, const gw_data *data, gw_error *error) {
     const uint64_t data_start = GW_HEADER_SIZE + self->header.metadata_size;
     const uint64_t count = gw_chunk_count(&self->header);
-    const bool reads_all = self->subset.chunks == NULL || (region == NULL && !self->can_seek);
+    const bool reads_all = self->subset.chunks == NULL || (!is_buffer(self) && !self->can_seek);
     for (gw_chunks run = {0, 0}; run.begin < count; run.begin = ++run.end) {
         while (run.end < count && (reads_all || self->subset.chunks[run.end])) {
             run.end++;
         }
-        if (run.end > run.begin && region != NULL) {
-            GW_TRY(gw_data_fetch(data, run, region, parallel_for, error));
-        } else if (run.end > run.begin) {
+        if (run.end > run.begin) {
             GW_TRY(gw_file_skip_to(&self->file, data_start + (run.begin * GW_CHUNK_SIZE)));
-            GW_TRY(gw_data_read(data, run, &self->file.stream, error));
+            GW_TRY(gw_data_read(data, run, error));
         }
     }
-    return region != NULL ? GW_OK : gw_file_skip_to(&self->file, data_start + data->size);
+    return gw_file_skip_to(&self->file, data_start + data->size);
 }
 
 /* No selected tensor has a byte in these chunks, so they get the trailer's checksums unchecked. */
@@ -96,22 +99,24 @@ static void pass_unselected(const gw_message *self, uint8_t *checksums) {
     }
 }
 
-static gw_status fetch(gw_message *self, gw_data *data, gw_error *error) {
+static gw_status fetch(gw_message *self, const gw_span *spans, size_t span_count, gw_error *error) {
     const uint64_t trailer_size = gw_trailer_size(&self->header);
-    const uint8_t *region = gw_message_region(self);
-    const gw_parallel_for parallel_for = gw_torch_is_loaded() ? gw_torch_parallel_for : NULL;
-    PyThreadState *thread = gw_release_gil_to_move(data, region == NULL);
-    data->is_cold = self->is_all_here && gw_prefer_huge_pages_under(data);
-    const gw_status status = move_data(self, data, region, parallel_for, error);
+    gw_data data = {spans,
+                    span_count,
+                    self->header.data_size,
+                    self->trailer + trailer_size,
+                    .stream = is_buffer(self) ? NULL : &self->file.stream,
+                    .region = (uint8_t *)gw_message_region(self),
+                    .parallel_for = gw_state.torch.loaded ? gw_torch_parallel_for : NULL};
+    PyThreadState *thread = gw_release_gil_to_move(&data);
+    data.is_cold = self->is_all_here && gw_prefer_huge_pages_under(&data);
+    const gw_status status = move_data(self, &data, error);
     gw_restore_gil(thread);
     GW_TRY(status);
-    if (region != NULL) {
-        memcpy(self->trailer, region + data->size, trailer_size);
-    } else {
-        GW_TRY(gw_stream_read(&self->file.stream, self->trailer, trailer_size, error));
-    }
-    pass_unselected(self, data->checksums);
-    return gw_trailer_check(&self->header, self->trailer, data->checksums, error);
+    GW_TRY(read_bytes(self, gw_message_size(&self->header) - trailer_size, self->trailer,
+                      trailer_size, error));
+    pass_unselected(self, data.checksums);
+    return gw_trailer_check(&self->header, self->trailer, data.checksums, error);
 }
 
 /* False if one of them has a relay. */
@@ -131,9 +136,7 @@ int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count) 
     if (self->is_trusted && copy_spans(gw_message_region(self), spans, span_count)) {
         return 0;
     }
-    gw_data data = {spans, span_count, self->header.data_size,
-                    self->trailer + gw_trailer_size(&self->header), false};
-    return GW_RUN(fetch, self, &data);
+    return GW_RUN(fetch, self, spans, span_count);
 }
 
 PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *load_context) {

@@ -80,8 +80,8 @@ static int run_op(replay *run, const gw_op *op) {
         GW_REQUIRE(given = call.results = gw_read_term(&run->reader));
     }
 
-    gw_set_grad_enabled((op->flags & GW_OP_GRAD_ON) ||
-                        (run->caller_grad && !(op->flags & GW_OP_GRAD_OFF)));
+    gw_state.libtorch.set_grad_enabled((op->flags & GW_OP_GRAD_ON) ||
+                                       (run->caller_grad && !(op->flags & GW_OP_GRAD_OFF)));
     GW_CHECK(check_call(&resolved, &call));
     GW_OWNED *result = call_op(&call);
     GW_REQUIRE(result);
@@ -145,7 +145,7 @@ static PyObject *run_program(replay run, PyObject *parameters, PyObject *ends) {
         (void)PyList_SetSlice(parameters, 0, PY_SSIZE_T_MAX, NULL);
     }
     const int result = run_ops(&run, ends);
-    gw_set_grad_enabled(run.caller_grad);
+    gw_state.libtorch.set_grad_enabled(run.caller_grad);
     run.reader.cursor = gw_cursor_over(program->outputs);
     PyObject *outputs = run.runner != NULL ? outputs_so_far(&run, result) : NULL;
     outputs = run.runner == NULL && result == 0 ? gw_read_term(&run.reader) : outputs;

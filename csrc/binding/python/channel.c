@@ -284,21 +284,28 @@ static PyObject *channel_readinto(channel_object *self, PyObject *target) {
     return PyLong_FromSize_t(size);
 }
 
-bool gw_is_native_channel(PyObject *object) {
-    return Py_TYPE(object) == gw_state.types.channel && ((channel_object *)object)->descriptor >= 0;
-}
-
-bool gw_channel_sums(PyObject *object) {
-    return gw_is_native_channel(object) && ((channel_object *)object)->channel.stream.sums;
-}
-
-int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t size,
-                           uint32_t *checksum, size_t *moved) {
-    channel_object *self = (channel_object *)object;
-    GW_CHECK(PyErr_CheckSignals());
-    *moved = writing ? size : gw_min(size, self->channel.inbound.body_left);
+static gw_status move_summed(void *context, uint8_t *memory, size_t size, uint32_t *checksum,
+                             size_t *moved) {
+    const gw_file *file = context;
+    channel_object *self = (channel_object *)file->file;
+    const PyGILState_STATE gil = PyGILState_Ensure();
+    *moved = file->is_writing ? size : gw_min(size, self->channel.inbound.body_left);
     const gw_io_span span = {memory, *moved, checksum};
-    return USE_CHANNEL(self, writing ? gw_channel_write : gw_channel_read, span);
+    const bool failed =
+        PyErr_CheckSignals() < 0 ||
+        USE_CHANNEL(self, file->is_writing ? gw_channel_write : gw_channel_read, span) < 0;
+    PyGILState_Release(gil);
+    return failed ? GW_CALLBACK : GW_OK;
+}
+
+void gw_adapt_to_channel(gw_file *self) {
+    const channel_object *channel = (channel_object *)self->file;
+    if (Py_TYPE(self->file) == gw_state.types.channel && channel->descriptor >= 0) {
+        self->stream.piece_size = GW_LINK_PIECE_SIZE;
+        /* A signer must see each byte, so with one they all go through the file's `write`. */
+        self->stream.move_summed =
+            channel->channel.stream.sums && self->signer == NULL ? move_summed : NULL;
+    }
 }
 
 int gw_channel_init(PyObject *module) {

@@ -40,38 +40,22 @@ uint8_t *gw_scratch_in(PyObject *kept, uint64_t size) {
     return memory;
 }
 
-static int count_moved(PyObject *result, size_t size, size_t *moved) {
-    int64_t count = 0;
-    GW_CHECK(gw_to_integer(Py_NewRef(result), &count));
+static int call_file(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
+    GW_CHECK(PyErr_CheckSignals());
+    GW_OWNED *view = gw_memoryview_of(self->owner, memory, size, !self->is_writing);
+    GW_REQUIRE(view);
+    GW_OWNED *result = self->is_writing ? GW_INVOKE(self->file, Writable, write, view)
+                                        : GW_INVOKE(self->file, Readable, readinto, view);
+    GW_REQUIRE(result);
+    /* None means that nothing moved. But a file that is not raw may give no count for a write. */
+    GW_RAISE_IF(result == Py_None &&
+                    (!self->is_writing || PyObject_HasAttr(self->file, gw_state.names.readall)),
+                PyExc_BlockingIOError, "the file is non-blocking, and is not ready");
+    int64_t count = (int64_t)size;
+    GW_CHECK(result == Py_None ? 0 : gw_to_integer(Py_NewRef(result), &count));
     GW_RAISE_IF(count < 0 || (uint64_t)count > size, PyExc_OSError,
                 "the file claims to have moved %lld bytes of %zu", (long long)count, size);
     *moved = (size_t)count;
-    return 0;
-}
-
-#define NOT_READY "the file is non-blocking, and is not ready"
-
-static int read_into(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
-    GW_CHECK(PyErr_CheckSignals());
-    GW_OWNED *view = gw_memoryview_of(self->owner, memory, size, true);
-    GW_REQUIRE(view);
-    GW_OWNED *result = GW_INVOKE(self->file, Readable, readinto, view);
-    GW_REQUIRE(result);
-    GW_RAISE_IF(result == Py_None, PyExc_BlockingIOError, NOT_READY);
-    return count_moved(result, size, moved);
-}
-
-static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved) {
-    GW_CHECK(PyErr_CheckSignals());
-    GW_OWNED *view = gw_memoryview_of(self->owner, memory, size, false);
-    GW_REQUIRE(view);
-    GW_OWNED *result = GW_INVOKE(self->file, Writable, write, view);
-    GW_REQUIRE(result);
-    /* From a raw file, None means that nothing was written. Others just have no count. */
-    GW_RAISE_IF(result == Py_None && PyObject_HasAttr(self->file, gw_state.names.readall),
-                PyExc_BlockingIOError, NOT_READY);
-    *moved = size;
-    GW_CHECK(result == Py_None ? 0 : count_moved(result, size, moved));
     if (self->signer == NULL) {
         return 0;
     }
@@ -81,26 +65,15 @@ static int write_from(gw_file *self, uint8_t *memory, size_t size, size_t *moved
 }
 
 static gw_status move(void *context, uint8_t *memory, size_t size, size_t *moved) {
-    gw_file *self = context;
     const PyGILState_STATE gil = PyGILState_Ensure();
-    const int result = (self->is_writing ? write_from : read_into)(self, memory, size, moved);
-    PyGILState_Release(gil);
-    return result < 0 ? GW_CALLBACK : GW_OK;
-}
-
-static gw_status move_summed(void *context, uint8_t *memory, size_t size, uint32_t *checksum,
-                             size_t *moved) {
-    const gw_file *self = context;
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    const int result =
-        gw_channel_move_summed(self->file, self->is_writing, memory, size, checksum, moved);
+    const int result = call_file(context, memory, size, moved);
     PyGILState_Release(gil);
     return result < 0 ? GW_CALLBACK : GW_OK;
 }
 
 gw_status gw_file_skip_to(gw_file *self, uint64_t position) {
     const unsigned long long size = gw_stream_skip_to(&self->stream, position);
-    if (size == 0) {
+    if (size == 0 || self->file == NULL) {
         return GW_OK;
     }
     const PyGILState_STATE gil = PyGILState_Ensure();
@@ -112,14 +85,9 @@ gw_status gw_file_skip_to(gw_file *self, uint64_t position) {
 
 int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *signer, PyObject *owner) {
     uint8_t *stage = self->stream.stage != NULL ? self->stream.stage : malloc(GW_STAGE_SIZE);
-    /* A signer must see each byte, so all of them go through `move`. */
-    const gw_stream stream = {.move = move,
-                              .move_summed =
-                                  signer == NULL && gw_channel_sums(file) ? move_summed : NULL,
-                              .context = self,
-                              .stage = stage,
-                              .piece_size = gw_is_native_channel(file) ? GW_LINK_PIECE_SIZE : 0};
-    *self = (gw_file){stream, file, owner, signer, writing};
+    *self =
+        (gw_file){{.move = move, .context = self, .stage = stage}, file, owner, signer, writing};
+    gw_adapt_to_channel(self);
     return stage == NULL ? gw_no_memory() : 0;
 }
 

@@ -241,26 +241,22 @@ typedef struct {
 int gw_file_open(gw_file *self, PyObject *file, bool writing, PyObject *signer, PyObject *owner);
 void gw_file_release(gw_file *self);
 
-/* Whether it is a Channel whose stream is not written in Python, where each piece costs more. */
-bool gw_is_native_channel(PyObject *object);
+/* If the file is a Channel that is not over a Python stream, this makes the pieces smaller, and
+ * lets the channel checksum them as it copies them where it can. */
+void gw_adapt_to_channel(gw_file *self);
 
-/* Whether it is a Channel that can checksum a large body as it copies it, which the next one does.
- */
-bool gw_channel_sums(PyObject *object);
-int gw_channel_move_summed(PyObject *object, bool writing, void *memory, size_t size,
-                           uint32_t *checksum, size_t *moved);
-
-/* Moves a file that is being read, and can seek, ahead to a position of its stream. */
+/* Moves a file that is being read, and can seek, ahead to a position of its stream. It does nothing
+ * to one that was never opened. */
 GW_CHECKED gw_status gw_file_skip_to(gw_file *self, uint64_t position);
 
 /* Releases the GIL for a move of `data`, where that pays. A span with a relay may wait for a
  * GPU, so the GIL is always released for it. Otherwise a stream keeps the GIL, since its Python
  * file needs it for every chunk and releases it by itself while it waits. */
-static inline PyThreadState *gw_release_gil_to_move(const gw_data *data, bool is_stream) {
+static inline PyThreadState *gw_release_gil_to_move(const gw_data *data) {
     if (gw_data_has_relays(data)) {
         return PyEval_SaveThread();
     }
-    return is_stream ? NULL : gw_release_gil_for(data->size);
+    return data->stream != NULL ? NULL : gw_release_gil_for(data->size);
 }
 
 /* New host memory that lasts as long as the list `kept`, or NULL. */

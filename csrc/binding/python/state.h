@@ -24,8 +24,7 @@
 #define GW_DECLARE_LAYOUT(name) gw_tuple_layout name;
 
 enum {
-    GW_MAX_FIELDS = 20, /* Of a named tuple. */
-    GW_HOOK_KINDS = 3,  /* A node has hooks of its tensors, hooks before it and hooks after it. */
+    GW_MAX_FIELDS = 20,       /* Of a named tuple. */
     GW_TORCH_ENUM_SIZE = 128, /* More than the values of any enum of torch's that is translated. */
 };
 
@@ -43,8 +42,8 @@ typedef struct {
     int32_t (*layout)(void *handle, int32_t *layout);
     int32_t (*device_type)(void *handle, int32_t *device_type);
     int32_t (*rank)(void *handle, int64_t *rank);
-    int32_t (*sizes)(void *handle, int64_t **sizes);
-    int32_t (*strides)(void *handle, int64_t **strides);
+    int32_t (*sizes)(void *handle, const int64_t **sizes);
+    int32_t (*strides)(void *handle, const int64_t **strides);
     int32_t (*storage_offset)(void *handle, int64_t *offset);
     int32_t (*storage_size)(void *handle, int64_t *size);
     int32_t (*data)(void *handle, const void **data);
@@ -68,11 +67,17 @@ typedef struct {
     uint64_t (*sequence_number)(void);
 } gw_shortcuts;
 
-/* For each value of one of torch's enums: gradwire's number plus one, or 0 until it is first met.
- */
+/* Python can see neither a node's address nor the hooks of the tensors that it made, so it finds
+ * these offsets by experiment and gives them to `set_node_layout`. Until then all are zero. */
 typedef struct {
-    int8_t known[GW_TORCH_ENUM_SIZE];
-} gw_enum_cache;
+    /* Of the pointer to the node, in either kind of Python object. */
+    Py_ssize_t node_in_native;
+    Py_ssize_t node_in_python;
+    PyObject
+        *hook_places; /* A tuple of the offsets in a node that are null unless it has had a hook. */
+    Py_ssize_t sequence;       /* In the node, or 0 if it was not found. */
+    PyObject *custom_cpp_type; /* The Python type of every C++ node that has none of its own. */
+} gw_node_layout;
 
 typedef struct {
     /* python/state.c, on import. */
@@ -123,21 +128,13 @@ typedef struct {
     gw_shortcuts shortcuts;
     bool forked; /* This process is the child of a fork. */
 
-    /* torch/tensors.c. */
-    gw_enum_cache dtype_numbers;
-    gw_enum_cache layout_numbers;
+    /* torch/tensors.c. For each value of torch's enum: gradwire's number plus one, or 0 until it is
+     * first met. */
+    int8_t dtype_numbers[GW_TORCH_ENUM_SIZE];
+    int8_t layout_numbers[GW_TORCH_ENUM_SIZE];
 
-    /* torch/nodes.c. Python can see neither a node's address nor the hooks of the tensors that it
-     * made, so it finds these offsets by experiment and gives them to `set_node_layout`. */
-    struct {
-        bool known;
-        Py_ssize_t
-            node_in_native; /* Of the pointer to the node, in either kind of Python object. */
-        Py_ssize_t node_in_python;
-        Py_ssize_t hook_vectors[GW_HOOK_KINDS]; /* In the node. */
-        Py_ssize_t sequence;                    /* In the node, or 0 if it was not found. */
-        PyObject *custom_cpp_type; /* The Python type of every C++ node that has none of its own. */
-    } node_layout;
+    /* torch/nodes.c. */
+    gw_node_layout node_layout;
 
     /* torch/node_freeing.c: for each thread, the list of edges that it is releasing, or NULL. */
     pthread_key_t pending_edges;

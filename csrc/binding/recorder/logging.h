@@ -10,7 +10,6 @@
 /* The tensor that a slot stands for, or None once that is gone. */
 PyObject *gw_slot_tensor(const gw_slot *slot);
 int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot);
-void gw_note_geometry(gw_slot *slot, const gw_tensor_info *info);
 int gw_new_memory(gw_recorder *self, uint32_t *memory);
 int gw_new_value(gw_recorder *self, uint32_t memory, uint64_t elements, uint32_t *value);
 

@@ -24,12 +24,6 @@ int gw_new_slot(gw_recorder *self, PyObject *tensor, uint32_t *slot) {
     return gw_remember(&self->slot_indices, (uintptr_t)tensor, *slot);
 }
 
-void gw_note_geometry(gw_slot *slot, const gw_tensor_info *info) {
-    slot->signature = gw_tensor_signature(info);
-    slot->dtype = info->dtype;
-    slot->is_strided = info->layout == GW_STRIDED;
-}
-
 int gw_new_memory(gw_recorder *self, uint32_t *memory) {
     *memory = (uint32_t)self->memories.count;
     GW_APPEND(item, self->memories)

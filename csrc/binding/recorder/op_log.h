@@ -71,8 +71,6 @@ typedef struct {
     PyObject *reference; /* Weak. */
     uint32_t value;      /* GW_NO_INDEX until a logged op touches it. */
     uint64_t signature;
-    gw_dtype dtype;
-    bool is_strided; /* False until it has been inspected. */
     int64_t version; /* When the recording stopped. */
     gw_key edge;     /* The edge that replay gives it. */
     /* Rebinding makes a new tensor in replay, of which the earlier views are not views. */

@@ -148,7 +148,7 @@ static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
     GW_RAISE_IF((op->kind.traits & GW_TRAIT_WRITES_OUT) &&
                     known->signature != gw_tensor_signature(&info),
                 gw_state.errors.graph, "an op resized the tensor given as its out=");
-    gw_note_geometry(known, &info);
+    known->signature = gw_tensor_signature(&info);
     return 0;
 }
 
@@ -261,7 +261,7 @@ static int add_result(const call *op, PyObject *result, bool traced, bool saves)
     }
     gw_slot *slot = &self->slots.items[index];
     slot->value = value;
-    gw_note_geometry(slot, &info);
+    slot->signature = gw_tensor_signature(&info);
     slot->awaits_saving = saves && self->argument_edges.count > 0;
     if (op->kind.traits & GW_TRAIT_VIEW) {
         link_view(op, slot);

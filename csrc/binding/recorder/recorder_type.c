@@ -92,7 +92,7 @@ static int add_parameter(gw_recorder *self, PyObject *tensor) {
     GW_CHECK(gw_new_slot(self, tensor, &slot));
     GW_CHECK(gw_new_memory(self, &memory));
     GW_CHECK(gw_new_value(self, memory, gw_count_elements(&info), &self->slots.items[slot].value));
-    gw_note_geometry(&self->slots.items[slot], &info);
+    self->slots.items[slot].signature = gw_tensor_signature(&info);
     self->memories.items[memory].traced = true;
     self->parameter_count++;
     return 0;

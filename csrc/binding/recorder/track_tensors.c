@@ -29,7 +29,7 @@ static int add_input(gw_recorder *self, uint32_t index, PyObject *tensor,
     self->memories.items[memory].input = value;
     self->memories.items[memory].has_leaf |= is_leaf;
     slot->value = value;
-    gw_note_geometry(slot, info);
+    slot->signature = gw_tensor_signature(info);
     slot->edge = is_leaf ? gw_leaf_key(tensor) : GW_NO_EDGE;
     slot->base = GW_NO_INDEX;
     slot->generation++;
@@ -81,9 +81,9 @@ int gw_use_tensor(gw_recorder *self, PyObject *tensor, bool in_graph, uint32_t *
     *slot = gw_find_slot(self, tensor);
     GW_CHECK(*slot == GW_NO_INDEX ? gw_new_slot(self, tensor, slot) : 0);
     const gw_slot *known = &self->slots.items[*slot];
-    gw_tensor_info info = {.dtype = known->dtype};
-    GW_CHECK(known->is_strided ? gw_inspect_tensor_again(tensor, &info)
-                               : gw_inspect_tensor(tensor, &info));
+    gw_tensor_info info;
+    GW_CHECK(known->value != GW_NO_INDEX ? gw_inspect_pointwise_result(tensor, &info)
+                                         : gw_inspect_tensor(tensor, &info));
     const bool is_as_known = known->value != GW_NO_INDEX &&
                              known->signature == gw_tensor_signature(&info) &&
                              !was_filled_unseen(self, known, tensor);

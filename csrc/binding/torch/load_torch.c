@@ -53,31 +53,9 @@ static int load_library(void) {
     return 0;
 }
 
-static int load_object(PyObject **place, PyObject *object) {
-    GW_REQUIRE(object);
-    gw_replace(place, object);
-    return 0;
-}
-
-static int load_tables(void) {
-    PyObject *find = gw_state.torch.constant_named;
-    for (int i = 0; i < GW_DTYPE_COUNT; i++) {
-        GW_CHECK(load_object(&gw_state.torch.dtypes[i],
-                             PyObject_CallFunction(find, "s", gw_dtype_name(i))));
-    }
-    for (int i = 0; i < GW_LAYOUT_COUNT; i++) {
-        GW_CHECK(load_object(&gw_state.torch.layouts[i],
-                             PyObject_CallFunction(find, "s", gw_layout_name(i))));
-    }
-    for (int i = 0; i < GW_MEMORY_FORMAT_COUNT; i++) {
-        GW_CHECK(load_object(&gw_state.torch.memory_formats[i],
-                             PyObject_CallFunction(find, "s", gw_memory_format_name(i))));
-    }
-    return 0;
-}
-
-bool gw_torch_is_loaded(void) {
-    return gw_state.torch.loaded;
+static int load_constant(PyObject **place, const char *name) {
+    gw_replace(place, PyObject_CallFunction(gw_state.torch.constant_named, "s", name));
+    return *place == NULL ? -1 : 0;
 }
 
 int gw_torch_load(void) {
@@ -88,18 +66,20 @@ int gw_torch_load(void) {
     GW_REQUIRE(bridge);
     GW_OWNED *storages = PyImport_ImportModule(GW_STORAGES_MODULE);
     GW_REQUIRE(storages);
-#define FROM_BRIDGE(name) {&gw_state.torch.name, bridge, #name},
-#define FROM_STORAGES(name) {&gw_state.torch.name, storages, #name},
-    const struct {
-        PyObject **place;
-        PyObject *module;
-        const char *name;
-    } objects[] = {GW_TORCH_OBJECTS(FROM_BRIDGE) GW_STORAGE_FUNCTIONS(FROM_STORAGES)};
-    for (size_t i = 0; i < GW_COUNT_OF(objects); i++) {
-        GW_CHECK(load_object(objects[i].place,
-                             PyObject_GetAttrString(objects[i].module, objects[i].name)));
+#define FROM_BRIDGE(name) GW_REQUIRE(gw_state.torch.name = PyObject_GetAttrString(bridge, #name));
+#define FROM_STORAGES(name)                                                                        \
+    GW_REQUIRE(gw_state.torch.name = PyObject_GetAttrString(storages, #name));
+    GW_TORCH_OBJECTS(FROM_BRIDGE)
+    GW_STORAGE_FUNCTIONS(FROM_STORAGES)
+    for (int i = 0; i < GW_DTYPE_COUNT; i++) {
+        GW_CHECK(load_constant(&gw_state.torch.dtypes[i], gw_dtype_name(i)));
     }
-    GW_CHECK(load_tables());
+    for (int i = 0; i < GW_LAYOUT_COUNT; i++) {
+        GW_CHECK(load_constant(&gw_state.torch.layouts[i], gw_layout_name(i)));
+    }
+    for (int i = 0; i < GW_MEMORY_FORMAT_COUNT; i++) {
+        GW_CHECK(load_constant(&gw_state.torch.memory_formats[i], gw_memory_format_name(i)));
+    }
     GW_CHECK(load_library());
     gw_state.torch.loaded = true;
     return 0;
@@ -107,10 +87,6 @@ int gw_torch_load(void) {
 
 bool gw_grad_is_enabled(void) {
     return gw_state.libtorch.grad_is_enabled();
-}
-
-void gw_set_grad_enabled(bool enabled) {
-    gw_state.libtorch.set_grad_enabled(enabled);
 }
 
 /* OpenMP's threads do not survive a fork, and the child would wait for them for ever. */

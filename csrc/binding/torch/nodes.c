@@ -2,14 +2,12 @@
 #include "binding/torch/torch.h"
 
 PyObject *gw_py_set_node_layout(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *custom_cpp_type = NULL;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(
-        arguments, "nn(nnn)nO", &gw_state.node_layout.node_in_native,
-        &gw_state.node_layout.node_in_python, &gw_state.node_layout.hook_vectors[0],
-        &gw_state.node_layout.hook_vectors[1], &gw_state.node_layout.hook_vectors[2],
-        &gw_state.node_layout.sequence, &custom_cpp_type));
-    gw_replace(&gw_state.node_layout.custom_cpp_type, Py_NewRef(custom_cpp_type));
-    gw_state.node_layout.known = true;
+    gw_node_layout layout;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "nnO!nO", &layout.node_in_native,
+                                        &layout.node_in_python, &PyTuple_Type, &layout.hook_places,
+                                        &layout.sequence, &layout.custom_cpp_type));
+    Py_INCREF(arguments); /* The layout borrows from them for the life of the process. */
+    gw_state.node_layout = layout;
     Py_RETURN_NONE;
 }
 
@@ -33,28 +31,18 @@ static const char *pointer_at(const void *object, Py_ssize_t offset) {
 }
 
 static const char *address_of(PyObject *node) {
-    if (!gw_state.node_layout.known) {
+    if (gw_state.node_layout.hook_places == NULL) {
         return NULL;
     }
     return pointer_at(node, is_python_node(node) ? gw_state.node_layout.node_in_python
                                                  : gw_state.node_layout.node_in_native);
 }
 
-bool gw_may_have_hooks(PyObject *node) {
-    const char *address = address_of(node);
-    for (int i = 0; address != NULL && i < GW_HOOK_KINDS; i++) {
-        if (pointer_at(address, gw_state.node_layout.hook_vectors[i]) != NULL) {
-            return true;
-        }
-    }
-    return address == NULL;
-}
-
 int gw_node_has_any(PyObject *node, PyObject *places) {
     const char *address = address_of(node);
-    const Py_ssize_t count = PyTuple_Size(places);
+    const Py_ssize_t count = address == NULL ? 0 : PyTuple_Size(places);
     GW_CHECK(count);
-    for (Py_ssize_t i = 0; address != NULL && i < count; i++) {
+    for (Py_ssize_t i = 0; i < count; i++) {
         const Py_ssize_t offset = PyLong_AsSsize_t(PyTuple_GetItem(places, i));
         GW_CHECK(offset);
         if (pointer_at(address, offset) != NULL) {

@@ -3,6 +3,7 @@
 
 #include "container/pages.h"
 #include "kernels/kernels.h"
+#include "kernels/table.h"
 
 static int inspect_dense(PyObject *tensor, gw_tensor_info *info) {
     GW_CHECK(gw_torch_load());
@@ -68,10 +69,11 @@ static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
                 PyExc_ValueError, "the mask does not have a bit for each element");
     PyThreadState *thread = gw_release_gil_for(values.extent);
     if (count > 0 && one == NULL) {
-        gw_mask_of(gw_memory_at(bits.address), gw_memory_at(values.address), count, width);
+        gw_kernels()->mask_of(gw_memory_at(bits.address), gw_memory_at(values.address), count,
+                              width);
     } else if (count > 0) {
-        gw_mask_expand(gw_memory_at(values.address), gw_memory_at(bits.address),
-                       gw_memory_at(unit.address), count, width);
+        gw_kernels()->mask_expand(gw_memory_at(values.address), gw_memory_at(bits.address),
+                                  gw_memory_at(unit.address), count, width);
     }
     gw_restore_gil(thread);
     return 0;

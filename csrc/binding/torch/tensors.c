@@ -14,9 +14,9 @@ int gw_position_in(PyObject *const *table, int count, PyObject *object) {
 
 /* Translates a value of one of torch's enums by asking the tensor for the attribute, and remembers
  * the answer. Returns its position in `table`, or `count` if it has none. */
-static int translate(gw_enum_cache *cache, int32_t number, PyObject *tensor, PyObject *attribute,
+static int translate(int8_t *cache, int32_t number, PyObject *tensor, PyObject *attribute,
                      PyObject *const *table, int count) {
-    int8_t *known = &cache->known[(uint32_t)number % GW_COUNT_OF(cache->known)];
+    int8_t *known = &cache[(uint32_t)number % GW_TORCH_ENUM_SIZE];
     if (*known == 0) {
         GW_OWNED *object = PyObject_GetAttr(tensor, attribute);
         GW_REQUIRE(object);
@@ -52,17 +52,13 @@ static int inspect_memory(PyObject *tensor, bool on_meta, gw_tensor_info *info,
     int64_t rank = 0;
     int64_t offset = 0;
     int64_t storage_size = 0;
-    int64_t *sizes = NULL;
-    int64_t *strides = NULL;
-    if (gw_state.libtorch.rank(handle, &rank) || gw_state.libtorch.sizes(handle, &sizes) ||
-        gw_state.libtorch.strides(handle, &strides) ||
+    if (gw_state.libtorch.rank(handle, &rank) || gw_state.libtorch.sizes(handle, &info->sizes) ||
+        gw_state.libtorch.strides(handle, &info->strides) ||
         gw_state.libtorch.storage_offset(handle, &offset) ||
         gw_state.libtorch.storage_size(handle, &storage_size)) {
         return refuse(problem, "a tensor with no fixed shape");
     }
     info->rank = (uint32_t)rank;
-    info->sizes = sizes;
-    info->strides = strides;
     measure(info);
     if (info->extent == 0 || on_meta) {
         return 1;
@@ -98,10 +94,10 @@ static int inspect(PyObject *tensor, bool ordinary, gw_tensor_info *info, const 
         gw_state.libtorch.device_type(handle, &device_type)) {
         return refuse(problem, "a tensor of an unknown kind");
     }
-    const int dtype = translate(&gw_state.dtype_numbers, scalar_type, tensor, gw_state.names.dtype,
+    const int dtype = translate(gw_state.dtype_numbers, scalar_type, tensor, gw_state.names.dtype,
                                 gw_state.torch.dtypes, GW_DTYPE_COUNT);
     GW_CHECK(dtype);
-    const int layout = translate(&gw_state.layout_numbers, layout_number, tensor,
+    const int layout = translate(gw_state.layout_numbers, layout_number, tensor,
                                  gw_state.names.layout, gw_state.torch.layouts, GW_LAYOUT_COUNT);
     GW_CHECK(layout);
     if (dtype == GW_DTYPE_COUNT) {
@@ -141,20 +137,6 @@ int gw_requires_grad(PyObject *tensor) {
     return gw_to_truth(GW_GET(tensor, requires_grad));
 }
 
-int gw_inspect_tensor_again(PyObject *tensor, gw_tensor_info *info) {
-    int32_t device_type = 0;
-    const char *problem = NULL;
-    *info = (gw_tensor_info){.dtype = info->dtype};
-    if (gw_state.libtorch.device_type(gw_handle_of(tensor), &device_type) != 0 ||
-        inspect_memory(tensor, device_type == gw_state.libtorch.meta_device(), info, &problem) <=
-            0) {
-        PyErr_Clear();
-        return gw_inspect_tensor(tensor, info);
-    }
-    info->on_cpu = device_type == gw_state.libtorch.cpu_device();
-    return 0;
-}
-
 int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info) {
     const char *problem = NULL;
     const int readable = gw_try_inspect_tensor(tensor, info, &problem);
@@ -174,8 +156,8 @@ int gw_put_geometry(gw_buffer *buffer, PyObject *tensor) {
         int64_t rank;
         int64_t offset;
     } head = {0};
-    int64_t *sizes = NULL;
-    int64_t *strides = NULL;
+    const int64_t *sizes = NULL;
+    const int64_t *strides = NULL;
     bool failed = gw_state.libtorch.dtype(handle, &head.dtype) ||
                   gw_state.libtorch.layout(handle, &head.layout) ||
                   gw_state.libtorch.rank(handle, &head.rank) ||

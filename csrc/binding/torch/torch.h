@@ -22,7 +22,6 @@
 
 /* Must have succeeded before anything else in this header is used. */
 int gw_torch_load(void);
-bool gw_torch_is_loaded(void);
 
 /* The position of `object` in a table of gw_state.torch, or -1. No exception is set. */
 int gw_position_in(PyObject *const *table, int count, PyObject *object);
@@ -61,13 +60,11 @@ typedef struct {
 /* 1 if gradwire can read the tensor. Otherwise 0, and `problem` says what it is instead. */
 int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **problem);
 
-/* Quicker, for a strided tensor that has been inspected before. `info` holds its dtype. */
-int gw_inspect_tensor_again(PyObject *tensor, gw_tensor_info *info);
-
 /* The same as gw_try_inspect_tensor, but a tensor that cannot be read is a GraphError. */
 int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info);
 
-/* The same, and quicker, for what a pointwise op made of tensors that have been inspected. */
+/* The same, and quicker, for a tensor that has been inspected before, or that a pointwise op made
+ * of such tensors. */
 int gw_inspect_pointwise_result(PyObject *tensor, gw_tensor_info *info);
 
 int gw_requires_grad(PyObject *tensor);
@@ -92,7 +89,6 @@ int gw_version_of(PyObject *tensor, int64_t *version);
 PyObject *gw_dtype_object(gw_dtype number);
 
 bool gw_grad_is_enabled(void);
-void gw_set_grad_enabled(bool enabled);
 
 /* Runs on torch's own threads, except in the child of a fork. */
 void gw_torch_parallel_for(int64_t count, gw_task task, void *context);
@@ -129,9 +125,6 @@ int gw_split_edge(PyObject *pair, PyObject **node, uint32_t *output);
 
 /* A tensor's grad_fn, which is None if it has none, and its place among that node's outputs. */
 PyObject *gw_edge_of(PyObject *tensor, uint32_t *output);
-
-/* False only if the node has never had a hook. */
-bool gw_may_have_hooks(PyObject *node);
 
 /* 1 unless the node is known to have a null pointer at each offset in the tuple `places`. */
 int gw_node_has_any(PyObject *node, PyObject *places);
