@@ -23,4 +23,4 @@
 
 /* For module.c. */
 int gw_lifter_init(PyObject *module);
-gw_function gw_py_write_graph;
+PyObject *gw_py_write_graph(PyObject *module, PyObject *arguments);

@@ -137,5 +137,5 @@ PyObject *gw_list_program(const gw_program *program, PyObject *make);
 /* For module.c. */
 int gw_program_init(PyObject *module);
 int gw_call_with_outputs_init(PyObject *module);
-gw_function gw_py_call_with_outputs;
-gw_function gw_py_list_program;
+PyObject *gw_py_call_with_outputs(PyObject *module, PyObject *arguments);
+PyObject *gw_py_list_program(PyObject *module, PyObject *arguments);

@@ -208,9 +208,6 @@ typedef struct {
 /* The table ends with a zeroed item. */
 int gw_add_constants(PyObject *module, const gw_constant *constants);
 
-/* A function of the module. module.c lists them all. */
-typedef PyObject *gw_function(PyObject *module, PyObject *arguments);
-
 /* A row of a method table: Python's `name` is the C function `prefix_name`, whose first parameter
  * may be a pointer to the instance's struct. */
 #define GW_METHOD(prefix, name, flags, doc) {#name, (PyCFunction)prefix##_##name, flags, doc}
@@ -270,4 +267,4 @@ int gw_state_init(PyObject *module);
 int gw_named_tuples_init(PyObject *module);
 int gw_files_init(PyObject *module);
 int gw_channel_init(PyObject *module);
-gw_function gw_py_create_rings;
+PyObject *gw_py_create_rings(PyObject *module, PyObject *args);

@@ -172,14 +172,14 @@ gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
 
 /* For module.c. */
 int gw_torch_init(PyObject *module);
-gw_function gw_py_memory_of;
-gw_function gw_py_checksum_of;
-gw_function gw_py_page_out;
-gw_function gw_py_prefer_huge_pages;
-gw_function gw_py_trim_heap;
-gw_function gw_py_pack_mask;
-gw_function gw_py_expand_mask;
-gw_function gw_py_set_node_layout;
-gw_function gw_py_free_in_steps;
-gw_function gw_py_open_device;
-gw_function gw_py_load_kernels;
+PyObject *gw_py_memory_of(PyObject *module, PyObject *tensor);
+PyObject *gw_py_checksum_of(PyObject *module, PyObject *tensor);
+PyObject *gw_py_page_out(PyObject *module, PyObject *tensor);
+PyObject *gw_py_prefer_huge_pages(PyObject *module, PyObject *tensor);
+PyObject *gw_py_trim_heap(PyObject *module, PyObject *arguments);
+PyObject *gw_py_pack_mask(PyObject *module, PyObject *arguments);
+PyObject *gw_py_expand_mask(PyObject *module, PyObject *arguments);
+PyObject *gw_py_set_node_layout(PyObject *module, PyObject *arguments);
+PyObject *gw_py_free_in_steps(PyObject *module, PyObject *node);
+PyObject *gw_py_open_device(PyObject *module, PyObject *arguments);
+PyObject *gw_py_load_kernels(PyObject *module, PyObject *arguments);
