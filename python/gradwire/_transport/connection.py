@@ -98,13 +98,9 @@ class Connection:
         if not self._writing.acquire(True, self.timeout):
             raise LinkTimeout(f"another thread kept the link to {self.peer} for {self.timeout:g} s")
         try:
-            if self._posted:
-                self._write_posted()
             self._write(kind, number, flags, fields, body)
-            if kind == _MESSAGE:
-                self._bytes_after_message = 0
-            else:
-                self._bytes_after_message += _FRAME_OVERHEAD + len(fields) + size + size // 256
+            sent = self._bytes_after_message + _FRAME_OVERHEAD + len(fields) + size + size // 256
+            self._bytes_after_message = 0 if kind == _MESSAGE else sent
         finally:
             self._writing.release()
         if self._posted:
@@ -122,16 +118,13 @@ class Connection:
     def _flush_posted(self) -> None:
         while self._posted and self._writing.acquire(blocking=False):
             try:
-                self._write_posted()
+                while self._posted:
+                    self._write(*self._posted.popleft(), b"", b"")
+                    self._bytes_after_message += _FRAME_OVERHEAD
             except Error:
                 self._posted.clear()
             finally:
                 self._writing.release()
-
-    def _write_posted(self) -> None:
-        while self._posted:
-            self._write(*self._posted.popleft(), b"", b"")
-            self._bytes_after_message += _FRAME_OVERHEAD
 
     def _write(self, kind: int, number: int, flags: int, fields: bytes, body: Body) -> None:
         if failure := self._ending or self._send_failure:

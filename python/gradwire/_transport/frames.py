@@ -4,15 +4,14 @@ import enum
 import json
 import mmap
 import struct
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradwire import _C
-from gradwire._C import Frame
+from gradwire._C import Frame as Frame
+from gradwire._messages.encoding import Outgoing
 from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkError, LinkTimeout
-
-__all__ = ["Frame"]
 
 VERSION = 3
 
@@ -48,15 +47,6 @@ ROW = struct.Struct("<I")  # The fields of TENSOR_BYTES are rows.
 MOST_ROWS = 65535 // ROW.size
 
 
-class Streamed(Protocol):
-    """A body too large to be worth copying into one piece. It can be written more than once."""
-
-    @property
-    def size(self) -> int: ...
-
-    def write(self, file: _C.Channel, /) -> None: ...
-
-
 class TwoParts(NamedTuple):
     """A message, and the values of some of its rows, which a tensor transport carries."""
 
@@ -69,7 +59,8 @@ class TwoParts(NamedTuple):
         return len(self.message) + len(self.memory)
 
 
-Body = bytes | Streamed | TwoParts
+# An `Outgoing` is a body too large to be worth copying into one piece.
+Body = bytes | Outgoing | TwoParts
 Source = bytes | mmap.mmap | _C.Channel | TwoParts
 
 _ERRORS = {kind.__name__: kind for kind in (FormatError, GraphError, LimitError, LinkTimeout)}
