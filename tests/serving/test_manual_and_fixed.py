@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 import gradwire as gw
+from support import host_device
 from support.compare import assert_bit_equal, gradients_of
 from support.links import serving, sgd, train_step, weights_of
+from support.processes import in_fresh_process
 from support.split_runs import small_halves, small_loss
 
 
@@ -75,6 +77,44 @@ def test_unscaling_twice_is_an_error_that_keeps_the_gradients(manual):
         scaled(model, sgd(model), scaler := torch.amp.GradScaler("cpu"))
     with pytest.raises(gw.GraphError, match="has unscaled"):
         split[1].step(grad_scale=scaler.get_scale())
+    assert split[1].step()
+    assert weights_of(served) == weights_of(whole)
+
+
+def overflow_on_another_device():
+    class Front(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(8).to(host_device.install()))
+            self.weight.register_hook(lambda gradient: gradient * torch.inf)
+
+        def forward(self):
+            return (self.weight * 2).cpu()
+
+    front, back = Front(), small_halves()[1]
+    before = weights_of(back)
+    with serving(back, optimizer=sgd(back), step="manual") as address, gw.Remote(address) as remote:
+        optimizer, scaler = sgd(nn.ModuleList([front, remote])), torch.amp.GradScaler("cpu")
+        scaler.scale(remote(front()).sum()).backward()
+        assert all(each.grad.isfinite().all() for each in remote.parameters())
+        scaler.step(optimizer)
+        assert not remote.step()
+    assert (front.weight.cpu().tolist(), weights_of(back)) == ([1] * 8, before)
+
+
+def test_an_overflow_only_in_a_front_on_another_device_stops_the_manual_step():
+    in_fresh_process(overflow_on_another_device)
+
+
+def test_a_manual_step_before_the_scaler_s_is_an_error_that_keeps_the_gradients(manual):
+    (split, served), whole = manual, nn.Sequential(*small_halves())
+    scaled(whole, sgd(whole), torch.amp.GradScaler("cpu"))
+    optimizer, scaler = sgd(split), torch.amp.GradScaler("cpu")
+    scaler.scale(small_loss(split)).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(gw.GraphError, match=r"scaler\.step\(optimizer\) before"):
+        split[1].step()
+    scaler.step(optimizer)
     assert split[1].step()
     assert weights_of(served) == weights_of(whole)
 

@@ -44,6 +44,11 @@ def by_backward_with_the_input(loss, output, x):
     return output.grad, x.grad
 
 
+def by_backward(loss, output, x):
+    loss.backward(inputs=[output])
+    return output.grad
+
+
 WATCHES = [by_a_hook, by_retain_grad, by_grad, by_grad_with_the_input, by_backward_with_the_input]
 
 
@@ -65,7 +70,9 @@ def test_watching_an_output_that_another_depends_on_is_an_error(remote, watch):
         run(remote, watch, 1, used=[0, 1])
 
 
-@pytest.mark.parametrize("watch", [by_a_hook, by_retain_grad, by_grad])
+@pytest.mark.parametrize(
+    "watch", [by_a_hook, by_retain_grad, by_grad, by_backward_with_the_input, by_backward]
+)
 def test_it_is_one_too_if_the_client_makes_no_other_use_of_that_output(remote, watch):
     with pytest.raises(gw.GraphError, match="on which another output depends"):
         run(remote, watch, 1, used=[0])

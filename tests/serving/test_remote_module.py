@@ -354,3 +354,18 @@ def test_a_served_data_parallel_module_still_reduces(owner, tmp_path):
         for server in (first, second):
             server.tell()
             assert server.hear() == weights_of(whole)
+
+
+def test_an_augmented_assignment_to_a_buffer_writes_once():
+    back = nn.BatchNorm1d(2)
+    with serving(back, trainable=True) as address, gw.Remote(address) as remote:
+        remote.running_var += 2
+    assert back.running_var.tolist() == [3, 3]
+
+
+def test_emptying_a_served_container_is_an_error():
+    back = nn.Sequential(nn.ModuleDict({"head": nn.Linear(2, 2)}))
+    with serving(back, trainable=True) as address, gw.Remote(address) as remote:
+        with pytest.raises(gw.GraphError, match="would not reach"):
+            remote[0].clear()
+        assert [*remote[0]] == ["head"]

@@ -1,6 +1,7 @@
 """A server's own optimizer follows the client's step, alone and in chains, or there is an error."""
 
 import contextlib
+import os
 import warnings
 
 import pytest
@@ -74,6 +75,91 @@ def test_a_closure_that_is_evaluated_twice_is_an_error(split):
         Twice(model.parameters(), {}).step(lambda: small_loss(model).backward())
     synchronize(model[1])
     assert "step" not in far.calls
+
+
+class NormalizingSign(optim.Optimizer):
+    """Like LAMB, it clips by the global norm, and its first update does not depend on the scale."""
+
+    def __init__(self, params, lr, max_grad_norm=1.0):
+        super().__init__(params, {"lr": lr, "max_grad_norm": max_grad_norm})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        used = [each for each in group["params"] if each.grad is not None]
+        norm = sum(each.grad.square().sum().item() for each in used) ** 0.5
+        factor = 1 / max(norm / (group["max_grad_norm"] or torch.inf), 1)
+        for each in used:
+            total = self.state[each].setdefault("total", torch.zeros_like(each))
+            total += (each.grad * factor).square()
+            each -= group["lr"] * each.grad * factor / (total.sqrt() + 1e-30)
+        torch.rand(())
+
+
+@pytest.mark.parametrize("step", ["auto", "manual"])
+def test_an_update_with_a_global_norm_is_an_error_that_changes_neither_half(step):
+    front, back = small_halves()
+    before = weights_of(front), weights_of(back)
+    with serving(back, optimizer=sgd(back), step=step) as address, gw.Remote(address) as remote:
+        model = nn.Sequential(front, remote)
+        optimizer = NormalizingSign(model.parameters(), lr=0.1)
+        for _ in range(2):
+            with pytest.raises(gw.GraphError, match="NormalizingSign combines all gradients"):
+                train_step(optimizer, small_loss(model))
+    assert (weights_of(front), weights_of(back)) == before
+
+
+def test_so_is_one_on_a_server_that_holds_a_remote():
+    middle, back = small_halves()
+    before = weights_of(middle), weights_of(back)
+    with serving(back, optimizer=sgd(back)) as lower:
+        tier = nn.Sequential(middle, gw.Remote(lower))
+        with serving(tier, optimizer=NormalizingSign(tier.parameters(), lr=0.1)) as upper:
+            remote = gw.Remote(upper)
+            with pytest.raises(gw.GraphError, match="combines all gradients"):
+                train_step(sgd(remote), small_loss(remote))
+    assert (weights_of(middle), weights_of(back)) == before
+
+
+def test_the_same_optimizer_without_its_global_norm_trains_as_in_one_process():
+    def train(model):
+        torch.manual_seed(0)
+        optimizer = NormalizingSign(model.parameters(), lr=0.1, max_grad_norm=None)
+        for _ in range(3):
+            train_step(optimizer, small_loss(model))
+        return torch.get_rng_state().tolist()
+
+    whole, front = nn.Sequential(*small_halves()), small_halves()[0]
+    with Peer(serve_normalizing) as server, gw.Remote(server.hear()) as remote:
+        model = nn.Sequential(front, remote)
+        assert train(model) == train(whole)
+        assert small_loss(model).item() == small_loss(whole).item()
+    assert weights_of(front) == weights_of(whole[0])
+
+
+def test_an_optimizer_with_its_own_noise_is_not_taken_for_one_with_a_global_norm():
+    class Noisy(optim.Optimizer):
+        def __init__(self, params, lr):
+            super().__init__(params, {"lr": lr})
+
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                if each.grad is not None:
+                    each -= each.grad * int.from_bytes(os.urandom(2)) * 1e-6
+
+    front, back = small_halves()
+    before = weights_of(back)
+    with serving(back, optimizer=sgd(back)) as address, gw.Remote(address) as remote:
+        model = nn.Sequential(front, remote)
+        train_step(Noisy(model.parameters(), lr=0.1), small_loss(model))
+    assert weights_of(back) != before
+
+
+def serve_normalizing(pipe):
+    back = small_halves()[1]
+    optimizer = NormalizingSign(back.parameters(), lr=0.1, max_grad_norm=None)
+    gw.serve(back, 0, optimizer=optimizer, ready=pipe.send)
 
 
 def test_an_assigned_gradient_is_an_error(split):

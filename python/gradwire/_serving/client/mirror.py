@@ -1,4 +1,9 @@
-"""The tree of modules that stands for a served one, with its names and classes. It never runs."""
+"""The client's copy of a served module's tree: its layers' names, classes and settings.
+
+A `Remote` is the root of that tree, and a `RemoteLayer` is any other layer. Their parameters and
+buffers are remote tensors. No layer runs on the client, so whatever would change the tree there,
+and not on the server, raises a GraphError.
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +27,7 @@ from gradwire._serving.description import Description, LayerInfo, ModeChange, Te
 from gradwire.errors import FormatError, GraphError
 
 _PROBE_DTYPES = (torch.float32, torch.float64)
-# What ParameterList and ParameterDict need beside their parameters.
+# The only private attributes that a server sends. ParameterDict and ParameterList need them.
 PRIVATE_ATTRIBUTES = ("_keys", "_size")
 
 
@@ -32,10 +37,13 @@ class Mirror(_torch.OverridableModule):
     _server: ServerProxy
     _modes: RemoteModes
     _layer: int
+    """Its index among the description's layers. The root has 0."""
     _info: LayerInfo | None = None
+    """What the server has said about this layer. It is None until the Remote has connected."""
 
     def _set_up(self, server: ServerProxy, modes: RemoteModes, layer: int) -> None:
-        # torch's constructor assigns to `training`, which is no wish of the user's.
+        # torch's constructor assigns to `training`. That must not be sent to the server as a
+        # change of mode, so a throwaway RemoteModes receives it.
         vars(self).update(_server=server, _modes=RemoteModes(server), _layer=layer)
         nn.Module.__init__(self)
         vars(self)["_modes"] = modes
@@ -56,7 +64,10 @@ class Mirror(_torch.OverridableModule):
         return self
 
     def _convert_tensors(self, convert: Callable[..., Any], recurse: bool) -> None:
-        """The server has chosen its device, so a move is no change. A cast cannot be made."""
+        """For `.to()` and its like: ignores a move, since the server has chosen its device, and
+        refuses a cast or a memory format that the served weights do not have already."""
+        # `convert` is opaque, so probes show what it does. A cast changes at least one of their two
+        # dtypes, and channels_last needs four dimensions.
         probes = [torch.empty((2, 2, 2, 2), dtype=dtype, device="cpu") for dtype in _PROBE_DTYPES]
         with torch.no_grad():
             results = [(probe, convert(probe)) for probe in probes]
@@ -69,8 +80,9 @@ class Mirror(_torch.OverridableModule):
             _refuse("a change of memory format", "Convert the module before it is served")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # `layer.weight -= x` assigns what it has read.
-        if name == "training" or _torch.parameter_table(self).get(name, self) is not value:
+        # `layer.weight -= x` writes in place, and then assigns the same tensor. So does a buffer.
+        own = _torch.parameter_table(self) | vars(self).get(_torch.BUFFERS_KEY, {})
+        if name not in own or own[name] is not value:
             _check_replacement(self._info, name)
             nn.Module.__setattr__(self, name, value)
 
@@ -85,22 +97,27 @@ class Mirror(_torch.OverridableModule):
     def _save_own_state(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
         super()._save_own_state(own, prefix, keep_vars)
+        # The client may not read a sealed tensor. For any other, the entry is a view of the served
+        # tensor, whose values are fetched when they are read.
         for key, each in own.items():
             if not is_sealed(each):
                 is_entry = isinstance(each, RemoteTensor) and not keep_vars
                 destination[key] = self._server.as_entry(each) if is_entry else each
 
     def _load_own_state(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        missing, unexpected = rest[2:4]
+        metadata, strict, missing, unexpected, errors = rest
         sealed = {prefix + name for name, each in self._own_tensors().items() if is_sealed(each)}
         unexpected += sorted(sealed.intersection(state_dict))
         state_dict = {key: value for key, value in state_dict.items() if key not in sealed}
-        # A layer's own way of loading reads older files, and expects all its tensors to be here.
-        is_whole = self._server.describe().training == Training.CLIENT and not sealed
-        cls = torch_class_named(self._info.torch_class) if is_whole and self._info else nn.Module
-        lacking: list[str] = []
-        _torch.load_own_tensors(cls, self, state_dict, prefix, *rest[:2], lacking, *rest[3:])
-        missing += [key for key in lacking if key not in sealed]
+        # A torch class may upgrade an old state dict, as BatchNorm does, but it needs all of the
+        # layer's tensors for that. The Remote has them all only under `trainable=True`.
+        has_all = self._server.describe().training == Training.CLIENT and not sealed
+        cls = torch_class_named(self._info.torch_class) if has_all and self._info else nn.Module
+        absent: list[str] = []
+        _torch.load_own_tensors(
+            cls, self, state_dict, prefix, metadata, strict, absent, unexpected, errors
+        )
+        missing += [key for key in absent if key not in sealed]
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -108,6 +125,7 @@ def _refuse(what: str, remedy: str) -> NoReturn:
 
 
 def _check_replacement(info: LayerInfo | None, name: str) -> None:
+    """Raises if `name` is a setting, a child, a parameter or a buffer of the served layer."""
     tables = () if info is None else (info.attributes, info.children, info.parameters, info.buffers)
     if any(name in table for table in tables):
         remedy = "Write values with copy_() or load_state_dict(), change the module on its server"
@@ -115,7 +133,10 @@ def _check_replacement(info: LayerInfo | None, name: str) -> None:
 
 
 class _ServedTable(dict[str, Any]):
-    """A layer's parameters, buffers or children. Containers and `functional_call` write to it."""
+    """A layer's dict of parameters, buffers or children, which refuses changes to served entries.
+
+    Containers and `functional_call` write to that dict directly, and so bypass `__setattr__`.
+    """
 
     def __init__(self, entries: dict[str, Any], info: LayerInfo, may_grow: bool) -> None:
         super().__init__(entries)
@@ -132,8 +153,12 @@ class _ServedTable(dict[str, Any]):
         _check_replacement(self._info, name)
         super().__delitem__(name)
 
+    def clear(self) -> None:
+        for name in list(self):
+            del self[name]
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return dict, (dict(self),)  # A copy belongs to a Remote that has not connected yet.
 
 
 class RemoteLayer(Mirror):
@@ -151,7 +176,8 @@ class RemoteLayer(Mirror):
         except AttributeError:
             raise AttributeError(
                 f"this {self._name_to_display()} is part of a Remote, and its server does not show "
-                f"{name!r}. It shows torch's own settings, and all tensors with trainable=True"
+                f"{name!r}. A server shows the settings of torch's classes, such as in_features, "
+                "and shows all of its tensors only with serve(..., trainable=True)"
             ) from None
 
     def _refuse_use(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -160,7 +186,7 @@ class RemoteLayer(Mirror):
             "cannot be called, hooked or copied here. Do that to the served module"
         )
 
-    # A hook would never fire, and whatever relied on it would go wrong in silence.
+    # The layer never runs on the client, so a hook on it would never fire.
     forward = __reduce_ex__ = _refuse_use
     register_forward_hook = register_forward_pre_hook = register_backward_hook = _refuse_use
     register_full_backward_hook = register_full_backward_pre_hook = _refuse_use
@@ -172,13 +198,17 @@ class RemoteLayer(Mirror):
 
 
 def torch_class_named(name: str) -> Any:
+    """The class of module that `torch.nn` has under this name, or else `nn.Module`."""
     found = getattr(nn, name, None)
     return found if isinstance(found, type) and issubclass(found, nn.Module) else nn.Module
 
 
 @functools.cache
 def _mixed_class(own: Any, name: str) -> Any:
-    """Trainers choose weight decay by class, and users look for their BatchNorms by it."""
+    """A subclass of `own` (Remote or RemoteLayer) and of the `torch.nn` class called `name`.
+
+    It makes `isinstance(layer, nn.LayerNorm)` work, by which trainers choose weight decay.
+    """
     if (torch_class := torch_class_named(name)) is nn.Module:
         return own
     members: dict[str, Any] = {"__module__": own.__module__}
@@ -186,19 +216,21 @@ def _mixed_class(own: Any, name: str) -> Any:
 
         def item(self: Any, key: Any) -> Any:
             if isinstance(key, slice):
-                _refuse("a slice", "Serve that part by itself")
+                raise GraphError("a slice of a Remote cannot run: serve that part by itself")
             return torch_class.__getitem__(self, key)
 
         members["__getitem__"] = item
     if hasattr(torch_class, "flatten_parameters"):
-        members["flatten_parameters"] = lambda self: None  # It changes no value.
+        # For recurrent layers. It only rearranges the weights' memory, which is the server's job.
+        members["flatten_parameters"] = lambda self: None
     return type(own.__name__, (own, torch_class), members)
 
 
 def build(root: Mirror, own_class: Any, description: Description) -> list[RemoteTensor]:
-    """Makes `root` the mirror of a description. Returns the tensors, by their handles."""
+    """Makes `root` the mirror of a description. Returns its tensors, in the same order."""
     server = root._server
-    # Until it has connected, a Remote cannot tell that a name is the served module's.
+    # Attributes that were set on the Remote before it connected could not be checked then. Refuse
+    # any that has the name of a part of the served module.
     own_names = (*vars(root), *_torch.children_of(root), *root._own_tensors())
     for name in own_names if root._info is None else ():
         _check_replacement(description.layers[0], name)
@@ -218,6 +250,8 @@ def build(root: Mirror, own_class: Any, description: Description) -> list[Remote
 
 
 def _make_tensor(server: ServerProxy, info: TensorInfo, place: int) -> Any:
+    # `place` is the tensor's index in the description, and also the number of its handle. Its size
+    # is given as 0, because served weights do not count towards the client's memory limit.
     handle = server.queue.handle(server, place, Flag.SEALED * info.sealed, 0)
     handle.memory.is_weight = True
     with _torch.unobserved(), _torch.outside_inference():
@@ -228,6 +262,8 @@ def _make_tensor(server: ServerProxy, info: TensorInfo, place: int) -> Any:
 
 
 def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[Any]) -> None:
+    """Gives a layer the children, tensors and settings that `info` lists."""
+    # After a server's restart, the root still has guarded tables with the old server's entries.
     _torch.replace_tables(layer, dict)
     parameters, buffers, transient = _torch.module_tensors(layer)
     children = _torch.children_of(layer)
@@ -244,7 +280,8 @@ def _fill(layer: Mirror, info: LayerInfo, layers: list[Mirror], tensors: list[An
         if not (is_hidden or hasattr(type(layer), name)):
             vars(layer)[name] = value
     vars(layer)["_info"] = info
-    # A subclass of Remote may have parts of its own, but a container would be expected to run them.
+    # Only the root may gain entries, for a subclass of Remote that has parts of its own. A
+    # container may not, because a layer that was appended to a served Sequential would never run.
     is_container = hasattr(torch_class_named(info.torch_class), "__getitem__")
     may_grow = layer is layers[0] and not is_container
     _torch.replace_tables(layer, lambda entries: _ServedTable(entries, info, may_grow))

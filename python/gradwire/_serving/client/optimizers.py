@@ -24,10 +24,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradwire import _torch
+from gradwire._links.bodies import accelerator_of
 from gradwire._remote_tensors import optimizers
 from gradwire._remote_tensors.optimizers import parameters_of
 from gradwire._remote_tensors.sealed import is_sealed
 from gradwire._remote_tensors.tensor import RemoteTensor
+from gradwire._serving.client.coupled_updates import couples_parameters
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.client.steps import Gradients, is_fixed, step_servers
 from gradwire._sessions.requests import StepPart
@@ -44,6 +46,8 @@ _first_rates: weakref.WeakKeyDictionary[Optimizer, list[float] | None] = weakref
 _lock = threading.Lock()
 # What each optimizer last noted under _SPAWNED_STEPS. Any other value there has been loaded.
 _noted_steps: weakref.WeakKeyDictionary[Optimizer, tuple[int, ...]] = weakref.WeakKeyDictionary()
+# The optimizers that have passed `check_update_rule`.
+_uncoupled: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 class _Thread(threading.local):
@@ -78,6 +82,31 @@ def check_that_one_holds(server: ServerProxy, parameters: list[RemoteTensor]) ->
             "optimizer and call its step(). To train only this side, call requires_grad_(False) "
             "on the Remote"
         )
+
+
+def check_update_rule(optimizer: Optimizer) -> None:
+    """Raises if its update would need the gradients that a server's own optimizer applies."""
+    if optimizer in _uncoupled:
+        return
+    trained = [each for each in parameters_of(optimizer) if each.requires_grad]
+    if 0 < sum(map(is_sealed, trained)) < len(trained):
+        step = inspect.unwrap(_step_methods(optimizer)[-1][1])
+        if couples_parameters(optimizer, step, accelerator_of(trained)):
+            raise GraphError(
+                f"{type(optimizer).__name__} combines all gradients in its update, as in a global "
+                "norm, and would miss those that a server's own optimizer applies. Turn that "
+                "setting off and clip before step(), or serve the module with trainable=True"
+            )
+        _uncoupled.add(optimizer)
+
+
+def local_gradients_beside(server: ServerProxy) -> Iterator[Tensor]:
+    """The client's own gradients in the optimizers that hold parameters of this server's."""
+    with _lock:
+        live = list(_first_rates)
+    for optimizer in live:
+        if server in _held_by(optimizer):
+            yield from (x.grad for x in parameters_of(optimizer) if type(x.grad) is Tensor)
 
 
 def _holds_some(server: ServerProxy) -> GraphError:
@@ -203,6 +232,7 @@ class _SealedStep:
 
     def run(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check(kwargs)
+        check_update_rule(self._optimizer)
         if (closure := optimizers.closure_of(args, kwargs)) is None:
             self._step_servers()
         else:

@@ -194,7 +194,8 @@ class Remote(mirror.Mirror):
         """Makes the `step="manual"` servers of the chain apply and zero this client's gradients.
 
         They divide them by `grad_scale` first. If it is not 1 and any gradient is infinite or NaN,
-        or if a GradScaler has found an overflow, none steps, all zero, and the result is False.
+        or if a GradScaler has skipped the optimizer that holds this Remote's parameters, no server
+        steps, all zero their gradients, and the result is False.
         """
         grad_scale = float(grad_scale)
         if not 0 < grad_scale < math.inf:
@@ -210,7 +211,8 @@ class Remote(mirror.Mirror):
                 f"the server at {self._server.peer} has no optimizer to step. Serve the module "
                 'with optimizer= and step="manual", or freeze the Remote with requires_grad_(False)'
             )
-        return steps.step_manually(self._server, trained, grad_scale)
+        local = optimizers.local_gradients_beside(self._server)
+        return steps.step_manually(self._server, trained, grad_scale, local)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """It also clears the `.grad` that a server which trains nothing has accumulated."""

@@ -6,7 +6,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -55,16 +55,29 @@ def _handles_of(server: ServerProxy, gradients: Gradients) -> dict[int, int]:
     return {key._handle.number: each._handle.number for key, each in present.items()}
 
 
-def step_manually(server: ServerProxy, parameters: list[RemoteTensor], grad_scale: float) -> bool:
-    """Returns whether it stepped. Unless the scale is refused, it leaves no gradients."""
+def step_manually(
+    server: ServerProxy, parameters: list[RemoteTensor], grad_scale: float, local: Iterable[Tensor]
+) -> bool:
+    """Returns whether it stepped. `local` are the gradients that share an optimizer with these.
+
+    It leaves no gradients, unless it raises for a misuse of a GradScaler.
+    """
     gradients = {each: each.grad for each in parameters if each.grad is not None}
     if server.found_inf is not None and grad_scale != 1.0 and gradients:
         raise GraphError(
             "a GradScaler has unscaled the server's gradients already, since its optimizer holds "
             "the Remote's parameters: call Remote.step() without grad_scale"
         )
+    # A GradScaler keeps a flag for each device, and `found_inf` is only the CPU's. So the server
+    # follows what the scaler has done, which is to step the client's optimizer or to skip it.
+    is_skipped = server.found_inf is not None and not server.awaits_manual_step
+    if is_skipped and gradients and not server.found_inf and all(map(_is_finite, local)):
+        raise GraphError(
+            "a GradScaler has unscaled the server's gradients, and its optimizer has not stepped: "
+            "call scaler.step(optimizer) before Remote.step(), or Remote.zero_grad() to skip a step"
+        )
     try:
-        if server.found_inf is not None and bool(server.found_inf):
+        if is_skipped:
             return False
         if server.unfinished_passes:
             raise GraphError("a backward pass failed part-way, so its gradients were dropped")
@@ -84,6 +97,11 @@ def step_manually(server: ServerProxy, parameters: list[RemoteTensor], grad_scal
         server.found_inf, server.awaits_manual_step, server.unfinished_passes = None, False, set()
         for parameter in parameters:
             parameter.grad = None
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    """Zero times infinity or NaN is NaN. Unlike `isfinite`, this works for a sparse gradient."""
+    return float((gradient * 0).sum()) == 0
 
 
 def before_manual_backward(server: ServerProxy, parameters: list[RemoteTensor]) -> None:

@@ -42,6 +42,8 @@ class ServedWeights:
 
     def step(self, gradients: dict[Tensor, Tensor], check_only: bool = False) -> None:
         """Steps first the servers below, and then this one."""
+        if self.served.optimizer is not None and self.served.remotes:
+            optimizers.check_update_rule(self.served.optimizer)
         below: dict[ServerProxy, dict[Tensor, Tensor | None]] = {}
         for parameter in filter(is_sealed, self.served.stepped):
             found = below.setdefault(parameter._handle.proxy, {})  # type: ignore[attr-defined]
