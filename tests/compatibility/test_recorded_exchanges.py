@@ -143,7 +143,7 @@ def deterministic():
     with (
         mock.patch("secrets.token_hex", return_value=NONCE),
         mock.patch("gradwire._serving.client.relay.random_number", return_value=1001),
-        mock.patch("gradwire._sessions.client.ClientSession._keep_alive"),
+        mock.patch("gradwire._sessions.client.ClientSession.keep_alive"),
     ):
         yield
 

@@ -1,16 +1,18 @@
 """The `gradwire` command.
 
 Each command is a module of this package, named in COMMANDS. Its docstring is its help,
-`configure(parser)` declares its arguments and `run(arguments)` returns the exit status. `main`
-prints a gradwire error or an OSError as one line, with no traceback.
+`configure(parser)` declares its arguments and `run(arguments)` returns the exit status, or calls
+`arguments.usage_error`. `main` prints a gradwire error or an OSError as one line, with no
+traceback.
 
 Every command's module is imported to build the parser, and torch takes seconds to import. So a
-command imports torch inside `run`, if at all, and `inspect` and `verify` never do.
+command imports torch inside `run`, if at all, and `inspect` and `verify` never do. Importing
+`gradwire` itself is quick, since it imports each public name at its first use.
 
 - `reading`: expands a path, opens a message, and reads the signing key from the environment.
 - `planning`: the options of `plan` and `split`. `factories` makes their model, and `serve`'s.
 - `tier`: the body of `serve`. A tier is one server in a chain of stages.
-- `hosting`: the signals and the certificate of `serve` and `worker`.
+- `hosting`: the signals and the connection options of `serve`, `worker` and `status`.
 - `tier_files`: the files that `serve` resumes from and writes.
 - `demo`: a package, since it has a file for each of its two processes, `sender` and `receiver`.
 """
@@ -87,5 +89,5 @@ def _parser() -> argparse.ArgumentParser:
             name, help=description.partition("\n")[0], description=description
         )
         module.configure(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, usage_error=command.error)
     return parser

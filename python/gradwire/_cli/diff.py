@@ -8,9 +8,9 @@ rounding, and 3 for any other difference. If GRADWIRE_KEY is set, the files must
 import argparse
 import json
 import sys
-from typing import Any
 
-from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
+import gradwire as gw
+from gradwire._cli.reading import key_from_environment, refuse_overwriting, source_of, user_path
 from gradwire._format import files
 
 RECORD_HELP = "a file with a record, or - for standard input"
@@ -30,11 +30,6 @@ def add_allow(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow", action="append", default=[], metavar="OP", help="an op beyond the built-in list"
     )
-    parser.set_defaults(usage_error=parser.error)
-
-
-def source_of(path: str) -> Any:
-    return sys.stdin.buffer if path == "-" else path
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -43,9 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if output is not None and output.suffix.lower() not in (".html", ".json", ".txt"):
         arguments.usage_error(f"{output} ends in none of .html, .json and .txt")
     refuse_overwriting(arguments, output, paths)
-    from gradwire._diff import diff
-
-    found = diff(*map(source_of, paths), allow=arguments.allow, key=key_from_environment())
+    found = gw.diff(*map(source_of, paths), allow=arguments.allow, key=key_from_environment())
     views = {".txt": found.__repr__, ".json": lambda: json.dumps(found.to_dict(), indent=2)}
     print(views[".json" if arguments.json else ".txt"]())
     if output is not None:

@@ -10,14 +10,10 @@ import json
 import shutil
 import subprocess
 import sys
-from typing import TYPE_CHECKING
 
-from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
+import gradwire as gw
+from gradwire._cli.reading import key_from_environment, refuse_overwriting, source_of, user_path
 from gradwire._format import files
-from gradwire.errors import Error
-
-if TYPE_CHECKING:
-    from gradwire._describe import Description
 
 _PICTURES = ("svg", "png", "pdf")
 _FORMATS = ("txt", "json", "dot", "html", *_PICTURES)
@@ -39,7 +35,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--full", action="store_true", help="fold no rows of the table, and let it be of any width"
     )
-    parser.set_defaults(usage_error=parser.error)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -49,14 +44,11 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.usage_error(f"{output} ends in none of {', '.join(_FORMATS)}: give --format")
     if arguments.depth is not None and arguments.depth < 0:
         arguments.usage_error("--depth cannot be negative")
-    is_piped = arguments.file == "-"
     refuse_overwriting(arguments, output, [arguments.file])
     if kind in _PICTURES and shutil.which("dot") is None:
-        raise Error(f"{kind} needs Graphviz's dot program; install that, or write html")
-    from gradwire._describe import describe
-
-    source = sys.stdin.buffer if is_piped else arguments.file
-    content = _render(describe(source, key=key_from_environment()), kind, arguments)
+        raise gw.Error(f"{kind} needs Graphviz's dot program; install that, or write html")
+    description = gw.describe(source_of(arguments.file), key=key_from_environment())
+    content = _render(description, kind, arguments)
     if output is None and kind == "txt":
         print(content.decode(), end="")  # A table is for the terminal, in that one's encoding.
     else:
@@ -64,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _render(description: "Description", kind: str, arguments: argparse.Namespace) -> bytes:
+def _render(description: "gw.Description", kind: str, arguments: argparse.Namespace) -> bytes:
     if kind == "txt":
         table = description.to_table(ops=arguments.ops, depth=arguments.depth, full=arguments.full)
         return f"{table}\n".encode()
@@ -79,4 +71,4 @@ def _render(description: "Description", kind: str, arguments: argparse.Namespace
         command = ["dot", f"-T{kind}"]
         return subprocess.check_output(command, input=source, timeout=_SECONDS_TO_DRAW)
     except subprocess.SubprocessError as error:
-        raise Error(f"{error} Try a smaller --depth, or write html") from error
+        raise gw.Error(f"{error} Try a smaller --depth, or write html") from error

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from gradwire._cli.reading import Source, checkpoint_folder, opened
+from gradwire._cli.reading import FILE_OR_FOLDER_HELP, Source, checkpoint_folder
 from gradwire._format import appended, files
 from gradwire._format.inspection import checkpoints, records
 from gradwire._format.inspection.folder_summary import summarize_folder
@@ -33,11 +33,7 @@ _GRAPHS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file",
-        type=files.expand,
-        help="a gradwire file, a checkpoint's folder, or - for standard input",
-    )
+    parser.add_argument("file", type=files.expand, help=FILE_OR_FOLDER_HELP)
     parser.add_argument("--all", action="store_true", help="list every tensor, op and class")
     parser.add_argument("--json", action="store_true", help="print all of it as JSON")
 
@@ -46,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (folder := checkpoint_folder(arguments.file)) is not None:
         summary = summarize_folder(folder)
     else:
-        with opened(arguments.file) as source:
+        with Source(arguments.file) as source:
             summary = _summarize_file(source)
     if arguments.json:
         print(json.dumps(summary, indent=2))
@@ -59,10 +55,10 @@ def _summarize_file(source: Source) -> dict[str, Any]:
     """Summarizes all messages of a file, or only the first of a pipe, which cannot seek."""
     if source.size < 0:
         return summarize(source.read_metadata(), source.header)
-    starts, truncation = appended.find_messages(source.file.fileno(), source.size)
+    starts, truncation = appended.find_messages(source.fileno(), source.size)
     summaries = []
     for number, start in enumerate(starts, 1):
-        source.file.seek(start)
+        source.seek(start)
         with appended.naming_errors(number, start):
             summaries.append(summarize(source.read_metadata(), source.header))
     if truncation is not None:

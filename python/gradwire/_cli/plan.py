@@ -8,16 +8,14 @@ import argparse
 import json
 
 from gradwire._cli import planning
-from gradwire._cli.reading import user_path
+from gradwire._cli.reading import FILE
 
 _PICTURES = (".svg", ".png", ".pdf")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     planning.configure(parser, needs_hardware=True)
-    parser.add_argument(
-        "--plot", metavar="FILE", type=user_path, help="draw time against cut: .svg, .png or .pdf"
-    )
+    parser.add_argument("--plot", help="draw time against cut: .svg, .png or .pdf", **FILE)
     parser.add_argument("--full", action="store_true", help="list every alternative")
     parser.add_argument("--json", action="store_true", help="print them all as JSON")
 

@@ -4,13 +4,11 @@ import argparse
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import gradwire as gw
 from gradwire._format import codecs, files
 from gradwire.errors import Error
-
-if TYPE_CHECKING:
-    from gradwire._plan import Plan
 
 _INPUT = re.compile(r"(?:([A-Za-z_]\w*)=)?(\d+(?:[x,]\d+)*)(?::(\w+))?")
 _SWITCHES = {"True": True, "False": False, "None": None}
@@ -51,11 +49,7 @@ def configure(parser: argparse.ArgumentParser, needs_hardware: bool) -> None:
         help="an example argument, such as 1x3x224x224, input_ids=1x128:int64 or "
         "use_cache=False; may be repeated",
     )
-    parser.add_argument(
-        "--training",
-        action="store_true",
-        help="plan for a training step, with the model in train mode",
-    )
+    parser.add_argument("--training", action="store_true", help="plan for training, in train mode")
     numbers: dict[str, Any] = {"type": float, "nargs": "+", "metavar": "N"}
     hardware = parser.add_argument_group("tiers and links, the device's first")
     hardware.add_argument(
@@ -66,7 +60,6 @@ def configure(parser: argparse.ArgumentParser, needs_hardware: bool) -> None:
     )
     hardware.add_argument("--latency-ms", help="their round trips (default: 0)", **numbers)
     hardware.add_argument("--codec", choices=codecs.NAMES[1:], help="what the links will use")
-    parser.set_defaults(usage_error=parser.error)
 
 
 def _hardware(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -97,8 +90,6 @@ def running_the_example(arguments: argparse.Namespace) -> Iterator[None]:
         raise Error(f"the model fails on that --input: {type(error).__name__}: {error}") from error
 
 
-def make_plan(arguments: argparse.Namespace, model: Any, example: Any) -> "Plan":
-    from gradwire._plan import plan
-
+def make_plan(arguments: argparse.Namespace, model: Any, example: Any) -> "gw.Plan":
     with running_the_example(arguments):
-        return plan(model, *example, codec=arguments.codec, **_hardware(arguments))
+        return gw.plan(model, *example, codec=arguments.codec, **_hardware(arguments))

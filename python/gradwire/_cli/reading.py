@@ -15,12 +15,31 @@ from gradwire._format import files, folders
 from gradwire.errors import Error
 from gradwire.limits import DEFAULT_LIMITS
 
+FILE_OR_FOLDER_HELP = "a gradwire file, a checkpoint's folder, or - for standard input"
 _PIECE_SIZE = 1 << 24
 
 
 def user_path(text: str) -> Path:
     """The type of an argument that is a path. A shell leaves the ~ of `--save=~/a` unexpanded."""
     return Path(files.expand(text))
+
+
+FILE: dict[str, Any] = {"metavar": "FILE", "type": user_path}
+"""What `add_argument` takes for an option whose value is a file."""
+
+
+@contextmanager
+def reporting_bad_values() -> Iterator[None]:
+    """gradwire refuses a bad address, name or option with a ValueError. It becomes one line."""
+    try:
+        yield
+    except ValueError as error:
+        raise Error(str(error)) from error
+
+
+def source_of(path: str) -> Any:
+    """What `load` takes for this path, in which - stands for standard input."""
+    return sys.stdin.buffer if path == "-" else path
 
 
 def key_from_environment() -> bytes | None:
@@ -45,18 +64,18 @@ def checkpoint_folder(path: str) -> str | None:
     return path if os.path.isdir(path) else folders.folder_of(path)
 
 
-class Source:
-    """A file that remembers its message's header, and tells a listener what is read from it."""
+class Source(io.FileIO):
+    """A file that remembers its message's header, and tells its listeners what is read from it."""
 
-    def __init__(self, file: io.RawIOBase) -> None:
-        self.file = file
-        status = os.fstat(file.fileno())
+    def __init__(self, path: str) -> None:
+        super().__init__(sys.stdin.fileno() if path == "-" else path, closefd=path != "-")
+        status = os.fstat(self.fileno())
         self.size = status.st_size if stat.S_ISREG(status.st_mode) else -1
         self.header = b""
         self.listeners: dict[str, Callable[[memoryview], object]] = {}
 
-    def readinto(self, buffer: memoryview) -> int:
-        count = self.file.readinto(buffer[:_PIECE_SIZE]) or 0
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer[:_PIECE_SIZE]) or 0
         self.header += buffer[: min(count, _C.HEADER_SIZE - len(self.header))]
         for listener in self.listeners.values():
             listener(buffer[:count])
@@ -66,11 +85,3 @@ class Source:
         """Reads the metadata of the message that begins at the file's position."""
         self.header = b""
         return _C.Message(self, DEFAULT_LIMITS)
-
-
-@contextmanager
-def opened(path: str) -> Iterator[Source]:
-    """Opens a file for reading. The path - stands for standard input."""
-    target: Any = sys.stdin.fileno() if path == "-" else path
-    with io.FileIO(target, closefd=path != "-") as file:
-        yield Source(file)

@@ -6,8 +6,9 @@ the file must be signed with it, and the output is signed too.
 
 import argparse
 
-from gradwire._cli.diff import RECORD_HELP, add_allow, source_of
-from gradwire._cli.reading import key_from_environment, refuse_overwriting, user_path
+import gradwire as gw
+from gradwire._cli.diff import RECORD_HELP, add_allow
+from gradwire._cli.reading import key_from_environment, refuse_overwriting, source_of, user_path
 from gradwire._format import files
 from gradwire._format.inspection.text import count_text, printable
 
@@ -25,8 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     refuse_overwriting(arguments, arguments.output, [arguments.file])
     import torch
-
-    import gradwire as gw
 
     key, source = key_from_environment(), source_of(arguments.file)
     dtype = arguments.dtype and getattr(torch, arguments.dtype)

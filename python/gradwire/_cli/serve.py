@@ -11,10 +11,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from gradwire._cli.reading import user_path
+from gradwire._cli import hosting
+from gradwire._cli.reading import FILE
 from gradwire._format import codecs, files
 
-_FILE: dict[str, Any] = {"metavar": "FILE", "type": user_path}
 _PATTERNS: dict[str, Any] = {"metavar": "PATTERN", "action": "append", "default": []}
 
 
@@ -74,25 +74,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     training.add_argument(
         "--save",
         help="where the trained stage or state dict goes; resume from it if it exists",
-        **_FILE,
+        **FILE,
     )
     training.add_argument(
-        "--checkpoint", help="the same, with the optimizer's and the random state", **_FILE
+        "--checkpoint", help="the same, with the optimizer's and the random state", **FILE
     )
     training.add_argument(
         "--save-every", metavar="STEPS", type=int, help="write them this often, and on stopping"
     )
 
     link = parser.add_argument_group("links, to clients and to the next server")
-    link.add_argument("--timeout", metavar="SECONDS", type=float, default=60.0)
+    hosting.configure(link)
     link.add_argument("--codec", choices=codecs.NAMES[1:])
-    link.add_argument(
-        "--certificate", help="serve with TLS: a certificate and its key, as PEM", **_FILE
-    )
-    link.add_argument(
-        "--next-authority", help="reach --next with TLS, trusting this PEM file", **_FILE
-    )
-    parser.set_defaults(usage_error=parser.error)
+    link.add_argument("--next-authority", help="reach --next with TLS, trusting this PEM", **FILE)
 
 
 def run(arguments: argparse.Namespace) -> int:

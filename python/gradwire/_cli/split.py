@@ -11,11 +11,11 @@ import shlex
 from contextlib import ExitStack
 from pathlib import Path
 
+import gradwire as gw
 from gradwire._cli import planning
-from gradwire._cli.reading import key_from_environment, user_path
+from gradwire._cli.reading import key_from_environment, reporting_bad_values, user_path
 from gradwire._format.files import check_writable
 from gradwire._format.inspection.text import count_text, printable, size_text
-from gradwire.errors import Error
 
 _FIRST_PORT = 7000
 
@@ -46,7 +46,7 @@ def _prepare(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     check_writable(folder / "tier0.gw")
     if old := sorted(folder.glob("tier[0-9]*.gw")):
-        raise Error(
+        raise gw.Error(
             f"{old[0]} is there already, and may have been trained: move it, or pass another -o"
         )
 
@@ -76,7 +76,6 @@ def run(arguments: argparse.Namespace) -> int:
         planning.check_hardware(arguments)
     key, folder = key_from_environment(), arguments.output
     _prepare(folder)
-    import gradwire as gw
     from gradwire._cli.factories import model_and_example
 
     model, example = model_and_example(arguments.factory, arguments.input, arguments.training)
@@ -86,11 +85,8 @@ def run(arguments: argparse.Namespace) -> int:
         plan = planning.make_plan(arguments, model, example)
         print(plan, end="\n\n", flush=True)
         after, tiers = plan.after, plan.tiers
-    with planning.running_the_example(arguments):
-        try:
-            stages = gw.split(model, *example, after=after, free=arguments.free)
-        except ValueError as error:  # A name or a dimension that the model does not have.
-            raise Error(str(error)) from error
+    with planning.running_the_example(arguments), reporting_bad_values():
+        stages = gw.split(model, *example, after=after, free=arguments.free)
     paths = {tier: folder / f"tier{tier}.gw" for tier in tiers}
     with ExitStack() as undo:  # Some of the files are of no use, and would stop the next try.
         for stage, path in zip(stages, paths.values(), strict=True):

@@ -4,12 +4,13 @@ The token is read from GRADWIRE_TOKEN. An ssh address never starts a worker.
 """
 
 import argparse
+import contextlib
 import json
 from typing import Any
 
-from gradwire._cli.reading import user_path
+from gradwire._cli.hosting import tls_context
+from gradwire._cli.reading import FILE, reporting_bad_values
 from gradwire._format.inspection.text import printable, size_text, table_lines
-from gradwire.errors import Error
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,30 +19,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--python", help="over ssh: the python= that the worker was started with")
     parser.add_argument("--device", help="over ssh: the device= that the worker was started with")
     parser.add_argument("--timeout", metavar="SECONDS", type=float, default=10.0)
-    parser.add_argument(
-        "--authority", metavar="FILE", type=user_path, help="use TLS, trusting this PEM file"
-    )
+    parser.add_argument("--authority", help="use TLS, trusting this PEM file", **FILE)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import ssl
-
-    from gradwire._cli.hosting import reading_pem
     from gradwire._offload.connecting import Target
     from gradwire._sessions import requests
 
-    with reading_pem(authority := arguments.authority):
-        tls = ssl.create_default_context(cafile=authority) if authority else None
-    try:
-        options: Any = {"timeout": arguments.timeout, "tls": tls}
-        target = Target(arguments.address, arguments.python, arguments.device, False, options)
-        worker = target.connect(may_start=False)
-    except ValueError as error:
-        raise Error(str(error)) from error
-    try:
+    tls = tls_context(arguments.authority, is_server=False)
+    options: Any = {"timeout": arguments.timeout, "tls": tls}
+    target = Target(arguments.address, arguments.python, arguments.device, False, options)
+    with reporting_bad_values(), contextlib.closing(target.connect(may_start=False)) as worker:
         status: dict[str, Any] = worker.request(requests.Status())
-    finally:
-        worker.close()
     print(json.dumps(status, indent=2) if arguments.json else _as_text(status))
     return 0
 

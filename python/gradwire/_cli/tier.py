@@ -3,24 +3,22 @@
 import argparse
 import fnmatch
 import itertools
-import os
-import ssl
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import nn, optim
 
 import gradwire as gw
 from gradwire._cli.factories import call_factory, is_factory
-from gradwire._cli.hosting import reading_pem, server_tls, stopping_on_signals
+from gradwire._cli.hosting import listening, tls_context
 from gradwire._cli.reading import key_from_environment
 from gradwire._cli.tier_files import TierFiles, flag_restorer, given_settings
 from gradwire._format.inspection.text import printable
 from gradwire._serving.server.modes import pinned_layers
 from gradwire._stages import Stage
 
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_OPTIMIZERS: dict[str, Any] = {"sgd": optim.SGD, "adam": optim.Adam, "adamw": optim.AdamW}
 
 
 class Tier(nn.Module):
@@ -43,45 +41,42 @@ def serve_tier(arguments: argparse.Namespace) -> None:
     optimizer = _optimizer(module, arguments)
     files.resume(optimizer)
     steps = itertools.count(1)
-    listening = False
+    has_started = False
 
     def ready(address: str) -> None:
-        nonlocal listening
-        listening = True
+        nonlocal has_started
+        has_started = True
         print(printable(f"serving {arguments.source} at {address}"), flush=True)
 
     def stepped() -> None:
         if arguments.save_every and next(steps) % arguments.save_every == 0:
             files.write(optimizer)
 
-    options = {
-        "timeout": arguments.timeout,
-        "codec": arguments.codec,
-        "token": os.environ.get("GRADWIRE_TOKEN") or None,
-    }
-    with stopping_on_signals() as stop:
+    with listening(arguments) as options:
+        _check_pins(module, arguments.keep_eval)
+        options["codec"] = arguments.codec
+        served, keep_eval = module, arguments.keep_eval
+        if arguments.next is not None:
+            tls = tls_context(arguments.next_authority, is_server=False)
+            link = {name: options[name] for name in ("timeout", "token", "codec")}
+            served = Tier(module, gw.Remote(arguments.next, tls=tls, **link))
+            keep_eval = [f"stage.{each}" for each in keep_eval]
         try:
-            _check_pins(module, arguments.keep_eval)
-            is_chain = arguments.next is not None
             gw.serve(
-                Tier(module, _following(arguments, options)) if is_chain else module,
+                served,
                 arguments.address,
                 trainable=arguments.trainable,
                 optimizer=optimizer,
                 step=arguments.step,
                 clients_per_step=arguments.clients_per_step or 1,
-                keep_eval=[f"stage.{each}" if is_chain else each for each in arguments.keep_eval],
-                tls=server_tls(arguments.certificate),
+                keep_eval=keep_eval,
                 ready=ready,
                 stepped=stepped,
-                stop=stop,
                 **options,
             )
-        except ValueError as error:  # An address or an option that the link refuses.
-            raise gw.Error(str(error)) from error
         finally:
             # A server that never started must not replace what an earlier one trained.
-            if listening:
+            if has_started:
                 files.write(optimizer)
 
 
@@ -110,17 +105,16 @@ def _check_pins(module: nn.Module, patterns: list[str]) -> None:
     pinned = pinned_layers(dict(module.named_modules()), patterns)
     if pinned and isinstance(module, Stage):
         restore = flag_restorer(module)
-        try:
-            module.train()
-            for layer in pinned:
-                layer.eval()
-            module._variants(module._parts())
-        finally:
-            restore()
+        module.train()
+        for layer in pinned:
+            layer.eval()
+        module._variants(module._parts())
+        restore()
 
 
-def _optimizer(module: nn.Module, arguments: argparse.Namespace) -> torch.optim.Optimizer | None:
-    """Freezes what will not be trained, which saves computing its gradient."""
+def _optimizer(module: nn.Module, arguments: argparse.Namespace) -> Any:
+    """Returns the server's optimizer or None. It freezes what will not be trained, which saves
+    computing its gradient."""
     named = dict(module.named_parameters(remove_duplicate=False))
     for pattern in arguments.freeze:
         if not (matches := fnmatch.filter(named, pattern)):
@@ -140,13 +134,4 @@ def _optimizer(module: nn.Module, arguments: argparse.Namespace) -> torch.optim.
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not parameters:
         raise gw.Error(f"{arguments.source} has no parameter that requires grad, so none to train")
-    kind = _OPTIMIZERS[arguments.optimizer]
-    optimizer: torch.optim.Optimizer = kind(parameters, **given_settings(arguments))
-    return optimizer
-
-
-def _following(arguments: argparse.Namespace, options: dict[str, Any]) -> nn.Module:
-    authority = arguments.next_authority
-    with reading_pem(authority):
-        tls = ssl.create_default_context(cafile=authority) if authority else None
-    return gw.Remote(arguments.next, tls=tls, **options)
+    return _OPTIMIZERS[arguments.optimizer](parameters, **given_settings(arguments))

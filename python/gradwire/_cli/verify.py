@@ -8,12 +8,15 @@ any file is damaged, wrongly signed or cannot be read. Large files show a progre
 import argparse
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from gradwire import _C
-from gradwire._cli.reading import Source, checkpoint_folder, key_from_environment, opened
+from gradwire._cli.reading import (
+    FILE_OR_FOLDER_HELP,
+    Source,
+    checkpoint_folder,
+    key_from_environment,
+)
 from gradwire._format import appended, files, folders, steps
 from gradwire._format.inspection import listings
 from gradwire._format.inspection.text import printable
@@ -24,13 +27,7 @@ _PROGRESS_FROM = 1 << 26
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        type=files.expand,
-        nargs="+",
-        metavar="file",
-        help="or a checkpoint's folder, or - for standard input",
-    )
+    parser.add_argument("file", type=files.expand, nargs="+", help=FILE_OR_FOLDER_HELP)
     parser.add_argument("--json", action="store_true", help="print a JSON list, with a row a file")
     parser.add_argument(
         "--progress",
@@ -41,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     rows = []
-    for path in arguments.files:
+    for path in arguments.file:
         row: dict[str, Any] = {"file": path, "ok": True, "signature": None, "error": None}
         try:
             if (folder := checkpoint_folder(path)) is not None:
@@ -84,7 +81,8 @@ def _verify(path: str, progress: bool | None) -> list[str]:
     """Returns the state of each message's signature."""
     key, start = key_from_environment(), 0
     signatures: list[str] = []
-    with opened(path) as source, _showing_progress(source, printable(path), progress):
+    with Source(path) as source, _progress_bar(printable(path), source.size, progress) as bar:
+        source.listeners["progress"] = lambda piece: bar.update(len(piece))
         while True:
             with appended.naming_errors(len(signatures) + 1, start):
                 try:
@@ -113,16 +111,10 @@ def _verify_next(source: Source, key: bytes | None) -> str:
     return "valid"
 
 
-@contextmanager
-def _showing_progress(source: Source, title: str, wanted: bool | None) -> Iterator[None]:
-    if not (source.size >= _PROGRESS_FROM and sys.stderr.isatty() if wanted is None else wanted):
-        yield
-        return
+def _progress_bar(title: str, size: int, is_wanted: bool | None) -> Any:
     from tqdm import tqdm  # type: ignore[import-untyped]
 
-    size = source.size if source.size > 0 else None
-    with tqdm(
-        desc=title, total=size, unit="B", unit_scale=True, unit_divisor=1024, leave=False
-    ) as bar:
-        source.listeners["progress"] = lambda piece: bar.update(len(piece))
-        yield
+    if is_wanted is None:
+        is_wanted = size >= _PROGRESS_FROM and sys.stderr.isatty()
+    in_bytes = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+    return tqdm(desc=title, total=max(size, 0), leave=False, disable=not is_wanted, **in_bytes)

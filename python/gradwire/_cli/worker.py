@@ -8,17 +8,13 @@ clients' tensors end with it. It logs each session's start, end and failures on 
 import argparse
 import logging
 import math
-import os
 
-from gradwire._cli.reading import user_path
-from gradwire.errors import Error
+import gradwire as gw
+from gradwire._cli import hosting
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "address",
-        help='where to listen: "host:port", where port 0 takes a free one, or "unix:path"',
-    )
+    parser.add_argument("address", help='"unix:path" or "host:port", where port 0 takes a free one')
     parser.add_argument("--device", help="where to run (default: cpu)")
     parser.add_argument("--cache", metavar="FOLDER", help="keep weights here across restarts")
     parser.add_argument("--weights", metavar="FOLDER", help="let clients load the weights in here")
@@ -46,13 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=3600.0,
         help="how long a lost client's trained weights are kept (default: %(default)g)",
     )
-    parser.add_argument("--timeout", metavar="SECONDS", type=float, default=60.0)
-    parser.add_argument(
-        "--certificate",
-        metavar="FILE",
-        type=user_path,
-        help="use TLS: a certificate and its key, as PEM",
-    )
+    hosting.configure(parser)
 
 
 def _bytes(gibibytes: str) -> int:
@@ -62,35 +52,20 @@ def _bytes(gibibytes: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import gradwire as gw
-    from gradwire._cli.hosting import server_tls, stopping_on_signals
-    from gradwire._transport.address import parse_address
-
-    token, cap = os.environ.get("GRADWIRE_TOKEN") or None, arguments.client_memory
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("gradwire.worker").setLevel(logging.INFO)
-    try:
-        if token is None and parse_address(arguments.address).port is not None:
-            raise Error(
-                "a worker runs its clients' programs, so on TCP it needs a token: set "
-                "GRADWIRE_TOKEN, and give clients the same as token="
-            )
-        with stopping_on_signals() as stop:
-            gw.worker(
-                arguments.address,
-                arguments.device,
-                arguments.cache,
-                lambda address: print(f"working on {address}, for trusted clients", flush=True),
-                stop,
-                keep=arguments.keep,
-                memory=arguments.memory,
-                weights=arguments.weights,
-                hub=arguments.hub,
-                timeout=arguments.timeout,
-                token=token,
-                tls=server_tls(arguments.certificate),
-                limits=None if cap is None else gw.Limits(message_bytes=4 << 30, tensor_bytes=cap),
-            )
-    except ValueError as error:  # An address, a device or an option that the worker refuses.
-        raise Error(str(error)) from error
+    cap = arguments.client_memory
+    with hosting.listening(arguments) as options:
+        gw.worker(
+            arguments.address,
+            arguments.device,
+            arguments.cache,
+            lambda address: print(f"working on {address}, for trusted clients", flush=True),
+            keep=arguments.keep,
+            memory=arguments.memory,
+            weights=arguments.weights,
+            hub=arguments.hub,
+            limits=None if cap is None else gw.Limits(message_bytes=4 << 30, tensor_bytes=cap),
+            **options,
+        )
     return 0

@@ -51,10 +51,8 @@ class WorkerProxy(Proxy):
         self.outlives_client = False
         self.after_wait: weakref.WeakMethod[Any] | None = None
         self.memory_limit, self.device_type = 0, "cpu"
-        self._session = ClientSession(
-            address, settings, ServerStatus(), lifetime.tidier(self), handshake.WORKER
-        )
-        lifetime.keep_alive(self._session)
+        self._session = ClientSession(address, settings, ServerStatus(), handshake.WORKER)
+        lifetime.keep_alive(self, self._session)
 
     def start(self) -> None:
         self.memory_limit, self.device_type = self.request(requests.Describe())

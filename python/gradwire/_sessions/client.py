@@ -30,6 +30,7 @@ _SHORTEST_PAUSE = 0.01
 _REDIAL_PAUSE = 0.25
 # A request that loses its connection this often is taken to be the cause.
 _MOST_LOSSES = 20
+_GAVE_UP = "had given up waiting for this client"
 _REPLY, _FAILURE = int(Kind.REPLY), int(Kind.FAILURE)
 
 
@@ -71,7 +72,6 @@ class ClientSession:
         target: Address | Connection,
         settings: Settings,
         status: ServerStatus,
-        when_idle: Callable[[], None],
         service: str = handshake.REMOTE,
     ) -> None:
         self._service = service
@@ -81,7 +81,7 @@ class ClientSession:
         self.ending: str | None = None
         self._id = secrets.token_hex(16)
         self._address = target if isinstance(target, Address) else None
-        self._settings, self._status, self._when_idle = settings, status, when_idle
+        self._settings, self._status = settings, status
         self._state: ClientState[Pending] = ClientState()
         # Whoever holds it is bounded by a timeout. It keeps requests in the order of their numbers.
         self._sending = threading.Lock()
@@ -94,16 +94,11 @@ class ClientSession:
             target.send(Kind.ATTACH, fields=requests.pack_greeting(Attach(self._id, False, [])))
             self._frames = self._demultiplex(target)
         else:
-            connection, attached = sockets.keep_trying(self._dial_first, target, settings)
+            dial = functools.partial(self._dial, False)
+            connection, attached = sockets.keep_trying(dial, target, settings)
             self._frames = self._demultiplex(connection)
             self._note_instance(attached)
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-
-    def start_heartbeat(self) -> threading.Thread:
-        """Call this once the owner has stored the session, because `when_idle` may use it."""
-        thread = threading.Thread(target=self._keep_alive, name="gradwire-heartbeat", daemon=True)
-        thread.start()
-        return thread
 
     # Requests.
 
@@ -312,9 +307,7 @@ class ClientSession:
             if not attached.known:
                 connection.abort("the session has ended")
                 self._restarted = attached.instance != self._status.instance
-                fate = (
-                    "has restarted" if self._restarted else "had given up waiting for this client"
-                )
+                fate = "has restarted" if self._restarted else _GAVE_UP
                 return self._end(f"the connection to {self.peer} was lost, and the server {fate}")
             self._frames = self._demultiplex(connection)
             self._heard_at = self._progress_at = time.monotonic()
@@ -322,9 +315,6 @@ class ClientSession:
                 pending.send_error = None
             for _, pending in self._state.to_send_again(attached.received):
                 self._transmit(pending)
-
-    def _dial_first(self, deadline: float) -> tuple[Connection, Attached]:
-        return self._dial(False, deadline)
 
     def _dial(self, resumes: bool, deadline: float) -> tuple[Connection, Attached]:
         assert self._address is not None
@@ -383,8 +373,11 @@ class ClientSession:
 
     # Between requests.
 
-    def _keep_alive(self) -> None:
-        """Lets the server tell a slow or idle client from a frozen one, and resumes in time."""
+    def keep_alive(self, when_idle: Callable[[], None]) -> None:
+        """The loop of the session's own thread, which calls `when_idle` after each heartbeat.
+
+        It lets the server tell a slow or idle client from a frozen one, and resumes in time.
+        """
         pause, unheard, beat_at = _SHORTEST_PAUSE, 0, 0.0
         while self.ending is None:
             with contextlib.suppress(queue.Empty):
@@ -403,7 +396,7 @@ class ClientSession:
                 if wire.connection.peer_timeout is not None:
                     beat_at = time.monotonic()
                     self._beat(wire.connection)
-                    self._when_idle()
+                    when_idle()
             except Error as error:
                 unheard = 0
                 pause = self._resume_idle(wire, error, pause)

@@ -6,10 +6,10 @@ import multiprocessing.util
 import os
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Protocol
 
 from gradwire._sessions.client import ClientSession
+from gradwire._sessions.threads import start_thread
 from gradwire.errors import Error
 
 logger = logging.getLogger("gradwire.link")
@@ -32,16 +32,6 @@ _exit_hook_process = 0
 _JOIN_SECONDS = 6.0
 
 add = _proxies.add
-
-
-def tidier(proxy: Proxy) -> Callable[[], None]:
-    """A session's `when_idle`, which does not keep the proxy alive."""
-    return functools.partial(_tidy_if_alive, weakref.ref(proxy))
-
-
-def _tidy_if_alive(reference: weakref.ref[Proxy]) -> None:
-    if (proxy := reference()) is not None:
-        proxy.tidy()
 
 
 def close_soon(proxy: Proxy, session: ClientSession | None) -> None:
@@ -74,16 +64,23 @@ def _close_all() -> None:
         raise failures[0]
 
 
-def keep_alive(session: ClientSession) -> None:
-    """Starts a session's heartbeat, and has all proxies closed at exit.
+def keep_alive(proxy: Proxy, session: ClientSession) -> None:
+    """Starts the heartbeat of a session that the proxy has stored, and closes all proxies at exit.
 
-    Unlike atexit, that also happens in multiprocessing's children, and before it ends daemons.
+    The heartbeat does not keep the proxy alive. Unlike atexit, multiprocessing's finalizers also
+    run in its children, and before it ends daemons.
     """
+
+    def tidy() -> None:
+        if (alive := reference()) is not None:
+            alive.tidy()
+
     global _exit_hook_process
     if _exit_hook_process != os.getpid():
         _exit_hook_process = os.getpid()
         multiprocessing.util.Finalize(None, _close_all, exitpriority=20)
-    _threads.add(session.start_heartbeat())
+    reference = weakref.ref(proxy)
+    _threads.add(start_thread("heartbeat", session.keep_alive, tidy))
 
 
 def _renew_after_fork() -> None:

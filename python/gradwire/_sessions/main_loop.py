@@ -1,17 +1,17 @@
 """A server's main loop, from when it listens until it is told to stop."""
 
-import contextlib
 import logging
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
 from gradwire._sessions.registry import TICK_SECONDS, SessionRegistry
 from gradwire._sessions.service import Service
+from gradwire._sessions.threads import start_thread
 from gradwire._transport.address import Address
 from gradwire._transport.connection import Connection
-from gradwire._transport.settings import Settings
 from gradwire._transport.sockets import Acceptor
 
 logger = logging.getLogger("gradwire.link")
@@ -25,48 +25,28 @@ def run_server(
     stop: threading.Event | None,
 ) -> None:
     stop = stop or threading.Event()
-    registry = SessionRegistry(service)
-    try:
-        with stopping_on(stop, signal.SIGTERM):
-            if isinstance(target, Connection):
-                _serve_link(registry, target, stop)
-            else:
-                _serve_clients(registry, service.settings, name, target, ready, stop)
-    finally:
-        registry.close()
+    with stopping_on(stop, signal.SIGTERM), closing(SessionRegistry(service)) as registry:
+        if isinstance(target, Connection):
+            return _serve_link(registry, target, stop)
+        with closing(Acceptor(target, service.settings, name, registry.admit)) as acceptor:
+            logger.info("serving on %s", acceptor.address)
+            if ready is not None:
+                ready(str(acceptor.address))
+            # Not `stop.wait`: it holds a lock, on which a signal's `stop.set` would deadlock.
+            while not stop.is_set():
+                time.sleep(TICK_SECONDS)
+                registry.tick()
 
 
-@contextlib.contextmanager
-def stopping_on(stop: threading.Event, *signals: int) -> Iterator[threading.Event]:
+@contextmanager
+def stopping_on(stop: threading.Event, *signals: int) -> Iterator[None]:
     """These signals set `stop`, unless they have a handler or are ignored, as under nohup."""
-    with contextlib.ExitStack() as handlers:
+    with ExitStack() as handlers:
         for number in signals if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, lambda *_: stop.set())
                 handlers.callback(signal.signal, number, signal.SIG_DFL)
-        yield stop
-
-
-def _serve_clients(
-    registry: SessionRegistry,
-    settings: Settings,
-    name: str,
-    address: Address,
-    ready: Callable[[str], object] | None,
-    stop: threading.Event,
-) -> None:
-    acceptor = Acceptor(address, settings, name, registry.admit)
-    try:
-        logger.info("serving on %s", acceptor.address)
-        if ready is not None:
-            ready(str(acceptor.address))
-        # Not `stop.wait`: a signal's handler that sets it would deadlock on the lock that takes.
-        while not stop.is_set():
-            time.sleep(TICK_SECONDS)
-            registry.tick()
-    finally:
-        acceptor.close()
-        registry.close()
+        yield
 
 
 def _serve_link(registry: SessionRegistry, connection: Connection, stop: threading.Event) -> None:
@@ -79,8 +59,7 @@ def _serve_link(registry: SessionRegistry, connection: Connection, stop: threadi
             if stop.is_set():
                 return registry.close()
 
-    clock = threading.Thread(target=keep_time, name="gradwire-clock", daemon=True)
-    clock.start()
+    clock = start_thread("clock", keep_time)
     try:
         registry.serve_link(connection, stop)
     finally:

@@ -13,6 +13,7 @@ from gradwire._sessions.request_queue import RequestQueue
 from gradwire._sessions.requests import Attach, Attached
 from gradwire._sessions.server import ServerSession
 from gradwire._sessions.service import Service
+from gradwire._sessions.threads import start_thread
 from gradwire._transport import handshake
 from gradwire._transport.connection import Connection
 from gradwire._transport.frames import Kind
@@ -28,10 +29,7 @@ _IDLE_SECONDS = 0.1
 class SessionRegistry:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._timeout, self._places = (
-            service.settings.timeout,
-            service.settings.limits.connections,
-        )
+        self._timeout, self._places = service.settings.timeout, service.settings.limits.connections
         self._queue = RequestQueue(service.turns, self._set_up_thread)
         self._instance = secrets.token_hex(16)
         self._lock = threading.Lock()
@@ -54,10 +52,7 @@ class SessionRegistry:
         admission.complete()
         session = self._attach(connection, handshake.expect(connection, Kind.ATTACH, deadline))
         if session is not None:
-            reader = threading.Thread(
-                target=self._serve, args=(session, connection), name="gradwire-serve", daemon=True
-            )
-            reader.start()
+            reader = start_thread("serve", self._serve, session, connection)
             with self._lock:
                 self._readers.add(reader)
 
@@ -78,17 +73,12 @@ class SessionRegistry:
         if self._is_closing:
             raise handshake.Busy("it is stopping")
         connected = [each for each in self._sessions.values() if each.connection is not None]
-        excess = len(connected) - self._places
-        if excess >= 0:
-            latest = time.monotonic() - _IDLE_SECONDS
-            for session in sorted(connected, key=lambda each: each.active_at):
-                if session.active_at <= latest:
-                    session.end(
-                        "the server has given this idle client's place away", only_if_idle=True
-                    )
-                    excess -= session.has_ended
-                    if excess < 0:
-                        return
+        missing, latest = len(connected) + 1 - self._places, time.monotonic() - _IDLE_SECONDS
+        for session in sorted(connected, key=lambda each: each.active_at):
+            if missing > 0 and session.active_at <= latest:
+                session.end("the server has given this idle client's place away", only_if_idle=True)
+                missing -= session.has_ended
+        if missing > 0:
             raise handshake.Busy(f"it has {self._places} connections, all that its limits= allow")
 
     def _serve(self, session: ServerSession, connection: Connection) -> None:
@@ -109,10 +99,9 @@ class SessionRegistry:
             while not stop.is_set():
                 frame = connection.receive(TICK_SECONDS)
                 if frame is not None and frame.kind == Kind.ATTACH:
-                    session = self._attach(connection, frame.fields)
-                    return (
-                        None if session is None else session.read_requests(connection, TICK_SECONDS)
-                    )
+                    if session := self._attach(connection, frame.fields):
+                        session.read_requests(connection, TICK_SECONDS)
+                    return
                 if frame is not None:
                     connection.handle_control_frame(frame)
                 elif time.monotonic() - heard_at >= self._timeout:
@@ -133,9 +122,7 @@ class SessionRegistry:
     def tick(self) -> None:
         now, lost = time.monotonic(), []
         with self._lock:
-            self._sessions = {
-                key: each for key, each in self._sessions.items() if not each.has_ended
-            }
+            self._sessions = {key: x for key, x in self._sessions.items() if not x.has_ended}
             sessions = list(self._sessions.values())
         self._service.tick(False)
         keep_seconds = max(self._timeout, self._service.keep_seconds)
@@ -161,7 +148,7 @@ class SessionRegistry:
                 return
             self._is_closing = True
             sessions = list(self._sessions.values())
-        self._queue.end_turns()
+        self._service.turns.close()
         for session in sessions:
             session.is_closing = True
         # A step that a client has just sent may not have been read yet.

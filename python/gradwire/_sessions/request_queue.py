@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gradwire._sessions.threads import start_thread
 from gradwire._sessions.turns import ClientScheduler, TurnRequest
 
 # How often the patience of a quiet client is looked at, while others wait for its turn.
@@ -37,10 +38,7 @@ class RequestQueue:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._closing = False
-        self._thread = threading.Thread(
-            target=self._run_queued, args=(set_up_thread,), name="gradwire-executor", daemon=True
-        )
-        self._thread.start()
+        self._thread = start_thread("executor", self._run_queued, set_up_thread)
 
     def start_or_queue(self, job: Job) -> bool:
         """Whether the job has the executor now, in which case the caller must `run` it."""
@@ -93,9 +91,6 @@ class RequestQueue:
         while (job := self._next_job()) is not None:
             self.run(job, on_own_thread=True)
             del job
-
-    def end_turns(self) -> None:
-        self._turns.close()
 
     def close(self, seconds: float) -> None:
         """Waits at most `seconds` for the queued jobs to finish."""

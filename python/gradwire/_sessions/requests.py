@@ -4,11 +4,12 @@
 one Remote for all its clients, and gives each of them a number.
 """
 
+import dataclasses
 import enum
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import torch
 
@@ -20,15 +21,31 @@ from gradwire.errors import LinkError
 AUTOCAST_DTYPES = (None, torch.float16, torch.bfloat16)
 
 
-class Sync(NamedTuple):
+_BY_KIND: dict[int, type["Request"]] = {}
+
+
+@dataclass_transform()
+class Request:
+    """Each subclass is a dataclass, with its frame's kind and its fields' `struct` format."""
+
+    kind: ClassVar[int]
+    layout: ClassVar[str]
+    """The byte order, and then one character for each field."""
+
+    def __init_subclass__(cls, kind: int, layout: str = "") -> None:
+        cls.kind, cls.layout = kind, f"<{layout}"
+        _BY_KIND[kind] = dataclasses.dataclass(cls)
+
+
+class Sync(Request, kind=16):
     """Does nothing. Its reply says that the requests before it are done."""
 
 
-class Describe(NamedTuple):
+class Describe(Request, kind=17):
     """Asks for the served module's `Description`, or for a worker's memory limit and device."""
 
 
-class Call(NamedTuple):
+class Call(Request, kind=18, layout="QQ?B"):
     client: int
     caller: int
     """The thread at the head of the chain, which must never wait for its own turn."""
@@ -36,7 +53,7 @@ class Call(NamedTuple):
     autocast: int
 
 
-class Backward(NamedTuple):
+class Backward(Request, kind=19, layout="QQQ??B"):
     client: int
     call: int
     """The number of the Call."""
@@ -48,19 +65,19 @@ class Backward(NamedTuple):
     autocast: int
 
 
-class Free(NamedTuple):
+class Free(Request, kind=20, layout="Q"):
     """No backward will come for this call."""
 
     call: int
 
 
-class CheckOutputs(NamedTuple):
+class CheckOutputs(Request, kind=21, layout="Q"):
     """Fails if some outputs of a call depend on others whose gradients the client watches."""
 
     call: int
 
 
-class Step(NamedTuple):
+class Step(Request, kind=22, layout="?d"):
     """Makes the server's own optimizer step, on the gradients whose handles the body has."""
 
     check_only: bool
@@ -68,21 +85,21 @@ class Step(NamedTuple):
     """How long the client will wait for the other clients of a parallel step."""
 
 
-class ClearGradients(NamedTuple):
+class ClearGradients(Request, kind=23):
     """Clears the `.grad` of parameters that nothing trains, down the whole chain."""
 
 
-class StateDict(NamedTuple):
+class StateDict(Request, kind=28, layout="?"):
     """Reads or loads the state dict of a server that its client has spawned."""
 
     loads: bool
 
 
-class ForgetClient(NamedTuple):
+class ForgetClient(Request, kind=24, layout="Q"):
     client: int
 
 
-class ReadModes(NamedTuple):
+class ReadModes(Request, kind=25):
     """Asks what each layer's `training` is after some changes of mode."""
 
 
@@ -94,13 +111,13 @@ class CountFor(enum.IntEnum):
     """The user has loaded a state, so a server that has lost steps may be used again."""
 
 
-class CountSteps(NamedTuple):
+class CountSteps(Request, kind=26, layout="B"):
     """Asks how often each optimizer of the chain has stepped, and for its buffers' checksum."""
 
     purpose: int
 
 
-class RandomStates(NamedTuple):
+class RandomStates(Request, kind=27, layout="?"):
     """Reads or sets the generators of the chain's servers that the client trains."""
 
     sets: bool
@@ -122,7 +139,7 @@ class StepPart(enum.IntEnum):
     """A step follows, so the server must make this client its writer or refuse."""
 
 
-class RunOps(NamedTuple):
+class RunOps(Request, kind=32, layout="QB?"):
     """Runs a batch. If an op fails, the server runs no more until a ClearFailure."""
 
     first_op: int
@@ -132,18 +149,18 @@ class RunOps(NamedTuple):
     """Whether the client has changed a weight there, and so may have no other copy of it."""
 
 
-class RunOp(NamedTuple):
+class RunOp(Request, kind=33, layout="QB"):
     """Runs one op whose results no meta kernel can give."""
 
     first_handle: int
     step_part: int
 
 
-class ReadTensors(NamedTuple):
+class ReadTensors(Request, kind=34):
     """Asks for the values behind some handles."""
 
 
-class ClearFailure(NamedTuple):
+class ClearFailure(Request, kind=35, layout="Q"):
     """The client has heard of the op that failed."""
 
     serial: int
@@ -152,81 +169,47 @@ class ClearFailure(NamedTuple):
 # A worker's own requests.
 
 
-class OfferWeights(NamedTuple):
+class OfferWeights(Request, kind=36):
     """Asks which of some digests the worker has weights for."""
 
 
-class ClaimWeights(NamedTuple):
+class ClaimWeights(Request, kind=37):
     """Proves that the client has those weights too, and gets handles for them."""
 
 
-class KeepWeights(NamedTuple):
+class KeepWeights(Request, kind=38):
     """Says which tensors are weights that other clients may share."""
 
 
-class Reserve(NamedTuple):
+class Reserve(Request, kind=39, layout="Q"):
     """Says how many bytes the client may soon hold, so that the worker evicts kept weights."""
 
     size: int
 
 
-class OpenSource(NamedTuple):
+class OpenSource(Request, kind=40):
     """Asks for the weights that a file, a folder or the hub has, or for a download's progress."""
 
 
-class ReadWeight(NamedTuple):
+class ReadWeight(Request, kind=41, layout="Q"):
     """Has the worker read one weight of the open source."""
 
     handle: int
 
 
-class NameSession(NamedTuple):
+class NameSession(Request, kind=42, layout="Q"):
     """Names the session, which takes over the weights of a lost one that had this name."""
 
     first_handle: int
 
 
-class NameWeights(NamedTuple):
+class NameWeights(Request, kind=43):
     """Says which handles are the weights of a named session, by their state dict names."""
 
 
-class Status(NamedTuple):
+class Status(Request, kind=44):
     """Asks for what `gradwire status` prints."""
 
-
-Request = tuple[Any, ...]
-"""One of the classes above."""
-
-# The kind of each request's frame, and the format of its fields.
-_LAYOUTS: dict[type[Any], tuple[int, str]] = {
-    Sync: (16, "<"),
-    Describe: (17, "<"),
-    Call: (18, "<QQ?B"),
-    Backward: (19, "<QQQ??B"),
-    Free: (20, "<Q"),
-    CheckOutputs: (21, "<Q"),
-    Step: (22, "<?d"),
-    ClearGradients: (23, "<"),
-    ForgetClient: (24, "<Q"),
-    ReadModes: (25, "<"),
-    CountSteps: (26, "<B"),
-    RandomStates: (27, "<?"),
-    StateDict: (28, "<?"),
-    RunOps: (32, "<QB?"),
-    RunOp: (33, "<QB"),
-    ReadTensors: (34, "<"),
-    ClearFailure: (35, "<Q"),
-    OfferWeights: (36, "<"),
-    ClaimWeights: (37, "<"),
-    KeepWeights: (38, "<"),
-    Reserve: (39, "<Q"),
-    OpenSource: (40, "<"),
-    ReadWeight: (41, "<Q"),
-    NameSession: (42, "<Q"),
-    NameWeights: (43, "<"),
-    Status: (44, "<"),
-}
-_BY_KIND = {kind: (request, layout) for request, (kind, layout) in _LAYOUTS.items()}
 
 # The flags of a REPLY. About the session:
 HOLDS_STATE = 1
@@ -260,17 +243,16 @@ def _reader(layout: str, size: int) -> Callable[[bytes], tuple[Any, ...]]:
 
 def pack(request: Request, acknowledged: Sequence[int]) -> tuple[int, bytes]:
     """The kind and the fields of a request's frame."""
-    kind, layout = _LAYOUTS[type(request)]
-    return kind, struct.pack(layout + "Q" * len(acknowledged), *request, *acknowledged)
+    layout = request.layout + "Q" * len(acknowledged)
+    return request.kind, struct.pack(layout, *vars(request).values(), *acknowledged)
 
 
 def unpack(frame: Frame) -> tuple[Request, tuple[int, ...]] | None:
     """A request and the answers that it acknowledges, or None for another kind of frame."""
-    if frame.kind not in _BY_KIND:
+    if (cls := _BY_KIND.get(frame.kind)) is None:
         return None
-    request, layout = _BY_KIND[frame.kind]
-    values, count = _reader(layout, len(frame.fields))(frame.fields), len(request._fields)
-    return tuple.__new__(request, values[:count]), values[count:]
+    values, count = _reader(cls.layout, len(frame.fields))(frame.fields), len(cls.layout) - 1
+    return cls(*values[:count]), values[count:]
 
 
 class Attach(NamedTuple):

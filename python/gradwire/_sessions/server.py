@@ -14,6 +14,7 @@ from gradwire._sessions.exactly_once import ServerState
 from gradwire._sessions.request_queue import Job, RequestQueue
 from gradwire._sessions.requests import Attach, Attached
 from gradwire._sessions.service import Reply, Service
+from gradwire._sessions.threads import start_thread
 from gradwire._transport import frames
 from gradwire._transport.connection import Connection
 from gradwire._transport.frames import Body, Frame, Kind
@@ -92,11 +93,7 @@ class ServerSession:
         self._queue.enqueue(Job(functools.partial(self._service.forget, self.state)))
         if connection is None or connection.closed:
             return None
-        thread = threading.Thread(
-            target=connection.end_with, args=goodbye, name="gradwire-goodbye", daemon=True
-        )
-        thread.start()
-        return thread
+        return start_thread("goodbye", connection.end_with, *goodbye)
 
     def suspend(self) -> None:
         if not self.is_suspended:
@@ -184,16 +181,14 @@ class ServerSession:
                 return outcome.add_done_callback(lambda _: self._queue.enqueue(later))
             flags, reply, after = outcome
             size = len(reply) if type(reply) is bytes else frames.size_of(reply)
-            if size > self._peer_max_size:
-                raise self._too_large(number, size)
+            if size > (most_bytes := self._peer_max_size):
+                service.run(self.state, number, requests.Free(number), None)
+                raise LimitError(
+                    f"the answer has {size} bytes, and the client's limits= allow {most_bytes}"
+                )
             flags |= service.flags_of(self.state)
-            answer: _Answer = (
-                _REPLY,
-                number,
-                flags,
-                requests.WEIGHTS_VERSION.pack(service.version),
-                reply,
-            )
+            fields = requests.WEIGHTS_VERSION.pack(service.version)
+            answer: _Answer = _REPLY, number, flags, fields, reply
         except BaseException as error:  # The module's `sys.exit` must not end this thread.
             peer, is_ours = self.state.peer, isinstance(error, Error)
             logger.warning("a request of %s failed: %s", peer, error, exc_info=not is_ours)
@@ -213,20 +208,13 @@ class ServerSession:
         if interrupt is not None:
             raise interrupt
 
-    def _too_large(self, number: int, size: int) -> LimitError:
-        self._service.run(self.state, number, requests.Free(number), None)
-        return LimitError(
-            f"the answer has {size} bytes, and the client's limits= allow {self._peer_max_size}"
-        )
-
     def _flush(self, may_wait: bool) -> None:
         """Sends the answers in the order in which they were made. One that fails stays kept."""
         if self._outbox and not may_wait:
             kept = list(self._requests.answers.values())
             if sum(frames.size_of(each[-1]) + 64 for each in kept) > _SENT_AT_ONCE:
-                return threading.Thread(
-                    target=self._flush, args=(True,), name="gradwire-answer", daemon=True
-                ).start()
+                start_thread("answer", self._flush, True)
+                return
         while self._outbox and self._flushing.acquire(False):
             try:
                 with self._lock:

@@ -94,7 +94,8 @@ def run(
     if target.port is not None and service.settings.token is None:
         raise LinkError(
             "a worker runs its clients' programs, so on TCP it needs a token, even on loopback. "
-            'Pass the same token= on both sides, or listen on "unix:path"'
+            'Pass the same token= on both sides, or listen on "unix:path". `gradwire worker` '
+            "reads its token from GRADWIRE_TOKEN"
         )
 
     def announce(listening: str) -> None:

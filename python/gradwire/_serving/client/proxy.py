@@ -88,10 +88,9 @@ class ServerProxy(Proxy):
     # Sessions.
 
     def _start_session(self) -> ClientSession:
-        when_idle = lifetime.tidier(self)
-        self._session = ClientSession(self.target, self.settings, self.status, when_idle)
+        self._session = ClientSession(self.target, self.settings, self.status)
         self._closed_by_user = False
-        lifetime.keep_alive(self._session)
+        lifetime.keep_alive(self, self._session)
         return self._session
 
     def _live_session(self) -> ClientSession:
