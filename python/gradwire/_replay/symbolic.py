@@ -1,12 +1,12 @@
 """The ops of programs with free sizes: arithmetic on sizes, checks, and calls of regions."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from gradwire._torch.arithmetic import ARITHMETIC_OPS
 from gradwire.errors import GraphError
 
 
@@ -34,36 +34,9 @@ def _finfo(dtype: torch.dtype, limit: str) -> float:
 
 
 SYMBOLIC_BUILTINS: dict[str, Callable[..., Any]] = {
-    "gw::absolute": operator.abs,
-    "gw::add": operator.add,
-    "gw::and": operator.and_,
     "gw::call": _call,
-    "gw::ceiling": math.ceil,
-    "gw::choose": lambda condition, first, second: first if condition else second,
     "gw::data": operator.attrgetter("data"),
-    "gw::divide": operator.truediv,
-    "gw::equal": operator.eq,
     "gw::finfo": _finfo,
-    "gw::float": float,
-    "gw::floor": math.floor,
-    "gw::floor_divide": operator.floordiv,
-    "gw::greater": operator.gt,
-    "gw::greater_equal": operator.ge,
-    "gw::less": operator.lt,
-    "gw::less_equal": operator.le,
-    "gw::maximum": max,
-    "gw::minimum": min,
-    "gw::modulo": operator.mod,
-    "gw::multiply": operator.mul,
-    "gw::negate": operator.neg,
-    "gw::not": operator.not_,
-    "gw::not_equal": operator.ne,
-    "gw::or": operator.or_,
-    "gw::power": operator.pow,
     "gw::require": _require,
-    "gw::round": round,
-    "gw::square_root": math.sqrt,
-    "gw::subtract": operator.sub,
-    "gw::sum": sum,
-    "gw::truncate": math.trunc,
+    **{name: row[0] for name, row in ARITHMETIC_OPS.items()},
 }

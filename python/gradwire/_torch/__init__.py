@@ -7,7 +7,7 @@ The small files are gathered here, to be used as `_torch.name`. These are import
 `redispatching` runs an op from a dispatch mode, `node_layout` reads a node's hooks from its memory,
 `copy_slices` the node of an in-place op on a view, `saved_hooks` replaces a saved tensor's hook,
 `diverting` gives a thread its own generators and buffers, `activation_checkpoints` looks into
-torch.utils.checkpoint, and `export` into torch.export.
+torch.utils.checkpoint, `export` into torch.export, and `arithmetic` names the ops on sizes.
 """
 
 # ruff: noqa: F403

@@ -1,15 +1,13 @@
 """The private parts of torch.export that making a stage needs."""
 
 import contextlib
-import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import torch
 from torch.distributions import Distribution
 
+from gradwire._torch.arithmetic import ARITHMETIC_OPS
 from gradwire._torch.lookup import private
 
 DataDependentError = private(
@@ -22,39 +20,8 @@ _use_lazy_graph_module = private(
     "torch.fx._lazy_graph_module:_use_lazy_graph_module", "making a stage quickly"
 )
 
-# For each op on numbers: the functions that an exported graph calls for it, and the names of its
-# classes in a size's expression. Some of those are sympy's, and the rest torch's own.
-_SPELLINGS: dict[str, tuple[Any, ...]] = {
-    "add": (operator.add, "Add"),
-    "subtract": (operator.sub,),
-    "multiply": (operator.mul, "Mul"),
-    "divide": (operator.truediv, "IntTrueDiv", "FloatTrueDiv"),
-    "floor_divide": (operator.floordiv, "FloorDiv", "CleanDiv"),
-    "modulo": (operator.mod, "Mod", "PythonMod"),
-    "power": (operator.pow, math.pow, "Pow", "PowByNatural", "FloatPow"),
-    "negate": (operator.neg,),
-    "absolute": (operator.abs, "Abs"),
-    "equal": (operator.eq, "Equality"),
-    "not_equal": (operator.ne, "Unequality"),
-    "less": (operator.lt, "StrictLessThan"),
-    "less_equal": (operator.le, "LessThan"),
-    "greater": (operator.gt, "StrictGreaterThan"),
-    "greater_equal": (operator.ge, "GreaterThan"),
-    "and": (operator.and_, "And"),
-    "or": (operator.or_, "Or"),
-    "not": (torch.sym_not, "Not"),
-    "choose": (torch.sym_ite,),
-    "maximum": (torch.sym_max, "Max"),
-    "minimum": (torch.sym_min, "Min"),
-    "sum": (torch.sym_sum,),
-    "float": (torch.sym_float, "ToFloat"),
-    "truncate": (torch.sym_int, math.trunc, "TruncToInt"),
-    "floor": (math.floor, "FloorToInt", "floor"),
-    "ceiling": (math.ceil, "CeilToInt", "ceiling"),
-    "round": (round, "RoundToInt"),
-    "square_root": (torch.sym_sqrt, "OpaqueUnaryFn_sqrt"),
-}
-ARITHMETIC = {each: f"gw::{name}" for name, spellings in _SPELLINGS.items() for each in spellings}
+ARITHMETIC = {spelling: name for name, row in ARITHMETIC_OPS.items() for spelling in row}
+"""The op for each function in an exported graph, and for each class in a size's expression."""
 
 
 def size_expression(size: Any) -> Any:
