@@ -73,7 +73,8 @@ def copy_slices(
     saved: Sequence[Tensor | None],
 ) -> Tensor:
     name, args, kwargs = call
-    overload = find_op(name)
+    if (overload := find_op(name)) is None:
+        raise ValueError(f"{name!r} is not an in-place op that a message may run")
     before, after = saved
     sizes, strides, offset = place
     checks.relative_view(zeros, offset, size=sizes, stride=strides)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import Any
 
@@ -62,21 +62,19 @@ def by_name(overload: Any, args: Iterable[Any], kwargs: dict[str, Any] | None) -
     return defaults | dict(zip(defaults, args, strict=False)) | (kwargs or {})
 
 
-def signature_of(overload: Any, without: str = "") -> list[tuple[str, str]]:
-    """The names and types of an op's arguments, by which its twins are found."""
-    arguments = _torch.schema_of(overload).arguments
-    return [(item.name, str(item.type)) for item in arguments if item.name != without]
-
-
 def takes_keyword(overload: Any, name: str) -> bool:
     return any(
         item.name == name and item.kwarg_only for item in _torch.schema_of(overload).arguments
     )
 
 
-@cache
-def _in_place_op(name: str) -> Any:
-    overload = find_overload(name)
+@lru_cache(maxsize=1024)
+def in_place_op(name: str) -> Any:
+    """The overload, if a message may run it and it is one kernel that changes a tensor's values.
+
+    For any other name it returns None.
+    """
+    overload = find_overload(name) if name in _allowed() and name not in checks.GIVEN else None
     if overload is None or not _torch.is_dispatched(name) or _torch.composite_kernel(overload):
         return None
     schema = _torch.schema_of(overload)
@@ -85,18 +83,7 @@ def _in_place_op(name: str) -> Any:
     return overload if in_place and torch.Tag.inplace_view not in overload.tags else None
 
 
-def writes_first_argument(name: str) -> bool:
-    """Whether a message may run this op, and it is one kernel that changes a tensor's values."""
-    return name in _allowed() and name not in checks.GIVEN and _in_place_op(name) is not None
-
-
-def _op_for_view(name: str) -> Any:
-    if not writes_first_argument(name):
-        raise ValueError(f"{name!r} is not an in-place op that a message may run")
-    return _in_place_op(name)
-
-
-_BUILTINS = BUILTINS | {"gw::copy_slices": partial(copy_slices, _op_for_view)}
+_BUILTINS = BUILTINS | {"gw::copy_slices": partial(copy_slices, in_place_op)}
 
 
 def quickest_call(overload: Any) -> Callable[..., Any]:

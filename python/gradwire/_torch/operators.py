@@ -109,18 +109,24 @@ def op_name(target: Any) -> str:
     return getattr(target, "__qualname__", None) or repr(target)
 
 
+def twins_of(overload: Any, name: str | None = None, ignoring: str = "") -> list[Any]:
+    """The overloads that take the same arguments as this one, apart from the one called `ignoring`.
+
+    They are overloads of the op called `name`, or by default of the same op.
+    """
+
+    def signature(op: Any) -> list[tuple[str, str]]:
+        return [(arg.name, str(arg.type)) for arg in op._schema.arguments if arg.name != ignoring]
+
+    candidates = overloads_named(name or overload._schema.name)
+    return [other for other in candidates if signature(other) == signature(overload)]
+
+
 def without_out(op: Any) -> Any:
     """For an overload with one `out=` argument, the one that returns a new tensor; else None."""
-
-    def inputs(overload: Any) -> list[tuple[str, str]]:
-        arguments = overload._schema.arguments
-        return [(each.name, str(each.type)) for each in arguments if not each.is_out]
-
     if [each.name for each in op._schema.arguments if each.is_out] != ["out"]:
         return None
-    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
-    plain = (other for other in others if not other._schema.is_mutable)
-    return next((other for other in plain if inputs(other) == inputs(op)), None)
+    return next((twin for twin in twins_of(op, None, "out") if not twin._schema.is_mutable), None)
 
 
 class OpEffects(NamedTuple):

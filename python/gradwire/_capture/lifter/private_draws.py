@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 from gradwire import _torch
 from gradwire._capture.recorder.op_traits import draws_nothing
 from gradwire._objects.walking import tensors_in
-from gradwire._replay.ops import defaults_of, signature_of
+from gradwire._replay.ops import by_name, defaults_of
 from gradwire._torch import diverting, redispatching
 from gradwire._torch.diverting import real_state, set_real_state
 from gradwire.errors import GraphError
@@ -33,10 +33,8 @@ def _default_generators() -> list[Generator]:
 @cache
 def _with_generator(overload: Any) -> Any:
     """The overload, or a twin such as `rand.generator`, if it takes a generator. Otherwise None."""
-    wanted, packet = signature_of(overload, without="generator"), overload.overloadpacket
-    twins = (overload, *(getattr(packet, name) for name in packet.overloads()))
-    taking = (twin for twin in twins if "generator" in defaults_of(twin))
-    return next((twin for twin in taking if signature_of(twin, "generator") == wanted), None)
+    twins = overload, *_torch.twins_of(overload, ignoring="generator")
+    return next((twin for twin in twins if "generator" in defaults_of(twin)), None)
 
 
 def _default_generator(args: Any, kwargs: dict[str, Any]) -> Generator | None:
@@ -119,13 +117,9 @@ class PrivateDraws:
                 set_real_state(real, state)
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], default: Generator) -> Any:
-        position = list(defaults_of(func)).index("generator")
-        if position < len(args) and not _torch.schema_of(func).arguments[position].kwarg_only:
-            generator = self.generator_for(args[position] or default)
-            args = (*args[:position], generator, *args[position + 1 :])
-        else:
-            kwargs = {**kwargs, "generator": self.generator_for(kwargs.get("generator") or default)}
-        return redispatching.run(func, *args, **kwargs)
+        arguments = by_name(func, args, kwargs)
+        arguments["generator"] = self.generator_for(arguments["generator"] or default)
+        return redispatching.run(func, **arguments)
 
     def run(self, mode: redispatching.SideMode, func: Any, args: Any, kwargs: Any) -> Any:
         """Runs any op from the handler of `mode`."""

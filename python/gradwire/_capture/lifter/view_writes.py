@@ -13,7 +13,7 @@ from gradwire import _C, _torch
 from gradwire._capture.node_table import node_rows
 from gradwire._contract import Adjustment, InnerNode, LiftedOp, NodeType
 from gradwire._replay.checks import last_offset
-from gradwire._replay.ops import find_overload, signature_of, writes_first_argument
+from gradwire._replay.ops import find_overload, in_place_op
 from gradwire._torch import copy_slices
 from gradwire._torch.copy_slices import Geometry
 
@@ -23,8 +23,8 @@ def _in_place_twin(node_name: str, op: str) -> str | None:
     """The in-place op that takes the arguments of `op`, and makes this class of node."""
     plain = find_overload(op)
     packet = _torch.schema_of(plain).name.removesuffix("_") + "_"
-    for twin in _torch.overloads_named(packet):
-        if signature_of(twin) == signature_of(plain) and writes_first_argument(twin.name()):
+    for twin in _torch.twins_of(plain, packet):
+        if in_place_op(twin.name()):
             row_op = twin.name().removeprefix("aten::")
             makes = {name for name, rows in node_rows().items() for row in rows if row[0] == row_op}
             return str(twin.name()) if not makes or node_name in makes else None
