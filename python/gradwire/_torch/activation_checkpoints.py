@@ -67,26 +67,19 @@ def will_draw_anew(generator: torch.Generator | None) -> bool:
     )
 
 
-@contextmanager
-def repeatable(unpack_hook: Any) -> Iterator[None]:
-    """Lets a checkpoint recompute now, and still in its real backward.
+def make_repeatable(unpack_hook: Any, undo: ExitStack) -> None:
+    """Lets a checkpoint recompute until `undo` is closed, and then again in its real backward.
 
     A selective checkpoint would use up the results that it kept, so for now it recomputes those
     too. Any other context of the user's may be good for only one use.
     """
-    recomputation = _recomputation(unpack_hook)
-    if recomputation is None:
-        yield
+    if (recomputation := _recomputation(unpack_hook)) is None:
         return
     cell = _cell(recomputation, "recompute_context")
-    context = cell.cell_contents
-    if not isinstance(context, (nullcontext, _SelectiveRecompute)):
+    if not isinstance(cell.cell_contents, (nullcontext, _SelectiveRecompute)):
         raise GraphError("it is inside a checkpoint with context_fn or debug, which runs only once")
+    undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
     cell.cell_contents = nullcontext()
-    try:
-        yield
-    finally:
-        cell.cell_contents = context
 
 
 @contextmanager
@@ -143,15 +136,13 @@ def recompute(node: Any) -> list[Tensor | None]:
     differentiable = next(
         item for item in inputs if isinstance(item, Tensor) and item.requires_grad
     )
+
+    def connected(output: Any) -> Any:
+        if not (isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())):
+            return None
+        if output.requires_grad:
+            return torch.ops.aten.alias(output)
+        return _DeadEnd.apply(output, differentiable)
+
     outputs = _call_again(node, inputs)
-    results: list[Tensor | None] = []
-    for output in outputs if isinstance(outputs, tuple) else (outputs,):
-        if not isinstance(output, Tensor) or not (
-            output.is_floating_point() or output.is_complex()
-        ):
-            results.append(None)
-        elif output.requires_grad:
-            results.append(torch.ops.aten.alias(output))
-        else:
-            results.append(_DeadEnd.apply(output, differentiable))
-    return results
+    return list(map(connected, outputs if isinstance(outputs, tuple) else (outputs,)))

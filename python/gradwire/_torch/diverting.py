@@ -14,6 +14,7 @@ from collections import UserDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
+from unittest import mock
 
 from torch import Generator, Tensor, nn
 
@@ -107,14 +108,6 @@ def assign_data(tensor: Tensor, data: Tensor) -> None:
     TensorBase.__setattr__(tensor, "data", data)
 
 
-def _patch(owner: Any, name: str, value: Any) -> None:
-    if name in vars(owner):
-        _patches.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        _patches.callback(delattr, owner, name)
-    setattr(owner, name, value)
-
-
 def _patch_torch() -> None:
     plain_register, plain_set = nn.Module.register_buffer, Tensor.__setattr__
     plain_set_in_module = nn.Module.__setattr__
@@ -136,9 +129,9 @@ def _patch_torch() -> None:
         if diversion is None or not diversion.takes_data(tensor, value):
             plain_set(tensor, name, value)
 
-    _patch(nn.Module, "register_buffer", register_buffer)
-    _patch(nn.Module, "__setattr__", set_in_module)
-    _patch(Tensor, "__setattr__", set_attribute)
+    _patches.enter_context(mock.patch.object(nn.Module, "register_buffer", register_buffer))
+    _patches.enter_context(mock.patch.object(nn.Module, "__setattr__", set_in_module))
+    _patches.enter_context(mock.patch.object(Tensor, "__setattr__", set_attribute))
     for name, method in _GENERATOR_METHODS.items():
         _patches.callback(_set_generator_method, name, vars(Generator)[name])
         _set_generator_method(name, method)
@@ -182,21 +175,19 @@ class _ForkedBuffers(UserDict[str, Any]):
         return dict, (self.copy(),)
 
 
-def fork_buffers(module: nn.Module) -> None:
-    """Until `drop_forked_buffers`, only this thread sees its assignments to the module's
-    buffers."""
+def fork_buffers(module: nn.Module, undo: ExitStack) -> None:
+    """Until `undo` is closed, only this thread sees its assignments to the module's buffers."""
     with _lock:
         buffers = vars(module).get("_buffers")
         if isinstance(buffers, dict):
             buffers = vars(module)["_buffers"] = _ForkedBuffers(buffers)
-        if isinstance(buffers, _ForkedBuffers):
+        if isinstance(buffers, _ForkedBuffers) and threading.get_ident() not in buffers.by_thread:
             buffers.by_thread[threading.get_ident()] = buffers.shared.copy()
+            undo.callback(_drop_fork, module, buffers)
 
 
-def drop_forked_buffers(module: nn.Module) -> None:
+def _drop_fork(module: nn.Module, buffers: _ForkedBuffers) -> None:
     with _lock:
-        buffers = vars(module).get("_buffers")
-        if isinstance(buffers, _ForkedBuffers):
-            buffers.by_thread.pop(threading.get_ident(), None)
-            if not buffers.by_thread:
-                vars(module)["_buffers"] = buffers.shared
+        del buffers.by_thread[threading.get_ident()]
+        if not buffers.by_thread:
+            vars(module)["_buffers"] = buffers.shared

@@ -1,7 +1,9 @@
 """Runs a user's code again without changing what the user, or another thread, can see."""
 
+import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,10 +11,11 @@ from torch import Tensor, nn
 
 from gradwire import _torch
 from gradwire._capture.lifter.private_draws import PrivateDraws
-from gradwire._capture.lifter.python_state import PythonState
 from gradwire._capture.recorder.private_writes import PrivateWrites
 from gradwire._torch import diverting, redispatching
 from gradwire.errors import GraphError
+
+_UNSET = object()
 
 
 def _geometry(tensor: Tensor) -> tuple[object, ...]:
@@ -26,9 +29,10 @@ class StateGuard(PrivateWrites):
     def __init__(self) -> None:
         super().__init__()
         self._draws = PrivateDraws()
-        self._python_state = PythonState()
-        self._forked_modules: dict[int, nn.Module] = {}
-        self._replaced_data: list[tuple[Tensor, Tensor]] = []
+        self._undo = ExitStack()
+        self._has_run = False
+        self._assignments: dict[tuple[int, str], tuple[dict[str, Any], Any, Any]] = {}
+        """For each attribute of a module: its dict, its original value and its latest value."""
 
     def run_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if redispatching.loses_autocast(func.name()):
@@ -39,12 +43,12 @@ class StateGuard(PrivateWrites):
         return self._draws.generator_for(real)
 
     def before_buffer_assignment(self, module: nn.Module) -> None:
-        if id(module) not in self._forked_modules:
-            self._forked_modules[id(module)] = module
-            diverting.fork_buffers(module)
+        diverting.fork_buffers(module, self._undo)
 
     def before_assignment(self, module: nn.Module, name: str, value: Any) -> None:
-        self._python_state.note_assignment(module, name, value)
+        key, attributes = (id(vars(module)), name), vars(module)
+        _, original, _ = self._assignments.get(key, (None, attributes.get(name, _UNSET), None))
+        self._assignments[key] = attributes, original, value
 
     def takes_data(self, tensor: Tensor, data: Tensor) -> bool:
         if not self.is_shared(tensor):
@@ -57,13 +61,19 @@ class StateGuard(PrivateWrites):
         # Python reads a shape from the tensor itself, so this has to be done and undone.
         self._stand_ins.pop(id(tensor), None)
         with _torch.unobserved():
-            self._replaced_data.append((tensor, tensor.data))
+            self._undo.callback(diverting.assign_data, tensor, tensor.data)
         return False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._draws.start_again()
-        self._python_state.note_generators()
+        # Python's and NumPy's generators are rewound afterwards, unless other threads exist, which
+        # would then repeat their draws.
+        if not self._has_run and diverting.is_only_thread():
+            self._undo.callback(random.setstate, random.getstate())
+            if (numpy := sys.modules.get("numpy.random")) is not None:
+                self._undo.callback(numpy.set_state, numpy.get_state(legacy=False))
+        self._has_run = True
         try:
             with diverting.this_thread_to(self), self:
                 yield
@@ -72,8 +82,10 @@ class StateGuard(PrivateWrites):
 
     def restore(self) -> None:
         super().restore()
-        self._python_state.restore()
-        while self._replaced_data:
-            diverting.assign_data(*self._replaced_data.pop())
-        while self._forked_modules:
-            diverting.drop_forked_buffers(self._forked_modules.popitem()[1])
+        while self._assignments:
+            (_, name), (attributes, original, latest) = self._assignments.popitem()
+            # A new attribute may belong to a new module, and so it stays. So does a value other
+            # than the latest, which another thread must have assigned.
+            if original is not _UNSET and attributes.get(name, _UNSET) is latest:
+                attributes[name] = original
+        self._undo.close()

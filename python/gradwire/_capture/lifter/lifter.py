@@ -18,6 +18,7 @@ from gradwire._capture.lifter.unpacking import keep_answers
 from gradwire._capture.modules import annotating, origins
 from gradwire._capture.recorder.record import Record
 from gradwire._contract import LiftedOp
+from gradwire._objects.walking import map_instances
 from gradwire._torch import activation_checkpoints, node_layout, saved_hooks
 from gradwire.errors import GraphError
 
@@ -60,17 +61,14 @@ class _Callbacks:
         saved = saved_hooks.raw_saved_tensors(node)
         with ExitStack() as stack:
             for hook in keep_answers(saved, self._guard.as_it_is_now):
-                stack.enter_context(activation_checkpoints.repeatable(hook))
+                activation_checkpoints.make_repeatable(hook, stack)
             stack.enter_context(self._guard.watching())
             yield
 
     def unpack(self, node: Any, field: str) -> Any:
         with activation_checkpoints.sharing_recomputation(self._group), self._reading(node):
             saved = getattr(node, field)
-        current = self._guard.as_it_is_now
-        if isinstance(saved, tuple):
-            return tuple(item if item is None else current(item) for item in saved)
-        return saved if saved is None else current(saved)
+        return map_instances(self._guard.as_it_is_now, saved)
 
     def splice(self, node: Any) -> tuple[tuple[Any, int], ...] | None:
         if not activation_checkpoints.is_reentrant(node):
