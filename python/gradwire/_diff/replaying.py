@@ -46,7 +46,7 @@ def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
                 calls = [*notes.op_calls, outline.NO_CALL]
                 log.follow_outline(notes.outline, lambda: calls[len(ends)])
             results = [*message.replay(tensors, context, ends).values()]
-            log.note_return([], results)
+            log.note_outputs(results)
             for entry in message.names():
                 is_weight = isinstance(tensors[entry.row], nn.Parameter)
                 role = steps.PARAMETER if is_weight else steps.INPUT

@@ -3,6 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
@@ -45,22 +46,19 @@ def wrapped_child(module: nn.Module) -> str | None:
 WRAPPED_CHILDREN = {name: child for (_, name), child in _WRAPPERS.items()}
 
 
-def hook_all_modules(before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
-    """Adds global forward hooks, and returns the function that removes them.
+def hook_all_modules(
+    before: Callable[..., None], after: Callable[..., None], undo: ExitStack
+) -> None:
+    """Adds global forward hooks, until `undo` is closed.
 
     Global hooks are stored in no module, so a module can still be copied.
     """
     registry = torch.nn.modules.module
-    first = registry.register_module_forward_pre_hook(before)
-    second = registry.register_module_forward_hook(after, with_kwargs=True, always_call=True)
-
-    def remove() -> None:
-        first.remove()
-        second.remove()
-        # The handle leaves this entry behind, and torch would go on believing in a global hook.
-        registry._global_forward_hooks_with_kwargs.pop(second.id, None)
-
-    return remove
+    undo.enter_context(registry.register_module_forward_pre_hook(before))
+    handle = registry.register_module_forward_hook(after, with_kwargs=True, always_call=True)
+    # The handle leaves this entry behind, and torch would go on believing in a global hook.
+    undo.callback(registry._global_forward_hooks_with_kwargs.pop, handle.id, None)
+    undo.enter_context(handle)
 
 
 def backward_hooks(owner: torch.nn.Module | torch.Tensor | None) -> list[Any]:

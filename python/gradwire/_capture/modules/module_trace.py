@@ -4,7 +4,7 @@ and this follows its module calls."""
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from gradwire._capture.modules.observations import Observation
 from gradwire._capture.modules.settings import settings_of
 from gradwire._capture.modules.surroundings import Surroundings, copy_of
 from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, ValueShape
-from gradwire._format.steps import NONE, Geometry
+from gradwire._format.steps import INPUT, NONE, Geometry
 from gradwire._objects.signatures import forward_names
 
 ORIGIN_KEY = "gradwire.origin"
@@ -93,25 +93,22 @@ class ModuleTrace(_C.ModuleTrace):
         self._unread: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         """By a negative value: its tensor and its geometry."""
         self._unread_by_id: dict[int, int] = {}
-        self._given: dict[int, tuple[Any, ...]] = {}
-        """For each value that the model was called with: its position or keyword, and its keys."""
+        self._given: dict[int, str] = {}
+        """For each value that the model was called with, a name such as "batch['mask']"."""
         self._module_numbers = {id(item): index for index, (_, item) in enumerate(modules)}
         self._outline: Outline | None = None
 
-    @contextmanager
-    def listening(self, step_log: Any) -> Iterator[None]:
+    def listen(self, step_log: Any, undo: ExitStack) -> None:
+        """Follows this thread's ops and module calls, until `undo` is closed."""
         self.start(step_log, ORIGIN_KEY, bool(self.modules), self.keeps_values)
+        undo.callback(self.stop)
         self._step_log = step_log
+        # Nodes keep the trace alive, and must not keep the step's tensors.
+        undo.callback(delattr, self, "_step_log")
         running.add(self)
-        remove = _torch.hook_all_modules(self._enter, self._leave) if self.modules else None
-        try:
-            yield
-        finally:
-            if remove is not None:
-                remove()
-            running.discard(self)
-            del self._step_log  # Nodes keep the trace alive, and must not keep the step's tensors.
-            self.stop()
+        undo.callback(running.discard, self)
+        if self.modules:
+            _torch.hook_all_modules(self._enter, self._leave, undo)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         """Both hooks are global, so they hear of every module in every thread."""
@@ -123,19 +120,17 @@ class ModuleTrace(_C.ModuleTrace):
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         """After an exception, torch passes no output, and no keywords either."""
-        call = None if self.call == NO_CALL else self.calls[self.call]
+        index = self._module_numbers.get(id(module))
         # A call was never entered if it began before the trace did, or an earlier hook failed.
-        if (
-            call is not None
-            and call.module == self._module_numbers.get(id(module))
-            and self.catch_up()
-        ):
-            if kwargs:
-                self._collect(kwargs, call.inputs)
-            self._collect(output, call.outputs)
-            self.call = call.parent
-            if call.module == 0 and call.parent == NO_CALL and isinstance(kwargs, dict):
-                self._name_arguments(call, args, kwargs)
+        if self.call == NO_CALL or self.calls[self.call].module != index or not self.catch_up():
+            return
+        call = self.calls[self.call]
+        if kwargs:
+            self._collect(kwargs, call.inputs)
+        self._collect(output, call.outputs)
+        self.call = call.parent
+        if call.module == 0 and call.parent == NO_CALL and isinstance(kwargs, dict):
+            self._name_arguments(call, args, kwargs)
 
     def _collect(self, nested: Any, found: list[int], depth: int = 0) -> list[int]:
         """Appends the value of each tensor in `nested` to `found`, and returns that."""
@@ -234,27 +229,19 @@ class ModuleTrace(_C.ModuleTrace):
     def _name_arguments(self, call: ModuleCall, args: Any, kwargs: Any) -> None:
         """A tensor that is given twice, as `input_ids` and as `labels`, is named after what feeds
         the model: the first argument in the signature that is no target."""
-        names = forward_names(self.modules[0][1], _MOST_ARGUMENTS) if len(kwargs) > 1 else []
+        names = forward_names(self.modules[0][1], max(len(args), _MOST_ARGUMENTS))
         in_order = dict.fromkeys(name for name in names if name in kwargs)
-        found = _paths(dict(enumerate(args)) | in_order | kwargs, ())
+        found = _paths(dict(zip(names, args, strict=False)) | in_order | kwargs, ())
         paths = dict(sorted(found, key=lambda item: item[1][-1] in _TARGETS)[::-1])
         for value in call.inputs:
-            if (path := paths.get(id(self.tensor(value)))) is not None:
-                self._given.setdefault(value, path)
-        named = [(name, self.tensor(at)) for at, name in self.input_names(call.inputs).items()]
-        self._step_log.note_return(named, map(self.tensor, call.outputs))
+            if (path := paths.get(id(tensor := self.tensor(value)))) is not None:
+                name = path[0] + "".join(f"[{key!r}]" for key in path[1:])
+                self._step_log.name(tensor, INPUT, self._given.setdefault(value, name))
+        self._step_log.note_outputs(map(self.tensor, call.outputs))
 
-    def input_names(self, values: list[int] | None = None) -> dict[int, str]:
-        """What the model's forward calls each value that it was given, or each of these."""
-        wanted = self._given if values is None else values
-        given = {self.aliases.get(at, at): self._given[at] for at in wanted if at in self._given}
-        count = max((place + 1 for place, *_ in given.values() if type(place) is int), default=0)
-        positional = forward_names(self.modules[0][1], count) if count else []
-        return {
-            value: (positional[place] if isinstance(place, int) else place)
-            + "".join(f"[{key!r}]" for key in keys)
-            for value, (place, *keys) in given.items()
-        }
+    def input_names(self) -> dict[int, str]:
+        """What the model's forward calls each value that it was given."""
+        return {self.aliases.get(value, value): name for value, name in self._given.items()}
 
 
 _torch.never_compile(ModuleTrace._enter)

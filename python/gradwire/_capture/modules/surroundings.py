@@ -7,12 +7,12 @@ then is copied, and only that can be blamed later.
 
 import math
 import threading
-import weakref
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from gradwire import _torch
 
@@ -41,7 +41,6 @@ def is_finite(tensor: Tensor | None) -> bool:
 class Leaf:
     """Each copy is None if that tensor was finite."""
 
-    tensor: weakref.ref[Tensor]
     activation: Tensor | None
     had_finite_gradient: bool
     """If not, what is wrong with its `.grad` is older than the pass."""
@@ -54,8 +53,8 @@ class Loss(NamedTuple):
     """Where its backward was called."""
 
 
-def _gradient_of(tensor: Tensor | None) -> Tensor | None:
-    return tensor.grad if tensor is not None and tensor.is_leaf else None
+def _gradient_of(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if tensor.is_leaf else None
 
 
 class Surroundings:
@@ -63,16 +62,13 @@ class Surroundings:
         self.thread = threading.get_ident()
         self.loss: Loss | None = None
         """The first that was not finite."""
-        self._leaves: dict[int, Leaf] = {}
+        self.leaves: Any = WeakTensorKeyDictionary()
+        """The `Leaf` of each tensor that is still alive."""
         self._task = -1
-
-    def leaf(self, tensor: Tensor) -> Leaf | None:
-        found = self._leaves.get(id(tensor))
-        return found if found is not None and found.tensor() is tensor else None
 
     def note_leaf(self, tensor: Tensor) -> None:
         copy = None if is_finite(tensor) else copy_of(tensor)
-        self._leaves[id(tensor)] = Leaf(weakref.ref(tensor), copy, is_finite(_gradient_of(tensor)))
+        self.leaves[tensor] = Leaf(copy, is_finite(_gradient_of(tensor)))
 
     def note_backward(self) -> None:
         """Call it from a hook, as often as need be."""
@@ -87,8 +83,8 @@ class Surroundings:
                     self.loss = Loss(copy_of(root), _torch.user_line(thread))
 
     def _note_gradients(self) -> None:
-        for leaf in self._leaves.values():
-            gradient = _gradient_of(leaf.tensor())
+        for tensor, leaf in list(self.leaves.items()):
+            gradient = _gradient_of(tensor)
             is_open = leaf.had_finite_gradient and leaf.gradient is None
             if gradient is not None and is_open and not is_finite(gradient):
                 leaf.gradient = copy_of(gradient)

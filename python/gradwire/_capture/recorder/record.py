@@ -1,7 +1,7 @@
 """`record`: notes the ops of a block, to be sent in place of saved tensors, or saved as a step."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -81,14 +81,14 @@ registry.add_kind(Record, _KIND)
 def recording(model: nn.Module | None, values: bool, keeps_step: bool = False) -> Iterator[Record]:
     """`record`. Without `keeps_step`, the result is only for `describe` and `dumps(record=...)`."""
     result = Record(model, values, keeps_step)
-    assignments = register_module_buffer_registration_hook(result._note_assignment)
-    listening = result.module_trace.listening(result.step_log)
-    try:
-        with assignments, compiling.eagerly, listening, result.recorder:
+    with ExitStack() as undo:
+        undo.callback(result.step_log.finish, result._named_modules)
+        undo.callback(result.recorder.stop)
+        undo.enter_context(register_module_buffer_registration_hook(result._note_assignment))
+        undo.enter_context(compiling.eagerly)
+        result.module_trace.listen(result.step_log, undo)
+        with result.recorder:
             yield result
-    finally:
-        result.recorder.stop()
-        result.step_log.finish(result._named_modules)
 
 
 def record(

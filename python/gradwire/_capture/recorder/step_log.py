@@ -254,10 +254,8 @@ class StepLog:
             self._names.append((value, role, name))
         return value != NONE
 
-    def note_return(self, arguments: Iterable[tuple[str, Any]], outputs: Iterable[Any]) -> None:
-        """A call of the model itself has ended."""
-        for name, tensor in arguments:
-            self.name(tensor, steps.INPUT, name)
+    def note_outputs(self, outputs: Iterable[Any]) -> None:
+        """Takes the tensors that a call of the model has returned."""
         self._outputs += [value for value in map(self._trace.value_of, outputs) if value != NONE]
 
     def before_step(self, optimizer: Optimizer) -> None:

@@ -42,7 +42,8 @@ class Leaves:
         if self._surroundings:
             value.activation = tensor.detach()
             value.gradient = tensor.grad if tensor.is_leaf else None
-        if leaf := next(filter(None, (each.leaf(tensor) for each in self._surroundings)), None):
+        noted = (each.leaves[tensor] for each in self._surroundings if tensor in each.leaves)
+        if leaf := next(noted, None):
             name = value.name or f"the {value.role} of shape {value.shape}"
             value.activation = self._at_the_time(leaf.activation, value.activation, name)
             name = f"the .grad of {name}"
