@@ -64,10 +64,6 @@ class Verdict:
     """For each value of b, the one of a that is the same in float64, or NONE."""
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def phase(self) -> str:
-        return self.runs[self.blamed].flow.phase_of(self.values[self.blamed] or 0)
-
 
 def relative(difference: Tensor, size: Tensor) -> float | None:
     """Of a difference of two fingerprints."""
@@ -209,12 +205,13 @@ def _first_other_bits(runs: list[Run], pairing: Pairing, partners: list[int]) ->
 
 
 def _is_earlier(first: Verdict, second: Verdict) -> bool:
-    ours, theirs = first.values[first.blamed], second.values[first.blamed]
-    assert ours is not None
+    """Compares their ops in the run that `first` blames, or their phases if `second` has none."""
+    flow = first.runs[first.blamed].flow
+    ours, theirs = first.values[first.blamed] or 0, second.values[first.blamed]
     if theirs is not None:
-        flow = first.runs[first.blamed].flow
         return flow.op_of(ours).number <= flow.op_of(theirs).number
-    return steps.PHASES.index(first.phase) < steps.PHASES.index(second.phase)
+    phase = second.runs[second.blamed].flow.phase_of(second.values[second.blamed] or 0)
+    return steps.PHASES.index(flow.phase_of(ours)) < steps.PHASES.index(phase)
 
 
 def compare(first: Step, second: Step, options: Options) -> Verdict:

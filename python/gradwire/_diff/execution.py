@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,20 +42,15 @@ _ALWAYS_FLOAT32 = re.compile(
 _COMPLEX = {torch.float64: torch.complex128}
 
 
-class Options(NamedTuple):
-    """What the caller allows, and one progress bar for all replays."""
+class Options:
+    """What the caller allows, and what all replays for one call of `diff` or `replay` share."""
 
-    allow: tuple[Any, ...]
-    limits: Limits
-    progress: Any
-    mappings: dict[mmap.mmap, tuple[str, os.stat_result]]
-    """The files that have been mapped, each with its path and status. Nothing writes to them."""
-
-
-def options_for(title: str, allow: Iterable[Any], limits: Limits | None) -> Options:
-    allowed = (allow,) if isinstance(allow, str | type) else tuple(allow)
-    progress = tqdm(desc=title, total=0, unit=" ops", delay=_DELAY_SECONDS, leave=False)
-    return Options(allowed, checked(limits), progress, {})
+    def __init__(self, title: str, allow: Iterable[Any], limits: Limits | None) -> None:
+        self.allow = (allow,) if isinstance(allow, str | type) else tuple(allow)
+        self.limits = checked(limits)
+        self.progress = tqdm(desc=title, total=0, unit=" ops", delay=_DELAY_SECONDS, leave=False)
+        self.mappings: dict[mmap.mmap, tuple[str, os.stat_result]] = {}
+        """The files that are mapped, each with its path and status. Nothing writes to them."""
 
 
 class Stop(BaseException):

@@ -14,7 +14,7 @@ from gradwire import _C, _torch
 from gradwire._capture.modules.module_trace import geometry_of
 from gradwire._capture.recorder.record import Record, StoredRecord, record
 from gradwire._capture.recorder.step_log import uses_tf32
-from gradwire._diff.execution import Execution, Options, options_for
+from gradwire._diff.execution import Execution, Options
 from gradwire._format import files, outline, steps, tables
 from gradwire._format.inspection import listings
 from gradwire._format.signing import Key
@@ -167,7 +167,7 @@ def replay(
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise GraphError(f"cannot replay on the device {device!r}: {reason}") from error
-    options = options_for("replay", allow, limits)
+    options = Options("replay", allow, limits)
     try:
         with options.progress:
             step = read_step(source, options, key, None if target is None else "cpu")

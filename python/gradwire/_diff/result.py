@@ -7,7 +7,7 @@ from typing import Any
 from gradwire import _torch
 from gradwire._describe.views.page import in_frame, written
 from gradwire._diff import case, comparison, page, report
-from gradwire._diff.execution import options_for
+from gradwire._diff.execution import Options
 from gradwire._diff.replaying import read_step
 from gradwire._format import files
 from gradwire._format.signing import Key
@@ -80,7 +80,7 @@ def diff(
     Raises:
         GraphError: An op cannot be replayed in float64. The error names it.
     """
-    options = options_for("diff", allow, limits)
+    options = Options("diff", allow, limits)
     with options.progress:
         steps = [read_step(each, options, key) for each in ([a] if b is None else [a, b])]
         with _torch.unobserved(), _torch.building_graph():
