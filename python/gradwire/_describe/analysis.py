@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator
 from itertools import accumulate, groupby
 
 from gradwire._describe import network as roles
-from gradwire._describe.network import INPUT, PARAMETER, REARRANGING, Call, Network, Op, Value
+from gradwire._describe.network import INPUT, PARAMETER, Call, Network, Op, Value, known_sum
 
 SizeOf = Callable[[Value], int | None]
 
@@ -37,7 +37,9 @@ def _find_constants(network: Network) -> None:
                     value.role = roles.CONSTANT
 
 
-def weights_behind(network: Network, through: Container[str] = REARRANGING) -> dict[Value, Value]:
+def weights_behind(
+    network: Network, through: Container[str] = roles.REARRANGING
+) -> dict[Value, Value]:
     """For each weight, each update of one and what `through` makes of it: that weight."""
     weights = {value: value for value in network.values if value.role in (PARAMETER, roles.BUFFER)}
     for op in network.ops:
@@ -90,23 +92,18 @@ def _infer_calls(network: Network, weights: dict[Value, Value]) -> None:
 
 
 def _build_tree(network: Network) -> None:
-    used: set[tuple[Call, Value]] = set()
+    """Fills in each call's contents, and its totals over the ops inside it."""
     for op in network.ops:
         (op.call or network).contents.append(op)
-        parameters = [value for value in op.inputs if value.role == PARAMETER]
         for call in enclosing(op.call):
-            call.start = op.index if call.end is None else call.start
-            call.end = op.index + 1
-            if op.saved_bytes is not None:
-                call.saved_bytes = (call.saved_bytes or 0) + op.saved_bytes
-            if op.flops is not None:
-                call.flops = (call.flops or 0) + op.flops
-            for value in parameters:
-                if (call, value) not in used:
-                    used.add((call, value))
-                    call.parameters.append(value)
+            call.ops.append(op)
     reused = {call.path for call in network.calls if call.number > 1}
     for call in network.calls:
+        if call.ops:
+            call.start, call.end = call.ops[0].index, call.ops[-1].index + 1
+        call.saved_bytes = known_sum(op.saved_bytes for op in call.ops)
+        call.flops = known_sum(op.flops for op in call.ops)
+        call.parameters = list(dict.fromkeys(value for op in call.ops for value in op.parameters))
         call.reused = call.path in reused
         (call.parent or network).contents.append(call)
     for contents in (network.contents, *(call.contents for call in network.calls)):
@@ -120,10 +117,9 @@ def _position(item: Call | Op) -> tuple[int, bool]:
 def _find_settings(network: Network) -> None:
     """Adds a convolution's kernel size, and gives a layer with no settings those of its one op."""
     for op in network.ops:
-        if op.name.startswith("conv"):
-            for value in op.inputs:
-                if value.role == PARAMETER and value.shape is not None and value.shape[2:]:
-                    op.settings = {"kernel_size": value.shape[2:], **op.settings}
+        for value in op.parameters if op.name.startswith("conv") else ():
+            if value.shape is not None and value.shape[2:]:
+                op.settings = {"kernel_size": value.shape[2:], **op.settings}
     for call in network.calls:
         if not call.settings and len(call.contents) == 1 and isinstance(call.contents[0], Op):
             call.settings = call.contents[0].settings
@@ -143,7 +139,7 @@ def _find_ports(network: Network, weights: dict[Value, Value]) -> None:
             for call in made_in - around:
                 outputs.get(call, {})[value] = None
     for call in inputs:
-        last = [] if call.end is None else network.ops[call.end - 1].outputs[:1]
+        last = call.ops[-1].outputs[:1] if call.ops else []
         call.inputs, call.outputs = list(inputs[call]), list(outputs[call]) or last
 
 

@@ -7,7 +7,7 @@ from torch.autograd.graph import Node
 
 from gradwire._capture.modules import origins
 from gradwire._describe import analysis, findings
-from gradwire._describe.network import Call, Network, Op, Value
+from gradwire._describe.network import Call, Network, Op, Value, known_sum
 from gradwire._describe.views import data, dot, page, table
 from gradwire._format import files
 
@@ -17,51 +17,31 @@ class Description:
 
     `description["layer1.0"]` is a module's first call, and `description["relu#2"]` its second.
     `description[tensor.grad_fn]` is the op that made an autograd node.
+
+    Attributes:
+        modules: Each call of a module.
+        ops: Each op, in the order of execution.
+        values: The inputs, weights and activations.
+        notes: What the source could not tell.
+        flops: The floating-point operations of the forward. Only a model or a record tells them.
+        cuts: For each name that `split(after=...)` takes, the bytes that would cross that cut.
     """
 
     def __init__(self, network: Network) -> None:
         analysis.complete(network)
         self._network = network
-
-    @property
-    def modules(self) -> list[Call]:
-        """Each call of a module."""
-        return self._network.calls
-
-    @property
-    def ops(self) -> list[Op]:
-        """Each op, in the order of execution."""
-        return self._network.ops
-
-    @property
-    def values(self) -> list[Value]:
-        """The inputs, weights and activations."""
-        return self._network.values
-
-    @property
-    def notes(self) -> list[str]:
-        """What the source could not tell."""
-        return self._network.notes
-
-    @property
-    def flops(self) -> int | None:
-        """The floating-point operations of the forward. Only a model or a record tells them."""
-        total: int | None = data.totals_of(self._network)["flops"]
-        return total
+        self._calls = {f"{call.path}#{call.number}": call for call in reversed(network.calls)}
+        self.modules: list[Call] = network.calls
+        self.ops: list[Op] = network.ops
+        self.values: list[Value] = network.values
+        self.notes: list[str] = network.notes
+        self.flops: int | None = known_sum(op.flops for op in network.ops)
+        self.cuts: dict[str, int] = {row["after"]: row["bytes"] for row in data.cut_rows(network)}
 
     @cached_property
     def findings(self) -> list[findings.Finding]:
         """The first NaN and infinity, dead units and vanishing gradients, if values were kept."""
         return findings.find(self._network)
-
-    @property
-    def cuts(self) -> dict[str, int]:
-        """For each name that `split(after=...)` takes, the bytes that would cross that cut."""
-        return {call.name: call.cut_bytes or 0 for call in data.cuts_of(self._network)}
-
-    @cached_property
-    def _calls(self) -> dict[str, Call]:
-        return {f"{call.path}#{call.number}": call for call in reversed(self.modules)}
 
     @overload
     def __getitem__(self, key: str) -> Call: ...

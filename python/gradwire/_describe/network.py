@@ -101,6 +101,10 @@ class Op:
         place = f" in {module_phrase(self.call.label)}" if self.call else ""
         return f"{self.name} (op {self.index}){place}"
 
+    @property
+    def parameters(self) -> list[Value]:
+        return [value for value in self.inputs if value.role == PARAMETER]
+
 
 @dataclass(eq=False)
 class Call:
@@ -121,7 +125,9 @@ class Call:
     reused: bool = False
     start: int | None = None
     end: int | None = None
-    """Its ops, and those of the calls inside it, are `ops[start:end]`."""
+    """`start` is the index of its first op, and `end` is one more than that of its last."""
+    ops: list[Op] = field(default_factory=list, repr=False)
+    """Its own ops, and those of the calls inside it."""
     contents: list[Call | Op] = field(default_factory=list, repr=False)
     parameters: list[Value] = field(default_factory=list, repr=False)
     """Those that it used, or the calls inside it."""
@@ -176,13 +182,12 @@ class Network:
         self.values.append(value)
         return value
 
-    def add_op(self, op: Op) -> Op:
+    def add_op(self, op: Op) -> None:
         op.index = len(self.ops)
         self.ops.append(op)
         for value in op.outputs:
             value.producer = op
             self.add_value(value)
-        return op
 
     def add_call(self, call: Call) -> Call:
         call.index = len(self.calls)
@@ -212,6 +217,12 @@ def module_phrase(path: str) -> str:
 
 def count_of(values: Iterable[Value]) -> int:
     return sum(value.count or 0 for value in values)
+
+
+def known_sum(amounts: Iterable[int | None]) -> int | None:
+    """The sum of the amounts that are known, or None if none is."""
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
 
 
 def value_with(shape: tuple[str, Any], role: str = ACTIVATION) -> Value:

@@ -3,7 +3,6 @@
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,9 +29,6 @@ class Statistics:
     norm: float | None = None
     histogram: list[int] | None = None
     """Equal bins from `min` to `max`."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def numbers_of(tensor: Tensor | None) -> Tensor | None:

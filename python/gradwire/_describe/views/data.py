@@ -5,28 +5,28 @@ from typing import Any
 from torch import Tensor
 
 from gradwire._describe.findings import Finding, line_text
-from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, count_of
+from gradwire._describe.network import PARAMETER, Call, Network, Op, Value, count_of, known_sum
 from gradwire._describe.statistics import Statistics
 
 Row = dict[str, Any]
 
 
-def cuts_of(network: Network) -> list[Call]:
+def cut_rows(network: Network) -> list[Row]:
+    """The module calls after which the model could be cut, in the order in which they end."""
     calls = [call for call in network.calls if call.path and call.cut_bytes is not None]
-    return sorted(calls, key=lambda call: (call.end, -call.depth))
+    calls.sort(key=lambda call: (call.end, -call.depth))
+    return [{"after": call.name, "module": call.index, "bytes": call.cut_bytes} for call in calls]
 
 
 def totals_of(network: Network) -> Row:
-    saved = [op.saved_bytes for op in network.ops if op.saved_bytes is not None]
-    flops = [op.flops for op in network.ops if op.flops is not None]
     parameters = [value for value in network.values if value.role == PARAMETER]
     return {
         "ops": len(network.ops),
         "module_calls": len(network.calls),
         "parameters": count_of(parameters),
         "trainable_parameters": count_of(value for value in parameters if value.requires_grad),
-        "flops": sum(flops) if flops else None,
-        "saved_bytes": sum(saved) if saved else None,
+        "flops": known_sum(op.flops for op in network.ops),
+        "saved_bytes": known_sum(op.saved_bytes for op in network.ops),
     }
 
 
@@ -40,7 +40,7 @@ def _attributes(item: object, *names: str) -> Row:
 
 def _statistics(value: Value | None) -> Row:
     found = (value.activation_statistics, value.gradient_statistics) if value else (None, None)
-    activation, gradient = (each and each.to_dict() for each in found)
+    activation, gradient = (each and dict(vars(each)) for each in found)
     return {"activation": activation, "gradient": gradient}
 
 
@@ -56,6 +56,7 @@ def _listed(tensor: Tensor | None, statistics: Statistics | None) -> Any:
 def _shared_columns(item: Call | Op) -> Row:
     """The statistics are those of the first output."""
     row = _attributes(item, "settings", "saved_bytes", "flops")
+    row["parameters"] = [value.name for value in item.parameters]
     for side, values in ("input", item.inputs), ("output", item.outputs):
         row[f"{side}s"] = [value.index for value in values]
         row[f"{side}_shapes"] = [value.shape for value in values]
@@ -73,14 +74,12 @@ def _call_row(call: Call) -> Row:
     row = _attributes(call, "index", "name") | _module_columns(call)
     row["parent"] = _index(call.parent)
     row["ops"] = [item.index for item in call.contents if isinstance(item, Op)]
-    row["parameters"] = [value.name for value in call.parameters]
     row |= _attributes(call, "depth", "inferred", "parameter_count", "trainable_count", "cut_bytes")
     return row | _shared_columns(call)
 
 
 def _op_row(op: Op) -> Row:
     row = _attributes(op, "index", "name", "node", "dead_units") | {"module": _index(op.call)}
-    row["parameters"] = [value.name for value in op.inputs if value.role == PARAMETER]
     return row | _module_columns(op.call) | _shared_columns(op)
 
 
@@ -108,10 +107,7 @@ def to_dict(network: Network, findings: list[Finding], tensors: bool) -> Row:
             if value.producer is not None
         ],
         "outputs": [value.index for value in network.outputs],
-        "cuts": [
-            {"after": call.name, "module": call.index, "bytes": call.cut_bytes}
-            for call in cuts_of(network)
-        ],
+        "cuts": cut_rows(network),
         "findings": [
             item._asdict() | {"op": _index(item.op), "value": item.value.index} for item in findings
         ],

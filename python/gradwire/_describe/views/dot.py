@@ -27,56 +27,41 @@ def _title(call: Call) -> str:
     return f"{name}: {call.class_name}" if call.class_name else name
 
 
-class _Writer:
-    def __init__(self, ops: bool, depth: int | None) -> None:
-        self.lines = list(_PREAMBLE)
-        self.boxes: dict[Op, str] = {}
-        self._ops = ops
-        self._depth = depth
+def to_dot(network: Network, ops: bool, depth: int | None) -> str:
+    lines = list(_PREAMBLE)
+    boxes: dict[Op, str] = {}
 
-    def _assign(self, item: Call | Op, box: str) -> None:
+    def add(item: Call | Op, level: int) -> None:
+        """Writes an item as one box, or as a cluster with its contents."""
+        indent = "  " * (level + 1)
         if isinstance(item, Op):
-            self.boxes[item] = box
+            box, title, fill, inside = f"op{item.index}", item.name, "#ffffff", [item]
+        elif not item.ops:
+            return
+        elif (depth is not None and level >= depth) or (item.is_layer and not ops):
+            box, title, fill, inside = f"module{item.index}", _title(item), "#dbeafe", item.ops
         else:
+            lines.append(f"{indent}subgraph cluster{item.index} {{")
+            lines.append(f"{indent}  {_label(_title(item))}")
             for inner in item.contents:
-                self._assign(inner, box)
-
-    def _add_box(self, item: Call | Op, indent: str) -> None:
-        if isinstance(item, Op):
-            box, title, fill = f"op{item.index}", item.name, "#ffffff"
-        else:
-            box, title, fill = f"module{item.index}", _title(item), "#dbeafe"
+                add(inner, level + 1)
+            lines.append(f"{indent}}}")
+            return
         shape = shape_text(item.outputs[0].shape) if item.outputs else ""
         label = _label(title, settings_text(item.settings), shape)
-        self.lines.append(f'{indent}{box} [{label}, fillcolor="{fill}"]')
-        self._assign(item, box)
+        lines.append(f'{indent}{box} [{label}, fillcolor="{fill}"]')
+        boxes.update(dict.fromkeys(inside, box))
 
-    def add(self, contents: list[Call | Op], level: int) -> None:
-        indent = "  " * (level + 1)
-        is_deepest = self._depth is not None and level >= self._depth
-        for item in contents:
-            if isinstance(item, Call) and item.end is None:
-                continue
-            if isinstance(item, Op) or is_deepest or (item.is_layer and not self._ops):
-                self._add_box(item, indent)
-                continue
-            self.lines.append(f"{indent}subgraph cluster{item.index} {{")
-            self.lines.append(f"{indent}  {_label(_title(item))}")
-            self.add(item.contents, level + 1)
-            self.lines.append(f"{indent}}}")
-
-
-def to_dot(network: Network, ops: bool, depth: int | None) -> str:
-    writer = _Writer(ops, depth)
-    writer.add(network.contents, 0)
+    for item in network.contents:
+        add(item, 0)
     for value in network.values:
         if value.role == INPUT or not network.ops:
             label = _label(value.name or value.role, shape_text(value.shape))
-            writer.lines.append(f'  value{value.index} [{label}, fillcolor="#f1f5f9"]')
+            lines.append(f'  value{value.index} [{label}, fillcolor="#f1f5f9"]')
     edges: dict[tuple[str, str], None] = {}
     for op in network.ops:
         for value in (value for value in op.inputs if value.producer or value.role == INPUT):
-            start = writer.boxes[value.producer] if value.producer else f"value{value.index}"
-            edges[start, writer.boxes[op]] = None
-    writer.lines += [f"  {start} -> {end}" for start, end in edges if start != end]
-    return "\n".join([*writer.lines, "}", ""])
+            start = boxes[value.producer] if value.producer else f"value{value.index}"
+            edges[start, boxes[op]] = None
+    lines += [f"  {start} -> {end}" for start, end in edges if start != end]
+    return "\n".join([*lines, "}", ""])

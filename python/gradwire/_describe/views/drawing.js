@@ -72,43 +72,23 @@ function spread(marks) {
   }
 }
 
-function waypoints(route, first, count) {
-  const rows = Array.from({ length: Math.max(count, 0) }, (_, step) => first + step);
-  return rows.map((row, step) => ({ row, column: route[step] ?? route[0], left: 0, right: 0 }));
-}
-
-// An edge keeps to one column where it can, so that a skip is one straight line.
-function straighten({ start, end, points }, marksByRow) {
-  const isFree = (x) =>
-    points.every((point) =>
-      marksByRow[point.row].every(
-        (mark) => mark === point || x <= mark.x - mark.left - 6 || x >= mark.x + mark.right + 6,
-      ),
-    );
-  const places = points.map((point) => point.x).sort((a, b) => a - b);
-  const middle = places[places.length >> 1];
-  const x = [end.x, start.x + start.exit, middle, places[0], places.at(-1)].find(isFree);
-  if (x !== undefined) points.forEach((point) => (point.x = x));
+// The points at which an edge passes the rows between its ends. They share a column, so it is straight.
+function waypoints(column, firstRow, count) {
+  return Array.from({ length: count }, (_, step) => ({ row: firstRow + step, column, left: 0, right: 0 }));
 }
 
 function arrange(key) {
-  const level = data.levels[key];
-  const { rows, columns, edges, routes } = data.placements[level.placement];
-  const boxes = level.keys.map((inner, at) => ({
-    ...measure(inner),
-    row: rows[at],
-    column: columns[at],
-  }));
+  const { keys, rows, columns, edges, lanes } = data.levels[key];
+  const boxes = keys.map((inner, at) => ({ ...measure(inner), row: rows[at], column: columns[at] }));
   const lines = edges.map(([start, end], at) => ({
     start: boxes[start],
     end: boxes[end],
-    points: waypoints(routes[at], rows[start] + 1, rows[end] - rows[start] - 1),
+    points: waypoints(lanes[at], rows[start] + 1, rows[end] - rows[start] - 1),
   }));
   const marks = [...boxes, ...lines.flatMap((line) => line.points)];
   spread(marks);
   const marksByRow = [];
   for (const mark of marks) (marksByRow[mark.row] ??= []).push(mark);
-  for (const line of lines) straighten(line, marksByRow);
   let y = 0;
   for (const row of marksByRow) {
     const height = row.reduce((most, mark) => Math.max(most, mark.height ?? 0), 0);
@@ -139,10 +119,7 @@ function drawEdge({ start, end, points }) {
 }
 
 function drawToggle(box) {
-  const click = (event) => {
-    event.stopPropagation();
-    toggle(box.key);
-  };
+  const click = withoutBubbling(() => toggle(box.key));
   return svg(
     "g",
     { class: "toggle", transform: `translate(${box.right - 22},5)`, click },

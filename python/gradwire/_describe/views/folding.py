@@ -1,7 +1,8 @@
 """Finds the repeats among a module's parts, such as a Transformer's layers."""
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
 
 from gradwire._describe.network import Call, Op
 
@@ -11,32 +12,30 @@ _PLACE = re.compile(r"^(layer|block)_?(id|idx|index|num|number)$|^(index|idx)$")
 """The settings by which a part knows its place in a row of them."""
 
 
-class Likeness:
-    """Gives equal numbers to parts that differ only in the digits of their names, and in values.
+Likeness = Callable[[Call | Op], int]
+"""Gives equal numbers to the parts of a network that a table may fold into one row."""
+
+
+def likeness_of(singled_out: set[Op | None]) -> Likeness:
+    """Parts are alike if they differ only in the digits of their names, and in their values.
 
     A part that holds one of the `singled_out` ops is like no other, and one whose output is not
     finite is like no healthy one.
     """
+    numbers: dict[Hashable, int] = {}
 
-    def __init__(self, singled_out: set[Op | None]) -> None:
-        self._singled_out = singled_out
-        self._numbers: dict[Hashable, int] = {}
-        self._known: dict[Call | Op, int] = {}
-
-    def __call__(self, item: Call | Op) -> int:
-        if item not in self._known:
-            self._known[item] = self._numbers.setdefault(self._outline(item), len(self._numbers))
-        return self._known[item]
-
-    def _outline(self, item: Call | Op) -> Hashable:
+    @cache
+    def likeness(item: Call | Op) -> int:
         outputs = [(each.shape, each.dtype, each.is_spoiled) for each in item.outputs]
         settings = {name: each for name, each in item.settings.items() if not _PLACE.search(name)}
-        shared = repr((outputs, settings, item.flops))
-        if isinstance(item, Op):
-            return item if item in self._singled_out else (item.name, shared)
-        counts = item.parameter_count, item.trainable_count
-        name = _NUMBER.sub("", item.name)
-        return name, item.class_name, shared, counts, tuple(map(self, item.contents))
+        own: Hashable = item if item in singled_out else item.name
+        if isinstance(item, Call):
+            counts = item.parameter_count, item.trainable_count
+            contents = tuple(map(likeness, item.contents))
+            own = _NUMBER.sub("", item.name), item.class_name, counts, contents
+        return numbers.setdefault((own, repr((outputs, settings, item.flops))), len(numbers))
+
+    return likeness
 
 
 def repeats(items: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:

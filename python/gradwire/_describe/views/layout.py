@@ -4,8 +4,8 @@ import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
-from typing import NamedTuple
+from statistics import median
+from typing import NamedTuple, TypedDict
 
 _MOST_EDGES = 600
 """Beyond this, `dot` takes too long."""
@@ -23,14 +23,14 @@ class Graph(NamedTuple):
     """The first box is the way in, and the last is the way out."""
 
 
-class Placement(NamedTuple):
+class Placement(TypedDict):
     """The page knows the sizes of the boxes, and moves them apart to fit."""
 
     rows: list[int]
     columns: list[float]
     """In points."""
-    routes: list[list[float]]
-    """For each edge: its column in each row that it passes, or one column for all of them."""
+    lanes: list[float]
+    """For each edge, the column in which it passes the rows between its two ends."""
 
 
 def place(graphs: Iterable[Graph]) -> tuple[dict[Graph, Placement], list[str]]:
@@ -50,8 +50,8 @@ def place(graphs: Iterable[Graph]) -> tuple[dict[Graph, Placement], list[str]]:
 
 
 def _in_one_column(graph: Graph) -> Placement:
-    lanes = [[90.0 + 8 * (start % _LANES)] if end - start > 1 else [] for start, end in graph.edges]
-    return Placement(list(range(graph.size)), [0.0] * graph.size, lanes)
+    lanes = [90.0 + 8 * (start % _LANES) for start, _ in graph.edges]
+    return Placement(rows=list(range(graph.size)), columns=[0.0] * graph.size, lanes=lanes)
 
 
 def _trunk(graph: Graph) -> dict[int, int]:
@@ -88,28 +88,17 @@ def _run_dot(graphs: list[Graph]) -> list[str]:
     return []
 
 
-def _crossing(points: list[tuple[float, float]], height: float) -> float:
-    for (x0, y0), (x1, y1) in pairwise(points):
-        if y0 != y1 and min(y0, y1) <= height <= max(y0, y1):
-            return x0 + (x1 - x0) * (height - y0) / (y1 - y0)
-    return points[0][0]
-
-
 def _read_plain(graph: Graph, text: str) -> Placement:
-    centres: dict[int, tuple[float, float]] = {}
-    lines: dict[tuple[int, int], list[tuple[float, float]]] = {}
+    """Reads the output of `dot -Tplain`, whose coordinates are in inches."""
+    columns, heights, lanes = [0.0] * graph.size, [0.0] * graph.size, {}
     for kind, *fields in map(str.split, text.replace("\\\n", "").splitlines()):
         if kind == "node":
-            centres[int(fields[0])] = float(fields[1]) * 72, float(fields[2])
+            box = int(fields[0])
+            columns[box], heights[box] = round(float(fields[1]) * 72), float(fields[2])
         elif kind == "edge":
-            numbers = list(map(float, fields[3 : 3 + 2 * int(fields[2])]))
-            points = zip((x * 72 for x in numbers[::2]), numbers[1::2], strict=True)
-            lines[int(fields[0]), int(fields[1])] = list(points)
-    heights = sorted({y for _, y in centres.values()}, reverse=True)
-    row_at = {height: row for row, height in enumerate(heights)}
-    rows = [row_at[centres[box][1]] for box in range(graph.size)]
-    routes: list[list[float]] = []
-    for start, end in graph.edges:
-        passed = heights[rows[start] + 1 : rows[end]]
-        routes.append([round(_crossing(lines[start, end], height)) for height in passed])
-    return Placement(rows, [round(centres[box][0]) for box in range(graph.size)], routes)
+            # The half point keeps an edge out of the column of any box, so that it crosses none.
+            middle = median(map(float, fields[3 : 3 + 2 * int(fields[2]) : 2]))
+            lanes[int(fields[0]), int(fields[1])] = round(middle * 72) + 0.5
+    row_at = {height: row for row, height in enumerate(sorted(set(heights), reverse=True))}
+    rows = [row_at[height] for height in heights]
+    return Placement(rows=rows, columns=columns, lanes=[lanes[edge] for edge in graph.edges])

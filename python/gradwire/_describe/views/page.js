@@ -88,15 +88,17 @@ function reveal(key) {
   document.getElementById(key)?.scrollIntoView({ block, inline: "center" });
 }
 
+// Boxes lie inside each other, and only the innermost one is to hear an event.
+const withoutBubbling = (act) => (event) => {
+  event.stopPropagation();
+  act(event);
+};
+
 function listenersOf(key) {
-  const only = (act) => (event) => {
-    event.stopPropagation();
-    act(event);
-  };
   return {
-    click: only(() => select(key)),
-    dblclick: only(() => toggle(key)),
-    keydown: only((event) => {
+    click: withoutBubbling(() => select(key)),
+    dblclick: withoutBubbling(() => toggle(key)),
+    keydown: withoutBubbling((event) => {
       if (event.key === "Enter") select(key);
       if (event.key === "Escape") select(null);
       if (event.key === " ") {

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from gradwire._describe.analysis import enclosing
-from gradwire._describe.network import INPUT, MINOR, PARAMETER, Call, Network, Op, Value
+from gradwire._describe.network import INPUT, MINOR, Call, Network, Op, Value
 from gradwire._describe.views import layout
 from gradwire._describe.views.table import summary_text
 from gradwire._format.files import File, write_all
@@ -22,18 +22,8 @@ def _key(item: Call | Op | Value) -> str:
     return f"{'m' if isinstance(item, Call) else 'o' if isinstance(item, Op) else 'v'}{item.index}"
 
 
-class _Level:
-    """The boxes directly inside one call, or inside none, and the edges between them."""
-
-    def __init__(self, contents: list[Call | Op], before: list[str], after: list[str]) -> None:
-        inside = (_key(item) for item in contents if isinstance(item, Op) or item.end is not None)
-        self.keys = [*before, *inside, *after]
-        self.edges: dict[tuple[str, str], None] = {}
-
-    def graph(self) -> layout.Graph:
-        boxes = {key: box for box, key in enumerate(self.keys)}
-        edges = tuple((boxes[start], boxes[end]) for start, end in self.edges)
-        return layout.Graph(len(boxes), edges, _IN in boxes)
+def _has_ops(item: Call | Op) -> bool:
+    return isinstance(item, Op) or bool(item.ops)
 
 
 def _way_up(item: Op | Value) -> list[tuple[Call | None, str]]:
@@ -42,12 +32,12 @@ def _way_up(item: Op | Value) -> list[tuple[Call | None, str]]:
     return list(zip([*calls, None], [_key(item), *map(_key, calls)], strict=True))
 
 
-def _levels(network: Network) -> dict[Call | None, _Level]:
+def _levels(network: Network) -> dict[Call | None, tuple[list[str], layout.Graph]]:
+    """The keys and the graph of the boxes directly inside each call, and for None, at the top."""
     given = [_key(value) for value in network.values if value.role == INPUT or not network.ops]
     outputs = [value for value in dict.fromkeys(network.outputs) if value.producer is not None]
-    top = _Level(network.contents, given, list(map(_key, outputs)))
-    levels: dict[Call | None, _Level] = {None: top}
-    levels |= {call: _Level(call.contents, [_IN], [_OUT]) for call in network.calls if call.end}
+    calls = [None, *(call for call in network.calls if call.ops)]
+    edges: dict[Call | None, dict[tuple[str, str], None]] = {call: {} for call in calls}
     uses: list[tuple[Value, Op | Value]] = [(each, op) for op in network.ops for each in op.inputs]
     for value, user in (*uses, *zip(outputs, outputs, strict=True)):
         if value.producer is None and value.role != INPUT:
@@ -55,25 +45,29 @@ def _levels(network: Network) -> dict[Call | None, _Level]:
         starts, ends = _way_up(value.producer or value), _way_up(user)
         while starts[-1] == ends[-1]:
             del starts[-1], ends[-1]
-        levels[ends[-1][0]].edges[starts.pop()[1], ends.pop()[1]] = None
+        edges[ends[-1][0]][starts.pop()[1], ends.pop()[1]] = None
         for call, key in starts:
-            levels[call].edges[key, _OUT] = None
+            edges[call][key, _OUT] = None
         for call, key in ends:
-            levels[call].edges[_IN, key] = None
+            edges[call][_IN, key] = None
+    levels = {}
+    for call in calls:
+        inside = [_key(each) for each in (call or network).contents if _has_ops(each)]
+        keys = [_IN, *inside, _OUT] if call else [*given, *inside, *map(_key, outputs)]
+        boxes = {key: box for box, key in enumerate(keys)}
+        pairs = tuple((boxes[start], boxes[end]) for start, end in edges[call])
+        levels[call] = keys, layout.Graph(len(boxes), pairs, has_ports=call is not None)
     return levels
 
 
 def _laid_out(network: Network) -> dict[str, Any]:
     levels = _levels(network)
-    graphs = {call: level.graph() for call, level in levels.items()}
-    placements, notes = layout.place(graphs.values())
-    numbers = {graph: number for number, graph in enumerate(placements)}
-    rows = [{"edges": graph.edges, **placed._asdict()} for graph, placed in placements.items()]
+    placed, notes = layout.place(graph for _, graph in levels.values())
     by_key = {
-        _key(call) if call else "top": {"keys": level.keys, "placement": numbers[graphs[call]]}
-        for call, level in levels.items()
+        _key(call) if call else "top": {"keys": keys, "edges": graph.edges, **placed[graph]}
+        for call, (keys, graph) in levels.items()
     }
-    return {"notes": [*network.notes, *notes], "placements": rows, "levels": by_key}
+    return {"notes": [*network.notes, *notes], "levels": by_key}
 
 
 def _read(name: str) -> str:
@@ -82,8 +76,8 @@ def _read(name: str) -> str:
 
 def to_html(network: Network, data: dict[str, Any]) -> str:
     for call, row in zip(network.calls, data["modules"], strict=True):
-        used = (value for item in call.contents if isinstance(item, Op) for value in item.inputs)
-        row["weights"] = list({value.index: None for value in used if value.role == PARAMETER})
+        own = (item for item in call.contents if isinstance(item, Op))
+        row["weights"] = list({value.index: None for op in own for value in op.parameters})
         row["is_layer"] = call.is_layer
     data |= {"summary": summary_text(network), "minor": sorted(MINOR), **_laid_out(network)}
     script = '"use strict";\n' + "".join(map(_read, _SCRIPTS))

@@ -6,11 +6,11 @@ from itertools import groupby
 from typing import Any
 
 from gradwire._describe.findings import Finding
-from gradwire._describe.network import MINOR, PARAMETER, Call, Network, Op, Value, count_of
+from gradwire._describe.network import MINOR, Call, Network, Op, Value, count_of
 from gradwire._describe.statistics import Statistics
 from gradwire._describe.views import fitting
 from gradwire._describe.views.data import totals_of
-from gradwire._describe.views.folding import Likeness, repeats
+from gradwire._describe.views.folding import Likeness, likeness_of, repeats
 from gradwire._format.inspection import text
 from gradwire._format.inspection.text import count_text, flops_text, size_text
 
@@ -81,15 +81,9 @@ def _name(item: Call | Op) -> str:
     return name.removeprefix(f"{item.parent.path}.") if item.parent and item.parent.path else name
 
 
-def _parameters(item: Call | Op) -> list[Value]:
-    if isinstance(item, Call):
-        return item.parameters
-    return [value for value in item.inputs if value.role == PARAMETER]
-
-
 def _row(level: int, name: str, kind: str | None, items: Sequence[Call | Op], last: str) -> Row:
     """The amounts are those of all the items together, and the values those of the last."""
-    parameters = {value for item in items for value in _parameters(item)}
+    parameters = {value for item in items for value in item.parameters}
     total, trained = count_of(parameters), count_of(v for v in parameters if v.requires_grad)
     output = next(iter(items[-1].outputs), Value(None, None))
     return {
@@ -109,7 +103,7 @@ def _row(level: int, name: str, kind: str | None, items: Sequence[Call | Op], la
 
 
 class _Writer:
-    def __init__(self, ops: bool, depth: int | None, likeness: Likeness | None) -> None:
+    def __init__(self, ops: bool, depth: int | None, likeness: Likeness) -> None:
         self._ops, self._depth, self._likeness = ops, depth, likeness
 
     def _groups(self, contents: list[Call | Op], level: int) -> Iterator[list[Call | Op]]:
@@ -135,8 +129,8 @@ class _Writer:
             yield from self.rows(item.contents, level + 1)
 
     def rows(self, contents: list[Call | Op], level: int) -> Iterator[Row]:
-        groups, likeness = list(self._groups(contents, level)), self._likeness
-        kinds = [tuple(map(likeness or id, group)) for group in groups]
+        groups = list(self._groups(contents, level))
+        kinds = [tuple(map(self._likeness, group)) for group in groups]
         for start, period, count in repeats(kinds):
             shown = groups[start : start + period]
             rows = [row for group in shown for row in self._rows_of(group, level)]
@@ -181,19 +175,14 @@ def _value_row(value: Value) -> Row:
     return row | {">Size": size_text(value.bytes)}
 
 
-def _columns(network: Network, writer: _Writer) -> fitting.Columns:
-    rows = list(writer.rows(network.contents, 0)) or list(map(_value_row, network.values))
-    columns = fitting.columns_of(rows)
-    if columns.get(">Trainable") == columns.get(">Parameters"):
-        columns.pop(">Trainable", None)
-    return columns
-
-
 def to_table(
     network: Network, findings: list[Finding], ops: bool, depth: int | None, full: bool
 ) -> str:
-    likeness = None if full or ops else Likeness({finding.op for finding in findings})
-    columns = _columns(network, _Writer(ops, depth, likeness))
+    likeness = id if full or ops else likeness_of({finding.op for finding in findings})
+    rows = list(_Writer(ops, depth, likeness).rows(network.contents, 0))
+    columns = fitting.columns_of(rows or list(map(_value_row, network.values)))
+    if columns.get(">Trainable") == columns.get(">Parameters"):
+        columns.pop(">Trainable", None)
     remarks = [summary_text(network), *network.notes, *(finding.text for finding in findings)]
     remarks = list(map(text.printable, remarks))
     if not full:
