@@ -48,7 +48,7 @@ def unobserved() -> AbstractContextManager[object]:
 
 def below_autograd() -> bool:
     """Whether an op's kernel or a `__torch_dispatch__` is running, where no tangent is seen."""
-    return bool(_excluded_keys().has(_keys["ADInplaceOrView"]))
+    return bool(_excluded_keys().has(VIEW_KEY))
 
 
 @lru_cache

@@ -33,7 +33,6 @@ class _Layout(NamedTuple):
     node_in_native: int
     node_in_python: int
     materialize: int
-    sequence: int
     hooks: tuple[_HookKind, ...]
 
 
@@ -119,36 +118,30 @@ def _find_sequence(nodes: list[Any], node_in_native: int) -> int:
 
 
 def _experiment() -> _Layout:
+    """Finds the layout, and gives the extension the parts that it needs."""
     leaf = torch.zeros((), device=_torch.CPU, requires_grad=True)
-    native_size = type(leaf.clone().grad_fn).__basicsize__
-    node_in_native, hooks = _find_node(leaf.clone, native_size)
-    python_size = _torch.PythonNode.__basicsize__
-    node_in_python, _ = _find_node(lambda: _Probe.apply(leaf), python_size, hooks)
+    in_native, hooks = _find_node(leaf.clone, type(leaf.clone().grad_fn).__basicsize__)
+    in_python, _ = _find_node(lambda: _Probe.apply(leaf), _torch.PythonNode.__basicsize__, hooks)
     probed = _Probe.apply(leaf)
-    sequence = _find_sequence([leaf.clone().grad_fn for _ in range(3)], node_in_native)
-    return _Layout(
-        node_in_native, node_in_python, _find_materialize(probed.grad_fn), sequence, hooks
-    )
+    materialize = _find_materialize(probed.grad_fn)
+    sequence = _find_sequence([leaf.clone().grad_fn for _ in range(3)], in_native)
+    # Python sees every C++ node without a type of its own as this one.
+    custom_cpp_type = type(_torch.delayed_error(leaf).grad_fn)
+    vectors = tuple(kind.vector for kind in hooks)
+    _C.set_node_layout(in_native, in_python, vectors, sequence, custom_cpp_type)
+    return _Layout(in_native, in_python, materialize, hooks)
 
 
 @cache
 def calibrate() -> _Layout:
     try:
         with _torch.unobserved(), _torch.building_graph():
-            layout = _experiment()
-            # Python sees every C++ node without a type of its own as this one.
-            leaf = torch.zeros((), device=_torch.CPU, requires_grad=True)
-            custom_cpp_type = type(_torch.delayed_error(leaf).grad_fn)
+            return _experiment()
     except LookupError as error:
         raise GraphError(
             f"gradwire cannot find the hooks of a graph in torch {torch.__version__}, so only cuts "
             "(graph=False) can travel; upgrade gradwire"
         ) from error
-    vectors = tuple(kind.vector for kind in layout.hooks)
-    _C.set_node_layout(
-        layout.node_in_native, layout.node_in_python, vectors, layout.sequence, custom_cpp_type
-    )
-    return layout
 
 
 def word_at(address: int) -> int:
@@ -167,9 +160,8 @@ def hooks_of(node: Any) -> list[object]:
     address = address_of(node)
     found: list[object] = []
     for kind in calibrate().hooks if address else ():
-        for item in range(
-            word_at(address + kind.vector), word_at(address + kind.vector + WORD), WORD
-        ):
+        start, end = word_at(address + kind.vector), word_at(address + kind.vector + WORD)
+        for item in range(start, end, WORD):
             hook = word_at(item)
             if word_at(hook) == kind.vtable:
                 by_handle: Any = ctypes.py_object.from_address(hook + WORD).value

@@ -1,6 +1,7 @@
 """An autograd node's fields, and the hooks of a leaf."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -44,28 +45,23 @@ def _raw_fields(node_type: type) -> list[str]:
 raw_fields_of: Callable[[type], list[str]] = lru_cache(maxsize=1024)(_raw_fields)
 
 
+def _items_of(node: Any, field: str) -> list[Any]:
+    """What a field holds as a list, without None. It may hold one item or a tuple of them."""
+    value = getattr(node, field)
+    return [item for item in (value if isinstance(value, tuple) else (value,)) if item is not None]
+
+
 def saved_tensors_of(node: Any) -> dict[str, list[Tensor]]:
     """What a node still keeps for backward, by field. A field that a hook packed is empty."""
     found: dict[str, list[Tensor]] = {}
-    for field in raw_fields_of(type(node)):
-        name = field.removeprefix(RAW_SAVED_PREFIX)
-        try:
-            raw = getattr(node, field)
-            raws = raw if isinstance(raw, tuple) else (raw,)
-            if any(item is not None and item.unpack_hook is not None for item in raws):
+    for raw_field in raw_fields_of(type(node)):
+        name = raw_field.removeprefix(RAW_SAVED_PREFIX)
+        field = "saved_tensors" if isinstance(node, PythonNode) else SAVED_PREFIX + name
+        with suppress(RuntimeError):  # A backward has freed it, or an op has overwritten it.
+            if any(raw.unpack_hook is not None for raw in _items_of(node, raw_field)):
                 found[name] = []
-                continue
-            saved = getattr(
-                node,
-                "saved_tensors"
-                if name == "tensors" and isinstance(node, PythonNode)
-                else SAVED_PREFIX + name,
-            )
-        except RuntimeError:
-            continue  # A backward has freed it, or an op has overwritten it.
-        items = saved if isinstance(saved, tuple) else (saved,)
-        if tensors := [item for item in items if item is not None]:
-            found[name] = tensors
+            elif tensors := _items_of(node, field):
+                found[name] = tensors
     return found
 
 
@@ -75,11 +71,7 @@ def saved_field(node: Any, name: str) -> Any:
 
 def raw_saved_of(node: Any) -> list[Any]:
     """The objects that hold a node's saved tensors, each with its `unpack_hook`."""
-    found: list[Any] = []
-    for field in raw_fields_of(type(node)):
-        raw = getattr(node, field)
-        found += raw if isinstance(raw, tuple) else (raw,)
-    return [raw for raw in found if raw is not None]
+    return [raw for field in raw_fields_of(type(node)) for raw in _items_of(node, field)]
 
 
 def function_of(node: Any) -> Any:

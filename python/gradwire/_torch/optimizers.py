@@ -31,17 +31,13 @@ def device_type_of(scaler: torch.amp.GradScaler) -> str:
     return scaler._device
 
 
-def allow_foreach(tensor_class: type) -> None:
+def allow_foreach(tensor_class: type[torch.Tensor]) -> None:
     """Lets optimizers and clipping use foreach kernels for tensors of this class."""
     from torch.optim import optimizer
     from torch.utils import _foreach_utils
 
-    lists: list[list[Any]] = [
-        optimizer._foreach_supported_types,
-        _foreach_utils._foreach_supported_types,
-    ]
-    for each in lists:
-        each.append(tensor_class)
+    optimizer._foreach_supported_types.append(tensor_class)
+    _foreach_utils._foreach_supported_types.append(tensor_class)
 
 
 def wrap_step(optimizer_class: type[Any], wrap: Callable[[Any], Any]) -> None:

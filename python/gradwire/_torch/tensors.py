@@ -13,13 +13,8 @@ CPU = torch.device("cpu")
 Device, Parameter, Size = torch.device, nn.Parameter, torch.Size
 PARAMETER_MARK = "_is_param"
 """The attribute by which an instance of a tensor subclass is an `nn.Parameter`."""
-LIBRARY_PATH = os.fsencode(
-    os.path.join(
-        os.path.dirname(torch.__file__),
-        "lib",
-        "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so",
-    )
-)
+_LIBRARY = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
+LIBRARY_PATH = os.fsencode(os.path.join(os.path.dirname(torch.__file__), "lib", _LIBRARY))
 
 TensorBase = private("TensorBase", "graphs")
 has_storage = private("_has_storage", "tensors")
@@ -90,13 +85,10 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 # Combined with a 0-dim tensor of the narrow dtype, a real 0-dim tensor of the wide dtype gives a
 # wide result, and a wrapped Python number gives a narrow one. `as_number` tells them apart by that.
-_NARROW = {
-    torch.float64: torch.float32,
-    torch.int64: torch.int32,
-    torch.complex128: torch.complex64,
-}
 _NARROW_PROBES = {
-    wide: torch.zeros((), dtype=narrow, device=CPU) for wide, narrow in _NARROW.items()
+    torch.float64: torch.zeros((), dtype=torch.float32, device=CPU),
+    torch.int64: torch.zeros((), dtype=torch.int32, device=CPU),
+    torch.complex128: torch.zeros((), dtype=torch.complex64, device=CPU),
 }
 
 
