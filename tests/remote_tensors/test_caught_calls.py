@@ -155,7 +155,45 @@ def test_a_parameter_s_own_methods_are_kept(worker):
         assert layer.weight.sum() == "its own"
 
 
-# With gradients, only an accelerator is sent whole calls. These tests ask that of a CPU.
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("frozen", [(), (0,), (1,), (0, 1), (2,)])
+def test_linear_has_torch_s_gradients_of_the_first_and_second_order(upload, has_bias, frozen):
+    tensors = [torch.randn(3, 5, 7), torch.randn(7, 7), torch.randn(7)][: 2 + has_bias]
+
+    def gradients(place):
+        leaves = [place(x).requires_grad_(at not in frozen) for at, x in enumerate(tensors)]
+        x, *weights = leaves
+        y = functional.linear(x, *weights).tanh() + functional.linear(x, *weights).relu_() * x
+        scale = place(torch.ones(())).requires_grad_()
+        loss = (functional.linear(y, *weights).mT * scale).square().sum()
+        leaves = [each for each in (*leaves, scale) if each.requires_grad]
+        plain = torch.autograd.grad(loss, leaves, retain_graph=True)
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        second = torch.autograd.grad(loss + sum(each.square().sum() for each in first), leaves)
+        return [each.detach().cpu() for each in (*plain, *first, *second)]
+
+    assert_bit_equal(gradients(upload), gradients(torch.clone))
+
+
+def test_linear_is_one_op_forward_and_one_backward(upload):
+    x, weight = (upload(torch.randn(size)).requires_grad_() for size in [(2, 3, 4), (4, 4)])
+
+    def step(gradient):
+        torch.autograd.grad(functional.linear(x, weight), [x, weight], gradient)
+
+    assert ops_queued_by(step, upload(torch.randn(2, 3, 4))) == 2
+
+
+def test_linear_notices_a_write_only_to_what_it_saved(upload):
+    x, weight = upload(torch.randn(2, 3, 4)).requires_grad_() * 2, upload(torch.randn(4, 4))
+    frozen, trained = (functional.linear(x, w) for w in (weight, weight.clone().requires_grad_()))
+    x.add_(1)
+    frozen.sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        trained.sum().backward()
+
+
+# With gradients, only an accelerator is sent other calls whole. These tests ask that of a CPU.
 
 
 class Block(nn.Module):
@@ -226,8 +264,29 @@ def test_two_gradients_of_a_whole_call_share_no_memory():
     options = {"seed": None, "autocast": None, "wanted": [0, 1], "dtypes": [torch.float32]}
     a, b, cpu = torch.ones(2), torch.ones(2), torch.device("cpu")
     _, graph = whole_calls.run_call(lambda a, b: (a + b) ** 2, cpu, a, b, options=options)
-    options |= {"dtypes": [torch.float32] * 2}
-    first, second, graph = whole_calls.run_backward(graph, [a], options=options)
+    options |= {"dtypes": [torch.float32, torch.float32, torch.bool], "allow_unused": False}
+    first, second, _, graph = whole_calls.run_backward(graph, [a], options=options)
     assert first.data_ptr() != second.data_ptr()
-    twice = whole_calls.run_backward(graph, [a, b], options=options | {"wanted": []})
-    assert [each.tolist() for each in twice] == [[4, 4], [4, 4]]
+    twice = whole_calls.run_backward(graph, [a, b, None], options=options | {"wanted": []})
+    assert [each.tolist() for each in twice] == [[4, 4], [4, 4], [True, True]]
+
+
+def loss_of_attention_weights(model, x):
+    return model["attention"](x, x, x)[1].square().sum()
+
+
+def gradient_penalty(model, x):
+    (slope,) = torch.autograd.grad(model["norm"](x)[..., 0].sum(), x, create_graph=True)
+    return slope.square().sum()
+
+
+@pytest.mark.parametrize("loss_of", [loss_of_attention_weights, gradient_penalty])
+def test_a_weight_that_the_loss_does_not_depend_on_gets_no_gradient(worker, loss_of):
+    model = nn.ModuleDict({"attention": nn.MultiheadAttention(4, 2), "norm": nn.LayerNorm(4)})
+    twin, x = copy.deepcopy(model), torch.randn(3, 2, 4, requires_grad=True)
+    with sent_whole(worker, model):
+        loss_of(model, x).backward()
+    loss_of(twin, x).backward()
+    found, expected = ([each.grad for each in one.parameters()] for one in (model, twin))
+    assert any(each is None for each in expected)
+    torch.testing.assert_close(found, expected)

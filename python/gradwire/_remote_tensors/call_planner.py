@@ -15,7 +15,15 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._contract import RemoteOpPlan, RemoteResultPlan
 from gradwire._objects.walking import map_instances, tensors_in
-from gradwire._remote_tensors import functions, operators, placement, planner, uploads, whole_calls
+from gradwire._remote_tensors import (
+    functions,
+    linear,
+    operators,
+    placement,
+    planner,
+    uploads,
+    whole_calls,
+)
 from gradwire._remote_tensors.functions import Function, Kind
 from gradwire._remote_tensors.tensor import Geometry, RemoteTensor, lazy_flags, make_remote
 
@@ -109,11 +117,14 @@ def plan_call(
         return None
     if known.name == "Tensor.index_copy_" and tensors[0] is not remote[0]:
         return placement.move_cache
-    needs_python = torch.is_grad_enabled() or _torch.autocasts()
+    is_linear = known.kind == Kind.LINEAR and not kwargs and linear.is_supported(*args)
+    needs_python = (torch.is_grad_enabled() and not is_linear) or _torch.autocasts()
     needs_python |= any(each._local_copy for each in remote)
     needs_python |= any(word in known.name for word in _NEVER_PLAIN)
     if not needs_python and (rehearsal := _faithful_rehearsal(function, args, kwargs)):
-        return _plan_without_graph(known, rehearsal, args, kwargs)
+        plan = _plan_without_graph(known, rehearsal, args, kwargs)
+        needs_graph = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        return functools.partial(linear.queue_call, plan) if plan and needs_graph else plan
     if known.kind == Kind.DEVICE_DEPENDENT and proxy.queue.sends_calls_whole:
         return _plan_whole(known, args, kwargs)
     if known.name.endswith("dot_product_attention") and len(remote) < len(tensors):

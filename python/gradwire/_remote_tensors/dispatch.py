@@ -16,6 +16,7 @@ from gradwire import _C, _torch
 from gradwire._contract import RemoteCallbacks
 from gradwire._objects.walking import map_instances
 from gradwire._remote_tensors import call_planner, functions, operators
+from gradwire._remote_tensors.functions import Kind
 from gradwire._remote_tensors.operators import OpCall
 from gradwire._remote_tensors.tensor import (
     QUICK_MEMBERS,
@@ -121,7 +122,7 @@ def install() -> None:
         in_inference_mode=torch.is_inference_mode_enabled,
         default_dtype=torch.get_default_dtype,
         functions={
-            function: known.kind == functions.Kind.DEVICE_DEPENDENT
+            function: known.kind in (Kind.LINEAR, Kind.DEVICE_DEPENDENT)
             for function, known in functions.BY_FUNCTION.items()
         },
         conditions=call_planner.CONDITIONS,

@@ -20,6 +20,8 @@ class Kind(enum.Enum):
     VIEW = enum.auto()
     POINTWISE = enum.auto()
     OTHER = enum.auto()
+    LINEAR = enum.auto()
+    """It is common enough to have a backward of its own, which is one op as well."""
     DEVICE_DEPENDENT = enum.auto()
     """An accelerator has other kernels for it, so it is sent whole there even with gradients."""
 
@@ -31,12 +33,30 @@ _NAMES = {
         bfloat16 clamp clone contiguous cos div exp flatten float gelu half log masked_fill mul neg
         pow relu reshape rsqrt sigmoid silu sin sqrt square sub tanh to type_as where
         __iadd__ __imul__ __isub__ add_ addcdiv_ addcmul_ div_ lerp_ mul_ sqrt_ sub_ zero_""",
-    Kind.OTHER: """__matmul__ addmm bmm cat linear log_softmax matmul mean mm repeat softmax stack
+    Kind.LINEAR: "linear",
+    Kind.OTHER: """__matmul__ addmm bmm cat log_softmax matmul mean mm repeat softmax stack
         sum index_copy_""",
     Kind.DEVICE_DEPENDENT: """batch_norm dropout group_norm gru gru_cell instance_norm layer_norm
         lstm lstm_cell multi_head_attention_forward rms_norm rnn_relu rnn_tanh
         scaled_dot_product_attention""",
 }
+
+
+def linear_backward(
+    gradient: Tensor, x: Tensor | None, weight: Tensor | None, has_bias: bool
+) -> tuple[Tensor, ...]:
+    """The gradient for the input if `weight` is given, for the weight if `x` is, and for the bias.
+
+    These are the ops of torch's own backward, in its order, so the results have the same bits.
+    """
+    rows, found = gradient.reshape(-1, gradient.size(-1)), []
+    if weight is not None:
+        found.append(rows.mm(weight).view(*gradient.shape[:-1], -1))
+    if x is not None:
+        found.append(rows.t().mm(x.view(-1, x.size(-1))))
+    if has_bias:
+        found.append(rows.sum(0))
+    return tuple(found)
 
 
 class Function(NamedTuple):
@@ -52,6 +72,7 @@ BY_NAME = {
     for prefix, owner in {"Tensor": Tensor, "torch": torch, "F": functional}.items()
     if callable(getattr(owner, name, None))
 }
+BY_NAME["linear_backward"] = Function("linear_backward", linear_backward, Kind.OTHER)
 BY_FUNCTION = {each.function: each for each in BY_NAME.values()}
 
 

@@ -6,6 +6,7 @@ it again. A backward is one more such call, and so it can be differentiated too.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def queue_call(known: Function, plan: Any, draws: bool, /, *args: Any, **kwargs:
         args, kwargs = map_instances(lambda _: next(operands), arguments)
         return _queue(proxy, plan, args, kwargs, wanted, options)
 
-    return plan.returns(list(_apply(queue, tensors)))
+    return plan.returns(list(_apply(queue, tensors, is_backward=False)))
 
 
 def _dtype_of(result: Any) -> torch.dtype:
@@ -78,23 +79,25 @@ def _queue(
     return _C.queue_op(proxy.queue, proxy, plan._replace(returns=list), args, keywords)  # type: ignore[no-any-return]
 
 
-def _apply(queue: Callable[..., list[Tensor]], tensors: list[Tensor]) -> Sequence[Tensor]:
+def _apply(
+    queue: Callable[..., list[Tensor]], tensors: list[Tensor], is_backward: bool
+) -> Sequence[Tensor]:
     wanted = [at for at, each in enumerate(tensors) if each.requires_grad]
     if not (wanted and torch.is_grad_enabled()):
         return queue(tensors, [])
     for tensor in tensors:
         if not isinstance(tensor, RemoteTensor):
             download_gradient_of(tensor)
-    return RemoteCall.apply(queue, wanted, *tensors)  # type: ignore[no-any-return]
+    return RemoteCall.apply(queue, wanted, is_backward, *tensors)  # type: ignore[no-any-return]
 
 
 class RemoteCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queue: Any, wanted: list[int], *inputs: Tensor) -> Any:
+    def forward(ctx: Any, queue: Any, wanted: list[int], is_backward: bool, *inputs: Tensor) -> Any:
         *results, graph = queue(inputs, wanted)
         # Saving the inputs makes autograd notice a later write to one of them.
         ctx.save_for_backward(graph, *(inputs[at] for at in wanted))
-        ctx.wanted, ctx.input_count = wanted, len(inputs)
+        ctx.wanted, ctx.input_count, ctx.is_backward = wanted, len(inputs), is_backward
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -107,15 +110,21 @@ class RemoteCall(torch.autograd.Function):
                 "a batched backward, as with is_grads_batched or vectorize, cannot pass through "
                 "attention, a norm or a recurrent layer on an accelerator: use a loop"
             )
-        plan = planner.plan_new_tensors(operators.GRADIENTS, inputs, inputs, False, dense=True)
+        # A function's first output depends on all its inputs. Otherwise, as for attention's weights
+        # or a double backward, only the worker can tell which inputs get no gradient at all.
+        asks = ctx.is_backward or gradients[0] is None
+        like = [*inputs, torch.empty(len(inputs), dtype=torch.bool, device="meta")]
+        plan = planner.plan_new_tensors(operators.GRADIENTS, like, like, False, dense=True)
 
         def queue(tensors: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
             operands = (placement.operand_for(proxy, each) for each in tensors[len(inputs) :])
             arguments = graph, map_instances(lambda _: next(operands), gradients)
-            return _queue(proxy, plan, arguments, {}, wanted, {})  # type: ignore[arg-type]
+            return _queue(proxy, plan, arguments, {}, wanted, {"allow_unused": asks})  # type: ignore[arg-type]
 
-        found = dict(zip(ctx.wanted, _apply(queue, inputs + given), strict=True))
-        return None, None, *map(found.get, range(ctx.input_count))
+        *results, is_used = _apply(queue, inputs + given, is_backward=True)
+        pairs = zip(ctx.wanted, results, strict=True)
+        found = dict(itertools.compress(pairs, is_used.tolist()) if asks else pairs)
+        return None, None, None, *map(found.get, range(ctx.input_count))
 
 
 # On the worker.
@@ -171,7 +180,10 @@ def _apart(tensors: Sequence[Tensor], from_tensors: list[Tensor]) -> tuple[Tenso
 
 
 def run_backward(handle: Tensor, gradients: Any, *, options: Any) -> list[Tensor]:
-    """The positions in `wanted` count the graph's leaves, and then the given gradients."""
+    """Returns a gradient for each leaf, and a mask that is False where zeros stand for None.
+
+    The positions in `wanted` count the graph's leaves, and then the given gradients.
+    """
     graph: _Graph = vars(handle)["graph"]
     gradients, leaves = _with_leaves(gradients, options["wanted"], first=len(graph.leaves))
     pairs = zip(graph.outputs, gradients, strict=True)
@@ -184,7 +196,10 @@ def run_backward(handle: Tensor, gradients: Any, *, options: Any) -> list[Tensor
             [gradient for _, gradient in used],
             retain_graph=True,
             create_graph=keeps_graph,
-            materialize_grads=True,
+            allow_unused=options["allow_unused"],
         )
-        found = _apart(found, from_tensors=[gradient for _, gradient in used])
-        return _finish(list(found), graph.leaves + leaves if keeps_graph else [], options)
+        is_used = torch.tensor([each is not None for each in found], device=_torch.CPU)
+        pairs = zip(found, graph.leaves, strict=True)
+        filled = [torch.zeros_like(leaf) if each is None else each for each, leaf in pairs]
+        results = [*_apart(filled, from_tensors=[gradient for _, gradient in used]), is_used]
+        return _finish(results, graph.leaves + leaves if keeps_graph else [], options)
