@@ -515,6 +515,9 @@ class RemoteCallbacks(NamedTuple):
     as_subclass: "Callable[..., Tensor]"
     count_writes: "Callable[[tuple[Tensor]], None]"
     """Raises the tensors' versions."""
+    autocasts: Callable[[], bool]
+    autocast_dtype: Callable[[], Any]
+    """While autocast is on, its dtype is part of the key of a function's plan too."""
 
 
 class TensorProxy(Protocol):

@@ -290,3 +290,18 @@ def test_a_weight_that_the_loss_does_not_depend_on_gets_no_gradient(worker, loss
     found, expected = ([each.grad for each in one.parameters()] for one in (model, twin))
     assert any(each is None for each in expected)
     torch.testing.assert_close(found, expected)
+
+
+def test_autocast_around_a_backward_reaches_a_whole_call(worker):
+    model, x = nn.MultiheadAttention(8, 2), torch.randn(3, 2, 8)
+    twin, plain = copy.deepcopy(model), copy.deepcopy(model)
+
+    def step(each, autocasts):
+        loss = each(x, x, x)[0].square().sum()
+        with torch.autocast("cpu", enabled=autocasts):
+            loss.backward()
+        return each.out_proj.weight.grad.cpu()
+
+    with sent_whole(worker, model):
+        assert_bit_equal(step(model, True), expected := step(twin, True))
+    assert not torch.equal(expected, step(plain, False))

@@ -161,3 +161,25 @@ def test_a_layer_falls_back_after_its_own_error(worker, synchronous):
     assert_same_as_at_home(
         worker, layer, lambda x: x, lambda layer: layer(torch.eye(3)), synchronous=synchronous
     )
+
+
+def test_a_batch_that_cannot_be_sent_still_releases_its_tensors(layer, monkeypatch):
+    def refuse(value):
+        raise gw.GraphError("it cannot be encoded")
+
+    proxy, doubled = layer.weight._handle.proxy, layer.weight * 2
+    number = doubled._handle.number
+    proxy.wait()
+    del doubled
+    with monkeypatch.context() as patch:
+        patch.setattr(proxy, "encode", refuse)
+        with pytest.raises(gw.GraphError, match="cannot be encoded"):
+            proxy.wait()
+    assert proxy.read_tensors([number]) == [None]
+
+
+def test_lists_of_unequal_lengths_change_nothing(layer):
+    local, before = torch.zeros(3), layer.bias.cpu()
+    with pytest.raises(RuntimeError):
+        torch._foreach_add_([layer.bias, local], [1.0])
+    assert_bit_equal([layer.bias.cpu(), local], [before, torch.zeros(3)])

@@ -107,7 +107,7 @@
     X(tensor_class) X(make_tensor) X(forbid_pointer) X(place_and_run) X(in_inference_mode) \
     X(default_dtype) X(functions) X(conditions) X(catch_remote) X(no_torch_function) \
     X(current_task) X(python_function) X(bind_method) X(without_dispatch) X(as_strided) \
-    X(as_subclass) X(count_writes)
+    X(as_subclass) X(count_writes) X(autocasts) X(autocast_dtype)
 #define GW_FIELDS_RemoteResultPlan(X) X(geometry) X(flags) X(size) X(view_of)
 #define GW_FIELDS_OpBatch(X) X(program) X(inputs) X(kept) X(released) X(writes) X(first_op)
 #define GW_FIELDS_HandleOp(X) X(function) X(check) X(written) X(is_view) X(orders)

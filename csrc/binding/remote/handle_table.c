@@ -327,9 +327,9 @@ static void table_dealloc(handle_table *self) {
 /* python/gradwire/_C.pyi describes the members and the methods. */
 int gw_handle_table_init(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"run_batch", (PyCFunction)table_run_batch, METH_VARARGS, "Runs an op record."},
-        {"run_op", (PyCFunction)table_run_op, METH_VARARGS, "Runs one op."},
-        {"keep", (PyCFunction)table_keep, METH_VARARGS, "Stores a value under a handle."},
+        GW_METHOD(table, run_batch, METH_VARARGS, "Runs an op record."),
+        GW_METHOD(table, run_op, METH_VARARGS, "Runs one op."),
+        GW_METHOD(table, keep, METH_VARARGS, "Stores a value under a handle."),
         {0},
     };
     static PyMemberDef members[] = {

@@ -7,8 +7,7 @@
 #include <math.h>
 
 enum {
-    /* Sizes and integers are part of a plan's key, so each token that a model generates adds plans.
-     */
+    /* Sizes are part of a plan's key, so each token that a model generates adds plans. */
     MOST_PLANS = 2048,
     /* A local operand of up to this size is found among the uploads by its contents. */
     SMALL_OPERAND_BYTES = 4096,
@@ -141,6 +140,14 @@ static int put_conditions(op_call *call) {
         GW_REQUIRE(hash != -1);
         gw_put_number(&call->key, (uint64_t)hash);
     }
+    /* Asking for autocast's dtype takes longer than all the other conditions together. */
+    const int autocasts = gw_to_truth(PyObject_CallNoArgs(gw_state.remote.autocasts));
+    GW_CHECK(autocasts);
+    GW_OWNED *dtype =
+        autocasts ? PyObject_CallNoArgs(gw_state.remote.autocast_dtype) : Py_NewRef(Py_None);
+    GW_REQUIRE(dtype);
+    gw_put_number(&call->key, (uintptr_t)dtype);
+    gw_put_number(&call->key, gw_grad_is_enabled());
     gw_put_number(&call->key, gw_options_of(call->request.queue)->sends_calls_whole);
     return 0;
 }
@@ -186,7 +193,7 @@ static int read_arguments(op_call *call) {
         return 0;
     }
     call->needs_placement |= call->request.queue == NULL;
-    return call->needs_placement ? 0 : finish_key(call);
+    return call->needs_placement || PyTuple_Check(call->request.function) ? 0 : finish_key(call);
 }
 
 /* A RemoteOpPlan, a function to call in the op's place, or None if the op cannot be queued. */

@@ -484,9 +484,6 @@ int gw_queue_init(PyObject *module) {
         {Py_tp_members, memory_members},
         {0},
     };
-    static PyType_Spec memory_spec = {"gradwire._C.Memory", sizeof(gw_remote_memory), 0,
-                                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                                      memory_slots};
     static PyMemberDef handle_members[] = {
         {"proxy", T_OBJECT_EX, offsetof(gw_handle, proxy), READONLY,
          "The client's side of its server."},
@@ -498,7 +495,7 @@ int gw_queue_init(PyObject *module) {
         {0},
     };
     static PyMethodDef handle_methods[] = {
-        {"attach", (PyCFunction)handle_attach, METH_O, "Gives it to a new tensor."},
+        GW_METHOD(handle, attach, METH_O, "Gives it to a new tensor."),
         {0},
     };
     static PyType_Slot handle_slots[] = {
@@ -508,16 +505,12 @@ int gw_queue_init(PyObject *module) {
         {Py_tp_methods, handle_methods},
         {0},
     };
-    static PyType_Spec handle_spec = {"gradwire._C.Handle", sizeof(gw_handle), 0,
-                                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                                      handle_slots};
     static PyMethodDef methods[] = {
-        {"take", (PyCFunction)queue_take, METH_O, "Empties it into an OpBatch."},
-        {"reserve", (PyCFunction)queue_reserve, METH_O, "Sets handle numbers aside."},
-        {"handle", (PyCFunction)queue_handle, METH_VARARGS, "Names a tensor on the server."},
-        {"cancel", (PyCFunction)queue_cancel, METH_VARARGS, "Drops the ops after a failure."},
-        {"raise_failure", (PyCFunction)queue_raise_failure, METH_NOARGS,
-         "Raises this thread's error."},
+        GW_METHOD(queue, take, METH_O, "Empties it into an OpBatch."),
+        GW_METHOD(queue, reserve, METH_O, "Sets handle numbers aside."),
+        GW_METHOD(queue, handle, METH_VARARGS, "Names a tensor on the server."),
+        GW_METHOD(queue, cancel, METH_VARARGS, "Drops the ops after a failure."),
+        GW_METHOD(queue, raise_failure, METH_NOARGS, "Raises this thread's error."),
         {0},
     };
     static PyMemberDef members[] = {
@@ -562,10 +555,8 @@ int gw_queue_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    static PyType_Spec spec = {"gradwire._C.OpQueue", sizeof(gw_op_queue), 0, Py_TPFLAGS_DEFAULT,
-                               slots};
-    GW_REQUIRE(gw_state.types.memory = gw_add_type(module, &memory_spec));
-    GW_REQUIRE(gw_state.types.handle = gw_add_type(module, &handle_spec));
-    GW_REQUIRE(gw_state.types.op_queue = gw_add_type(module, &spec));
-    return 0;
+    const unsigned internal = Py_TPFLAGS_DISALLOW_INSTANTIATION;
+    GW_CHECK(GW_ADD_TYPE(module, memory, "Memory", gw_remote_memory, internal, memory_slots));
+    GW_CHECK(GW_ADD_TYPE(module, handle, "Handle", gw_handle, internal, handle_slots));
+    return GW_ADD_TYPE(module, op_queue, "OpQueue", gw_op_queue, 0, slots);
 }

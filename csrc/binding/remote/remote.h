@@ -9,7 +9,8 @@
  * (handle_table.c) replays that record, and checks each op as it does so.
  *
  * Where no gradient is needed, a function of torch's Python API is caught before autograd and the
- * dispatcher, and is queued as one op. Everything else arrives below autograd, as ATen ops.
+ * dispatcher, and is queued as one op. So are `linear` and a few others with gradients.
+ * Everything else arrives below autograd, as ATen ops.
  *
  * Python makes a plan for each new pair of op and geometry, and decides where an op runs that has
  * none or has local arguments. See gradwire/_remote_tensors.

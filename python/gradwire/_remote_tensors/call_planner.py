@@ -29,13 +29,8 @@ from gradwire._remote_tensors.tensor import Geometry, RemoteTensor, lazy_flags, 
 
 # Under any of these, torch must see each ATen op.
 _OBSERVERS = _torch.mode_count, _torch.has_function_mode, _torch.in_functorch, _torch.is_tracing
-CONDITIONS = (
-    *_OBSERVERS,
-    _torch.forward_level,
-    _torch.autocasts,
-    functools.partial(torch.get_autocast_dtype, "cpu"),
-    torch.is_grad_enabled,
-)
+CONDITIONS = (*_OBSERVERS, _torch.forward_level)
+"""The state of torch that a plan depends on, beside autocast and the grad mode."""
 # Functions with these words in their names never get a plan that C follows alone. Their kernels
 # depend on the grad mode, or they write to running statistics.
 _NEVER_PLAIN = ("lstm", "gru", "rnn", "multi_head", "batch_norm", "instance_norm")
@@ -156,7 +151,7 @@ def _plan_without_graph(
         is_arithmetic = all(each.is_floating_point() for each in tensors)
         plan = RemoteOpPlan(name if written else None, (), 0, written, may_fail=not is_arithmetic)
         return plan._replace(reads_local=bool(written), counts_writes=True)
-    items = list(result) if isinstance(result, tuple) else [result]
+    items = operators.list_results(result)
     # A device's name would not be mapped to the worker's device.
     names_device = known.name == "Tensor.to" and str in map(type, (*args, *kwargs.values()))
     if written or names_device or not all(isinstance(each, RemoteTensor) for each in items):
@@ -166,7 +161,7 @@ def _plan_without_graph(
         return _plan_views(name, result, items, first) if is_remote == [True] else None
     if known.kind == Kind.VIEW:
         return None  # Advanced indexing makes a copy, and runs as ATen ops.
-    new = planner.plan_new_tensors(name, result, items, known.kind == Kind.POINTWISE)
+    new = planner.plan_new_tensors(name, result, is_pointwise=known.kind == Kind.POINTWISE)
     return new and new._replace(reads_local=planner.reads_local(tensors))
 
 
@@ -187,9 +182,7 @@ def _plan_whole(
     if known.name.endswith(".dropout"):
         is_plain = rehearsal.draws and not rehearsal.written
         return _fused_dropout if is_plain else None
-    result = rehearsal.result
-    items = list(result) if isinstance(result, tuple) else [result]
-    plan = planner.plan_new_tensors(functions.WHOLE + known.name, result, items, False, dense=True)
+    plan = planner.plan_new_tensors(functions.WHOLE + known.name, rehearsal.result, dense=True)
     assert plan is not None
     plan = plan._replace(written=rehearsal.written)
     return functools.partial(whole_calls.queue_call, known, plan, rehearsal.draws)

@@ -1,7 +1,9 @@
 """Takes the ops that the callback in C cannot queue as they stand, and chooses their server.
 
-An op over lists is split by place. Each op then goes to the server of the remote tensor that it
-writes, or else of its largest one, and `placement` decides where it runs.
+An op over lists of tensors, such as `_foreach_add_`, is first split into one op for each server.
+An op belongs to the server of the remote tensor that it writes. If it writes none, it belongs to
+that of its largest remote tensor, and those that have no copy on the client count first. That
+server's proxy then decides whether the op runs there or on the client (placement.py).
 """
 
 import functools
@@ -40,6 +42,8 @@ def place_and_run(op: Any, args: Arguments, kwargs: Keywords | None) -> Any:
 
 
 def _lend_to_collective(tensor: RemoteTensor) -> Tensor:
+    """A module's output has a copy on the client, which a collective such as `all_gather` can read.
+    A weight's copy is refused, since a broadcast into it would never reach the server."""
     if tensor._local_copy is None or tensor._handle.memory.is_weight:
         raise GraphError(f"a collective cannot use a remote tensor, so {WRAP_ONLY_THE_FRONT}")
     return tensor._lend_memory("a collective")
@@ -56,8 +60,13 @@ def _run(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _split_by_place(args: Arguments) -> list[list[int]]:
-    """The indices of an op's lists, grouped by where each list's tensor at that index is."""
-    lists = [each for each in args if isinstance(each, list) and each and torch.is_tensor(each[0])]
+    """Groups the indices of an op's lists by the servers and flags of the tensors at each index.
+
+    The flags count because a server permits fewer ops on a sealed gradient than on other tensors.
+    """
+    lists = [each for each in args if isinstance(each, list) and each]
+    if len({*map(len, lists)}) > 1:
+        raise RuntimeError(f"the op's lists must have one length, not {[*map(len, lists)]}")
     parts: dict[tuple[Any, ...], list[int]] = {}
     for index, row in enumerate(zip(*lists, strict=True)):
         place = tuple(
@@ -85,6 +94,7 @@ def _run_in_parts(op: Any, args: Arguments, kwargs: Keywords, parts: list[list[i
 
 
 def _check_data_assignment(target: Tensor, value: Tensor) -> None:
+    """Fetches the values before `target.data = value` gives them to a local tensor."""
     if isinstance(value, RemoteTensor) and not isinstance(target, RemoteTensor):
         value._prepare_to_be_data()
 
@@ -97,6 +107,8 @@ def _refuse_higher_order(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _add_quick_members() -> None:
+    """Overrides each of torch's methods and attributes with a `_C.RemoteMethod`, which saves the
+    microsecond that torch takes to look up `__torch_function__` and to call it."""
     for name, member in vars(_torch.TensorBase).items():
         if name in vars(RemoteTensor) or inspect.getattr_static(Tensor, name) is not member:
             continue
@@ -121,6 +133,7 @@ def install() -> None:
         place_and_run=place_and_run,
         in_inference_mode=torch.is_inference_mode_enabled,
         default_dtype=torch.get_default_dtype,
+        # True means that the function is caught while gradients are enabled too.
         functions={
             function: known.kind in (Kind.LINEAR, Kind.DEVICE_DEPENDENT)
             for function, known in functions.BY_FUNCTION.items()
@@ -135,6 +148,8 @@ def install() -> None:
         as_strided=Tensor.as_strided,
         as_subclass=Tensor.as_subclass,
         count_writes=_torch.count_writes,
+        autocasts=_torch.autocasts,
+        autocast_dtype=functools.partial(torch.get_autocast_dtype, "cpu"),
     )
     _C.set_remote_callbacks(callbacks)
     _add_quick_members()
@@ -143,7 +158,7 @@ def install() -> None:
     _torch.break_graphs_at(RemoteTensor)
     _torch.check_data_assignments(_check_data_assignment)
     _torch.handle_higher_order_ops(RemoteTensor, _refuse_higher_order)
-    # Its kernel reads the indices through a pointer, and never reaches the callback.
+    # tensor_split reads its indices through a pointer before the callback could fetch them.
     _torch.convert_arguments(
         torch.ops.aten.tensor_split.tensor_indices_or_sections,
         lambda tensor, indices, *rest: (tensor, *download([indices]), *rest),

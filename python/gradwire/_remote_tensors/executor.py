@@ -258,7 +258,7 @@ class OpExecutor(LoadContext, abc.ABC):
     # What the table asks.
 
     def arrange(self, result: Any, orders: tuple[Order, ...]) -> list[Any]:
-        pairs = zip(result if isinstance(result, list | tuple) else [result], orders, strict=True)
+        pairs = zip(operators.list_results(result), orders, strict=True)
         return [_in_order(each, order) for each, order in pairs if order is not ABSENT]
 
     def refuse_missing(self) -> NoReturn:

@@ -1,7 +1,10 @@
-"""What an op's results would be like on the CPU. Meta kernels say, but some describe CUDA's.
+"""Predicts the sizes, strides and dtypes that an op's results would have on the CPU.
 
-Fake tensors are no better. They take 3 to 10 times as long, import the compiler, and give batch
-norm the same wrong strides.
+With a prediction, the client need not wait for the server. It comes from torch's meta kernels. A
+few of those follow CUDA's kernels where the CPU's differ, and this file corrects them.
+
+torch's fake tensors would be no better. They take 3 to 10 times as long, import the compiler, and
+also predict the wrong strides for batch norm.
 """
 
 from typing import Any
@@ -21,7 +24,8 @@ _META = torch.device("meta")
 
 
 def run_on_meta(call: OpCall) -> tuple[OpCall, Any] | None:
-    """The call on meta tensors, and its result."""
+    """Returns None if there is no prediction. Otherwise it returns the call with meta tensors, and
+    its result, from which the caller can tell which results share memory with which arguments."""
     name = call.op.name().partition(".")[0]
     if name in _MISLEADING:
         return None
@@ -36,7 +40,7 @@ def run_on_meta(call: OpCall) -> tuple[OpCall, Any] | None:
                 result = _in_format(result, _format_of(call.by_name()["input"]))
             elif name in ("aten::convolution", "aten::convolution_backward"):
                 arguments = call.by_name()
-                if arguments["weight"].dim() >= 4:
+                if arguments["weight"].dim() >= 4:  # Fewer dimensions have no channels-last format.
                     result = _in_format(result, _torch.convolution_format(arguments))
     except Exception:
         return None  # It has no meta kernel, its sizes depend on data, or it is about to fail.
@@ -44,8 +48,11 @@ def run_on_meta(call: OpCall) -> tuple[OpCall, Any] | None:
 
 
 def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
-    """A cache grows by this op at each token, and torch's meta kernel for it is slow Python."""
-    first, dim = tensors[0], dim % tensors[0].dim() if dim < 0 else dim
+    """torch's meta kernel for `cat` is slow Python, and a language model's cache of keys and values
+    calls it with new sizes at each token. This handles the usual case, and leaves to torch the
+    tensors that need promotion, that do not match, or that are all channels-last."""
+    first = tensors[0]
+    dim = range(first.dim())[dim] if dim < 0 else dim
     kinds = {(x.dtype, x.shape[:dim], x.shape[dim + 1 :], x.dim()) for x in tensors}
     if len(kinds) > 1 or not any(
         _torch.suggest_format(x) == torch.contiguous_format for x in tensors
@@ -56,7 +63,11 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
 
 
 def _grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None = None, *rest: Any) -> Tensor:
-    """torch's meta kernel knows only a GPU's dtype. The CPU's pads each row to 16 bytes."""
+    """torch's meta kernel accepts only bfloat16, which is all that a GPU's kernel does.
+
+    There is no prediction with a bias or an `out_dtype`, which are in `rest`, or if the CPU's
+    kernel would pad the rows to 16 bytes. Invalid arguments fail on the server.
+    """
     rows, columns = left.size(-2), right.size(-1)
     if any(each is not None for each in rest) or columns * left.itemsize % 16:
         raise NotImplementedError
@@ -70,10 +81,14 @@ _OWN_KERNELS: dict[str, Any] = {"aten::cat": _cat, "aten::_grouped_mm": _grouped
 def _on_meta(tensor: Tensor) -> Any:
     geometry = Geometry.of(tensor)
     memory = torch.empty(geometry.end // tensor.itemsize, dtype=tensor.dtype, device=_META)
-    return with_lazy_flags(memory.as_strided(*geometry[:3]), lazy_flags(tensor))
+    return with_lazy_flags(
+        memory.as_strided(geometry.sizes, geometry.strides, geometry.offset), lazy_flags(tensor)
+    )
 
 
 def _with_cpu_statistics(call: OpCall, output: Tensor, *statistics: Tensor) -> tuple[Tensor, ...]:
+    """A norm's mean and deviation are float32 on the CPU only if its arguments have mixed dtypes.
+    They are empty for a batch norm, the one norm with a `momentum`, if it is not training."""
     is_mixed, arguments = len({each.dtype for each in call.tensors}) > 1, call.by_name()
     is_frozen = "momentum" in arguments and not arguments.get("training")
     dtype = torch.float32 if is_mixed else output.dtype
@@ -81,6 +96,7 @@ def _with_cpu_statistics(call: OpCall, output: Tensor, *statistics: Tensor) -> t
 
 
 def _format_of(tensor: Tensor) -> torch.memory_format:
+    """The CPU's batch norm prefers the contiguous format for an input that fits both formats."""
     return torch.contiguous_format if tensor.is_contiguous() else _torch.suggest_format(tensor)
 
 

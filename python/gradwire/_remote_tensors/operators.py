@@ -164,6 +164,10 @@ def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
     return list(tensors_in([given.get(name) for name in places.values()]))
 
 
+def list_results(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
 ABSENT = None
 CONTIGUOUS = ()
 Order = tuple[int, ...] | None

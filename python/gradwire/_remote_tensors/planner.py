@@ -118,7 +118,7 @@ def _plan_from(
         settings = () if is_arithmetic else backends.getters_for(name)
         plan = RemoteOpPlan(name, (), place, written, may_fail=not is_safe, settings=settings)
         return plan._replace(counts_writes=name.startswith(operators.FOREACH))
-    items = list(result) if isinstance(result, list | tuple) else [result]
+    items = operators.list_results(result)
     results = [each for each in items if each is not None]
     if not all(type(each) is Tensor and each.layout == torch.strided for each in results):
         return None
@@ -131,7 +131,7 @@ def _plan_from(
         made.append(RemoteResultPlan(geometry, flags | lazy_flags(each), size, base))
     shares = bool(made) and all(each.view_of is not None for each in made)
     if not (shares or flags & Flag.GRADIENT or name.startswith(_ANY_STRIDES)):
-        arranged = plan_new_tensors(name, result, items, is_pointwise)
+        arranged = plan_new_tensors(name, result, is_pointwise=is_pointwise)
         return arranged and arranged._replace(results=tuple(made), written=written)
     size = sum(each.size for each in made)
     gather, is_view = gatherer(result, items), call.op.is_view
@@ -143,12 +143,13 @@ def plan_result(geometry: Geometry) -> RemoteResultPlan:
 
 
 def plan_new_tensors(
-    name: str, result: Any, items: list[Any], is_pointwise: bool, dense: bool = False
+    name: str, result: Any, *, is_pointwise: bool = False, dense: bool = False
 ) -> RemoteOpPlan | None:
-    """For an op whose results have memory of their own, which the server lays out like `items`.
+    """For an op whose results have memory of their own, which the server lays out like `result`.
 
     It returns None if a result has gaps or an offset, unless `dense` lets it be contiguous.
     """
+    items = operators.list_results(result)
     like = [
         each
         if each is None or (is_dense(each) and not each.storage_offset())

@@ -382,7 +382,10 @@ class Proxy(abc.ABC):
     def _cancel(self, first_op: int, make_error: Callable[[], BaseException]) -> None:
         """The ops from this one on will never run. Each thread that issued one gets the error."""
         next_op = self.queue.cancel(first_op, make_error)
-        self._unsent.clear()
+        while self._unsent:
+            for number in self._unsent.popleft().released:
+                # This handle dies at once, so the next batch releases its tensor again.
+                self.queue.handle(self, number, 0, 0)
         self.uploads.clear()
         self.queue.sent_settings.clear()
         self._programs.clear()

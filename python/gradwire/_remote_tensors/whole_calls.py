@@ -5,7 +5,6 @@ client's node saves the handle as it would a tensor, so activation checkpointing
 it again. A backward is one more such call, and so it can be differentiated too.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -50,10 +49,7 @@ def queue_call(known: Function, plan: Any, draws: bool, /, *args: Any, **kwargs:
     proxy, tensors = proxy_of(arguments), list(tensors_in(arguments))
     if not all(isinstance(tensors[at], RemoteTensor) for at in plan.written):
         return NotImplemented
-    options = {
-        "seed": proxy.draw_seed() if draws else None,
-        "autocast": torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
-    }
+    options = {"seed": proxy.draw_seed() if draws else None}
 
     def queue(inputs: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
         operands = (placement.operand_for(proxy, each) for each in inputs)
@@ -71,7 +67,9 @@ def _queue(
     proxy: Any, plan: RemoteOpPlan, args: Any, kwargs: Any, wanted: list[int], options: Any
 ) -> list[Tensor]:
     """Returns the results, and last the graph's handle if any gradient is wanted."""
-    options = options | {"wanted": wanted, "dtypes": list(map(_dtype_of, plan.results))}
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    dtypes = list(map(_dtype_of, plan.results))
+    options = options | {"wanted": wanted, "dtypes": dtypes, "autocast": autocast}
     if wanted:
         graph = planner.plan_result(Geometry((), (), 0, torch.bool))
         plan = plan._replace(name=f"{plan.name},c", results=(*plan.results, graph))
@@ -114,7 +112,7 @@ class RemoteCall(torch.autograd.Function):
         # or a double backward, only the worker can tell which inputs get no gradient at all.
         asks = ctx.is_backward or gradients[0] is None
         like = [*inputs, torch.empty(len(inputs), dtype=torch.bool, device="meta")]
-        plan = planner.plan_new_tensors(operators.GRADIENTS, like, like, False, dense=True)
+        plan = planner.plan_new_tensors(operators.GRADIENTS, like, dense=True)
 
         def queue(tensors: Sequence[Tensor], wanted: list[int]) -> list[Tensor]:
             operands = (placement.operand_for(proxy, each) for each in tensors[len(inputs) :])
@@ -157,15 +155,17 @@ def _with_leaves(arguments: Any, wanted: list[int], first: int = 0) -> tuple[Any
     return map_instances(convert, arguments), leaves
 
 
+def _autocast(device: torch.device, dtype: torch.dtype | None) -> Any:
+    return torch.autocast(device.type, dtype, cache_enabled=False) if dtype else _torch.NO_CONTEXT
+
+
 def run_call(
     function: Callable[..., Any], device: torch.device, /, *args: Any, options: Any, **kwargs: Any
 ) -> list[Tensor]:
     (args, kwargs), leaves = _with_leaves((args, kwargs), options["wanted"])
     if options["seed"] is not None:
         devices.seed_device(device, options["seed"])
-    dtype = options["autocast"]
-    autocast = dtype and torch.autocast(device.type, dtype, cache_enabled=False)
-    with torch.set_grad_enabled(bool(leaves)), autocast or contextlib.nullcontext():
+    with torch.set_grad_enabled(bool(leaves)), _autocast(device, options["autocast"]):
         outputs = list(tensors_in(with_batch_sizes(function, *args, **kwargs)))
         return _finish(outputs, leaves, options)
 
@@ -189,7 +189,10 @@ def run_backward(handle: Tensor, gradients: Any, *, options: Any) -> list[Tensor
     pairs = zip(graph.outputs, gradients, strict=True)
     used = [(output, each) for output, each in pairs if each is not None and output.requires_grad]
     keeps_graph = bool(options["wanted"])
-    with torch.set_grad_enabled(keeps_graph):
+    with (
+        torch.set_grad_enabled(keeps_graph),
+        _autocast(graph.leaves[0].device, options["autocast"]),
+    ):
         found = torch.autograd.grad(
             [output for output, _ in used],
             graph.leaves,
