@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import queue
 import signal
 import sys
 import threading
@@ -265,6 +266,21 @@ def interrupt_each_wait(pipe):
         resume.set()
         assert remote() is True
     pipe.send("done")
+
+
+def test_a_link_outlasts_a_listener_that_closes_before_the_greeting_thread_has_ended():
+    class SlowQueue(queue.Queue):
+        def put(self, connection):
+            super().put(connection)
+            time.sleep(0.2)
+
+    with gw.listen() as listener:
+        listener._backlog.ready = SlowQueue()
+        near = gw.connect(listener.address, shared_memory=False)
+        far = listener.accept()
+    with near, far:
+        near.send("still open")
+        assert far.recv() == "still open"
 
 
 def test_ctrl_c_ends_each_wait():

@@ -23,13 +23,7 @@ from gradwire._transport.address import Address, AddressLike, parse_address
 from gradwire._transport.connection import Connection
 from gradwire._transport.demultiplexer import Box, FrameDemultiplexer
 from gradwire._transport.frames import Frame, Kind, TwoParts
-from gradwire._transport.settings import (
-    Options,
-    Settings,
-    check_names,
-    check_seconds,
-    make_settings,
-)
+from gradwire._transport.settings import Options, Settings, check_names, make_settings
 from gradwire.errors import Error, GraphError, LinkError, LinkTimeout
 
 if TYPE_CHECKING:
@@ -67,7 +61,7 @@ class Ticket:
         if loss is not None and not (loss.requires_grad and loss.is_floating_point()):
             raise ValueError("loss must be real, and require grad")
         if not self._complete:
-            self._collect(self._link._seconds(timeout))
+            self._collect(self._link._settings.seconds(timeout))
         targets, passes = self._targets, self._passes
         self._targets, self._passes = None, []
         for gradients in passes[:-1]:
@@ -256,7 +250,7 @@ class Link:
 
     def recv(self, *, timeout: float | None = None, **loads_options: Unpack[LoadsOptions]) -> Any:
         """The next message. A backward pass that reaches it sends its gradient back."""
-        settings, seconds = self._settings, self._seconds(timeout)
+        settings, seconds = self._settings, self._settings.seconds(timeout)
         if loads_options:
             check_names("recv", loads_options, LoadsOptions.__annotations__)
         context = settings.context_on(None)
@@ -312,9 +306,6 @@ class Link:
     def close(self) -> None:
         """Delivers what was sent, for as long as the peer reads, and otherwise raises."""
         self._connection.close()
-
-    def _seconds(self, timeout: float | None) -> float:
-        return self._settings.timeout if timeout is None else check_seconds(timeout)
 
     def __iter__(self) -> Iterator[Any]:
         """The messages until the peer calls `close`. A peer that dies is a LinkError."""

@@ -5,13 +5,14 @@ import functools
 import queue
 import threading
 import weakref
-from typing import Self, Unpack
+from collections.abc import Callable
+from typing import Any, Self, Unpack
 
 from gradwire._links.link import Link
 from gradwire._transport import handshake, sockets
 from gradwire._transport.address import Address, AddressLike, parse_address
 from gradwire._transport.connection import Connection
-from gradwire._transport.settings import Options, Settings, check_seconds, make_settings
+from gradwire._transport.settings import Options, Settings, make_settings
 from gradwire.errors import LinkError, LinkTimeout
 
 
@@ -24,13 +25,16 @@ class _Backlog:
         self._lock = threading.RLock()  # A finalizer closes, on any thread.
         self._most, self._closed = most, False
 
-    def admit(self, connection: Connection, admission: handshake.Admission, _: float) -> None:
+    def admit(self, connection: Connection, let_in: Callable[[], None], _: float) -> Any:
         with self._lock:
             if sum(not other.closed for other in self._admitted) >= self._most:
                 raise handshake.Busy(f"it has {self._most} connections, all that its limits= allow")
             self._admitted.add(connection)
-        admission.complete()
-        # Once it is in the queue it may be accepted, and must outlast the listener.
+        let_in()
+        return functools.partial(self._enqueue, connection)
+
+    def _enqueue(self, connection: Connection) -> None:
+        """Once it is in the queue it may be accepted, and must outlast the listener."""
         with self._lock:
             if not self._closed:
                 return self.ready.put(connection)
@@ -57,7 +61,7 @@ class Listener:
 
     def accept(self, *, timeout: float | None = None) -> Link:
         """The link to the next peer. After a LinkTimeout, the call may be repeated."""
-        seconds = self._settings.timeout if timeout is None else check_seconds(timeout)
+        seconds = self._settings.seconds(timeout)
         try:
             connection = self._backlog.ready.get(timeout=seconds)
         except queue.Empty:

@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -45,11 +46,9 @@ class SessionRegistry:
 
     # Arrivals.
 
-    def admit(
-        self, connection: Connection, admission: handshake.Admission, deadline: float
-    ) -> None:
+    def admit(self, connection: Connection, let_in: Callable[[], None], deadline: float) -> None:
         """For an `Acceptor`."""
-        admission.complete()
+        let_in()
         session = self._attach(connection, handshake.expect(connection, Kind.ATTACH, deadline))
         if session is not None:
             reader = start_thread("serve", self._serve, session, connection)

@@ -6,15 +6,15 @@ only names the ranks and lends its store: its collectives never queue behind a l
 one.
 """
 
-import collections
 import contextlib
 import datetime
+import itertools
 import os
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,8 +32,7 @@ _UNUSED_TAG = 1
 
 # By group, how many links this process has made to each rank. The store cannot do the counting,
 # because torchrun keeps it when it restarts the processes.
-_link_counts = weakref.WeakKeyDictionary[Any, collections.Counter[int]]()
-_counting = threading.Lock()
+_link_counts = weakref.WeakKeyDictionary[Any, dict[int, Iterator[int]]]()
 
 
 def connect_to_rank(
@@ -64,9 +63,7 @@ def _pair_store(rank: int, group: dist.ProcessGroup | None) -> tuple[Store, int]
         raise ValueError(f"rank {own} cannot link to rank {rank} in a group of ranks {members}")
     # A store has one socket, on which a wait for this peer would hold up everyone else.
     store: Store = group.get_group_store()
-    with _counting:
-        counts = _link_counts.setdefault(group, collections.Counter())
-        number = counts[rank] = counts[rank] + 1
+    number = next(_link_counts.setdefault(group, {}).setdefault(rank, itertools.count(1)))
     prefix = f"gradwire/{min(own, rank)}/{max(own, rank)}/{number}"
     return PrefixStore(prefix, store.clone()), int(own > rank)
 

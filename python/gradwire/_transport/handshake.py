@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 
 from gradwire._transport import frames, shared_memory
 from gradwire._transport.connection import Connection
@@ -37,7 +38,7 @@ def say_hello(connection: Connection, settings: Settings, **more: object) -> byt
 
 
 def spare_token(settings: Settings) -> bytes | None:
-    """What a client without a token uses if its peer asks for one."""
+    """The token that a client without `token=` uses if its peer asks for one."""
     return None if settings.token else os.environb.get(b"GRADWIRE_TOKEN") or None
 
 
@@ -92,41 +93,38 @@ def greet(connection: Connection, settings: Settings, service: str, deadline: fl
     connection.channel.set_max_body_size(settings.limits.message_bytes)
 
 
-class Admission:
-    """The side that listened. It gives no proof before it has one, so strangers learn nothing."""
+def examine(
+    connection: Connection, settings: Settings, service: str, deadline: float
+) -> Callable[[], None]:
+    """The side that listened. Checks the peer, and returns the function that lets it in.
 
-    def __init__(
-        self, connection: Connection, settings: Settings, service: str, deadline: float
-    ) -> None:
-        """Runs the handshake up to, and not including, the frame that lets the peer in."""
-        self._connection, self._settings, self._service = connection, settings, service
-        self._proof: bytes | None = None
-        self._deadline = deadline
-        other = expect(connection, Kind.HELLO, deadline)
-        members = frames.unpack_json(other)
-        if members.get("service") != service:
-            caller, listener = _ENDS[service]
-            raise LinkError(f"the address belongs to {listener}(), so reach it with {caller}()")
-        memory = members.get("memory") if settings.shared_memory else None
-        self._invitation = shared_memory.invited_to(connection, memory)
-        if bool(members.get("nonce")) != bool(settings.token) and not members.get("spare_token"):
-            raise LinkError("only one side has a token: pass token=, or set GRADWIRE_TOKEN")
-        if token := settings.token:
-            own = _introduce(connection, settings, service, bool(self._invitation))
-            proof = expect(connection, Kind.PROOF, deadline)
-            if not hmac.compare_digest(proof, _proof(token, b"connector", other, own)):
-                raise LinkError("the token is wrong")
-            self._proof = _proof(token, b"listener", other, own)
+    It gives no proof before it has one, so strangers learn nothing.
+    """
+    other = expect(connection, Kind.HELLO, deadline)
+    members = frames.unpack_json(other)
+    if members.get("service") != service:
+        caller, listener = _ENDS[service]
+        raise LinkError(f"the address belongs to {listener}(), so reach it with {caller}()")
+    memory = members.get("memory") if settings.shared_memory else None
+    invitation = shared_memory.invited_to(connection, memory)
+    if bool(members.get("nonce")) != bool(settings.token) and not members.get("spare_token"):
+        raise LinkError("only one side has a token: pass token=, or set GRADWIRE_TOKEN")
+    if token := settings.token:
+        own = _introduce(connection, settings, service, bool(invitation))
+        proof = expect(connection, Kind.PROOF, deadline)
+        if not hmac.compare_digest(proof, _proof(token, b"connector", other, own)):
+            raise LinkError("the token is wrong")
 
-    def complete(self) -> None:
-        connection = self._connection
-        connection.channel.set_max_body_size(self._settings.limits.message_bytes)
-        if self._proof is None:
-            _introduce(connection, self._settings, self._service, bool(self._invitation))
+    def let_in() -> None:
+        connection.channel.set_max_body_size(settings.limits.message_bytes)
+        if token:
+            connection.send(Kind.PROOF, fields=_proof(token, b"listener", other, own))
         else:
-            connection.send(Kind.PROOF, fields=self._proof)
-        if self._invitation is not None:
-            shares = shared_memory.offer(connection, self._invitation, _RING_SIZES[self._service])
+            _introduce(connection, settings, service, bool(invitation))
+        if invitation is not None:
+            shares = shared_memory.offer(connection, invitation, _RING_SIZES[service])
             connection.send(Kind.MEMORY, fields=_YES if shares else _NO)
-            shares = shares and expect(connection, Kind.MEMORY, self._deadline) == _YES
+            shares = shares and expect(connection, Kind.MEMORY, deadline) == _YES
             connection.channel.use_rings(shares)
+
+    return let_in

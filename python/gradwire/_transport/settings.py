@@ -70,6 +70,10 @@ class Settings:
     nccl_device: torch.device | None = None
     _contexts: dict[Any, LoadContext] = dataclasses.field(default_factory=dict, repr=False)
 
+    def seconds(self, timeout: float | None) -> float:
+        """How long one call waits: its own `timeout=`, or else the connection's."""
+        return self.timeout if timeout is None else check_seconds(timeout)
+
     def make_context(self, map_location: MapLocation, allow: Collection[Any]) -> LoadContext:
         return (LoadContext if self.accept_graph else _WithoutPrograms)(map_location, allow)
 

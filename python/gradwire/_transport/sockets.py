@@ -22,9 +22,10 @@ from gradwire._transport.streams import SocketStream, TlsStream, shut_down
 from gradwire.errors import Error, LinkError, LinkTimeout
 
 T = TypeVar("T")
-# Takes a peer that has proved itself, and the deadline for the rest of its greeting. It completes
-# the admission, or raises.
-Admit = Callable[[Connection, handshake.Admission, float], None]
+# Takes a peer that has proved itself, the function that lets it in, and the deadline for the rest
+# of its greeting. It raises to turn the peer away. It may return a function, which is called once
+# the acceptor can no longer shut the connection down.
+Admit = Callable[[Connection, Callable[[], None], float], Callable[[], None] | None]
 
 logger = logging.getLogger("gradwire.link")
 
@@ -146,7 +147,7 @@ class Acceptor:
         port = None if address.port is None else self._socket.getsockname()[1]
         self.address = Address(address.host, port)
         self._path = os.path.abspath(address.host) if address.port is None else None
-        self._settings, self._service, self._let_in = settings, service, admit
+        self._settings, self._service, self._admit = settings, service, admit
         self._process = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
@@ -191,18 +192,20 @@ class Acceptor:
                         shut_down(self._greeting.pop(0))
                 try:
                     connection = _wrap(connected, peer, self._settings, deadline, server_side=True)
-                    self._admit(connection, deadline)
+                    hand_over = self._admit_or_refuse(connection, deadline)
                 finally:
                     with self._lock, contextlib.suppress(ValueError):
                         self._greeting.remove(handle)
+            if hand_over is not None:
+                hand_over()
         except (OSError, Error) as error:
             connected.close()
             logger.info("turned %s away: %s", peer, error)
 
-    def _admit(self, connection: Connection, deadline: float) -> None:
+    def _admit_or_refuse(self, connection: Connection, deadline: float) -> Any:
         try:
-            admission = handshake.Admission(connection, self._settings, self._service, deadline)
-            self._let_in(connection, admission, deadline)
+            let_in = handshake.examine(connection, self._settings, self._service, deadline)
+            return self._admit(connection, let_in, deadline)
         except Error as error:
             connection.refuse(error, retry=isinstance(error, handshake.Busy))
             raise
