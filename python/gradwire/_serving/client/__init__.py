@@ -5,6 +5,7 @@ parameters, and `modes` keeps what `train()` and `eval()` have asked for. `calls
 node of a call, which takes those parameters as inputs, so that freezing, accumulation and hooks are
 PyTorch's own. `output_hooks` and `unused_arguments` deal with what that one node hides. `steps`
 makes a server's own optimizer step, at `Remote.step` or when `optimizers` sees the client's do so.
+`coupled_updates` finds the optimizers that such a server cannot follow.
 
 All of these talk to a `ServerProxy` (`proxy`), which lasts as long as the Remote or any of its
 tensors. It has one session at a time, and that has one connection at a time. Nothing above the

@@ -58,7 +58,7 @@ class RemoteCall:
         body, inputs = bodies.encode((args, kwargs, modes, freezing), settings, settings.codec)
         self._held = grad_mode = torch.is_grad_enabled()
         self._sent = args, kwargs, inputs
-        caller = relay.own_caller() if self._relay is None else self._relay.caller
+        caller = (self._relay or relay.this_thread).caller
         if self._relay is not None:
             self._relay.called.add(server)
         autocast = _autocast_number(self._device()) if _torch.autocasts() else 0

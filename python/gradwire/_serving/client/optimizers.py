@@ -319,9 +319,9 @@ class _SealedStep:
         self._hide()
         return loss
 
-    def _gradients_to_apply(self) -> dict[ServerProxy, Gradients]:
-        due = (item for item in self._followers.items() if not this_thread.stepping[item[0]])
-        return {server: {each: each.grad for each in parameters} for server, parameters in due}
+    def _gradients_to_apply(self) -> Gradients:
+        due = (x for server, x in self._followers.items() if not this_thread.stepping[server])
+        return {each: each.grad for each in itertools.chain(*due)}
 
     def _step_servers(self) -> None:
         # A GradScaler leaves unscaling and skipping to a fused step.
@@ -333,5 +333,5 @@ class _SealedStep:
             server.awaits_manual_step |= bool(present)
             for gradient in present if scale is not None else ():
                 gradient.div_(scale)
-        step_servers(gradients := self._gradients_to_apply())
-        this_thread.stepping |= dict.fromkeys(gradients, True)
+        step_servers(self._gradients_to_apply())
+        this_thread.stepping |= dict.fromkeys(self._followers, True)

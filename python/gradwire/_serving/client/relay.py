@@ -48,14 +48,11 @@ def random_number() -> int:
 
 class _Thread(threading.local):
     relay: Relay | None = None
-    caller = 0
+
+    def __init__(self) -> None:
+        self.caller = random_number()
+        """Names this thread to servers, which must never make it wait for itself."""
 
 
 this_thread = _Thread()
-os.register_at_fork(after_in_child=lambda: setattr(this_thread, "caller", 0))
-
-
-def own_caller() -> int:
-    """Names this thread to servers, which must never make it wait for itself."""
-    this_thread.caller = this_thread.caller or random_number()
-    return this_thread.caller
+os.register_at_fork(after_in_child=lambda: setattr(this_thread, "caller", random_number()))

@@ -28,12 +28,17 @@ def is_fixed(tensor: Any) -> bool:
     return handle is not None and handle.proxy.description.tensors[handle.number].is_fixed
 
 
-def step_servers(gradients: Mapping[ServerProxy, Gradients], check_only: bool = False) -> None:
-    """Makes these servers' own optimizers step, each on the gradients of its sealed parameters.
+def step_servers(gradients: Gradients, check_only: bool = False) -> None:
+    """Makes the servers of these sealed parameters step their own optimizers on these gradients.
 
     Several servers are all asked first, so that none steps if another cannot.
     """
-    handles = {server: _handles_of(server, each) for server, each in gradients.items()}
+    # For each server, the handle of each gradient by the handle of its parameter.
+    handles: dict[ServerProxy, dict[int, int]] = {}
+    for parameter, gradient in gradients.items():
+        own = handles.setdefault(server := parameter._handle.proxy, {})
+        if gradient is not None:
+            own[parameter._handle.number] = _handle_of(server, gradient)
     for server in handles if check_only or len(handles) > 1 else ():
         server.ask(requests.Step(True, server.settings.timeout), handles[server])
     for server in () if check_only else handles:
@@ -41,18 +46,15 @@ def step_servers(gradients: Mapping[ServerProxy, Gradients], check_only: bool = 
         server.step_is_due = False
 
 
-def _handles_of(server: ServerProxy, gradients: Gradients) -> dict[int, int]:
-    """The handle of each gradient, by the handle of its parameter."""
-    present: dict[Any, Any] = {key: each for key, each in gradients.items() if each is not None}
-    for gradient in present.values():
-        if isinstance(gradient, WithheldGradient):
-            raise withheld_error()
-        if not (is_on(server, gradient) and gradient._handle.flags & Flag.GRADIENT):
-            raise GraphError(
-                "a server's own optimizer takes only the gradients that its backward gave. To "
-                "assign others, serve the module with trainable=True"
-            )
-    return {key._handle.number: each._handle.number for key, each in present.items()}
+def _handle_of(server: ServerProxy, gradient: Any) -> int:
+    if isinstance(gradient, WithheldGradient):
+        raise withheld_error()
+    if not (is_on(server, gradient) and gradient._handle.flags & Flag.GRADIENT):
+        raise GraphError(
+            "a server's own optimizer takes only the gradients that its backward gave. To assign "
+            "others, serve the module with trainable=True"
+        )
+    return int(gradient._handle.number)
 
 
 def step_manually(
@@ -91,7 +93,7 @@ def step_manually(
                 return False
             for gradient in gradients.values():
                 gradient.div_(grad_scale)
-        step_servers({server: gradients} if gradients else {})
+        step_servers(gradients)
         return True
     finally:
         server.found_inf, server.awaits_manual_step, server.unfinished_passes = None, False, set()

@@ -69,7 +69,7 @@ class ServedOps(OpExecutor):
         if not isinstance(request, requests.RunOps | requests.RunOp):
             return super().run(request, body)
         weights, session, part = self._weights, self._session, request.step_part
-        is_open = weights.writer is session and weights.has_unfinished_step
+        is_open = weights.writer is session and bool(weights.overwritten)
         self._may_be_undone = is_open or part in (StepPart.UNFINISHED, StepPart.FAILED)
         self._has_written, steps = False, weights.steps
         try:

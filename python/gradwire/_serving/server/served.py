@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
+from gradwire._remote_tensors.optimizers import parameters_of
 from gradwire._remote_tensors.sealed import is_sealed
 from gradwire._remote_tensors.tensor import RemoteTensor
 from gradwire._serving.client import step_counts
@@ -76,8 +77,7 @@ class ServedModule:
             raise ValueError("the module has lazy parameters: run it once before serving it")
 
     def optimized(self) -> list[Tensor]:
-        groups = [] if self.optimizer is None else self.optimizer.param_groups
-        return [parameter for group in groups for parameter in group["params"]]
+        return [] if self.optimizer is None else list(parameters_of(self.optimizer))
 
     def buffers_checksum(self) -> int:
         """Of those that a state dict of its own would hold. It is 0 if there are none."""

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradwire._remote_tensors.failures import lost_tensor
-from gradwire._remote_tensors.sealed import SealedGradient
+from gradwire._remote_tensors.sealed import SealedGradient, is_sealed
+from gradwire._serving.client import optimizers
+from gradwire._serving.client.steps import step_servers
 from gradwire._serving.server.session_state import SessionState
-from gradwire._serving.server.weights import ServedWeights
+from gradwire._serving.server.weights import STEP_COUNT, ServedWeights
 from gradwire._sessions.requests import Step
 from gradwire._sessions.service import EMPTY_REPLY, Reply
 from gradwire.errors import FormatError, GraphError, LinkError, LinkTimeout
@@ -34,7 +36,7 @@ class OptimizerSteps:
     def run(self, session: SessionState, request: Step, body: Any) -> Reply | Future[Reply]:
         gradients = self._gradients_of(session, body)
         if request.check_only:
-            self._weights.step(gradients, check_only=True)
+            self._step_below(gradients, check_only=True)
         elif self._count == 1:
             self._step([session], gradients)
         else:
@@ -63,13 +65,34 @@ class OptimizerSteps:
             gradients[exposed.tensor] = held.tensor
         return gradients
 
+    def _step_below(self, gradients: Gradients, check_only: bool) -> None:
+        """Passes the step on to the servers of a chain that have optimizers of their own."""
+        served = self._weights.served
+        if served.optimizer is not None and served.remotes:
+            optimizers.check_update_rule(served.optimizer)
+        sealed = filter(is_sealed, served.stepped)
+        step_servers({each: gradients.get(each) for each in sealed}, check_only)
+
     def _step(self, sessions: list[SessionState], gradients: Gradients) -> None:
-        steps = self._weights.steps
-        try:
-            self._weights.step(gradients)
-        finally:
-            for session in sessions:
-                session.own_steps += self._weights.steps - steps
+        """Steps first the servers below, and then this one."""
+        weights = self._weights
+        self._step_below(gradients, check_only=False)
+        weights.steps += 1
+        for session in sessions:
+            session.own_steps += 1
+        weights.turns.clear()
+        if (optimizer := weights.served.optimizer) is not None:
+            optimizer.param_groups[0][STEP_COUNT] = weights.version + 1
+            optimizers.this_thread.has_stepped_below = True
+            try:
+                for parameter in weights.served.stepped:
+                    parameter.grad = None if is_sealed(parameter) else gradients.get(parameter)
+                optimizer.step()
+            finally:
+                optimizers.this_thread.has_stepped_below = False
+                weights.clear_gradients()
+            weights.synchronize_below()
+            weights.finish_step()
 
     # Parallel steps.
 

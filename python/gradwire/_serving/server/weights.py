@@ -1,4 +1,4 @@
-"""The changes to a server's weights: its own optimizer's steps, and a client's writes."""
+"""A server's weights: how often they have changed, and which client may write to them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire._remote_tensors.sealed import is_sealed
-from gradwire._serving.client import optimizers, steps
-from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.server.served import ServedModule
 from gradwire._serving.server.session_state import SessionState
 from gradwire._sessions.turns import ClientScheduler
@@ -31,40 +28,12 @@ class ServedWeights:
         self.steps = 0
         self.writer: SessionState | None = None
         # What an unfinished step has overwritten, by the weight's place.
-        self._before_step: dict[int, Tensor] = {}
+        self.overwritten: dict[int, Tensor] = {}
 
     @property
     def version(self) -> int:
         optimizer = self.served.optimizer
         return int(optimizer.param_groups[0].get(STEP_COUNT, 0)) if optimizer else self.steps
-
-    # The server's own optimizer.
-
-    def step(self, gradients: dict[Tensor, Tensor], check_only: bool = False) -> None:
-        """Steps first the servers below, and then this one."""
-        if self.served.optimizer is not None and self.served.remotes:
-            optimizers.check_update_rule(self.served.optimizer)
-        below: dict[ServerProxy, dict[Tensor, Tensor | None]] = {}
-        for parameter in filter(is_sealed, self.served.stepped):
-            found = below.setdefault(parameter._handle.proxy, {})  # type: ignore[attr-defined]
-            found[parameter] = gradients.get(parameter)
-        steps.step_servers(below, check_only)
-        if check_only:
-            return
-        self.steps += 1
-        self.turns.clear()
-        if (optimizer := self.served.optimizer) is not None:
-            optimizer.param_groups[0][STEP_COUNT] = self.version + 1
-            optimizers.this_thread.has_stepped_below = True
-            try:
-                for parameter in self.served.stepped:
-                    parameter.grad = None if is_sealed(parameter) else gradients.get(parameter)
-                optimizer.step()
-            finally:
-                optimizers.this_thread.has_stepped_below = False
-                self.clear_gradients()
-            self.synchronize_below()
-            self.finish_step()
 
     def clear_gradients(self) -> None:
         """The optimizer may keep sums of its own. It must not zero what a client still holds."""
@@ -95,8 +64,8 @@ class ServedWeights:
         if type(place := weight._served_place) is not _Place:
             return False
         self.claim(writer)
-        if may_be_undone and place not in self._before_step:
-            self._before_step[place] = self.served.exposed[place].current().detach().clone()
+        if may_be_undone and place not in self.overwritten:
+            self.overwritten[place] = self.served.exposed[place].current().detach().clone()
         return True
 
     def claim(self, writer: SessionState) -> None:
@@ -112,14 +81,14 @@ class ServedWeights:
         self.writer = writer
 
     def finish_step(self) -> None:
-        self._before_step = {}
+        self.overwritten = {}
         self.turns.clear()
         if self._after_step is not None:
             self._after_step()
 
     def undo_step(self) -> bool:
         """Whether there was anything to undo."""
-        before, self._before_step = self._before_step, {}
+        before, self.overwritten = self.overwritten, {}
         with torch.no_grad():
             for place, values in before.items():
                 self.served.exposed[place].current().copy_(values)
@@ -127,10 +96,6 @@ class ServedWeights:
             self.steps += 1
             self.synchronize_below()
         return bool(before)
-
-    @property
-    def has_unfinished_step(self) -> bool:
-        return bool(self._before_step)
 
     def release(self, writer: SessionState) -> None:
         if writer is self.writer:
