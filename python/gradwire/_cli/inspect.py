@@ -25,6 +25,7 @@ from gradwire._format.inspection.text import (
 )
 
 _MOST_ROWS = 20
+_METADATA = "shapes, names, ops, layer settings, plain values and checksums"
 _GRAPHS = {
     None: "none: values only",
     "lifted": "with its saved tensors",
@@ -118,11 +119,7 @@ def _lines(summary: dict[str, Any], most: int | None) -> Iterator[str]:
     yield from (f"{title:9}{text}" for title, text in _facts(summary, most) if text)
     usual = ROLES if summary["checkpoint"] is None else checkpoints.ROLES
     usual = records.ROLES if summary["records"] else usual
-    meanings = {
-        **ROLES,
-        **usual,
-        "metadata": "shapes, names, ops, layer settings, plain values and checksums",
-    }
+    meanings = {**ROLES, **usual, "metadata": _METADATA}
     shares = (
         [role, size_text(size), f"{size / summary['size']:.1%}", meanings[role]]
         for role, size in summary["bytes"].items()

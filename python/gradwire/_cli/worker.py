@@ -8,6 +8,7 @@ clients' tensors end with it. It logs each session's start, end and failures on 
 import argparse
 import logging
 import math
+from typing import Any
 
 import gradwire as gw
 from gradwire._cli import hosting
@@ -23,18 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let clients load weights from the Hugging Face hub, with this user's login",
     )
-    parser.add_argument(
-        "--memory",
-        metavar="GIB",
-        type=_bytes,
-        help="for weights that wait for a later client (default: half of the device's)",
-    )
-    parser.add_argument(
-        "--client-memory",
-        metavar="GIB",
-        type=_bytes,
-        help="what one client may hold (default: nine tenths of the device's)",
-    )
+    size: dict[str, Any] = {"metavar": "GIB", "type": _bytes}
+    parser.add_argument("--memory", help="for kept weights (default: half of the device's)", **size)
+    parser.add_argument("--client-memory", help="for a client (default: nine tenths)", **size)
     parser.add_argument(
         "--keep",
         metavar="SECONDS",

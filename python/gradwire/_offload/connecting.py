@@ -43,7 +43,7 @@ class Target(NamedTuple):
             python=self.python,
         )
         try:
-            worker = WorkerProxy(child.address, private, self.synchronous)
+            worker = WorkerProxy(child, private, self.synchronous)
         except BaseException:
             child.close()
             raise

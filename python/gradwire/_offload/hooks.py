@@ -10,8 +10,8 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,54 +69,14 @@ class _Mark(IdleHook):
         self._note((self._queue.total_op_count, self._label))
 
 
-class _Adopt(IdleHook):
-    def __init__(self, hooks: "ModuleHooks") -> None:
-        self._hooks = hooks
+class _Hook(IdleHook):
+    """Calls a method of `ModuleHooks`, so any one of the modules keeps those alive."""
 
-    def __call__(self, *_: Any) -> None:
-        self._hooks.adopt()
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
 
-
-class _KeepOnWorker(IdleHook):
-    """An output of other modules on this worker needs no download if these are its first reader."""
-
-    def __init__(self, worker: WorkerProxy) -> None:
-        self._worker = worker
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        for tensor in _outputs_in((args, kwargs)):
-            copy = tensor._local_copy if is_on(self._worker, tensor) else None
-            if copy is not None and copy.storage is None and not tensor._handle.memory.is_weight:
-                tensor._local_copy = None
-
-
-class _Exit(IdleHook):
-    def __init__(self, hooks: "ModuleHooks") -> None:
-        self._hooks = hooks
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            raise GraphError("torch.jit.trace cannot follow ops to a worker: call recall() first")
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._mark_outputs)(output)  # type: ignore[no-any-return]
-        self._mark_outputs(output)
-
-    def _mark_outputs(self, output: Any) -> None:
-        hooks, small = self._hooks, []
-        for tensor in _outputs_in(output) if hooks.fetches_outputs else ():
-            if tensor._local_copy is None:
-                tensor._local_copy = LocalCopy(tensor)
-                upload_gradient_of(tensor)
-            small += [tensor._local_copy] if tensor.nbytes <= EAGER_BYTES else []
-        if small and not hooks.is_followed:
-            update_copies(small)
-        else:
-            hooks.worker.aliases.check_local_writes()
-            hooks.worker.stream()
-
-
-for _method in (_Exit._mark_outputs, _Adopt.__call__, _KeepOnWorker.__call__):
-    _torch.never_compile(_method)
+    def __call__(self, *args: Any) -> None:
+        self._method(*args)
 
 
 def _outputs_in(value: Any) -> Iterator[RemoteTensor]:
@@ -128,19 +88,6 @@ def _outputs_in(value: Any) -> Iterator[RemoteTensor]:
         parts = walking.take_apart(value)
         for item in parts.items if parts else ():
             yield from _outputs_in(item)
-
-
-class _MarkEntries(IdleHook):
-    def __init__(self, hooks: "ModuleHooks") -> None:
-        self._hooks = hooks  # So that any one of the modules keeps them alive.
-
-    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-        parameters, buffers, _ = _torch.module_tensors(module)
-        for name, tensor in (*parameters.items(), *buffers.items()):
-            entry = state.get(prefix + name)
-            is_alias = isinstance(entry, RemoteTensor) and entry is not tensor
-            if is_alias and not entry._handle.flags & UNREADABLE:  # type: ignore[union-attr]
-                state[prefix + name] = entry._handle.proxy.as_entry(entry)  # type: ignore[union-attr]
 
 
 @contextlib.contextmanager
@@ -178,7 +125,7 @@ def _last_to_run(module: nn.Module, is_root: bool = True) -> Iterator[nn.Module]
             yield from _last_to_run(child, False)
 
 
-def _is_free_to_move(tensor: Tensor) -> TypeGuard[Tensor]:
+def _is_free_to_move(tensor: Tensor) -> bool:
     is_weight = isinstance(tensor, nn.Parameter) and weights.can_move(tensor) and tensor.is_cpu
     return is_weight and not (_torch.has_other_holders(tensor) or _torch.shares_storage(tensor))
 
@@ -194,7 +141,7 @@ class ModuleHooks:
         self, owner: Any, worker: WorkerProxy, modules: list[nn.Module], fetches_outputs: bool
     ) -> None:
         self.owner, self.worker, self._roots = owner, worker, modules
-        self.fetches_outputs = fetches_outputs
+        self._fetches_outputs = fetches_outputs
         # Whether later modules share the session, and so may be the only readers of the outputs.
         self.is_followed = False
         _watch_registrations()
@@ -203,9 +150,9 @@ class ModuleHooks:
         self._hooked: set[nn.Module] = set()
         self._hook_new_modules()
         for module in _last_to_run(modules[-1]):
-            self._handles.append(module.register_forward_hook(_Exit(self), prepend=True))
+            self._handles.append(module.register_forward_hook(_Hook(self._exit), prepend=True))
         for _, module in _outermost(modules[0]) if worker.offloads else ():
-            hook = _KeepOnWorker(worker)
+            hook = _Hook(self._keep_on_worker)
             self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def _hook_new_modules(self) -> None:
@@ -225,25 +172,60 @@ class ModuleHooks:
                     self._hooked.add(module)
                     _all_hooks.setdefault(id(module), self)
                     self._handles += (
-                        module.register_state_dict_post_hook(_MarkEntries(self)),
+                        module.register_state_dict_post_hook(_Hook(self._mark_entries)),
                         _torch.ConversionHook(module, _converting),
                     )
 
     def expect_new_parts(self) -> None:
         """Any of the modules may be the next to run, since wrappers call `forward` directly."""
         if not self._adopting:
-            hook = _Adopt(self)
+            hook = _Hook(self._adopt)
             self._adopting = [x.register_forward_pre_hook(hook, prepend=True) for x in self._hooked]
 
-    def adopt(self) -> None:
+    def _adopt(self, *_: Any) -> None:
         """A parameter that a graph holds, or that shares memory, stays local and works there."""
         while self._adopting:
             self._adopting.pop().remove()
         self._hook_new_modules()
         parameters = {id(each): each for root in self._roots for each in root.parameters()}
-        if new := list(filter(_is_free_to_move, parameters.values())):
+        if new := list[Tensor](filter(_is_free_to_move, parameters.values())):
             copies = weights.copy_to(self.worker, new, set(), {})
             weights.uninterrupted(weights.replace_contents, copies)
+
+    def _keep_on_worker(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """An output of other modules on this worker needs no download if these read it first."""
+        for tensor in _outputs_in((args, kwargs)):
+            copy = tensor._local_copy if is_on(self.worker, tensor) else None
+            if copy is not None and copy.storage is None and not tensor._handle.memory.is_weight:
+                tensor._local_copy = None
+
+    def _exit(self, module: nn.Module, args: Any, output: Any) -> None:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise GraphError("torch.jit.trace cannot follow ops to a worker: call recall() first")
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._mark_outputs)(output)  # type: ignore[no-any-return]
+        self._mark_outputs(output)
+
+    def _mark_outputs(self, output: Any) -> None:
+        small = []
+        for tensor in _outputs_in(output) if self._fetches_outputs else ():
+            if tensor._local_copy is None:
+                tensor._local_copy = LocalCopy(tensor)
+                upload_gradient_of(tensor)
+            small += [tensor._local_copy] if tensor.nbytes <= EAGER_BYTES else []
+        if small and not self.is_followed:
+            update_copies(small)
+        else:
+            self.worker.aliases.check_local_writes()
+            self.worker.stream()
+
+    def _mark_entries(self, module: nn.Module, state: Any, prefix: str, _: object) -> None:
+        parameters, buffers, _ = _torch.module_tensors(module)
+        for name, tensor in (*parameters.items(), *buffers.items()):
+            entry = state.get(prefix + name)
+            is_alias = isinstance(entry, RemoteTensor) and entry is not tensor
+            if is_alias and not entry._handle.flags & UNREADABLE:
+                state[prefix + name] = entry._handle.proxy.as_entry(entry)
 
     def remove(self) -> None:
         for handles in (self._handles, self._adopting):
@@ -253,3 +235,7 @@ class ModuleHooks:
             if hooks_on(module) is self:
                 del _all_hooks[id(module)]
         self._hooked.clear()
+
+
+for _method in (ModuleHooks._mark_outputs, ModuleHooks._adopt, ModuleHooks._keep_on_worker):
+    _torch.never_compile(_method)

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, NoReturn, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ from gradwire._transport.settings import ConnectionOptions
 from gradwire.errors import GraphError, LimitError, LinkError
 
 
-class Offload:
+class Offload(contextlib.AbstractContextManager["Offload"]):
     """What `offload` returns. As a context manager, it closes.
 
     Its counts are those of its session, which consecutive calls of `offload` may share.
@@ -46,7 +46,10 @@ class Offload:
         weakref.finalize(self, _stop_remembering_uploads, worker)
 
     def _move(self, whole: nn.Module, given: dict[int, RemoteTensor], fetches: bool) -> None:
-        """`given` has new values on the worker for some of its tensors, by their ids."""
+        """Moves the modules in `whole`. `fetches` is the `fetch_outputs` of `offload`.
+
+        `given` has new values on the worker for some of their tensors, by those tensors' ids.
+        """
         worker, self._whole = self._worker, whole
         aliases = shared_memory.find_aliases(weights.tensors_of(whole))
         nonpersistent_buffers.keep_copies(whole)
@@ -72,8 +75,9 @@ class Offload:
         self._hooks = ModuleHooks(self, self._worker, _roots_of(self._whole), fetches)
         self._worker.offloads.add(self)
         weights.replace_contents(copies)
-        for tensor in loaded:
-            weights.mark_as_weight(tensor)
+        for tensor in loaded:  # These were made on the worker, and only now become weights.
+            tensor._local_class = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+            tensor._handle.memory.is_weight = True
 
     def _name_weights(self) -> None:
         """A named session calls it after each wait, since an assignment changes a handle."""
@@ -122,6 +126,11 @@ class Offload:
         lines = table_lines((">Round trips", ">Sent", ">Received", "Line"), rows)
         memory = f"Memory at {worker.peer}: {size_text(used)} of {size_text(worker.memory_limit)}"
         return "\n".join([*lines, "", memory])
+
+    def _can_share_with(self, target: Target) -> bool:
+        is_open = self._hooks is not None and self._worker.ending is None
+        is_unused = self._ops_at_start == self._worker.queue.total_op_count
+        return is_open and is_unused and self._target == target
 
     def _others(self) -> list[nn.Module]:
         """The modules of the other Offloads that share its session."""
@@ -182,9 +191,6 @@ class Offload:
         self._worker.offloads.discard(self)
         if not self._worker.offloads:
             self._worker.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if error is not None and self._worker.outlives_client:
@@ -269,15 +275,8 @@ def session_for(target: Target, may_share: bool = True) -> Iterator[Offload]:
     Calls to one worker that follow each other, with no op in between, are taken to be for one
     model. They share a session, so that a tensor passes between their modules without a wait.
     """
-    last: Offload | None = getattr(_latest, "offload", lambda: None)()
-    if not (
-        may_share
-        and last is not None
-        and last._target == target
-        and last._hooks is not None
-        and last._worker.ending is None
-        and last._ops_at_start == last._worker.queue.total_op_count
-    ):
+    last: Offload | None = getattr(_latest, "offload", lambda: None)() if may_share else None
+    if last is not None and not last._can_share_with(target):
         last = None
     made = Offload(target, target.connect() if last is None else last._worker)
     try:
@@ -350,16 +349,12 @@ def _check_movable(whole: nn.Module, is_replaced: bool) -> None:
             raise GraphError(f"{name} is not initialized yet: run the model once before offload")
         if not (tensor.is_cpu or tensor.is_meta):
             raise GraphError(f"{name} is on {tensor.device}: offload takes modules on the CPU")
-        is_on_worker = (
-            isinstance(tensor, RemoteTensor) and type(tensor._handle.proxy) is WorkerProxy
-        )
-        if is_on_worker and is_replaced and not weights.is_lost(tensor):
+        has_worker = isinstance(tensor, RemoteTensor) and type(tensor._handle.proxy) is WorkerProxy
+        if has_worker and is_replaced and not weights.is_lost(tensor):
             raise GraphError(f"{name} is on a worker already, so weights= cannot replace it")
         # Its kernels need pointers, and its scales are attributes that would stay here.
         is_bitsandbytes = type(tensor).__module__.startswith("bitsandbytes")
-        if name in parameters and (
-            is_bitsandbytes or not (weights.can_move(tensor) or is_on_worker)
-        ):
+        if name in parameters and (is_bitsandbytes or not (weights.can_move(tensor) or has_worker)):
             raise GraphError(
                 f"{name} is a {type(tensor).__name__} with the layout {tensor.layout}, and a "
                 "worker holds only dense tensors and those that are made of them. Keep its layer "

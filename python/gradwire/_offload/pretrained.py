@@ -40,14 +40,16 @@ def offload_pretrained(
 
     Args:
         cls: A model class of transformers, such as `AutoModelForCausalLM`.
-        name: A folder on the worker, or else a model on the Hugging Face hub.
+        name: A folder on the worker, or else a model on the Hugging Face hub. With the prefix
+            `hf://`, it is always on the hub.
         address: As for `offload`, and so are the next four.
         python: The interpreter or environment of a worker that this call starts.
         device: The device of a worker that this call starts.
         fetch_outputs: Whether what is computed from the model's outputs runs here.
         synchronous: Whether each op is waited for.
-        **options: Those of a connection, such as `token` and `timeout`. The others go to
-            `from_pretrained`.
+        **options: Those of a connection, such as `token` and `timeout`. The worker finds the
+            files by `revision`, `subfolder`, `variant`, `local_files_only` and `force_download`,
+            and the others go to `from_pretrained`. For a gated model, log in on the worker.
 
     Returns:
         The model, and its `Offload`.
@@ -57,22 +59,23 @@ def offload_pretrained(
             f"offload_pretrained takes a model class of transformers, not {cls!r}. For another "
             "model, use offload(..., weights=)"
         )
-    own: Any = {
-        key: options.pop(key) for key in ConnectionOptions.__annotations__ if key in options
-    }
+    connection: Any = {x: options.pop(x) for x in ConnectionOptions.__annotations__ if x in options}
     if options.get("cache_dir") is not None:
         raise ValueError("the worker downloads, so set HF_HOME for it in place of cache_dir=")
     name = os.fspath(name)
-    location = Location(name, True, *(options.pop(key, None) for key in Location._fields[2:]))
-    with session_for(Target(address, python, device, synchronous, own)) as made:
+    hub_options = {key: options.pop(key, None) for key in Location._fields[2:]}
+    location = Location(name, is_pretrained=True, **hub_options)
+    with session_for(Target(address, python, device, synchronous, connection)) as made:
         with stored_weights.opening(made._worker, location) as (weights, configs):
             result = _load(cls, name.removeprefix(HUB_PREFIX), weights, configs, options)
-        # With `output_loading_info=True`, the result is a pair.
+        # With `output_loading_info=True`, the result is a pair. Its weights are remote already, so
+        # none is given new values.
         made._move(result[0] if isinstance(result, tuple) else result, {}, fetch_outputs)
     return result, made
 
 
 def _load(cls: Any, name: str, weights: Any, configs: dict[str, str], options: Any) -> Any:
+    """Builds the model from `weights`, a dict of `StoredWeight`s that read as remote tensors."""
     transformers = importlib.import_module("transformers")
     for_model = {key: options.pop(key) for key in _NOT_FOR_THE_CONFIG if key in options}
     with tempfile.TemporaryDirectory() as folder:
@@ -85,7 +88,7 @@ def _load(cls: Any, name: str, weights: Any, configs: dict[str, str], options: A
             config, options = reader.from_pretrained(
                 config or folder, return_unused_kwargs=True, **options
             )
-            options.pop("name_or_path", None)
+            options.pop("name_or_path", None)  # The reader has added the temporary folder.
         if options.get("generation_config") is None and configs:
             # An older model has its settings for generation in its config.
             older = {"config_file_name": "config.json", "_from_model_config": True}
@@ -96,8 +99,10 @@ def _load(cls: Any, name: str, weights: Any, configs: dict[str, str], options: A
         # An auto class refuses a state dict in place of a name, so find the class that it chooses.
         with torch.device("meta"):
             cls = type(cls.from_config(copy.deepcopy(config)))
+        # For a multimodal config, that class may be the language model alone.
         config = config if isinstance(config, cls.config_class) else config.get_text_config()
     result = cls.from_pretrained(None, config=config, state_dict=weights, **options, **for_model)
     model = result[0] if isinstance(result, tuple) else result
-    model.name_or_path = model.config.name_or_path = name  # An adapter's config names its base.
+    # PEFT copies this name into the config of an adapter, to find its base later.
+    model.name_or_path = model.config.name_or_path = name
     return result

@@ -1,14 +1,14 @@
 """The proxy of a worker: it has one session, and streams its ops."""
 
-import collections
 import contextlib
 import weakref
+from collections import Counter, deque
 from typing import Any
 
 from gradwire import _C, _torch
 from gradwire._remote_tensors import failures, operators
 from gradwire._remote_tensors.proxy import Proxy
-from gradwire._remote_tensors.tensor import is_blank
+from gradwire._remote_tensors.tensor import Geometry, RemoteTensor, is_blank, make_remote
 from gradwire._sessions import lifetime, requests
 from gradwire._sessions.client import ClientSession, ServerStatus, SessionEnded
 from gradwire._sessions.requests import Request
@@ -34,14 +34,11 @@ class WorkerProxy(Proxy):
         super().__init__(str(address), settings, remembers_uploads=True)
         self.is_unreachable, self._is_synchronous = False, synchronous
         # From each of these ops on, the named module was running.
-        self.marks: collections.deque[tuple[int, str | None]] = collections.deque(
-            maxlen=_MOST_MARKS
-        )
+        self.marks: deque[tuple[int, str | None]] = deque(maxlen=_MOST_MARKS)
         # By "file:line": the round trips, and the bytes that had moved since the previous one.
-        self.waits: collections.Counter[str] = collections.Counter()
-        self.sent_by_line: collections.Counter[str] = collections.Counter()
-        self.received_by_line: collections.Counter[str] = collections.Counter()
-        self._counted_bytes = 0, 0
+        self.waits: Counter[str] = Counter()
+        self.sent_by_line: Counter[str] = Counter()
+        self.received_by_line: Counter[str] = Counter()
         # The open Offloads that use this session.
         self.offloads: weakref.WeakSet[Any] = weakref.WeakSet()
         # The weights that the worker has read or kept itself, and those that have no values yet.
@@ -94,6 +91,11 @@ class WorkerProxy(Proxy):
             raise failures.out_of_memory(f"{subject} on {self.peer}", needed, self.memory_limit)
         return needed <= self.memory_limit
 
+    def expect(self, geometry: Geometry) -> RemoteTensor:
+        """A tensor with a new handle, to which the caller's next request will give values."""
+        handle = self.queue.handle(self, self.queue.reserve(1), 0, geometry.end)
+        return make_remote(handle, geometry)
+
     def make_room(self, op: Any, size: int) -> None:
         if not self.reserve(size):
             super().make_room(op, size)
@@ -110,9 +112,7 @@ class WorkerProxy(Proxy):
     def stream(self) -> None:
         queue = self.queue
         if self.ending is None or queue.writes or queue.fallible_op_count > self._sent_ops:
-            queue.stream_after = (
-                min(2 * queue.stream_after, _LONGEST_BATCH) if self.ending is None else 1
-            )
+            queue.stream_after = 1 if self.ending else min(2 * queue.stream_after, _LONGEST_BATCH)
             super().stream()
         else:
             # These are views. One of an output can still be read from that output's local copy.
@@ -143,17 +143,14 @@ class WorkerProxy(Proxy):
         """The call stack is read only for the report, and decides nothing."""
         line = "{}:{}".format(*_torch.user_line() or ("gradwire", 0))
         self.waits[line] += 1
-        self.sent_by_line[line] += self.sent_bytes - self._counted_bytes[0]
-        self.received_by_line[line] += self.received_bytes - self._counted_bytes[1]
-        self._counted_bytes = self.sent_bytes, self.received_bytes
+        self.sent_by_line[line] += self.sent_bytes - self.sent_by_line.total()
+        self.received_by_line[line] += self.received_bytes - self.received_by_line.total()
 
     def _describe_failure(self, op_name: str, op_number: int, problem: str) -> str:
         labels = [label for first, label in self.marks.copy() if first <= op_number]
         where = f"in {labels[-1]}" if labels and labels[-1] else "outside any module's forward"
-        is_late = not self._is_synchronous and op_number < self._sent_ops
-        return (
-            f"{op_name} failed on the worker at {self.peer}, {where}: {problem}{_ADVICE * is_late}"
-        )
+        advice = _ADVICE if not self._is_synchronous and op_number < self._sent_ops else ""
+        return f"{op_name} failed on the worker at {self.peer}, {where}: {problem}{advice}"
 
     def before_replacing_weight(self) -> None:
         self.wait()  # If the new values could not be made, the old ones must not be lost.

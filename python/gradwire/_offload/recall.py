@@ -18,6 +18,7 @@ from gradwire._remote_tensors.tensor import (
     Geometry,
     LocalCopy,
     RemoteTensor,
+    in_parts,
     is_on,
     lazy_flags,
     with_lazy_flags,
@@ -149,7 +150,7 @@ def _laid_over(memory: Tensor, like: RemoteTensor) -> Any:
 
 def _fetch(worker: WorkerProxy, tensors: list[RemoteTensor]) -> dict[int, Tensor | None]:
     """By the tensors' ids, with None for each that the worker lacks."""
-    copies: dict[int, Tensor | None] = {}
+    copies: dict[int, Any] = {}
     small, most_bytes = [], min(weights.GROUP_BYTES, worker.settings.limits.message_bytes // 4)
     with weights.progress_bar("Recalling", tensors) as progress:
         for tensor in tensors:
@@ -159,11 +160,10 @@ def _fetch(worker: WorkerProxy, tensors: list[RemoteTensor]) -> dict[int, Tensor
                 copies[id(tensor)] = _fetch_in_pieces(worker, tensor, most_bytes, progress)
             else:
                 small.append(tensor)
-        for group in weights.in_groups(small, most_bytes):
+        for group in in_parts(small, [each.nbytes for each in small], most_bytes):
             found = worker.read_tensors([each._handle.number for each in group])
-            for tensor, values in zip(group, found, strict=True):
-                is_shifted = values is not None and values.storage_offset()
-                copies[id(tensor)] = values.clone() if is_shifted else values  # type: ignore[union-attr]
+            for tensor, x in zip(group, found, strict=True):
+                copies[id(tensor)] = x.clone() if x is not None and x.storage_offset() else x
             progress.update(sum(each.nbytes for each in group))
     return copies
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
+from gradwire._format.inspection.text import some_of
 from gradwire._offload import weights
 from gradwire._offload.proxy import WorkerProxy
 from gradwire._offload.worker.sources import Location, contiguous_geometry
@@ -36,10 +37,10 @@ class StoredWeight:
     def read(self) -> RemoteTensor:
         worker, geometry = self._worker, contiguous_geometry(self.shape, self.dtype)
         worker.reserve(geometry.end, f"reading {self._name}")
-        handle = worker.queue.handle(worker, worker.queue.reserve(1), 0, geometry.end)
-        worker.tell(requests.ReadWeight(handle.number), self._name)
-        worker.shared_memories.add(handle.memory)
-        return make_remote(handle, geometry)
+        tensor = worker.expect(geometry)
+        worker.tell(requests.ReadWeight(tensor._handle.number), self._name)
+        worker.shared_memories.add(tensor._handle.memory)
+        return tensor
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.read()[index]
@@ -87,13 +88,13 @@ def read(worker: WorkerProxy, source: str, whole: nn.Module) -> dict[int, Remote
         ]
         if lacking:
             raise GraphError(
-                f"{source} has no values for {_some_of(lacking)}. Its names are such as "
-                f"{_some_of(list(stored))}. A buffer that no state dict has, such as a rotary "
+                f"{source} has no values for {some_of(lacking)}. Its names are such as "
+                f"{some_of(stored, 4)}. A buffer that no state dict has, such as a rotary "
                 "table, must be made on the CPU and not on the meta device"
             )
         # A slice of a ModuleList counts from 0, and so would get the weights of other layers.
         if isinstance(whole, nn.ModuleList) and (others := [x for x in stored if x not in tensors]):
-            raise GraphError(f"{source} is not of this list of modules: it has {_some_of(others)}")
+            raise GraphError(f"{source} is not of this list of modules: it has {some_of(others)}")
         # So would a part of a model, if the model has the same names at its top level.
         tails = {
             x[dot.end() :] for x in stored if x not in tensors for dot in re.finditer(r"\.", x)
@@ -115,10 +116,6 @@ def read(worker: WorkerProxy, source: str, whole: nn.Module) -> dict[int, Remote
                 copy = uploads.allocate(worker, tensor).copy_(copy)  # type: ignore[assignment]
             copies[id(tensor)] = copy
     return copies
-
-
-def _some_of(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
 def take_over(worker: WorkerProxy, name: str, whole: nn.Module) -> dict[int, RemoteTensor]:

@@ -23,8 +23,8 @@ from gradwire._remote_tensors.tensor import (
     Flag,
     Geometry,
     RemoteTensor,
+    in_parts,
     is_on,
-    make_remote,
 )
 from gradwire._sessions import requests
 
@@ -81,17 +81,6 @@ def can_move(tensor: Tensor) -> bool:
     return is_plain and is_dense and tensor.is_leaf and (tensor.is_cpu or tensor.is_meta)
 
 
-def in_groups(tensors: list[Any], most_bytes: int) -> Iterator[list[Any]]:
-    group, size = [], 0
-    for tensor in tensors:
-        group.append(tensor)
-        if (size := size + tensor.nbytes) >= most_bytes:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
 def progress_bar(title: str, tensors: list[Any]) -> Any:
     total = sum(each.nbytes for each in tensors)
     return tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=PROGRESS_DELAY_SECONDS)
@@ -125,10 +114,11 @@ def copy_to(
         progress_bar("Offloading", uploading) as progress,
     ):
         # The next tensors are hashed while these are sent.
-        pool, offered = ThreadPoolExecutor(1), (x for x in uploading if id(x) in shared)
-        digests = {id(x): pool.submit(digest_of, x) for x in filter(_can_be_shared, offered)}
+        pool = ThreadPoolExecutor(1)
+        offered = [each for each in uploading if id(each) in shared and _can_be_shared(each)]
+        digests = {id(each): pool.submit(digest_of, each) for each in offered}
         try:
-            for group in in_groups(uploading, GROUP_BYTES):
+            for group in in_parts(uploading, [each.nbytes for each in uploading], GROUP_BYTES):
                 found = {id(x): digests[id(x)].result() for x in group if id(x) in digests}
                 copies |= _copy_group(worker, group, found, progress)
         finally:
@@ -151,12 +141,6 @@ def share_computed(worker: WorkerProxy, tensors: list[Any]) -> None:
     ]
     if numbers:
         worker.ask(requests.KeepWeights(), dict.fromkeys(numbers))
-
-
-def mark_as_weight(tensor: RemoteTensor) -> None:
-    """For a module's tensor that was made on the worker."""
-    tensor._local_class = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
-    tensor._handle.memory.is_weight = True
 
 
 def replace_contents(pairs: list[tuple[Any, Any]]) -> None:
@@ -183,48 +167,35 @@ def _can_be_shared(tensor: Tensor) -> bool:
 
 def _copy_group(
     worker: WorkerProxy, tensors: list[Tensor], digests: dict[int, bytes], progress: Any
-) -> dict[int, RemoteTensor]:
-    copies = _claim(worker, [x for x in tensors if id(x) in digests], list(digests.values()))
-    uploaded = {}
+) -> dict[int, Any]:
+    """Claims the tensors that the worker has, uploads the others, and has it keep those."""
+    offered = [each for each in tensors if id(each) in digests]
+    copies = _claim(worker, offered, list(digests.values())) if offered else {}
+    uploaded = [key for key in digests if key not in copies]
     for tensor in tensors:
         if id(tensor) in copies:
             progress.update(tensor.nbytes)
-            continue
-        if tensor.is_meta or is_lost(tensor):
-            copy = uploads.allocate(worker, tensor)
-            copy._handle.flags |= Flag.BLANK
+        elif tensor.is_meta or is_lost(tensor):
+            copies[id(tensor)] = uploads.allocate(worker, tensor).detach()
+            copies[id(tensor)]._handle.flags |= Flag.BLANK
         else:
-            copy = uploads.upload(worker, tensor, progress)
-        copies[id(tensor)] = copy = copy.detach()  # type: ignore[assignment]
-        if id(tensor) in digests:
-            uploaded[copy._handle.number] = digests[id(tensor)]
-    if uploaded:
-        worker.tell(requests.KeepWeights(), uploaded)
+            copies[id(tensor)] = uploads.upload(worker, tensor, progress).detach()
+    if to_keep := {copies[key]._handle.number: digests[key] for key in uploaded}:
+        worker.tell(requests.KeepWeights(), to_keep)
     return copies
 
 
-def _claim(
-    worker: WorkerProxy, tensors: list[Tensor], digests: list[bytes]
-) -> dict[int, RemoteTensor]:
-    """Those that the worker has already, by their ids here."""
-    if not tensors:
-        return {}
+def _claim(worker: WorkerProxy, tensors: list[Tensor], digests: list[bytes]) -> dict[int, Any]:
+    """Remote copies of those tensors whose bytes the worker has already, by the tensors' ids."""
     nonce, are_known = worker.ask(requests.OfferWeights(), digests)
-    known = list(itertools.compress(zip(tensors, digests, strict=True), are_known))
-    first = worker.queue.reserve(len(known))
-    geometries = [Geometry.of(each)._replace(offset=0) for each, _ in known]
-    claims = [
-        (first + index, digest, digest_of(each, nonce), tuple(geometries[index]))
-        for index, (each, digest) in enumerate(known)
-    ]
+    claims, copies = [], {}
+    for tensor, digest in itertools.compress(zip(tensors, digests, strict=True), are_known):
+        geometry = Geometry.of(tensor)._replace(offset=0)
+        copies[id(tensor)] = copy = worker.expect(geometry)
+        claims.append((copy._handle.number, digest, digest_of(tensor, nonce), tuple(geometry)))
     granted = worker.ask(requests.ClaimWeights(), claims) if claims else []
-    worker.reserve(sum(each.nbytes for each, _ in known))
-    return {
-        id(each): make_remote(
-            worker.queue.handle(worker, first + index, 0, each.nbytes), geometries[index]
-        )
-        for index, (each, _) in itertools.compress(enumerate(known), granted)
-    }
+    worker.reserve(0)  # Before the claim, this might have evicted the weights that it asks for.
+    return dict(itertools.compress(copies.items(), granted))
 
 
 @functools.cache

@@ -377,8 +377,9 @@ def rebind(tensor: Any, value: Any) -> None:
     tensor._handle, tensor._local_copy = value._handle, None if is_weight else value._local_copy
 
 
-def _in_parts(items: list[int], sizes: list[int], most: int) -> list[list[int]]:
-    parts: list[list[int]] = []
+def in_parts(items: list[Any], sizes: list[int], most: int) -> list[list[Any]]:
+    """Divides items into runs whose sizes add up to at most `most`. A larger item is alone."""
+    parts: list[list[Any]] = []
     total = 0
     for item, size in zip(items, sizes, strict=True):
         if not parts or total + size > most:
@@ -395,7 +396,7 @@ def _read(wanted: list[tuple[_C.Handle, Geometry]]) -> list[Tensor]:
     for proxy in dict.fromkeys(handle.proxy for handle, _ in wanted):
         places = [at for at, (handle, _) in enumerate(wanted) if handle.proxy is proxy]
         sizes = [wanted[at][1].nbytes for at in places]
-        for part in _in_parts(places, sizes, proxy.settings.limits.message_bytes // 2):
+        for part in in_parts(places, sizes, proxy.settings.limits.message_bytes // 2):
             found.update(zip(part, proxy.fetch([wanted[at][0].number for at in part]), strict=True))
     for at, (_, geometry) in enumerate(wanted):
         if (found[at].shape, found[at].dtype) != (geometry.sizes, geometry.dtype):

@@ -66,7 +66,7 @@ def spawn(
         stop_seconds=_STOP_SECONDS,
     )
     try:
-        remote = Remote(process.address, **shared)
+        remote = Remote(process, **shared)
         remote._server.after_close = process.close
         # A child with another release of gradwire is refused here, and not at the first call.
         remote._server.describe()

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from typing import IO
+from typing import IO, Any
 
 from gradwire._sessions import bridge
 from gradwire._transport import handshake
@@ -55,9 +55,7 @@ class SshAddress(Address):
     may_start: bool
 
     @classmethod
-    def parse(
-        cls, text: str, python: object, device: object, may_start: bool = True
-    ) -> "SshAddress":
+    def parse(cls, text: str, python: object, device: object, may_start: bool) -> "SshAddress":
         match = _ADDRESS.fullmatch(text)
         if match is None or int(match["port"] or 0) > 65535:
             raise ValueError(f'an ssh address is "ssh://[user@]host[:port]", not {text!r}')
@@ -82,7 +80,7 @@ class SshAddress(Address):
         seconds = deadline - time.monotonic() if resumes else _START_SECONDS
         options = {"device": self.device, "may_start": self.may_start and not resumes}
         with tempfile.TemporaryFile() as errors:
-            stream = self._start(errors, settings.timeout)
+            stream = _SshStream(self, errors, settings.timeout)
             try:
                 stream.socket.sendall(f"{self.python}\n{json.dumps(options)}\n".encode())
                 is_ready = _wait_until_ready(stream.socket, time.monotonic() + seconds)
@@ -114,25 +112,6 @@ class SshAddress(Address):
             raise
         return connection, deadline
 
-    def _start(self, errors: IO[bytes], timeout: float) -> "_SshStream":
-        port = ["-p", str(self.port)] if self.port else []
-        command = ["ssh", *_OPTIONS, *port, "--", self.host, _COMMAND]
-        own_end, its_end = socket.socketpair()
-        with its_end:
-            try:
-                # Ctrl-C is for the user's program, which may go on to save the weights.
-                process = subprocess.Popen(
-                    command,
-                    stdin=its_end.fileno(),
-                    stdout=its_end.fileno(),
-                    stderr=errors,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                own_end.close()
-                raise LinkError(f"{self} needs OpenSSH's client on this machine: {error}") from None
-        return _SshStream(own_end, timeout, process)
-
     def _explain(self, status: int, words: str) -> str:
         remedy = ""
         if status == _SSH_FAILED:
@@ -151,11 +130,23 @@ class SshAddress(Address):
 
 
 class _SshStream(SocketStream):
-    def __init__(
-        self, connected: socket.socket, timeout: float, process: subprocess.Popen[bytes]
-    ) -> None:
-        super().__init__(connected, timeout)
-        self.process, self._owner = process, os.getpid()
+    """Starts ssh, and ends it when it is closed."""
+
+    def __init__(self, address: SshAddress, errors: IO[bytes], timeout: float) -> None:
+        port = ["-p", str(address.port)] if address.port else []
+        command = ["ssh", *_OPTIONS, *port, "--", address.host, _COMMAND]
+        own_end, its_end = socket.socketpair()
+        streams: dict[str, Any] = {"stdin": its_end, "stdout": its_end, "stderr": errors}
+        try:
+            # Ctrl-C is for the user's program, which may go on to save the weights.
+            self.process = subprocess.Popen(command, start_new_session=True, **streams)
+        except OSError as error:
+            own_end.close()
+            raise LinkError(f"{address} needs OpenSSH's client on this machine: {error}") from None
+        finally:
+            its_end.close()
+        super().__init__(own_end, timeout)
+        self._owner = os.getpid()
 
     def close(self) -> None:
         super().close()

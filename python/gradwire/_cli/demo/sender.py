@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -71,11 +72,10 @@ def _run_receiver(messages: Iterable[Path]) -> None:
         raise gw.Error(f"the second process failed: {error}") from error
 
 
-def _report(title: str, message: Path, expected: Mapping[str, torch.Tensor | None]) -> bool:
+def _report(title: str, message: Path, expected: Mapping[str, Any]) -> bool:
     reply = gw.load(message.with_suffix(".reply"))
-    different = [
-        name for name in expected if not _bit_equal(reply["gradients"].get(name), expected[name])
-    ]
+    found = reply["gradients"]
+    different = [name for name in expected if not _bit_equal(found.get(name), expected[name])]
     verdict = f"all {len(expected)} are bit-equal to those of one process"
     if different:
         verdict = f"DIFFERENT from those of one process: {', '.join(different)}"
@@ -88,7 +88,5 @@ def _report(title: str, message: Path, expected: Mapping[str, torch.Tensor | Non
     return not different
 
 
-def _bit_equal(left: torch.Tensor | None, right: torch.Tensor | None) -> bool:
-    if left is None or right is None:
-        return False
-    return torch.equal(left.view(torch.int32), right.view(torch.int32))
+def _bit_equal(left: torch.Tensor | None, right: torch.Tensor) -> bool:
+    return left is not None and torch.equal(left.view(torch.int32), right.view(torch.int32))

@@ -8,6 +8,7 @@ import platform
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
@@ -15,19 +16,23 @@ import torch
 
 from gradwire import _C
 from gradwire._format import storages
-from gradwire._format.inspection.text import printable
+from gradwire._format.inspection.text import printable, size_text
 from gradwire._offload.worker import device_memory, sources
 from gradwire._offload.worker.session_state import WorkerSession
 from gradwire._offload.worker.store import WeightStore, digest_of
 from gradwire._remote_tensors import DeviceLost, executor
 from gradwire._remote_tensors.tensor import Geometry
 from gradwire._sessions import requests
+from gradwire._sessions.main_loop import run_server
 from gradwire._sessions.requests import Request
 from gradwire._sessions.service import Reply, Service
 from gradwire._sessions.turns import ClientScheduler
+from gradwire._transport import handshake
+from gradwire._transport.address import AddressLike, parse_address
 from gradwire._transport.frames import Source
-from gradwire._transport.settings import Settings
-from gradwire.errors import FormatError
+from gradwire._transport.settings import ConnectionOptions, check_seconds, settings_for_ops
+from gradwire.errors import FormatError, LinkError
+from gradwire.limits import Limits
 
 logger = logging.getLogger("gradwire.worker")
 
@@ -41,24 +46,57 @@ class WorkerService(Service):
 
     def __init__(
         self,
-        settings: Settings,
-        device: torch.device,
-        store: WeightStore,
-        keep: float,
+        device: torch.device | str | None,
         access: sources.Access,
-        stop: threading.Event,
+        options: ConnectionOptions,
+        keep: float,
+        memory: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.settings, self.device, self.keep_seconds, self.stop = settings, device, keep, stop
+        """`gw.worker` describes the arguments."""
+        if memory is not None and not (isinstance(memory, int) and memory >= 0):
+            raise ValueError(f"memory must be a number of bytes, not {memory!r}")
+        self.device, self._access = _usable(device), access
+        self._memory = total = device_memory.total_bytes(self.device)
+        limits = Limits(message_bytes=4 << 30, tensor_bytes=device_memory.usable_part(total))
+        self.settings = settings_for_ops(options | {"limits": options.get("limits") or limits})
+        self.keep_seconds = 0.0 if keep == 0 else check_seconds(keep, "keep")
         # No client's step changes another's weights, so nobody takes turns.
-        self.turns = ClientScheduler(0.0, settings.timeout)
-        self._store, self._access = store, access
-        self._memory = device_memory.total_bytes(device)
+        self.turns = ClientScheduler(0.0, self.settings.timeout)
+        self._store = WeightStore(self.device, total // 2 if memory is None else memory, cache)
         self._sessions: list[WorkerSession] = []
         self._numbers = itertools.count(1)
         self._used_at: float | None = None
-        self.is_device_lost = False
+        self._is_device_lost = False
 
-    def description(self) -> dict[str, Any]:
+    def serve(
+        self,
+        address: AddressLike,
+        ready: Callable[[str], object] | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        target, self._stop = parse_address(address), stop or threading.Event()
+        if target.port is not None and self.settings.token is None:
+            raise LinkError(
+                "a worker runs its clients' programs, so on TCP it needs a token, even on "
+                "loopback. Pass the same token= on both sides (for `gradwire worker`, set "
+                'GRADWIRE_TOKEN), or listen on "unix:path"'
+            )
+
+        def announce(listening: str) -> None:
+            if ready is not None:
+                ready(listening)
+            logger.info(
+                "the device is %(device)s (%(model)s, %(memory)s), with gradwire %(gradwire)s, "
+                "torch %(torch)s and Python %(python)s",
+                self._description() | {"memory": size_text(self._memory)},
+            )
+
+        run_server(self, handshake.WORKER, target, announce, self._stop)
+        if self._is_device_lost:
+            raise LinkError(self.stop_reason)
+
+    def _description(self) -> dict[str, Any]:
         is_cuda = self.device.type == "cuda"
         return {
             "device": str(self.device),
@@ -99,7 +137,7 @@ class WorkerService(Service):
         if self._sessions or self._used_at is None:
             self._used_at = time.monotonic()
         elif time.monotonic() - self._used_at >= self.idle_seconds:
-            self.stop.set()
+            self._stop.set()
 
     def _evict(self) -> tuple[int, int]:
         """Idle weights may have only the memory that no client has reserved."""
@@ -112,24 +150,21 @@ class WorkerService(Service):
         return session.decode(source, request)
 
     def run(self, session: WorkerSession, number: int, request: Request, body: Any) -> Reply:
-        if self.is_device_lost:
+        if self._is_device_lost:
             raise DeviceLost(self.stop_reason)
-        try:
-            return self._run(session, request, body)
-        except DeviceLost as error:
-            self.is_device_lost, self.stop_reason = True, str(error)
-            self.stop.set()
-            raise
-
-    def _run(self, session: WorkerSession, request: Request, body: Any) -> Reply:
         if session.is_suspended:
             session.resume()
             self._evict()
         had_failed = session.failure is not None
-        if isinstance(request, executor.REQUESTS):
-            reply = session.run(request, body)
-        else:
-            reply = session.reply(self._answer(session, request, body))
+        try:
+            if isinstance(request, executor.REQUESTS):
+                reply = session.run(request, body)
+            else:
+                reply = session.reply(self._answer(session, request, body))
+        except DeviceLost as error:
+            self._is_device_lost, self.stop_reason = True, str(error)
+            self._stop.set()
+            raise
         if (failure := session.failure) is not None and not had_failed:
             _log(session, "failed in %s: %.300s", failure.op_name, printable(failure.message))
         return reply
@@ -150,15 +185,14 @@ class WorkerService(Service):
                 return session.nonce, [self._store.has(_checked(digest)) for digest in body]
             case requests.ClaimWeights():
                 nonce, session.nonce = session.nonce, None
-                return [nonce is not None and self._claim(session, nonce, *each) for each in body]
+                return [nonce is not None and self._claim(session, nonce, each) for each in body]
             case requests.KeepWeights():
                 for number, digest in body.items():
                     self._keep(session, number, digest)
                 self._evict()
+            case requests.OpenSource() if body is None:
+                session.source = None
             case requests.OpenSource():
-                if body is None:
-                    session.source = None
-                    return None
                 location = sources.Location(*body)
                 session.source = session.source or sources.Source(self._access, location)
                 return session.source.answer()
@@ -173,15 +207,9 @@ class WorkerService(Service):
                 return self._status()
         return None
 
-    def _claim(
-        self,
-        session: WorkerSession,
-        nonce: bytes,
-        number: int,
-        digest: bytes,
-        proof: bytes,
-        geometry: Any,
-    ) -> bool:
+    def _claim(self, session: WorkerSession, nonce: bytes, claim: Any) -> bool:
+        """Gives the session a stored weight, if the client proves that it has the same bytes."""
+        number, digest, proof, geometry = claim
         memory = self._store.find(_checked(digest))
         if memory is None or not hmac.compare_digest(digest_of(memory, nonce), proof):
             return False
@@ -228,7 +256,17 @@ class WorkerService(Service):
         ]
         limit = self.settings.limits.tensor_bytes
         memory = {"client_memory": limit, "kept_bytes": kept, "idle_bytes": idle}
-        return self.description() | memory | {"sessions": sessions}
+        return self._description() | memory | {"sessions": sessions}
+
+
+def _usable(device: torch.device | str | None) -> torch.device:
+    try:
+        place = torch.empty(0, device=device or "cpu").device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"the device {device} is not available here: {error}") from error
+    if place.type == "meta":
+        raise ValueError("the meta device holds no values")
+    return place
 
 
 def _log(session: WorkerSession, event: str, *values: object) -> None:

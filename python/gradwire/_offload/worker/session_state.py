@@ -2,9 +2,9 @@
 
 import logging
 import tempfile
-import weakref
 from collections.abc import Hashable
 from typing import IO, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -37,9 +37,7 @@ class WorkerSession(OpExecutor):
         self.source: Source | None = None
         self._store = store
         # The storages that it has from the store.
-        self._keys: weakref.WeakKeyDictionary[UntypedStorage, Hashable] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._keys: WeakKeyDictionary[UntypedStorage, Hashable] = WeakKeyDictionary()
         # While it is suspended: its emptied storages, and the file with the values of its own.
         self._emptied: list[UntypedStorage] = []
         self._file: IO[bytes] | None = None

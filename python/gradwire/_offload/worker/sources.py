@@ -5,7 +5,6 @@ import io
 import json
 import os
 import re
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from gradwire import _C
 from gradwire._messages.public import load
 from gradwire._remote_tensors.tensor import Geometry
+from gradwire._sessions.threads import start_thread
 from gradwire._transport.frames import describe_error
 from gradwire.errors import GraphError
 
@@ -104,8 +104,7 @@ class Source:
         self._download: Any = None
         self._problem: str | None = None
         self._network_problem = ""
-        self._thread = threading.Thread(target=self._open, name="gradwire-source", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("source", self._open)
 
     def answer(self) -> dict[str, Any]:
         """The shapes and dtypes of its weights, or until it has those, the download's progress."""

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,12 +34,13 @@ class WeightStore:
     that no session refers to any more is *idle*, and may be evicted.
     """
 
-    def __init__(self, device: torch.device, most_bytes: int, folder: Path | None) -> None:
-        self._device, self._most_bytes, self._folder = device, most_bytes, folder
+    def __init__(self, device: torch.device, most_bytes: int, folder: Any) -> None:
+        self._device, self._most_bytes = device, most_bytes
+        self._folder = None if folder is None else Path(folder).expanduser()
         # The least recently used come first.
         self._copies: collections.OrderedDict[Hashable, list[Tensor]] = collections.OrderedDict()
-        if folder is not None:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._folder is not None:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _path_of(self, key: Hashable) -> Path | None:
         return self._folder / f"{key.hex()}.gw" if self._folder and type(key) is bytes else None

@@ -1,7 +1,6 @@
 """Starts a server in a child process, hears how it ends, and ends it."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
@@ -15,6 +14,7 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from gradwire._sessions.children import environment
+from gradwire._sessions.threads import start_thread
 from gradwire._transport.address import Address
 from gradwire.errors import LinkError, LinkTimeout
 
@@ -46,8 +46,7 @@ class _Watcher:
         self.fate: str | None = None
         self.has_news = threading.Event()
         self._process, self._reports, self._folder = process, reports, folder
-        self.thread = threading.Thread(target=self._watch, name="gradwire-child", daemon=True)
-        self.thread.start()
+        self.thread = start_thread("child", self._watch)
 
     def _watch(self) -> None:
         report: dict[str, Any] = {}
@@ -79,10 +78,11 @@ def _describe(status: int, output: str) -> str:
     return f"{how}. It last printed:\n{output}" if output else how
 
 
-class ChildProcess:
+class ChildProcess(Address):
     """Runs `module.main(path, ready, *arguments)`, which serves on the Unix socket at `path`.
 
-    It ends when this is closed or dropped, or this process ends. `request` is left beside the
+    This object is that socket's address, so a session that dials it keeps the child alive. The
+    child ends when this is closed or dropped, or this process ends. `request` is left beside the
     socket, in REQUEST_FILE. After SIGTERM, the server has `stop_seconds` before it is killed.
     """
 
@@ -102,7 +102,7 @@ class ChildProcess:
         with contextlib.ExitStack() as unless_started:
             folder = tempfile.mkdtemp(prefix="gradwire-", dir=environment.folder_for_sockets())
             unless_started.callback(shutil.rmtree, folder, ignore_errors=True)
-            self._path = os.path.join(folder, "socket")
+            super().__init__(os.path.join(folder, "socket"), None)
             with open(os.path.join(folder, REQUEST_FILE), "wb") as file:
                 file.write(request)
             own_end, its_end = os.pipe()
@@ -141,18 +141,16 @@ class ChildProcess:
         if not self._watcher.is_ready:
             raise LinkError(f"{self._name} did not start: it {self._watcher.fate}")
 
-    @property
-    def address(self) -> "ChildAddress":
-        return ChildAddress(self._path, None, self)
-
-    def check_alive(self) -> None:
+    def resolve(self, *, has_token: bool) -> list[tuple[socket.AddressFamily, Any]]:
+        """Once the child has ended, whoever dials it is told how, and stops trying."""
         if not self._is_own:
-            if not os.path.exists(self._path):
+            if not os.path.exists(self.host):
                 raise LinkError(f"{self._name} has ended")
         elif self._lifeline.closed:
             raise LinkError(f"{self._name} has been closed")
         elif self._watcher.fate is not None:
             raise LinkError(f"{self._name} {self._watcher.fate}")
+        return super().resolve(has_token=has_token)
 
     def close(self) -> None:
         """Returns once the process has ended."""
@@ -164,15 +162,3 @@ class ChildProcess:
     def disown(self) -> None:
         self._is_own = False
         self._lifeline.close()
-
-
-@dataclasses.dataclass(frozen=True)
-class ChildAddress(Address):
-    """It keeps the child alive. Once that has ended, whoever dials is told how, and stops
-    trying."""
-
-    child: ChildProcess = dataclasses.field(compare=False, repr=False)
-
-    def resolve(self, *, has_token: bool) -> list[tuple[socket.AddressFamily, Any]]:
-        self.child.check_alive()
-        return super().resolve(has_token=has_token)
