@@ -63,6 +63,27 @@ def test_a_new_client_takes_the_trained_weights(worker, fate):
         assert_bit_equal(model.state_dict(), small_network(2).state_dict())
 
 
+def test_a_checkpoint_that_is_loaded_first_restores_all_but_the_kept_layers(worker, tmp_path):
+    def start(seed):
+        return (model := small_network(seed)), torch.optim.Adam(model.parameters(), lr=0.1)
+
+    (first, optimizer), (twin, twin_optimizer) = start(0), start(1)
+    far = worker.offload(first[2:6], name="slice")
+    train(first, optimizer, 2)
+    gw.save_checkpoint(path := tmp_path / "last.gw", first, optimizer)
+    train(first, optimizer, 2)
+    gw.load_checkpoint(path, twin, twin_optimizer)
+    twin[2:6].load_state_dict(first[2:6].state_dict())
+    far._worker.close()  # As when the process ends.
+
+    model, optimizer = start(2)
+    gw.load_checkpoint(path, model, optimizer)
+    with worker.offload(model[2:6], name="slice") as far:
+        assert far.resumed
+        assert train(model, optimizer, 2) == train(twin, twin_optimizer, 2)
+    assert_bit_equal(model.state_dict(), twin.state_dict())
+
+
 @pytest.mark.parametrize("name", ["", 3])
 def test_wrong_names(worker, name):
     with pytest.raises(ValueError, match="name="):

@@ -221,7 +221,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert len(lines) == len(events)
     status = capsys.readouterr().out
     assert "a client may hold 10.2 MiB" in status
-    assert re.search(r"Kept weights  24 B.*\n\n.*\n +1  first\\n  127.0.0.1:\d+ .* no\n$", status)
+    assert re.search(r"Weight store  24 B.*\n\n.*\n +1  first\\n  127.0.0.1:\d+ .* no\n$", status)
     assert len(list((tmp_path / "a b").iterdir())) == 2
 
 

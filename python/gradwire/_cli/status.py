@@ -1,4 +1,4 @@
-"""Show a worker's device, versions, memory, kept weights and sessions.
+"""Show a worker's device, versions, memory, weight store and sessions.
 
 The token is read from GRADWIRE_TOKEN. An ssh address never starts a worker.
 """
@@ -42,7 +42,7 @@ def _as_text(status: dict[str, Any]) -> str:
         "Device        {device} ({model})",
         "Versions      gradwire {gradwire}, torch {torch}, Python {python}",
         "Memory        {memory}, of which a client may hold {client_memory}",
-        "Kept weights  {kept_bytes}, of which no session uses {idle_bytes}",
+        "Weight store  {kept_bytes}, of which no session uses {idle_bytes}",
     )
     facts = status | {key: size_text(status[key]) for key in sizes}
     rows = [
