@@ -30,7 +30,7 @@ MACRO = re.compile(r"^#define (\w+)((?:.*\\\n)*.*)", re.MULTILINE)
 FUNCTION = re.compile(r"^(\w[^\n;{}(=]*?)\b(\w+)\([^;{}]*\) \{(.*?)^\}", re.MULTILINE | re.DOTALL)
 # CPython takes these tables by pointers that are not const.
 CPYTHON_TABLE = re.compile(
-    r"static (struct )?(Py(Method|Member|GetSet|Module)Def|PyType_\w+|PyStructSequence_\w+) "
+    r"static (struct )?(Py(Method|Member|GetSet|Module)Def|PyType_\w+) "
     r"|static char \*names\[\]"
 )
 
@@ -142,7 +142,7 @@ def test_all_that_the_extension_exports_has_a_docstring():
         if isinstance(owner, type):
             members = {key: item for key, item in vars(owner).items() if hasattr(item, "__get__")}
             exported |= {f"{name}.{key}": item for key, item in members.items()}
-    # A struct sequence or a named tuple gets methods such as __reduce__ from CPython.
-    own = [name for name in exported if not name.startswith(("Frame.__", "Value._"))]
+    # A named tuple gets methods such as __reduce__ from CPython.
+    own = [name for name in exported if not name.startswith("Value._")]
     assert "Encoder.seal" in own
     assert [name for name in own if not exported[name].__doc__] == []

@@ -40,9 +40,8 @@ static PyMethodDef functions[] = {
               "Tells the extension where a node's hooks lie in memory."),
     GW_METHOD(gw_py, free_in_steps, METH_O,
               "Keeps a node that Python has seen from being freed by deep recursion."),
-    GW_METHOD(gw_py, open_device, METH_VARARGS,
-              "Returns a handle for a GPU, or raises RuntimeError."),
-    GW_METHOD(gw_py, load_kernels, METH_VARARGS, "Compiles the codecs' kernels for a GPU."),
+    GW_METHOD(gw_py, open_device, METH_VARARGS, "Returns a GPU's handle and its capability."),
+    GW_METHOD(gw_py, load_kernels, METH_VARARGS, "Loads the codecs' kernels onto a GPU."),
     GW_METHOD(gw_py, call_with_outputs, METH_VARARGS,
               "Makes an op's autograd node over outputs that are already known."),
     GW_METHOD(gw_py, list_program, METH_VARARGS, "Returns a program as plain data."),
@@ -68,7 +67,6 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
     };
     int (*const parts[])(PyObject *) = {
         gw_state_init,
-        gw_named_tuples_init,
         gw_files_init,
         gw_channel_init,
         gw_torch_init,
@@ -86,9 +84,7 @@ PyMODINIT_FUNC PyInit__C(void) { /* NOLINT(misc-use-internal-linkage): CPython f
     };
     GW_OWNED *module = PyModule_Create(&definition);
     for (size_t i = 0; module != NULL && i < GW_COUNT_OF(parts); i++) {
-        if (parts[i](module) < 0) {
-            return NULL;
-        }
+        GW_CHECK_OR_NULL(parts[i](module));
     }
     return gw_steal(&module);
 }

@@ -7,40 +7,24 @@
 _Static_assert(GW_RUN_ALIGNMENT % GW_GROUP_ELEMENTS == 0, "a run holds whole groups");
 _Static_assert(GW_RUN_ALIGNMENT % GW_TILE_ELEMENTS == 0, "a run holds whole tiles");
 
-const char *gw_codec_name(gw_codec codec) {
-    static const char *const names[GW_CODEC_COUNT] = {
-        "raw", "sparse", "zstd", "fp16", "bf16", "int8", "rot8", "rot4", "zstd-planes"};
-    return names[codec];
-}
-
-bool gw_codec_is_lossy(gw_codec codec) {
-    return codec == GW_CODEC_FP16 || codec == GW_CODEC_BF16 || codec == GW_CODEC_INT8 ||
-           gw_tile_code_bits(codec) > 0;
-}
-
-bool gw_codec_is_zstd(gw_codec codec) {
-    return codec == GW_CODEC_ZSTD || codec == GW_CODEC_ZSTD_PLANES;
-}
-
-bool gw_codec_runs_on_device(gw_codec codec) {
-    return codec == GW_CODEC_RAW || codec == GW_CODEC_SPARSE || codec == GW_CODEC_FP16 ||
-           codec == GW_CODEC_BF16 || codec == GW_CODEC_INT8;
-}
+const gw_codec_traits gw_codecs[GW_CODEC_COUNT] = {
+    [GW_CODEC_RAW] = {"raw", .runs_on_device = true},
+    [GW_CODEC_SPARSE] = {"sparse", .runs_on_device = true},
+    [GW_CODEC_ZSTD] = {"zstd", .is_zstd = true},
+    [GW_CODEC_FP16] = {"fp16", .is_lossy = true, .runs_on_device = true, .cast = GW_FLOAT16},
+    [GW_CODEC_BF16] = {"bf16", .is_lossy = true, .runs_on_device = true, .cast = GW_BFLOAT16},
+    [GW_CODEC_INT8] = {"int8", .is_lossy = true, .runs_on_device = true},
+    [GW_CODEC_ROT8] = {"rot8", .is_lossy = true, .tile_bits = 8},
+    [GW_CODEC_ROT4] = {"rot4", .is_lossy = true, .tile_bits = 4},
+    [GW_CODEC_ZSTD_PLANES] = {"zstd-planes", .is_zstd = true},
+};
 
 bool gw_codec_takes(gw_codec codec, gw_dtype dtype) {
     const bool is_wide = dtype == GW_FLOAT32 || dtype == GW_FLOAT64;
-    if (codec == GW_CODEC_INT8 || codec == GW_CODEC_ZSTD_PLANES || gw_tile_code_bits(codec) > 0) {
+    if (codec == GW_CODEC_INT8 || codec == GW_CODEC_ZSTD_PLANES || gw_codecs[codec].tile_bits > 0) {
         return is_wide || dtype == GW_FLOAT16 || dtype == GW_BFLOAT16;
     }
-    return is_wide || !gw_codec_is_lossy(codec);
-}
-
-gw_dtype gw_cast_dtype(gw_codec codec) {
-    return codec == GW_CODEC_FP16 ? GW_FLOAT16 : GW_BFLOAT16;
-}
-
-unsigned gw_tile_code_bits(gw_codec codec) {
-    return codec == GW_CODEC_ROT8 ? 8 : (codec == GW_CODEC_ROT4 ? 4 : 0);
+    return is_wide || !gw_codecs[codec].is_lossy;
 }
 
 uint64_t gw_mask_size(gw_coding coding) {
@@ -62,7 +46,7 @@ uint64_t gw_run_size(gw_coding run, const uint8_t *mask) {
     case GW_CODEC_ROT8:
     case GW_CODEC_ROT4:
         return (run.count + GW_TILE_ELEMENTS - 1) / GW_TILE_ELEMENTS *
-               gw_tile_bytes(gw_tile_code_bits(run.codec));
+               gw_tile_bytes(gw_codecs[run.codec].tile_bits);
     default:
         return run.count * gw_dtype_size(run.dtype);
     }
@@ -75,11 +59,11 @@ void gw_encode_run(gw_coding run, uint8_t *coded, uint64_t size, const uint8_t *
         gw_kernels()->pack(coded, size / width, mask, elements, run.count, width);
     } else if (run.codec == GW_CODEC_INT8) {
         gw_kernels()->quantize(coded, elements, run.dtype, run.count);
-    } else if (gw_tile_code_bits(run.codec) > 0) {
-        gw_kernels()->encode_tiles(coded, gw_tile_code_bits(run.codec), elements, run.dtype,
+    } else if (gw_codecs[run.codec].tile_bits > 0) {
+        gw_kernels()->encode_tiles(coded, gw_codecs[run.codec].tile_bits, elements, run.dtype,
                                    run.count);
     } else {
-        gw_kernels()->cast(coded, gw_cast_dtype(run.codec), elements, run.dtype, run.count);
+        gw_kernels()->cast(coded, gw_codecs[run.codec].cast, elements, run.dtype, run.count);
     }
 }
 
@@ -90,16 +74,16 @@ void gw_decode_run(gw_coding run, uint8_t *elements, const uint8_t *mask, const 
         gw_kernels()->unpack(elements, mask, coded, size / width, run.count, width);
     } else if (run.codec == GW_CODEC_INT8) {
         gw_kernels()->dequantize(elements, run.dtype, coded, run.count);
-    } else if (gw_tile_code_bits(run.codec) > 0) {
-        gw_kernels()->decode_tiles(elements, run.dtype, coded, gw_tile_code_bits(run.codec),
+    } else if (gw_codecs[run.codec].tile_bits > 0) {
+        gw_kernels()->decode_tiles(elements, run.dtype, coded, gw_codecs[run.codec].tile_bits,
                                    run.count);
     } else {
-        gw_kernels()->cast(elements, run.dtype, coded, gw_cast_dtype(run.codec), run.count);
+        gw_kernels()->cast(elements, run.dtype, coded, gw_codecs[run.codec].cast, run.count);
     }
 }
 
 gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_error *error) {
-    const char *name = gw_codec_name(coding.codec);
+    const char *name = gw_codecs[coding.codec].name;
     GW_FAIL_IF(!gw_codec_takes(coding.codec, coding.dtype), error, GW_FORMAT,
                "the %s codec cannot store %s", name, gw_dtype_name(coding.dtype));
     uint64_t least = 1;
@@ -107,7 +91,7 @@ gw_status gw_check_coding(gw_coding coding, uint64_t stored_size, gw_error *erro
     if (coding.codec == GW_CODEC_SPARSE) {
         least = gw_mask_size(coding);
         most = least + coding.count * gw_dtype_size(coding.dtype);
-    } else if (!gw_codec_is_zstd(coding.codec)) {
+    } else if (!gw_codecs[coding.codec].is_zstd) {
         least = most = gw_run_size(coding, NULL);
     }
     GW_FAIL_IF(stored_size < least || stored_size > most, error, GW_FORMAT,

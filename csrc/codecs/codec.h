@@ -6,10 +6,10 @@
  * caller owns, and block.h drives it over a whole block. zstd is two numbers here, without
  * byte planes and with; Python drives its coding.
  *
- * To add a codec, append it to gw_codec, and give it its case in each function of codec.c.
- * Python takes the names from there. Its arithmetic goes in kernels/, with a scalar reference.
- * For a GPU, give it kernels in cuda/launch.c, and add it to gw_codec_runs_on_device and to the
- * samples in _format/devices.py. Otherwise it runs on the host. */
+ * To add a codec, append it to gw_codec, and give it a row of gw_codecs and its case in each
+ * function of codec.c. Python takes the names from there. Its arithmetic goes in kernels/, with a
+ * scalar reference. For a GPU, give it kernels in cuda/launch.c, and set its `runs_on_device`, and
+ * add it to the samples in _format/devices.py. Otherwise it runs on the host. */
 #pragma once
 
 #include "base/dtype.h"
@@ -42,19 +42,20 @@ typedef struct {
     uint64_t count;
 } gw_coding;
 
-const char *gw_codec_name(gw_codec codec);
-bool gw_codec_is_lossy(gw_codec codec);
-bool gw_codec_is_zstd(gw_codec codec);
-bool gw_codec_runs_on_device(gw_codec codec);
+typedef struct {
+    const char *name;
+    bool is_lossy;
+    bool is_zstd;
+    bool runs_on_device; /* csrc/cuda has its kernels. */
+    gw_dtype cast;       /* The dtype that "fp16" or "bf16" stores. */
+    unsigned
+        tile_bits; /* The size of a code of "rot8" or "rot4", or 0 for a codec without tiles. */
+} gw_codec_traits;
+
+extern const gw_codec_traits gw_codecs[GW_CODEC_COUNT];
 
 /* Whether the format lets `codec` store `dtype`. */
 bool gw_codec_takes(gw_codec codec, gw_dtype dtype);
-
-/* The dtype that "fp16" or "bf16" stores. */
-gw_dtype gw_cast_dtype(gw_codec codec);
-
-/* The size of a code of "rot8" or "rot4", or 0 for a codec without tiles. */
-unsigned gw_tile_code_bits(gw_codec codec);
 
 /* The size of the block's mask, padding included. */
 uint64_t gw_mask_size(gw_coding coding);

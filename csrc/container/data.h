@@ -31,8 +31,8 @@ typedef struct {
     gw_stream *stream;
     uint8_t *region;
     gw_parallel_for parallel_for; /* For a region in memory. May be NULL. */
-    bool
-        is_cold; /* For reading such a region: the spans are not in the cache, and would not fit. */
+    /* For reading such a region: the spans are not in the cache, and would not fit. */
+    bool is_cold;
 } gw_data;
 
 /* The chunks from `begin` up to `end`. */

@@ -2,46 +2,21 @@
 
 #include "kernels/kernels.h"
 
-enum {
-    MAGIC_SIZE = 8,
-    FLAG_SIGNED = 1,
-};
-
 /* As in PNG: a byte with the high bit set and both kinds of line ending expose a text transfer. */
-static const uint8_t magic[MAGIC_SIZE] = {0x89, 'G', 'W', 'R', '\r', '\n', 0x1A, '\n'};
+static const uint8_t magic[] = {0x89, 'G', 'W', 'R', '\r', '\n', 0x1A, '\n'};
 
-typedef struct {
-    uint8_t magic[MAGIC_SIZE];
-    uint16_t major;
-    uint16_t minor;
-    uint32_t flags;
-    uint64_t metadata_size;
-    uint64_t data_size;
-    uint8_t id[GW_ID_SIZE];
-    uint64_t reserved;
-    uint32_t metadata_checksum;
-    uint32_t checksum;
-} wire_header;
+_Static_assert(sizeof(gw_header) == GW_HEADER_SIZE, "the header has no padding");
 
-_Static_assert(sizeof(wire_header) == GW_HEADER_SIZE, "the header has no padding");
-
-static uint32_t checksum_of(const wire_header *wire) {
-    return gw_crc32c(0, wire, offsetof(wire_header, checksum));
+static uint32_t checksum_of(const gw_header *wire) {
+    return gw_crc32c(0, wire, offsetof(gw_header, checksum));
 }
 
-void gw_header_write(const gw_header *header, uint8_t bytes[GW_HEADER_SIZE]) {
-    wire_header wire = {
-        .major = GW_FORMAT_MAJOR,
-        .minor = header->minor,
-        .flags = header->is_signed ? FLAG_SIGNED : 0,
-        .metadata_size = header->metadata_size,
-        .data_size = header->data_size,
-        .metadata_checksum = header->metadata_checksum,
-    };
-    memcpy(wire.magic, magic, MAGIC_SIZE);
-    memcpy(wire.id, header->id, GW_ID_SIZE);
-    wire.checksum = checksum_of(&wire);
-    memcpy(bytes, &wire, sizeof wire);
+void gw_header_write(gw_header header, uint8_t bytes[GW_HEADER_SIZE]) {
+    memcpy(header.magic, magic, sizeof magic);
+    header.major = GW_FORMAT_MAJOR;
+    header.minor = GW_FORMAT_MINOR;
+    header.checksum = checksum_of(&header);
+    memcpy(bytes, &header, sizeof header);
 }
 
 static bool has_at(gw_bytes bytes, size_t offset, const char *text, size_t size) {
@@ -80,13 +55,13 @@ static const char *diagnose(gw_bytes bytes) {
     return "not a gradwire message: it does not begin with gradwire's magic bytes";
 }
 
-static gw_status check_magic(gw_bytes bytes, wire_header wire, gw_error *error) {
+static gw_status check_magic(gw_bytes bytes, gw_header wire, gw_error *error) {
     GW_FAIL_IF(bytes.size == 0, error, GW_FORMAT, "the message is truncated: it is empty");
-    if (memcmp(wire.magic, magic, gw_min(bytes.size, MAGIC_SIZE)) == 0) {
+    if (memcmp(wire.magic, magic, gw_min(bytes.size, sizeof magic)) == 0) {
         return GW_OK;
     }
     const char *diagnosis = diagnose(bytes);
-    memcpy(wire.magic, magic, MAGIC_SIZE);
+    memcpy(wire.magic, magic, sizeof magic);
     if (checksum_of(&wire) == wire.checksum && !HAS_AT(bytes, 1, "GWR")) {
         diagnosis = "the message is damaged: its magic bytes were changed";
     }
@@ -94,7 +69,7 @@ static gw_status check_magic(gw_bytes bytes, wire_header wire, gw_error *error) 
 }
 
 gw_status gw_header_read(gw_bytes bytes, gw_header *header, gw_error *error) {
-    wire_header wire = {0};
+    gw_header wire = {0};
     if (bytes.size > 0) {
         memcpy(&wire, bytes.data, gw_min(bytes.size, sizeof wire));
     }
@@ -104,22 +79,14 @@ gw_status gw_header_read(gw_bytes bytes, gw_header *header, gw_error *error) {
                GW_HEADER_SIZE);
     GW_FAIL_IF(checksum_of(&wire) != wire.checksum, error, GW_FORMAT,
                "the message is damaged: its header fails its checksum");
-    GW_FAIL_IF(wire.major != GW_FORMAT_MAJOR || (wire.flags & ~(uint32_t)FLAG_SIGNED), error,
-               GW_FORMAT,
+    GW_FAIL_IF(wire.major != GW_FORMAT_MAJOR || wire.is_signed > 1, error, GW_FORMAT,
                "the message has format version %u.%u, and this gradwire reads version "
                "%d.%d; upgrade to a newer gradwire",
                wire.major, wire.minor, GW_FORMAT_MAJOR, GW_FORMAT_MINOR);
     GW_FAIL_IF(wire.metadata_size > GW_MAX_SIZE || wire.data_size > GW_MAX_SIZE ||
                    wire.metadata_size % GW_ALIGNMENT != 0,
                error, GW_FORMAT, "malformed message: its header has impossible sizes");
-    *header = (gw_header){
-        .minor = wire.minor,
-        .is_signed = wire.flags & FLAG_SIGNED,
-        .metadata_size = wire.metadata_size,
-        .data_size = wire.data_size,
-        .metadata_checksum = wire.metadata_checksum,
-    };
-    memcpy(header->id, wire.id, GW_ID_SIZE);
+    *header = wire;
     return GW_OK;
 }
 
@@ -168,14 +135,12 @@ gw_status gw_trailer_check(const gw_header *header, const uint8_t *trailer,
     const uint64_t data_start = GW_HEADER_SIZE + header->metadata_size;
     for (uint64_t chunk = 0; chunk < gw_chunk_count(header); chunk++) {
         const uint64_t offset = chunk * GW_CHECKSUM_SIZE;
-        if (memcmp(trailer + offset, checksums + offset, GW_CHECKSUM_SIZE) != 0) {
-            const uint64_t start = chunk * GW_CHUNK_SIZE;
-            return GW_FAIL(error, GW_FORMAT,
-                           "the message is damaged: the tensor data in bytes %" PRIu64
-                           " to %" PRIu64 " fails its checksum",
-                           data_start + start,
-                           data_start + gw_min(start + GW_CHUNK_SIZE, header->data_size));
-        }
+        const uint64_t start = chunk * GW_CHUNK_SIZE;
+        GW_FAIL_IF(
+            memcmp(trailer + offset, checksums + offset, GW_CHECKSUM_SIZE) != 0, error, GW_FORMAT,
+            "the message is damaged: the tensor data in bytes %" PRIu64 " to %" PRIu64
+            " fails its checksum",
+            data_start + start, data_start + gw_min(start + GW_CHUNK_SIZE, header->data_size));
     }
     return GW_OK;
 }

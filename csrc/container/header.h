@@ -14,16 +14,22 @@ enum {
     GW_CHUNK_SIZE = 1 << 20, /* The data has a checksum for each piece of this size. */
 };
 
+/* The header as it lies in a message. gw_header_write sets the magic, the version and the last
+ * checksum in the bytes that it writes. */
 typedef struct {
+    uint8_t magic[8];
+    uint16_t major;
     uint16_t minor;
-    bool is_signed;
+    uint32_t is_signed;     /* These are the flags. This version knows only the lowest. */
     uint64_t metadata_size; /* A multiple of GW_ALIGNMENT. */
     uint64_t data_size;
     uint8_t id[GW_ID_SIZE];
+    uint64_t reserved;
     uint32_t metadata_checksum;
+    uint32_t checksum;
 } gw_header;
 
-void gw_header_write(const gw_header *header, uint8_t bytes[GW_HEADER_SIZE]);
+void gw_header_write(gw_header header, uint8_t bytes[GW_HEADER_SIZE]);
 
 /* `bytes` is the start of a message, and may be shorter than a header. */
 GW_CHECKED gw_status gw_header_read(gw_bytes bytes, gw_header *header, gw_error *error);

@@ -25,6 +25,11 @@ typedef struct {
     GW_ARRAY(gw_piece) pieces;
 } gw_origins;
 
+static inline void gw_origins_release(gw_origins *origins) {
+    GW_RELEASE(origins->blocks);
+    GW_RELEASE(origins->pieces);
+}
+
 /* Kernels round differently at different alignments, and with and without gaps. */
 typedef struct {
     bool keeps_alignment; /* Align as in memory, not as within the tensor's storage. */
@@ -33,7 +38,7 @@ typedef struct {
 
 /* Fills in the storages and blocks, and each strided tensor's storage, offset and anchor.
  * `sources` has an item for each tensor, and `origins` gets one for each block. The caller
- * releases both its arrays, whatever the outcome. */
+ * releases it, whatever the outcome. */
 GW_CHECKED gw_status gw_plan_storages(gw_tables *tables, const gw_source *sources,
                                       gw_plan_options options, gw_origins *origins,
                                       gw_error *error);

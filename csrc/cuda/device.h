@@ -4,32 +4,33 @@
 
 #include <pthread.h>
 
+#include "base/symbols.h"
 #include "cuda/cuda.h"
 #include "cuda/threads.h"
 
-/* X(member, symbol, parameters). Each returns a CUresult, which is 0 for success. */
+/* The rows are those of base/symbols.h. Each returns a CUresult, which is 0 for success. */
 #define GW_DRIVER_FUNCTIONS(X)                                                                     \
-    X(initialize, cuInit, (unsigned flags))                                                        \
-    X(error_text, cuGetErrorString, (int result, const char **text))                               \
-    X(get_device, cuDeviceGet, (int *device, int ordinal))                                         \
-    X(get_attribute, cuDeviceGetAttribute, (int *value, int attribute, int device))                \
-    X(retain_context, cuDevicePrimaryCtxRetain, (void **context, int device))                      \
-    X(push_context, cuCtxPushCurrent_v2, (void *context))                                          \
-    X(pop_context, cuCtxPopCurrent_v2, (void **context))                                           \
-    X(allocate_pinned, cuMemHostAlloc, (void **address, size_t size, unsigned flags))              \
-    X(free_pinned, cuMemFreeHost, (void *address))                                                 \
-    X(download, cuMemcpyDtoHAsync_v2,                                                              \
+    X(initialize, cuInit, int, (unsigned flags))                                                   \
+    X(error_text, cuGetErrorString, int, (int result, const char **text))                          \
+    X(get_device, cuDeviceGet, int, (int *device, int ordinal))                                    \
+    X(get_attribute, cuDeviceGetAttribute, int, (int *value, int attribute, int device))           \
+    X(retain_context, cuDevicePrimaryCtxRetain, int, (void **context, int device))                 \
+    X(push_context, cuCtxPushCurrent_v2, int, (void *context))                                     \
+    X(pop_context, cuCtxPopCurrent_v2, int, (void **context))                                      \
+    X(allocate_pinned, cuMemHostAlloc, int, (void **address, size_t size, unsigned flags))         \
+    X(free_pinned, cuMemFreeHost, int, (void *address))                                            \
+    X(download, cuMemcpyDtoHAsync_v2, int,                                                         \
       (void *target, const uint8_t *source, size_t size, void *stream))                            \
-    X(upload, cuMemcpyHtoDAsync_v2,                                                                \
+    X(upload, cuMemcpyHtoDAsync_v2, int,                                                           \
       (uint8_t *target, const void *source, size_t size, void *stream))                            \
-    X(create_event, cuEventCreate, (void **event, unsigned flags))                                 \
-    X(destroy_event, cuEventDestroy_v2, (void *event))                                             \
-    X(record_event, cuEventRecord, (void *event, void *stream))                                    \
-    X(wait_for_event, cuEventSynchronize, (void *event))                                           \
-    X(wait_for_stream, cuStreamSynchronize, (void *stream))                                        \
-    X(load_module, cuModuleLoadData, (void **module, const void *image))                           \
-    X(get_kernel, cuModuleGetFunction, (void **kernel, void *module, const char *name))            \
-    X(launch, cuLaunchKernel,                                                                      \
+    X(create_event, cuEventCreate, int, (void **event, unsigned flags))                            \
+    X(destroy_event, cuEventDestroy_v2, int, (void *event))                                        \
+    X(record_event, cuEventRecord, int, (void *event, void *stream))                               \
+    X(wait_for_event, cuEventSynchronize, int, (void *event))                                      \
+    X(wait_for_stream, cuStreamSynchronize, int, (void *stream))                                   \
+    X(load_module, cuModuleLoadData, int, (void **module, const void *image))                      \
+    X(get_kernel, cuModuleGetFunction, int, (void **kernel, void *module, const char *name))       \
+    X(launch, cuLaunchKernel, int,                                                                 \
       (void *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,          \
        unsigned block_y, unsigned block_z, unsigned shared_size, void *stream, void **arguments,   \
        void **extra))
@@ -57,10 +58,6 @@ typedef struct gw_ring {
     struct gw_ring *next;
 } gw_ring;
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are a name and a parameter list. */
-#define GW_FUNCTION_MEMBER(member, symbol, parameters) int(*member) parameters;
-#define GW_SYMBOL_NAME(member, symbol, parameters) #symbol,
-
 struct gw_device {
     struct {
         GW_DRIVER_FUNCTIONS(GW_FUNCTION_MEMBER)
@@ -72,10 +69,6 @@ struct gw_device {
     pthread_mutex_t rings_lock;
     gw_ring *idle_rings;
 };
-
-/* Looks `count` symbols up in the library at `path`, which then stays loaded. */
-GW_CHECKED gw_status gw_load_symbols(const char *path, const char *const *names, size_t count,
-                                     void *functions, gw_error *error);
 
 /* Turns a CUresult into a status. */
 gw_status gw_check_result(gw_device *device, int result, const char *action, gw_error *error);
@@ -90,7 +83,3 @@ gw_status gw_leave_context(gw_device *device, int result, const char *action, gw
     (gw_enter_context((device), (error)) != GW_OK                                                  \
          ? GW_DEVICE                                                                               \
          : gw_leave_context((device), (device)->driver.function(__VA_ARGS__), #function, (error)))
-
-/* Compiles for a compute capability such as 90. The caller frees `*image`. */
-GW_CHECKED gw_status gw_compile_kernels(const char *nvrtc, int capability, void **image,
-                                        gw_error *error);

@@ -33,7 +33,7 @@ static gw_job job_for(gw_coding coding, uint8_t *workspace, uint8_t *elements) {
         .count = coding.count,
         .width = gw_dtype_size(coding.dtype),
         .dtype = coding.dtype,
-        .cast_dtype = gw_cast_dtype(coding.codec),
+        .cast_dtype = gw_codecs[coding.codec].cast,
         .mask_size = gw_mask_size(coding),
         .kept = coding.count,
     };

@@ -1,11 +1,12 @@
 #include "kernels/crc32c.h"
 
+/* A uint32_t holds a polynomial with its bits reflected: the top bit is the coefficient of x^0. */
 static const uint32_t POLYNOMIAL = 0x82F63B78;
 static const uint32_t ONE = 0x80000000;
 
 uint32_t gw_crc32c_lane_table[4][256];
 
-/* Row n holds the register after a byte and n zero bytes. */
+/* Row n holds, for each byte, the state that 0 becomes after that byte and then n zero bytes. */
 static uint32_t byte_table[8][256];
 
 static uint32_t times_x(uint32_t value) {
@@ -32,8 +33,9 @@ uint32_t gw_crc32c_power(size_t exponent) {
     return power;
 }
 
-static void fill_row(uint32_t row[256], unsigned shift, size_t zero_bytes) {
-    const uint32_t factor = gw_crc32c_power(8 * zero_bytes);
+/* Each byte of input, zero or not, multiplies the state by x^8. */
+static void fill_row(uint32_t row[256], unsigned shift, size_t byte_count) {
+    const uint32_t factor = gw_crc32c_power(8 * byte_count);
     for (uint32_t byte = 0; byte < 256; byte++) {
         row[byte] = multiply(factor, byte << shift);
     }

@@ -1,18 +1,23 @@
 /* CRC32C arithmetic that the implementations share. Polynomials are bit-reflected, and `state` is
- * the register without the standard's first and last inversion. */
+ * the register without the standard's first and last inversion.
+ *
+ * A function with a `target` also copies the bytes there, unless it is NULL. It must not overlap
+ * `source`. Words are read as little-endian, which base/checked.h asserts. */
 #pragma once
 
 #include "kernels/table.h"
 
+/* dispatch.c calls this when the library is loaded, before any checksum is computed. */
 void gw_crc32c_build_tables(void);
 
-/* x to the power `exponent`, modulo the CRC's polynomial. */
+/* x to the power `exponent`, modulo the CRC's polynomial. Multiplying a state by it has the
+ * effect of `exponent` zero bits of input. */
 uint32_t gw_crc32c_power(size_t exponent);
 
 uint32_t gw_crc32c_scalar(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);
 
 enum {
-    GW_CRC_LANE = 256
+    GW_CRC_LANE = 256 /* The bytes in each of the three lanes of the loop below. A multiple of 8. */
 };
 
 /* What each byte of the register becomes after GW_CRC_LANE zero bytes. */
@@ -42,6 +47,8 @@ GW_INLINE uint32_t gw_crc32c_in_lanes(uint32_t state, uint8_t *target, const uin
         uint64_t third = 0;
 #pragma GCC unroll 4
         for (size_t at = 0; at < lane; at += 8) {
+            /* The lanes read 24 bytes from three places. Prefetching and copying keep pace with
+             * them, but go through the same block in address order. */
             gw_read_ahead(source + done + 3 * at, 24);
             first = add_word(first, gw_load64(source + done + at));
             second = add_word(second, gw_load64(source + done + lane + at));
@@ -68,4 +75,5 @@ GW_INLINE uint32_t gw_crc32c_in_lanes(uint32_t state, uint8_t *target, const uin
     return state;
 }
 
+/* With the CRC32C instruction of SSE4.2 or Armv8. The caller checks that the processor has it. */
 uint32_t gw_crc32c_instruction(uint32_t state, uint8_t *target, const uint8_t *source, size_t size);

@@ -10,8 +10,7 @@
 
 enum {
     WIDTH_COUNT = 5,
-    SHUFFLE_BYTES = 16,
-    WIDEST_EIGHT = 8 * SHUFFLE_BYTES
+    SHUFFLE_BYTES = 16
 };
 
 /* Byte orders for `shuffle`, by the logarithm of the width and the mask bits of one vector. */
@@ -39,31 +38,18 @@ static void build_orders(void) {
     }
 }
 
-/* Packs eight elements, and returns the bytes kept. It may write to all of 8 * width bytes. */
-TARGET GW_INLINE size_t pack_eight(uint8_t *values, unsigned byte, const uint8_t *elements,
-                                   size_t width) {
+/* Packs or unpacks eight elements, and returns the bytes of the packed values. It may touch all of
+ * 8 * width bytes on both sides. */
+TARGET GW_INLINE size_t move_eight(bool packs, uint8_t *target, const uint8_t *source,
+                                   unsigned byte, size_t width) {
     const size_t lanes = lanes_of(width);
     size_t used = 0;
 #pragma GCC unroll 8
     for (size_t lane = 0; lane < 8; lane += lanes) {
         const unsigned bits = (byte >> lane) & ((1U << lanes) - 1);
-        shuffle(values + used, elements + lane * width, pack_orders[__builtin_ctzl(width)][bits],
-                lanes * width);
-        used += (size_t)__builtin_popcount(bits) * width;
-    }
-    return used;
-}
-
-/* Unpacks eight elements, and returns the bytes taken. It may read all of 8 * width bytes. */
-TARGET GW_INLINE size_t unpack_eight(uint8_t *elements, unsigned byte, const uint8_t *values,
-                                     size_t width) {
-    const size_t lanes = lanes_of(width);
-    size_t used = 0;
-#pragma GCC unroll 8
-    for (size_t lane = 0; lane < 8; lane += lanes) {
-        const unsigned bits = (byte >> lane) & ((1U << lanes) - 1);
-        shuffle(elements + lane * width, values + used, unpack_orders[__builtin_ctzl(width)][bits],
-                lanes * width);
+        const uint8_t *order = (packs ? pack_orders : unpack_orders)[__builtin_ctzl(width)][bits];
+        shuffle(target + (packs ? used : lane * width), source + (packs ? lane * width : used),
+                order, lanes * width);
         used += (size_t)__builtin_popcount(bits) * width;
     }
     return used;
@@ -79,20 +65,6 @@ TARGET GW_INLINE void mask_of_loop(uint8_t *mask, const uint8_t *elements, size_
     gw_scalar_kernels.mask_of(mask + whole, elements + 8 * whole * width, count % 8, width);
 }
 
-TARGET GW_INLINE void mask_expand_loop(uint8_t *elements, const uint8_t *mask, const uint8_t *one,
-                                       size_t count, size_t width) {
-    uint8_t ones[WIDEST_EIGHT];
-    for (size_t index = 0; index < 8; index++) {
-        memcpy(ones + index * width, one, width);
-    }
-    const size_t whole = count / 8;
-    for (size_t index = 0; index < whole; index++) {
-        unpack_eight(elements + 8 * index * width, mask[index], ones, width);
-    }
-    gw_scalar_kernels.mask_expand(elements + 8 * whole * width, mask + whole, one, count % 8,
-                                  width);
-}
-
 /* Both loops leave to the reference what follows the point where fewer than eight values remain,
  * since a shuffle there would pass the end. It skips what has no bits. */
 TARGET GW_INLINE void pack_loop(uint8_t *values, size_t kept, const uint8_t *mask,
@@ -101,7 +73,7 @@ TARGET GW_INLINE void pack_loop(uint8_t *values, size_t kept, const uint8_t *mas
     size_t used = 0;
     for (; index < count / 8 && used + 8 * width <= kept * width; index++) {
         gw_read_ahead(elements + 8 * index * width, 8 * width);
-        used += pack_eight(values + used, mask[index], elements + 8 * index * width, width);
+        used += move_eight(true, values + used, elements + 8 * index * width, mask[index], width);
     }
     gw_scalar_kernels.pack(values + used, kept - used / width, mask + index,
                            elements + 8 * index * width, count - 8 * index, width);
@@ -112,7 +84,7 @@ TARGET GW_INLINE void unpack_loop(uint8_t *elements, const uint8_t *mask, const 
     size_t index = 0;
     size_t used = 0;
     for (; index < count / 8 && used + 8 * width <= kept * width; index++) {
-        used += unpack_eight(elements + 8 * index * width, mask[index], values + used, width);
+        used += move_eight(false, elements + 8 * index * width, values + used, mask[index], width);
     }
     gw_scalar_kernels.unpack(elements + 8 * index * width, mask + index, values + used,
                              kept - used / width, count - 8 * index, width);
@@ -128,11 +100,6 @@ TARGET GW_INLINE void unpack_loop(uint8_t *elements, const uint8_t *mask, const 
 
 TARGET static void mask_of(uint8_t *mask, const uint8_t *elements, size_t count, size_t width) {
     FOR_WIDTH(width, mask_of_loop, mask, elements, count);
-}
-
-TARGET static void mask_expand(uint8_t *elements, const uint8_t *mask, const uint8_t *one,
-                               size_t count, size_t width) {
-    FOR_WIDTH(width, mask_expand_loop, elements, mask, one, count);
 }
 
 TARGET static size_t count_bits(const uint8_t *mask, size_t count) {

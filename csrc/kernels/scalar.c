@@ -10,16 +10,6 @@ static void mask_of(uint8_t *mask, const uint8_t *elements, size_t count, size_t
     }
 }
 
-static void mask_expand(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
-                        size_t width) {
-    for (size_t index = 0; index < count; index++) {
-        const uint8_t keep = gw_mask_bit(mask, index) ? 0xFF : 0;
-        for (size_t byte = 0; byte < width; byte++) {
-            elements[index * width + byte] = one[byte] & keep;
-        }
-    }
-}
-
 static size_t count_bits(const uint8_t *mask, size_t count) {
     size_t total = 0;
     for (size_t index = 0; index < count / 8; index++) {
@@ -118,7 +108,6 @@ const gw_kernel_table gw_scalar_kernels = {
     .name = "scalar",
     .crc32c = gw_crc32c_scalar,
     .mask_of = mask_of,
-    .mask_expand = mask_expand,
     .count_bits = count_bits,
     .pack = pack,
     .unpack = unpack,

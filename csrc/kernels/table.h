@@ -28,9 +28,6 @@ typedef struct {
     /* Sets bit i of `mask` (least significant first, (count + 7) / 8 bytes, spare bits zero) where
      * element i has a non-zero byte. `width` is the element's size: 1, 2, 4, 8 or 16. */
     void (*mask_of)(uint8_t *mask, const uint8_t *elements, size_t count, size_t width);
-    /* Writes the element `one` where `mask` has a bit, and zeros elsewhere. */
-    void (*mask_expand)(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
-                        size_t width);
 
     /* The number of set bits among the first `count` of a mask. */
     size_t (*count_bits)(const uint8_t *mask, size_t count);

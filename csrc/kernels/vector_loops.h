@@ -10,7 +10,6 @@
 void gw_use_vector_loops(gw_kernel_table *table) {
     build_orders();
     table->mask_of = mask_of;
-    table->mask_expand = mask_expand;
     table->count_bits = count_bits;
     table->pack = pack;
     table->unpack = unpack;

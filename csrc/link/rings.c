@@ -70,31 +70,6 @@ static uint32_t safe_ring_size(int memory) {
     return 0;
 }
 
-bool gw_rings_open(gw_rings *rings, int memory, int socket, bool is_creator) {
-    const uint32_t size = safe_ring_size(memory);
-    void *mapping = size == 0 ? MAP_FAILED
-                              : mmap(NULL, whole_size(size), PROT_READ | PROT_WRITE,
-                                     MAP_SHARED | MAP_POPULATE, memory, 0);
-    if (mapping == MAP_FAILED) {
-        return false;
-    }
-    /* The creator writes to the first ring, and reads from the second. */
-    gw_ring_side *in = (gw_ring_side *)mapping + (is_creator ? 2 : 0);
-    gw_ring_side *out = (gw_ring_side *)mapping + (is_creator ? 0 : 2);
-    uint8_t *bytes = (uint8_t *)mapping + COUNTS_SIZE;
-    *rings = (gw_rings){.mapping = mapping, .size = size, .socket = socket};
-    rings->in = (gw_ring){.own = in + 1, .peer = in, .bytes = bytes + (is_creator ? size : 0)};
-    rings->out = (gw_ring){.own = out, .peer = out + 1, .bytes = bytes + (is_creator ? 0 : size)};
-    return true;
-}
-
-void gw_rings_close(gw_rings *rings) {
-    if (rings->mapping != NULL) {
-        (void)munmap(rings->mapping, whole_size(rings->size));
-        rings->mapping = NULL;
-    }
-}
-
 static void wake_peer(const gw_rings *rings, gw_ring *ring) {
     if (ring == &rings->in) {
         (void)syscall(SYS_futex, &ring->own->count, FUTEX_WAKE, 1, NULL, NULL, 0);
@@ -204,8 +179,32 @@ static gw_status wait_for_room(void *context, bool or_readable, gw_error *error)
     return GW_OK;
 }
 
-gw_transport gw_rings_transport(gw_rings *rings) {
-    return (gw_transport){rings, read_ring, write_ring, wait_for_room, .sums = true};
+/* Opening and closing. */
+
+bool gw_rings_open(gw_rings *rings, int memory, int socket, bool is_creator) {
+    const uint32_t size = safe_ring_size(memory);
+    void *mapping = size == 0 ? MAP_FAILED
+                              : mmap(NULL, whole_size(size), PROT_READ | PROT_WRITE,
+                                     MAP_SHARED | MAP_POPULATE, memory, 0);
+    if (mapping == MAP_FAILED) {
+        return false;
+    }
+    /* The creator writes to the first ring, and reads from the second. */
+    gw_ring_side *in = (gw_ring_side *)mapping + (is_creator ? 2 : 0);
+    gw_ring_side *out = (gw_ring_side *)mapping + (is_creator ? 0 : 2);
+    uint8_t *bytes = (uint8_t *)mapping + COUNTS_SIZE;
+    *rings = (gw_rings){.mapping = mapping, .size = size, .socket = socket};
+    rings->in = (gw_ring){.own = in + 1, .peer = in, .bytes = bytes + (is_creator ? size : 0)};
+    rings->out = (gw_ring){.own = out, .peer = out + 1, .bytes = bytes + (is_creator ? 0 : size)};
+    rings->transport = (gw_transport){rings, read_ring, write_ring, wait_for_room, .sums = true};
+    return true;
+}
+
+void gw_rings_close(gw_rings *rings) {
+    if (rings->mapping != NULL) {
+        (void)munmap(rings->mapping, whole_size(rings->size));
+        rings->mapping = NULL;
+    }
 }
 
 #else
@@ -218,10 +217,6 @@ int gw_rings_create(uint32_t size) {
 bool gw_rings_open(gw_rings *rings, int memory, int socket, bool is_creator) {
     (void)rings, (void)memory, (void)socket, (void)is_creator;
     return false;
-}
-
-gw_transport gw_rings_transport(gw_rings *rings) {
-    return (gw_transport){.context = rings};
 }
 
 void gw_rings_close(gw_rings *rings) {

@@ -26,6 +26,8 @@ typedef struct {
     gw_ring in;
     gw_ring out;
     bool is_in_long_body;
+    gw_transport
+        transport; /* It points to this struct, which must therefore not move once opened. */
 } gw_rings;
 
 /* Returns the descriptor of new memory with two rings of this size, all of it allocated, or -1. */
@@ -34,7 +36,5 @@ int gw_rings_create(uint32_t size);
 /* Maps such memory, unless its owner could make a touch of it fault. The two sides differ in
  * `is_creator`. The caller keeps both descriptors, and the socket's must outlive the rings. */
 bool gw_rings_open(gw_rings *rings, int memory, int socket, bool is_creator);
-
-gw_transport gw_rings_transport(gw_rings *rings);
 
 void gw_rings_close(gw_rings *rings);

@@ -15,11 +15,10 @@ static void put_table(gw_buffer *encoded, uint64_t tag, const gw_tables *tables,
     if (row_count == 0) {
         return;
     }
-    gw_buffer section = {0};
+    GW_CLEANUP(gw_buffer_release) gw_buffer section = {0};
     write(tables, &section);
     put_section(encoded, tag, gw_buffer_bytes(&section));
     encoded->failed |= section.failed;
-    gw_buffer_release(&section);
 }
 
 void gw_metadata_write(const gw_tables *tables, const gw_sections *sections, gw_header *header,
@@ -128,13 +127,11 @@ static gw_status read_section(gw_metadata *metadata, gw_verifier *verifier, uint
         verifier->tensor_count = 0;
         return gw_verify_term(verifier, section, NULL);
     default:
-        if (tag % 2 == 1) {
-            return GW_OK;
-        }
-        return GW_FAIL(verifier->error, GW_FORMAT,
-                       "the message has a required section, number %" PRIu64
-                       ", that this gradwire does not know; upgrade to a newer gradwire",
-                       tag);
+        GW_FAIL_IF(tag % 2 == 0, verifier->error, GW_FORMAT,
+                   "the message has a required section, number %" PRIu64
+                   ", that this gradwire does not know; upgrade to a newer gradwire",
+                   tag);
+        return GW_OK;
     }
 }
 

@@ -4,7 +4,7 @@
  * op is a name, flags and terms (term.h), which hold its arguments and refer to earlier values
  * by number. Nothing here knows what a name means.
  *
- * A gw_builder writes a program into two buffers. The verifier (verify.h) is the only
+ * The binding writes programs. The verifier (verify.h) is the only
  * way from bytes to a gw_program, which borrows those bytes. It also finds each value's last
  * use, so that replay can free it there. */
 #pragma once
@@ -40,20 +40,3 @@ typedef struct {
 } gw_program;
 
 void gw_program_release(gw_program *program);
-
-/* A program being written. Zero it, then set `parameter_count` and `value_count` alike. */
-typedef struct {
-    uint32_t parameter_count;
-    uint32_t value_count;
-    uint32_t op_count;
-    uint32_t name_count;
-    gw_buffer names;
-    gw_buffer ops;
-} gw_builder;
-
-/* Ends an op whose name, flags and terms are in `builder->ops`. Returns the number of its first
- * result. */
-uint32_t gw_builder_end_op(gw_builder *builder, uint32_t result_count);
-
-/* Writes the program up to its outputs, a term that the caller appends. */
-void gw_builder_finish(const gw_builder *builder, gw_buffer *encoded);

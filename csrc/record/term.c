@@ -4,15 +4,13 @@ typedef enum {
     NOTHING,
     NUMBER,
     COUNT,
-    ONE_DOUBLE,
-    TWO_DOUBLES,
+    DOUBLES,
     SIZED_BYTES,
 } payload;
 
 static const payload payloads[GW_TERM_TAG_COUNT] = {
     [GW_TERM_INTEGER... GW_TERM_MEMORY_FORMAT] = NUMBER,
-    [GW_TERM_FLOAT] = ONE_DOUBLE,
-    [GW_TERM_COMPLEX] = TWO_DOUBLES,
+    [GW_TERM_FLOAT... GW_TERM_COMPLEX] = DOUBLES,
     [GW_TERM_BIG_INTEGER... GW_TERM_PROGRAM] = SIZED_BYTES,
     [GW_TERM_LIST... GW_TERM_DICT] = COUNT,
     [GW_TERM_OBJECT] = SIZED_BYTES,
@@ -21,24 +19,13 @@ static const payload payloads[GW_TERM_TAG_COUNT] = {
 
 gw_token gw_take_token(gw_cursor *cursor) {
     gw_token token = {.tag = (gw_tag)gw_take_below(cursor, GW_TERM_TAG_COUNT)};
-    switch (payloads[token.tag]) {
-    case NOTHING:
-        break;
-    case NUMBER:
-        token.number = gw_take_number(cursor);
-        break;
-    case COUNT:
-        token.number = gw_take_count(cursor);
-        break;
-    case ONE_DOUBLE:
-        token.bytes = gw_take_raw(cursor, sizeof(double));
-        break;
-    case TWO_DOUBLES:
-        token.bytes = gw_take_raw(cursor, 2 * sizeof(double));
-        break;
-    case SIZED_BYTES:
+    const payload kind = payloads[token.tag];
+    if (kind == NUMBER || kind == COUNT) {
+        token.number = kind == NUMBER ? gw_take_number(cursor) : gw_take_count(cursor);
+    } else if (kind == DOUBLES) {
+        token.bytes = gw_take_raw(cursor, (token.tag == GW_TERM_COMPLEX ? 2 : 1) * sizeof(double));
+    } else if (kind == SIZED_BYTES) {
         token.bytes = gw_take_bytes(cursor);
-        break;
     }
     return token;
 }
@@ -55,20 +42,13 @@ uint64_t gw_token_children(const gw_token *token) {
 
 void gw_put_token(gw_buffer *buffer, gw_token token) {
     gw_put_number(buffer, token.tag);
-    switch (payloads[token.tag]) {
-    case NOTHING:
-        break;
-    case NUMBER:
-    case COUNT:
+    const payload kind = payloads[token.tag];
+    if (kind == NUMBER || kind == COUNT) {
         gw_put_number(buffer, token.number);
-        break;
-    case ONE_DOUBLE:
-    case TWO_DOUBLES:
+    } else if (kind == DOUBLES) {
         gw_put_raw(buffer, token.bytes.data, token.bytes.size);
-        break;
-    case SIZED_BYTES:
+    } else if (kind == SIZED_BYTES) {
         gw_put_bytes(buffer, token.bytes);
-        break;
     }
 }
 

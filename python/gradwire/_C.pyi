@@ -11,42 +11,12 @@ import torch
 from torch import Tensor
 from typing_extensions import Buffer
 
-from gradwire._contract import (
-    BackwardTrace,
-    Closable,
-    Counts,
-    FlaggedRow,
-    HandleOp,
-    Header,
-    LifterCallbacks,
-    ListedProgram,
-    LoadCallbacks,
-    MakeTerm,
-    ModuleTraceCallbacks,
-    NameRow,
-    Node,
-    OpBatch,
-    OpResolver,
-    Overload,
-    PlainMessage,
-    ProgramOp,
-    ProgramValue,
-    Readable,
-    RecorderCallbacks,
-    Reduce,
-    RemoteCallbacks,
-    Signer,
-    StepCallbacks,
-    StorageRow,
-    TableCallbacks,
-    TensorRow,
-    Writable,
-)
+from gradwire import _contract
 from gradwire.limits import Limits
 
 # The format: csrc/container, csrc/message and csrc/record define these.
 HEADER_SIZE: Final[int]
-ID_SIZE: Final[int]
+NO_ID: Final[bytes]
 SIGNATURE_SIZE: Final[int]
 CHECKSUM_SIZE: Final[int]
 SECTION_OBJECT: Final[int]
@@ -98,9 +68,8 @@ SOURCE_TENSOR_LIST: Final[int]
 NO_ROW: Final[int]
 NO_CALL: Final[int]
 
-# By their numbers: csrc/codecs/codec.h.
-CODEC_NAMES: Final[tuple[str, ...]]
-LOSSY_CODECS: Final[tuple[str, ...]]
+# The name of each codec and whether it is lossy, by its number: csrc/codecs/codec.h.
+CODECS: Final[list[tuple[str, bool]]]
 
 def split_planes(planes: memoryview, elements: memoryview, width: int, /) -> None: ...
 def join_planes(elements: memoryview, planes: memoryview, width: int, /) -> None: ...
@@ -110,9 +79,13 @@ class Encoder:
     """One message on its way out. Tensors are known by their rows in its table."""
 
     def __new__(cls, grads: bool, keeps_gaps: bool = False) -> Encoder:
-        """With `keeps_gaps`, every view that is made compact keeps narrow gaps."""
+        """`grads` says whether each tensor's `.grad` is sent.
+
+        A view such as `x[:, :2]` has gaps between its elements in memory. If they are wide, it is
+        sent with smaller strides. With `keeps_gaps`, a narrow gap then stays in each one's place.
+        """
     def omit_grads(self, tensors: Iterable[Tensor], /) -> None: ...
-    def add_object(self, obj: Any, reduce: Reduce, path: list[Any], /) -> None:
+    def add_object(self, obj: Any, reduce: _contract.Reduce, path: list[Any], /) -> None:
         """After a failure, `path` holds the keys that lead to the culprit, the innermost first."""
     def add_notes(self, notes: Any, /) -> None:
         """Plain values for the optional section that readers may skip."""
@@ -120,36 +93,42 @@ class Encoder:
         """Those with any of the flags, or with 0, those of the object and their `.grad`s."""
     def tensors_with_attributes(self) -> dict[int, Tensor]:
         """The roots and leaves that have Python attributes."""
-    def add_flags(self, row: int, flags: int, /) -> None: ...
+    def add_flags(self, row: int, flags: int, /) -> None:
+        """Sets TENSOR_GRAD_DTYPE, or TENSOR_FROZEN for a view that must take no in-place op."""
     def roots_share(self) -> bool:
-        """False if no two tensors of the object share a storage."""
+        """Whether two tensors of the object may share a storage. If False, none do."""
     def loose_rows(self) -> list[int]:
-        """The tensors that lie among wide gaps, and share no byte with another."""
+        """The rows that share no byte with another, and use only a small part of the memory that
+        they and their neighbours span. Each is sent in a storage of its own."""
     def add_grad(self, row: int, grad: Tensor, /) -> None:
-        """Gives a row a `.grad` that its tensor does not have."""
+        """Sends `grad` as the row's `.grad`, as a state dict's entry gets its parameter's."""
     def add_base(self, base: Tensor, /) -> int: ...
     def leave_out(self, row: int, /) -> None:
-        """Sends the place of a strided tensor, and not its values."""
-    def link_view(self, row: int, base: int, frozen: bool, /) -> None: ...
+        """Sends a strided tensor's sizes, strides and offset, and not its values. The reader gets
+        zeros, to be filled some other way."""
+    def link_view(self, row: int, base: int, /) -> None:
+        """Says that a row is an autograd view of the row `base`."""
     def find_leaf(self, tensor: Tensor, /) -> int | None:
-        """Its row, if the object holds it or the graph uses its memory."""
+        """Its row, if the object holds it. If only the graph uses its memory, this adds a row."""
     def add_name(self, row: int, name: str, flags: int, digest: bytes, /) -> None: ...
     def seal(self, message_id: bytes, signed: bool, codec: int, /) -> int:
         """Ends the adding, and returns the message's size."""
-    def to_bytes(self, signer: Signer | None, /) -> bytes: ...
-    def write(self, file: Writable, signer: Signer | None, /) -> None: ...
+    def to_bytes(self, signer: _contract.Signer | None, /) -> bytes: ...
+    def write(self, file: _contract.Writable, signer: _contract.Signer | None, /) -> None: ...
 
 @final
 class Message:
     """A message whose header and metadata are verified. Its data can be read once."""
 
-    def __new__(cls, source: Buffer | Readable, limits: Limits, size: int = -1) -> Message:
+    def __new__(
+        cls, source: Buffer | _contract.Readable, limits: Limits, size: int = -1
+    ) -> Message:
         """`size` is how many bytes a source that is no buffer has, if that is known."""
     limits: Final[Limits]
     id: Final[bytes]
     capture_method: Final[str | None]
     """How its graph was made: "lifted" or "recorded"."""
-    counts: Final[Counts]
+    counts: Final[_contract.Counts]
     has_notes: Final[bool]
     def verify(self) -> None:
         """Checks the data, and keeps none of it."""
@@ -163,29 +142,31 @@ class Message:
 
         `choose` gets the list of keys, in which `...` stands for each one that is not plain.
         """
-    def read_tensors(self, everything: bool, context: LoadCallbacks, mapped: bool, /) -> list[Any]:
+    def read_tensors(
+        self, everything: bool, context: _contract.LoadCallbacks, mapped: bool, /
+    ) -> list[Any]:
         """Plain tensors by row. None for those that are sparse, by reference or not needed."""
     def read_plain_message(
         self,
-        context: LoadCallbacks,
+        context: _contract.LoadCallbacks,
         join: Callable[[dict[int, Tensor]], Mapping[int, Tensor]] | None,
         /,
     ) -> tuple[Any] | None:
         """The object, or None, with nothing read, if it is not plain. `join` is as for
         `decoding.decode`; with None, nothing requires grad."""
-    def flagged(self, everything: bool, /) -> list[FlaggedRow]: ...
-    def tensor(self, row: int, /) -> TensorRow: ...
-    def storage(self, index: int, /) -> StorageRow: ...
-    def names(self) -> list[NameRow]: ...
+    def flagged(self, everything: bool, /) -> list[_contract.FlaggedRow]: ...
+    def tensor(self, row: int, /) -> _contract.TensorRow: ...
+    def storage(self, index: int, /) -> _contract.StorageRow: ...
+    def names(self) -> list[_contract.NameRow]: ...
     def replay(
-        self, tensors: list[Any], context: LoadCallbacks, ends: list[int] | None = None, /
+        self, tensors: list[Any], context: _contract.LoadCallbacks, ends: list[int] | None = None, /
     ) -> dict[int, Any]:
         """Runs the graph, and returns what takes the place of each root.
 
         `ends` gets autograd's next sequence number after each op.
         """
-    def decode_object(self, tensors: list[Any], context: LoadCallbacks, /) -> Any: ...
-    def listing(self, section: int, make: MakeTerm, /) -> Any:
+    def decode_object(self, tensors: list[Any], context: _contract.LoadCallbacks, /) -> Any: ...
+    def listing(self, section: int, make: _contract.MakeTerm, /) -> Any:
         """The object, the notes or the graph as plain data, or None. A graph is a ListedProgram."""
 
 @final
@@ -199,31 +180,18 @@ class Column:
         """Fills `target` with these rows, verified. Negative ones count from the end."""
 
 @final
-class Frame:
-    """A frame of a link, as received."""
-
-    def __new__(cls, items: tuple[int, int, int, bytes, Any], /) -> Frame: ...
-    kind: Final[int]
-    flags: Final[int]
-    number: Final[int]
-    fields: Final[bytes]
-    body: Final[Any]
-    """A `frames.Source`, or the size of a large body that has yet to be read."""
-
-@final
 class Channel:
     """Link frames over a socket's descriptor or, with -1, over a stream that is a PythonStream.
 
-    One thread may send while another receives.
+    One thread may send while another receives. No frame with a body is received until
+    `set_max_body_size` has been called.
     """
 
-    def __init__(
-        self, stream: Closable, descriptor: int, timeout: float, max_body_size: int
-    ) -> None: ...
+    def __init__(self, stream: _contract.Closable, descriptor: int, timeout: float) -> None: ...
     def send(self, kind: int, flags: int, number: int, fields: bytes, body: bytes | int, /) -> None:
         """The body is bytes, or a size for `write` to fill."""
     def write(self, buffer: Buffer, /) -> int: ...
-    def receive(self, seconds: float, /) -> Frame | None:
+    def receive(self, seconds: float, /) -> _contract.Frame | None:
         """What `send` took, or None if no frame began. A large body is a size, for `readinto`."""
     def readinto(self, buffer: Buffer, /) -> int: ...
     def open_rings(self, memory: int, is_creator: bool, /) -> bool: ...
@@ -232,30 +200,36 @@ class Channel:
     def close(self) -> None:
         """Ends the waits of other threads, and closes the stream after the last of them."""
 
-Value: Final[type[ProgramValue]]
+Value: Final[type[_contract.ProgramValue]]
 
 @final
 class Program:
     """A verified op record, whose ops are resolved and ready to run."""
 
     def __new__(
-        cls, parameter_count: int, ops: Iterable[ProgramOp], outputs: Any, context: LoadCallbacks
+        cls,
+        parameter_count: int,
+        ops: Iterable[_contract.ProgramOp],
+        outputs: Any,
+        context: _contract.LoadCallbacks,
     ) -> Program: ...
     encoded: Final[bytes]
     op_count: Final[int]
     parameter_count: Final[int]
     def run(self, parameters: Sequence[Any], /) -> Any: ...
-    def resolved_by(self, context: LoadCallbacks, /) -> Program: ...
+    def resolved_by(self, context: _contract.LoadCallbacks, /) -> Program: ...
     def __deepcopy__(self, memo: Any, /) -> Program: ...
 
-class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
+class ModuleTrace(_contract.ModuleTraceCallbacks, metaclass=ABCMeta):
     """Every op of a block, with the module call that ran it. See csrc/binding/modules."""
 
     call: int
     ops: Final[list[tuple[int, int, int, int, Any]]]
     """For each op: its call, its kind, its first result, how many results a description shows or
     -1 if that leaves the op out, and what the step log's `place` returned."""
-    def start(self, log: StepCallbacks, key: str, has_modules: bool, values: bool, /) -> None: ...
+    def start(
+        self, log: _contract.StepCallbacks, key: str, has_modules: bool, values: bool, /
+    ) -> None: ...
     def stop(self) -> None: ...
     def catch_up(self) -> bool:
         """Gives new nodes to the current call. False if it has stopped, or in another thread."""
@@ -273,24 +247,24 @@ class ModuleTrace(ModuleTraceCallbacks, metaclass=ABCMeta):
         it, the input becomes a new one when it is next read."""
     def values(self) -> list[tuple[int, int, bool, bool]]:
         """For each value, the fields of a `steps.ValueRow`."""
-    def to_program(self, resolver: OpResolver, /) -> Program: ...
+    def to_program(self, resolver: _contract.OpResolver, /) -> Program: ...
 
-class Recorder(RecorderCallbacks, metaclass=ABCMeta):
+class Recorder(_contract.RecorderCallbacks, metaclass=ABCMeta):
     """A dispatch mode that logs ops. With `tracing`, it logs a function of some parameters."""
 
     module_trace: ModuleTrace | None
-    def __init__(self, own_ops: OpResolver, tracing: bool, /) -> None: ...
+    def __init__(self, own_ops: _contract.OpResolver, tracing: bool, /) -> None: ...
     problem: Final[BaseException | None]
     """Why the log is of no use."""
     def __torch_dispatch__(
-        self, func: Overload, types: Any, args: Any, kwargs: Any = ..., /
+        self, func: _contract.Overload, types: Any, args: Any, kwargs: Any = ..., /
     ) -> Any: ...
     def stop(self) -> None: ...
     def invalidate(self, reason: str, /) -> None: ...
     def add_parameter(self, tensor: Tensor, /) -> None: ...
     def is_traced(self, tensors: Any, /) -> bool:
         """Whether any of them depends on a parameter."""
-    def to_program(self, outputs: Any, /) -> BackwardTrace: ...
+    def to_program(self, outputs: Any, /) -> _contract.BackwardTrace: ...
 
 @final
 class Operand:
@@ -366,7 +340,7 @@ class OpQueue:
         """The first of so many new numbers for handles."""
     def handle(self, proxy: object, number: int, flags: int, memory: Memory | int, /) -> Handle:
         """For a tensor that the server has or is about to make, with its memory or its size."""
-    def take(self, resolver: OpResolver, /) -> OpBatch: ...
+    def take(self, resolver: _contract.OpResolver, /) -> _contract.OpBatch: ...
     def cancel(self, first_op: int, make_error: Callable[[], BaseException], /) -> int:
         """Drops the waiting ops, and returns the number of the next op. Each thread that has
         issued an op from `first_op` on gets the error at its next op or `raise_failure`."""
@@ -381,7 +355,7 @@ class HandleTable:
     memory_limit: int
     def run_batch(
         self,
-        callbacks: TableCallbacks,
+        callbacks: _contract.TableCallbacks,
         program: Program,
         inputs: list[Any],
         kept: list[int],
@@ -390,10 +364,15 @@ class HandleTable:
     ) -> BaseException | None:
         """Runs the ops until one fails, and returns its exception. It empties `inputs`."""
     def run_op(
-        self, callbacks: TableCallbacks, op: HandleOp, args: Any, kwargs: dict[str, Any], /
+        self,
+        callbacks: _contract.TableCallbacks,
+        op: _contract.HandleOp,
+        args: Any,
+        kwargs: dict[str, Any],
+        /,
     ) -> Any:
         """Runs one op with the same checks. `...` stands for a handle that the table lacks."""
-    def keep(self, callbacks: TableCallbacks, number: int, value: Any, /) -> None: ...
+    def keep(self, callbacks: _contract.TableCallbacks, number: int, value: Any, /) -> None: ...
 
 @final
 class RemoteMethod:
@@ -407,14 +386,16 @@ def find_torch_function(tensor: Any, /) -> Callable[..., Any]:
     """The getter of a remote tensor's `__torch_function__`: `catch_remote`, or else none."""
 
 def catch_remote(func: Any, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
-def dispatch_remote(func: Overload, types: Any, args: Any, kwargs: Any = ..., /) -> Any: ...
+def dispatch_remote(
+    func: _contract.Overload, types: Any, args: Any, kwargs: Any = ..., /
+) -> Any: ...
 def queue_op(queue: OpQueue, proxy: object, func: Any, args: Any, kwargs: Any, /) -> Any:
     """The result of an overload or a plan, or else NotImplemented. Local tensors are not copied."""
 
-def set_remote_callbacks(callbacks: RemoteCallbacks, /) -> None: ...
+def set_remote_callbacks(callbacks: _contract.RemoteCallbacks, /) -> None: ...
 def write_graph(
     encoder: Encoder,
-    callbacks: LifterCallbacks,
+    callbacks: _contract.LifterCallbacks,
     recorder: Recorder | None,
     sources: dict[int, Any] | None,
     /,
@@ -425,21 +406,27 @@ def write_graph(
     key is the number of ops.
     """
 
-def list_program(encoded: bytes, make: MakeTerm, /) -> ListedProgram: ...
-def write_plain_message(obj: Any, reduce: Reduce, most_bytes: int, /) -> PlainMessage | None:
+def list_program(encoded: bytes, make: _contract.MakeTerm, /) -> _contract.ListedProgram: ...
+def write_plain_message(
+    obj: Any, reduce: _contract.Reduce, most_bytes: int, /
+) -> _contract.PlainMessage | None:
     """None if it is not plain. See csrc/binding/message/plain_messages.c."""
 
 def call_with_outputs(
-    overload: Overload, args: tuple[Any, ...], results: Any, kwargs: dict[str, Any] = ..., /
+    overload: _contract.Overload,
+    args: tuple[Any, ...],
+    results: Any,
+    kwargs: dict[str, Any] = ...,
+    /,
 ) -> Any:
     """Makes an op's autograd node over results that are already known."""
 
 def create_rings(size: int, /) -> int: ...
-def read_header(data: Buffer, /) -> Header: ...
+def read_header(data: Buffer, /) -> _contract.Header: ...
 
 SHALLOW_GRAPH: Final[int]
 
-def free_in_steps(node: Node, /) -> None:
+def free_in_steps(node: _contract.Node, /) -> None:
     """For each node of a walk past SHALLOW_GRAPH. csrc/binding/torch/node_freeing.c says why."""
 
 def set_node_layout(
@@ -450,11 +437,14 @@ def checksum_of(tensor: Tensor, /) -> int: ...
 def page_out(tensor: Tensor, /) -> None: ...
 def prefer_huge_pages(tensor: Tensor, /) -> None: ...
 def trim_heap() -> None: ...
-def open_device(driver: bytes, ordinal: int, /) -> object:
-    """A handle for a GPU, or else a RuntimeError."""
+def open_device(driver: bytes, ordinal: int, /) -> tuple[object, int]:
+    """A handle for a GPU and its compute capability, such as 90. Or else a RuntimeError."""
 
-def load_kernels(device: object, nvrtc: bytes, /) -> None:
-    """Compiles the codecs' kernels for a GPU, or raises a RuntimeError."""
+KERNEL_SOURCE: Final[str]
+
+def load_kernels(device: object, cubin: bytes, /) -> None:
+    """Loads the compiled KERNEL_SOURCE onto a GPU, or raises a RuntimeError."""
 
 def pack_mask(mask: Tensor, values: Tensor, /) -> None: ...
-def expand_mask(values: Tensor, mask: Tensor, one: Tensor, /) -> None: ...
+def expand_mask(mask: Tensor, values: Tensor, one: Tensor, /) -> None:
+    """Fills `values` with the scalar `one` where the mask has a bit, and with zero elsewhere."""

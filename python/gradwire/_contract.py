@@ -1,8 +1,8 @@
 """The contract between the extension and Python: what C calls, and the tuples that the two pass.
 
 Each Protocol is an object whose methods C calls by name. `_C.pyi` uses them in its signatures, so
-mypy holds the Python classes to them. Each NamedTuple is the only definition of its layout: C finds
-the positions of its fields by name, on import. csrc/binding/python/contract.h lists the names that
+mypy holds the Python classes to them. C lists the fields of each NamedTuple in the same order,
+and checks that on import. csrc/binding/python/contract.h lists the names that
 C uses, and tests/test_contract.py holds the two files to each other. Flags and other numbers are
 defined in C, and are constants of `_C`.
 
@@ -121,6 +121,19 @@ class PythonStream(Protocol):
     def write(self, source: memoryview, /) -> int: ...
 
     def wait(self, readable: bool, writable: bool, seconds: float, /) -> None: ...
+
+
+class Frame(NamedTuple):
+    """A frame of a link, as a Channel received it."""
+
+    kind: int
+    flags: int
+    """Bits whose meaning depends on the kind."""
+    number: int
+    """The request or message that it belongs to."""
+    fields: bytes
+    body: Any
+    """A `frames.Source`, or the size of a large body that has yet to be read."""
 
 
 # Encoding.

@@ -1,4 +1,5 @@
-/* The CUDA launcher and pipeline, on the stand-in driver. Usage: cuda DRIVER NVRTC */
+/* The CUDA launcher and pipeline, on the stand-in driver.
+ * Usage: cuda DRIVER CUBIN_FOR_SM_80 CUBIN_FOR_SM_90 */
 #include "check.h"
 #include "host_driver.h"
 
@@ -10,7 +11,6 @@ enum {
 };
 
 static const char *driver;
-static const char *nvrtc;
 static _Thread_local gw_error error;
 static uint8_t original[LARGEST];
 
@@ -135,32 +135,36 @@ static void test_each_driver_call_may_fail(void) {
 static void test_what_is_missing_is_named(void) {
     gw_device *device;
     FAIL_WITH(gw_device_open("libabsent.so", 0, &device, &error), "libabsent.so");
-    FAIL_WITH(gw_device_open(nvrtc, 0, &device, &error), "has no cuInit");
+    FAIL_WITH(gw_device_open("libm.so.6", 0, &device, &error), "has no cuInit");
     FAIL_WITH(gw_device_open(driver, 1, &device, &error), "get_device");
-    const gw_queue queue = open_queue();
-    host_driver_capability = 11;
-    FAIL_WITH(gw_device_load_kernels(queue.device, nvrtc, &error), "sm_11");
     check_idle();
 }
 
-static void test_kernels_compile(int capability) {
+static void test_kernels_load(int capability, const char *path) {
+    static _Alignas(8) char image[1 << 22];
+    FILE *file = fopen(path, "rb");
+    CHECK(file != NULL, "cannot open %s", path);
+    CHECK(fread(image, 1, sizeof image, file) < sizeof image, "%s is too large", path);
+    (void)fclose(file);
     const gw_queue queue = open_queue();
     host_driver_capability = capability;
-    SUCCEED(gw_device_load_kernels(queue.device, nvrtc, &error));
+    int reported = 0;
+    SUCCEED(gw_device_capability(queue.device, &reported, &error));
+    CHECK(reported == capability, "%d", reported);
+    SUCCEED(gw_device_load_kernels(queue.device, image, &error));
     check_idle();
 }
 
 int main(int count, char **arguments) {
-    CHECK(count == 3, "usage: cuda DRIVER NVRTC");
+    CHECK(count == 4, "usage: cuda DRIVER CUBIN_FOR_SM_80 CUBIN_FOR_SM_90");
     driver = arguments[1];
-    nvrtc = arguments[2];
     fill_random(original, LARGEST);
     test_every_size_uses_one_ring();
     test_handlers_overlap_copies_and_may_fail();
     test_threads_share_a_device();
     test_each_driver_call_may_fail();
     test_what_is_missing_is_named();
-    test_kernels_compile(80);
-    test_kernels_compile(90);
+    test_kernels_load(80, arguments[2]);
+    test_kernels_load(90, arguments[3]);
     return 0;
 }

@@ -54,7 +54,7 @@ size_t host_driver_pending(void) {
     return queued - finished;
 }
 
-#define DECLARE(member, symbol, parameters) int symbol parameters;
+#define DECLARE(member, symbol, result, parameters) result symbol parameters;
 GW_DRIVER_FUNCTIONS(DECLARE)
 
 static bool is_time_to_fail(void) {

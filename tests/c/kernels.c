@@ -108,10 +108,6 @@ static void check_masks(size_t count, size_t width, unsigned percent) {
         CHECK(gw_kernels_at(at)->count_bits(mask, count) == kept, "table %zu, %zu bits", at, count);
     }
 
-    uint8_t one[16];
-    fill_random(one, width);
-    COMPARE(size, mask_expand(output, mask, one, count, width), MASK_CASE);
-
     /* A mask with more bits than `kept` says must not carry either kernel past the values. */
     const size_t fewer = kept / 2;
     COMPARE(fewer * width, pack(output, fewer, mask, elements, count, width), MASK_CASE);

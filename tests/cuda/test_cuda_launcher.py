@@ -1,14 +1,13 @@
 """The CUDA pipeline and launcher on host memory, with the kernels compiled for sm_80 and sm_90."""
 
 import ctypes
-import os
 import warnings
-from pathlib import Path
 
+import pytest
 import torch
 
 from gradwire._format import devices
-from gradwire._format.nvrtc import find_nvrtc
+from gradwire._format.nvrtc import compile_kernels, find_nvrtc
 from support import host_device
 from support.c_programs import build_program, run_program
 from support.processes import in_fresh_process
@@ -19,7 +18,14 @@ def test_the_cases_in_c(tmp_path):
     folders = ["base", "kernels", "codecs", "cuda"]
     program = build_program(tmp_path / "cuda", "cuda.c", driver, folders=folders)
     nvrtc = find_nvrtc(torch.version.cuda)
-    run_program(program, driver, nvrtc, env={**os.environ, "LD_LIBRARY_PATH": Path(nvrtc).parent})
+    for capability in 80, 90:
+        (tmp_path / f"{capability}.cubin").write_bytes(compile_kernels(nvrtc, capability))
+    run_program(program, driver, tmp_path / "80.cubin", tmp_path / "90.cubin")
+
+
+def test_a_failed_compilation_names_the_architecture_and_the_cause():
+    with pytest.raises(RuntimeError, match=r"NVRTC error \d+ for sm_11: .*invalid value"):
+        compile_kernels(find_nvrtc(torch.version.cuda), 11)
 
 
 def check_with_each_kernel_broken(driver):

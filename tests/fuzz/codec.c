@@ -28,11 +28,11 @@ static void compare_with_scalar(gw_coding coding, const uint8_t *stored, uint64_
                                  coding.count, width);
     } else if (coding.codec == GW_CODEC_INT8) {
         gw_scalar_kernels.dequantize(expected, coding.dtype, stored, coding.count);
-    } else if (gw_tile_code_bits(coding.codec) > 0) {
+    } else if (gw_codecs[coding.codec].tile_bits > 0) {
         gw_scalar_kernels.decode_tiles(expected, coding.dtype, stored,
-                                       gw_tile_code_bits(coding.codec), coding.count);
+                                       gw_codecs[coding.codec].tile_bits, coding.count);
     } else {
-        gw_scalar_kernels.cast(expected, coding.dtype, stored, gw_cast_dtype(coding.codec),
+        gw_scalar_kernels.cast(expected, coding.dtype, stored, gw_codecs[coding.codec].cast,
                                coding.count);
     }
     EXPECT(memcmp(expected, decoded, coding.count * width) == 0);
@@ -61,7 +61,7 @@ static uint8_t *decode(gw_coding coding, gw_bytes block, uint64_t size) {
 static void check_tiles(gw_coding coding, const uint8_t *elements, gw_bytes block,
                         const uint8_t *decoded) {
     uint8_t *expected = exact_zeros(block.size);
-    gw_scalar_kernels.encode_tiles(expected, gw_tile_code_bits(coding.codec), elements,
+    gw_scalar_kernels.encode_tiles(expected, gw_codecs[coding.codec].tile_bits, elements,
                                    coding.dtype, coding.count);
     EXPECT(memcmp(expected, block.data, block.size) == 0);
     free(expected);
@@ -103,8 +103,8 @@ static void round_trip(gw_coding coding, gw_bytes pattern, uint8_t split) {
     EXPECT(block.size == coder.size);
     uint8_t *decoded = decode(coding, gw_buffer_bytes(&block), block.size);
     EXPECT(decoded != NULL);
-    EXPECT(gw_codec_is_lossy(coding.codec) || memcmp(decoded, elements, size) == 0);
-    if (gw_tile_code_bits(coding.codec) > 0) {
+    EXPECT(gw_codecs[coding.codec].is_lossy || memcmp(decoded, elements, size) == 0);
+    if (gw_codecs[coding.codec].tile_bits > 0) {
         check_tiles(coding, elements, gw_buffer_bytes(&block), decoded);
     }
     free(decoded);
@@ -138,7 +138,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                                       GW_CODEC_ZSTD_PLANES};
     const char *chosen = getenv("FUZZ_CODECS");
     for (size_t i = 0; size >= PREFIX_SIZE && i < GW_COUNT_OF(codecs); i++) {
-        if (chosen == NULL || strstr(chosen, gw_codec_name(codecs[i])) != NULL) {
+        if (chosen == NULL || strstr(chosen, gw_codecs[codecs[i]].name) != NULL) {
             try_codec(codecs[i], data, (gw_bytes){data + PREFIX_SIZE, size - PREFIX_SIZE});
         }
     }

@@ -100,7 +100,7 @@ static void place_block(const gw_tables *tables, const gw_block *block, const ui
                         uint8_t *storage) {
     if (block->codec == GW_CODEC_RAW) {
         gw_pattern_scatter(tables, &block->pattern, stored, storage + block->offset);
-    } else if (!gw_codec_is_zstd(block->codec)) {
+    } else if (!gw_codecs[block->codec].is_zstd) {
         const gw_coding coding = {block->codec, block->dtype,
                                   block->size / gw_dtype_size(block->dtype)};
         uint8_t *decoded = exact_zeros(block->size);

@@ -42,7 +42,9 @@ class Scripted:
 
 
 def channel_on(stream, timeout=30, limit=1 << 30):
-    return _C.Channel(stream, -1, timeout, limit)
+    made = _C.Channel(stream, -1, timeout)
+    made.set_max_body_size(limit)
+    return made
 
 
 def receive_whole(channel):

@@ -6,13 +6,6 @@ static int attach(gw_graph *graph, gw_token *term, gw_token values) {
     return gw_emit_builtin(graph, "gw::attach", term, &values);
 }
 
-static int constant_term(gw_graph *graph, PyObject *tensor, gw_token *term) {
-    uint32_t row = 0;
-    GW_CHECK(gw_add_constant(graph->encoder, tensor, GW_ROLE_SAVED, &row));
-    *term = gw_tensor_term(row);
-    return 0;
-}
-
 /* Zeros with the shape, dtype and device that gradients on this edge have. */
 static int zeros_term(gw_graph *graph, gw_edge edge, PyObject *strides, gw_token *term) {
     const gw_node *node = &graph->nodes.items[edge.node];
@@ -25,10 +18,7 @@ static int zeros_term(gw_graph *graph, gw_edge edge, PyObject *strides, gw_token
     GW_OWNED *dtype = sizes == NULL ? NULL : GW_GET(metadata, dtype);
     GW_OWNED *device = dtype == NULL ? NULL : GW_GET(metadata, device);
     GW_REQUIRE(device);
-    uint32_t row = 0;
-    GW_CHECK(gw_add_zeros(graph->encoder, sizes, strides, dtype, device, &row));
-    *term = gw_tensor_term(row);
-    return 0;
+    return gw_add_zeros(graph->encoder, sizes, strides, dtype, device, term);
 }
 
 static int output_term(gw_graph *graph, gw_edge edge, gw_token *term) {
@@ -38,7 +28,7 @@ static int output_term(gw_graph *graph, gw_edge edge, gw_token *term) {
         return 0;
     }
     if (output->values != NULL) {
-        return constant_term(graph, output->values, term);
+        return gw_add_constant(graph->encoder, output->values, GW_ROLE_SAVED, term);
     }
     return zeros_term(graph, edge, output->strides != NULL ? output->strides : Py_None, term);
 }
@@ -51,10 +41,7 @@ static int blank_term(gw_graph *graph, const gw_operand *operand, gw_token *term
     GW_REQUIRE(sizes);
     PyObject *dtype =
         operand->dtype != Py_None ? operand->dtype : gw_state.torch.dtypes[GW_FLOAT32];
-    uint32_t row = 0;
-    GW_CHECK(gw_add_zeros(graph->encoder, sizes, Py_None, dtype, gw_state.torch.CPU, &row));
-    *term = gw_tensor_term(row);
-    return 0;
+    return gw_add_zeros(graph->encoder, sizes, Py_None, dtype, gw_state.torch.CPU, term);
 }
 
 /* The term for an edge whose node is not a lifted one that is still to be emitted. */
@@ -122,7 +109,7 @@ static int resolve_input(gw_graph *graph, uint32_t index, gw_operand *operand) {
         if (fits != 0) {
             return fits;
         }
-        GW_CHECK(constant_term(graph, operand->value, &values));
+        GW_CHECK(gw_add_constant(graph->encoder, operand->value, GW_ROLE_SAVED, &values));
     } else {
         const int fits =
             operand->strides == Py_None ? 1 : has_strides(graph, edge, operand->strides);
@@ -160,7 +147,7 @@ static int put_operand(gw_term_writer *writer, PyObject *value) {
     if (Py_TYPE(value) == gw_state.types.operand) {
         term = ((gw_operand *)value)->term;
     } else if (gw_is_tensor(value)) {
-        GW_CHECK(constant_term(writer->context, value, &term));
+        GW_CHECK(gw_add_constant(writer->context, value, GW_ROLE_SAVED, &term));
     } else {
         return 0;
     }
@@ -172,7 +159,7 @@ static int put_operand(gw_term_writer *writer, PyObject *value) {
 static int number_results(gw_graph *graph, const gw_node *node) {
     GW_SCOPED gw_objects results = {0};
     GW_CHECK(gw_flatten(node->op.results, &results));
-    const uint32_t first = gw_builder_end_op(&graph->ops.builder, (uint32_t)results.count);
+    const uint32_t first = gw_end_op(&graph->ops, (uint32_t)results.count);
     for (uint32_t i = 0; i < results.count; i++) {
         const gw_operand *result = (gw_operand *)results.items[i];
         if (Py_TYPE(results.items[i]) == gw_state.types.operand && result->output >= 0) {
@@ -214,7 +201,7 @@ static int emit_op(gw_graph *graph, uint32_t index) {
     GW_CHECK(gw_note_source(graph, Py_NewRef(node->object)));
     GW_CHECK(gw_begin_op(&graph->ops, node->op.name, flags));
     gw_term_writer writer = {
-        .out = &graph->ops.builder.ops, .put_other = put_operand, .context = graph};
+        .out = &graph->ops.ops, .put_other = put_operand, .context = graph->encoder};
     GW_CHECK(gw_write_arguments(&writer, node->op.args, keywords != Py_None ? keywords : NULL));
     if (given) {
         const bool in_place = node->op_flags & GW_LIFTED_IN_PLACE;

@@ -201,31 +201,17 @@ static int check_unchanged(const writer *self, const gw_value *input) {
 
 static int add_input(writer *self, const gw_value *input, gw_token *term) {
     gw_encoder *encoder = self->graph->encoder;
-    uint32_t row = GW_NO_INDEX;
     /* A leaf that no gradient reaches is not in the graph, and travels as a constant. */
-    if (input->is_leaf) {
-        row = gw_map_get(&encoder->identities, (uintptr_t)input->tensor);
-    }
-    if (row == GW_NO_INDEX) {
-        PyObject *values = input->snapshot != NULL ? input->snapshot : input->tensor;
-        GW_CHECK(gw_add_constant(encoder, values, input->role, &row));
-    }
+    const uint32_t row =
+        input->is_leaf ? gw_map_get(&encoder->identities, (uintptr_t)input->tensor) : GW_NO_INDEX;
     *term = gw_tensor_term(row);
-    return 0;
+    PyObject *values = input->snapshot != NULL ? input->snapshot : input->tensor;
+    return row == GW_NO_INDEX ? gw_add_constant(encoder, values, input->role, term) : 0;
 }
 
-static int check_inputs(const writer *self) {
-    for (size_t i = 0; i < self->recorder->values.count; i++) {
-        const gw_value *input = &self->recorder->values.items[i];
-        if (self->selection.needs_value[i] && input->tensor != NULL && input->snapshot == NULL) {
-            GW_CHECK(check_unchanged(self, input));
-        }
-    }
-    return 0;
-}
-
-/* Tells folding where gradients go, and which inputs cost nothing more to send. */
-static int mark_sources(writer *self) {
+/* Checks that the needed inputs still have their values. Also tells folding where gradients go, and
+ * which inputs cost nothing more to send. */
+static int check_and_mark_inputs(writer *self) {
     const gw_recorder *recorder = self->recorder;
     const gw_encoder *encoder = self->graph->encoder;
     for (size_t i = 0; i < recorder->values.count; i++) {
@@ -233,6 +219,7 @@ static int mark_sources(writer *self) {
         if (!self->selection.needs_value[i] || input->tensor == NULL || input->snapshot != NULL) {
             continue;
         }
+        GW_CHECK(check_unchanged(self, input));
         const uintptr_t key = (uintptr_t)input->tensor;
         if (gw_map_get(&encoder->identities, key) != GW_NO_INDEX) {
             self->selection.marks[i] = input->is_leaf ? GW_MARK_GRADIENT : GW_MARK_TRAVELS;
@@ -259,7 +246,7 @@ static int mark_sources(writer *self) {
 /* Selects the ops again, with results in place of the inputs that hold more. */
 static int add_folded_values(writer *self) {
     gw_selection *selection = &self->selection;
-    GW_CHECK(mark_sources(self));
+    gw_encoder *encoder = self->graph->encoder;
     const int folds = gw_choose_folds(selection, select_ops, self);
     GW_CHECK(folds);
     GW_GIVE_UP_IF(gw_has_stuck_fold(selection), self->graph,
@@ -274,9 +261,7 @@ static int add_folded_values(writer *self) {
         if (gw_needs_fold(selection, i)) {
             PyObject *tensor = PyTuple_GetItem(folded, next++);
             GW_REQUIRE(tensor);
-            uint32_t row = 0;
-            GW_CHECK(gw_add_constant(self->graph->encoder, tensor, GW_ROLE_INPUT, &row));
-            selection->terms[i] = gw_tensor_term(row);
+            GW_CHECK(gw_add_constant(encoder, tensor, GW_ROLE_INPUT, &selection->terms[i]));
         }
     }
     return 0;
@@ -378,7 +363,7 @@ int gw_emit_record(gw_graph *graph) {
     GW_REQUIRE_MEMORY(self.needs_edge = gw_allocate(recorder->edges.count, sizeof(bool)));
     select_ops(&self);
     GW_CHECK(check_later_writes(&self));
-    GW_CHECK(check_inputs(&self));
+    GW_CHECK(check_and_mark_inputs(&self));
     GW_CHECK(add_folded_values(&self));
     for (size_t i = 0; i < recorder->values.count; i++) {
         if (self.selection.needs_value[i] && recorder->values.items[i].tensor != NULL) {

@@ -17,9 +17,7 @@ int gw_raise_for_node(const gw_graph *graph, uint32_t node) {
 int gw_note_source(gw_graph *graph, PyObject *source) {
     GW_OWNED *owned = source;
     GW_REQUIRE(owned);
-    return graph->sources == Py_None
-               ? 0
-               : gw_set_row(graph->sources, graph->ops.builder.op_count, owned);
+    return graph->sources == Py_None ? 0 : gw_set_row(graph->sources, graph->ops.op_count, owned);
 }
 
 void gw_graph_release(gw_graph *graph) {

@@ -108,8 +108,8 @@ typedef struct {
     GW_ARRAY(gw_node *) schedule; /* The lifted nodes, in order. */
     size_t scheduled;             /* How many of them have been emitted. */
     GW_ARRAY(uint32_t) stack;
-    gw_map
-        replayed_edges; /* From the index of a recorder's edge, plus 1, to a value that has it. */
+    /* From the index of a recorder's edge, plus 1, to a value that has it. */
+    gw_map replayed_edges;
     gw_op_writer ops;
 } gw_graph;
 
@@ -130,8 +130,6 @@ typedef struct {
 
 /* From operand_type.c. */
 
-int gw_operand_init(PyObject *module);
-
 gw_operand *gw_new_operand(int edge, int output);
 
 /* From graph.c. */
@@ -149,10 +147,6 @@ int gw_raise_for_node(const gw_graph *graph, uint32_t node);
 
 /* Says where the op about to be written comes from. Consumes `source`, which may be NULL. */
 int gw_note_source(gw_graph *graph, PyObject *source);
-
-static inline gw_token gw_tensor_term(uint32_t row) {
-    return (gw_token){.tag = GW_TERM_TENSOR, .number = row};
-}
 
 static inline gw_edge gw_node_edge(const gw_graph *graph, uint32_t node, uint32_t position) {
     return graph->edges.items[graph->nodes.items[node].first_edge + position];

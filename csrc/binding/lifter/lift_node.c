@@ -53,19 +53,15 @@ int gw_check_packing(gw_graph *graph, uint32_t index) {
     GW_REQUIRE(owner);
     for (Py_ssize_t i = 0; i < PyTuple_Size(type.raw_fields); i++) {
         GW_OWNED *hook = unpack_hook_of(node, PyTuple_GetItem(type.raw_fields, i));
-        if (hook == NULL && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
-            /* A backward has freed the list, which the record does not need. */
-            PyErr_Clear();
+        if (hook == NULL || hook == Py_None) {
+            /* A RuntimeError means that a backward has freed the tensors, which the record does not
+             * need. */
+            GW_CHECK(hook == NULL ? gw_clear_error(PyExc_RuntimeError) : 0);
             continue;
         }
-        GW_REQUIRE(hook);
-        const int exact =
-            hook == Py_None
-                ? 1
-                : gw_to_truth(GW_INVOKE(graph->callbacks, LifterCallbacks, is_exact, hook));
-        if (exact <= 0) {
-            return exact < 0 ? -1 : gw_give_up_record(graph, "a hook packed a saved tensor");
-        }
+        const int exact = gw_to_truth(GW_INVOKE(graph->callbacks, LifterCallbacks, is_exact, hook));
+        GW_CHECK(exact);
+        GW_GIVE_UP_IF(!exact, graph, "a hook packed a saved tensor");
     }
     return 0;
 }
@@ -134,10 +130,9 @@ static PyObject *make_operand(reader *read, const gw_NodePlanItem *item, PyObjec
     gw_operand *operand = read->reads_results ? gw_new_operand(-1, position)
                                               : gw_new_operand(has_history ? position : -1, -1);
     GW_OWNED *object = (PyObject *)operand;
-    if (operand == NULL || read_shape(read, item->sizes_field, &operand->sizes) < 0 ||
-        (has_history && read_shape(read, item->strides_field, &operand->strides) < 0)) {
-        return NULL;
-    }
+    GW_REQUIRE_OR_NULL(operand);
+    GW_CHECK_OR_NULL(read_shape(read, item->sizes_field, &operand->sizes));
+    GW_CHECK_OR_NULL(has_history ? read_shape(read, item->strides_field, &operand->strides) : 0);
     gw_replace(&operand->value, Py_NewRef(saved));
     return gw_steal(&object);
 }
@@ -187,13 +182,11 @@ static PyObject *split_keywords(PyObject *values, PyObject *names) {
     const Py_ssize_t count = PyTuple_Size(names);
     const Py_ssize_t first = PyList_Size(values) - count;
     GW_OWNED *keywords = count == 0 ? Py_NewRef(Py_None) : PyDict_New();
-    for (Py_ssize_t i = 0; keywords != NULL && i < count; i++) {
-        if (PyDict_SetItem(keywords, PyTuple_GetItem(names, i),
-                           PyList_GetItem(values, first + i))) {
-            return NULL;
-        }
-    }
     GW_REQUIRE_OR_NULL(keywords);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *value = PyList_GetItem(values, first + i);
+        GW_CHECK_OR_NULL(PyDict_SetItem(keywords, PyTuple_GetItem(names, i), value));
+    }
     GW_CHECK_OR_NULL(PyList_SetSlice(values, first, first + count, NULL));
     return gw_steal(&keywords);
 }
@@ -226,14 +219,12 @@ static PyObject *read_by_plan(gw_graph *graph, uint32_t index, PyObject *object,
 static PyObject *read_by_tracing(const gw_graph *graph, uint32_t index) {
     const gw_node *node = &graph->nodes.items[index];
     GW_OWNED *used = PyList_New(0);
-    for (uint32_t i = 0; used != NULL && i < node->output_count; i++) {
-        if (graph->outputs.items[node->first_output + i].used &&
-            gw_append(used, PyLong_FromLong(i)) < 0) {
-            return NULL;
-        }
+    GW_REQUIRE_OR_NULL(used);
+    for (uint32_t i = 0; i < node->output_count; i++) {
+        const bool is_used = graph->outputs.items[node->first_output + i].used;
+        GW_CHECK_OR_NULL(is_used ? gw_append(used, PyLong_FromLong(i)) : 0);
     }
-    return used == NULL ? NULL
-                        : GW_INVOKE(graph->callbacks, LifterCallbacks, trace, node->object, used);
+    return GW_INVOKE(graph->callbacks, LifterCallbacks, trace, node->object, used);
 }
 
 static bool has_edges(const gw_graph *graph, uint32_t index) {
@@ -259,9 +250,8 @@ static PyObject *read_natively(gw_graph *graph, uint32_t index, const gw_NodeTyp
         Py_RETURN_NONE;
     }
     gw_NodePlan plan;
-    return GW_UNPACK(NodePlan, source.plan, &plan) < 0
-               ? NULL
-               : read_by_plan(graph, index, source.node, &plan);
+    GW_CHECK_OR_NULL(GW_UNPACK(NodePlan, source.plan, &plan));
+    return read_by_plan(graph, index, source.node, &plan);
 }
 
 int gw_lift_node(gw_graph *graph, uint32_t index) {

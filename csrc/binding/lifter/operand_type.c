@@ -1,4 +1,4 @@
-/* The Operand type: a tensor in the op of a lifted node. */
+/* The Operand type: a tensor in the op of a lifted node. It also exports the lifter's constants. */
 #include "binding/lifter/graph.h"
 
 #include <structmember.h>
@@ -34,7 +34,7 @@ static void operand_dealloc(gw_operand *self) {
     gw_free_instance((PyObject *)self);
 }
 
-int gw_operand_init(PyObject *module) {
+int gw_lifter_init(PyObject *module) {
     static PyMemberDef members[] = {
         {"edge", T_INT, offsetof(gw_operand, edge), READONLY, "The edge that it is the input on."},
         {"output", T_INT, offsetof(gw_operand, output), READONLY, "The output that it is."},
@@ -51,5 +51,13 @@ int gw_operand_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
+    GW_EXPORT(LIFTED_GIVEN);
+    GW_EXPORT(LIFTED_VIEW);
+    GW_EXPORT(LIFTED_IN_PLACE);
+    GW_EXPORT(SOURCE_CONSTANT);
+    GW_EXPORT(SOURCE_FIELD);
+    GW_EXPORT(SOURCE_TENSOR);
+    GW_EXPORT(SOURCE_OPTIONAL_TENSOR);
+    GW_EXPORT(SOURCE_TENSOR_LIST);
     return GW_ADD_TYPE(module, operand, "Operand", gw_operand, 0, slots);
 }

@@ -14,7 +14,7 @@ static int emit_lifted(gw_graph *graph) {
 static int write_section(const gw_graph *graph) {
     gw_buffer *section = &graph->encoder->graph;
     gw_put_number(section, graph->recorder != NULL ? GW_CAPTURE_RECORDED : GW_CAPTURE_LIFTED);
-    gw_builder_finish(&graph->ops.builder, section);
+    gw_put_program(&graph->ops, section);
     gw_put_tagged(section, GW_TERM_DICT, graph->roots.count);
     for (size_t i = 0; i < graph->roots.count; i++) {
         gw_put_tagged(section, GW_TERM_INTEGER, gw_zigzag(graph->roots.items[i].row));
@@ -68,20 +68,4 @@ PyObject *gw_py_write_graph(PyObject *Py_UNUSED(module), PyObject *arguments) {
         return NULL;
     }
     return Py_BuildValue("z", graph.problem);
-}
-
-int gw_lifter_init(PyObject *module) {
-    static const gw_constant constants[] = {
-        GW_CONSTANT(LIFTED_GIVEN),
-        GW_CONSTANT(LIFTED_VIEW),
-        GW_CONSTANT(LIFTED_IN_PLACE),
-        GW_CONSTANT(SOURCE_CONSTANT),
-        GW_CONSTANT(SOURCE_FIELD),
-        GW_CONSTANT(SOURCE_TENSOR),
-        GW_CONSTANT(SOURCE_OPTIONAL_TENSOR),
-        GW_CONSTANT(SOURCE_TENSOR_LIST),
-        {0},
-    };
-    GW_CHECK(gw_add_constants(module, constants));
-    return gw_operand_init(module);
 }

@@ -29,9 +29,6 @@ typedef struct {
     gw_decoded_piece piece;
 } gw_row_reader;
 
-/* Notes where the message begins in the file, and reads and verifies its trailer. */
-int gw_locate_message(gw_message *message, int descriptor, uint64_t position);
-
 int gw_stamp_of(int descriptor, uint64_t *stamp);
 
 /* Each copies `size` bytes from `start` to `target`: of the data region, and of a storage that has

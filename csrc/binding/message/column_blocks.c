@@ -71,7 +71,7 @@ static int pass_frame(const gw_row_reader *reader, const gw_block *block, gw_bou
 
 /* Lists the places at which a block can begin to be decoded, and then its end. */
 static int find_pieces(const gw_row_reader *reader, const gw_block *block, gw_boundaries *found) {
-    const bool is_zstd = gw_codec_is_zstd(block->codec);
+    const bool is_zstd = gw_codecs[block->codec].is_zstd;
     const uint64_t unit = block->codec == GW_CODEC_ZSTD_PLANES
                               ? (uint64_t)PLANE_ELEMENTS * gw_dtype_size(block->dtype)
                               : 1;
@@ -123,7 +123,7 @@ static int decode_piece(gw_row_reader *reader, const gw_block *block, uint64_t o
                             ? Py_NewRef(stored)
                             : PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
     GW_REQUIRE(decoded);
-    if (gw_codec_is_zstd(block->codec)) {
+    if (gw_codecs[block->codec].is_zstd) {
         GW_CHECK(gw_decompress(block, PyMemoryView_FromObject(stored),
                                PyMemoryView_FromObject(decoded)));
     } else if (block->codec != GW_CODEC_RAW) {

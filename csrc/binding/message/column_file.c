@@ -44,25 +44,30 @@ int gw_stamp_of(int descriptor, uint64_t *stamp) {
     return 0;
 }
 
-int gw_locate_message(gw_message *message, int descriptor, uint64_t position) {
-    const gw_header *header = &message->header;
-    message->consumed = true;
-    gw_file_release(&message->file); /* Its buffer is larger than all else that a store keeps. */
-    message->data_position = position + GW_HEADER_SIZE + header->metadata_size;
-    GW_CHECK(read_file(descriptor, message->data_position + header->data_size,
-                       gw_trailer_size(header), message->trailer));
-    GW_CHECK(GW_RUN(gw_trailer_check, header, message->trailer, message->trailer));
-    GW_REQUIRE_MEMORY(GW_EXTEND(message->verified, gw_chunk_count(header)));
-    GW_REQUIRE_MEMORY(GW_EXTEND(message->pieces, message->metadata.tables.blocks.count));
-    return 0;
+/* Notes where the message begins in its file, and reads and verifies its trailer. */
+PyObject *gw_message_locate(gw_message *self, PyObject *arguments) {
+    int descriptor = 0;
+    unsigned long long position = 0;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iK", &descriptor, &position));
+    const gw_header *header = &self->header;
+    const uint64_t size = gw_trailer_size(header);
+    self->consumed = true;
+    gw_file_release(&self->file); /* Its buffer is larger than all else that a store keeps. */
+    self->data_position = position + GW_HEADER_SIZE + header->metadata_size;
+    GW_CHECK_OR_NULL(
+        read_file(descriptor, self->data_position + header->data_size, size, self->trailer));
+    GW_CHECK_OR_NULL(GW_RUN(gw_trailer_check, header, self->trailer, self->trailer));
+    GW_RETURN_IF(!GW_EXTEND(self->verified, gw_chunk_count(header)), PyErr_NoMemory());
+    GW_RETURN_IF(!GW_EXTEND(self->pieces, self->metadata.tables.blocks.count), PyErr_NoMemory());
+    return Py_BuildValue("II", header->metadata_checksum,
+                         gw_crc32c(0, self->trailer, size - GW_CHECKSUM_SIZE));
 }
 
 /* Continues a checksum over bytes of the data that the caller did not ask for. */
 static int add_to_checksum(const gw_row_reader *reader, uint64_t start, uint64_t end,
                            uint32_t *checksum) {
-    GW_OWNED *scratch = PyByteArray_FromStringAndSize(NULL, SCRATCH_SIZE);
-    GW_REQUIRE(scratch);
-    uint8_t *bytes = (uint8_t *)PyByteArray_AsString(scratch);
+    GW_SCOPED uint8_t *bytes = malloc(SCRATCH_SIZE);
+    GW_REQUIRE_MEMORY(bytes);
     for (; start < end; start += SCRATCH_SIZE) {
         const uint64_t size = gw_min(end - start, SCRATCH_SIZE);
         GW_CHECK(

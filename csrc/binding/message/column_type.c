@@ -47,12 +47,16 @@ static int describe_row(gw_tables *tables, const gw_tensor *tensor, gw_pattern *
     return 0;
 }
 
-static int add_part(column *self, gw_message *message, uint32_t index) {
+static PyObject *column_append(column *self, PyObject *arguments) {
+    gw_message *message = NULL;
+    unsigned index = 0;
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTuple(arguments, "O!I", gw_state.types.message, &message, &index));
     gw_tables *tables = &message->metadata.tables;
     const gw_tensor *tensor = index < tables->tensors.count ? &tables->tensors.items[index] : NULL;
-    GW_RAISE_IF(tensor == NULL || tensor->layout != GW_STRIDED || tensor->rank == 0 ||
-                    message->pieces.items == NULL,
-                PyExc_ValueError, "expected a tensor with rows, in a located message");
+    GW_RAISE_IF_OR_NULL(tensor == NULL || tensor->layout != GW_STRIDED || tensor->rank == 0 ||
+                            message->pieces.items == NULL,
+                        PyExc_ValueError, "expected a tensor with rows, in a located message");
     const uint64_t width = gw_dtype_size(tensor->dtype);
     part next = {message,
                  &tables->storages.items[tensor->storage],
@@ -61,32 +65,24 @@ static int add_part(column *self, gw_message *message, uint32_t index) {
                  .start = tensor->offset * width,
                  .stride = (uint64_t)tables->numbers.items[tensor->sizes + tensor->rank] * width};
     if (next.count == 0) {
-        return 0;
+        Py_RETURN_NONE;
     }
-    GW_CHECK(describe_row(tables, tensor, &next.row));
+    GW_CHECK_OR_NULL(describe_row(tables, tensor, &next.row));
     uint64_t size = 0;
     uint64_t extent = 0;
     uint64_t count = 0;
-    GW_RAISE_IF((next.row.run > 0 && !gw_pattern_measure(tables, &next.row, &size, &extent)) ||
-                    (self->count > 0 && size != self->row_size) ||
-                    !gw_add(self->count, next.count, &count),
-                gw_state.errors.format, "malformed message: its rows are too large or many");
-    GW_RAISE_IF(size > 0 && next.storage->block_count == 0, gw_state.errors.format,
-                "a tensor has no values, as on the meta device");
-    GW_APPEND(place, self->parts)
+    GW_RAISE_IF_OR_NULL(
+        (next.row.run > 0 && !gw_pattern_measure(tables, &next.row, &size, &extent)) ||
+            (self->count > 0 && size != self->row_size) || !gw_add(self->count, next.count, &count),
+        gw_state.errors.format, "malformed message: its rows are too large or many");
+    GW_RAISE_IF_OR_NULL(size > 0 && next.storage->block_count == 0, gw_state.errors.format,
+                        "a tensor has no values, as on the meta device");
+    part *place = GW_PUSH(self->parts);
+    GW_RETURN_IF(place == NULL, PyErr_NoMemory());
     *place = next;
     Py_INCREF((PyObject *)message);
     self->count = count;
     self->row_size = size;
-    return 0;
-}
-
-static PyObject *column_append(column *self, PyObject *arguments) {
-    PyObject *message = NULL;
-    unsigned index = 0;
-    GW_REQUIRE_OR_NULL(
-        PyArg_ParseTuple(arguments, "O!I", gw_state.types.message, &message, &index));
-    GW_CHECK_OR_NULL(add_part(self, (gw_message *)message, index));
     Py_RETURN_NONE;
 }
 
@@ -99,7 +95,8 @@ static int gather(gw_row_reader *reader, const gw_storage *storage, gw_pattern p
     const gw_tables *tables = &reader->message->metadata.tables;
     uint64_t size = 0;
     uint64_t extent = 0;
-    (void)!gw_pattern_measure(tables, &pattern, &size, &extent); /* `add_part` has checked it. */
+    (void)!gw_pattern_measure(tables, &pattern, &size,
+                              &extent); /* `column_append` has checked it. */
     if (gw_has_wide_gaps(size, extent)) {
         const gw_axis axis = gw_pattern_axis(tables, &pattern, --pattern.axis_count);
         for (uint64_t i = 0; i < axis.count; i++) {
@@ -108,9 +105,8 @@ static int gather(gw_row_reader *reader, const gw_storage *storage, gw_pattern p
         }
         return 0;
     }
-    GW_OWNED *scratch = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)extent);
-    GW_REQUIRE(scratch);
-    uint8_t *spread = (uint8_t *)PyByteArray_AsString(scratch);
+    GW_SCOPED uint8_t *spread = malloc(extent);
+    GW_REQUIRE_MEMORY(spread);
     GW_CHECK(gw_read_storage(reader, storage, start, extent, spread));
     gw_pattern_gather(tables, &pattern, spread, target);
     return 0;

@@ -36,8 +36,8 @@ static bool may_save_space(const gw_block *block, gw_codec codec) {
     if (codec == GW_CODEC_RAW || !gw_codec_takes(codec, block->dtype)) {
         return false;
     }
-    return saves_space(block, gw_codec_is_lossy(codec) ? gw_run_size(coding, NULL)
-                                                       : gw_mask_size(coding) + 1);
+    return saves_space(block, gw_codecs[codec].is_lossy ? gw_run_size(coding, NULL)
+                                                        : gw_mask_size(coding) + 1);
 }
 
 /* Gives the block this codec if that makes it smaller, and returns whether it did. */
@@ -88,7 +88,7 @@ static gw_status relay_coded(const gw_span *span, uint64_t offset, uint64_t size
 }
 
 static int code_on_host(const pending_block *self, gw_codec codec) {
-    if (codec == GW_CODEC_RAW || gw_codec_is_zstd(codec)) {
+    if (codec == GW_CODEC_RAW || gw_codecs[codec].is_zstd) {
         return codec == GW_CODEC_RAW ? 0 : compress(self);
     }
     gw_coder *coder = &self->relay_context->coder;
@@ -208,7 +208,7 @@ int gw_prepare_spans(gw_encoder *self, const gw_origins *origins, gw_codec codec
     GW_REQUIRE_MEMORY(GW_EXTEND(self->spans, origins->blocks.count));
     GW_REQUIRE_MEMORY(GW_EXTEND(self->relay_contexts, origins->blocks.count));
     GW_SCOPED bool *exact = NULL;
-    if (gw_codec_is_lossy(codec)) {
+    if (gw_codecs[codec].is_lossy) {
         GW_REQUIRE_MEMORY(exact = gw_allocate(tables->storages.count, sizeof(bool)));
         find_exact_storages(self, exact);
     }

@@ -11,14 +11,10 @@ static int lay_out_data(gw_encoder *self, gw_codec codec) {
             self->sources.items[i].keeps_strides = true;
         }
     }
-    gw_origins origins = {0};
+    GW_CLEANUP(gw_origins_release) gw_origins origins = {0};
     const gw_plan_options options = {.keeps_alignment = has_graph, .keeps_gaps = self->keeps_gaps};
-    const int planned =
-        GW_RUN(gw_plan_storages, &self->tables, self->sources.items, options, &origins);
-    const int result = planned < 0 ? -1 : gw_prepare_spans(self, &origins, codec);
-    GW_RELEASE(origins.blocks);
-    GW_RELEASE(origins.pieces);
-    GW_CHECK(result);
+    GW_CHECK(GW_RUN(gw_plan_storages, &self->tables, self->sources.items, options, &origins));
+    GW_CHECK(gw_prepare_spans(self, &origins, codec));
     GW_REQUIRE_MEMORY(gw_place_blocks(&self->tables, &self->header.data_size));
     for (size_t i = 0; i < self->spans.count; i++) {
         self->spans.items[i].position = self->tables.blocks.items[i].position;
@@ -35,7 +31,7 @@ int gw_seal(gw_encoder *self, gw_codec codec) {
                                   gw_buffer_bytes(&self->notes)};
     gw_metadata_write(&self->tables, &sections, &self->header, &self->head);
     GW_REQUIRE_MEMORY(!self->head.failed && !self->graph.failed);
-    gw_header_write(&self->header, self->head.data);
+    gw_header_write(self->header, self->head.data);
     self->trailer = malloc(gw_trailer_size(&self->header));
     return self->trailer == NULL ? gw_no_memory() : 0;
 }
@@ -49,7 +45,7 @@ PyObject *gw_encoder_seal(gw_encoder *self, PyObject *arguments) {
     GW_RAISE_IF_OR_NULL(
         codec >= GW_CODEC_COUNT || id_size != GW_ID_SIZE || self->head.size > 0, PyExc_ValueError,
         "an encoder is sealed once, with a known codec and an id of %d bytes", GW_ID_SIZE);
-    self->header = (gw_header){.minor = GW_FORMAT_MINOR, .is_signed = is_signed};
+    self->header.is_signed = is_signed;
     memcpy(self->header.id, id, GW_ID_SIZE);
     GW_CHECK_OR_NULL(gw_seal(self, (gw_codec)codec));
     return PyLong_FromUnsignedLongLong(gw_message_size(&self->header));

@@ -5,10 +5,10 @@
 
 /* One str for each device, so that the planner can compare pointers. */
 static int name_device(gw_encoder *self, PyObject *device, gw_bytes *name) {
-    GW_OWNED *text = Py_XNewRef(PyDict_GetItem(self->devices, device));
+    GW_OWNED *text = Py_XNewRef(PyDict_GetItem(self->cache, device));
     if (text == NULL) {
         GW_REQUIRE(text = PyObject_Str(device));
-        GW_CHECK(PyDict_SetItem(self->devices, device, text));
+        GW_CHECK(PyDict_SetItem(self->cache, device, text));
     }
     return PyUnicode_CompareWithASCIIString(text, "cpu") == 0 ? 0 : gw_text_of(text, name);
 }
@@ -200,19 +200,19 @@ int gw_add_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
     return is_new ? add_grad(self, *row) : 0;
 }
 
-int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row) {
-    *row = gw_map_get(&self->identities, (uintptr_t)tensor);
-    if (*row != GW_NO_INDEX) {
-        return 0;
+/* The base of roots that are views. Unless it is a root too, none of its bytes are sent for it. */
+PyObject *gw_encoder_add_base(gw_encoder *self, PyObject *tensor) {
+    uint32_t row = gw_map_get(&self->identities, (uintptr_t)tensor);
+    if (row == GW_NO_INDEX) {
+        const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
+        GW_CHECK_OR_NULL(requires_grad);
+        /* This row has no bytes, so it stays out of `identities`: if the base is also a leaf, the
+         * graph has to add another row that has them. */
+        GW_CHECK_OR_NULL(add_row(self, tensor, GW_ROLE_VALUE, NULL, &row));
+        self->sources.items[row].hollow = true;
+        self->tables.tensors.items[row].flags |= requires_grad ? GW_TENSOR_HISTORY : 0;
     }
-    const int requires_grad = gw_to_truth(GW_GET(tensor, requires_grad));
-    GW_CHECK(requires_grad);
-    /* This row has no bytes, so it stays out of `identities`: if the base is also a leaf, the graph
-     * has to add another row that has them. */
-    GW_CHECK(add_row(self, tensor, GW_ROLE_VALUE, NULL, row));
-    self->sources.items[*row].hollow = true;
-    self->tables.tensors.items[*row].flags |= requires_grad ? GW_TENSOR_HISTORY : 0;
-    return 0;
+    return PyLong_FromLong(row);
 }
 
 static int add_values(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
@@ -224,14 +224,24 @@ static int add_values(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t
     return *row != GW_NO_INDEX ? 0 : add_row(self, tensor, role, &self->constants, row);
 }
 
-int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row) {
-    GW_CHECK(add_values(self, tensor, role, row));
-    self->sources.items[*row].keeps_strides = true;
+int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, gw_token *term) {
+    uint32_t row = 0;
+    GW_CHECK(add_values(self, tensor, role, &row));
+    self->sources.items[row].keeps_strides = true;
+    *term = gw_tensor_term(row);
     return 0;
 }
 
-static int add_new_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
-                         PyObject *device, uint32_t *row) {
+int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
+                 PyObject *device, gw_token *term) {
+    GW_OWNED *key = Py_BuildValue("NOOO", PySequence_Tuple(sizes), strides, dtype, device);
+    GW_REQUIRE(key);
+    PyObject *known = PyDict_GetItemWithError(self->cache, key);
+    if (known != NULL) {
+        *term = gw_tensor_term((uint32_t)PyLong_AsUnsignedLong(known));
+        return 0;
+    }
+    GW_REQUIRE(!PyErr_Occurred());
     const int number = gw_position_in(gw_state.torch.dtypes, GW_DTYPE_COUNT, dtype);
     GW_RAISE_IF(number < 0, gw_state.errors.graph, "a tensor of dtype %S cannot travel", dtype);
     gw_tensor description = {.dtype = (gw_dtype)number};
@@ -240,24 +250,11 @@ static int add_new_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, P
                                 : push_sequence(self, strides, description.rank));
     gw_source source = {.role = GW_ROLE_SAVED};
     GW_CHECK(name_device(self, device, &source.device));
-    return push_row(self, description, source, row);
-}
-
-int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
-                 PyObject *device, uint32_t *row) {
-    GW_OWNED *shape = PySequence_Tuple(sizes);
-    GW_REQUIRE(shape);
-    GW_OWNED *key = PyTuple_Pack(4, shape, strides, dtype, device);
-    GW_REQUIRE(key);
-    PyObject *known = PyDict_GetItemWithError(self->zeros, key);
-    if (known != NULL) {
-        *row = (uint32_t)PyLong_AsUnsignedLong(known);
-        return 0;
-    }
-    GW_REQUIRE(!PyErr_Occurred());
-    GW_CHECK(add_new_zeros(self, shape, strides, dtype, device, row));
-    GW_OWNED *number = PyLong_FromUnsignedLong(*row);
-    return number == NULL ? -1 : PyDict_SetItem(self->zeros, key, number);
+    uint32_t row = 0;
+    GW_CHECK(push_row(self, description, source, &row));
+    *term = gw_tensor_term(row);
+    GW_OWNED *value = PyLong_FromUnsignedLong(row);
+    return value == NULL ? -1 : PyDict_SetItem(self->cache, key, value);
 }
 
 static int put_tensor(gw_term_writer *writer, PyObject *value) {

@@ -1,4 +1,4 @@
-/* The Encoder type. */
+/* The Encoder type. python/gradwire/_C.pyi describes each method in full. */
 #include "binding/message/encoder.h"
 
 #include "binding/program/program.h"
@@ -16,8 +16,7 @@ static PyObject *encoder_new(PyTypeObject *type, PyObject *arguments, PyObject *
     self->sends_grads = grads;
     self->keeps_gaps = keeps_gaps;
     GW_REQUIRE_OR_NULL(self->kept = PyList_New(0));
-    GW_REQUIRE_OR_NULL(self->zeros = PyDict_New());
-    GW_REQUIRE_OR_NULL(self->devices = PyDict_New());
+    GW_REQUIRE_OR_NULL(self->cache = PyDict_New());
     GW_REQUIRE_OR_NULL(self->note_values = PyDict_New());
     GW_REQUIRE_OR_NULL(self->with_attributes = PyDict_New());
     return gw_steal(&object);
@@ -39,8 +38,7 @@ static void encoder_dealloc(gw_encoder *self) {
     gw_map_release(&self->constants);
     gw_map_release(&self->memories);
     gw_map_release(&self->gradless);
-    Py_XDECREF(self->zeros);
-    Py_XDECREF(self->devices);
+    Py_XDECREF(self->cache);
     Py_XDECREF(self->kept);
     Py_XDECREF(self->note_values);
     Py_XDECREF(self->with_attributes);
@@ -99,14 +97,11 @@ static PyObject *encoder_loose_rows(gw_encoder *self, PyObject *Py_UNUSED(none))
     return gw_steal(&rows);
 }
 
+/* For each method that changes a row. */
 static int check_row(const gw_encoder *self, unsigned row) {
-    GW_RAISE_IF(row >= self->entries.count, PyExc_IndexError, "the encoder has no such tensor");
+    GW_RAISE_IF(self->head.size > 0, PyExc_RuntimeError, "the encoder is already sealed");
+    GW_RAISE_IF(row >= self->entries.count, PyExc_IndexError, "the encoder has no row %u", row);
     return 0;
-}
-
-static PyObject *encoder_add_base(gw_encoder *self, PyObject *tensor) {
-    uint32_t row = 0;
-    return gw_add_base(self, tensor, &row) < 0 ? NULL : PyLong_FromLong(row);
 }
 
 static PyObject *encoder_add_grad(gw_encoder *self, PyObject *arguments) {
@@ -137,43 +132,31 @@ static PyObject *encoder_add_flags(gw_encoder *self, PyObject *arguments) {
 
 static PyObject *encoder_link_view(gw_encoder *self, PyObject *arguments) {
     unsigned row = 0;
-    int base = 0;
-    int frozen = 0;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Iip", &row, &base, &frozen));
-    GW_CHECK_OR_NULL(check_row(self, gw_max(row, base < 0 ? 0 : base)));
-    gw_tensor *tensor = &self->tables.tensors.items[row];
-    tensor->flags |= (base >= 0 ? GW_TENSOR_HAS_BASE : 0) | (frozen ? GW_TENSOR_FROZEN : 0);
-    tensor->base = (uint32_t)base;
-    if (base >= 0) {
-        self->sources.items[row].keeps_strides = true;
-        self->sources.items[base].keeps_strides = true;
-    }
+    unsigned base = 0;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "II", &row, &base));
+    GW_CHECK_OR_NULL(check_row(self, gw_max(row, base)));
+    self->tables.tensors.items[row].flags |= GW_TENSOR_HAS_BASE;
+    self->tables.tensors.items[row].base = base;
+    self->sources.items[row].keeps_strides = true;
+    self->sources.items[base].keeps_strides = true;
     Py_RETURN_NONE;
 }
 
-/* Finds a leaf's row. A frozen weight is no leaf of the graph, but if the graph holds its memory,
- * it gets a row here. */
-static int find_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row) {
-    *row = gw_map_get(&self->identities, (uintptr_t)tensor);
-    if (*row != GW_NO_INDEX || self->graph.size == 0) {
-        return 0;
-    }
-    gw_tensor_info info;
-    const char *problem = NULL;
-    GW_CHECK(gw_try_inspect_tensor(tensor, &info, &problem));
-    const bool is_held =
-        info.address != 0 && gw_map_get(&self->memories, info.storage_address) != GW_NO_INDEX;
-    const int is_leaf = is_held ? gw_to_truth(GW_GET(tensor, is_leaf)) : 0;
-    return is_leaf > 0 ? gw_add_leaf(self, tensor, row) : is_leaf;
-}
-
+/* Finds a leaf's row. A weight that requires no grad is not among the graph's leaves, but if the
+ * graph holds its memory, it gets a row here. */
 static PyObject *encoder_find_leaf(gw_encoder *self, PyObject *tensor) {
-    uint32_t row = 0;
-    GW_CHECK_OR_NULL(find_leaf(self, tensor, &row));
-    if (row == GW_NO_INDEX || (self->tables.tensors.items[row].flags & GW_TENSOR_HISTORY)) {
-        Py_RETURN_NONE;
+    uint32_t row = gw_map_get(&self->identities, (uintptr_t)tensor);
+    if (row == GW_NO_INDEX && self->graph.size > 0) {
+        gw_tensor_info info;
+        GW_CHECK_OR_NULL(gw_try_inspect_tensor(tensor, &info));
+        const bool is_held =
+            info.address != 0 && gw_map_get(&self->memories, info.storage_address) != GW_NO_INDEX;
+        const int is_leaf = is_held ? gw_to_truth(GW_GET(tensor, is_leaf)) : 0;
+        GW_CHECK_OR_NULL(is_leaf > 0 ? gw_add_leaf(self, tensor, &row) : is_leaf);
     }
-    return PyLong_FromLong(row);
+    const bool is_found =
+        row != GW_NO_INDEX && !(self->tables.tensors.items[row].flags & GW_TENSOR_HISTORY);
+    return is_found ? PyLong_FromLong(row) : Py_NewRef(Py_None);
 }
 
 static PyObject *encoder_add_name(gw_encoder *self, PyObject *arguments) {
@@ -183,6 +166,7 @@ static PyObject *encoder_add_name(gw_encoder *self, PyObject *arguments) {
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Is#Iy#", &name.tensor, &name.name.data,
                                         &name_size, &name.flags, &name.digest.data, &digest_size));
     GW_CHECK_OR_NULL(check_row(self, name.tensor));
+    /* The table borrows the name and the digest from the arguments. */
     GW_CHECK_OR_NULL(PyList_Append(self->kept, arguments));
     name.name.size = (size_t)name_size;
     name.digest.size = (size_t)digest_size;
@@ -201,6 +185,7 @@ static PyObject *encoder_add_name(gw_encoder *self, PyObject *arguments) {
 static PyObject *encoder_omit_grads(gw_encoder *self, PyObject *tensors) {
     GW_OWNED *items = PySequence_Tuple(tensors);
     GW_REQUIRE_OR_NULL(items);
+    /* The tensors are known by their addresses, so they must stay alive. */
     GW_CHECK_OR_NULL(PyList_Append(self->kept, items));
     for (Py_ssize_t i = 0; i < PyTuple_Size(items); i++) {
         GW_CHECK_OR_NULL(gw_remember(&self->gradless, (uintptr_t)PyTuple_GetItem(items, i), 0));
@@ -226,13 +211,13 @@ int gw_encoder_init(PyObject *module) {
                   "Returns False if no two tensors of the object share a storage."),
         GW_METHOD(encoder, loose_rows, METH_NOARGS,
                   "Returns the rows that lie among wide gaps, and share no byte with another."),
-        GW_METHOD(encoder, add_base, METH_O,
+        GW_METHOD(gw_encoder, add_base, METH_O,
                   "Adds the base of views in the object, and returns its row."),
         GW_METHOD(encoder, add_grad, METH_VARARGS, "Gives a row a .grad that its tensor lacks."),
         GW_METHOD(encoder, leave_out, METH_VARARGS,
                   "Sends the place of a strided tensor, and not its values."),
         GW_METHOD(encoder, link_view, METH_VARARGS,
-                  "Says that a row is a view of another, or takes no in-place op."),
+                  "Says that a row is an autograd view of another."),
         GW_METHOD(encoder, find_leaf, METH_O,
                   "Returns a leaf's row, if the object holds it or the graph uses its memory."),
         GW_METHOD(encoder, add_name, METH_VARARGS,

@@ -1,45 +1,33 @@
 /* Gives Python the format's flags, section numbers, sizes and codecs. */
 #include "binding/message/reader.h"
 
-/* A tuple of the names of all codecs, by their numbers, or of just the lossy ones. */
-static int add_codec_names(PyObject *module, const char *name, bool only_lossy) {
-    GW_OWNED *names = PyList_New(0);
-    GW_REQUIRE(names);
-    for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
-        if (!only_lossy || gw_codec_is_lossy(codec)) {
-            GW_CHECK(gw_append(names, PyUnicode_FromString(gw_codec_name(codec))));
-        }
-    }
-    GW_OWNED *tuple = PyList_AsTuple(names);
-    return tuple == NULL ? -1 : PyModule_AddObjectRef(module, name, tuple);
-}
-
 int gw_format_constants_init(PyObject *module) {
-    static const gw_constant constants[] = {
-        GW_CONSTANT(TENSOR_REQUIRES_GRAD),
-        GW_CONSTANT(TENSOR_HISTORY),
-        GW_CONSTANT(TENSOR_PARAMETER),
-        GW_CONSTANT(TENSOR_RETAINS_GRAD),
-        GW_CONSTANT(TENSOR_FROZEN),
-        GW_CONSTANT(TENSOR_CONJUGATE),
-        GW_CONSTANT(TENSOR_NEGATIVE),
-        GW_CONSTANT(TENSOR_COALESCED),
-        GW_CONSTANT(TENSOR_GRAD_DTYPE),
-        GW_CONSTANT(TENSOR_HAS_GRAD),
-        GW_CONSTANT(NAME_FROM_MODEL),
-        GW_CONSTANT(NAME_ALIAS),
-        GW_CONSTANT(SECTION_OBJECT),
-        GW_CONSTANT(SECTION_GRAPH),
-        GW_CONSTANT(SECTION_NOTES),
-        GW_CONSTANT(NO_ROW),
-        GW_CONSTANT(HEADER_SIZE),
-        GW_CONSTANT(ID_SIZE),
-        GW_CONSTANT(SIGNATURE_SIZE),
-        GW_CONSTANT(CHECKSUM_SIZE),
-
-        {0},
-    };
-    GW_CHECK(gw_add_constants(module, constants));
-    GW_CHECK(add_codec_names(module, "CODEC_NAMES", false));
-    return add_codec_names(module, "LOSSY_CODECS", true);
+    GW_EXPORT(TENSOR_REQUIRES_GRAD);
+    GW_EXPORT(TENSOR_HISTORY);
+    GW_EXPORT(TENSOR_PARAMETER);
+    GW_EXPORT(TENSOR_RETAINS_GRAD);
+    GW_EXPORT(TENSOR_FROZEN);
+    GW_EXPORT(TENSOR_CONJUGATE);
+    GW_EXPORT(TENSOR_NEGATIVE);
+    GW_EXPORT(TENSOR_COALESCED);
+    GW_EXPORT(TENSOR_GRAD_DTYPE);
+    GW_EXPORT(TENSOR_HAS_GRAD);
+    GW_EXPORT(NAME_FROM_MODEL);
+    GW_EXPORT(NAME_ALIAS);
+    GW_EXPORT(SECTION_OBJECT);
+    GW_EXPORT(SECTION_GRAPH);
+    GW_EXPORT(SECTION_NOTES);
+    GW_CHECK(PyModule_AddIntConstant(module, "NO_ROW", (int32_t)GW_NO_INDEX));
+    GW_EXPORT(HEADER_SIZE);
+    GW_EXPORT(SIGNATURE_SIZE);
+    GW_EXPORT(CHECKSUM_SIZE);
+    GW_OWNED *no_id = gw_bytes_from((gw_bytes){(uint8_t[GW_ID_SIZE]){0}, GW_ID_SIZE});
+    GW_CHECK(PyModule_AddObjectRef(module, "NO_ID", no_id));
+    GW_OWNED *codecs = PyList_New(0);
+    GW_REQUIRE(codecs);
+    for (gw_codec codec = 0; codec < GW_CODEC_COUNT; codec++) {
+        PyObject *is_lossy = gw_codecs[codec].is_lossy ? Py_True : Py_False;
+        GW_CHECK(gw_append(codecs, Py_BuildValue("sO", gw_codecs[codec].name, is_lossy)));
+    }
+    return PyModule_AddObjectRef(module, "CODECS", codecs);
 }

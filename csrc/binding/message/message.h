@@ -14,7 +14,7 @@
  *
  *   reader.c -> reader_tensors.c -> reader_blocks.c, with the type in reader_type.c
  *
- * Before that, reader_entries.c can narrow it to some entries of its dict. Or a Column reads single
+ * Before that, `select` can narrow it to some entries of its dict. Or a Column reads single
  * rows of its tensors from the file, any number of times: see column.h.
  *
  * An Encoder holds a reference to each of its tensors, and no copy, so they must not change
@@ -50,14 +50,13 @@ typedef struct {
     gw_tables tables;
     GW_ARRAY(gw_encoder_row) entries; /* These two have an item for each row of `tables.tensors`. */
     GW_ARRAY(gw_source) sources;
-    gw_map identities;         /* Tensors that arrive as themselves: roots and leaves. */
-    gw_map constants;          /* Tensors that the graph needs only the values of. */
-    gw_map memories;           /* From a storage's address to the first row in it. */
-    gw_map gradless;           /* Tensors whose .grad is not sent. */
-    bool roots_share;          /* Two tensors of the object may lie in one storage. */
-    PyObject *zeros;           /* From a description to its row. */
-    PyObject *devices;         /* From a device to its name. */
-    PyObject *kept;            /* Objects whose memory the tables and spans borrow. */
+    gw_map identities; /* Tensors that arrive as themselves: roots and leaves. */
+    gw_map constants;  /* Tensors that the graph needs only the values of. */
+    gw_map memories;   /* From a storage's address to the first row in it. */
+    gw_map gradless;   /* Tensors whose .grad is not sent. */
+    bool roots_share;  /* Two tensors of the object may lie in one storage. */
+    PyObject *cache; /* From a device to its name, and from a description of zeros to their row. */
+    PyObject *kept;  /* Objects whose memory the tables and spans borrow. */
     PyObject *note_values;     /* The dict that `notes` encodes. */
     PyObject *with_attributes; /* By row: the roots and leaves that have Python attributes. */
     gw_buffer object;
@@ -73,21 +72,18 @@ typedef struct {
     gw_file file;
 } gw_encoder;
 
-/* A tensor of the object, with its .grad. Each of these gives the tensor's row, old or new. */
+/* A tensor of the object, with its .grad. This and the next give the tensor's row, old or new. */
 int gw_add_root(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row);
 
 /* A leaf under the graph, with its .grad. */
 int gw_add_leaf(gw_encoder *self, PyObject *tensor, uint32_t *row);
 
-/* The values of a tensor, whatever its place in a graph. */
-int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, uint32_t *row);
+/* The values of a tensor, whatever its place in a graph. Gives the term that refers to them. */
+int gw_add_constant(gw_encoder *self, PyObject *tensor, gw_role role, gw_token *term);
 
-/* The base of roots that are views. Unless it is a root too, none of its bytes are sent for it. */
-int gw_add_base(gw_encoder *self, PyObject *tensor, uint32_t *row);
-
-/* Zeros, which cost no bytes. `strides` may be None for a single expanded element. */
+/* The same for zeros, which cost no bytes. `strides` may be None for a single expanded element. */
 int gw_add_zeros(gw_encoder *self, PyObject *sizes, PyObject *strides, PyObject *dtype,
-                 PyObject *device, uint32_t *row);
+                 PyObject *device, gw_token *term);
 
 /* For module.c. */
 int gw_format_constants_init(PyObject *module);

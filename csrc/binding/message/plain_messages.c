@@ -44,7 +44,6 @@ PyObject *gw_py_write_plain_message(PyObject *Py_UNUSED(module), PyObject *argum
     if (is_plain <= 0) {
         return is_plain < 0 ? NULL : Py_NewRef(Py_None);
     }
-    encoder->header = (gw_header){.minor = GW_FORMAT_MINOR};
     GW_CHECK_OR_NULL(gw_seal(encoder, GW_CODEC_RAW));
     const uint64_t size = gw_message_size(&encoder->header);
     PyObject *body = size <= most_bytes ? gw_encoder_to_bytes(encoder, Py_None) : Py_NewRef(object);

@@ -47,23 +47,29 @@ static gw_status copy_metadata(gw_message *self, const gw_limits *limits, gw_err
     return read_bytes(self, GW_HEADER_SIZE, self->metadata_bytes, size, error);
 }
 
-int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object,
-                    int64_t available) {
+PyObject *gw_message_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"source", "limits", "size", NULL};
+    PyObject *source = NULL;
+    PyObject *limits_object = NULL;
+    long long available = -1;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|L", names, &source,
+                                                   &limits_object, &available));
     gw_limits limits;
-    GW_CHECK(gw_limits_from(limits_object, &limits));
+    GW_CHECK_OR_NULL(gw_limits_from(limits_object, &limits));
+    GW_OWNED *object = PyType_GenericAlloc(type, 0);
+    gw_message *self = (gw_message *)object;
+    GW_REQUIRE_OR_NULL(self);
     self->source = Py_NewRef(source);
     self->limits = Py_NewRef(limits_object);
-    GW_REQUIRE(self->kept = PyList_New(0));
-    if (PyObject_CheckBuffer(source)) {
-        GW_CHECK(PyObject_GetBuffer(source, &self->buffer, PyBUF_SIMPLE));
-        available = self->buffer.len;
-    } else {
-        GW_CHECK(gw_file_open(&self->file, source, false, NULL, (PyObject *)self));
-    }
-    GW_CHECK(GW_RUN(read_header, self, available));
-    GW_CHECK(GW_RUN(copy_metadata, self, &limits));
-    return GW_RUN_WITHOUT_GIL(self->header.metadata_size, gw_metadata_read, &self->header,
-                              self->metadata_bytes, &limits, &self->metadata);
+    GW_REQUIRE_OR_NULL(self->kept = PyList_New(0));
+    GW_CHECK_OR_NULL(PyObject_CheckBuffer(source)
+                         ? PyObject_GetBuffer(source, &self->buffer, PyBUF_SIMPLE)
+                         : gw_file_open(&self->file, source, false, NULL, object));
+    GW_CHECK_OR_NULL(GW_RUN(read_header, self, is_buffer(self) ? self->buffer.len : available));
+    GW_CHECK_OR_NULL(GW_RUN(copy_metadata, self, &limits));
+    GW_CHECK_OR_NULL(GW_RUN_WITHOUT_GIL(self->header.metadata_size, gw_metadata_read, &self->header,
+                                        self->metadata_bytes, &limits, &self->metadata));
+    return gw_steal(&object);
 }
 
 const uint8_t *gw_message_region(const gw_message *self) {

@@ -5,10 +5,6 @@
 
 #include "message/subset.h"
 
-enum {
-    GW_NO_ROW = -1 /* What Python is given for GW_NO_INDEX. */
-};
-
 /* A place at which a block can begin to be decoded, as an offset in both of its forms. */
 typedef struct {
     uint64_t decoded;
@@ -40,9 +36,8 @@ typedef struct {
     GW_ARRAY(gw_boundaries) pieces; /* For each block. Empty until a piece of it is needed. */
 } gw_message;
 
-/* Reads and verifies the header and the metadata. `available` is the size of the source, or
- * negative if that is not known. */
-int gw_message_open(gw_message *self, PyObject *source, PyObject *limits_object, int64_t available);
+/* The constructor, which reads and verifies the header and the metadata. */
+PyObject *gw_message_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords);
 
 /* Reads the data region into `spans`, and checks all of it, or all that is selected. */
 int gw_message_fetch(gw_message *self, const gw_span *spans, size_t span_count);
@@ -64,7 +59,8 @@ PyObject *gw_decode_object(const gw_message *self, PyObject *tensors, PyObject *
 
 PyObject *gw_device_name(const gw_storage *storage);
 
-/* Methods, from reader_tensors.c, reader_tables.c, reader_entries.c and plain_messages.c. */
+/* Methods, from column_file.c, plain_messages.c and the files that are named reader_*.c. */
+PyObject *gw_message_locate(gw_message *self, PyObject *arguments);
 PyObject *gw_message_read_tensors(gw_message *self, PyObject *arguments);
 PyObject *gw_message_flagged(gw_message *self, PyObject *everything);
 PyObject *gw_message_tensor(gw_message *self, PyObject *argument);

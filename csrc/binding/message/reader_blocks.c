@@ -16,7 +16,7 @@ int gw_decompress(const gw_block *block, PyObject *stored, PyObject *elements) {
 
 static int decode(gw_message *self, const gw_block *block, const uint8_t *stored,
                   uint8_t *elements) {
-    if (gw_codec_is_zstd(block->codec)) {
+    if (gw_codecs[block->codec].is_zstd) {
         return gw_decompress(
             block, gw_memoryview_of((PyObject *)self, (uint8_t *)stored, block->stored_size, false),
             gw_memoryview_of((PyObject *)self, elements, block->size, true));

@@ -1,20 +1,7 @@
 /* The Message type. */
-#include "binding/message/column.h"
+#include "binding/message/reader.h"
 
 #include "binding/program/program.h"
-
-static PyObject *message_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"source", "limits", "size", NULL};
-    PyObject *source = NULL;
-    PyObject *limits = NULL;
-    long long size = -1;
-    GW_REQUIRE_OR_NULL(
-        PyArg_ParseTupleAndKeywords(arguments, keywords, "OO|L", names, &source, &limits, &size));
-    GW_OWNED *self = PyType_GenericAlloc(type, 0);
-    GW_REQUIRE_OR_NULL(self);
-    GW_CHECK_OR_NULL(gw_message_open((gw_message *)self, source, limits, size));
-    return gw_steal(&self);
-}
 
 static void message_dealloc(gw_message *self) {
     PyBuffer_Release(&self->buffer);
@@ -41,17 +28,6 @@ static PyObject *message_verify(gw_message *self, PyObject *Py_UNUSED(none)) {
 static PyObject *message_trust_data(gw_message *self, PyObject *Py_UNUSED(none)) {
     self->is_trusted = gw_message_region(self) != NULL;
     Py_RETURN_NONE;
-}
-
-static PyObject *message_locate(gw_message *self, PyObject *arguments) {
-    int descriptor = 0;
-    unsigned long long position = 0;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "iK", &descriptor, &position));
-    GW_CHECK_OR_NULL(gw_locate_message(self, descriptor, position));
-    uint32_t checksum = 0;
-    memcpy(&checksum, self->trailer + gw_trailer_size(&self->header) - GW_CHECKSUM_SIZE,
-           GW_CHECKSUM_SIZE);
-    return Py_BuildValue("II", self->header.metadata_checksum, checksum);
 }
 
 static PyObject *message_decode_object(gw_message *self, PyObject *arguments) {
@@ -125,7 +101,7 @@ int gw_message_init(PyObject *module) {
             message, trust_data, METH_NOARGS,
             "Spares a buffer's data its check, for a caller that has verified the same bytes."),
         GW_METHOD(
-            message, locate, METH_VARARGS,
+            gw_message, locate, METH_VARARGS,
             "Prepares it to be read by a Column, and returns the checksums of its metadata and "
             "trailer."),
         GW_METHOD(gw_message, select, METH_VARARGS,
@@ -162,7 +138,7 @@ int gw_message_init(PyObject *module) {
     };
     static PyType_Slot slots[] = {
         {Py_tp_doc, "A message whose header and metadata are verified. Its data can be read once."},
-        {Py_tp_new, message_new},
+        {Py_tp_new, gw_message_new},
         {Py_tp_dealloc, message_dealloc},
         {Py_tp_methods, methods},
         {Py_tp_getset, properties},

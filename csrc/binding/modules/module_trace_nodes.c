@@ -72,14 +72,9 @@ int gw_mark_tensor(gw_module_trace *self, PyObject *tensor, uint32_t value, uint
         return 0;
     }
     GW_OWNED *node = GW_GET(tensor, grad_fn);
-    if (node == NULL && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+    if (node == NULL || node == Py_None) {
         /* Autograd refuses to give some views a history. It says so to whoever needs one. */
-        PyErr_Clear();
-        return 0;
-    }
-    GW_REQUIRE(node);
-    if (node == Py_None) {
-        return 0;
+        return node == NULL ? gw_clear_error(PyExc_RuntimeError) : 0;
     }
     const int is_new = mark(self, node, value);
     GW_CHECK(is_new);

@@ -73,8 +73,8 @@ static int add_op(const traced_op *op, PyObject *name, uint32_t count, int descr
                   uint32_t *first) {
     gw_module_trace *self = op->trace;
     GW_CHECK(gw_begin_op(&self->writer, name, op->call.keywords != NULL ? GW_OP_KEYWORDS : 0));
-    gw_put_buffer(&self->writer.builder.ops, &op->terms);
-    *first = gw_builder_end_op(&self->writer.builder, count);
+    gw_put_buffer(&self->writer.ops, &op->terms);
+    *first = gw_end_op(&self->writer, count);
     for (uint32_t index = *first; index < *first + count; index++) {
         GW_APPEND(value, self->values)
         *value = (gw_traced_value){
@@ -291,7 +291,7 @@ static int end_op(const traced_op *op, PyObject *result, uint32_t *number) {
     }
     const int described = op->is_described ? returned : -1;
     uint32_t first = 0;
-    *number = self->writer.builder.op_count;
+    *number = self->writer.op_count;
     GW_CHECK(add_op(op, op->traits.name, (uint32_t)results.count, described, &first));
     for (uint32_t i = 0; i < results.count; i++) {
         PyObject *item = results.items[i];

@@ -25,6 +25,10 @@ static inline gw_token gw_value_term(uint32_t value) {
     return (gw_token){.tag = GW_TERM_VALUE, .number = value};
 }
 
+static inline gw_token gw_tensor_term(uint32_t row) {
+    return (gw_token){.tag = GW_TERM_TENSOR, .number = row};
+}
+
 typedef struct gw_term_writer gw_term_writer;
 
 struct gw_term_writer {
@@ -77,13 +81,23 @@ PyObject *gw_read_term(gw_term_reader *reader);
 
 /* Writing programs. */
 
-/* A builder that takes op names as str. Zeroed, it is empty. */
+/* A program being written. Zero it, and then set `parameter_count` and `value_count` alike. */
 typedef struct {
-    gw_builder builder;
-    PyObject *name_indices;
+    uint32_t parameter_count;
+    uint32_t value_count;
+    uint32_t op_count;
+    PyObject *name_indices; /* A dict from each op name, a str, to its place among `names`. */
+    gw_buffer names;
+    gw_buffer ops;
 } gw_op_writer;
 
+/* Between these two calls, the caller appends the op's terms to `ops`. The second returns the
+ * number of the op's first result. */
 int gw_begin_op(gw_op_writer *writer, PyObject *name, uint32_t flags);
+uint32_t gw_end_op(gw_op_writer *writer, uint32_t result_count);
+
+/* Writes the program up to its outputs, a term that the caller appends. */
+void gw_put_program(const gw_op_writer *writer, gw_buffer *encoded);
 
 /* Writes a whole op with one result. Its arguments are `term` and, unless that is NULL, `second`.
  * Sets `term` to the result. */

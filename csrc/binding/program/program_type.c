@@ -7,7 +7,7 @@
 #include <structmember.h>
 
 static int put_value(gw_term_writer *writer, PyObject *object) {
-    if (Py_TYPE(object) != gw_state.tuples.ProgramValue.type) {
+    if (Py_TYPE(object) != (PyTypeObject *)gw_state.tuples.ProgramValue) {
         return 0;
     }
     gw_ProgramValue value;
@@ -26,9 +26,9 @@ static int write_op(gw_op_writer *ops, PyObject *item) {
     const Py_ssize_t keyword_count = PyDict_Size(op.kwargs);
     GW_CHECK(keyword_count);
     GW_CHECK(gw_begin_op(ops, op.name, keyword_count > 0 ? GW_OP_KEYWORDS : 0));
-    gw_term_writer writer = {.out = &ops->builder.ops, .put_other = put_value};
+    gw_term_writer writer = {.out = &ops->ops, .put_other = put_value};
     GW_CHECK(gw_write_arguments(&writer, op.args, keyword_count > 0 ? op.kwargs : NULL));
-    gw_builder_end_op(&ops->builder, (uint32_t)result_count);
+    gw_end_op(ops, (uint32_t)result_count);
     return 0;
 }
 
@@ -45,7 +45,7 @@ static PyObject *program_new(PyTypeObject *Py_UNUSED(type), PyObject *arguments,
     GW_OWNED *items = PySequence_Tuple(ops);
     GW_REQUIRE_OR_NULL(items);
     GW_OP_WRITER writer = {0};
-    writer.builder.parameter_count = writer.builder.value_count = parameter_count;
+    writer.parameter_count = writer.value_count = parameter_count;
     for (Py_ssize_t i = 0; i < PyTuple_Size(items); i++) {
         GW_CHECK_OR_NULL(write_op(&writer, PyTuple_GetItem(items, i)));
     }
@@ -102,8 +102,8 @@ int gw_program_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    static const gw_constant constants[] = {GW_CONSTANT(OP_GIVEN), GW_CONSTANT(OP_KEYWORDS), {0}};
-    GW_CHECK(gw_add_constants(module, constants));
+    GW_EXPORT(OP_GIVEN);
+    GW_EXPORT(OP_KEYWORDS);
     GW_CHECK(GW_ADD_TYPE(module, program, "Program", gw_program_object, 0, slots));
-    return PyModule_AddObjectRef(module, "Value", (PyObject *)gw_state.tuples.ProgramValue.type);
+    return PyModule_AddObjectRef(module, "Value", gw_state.tuples.ProgramValue);
 }

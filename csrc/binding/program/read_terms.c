@@ -124,9 +124,8 @@ PyObject *gw_read_term(gw_term_reader *reader) {
     case GW_TERM_NONE:
         Py_RETURN_NONE;
     case GW_TERM_FALSE:
-        Py_RETURN_FALSE;
     case GW_TERM_TRUE:
-        Py_RETURN_TRUE;
+        return PyBool_FromLong(token.tag == GW_TERM_TRUE);
     case GW_TERM_INTEGER:
         return PyLong_FromLongLong(gw_unzigzag(token.number));
     case GW_TERM_TENSOR:

@@ -98,7 +98,7 @@ static int put_object(gw_term_writer *writer, PyObject *value) {
                 "an op's argument of type %R cannot travel", Py_TYPE(value));
     GW_OWNED *reduced = GW_CALL(writer->reduce, value);
     GW_REQUIRE(reduced);
-    if (Py_TYPE(reduced) != gw_state.tuples.ReducedObject.type) {
+    if (Py_TYPE(reduced) != (PyTypeObject *)gw_state.tuples.ReducedObject) {
         return gw_write_term(writer, reduced);
     }
     gw_ReducedObject object;

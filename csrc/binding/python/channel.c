@@ -144,13 +144,12 @@ static int leave(channel_object *self, PyThreadState *thread, gw_status status,
     })
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"stream", "descriptor", "timeout", "max_body_size", NULL};
+    static char *names[] = {"stream", "descriptor", "timeout", NULL};
     PyObject *stream = NULL;
     int descriptor = -1;
     double timeout = 0;
-    unsigned long long max_body_size = 0;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTupleAndKeywords(args, kwargs, "OidK", names, &stream,
-                                                   &descriptor, &timeout, &max_body_size));
+    GW_REQUIRE_OR_NULL(
+        PyArg_ParseTupleAndKeywords(args, kwargs, "Oid", names, &stream, &descriptor, &timeout));
     GW_OWNED *object = PyType_GenericAlloc(type, 0);
     GW_REQUIRE_OR_NULL(object);
     channel_object *self = (channel_object *)object;
@@ -159,7 +158,6 @@ static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
     self->channel = (gw_channel){
         .stream = {self, read_object, write_object, wait_writable_object, .sums = false},
         .timeout = timeout,
-        .max_body_size = max_body_size,
         .interrupted = interrupted,
         .interrupt_context = self,
         .may_spin = descriptor >= 0,
@@ -208,7 +206,7 @@ static PyObject *channel_open_rings(channel_object *self, PyObject *args) {
 static PyObject *channel_use_rings(channel_object *self, PyObject *uses) {
     const bool is_in_use = self->channel.stream.context == &self->rings;
     if (uses == Py_True && self->rings.mapping != NULL && self->users == 0) {
-        self->channel.stream = gw_rings_transport(&self->rings);
+        self->channel.stream = self->rings.transport;
     } else if (!is_in_use) {
         gw_rings_close(&self->rings);
     }
@@ -271,9 +269,11 @@ static PyObject *channel_receive(channel_object *self, PyObject *timeout) {
         const gw_io_span target = {(uint8_t *)PyBytes_AsString(body), frame.body_size, NULL};
         GW_CHECK_OR_NULL(USE_CHANNEL(self, gw_channel_read, target));
     }
-    return PyObject_CallFunction((PyObject *)gw_state.types.frame, "((iiKy#O))", frame.kind,
-                                 frame.flags, (unsigned long long)frame.id, self->fields,
-                                 (Py_ssize_t)frame.fields_size, body);
+    return GW_PACK(Frame, .kind = PyLong_FromLong(frame.kind),
+                   .flags = PyLong_FromLong(frame.flags),
+                   .number = PyLong_FromUnsignedLongLong(frame.id),
+                   .fields = gw_bytes_from((gw_bytes){self->fields, frame.fields_size}),
+                   .body = gw_steal(&body));
 }
 
 static PyObject *channel_readinto(channel_object *self, PyObject *target) {
@@ -335,17 +335,5 @@ int gw_channel_init(PyObject *module) {
         {Py_tp_methods, methods},
         {0},
     };
-    static PyStructSequence_Field fields[] = {
-        {"kind", "The type of frame."},
-        {"flags", "Bits whose meaning depends on its kind."},
-        {"number", "The request or message that it belongs to."},
-        {"fields", "The encoded fields of its kind."},
-        {"body", "Its bytes, or the size of a large body that has yet to be read."},
-        {0},
-    };
-    static PyStructSequence_Desc frame = {"gradwire._C.Frame", "A frame of a link, as received.",
-                                          fields, GW_COUNT_OF(fields) - 1};
-    GW_REQUIRE(gw_state.types.frame = PyStructSequence_NewType(&frame));
-    GW_CHECK(PyModule_AddType(module, gw_state.types.frame));
     return GW_ADD_TYPE(module, channel, "Channel", channel_object, 0, slots);
 }

@@ -3,11 +3,9 @@
  *
  * To call a new method of Python's, declare it in a Protocol there, list its name here, and use
  * GW_INVOKE. To pass several values in either direction, declare a NamedTuple there, list its
- * fields here in any order, and use GW_PACK or GW_UNPACK. Their positions are found by name,
- * once, on import. Constants go the other way: C defines them, and exports them with
- * gw_add_constants. */
-#ifndef GW_BINDING_PYTHON_CONTRACT_H
-#define GW_BINDING_PYTHON_CONTRACT_H
+ * fields here in the same order, and use GW_PACK or GW_UNPACK. Importing the extension fails if
+ * the two differ. Constants go the other way: C defines them, and exports them with GW_EXPORT. */
+#pragma once
 
 /* clang-format off */
 
@@ -59,14 +57,14 @@
     X(retains_grad) X(shape) X(start) X(step) X(stop) X(unpack_hook) X(untyped_storage) \
     X(variable)
 
-/* The named tuples, and the fields of each. Of Limits, these are only the ones that C enforces. */
+/* The named tuples, and the fields of each. Of Limits, these are the first, which C enforces. */
 #define GW_TUPLES(X) \
     X(Limits) X(Header) X(Counts) X(TensorRow) X(FlaggedRow) X(StorageRow) X(BlockRow) \
     X(NameRow) X(PlainMessage) X(ReducedObject) X(SparseParts) X(CudaQueue) X(ProgramOp) X(ProgramValue) \
     X(ResolvedOp) X(ListedProgram) X(ListedOp) X(ListedObject) \
     X(NodeOrigin) X(OpTraits) X(SubstituteOp) X(BackwardTrace) X(NodeType) \
     X(NodePlan) X(NodePlanItem) X(InnerNode) X(LiftedOp) X(RemoteOpPlan) X(RemoteResultPlan) \
-    X(RemoteCallbacks) X(OpBatch) X(HandleOp) X(StepTraits)
+    X(RemoteCallbacks) X(OpBatch) X(HandleOp) X(StepTraits) X(Frame)
 
 #define GW_FIELDS_Limits(X) X(message_bytes) X(tensor_bytes) X(nesting) X(tensors) X(ops)
 #define GW_FIELDS_Header(X) X(size) X(is_signed) X(version)
@@ -77,6 +75,7 @@
 #define GW_FIELDS_StorageRow(X) X(size) X(device) X(blocks)
 #define GW_FIELDS_BlockRow(X) X(role) X(codec) X(size) X(stored_size)
 #define GW_FIELDS_NameRow(X) X(row) X(name) X(flags) X(digest)
+#define GW_FIELDS_Frame(X) X(kind) X(flags) X(number) X(fields) X(body)
 #define GW_FIELDS_PlainMessage(X) X(body) X(size) X(targets)
 #define GW_FIELDS_ReducedObject(X) X(kind) X(details) X(contents)
 #define GW_FIELDS_SparseParts(X) X(shape) X(parts) X(is_coalesced)
@@ -101,7 +100,7 @@
     X(source) X(differentiable) X(field) X(raw_field) X(sizes_field) X(strides_field)
 #define GW_FIELDS_LiftedOp(X) X(name) X(args) X(kwargs) X(results) X(flags)
 #define GW_FIELDS_RemoteOpPlan(X) \
-    X(name) X(written) X(makes_views) X(results) X(returns) X(reads_local) X(size) X(may_fail) \
+    X(name) X(results) X(returns) X(written) X(makes_views) X(reads_local) X(size) X(may_fail) \
     X(settings) X(counts_writes)
 #define GW_FIELDS_RemoteCallbacks(X) \
     X(tensor_class) X(make_tensor) X(forbid_pointer) X(place_and_run) X(in_inference_mode) \
@@ -113,5 +112,3 @@
 #define GW_FIELDS_HandleOp(X) X(function) X(check) X(written) X(is_view) X(orders)
 
 /* clang-format on */
-
-#endif

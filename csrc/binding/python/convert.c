@@ -63,17 +63,13 @@ PyObject *gw_tuple_of(const int64_t *numbers, size_t count) {
     return gw_steal(&tuple);
 }
 
-static int read_limit(PyObject *field, uint64_t *limit) {
-    *limit = PyLong_AsUnsignedLongLong(field);
-    GW_RAISE_IF(PyErr_Occurred(), PyExc_ValueError,
-                "a limit must be an integer from 0 to 2**64 - 1, not %R", field);
-    return 0;
-}
-
 int gw_limits_from(PyObject *object, gw_limits *limits) {
     gw_Limits fields;
     GW_CHECK(GW_UNPACK(Limits, object, &fields));
-#define READ_LIMIT(name) GW_CHECK(read_limit(fields.name, &limits->name));
+#define READ_LIMIT(name)                                                                           \
+    limits->name = PyLong_AsUnsignedLongLong(fields.name);                                         \
+    GW_RAISE_IF(PyErr_Occurred(), PyExc_ValueError,                                                \
+                "a limit must be an integer from 0 to 2**64 - 1, not %R", fields.name);
     GW_FIELDS_Limits(READ_LIMIT);
     return 0;
 }

@@ -35,3 +35,9 @@ int gw_raise_object(PyObject *exception) {
     }
     return -1;
 }
+
+int gw_clear_error(PyObject *kind) {
+    GW_REQUIRE(PyErr_ExceptionMatches(kind));
+    PyErr_Clear();
+    return 0;
+}

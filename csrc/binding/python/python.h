@@ -24,13 +24,12 @@
 #include "base/map.h"
 #include "container/data.h"
 
-/* From 3.12 on, the headers' own versions add no reference, which 3.11 needs. */
+/* From 3.12 on, the headers' own versions add no reference, which 3.11 needs. For the two that
+ * stay undefined, use PyBool_FromLong. */
 #undef Py_RETURN_NONE
 #undef Py_RETURN_TRUE
 #undef Py_RETURN_FALSE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
-#define Py_RETURN_TRUE return Py_NewRef(Py_True)
-#define Py_RETURN_FALSE return Py_NewRef(Py_False)
 
 static inline void gw_release_reference(PyObject **reference) {
     Py_XDECREF(*reference);
@@ -86,6 +85,9 @@ PyObject *gw_take_exception(void);
 
 /* Raises and consumes `exception`, which may be NULL with another one set. Returns -1. */
 int gw_raise_object(PyObject *exception);
+
+/* Clears the exception that is set and returns 0 if it is of this kind. Otherwise returns -1. */
+int gw_clear_error(PyObject *kind);
 
 static inline int gw_no_memory(void) {
     PyErr_NoMemory();
@@ -158,13 +160,14 @@ GW_TUPLES(GW_DECLARE_TUPLE)
 
 /* Fills `*fields` with references that are borrowed from `tuple`, or raises a TypeError. */
 #define GW_UNPACK(name, tuple, fields)                                                             \
-    gw_unpack(&gw_state.tuples.name, tuple, ((gw_##name *){fields})->items)
+    gw_unpack(gw_state.tuples.name, tuple, ((gw_##name *){fields})->items, GW_FIELD_COUNT(name))
 
 /* Makes one, as in GW_PACK(NodeOrigin, .tree = ..., .call = ...). It consumes each field. */
-#define GW_PACK(name, ...) gw_pack(&gw_state.tuples.name, (gw_##name){__VA_ARGS__}.items)
+#define GW_PACK(name, ...)                                                                         \
+    gw_pack(gw_state.tuples.name, (gw_##name){__VA_ARGS__}.items, GW_FIELD_COUNT(name))
 
-int gw_unpack(const gw_tuple_layout *layout, PyObject *tuple, PyObject **fields);
-PyObject *gw_pack(const gw_tuple_layout *layout, PyObject *const *fields);
+int gw_unpack(PyObject *type, PyObject *tuple, PyObject **fields, Py_ssize_t count);
+PyObject *gw_pack(PyObject *type, PyObject *const *fields, Py_ssize_t count);
 
 /* Each of these consumes `object`, which may be NULL with an exception set. */
 int gw_to_truth(PyObject *object);
@@ -197,16 +200,8 @@ int gw_limits_from(PyObject *object, gw_limits *limits);
 /* Ends the deallocation of an instance of a heap type. */
 void gw_free_instance(PyObject *self);
 
-typedef struct {
-    const char *name;
-    long value;
-} gw_constant;
-
-/* Python knows GW_NAME as `_C.NAME`. */
-#define GW_CONSTANT(name) {#name, GW_##name}
-
-/* The table ends with a zeroed item. */
-int gw_add_constants(PyObject *module, const gw_constant *constants);
+/* For a function that has the `module`: gives Python the integer GW_NAME as `_C.NAME`. */
+#define GW_EXPORT(name) GW_CHECK(PyModule_AddIntConstant(module, #name, GW_##name))
 
 /* A row of a method table: Python's `name` is the C function `prefix_name`, whose first parameter
  * may be a pointer to the instance's struct. */
@@ -264,7 +259,6 @@ PyObject *gw_memoryview_of(PyObject *owner, uint8_t *memory, size_t size, bool w
 
 /* For module.c. The state comes before all else. */
 int gw_state_init(PyObject *module);
-int gw_named_tuples_init(PyObject *module);
 int gw_files_init(PyObject *module);
 int gw_channel_init(PyObject *module);
 PyObject *gw_py_create_rings(PyObject *module, PyObject *args);

@@ -5,8 +5,7 @@
  * reference in it, for the life of the process. The GIL guards it, except that `libtorch` and
  * `forked` are also read without the GIL once they are set. Each part is written only by the
  * file that its comment names. */
-#ifndef GW_BINDING_PYTHON_STATE_H
-#define GW_BINDING_PYTHON_STATE_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -16,56 +15,46 @@
 #include "base/callbacks.h"
 #include "base/dtype.h"
 #include "base/layout.h"
+#include "base/symbols.h"
 #include "binding/python/contract.h"
 #include "record/term.h"
 
 #define GW_DECLARE_OBJECT(name) PyObject *name;
 #define GW_DECLARE_ERROR(member, class_name) PyObject *member;
-#define GW_DECLARE_LAYOUT(name) gw_tuple_layout name;
 
 enum {
-    GW_MAX_FIELDS = 20,       /* Of a named tuple. */
     GW_TORCH_ENUM_SIZE = 128, /* More than the values of any enum of torch's that is translated. */
 };
 
-/* Where a named tuple of the contract has the fields that C lists for it. */
-typedef struct {
-    PyTypeObject *type;
-    uint8_t count;
-    uint8_t positions[GW_MAX_FIELDS];
-} gw_tuple_layout;
-
 /* libtorch's stable C entry points. A handle is the address of an at::Tensor. A function that
  * takes one returns 0 on success. */
-typedef struct {
-    int32_t (*dtype)(void *handle, int32_t *scalar_type);
-    int32_t (*layout)(void *handle, int32_t *layout);
-    int32_t (*device_type)(void *handle, int32_t *device_type);
-    int32_t (*rank)(void *handle, int64_t *rank);
-    int32_t (*sizes)(void *handle, const int64_t **sizes);
-    int32_t (*strides)(void *handle, const int64_t **strides);
-    int32_t (*storage_offset)(void *handle, int64_t *offset);
-    int32_t (*storage_size)(void *handle, int64_t *size);
-    int32_t (*data)(void *handle, const void **data);
-    int32_t (*cpu_device)(void);
-    int32_t (*meta_device)(void);
-    int32_t (*strided_layout)(void);
-    bool (*grad_is_enabled)(void);
-    void (*set_grad_enabled)(bool enabled);
-    int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, gw_task task, void *context);
-} gw_libtorch;
+#define GW_LIBTORCH_FUNCTIONS(X)                                                                   \
+    X(dtype, aoti_torch_get_dtype, int32_t, (void *handle, int32_t *scalar_type))                  \
+    X(layout, aoti_torch_get_layout, int32_t, (void *handle, int32_t *layout))                     \
+    X(device_type, aoti_torch_get_device_type, int32_t, (void *handle, int32_t *device_type))      \
+    X(rank, aoti_torch_get_dim, int32_t, (void *handle, int64_t *rank))                            \
+    X(sizes, aoti_torch_get_sizes, int32_t, (void *handle, const int64_t **sizes))                 \
+    X(strides, aoti_torch_get_strides, int32_t, (void *handle, const int64_t **strides))           \
+    X(storage_offset, aoti_torch_get_storage_offset, int32_t, (void *handle, int64_t *offset))     \
+    X(storage_size, aoti_torch_get_storage_size, int32_t, (void *handle, int64_t *size))           \
+    X(data, torch_get_const_data_ptr, int32_t, (void *handle, const void **data))                  \
+    X(cpu_device, aoti_torch_device_type_cpu, int32_t, (void))                                     \
+    X(meta_device, aoti_torch_device_type_meta, int32_t, (void))                                   \
+    X(strided_layout, aoti_torch_layout_strided, int32_t, (void))                                  \
+    X(grad_is_enabled, aoti_torch_grad_mode_is_enabled, bool, (void))                              \
+    X(set_grad_enabled, aoti_torch_grad_mode_set_enabled, void, (bool enabled))                    \
+    X(parallel_for, torch_parallel_for, int32_t,                                                   \
+      (int64_t begin, int64_t end, int64_t grain, gw_task task, void *context))
 
 /* Some of libtorch's C++ functions, which are several times as quick as their attributes in Python.
  * They are not promised to stay, so they are used only if all are `found`. None of them throws,
  * except `grad_fn` for a view. */
-typedef struct {
-    bool found;
-    bool (*is_view)(void *handle);
-    const char *const *(*grad_fn)(void *handle);
-    int64_t (*output_nr)(void *handle);
-    bool (*requires_grad)(void *implementation);
-    uint64_t (*sequence_number)(void);
-} gw_shortcuts;
+#define GW_SHORTCUT_FUNCTIONS(X)                                                                   \
+    X(is_view, _ZNK2at10TensorBase7is_viewEv, bool, (void *handle))                                \
+    X(grad_fn, _ZNK2at10TensorBase7grad_fnEv, const char *const *, (void *handle))                 \
+    X(output_nr, _ZNK2at10TensorBase9output_nrEv, int64_t, (void *handle))                         \
+    X(requires_grad, _ZNK3c1010TensorImpl13requires_gradEv, bool, (void *implementation))          \
+    X(sequence_number, _ZN2at15sequence_number4peekEv, uint64_t, (void))
 
 /* Python can see neither a node's address nor the hooks of the tensors that it made, so it finds
  * these offsets by experiment and gives them to `set_node_layout`. Until then all are zero. */
@@ -73,8 +62,8 @@ typedef struct {
     /* Of the pointer to the node, in either kind of Python object. */
     Py_ssize_t node_in_native;
     Py_ssize_t node_in_python;
-    PyObject
-        *hook_places; /* A tuple of the offsets in a node that are null unless it has had a hook. */
+    /* A tuple of the offsets in a node that are null unless it has had a hook. */
+    PyObject *hook_places;
     Py_ssize_t sequence;       /* In the node, or 0 if it was not found. */
     PyObject *custom_cpp_type; /* The Python type of every C++ node that has none of its own. */
 } gw_node_layout;
@@ -91,17 +80,14 @@ typedef struct {
     struct {
         GW_ERRORS(GW_DECLARE_ERROR)
     } errors;
-
-    /* python/named_tuples.c, on import. */
     struct {
-        GW_TUPLES(GW_DECLARE_LAYOUT)
-    } tuples;
+        GW_TUPLES(GW_DECLARE_OBJECT)
+    } tuples; /* Their classes. */
 
     /* The file that defines each type, on import. */
     struct {
         PyTypeObject *borrowed_memory;
         PyTypeObject *channel;
-        PyTypeObject *frame;
         PyTypeObject *outputs_mode;
         PyTypeObject *program;
         PyTypeObject *encoder;
@@ -124,8 +110,13 @@ typedef struct {
         PyObject *layouts[GW_LAYOUT_COUNT];
         PyObject *memory_formats[GW_MEMORY_FORMAT_COUNT];
     } torch;
-    gw_libtorch libtorch;
-    gw_shortcuts shortcuts;
+    struct {
+        GW_LIBTORCH_FUNCTIONS(GW_FUNCTION_MEMBER)
+    } libtorch;
+    struct {
+        GW_SHORTCUT_FUNCTIONS(GW_FUNCTION_MEMBER)
+        bool found;
+    } shortcuts;
     bool forked; /* This process is the child of a fork. */
 
     /* torch/tensors.c. For each value of torch's enum: gradwire's number plus one, or 0 until it is
@@ -147,5 +138,3 @@ typedef struct {
 } gw_extension_state;
 
 extern gw_extension_state gw_state;
-
-#endif

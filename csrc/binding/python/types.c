@@ -1,4 +1,4 @@
-/* Adds types and constants to the module, and frees instances. */
+/* Adds types to the module, and frees instances. */
 #include "binding/python/python.h"
 
 void gw_free_instance(PyObject *self) {
@@ -12,11 +12,4 @@ PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec) {
     GW_REQUIRE_OR_NULL(type);
     GW_CHECK_OR_NULL(PyModule_AddType(module, (PyTypeObject *)type));
     return (PyTypeObject *)gw_steal(&type);
-}
-
-int gw_add_constants(PyObject *module, const gw_constant *constants) {
-    for (; constants->name != NULL; constants++) {
-        GW_CHECK(PyModule_AddIntConstant(module, constants->name, constants->value));
-    }
-    return 0;
 }

@@ -24,7 +24,7 @@ static int mark_gradients(gw_selection *selection) {
     return 0;
 }
 
-static int number_parameters(gw_selection *selection, gw_builder *builder, PyObject *constants) {
+static int number_parameters(gw_selection *selection, gw_op_writer *writer, PyObject *constants) {
     const gw_recorder *self = selection->recorder;
     const int folds = gw_choose_folds(selection, select_ops, selection);
     GW_CHECK(folds);
@@ -37,11 +37,11 @@ static int number_parameters(gw_selection *selection, gw_builder *builder, PyObj
             GW_REQUIRE(constant = PyTuple_GetItem(folded, next++));
         }
         if (i < self->parameter_count || constant != NULL) {
-            selection->terms[i] = gw_value_term(builder->value_count++);
+            selection->terms[i] = gw_value_term(writer->value_count++);
             GW_CHECK(constant == NULL ? 0 : PyList_Append(constants, constant));
         }
     }
-    builder->parameter_count = builder->value_count;
+    writer->parameter_count = writer->value_count;
     return 0;
 }
 
@@ -49,7 +49,7 @@ static int write_ops(gw_selection *selection, gw_op_writer *writer, PyObject *co
     const gw_recorder *self = selection->recorder;
     select_ops(selection);
     GW_CHECK(mark_gradients(selection));
-    GW_CHECK(number_parameters(selection, &writer->builder, constants));
+    GW_CHECK(number_parameters(selection, writer, constants));
     /* A trace runs many times, so it must not write to its constants. */
     for (uint32_t i = 0; i < self->values.count; i++) {
         if (gw_needs_fold(selection, i) && (selection->marks[i] & GW_MARK_WRITTEN_LATER)) {

@@ -1,12 +1,18 @@
-/* Folding: a value that needs no gradient is sent in place of an input that holds more.
+/* Folding: a value that needs no gradient is sent in place of an input that holds more. This saves
+ * bytes, and keeps data that the receiver does not need from being disclosed.
  *
  * `table[:32]` is logged as a slice of the whole table. The log keeps no result, so the ops that
- * lead to a folded value are run again here, when a program is written.
+ * lead to a folded value are run again here, on the sender, when a program is written.
  *
  * A value is folded if it has fewer elements than the largest tensor that would have to travel for
- * it, or if its op leaves out elements whatever its size, as a lookup or a mask does. So is a sum
- * or a product that would hide one tensor with another, such as noise. A named weight that a layer
- * reads whole is no reason to fold, since the reader may bind it. */
+ * it, or if its op leaves out elements whatever its size, as a lookup or a mask does. A sum or a
+ * product of two sources is folded too: sending `x` and `noise` for `x + noise` would disclose `x`.
+ *
+ * An input is "named" if `model=` or `names=` gives it a name, so that the receiver may use its own
+ * copy. A named weight that a layer reads whole is therefore no reason to fold.
+ *
+ * A logged op with no name is a rebinding (op_log.h), which only changes a value's gradient edge.
+ */
 #include "binding/recorder/recorder.h"
 
 /* What follows from the ops so far, for a value or for a memory. */
@@ -18,7 +24,7 @@ typedef struct {
     bool follows_weight; /* A named input took part in making it. */
     /* Only for a memory: */
     bool is_seen;
-    uint64_t elements; /* Of its first value, like its `source`. */
+    uint64_t elements; /* Of the first value in it. A memory's `source` is also that value's. */
     size_t writes_end; /* The index of the last op that writes to it, plus 1. */
 } origin;
 
@@ -78,6 +84,8 @@ static arguments read_arguments(const marker *self, const gw_logged_op *op) {
     return found;
 }
 
+/* An op that makes a smaller result of several tensors, and is no lookup or mask, is taken for a
+ * layer such as a matrix product. The sizes of its named weights then do not count. */
 static uint64_t source_of_result(const gw_logged_op *op, const arguments *from, uint64_t elements) {
     const bool is_layer = from->count > 1 && elements < from->source_elements &&
                           !(op->traits & (GW_TRAIT_LOOKS_UP | GW_TRAIT_MASKS));
@@ -132,6 +140,7 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
                                 (self->values[previous].has_gradient || memory->has_gradient);
     const bool has_gradient =
         from->has_gradient || keeps_gradient || (marks[value] & GW_MARK_GRADIENT);
+    /* An op such as `zeros_like` makes new memory, and takes only a shape from its argument. */
     const bool copies_no_data = (op->traits & GW_TRAIT_IGNORES_VALUES) && !memory->is_seen;
     self->values[value] =
         (origin){.source_elements = has_gradient ? 0 : source_of_result(op, from, elements),
@@ -139,10 +148,12 @@ static void mark_result(marker *self, size_t index, const arguments *from, uint3
                  .is_named = from->is_named,
                  .follows_weight = from->follows_weight,
                  .has_gradient = has_gradient};
-    /* Tracing has no lifter to fall back on, so there a stuck value is replayed. */
+    /* A view is stuck if a later op writes to its memory, since a folded copy would miss that
+     * write. Folding it makes `dumps` give up the record and send saved tensors. A backward trace
+     * has no such fallback, so there the view is left unfolded. */
     const bool is_written_later = memory->writes_end > index + 1;
     const bool is_stuck = memory->is_seen && is_written_later;
-    /* Nor is a frozen layer's `out += shortcut` worth the whole record. */
+    /* A frozen layer's `out += shortcut` is left unfolded too, to keep the record usable. */
     const bool is_shortcut = (op->traits & GW_TRAIT_MIXES) && from->follows_weight &&
                              elements >= self->values[value].source_elements;
     if (op->name != NULL && holds_less(op, from, elements, self->values[value].source_elements) &&
@@ -160,6 +171,7 @@ static void mark_values(marker *self) {
     uint8_t *marks = self->selection->marks;
     for (uint32_t i = 0; i < recorder->values.count; i++) {
         const gw_value *value = &recorder->values.items[i];
+        /* These marks do not depend on which values are folded, so a second pass keeps them. */
         marks[i] &= GW_MARK_GRADIENT | GW_MARK_TRAVELS | GW_MARK_NAMED | GW_MARK_ERASES;
         if (value->tensor != NULL || i < recorder->parameter_count) {
             self->values[i] =
@@ -292,7 +304,7 @@ PyObject *gw_compute_folds(const gw_selection *self) {
     GW_TERMS outputs = {0};
     GW_CHECK_OR_NULL(gw_selection_init(&run, recorder));
     GW_CHECK_OR_NULL(select_sources(self, &run, inputs));
-    writer.builder.parameter_count = writer.builder.value_count = (uint32_t)PyList_Size(inputs);
+    writer.parameter_count = writer.value_count = (uint32_t)PyList_Size(inputs);
     gw_put_tagged(&outputs, GW_TERM_TUPLE, count_needed(self, GW_MARK_FOLDED));
     for (size_t i = 0; i < recorder->ops.count; i++) {
         const gw_logged_op *op = &recorder->ops.items[i];

@@ -6,23 +6,29 @@
 #include "binding/torch/torch.h"
 #include "container/tables.h"
 
-/* The flags of an OpTraits. Python knows them as TRAIT_OPAQUE and so on. */
+/* The flags of an OpTraits, as X(name, bit). C knows them as GW_TRAIT_OPAQUE and so on, and Python
+ * as
+ * `_C.TRAIT_OPAQUE`. "It" is the op. */
+#define GW_TRAITS(X)                                                                               \
+    X(OPAQUE, 0)         /* It is not logged: its results are inputs to whatever uses them. */     \
+    X(VIEW, 1)           /* Its results lie in its first argument. */                              \
+    X(DETACH, 2)         /* Its result may have its own version counter, as `.data` has. */        \
+    X(INVALIDATES, 3)    /* It changes tensors in a way that cannot be replayed. */                \
+    X(STATISTICS, 4)     /* What it writes are running statistics, and only when training. */      \
+    X(READS_DATA, 5)     /* It gives Python, or a shape, the values of its arguments. */           \
+    X(SELECTS, 6)        /* With READS_DATA: it reads only the later arguments, the indices. */    \
+    X(SAVES_RESULT, 7)   /* Its node saves its first result. */                                    \
+    X(ALLOCATES, 8)      /* Its result is uninitialised. */                                        \
+    X(IGNORES_VALUES, 9) /* It does not compute with the values of its first argument. */          \
+    X(WRITES_OUT, 10)    /* It is logged as an op that has just its `out` as an argument. */       \
+    X(LOOKS_UP, 11)      /* Its result has only some elements of its first argument. */            \
+    X(MASKS, 12)         /* It leaves out elements of its arguments, and keeps the shape. */       \
+    X(MIXES, 13)         /* One of its arguments may hide the other, as noise or a mask does. */   \
+    X(POINTWISE, 14)     /* Its results are laid out as its arguments are. */
+
+#define GW_DEFINE_TRAIT(name, bit) GW_TRAIT_##name = 1 << (bit),
 enum {
-    GW_TRAIT_OPAQUE = 1,      /* Not logged: its results are inputs to whatever uses them. */
-    GW_TRAIT_VIEW = 2,        /* Its results lie in its first argument. */
-    GW_TRAIT_DETACH = 4,      /* Its result may have its own version counter, as `.data` has. */
-    GW_TRAIT_INVALIDATES = 8, /* It changes tensors in a way that cannot be replayed. */
-    GW_TRAIT_STATISTICS = 16, /* What it writes are running statistics, and only when training. */
-    GW_TRAIT_READS_DATA = 32, /* It gives Python, or a shape, the values of its arguments. */
-    GW_TRAIT_SELECTS = 64,    /* With READS_DATA: it reads only the later arguments, the indices. */
-    GW_TRAIT_SAVES_RESULT = 128,   /* Its node saves its first result. */
-    GW_TRAIT_ALLOCATES = 256,      /* Its result is uninitialised. */
-    GW_TRAIT_IGNORES_VALUES = 512, /* It does not compute with the values of its first argument. */
-    GW_TRAIT_WRITES_OUT = 1024, /* It is logged as an op that has just its `out` as an argument. */
-    GW_TRAIT_LOOKS_UP = 2048,   /* Its result has only some elements of its first argument. */
-    GW_TRAIT_MASKS = 4096,      /* It leaves out elements of its arguments, and keeps the shape. */
-    GW_TRAIT_MIXES = 8192, /* One of its arguments may hide the other, as noise or a mask does. */
-    GW_TRAIT_POINTWISE = 16384, /* Its results are laid out as its arguments are. */
+    GW_TRAITS(GW_DEFINE_TRAIT)
 };
 
 /* The `elements` of a result that is None or a number. */
@@ -31,10 +37,8 @@ enum {
 /* An overload's OpTraits, which are asked for once. */
 typedef struct {
     PyObject *overload;
-    PyObject *description; /* The OpTraits, which owns the three objects below. */
-    PyObject *function;
-    PyObject *name;
-    PyObject *substitute; /* None, or what gives the op to log in this one's place. */
+    PyObject *description; /* The OpTraits. */
+    gw_OpTraits fields;    /* Borrowed from it. The three numbers below are converted from these. */
     uint32_t traits;
     uint32_t written; /* A bit for each positional argument that it writes to. */
     int training;     /* The position of the argument that says whether it trains, or -1. */

@@ -24,9 +24,7 @@ static int find_kind(gw_recorder *self, PyObject *overload, gw_op_kind *kind) {
     *kind = *item = (gw_op_kind){
         .overload = Py_NewRef(overload),
         .description = gw_steal(&description),
-        .function = traits.function,
-        .name = traits.name,
-        .substitute = traits.substitute,
+        .fields = traits,
         .traits = (uint32_t)PyLong_AsUnsignedLongMask(traits.flags),
         .written = (uint32_t)PyLong_AsUnsignedLongMask(traits.written),
         .training = (int)PyLong_AsLong(traits.training),
@@ -69,7 +67,7 @@ static int refuse_if_traced(const call *op, Py_ssize_t first_argument, const cha
     GW_OWNED *arguments = PyTuple_GetSlice(op->arguments, first_argument, PY_SSIZE_T_MAX);
     GW_REQUIRE(arguments);
     const int traced = gw_uses_traced_tensor(op->recorder, arguments);
-    GW_RAISE_IF(traced > 0, gw_state.errors.graph, "it %s (%S)", what, op->kind.name);
+    GW_RAISE_IF(traced > 0, gw_state.errors.graph, "it %s (%S)", what, op->kind.fields.name);
     return traced;
 }
 
@@ -99,52 +97,41 @@ static int copy_statistics(call *op, Py_ssize_t position) {
     return 1;
 }
 
-static int prepare_writes(call *op) {
+/* Applies `step` to each tensor that the op writes to. */
+static int for_each_written(const call *op, int (*step)(const call *, PyObject *)) {
     gw_recorder *self = op->recorder;
-    const Py_ssize_t count = PyTuple_Size(op->arguments);
-    if (op->kind.training >= 0 && op->kind.training < count &&
-        PyTuple_GetItem(op->arguments, op->kind.training) == Py_False) {
-        op->kind.written = 0;
-    }
-    for (Py_ssize_t position = 0; position < count && (op->kind.written >> position) != 0;
-         position++) {
-        const uint32_t bit = UINT32_C(1) << position;
-        const int skipped = (op->kind.written & bit) ? copy_statistics(op, position) : 1;
-        GW_CHECK(skipped);
-        if (skipped) {
-            op->kind.written &= ~bit;
-            continue;
-        }
-        GW_CHECK(flatten_tensors(self, PyTuple_GetItem(op->arguments, position)));
+    for (uint32_t left = op->kind.written; left != 0; left &= left - 1) {
+        GW_CHECK(flatten_tensors(self, PyTuple_GetItem(op->arguments, __builtin_ctz(left))));
         for (size_t i = 0; i < self->flat.count; i++) {
-            GW_CHECK(gw_prepare_write(self, self->flat.items[i], op->in_graph));
+            GW_CHECK(step(op, self->flat.items[i]));
         }
     }
     return 0;
 }
 
-/* Applies `step` to each tensor that the op wrote to. */
-static int for_each_written(const call *op, int (*step)(const call *, uint32_t, PyObject *)) {
-    gw_recorder *self = op->recorder;
+static int prepare_write(const call *op, PyObject *tensor) {
+    return gw_prepare_write(op->recorder, tensor, op->in_graph);
+}
+
+/* Leaves in `written` only the arguments that the logged op writes to in this call. */
+static int prepare_writes(call *op) {
     const Py_ssize_t count = PyTuple_Size(op->arguments);
-    for (Py_ssize_t position = 0; position < count && (op->kind.written >> position) != 0;
-         position++) {
-        if (!((op->kind.written >> position) & 1)) {
-            continue;
-        }
-        GW_CHECK(flatten_tensors(self, PyTuple_GetItem(op->arguments, position)));
-        for (size_t i = 0; i < self->flat.count; i++) {
-            GW_CHECK(step(op, gw_find_slot(self, self->flat.items[i]), self->flat.items[i]));
-        }
+    const bool is_evaluating = op->kind.training >= 0 && op->kind.training < count &&
+                               PyTuple_GetItem(op->arguments, op->kind.training) == Py_False;
+    for (uint32_t left = op->kind.written; left != 0; left &= left - 1) {
+        const int position = __builtin_ctz(left);
+        const int skipped = is_evaluating || position >= count ? 1 : copy_statistics(op, position);
+        GW_CHECK(skipped);
+        op->kind.written &= ~((uint32_t)skipped << position);
     }
-    return 0;
+    return for_each_written(op, prepare_write);
 }
 
 /* An op such as `t_` changes a tensor's shape. */
-static int refresh_signature(const call *op, uint32_t slot, PyObject *tensor) {
+static int refresh_signature(const call *op, PyObject *tensor) {
     gw_tensor_info info;
     GW_CHECK(gw_inspect_tensor(tensor, &info));
-    gw_slot *known = &op->recorder->slots.items[slot];
+    gw_slot *known = &op->recorder->slots.items[gw_find_slot(op->recorder, tensor)];
     GW_RAISE_IF((op->kind.traits & GW_TRAIT_WRITES_OUT) &&
                     known->signature != gw_tensor_signature(&info),
                 gw_state.errors.graph, "an op resized the tensor given as its out=");
@@ -161,7 +148,8 @@ static int await_edge(const call *op, uint32_t slot) {
 }
 
 /* An in-place op on a view rewrites the history of its base, so replay must have the same base. */
-static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
+static int check_written_view(const call *op, PyObject *tensor) {
+    const uint32_t slot = gw_find_slot(op->recorder, tensor);
     /* torch runs such an op on a plain copy, and the mode sees that being copied back. */
     const int lazy = gw_lazy_flags(tensor);
     GW_CHECK(lazy);
@@ -181,8 +169,9 @@ static int check_written_view(const call *op, uint32_t slot, PyObject *tensor) {
     return await_edge(op, slot);
 }
 
-static int mark_traced(const call *op, uint32_t slot, PyObject *Py_UNUSED(tensor)) {
+static int mark_traced(const call *op, PyObject *tensor) {
     gw_recorder *self = op->recorder;
+    const uint32_t slot = gw_find_slot(self, tensor);
     self->memories.items[self->values.items[self->slots.items[slot].value].memory].traced = true;
     return 0;
 }
@@ -330,7 +319,7 @@ static int mark_draws(gw_recorder *self, PyObject *nested) {
 static int log_substitute(const call *op, PyObject *result) {
     GW_OWNED *keywords = op->keywords != NULL ? Py_NewRef(op->keywords) : PyDict_New();
     GW_REQUIRE(keywords);
-    GW_OWNED *substitute = GW_CALL(op->kind.substitute, op->arguments, keywords, result);
+    GW_OWNED *substitute = GW_CALL(op->kind.fields.substitute, op->arguments, keywords, result);
     GW_REQUIRE(substitute);
     if (substitute == Py_None) {
         return mark_draws(op->recorder, result);
@@ -369,7 +358,7 @@ static int before_op(call *op) {
         return refuse_if_traced(op, 0, "builds a graph on the gradient");
     }
     GW_RAISE_IF(op->kind.traits & GW_TRAIT_INVALIDATES, gw_state.errors.graph,
-                "it runs %S, which cannot be replayed", op->kind.name);
+                "it runs %S, which cannot be replayed", op->kind.fields.name);
     if (op->kind.traits & GW_TRAIT_READS_DATA) {
         const Py_ssize_t first = (op->kind.traits & GW_TRAIT_SELECTS) ? 1 : 0;
         GW_CHECK(refuse_if_traced(op, first, "depends on the gradient's values"));
@@ -393,10 +382,10 @@ static int before_op(call *op) {
 
 static int after_op(const call *op, PyObject *result) {
     GW_CHECK(for_each_written(op, refresh_signature));
-    if (op->kind.substitute != Py_None) {
+    if (op->kind.fields.substitute != Py_None) {
         return log_substitute(op, result);
     }
-    return log_op(op, op->kind.name, op->arguments, op->keywords, result);
+    return log_op(op, op->kind.fields.name, op->arguments, op->keywords, result);
 }
 
 PyObject *gw_recorder_dispatch(PyObject *object, const gw_dispatch_call *given) {
@@ -405,13 +394,13 @@ PyObject *gw_recorder_dispatch(PyObject *object, const gw_dispatch_call *given) 
     call op = {.recorder = self, .keywords = given->keywords};
     GW_CHECK_OR_NULL(find_kind(self, given->overload, &op.kind));
     if (self->problem != NULL || self->stopped) {
-        return PyObject_Call(op.kind.function, arguments, op.keywords);
+        return PyObject_Call(op.kind.fields.function, arguments, op.keywords);
     }
     op.arguments = Py_NewRef(arguments);
     const int logs = before_op(&op);
     GW_OWNED *logged_arguments = op.arguments;
     GW_CHECK_OR_NULL(logs < 0 ? gw_invalidate_log(self) : 0);
-    GW_OWNED *result = PyObject_Call(op.kind.function, arguments, op.keywords);
+    GW_OWNED *result = PyObject_Call(op.kind.fields.function, arguments, op.keywords);
     const bool failed = result != NULL && logs > 0 && after_op(&op, result) < 0;
     self->unread = NULL;
     return failed && gw_invalidate_log(self) < 0 ? NULL : gw_steal(&result);

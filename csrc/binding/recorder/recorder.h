@@ -59,7 +59,7 @@ enum {
     GW_MARK_TRAVELS = 2,  /* The reader gets all of it anyway. */
     GW_MARK_NAMED = 4,    /* The reader may bind it. */
     GW_MARK_FOLDED = 8,   /* It is an input of the program, in place of the ops that made it. */
-    GW_MARK_APART = 16, /* It is in a folded view, which has left the rest of its memory behind. */
+    GW_MARK_APART = 16, /* It is in a folded view, which is sent without the rest of its memory. */
     GW_MARK_WRITTEN_LATER = 32, /* It is folded, and a later op writes to its memory. */
     GW_MARK_ERASES = 64,        /* Its op overwrites a part of what was made from an input. */
 };
@@ -99,7 +99,9 @@ void gw_copy_terms(const gw_selection *self, gw_bytes terms, gw_buffer *out);
 /* Copies an op that is not a rebinding, and sets the terms of its results. */
 int gw_copy_op(gw_selection *self, const gw_logged_op *op, gw_op_writer *writer);
 
-/* Makes a selection, which `select` has filled, again with values folded. Returns 1 if any are. */
+/* The caller has filled the selection with `select(context)`. This marks the values to fold, and
+ * calls `select` again, which then leaves out the ops that made them. Returns 1 if any are folded.
+ */
 typedef void (*gw_selector)(void *context);
 int gw_choose_folds(gw_selection *self, gw_selector select, void *context);
 
@@ -108,7 +110,7 @@ static inline bool gw_needs_fold(const gw_selection *self, uint32_t value) {
 }
 
 /* Whether a folded view would miss a later write to its base, or data that was overwritten would
- * travel. The selection is then of no use. */
+ * travel. The caller must then give up the record. */
 bool gw_has_stuck_fold(const gw_selection *self);
 
 /* A tuple of the tensors for the values that gw_needs_fold accepts, in their order. */

@@ -82,24 +82,21 @@ static PyObject *recorder_stop(gw_recorder *self, PyObject *Py_UNUSED(none)) {
     Py_RETURN_NONE;
 }
 
-static int add_parameter(gw_recorder *self, PyObject *tensor) {
-    GW_RAISE_IF(!gw_is_tensor(tensor) || self->values.count != self->parameter_count,
-                PyExc_ValueError, "parameters are tensors, and come before any op");
+static PyObject *recorder_add_parameter(gw_recorder *self, PyObject *tensor) {
+    GW_RAISE_IF_OR_NULL(!gw_is_tensor(tensor) || self->values.count != self->parameter_count,
+                        PyExc_ValueError, "parameters are tensors, and come before any op");
     gw_tensor_info info;
     uint32_t slot = 0;
     uint32_t memory = 0;
-    GW_CHECK(gw_inspect_tensor(tensor, &info));
-    GW_CHECK(gw_new_slot(self, tensor, &slot));
-    GW_CHECK(gw_new_memory(self, &memory));
-    GW_CHECK(gw_new_value(self, memory, gw_count_elements(&info), &self->slots.items[slot].value));
+    GW_CHECK_OR_NULL(gw_inspect_tensor(tensor, &info));
+    GW_CHECK_OR_NULL(gw_new_slot(self, tensor, &slot));
+    GW_CHECK_OR_NULL(gw_new_memory(self, &memory));
+    GW_CHECK_OR_NULL(
+        gw_new_value(self, memory, gw_count_elements(&info), &self->slots.items[slot].value));
     self->slots.items[slot].signature = gw_tensor_signature(&info);
     self->memories.items[memory].traced = true;
     self->parameter_count++;
-    return 0;
-}
-
-static PyObject *recorder_add_parameter(gw_recorder *self, PyObject *tensor) {
-    return add_parameter(self, tensor) < 0 ? NULL : Py_NewRef(Py_None);
+    Py_RETURN_NONE;
 }
 
 static PyObject *recorder_is_traced(gw_recorder *self, PyObject *tensors) {
@@ -176,17 +173,8 @@ int gw_recorder_init(PyObject *module) {
         {Py_tp_members, members},
         {0},
     };
-    static const gw_constant constants[] = {
-        GW_CONSTANT(TRAIT_OPAQUE),     GW_CONSTANT(TRAIT_VIEW),
-        GW_CONSTANT(TRAIT_DETACH),     GW_CONSTANT(TRAIT_INVALIDATES),
-        GW_CONSTANT(TRAIT_STATISTICS), GW_CONSTANT(TRAIT_READS_DATA),
-        GW_CONSTANT(TRAIT_SELECTS),    GW_CONSTANT(TRAIT_SAVES_RESULT),
-        GW_CONSTANT(TRAIT_ALLOCATES),  GW_CONSTANT(TRAIT_IGNORES_VALUES),
-        GW_CONSTANT(TRAIT_WRITES_OUT), GW_CONSTANT(TRAIT_LOOKS_UP),
-        GW_CONSTANT(TRAIT_MASKS),      GW_CONSTANT(TRAIT_MIXES),
-        GW_CONSTANT(TRAIT_POINTWISE),  {0},
-    };
-    GW_CHECK(gw_add_constants(module, constants));
+#define EXPORT_TRAIT(name, bit) GW_EXPORT(TRAIT_##name);
+    GW_TRAITS(EXPORT_TRAIT)
     const unsigned flags = Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC;
     return GW_ADD_TYPE(module, recorder, "Recorder", gw_recorder, flags, slots);
 }

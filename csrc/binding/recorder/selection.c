@@ -76,8 +76,8 @@ void gw_copy_terms(const gw_selection *self, gw_bytes terms, gw_buffer *out) {
 
 int gw_copy_op(gw_selection *self, const gw_logged_op *op, gw_op_writer *writer) {
     GW_CHECK(gw_begin_op(writer, op->name, op->flags));
-    gw_copy_terms(self, gw_terms_of(self->recorder, op), &writer->builder.ops);
-    const uint32_t first = gw_builder_end_op(&writer->builder, op->result_count);
+    gw_copy_terms(self, gw_terms_of(self->recorder, op), &writer->ops);
+    const uint32_t first = gw_end_op(writer, op->result_count);
     for (uint32_t i = 0; i < op->result_count; i++) {
         const uint32_t value = op->first_result + i;
         if (!gw_needs_fold(self, value)) {

@@ -376,8 +376,7 @@ static int infers_from(const op_call *call, bool inference_tensor) {
 /* The key of a small local tensor with no history: its geometry and its bytes. Or else None. */
 static PyObject *key_of_contents(PyObject *tensor) {
     gw_tensor_info info;
-    const char *problem = NULL;
-    int is_small = gw_try_inspect_tensor(tensor, &info, &problem);
+    int is_small = gw_try_inspect_tensor(tensor, &info);
     is_small = is_small <= 0
                    ? is_small
                    : info.on_cpu && info.address != 0 && info.extent <= SMALL_OPERAND_BYTES &&

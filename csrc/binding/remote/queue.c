@@ -339,9 +339,9 @@ static int write_ops(const batch *self, gw_op_writer *writer) {
             if (token.tag == GW_TERM_VALUE) {
                 token.number = self->slots.items[token.number].value;
             }
-            gw_put_token(&writer->builder.ops, token);
+            gw_put_token(&writer->ops, token);
         }
-        gw_builder_end_op(&writer->builder, op->result_count);
+        gw_end_op(writer, op->result_count);
         start = op->end;
     }
     return 0;
@@ -349,8 +349,7 @@ static int write_ops(const batch *self, gw_op_writer *writer) {
 
 static PyObject *write_program(const batch *self, uint32_t parameter_count,
                                PyObject *load_context) {
-    gw_op_writer writer = {
-        .builder = {.parameter_count = parameter_count, .value_count = parameter_count}};
+    gw_op_writer writer = {.parameter_count = parameter_count, .value_count = parameter_count};
     gw_buffer outputs = {0};
     uint64_t kept = 0;
     for (size_t i = 0; i < self->slots.count; i++) {

@@ -5,13 +5,13 @@
 static const char CAPSULE_NAME[] = "gradwire._C.Device";
 
 int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
-    if (!gw_codec_runs_on_device(codec)) {
+    if (!gw_codecs[codec].runs_on_device) {
         return 0;
     }
     GW_OWNED *module = PyImport_ImportModule(GW_DEVICES_MODULE);
     GW_REQUIRE(module);
-    GW_OWNED *found = GW_INVOKE(module, DevicesModule, find_queue, device,
-                                codec == GW_CODEC_RAW ? Py_False : Py_True);
+    PyObject *needs_kernels = codec == GW_CODEC_RAW ? Py_False : Py_True;
+    GW_OWNED *found = GW_INVOKE(module, DevicesModule, find_queue, device, needs_kernels);
     GW_REQUIRE(found);
     if (found == Py_None) {
         return 0;
@@ -19,6 +19,7 @@ int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue) {
     gw_CudaQueue fields;
     GW_CHECK(GW_UNPACK(CudaQueue, found, &fields));
     const unsigned long long stream = PyLong_AsUnsignedLongLongMask(fields.stream);
+    /* Python has the CUstream as an integer, and the gw_device in a capsule. */
     *queue = (gw_queue){PyCapsule_GetPointer(fields.device, CAPSULE_NAME), gw_memory_at(stream)};
     return PyErr_Occurred() ? -1 : 1;
 }
@@ -29,6 +30,7 @@ PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_
     gw_tensor_info info;
     GW_REQUIRE_OR_NULL(memory);
     GW_CHECK_OR_NULL(gw_inspect_tensor(memory, &info));
+    /* A mode such as FakeTensorMode can make torch return a tensor with no memory on the device. */
     GW_RAISE_IF_OR_NULL(info.on_cpu || info.extent != size || info.address == 0,
                         gw_state.errors.graph, "torch gave no real memory on %S", device);
     *address = gw_memory_at(info.address);
@@ -47,21 +49,25 @@ gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,
     return gw_upload(*queue, span->memory + offset, size, handle, context, error);
 }
 
+/* `driver` is the path of libcuda, in the file system's encoding. */
 PyObject *gw_py_open_device(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const char *driver = NULL;
     int ordinal = 0;
     gw_device *device = NULL;
     GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "yi", &driver, &ordinal));
     GW_CHECK_OR_NULL(GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, gw_device_open, driver, ordinal, &device));
-    return PyCapsule_New(device, CAPSULE_NAME, NULL);
+    int capability = 0;
+    GW_CHECK_OR_NULL(GW_RUN(gw_device_capability, device, &capability));
+    return Py_BuildValue("Ni", PyCapsule_New(device, CAPSULE_NAME, NULL), capability);
 }
 
 PyObject *gw_py_load_kernels(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *capsule = NULL;
-    const char *nvrtc = NULL;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "Oy", &capsule, &nvrtc));
+    PyObject *image = NULL;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OS", &capsule, &image));
     gw_device *device = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
     GW_REQUIRE_OR_NULL(device);
-    GW_CHECK_OR_NULL(GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, gw_device_load_kernels, device, nvrtc));
+    const char *cubin = PyBytes_AsString(image);
+    GW_CHECK_OR_NULL(GW_RUN_WITHOUT_GIL(GW_MAY_WAIT, gw_device_load_kernels, device, cubin));
     Py_RETURN_NONE;
 }

@@ -92,11 +92,9 @@ int gw_split_edge(PyObject *pair, PyObject **node, uint32_t *output) {
 
 PyObject *gw_edge_of(PyObject *tensor, uint32_t *output) {
     GW_OWNED *node = GW_GET(tensor, grad_fn);
+    GW_REQUIRE_OR_NULL(node);
     int64_t number = 0;
-    if (node == NULL ||
-        (node != Py_None && gw_to_integer(GW_GET(tensor, output_nr), &number) < 0)) {
-        return NULL;
-    }
+    GW_CHECK_OR_NULL(node == Py_None ? 0 : gw_to_integer(GW_GET(tensor, output_nr), &number));
     *output = (uint32_t)number;
     return gw_steal(&node);
 }

@@ -55,43 +55,53 @@ PyObject *gw_py_trim_heap(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argum
     Py_RETURN_NONE;
 }
 
-/* With `one`, the elements are made from the mask. Without, the mask is made from the elements. */
-static int convert_mask(PyObject *mask, PyObject *elements, PyObject *one) {
+/* Unpacks the mask from values that are all `one`, a piece at a time. */
+static void expand(uint8_t *elements, const uint8_t *mask, const uint8_t *one, size_t count,
+                   size_t width) {
+    uint8_t ones[4096];
+    const size_t piece = sizeof ones / width;
+    for (size_t i = 0; i < gw_min(piece, count); i++) {
+        memcpy(ones + (i * width), one, width);
+    }
+    for (size_t first = 0; first < count; first += piece) {
+        const size_t size = gw_min(piece, count - first);
+        gw_kernels()->unpack(elements + (first * width), mask + (first / 8), ones, size, size,
+                             width);
+    }
+}
+
+/* With a third argument, the elements are made from the mask. Otherwise it is the other way round.
+ */
+static PyObject *convert_mask(PyObject *arguments, const char *format) {
+    PyObject *mask = NULL;
+    PyObject *elements = NULL;
+    PyObject *one = NULL;
+    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, format, &mask, &elements, &one));
     gw_tensor_info bits;
     gw_tensor_info values;
     gw_tensor_info unit = {0};
-    GW_CHECK(inspect_dense(mask, &bits));
-    GW_CHECK(inspect_dense(elements, &values));
-    GW_CHECK(one == NULL ? 0 : inspect_dense(one, &unit));
+    GW_CHECK_OR_NULL(inspect_dense(mask, &bits));
+    GW_CHECK_OR_NULL(inspect_dense(elements, &values));
+    GW_CHECK_OR_NULL(one == NULL ? 0 : inspect_dense(one, &unit));
     const size_t width = gw_dtype_size(values.dtype);
     const size_t count = values.extent / width;
-    GW_RAISE_IF(bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width),
-                PyExc_ValueError, "the mask does not have a bit for each element");
+    GW_RAISE_IF_OR_NULL(bits.extent != (count + 7) / 8 || (one != NULL && unit.extent != width),
+                        PyExc_ValueError, "the mask does not have a bit for each element");
+    uint8_t *memory = gw_memory_at(values.address);
     PyThreadState *thread = gw_release_gil_for(values.extent);
-    if (count > 0 && one == NULL) {
-        gw_kernels()->mask_of(gw_memory_at(bits.address), gw_memory_at(values.address), count,
-                              width);
+    if (one != NULL) {
+        expand(memory, gw_memory_at(bits.address), gw_memory_at(unit.address), count, width);
     } else if (count > 0) {
-        gw_kernels()->mask_expand(gw_memory_at(values.address), gw_memory_at(bits.address),
-                                  gw_memory_at(unit.address), count, width);
+        gw_kernels()->mask_of(gw_memory_at(bits.address), memory, count, width);
     }
     gw_restore_gil(thread);
-    return 0;
+    Py_RETURN_NONE;
 }
 
 PyObject *gw_py_pack_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *mask = NULL;
-    PyObject *elements = NULL;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OO", &mask, &elements));
-    GW_CHECK_OR_NULL(convert_mask(mask, elements, NULL));
-    Py_RETURN_NONE;
+    return convert_mask(arguments, "OO");
 }
 
 PyObject *gw_py_expand_mask(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *elements = NULL;
-    PyObject *mask = NULL;
-    PyObject *one = NULL;
-    GW_REQUIRE_OR_NULL(PyArg_ParseTuple(arguments, "OOO", &elements, &mask, &one));
-    GW_CHECK_OR_NULL(convert_mask(mask, elements, one));
-    Py_RETURN_NONE;
+    return convert_mask(arguments, "OOO");
 }

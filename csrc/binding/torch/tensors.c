@@ -25,10 +25,10 @@ static int translate(int8_t *cache, int32_t number, PyObject *tensor, PyObject *
     return *known == 0 ? count : *known - 1;
 }
 
-static int refuse(const char **problem, const char *text) {
-    *problem = text;
-    return 0;
-}
+/* For a function that has the `tensor` that is being inspected. */
+#define REFUSE_IF(condition, what)                                                                 \
+    GW_RAISE_IF(condition, gw_state.errors.graph,                                                  \
+                what " (%R) cannot travel; make it a plain torch.Tensor first", Py_TYPE(tensor))
 
 /* An expanded tensor may claim more elements than 64 bits count. It is not dense then. */
 static void measure(gw_tensor_info *info) {
@@ -46,22 +46,21 @@ static void measure(gw_tensor_info *info) {
     info->dense = elements == reach;
 }
 
-static int inspect_memory(PyObject *tensor, bool on_meta, gw_tensor_info *info,
-                          const char **problem) {
+static int inspect_memory(PyObject *tensor, bool on_meta, gw_tensor_info *info) {
     void *handle = gw_handle_of(tensor);
     int64_t rank = 0;
     int64_t offset = 0;
     int64_t storage_size = 0;
-    if (gw_state.libtorch.rank(handle, &rank) || gw_state.libtorch.sizes(handle, &info->sizes) ||
-        gw_state.libtorch.strides(handle, &info->strides) ||
-        gw_state.libtorch.storage_offset(handle, &offset) ||
-        gw_state.libtorch.storage_size(handle, &storage_size)) {
-        return refuse(problem, "a tensor with no fixed shape");
-    }
+    REFUSE_IF(gw_state.libtorch.rank(handle, &rank) ||
+                  gw_state.libtorch.sizes(handle, &info->sizes) ||
+                  gw_state.libtorch.strides(handle, &info->strides) ||
+                  gw_state.libtorch.storage_offset(handle, &offset) ||
+                  gw_state.libtorch.storage_size(handle, &storage_size),
+              "a tensor with no fixed shape");
     info->rank = (uint32_t)rank;
     measure(info);
     if (info->extent == 0 || on_meta) {
-        return 1;
+        return 0;
     }
     const uint64_t start = (uint64_t)offset * gw_dtype_size(info->dtype);
     const void *data = NULL;
@@ -69,65 +68,58 @@ static int inspect_memory(PyObject *tensor, bool on_meta, gw_tensor_info *info,
         start + info->extent <= (uint64_t)storage_size) {
         info->address = (uintptr_t)data;
         info->storage_address = info->address - start;
-        return 1;
+        return 0;
     }
     const int all_zeros = gw_to_truth(GW_CALL_METHOD(tensor, _is_zerotensor));
-    return all_zeros != 0 ? all_zeros : refuse(problem, "a tensor whose storage has been freed");
+    REFUSE_IF(all_zeros == 0, "a tensor whose storage has been freed");
+    return all_zeros < 0 ? -1 : 0;
 }
 
 /* An `ordinary` tensor is known not to be nested, and to have a storage if it is strided. */
-static int inspect(PyObject *tensor, bool ordinary, gw_tensor_info *info, const char **problem) {
+static int inspect(PyObject *tensor, bool ordinary, gw_tensor_info *info) {
     *info = (gw_tensor_info){0};
-    if (!gw_is_plain_tensor(tensor)) {
-        return refuse(problem, "a tensor subclass");
-    }
+    REFUSE_IF(!gw_is_plain_tensor(tensor), "a tensor subclass");
     const int nested = ordinary ? 0 : gw_to_truth(GW_GET(tensor, is_nested));
-    if (nested != 0) {
-        return nested < 0 ? -1 : refuse(problem, "a nested tensor");
-    }
+    GW_CHECK(nested);
+    REFUSE_IF(nested, "a nested tensor");
     void *handle = gw_handle_of(tensor);
     int32_t scalar_type = 0;
     int32_t layout_number = 0;
     int32_t device_type = 0;
-    if (gw_state.libtorch.dtype(handle, &scalar_type) ||
-        gw_state.libtorch.layout(handle, &layout_number) ||
-        gw_state.libtorch.device_type(handle, &device_type)) {
-        return refuse(problem, "a tensor of an unknown kind");
-    }
+    REFUSE_IF(gw_state.libtorch.dtype(handle, &scalar_type) ||
+                  gw_state.libtorch.layout(handle, &layout_number) ||
+                  gw_state.libtorch.device_type(handle, &device_type),
+              "a tensor of an unknown kind");
     const int dtype = translate(gw_state.dtype_numbers, scalar_type, tensor, gw_state.names.dtype,
                                 gw_state.torch.dtypes, GW_DTYPE_COUNT);
     GW_CHECK(dtype);
     const int layout = translate(gw_state.layout_numbers, layout_number, tensor,
                                  gw_state.names.layout, gw_state.torch.layouts, GW_LAYOUT_COUNT);
     GW_CHECK(layout);
-    if (dtype == GW_DTYPE_COUNT) {
-        return refuse(problem, "a quantized tensor, or one of an unknown dtype");
-    }
-    if (layout == GW_LAYOUT_COUNT) {
-        return refuse(problem, "a tensor with an opaque layout, such as mkldnn's");
-    }
+    REFUSE_IF(dtype == GW_DTYPE_COUNT, "a quantized tensor, or one of an unknown dtype");
+    REFUSE_IF(layout == GW_LAYOUT_COUNT, "a tensor with an opaque layout, such as mkldnn's");
     info->dtype = (gw_dtype)dtype;
     info->layout = (gw_layout)layout;
     info->on_cpu = device_type == gw_state.libtorch.cpu_device();
     if (layout != GW_STRIDED) {
-        return 1;
+        return 0;
     }
     const int stored = ordinary ? 1 : gw_to_truth(GW_CALL(gw_state.torch.has_storage, tensor));
-    if (stored <= 0) {
-        return stored < 0 ? -1 : refuse(problem, "a tensor with no storage, as torch.func makes");
-    }
-    return inspect_memory(tensor, device_type == gw_state.libtorch.meta_device(), info, problem);
+    GW_CHECK(stored);
+    REFUSE_IF(!stored, "a tensor with no storage, as torch.func makes");
+    return inspect_memory(tensor, device_type == gw_state.libtorch.meta_device(), info);
 }
 
-int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **problem) {
-    return inspect(tensor, false, info, problem);
+int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info) {
+    return inspect(tensor, false, info);
 }
 
 int gw_inspect_pointwise_result(PyObject *tensor, gw_tensor_info *info) {
-    const char *problem = NULL;
-    const int readable = inspect(tensor, true, info, &problem);
-    GW_CHECK(readable);
-    return readable ? 0 : gw_inspect_tensor(tensor, info);
+    return inspect(tensor, true, info);
+}
+
+int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info) {
+    return gw_inspect_tensor(tensor, info) == 0 ? 1 : gw_clear_error(gw_state.errors.graph);
 }
 
 int gw_requires_grad(PyObject *tensor) {
@@ -135,17 +127,6 @@ int gw_requires_grad(PyObject *tensor) {
         return gw_state.shortcuts.requires_grad(*(void **)gw_handle_of(tensor));
     }
     return gw_to_truth(GW_GET(tensor, requires_grad));
-}
-
-int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info) {
-    const char *problem = NULL;
-    const int readable = gw_try_inspect_tensor(tensor, info, &problem);
-    if (readable == 0) {
-        PyErr_Format(gw_state.errors.graph,
-                     "%s (%R) cannot travel; make it a plain torch.Tensor first", problem,
-                     Py_TYPE(tensor));
-    }
-    return readable > 0 ? 0 : -1;
 }
 
 int gw_put_geometry(gw_buffer *buffer, PyObject *tensor) {
@@ -210,12 +191,9 @@ uint64_t gw_tensor_signature(const gw_tensor_info *info) {
 
 int gw_version_of(PyObject *tensor, int64_t *version) {
     *version = -1;
-    if (tensor != Py_None && gw_to_integer(GW_GET(tensor, _version), version) < 0) {
-        /* An inference tensor has no version, and no history either. */
-        GW_REQUIRE(PyErr_ExceptionMatches(PyExc_RuntimeError));
-        PyErr_Clear();
-    }
-    return 0;
+    const bool failed = tensor != Py_None && gw_to_integer(GW_GET(tensor, _version), version) < 0;
+    /* An inference tensor has no version, and no history either. */
+    return failed ? gw_clear_error(PyExc_RuntimeError) : 0;
 }
 
 PyObject *gw_dtype_object(gw_dtype number) {

@@ -57,15 +57,16 @@ typedef struct {
     bool dense;      /* Its elements fill its extent exactly. */
 } gw_tensor_info;
 
-/* 1 if gradwire can read the tensor. Otherwise 0, and `problem` says what it is instead. */
-int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info, const char **problem);
-
-/* The same as gw_try_inspect_tensor, but a tensor that cannot be read is a GraphError. */
+/* Fills `info`. A tensor that gradwire cannot read, such as a subclass, is a GraphError. */
 int gw_inspect_tensor(PyObject *tensor, gw_tensor_info *info);
 
 /* The same, and quicker, for a tensor that has been inspected before, or that a pointwise op made
  * of such tensors. */
 int gw_inspect_pointwise_result(PyObject *tensor, gw_tensor_info *info);
+
+/* Returns 1 if gw_inspect_tensor succeeds. In place of its GraphError, it returns 0 and leaves
+ * `info->address` 0. */
+int gw_try_inspect_tensor(PyObject *tensor, gw_tensor_info *info);
 
 int gw_requires_grad(PyObject *tensor);
 
@@ -158,13 +159,17 @@ int gw_free_in_steps(PyObject *node);
 
 /* Devices. */
 
-/* 1 if csrc/cuda can move blocks of `codec` on `device`. `queue` is then the current stream. */
+/* Returns 1 if csrc/cuda can move blocks of `codec` on the torch.device, and sets `queue` to its
+ * current stream. After 0, the caller lets torch copy the bytes to or from the host. */
 int gw_find_queue(PyObject *device, gw_codec codec, gw_queue *queue);
 
-/* A tensor of bytes on `device`, of which the first `zeros` are zero. */
+/* A new tensor of `size` bytes on `device`, and its address. `size` is not 0. The first `zeros`
+ * bytes are zero, and the rest are uninitialised. */
 PyObject *gw_allocate_on(PyObject *device, uint64_t size, uint64_t zeros, uint8_t **address);
 
-/* The gw_relay functions for a span whose memory is a GPU's, and whose context is a gw_queue. */
+/* The gw_relay functions (container/data.h) for a span whose memory is a GPU's. They pass a range
+ * of the span through pinned host memory, a piece at a time. The span's context is a gw_queue,
+ * which the span's owner keeps alive. */
 gw_status gw_relay_download(const gw_span *span, uint64_t offset, uint64_t size,
                             gw_piece_handler handle, void *context, gw_error *error);
 gw_status gw_relay_upload(const gw_span *span, uint64_t offset, uint64_t size,

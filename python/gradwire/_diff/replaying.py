@@ -15,7 +15,7 @@ from gradwire._capture.modules.module_trace import geometry_of
 from gradwire._capture.recorder.record import Record, StoredRecord, record
 from gradwire._capture.recorder.step_log import uses_tf32
 from gradwire._diff.execution import Execution, Options
-from gradwire._format import files, outline, steps, tables
+from gradwire._format import files, outline, steps
 from gradwire._format.inspection import listings
 from gradwire._format.signing import Key
 from gradwire._format.steps import NONE, Geometry, Step, StepOp
@@ -34,9 +34,9 @@ def _step_of_graph(message: _C.Message, context: LoadContext) -> Step:
     with _torch.unobserved(), _torch.building_graph():
         tensors = message.read_tensors(True, context, False)
         for row, flags, *_ in message.flagged(True):
-            if tensors[row] is not None and flags & (tables.PARAMETER | tables.REQUIRES_GRAD):
-                kind = nn.Parameter if flags & tables.PARAMETER else Tensor
-                trains = bool(flags & tables.REQUIRES_GRAD)
+            if tensors[row] is not None and flags & (_C.TENSOR_PARAMETER | _C.TENSOR_REQUIRES_GRAD):
+                kind = nn.Parameter if flags & _C.TENSOR_PARAMETER else Tensor
+                trains = bool(flags & _C.TENSOR_REQUIRES_GRAD)
                 tensors[row] = _torch.make_subclass(kind, tensors[row], trains)
         notes, ends = outline.read_notes(message), list[int]()
         with held_to(message.limits), record() as run:

@@ -3,12 +3,12 @@
 from gradwire import _C
 from gradwire._format import zstd
 
-NAMES_BY_NUMBER = (None, *(name.removesuffix("-planes") for name in _C.CODEC_NAMES[1:]))
+NAMES_BY_NUMBER = (None, *(name.removesuffix("-planes") for name, _ in _C.CODECS[1:]))
 """The `codec=` argument for each codec number of the format. None is "raw", and "zstd" has two."""
 
 NAMES = tuple(dict.fromkeys(NAMES_BY_NUMBER))
 
-LOSSY = _C.LOSSY_CODECS
+LOSSY = tuple(name for name, is_lossy in _C.CODECS if is_lossy)
 
 
 def check(codec: object) -> None:

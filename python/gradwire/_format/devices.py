@@ -14,8 +14,8 @@ from torch import Tensor
 
 from gradwire import _C, _torch
 from gradwire._contract import CudaQueue
-from gradwire._format import codecs, tables
-from gradwire._format.nvrtc import find_nvrtc
+from gradwire._format import codecs
+from gradwire._format.nvrtc import compile_kernels, find_nvrtc
 from gradwire._torch import CPU
 from gradwire.errors import Error
 from gradwire.limits import DEFAULT_LIMITS
@@ -27,7 +27,8 @@ _SAMPLE_COUNT = 2 * 8192 + 3 * 128 + 5
 _TRANSFER_BYTES = (4 << 20) + 5
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
-_handles: dict[torch.device, object] = {}
+# Each open device's handle and compute capability.
+_opened: dict[torch.device, tuple[object, int]] = {}
 # Whether a device's transfers (False) and its kernels (True) have passed their check.
 _works: dict[tuple[torch.device, bool], bool] = {}
 # A check sends messages through the path that it checks, and so takes this lock again.
@@ -65,7 +66,7 @@ def _send(tensor: Tensor, codec: str | None, target: torch.device) -> Tensor:
     """Writes a tensor to a message, reads that onto `target`, and returns the result's bytes."""
     encoder = _C.Encoder(False)
     encoder.add_object(tensor, repr, [])  # A plain tensor needs no function to reduce it.
-    encoder.seal(tables.NO_ID, False, codecs.number_of(codec))
+    encoder.seal(_C.NO_ID, False, codecs.number_of(codec))
     context: Any = SimpleNamespace(device=lambda _: target)
     message = _C.Message(encoder.to_bytes(None), DEFAULT_LIMITS)
     loaded: Tensor = message.read_tensors(False, context, False)[0]
@@ -81,12 +82,13 @@ def _compare(sample: Tensor, codec: str | None, device: torch.device) -> None:
 
 
 def _open(device: torch.device) -> None:
-    _handles[device] = _C.open_device(os.fsencode(DRIVER), device.index)
+    _opened[device] = _C.open_device(os.fsencode(DRIVER), device.index)
     _compare(_sample(torch.uint8, _TRANSFER_BYTES), None, device)
 
 
 def _load_kernels(device: torch.device) -> None:
-    _C.load_kernels(_handles[device], os.fsencode(find_nvrtc(torch.version.cuda)))
+    handle, capability = _opened[device]
+    _C.load_kernels(handle, compile_kernels(find_nvrtc(torch.version.cuda), capability))
     for dtype in (torch.uint8, *_FLOATS, torch.complex128):
         sample = _sample(dtype, _SAMPLE_COUNT)
         for codec in ("sparse", "fp16", "bf16", "int8") if dtype in _FLOATS else ("sparse",):
@@ -100,7 +102,8 @@ def _passes_check(device: torch.device, of_kernels: bool) -> bool:
         try:
             with _torch.unobserved():
                 (_load_kernels if of_kernels else _open)(device)
-        except (Error, OSError, RuntimeError) as error:
+        # ctypes raises AttributeError for a function that an old NVRTC lacks.
+        except (AttributeError, Error, OSError, RuntimeError) as error:
             _works[key] = False
             what = "codec kernels" if of_kernels else "pinned transfers"
             warnings.warn(
@@ -121,4 +124,4 @@ def find_queue(place: torch.device, needs_kernels: bool) -> CudaQueue | None:
         return None
     with _lock:
         works = _passes_check(place, False) and (not needs_kernels or _passes_check(place, True))
-    return CudaQueue(_handles[place], stream) if works else None
+    return CudaQueue(_opened[place][0], stream) if works else None

@@ -13,6 +13,7 @@ def _bit_values(device: torch.device) -> Tensor:
 
 
 def pack(values: Tensor) -> Tensor:
+    """The values may have any dtype. The caller must know that each is 0 or 1, and none is -0.0."""
     values = values.detach().contiguous()
     size = (values.numel() + 7) // 8
     if values.is_cpu:
@@ -27,7 +28,7 @@ def pack(values: Tensor) -> Tensor:
 def unpack(packed: Tensor, sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
     values = packed.new_empty(tuple(sizes), dtype=dtype)
     if packed.is_cpu:
-        _C.expand_mask(values, packed, packed.new_ones((), dtype=dtype))
+        _C.expand_mask(packed, values, packed.new_ones((), dtype=dtype))
         return values
     bits = (packed[:, None] & _bit_values(packed.device)) != 0
     return values.copy_(bits.view(-1)[: values.numel()].view(values.shape))

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gradwire import _C
-from gradwire._format import tables
 from gradwire.errors import FormatError
 
 if TYPE_CHECKING:
@@ -83,7 +82,7 @@ def write_notes(encoder: _C.Encoder, notes: Notes) -> None:
 
 
 def read_notes(message: _C.Message) -> Notes | None:
-    section = message.listing(tables.NOTES_SECTION, lambda *_: None)
+    section = message.listing(_C.SECTION_NOTES, lambda *_: None)
     if not isinstance(section, dict) or _NOTE not in section:
         return None
     op_count = message.counts.ops

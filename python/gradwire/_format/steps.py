@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gradwire import _C
-from gradwire._format import outline, tables
+from gradwire._format import outline
 from gradwire._format.inspection.listings import Term, contents_of, walk
 from gradwire._format.outline import NO_CALL, Outline, check_numbers
 from gradwire.errors import FormatError
@@ -104,7 +104,7 @@ class Step:
             raise ValueError("its program has parameters")
         ops, first = [], 0
         for number, (name, flags, count, terms) in enumerate(listed.ops):
-            if flags & ~tables.OP_KEYWORDS:
+            if flags & ~_C.OP_KEYWORDS:
                 raise ValueError("an op has flags that no step has")
             args, kwargs = terms[0], terms[1] if flags else {}
             operands = values_in([*args, *kwargs.values()])

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 
-from gradwire import _torch
+from gradwire import _C, _torch
 from gradwire._contract import SparseParts
-from gradwire._format import tables
 from gradwire._torch import CPU
 from gradwire.errors import GraphError, LimitError
 
@@ -93,9 +92,9 @@ def view_bytes(
     else:
         elements = (memory[:-spare] if spare else memory).view(dtype)
     tensor = elements.as_strided(sizes, strides, offset).detach()
-    if flags & tables.CONJUGATE:
+    if flags & _C.TENSOR_CONJUGATE:
         _torch.set_conjugate(tensor, True)
-    if flags & tables.NEGATIVE:
+    if flags & _C.TENSOR_NEGATIVE:
         _torch.set_negative(tensor, True)
     return tensor
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
-from gradwire._format import outline, storages, tables
+from gradwire._contract import FlaggedRow, TensorRow
+from gradwire._format import outline, storages
 from gradwire._messages import collectors, sparse
 from gradwire._objects import attributes, views
 from gradwire._objects.naming import Binder
@@ -29,7 +30,7 @@ class _Assembly:
         self,
         message: _C.Message,
         tensors: list[Any],
-        flagged: list[tables.FlaggedRow],
+        flagged: list[FlaggedRow],
         context: LoadContext,
     ) -> None:
         self._message = message
@@ -41,10 +42,10 @@ class _Assembly:
         self._replayed: dict[int, Tensor] = {}
         self._collector: collectors.GradientCollector | None = None
         # Any number of rows and names can refer to one large row.
-        self._described: dict[int, tables.TensorRow] = {}
+        self._described: dict[int, TensorRow] = {}
         self._devices: dict[int, torch.device] = {}
 
-    def _describe(self, row: int) -> tables.TensorRow:
+    def _describe(self, row: int) -> TensorRow:
         if row not in self._described:
             self._described[row] = self._message.tensor(row)
         return self._described[row]
@@ -80,13 +81,13 @@ class _Assembly:
                 binder.bind(entry, sent, self._tensors[entry.row], None)
         for row, own in self._bound.items():
             self._tensors[row] = own
-        if self._message.id != tables.NO_ID:
+        if self._message.id != _C.NO_ID:
             names: dict[int, list[str]] = {}
             for entry, _ in entries:
-                if not entry.flags & tables.ALIAS:
+                if not entry.flags & _C.NAME_ALIAS:
                     names.setdefault(entry.row, []).append(entry.name)
             self._collector = collectors.GradientCollector(self._message.id, names)
-        weights = tables.PARAMETER | tables.REQUIRES_GRAD
+        weights = _C.TENSOR_PARAMETER | _C.TENSOR_REQUIRES_GRAD
         if (
             binder.asked
             and not entries
@@ -96,7 +97,7 @@ class _Assembly:
                 "the message names no leaf to bind; pass model= or names= to dumps too"
             )
 
-    def _anchored(self, flagged: tables.FlaggedRow) -> Tensor:
+    def _anchored(self, flagged: FlaggedRow) -> Tensor:
         """The same place in the reader's tensor, whose version counter then guards it."""
         own = self._bound[flagged.anchor]
         sent, anchor = self._describe(flagged.row), self._describe(flagged.anchor)
@@ -121,16 +122,16 @@ class _Assembly:
 
     def make_leaves(self) -> None:
         for row, flags, *_ in self._rows:
-            requires_grad = bool(flags & tables.REQUIRES_GRAD)
+            requires_grad = bool(flags & _C.TENSOR_REQUIRES_GRAD)
             if row in self._bound:
                 continue
-            if flags & tables.PARAMETER:
+            if flags & _C.TENSOR_PARAMETER:
                 self._tensors[row] = _torch.make_subclass(
                     nn.Parameter, self._tensors[row], requires_grad
                 )
             if requires_grad:
                 self._tag(row, self._tensors[row].requires_grad_())
-        if rows := [row.row for row in self._rows if row.flags & tables.GRAD_DTYPE]:
+        if rows := [row.row for row in self._rows if row.flags & _C.TENSOR_GRAD_DTYPE]:
             self._grad_dtypes = attributes.read_grad_dtypes(self._message, rows)
         for row, dtype in self._grad_dtypes.items():
             if row not in self._bound:
@@ -143,7 +144,7 @@ class _Assembly:
         from gradwire._replay.budget import held_to
 
         # A weight that its sender had frozen gets no gradient through the message.
-        trainable = {row.row for row in self._rows if row.flags & tables.REQUIRES_GRAD}
+        trainable = {row.row for row in self._rows if row.flags & _C.TENSOR_REQUIRES_GRAD}
         inputs = list(self._tensors)
         for row in self._bound.keys() - trainable:
             inputs[row] = inputs[row].detach()
@@ -155,7 +156,7 @@ class _Assembly:
                 return self._message.replay(inputs, self._context, ends)
 
         self._replayed, trials = run(ends), Tf32Trials(self._message, run)
-        with_history = {row.row for row in self._rows if row.flags & tables.HISTORY}
+        with_history = {row.row for row in self._rows if row.flags & _C.TENSOR_HISTORY}
         for row, result in self._replayed.items():
             if not isinstance(result, Tensor) or (row in with_history and result.grad_fn is None):
                 raise GraphError("replaying the graph did not give a tensor its history")
@@ -192,7 +193,7 @@ class _Assembly:
                 "a leaf with a grad_dtype of its own would get a rounded gradient over a link: "
                 "send it converted to that dtype"
             )
-        kinds = tables.HISTORY | (0 if join is None else tables.REQUIRES_GRAD)
+        kinds = _C.TENSOR_HISTORY | (0 if join is None else _C.TENSOR_REQUIRES_GRAD)
         values = {row.row: self._tensors[row.row] for row in self._rows if row.flags & kinds}
         if join is None:
             joined: Mapping[int, Tensor] = {
@@ -205,16 +206,16 @@ class _Assembly:
 
     def restore_views(self) -> None:
         for row, flags, _, base, *_ in self._rows:
-            frozen = bool(flags & tables.FROZEN)
-            if (base != tables.NO_ROW or frozen) and row not in self._replayed:
-                base_tensor = None if base == tables.NO_ROW else self._tensors[base]
+            frozen = bool(flags & _C.TENSOR_FROZEN)
+            if (base != _C.NO_ROW or frozen) and row not in self._replayed:
+                base_tensor = None if base == _C.NO_ROW else self._tensors[base]
                 self._tensors[row] = views.restore_view(self._tensors[row], base_tensor, frozen)
 
     def restore_grads(self) -> None:
         for row, flags, grad, *_ in self._rows:
-            if flags & tables.RETAINS_GRAD and self._tensors[row].requires_grad:
+            if flags & _C.TENSOR_RETAINS_GRAD and self._tensors[row].requires_grad:
                 self._tensors[row].retain_grad()
-            if grad != tables.NO_ROW and row not in self._bound:
+            if grad != _C.NO_ROW and row not in self._bound:
                 self._tensors[row].grad = self._tensors[grad]
 
 

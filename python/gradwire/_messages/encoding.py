@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from gradwire import _C, _torch
 from gradwire._contract import Reduce, ReducedObject
-from gradwire._format import codecs, files, signing, tables
+from gradwire._format import codecs, files, signing
 from gradwire._messages import receipts
 from gradwire._objects import attributes, naming, registry, sending, state_dicts, views
 from gradwire.errors import GraphError
@@ -17,7 +17,7 @@ from gradwire.errors import GraphError
 if TYPE_CHECKING:
     from gradwire._capture.recorder.record import Record
 
-_DIFFERENTIABLE = tables.REQUIRES_GRAD | tables.HISTORY
+_DIFFERENTIABLE = _C.TENSOR_REQUIRES_GRAD | _C.TENSOR_HISTORY
 
 
 class Outgoing(NamedTuple):
@@ -79,7 +79,7 @@ def _start(
 
 
 def _check_leaf_hooks(encoder: _C.Encoder, name_of: Callable[[Tensor], str | None]) -> None:
-    for leaf in encoder.tensors(tables.REQUIRES_GRAD).values():
+    for leaf in encoder.tensors(_C.TENSOR_REQUIRES_GRAD).values():
         if _torch.leaf_hooks(leaf) or _torch.post_accumulate_hooks(leaf):
             from gradwire._capture.hooks import check_leaf
 
@@ -124,7 +124,7 @@ def encode(
         encoder = _start(obj, graph, grads, omitted, keeps_gaps)
         if _torch.in_forward_mode() and not _torch.below_autograd():
             _check_tangents(encoder)
-        if graph and encoder.tensors(tables.HISTORY):
+        if graph and encoder.tensors(_C.TENSOR_HISTORY):
             from gradwire._capture.lifter.lifter import write_graph
 
             for use_record in (True, False):
@@ -141,7 +141,7 @@ def encode(
         if grads and replies:
             state_dicts.add_gradients(encoder, obj, named)
         targets = encoder.tensors(_DIFFERENTIABLE)
-        message_id = tables.NO_ID
+        message_id = _C.NO_ID
         if targets:
             if graph and hooks == "error":
                 _check_leaf_hooks(encoder, naming.NameFinder(named))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire._format import codecs, files, tables
+from gradwire import _C
+from gradwire._format import codecs, files
 from gradwire._format.signing import Key
 from gradwire._messages import collectors, receipts
 from gradwire._messages.decoding import decode
@@ -33,7 +34,7 @@ def dumps_grads(received: Any, *, codec: str | None = None, key: Key | None = No
         raise GraphError("these tensors come from several messages; make a reply for each")
     if tensors and not found:
         raise GraphError("dumps_grads takes what loads returned, and these tensors were not loaded")
-    collector = found.pop() if found else collectors.GradientCollector(tables.NO_ID, {})
+    collector = found.pop() if found else collectors.GradientCollector(_C.NO_ID, {})
     if collector.problem is not None:
         raise GraphError(f"no reply can be made: {collector.problem}")
     reply = {"reply_to": collector.message_id, "gradients": collector.gradients()}
@@ -75,7 +76,7 @@ def backward(
     tensors = sent_tensors(sent)
     receipt = (
         receipts.Receipt({}, frozenset(), [])
-        if message_id == tables.NO_ID
+        if message_id == _C.NO_ID
         else receipts.find(message_id)
     )
     if receipt is None or not _answers(receipt, tensors):

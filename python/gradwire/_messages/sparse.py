@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _C
-from gradwire._format import tables
+from gradwire._contract import TensorRow
 from gradwire.limits import check_limit
 
 # For the limit, a message counts as holding at least this many bytes.
@@ -36,7 +36,7 @@ def check_cost(message: _C.Message, rows: Sequence[int], bound: Iterable[Tensor]
     check_limit(message.limits, "index_reuse", -(-repeated // stored))
 
 
-def _walked_bytes(part: tables.TensorRow) -> int:
+def _walked_bytes(part: TensorRow) -> int:
     """The bytes of a part, with each size of 0 counted as 1.
 
     Empty indices may still claim many entries, and torch does some work for each.
@@ -45,11 +45,11 @@ def _walked_bytes(part: tables.TensorRow) -> int:
     return element_size * math.prod(size or 1 for size in part.sizes)
 
 
-def assemble(sent: tables.TensorRow, parts: Sequence[Tensor]) -> Tensor:
+def assemble(sent: TensorRow, parts: Sequence[Tensor]) -> Tensor:
     *indices, values = parts
     check = not values.is_meta
     if sent.layout == "sparse_coo":
-        coalesced = bool(sent.flags & tables.COALESCED)
+        coalesced = bool(sent.flags & _C.TENSOR_COALESCED)
         return torch.sparse_coo_tensor(
             indices[0], values, sent.sizes, is_coalesced=coalesced, check_invariants=check
         )

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from gradwire import _C
-from gradwire._format import appended, files, signing, tables
+from gradwire._contract import TensorRow
+from gradwire._format import appended, files, signing
 from gradwire._format.inspection import listings
 from gradwire._torch import CPU
 from gradwire.errors import FormatError
@@ -51,7 +52,7 @@ class Column:
     It takes an index, a slice or a list of indices, and gives a new contiguous tensor on the CPU.
     """
 
-    def __init__(self, file: _File, name: Hashable, first: tables.TensorRow) -> None:
+    def __init__(self, file: _File, name: Hashable, first: TensorRow) -> None:
         self._file, self._name, self._index = file, name, _C.Column()
         self.dtype: torch.dtype = getattr(torch, first.dtype)
         self._row_shape = first.sizes[1:]
@@ -85,7 +86,7 @@ class Column:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen_column, (self._file.origin, self._name)
 
-    def _append(self, message: _C.Message, row: int, sent: tables.TensorRow) -> None:
+    def _append(self, message: _C.Message, row: int, sent: TensorRow) -> None:
         if (getattr(torch, sent.dtype), sent.sizes[1:]) != (self.dtype, self._row_shape):
             raise FormatError(
                 f"{_title(self._name)} is {sent.dtype} {list(sent.sizes)}, which cannot be joined "
@@ -113,13 +114,13 @@ def _entries_of(message: _C.Message) -> dict[Hashable, int]:
     return {name: term.details for name, term in obj.items()}
 
 
-def _obstacle(sent: tables.TensorRow, is_absent: bool) -> str | None:
+def _obstacle(sent: TensorRow, is_absent: bool) -> str | None:
     """The reason why a tensor cannot be read by rows, or None."""
     if sent.layout != "strided":
         return "is sparse; save to_dense() of it, with codec='sparse'"
     if not sent.sizes:
         return "has no first dimension; save unsqueeze(0) of it"
-    if sent.flags & (tables.CONJUGATE | tables.NEGATIVE):
+    if sent.flags & (_C.TENSOR_CONJUGATE | _C.TENSOR_NEGATIVE):
         return "is a conjugate or negative view; save resolve_conj().resolve_neg() of it"
     return "has no values in the file, because of weights='ref'" if is_absent else None
 

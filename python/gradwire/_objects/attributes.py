@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
-from gradwire._format import tables
 from gradwire._format.inspection import listings
 from gradwire._objects import registry
 from gradwire._objects.subclasses import PART_OF
@@ -19,7 +18,7 @@ from gradwire._objects.trial_encoding import try_encoding
 from gradwire.errors import FormatError
 
 _ATTRIBUTES, _GRAD_DTYPES = "attributes", "grad_dtypes"
-_MAY_GET_GRADIENTS = tables.REQUIRES_GRAD | tables.PARAMETER | tables.HAS_GRAD
+_MAY_GET_GRADIENTS = _C.TENSOR_REQUIRES_GRAD | _C.TENSOR_PARAMETER | _C.TENSOR_HAS_GRAD
 KEPT_ALIVE = "_gradwire_kept_alive"
 _OWN = (KEPT_ALIVE, PART_OF)
 
@@ -61,7 +60,7 @@ def add_attributes(encoder: _C.Encoder, by_reference: list[Tensor]) -> None:
             stacklevel=4,
         )
     if (found := {row: each for row, each in found.items() if each}) and (plain := _encode(found)):
-        plain.seal(tables.NO_ID, False, 0)
+        plain.seal(_C.NO_ID, False, 0)
         encoder.add_notes({_ATTRIBUTES: plain.to_bytes(None)})
 
 
@@ -76,7 +75,7 @@ def add_grad_dtypes(encoder: _C.Encoder) -> None:
         if tensor.is_leaf and tensor.grad_dtype != tensor.dtype
     }
     for row in dtypes:
-        encoder.add_flags(row, tables.GRAD_DTYPE)
+        encoder.add_flags(row, _C.TENSOR_GRAD_DTYPE)
     if dtypes:
         encoder.add_notes({_GRAD_DTYPES: dtypes})
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C
-from gradwire._format import storages, tables
+from gradwire._contract import NameRow, TensorRow
+from gradwire._format import storages
 from gradwire.errors import GraphError
 
 
@@ -26,8 +27,8 @@ def collect_names(model: nn.Module | None, names: Mapping[str, Tensor] | None) -
             raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
         seen = set()
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            alias = tables.ALIAS if id(parameter) in seen else 0
-            found[name] = Named(parameter, tables.FROM_MODEL | alias, True)
+            alias = _C.NAME_ALIAS if id(parameter) in seen else 0
+            found[name] = Named(parameter, _C.NAME_FROM_MODEL | alias, True)
             seen.add(id(parameter))
     if names is not None and not isinstance(names, Mapping):
         raise TypeError(f"names must map names to tensors, not be a {type(names).__name__}")
@@ -81,7 +82,7 @@ def _layout_of(sizes: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
     )
 
 
-def _difference(own: Tensor, sent: tables.TensorRow, device: torch.device | None) -> str | None:
+def _difference(own: Tensor, sent: TensorRow, device: torch.device | None) -> str | None:
     dtype, layout = (str(item).removeprefix("torch.") for item in (own.dtype, own.layout))
     if (dtype, layout, tuple(own.shape)) != (sent.dtype, sent.layout, sent.sizes):
         return f"is {dtype} {list(own.shape)} here, but was sent as {sent.dtype} {list(sent.sizes)}"
@@ -91,10 +92,10 @@ def _difference(own: Tensor, sent: tables.TensorRow, device: torch.device | None
         sent.sizes, sent.strides
     ):
         return f"has the strides {own.stride()} here, but was sent with {sent.strides}"
-    if sent.flags & tables.REQUIRES_GRAD and not own.requires_grad:
+    if sent.flags & _C.TENSOR_REQUIRES_GRAD and not own.requires_grad:
         return "is frozen here, but required grad for its sender"
-    has_grad_dtype = bool(sent.flags & tables.GRAD_DTYPE)
-    if sent.flags & tables.REQUIRES_GRAD and has_grad_dtype != (own.grad_dtype != own.dtype):
+    has_grad_dtype = bool(sent.flags & _C.TENSOR_GRAD_DTYPE)
+    if sent.flags & _C.TENSOR_REQUIRES_GRAD and has_grad_dtype != (own.grad_dtype != own.dtype):
         return "has a grad_dtype of its own on one side only"
     return None
 
@@ -106,16 +107,16 @@ class Binder:
         self._own = collect_names(model, names)
         self.asked = model is not None or names is not None
         self._has_names = names is not None
-        self._rows: dict[int, tables.NameRow] = {}
+        self._rows: dict[int, NameRow] = {}
         self.bound: dict[int, Tensor] = {}
 
-    def find(self, entry: tables.NameRow, sent: tables.TensorRow) -> Tensor | None:
+    def find(self, entry: NameRow, sent: TensorRow) -> Tensor | None:
         if entry.name in self._own:
             return self._own[entry.name].tensor
-        from_model = entry.flags & tables.FROM_MODEL or sent.flags & tables.PARAMETER
+        from_model = entry.flags & _C.NAME_FROM_MODEL or sent.flags & _C.TENSOR_PARAMETER
         expected = self.asked if from_model else self._has_names
         if (expected or entry.digest) and not (
-            entry.flags & tables.ALIAS and entry.row in self.bound
+            entry.flags & _C.NAME_ALIAS and entry.row in self.bound
         ):
             how = "was sent by reference" if entry.digest else "was sent"
             raise GraphError(f"{entry.name!r} {how}, but is missing from model= and names= here")
@@ -123,8 +124,8 @@ class Binder:
 
     def bind(
         self,
-        entry: tables.NameRow,
-        sent: tables.TensorRow,
+        entry: NameRow,
+        sent: TensorRow,
         values: Tensor | None,
         device: torch.device | None,
     ) -> None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gradwire import _C, _torch
-from gradwire._format import tables
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
@@ -55,9 +54,10 @@ def _link_group(
             if id(base) not in bases:
                 bases[id(base)] = encoder.add_base(base)
             frozen = has_history and _torch.creation_meta(view) != _torch.CreationMeta.DEFAULT
-            encoder.link_view(row, bases[id(base)], frozen)
+            encoder.link_view(row, bases[id(base)])
+            encoder.add_flags(row, _C.TENSOR_FROZEN if frozen else 0)
         elif has_history:
-            encoder.link_view(row, tables.NO_ROW, True)
+            encoder.add_flags(row, _C.TENSOR_FROZEN)
 
 
 def link_views(encoder: _C.Encoder) -> None:

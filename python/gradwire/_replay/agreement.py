@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradwire import _C
-from gradwire._format import devices, storages, tables
+from gradwire._format import devices, storages
 from gradwire.errors import GraphError
 
 TF32_EPSILON = 2.0**-10
@@ -41,10 +41,10 @@ def _coarsest_epsilon(message: _C.Message, replayed: Tensor) -> float:
     """Of the dtypes that may have rounded the result on its way, on either side."""
     epsilons = [torch.finfo(replayed.dtype).eps]
     if devices.uses_accelerator(message) or not replayed.is_cpu:
-        ops = message.listing(tables.GRAPH_SECTION, lambda *_: None).ops
+        ops = message.listing(_C.SECTION_GRAPH, lambda *_: None).ops
         dtypes = {message.tensor(row).dtype for row in range(message.counts.tensors)}
         # Under autocast, only the casts show the half precision behind a float32 result.
-        dtypes.update(str(op.terms[1].get("dtype")) for op in ops if op.flags & tables.OP_KEYWORDS)
+        dtypes.update(str(op.terms[1].get("dtype")) for op in ops if op.flags & _C.OP_KEYWORDS)
         epsilons += [torch.finfo(_FLOATS[name]).eps for name in dtypes & _FLOATS.keys()]
     return max(epsilons)
 

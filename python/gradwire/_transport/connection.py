@@ -53,7 +53,7 @@ class Connection:
         # It moves the values of tensors from GPU to GPU. Without it, they go in the stream.
         self._tensors = tensors
         # No body is accepted before the handshake has ended.
-        self.channel = _C.Channel(stream, stream.descriptor, timeout, 0)
+        self.channel = _C.Channel(stream, stream.descriptor, timeout)
         self._close_channel = weakref.finalize(self, self.channel.close)
         self._writing = threading.Lock()
         self._posted: collections.deque[tuple[int, int, int]] = collections.deque()

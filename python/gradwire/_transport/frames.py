@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradwire import _C
-from gradwire._C import Frame as Frame
+from gradwire._contract import Frame as Frame
 from gradwire._messages.encoding import Outgoing
 from gradwire.errors import Error, FormatError, GraphError, LimitError, LinkError, LinkTimeout
 
@@ -72,7 +72,7 @@ def size_of(body: Body) -> int:
 
 
 def with_body(frame: Frame, body: mmap.mmap | TwoParts) -> Frame:
-    return Frame((frame.kind, frame.flags, frame.number, frame.fields, body))
+    return frame._replace(body=body)
 
 
 def reason_of(goodbye: Frame) -> str:

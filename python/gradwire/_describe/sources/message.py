@@ -8,7 +8,7 @@ from gradwire._describe.network import INPUT, PARAMETER, VALUE, Network, Value, 
 from gradwire._describe.sources import stage
 from gradwire._describe.sources.arguments import read_op, short_name, terms_in
 from gradwire._describe.sources.step import read_step
-from gradwire._format import steps, tables
+from gradwire._format import steps
 from gradwire._format.inspection import listings
 from gradwire._format.inspection.listings import Term
 from gradwire._format.outline import NO_CALL, NO_RESULTS, Notes, read_notes
@@ -28,22 +28,22 @@ class _Rows:
         for entry in message.names():
             self._names.setdefault(entry.row, entry.name)
         flagged = message.flagged(True)
-        self._anchors = {item.row: item.anchor for item in flagged if item.anchor != tables.NO_ROW}
+        self._anchors = {item.row: item.anchor for item in flagged if item.anchor != _C.NO_ROW}
         self._by_row: dict[int, Value | None] = {}
         self._counted: set[int] = set()
 
     def read_tensor(self, term: Term) -> tuple[str, Any, bool]:
         sent = self._message.tensor(term.details)
-        return sent.dtype, sent.sizes, bool(sent.flags & tables.REQUIRES_GRAD)
+        return sent.dtype, sent.sizes, bool(sent.flags & _C.TENSOR_REQUIRES_GRAD)
 
     def value(self, row: int, name: str | None = None) -> Value | None:
         """None for the zeros that stand in where no gradient needs a tensor's values."""
         row = self._anchors.get(row, row)  # A frozen weight is used through a view of it.
         if row not in self._by_row:
             sent, name = self._message.tensor(row), self._names.get(row, name)
-            role = PARAMETER if sent.flags & tables.PARAMETER else INPUT
+            role = PARAMETER if sent.flags & _C.TENSOR_PARAMETER else INPUT
             value = value_with((sent.dtype, sent.sizes), role)
-            value.name, value.requires_grad = name, bool(sent.flags & tables.REQUIRES_GRAD)
+            value.name, value.requires_grad = name, bool(sent.flags & _C.TENSOR_REQUIRES_GRAD)
             has_bytes = sent.storage < 0 or self._message.storage(sent.storage).blocks
             is_real = name or sent.flags or has_bytes
             self._by_row[row] = self._network.add_value(value) if is_real else None
@@ -98,16 +98,16 @@ class _Graph:
             self._by_index.append(self.resolve(args[0]))
             self._attached += self._rows.saved_bytes(args)
             return
-        kwargs = terms[1] if flags & tables.OP_KEYWORDS else {}
+        kwargs = terms[1] if flags & _C.OP_KEYWORDS else {}
         # None stands for the shape of the first argument.
-        given = terms[-1] if flags & tables.OP_GIVEN else None if name == "aten::detach" else ()
+        given = terms[-1] if flags & _C.OP_GIVEN else None if name == "aten::detach" else ()
         title = short_name(name)
         if name == "gw::traced":
             title, given, args = str(args[2][0])[:200], args[1], args[:1]
         elif name == "gw::copy_slices":
             title, given, args = "CopySlices", args[1], [[args[0], *args[4][1]]]
         op, _ = read_op(name, (args, kwargs), self.resolve)
-        if flags & tables.OP_GIVEN:
+        if flags & _C.OP_GIVEN:
             kept = kept_arguments().get(name, ())
             op.settings = {key: item for key, item in op.settings.items() if key in kept}
         results = self._results(index, count, given, next(iter(op.inputs), None))
@@ -126,7 +126,7 @@ def _read_graph(message: _C.Message, network: Network) -> None:
     if notes is not None:
         network.add_outline(notes.outline)
     graph = _Graph(message, network, notes)
-    _, ops, outputs = message.listing(tables.GRAPH_SECTION, Term)
+    _, ops, outputs = message.listing(_C.SECTION_GRAPH, Term)
     for index, op in enumerate(ops):
         graph.add_op(index, *op)
     terms = terms_in([*outputs[0].values()])

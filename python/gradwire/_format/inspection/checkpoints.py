@@ -4,7 +4,7 @@ A checkpoint is written as a cut, so its blocks call nearly everything a value.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeGuard
+from typing import Any
 
 from gradwire._format.inspection import listings
 
@@ -34,6 +34,11 @@ def member_names(obj: Any) -> list[str] | None:
     if _dict(obj).get("format") != _FORMAT:
         return None
     return [name for name in _dict(obj.get("members")) if isinstance(name, str)]
+
+
+def leading_roles(pairs: Iterable[tuple[Any, str]]) -> dict[Any, str]:
+    """For each key of the pairs, the one of its roles that comes first in `ROLES`."""
+    return dict(sorted(pairs, key=lambda pair: list(ROLES).index(pair[1]), reverse=True))
 
 
 def roles_by_row(checkpoint: dict[Any, Any]) -> Iterator[tuple[int, str]]:
@@ -82,14 +87,11 @@ def _module_parts(member: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
     # Every parameter has an entry among the gradients, if only None. Where a module's state dict
     # gives its parameters other names, buffers cannot be told from them.
     digests = member.get("digests")
-    left_out = {each for each in digests if isinstance(each, str)} if _is_listing(digests) else ()
+    digests = digests if isinstance(digests, dict | list | tuple | set | frozenset) else ()
+    left_out = {each for each in digests if isinstance(each, str)}
     is_renamed = any(name not in state and name not in left_out for name in gradients)
     for name, value in state.items():
         yield "weight" if is_renamed or name in gradients else "buffer", value
     yield "gradient", gradients
     yield "buffer", member.get("transient")
     yield "attribute", member.get("attributes")
-
-
-def _is_listing(value: Any) -> TypeGuard[Iterable[Any]]:
-    return isinstance(value, dict | list | tuple | set | frozenset)

@@ -14,7 +14,7 @@ def summarize_folder(folder: str) -> dict[str, Any]:
     manifest = folders.parse_manifest(folder, folders.listing_of(path))
     parts = {path: _summarize_file(path)}
     with folders.reading_checkpoint(TypeError, ValueError):
-        roles = dict(_stored_roles(manifest))
+        roles = checkpoints.leading_roles(_stored_roles(manifest))
         for rank in range(manifest.ranks):
             description, data = manifest.files_of(rank)
             pieces = folders.listing_of(data)["pieces"]
@@ -41,18 +41,14 @@ def _summarize_file(path: str, roles: list[tuple[int, str]] | None = None) -> di
 
 
 def _stored_roles(manifest: folders.Manifest) -> Iterator[tuple[str, str]]:
-    """Yields the name of each stored tensor with its role.
-
-    If a tensor has several roles, the one that is first in `ROLES` comes last, and wins in a dict.
-    """
-    order = list(checkpoints.ROLES).index
+    """Yields the name of each stored tensor with each of its roles."""
     for rank in range(manifest.ranks):
         paths = manifest.files_of(rank)
         description, data = map(folders.listing_of, paths)
         manifest.check_label(description, rank, paths.description)
         manifest.check_label(data, rank, paths.data)
-        found = sorted(checkpoints.roles_by_path(description), key=lambda pair: -order(pair[1]))
-        yield from ((data["names"][path], role) for path, role in found)
+        for path, role in checkpoints.roles_by_path(description):
+            yield data["names"][path], role
 
 
 def _title(name: str, offsets: tuple[int, ...]) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradwire import _C
-from gradwire._format import tables
 
 _DEEPEST = 16
 _LONGEST_PATH = 500
@@ -26,12 +25,12 @@ class Term:
 
 
 def object_of(message: _C.Message) -> Any:
-    return message.listing(tables.OBJECT_SECTION, Term)
+    return message.listing(_C.SECTION_OBJECT, Term)
 
 
 def note_of(message: _C.Message, key: str) -> Any:
     """An entry of the message's notes, or None."""
-    notes = message.listing(tables.NOTES_SECTION, lambda *_: None)
+    notes = message.listing(_C.SECTION_NOTES, lambda *_: None)
     return notes.get(key) if isinstance(notes, dict) else None
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gradwire import _C
-from gradwire._format import codecs, folders, outline, steps, tables
+from gradwire._contract import NameRow
+from gradwire._format import codecs, folders, outline, steps
 from gradwire._format.inspection import checkpoints, listings, records
 
 _LONGEST_DEVICE = 64
@@ -22,24 +23,19 @@ ROLES = {
 
 def _checkpoint_roles(message: _C.Message, found: Iterable[tuple[int, str]]) -> dict[int, str]:
     """The role of each storage that a checkpoint's object accounts for."""
-    rank = list(checkpoints.ROLES).index
-    by_row: dict[int, str] = {}
-    for row, role in found:
-        by_row[row] = min(role, by_row.get(row, role), key=rank)
-    roles: dict[int, str] = {}
-    for row, role in by_row.items():
+    by_storage = []
+    for row, role in checkpoints.leading_roles(found).items():
         if 0 <= row < message.counts.tensors:
-            sent = message.tensor(row)
-            for storage in [message.tensor(part).storage for part in sent.parts] or [sent.storage]:
-                roles[storage] = min(role, roles.get(storage, role), key=rank)
-    return roles
+            rows = message.tensor(row).parts or [row]
+            by_storage += [(message.tensor(each).storage, role) for each in rows]
+    return checkpoints.leading_roles(by_storage)
 
 
 def _storage_summary(
     message: _C.Message, storage: int, role: str | None
 ) -> tuple[str | None, list[str], int]:
     """A storage's device, roles and stored size."""
-    if storage == tables.NO_ROW:
+    if storage == _C.NO_ROW:
         return None, [], 0
     _, device, blocks = message.storage(storage)
     roles = sorted({role or block.role for block in blocks})
@@ -49,12 +45,12 @@ def _storage_summary(
 def _tensor_rows(
     message: _C.Message, paths: dict[int, str], known: dict[int, str]
 ) -> list[dict[str, Any]]:
-    names: dict[int, tables.NameRow] = {}
+    names: dict[int, NameRow] = {}
     for entry in message.names():
         names.setdefault(entry.row, entry)
     flagged = message.flagged(True)
-    anchored = {item.row for item in flagged if item.anchor != tables.NO_ROW}
-    owners = {item.grad: item.row for item in flagged if item.grad != tables.NO_ROW}
+    anchored = {item.row for item in flagged if item.anchor != _C.NO_ROW}
+    owners = {item.grad: item.row for item in flagged if item.grad != _C.NO_ROW}
     rows = []
     counted: set[int] = set()
     held: dict[int, tuple[str | None, list[str], int]] = {}
@@ -78,7 +74,7 @@ def _tensor_rows(
                 "dtype": sent.dtype,
                 "layout": sent.layout,
                 "device": device,
-                "requires_grad": bool(sent.flags & (tables.REQUIRES_GRAD | tables.HISTORY)),
+                "requires_grad": bool(sent.flags & (_C.TENSOR_REQUIRES_GRAD | _C.TENSOR_HISTORY)),
                 "by_reference": named is not None and bool(named.digest),
                 "roles": roles,
                 # If tensors share memory, its bytes are counted for the first of them.
@@ -118,7 +114,7 @@ def summarize(
             used_codecs.add(codecs.NAMES_BY_NUMBER[codec])
     found = list(listings.walk(obj))
     paths = {term.details: path for path, term in reversed(found) if term.kind == "tensor"}
-    graph = message.listing(tables.GRAPH_SECTION, lambda *_: None)
+    graph = message.listing(_C.SECTION_GRAPH, lambda *_: None)
     programs = [term.details for _, term in found if term.kind == "program"]
     ops = Counter(op.name for program in [graph, *programs] if program for op in program.ops)
     notes = outline.read_notes(message)
@@ -128,7 +124,7 @@ def summarize(
         "size": size,
         "version": "{}.{}".format(*version),
         "signed": signed,
-        "id": None if message.id == tables.NO_ID else message.id.hex(),
+        "id": None if message.id == _C.NO_ID else message.id.hex(),
         "graph": message.capture_method,
         "checkpoint": members,
         "part_of_folder": folders.is_part(obj),
