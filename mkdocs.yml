@@ -44,6 +44,7 @@ plugins:
             separate_signature: true
             show_bases: false
             show_root_heading: true
+            show_signature_annotations: true
             show_root_full_path: false
             show_source: false
             docstring_section_style: list

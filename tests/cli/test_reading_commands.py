@@ -63,6 +63,11 @@ def test_inspect_accounts_for_every_byte(command, tmp_path, route, options, expe
     assert ("digest only" in text) == ("weights" in options)
 
 
+def test_inspect_says_where_the_input_of_a_graph_is_counted(command):
+    save_network("a.gw", "lifted")
+    assert re.search(r"^input +0 B .*also see saved$", command("inspect", "a.gw").out, re.MULTILINE)
+
+
 @pytest.mark.parametrize("recorded", [False, True])
 def test_inspect_names_frozen_weights_and_gradients(command, recorded):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 8, bias=False).requires_grad_(False))

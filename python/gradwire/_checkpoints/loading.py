@@ -50,10 +50,12 @@ def load_checkpoint(
 
     Args:
         group: A process group, all of whose ranks make this call, and all succeed or none.
-        strict: If false, names that only one side has are passed over with a warning, and so is a
-            server's count of steps.
+        strict: If false, names that only the file or only the objects have are skipped with a
+            warning. It is then also only a warning if the server of a `Remote` has made another
+            number of steps with its own optimizer than it had at the save.
         only: The parts to take, of "weights", "grads", "optimizer", "state" and "random". By
-            default that is all, or just weights and state if the file's optimizer is left out.
+            default that is all. If the file has an optimizer and this call passes none, the default
+            is "weights" and "state".
     """
     ranks.check_group(group)
     background.wait()

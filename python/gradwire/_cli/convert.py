@@ -4,8 +4,8 @@ The source is a file, an index of shards or a model's folder, and is known by it
 target is known by its suffix: .gw, .safetensors, or .pt, .pth, .bin, .ckpt and .pth.tar for
 torch.save. No code from the source is run. A stage or a checkpoint becomes its model's state dict.
 Appended messages are joined along their first dimension. What the target cannot hold is listed on
-standard error. If GRADWIRE_KEY is set, a gradwire source must be signed with it, and a gradwire
-target is.
+standard error. An existing target is replaced. If GRADWIRE_KEY is set, a gradwire source must be
+signed with it, and a gradwire target is.
 """
 
 import argparse

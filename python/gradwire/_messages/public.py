@@ -40,13 +40,16 @@ def dumps(
 ) -> bytes:
     """Serializes tensors, in any nesting of plain values, with their backward graph.
 
-    The sender's graph, `.grad`, buffers and random state stay as they were.
+    A graph usually holds the raw input and the weights, named or not, so the receiver can read
+    them. The sender's graph, `.grad`, buffers and random state stay as they were.
 
     Args:
         record: Sends the forward ops of this record and their inputs, not the saved tensors.
-            It is ignored for a cut.
-        graph: If false, makes a cut: only values travel, and gradients come back by `backward`.
-        model, names: Name the leaves, for `leaves` and for binding.
+            It is ignored with `graph=False`.
+        graph: If false, only the values are sent, and the graph stays here. Such a message is
+            called a cut. Its gradients come back through `dumps_grads` and `backward`.
+        model, names: A module, and a dict from name to tensor. They name the graph's leaves, so
+            that the receiver can find them with `leaves`, or bind them to its own in `loads`.
         weights: "embed" sends the named weights; "ref" sends a digest of each.
         grads: Whether each `.grad` travels. By default it does, except a stage's. If true, with
             `model`, the entries of a state dict get their parameters' gradients too.
@@ -101,9 +104,10 @@ def loads(
         copy: If false, the tensors stay in `data`, which must be writable and is kept alive. A
             change to either is then a change to both. If true, `data` is never written to.
         graph: If false, reads only the values, as a cut, and runs no op from the message.
-        model, names: Bind the named leaves to these tensors, which must hold the same bytes.
-        map_location: A device, or a dict or function from device to device. With one
-            accelerator, what the sender had on the CPU beside its own stays on the CPU.
+        model, names: A module, and a dict from name to tensor. These tensors take the place of
+            the leaves that the sender gave the same names, and must hold the same bytes.
+        map_location: A device, or a dict or function from device to device. If it is an
+            accelerator and the sender used one too, the sender's CPU tensors stay on the CPU.
         allow: Classes to rebuild, and ops to run beyond the built-in list.
         key: Demands this signature before anything is decoded.
         limits: Caps on what the message may ask for.

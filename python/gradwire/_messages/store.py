@@ -135,7 +135,8 @@ class Store(Dataset[Any]):
     """The tensors of a file's messages, joined along the first dimension. `gw.open` makes one.
 
     `store[name]` is a column, and `store[i]` is one sample: a tensor if the messages are tensors,
-    and otherwise a dict. A slice or a list of indices gives a batch in the same form.
+    and otherwise a dict. A slice or a list of indices gives a batch in the same form. A column has
+    `shape`, `dtype` and a length, and indexing it reads those rows into a new tensor.
 
     Attributes:
         columns: Each column by its key, which need not be a string. A tensor alone has None.
@@ -210,7 +211,7 @@ class Store(Dataset[Any]):
         return name in self.columns
 
     def keys(self) -> list[Hashable]:
-        """The keys of the columns. Without it, `dict(store)` would take samples for pairs."""
+        """The keys of the columns. `dict(store)` maps each of them to its column."""
         return list(self.columns)
 
     def close(self) -> None:

@@ -51,9 +51,10 @@ class Plan:
 
     Attributes:
         after: What `split` takes. It is empty if one tier is to run the whole model.
-        tiers: The tier that runs each stage: [0] to stay at home, [1] to send the input to tier 1.
+        tiers: The tier that runs each stage: [0] to run locally, [1] to send the input to tier 1.
         seconds: The predicted time of a call.
-        alternatives: The best plan for each place of each link, the quickest first.
+        alternatives: The plans that were compared, the quickest first. For each link and each
+            cut that could lie on it, this has the best plan with that cut.
     """
 
     def __init__(self, places: list[Place], hardware: Hardware, notes: list[str]) -> None:

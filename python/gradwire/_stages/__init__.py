@@ -39,9 +39,10 @@ def stage(
 ) -> Stage:
     """Returns a copy of `module` that `save` can write and that runs without its class.
 
-    `free` lists the dimensions of the tensor arguments whose sizes may change, for all of them or
-    by argument name or position. The default is the batch size. The module and the random state
-    are left as they were, and the stage starts by computing what the module does.
+    `free` lists the dimensions whose sizes may change. `(0, 1)` applies to every tensor argument,
+    and `{"tokens": (0, 1)}` or `{0: (0, 1)}` to the argument with that name or position. The
+    default is the batch size. The module and the random state are left as they were, and the stage
+    starts by computing what the module does.
     """
     return split(module, example_args, example_kwargs, after=(), free=free)[0]
 

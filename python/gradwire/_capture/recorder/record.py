@@ -25,6 +25,10 @@ class Record:
 
     It holds the block's inputs and random draws. Only with `values=True` does it hold its
     intermediate results. It can be saved and sent like any other object.
+
+    By default it refers to the weights and inputs, and does not copy them. If one changes after the
+    block, as in an optimizer's step, saving, replaying or comparing the record raises `GraphError`.
+    Save the record before that change, or record with `values=True`.
     """
 
     def __init__(self, model: nn.Module | None, values: bool, keeps_step: bool) -> None:

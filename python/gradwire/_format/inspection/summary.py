@@ -15,7 +15,7 @@ ROLES = {
     "value": "the tensors of the object",
     "gradient": "their .grad, and that of leaves",
     "weight": "parameters",
-    "input": "what the recorded ops were given: data, labels and buffers",
+    "input": "data, labels and buffers; without a record, also see saved",
     "saved": "what autograd saved for backward: inputs and activations",
     "draw": "random draws, such as dropout masks",
 }

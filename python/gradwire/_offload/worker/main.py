@@ -41,7 +41,7 @@ def worker(
         cache: A folder that keeps uploaded weights across restarts.
         ready: It is called with the address once the worker listens.
         stop: An event that stops the worker.
-        keep: For how many seconds a lost client's session is kept.
+        keep: For how many seconds a lost client's session is kept. The default is one hour.
         memory: How many bytes of weights the device keeps for later clients. The default is half
             of its memory.
         weights: The only folder from which clients may have the worker read weights.

@@ -45,11 +45,12 @@ def serve(
             link's options, until the peer closes it.
         trainable: Lets a client read and write the weights, so that its optimizer trains them.
         optimizer: The server's own optimizer. Clients cannot read the weights.
-        step: With "auto", `optimizer` steps when a client's optimizer does. With "manual", it steps
-            at `Remote.step`.
+        step: With "auto", `optimizer` steps when a client steps the optimizer to which it gave the
+            `Remote`'s parameters. With "manual", it steps at `Remote.step`.
         clients_per_step: Makes `optimizer` wait for so many clients, and step once on the mean of
             their gradients.
-        keep_eval: Patterns for the names of layers that no client's `train()` may reach.
+        keep_eval: Glob patterns, such as `["layer1", "*.bn?"]`, for the names of layers that stay
+            in eval mode when a client calls `train()`.
         patience: A client in the middle of a step keeps the others waiting, until it has been quiet
             for so many seconds.
         ready: Called with the address once the server listens.
