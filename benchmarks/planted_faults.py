@@ -114,7 +114,9 @@ def variant(name: str, seed: int, bfloat16: bool) -> Step:
         if chance.random() < 0.3:
             options = {"use_reentrant": False}
             step.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
-    if bfloat16 and chance.random() < 0.3:
+    # Under autocast, torch gives an LSTM to oneDNN even on a processor where that has no bfloat16.
+    can_autocast = name != "LSTM" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if bfloat16 and chance.random() < 0.3 and can_autocast:
         step.autocast = True
     elif bfloat16:
         step.dtype = torch.bfloat16
