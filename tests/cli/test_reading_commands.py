@@ -231,7 +231,7 @@ def test_without_graphviz_a_page_is_made_and_a_picture_is_not(command, monkeypat
     assert "needs Graphviz" in command("graph", "a.gw", "-o", "a.svg", status=1).err
     page = command("graph", "a.gw", "--format", "html").out
     assert page.startswith("<!doctype html>")
-    assert "Graphviz's dot was missing" in page
+    assert page.rstrip() == gw.describe("a.gw").to_html().rstrip()
 
 
 @pytest.mark.parametrize(

@@ -67,14 +67,10 @@ def search(browser, text):
     return find(browser, "#details")[0].text
 
 
-@pytest.mark.parametrize("graphviz", [True, False])
 @pytest.mark.parametrize("name", ["resnet18", "decoder"])
-def test_expanding_shows_every_op_and_none_overlap(browser, show, monkeypatch, name, graphviz):
+def test_expanding_shows_every_op_and_none_overlap(browser, show, name):
     description = described(*(make() for make in DESCRIBED[name]))
-    if not graphviz:
-        monkeypatch.setenv("PATH", "")
     show(description.to_html())
-    assert ("Graphviz" in find(browser, "#details")[0].text) != graphviz
     find(browser, "#expand")[0].click()
     boxes = browser.execute_script(
         "return [...document.querySelectorAll('.box[id^=o] > rect')]"

@@ -1,16 +1,12 @@
 // The side panel: the selected item, or with none, the findings, the profiles and the cuts.
 const MOST_ROWS = 200;
 
-function table(rows) {
-  const cells = (row) => row.map((cell) => html("td", {}, cell));
-  const more = rows.length > MOST_ROWS ? [[`${rows.length - MOST_ROWS} more`, ""]] : [];
-  const shown = [...rows.slice(0, MOST_ROWS), ...more];
-  return html("table", {}, shown.map((row) => html("tr", {}, cells(row))));
-}
-
-function section(title, rows) {
-  const shown = rows.filter(Boolean);
-  return shown.length ? [html("h3", {}, title), table(shown)] : [];
+// A row may be false, and is then left out. With no rows there is no section.
+function section(title, optionalRows) {
+  const rows = optionalRows.filter(Boolean);
+  if (rows.length > MOST_ROWS) rows.splice(MOST_ROWS, Infinity, [`${rows.length - MOST_ROWS} more`, ""]);
+  const lines = rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell))));
+  return rows.length ? [title && html("h3", {}, title), html("table", {}, lines)] : [];
 }
 
 function link(key, text, kind = "") {
@@ -64,7 +60,7 @@ function itemDetails(key) {
   const kind = { m: row.class, o: row.node, v: row.role }[key[0]] ?? "";
   const [around] = callsAround(key);
   const size = (title, bytes) => bytes !== null && bytes !== undefined && [title, sizeText(bytes)];
-  const weights = (row.weights ?? []).map((index) => data.values[index]);
+  const weights = (row.weights ?? []).map((index) => `v${index}`);
   const line = key[0] === "o" ? data.values[row.outputs[0]]?.line : row.line;
   const findings = data.findings.filter((finding) => keysOf(finding).includes(key));
   return [
@@ -73,29 +69,21 @@ function itemDetails(key) {
     html("p", { class: "faint" }, kind, around ? [" in ", link(around, nameOf(around))] : []),
     line ? html("p", { class: "faint" }, line) : null,
     findings.slice(0, 5).map((finding) => html("p", { class: styleOf(finding) }, finding.text)),
-    table(
-      [
-        ...(key[0] === "v"
-          ? [["shape", `${shapeText(row.shape)} ${row.dtype ?? ""}`], size("size", row.bytes)]
-          : [...tensorRows(row, "input"), ...tensorRows(row, "output")]),
-        row.parameter_count > 0 && ["parameters", row.parameter_count.toLocaleString("en")],
-        row.trainable_count < row.parameter_count && ["trainable", row.trainable_count.toLocaleString("en")],
-        row.flops > 0 && ["FLOPs", row.flops.toLocaleString("en")],
-        row.dead_units > 0 && ["dead units", row.dead_units.toLocaleString("en")],
-        size("saved for backward", row.saved_bytes),
-        size("a cut after it sends", row.cut_bytes),
-      ].filter(Boolean),
-    ),
+    section(null, [
+      ...(key[0] === "v"
+        ? [["shape", `${shapeText(row.shape)} ${row.dtype ?? ""}`], size("size", row.bytes)]
+        : [...tensorRows(row, "input"), ...tensorRows(row, "output")]),
+      row.parameter_count > 0 && ["parameters", row.parameter_count.toLocaleString("en")],
+      row.trainable_count < row.parameter_count && ["trainable", row.trainable_count.toLocaleString("en")],
+      row.flops > 0 && ["FLOPs", row.flops.toLocaleString("en")],
+      row.dead_units > 0 && ["dead units", row.dead_units.toLocaleString("en")],
+      size("saved for backward", row.saved_bytes),
+      size("a cut after it sends", row.cut_bytes),
+    ]),
     distribution(key[0] === "v" ? "Values" : "Activation", "activation", row.activation),
     distribution("Gradient", "gradient", row.gradient),
-    section(
-      "Parameters",
-      weights.map((value) => [link(`v${value.index}`, nameOf(`v${value.index}`)), shapeText(value.shape)]),
-    ),
-    section(
-      "Settings",
-      Object.entries(row.settings ?? {}).map(([name, value]) => [name, JSON.stringify(value)]),
-    ),
+    section("Parameters", weights.map((weight) => [link(weight, nameOf(weight)), shapeText(rowOf(weight).shape)])),
+    section("Settings", Object.entries(row.settings ?? {}).map(([name, value]) => [name, JSON.stringify(value)])),
   ];
 }
 
@@ -124,7 +112,7 @@ function profile(measure, kind) {
 }
 
 function cutRows(cuts) {
-  const most = cuts.reduce((size, cut) => Math.max(size, cut.bytes), 1);
+  const most = largest(cuts, (cut) => cut.bytes) || 1;
   return cuts.map((cut) => [
     link(`m${cut.module}`, `after ${cut.after}`),
     html("div", { class: "amount", style: `--share: ${(100 * cut.bytes) / most}%` }, sizeText(cut.bytes)),
@@ -152,7 +140,5 @@ function overview() {
 }
 
 function showDetails() {
-  const panel = document.getElementById("details");
-  panel.replaceChildren();
-  fill(panel, {}, state.selected === null ? overview() : itemDetails(state.selected));
+  fill(document.getElementById("details"), {}, state.selected === null ? overview() : itemDetails(state.selected));
 }

@@ -1,6 +1,7 @@
 // Draws the graph. Python gives each box a row and a column; here they move apart to fit.
 const ROW_GAP = 18;
 const COLUMN_GAP = 16;
+const SMALLEST_STEP = 8;
 const HEADING = 20;
 const ruler = document.createElement("canvas").getContext("2d");
 
@@ -26,49 +27,43 @@ function linesOf(key) {
   };
 }
 
-// A box reaches `left` and `right` of where edges enter it, and they leave at `exit`.
+// A box reaches `left` and `right` of the point at which edges enter and leave it.
 function measure(key) {
-  if (key === "in" || key === "out") return { key, left: 0, right: 0, height: 0, exit: 0 };
+  if (key === "in" || key === "out") return { key, left: 0, right: 0, height: 0 };
   const lines = linesOf(key);
   if (isMinor(key)) {
     const half = widthOf(`${lines.name}  ${lines.under}`, "11px") / 2 + 10;
-    return { key, lines, left: half, right: half, height: 18, exit: 0 };
+    return { key, lines, left: half, right: half, height: 18 };
   }
   const toggle = key in data.levels ? 24 : 0;
   const title = widthOf(lines.name, "600 12px") + widthOf(lines.kind, "12px") + toggle + 20;
   if (!state.open.has(key)) {
     const half = Math.max(title, widthOf(lines.under, "11px") + toggle + 20, 64) / 2;
-    return { key, lines, left: half, right: half, height: 38, exit: 0 };
+    return { key, lines, left: half, right: half, height: 38 };
   }
   const inner = arrange(key);
-  const entry = inner.boxes[0].x;
-  const margin = Math.max(12, (title - (inner.right - inner.left)) / 2);
-  const [left, right] = [entry - inner.left + margin, inner.right - entry + margin];
-  const exit = inner.boxes.at(-1).x - entry;
-  return { key, lines, inner, left, right, height: inner.height + HEADING, exit };
+  const margin = Math.max(12, (title - inner.left - inner.right) / 2);
+  return { key, lines, inner, left: inner.left + margin, right: inner.right + margin, height: inner.height + HEADING };
 }
 
-// Keeps the order of the columns, and gives each as much room as its rows need.
+// The marks in each row or each column, from the first to the last.
+function groupedBy(marks, field) {
+  const groups = [];
+  for (const mark of marks) (groups[mark[field]] ??= []).push(mark);
+  return Object.values(groups);
+}
+
+// Moves each column to the right until its marks are clear of those before them in their rows.
 function spread(marks) {
-  const columns = new Map();
-  for (const mark of marks) {
-    if (!columns.has(mark.column)) columns.set(mark.column, []);
-    columns.get(mark.column).push(mark);
-  }
   const reach = [];
   let x = 0;
-  let previous = null;
-  for (const column of [...columns.keys()].sort((a, b) => a - b)) {
-    const group = columns.get(column);
-    x += previous === null ? 0 : Math.min(column - previous, 8);
-    for (const mark of group) {
-      if (mark.row in reach) x = Math.max(x, reach[mark.row] + COLUMN_GAP + mark.left);
-    }
-    for (const mark of group) {
+  for (const column of groupedBy(marks, "column")) {
+    for (const mark of column) x = Math.max(x, (reach[mark.row] ?? -Infinity) + COLUMN_GAP + mark.left);
+    for (const mark of column) {
       mark.x = x;
       reach[mark.row] = x + mark.right;
     }
-    previous = column;
+    x += SMALLEST_STEP;
   }
 }
 
@@ -77,6 +72,7 @@ function waypoints(column, firstRow, count) {
   return Array.from({ length: count }, (_, step) => ({ row: firstRow + step, column, left: 0, right: 0 }));
 }
 
+// Places the contents of an open box. Edges enter and leave them in the first column, where x is 0.
 function arrange(key) {
   const { keys, rows, columns, edges, lanes } = data.levels[key];
   const boxes = keys.map((inner, at) => ({ ...measure(inner), row: rows[at], column: columns[at] }));
@@ -87,25 +83,19 @@ function arrange(key) {
   }));
   const marks = [...boxes, ...lines.flatMap((line) => line.points)];
   spread(marks);
-  const marksByRow = [];
-  for (const mark of marks) (marksByRow[mark.row] ??= []).push(mark);
   let y = 0;
-  for (const row of marksByRow) {
-    const height = row.reduce((most, mark) => Math.max(most, mark.height ?? 0), 0);
+  for (const row of groupedBy(marks, "row")) {
+    const height = largest(row, (mark) => mark.height ?? 0);
     for (const mark of row) Object.assign(mark, { top: y, bottom: y + height });
     y += height + ROW_GAP;
   }
-  return {
-    boxes,
-    lines,
-    left: marks.reduce((least, mark) => Math.min(least, mark.x - mark.left), 0),
-    right: marks.reduce((most, mark) => Math.max(most, mark.x + mark.right), 0),
-    height: Math.max(y - ROW_GAP, 0),
-  };
+  const left = largest(marks, (mark) => mark.left - mark.x);
+  const right = largest(marks, (mark) => mark.right + mark.x);
+  return { boxes, lines, left, right, height: y - ROW_GAP };
 }
 
 function drawEdge({ start, end, points }) {
-  let [x, y] = [start.x + start.exit, start.bottom];
+  let [x, y] = [start.x, start.bottom];
   let path = `M${x},${start.top + start.height}V${y}`;
   const tip = end.key === "out" ? 0 : 5;
   const last = { x: end.x, top: end.top - tip, bottom: end.top - tip };
@@ -133,7 +123,7 @@ function drawContents({ key, lines, inner, left }) {
   if (isMinor(key)) return svg("text", { class: "under", x, y: 13 }, `${lines.name}  ${lines.under}`);
   return [
     inner
-      ? svg("g", { transform: `translate(${-inner.boxes[0].x},${HEADING})` }, drawLevel(inner))
+      ? svg("g", { transform: `translate(0,${HEADING})` }, drawLevel(inner))
       : svg("text", { class: "under", x, y: 31 }, lines.under),
     svg("text", { x, y: 16 }, svg("tspan", { class: "name" }, lines.name), lines.kind),
   ];
@@ -141,25 +131,13 @@ function drawContents({ key, lines, inner, left }) {
 
 function drawBox(box) {
   const { key, inner } = box;
-  const marks = {
-    open: inner,
-    value: key[0] === "v",
-    minor: isMinor(key),
-    flagged: !inner && flagged.has(key),
-  };
-  const classes = Object.keys(marks).filter((name) => marks[name]);
+  const marks = { open: inner, value: key[0] === "v", minor: isMinor(key), flagged: !inner && flagged.has(key) };
+  const classes = ["box", ...Object.keys(marks).filter((name) => marks[name])].join(" ");
+  const look = { class: classes, transform: `translate(${box.x},${box.top})`, style: `--fill: ${colourOf(key)}` };
+  const button = { id: key, tabindex: 0, role: "button", "aria-label": nameOf(key) };
   return svg(
     "g",
-    {
-      id: key,
-      class: ["box", ...classes].join(" "),
-      transform: `translate(${box.x},${box.top})`,
-      style: `--fill: ${colourOf(key)}`,
-      tabindex: 0,
-      role: "button",
-      "aria-label": nameOf(key),
-      ...listenersOf(key),
-    },
+    { ...look, ...button, ...listenersOf(key) },
     svg("rect", { x: -box.left, width: box.left + box.right, height: box.height, rx: 7 }),
     drawContents(box),
     key in data.levels && drawToggle(box),
@@ -172,10 +150,8 @@ function drawLevel({ boxes, lines }) {
 
 function drawGraph() {
   const top = arrange("top");
-  const [width, height] = [top.right - top.left + 48, top.height + 48];
-  const graph = document.getElementById("graph");
-  graph.replaceChildren();
-  const viewBox = `${top.left - 24} -24 ${width} ${height}`;
-  fill(graph, { viewBox, width: width * state.zoom, height: height * state.zoom }, drawLevel(top));
+  const [width, height] = [top.left + top.right + 48, top.height + 12];
+  const viewBox = `${-top.left - 24} -6 ${width} ${height}`;
+  fill(document.getElementById("graph"), { viewBox, width: width * state.zoom, height: height * state.zoom }, drawLevel(top));
   document.getElementById(state.selected)?.classList.add("selected");
 }

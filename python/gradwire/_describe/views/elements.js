@@ -2,14 +2,14 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const state = { open: new Set(), selected: null, colour: "Class", zoom: 1 };
 
+// Sets an element's attributes and listeners, and replaces its children.
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") element.addEventListener(name, value);
     else element.setAttribute(name, value);
   }
-  for (const child of children.flat(2)) {
-    if (child !== null && child !== false) element.append(child);
-  }
+  element.replaceChildren();
+  for (const child of children.flat(2).filter(Boolean)) element.append(child);
   return element;
 }
 
@@ -44,6 +44,9 @@ function nameOf(key) {
 function isMinor(key) {
   return key[0] === "o" && data.minor.includes(rowOf(key).name);
 }
+
+// A list may be too long to spread into the arguments of Math.max.
+const largest = (items, read) => items.reduce((most, item) => Math.max(most, read(item)), 0);
 
 function shapeText(shape) {
   if (!shape) return "?";

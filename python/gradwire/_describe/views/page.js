@@ -158,13 +158,18 @@ function fit() {
   zoom((Math.abs(state.zoom - whole) < 1e-6 ? wide : whole) / state.zoom);
 }
 
-function control(id, listeners, ...children) {
-  return fill(document.getElementById(id), listeners, children);
+function control(id, listeners) {
+  for (const [name, act] of Object.entries(listeners)) document.getElementById(id).addEventListener(name, act);
+}
+
+function colourBy(measure) {
+  state.colour = measure;
+  drawGraph();
 }
 
 document.title = (data.modules[0]?.path === "" && data.modules[0].class) || "Network";
-control("title", {}, document.title);
-control("summary", { title: data.summary }, data.summary);
+fill(document.getElementById("title"), {}, [document.title]);
+fill(document.getElementById("summary"), { title: data.summary }, [data.summary]);
 control("view", { click: () => select(null) });
 control("expand", { click: () => openUpTo(MOST_BOXES, true) });
 control("collapse", { click: () => openUpTo(0, false) });
@@ -172,18 +177,10 @@ control("fit", { click: fit });
 control("smaller", { click: () => zoom(1 / 1.25) });
 control("larger", { click: () => zoom(1.25) });
 control("search", { keydown: (event) => event.key === "Enter" && findNext(event.target.value) });
-control(
-  "colour",
-  {
-    change: (event) => {
-      state.colour = event.target.value;
-      drawGraph();
-    },
-  },
-  ["Class", ...ranges.keys()].map((name) =>
-    html("option", { value: name }, `Colour: ${name === "FLOPs" ? name : name.toLowerCase()}`),
-  ),
-);
+control("colour", { change: (event) => colourBy(event.target.value) });
+for (const name of ["Class", ...ranges.keys()]) {
+  document.getElementById("colour").add(new Option(`Colour: ${name === "FLOPs" ? name : name.toLowerCase()}`, name));
+}
 openUpTo(BOXES_AT_FIRST, false);
 state.zoom = Math.max(fittingZooms()[0], SMALLEST_READABLE);
 drawGraph();

@@ -32,8 +32,8 @@ def _way_up(item: Op | Value) -> list[tuple[Call | None, str]]:
     return list(zip([*calls, None], [_key(item), *map(_key, calls)], strict=True))
 
 
-def _levels(network: Network) -> dict[Call | None, tuple[list[str], layout.Graph]]:
-    """The keys and the graph of the boxes directly inside each call, and for None, at the top."""
+def _levels(network: Network) -> dict[str, dict[str, Any]]:
+    """The boxes and edges directly inside each call, and under "top" those outside all calls."""
     given = [_key(value) for value in network.values if value.role == INPUT or not network.ops]
     outputs = [value for value in dict.fromkeys(network.outputs) if value.producer is not None]
     calls = [None, *(call for call in network.calls if call.ops)]
@@ -53,21 +53,12 @@ def _levels(network: Network) -> dict[Call | None, tuple[list[str], layout.Graph
     levels = {}
     for call in calls:
         inside = [_key(each) for each in (call or network).contents if _has_ops(each)]
-        keys = [_IN, *inside, _OUT] if call else [*given, *inside, *map(_key, outputs)]
+        keys = [_IN, *inside, _OUT] if call else [_IN, *given, *inside, *map(_key, outputs), _OUT]
         boxes = {key: box for box, key in enumerate(keys)}
-        pairs = tuple((boxes[start], boxes[end]) for start, end in edges[call])
-        levels[call] = keys, layout.Graph(len(boxes), pairs, has_ports=call is not None)
+        pairs = [(boxes[start], boxes[end]) for start, end in edges[call]]
+        level = {"keys": keys, "edges": pairs} | layout.place(len(keys), pairs)
+        levels[_key(call) if call else "top"] = level
     return levels
-
-
-def _laid_out(network: Network) -> dict[str, Any]:
-    levels = _levels(network)
-    placed, notes = layout.place(graph for _, graph in levels.values())
-    by_key = {
-        _key(call) if call else "top": {"keys": keys, "edges": graph.edges, **placed[graph]}
-        for call, (keys, graph) in levels.items()
-    }
-    return {"notes": [*network.notes, *notes], "levels": by_key}
 
 
 def _read(name: str) -> str:
@@ -79,7 +70,7 @@ def to_html(network: Network, data: dict[str, Any]) -> str:
         own = (item for item in call.contents if isinstance(item, Op))
         row["weights"] = list({value.index: None for op in own for value in op.parameters})
         row["is_layer"] = call.is_layer
-    data |= {"summary": summary_text(network), "minor": sorted(MINOR), **_laid_out(network)}
+    data |= {"summary": summary_text(network), "minor": sorted(MINOR), "levels": _levels(network)}
     script = '"use strict";\n' + "".join(map(_read, _SCRIPTS))
     return Template(_read("page.html")).substitute(
         style=_read("page.css"),
