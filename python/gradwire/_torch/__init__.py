@@ -8,6 +8,7 @@ The small files are gathered here, to be used as `_torch.name`. These are import
 `copy_slices` the node of an in-place op on a view, `saved_hooks` replaces a saved tensor's hook,
 `diverting` gives a thread its own generators and buffers, `activation_checkpoints` looks into
 torch.utils.checkpoint, `export` into torch.export, and `arithmetic` names the ops on sizes.
+`shared_patch` lets several threads share one temporary change to torch.
 """
 
 # ruff: noqa: F403

@@ -6,8 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
+
 from gradwire._torch.callers import frames_of
 from gradwire._torch.lookup import UnsupportedTorch, private
+from gradwire._torch.shared_patch import SharedPatch
 from gradwire.errors import GraphError
 
 set_frame_hook = private("_dynamo.eval_frame.set_eval_frame", "recording")
@@ -45,6 +48,14 @@ def break_graphs_at(cls: type) -> None:
     cls.__tensor_flatten__ = property(refuse)  # type: ignore[attr-defined]
 
 
-def compiler_is_loaded() -> bool:
-    """Whether torch._dynamo is imported. That takes seconds, and until then nothing is compiled."""
-    return "torch._dynamo" in sys.modules
+def _force_eager(undo: contextlib.ExitStack) -> None:
+    # Importing torch._dynamo takes seconds, and until it is imported nothing is compiled.
+    if "torch._dynamo" in sys.modules:
+        with contextlib.suppress(RuntimeError):  # torch refuses this inside a compiled function.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+never_compile(_force_eager)
+without_compiling = SharedPatch(_force_eager)
+"""Runs compiled functions eagerly, in every thread. Without it, one that is called under a dispatch
+mode would fall back on eager code for the rest of its life."""

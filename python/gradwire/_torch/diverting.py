@@ -18,6 +18,7 @@ from unittest import mock
 
 from torch import Generator, Tensor, nn
 
+from gradwire._torch.shared_patch import SharedPatch
 from gradwire._torch.tensors import TensorBase
 
 
@@ -38,8 +39,6 @@ class _ThisThread(threading.local):
 
 _thread = _ThisThread()
 _lock = threading.RLock()
-_patches = ExitStack()
-_users = 0
 _seedings = 0
 
 # These reach the real generator on any thread.
@@ -108,7 +107,7 @@ def assign_data(tensor: Tensor, data: Tensor) -> None:
     TensorBase.__setattr__(tensor, "data", data)
 
 
-def _patch_torch() -> None:
+def _patch_torch(undo: ExitStack) -> None:
     plain_register, plain_set = nn.Module.register_buffer, Tensor.__setattr__
     plain_set_in_module = nn.Module.__setattr__
 
@@ -129,30 +128,25 @@ def _patch_torch() -> None:
         if diversion is None or not diversion.takes_data(tensor, value):
             plain_set(tensor, name, value)
 
-    _patches.enter_context(mock.patch.object(nn.Module, "register_buffer", register_buffer))
-    _patches.enter_context(mock.patch.object(nn.Module, "__setattr__", set_in_module))
-    _patches.enter_context(mock.patch.object(Tensor, "__setattr__", set_attribute))
+    undo.enter_context(mock.patch.object(nn.Module, "register_buffer", register_buffer))
+    undo.enter_context(mock.patch.object(nn.Module, "__setattr__", set_in_module))
+    undo.enter_context(mock.patch.object(Tensor, "__setattr__", set_attribute))
     for name, method in _GENERATOR_METHODS.items():
-        _patches.callback(_set_generator_method, name, vars(Generator)[name])
+        undo.callback(_set_generator_method, name, vars(Generator)[name])
         _set_generator_method(name, method)
+
+
+_patched_torch = SharedPatch(_patch_torch)
 
 
 @contextmanager
 def this_thread_to(diversion: Diversion | None) -> Iterator[None]:
-    global _users
     outer, _thread.diversion = _thread.diversion, diversion
     try:
-        with _lock:
-            _users += 1
-            if _users == 1:
-                _patch_torch()
-        yield
+        with _patched_torch:
+            yield
     finally:
         _thread.diversion = outer
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                _patches.close()
 
 
 class _ForkedBuffers(UserDict[str, Any]):

@@ -10,7 +10,6 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 from gradwire import _torch
 from gradwire._capture.modules import origins
 from gradwire._capture.modules.module_trace import ModuleTrace, geometry_of
-from gradwire._capture.recorder import compiling
 from gradwire._capture.recorder.recorder import Recorder
 from gradwire._capture.recorder.step_log import StepLog
 from gradwire._format import steps
@@ -89,7 +88,7 @@ def recording(model: nn.Module | None, values: bool, keeps_step: bool = False) -
         undo.callback(result.step_log.finish, result._named_modules)
         undo.callback(result.recorder.stop)
         undo.enter_context(register_module_buffer_registration_hook(result._note_assignment))
-        undo.enter_context(compiling.eagerly)
+        undo.enter_context(_torch.without_compiling)
         result.module_trace.listen(result.step_log, undo)
         with result.recorder:
             yield result
