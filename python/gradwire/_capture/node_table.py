@@ -27,16 +27,10 @@ def result_names(overload: Any) -> list[str]:
     return [each.name or f"result{at if returns[1:] else ''}" for at, each in enumerate(returns)]
 
 
-@cache
-def _result_savers() -> frozenset[str]:
-    rows = (row for rows in node_rows().values() for row in rows)
-    return frozenset(f"aten::{op}" for op, _, _, fields in rows if "result" in fields.split(","))
-
-
 def saves_result(name: str) -> bool:
     """Whether the node of an op with one result, or of its in-place twin, saves that result."""
     packet, dot, variant = name.partition(".")
-    return packet.removesuffix("_") + dot + variant in _result_savers()
+    return "result" in kept_arguments().get(packet.removesuffix("_") + dot + variant, ())
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradwire import _torch
-from gradwire._capture.modules.surroundings import Line
+from gradwire._capture.modules.observations import Line
 from gradwire._describe.analysis import weights_behind
 from gradwire._describe.network import CONSTANT, LOSS, PARAMETER, Network, Op, Value
 from gradwire._describe.statistics import Statistics, numbers_of

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire._capture.modules.surroundings import Line
+from gradwire._capture.modules.observations import Line
 from gradwire._describe.statistics import Statistics, statistics_of
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.outline import NO_CALL, Outline

@@ -164,7 +164,7 @@ class _Assembly:
             self._tensors[row] = result if row in with_history else result.detach()
         origins.remember(model)
         if notes and ends:
-            annotating.mark_loaded(notes, ends, self._replayed.values(), model)
+            annotating.mark_loaded_nodes(notes, ends, self._replayed.values(), model)
         bound = {row: self._bound[row] for row in self._bound.keys() & trainable}
         if self._collector is not None and bound:
             collectors.tap_bound_leaves(self._collector, bound, self._replayed.values())

@@ -134,7 +134,7 @@ def write_graph(
     if record is not None:
         record.step_log.skip_later_steps()
     callbacks = _Callbacks(drops_hooks, name_of, recorded=record is not None)
-    wants_notes = record is not None or origins.any_node_has_a_module()
+    wants_notes = record is not None or bool(origins.live_trees)
     sources: dict[int, Any] | None = {} if wants_notes else None
     with _torch.building_graph():
         try:

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
-from gradwire._capture.modules import observations
-from gradwire._capture.modules.observations import Observation
+from gradwire._capture.modules.observations import Observation, Surroundings, copy_of, watch
 from gradwire._capture.modules.settings import settings_of
-from gradwire._capture.modules.surroundings import Surroundings, copy_of
 from gradwire._format.outline import MAX_DEPTH, NO_CALL, CallRow, ModuleRow, Outline, ValueShape
 from gradwire._format.steps import INPUT, NONE, Geometry
 from gradwire._objects.signatures import forward_names
@@ -224,7 +222,7 @@ class ModuleTrace(_C.ModuleTrace):
 
     def watch_gradient(self, value: int, tensor: Tensor, node: Any) -> None:
         if value in self.observations:
-            observations.watch(node, tensor.output_nr, self.observations[value], self.surroundings)
+            watch(node, tensor.output_nr, self.observations[value], self.surroundings)
 
     def _name_arguments(self, call: ModuleCall, args: Any, kwargs: Any) -> None:
         """A tensor that is given twice, as `input_ids` and as `labels`, is named after what feeds

@@ -16,31 +16,27 @@ from gradwire._objects.keras import named_layers, own_parameters
 logger = logging.getLogger("gradwire")
 
 Tree = ModuleTrace | Outline
+"""The module calls of a record, or those of a loaded message."""
 
 _IDENTITY_KEY = "gradwire.identity"
 
 # The result of one of these nodes on a weight still counts as that weight.
 _REARRANGING = re.compile(r"(Expand|Permute|T|ToCopy|Transpose|Unsqueeze|View)Backward0")
 
+live_trees: weakref.WeakSet[Tree] = weakref.WeakSet()
+"""The trees that nodes may be marked with. If there are none, no node has a module."""
 _models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_trees: weakref.WeakSet[Tree] = weakref.WeakSet()
 _owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
 
-def remember(model: nn.Module | None, tree: Tree | None = None) -> None:
-    """Makes a model's parameters known, and a tree with which nodes are marked."""
+def remember(model: nn.Module | None) -> None:
+    """Lets `module_of` and `describe` find the owners of a model's parameters."""
     if model is not None:
         _models[id(model)] = model
-    if tree is not None:
-        _trees.add(tree)
 
 
 def known_models() -> list[nn.Module]:
     return list(_models.values())
-
-
-def any_node_has_a_module() -> bool:
-    return bool(_trees)
 
 
 def flush() -> None:

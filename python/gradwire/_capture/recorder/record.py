@@ -37,7 +37,8 @@ class Record:
         self.recorder = Recorder()
         self.recorder.module_trace = self.module_trace = ModuleTrace(self._named_modules, values)
         if model is not None:
-            origins.remember(model, self.module_trace)
+            origins.remember(model)
+            origins.live_trees.add(self.module_trace)
         self.step_log = StepLog(self.module_trace, keeps_step)
 
     def _to_step(self) -> steps.Step:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradwire import _C, _torch
-from gradwire._capture.modules.surroundings import copy_of
+from gradwire._capture.modules.observations import copy_of
 from gradwire._format import steps, storages
 from gradwire._replay.checks import last_offset
 from gradwire.errors import GraphError

@@ -20,8 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as call_befor
 
 from gradwire import _C, _torch
 from gradwire._capture.modules.module_trace import ModuleTrace
-from gradwire._capture.modules.observations import Observation
-from gradwire._capture.modules.surroundings import copy_of
+from gradwire._capture.modules.observations import Observation, copy_of
 from gradwire._capture.recorder import op_traits
 from gradwire._capture.recorder.step_inputs import StepInputs, span_of
 from gradwire._contract import StepTraits

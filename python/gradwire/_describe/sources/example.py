@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gradwire import _torch
-from gradwire._capture.modules.surroundings import is_finite
+from gradwire._capture.modules.observations import is_finite
 from gradwire._capture.recorder.record import recording
 from gradwire._describe.network import Network
 from gradwire._describe.sources.record import read_record

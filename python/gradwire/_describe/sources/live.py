@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from gradwire import _torch
 from gradwire._capture.modules.module_trace import shape_of
-from gradwire._capture.modules.observations import Observation
-from gradwire._capture.modules.surroundings import Surroundings, is_finite
+from gradwire._capture.modules.observations import Observation, Surroundings, is_finite
 from gradwire._describe.network import BUFFER, INPUT, LOSS, PARAMETER, Network, Value, value_with
 from gradwire._messages import collectors
 from gradwire._objects.keras import named_layers, own_parameters
@@ -66,9 +65,7 @@ class Leaves:
                 + " Look at what wrote that, such as an optimizer's step."
             )
         for loss in filter(None, (each.loss for each in self._surroundings)):
-            value = value_with(shape_of(loss.activation), LOSS)
-            value.activation, value.line = loss
-            network.add_value(value)
+            network.add_value(observe(value_with(shape_of(loss.activation), LOSS), loss))
 
 
 def observe(value: Value, observation: Observation | None) -> Value:

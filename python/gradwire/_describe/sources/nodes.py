@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from gradwire import _C, _torch
 from gradwire._capture.lifter.plans import NODE_TYPES
 from gradwire._capture.modules import origins
-from gradwire._capture.modules.annotating import Excerpt
+from gradwire._capture.modules.annotating import OutlineBuilder
 from gradwire._capture.modules.module_trace import ModuleTrace, shape_of
-from gradwire._capture.modules.observations import observations_of, surroundings_of
+from gradwire._capture.modules.observations import watcher_of
 from gradwire._capture.modules.settings import settings_of
 from gradwire._describe.network import PARAMETER, Network, Op, Value, value_with
 from gradwire._describe.sources.arguments import short_name
@@ -118,7 +118,8 @@ class _Reader:
                     constants.append(self.leaf(base if isinstance(base, nn.Parameter) else tensor))
                 kept.append(tensor)
         inputs = [*constants, *inputs] if edges and edges[0][0] is None else [*inputs, *constants]
-        observed = observations_of(node)
+        watcher = watcher_of(node)
+        observed = {at: seen for seen, at in watcher.outputs.items()} if watcher else {}
         metadata = enumerate(_torch.outputs_of(node))
         outputs = [observe(_output(m), observed.get(at)) for at, m in metadata]
         self._outputs[node] = outputs
@@ -138,16 +139,16 @@ def _output(metadata: Any) -> Value:
 def read_nodes(tensors: list[Tensor], model: nn.Module | None) -> Network:
     origins.flush()
     nodes = _in_order(tensors)
-    excerpt = Excerpt(None)
-    calls = [origin and excerpt.add_call(*origin) for origin in map(origins.origin_of, nodes)]
-    traces = [*{tree: None for tree, _ in excerpt.sources if isinstance(tree, ModuleTrace)}]
+    builder = OutlineBuilder(None)
+    calls = [origin and builder.add_call(*origin) for origin in map(origins.origin_of, nodes)]
+    traces = [*{tree: None for tree, _ in builder.call_indices if isinstance(tree, ModuleTrace)}]
     recorded = (trace.modules[0][2]() for trace in traces)
     models = [each for each in (model, *recorded, *origins.known_models()) if each is not None]
-    surroundings = dict.fromkeys(filter(None, map(surroundings_of, nodes)))
+    surroundings = {watcher.surroundings: None for watcher in map(watcher_of, nodes) if watcher}
     reader = _Reader(Leaves(models, list(surroundings)), traces)
     network = reader.network
-    network.add_outline(excerpt.outline)
-    for call, (tree, index) in zip(network.calls, excerpt.sources, strict=True):
+    network.add_outline(builder.outline)
+    for call, (tree, index) in zip(network.calls, builder.call_indices, strict=True):
         if isinstance(tree, ModuleTrace):
             _, _, inputs, outputs, _ = tree.calls[index]
             for value, seen in zip([*call.inputs, *call.outputs], inputs + outputs, strict=True):

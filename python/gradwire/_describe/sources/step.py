@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradwire._capture.modules.surroundings import is_finite
+from gradwire._capture.modules.observations import is_finite
 from gradwire._describe import network as roles
 from gradwire._describe.analysis import enclosing
 from gradwire._describe.network import Network, Value
