@@ -64,6 +64,22 @@ def test_a_hook_is_named_and_not_run(route, place):
     assert calls == []
 
 
+def test_a_hook_is_named_whatever_its_closure_holds():
+    class BackwardHook:
+        pass
+
+    namesake, deleted = BackwardHook(), None
+
+    def watch_gradient(gradient):
+        return namesake, deleted  # noqa: F821
+
+    del deleted
+    output = leaf(2).sin()
+    output.register_hook(watch_gradient)
+    with pytest.raises(gw.GraphError, match=r"has a hook that cannot travel: \S+watch_gradient"):
+        gw.dumps(output)
+
+
 @both_routes
 @pytest.mark.parametrize("place", PLACES)
 def test_a_hook_is_dropped_on_request(route, place):
