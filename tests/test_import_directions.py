@@ -161,4 +161,4 @@ def test_a_private_name_that_torch_drops_fails_only_its_feature():
     before = "del torch._C._autograd._get_creation_meta, torch._C._get_graph_exec_group"
     after = "x = torch.ones(2, requires_grad=True) * 2; gw.dumps([x, x[:1]], graph=False)"
     done = run_python("-c", ROUND_TRIP.format(before=before, after=after), check=False)
-    assert "_get_creation_meta is missing, which it needs for views" in done.stderr
+    assert "_get_creation_meta is missing, which gradwire needs for views" in done.stderr

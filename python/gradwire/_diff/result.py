@@ -17,17 +17,22 @@ from gradwire.limits import Limits
 class Diff:
     """The earliest difference between two runs. `print` it, or let a notebook show it.
 
+    A real difference is reported even if rounding differs before it.
+
     Attributes:
-        kind: "equal", "rounding", "input", "program" or "kernel".
-        phase: "forward", "backward" or "update".
+        kind: "equal" if all bits agree, and "rounding" if the runs compute the same function.
+            "input" means that they were given different tensors, "program" that they compute
+            different functions, and "kernel" that an op's recorded result is wrong. A single run
+            can only be "equal", "rounding" or "kernel".
+        phase: "forward", "backward" or "update" (the optimizer's step). It is None for "equal".
         module: The path of the innermost module that contains the difference, or None if that
             lies outside the model.
         op: The name of the op, if one op can be blamed.
         file: The source file that ran that op.
         line: The line in that file.
-        name: For "input", the weight, buffer, argument or draw that differs.
+        name: For "input", the weight, buffer, argument or random draw that differs.
         undecided: None, or the reason why it is not known whether the runs compute the same
-            function.
+            function. With a reason, `kind` is "program" or "input", and is only a suspicion.
     """
 
     def __init__(self, verdict: comparison.Verdict) -> None:
@@ -43,7 +48,7 @@ class Diff:
         self.undecided: str | None = data["undecided"]
 
     def to_dict(self) -> dict[str, Any]:
-        """The verdict, with lists of rows for JSON and pandas."""
+        """The attributes, with `ops`, `error_sources` and `modules` as lists of rows for pandas."""
         return copy.deepcopy(self._data)
 
     def to_html(self, file: files.File | None = None) -> str:
@@ -51,7 +56,11 @@ class Diff:
         return written(page.to_html(self._data), file)
 
     def save_case(self, folder: files.Path) -> None:
-        """Writes the blamed op's inputs, and a script that shows the fault with torch alone."""
+        """Writes the blamed op's inputs, and a script that shows the fault with torch alone.
+
+        The inputs are those of each run that has the op. The folder is made if it is missing. If
+        `op` is None, this raises an `Error`.
+        """
         case.save_case(self._verdict, folder)
 
     def __repr__(self) -> str:
@@ -71,10 +80,12 @@ def diff(
 ) -> Diff:
     """Finds where two recorded runs part, and whether it is only rounding.
 
-    Both are replayed in float64 on the CPU, so compare only records from a sender that you trust.
+    Both are replayed in float64 on the CPU. That runs torch's kernels on arguments from the
+    records, so compare only records from a sender that you trust.
 
     Args:
-        a, b: Records or their files. With one, its results are checked against float64.
+        a, b: What `record` yields or `replay` returns, or a saved one as a path, a binary file or
+            bytes. With only `a`, its results are checked against float64.
         allow, key, limits: As in `load`.
 
     Raises:
@@ -83,6 +94,7 @@ def diff(
     options = Options("diff", allow, limits)
     with options.progress:
         steps = [read_step(each, options, key) for each in ([a] if b is None else [a, b])]
+        # Hides the replays from the caller's dispatch modes, inference mode and autocast.
         with _torch.unobserved(), _torch.building_graph():
             if b is None:
                 return Diff(comparison.check_one(steps[0], options))

@@ -9,29 +9,35 @@ from gradwire.errors import Error
 
 
 class UnsupportedTorch(Error, ImportError):
-    def __init__(self, problem: str) -> None:
-        super().__init__(
-            f"gradwire does not work with torch {torch.__version__} here: {problem}. It needs "
+    """Its one argument says what this version of torch lacks."""
+
+    def __str__(self) -> str:
+        return (
+            f"gradwire does not work with torch {torch.__version__} here: {self.args[0]}. It needs "
             "torch 2.11 or later; if this one is newer, upgrade gradwire"
         )
 
 
 class _Missing:
-    """Stands for a name that this torch lacks, and raises at any use of it."""
+    """Stands for a name that this torch lacks.
+
+    It raises if it is called, indexed, subclassed, asked for an attribute or given to `isinstance`.
+    """
 
     def __init__(self, name: str, feature: str) -> None:
-        self._problem = f"{name} is missing, which it needs for {feature}"
+        self._problem = f"{name} is missing, which gradwire needs for {feature}"
 
     def _fail(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedTorch(self._problem)
 
-    __call__ = __getattr__ = __instancecheck__ = __mro_entries__ = _fail
+    __call__ = __getattr__ = __getitem__ = __instancecheck__ = __mro_entries__ = _fail
 
 
 def private(name: str, feature: str) -> Any:
     """Looks up a private name of torch's, or returns a stand-in that raises when it is used.
 
-    `name` is "module:attribute", or an attribute of `torch._C`. `feature` goes into that error.
+    `name` is "module:attribute", "module:" for a whole module, or an attribute of `torch._C`.
+    `feature` goes into that error.
     """
     name = name if ":" in name else f"torch:_C.{name}"
     try:
@@ -41,7 +47,11 @@ def private(name: str, feature: str) -> Any:
 
 
 class _NoContext:
-    """`nullcontext` with builtins for methods: its two Python calls are 5% of a small `loads`."""
+    """A context manager that does nothing, for the guards in this package that are not needed.
+
+    `nullcontext` has two methods in Python, which would take 5% of a small `loads`. `"".format` is
+    written in C, takes any arguments, and returns a false value, so exceptions pass through.
+    """
 
     __enter__ = __exit__ = staticmethod("".format)
 

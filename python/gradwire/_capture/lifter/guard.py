@@ -24,7 +24,12 @@ def _geometry(tensor: Tensor) -> tuple[object, ...]:
 
 
 class StateGuard(PrivateWrites):
-    """Gives the code its own tensors, buffers and generators, until `restore`."""
+    """Gives the code its own tensors, buffers and generators, until `restore`.
+
+    That code is a checkpointed function, an unpack hook or a custom backward, which `dumps` runs to
+    read a node. The sender's backward will run it again, and must find the state that it would
+    have found. One guard serves one call of `dumps`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
