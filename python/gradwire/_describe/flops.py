@@ -16,10 +16,8 @@ from gradwire._describe.network import PARAMETER, Op, Value, count_of
 from gradwire._format.inspection.listings import Term
 from gradwire._objects.walking import map_instances
 
-_SAME_AS = {
-    "_scaled_dot_product_flash_attention_for_cpu": "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_fused_attention_overrideable": "_scaled_dot_product_flash_attention",
-}
+# torch has no formula for these kernels, which do the same work as its flash attention.
+_LIKE_FLASH = ("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_fused_attention")
 _RECURRENT = {"_cudnn_rnn", "mkldnn_rnn_layer", "gru", "lstm", "rnn_relu", "rnn_tanh"}
 _ATTENDING = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 # Under inference_mode a record sees these, and not the ops that they call.
@@ -50,8 +48,8 @@ def flops_of(
     torch's formulas are slow, so `known` keeps the counts of earlier ops for layers that repeat.
     """
     packet = getattr(overload, "overloadpacket", None)
-    if op.name in _SAME_AS:
-        packet = getattr(torch.ops.aten, _SAME_AS[op.name])
+    if op.name.startswith(_LIKE_FLASH) and not op.name.endswith("_backward"):
+        packet = torch.ops.aten._scaled_dot_product_flash_attention
     formula = flop_counter.flop_registry.get(packet)
     if formula is None and op.name not in _WITHOUT_FORMULA:
         return 0

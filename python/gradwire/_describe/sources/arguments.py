@@ -1,11 +1,12 @@
 """An op's arguments, divided into the tensors that it takes and its settings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from gradwire._describe.network import Op, Value
 from gradwire._format.inspection.listings import Term, as_json
+from gradwire._objects.walking import instances_in
 from gradwire._replay.ops import defaults_of, find_overload, is_allowed
 
 Resolve = Callable[[Term], Value | None]
@@ -25,19 +26,6 @@ def known_defaults(name: str) -> dict[str, Any]:
     return {} if overload is None else defaults_of(overload)
 
 
-def terms_in(nested: Any) -> Iterator[Term]:
-    """The references to values, tensors and the like in an op's listed arguments.
-
-    Unlike `_objects.walking`, it leaves dicts closed: what is in one is a setting.
-    """
-    if isinstance(nested, Term):
-        yield nested
-    elif isinstance(nested, list | tuple):
-        for item in nested:
-            if not isinstance(item, int):
-                yield from terms_in(item)
-
-
 def read_op(
     name: str, terms: Sequence[Any], resolve: Resolve, names: list[str] | None = None
 ) -> tuple[Op, dict[str, list[Value]]]:
@@ -53,7 +41,9 @@ def read_op(
     if len(terms) > 1:
         named += [(str(as_json(key)), item) for key, item in terms[1].items()]
     for key, item in named:
-        if found := [value for value in map(resolve, terms_in(item)) if value is not None]:
+        if found := [
+            value for value in map(resolve, instances_in(item, Term)) if value is not None
+        ]:
             values[key] = found
         elif not isinstance(item, Term | None) and key not in _UNINTERESTING:
             settings[key] = as_json(item)

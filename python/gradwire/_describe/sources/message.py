@@ -6,16 +6,21 @@ from gradwire import _C
 from gradwire._capture.node_table import kept_arguments
 from gradwire._describe.network import INPUT, PARAMETER, VALUE, Network, Value, value_with
 from gradwire._describe.sources import stage
-from gradwire._describe.sources.arguments import read_op, short_name, terms_in
+from gradwire._describe.sources.arguments import read_op, short_name
 from gradwire._describe.sources.step import read_step
 from gradwire._format import steps
 from gradwire._format.inspection import listings
 from gradwire._format.inspection.listings import Term
-from gradwire._format.outline import NO_CALL, NO_RESULTS, Notes, read_notes
+from gradwire._format.outline import NO_RESULTS, read_notes
+from gradwire._objects.walking import instances_in
 from gradwire.errors import FormatError
 
 # These only change what a tensor is to autograd.
 _PASSING = {"gw::attach", "gw::freeze"}
+
+
+def _tensor_terms(nested: Any) -> list[Term]:
+    return [term for term in instances_in(nested, Term) if term.kind == "tensor"]
 
 
 class _Rows:
@@ -52,86 +57,69 @@ class _Rows:
     def saved_bytes(self, terms: Any) -> int:
         """The bytes of these tensors that are sent only for backward, and not yet counted."""
         total = 0
-        for term in terms_in(terms):
-            storage = self._message.tensor(term.details).storage if term.kind == "tensor" else -1
+        for term in _tensor_terms(terms):
+            storage = self._message.tensor(term.details).storage
             if storage >= 0 and storage not in self._counted:
                 self._counted.add(storage)
                 blocks = self._message.storage(storage).blocks
                 total += sum(block.size for block in blocks if block.role == "saved")
         return total
 
-
-class _Graph:
-    def __init__(self, message: _C.Message, network: Network, notes: Notes | None) -> None:
-        self._network = network
-        self._notes = notes
-        self._lifted = message.capture_method == "lifted"
-        self._rows = _Rows(message, network)
-        self._by_index: list[Value | None] = []
-        self._attached = 0
-
-    def resolve(self, term: Term) -> Value | None:
-        if term.kind == "value":
-            return self._by_index[int(term.details)]
-        return self._rows.value(term.details) if term.kind == "tensor" else None
-
-    def _results(self, index: int, count: int, given: Any, first: Value | None) -> list[Any]:
-        """Shapes come from the notes if an op was recorded, and else from what it is given."""
-        notes = self._notes
+    def shapes_in(self, results: Any) -> list[Any]:
+        """The dtype and sizes of each result that an op is given, or None if it is no tensor."""
         shapes: list[Any] = []
-        if notes is not None and notes.op_results[index] != NO_RESULTS:
-            noted = notes.results[notes.op_results[index]][:count]
-            shapes = [None if shape < 0 else notes.outline.shapes[shape] for shape in noted]
-        elif given is None and first is not None:
-            shapes = [(first.dtype, first.shape)]
-        elif given != ():
-            items = given if isinstance(given, list | tuple) else [given]
-            for item in items:
-                tensors = [term for term in terms_in(item) if term.kind == "tensor"]
-                shapes += [self._rows.read_tensor(term)[:2] for term in tensors] or [None]
-        shapes += [(None, None)] * (count - len(shapes))
-        return [None if shape is None else value_with(shape) for shape in shapes[:count]]
+        for item in results if isinstance(results, list | tuple) else [results]:
+            shapes += [self.read_tensor(term)[:2] for term in _tensor_terms(item)] or [None]
+        return shapes
 
-    def add_op(self, index: int, name: str, flags: int, count: int, terms: list[Any]) -> None:
-        args = terms[0]
+
+def _read_graph(message: _C.Message, network: Network) -> None:
+    if (notes := read_notes(message)) is not None:
+        network.add_outline(notes.outline)
+    rows, is_lifted = _Rows(message, network), message.capture_method == "lifted"
+    values: list[Value | None] = []
+    saved_bytes = 0
+
+    def resolve(term: Term) -> Value | None:
+        if term.kind == "value":
+            return values[int(term.details)]
+        return rows.value(term.details) if term.kind == "tensor" else None
+
+    _, ops, outputs = message.listing(_C.SECTION_GRAPH, Term)
+    for index, (name, flags, count, terms) in enumerate(ops):
+        args, kwargs = terms[0], terms[1] if flags & _C.OP_KEYWORDS else {}
+        saved_bytes += rows.saved_bytes(terms) if is_lifted else 0
         if name in _PASSING and count == 1:
-            self._by_index.append(self.resolve(args[0]))
-            self._attached += self._rows.saved_bytes(args)
-            return
-        kwargs = terms[1] if flags & _C.OP_KEYWORDS else {}
-        # None stands for the shape of the first argument.
+            values.append(resolve(args[0]))
+            continue  # What it saves counts for the next op.
+        # With None for `given`, the result has the shape of the first argument.
         given = terms[-1] if flags & _C.OP_GIVEN else None if name == "aten::detach" else ()
         title = short_name(name)
         if name == "gw::traced":
             title, given, args = str(args[2][0])[:200], args[1], args[:1]
         elif name == "gw::copy_slices":
             title, given, args = "CopySlices", args[1], [[args[0], *args[4][1]]]
-        op, _ = read_op(name, (args, kwargs), self.resolve)
+        op, _ = read_op(name, (args, kwargs), resolve)
         if flags & _C.OP_GIVEN:
             kept = kept_arguments().get(name, ())
             op.settings = {key: item for key, item in op.settings.items() if key in kept}
-        results = self._results(index, count, given, next(iter(op.inputs), None))
-        self._by_index += results
+        # The notes have the shapes of a recorded op's results, and a lifted op is given its own.
+        shapes: list[Any] = rows.shapes_in(given)
+        if notes is not None and notes.op_results[index] != NO_RESULTS:
+            noted = notes.results[notes.op_results[index]][:count]
+            shapes = [None if shape < 0 else notes.outline.shapes[shape] for shape in noted]
+        elif given is None and op.inputs:
+            shapes = [(op.inputs[0].dtype, op.inputs[0].shape)]
+        shapes += [(None, None)] * (count - len(shapes))
+        results = [None if shape is None else value_with(shape) for shape in shapes[:count]]
+        values += results
         op.name, op.outputs = title, [value for value in results if value is not None]
-        op.call = self._network.call_at(self._notes.op_calls[index] if self._notes else NO_CALL)
-        op.watched = self._notes is not None and bool(self._notes.outline.calls)
-        if self._lifted:
-            op.saved_bytes = self._attached + self._rows.saved_bytes(terms)
-        self._attached = 0
-        self._network.add_op(op)
-
-
-def _read_graph(message: _C.Message, network: Network) -> None:
-    notes = read_notes(message)
-    if notes is not None:
-        network.add_outline(notes.outline)
-    graph = _Graph(message, network, notes)
-    _, ops, outputs = message.listing(_C.SECTION_GRAPH, Term)
-    for index, op in enumerate(ops):
-        graph.add_op(index, *op)
-    terms = terms_in([*outputs[0].values()])
-    results = (graph.resolve(term) for term in terms if term.kind == "value")
-    network.outputs += filter(None, results)
+        op.call = None if notes is None else network.call_at(notes.op_calls[index])
+        op.watched = bool(network.calls)
+        op.saved_bytes, saved_bytes = saved_bytes if is_lifted else None, 0
+        network.add_op(op)
+    returned = (term for term in instances_in(outputs[0], Term) if term.kind == "value")
+    network.outputs += filter(None, map(resolve, returned))
 
 
 def _read_object(message: _C.Message, network: Network) -> None:

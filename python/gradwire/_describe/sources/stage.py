@@ -7,9 +7,10 @@ from typing import Any
 from gradwire import _C
 from gradwire._capture.modules.module_trace import shape_of
 from gradwire._describe.network import ACTIVATION, BUFFER, INPUT, PARAMETER, Call, Network, Value
-from gradwire._describe.sources.arguments import read_op, terms_in
+from gradwire._describe.sources.arguments import read_op
 from gradwire._format.inspection.listings import Term
 from gradwire._format.outline import MAX_DEPTH
+from gradwire._objects.walking import instances_in
 from gradwire._stages import Stage
 
 _NEVER_CALLED = {"ModuleDict", "ModuleList"}
@@ -140,7 +141,7 @@ class StageReader:
             if name == "gw::call":
                 region, args = regions[args[0].details], args[1:]
                 if region["kind"] == "context":
-                    inner = [resolve(term) for term in terms_in(args)][1:]
+                    inner = [resolve(term) for term in instances_in(args, Term)][1:]
                     values += self._add_body(region["body"], inner)
                     continue
                 name = str(region["name"])
@@ -150,7 +151,7 @@ class StageReader:
                 op, _ = read_op(name, (args, kwargs), resolve)
                 op.call, op.outputs = self._call(scope), made
                 self._network.add_op(op)
-        return [resolve(term) for term in terms_in(outputs)]
+        return [resolve(term) for term in instances_in(outputs, Term)]
 
     @staticmethod
     def _result(body: dict[str, Any], index: int | None) -> Value | None:

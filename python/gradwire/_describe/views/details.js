@@ -13,10 +13,13 @@ function link(key, text, kind = "") {
   return html("button", { class: `link ${kind}`, click: () => reveal(key) }, text);
 }
 
+// Each bar has a `height` from 0 to 1, a `title` that shows on hover, and any further attributes.
 function chart(kind, bars, labels) {
+  const drawBar = ({ height, title, ...attributes }, x) =>
+    svg("rect", { x, y: 1 - height, width: 0.88, height, ...attributes }, svg("title", {}, title));
   const viewBox = `0 0 ${bars.length} 1`;
   return [
-    svg("svg", { class: `chart ${kind}`, viewBox, preserveAspectRatio: "none" }, bars),
+    svg("svg", { class: `chart ${kind}`, viewBox, preserveAspectRatio: "none" }, bars.map(drawBar)),
     html("div", { class: "range" }, labels.map((label) => html("span", {}, label))),
   ];
 }
@@ -24,11 +27,7 @@ function chart(kind, bars, labels) {
 // Heights are square roots, or the zeros after a ReLU would flatten every other bar.
 function histogram({ histogram: counts, min, max }, kind) {
   const tallest = Math.max(...counts, 1);
-  const bars = counts.map((count, x) => {
-    const height = Math.sqrt(count / tallest);
-    const title = svg("title", {}, count.toLocaleString("en"));
-    return svg("rect", { x, y: 1 - height, width: 0.88, height }, title);
-  });
+  const bars = counts.map((count) => ({ height: Math.sqrt(count / tallest), title: count.toLocaleString("en") }));
   return chart(`histogram ${kind}`, bars, [numberText(min), "square-root scale", numberText(max)]);
 }
 
@@ -95,13 +94,10 @@ function profile(measure, kind) {
   const spoiled = layers.length - sizes.length;
   if (layers.length < 2 && !spoiled) return [];
   const [low, high] = [Math.log10(sizes[0]) - 0.5, Math.log10(sizes.at(-1))];
-  const bars = layers.map((row, x) => {
-    const key = `m${row.index}`;
-    const [height, text, marks] = isSpoiled(row)
-      ? [1, "not finite", { class: "spoiled" }]
-      : [(Math.log10(read(row)) - low) / (high - low), numberText(read(row)), {}];
-    const place = { x, y: 1 - height, width: 0.88, height };
-    return svg("rect", { ...place, ...marks, click: () => reveal(key) }, svg("title", {}, `${nameOf(key)}: ${text}`));
+  const bars = layers.map((row) => {
+    const [name, click] = [nameOf(`m${row.index}`), () => reveal(`m${row.index}`)];
+    if (isSpoiled(row)) return { height: 1, title: `${name}: not finite`, click, class: "spoiled" };
+    return { height: (Math.log10(read(row)) - low) / (high - low), title: `${name}: ${numberText(read(row))}`, click };
   });
   const scale = sizes.length ? `${numberText(sizes[0])} to ${numberText(sizes.at(-1))}, log scale` : "";
   return [
