@@ -55,8 +55,6 @@ def _is_rounding(
     if difference == float("inf"):
         return False
     # Rounding, however it adds up, leaves half of the digits alone.
-    if difference <= torch.finfo(replayed.dtype).eps ** 0.5:
-        return True
     if difference <= _coarsest_epsilon(message, replayed) ** 0.5:
         return True
     moves = (_relative_difference(*storages.without_repeats(replayed, each)) for each in with_tf32)

@@ -29,17 +29,13 @@ def _size(tensor: Tensor) -> int:
     return max(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 
-def _sizes(values: Any) -> list[int]:
-    return list(map(_size, tensors_in(values)))
-
-
 def predict_bytes(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """The bytes of an op's results, or 0 if they cannot be known without running it."""
     try:
         args, kwargs = map_instances(_on_meta, (args, kwargs), Tensor | torch.device)
         if takes_keyword(func, "device"):
             kwargs["device"] = _META
-        return sum(_sizes(func(*args, **kwargs)))
+        return sum(map(_size, tensors_in(func(*args, **kwargs))))
     except Exception:
         # The size depends on the data, the op has no meta kernel, or it is about to fail anyway.
         return 0
@@ -67,7 +63,7 @@ class _Budget(redispatching.SideMode):
             return redispatching.run(func, *args, **kwargs)
         self._check(self._spent + predict_bytes(func, args, kwargs))
         results = redispatching.run(func, *args, **kwargs)
-        self._spent += sum(_sizes(results))
+        self._spent += sum(map(_size, tensors_in(results)))
         self._check(self._spent)
         return results
 

@@ -60,13 +60,10 @@ def _efficient_attention(arguments: dict[str, Any], given: Any) -> Sequence[Tens
 
 def _plain(op: Any, arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
     """An op that every device has. With its results given, it updates no running statistics."""
-    values = tuple(arguments.values())
+    # A softmax's operand has already been widened.
+    values = tuple(False if name == "half_to_float" else item for name, item in arguments.items())
     results = op(*values) if given is None else _C.call_with_outputs(op, values, given)
     return [results] if isinstance(results, Tensor) else list(results)
-
-
-def _softmax(op: Any, arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
-    return _plain(op, arguments | {"half_to_float": False}, given)
 
 
 def _batch_norm(arguments: dict[str, Any], given: Any) -> Sequence[Tensor]:
@@ -162,9 +159,11 @@ class Equivalent(NamedTuple):
 _DIFFER_IN_HALF_PRECISION = (
     aten._batch_norm_no_update.default,
     aten._batch_norm_with_update.default,
+    aten._log_softmax.default,
     aten._native_batch_norm_legit.default,
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_no_training.default,
+    aten._softmax.default,
     aten.avg_pool3d.default,
     aten.native_batch_norm.default,
     aten.native_group_norm.default,
@@ -174,12 +173,10 @@ _DIFFER_IN_HALF_PRECISION = (
 EQUIVALENTS = {
     "aten::_cudnn_rnn": Equivalent("cuda", _recurrent, outputs=3),
     "aten::_fused_rms_norm": Equivalent("cuda", _rms_norm),
-    "aten::_log_softmax": Equivalent(None, partial(_softmax, aten._log_softmax.default)),
     "aten::_scaled_dot_product_cudnn_attention": Equivalent("cuda", _attention),
     "aten::_scaled_dot_product_efficient_attention": Equivalent("cuda", _efficient_attention),
     "aten::_scaled_dot_product_flash_attention": Equivalent("cuda", _flash_attention),
     "aten::_scaled_dot_product_flash_attention_for_cpu": Equivalent("cpu", _attention),
-    "aten::_softmax": Equivalent(None, partial(_softmax, aten._softmax.default)),
     "aten::_thnn_fused_gru_cell": Equivalent("cuda", _gru_cell),
     "aten::_thnn_fused_lstm_cell": Equivalent("cuda", _lstm_cell, outputs=2),
     "aten::cudnn_affine_grid_generator": Equivalent("cuda", _affine_grid),

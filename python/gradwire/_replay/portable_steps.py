@@ -70,6 +70,7 @@ def _rms_norm_backward(arguments: dict[str, Any], _: Any) -> Sequence[Any]:
 
 
 _LSTM_WEIGHTS = " ".join(f"weight{at}=weight{at + 1}" for at in range(4))
+_LSTM_INPUTS = f"input {_LSTM_WEIGHTS} hx_ cx_=cx_tmp"
 
 STEP_EQUIVALENTS = {name: each for name, each in EQUIVALENTS.items() if each.device_type} | {
     "aten::_fused_rms_norm_backward": Equivalent("cuda", _rms_norm_backward),
@@ -85,11 +86,7 @@ for _name, _inputs, _gradients in (
     ("aten::_scaled_dot_product_flash_attention", "query key value", "grad_out"),
     ("aten::_scaled_dot_product_flash_attention_for_cpu", "query key value", "grad_out"),
     ("aten::log_sigmoid_forward", "self", "grad_output"),
-    (
-        "aten::mkldnn_rnn_layer",
-        f"input {_LSTM_WEIGHTS} hx_ cx_=cx_tmp",
-        "grad_output grad_hy grad_cy",
-    ),
+    ("aten::mkldnn_rnn_layer", _LSTM_INPUTS, "grad_output grad_hy grad_cy"),
 ):
     _compute = partial(_differentiate, _name, _inputs, _gradients)
     _backward = Equivalent(EQUIVALENTS[_name].device_type, _compute)

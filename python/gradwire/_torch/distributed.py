@@ -33,32 +33,29 @@ def unregistered_group(group: Any, prefix: str) -> Any:
     return made
 
 
-def _fsdp_groups(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _unreduced_places(model: nn.Module) -> Iterator[tuple[str, Any, str]]:
+    """Where FSDP holds gradients that no `.grad` shows yet: a path, an object and its attribute."""
     for path, module in model.named_modules():
         if _is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            yield from ((path, group) for group in groups if group)
+            for group in filter(None, groups):
+                yield path, group, "_partial_reduce_output"
+                for each in group.fsdp_params:
+                    yield path, each, "unsharded_accumulated_grad"
+                    if (whole := getattr(each, "_unsharded_param", None)) is not None:
+                        yield path, whole, "grad"
 
 
-def unreduced_gradients(model: nn.Module) -> Iterator[str]:
-    """The paths of FSDP's modules that hold gradients which no `.grad` shows yet."""
-    for path, group in _fsdp_groups(model):
-        held = [group._partial_reduce_output]
-        for each in group.fsdp_params:
-            whole = getattr(each, "_unsharded_param", None)
-            held += [each.unsharded_accumulated_grad, None if whole is None else whole.grad]
-        if any(each is not None for each in held):
-            yield path
+def unreduced_gradients(model: nn.Module) -> list[str]:
+    """The paths of FSDP's modules that hold such gradients."""
+    places = _unreduced_places(model)
+    return list({path: None for path, owner, name in places if getattr(owner, name) is not None})
 
 
 def drop_unreduced_gradients(model: nn.Module) -> None:
-    for _, group in _fsdp_groups(model):
-        group._partial_reduce_output = None
-        for each in group.fsdp_params:
-            each.unsharded_accumulated_grad = None
-            if (whole := getattr(each, "_unsharded_param", None)) is not None:
-                whole.grad = None
+    for _, owner, name in _unreduced_places(model):
+        setattr(owner, name, None)
 
 
 # DistributedDataParallel's buckets. An order lists the positions of its reducer's parameters.
@@ -118,10 +115,8 @@ def bucket_order(wrapper: Any) -> list[int] | None:
 
 def fits_buckets(wrapper: Any, order: Any) -> bool:
     """Whether a wrapper can still take this order of buckets. Every rank must call it."""
-    if _has_final_buckets(wrapper) or order is None:
-        return False
-    parameters = _reduced_parameters(wrapper)
-    return sorted(order) == list(range(len(parameters)))
+    positions = list(range(len(_reduced_parameters(wrapper))))
+    return not _has_final_buckets(wrapper) and order is not None and sorted(order) == positions
 
 
 def order_buckets(wrapper: Any, order: list[int]) -> None:

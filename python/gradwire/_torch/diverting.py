@@ -41,6 +41,17 @@ _thread = _ThisThread()
 _lock = threading.RLock()
 _seedings = 0
 
+# The methods of a generator that read or write its state.
+_SEEDING_METHODS = "manual_seed", "seed", "set_state"
+_MORE_METHODS = (
+    "__reduce__",
+    "clone_state",
+    "get_offset",
+    "get_state",
+    "initial_seed",
+    "set_offset",
+)
+
 # These reach the real generator on any thread.
 real_state, set_real_state = Generator.get_state, Generator.set_state
 real_seed, seed_real = Generator.initial_seed, Generator.manual_seed
@@ -53,7 +64,7 @@ def seedings_elsewhere() -> int:
 
 def _diverting_method(name: str) -> Any:
     plain = getattr(Generator, name)
-    is_seeding = name in ("manual_seed", "seed", "set_state")
+    is_seeding = name in _SEEDING_METHODS
 
     @functools.wraps(plain)
     def method(real: Generator, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,22 +82,7 @@ def _diverting_method(name: str) -> Any:
     return method
 
 
-_GENERATOR_METHODS = {
-    name: _diverting_method(name)
-    for name in (
-        "__reduce__",
-        "clone_state",
-        "get_offset",
-        "get_state",
-        "initial_seed",
-        "manual_seed",
-        "seed",
-        "set_offset",
-        "set_state",
-    )
-}
-
-
+_GENERATOR_METHODS = {name: _diverting_method(name) for name in _SEEDING_METHODS + _MORE_METHODS}
 _forget_cached_attributes = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
     ("PyType_Modified", ctypes.pythonapi)
 )

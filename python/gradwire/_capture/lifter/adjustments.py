@@ -12,12 +12,6 @@ from gradwire._contract import Adjustment, LiftedOp
 from gradwire._torch import redispatching
 
 
-def _call_on_meta(node: Any) -> Any:
-    output = _torch.outputs_of(node)[0]
-    with torch.no_grad():
-        return node(torch.empty(output.shape, dtype=output.dtype, device="meta"))
-
-
 def _sizes_of_blanks(node: Any, op: LiftedOp) -> LiftedOp:
     """The sizes of all inputs of `cat` or `block_diag` decide where each gradient begins."""
     operands = op.args[0]
@@ -45,8 +39,9 @@ class _OffsetLog(redispatching.SideMode):
 def _as_strided(node: Any, op: LiftedOp) -> LiftedOp | None:
     """The backward views one buffer first as the output, and last as the input."""
     operand, sizes, strides, _ = op.args
-    with _OffsetLog() as log:
-        gradient = _call_on_meta(node)
+    output = _torch.outputs_of(node)[0]
+    with _OffsetLog() as log, torch.no_grad():
+        gradient = node(torch.empty(output.shape, dtype=output.dtype, device="meta"))
     offset = log.offsets[0] - log.offsets[-1] if log.offsets else 0
     if offset < 0:
         return None

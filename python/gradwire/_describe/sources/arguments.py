@@ -41,9 +41,7 @@ def read_op(
     if len(terms) > 1:
         named += [(str(as_json(key)), item) for key, item in terms[1].items()]
     for key, item in named:
-        if found := [
-            value for value in map(resolve, instances_in(item, Term)) if value is not None
-        ]:
+        if found := list(filter(None, map(resolve, instances_in(item, Term)))):
             values[key] = found
         elif not isinstance(item, Term | None) and key not in _UNINTERESTING:
             settings[key] = as_json(item)
