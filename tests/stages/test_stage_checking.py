@@ -1,5 +1,7 @@
 """What making a stage costs, how early it fails, and what its comparison catches."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -260,3 +262,53 @@ def test_a_weight_of_zeros_does_not_hide_such_a_branch():
         gw.stage(module, torch.randn(3, 4), free=())
     stage = gw.stage(module.layer, torch.randn(3, 4))
     assert not any(weight.any() for weight in stage.parameters())
+
+
+@pytest.mark.parametrize(
+    ("condition", "other", "where"),
+    [
+        (lambda module, _: not module.layer.weight.requires_grad, torch.tanh, "output"),
+        (
+            lambda module, _: not module.layer.weight.requires_grad,
+            lambda hidden: hidden.detach() * 2,
+            "the gradient of x",
+        ),
+    ],
+)
+def test_a_branch_on_a_frozen_weight_is_refused(condition, other, where):
+    module = Branching(condition, other).requires_grad_(False)
+    with pytest.raises(gw.GraphError, match=f"another result .* in {where}, .*requires_grad"):
+        gw.stage(module, torch.randn(3, 4), free=())
+
+
+def test_an_output_requires_grad_only_where_the_module_s_does():
+    module, x = Lambda(lambda m, x: (m.fc(x), m.fc(x).detach(), x * 2)), torch.randn(3, 4)
+    stage = gw.stage(module.requires_grad_(False), x, free=())
+    for weights, inputs in itertools.product([False, True], repeat=2):
+        x.requires_grad_(inputs)
+        ours, theirs = (m.requires_grad_(weights)(x) for m in (stage, module))
+        assert [each.requires_grad for each in ours] == [each.requires_grad for each in theirs]
+
+
+class Pooled(nn.Module):
+    def __init__(self, pool, **options):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+        self.encoder, self.pool = nn.TransformerEncoder(layer, 1, **options), pool
+
+    def forward(self, x, padding):
+        return self.pool(self.encoder(x, src_key_padding_mask=padding))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_s_padded_positions_must_not_reach_the_output():
+    example = torch.randn(2, 3, 4), torch.tensor([[False, False, False], [False, False, True]])
+    mean, first = (lambda hidden: hidden.mean(1)), (lambda hidden: hidden[:, 0])
+    with pytest.raises(gw.GraphError, match=r"padded positions.*enable_nested_tensor=False"):
+        gw.stage(Pooled(mean), example, free=())
+    with pytest.warns(UserWarning, match="Give an example with padding"):
+        gw.stage(Pooled(mean), (example[0], torch.zeros_like(example[1])), free=())
+    for module in Pooled(first), Pooled(mean, enable_nested_tensor=False):
+        stage = gw.stage(module.eval(), example, free=())
+        with torch.no_grad():
+            torch.testing.assert_close(stage(*example), module(*example))

@@ -191,3 +191,15 @@ def test_a_subclassed_model_with_a_list_and_a_torch_layer(keras):
     outer[1].owner = outer
     paths = [call.path for call in gw.describe(outer, (x,)).modules]
     assert paths == ["", "0", "0.encoder", "0.same", "0.same_", "0.head", "0.head.module", "1"]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [{"kernel_regularizer": "l2"}, {"activity_regularizer": "l1"}, {"bias_constraint": "non_neg"}],
+)
+def test_regularizers_and_constraints_are_left_out_with_a_warning(keras, rule):
+    block = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, name="ruled", **rule)])
+    x = torch.randn(5, 4)
+    with pytest.warns(UserWarning, match="leaves out the Keras regularizers .*ruled"):
+        stage = gw.stage(block, x, free=())
+    assert_bit_equal(stage(x).detach(), block(x).detach())

@@ -149,16 +149,10 @@ class Stage(_torch.ConvertibleModule):
     def _to_payload(self) -> dict[str, Any]:
         """The stage as plain data, tensors and programs."""
         parts = self._parts()
-        return {
-            "version": VERSION,
-            "plan": self._plan.payload,
-            # A buffer that the forward reassigns may have history, which is no part of the stage.
-            "tensors": {
-                name: tensor if tensor.is_leaf else tensor.detach()
-                for name, tensor in self._tensors(parts).items()
-            },
-            "training": [part.training for part in parts],
-        }
+        # A buffer that the forward reassigns may have history, which is no part of the stage.
+        tensors = {name: x if x.is_leaf else x.detach() for name, x in self._tensors(parts).items()}
+        training, plan = [part.training for part in parts], self._plan.payload
+        return {"version": VERSION, "plan": plan, "tensors": tensors, "training": training}
 
     @classmethod
     def _from_payload(cls, payload: Any) -> Self:
@@ -180,10 +174,8 @@ class Stage(_torch.ConvertibleModule):
         super()._convert_tensors(convert, recurse)
         # torch converts a tied tensor once for each name, which can untie it.
         parts = self._parts()
-        tied = {name: self._plan.places[name] for name in self._plan.aliases.values()}
-        self._assign(
-            parts, {name: vars(parts[at])[table][key] for name, (at, table, key) in tied.items()}
-        )
+        places = ((name, *self._plan.places[name]) for name in self._plan.aliases.values())
+        self._assign(parts, {name: vars(parts[at])[table][key] for name, at, table, key in places})
 
     def _assign(self, parts: list[nn.Module], tensors: dict[str, torch.Tensor]) -> None:
         """Replaces some tensors, given by their first names, under all of their names."""
@@ -248,11 +240,5 @@ class Stage(_torch.ConvertibleModule):
         return arguments | kwargs
 
 
-registry.add_kind(
-    Stage,
-    Kind(
-        "stage",
-        lambda stage: (None, stage._to_payload()),
-        lambda _, payload: Stage._from_payload(payload),
-    ),
-)
+_KIND = Kind("stage", lambda x: (None, x._to_payload()), lambda _, x: Stage._from_payload(x))
+registry.add_kind(Stage, _KIND)

@@ -92,9 +92,8 @@ class CarriedFunction(torch.autograd.Function):
             results[output] = arguments[argument]
         outputs, kept = results[: function.output_count], results[function.output_count :]
         context.mark_dirty(*(outputs[output] for output in function.dirty))
-        context.mark_non_differentiable(
-            *(value for index, value in enumerate(outputs) if index not in function.differentiable)
-        )
+        plain = (each for index, each in enumerate(outputs) if index not in function.differentiable)
+        context.mark_non_differentiable(*plain)
         context.save_for_backward(*(value if torch.is_tensor(value) else None for value in kept))
         context.others = [None if torch.is_tensor(value) else value for value in kept]
         context.function = function
@@ -108,10 +107,8 @@ class CarriedFunction(torch.autograd.Function):
                 f"a stage carries only the first derivative of the custom Function "
                 f"{function.name}, so create_graph=True cannot pass through it"
             )
-        kept = [
-            other if tensor is None else tensor
-            for tensor, other in zip(context.saved_tensors, context.others, strict=True)
-        ]
+        pairs = zip(context.saved_tensors, context.others, strict=True)
+        kept = [other if tensor is None else tensor for tensor, other in pairs]
         results = function.backward.run([*gradients, *kept])
         needed = context.needs_input_grad[1:]
         return None, *(value if need else None for value, need in zip(results, needed, strict=True))

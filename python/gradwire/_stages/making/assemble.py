@@ -6,7 +6,7 @@ from gradwire._stages.making.bench import Bench
 from gradwire._stages.making.cuts import check_cuts
 from gradwire._stages.making.emit import pattern_of, variant_payload
 from gradwire._stages.making.example import Corner
-from gradwire._stages.making.functional_module import FunctionalModule, Mode, SlotKind
+from gradwire._stages.making.functional_module import FunctionalModule, Mode
 from gradwire._stages.making.graph import Graph, Variable
 from gradwire._stages.making.partition import Flow, Piece, partition, place_exits
 from gradwire._stages.making.specializer import Specializer
@@ -23,11 +23,9 @@ _CORNER_KEY = "sizes of 1"
 class Assembly:
     """Builds the stages. Throughout, `part` is the number of a stage."""
 
-    def __init__(
-        self, bench: Bench, modes: list[Specializer], flags: dict[Mode, dict[str, bool]]
-    ) -> None:
+    def __init__(self, bench: Bench, modes: list[Specializer]) -> None:
         self._functional, self._example = bench.functional, bench.example
-        self._modes, self._flags = modes, flags
+        self._modes, self._flags = modes, bench.flags
         found = (each for mode in modes for each in (mode.general, *mode.corners.values()))
         self.graphs = [each for each in found if isinstance(each, Graph)]
         check_cuts(bench.cuts, [list(graph.cuts) for graph in self.graphs])
@@ -42,7 +40,7 @@ class Assembly:
             {op.scope for pieces in self._pieces.values() for op in pieces[part].ops}
             for part in range(self._count)
         ]
-        self.tied: dict[str, None] = {}  # The slots that more than one stage holds, in order.
+        self.tied: list[str] = []  # The slots that more than one stage holds, in order.
         self._names = self._share_names()
         self._tagged = [part > 0 and self._needs_tag(part) for part in range(self._count)]
 
@@ -57,12 +55,10 @@ class Assembly:
         for key, slot in self._functional.slots.items():
             holders = sorted({part for part, used in users if key in used})
             if len(holders) > 1:
-                if any(key in graph.updates for graph in self.graphs):
-                    raise GraphError(
-                        f"{key} is read on one side of a cut and replaced on the other"
-                    )
-                self.tied[key] = None
-            if not holders and slot.kind is not SlotKind.ATTRIBUTE:
+                self.tied.append(key)
+            if len(holders) > 1 and any(key in graph.updates for graph in self.graphs):
+                raise GraphError(f"{key} is read on one side of a cut and replaced on the other")
+            if not holders and not slot.is_attribute:
                 holders = [self._nearest(key)]  # Unused, but the merged state dict needs it.
             for name in slot.names if holders else ():
                 owners = [part for part in holders if _parent(name) in self._scopes[part]]
@@ -80,14 +76,10 @@ class Assembly:
                     return part
         return self._count - 1
 
-    def _ones(self, general: Graph, corner: Corner) -> frozenset[Any]:
-        """The symbols of the sizes that are 1 in a corner."""
-        return frozenset(map(general.input_size, corner))
-
     def _reveals_corner(self, general: Graph, corner: Corner, part: int) -> bool:
         """Whether a stage's input has every size of the corner among its own."""
         inputs = self._pieces[general][part].inputs.values()
-        return self._ones(general, corner) <= {size for each in inputs for size in each.shape or ()}
+        return general.input_sizes(corner) <= {size for each in inputs for size in each.shape or ()}
 
     def _needs_tag(self, part: int) -> bool:
         """Whether the shapes handed to a stage fail to tell it which corner the call is in."""
@@ -97,15 +89,13 @@ class Assembly:
             layouts = [pattern_of(inputs[key], ones).get("shape", ()) for key in sorted(inputs)]
             return [[size if isinstance(size, int) else None for size in each] for each in layouts]
 
-        for mode in self._modes:
-            general = mode.general
-            for corner, graph in mode.corners.items():
-                if isinstance(graph, Graph) and (
-                    not self._reveals_corner(general, corner, part)
-                    or shapes(graph, frozenset()) != shapes(general, self._ones(general, corner))
-                ):
-                    return True
-        return False
+        return any(
+            not self._reveals_corner(mode.general, corner, part)
+            or shapes(graph, frozenset()) != shapes(mode.general, mode.general.input_sizes(corner))
+            for mode in self._modes
+            for corner, graph in mode.corners.items()
+            if isinstance(graph, Graph)
+        )
 
     def _inputs(self, part: int, piece: Piece, tag: str, ones: frozenset[Any]) -> Pattern:
         """The pattern of a stage's arguments, with the sizes in `ones` fixed at 1."""
@@ -148,7 +138,7 @@ class Assembly:
                 refusal = found
             # Refuse other inputs with these sizes of 1: the general program is wrong for them.
             if self._reveals_corner(general, corner, part):
-                inputs = self._inputs(part, piece, "", self._ones(general, corner))
+                inputs = self._inputs(part, piece, "", general.input_sizes(corner))
                 variants.append({"inputs": inputs, "refusal": refusal})
         return [*variants, self._variant(part, general, "")]
 
@@ -163,19 +153,14 @@ class Assembly:
                 path = _parent(path)
         paths = [path for path in functional.layers if path in wanted]
         slots = {name: functional.slots[slot_of[name]] for name in names}
-        tied = self.tied
         flags = {each: [self._flags[each][path] for path in paths] for each in self._flags}
         plan: dict[str, Any] = {
             "arguments": ["input"] if part else list(self._example.arguments),
             "modules": {path: type(functional.layers[path]).__name__ for path in paths},
-            "parameters": [name for name in names if slots[name].kind is SlotKind.PARAMETER],
-            "buffers": {
-                name: slot.names[name]
-                for name, slot in slots.items()
-                if slot.kind is not SlotKind.PARAMETER
-            },
+            "parameters": [name for name in names if slots[name].is_parameter],
+            "buffers": {name: x.names[name] for name, x in slots.items() if not x.is_parameter},
             "aliases": {alias: first for first, *others in shares.values() for alias in others},
-            "tied": {name: list(slots[name].names) for name in names if slot_of[name] in tied},
+            "tied": {name: list(slots[name].names) for name in names if slot_of[name] in self.tied},
             "modes": [
                 {"training": flags[each.mode], "routes": self._variants(part, each)}
                 for each in self._modes
@@ -194,14 +179,11 @@ def _settle_updates(functional: FunctionalModule, graphs: list[Graph]) -> None:
     """
     read = {graph.state.get(each) for graph in graphs for op in graph.ops for each in op.reads()}
     for graph in graphs:
-        graph.updates = {
-            name: value
-            for name, value in graph.updates.items()
-            if name in read or functional.slots[name].kind is not SlotKind.ATTRIBUTE
-        }
-        for name, value in graph.updates.items():
+        for name, value in list(graph.updates.items()):
             shape = functional.slots[name].tensor.shape
-            if name in read and value.shape != shape:
+            if name not in read and functional.slots[name].is_attribute:
+                del graph.updates[name]
+            elif name in read and value.shape != shape:
                 raise GraphError(
                     f"the forward changes the shape of {name} from {list(shape)} to "
                     f"{list(value.shape or ())}, and a stage's state has fixed shapes. Pass it as "

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gradwire import _torch
+from gradwire._format.inspection.text import some_of
 from gradwire._objects.randomness import random_states, restore_random_states
 from gradwire._replay.ops import is_allowed
 from gradwire._stages.making.assemble import Assembly
@@ -36,7 +38,9 @@ _NO_SUCH_MODE = (
 def build_stages(
     module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any], after: Sequence[str], free: Any
 ) -> list[Stage]:
-    with _lock, _neutral_settings():
+    # The caller's grad mode and autocast must not get into the trace.
+    with _lock, _torch.building_graph(), contextlib.ExitStack() as undo:
+        undo.callback(restore_random_states, random_states())
         functional = FunctionalModule(module)
         forward = getattr(module, "call", None) if functional.keras.layers else None
         example = functools.partial(make_example, forward or module.forward, args, kwargs)
@@ -64,26 +68,22 @@ class _Builder:
 
     def __init__(self, bench: Bench, progress: Progress) -> None:
         self._bench, self._progress = bench, progress
-        # Each submodule's `training` flag, in each mode that the stages will have.
-        self._flags: dict[Mode, dict[str, bool]] = {
-            mode: bench.functional.training_flags(mode) for mode in (True, False)
-        }
         self._modes: list[Specializer] = []
         progress.total += 2
-        for mode in self._flags:
+        for mode in bench.flags:
             self._modes.append(self._run(mode))
         self._present = self._find_present_mode()
 
     def _find_present_mode(self) -> Mode:
         """The mode that computes what a call of the module does now. It may be a third one."""
-        functional = self._bench.functional
+        functional, flags = self._bench.functional, self._bench.flags
         now = functional.training_flags(None)
         if functional.keras.is_block:
             # Keras has no mode. A plain call is usually as with training=False, but need not be.
             now = dict.fromkeys(now, True) | {"": False}
             candidates = self._modes[::-1]
         else:
-            candidates = [each for each in self._modes if self._flags[each.mode] == now]
+            candidates = [each for each in self._modes if flags[each.mode] == now]
             if candidates and functional.is_as_after_train(bool(candidates[0].mode)):
                 return candidates[0].mode
         self._progress.total += 1
@@ -91,9 +91,9 @@ class _Builder:
         for each in candidates:
             if present.calls == each.calls and not first_difference(present.outcome, each.outcome):
                 return each.mode
-        if now in self._flags.values():
+        if now in flags.values():
             raise GraphError(_NO_SUCH_MODE)
-        self._flags[None] = now
+        flags[None] = now
         self._modes.append(present)
         return None
 
@@ -133,7 +133,7 @@ class _Builder:
                 each.try_corner(corner)
         if bench.cuts:
             _align_corners(modes)
-        assembly = Assembly(bench, modes, self._flags)
+        assembly = Assembly(bench, modes)
         for each in modes if bench.cuts else ():
             progress.begin(f"checking the stages {MODE_NAMES[each.mode]}")
             # The results can be compared only if random ops still run in the model's order.
@@ -167,6 +167,8 @@ class _Builder:
                 f"tied across a cut: {', '.join(tied)}. These stages share one tensor, but stages "
                 "saved to separate files each get a copy, which must be frozen or untied"
             )
+        if ruled := some_of(self._bench.functional.keras.training_rules()):
+            yield f"a stage leaves out the Keras regularizers and constraints of {ruled}"
         if unlisted := sorted({name for graph in assembly.graphs for name in _unlisted(graph.ops)}):
             yield f"to load this stage, a process needs these ops, and allow={unlisted}"
 
@@ -178,19 +180,6 @@ def _unlisted(ops: list[Op]) -> Iterator[str]:
             yield from _unlisted([*op.function.forward.ops, *op.function.backward.ops])
         elif not is_allowed(op.name):
             yield op.name
-
-
-@contextlib.contextmanager
-def _neutral_settings() -> Iterator[None]:
-    """Keeps the caller's grad mode and autocast out of the trace, and restores the generators."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    with contextlib.ExitStack() as settings:
-        settings.callback(restore_random_states, random_states())
-        settings.enter_context(torch.inference_mode(False))
-        settings.enter_context(torch.enable_grad())
-        for device_type in {"cpu", accelerator.type if accelerator else "cpu"}:
-            settings.enter_context(torch.autocast(device_type, enabled=False))
-        yield
 
 
 def _align_corners(modes: list[Specializer]) -> None:

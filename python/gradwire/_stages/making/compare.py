@@ -9,7 +9,7 @@ they agree to rounding.
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from gradwire._stages.making.trials import Listener, Trial
 # Tensors are compared in pieces of so many elements, so that temporaries are small.
 _PIECE = 1 << 18
 _LEAST_BYTES_AT_A_TIME = 1 << 24
+
+Distances = dict[str, tuple[float, float]]  # What `_distance` returns, by each tensor's name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,10 +85,8 @@ def _beyond_rounding(
     actual: Outcome, expected: Outcome, doubtful: dict[str, Summary]
 ) -> str | None:
     tensors = [each for each in actual.values.values() if isinstance(each, Summary)]
-    epsilon = max(
-        (torch.finfo(each.dtype).eps for each in tensors if each.dtype.is_floating_point),
-        default=torch.finfo(torch.float32).eps,
-    )
+    floating = [each.dtype for each in tensors if each.dtype.is_floating_point]
+    epsilon = max(torch.finfo(dtype).eps for dtype in floating or [torch.float32])
     # A library may pick other kernels while it is traced, so the tolerance is loose. Bit-equal
     # results on the CPU show that it did not, and then the gradients get a tight one.
     loose = math.sqrt(epsilon)
@@ -120,12 +120,10 @@ def _in_groups(tensors: dict[str, Summary], limit: int) -> Iterator[list[str]]:
     yield group
 
 
-def _measure(
-    actual: Trial, expected: Trial, names: Collection[str]
-) -> tuple[dict[str, tuple[float, float]], float]:
+def _measure(actual: Trial, expected: Trial, names: list[str]) -> tuple[Distances, float]:
     """The distances of these tensors, where both trials have them, and the largest gradient."""
     kept: dict[str, torch.Tensor] = {}
-    distances: dict[str, tuple[float, float]] = {}
+    distances: Distances = {}
     norms = [0.0]
 
     def keep(name: str, gradient: torch.Tensor) -> None:

@@ -7,17 +7,8 @@ from typing import Any
 from gradwire import _C
 from gradwire._contract import ProgramOp
 from gradwire._replay.context import LoadContext
-from gradwire._stages.making.graph import (
-    DEVICE,
-    DTYPE,
-    Block,
-    Graph,
-    Op,
-    OpContext,
-    Variable,
-    substitute,
-    variables_in,
-)
+from gradwire._stages.making import graph as ir
+from gradwire._stages.making.graph import Block, Graph, Op, OpContext, Variable
 from gradwire._stages.making.partition import Piece
 from gradwire._stages.patterns import Pattern
 from gradwire._torch import pytree
@@ -43,14 +34,10 @@ def variant_payload(
     """
     values = [*piece.state, *piece.inputs.values()]
     leaves, structure = pytree.tree_flatten(outputs)
-    results = [*piece.updates.values(), *variables_in(leaves)]
+    results = [*piece.updates.values(), *ir.variables_in(leaves)]
     literals = [leaf for leaf in leaves if not isinstance(leaf, Variable)]
-    result_positions = itertools.count(len(piece.updates))
-    literal_positions = itertools.count(len(results))
-    positions = [
-        next(result_positions if isinstance(leaf, Variable) else literal_positions)
-        for leaf in leaves
-    ]
+    # A variant picks each leaf of its output from its results, which its literals follow.
+    places = {id(leaf): position for position, leaf in enumerate([*results, *literals])}
     sources = (index for index, value in enumerate(values) if value.dtype == graph.dtype)
     return {
         "inputs": inputs,
@@ -59,10 +46,10 @@ def variant_payload(
         "dtype": graph.dtype,
         "dtype_source": next(sources, None),
         "dtype_refusal": graph.dtype_refusal,
-        "body": _body(Block([DEVICE, DTYPE, *piece.constants, *values], piece.ops, results)),
+        "body": _body(Block([ir.DEVICE, ir.DTYPE, *piece.constants, *values], piece.ops, results)),
         "updates": [names[name] for name in piece.updates],
         "literals": literals,
-        "outputs": structure.unflatten(positions),
+        "outputs": structure.unflatten([places[id(leaf)] for leaf in leaves]),
         "exits": piece.exits if isinstance(outputs, dict) else [],
     }
 
@@ -71,7 +58,7 @@ def _body(block: Block, outer: OpContext = _PLAIN) -> dict[str, Any]:
     """Writes a block as a program. Each run of ops in a context other than `outer` is a region."""
     steps: list[tuple[Op, dict[str, Any] | None]] = []
     last_use = {variable: index for index, op in enumerate(block.ops) for variable in op.reads()}
-    last_use.update(dict.fromkeys(variables_in(block.outputs), len(block.ops)))
+    last_use.update(dict.fromkeys(ir.variables_in(block.outputs), len(block.ops)))
     end = 0
     for context, group in itertools.groupby(block.ops, lambda op: _context_of(op, outer)):
         ops = list(group)
@@ -89,12 +76,11 @@ def _body(block: Block, outer: OpContext = _PLAIN) -> dict[str, Any]:
     count = parameter_count = len(regions) + len(block.parameters)
 
     def refer(value: Any) -> Any:
-        return substitute(
-            value, lambda item: _C.Value(indices[item]) if isinstance(item, Variable) else item
-        )
+        return ir.substitute(value, lambda x: _C.Value(indices[x]) if type(x) is Variable else x)
 
     region_numbers = itertools.count()
-    records = []
+    records, result_shapes = [], []
+    shapes: dict[tuple[Any, ...] | None, int] = {}  # The distinct ones, each with its number.
     for op, region in steps:
         args = refer(op.args)
         if region is not None:
@@ -103,10 +89,7 @@ def _body(block: Block, outer: OpContext = _PLAIN) -> dict[str, Any]:
         records.append(ProgramOp(op.name, tuple(args), kwargs, len(op.results)))
         indices.update(zip(op.results, itertools.count(count), strict=False))
         count += len(op.results)
-    shapes: dict[tuple[Any, ...] | None, int] = {}
-    result_shapes = [
-        shapes.setdefault(_shape_of(each), len(shapes)) for op, _ in steps for each in op.results
-    ]
+        result_shapes += [shapes.setdefault(_shape_of(each), len(shapes)) for each in op.results]
     # The module runs these ops here anyway. Whoever loads the stage decides for themselves.
     reader = LoadContext(allow=[op.name for op, _ in steps])
     return {
@@ -138,7 +121,7 @@ def _context_region(
         "autocasts": [list(autocast) for autocast in context.autocasts],
         "body": _body(Block(reads, list(ops), results), context),
     }
-    return Op("gw::call", [DEVICE, *reads], results=results, scope=ops[0].scope), region
+    return Op("gw::call", [ir.DEVICE, *reads], results=results, scope=ops[0].scope), region
 
 
 def _function_region(op: Op) -> dict[str, Any] | None:

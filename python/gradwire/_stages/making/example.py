@@ -23,8 +23,8 @@ class Example:
     positional: list[str]  # The names of those that the module is given by position.
     names: list[str]  # For each tensor, in the order of the arguments.
     tensors: list[torch.Tensor]
-    free: frozenset[Place]
-    required: frozenset[Place]  # The free sizes that the module must not fix.
+    free: set[Place]
+    required: set[Place]  # The free sizes that the module must not fix.
     doubled: list[str]  # The free sizes that the user's example has at 1.
 
     def call_arguments(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -47,7 +47,7 @@ class Example:
 
     def fixed(self) -> Self:
         """The example with no free size."""
-        return dataclasses.replace(self, free=frozenset(), required=frozenset())
+        return dataclasses.replace(self, free=set(), required=set())
 
     def with_ones(self, places: Corner) -> Self:
         """The example with these sizes fixed at 1."""
@@ -55,9 +55,7 @@ class Example:
         for index, dimension in places:
             tensors[index] = tensors[index].narrow(dimension, 0, 1)
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-        return dataclasses.replace(
-            self, tensors=tensors, free=self.free - places, required=frozenset()
-        )
+        return dataclasses.replace(self, tensors=tensors, free=self.free - places, required=set())
 
 
 def make_example(
@@ -84,9 +82,7 @@ def make_example(
         if size == 1:  # torch.export takes a size of 1 for a constant.
             tensors[index] = torch.cat([tensors[index]] * 2, dimension)
             doubled.append(f"{names[index]}.shape[{dimension}]")
-    return Example(
-        arguments, positional, names, tensors, frozenset(places), frozenset(required), doubled
-    )
+    return Example(arguments, positional, names, tensors, places, required, doubled)
 
 
 def _batch_places(tensors: list[torch.Tensor]) -> tuple[set[Place], set[Place]]:

@@ -27,9 +27,7 @@ from gradwire.errors import GraphError
 
 # These return their argument when it needs no conversion, and the tracer then takes every later
 # use of the argument for a use of the result. That is wrong once the stage has another dtype.
-_CONVERSIONS = frozenset(
-    ["to", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous"]
-)
+_CONVERSIONS = {"to", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous"}
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -93,19 +91,14 @@ class _Rewrite(CallWatcher):
 def _stand_ins(bench: Bench, example: Example, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """The tensors to trace with, in this dtype: the example's, and then the state.
 
-    Export reads no values, and would mistake shared memory for a tie.
+    Export reads no values, so these have none, and take no memory.
     """
-    is_own = dtype == bench.dtype
-    no_memory = contextlib.nullcontext() if is_own else without_memory()
-    addresses: set[int] = set()
-    inputs, state = bench.tensors(example, values=False)
+    no_memory = without_memory()
+    inputs, state = bench.tensors(example)
     for tensor in (*inputs.values(), *state.values()):
         wanted = dtype if tensor.dtype == bench.dtype else tensor.dtype
         if tensor.layout != torch.strided or tensor.is_quantized:
             empty = torch.empty_like(tensor, dtype=wanted)
-        elif is_own and tensor.data_ptr() not in addresses:
-            addresses.add(tensor.data_ptr())
-            empty = tensor.detach()
         else:
             sizes, strides, device = tensor.shape, tensor.stride(), tensor.device
             with no_memory:
@@ -118,13 +111,12 @@ def _stand_ins(bench: Bench, example: Example, dtype: torch.dtype) -> Iterator[t
 def export(bench: Bench, mode: Mode, example: Example, dtype: torch.dtype) -> Export:
     """Traces one mode, with the module's floating-point tensors in `dtype`."""
     functional, found = bench.functional, Export()
-    markers = found.markers = Markers()
     running: list[str] = []
 
     def run(tensors: list[torch.Tensor]) -> list[Any]:
         inputs = tensors[: len(example.tensors)]
         given = dict(zip(functional.slots, tensors[len(inputs) :], strict=True))
-        markers.anchor = torch.empty(0)
+        markers = found.markers = Markers()
         # A forward may change its input in place, which autograd forbids on a leaf.
         args, kwargs = example.call_arguments([fresh("same", each) for each in inputs])
         modules = list(functional.module.modules())
@@ -158,9 +150,7 @@ def export(bench: Bench, mode: Mode, example: Example, dtype: torch.dtype) -> Ex
     except GraphError:
         raise
     except Exception as error:
-        where = user_line(error)
-        if running:
-            where += f", in {running[-1]}"
+        where = user_line(error) + (f", in {running[-1]}" if running else "")
         if isinstance(error, DataDependentError):
             raise GraphError(
                 f"the module's control flow depends on its data at {where}, and a stage is one "

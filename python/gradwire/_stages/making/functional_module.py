@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import enum
 import itertools
 import math
 import sys
@@ -23,18 +22,13 @@ from gradwire._stages.making.watch import USE_REMOTE, ForbidWrites
 from gradwire.errors import GraphError
 
 
-class SlotKind(enum.Enum):
-    PARAMETER = 0
-    BUFFER = 1
-    ATTRIBUTE = 2  # A tensor that the module holds without registering it.
-
-
 @dataclasses.dataclass(eq=False)
 class Slot:
     """One of the module's tensors, with all its names and each dict entry that holds it."""
 
     tensor: torch.Tensor
-    kind: SlotKind
+    is_parameter: bool
+    is_attribute: bool  # The module holds it without registering it as a parameter or a buffer.
     names: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether in state_dict.
     entries: list[tuple[dict[str, Any], str]] = dataclasses.field(default_factory=list)
 
@@ -95,11 +89,10 @@ class FunctionalModule:
             self.module.train(mode)
             return not any(_has_changed(container, parts) for container, parts in before)
 
-    def copy_state(self, *, values: bool = True) -> dict[str, torch.Tensor]:
+    def copy_state(self) -> dict[str, torch.Tensor]:
         """A copy of each slot's tensor, by its first name.
 
         Each call overwrites the memory of the one before, so there is one copy of the weights.
-        Without `values`, that memory is left as the last run left it.
         """
         copies: dict[Any, torch.Tensor] = {}
         state: dict[str, torch.Tensor] = {}
@@ -110,8 +103,8 @@ class FunctionalModule:
             if tensor.layout == torch.strided and tensor.data_ptr():
                 key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
             if key not in copies:
-                copies[key] = self._copy(key, tensor, values)
-            if slot.kind is SlotKind.PARAMETER:
+                copies[key] = self._copy(key, tensor)
+            if slot.is_parameter:
                 state[name] = nn.Parameter(copies[key], slot.tensor.requires_grad)
             else:
                 wants_gradient = slot.tensor.requires_grad and slot.tensor.is_leaf
@@ -120,14 +113,14 @@ class FunctionalModule:
                 state[name].grad_dtype = slot.tensor.grad_dtype
         return state
 
-    def _copy(self, key: Any, tensor: torch.Tensor, values: bool) -> torch.Tensor:
+    def _copy(self, key: Any, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_quantized:
             return tensor.clone()
         copy = self._copies.get(key)
         if copy is None or copy.untyped_storage().nbytes() != copy.nbytes:  # A run resized it.
             self._copies[key] = tensor.clone()
             return self._copies[key]
-        return copy.copy_(tensor) if values else copy
+        return copy.copy_(tensor)
 
     @contextlib.contextmanager
     def borrowed(self, state: Mapping[str, torch.Tensor], mode: Mode) -> Iterator[list[str]]:
@@ -163,7 +156,7 @@ class FunctionalModule:
         return [(each, parts) for each in [*tables, *containers] if (parts := take_apart(each))]
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return self.module(*args, **{**self.keras.call_options(), **kwargs})
+        return self.module(*args, **{**self.keras.call_options, **kwargs})
 
     def current_state(self, given: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Inside `borrowed`: the tensor in each slot now."""
@@ -172,7 +165,7 @@ class FunctionalModule:
             values = [table.get(key) for table, key in slot.entries]
             state[name] = values[0] if isinstance(values[0], torch.Tensor) else given[name]
             reassigned = any(value is not given[name] for value in values)
-            if reassigned and slot.kind is SlotKind.PARAMETER:
+            if reassigned and slot.is_parameter:
                 raise GraphError(f"the module's forward replaces its parameter {name}")
             if any(value is not values[0] for value in values):
                 raise GraphError(f"the module's forward unties {' and '.join(slot.names)}")
@@ -192,32 +185,31 @@ class FunctionalModule:
 
     def _holders(self) -> dict[str, Any]:
         """The modules, and the plain objects that they hold, such as a schedule."""
-        return self.modules | {
-            _join(path, key): value
-            for path, module in self.modules.items()
-            for key, value in vars(module).items()
-            if _is_plain_object(value)
-        }
+        holders: dict[str, Any] = dict(self.modules)
+        for path, module in self.modules.items():
+            holders |= {_join(path, k): x for k, x in vars(module).items() if _is_plain_object(x)}
+        return holders
 
     def _find_slots(self) -> dict[str, Slot]:
         slots: dict[int, Slot] = {}
         # Attributes come last, since one may be only another name for a parameter or a buffer.
-        for kind, (path, module) in itertools.product(SlotKind, self.modules.items()):
-            parameters, buffers, transient = _torch.module_tensors(module)
-            table = (parameters, buffers, vars(module))[kind.value]
+        keys = _torch.PARAMETERS_KEY, _torch.BUFFERS_KEY, None
+        for table_key, (path, module) in itertools.product(keys, self.modules.items()):
+            is_parameter, is_attribute = table_key == _torch.PARAMETERS_KEY, table_key is None
+            table = vars(module)[table_key] if table_key else vars(module)
+            _, _, transient = _torch.module_tensors(module)
             for key, tensor in table.items():
                 if isinstance(tensor, torch.Tensor):
                     _check_plain(name := _join(path, key), tensor)
-                    slot = slots.setdefault(id(tensor), Slot(tensor, kind))
+                    slot = slots.setdefault(id(tensor), Slot(tensor, is_parameter, is_attribute))
                     slot.entries.append((table, key))
-                    if kind is not SlotKind.ATTRIBUTE or slot.kind is SlotKind.ATTRIBUTE:
-                        slot.names[name] = kind is not SlotKind.ATTRIBUTE and key not in transient
+                    if is_attribute == slot.is_attribute:
+                        slot.names[name] = not is_attribute and key not in transient
                         self.order.append(name)
         for tensor, entry, learned in self.keras.weights():
             if id(tensor) in slots:
                 slots[id(tensor)].entries.append(entry)
-                if not learned:
-                    slots[id(tensor)].kind = SlotKind.BUFFER
+                slots[id(tensor)].is_parameter &= learned
         return {next(iter(slot.names)): slot for slot in slots.values()}
 
 
@@ -239,10 +231,8 @@ def _is_plain_object(value: Any) -> bool:
 def _has_changed(container: Any, before: Parts) -> bool:
     """Whether a container has other keys or items than it had, by identity."""
     now: Any = take_apart(container)
-    old, new = (
-        [id(each) for each in (*(parts.keys or ()), *parts.items)] for parts in (before, now)
-    )
-    return old != new
+    old, new = ([*(parts.keys or ()), *parts.items] for parts in (before, now))
+    return list(map(id, old)) != list(map(id, new))
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:

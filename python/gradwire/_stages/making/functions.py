@@ -19,6 +19,8 @@ from gradwire._stages.making.watch import USE_REMOTE, user_line
 from gradwire._torch.export import is_reentrant_checkpoint, only_saves_inputs
 from gradwire.errors import GraphError
 
+_NOT_REENTRANT = "Pass use_reentrant=False to checkpoint, or turn checkpointing off"
+
 
 class _StandInCtx(FunctionCtx):
     """Stands in for `ctx`. Its methods are torch's, which only set these attributes."""
@@ -54,14 +56,11 @@ class FunctionTracer:
             with self.forwards_only():
                 return self._trace(function, args)
         except Exception as error:
-            if is_reentrant_checkpoint(function):
-                advice = "Pass use_reentrant=False to checkpoint, or turn checkpointing off"
-            else:
-                advice = USE_REMOTE
+            reason = str(error).partition("\n")[0].removesuffix(f". {USE_REMOTE}")
+            advice = _NOT_REENTRANT if is_reentrant_checkpoint(function) else USE_REMOTE
             raise GraphError(
                 f"a stage cannot carry the custom Function {function.__qualname__}: at "
-                f"{user_line(error)}, "
-                f"{str(error).partition(chr(10))[0].removesuffix('. ' + USE_REMOTE)}. {advice}"
+                f"{user_line(error)}, {reason}. {advice}"
             ) from error
 
     def _trace(self, function: Any, args: Sequence[Any]) -> Any:

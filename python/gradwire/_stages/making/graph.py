@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -97,6 +97,9 @@ class Graph:
     def input_size(self, place: tuple[int, int]) -> Any:
         """The size, fixed or symbolic, of one dimension of one input."""
         return (self.inputs[place[0]].shape or ())[place[1]]
+
+    def input_sizes(self, places: Iterable[tuple[int, int]]) -> frozenset[Any]:
+        return frozenset(map(self.input_size, places))
 
 
 # An op's arguments nest only in lists and tuples. `_objects.walking` does not serve here: it would

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from gradwire._stages.making.functional_module import Slot, SlotKind
+from gradwire._stages.making.functional_module import Slot
 from gradwire._stages.making.graph import DEVICE, DTYPE, Graph, Op, Variable, close, variables_in
 from gradwire._stages.making.outputs import named_leaves
 from gradwire._torch import pytree
@@ -82,12 +82,9 @@ def settle_state(graph: Graph, slots: dict[str, Slot]) -> None:
     """
     flow = Flow(graph)
     slot_of = {variable: slots[name] for variable, name in graph.state.items()}
-    stateful = {each for each, slot in slot_of.items() if slot.kind is not SlotKind.PARAMETER}
-    kept = {
-        op
-        for op in graph.ops
-        if op.random or op.writes or not op.results or not stateful.isdisjoint(op.reads())
-    }
+    stateful = {each for each, slot in slot_of.items() if not slot.is_parameter}
+    kept = {op for op in graph.ops if op.random or op.writes or not op.results}
+    kept |= {op for op in graph.ops if not stateful.isdisjoint(op.reads())}
     wanted = [*variables_in(pytree.tree_leaves(graph.outputs)), *graph.updates.values()]
     kept |= flow.needed_for([*wanted, *(read for op in kept for read in op.reads())])
     graph.ops = [op for op in graph.ops if op in kept]
@@ -99,7 +96,7 @@ def settle_state(graph: Graph, slots: dict[str, Slot]) -> None:
                     "parameter nor a buffer. Register it as a buffer"
                 )
             slot = slot_of.get(variable)
-            if slot and slot.kind is SlotKind.ATTRIBUTE and slot.tensor.requires_grad:
+            if slot and slot.is_attribute and slot.tensor.requires_grad:
                 raise GraphError(
                     f"{graph.state[variable]} requires grad but is not a parameter. "
                     "Register it as one, or detach it"
@@ -118,9 +115,8 @@ def place_exits(graph: Graph) -> None:
     if not graph.cuts or len(outputs) < 2:
         return
     flow = Flow(graph)
-    trunk = flow.needed_for(
-        [*_main_outputs(graph, outputs), *variables_in([*graph.cuts.values()])]
-    ) | flow.needed_for(graph.updates.values())
+    at_cuts = variables_in(list(graph.cuts.values()))
+    trunk = flow.needed_for([*_main_outputs(graph, outputs), *at_cuts, *graph.updates.values()])
 
     heads = _Groups()
     for op in graph.ops:
@@ -171,9 +167,7 @@ def partition(graph: Graph, count: int) -> list[Piece]:
     outputs = graph.outputs
     for part in reversed(range(count)):
         ops = [op for op in graph.ops if parts[op] == part]
-        updates = {
-            name: value for name, value in graph.updates.items() if made_in.get(value, 0) == part
-        }
+        updates = {name: x for name, x in graph.updates.items() if made_in.get(x, 0) == part}
         results = [*updates.values(), *pytree.tree_leaves(outputs)]
         given = graph.inputs if part == 0 else []
         _, missing = close(given, ops, results)

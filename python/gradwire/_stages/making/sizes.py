@@ -22,10 +22,11 @@ class Sizes:
     def declare(
         self, symbol: Any, name: str, tensor: Variable, dimension: int, example_size: int
     ) -> None:
-        """Says that a symbol is one size of an input.
+        """Names the symbol of one free size of an input, unless it is fixed or named already.
 
-        Sizes that the example has equal in one dimension, as tokens and their mask, become one.
-        Each further size would double the combinations that must be tried at 1.
+        If two inputs have the same size at the same index in the example, as tokens and their mask
+        do, both get one name. The inputs' pattern then requires them to be equal in each call. This
+        keeps the number of corners small, which doubles with each independent size.
         """
         if not isinstance(symbol, sympy.Symbol) or symbol in self._names:
             return
@@ -37,11 +38,15 @@ class Sizes:
 
     def rename(self, expression: Any) -> Any:
         """An int for a fixed size, otherwise an expression in the declared names."""
-        expression = sympy.sympify(expression)
-        return int(expression) if expression.is_Integer else expression.xreplace(self._names)
+        expression = sympy.sympify(expression).xreplace(self._names)
+        return int(expression) if expression.is_Integer else expression
 
     def guards(self, conditions: Iterable[Any], inputs: list[Variable]) -> list[Op]:
-        """Ops that fail unless the sizes are like those that the trace assumed."""
+        """Ops that fail unless the sizes are like those that the trace assumed.
+
+        The inputs' pattern checks fixed sizes and plain symbols, so only expressions are checked
+        here. A size of 0 is refused, because no trace covers it. An input's first label names it.
+        """
         checks = {
             f"{size} > 0": computed("gw::greater", self._variables[size], 0)
             for size in self._declared.values()
@@ -69,14 +74,12 @@ class Sizes:
             if (name := ARITHMETIC.get(type(expression).__name__)) is None:
                 raise GraphError(
                     f"the module's program depends on {expression}, which a stage cannot check. "
-                    "Make fewer sizes free"
+                    "Name fewer sizes in free="
                 )
             first, *others = map(self._compute, expression.args)
-            self._variables[expression] = (
-                functools.reduce(functools.partial(computed, name), others, first)
-                if others
-                else computed(name, first)
-            )
+            start = first if others else computed(name, first)
+            combine = functools.partial(computed, name)  # An op takes at most two operands.
+            self._variables[expression] = functools.reduce(combine, others, start)
         return self._variables[expression]
 
 

@@ -23,7 +23,7 @@ from gradwire._stages.making.lower import Lowering
 from gradwire._stages.making.outputs import check_output
 from gradwire._stages.making.partition import partition, settle_state
 from gradwire._stages.making.trials import SECOND_CALL, Forward, Listener, Tensors, run_trial
-from gradwire._stages.making.watch import USE_REMOTE, forbid_python_draws, watched
+from gradwire._stages.making.watch import USE_REMOTE, forbid_python_draws, watched, zeroing_padding
 from gradwire._stages.variants import Variant, choose_variant
 from gradwire.errors import GraphError
 
@@ -31,6 +31,20 @@ from gradwire.errors import GraphError
 _MOST_FREE_SIZES = 6
 
 MODE_NAMES = {True: "in train mode", False: "in eval mode", None: "in its present mode"}
+
+# The ends of the errors of `Specializer._probe_grad_mode`.
+_WITHOUT_GRAD = (
+    "without grad mode {}, and a stage has one program for both. Branch on self.training, and not "
+    f"on torch.is_grad_enabled() or requires_grad. {USE_REMOTE}"
+)
+_WITH_PADDING = (
+    "in inference {}, because nn.TransformerEncoder then gives zeros at padded positions, and a "
+    "stage does not. Mask those positions, or make the encoder with enable_nested_tensor=False"
+)
+_WHILE_FROZEN = (
+    "while its weights are frozen {}, and a stage has one program for frozen and trainable "
+    f"weights. Do not branch on requires_grad. {USE_REMOTE}"
+)
 
 # Given a state, this opens a context in which the module, or a program for it, can be called.
 Subject = Callable[[Tensors], contextlib.AbstractContextManager[Forward]]
@@ -61,36 +75,42 @@ class Specializer:
         bench = self._bench
         self.general = self._trace()
         program = self._program(self.general)
-        # A weight that starts at zero, as a gate's or an adapter's does, would hide its branch.
-        bench.fills_zeros = True
-        self._require_same_without_grad(program)
+        bench.is_probing = True
+        self._probe_grad_mode(program)
         # In the module's own dtype, autocast rounds nothing, so only a branch on it makes a
         # difference, or a block that takes its dtype from the caller. The usual dtype tells which.
         dtypes = bench.dtype, torch.get_autocast_dtype(bench.device.type)
         self.refuses_autocast = all(self._differs_under_autocast(program, each) for each in dtypes)
-        bench.fills_zeros = False
+        bench.is_probing = False
 
     def _difference_now(self, program: Subject) -> str | None:
         """Where the module and a program differ, under this thread's present settings."""
         expected = self._observe(self._calling_module, repeats=1)
         return first_difference(self._observe(program, repeats=1), expected)
 
-    def _require_same_without_grad(self, program: Subject) -> None:
-        """Raises if the module and its program give different results without grad mode.
+    def _probe_grad_mode(self, program: Subject) -> None:
+        """Raises if the module and its program differ where gradients are not wanted.
 
-        A trace has grad mode on, and so holds only one side of a branch on that. Inference mode is
-        tried first, since it shows a branch on either setting, but some modules cannot run in it.
+        A trace has grad mode on and no frozen weight, and so holds only one side of a branch on
+        those. Inference mode is tried first, since it shows a branch on grad mode too, but some
+        modules cannot run in it.
         """
+
+        def require_same(problem: str) -> None:
+            if name := self._difference_now(program):
+                where = f"{MODE_NAMES[self.mode]}, in {name}"
+                raise GraphError(f"the module gives another result {problem.format(where)}")
+
+        functional = self._bench.functional
         for without_grad in (torch.inference_mode, torch.no_grad):
             with without_grad(), contextlib.suppress(AssertionError, RuntimeError):
-                if name := self._difference_now(program):
-                    raise GraphError(
-                        "the module gives another result without grad mode "
-                        f"{MODE_NAMES[self.mode]}, in {name}, and a stage has one program for "
-                        "both. Branch on self.training, and not on torch.is_grad_enabled() or "
-                        f"requires_grad. {USE_REMOTE}"
-                    )
-                return
+                require_same(_WITHOUT_GRAD)
+                with zeroing_padding(functional.module) as has_encoder:
+                    if has_encoder:
+                        require_same(_WITH_PADDING)
+                break
+        if any(x.is_parameter and not x.tensor.requires_grad for x in functional.slots.values()):
+            require_same(_WHILE_FROZEN)
 
     def _differs_under_autocast(self, program: Subject, dtype: torch.dtype) -> bool:
         """Whether the module and its program give different results under autocast to `dtype`.
@@ -117,11 +137,8 @@ class Specializer:
                 f"the example has {len(places)} independent free sizes, and a stage can have "
                 f"{_MOST_FREE_SIZES}: name fewer with free="
             )
-        return [
-            frozenset().union(*chosen)
-            for count in range(1, len(places) + 1)
-            for chosen in itertools.combinations(places.values(), count)
-        ]
+        choices = (itertools.combinations(places.values(), n + 1) for n in range(len(places)))
+        return [frozenset().union(*chosen) for chosen in itertools.chain(*choices)]
 
     def try_corner(self, corner: Corner, *, must_trace: bool = False) -> None:
         """Gives a corner its own program, or a refusal, if the general one does not serve it."""
@@ -139,10 +156,9 @@ class Specializer:
             self.corners[corner] = f"the stage cannot run when {name}: {error}"
 
     def _is_served_by(self, program: Subject) -> bool:
-        try:
+        with contextlib.suppress(GraphError, RuntimeError, IndexError, ValueError):
             return first_difference(self._observe(program, repeats=1), self.outcome) is None
-        except (GraphError, RuntimeError, IndexError, ValueError):
-            return False
+        return False
 
     def require_same(self, program: Subject) -> None:
         """Raises unless a program gives the results of the real run."""

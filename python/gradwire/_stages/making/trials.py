@@ -5,6 +5,7 @@ to a listener and dropped, and never reaches `.grad`.
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -69,20 +70,17 @@ def _backward(outputs: list[Any], leaves: Tensors, listener: Listener) -> None:
             listener(name, gradients[position], terms_left[name] == 0)
         return tuple(None if at in edges else each for at, each in enumerate(gradients))
 
-    handles = []
+    hooks = contextlib.ExitStack()
     for node in nodes_under(roots):
         targets = (id(getattr(each, "variable", None)) for each, _ in node.next_functions)
         if edges := {at: names[target] for at, target in enumerate(targets) if target in names}:
             terms_left.update(edges.values())
-            handles.append(node.register_hook(functools.partial(divert, edges)))
+            hooks.enter_context(node.register_hook(functools.partial(divert, edges)))
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(root.shape, generator=generator).to(root) for root in roots]
-    try:
+    with hooks:
         # autograd.grad would fail on a reentrant checkpoint, before tracing could give advice.
         torch.autograd.backward(roots, weights)
-    finally:
-        for handle in handles:
-            handle.remove()
     for name, leaf in leaves.items():
         if leaf.grad is not None:
             listener(f"the .grad that a backward itself gives {name}", leaf.grad, True)

@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,8 @@ from gradwire.errors import GraphError
 USE_REMOTE = "Keep such a module's code, run it with gw.serve and call it through gw.Remote"
 
 # The beginnings of the file names of code that is not the user's.
-_LIBRARIES = (
-    f"{Path(torch.__file__).parent}/",
-    f"{Path(__file__).parents[2]}/",
-    "<frozen",
-    "<string>",
-)
+_PACKAGES = Path(torch.__file__).parent, Path(__file__).parents[2]
+_LIBRARIES = (*(f"{folder}/" for folder in _PACKAGES), "<frozen", "<string>")
 
 
 def user_line(error: Exception | None = None) -> str:
@@ -108,6 +105,36 @@ def forbid_python_draws() -> Iterator[None]:
             "the module draws from Python's or NumPy's random generator, and a stage would repeat "
             "one draw for ever. Draw with torch"
         )
+
+
+@contextlib.contextmanager
+def zeroing_padding(model: torch.nn.Module) -> Iterator[bool]:
+    """Makes each nn.TransformerEncoder give zeros at padded positions, as its fast path does.
+
+    torch takes that path only in inference, and never in a trace or under a CallWatcher. Yields
+    whether any encoder may take it.
+    """
+    encoders = (each for each in model.modules() if isinstance(each, torch.nn.TransformerEncoder))
+    last_layers = [
+        each.layers[-1] for each in encoders if getattr(each, "use_nested_tensor", False)
+    ]
+    with contextlib.ExitStack() as hooks:
+        for layer in last_layers:
+            hooks.enter_context(layer.register_forward_hook(_zero_padding, with_kwargs=True))
+        yield bool(last_layers)
+
+
+def _zero_padding(layer: torch.nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> Any:
+    padding = kwargs.get("src_key_padding_mask")
+    if layer.training or padding is None or kwargs.get("src_mask") is not None:
+        return output
+    if not padding.any():
+        warnings.warn(
+            "in inference nn.TransformerEncoder gives zeros at padded positions, and a stage does "
+            "not. Give an example with padding, so that gradwire can check whether that matters",
+            stacklevel=1,
+        )
+    return output.masked_fill(padding.bool().unsqueeze(-1), 0)
 
 
 class ForbidWrites(TorchFunctionMode):
