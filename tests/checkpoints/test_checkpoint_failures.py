@@ -4,6 +4,7 @@ import copy
 import os
 import resource
 import signal
+import warnings
 
 import pytest
 import torch
@@ -167,3 +168,14 @@ def test_a_full_disk_or_a_kill_leaves_the_previous_checkpoint(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
     gw.save_checkpoint(tmp_path / "later.gw", model)
     assert sorted(os.listdir(tmp_path)) == ["later.gw", "run.gw"]
+
+
+def test_a_forgotten_optimizer_does_not_pass_for_a_resumed_run(tmp_path):
+    file, (model, optimizer) = tmp_path / "run.gw", trained(layer=nn.Linear(2, 2))
+    state = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1)}
+    gw.save_checkpoint(file, model, optimizer, state=state)
+    with pytest.warns(UserWarning, match="not restored, since no optimizer was given"):
+        gw.load_checkpoint(file, model, state=state)
+    with warnings.catch_warnings(action="error"):
+        gw.load_checkpoint(file, model)
+        gw.load_checkpoint(file, model, state=state, only=["weights", "state"])

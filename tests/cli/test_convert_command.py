@@ -196,6 +196,12 @@ def test_shards_are_joined(convert, tmp_path, suffix, index):
     assert message in convert("hub", "cut.gw", status=1)
 
 
+def test_a_series_of_shards_with_a_wrong_number_is_not_complete(convert, tmp_path):
+    save_shards(tmp_path / "hub", ".bin", None)
+    os.rename("hub/model-00002-of-00002.bin", "hub/model-00007-of-00002.bin")
+    assert "numbers are not 1 to 2" in convert("hub", "out.gw", status=1)
+
+
 def test_folders_and_indexes_that_do_not_say_what_to_read(convert, tmp_path):
     save_shards(tmp_path / "hub", ".bin", None)
     assert "try one of its folders: hub" in convert(".", "out.gw", status=1)

@@ -39,11 +39,10 @@ def _state_on(tensor: Any) -> dict[str, Any]:
 
 
 def save(tensors: Mapping[Any, Tensor], encoder: ReferenceEncoder) -> dict[Any, Any]:
-    found = {name: _state_on(tensor) for name, tensor in tensors.items() if vars(tensor)}
     return {
         name: encoder.encode(state, f"the attributes of {name}", internal=True)
-        for name, state in found.items()
-        if state
+        for name, tensor in tensors.items()
+        if vars(tensor) and (state := _state_on(tensor))
     }
 
 
@@ -64,13 +63,11 @@ def restore(tensor: Tensor, saved: dict[str, Any]) -> None:
     A tensor attribute is copied in place if it fits, since it is often part of a flat buffer.
     """
     for name, value in saved.items():
-        if hasattr(Tensor, name):
+        if hasattr(Tensor, name) or (live := vars(tensor).get(name)) is value:
             continue
-        live = vars(tensor).get(name)
-        is_pair = isinstance(live, Tensor) and isinstance(value, Tensor) and live is not value
-        if is_pair and _fits(live, value):
-            lazy_tensors.copy_into(live.detach(), value)  # type: ignore[union-attr]
-        elif live is not value:
+        if isinstance(live, Tensor) and isinstance(value, Tensor) and _fits(live, value):
+            lazy_tensors.copy_into(live.detach(), value)
+        else:
             setattr(tensor, name, lazy_tensors.read_all(value, tensor))
 
 

@@ -65,9 +65,8 @@ class Filler:
         return [live.pop(key) for key in keys if not self._keeps(live[key])]
 
     def _keeps(self, live: Any) -> bool:
-        return (
-            live is not _ABSENT and id(live) not in self._objects.references and self._stays(live)
-        )
+        is_reference = id(live) in self._objects.references
+        return live is not _ABSENT and not is_reference and self._stays(live)
 
     def _entries(self, live: dict[Any, Any], saved: Any) -> dict[Any, Any]:
         entries = {key: self.fill(live.get(key, _ABSENT), item) for key, item in saved.items()}

@@ -10,6 +10,9 @@ FORMAT = "gradwire.checkpoint"
 # A file has the later version only if a reader of the first would misread it.
 FIRST_VERSION, VERSION = 1, 2
 
+_MODULE_BULK = "state_dict", "gradients", "attributes"
+_OPTIMIZER_BULK = "loose", "attributes_of"
+
 
 def is_checkpoint(value: Any) -> bool:
     """Whether this is what `load` returns for a checkpoint."""
@@ -33,11 +36,17 @@ def check(value: Any) -> None:
 def bulk_of(checkpoint: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
     """The entries that hold nearly all of its bytes: the path of each, its dict and its key."""
     for name, member in checkpoint["members"].items():
-        is_module = member["kind"] == "module"
-        for key in (
-            ("state_dict", "gradients", "attributes") if is_module else ("loose", "attributes_of")
-        ):
-            if key in member:
-                yield f"{name}.{key}", member, key
+        keys = _MODULE_BULK if member["kind"] == "module" else _OPTIMIZER_BULK
+        yield from ((f"{name}.{key}", member, key) for key in keys if key in member)
         for optimizer, insides in member.get("insides", {}).items():
             yield f"{optimizer}.state", insides, "state"
+
+
+def part_of(name: str) -> str:
+    """The word for a member in `load_checkpoint(only=)`."""
+    return {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
+
+
+def is_partitioned(member: dict[str, Any]) -> bool:
+    """Whether a member is a ZeroRedundancyOptimizer, of whose state each rank saves a share."""
+    return any(insides.get("partitioned") for insides in member.get("insides", {}).values())

@@ -66,9 +66,13 @@ def is_distributed(tensor: object) -> bool:
     return is_distributed_class(type(tensor))
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor has an ordinary storage, unlike a sparse tensor or a subclass."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+
+
 def _place_of(tensor: Tensor) -> Place | None:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return places.get(tensor.untyped_storage()) if is_plain else None
+    return places.get(tensor.untyped_storage()) if is_plain(tensor) else None
 
 
 def _is_as_in_file(tensor: Tensor) -> bool:
@@ -90,17 +94,11 @@ def _drop_pages(place: Place, size: int) -> None:
         place.mapping.madvise(mmap.MADV_DONTNEED, start, length)
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
-
-
 def is_expanded(tensor: Tensor) -> bool:
+    """Whether several of a tensor's elements are one in memory, as after `expand`."""
     if tensor.layout != torch.strided or not tensor.numel():
         return False
-    return any(
-        size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    return any(tensor.size(at) > 1 and not tensor.stride(at) for at in range(tensor.dim()))
 
 
 def copy_into(target: Any, saved: Tensor) -> None:
@@ -111,9 +109,8 @@ def copy_into(target: Any, saved: Tensor) -> None:
     if is_distributed(target) and not is_distributed(saved):
         from torch.distributed.tensor import distribute_tensor
 
-        target.copy_(
-            distribute_tensor(saved, target.device_mesh, target.placements, src_data_rank=None)
-        )
+        mesh, placements = target.device_mesh, target.placements
+        target.copy_(distribute_tensor(saved, mesh, placements, src_data_rank=None))
     elif place is not None and _is_as_in_file(saved) and _has_same_bytes(target, saved):
         _read_bytes(place, int(saved.storage_offset()) * saved.itemsize, target.detach())
         return torch.autograd.graph.increment_version(target)
@@ -125,13 +122,15 @@ def copy_into(target: Any, saved: Tensor) -> None:
 
 def _has_same_bytes(target: Tensor, saved: Tensor) -> bool:
     """Whether the saved bytes can be read straight into the target's memory."""
-    if type(target) not in (Tensor, torch.nn.Parameter) or target.layout != torch.strided:
+
+    def form(x: Tensor) -> tuple[Any, ...]:
+        return x.dtype, x.shape, x.stride(), x.device, x.is_conj(), x.is_neg()
+
+    if not is_plain(target) or form(target) != form(saved):
         return False
-    form = [
-        (x.dtype, x.shape, x.stride(), x.device, x.is_conj(), x.is_neg()) for x in (target, saved)
-    ]
+    order = sorted(range(target.dim()), key=target.stride, reverse=True)
     # Asking for a writable address ends any sharing by copy-on-write.
-    return form[0] == form[1] and _is_dense(target) and bool(target.data_ptr())
+    return target.permute(order).is_contiguous() and bool(target.data_ptr())
 
 
 def read(saved: Tensor, like: Any = None, spare: Spare = ()) -> Tensor:

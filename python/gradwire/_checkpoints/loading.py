@@ -8,20 +8,13 @@ from typing import Any
 
 import torch
 
-from gradwire._checkpoints import (
-    background,
-    classes,
-    layout,
-    migration,
-    missing_classes,
-    ranks,
-    remotes,
-    replicas,
-    source,
-)
+from gradwire._checkpoints import background, layout, missing_classes, ranks, remotes, replicas
+from gradwire._checkpoints.classes import allowed_classes
 from gradwire._checkpoints.members import Member, Wanted
+from gradwire._checkpoints.migration import upgrade
 from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder
-from gradwire._checkpoints.run import member_for, named_objects
+from gradwire._checkpoints.run import members_of
+from gradwire._checkpoints.source import ReadOptions, read_file
 from gradwire._format import files
 from gradwire._format.folders import reading_checkpoint
 from gradwire._objects.randomness import random_states, restore_random_states
@@ -61,26 +54,30 @@ def load_checkpoint(
     background.wait()
     with ranks.together(group):
         parts = _checked_parts(only)
-        objects = named_objects(model, optimizer, state)
-        members = {name: member_for(name, each) for name, each in objects.items()}
+        objects, members = members_of(model, optimizer, state)
         allow = [allow] if isinstance(allow, str | type) else list(allow)
-        known = classes.allowed_classes(objects.values(), allow)
-        options = source.ReadOptions(map_location, (*allow, *known.values()), key, limits)
+        known = allowed_classes(objects.values(), allow)
+        options = ReadOptions(map_location, (*allow, *known.values()), key, limits)
         is_folder = files.is_path(file, "read") and os.path.isdir(files.expand(file))
     with reading_checkpoint():
         if is_folder:
             from gradwire._checkpoints.folders.reading import read_folder
 
-            checkpoint, notes = read_folder(files.expand(file), options, group)
+            checkpoint = read_folder(files.expand(file), options, group)
         else:
-            checkpoint, notes = _read_file(file, objects, options, group, parts)
+            with ranks.together(group):
+                checkpoint = _read_file(file, objects, options, "random" in (parts or ()))
     with ranks.together(group), reading_checkpoint():
         saved, decoder = checkpoint["members"], ReferenceDecoder(LiveObjects(objects), known)
+        is_not_resuming = parts is None and "optimizer" in saved and optimizer is None
         if parts is None:
-            parts = {"weights", "state"} if "optimizer" in saved and optimizer is None else {*PARTS}
+            parts = {"weights", "state"} if is_not_resuming else {*PARTS}
         members = _choose(members, parts, strict)
         missing_classes.refuse_any([checkpoint["extra"], *(saved.get(name) for name in members)])
-        problems = _prepare(members, saved, decoder, whole=state is not None and "state" in parts)
+        problems = _prepare(members, saved, decoder)
+        if strict and state is not None and "state" in parts:
+            surplus = [name for name in saved if name not in members and name.startswith("state.")]
+            problems += [f"{name}: in the file, but not given" for name in surplus]
         if problems:
             raise GraphError(
                 "the checkpoint does not fit, and nothing was changed:\n  " + "\n  ".join(problems)
@@ -97,12 +94,16 @@ def load_checkpoint(
             member.restore()
         member.finish()
     remotes.restore_random_states(objects, generators or {})
-    unused = [name for member in present for name in member.unrestored]
-    if optimizer is not None and "state" in parts:
-        unused += [name for name in saved if name not in objects]
-    said = [note for part, note in notes if part in parts]
+    said = [note for part, note in checkpoint["notes"] if part in parts]
     said += [each for member in members.values() for each in member.warnings]
-    said += [f"the checkpoint's {', '.join(unused)} was not restored"] if unused else []
+    if optimizer is not None and "state" in parts and (unused := saved.keys() - objects.keys()):
+        said.append(f"the checkpoint's {', '.join(sorted(unused))} was not restored")
+    # A scheduler or a generator is of use only to a run that resumes. A second module may not be.
+    if is_not_resuming and any(member.kind != "module" for member in present):
+        said.append(
+            "the checkpoint's optimizer, gradients and random state were not restored, since no "
+            'optimizer was given. Pass it to resume, or else pass only=["weights", "state"]'
+        )
     for each in dict.fromkeys(said):
         warnings.warn(each, stacklevel=2)
     return extra
@@ -117,39 +118,29 @@ def _checked_parts(only: Collection[str] | None) -> set[str] | None:
     return parts
 
 
-def _read_file(
-    file: Any,
-    objects: dict[str, Any],
-    options: source.ReadOptions,
-    group: Any,
-    parts: set[str] | None,
-) -> tuple[dict[str, Any], list[ranks.Note]]:
-    with ranks.together(group):
-        checkpoint = source.read_file(file, options)
-        layout.check_alone(checkpoint)
-        layout.check(checkpoint)
-        # Release 1.0 did not store the rank. If the caller asks for the random state, assume that
-        # this rank wrote the file.
-        writer = ranks.position()[0] if parts and "random" in parts else 0
-        checkpoint = migration.upgrade(checkpoint, objects, writer)
-        return checkpoint, ranks.withhold_from_others(checkpoint)
+def _read_file(file: Any, live: dict[str, Any], options: ReadOptions, wants_random: bool) -> Any:
+    checkpoint = read_file(file, options)
+    layout.check_alone(checkpoint)
+    layout.check(checkpoint)
+    # Release 1.0 did not store the rank. If the caller asks for the random state, assume that
+    # this rank wrote the file.
+    checkpoint = upgrade(checkpoint, live, ranks.position()[0] if wants_random else 0)
+    checkpoint["notes"] = ranks.withhold_from_others(checkpoint)
+    return checkpoint
 
 
 def _choose(members: dict[str, Member], parts: set[str], strict: bool) -> dict[str, Member]:
     """Tells each member which of its parts to load, and returns the members that have any."""
-    chosen = {}
+    chosen, attributes = {}, not parts.isdisjoint(("grads", "optimizer"))
     for name, member in members.items():
-        part = {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
-        attributes = not parts.isdisjoint(("grads", "optimizer"))
-        member.wanted = Wanted(part in parts, "grads" in parts, attributes, strict)
-        if part in parts or (name == "model" and attributes):
+        member.wanted = Wanted(layout.part_of(name) in parts, "grads" in parts, attributes, strict)
+        if member.wanted.values or (name == "model" and attributes):
             chosen[name] = member
     return chosen
 
 
-def _prepare(
-    members: dict[str, Member], saved: dict[str, Any], decoder: ReferenceDecoder, *, whole: bool
-) -> list[str]:
+def _prepare(members: dict[str, Member], saved: Any, decoder: ReferenceDecoder) -> list[str]:
+    """Compares each member with its entry in `saved`, and lists what does not fit."""
     problems = []
     for name, member in members.items():
         if name in saved:
@@ -159,9 +150,6 @@ def _prepare(
             problems.append(f"{name}: missing from the file")
         else:
             member.warnings.append(f"{name} is missing from the file, and was passed over")
-    if whole and all(member.wanted.strict for member in members.values()):
-        unexpected = [name for name in saved if name not in members and name.startswith("state.")]
-        problems += [f"{name}: in the file, but not given" for name in unexpected]
     return problems
 
 

@@ -6,18 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gradwire import _torch
-from gradwire._checkpoints import lazy_tensors
-from gradwire._checkpoints.references import (
-    ReferenceDecoder,
-    ReferenceEncoder,
-    copy_tensors,
-    memory_of,
-    protect_groups,
-)
+from gradwire._checkpoints import lazy_tensors, references
+from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder
 from gradwire._remote_tensors import upload_if_remote
 from gradwire.errors import GraphError
-
-_SAME_RANKS_ADVICE = "load it on as many ranks as saved it, or leave it out with only="
 
 
 class Wanted(NamedTuple):
@@ -41,7 +33,6 @@ class Member:
         self.class_name = type(live).__name__
         self.wanted = Wanted()
         self.warnings: list[str] = []
-        self.unrestored: list[str] = []  # The file's entries that were not restored.
         self._state: Any = None
 
     def save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
@@ -55,14 +46,11 @@ class Member:
         is_same_class = saved["class"] in (self.class_name, type(self.live).__name__)
         if saved["kind"] != self.kind or not (is_same_class or self.kind == "module"):
             return [f"the file has a {saved['class']}, not a {self.class_name}"]
-        if unknown := [
-            each for each in saved.get("classes", ()) if each not in decoder.known_classes
-        ]:
-            return [
-                f"it holds {', '.join(unknown)}, which this run does not use: pass it in allow="
-            ]
-        if "problem" in saved:
-            return [f"{saved['problem']}: {_SAME_RANKS_ADVICE}"]
+        unknown = [each for each in saved.get("classes", ()) if each not in decoder.known_classes]
+        if names := ", ".join(unknown):
+            return [f"it holds {names}, which this run does not use: pass it in allow="]
+        if problem := saved.get("problem"):
+            return [f"{problem}: load it on as many ranks as saved it, or leave it out with only="]
         problems = [*self._prepare(saved, decoder), *decoder.problems]
         decoder.problems.clear()
         return list(dict.fromkeys(problems))
@@ -73,7 +61,7 @@ class Member:
 
     def backup(self) -> Callable[[], object]:
         """Returns what undoes `restore`."""
-        state = copy_tensors(self._current_state())
+        state = references.copy_tensors(self._current_state())
         return lambda: self._load(state)
 
     def restore(self) -> None:
@@ -86,7 +74,7 @@ class Member:
         return self.live.state_dict()
 
     def _load(self, state: Any) -> None:
-        self.live.load_state_dict(protect_groups(state))
+        self.live.load_state_dict(references.protect_groups(state))
 
     def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
         return {"state_dict": encoder.encode(self._current_state(), self.name)}
@@ -125,8 +113,7 @@ class ScalerMember(Member):
         return super()._save(encoder)
 
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
-        tensors = (each for each in decoder.live.objects.values() if torch.is_tensor(each))
-        devices = (tensor.device for tensor in tensors)
+        devices = (each.device for each in decoder.live.objects.values() if torch.is_tensor(each))
         kind = _torch.device_type_of(self.live)
         self._device = next((device for device in devices if device.type == kind), None)
         return super()._prepare(saved, decoder)
@@ -180,6 +167,6 @@ def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 def is_in_bucket(gradient: torch.Tensor | None) -> bool:
     """Whether a gradient is part of a flat buffer, whose owner relies on its staying there."""
-    if gradient is None or memory_of(gradient) is None:
+    if gradient is None or references.memory_of(gradient) is None:
         return False
     return gradient.untyped_storage().nbytes() > gradient.nbytes

@@ -14,8 +14,6 @@ from gradwire._checkpoints.names import plain_name
 from gradwire._checkpoints.references import TAG, is_tagged
 from gradwire._objects.walking import map_children
 
-Rename = Callable[[str], str]
-
 _BY_NAME = ("state_dict", "versions", "gradients", "transient", "withheld")
 
 
@@ -49,15 +47,13 @@ def upgrade(checkpoint: dict[str, Any], live: dict[str, Any], writer: int) -> di
     return upgraded | {"rank": (writer, None)}
 
 
-def _renamer(saved_class: str, live: Any) -> Rename:
+def _renamer(saved_class: str, live: Any) -> Callable[[str], str]:
     """Returns a function that takes the wrappers out of a name in an old file.
 
     If the live model has that name too, its own wrappers are taken out. Otherwise the wrappers are
     known by their usual attribute names.
     """
-    names = set()
-    if isinstance(live, nn.Module):
-        names = {path for path, _ in live.named_modules(remove_duplicate=False)}
+    names = dict(live.named_modules(remove_duplicate=False)) if isinstance(live, nn.Module) else {}
     outermost = _torch.WRAPPED_CHILDREN.get(saved_class)
     compiled = _torch.WRAPPED_CHILDREN["OptimizedModule"]
 
@@ -74,12 +70,6 @@ def _open_state_dict(name: str, member: dict[str, Any]) -> None:
     saved, groups = member.pop("state_dict"), member["parameters"][name]
     member["parameters"] = {name: groups}
     keys = [(TAG, *each) for group in groups for each in group]
-    member["insides"] = {
-        name: {
-            "groups": [
-                x | {"params": [keys[at] for at in x["params"]]} for x in saved["param_groups"]
-            ],
-            "state": {keys[at]: entries for at, entries in saved["state"].items()},
-            "attributes": {},
-        }
-    }
+    filled = [x | {"params": [keys[at] for at in x["params"]]} for x in saved["param_groups"]]
+    state = {keys[at]: entries for at, entries in saved["state"].items()}
+    member["insides"] = {name: {"groups": filled, "state": state, "attributes": {}}}

@@ -3,10 +3,9 @@
 So a run's weights can be had without the library of its optimizer.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
-from gradwire._replay.context import LoadContext, MapLocation
+from gradwire._replay.context import LoadContext
 from gradwire.errors import GraphError
 
 
@@ -24,10 +23,7 @@ class DeferringContext(LoadContext):
 
     # A rank reads the others' files too, and a checkpoint itself says which members hold parts.
     refuses_parts = False
-
-    def __init__(self, map_location: MapLocation = None, allow: Iterable[Any] = ()) -> None:
-        super().__init__(map_location, allow)
-        self._has_deferred = False
+    _has_deferred = False
 
     def rebuild(self, kind: str, payload: Any) -> Any:
         if self._has_deferred and (inner := first_in(payload)) is not None:

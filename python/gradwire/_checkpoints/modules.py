@@ -17,6 +17,7 @@ from gradwire._checkpoints.names import plain_modules, plain_name, unwrapped
 from gradwire._checkpoints.references import ReferenceDecoder, ReferenceEncoder, protect_groups
 from gradwire._format.inspection.text import some_of
 from gradwire._remote_tensors import WithheldGradient, is_blank, is_sealed
+from gradwire._serving.client.mirror import Mirror
 from gradwire.errors import GraphError
 
 
@@ -28,7 +29,6 @@ class ModuleMember(Member):
     def __init__(self, name: str, live: nn.Module) -> None:
         super().__init__(name, live)
         self.class_name = type(unwrapped(live)).__name__
-        self.keeps_frozen = True
         # This comes first, since it has FSDP put its sharded parameters back.
         self._current = live.state_dict()
         self._keys = {plain_name(live, key): key for key in self._current}
@@ -49,7 +49,7 @@ class ModuleMember(Member):
         return {
             f"{path}.{key}".lstrip("."): _plain_number(value)
             for path, module in self._layers
-            if _torch.wrapped_child(module) is None and not remotes.is_served_module(module)
+            if _torch.wrapped_child(module) is None and not isinstance(module, Mirror)
             if not isinstance(module, LazyModuleMixin)  # It sets its own at its first call.
             for key, value in vars(module).items()
             if issubclass(type(value), numbers.Real) and type(value) is not bool
@@ -65,7 +65,7 @@ class ModuleMember(Member):
         for name in (x for x in state if x in tensors and lazy_tensors.is_distributed(tensors[x])):
             # Memory cannot tell a tie on a rank whose shard is empty.
             state[name] = entries.setdefault(id(tensors[name]), state[name])
-        left_out = {} if self.keeps_frozen else self._frozen(tensors, encoder)
+        left_out = {} if encoder.keeps_frozen else self._frozen(tensors, encoder)
         versions = _torch.versions_of(self._current)
         further = {
             "withheld": remotes.withheld_gradients(tensors),
@@ -74,22 +74,17 @@ class ModuleMember(Member):
             "numbers": self._numbers(),
             **replicas.notes_on(self.live),
         }
+        kept = {name: each for name, each in state.items() if name not in left_out}
         return {
-            "state_dict": encoder.encode(
-                {name: each for name, each in state.items() if name not in left_out}, self.name
-            ),
-            "versions": {
-                plain_name(self.live, path): dict(each) for path, each in versions.items()
-            },
+            "state_dict": encoder.encode(kept, self.name),
+            "versions": {plain_name(self.live, path): dict(x) for path, x in versions.items()},
             "gradients": {
-                name: None if tensor.grad is None else encoder.values_of(tensor.grad)
+                name: encoder.values_of(tensor.grad)
                 for name, tensor in tensors.items()
                 if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
                 if not is_sealed(tensor)
             },
-            "transient": {
-                name: encoder.values_of(tensors[name].detach()) for name in self._transient_names()
-            },
+            "transient": {name: encoder.values_of(x.detach()) for name, x in self._transient()},
             **{key: each for key, each in further.items() if each != {}},
         }
 
@@ -124,19 +119,22 @@ class ModuleMember(Member):
             if not tensor.requires_grad and id(tensor) not in trained
         }
 
-    def _transient_names(self) -> Iterator[str]:
+    def _transient(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The non-persistent buffers, with their names."""
         for path, module in self._layers:
             _, buffers, transient = _torch.module_tensors(module)
             for key, tensor in buffers.items():
                 if key in transient and tensor is not None:
-                    yield f"{path}.{key}".lstrip(".")
+                    yield f"{path}.{key}".lstrip("."), tensor
 
     # Checking.
 
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
         self._saved = saved = dict(saved)
         tensors, wanted = self._tensors(), self.wanted
-        is_lost = replicas.cannot_take_gradients(saved, tensors.values())
+        # Each rank has its own gradients inside `no_sync`, and a shard would keep only a part.
+        is_sharded = any(map(ranks.has_parts_elsewhere, tensors.values()))
+        is_lost = is_sharded and saved.get("synchronized") is False
         if is_lost and ranks.drop_gradients(saved) and wanted.gradients:
             self.warnings.append(
                 f"the gradients of {self.name} were saved inside no_sync, which a sharded model "
@@ -144,37 +142,28 @@ class ModuleMember(Member):
             )
         self._self_loading = {path for path, each in self._layers if _torch.loads_itself(each)}
         saved["state_dict"] = state = decoder.decode(saved["state_dict"])
-        saved["attributes"] = (
-            decoder.decode(saved.get("attributes", {})) if wanted.attributes else {}
-        )
-        if wanted.attributes and (later := attributes.unsaved(tensors, saved["attributes"])):
+        self._attributes = decoder.decode(saved.get("attributes", {})) if wanted.attributes else {}
+        if wanted.attributes and (later := attributes.unsaved(tensors, self._attributes)):
             self.warnings.append(
                 f"the checkpoint has no {some_of(later)} of {self.name}, which stays as it is"
             )
         if wanted.values:
-            yield from self._weights_misfit(state, dict(saved.get("digests", {})), tensors)
-        gradients = dict(saved["gradients"]) if wanted.gradients else {}
-        for name, gradient in list(gradients.items()):
-            if name not in tensors or is_sealed(tensors[name]):
-                del gradients[name]
-                if wanted.strict and name not in tensors:
-                    yield f"{name} is in the file, but not here"
-            elif name in state and (problems := list(misfit(name, state[name], tensors[name]))):
-                yield from problems
-            else:
-                yield from gradient_misfit(name, gradient, tensors[name])
-        parameters = (name for name, each in tensors.items() if isinstance(each, nn.Parameter))
-        saved["gradients"] = dict.fromkeys(parameters if wanted.gradients else ()) | gradients
+            yield from self._weights_misfit(state, tensors)
+        # A parameter that has no gradient in the file loses its own.
+        self._gradients = {name: None for name, x in tensors.items() if isinstance(x, nn.Parameter)}
+        for name, gradient in dict(saved["gradients"]).items() if wanted.gradients else ():
+            if name in tensors and not is_sealed(live := tensors[name]):
+                self._gradients[name] = gradient
+                problems = list(misfit(name, state[name], live)) if name in state else []
+                yield from problems or gradient_misfit(name, gradient, live)
+            elif name not in tensors and wanted.strict:
+                yield f"{name} is in the file, but not here"
 
-    def _weights_misfit(
-        self, state: dict[str, Any], digests: dict[str, bytes], tensors: dict[str, torch.Tensor]
-    ) -> Iterator[str]:
-        servers = remotes.by_prefix(self.live)
+    def _weights_misfit(self, state: dict[str, Any], tensors: dict[str, Any]) -> Iterator[str]:
+        digests, servers = dict(self._saved.get("digests", {})), remotes.by_prefix(self.live)
         counts = remotes.progress_names(servers)
         known = {name: tensors[name] for name in digests if name in tensors}
-        found = frozen.digests_of(
-            {name: x for name, x in known.items() if not (x.is_meta or is_lazy(x))}
-        )
+        found = frozen.digests_of({k: x for k, x in known.items() if not (x.is_meta or is_lazy(x))})
         differing = [name for name in known if found.get(name) != digests[name]]
         missing = [x for x in self._keys if x not in state and x not in counts and x not in digests]
         surplus = [x for x in (*state, *digests) if x not in self._keys and x not in counts]
@@ -186,8 +175,7 @@ class ModuleMember(Member):
             self.warnings.append(f"{some_of(passed)} of {self.name} was passed over")
         for name in (*state, *digests):
             if name not in self._keys and name not in counts:
-                if self.wanted.strict:
-                    yield f"{name} is in the file, but not here"
+                yield from [f"{name} is in the file, but not here"] if self.wanted.strict else ()
             elif name in state and name not in counts and not self._may_resize(name, tensors):
                 live = self._current[self._keys[name]]
                 yield from misfit(name, state[name], live) if torch.is_tensor(live) else ()
@@ -241,26 +229,24 @@ class ModuleMember(Member):
         with lazy_tensors.ReadingCopies():
             self.live.load_state_dict(state, **({} if strict else {"strict": False}))
         # A module's own way of loading may have kept a tensor that is still in the file.
-        for path, module in self._layers if self._self_loading else ():
-            if path in self._self_loading:
-                for tensor in (*module.parameters(), *module.buffers(), *vars(module).values()):
-                    if isinstance(tensor, torch.Tensor):
-                        lazy_tensors.read(tensor)
+        for module in (each for path, each in self._layers if path in self._self_loading):
+            held = (*module.parameters(), *module.buffers(), *vars(module).values())
+            for tensor in filter(torch.is_tensor, held):
+                lazy_tensors.read(tensor)
 
     def finish(self) -> None:
         saved, tensors = self._saved, self._tensors()
         if self.wanted.gradients:
             replicas.restore_notes(self.live, saved)
             _torch.drop_unreduced_gradients(self.live)
-        for name, gradient in saved["gradients"].items():
-            if tensors[name].is_leaf:
-                set_gradient(tensors[name], gradient)
-        if self.wanted.gradients:
+            for name, gradient in self._gradients.items():
+                if tensors[name].is_leaf:
+                    set_gradient(tensors[name], gradient)
             replicas.restore_use(self.live, saved)
-        for name, is_zero in saved.get("withheld", {}).items() if self.wanted.gradients else ():
-            if is_sealed(tensors.get(name)):
-                tensors[name].grad = WithheldGradient(tensors[name], is_zero)
-        for name, found in saved["attributes"].items():
+            for name, is_zero in saved.get("withheld", {}).items():
+                if is_sealed(tensors.get(name)):
+                    tensors[name].grad = WithheldGradient(tensors[name], is_zero)
+        for name, found in self._attributes.items():
             if name in tensors:
                 attributes.restore(tensors[name], found)
         if self.wanted.values:
@@ -268,20 +254,20 @@ class ModuleMember(Member):
             self._compare_numbers()
 
     def _restore_transient(self, tensors: dict[str, torch.Tensor]) -> None:
-        transient = self._saved["transient"]
+        transient, unrestored = self._saved["transient"], []
         buffers = (tensors.get(name) for name in transient)
-        present = local_values(
-            None if x is None or x.is_meta or is_blank(x) else x for x in buffers
-        )
-        for (name, saved), values in zip(transient.items(), present, strict=True):
+        readable = (None if x is None or x.is_meta or is_blank(x) else x for x in buffers)
+        for (name, saved), values in zip(transient.items(), local_values(readable), strict=True):
             if values is not None and _equal(values, saved):
                 continue
             live = tensors.get(name)
             # These are often caches, so one that does not fit is no reason to fail.
             if live is None or any(misfit(name, saved, live)):
-                self.unrestored.append(f"{self.name}.{name}")
+                unrestored.append(f"{self.name}.{name}")
             else:
                 live.detach().copy_(saved)
+        if unrestored:
+            self.warnings.append(f"the checkpoint's {', '.join(unrestored)} was not restored")
 
     def _compare_numbers(self) -> None:
         here = self._numbers()
@@ -313,15 +299,10 @@ def _new_ties(state: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Iterat
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    if (
-        type(first) is type(second) is torch.Tensor
-        and first.layout == second.layout == torch.strided
-    ):
-        second = second.to(first.device)
-        return first.is_set_to(second) or torch.equal(first, second)
-    if torch.strided != first.layout or torch.strided != second.layout:
-        return torch.equal(first.to_dense(), second.to_dense().to(first.device))
-    return frozen.digest_of(_whole(first)) == frozen.digest_of(_whole(second))
+    if not type(first) is type(second) is torch.Tensor:
+        return frozen.digest_of(_whole(first)) == frozen.digest_of(_whole(second))
+    first, second = first.to_dense(), second.to_dense().to(first.device)
+    return first.is_set_to(second) or torch.equal(first, second)
 
 
 def _whole(tensor: Any) -> Any:

@@ -16,9 +16,8 @@ def plain_modules(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mod
     wrapped = _torch.wrapped_child(root)
     for name, child in _torch.children_of(root).items():
         if child is not None:
-            yield from plain_modules(
-                child, path if name == wrapped else f"{path}.{name}".lstrip(".")
-            )
+            child_path = path if name == wrapped else f"{path}.{name}".lstrip(".")
+            yield from plain_modules(child, child_path)
 
 
 def plain_name(root: nn.Module, name: str) -> str:

@@ -6,33 +6,19 @@ it has a `state_dict` of its own, which then says what its state is. Of a
 ZeroRedundancyOptimizer, the groups are its own, and the state is that of this rank's share.
 """
 
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradwire import _torch
-from gradwire._checkpoints import attributes, lazy_tensors
+from gradwire._checkpoints import attributes, lazy_tensors, members, references
 from gradwire._checkpoints.container_filler import Filler
-from gradwire._checkpoints.members import (
-    Member,
-    gradient_misfit,
-    is_in_bucket,
-    laid_out_as,
-    misfit,
-    set_gradient,
-)
-from gradwire._checkpoints.references import (
-    LiveObjects,
-    ReferenceDecoder,
-    ReferenceEncoder,
-    is_data,
-    memory_of,
-    optimizers_in,
-    reference_name,
-)
+from gradwire._checkpoints.members import Member
+from gradwire._checkpoints.references import LiveObjects, ReferenceDecoder, ReferenceEncoder
 from gradwire._remote_tensors import is_sealed, move_state
 from gradwire.errors import GraphError
 
@@ -42,7 +28,7 @@ class OptimizerMember(Member):
 
     def __init__(self, name: str, live: torch.optim.Optimizer) -> None:
         super().__init__(name, live)
-        self._optimizers = dict(optimizers_in(name, live))
+        self._optimizers = dict(references.optimizers_in(name, live))
         local = _torch.local_optimizer(live)
         self.class_name = type(local or live).__name__
         self._has_own_state_dict = local is None and _torch.has_own_state_dict(live)
@@ -64,26 +50,18 @@ class OptimizerMember(Member):
         for live, value, gradient in self._loose:
             lazy_tensors.copy_into(live.detach(), value)
             if self.wanted.gradients:
-                set_gradient(live, gradient)
+                members.set_gradient(live, gradient)
         for tensor, saved in self._attributes.items():
             attributes.restore(tensor, saved)
 
     def _save(self, encoder: ReferenceEncoder) -> dict[str, Any]:
-        references = encoder.live.references
-        saved: dict[str, Any] = {
-            "parameters": self._parameter_references(references),
-            "loose": {
-                reference: (
-                    encoder.values_of(tensor.detach()),
-                    None if tensor.grad is None else encoder.values_of(tensor.grad),
-                )
-                for reference, tensor in encoder.live.objects.items()
-                if reference[0] == "loose"
-                and reference[1] in self._optimizers
-                and references[id(tensor)] == reference
-            },
-        }
-        loose = {reference: encoder.live.objects[reference] for reference in saved["loose"]}
+        live = encoder.live
+        own = (key for key in live.objects if key[0] == "loose" and key[1] in self._optimizers)
+        # A tensor that a module or another group also holds is saved under its first reference.
+        loose = {key: x for key in own if live.references[id(x := live.objects[key])] == key}
+        saved: dict[str, Any] = {"parameters": self._parameter_references(live, ()), "loose": {}}
+        for key, tensor in loose.items():
+            saved["loose"][key] = encoder.values_of(tensor.detach()), encoder.values_of(tensor.grad)
         if found := attributes.save(loose, encoder):
             saved["attributes_of"] = found
         if self._has_own_state_dict:
@@ -91,26 +69,20 @@ class OptimizerMember(Member):
         insides = {name: _insides(name, each, encoder) for name, each in self._optimizers.items()}
         return saved | {"insides": insides}
 
-    def _parameter_references(self, references: dict[int, Any]) -> dict[str, list[list[Any]]]:
-        return {
-            name: [
-                [references[id(each)] for each in group["params"]] for group in each.param_groups
-            ]
-            for name, each in self._optimizers.items()
-        }
+    def _parameter_references(self, live: LiveObjects, left_out: Container[Any]) -> dict[str, Any]:
+        """For each optimizer and each of its groups, the references to the group's parameters."""
+
+        def of_group(group: dict[str, Any]) -> list[Any]:
+            found = (live.references[id(each)] for each in group["params"])
+            return [reference for reference in found if reference not in left_out]
+
+        return {name: list(map(of_group, x.param_groups)) for name, x in self._optimizers.items()}
 
     def _prepare(self, saved: dict[str, Any], decoder: ReferenceDecoder) -> Iterator[str]:
-        here = self._parameter_references(decoder.live.references)
         # The saved optimizer may lack parameters that a server trains itself. That is no misfit.
         sealed = {key for key, each in decoder.live.objects.items() if is_sealed(each)}
-        in_file = {
-            each for groups in saved["parameters"].values() for group in groups for each in group
-        }
-        absent = sealed - in_file
-        here = {
-            name: [[each for each in group if each not in absent] for group in groups]
-            for name, groups in here.items()
-        }
+        absent = sealed.difference(*itertools.chain(*saved["parameters"].values()))
+        here = self._parameter_references(decoder.live, absent)
         problems = list(_differences(saved["parameters"], here))
         if ("state_dict" in saved) != self._has_own_state_dict:
             problems.append("it has a state_dict method or hook of its own on one side only")
@@ -118,9 +90,9 @@ class OptimizerMember(Member):
         if problems:
             return
         for reference, (value, gradient) in saved["loose"].items():
-            live = decoder.live.objects[reference]
-            yield from misfit(reference_name(reference), value, live)
-            yield from gradient_misfit(reference_name(reference), gradient, live)
+            name, live = references.reference_name(reference), decoder.live.objects[reference]
+            yield from members.misfit(name, value, live)
+            yield from members.gradient_misfit(name, gradient, live)
             self._loose.append((live, value, gradient))
         for reference, found in saved.get("attributes_of", {}).items():
             self._attributes[decoder.live.objects[reference]] = decoder.decode(found)
@@ -129,11 +101,9 @@ class OptimizerMember(Member):
             return
         self._live_objects = decoder.live
         self._filler = Filler(decoder.live, _keep_predicate(self._optimizers.values()))
-        for name in self._optimizers:
-            self._insides[name] = decoder.decode(saved["insides"][name])
-            groups = zip(
-                self._insides[name]["groups"], self._optimizers[name].param_groups, strict=True
-            )
+        for name, optimizer in self._optimizers.items():
+            self._insides[name] = insides = decoder.decode(saved["insides"][name])
+            groups = zip(insides["groups"], optimizer.param_groups, strict=True)
             for theirs, ours in groups if absent else ():
                 theirs["params"] = list(ours["params"])
 
@@ -147,10 +117,9 @@ def _differences(saved: dict[str, Any], live: dict[str, Any]) -> Iterator[str]:
             yield f"it has {len(groups)} groups in the file, and {len(live[name])} here"
         for index, (theirs, ours) in enumerate(zip(groups, live[name], strict=False)):
             in_file, here = set(theirs), set(ours)
-            for reference in (each for each in theirs if each not in here):
-                yield f"group {index} has {reference_name(reference)} in the file, but not here"
-            for reference in (each for each in ours if each not in in_file):
-                yield f"group {index} has {reference_name(reference)} here, but not in the file"
+            for each in filter((in_file ^ here).__contains__, [*theirs, *ours]):
+                side = "here, but not in the file" if each in here else "in the file, but not here"
+                yield f"group {index} has {references.reference_name(each)} {side}"
             if in_file == here and theirs != ours:
                 yield f"group {index} has its parameters in another order in the file"
 
@@ -185,12 +154,12 @@ def _keep_predicate(optimizers: Iterable[torch.optim.Optimizer]) -> Callable[[An
     """
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     gradients = [parameter.grad for group in groups for parameter in group["params"]]
-    buckets = {memory_of(gradient) for gradient in gradients if is_in_bucket(gradient)} - {None}
+    buckets = set(map(references.memory_of, filter(members.is_in_bucket, gradients)))
 
     def stays(value: Any) -> bool:
         if isinstance(value, torch.Tensor):
-            return memory_of(value) in buckets and not is_in_bucket(value)
-        return not is_data(value)
+            return references.memory_of(value) in buckets and not members.is_in_bucket(value)
+        return not references.is_data(value)
 
     return stays
 
@@ -207,7 +176,7 @@ def _move_state(entries: dict[Any, Any], owner: torch.Tensor, is_fused: bool) ->
     for key, value in entries.items():
         entries[key] = move(value, _torch.CPU if key == "step" and not is_fused else owner.device)
         if is_fused and isinstance(value, torch.Tensor):
-            entries[key] = laid_out_as(owner, entries[key])
+            entries[key] = members.laid_out_as(owner, entries[key])
 
 
 def _restore_optimizer(

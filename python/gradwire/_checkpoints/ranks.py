@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradwire._checkpoints import layout
 from gradwire._checkpoints.lazy_tensors import is_distributed
 from gradwire._checkpoints.references import is_tagged
 from gradwire._objects.walking import tensors_in
@@ -15,13 +16,14 @@ from gradwire.errors import Error, GraphError, LinkError
 
 PASS_GROUP = "pass group= on every rank"
 
-_BUILT_IN_ERRORS = (
-    *(each for each in OSError.__subclasses__() if each.__module__ == "builtins"),
-    *(OSError, TypeError, ValueError),
-)
+_OS_ERRORS = [each for each in OSError.__subclasses__() if each.__module__ == "builtins"]
+_BUILT_IN_ERRORS = (*_OS_ERRORS, OSError, TypeError, ValueError)
 
 Note = tuple[str, str]
-"""A part of a checkpoint, and a warning for a load that wants that part."""
+"""A part of a checkpoint, and a warning for a load that wants that part.
+
+Reading adds a list of these to the checkpoint's dict, under "notes". No file has that key.
+"""
 
 
 def position(group: Any = None) -> tuple[int, int]:
@@ -89,9 +91,8 @@ def naming_lost_ranks() -> Iterator[None]:
 def check_whole(members: dict[str, Any]) -> None:
     """For a save without a group: raises if a member has parts on other ranks."""
     for name, member in members.items():
-        is_shared = any(x.get("partitioned") for x in member.get("insides", {}).values())
-        is_sharded = any(map(has_parts_elsewhere, tensors_in(member)))
-        if is_sharded or (is_shared and position()[1] > 1):
+        is_shared = layout.is_partitioned(member) and position()[1] > 1
+        if is_shared or any(map(has_parts_elsewhere, tensors_in(member))):
             raise GraphError(
                 f"{name} is spread over the ranks, and no one file holds it: {PASS_GROUP}"
             )

@@ -4,6 +4,7 @@ A reference is a tuple that begins with TAG, so it can be a dict's key.
 """
 
 import collections
+import contextlib
 import functools
 import inspect
 import sys
@@ -15,7 +16,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from gradwire import _torch
-from gradwire._checkpoints import classes, downloads
+from gradwire._checkpoints import classes, downloads, lazy_tensors
 from gradwire._checkpoints.names import plain_modules
 from gradwire._objects.kinds import class_name
 from gradwire._objects.walking import map_children, map_instances
@@ -92,9 +93,7 @@ class LiveObjects:
 
 def memory_of(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     """A key that is equal for plain tensors which share memory, or None for other tensors."""
-    if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, nn.Parameter):
-        return None
-    address = tensor.untyped_storage().data_ptr()
+    address = tensor.untyped_storage().data_ptr() if lazy_tensors.is_plain(tensor) else None
     return (tensor.device, tensor.dtype, address) if address else None
 
 
@@ -114,15 +113,15 @@ class _Copies:
 class ReferenceEncoder:
     """Prepares values for saving, with a reference in place of each of the run's objects."""
 
-    def __init__(self, live: LiveObjects) -> None:
-        self.live = live
+    def __init__(self, live: LiveObjects, keeps_frozen: bool) -> None:
+        self.live, self.keeps_frozen = live, keeps_frozen
         self.left_out: list[str] = []  # Of the values written as KEPT, those that are not code.
         self.classes: set[str] = set()  # The classes that a reader needs to rebuild the values.
         self._detached: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._placeholders: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._copies = _Copies()
 
-    def values_of(self, tensor: torch.Tensor) -> torch.Tensor:
+    def values_of(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
         """The tensor without its history, and the same object each time, so that ties are kept.
 
         For a remote tensor it is an empty placeholder, until `download` has been called.
@@ -131,7 +130,7 @@ class ReferenceEncoder:
             with _torch.outside_inference():
                 empty = torch.empty(0, device=_torch.CPU)
             return self._placeholders.setdefault(id(tensor), (tensor, empty))[1]
-        if tensor.grad_fn is None:
+        if tensor is None or tensor.grad_fn is None:
             return tensor
         return self._detached.setdefault(id(tensor), (tensor, tensor.detach()))[1]
 
@@ -155,9 +154,8 @@ class ReferenceEncoder:
             return self.encode(item, f"{path}[{label}]", internal=internal)
 
         reference = self.live.references.get(id(value))
-        if reference and (
-            internal or reference[0] == "member" or isinstance(value, nn.Module | nn.Parameter)
-        ):
+        is_model_part = isinstance(value, nn.Module | nn.Parameter)
+        if reference and (internal or is_model_part or reference[0] == "member"):
             return TAG, *reference
         if isinstance(value, torch.Tensor):
             return (internal and self._as_view(value)) or self.values_of(value)
@@ -227,23 +225,15 @@ class ReferenceDecoder:
             self.problems.append(f"refers to {reference_name(value[1:])}, which this run lacks")
         return found
 
-    def _view(
-        self, reference: Any, owner_strides: Any, offset: int, shape: Any, strides: Any
-    ) -> torch.Tensor | None:
-        owner = self.decode((TAG, *reference))
-        if owner is None:
+    def _view(self, reference: Any, owner_strides: Any, offset: int, *geometry: Any) -> Any:
+        """Rebuilds a view of a live tensor. `geometry` is the view's shape and strides."""
+        if (owner := self.decode((TAG, *reference))) is None:
             return None
-        try:
-            if owner.stride() == owner_strides:
-                view: torch.Tensor = owner.detach().as_strided(
-                    shape, strides, owner.storage_offset() + offset
-                )
-                return view
-        except RuntimeError:
-            pass
-        self.problems.append(
-            f"holds a view of {reference_name(reference)}, whose layout has changed"
-        )
+        if owner.stride() == owner_strides:
+            with contextlib.suppress(RuntimeError):  # The view reaches outside of the storage.
+                return owner.detach().as_strided(*geometry, owner.storage_offset() + offset)
+        name = reference_name(reference)
+        self.problems.append(f"holds a view of {name}, whose layout has changed")
         return None
 
 

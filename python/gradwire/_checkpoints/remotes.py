@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from gradwire._checkpoints.names import plain_modules
 from gradwire._remote_tensors import RemoteTensor, WithheldGradient, fetch, is_sealed
 from gradwire._serving.client import step_counts
-from gradwire._serving.client.mirror import Mirror
 from gradwire._serving.client.remote import Remote
 from gradwire.errors import GraphError
 
@@ -55,9 +54,7 @@ def withheld_gradients(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
     It raises if a step has yet to apply them.
     """
     held: dict[str, Any] = {name: each.grad for name, each in tensors.items() if is_sealed(each)}
-    present = {
-        name: each.norm(torch.inf) for name, each in held.items() if isinstance(each, RemoteTensor)
-    }
+    present = {name: x.norm(torch.inf) for name, x in held.items() if isinstance(x, RemoteTensor)}
     norms = dict(zip(present, fetch([*present.values()]), strict=True))
     due = {name: each for name, each in norms.items() if held[name]._handle.proxy.step_is_due}
     # Zeros add nothing, and an overflow means that the step will be skipped.
@@ -77,7 +74,3 @@ def outdated_prefixes(model: nn.Module) -> tuple[str, ...]:
     """
     found = ((path, each) for path, each in model.named_modules() if isinstance(each, Remote))
     return tuple(f"{path}.".lstrip(".") for path, each in found if each._server.has_lost_steps())
-
-
-def is_served_module(module: nn.Module) -> bool:
-    return isinstance(module, Mirror)

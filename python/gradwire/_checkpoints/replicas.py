@@ -1,9 +1,7 @@
 """Saves and restores the state that DistributedDataParallel keeps beside its model."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -66,11 +64,6 @@ def restore_use(model: nn.Module, saved: dict[str, Any]) -> None:
         for wrapper in _wrappers_of(model):
             if wrapper.find_unused_parameters and not wrapper.static_graph:
                 _torch.mark_used_parameters(wrapper)
-
-
-def cannot_take_gradients(member: dict[str, Any], tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether its gradients are a rank's own, of which these tensors would keep only a shard."""
-    return member.get("synchronized") is False and any(map(ranks.has_parts_elsewhere, tensors))
 
 
 # A gradient's place in its bucket decides the order in which the ranks' values are added, and so

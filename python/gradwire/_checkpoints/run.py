@@ -10,16 +10,18 @@ from gradwire._checkpoints.modules import ModuleMember
 from gradwire._checkpoints.optimizers import OptimizerMember
 
 
-def named_objects(model: Any, optimizer: Any, state: Mapping[str, Any] | None) -> dict[str, Any]:
+def members_of(model: Any, optimizer: Any, state: Any) -> tuple[dict[str, Any], dict[str, Member]]:
+    """The run's objects by their names in a checkpoint, and a member for each."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if not isinstance(state, Mapping | None):
         raise TypeError(f"state must map names to objects, not be a {type(state).__name__}")
     objects = {"model": model} if optimizer is None else {"model": model, "optimizer": optimizer}
-    return objects | {f"state.{name}": value for name, value in (state or {}).items()}
+    objects |= {f"state.{name}": value for name, value in (state or {}).items()}
+    return objects, {name: _member_for(name, each) for name, each in objects.items()}
 
 
-def member_for(name: str, value: Any) -> Member:
+def _member_for(name: str, value: Any) -> Member:
     if isinstance(value, torch.nn.Module):
         return ModuleMember(name, value)
     if isinstance(value, torch.optim.Optimizer):

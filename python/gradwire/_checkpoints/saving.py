@@ -10,9 +10,8 @@ import torch
 
 from gradwire._checkpoints import background, layout, ranks, remotes, replicas
 from gradwire._checkpoints.frozen import digests_of
-from gradwire._checkpoints.modules import ModuleMember
 from gradwire._checkpoints.references import LiveObjects, ReferenceEncoder
-from gradwire._checkpoints.run import member_for, named_objects
+from gradwire._checkpoints.run import members_of
 from gradwire._format import files
 from gradwire._messages.encoding import encode
 from gradwire._objects.randomness import random_states
@@ -51,16 +50,29 @@ def save_checkpoint(
             file = file if blocking or os.path.isabs(file) else os.path.join(os.getcwd(), file)
         elif group is not None:
             raise TypeError("with group=, a checkpoint is a folder, so it needs a path")
-        checkpoint = _describe(named_objects(model, optimizer, state), extra, frozen, group)
+        objects, members = members_of(model, optimizer, state)
+        encoder = ReferenceEncoder(LiveObjects(objects), keeps_frozen=frozen)
+        saved = {name: member.save(encoder) for name, member in members.items()}
+        with_digests = [member for member in saved.values() if "digests" in member]
+        extra = encoder.encode(extra, "extra")
+        encoder.download()
+        is_first_version = group is None and not with_digests
+        checkpoint = {
+            "format": layout.FORMAT,
+            "version": layout.FIRST_VERSION if is_first_version else layout.VERSION,
+            "rank": ranks.position(group),
+            "members": saved,
+            "random": random_states() | remotes.random_states(objects),
+            "extra": extra,
+        }
     if group is None:
-        ranks.check_whole(checkpoint["members"])
+        ranks.check_whole(saved)
     # These are collectives, which a rank that has failed would not join.
     with ranks.together(group):
-        for member in checkpoint["members"].values():
-            if "digests" in member:
-                member["digests"] = digests_of(member["digests"])
+        for member in with_digests:
+            member["digests"] = digests_of(member["digests"])
         if group is not None and (orders := replicas.bucket_orders(model, group)):
-            checkpoint["members"]["model"]["bucket_orders"] = orders
+            saved["model"]["bucket_orders"] = orders
     write: Callable[[], None]
     if group is not None:
         from gradwire._checkpoints.folders.writing import prepare_folder
@@ -76,23 +88,3 @@ def save_checkpoint(
         return background.start(write)
     write()
     return None
-
-
-def _describe(objects: dict[str, Any], extra: Any, frozen: bool, group: Any) -> dict[str, Any]:
-    members = {name: member_for(name, each) for name, each in objects.items()}
-    for member in members.values():
-        if isinstance(member, ModuleMember):
-            member.keeps_frozen = frozen
-    encoder = ReferenceEncoder(LiveObjects(objects))
-    saved = {name: member.save(encoder) for name, member in members.items()}
-    extra = encoder.encode(extra, "extra")
-    encoder.download()
-    has_digests = any("digests" in each for each in saved.values())
-    return {
-        "format": layout.FORMAT,
-        "version": layout.VERSION if has_digests or group is not None else layout.FIRST_VERSION,
-        "rank": ranks.position(group),
-        "members": saved,
-        "random": random_states() | remotes.random_states(objects),
-        "extra": extra,
-    }

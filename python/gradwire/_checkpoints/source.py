@@ -23,7 +23,7 @@ from gradwire._format.signing import Key
 from gradwire._messages.decoding import decode
 from gradwire._messages.encoding import encode
 from gradwire._replay.context import LoadContext, MapLocation
-from gradwire.limits import DEFAULT_LIMITS, Limits, checked
+from gradwire.limits import Limits, checked
 
 # A larger backup goes to a temporary file.
 _MOST_BYTES_IN_MEMORY = 16 << 20
@@ -45,7 +45,7 @@ def bulk_of_checkpoint(obj: Any) -> Iterator[Any]:
         yield from (holder[key] for _, holder, key in layout.bulk_of(obj))
 
 
-def read_file(file: Any, options: ReadOptions, bulk: Bulk = bulk_of_checkpoint) -> Any:
+def read_file(file: Any, options: ReadOptions) -> Any:
     """Verifies all of it. Only a regular file's tensors can stay in it."""
     is_path = files.is_path(file, "read") and b"\0" not in os.fsencode(file)
     if not (is_path and stat.S_ISREG(os.stat(files.expand(file)).st_mode)):
@@ -54,7 +54,7 @@ def read_file(file: Any, options: ReadOptions, bulk: Bulk = bulk_of_checkpoint) 
             return decode(message, context, graph=False)
     opened = OpenFile(file)
     opened.verify(options)
-    return opened.decode(options, bulk)
+    return opened.decode(options, bulk_of_checkpoint)
 
 
 class OpenFile(io.FileIO):
@@ -123,22 +123,16 @@ def _rows_in(listed: Any) -> Iterator[int]:
 
 def back_up(state: dict[str, Any]) -> dict[str, Any]:
     """Copies a state dict as a backup. A large one goes to a temporary file."""
-    local = {
-        key: each.to_local() if lazy_tensors.is_distributed(each) else each
-        for key, each in state.items()
-    }
-    plain = {
-        key: x
-        for key, x in local.items()
-        if type(x) is Tensor and not (x.is_meta or x.is_quantized)
-    }
+    plain = {}
+    for key, each in state.items():
+        local = each.to_local() if lazy_tensors.is_distributed(each) else each
+        if type(local) is Tensor and not (local.is_meta or local.is_quantized):
+            plain[key] = local
     if sum(each.numel() * each.itemsize for each in plain.values()) <= _MOST_BYTES_IN_MEMORY:
         return copy_tensors(state)  # type: ignore[no-any-return]
     with tempfile.TemporaryFile(buffering=0) as file:
         encode(plain, graph=False, grads=False, replies=False).write(file)
-        kept = OpenFile(os.dup(file.fileno())).decode(
-            ReadOptions(limits=DEFAULT_LIMITS), lambda x: [x]
-        )
+        kept = OpenFile(os.dup(file.fileno())).decode(ReadOptions(), lambda x: [x])
     copies = copy_tensors({key: each for key, each in state.items() if key not in kept})
     for key, each in kept.items():
         copies[key] = _like(state[key], each) if lazy_tensors.is_distributed(state[key]) else each
@@ -147,9 +141,8 @@ def back_up(state: dict[str, Any]) -> dict[str, Any]:
 
 def _like(distributed: Any, local: Tensor) -> Tensor:
     """Stands for a DTensor, of which it fills this rank's part."""
-    return lazy_tensors.sharded_value(
-        distributed.shape,
-        distributed.dtype,
-        [],
-        lambda x: lazy_tensors.copy_into(x.to_local(), local),
-    )
+
+    def fill(target: Any) -> None:
+        lazy_tensors.copy_into(target.to_local(), local)
+
+    return lazy_tensors.sharded_value(distributed.shape, distributed.dtype, [], fill)

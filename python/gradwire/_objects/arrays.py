@@ -111,10 +111,8 @@ def _scalar(details: Any, data: torch.Tensor) -> Any:
     return array[()]
 
 
-_ARRAY, _SCALAR = KINDS = (
-    Kind("ndarray", _take_apart, _array),
-    Kind("numpy_scalar", _take_apart, _scalar),
-)
+KINDS = Kind("ndarray", _take_apart, _array), Kind("numpy_scalar", _take_apart, _scalar)
+_ARRAY, _SCALAR = KINDS
 
 
 def kind_of(value: Any) -> Kind | None:

@@ -23,10 +23,6 @@ KEPT_ALIVE = "_gradwire_kept_alive"
 _OWN = (KEPT_ALIVE, PART_OF)
 
 
-def _is_local(name: str) -> bool:
-    return name in _OWN or _torch.is_process_local(name)
-
-
 def _encode(value: Any) -> _C.Encoder | None:
     """Encodes a value, or returns None if it has tensors or classes that a reader might lack."""
     encoder = try_encoding(value, registry.reduce_standard)
@@ -39,27 +35,23 @@ def add_attributes(encoder: _C.Encoder, by_reference: list[Tensor]) -> None:
     It skips the weights in `by_reference`, whose values are not sent either.
     """
     skipped = set(map(id, by_reference))
-    found = {
-        row: {name: value for name, value in vars(tensor).items() if not _is_local(name)}
-        for row, tensor in encoder.tensors_with_attributes().items()
-        if id(tensor) not in skipped
-    }
-    left_out = {
-        (row, name)
-        for row, attributes in found.items()
-        for name, value in attributes.items()
-        if hasattr(Tensor, name) or not (type(value) in (bool, int, str) or _encode(value))
-    }
-    for row, name in left_out:
-        del found[row][name]
+    found: dict[int, dict[str, Any]] = {}
+    left_out = set()
+    for row, tensor in encoder.tensors_with_attributes().items():
+        for name, value in () if id(tensor) in skipped else vars(tensor).items():
+            if name in _OWN or _torch.is_process_local(name):
+                continue
+            if not hasattr(Tensor, name) and (type(value) in (bool, int, str) or _encode(value)):
+                found.setdefault(row, {})[name] = value
+            else:
+                left_out.add(name)
     if left_out:
         warnings.warn(
             "these attributes of tensors are left out of the message, since only plain values "
-            f"travel with a tensor: {', '.join(sorted({name for _, name in left_out}))}. Put them "
-            "in the object beside it",
+            f"travel with a tensor: {', '.join(sorted(left_out))}. Send them beside it",
             stacklevel=4,
         )
-    if (found := {row: each for row, each in found.items() if each}) and (plain := _encode(found)):
+    if found and (plain := _encode(found)):
         plain.seal(_C.NO_ID, False, 0)
         encoder.add_notes({_ATTRIBUTES: plain.to_bytes(None)})
 

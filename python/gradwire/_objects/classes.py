@@ -54,7 +54,7 @@ def register(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[An
     registrations[cls] = Registration(to_state, from_state)
 
 
-def _loaded(name: str) -> Any:
+def _loaded(name: str) -> type | None:
     """The class with this name, if its module has been imported.
 
     It looks in each `__dict__`, because `getattr` would make a lazy module import something.
@@ -75,8 +75,7 @@ def _listed(name: str) -> type | None:
         importlib.import_module(module)
     elif not (name.startswith(_LISTED_PACKAGES) or name in _LISTED_CLASSES):
         return None
-    found: type | None = _loaded(name)
-    return found
+    return _loaded(name)
 
 
 def find(name: str, allowed: Mapping[str, type]) -> type | None:

@@ -3,7 +3,7 @@
 They travel with its details, or a warning names them. Those of plain tensors are in `attributes`.
 """
 
-import threading
+import contextvars
 import warnings
 from collections.abc import Collection
 from types import MemberDescriptorType
@@ -15,12 +15,7 @@ from gradwire import _torch
 from gradwire._objects.kinds import REGISTER, Family, Reduce, class_name
 from gradwire._objects.trial_encoding import try_encoding
 
-
-class _Trial(threading.local):
-    is_running = False
-
-
-_trial = _Trial()
+_is_in_trial = contextvars.ContextVar("is_in_trial", default=False)
 
 
 def _can_travel(value: Any, reduce: Reduce, with_tensors: bool) -> bool:
@@ -28,15 +23,15 @@ def _can_travel(value: Any, reduce: Reduce, with_tensors: bool) -> bool:
 
     Attributes of objects inside it get no trial of their own, so a cycle fails and does not loop.
     """
-    if _trial.is_running:
+    if _is_in_trial.get():
         return True
     try:
-        _trial.is_running = True
+        _is_in_trial.set(True)
         encoder = try_encoding(value, reduce)
     except RecursionError:
         return False
     finally:
-        _trial.is_running = False
+        _is_in_trial.set(False)
     return encoder is not None and (with_tensors or not encoder.tensors(0))
 
 

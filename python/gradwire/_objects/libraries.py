@@ -15,12 +15,9 @@ def _is_cache_part(cls: type) -> bool:
     if issubclass(cls, torch.nn.Module | UserDict):
         return False
     return any(
-        base.__module__ == "transformers.cache_utils"
-        or (
-            base.__module__.startswith("transformers.")
-            and base.__name__.endswith(("Cache", "Config"))
-        )
+        base.__module__ == "transformers.cache_utils" or base.__name__.endswith(("Cache", "Config"))
         for base in cls.__mro__
+        if base.__module__.startswith("transformers.")
     )
 
 
@@ -35,10 +32,6 @@ def _take_class_apart(cls: type) -> tuple[str, None]:
     if not _is_cache_part(cls):
         raise GraphError(f"the class {class_name(cls)} cannot travel; send its name")
     return class_name(cls), None
-
-
-def _user_dict(cls: Any, _: None, items: dict[Any, Any]) -> Any:
-    return _instance(cls, None, {"data": dict(items)})
 
 
 def _encoding(cls: Any, _: None, state: bytes) -> Any:
@@ -102,7 +95,7 @@ FAMILIES = (
         "user_dict",
         lambda cls: issubclass(cls, UserDict),
         lambda value: (class_name(type(value)), dict(value.data)),
-        _user_dict,
+        lambda cls, _, items: _instance(cls, None, {"data": dict(items)}),
         own_attributes=lambda _: ("data",),
     ),
     Family(

@@ -68,18 +68,16 @@ def name_leaves(encoder: _C.Encoder, named: dict[str, Named], by_reference: bool
     digests: dict[int, bytes] = {}
     weights = {id(item.tensor) for item in named.values() if item.is_weight and by_reference}
     for name, (tensor, flags, _) in named.items():
-        row = encoder.find_leaf(tensor)
-        if row is not None:
+        if (row := encoder.find_leaf(tensor)) is not None:
             if row not in digests:
                 digests[row] = _digest(tensor) if id(tensor) in weights else b""
             encoder.add_name(row, name, flags, digests[row])
 
 
-def _layout_of(sizes: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
-    """The strides that affect a tensor's layout."""
-    return (
-        [] if 0 in sizes else [step for size, step in zip(sizes, strides, strict=False) if size > 1]
-    )
+def _has_layout_of(own: Tensor, sent: TensorRow) -> bool:
+    """Whether the strides agree in each dimension that has more than one element."""
+    dimensions = zip(sent.sizes, own.stride(), sent.strides, strict=False)
+    return 0 in sent.sizes or all(ours == theirs for size, ours, theirs in dimensions if size > 1)
 
 
 def _difference(own: Tensor, sent: TensorRow, device: torch.device | None) -> str | None:
@@ -88,9 +86,7 @@ def _difference(own: Tensor, sent: TensorRow, device: torch.device | None) -> st
         return f"is {dtype} {list(own.shape)} here, but was sent as {sent.dtype} {list(sent.sizes)}"
     if device is not None and own.device != device:
         return f"is on {own.device}, but the message goes to {device}; pass map_location"
-    if layout == "strided" and _layout_of(sent.sizes, own.stride()) != _layout_of(
-        sent.sizes, sent.strides
-    ):
+    if layout == "strided" and not _has_layout_of(own, sent):
         return f"has the strides {own.stride()} here, but was sent with {sent.strides}"
     if sent.flags & _C.TENSOR_REQUIRES_GRAD and not own.requires_grad:
         return "is frozen here, but required grad for its sender"
@@ -107,7 +103,7 @@ class Binder:
         self._own = collect_names(model, names)
         self.asked = model is not None or names is not None
         self._has_names = names is not None
-        self._rows: dict[int, NameRow] = {}
+        self._bound_ids: set[int] = set()
         self.bound: dict[int, Tensor] = {}
 
     def find(self, entry: NameRow, sent: TensorRow) -> Tensor | None:
@@ -115,24 +111,19 @@ class Binder:
             return self._own[entry.name].tensor
         from_model = entry.flags & _C.NAME_FROM_MODEL or sent.flags & _C.TENSOR_PARAMETER
         expected = self.asked if from_model else self._has_names
-        if (expected or entry.digest) and not (
-            entry.flags & _C.NAME_ALIAS and entry.row in self.bound
-        ):
+        is_bound_alias = entry.flags & _C.NAME_ALIAS and entry.row in self.bound
+        if (expected or entry.digest) and not is_bound_alias:
             how = "was sent by reference" if entry.digest else "was sent"
             raise GraphError(f"{entry.name!r} {how}, but is missing from model= and names= here")
         return None
 
     def bind(
-        self,
-        entry: NameRow,
-        sent: TensorRow,
-        values: Tensor | None,
-        device: torch.device | None,
+        self, entry: NameRow, sent: TensorRow, values: Tensor | None, device: torch.device | None
     ) -> None:
         own = self.find(entry, sent)
         if own is None or self.bound.get(entry.row) is own:
             return
-        if entry.row in self.bound or id(own) in self._rows:
+        if entry.row in self.bound or id(own) in self._bound_ids:
             raise GraphError(f"{entry.name!r} is tied to another leaf on one side only")
         problem = _difference(own, sent, device)
         if problem is None and not own.is_meta:
@@ -143,5 +134,5 @@ class Binder:
             problem = None if same else "has different values here than those that were sent"
         if problem is not None:
             raise GraphError(f"{entry.name!r} {problem}")
-        self._rows[id(own)] = entry
+        self._bound_ids.add(id(own))
         self.bound[entry.row] = own

@@ -1,6 +1,5 @@
 """The states of a process's global random generators, as tensors and plain values."""
 
-import importlib
 import importlib.util
 import random
 import sys
@@ -20,8 +19,7 @@ def python_states() -> dict[str, Any]:
 def random_states() -> dict[str, Any]:
     """The states of `python_states`, of torch's CPU generator, and of an accelerator in use."""
     states = {**python_states(), "cpu": torch.get_rng_state()}
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None:
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
         backend = torch.get_device_module(accelerator)
         if getattr(backend, "is_initialized", lambda: True)():
             devices = range(backend.device_count())
@@ -35,8 +33,7 @@ def restore_random_states(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["cpu"].cpu())
     if "numpy" in states and importlib.util.find_spec("numpy"):
         importlib.import_module("numpy.random").set_state(states["numpy"])
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None:
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
         backend = torch.get_device_module(accelerator)
         for index, state in enumerate(states.get(accelerator.type, [])[: backend.device_count()]):
             backend.set_rng_state(state.cpu(), index)

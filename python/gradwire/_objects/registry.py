@@ -9,47 +9,33 @@ import functools
 import importlib
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from gradwire._contract import ReducedObject
-from gradwire._objects import (
-    arrays,
-    classes,
-    instance_attributes,
-    libraries,
-    subclasses,
-    user_classes,
-)
+from gradwire._objects import arrays, classes, instance_attributes, libraries, subclasses
 from gradwire._objects.kinds import REGISTER, Family, Kind, Reduce, class_name
 from gradwire._objects.standard_types import STANDARD_TYPES
+from gradwire._objects.user_classes import CONTAINERS, FAMILIES, REGISTERED
 from gradwire.errors import Error, FormatError, GraphError
 
 
 def _families(graph: bool, grads: bool) -> tuple[Family, ...]:
     """All families, in order. A class belongs to the first that includes it."""
-    return (*subclasses.families(graph, grads), *libraries.FAMILIES, *user_classes.FAMILIES)
+    return (*subclasses.families(graph, grads), *libraries.FAMILIES, *FAMILIES)
 
 
 # These classes' subclasses travel as they do.
 _by_base: dict[type, Kind] = {}
-_BUILT_IN: list[Kind | Family] = [
-    *STANDARD_TYPES.values(),
-    *arrays.KINDS,
-    *_families(True, True),
-    user_classes.REGISTERED,
-]
-_by_name = {each.name: each for each in _BUILT_IN}
+_by_name: dict[str, Kind | Family] = {x.name: x for x in (*STANDARD_TYPES.values(), *arrays.KINDS)}
+_by_name |= {family.name: family for family in (*_families(True, True), REGISTERED)}
 # The public names whose modules add a kind. They are imported only if a message has that kind.
 _ADDED_BY = {"record": "Record", "stage": "Stage"}
 
-_SCALARS: dict[type, Callable[[Any], Any]] = {
-    int: int.__int__,
-    float: float.__float__,
-    str: "".join,
-}
+# An instance of a subclass of one of these is sent as the plain value that its function returns.
+_SCALARS: dict[type, Any] = {int: int.__int__, float: float.__float__, str: "".join}
 
 
 def add_kind(cls: type, kind: Kind) -> None:
@@ -59,7 +45,7 @@ def add_kind(cls: type, kind: Kind) -> None:
 def _kind_of(value: Any, families: tuple[Family, ...]) -> Kind | Family | None:
     cls = type(value)
     if cls in classes.registrations:
-        return user_classes.REGISTERED
+        return REGISTERED
     if kind := STANDARD_TYPES.get(cls) or arrays.kind_of(value):
         return kind
     for base, kind in _by_base.items():
@@ -153,7 +139,7 @@ def rebuild(name: str, payload: Any, allowed: Mapping[str, type]) -> Any:
     try:
         details, contents = tuple.__iter__(payload)
         kind = _kind_named(name)
-        if kind.is_container and type(contents) not in user_classes.CONTAINERS:
+        if kind.is_container and type(contents) not in CONTAINERS:
             raise TypeError(f"it holds a {type(contents).__name__}")
         if isinstance(kind, Kind):
             return kind.build(details, contents)

@@ -26,9 +26,8 @@ def add_object(encoder: _C.Encoder, obj: Any, reduce: Reduce) -> None:
         path = "".join(f"[{key!r}]" for key in keys[: -_LONGEST_PATH - 1 : -1])
         message = f"obj{path}{'...' if len(keys) > _LONGEST_PATH else ''}: {error}"
         if owner := next((cls for cls in owners if cls.__module__ != "collections"), None):
-            message += (
-                f". It is inside a {class_name(owner)}, whose state you can choose with " + REGISTER
-            )
+            name = class_name(owner)
+            message += f". It is inside a {name}, whose state you can choose with {REGISTER}"
         raise GraphError(message) from error.__cause__
 
 

@@ -23,6 +23,5 @@ def positional_names(forward: Callable[..., Any], count: int) -> list[str]:
 def forward_names(cls: Any, count: int) -> list[str]:
     """The same for a class of modules. That of a scripted module has no forward."""
     forward = getattr(cls, "call" if issubclass(cls, keras_layer_class()) else "forward", None)
-    return positional_names(
-        partial(forward if callable(forward) else nn.Module.forward, None), count
-    )
+    bound = partial(forward if callable(forward) else nn.Module.forward, None)
+    return positional_names(bound, count)

@@ -1,12 +1,12 @@
 """The kinds for the types of Python's standard library, and for `torch.Size`."""
 
-import argparse
 import datetime
 import decimal
 import fractions
 import pathlib
 import uuid
 import warnings
+from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -23,11 +23,19 @@ FACTORIES: dict[str, Any] = {each.__name__: each for each in (*_SCALARS, *_CONTA
 """The default factories that a `defaultdict` keeps when it is sent."""
 
 
-def _ordered_dict(metadata: Any, items: dict[Any, Any]) -> OrderedDict[Any, Any]:
+def _versions(value: OrderedDict[Any, Any]) -> Any:
+    return getattr(value, _torch.VERSIONS_ATTRIBUTE, None)
+
+
+def _ordered_dict(items: dict[Any, Any], versions: Any) -> OrderedDict[Any, Any]:
     result = OrderedDict(items)
-    if metadata is not None:
-        vars(result)[_torch.VERSIONS_ATTRIBUTE] = metadata
+    if versions is not None:
+        vars(result)[_torch.VERSIONS_ATTRIBUTE] = versions
     return result
+
+
+def _default_dict(items: dict[Any, Any], factory: str) -> defaultdict[Any, Any]:
+    return defaultdict(FACTORIES.get(factory), items)
 
 
 def factory_name(value: defaultdict[Any, Any]) -> str | None:
@@ -46,13 +54,9 @@ def _ends(value: Any) -> tuple[None, tuple[Any, ...]]:
     return None, (value.start, value.stop, value.step)
 
 
-def _container(name: str, base: type, make: Callable[[Any], Any]) -> Kind:
-    """For a type that has no details, and that `make` builds from a plain `base`."""
-    return Kind(name, lambda value: (None, base(value)), lambda _, items: make(items), True)
-
-
-def _namespace(name: str, cls: type) -> Kind:
-    return Kind(name, lambda value: (None, vars(value)), lambda _, items: cls(**items), True)
+def _container(name: str, contents: Any, make: Any, details: Any = lambda _: None) -> Kind:
+    """For a type that `make(contents(value), details(value))` rebuilds."""
+    return Kind(name, lambda x: (details(x), contents(x)), lambda sent, x: make(x, sent), True)
 
 
 def _text(name: str, parse: Callable[[str], Any]) -> Kind:
@@ -60,28 +64,13 @@ def _text(name: str, parse: Callable[[str], Any]) -> Kind:
 
 
 STANDARD_TYPES: dict[type, Kind] = {
-    OrderedDict: Kind(
-        "ordered_dict",
-        lambda value: (getattr(value, _torch.VERSIONS_ATTRIBUTE, None), dict(value)),
-        _ordered_dict,
-        is_container=True,
-    ),
-    defaultdict: Kind(
-        "default_dict",
-        lambda value: (factory_name(value), dict(value)),
-        lambda factory, items: defaultdict(FACTORIES.get(factory), items),
-        is_container=True,
-    ),
-    deque: Kind(
-        "deque",
-        lambda value: (value.maxlen, list(value)),
-        lambda cap, items: deque(items, cap),
-        is_container=True,
-    ),
-    Counter: _container("counter", dict, lambda items: Counter(dict(items))),
-    torch.Size: _container("size", list, torch.Size),
-    argparse.Namespace: _namespace("namespace", argparse.Namespace),
-    SimpleNamespace: _namespace("simple_namespace", SimpleNamespace),
+    OrderedDict: _container("ordered_dict", dict, _ordered_dict, _versions),
+    defaultdict: _container("default_dict", dict, _default_dict, factory_name),
+    deque: _container("deque", list, deque, lambda value: value.maxlen),
+    Counter: _container("counter", dict, lambda items, _: Counter(dict(items))),
+    torch.Size: _container("size", list, lambda items, _: torch.Size(items)),
+    Namespace: _container("namespace", vars, lambda items, _: Namespace(**items)),
+    SimpleNamespace: _container("simple_namespace", vars, lambda x, _: SimpleNamespace(**x)),
     bytearray: Kind(
         "bytearray",
         lambda value: (None, bytes(value)),

@@ -44,9 +44,7 @@ def _flatten(tensor: Any) -> tuple[dict[str, Any], Any]:
 
 
 def _differentiable(inner: dict[str, Any]) -> list[str]:
-    floating = (
-        name for name, each in inner.items() if each.is_floating_point() or each.is_complex()
-    )
+    floating = (name for name, x in inner.items() if x.is_floating_point() or x.is_complex())
     return [name for name in floating if inner[name].numel()]
 
 
@@ -254,15 +252,9 @@ def _own_attributes(value: Tensor) -> list[str]:
 
     `detach` makes a new instance, which has only the attributes that the class sets.
     """
-    made = attributes_of(value.detach())
-    return [
-        name
-        for name in attributes_of(value)
-        if name in made
-        or name == _torch.PARAMETER_MARK
-        or hasattr(type(value), name)
-        or _torch.is_process_local(name)
-    ]
+    made = {*attributes_of(value.detach()), _torch.PARAMETER_MARK}
+    added = (name for name in attributes_of(value) if name not in made)
+    return [*made, *(x for x in added if hasattr(type(value), x) or _torch.is_process_local(x))]
 
 
 def families(graph: bool, grads: bool) -> tuple[Family, Family]:

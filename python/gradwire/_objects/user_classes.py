@@ -107,15 +107,11 @@ def _subclass(cls: Any, factory: str | None, contents: Any) -> Any:
     return instance
 
 
-def _registered(cls: type, _: None, state: Any) -> Any:
-    return registrations[cls].from_state(state)
-
-
 REGISTERED = Family(
     "registered",
     lambda cls: cls in registrations,
     lambda value: (class_name(type(value)), registrations[type(value)].to_state(value)),
-    _registered,
+    lambda cls, _, state: registrations[cls].from_state(state),
     is_container=False,
     remedy="call gradwire.register for it here too",
 )

@@ -14,9 +14,7 @@ from gradwire import _C, _torch
 
 def _span(tensor: Tensor) -> tuple[int, int]:
     """The offsets in its storage of a tensor's first byte and of the end of its last."""
-    reach = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset())
     return start * tensor.element_size(), (start + reach + 1) * tensor.element_size()
 
@@ -65,12 +63,10 @@ def link_views(encoder: _C.Encoder) -> None:
     # These only interleave with others, as columns do. A base would cost the reader their gaps.
     loose = set(encoder.loose_rows())
     for row, tensor in encoder.tensors(0).items():
-        if row in loose:
+        if row in loose or tensor.layout != torch.strided or not tensor.numel() or tensor.is_meta:
             continue
-        if tensor.layout == torch.strided and tensor.numel() and not tensor.is_meta:
-            base = _torch.base_of(tensor)
-            if base.layout == torch.strided:
-                families[id(base)][row] = tensor
+        if (base := _torch.base_of(tensor)).layout == torch.strided:
+            families[id(base)][row] = tensor
     bases: dict[int, int] = {}
     for members in families.values():
         for group in _overlapping(members) if len(members) > 1 else ():

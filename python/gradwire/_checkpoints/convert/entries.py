@@ -35,20 +35,18 @@ def _longest_start(key: str, names: Any) -> str | None:
     return max((each for each in names if f"{key}.".startswith(f"{each}.")), key=len, default=None)
 
 
+def _below(key: str, items: dict[Any, Any]) -> dict[str, Any]:
+    """The items whose dotted names begin with `key`, each under the rest of its name."""
+    names = (name for name in items if f"{name}.".startswith(f"{key}."))
+    return {str(name)[len(key) + 1 :]: items[name] for name in names}
+
+
 def _follow(value: Any, key: str, where: str) -> Any:
     items = _entries_of(value)
     if key in items:
         return items[key]
-    prefix = f"{key}."
-    if below := {
-        name.removeprefix(prefix): items[name] for name in items if name.startswith(prefix)
-    }:
-        versions = {
-            str(path)[len(prefix) :]: notes
-            for path, notes in versions_of(value).items()
-            if f"{path}.".startswith(prefix)
-        }
-        return with_versions(below, versions)
+    if below := _below(key, items):
+        return with_versions(below, _below(key, versions_of(value)))
     name = _longest_start(key, items)
     if name is None:
         raise _absent(key, where, items)
@@ -91,7 +89,7 @@ def model_of(checkpoint: dict[str, Any], losses: Losses) -> Any:
 def _add_notes(checkpoint: dict[str, Any], member: str, losses: Losses) -> None:
     """Reports the values that differed between a folder's ranks, where rank 0's were taken."""
     for part, note in checkpoint.get("notes", ()):
-        if part == ("weights" if member == "model" else "state"):
+        if part == layout.part_of(member):
             losses.add("each rank's own values", note.partition(": ")[2])
 
 

@@ -10,16 +10,14 @@ from gradwire._format.foreign import format_by_suffix
 from gradwire._format.inspection.text import some_of
 from gradwire.errors import Error, FormatError
 
-# What Hugging Face's libraries call a model's weights, in the order in which they look for them.
+# What Hugging Face's libraries call a model's weights. They prefer the first of each pair, and a
+# file to its index. A folder that has names of two pairs has two sets of weights.
 _USUAL_NAMES = [
-    (f"{first}.safetensors", f"{first}.safetensors.index.json", name, f"{name}.index.json")
-    for first, name in [
-        ("model", "pytorch_model.bin"),
-        ("diffusion_pytorch_model", "diffusion_pytorch_model.bin"),
-        ("adapter_model", "adapter_model.bin"),
-    ]
+    ("model.safetensors", "pytorch_model.bin"),
+    ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
+    ("adapter_model.safetensors", "adapter_model.bin"),
 ]
-# A variant, such as fp16, may stand on either side of "index".
+# It matches model.bin.index.json, model.fp16.bin.index.json and model.bin.index.fp16.json.
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.IGNORECASE)
 _SHARD = re.compile(r"(.*\D|)(\d+)-of-(\d+)(\D.*)")
 _LARGEST_INDEX = 1 << 28
@@ -30,8 +28,9 @@ class Source:
     path: Path  # What errors name: the file, the index, or the folder of shards that have none.
     files: list[Path]
     is_sharded: bool = False
-    places: dict[str, Path] = dataclasses.field(default_factory=dict)  # Each tensor's shard.
-    is_checkpoint_folder: bool = False
+    # Each tensor's shard, as the index lists it. It is empty for shards that have no index.
+    places: dict[str, Path] = dataclasses.field(default_factory=dict)
+    is_checkpoint_folder: bool = False  # Whether `save_checkpoint(group=)` wrote it.
 
 
 def find(path: Path) -> Source:
@@ -41,6 +40,7 @@ def find(path: Path) -> Source:
 
 
 def _files_in(checkpoint: Path) -> list[Path]:
+    """All files of a checkpoint's folder, none of which the target may overwrite."""
     return [*checkpoint.glob(MANIFEST), *checkpoint.glob("save-*/*.gw")]
 
 
@@ -71,7 +71,7 @@ def _of_index(path: Path) -> Source:
     if not places:
         raise FormatError(f"{path} lists no tensor")
     files = list(dict.fromkeys(places.values()))
-    if missing := [file.name for file in files if not file.is_file()]:
+    if missing := [file.relative_to(path.parent) for file in files if not file.is_file()]:
         raise FormatError(f"{path} names shards that are missing: {some_of(missing)}")
     return Source(path, files, True, places)
 
@@ -84,8 +84,8 @@ def _in_folder(folder: Path) -> Source:
         )
     present = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
     files = {each.name: each for each in present if not each.is_dir()}
-    usual = [[name for name in names if name in files] for names in _USUAL_NAMES]
-    choices = [names[0] for names in usual if names]
+    usual = ([x + end for x in pair for end in ("", ".index.json")] for pair in _USUAL_NAMES)
+    choices = [name for names in usual if (name := next(filter(files.get, names), None))]
     choices = choices or [name for name in files if _INDEX.fullmatch(name)]
     if not choices:
         choices = [name for name, file in files.items() if format_by_suffix(file)]
@@ -107,4 +107,7 @@ def _numbered_shards(folder: Path, names: list[str]) -> list[Path]:
         return []
     if len(found) != int(found[0][3]):
         raise FormatError(f"{folder} holds {len(found)} of {int(found[0][3])} shards")
-    return [folder / match[0] for match in sorted(found, key=lambda match: int(match[2]))]
+    shards = {int(match[2]): folder / match[0] for match in found}
+    if sorted(shards) not in ([*range(len(found))], [*range(1, len(found) + 1)]):
+        raise FormatError(f"{folder} has shards whose numbers are not 1 to {len(found)}")
+    return [shards[number] for number in sorted(shards)]

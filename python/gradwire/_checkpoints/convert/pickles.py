@@ -28,9 +28,8 @@ from gradwire.errors import FormatError
 
 _MOST_CLASSES = 500
 _CONTAINERS = (dict, collections.OrderedDict, collections.Counter, list, tuple, set)
-_CLASS_OF = (
-    "class in the file"  # An attribute of the OrderedDict that stands for a dict's subclass.
-)
+# An attribute of the OrderedDict that stands for a dict's subclass.
+_CLASS_OF = "class in the file"
 _TRUST = "If you trust it, load it in Python and pass its state dict to gw.save"
 
 
@@ -137,10 +136,8 @@ def _refusal(source: Path, error: Exception, unknown: list[str]) -> FormatError:
     named = named or [name for name in unknown if re.search(re.escape(name) + "[' ]", complaint)]
     if not named and isinstance(error, AttributeError | TypeError):
         named = [name for name in unknown if name not in _BUILDERS]
-    if named:
-        return FormatError(
-            f"{source} holds {some_of(named)}, and reading it would run code. {_TRUST}"
-        )
+    if listed := some_of(named):
+        return FormatError(f"{source} holds {listed}, and reading it would run code. {_TRUST}")
     if "Unsupported operand 149" in complaint:  # Pickle's FRAME opcode.
         return FormatError(
             f"{source} has pickle protocol 4 or 5, which torch reads only by running code. {_TRUST}"
@@ -189,20 +186,12 @@ _BUILDERS: dict[str, Callable[[Any, Any], Any]] = {
     "datetime.datetime": _called(datetime.datetime),
     "datetime.timedelta": _called(datetime.timedelta),
     "numpy.dtype": _numpy_dtype,
-    **{
-        f"{module}.{kind}Path": _called(Path)
-        for module in ("pathlib", "pathlib._local")
-        for kind in ("Posix", "PurePosix", "Windows", "PureWindows")
-    },
-    **{
-        f"numpy.{core}.multiarray.{name}": builder
-        for core in ("core", "_core")
-        for name, builder in [
-            ("scalar", lambda arguments, _: _numpy_values(*arguments)[0]),
-            ("_reconstruct", _numpy_array),
-        ]
-    },
 }
+for _kind in ("Posix", "PurePosix", "Windows", "PureWindows"):
+    _BUILDERS[f"pathlib.{_kind}Path"] = _BUILDERS[f"pathlib._local.{_kind}Path"] = _called(Path)
+for _module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+    _BUILDERS[f"{_module}.scalar"] = lambda arguments, _: _numpy_values(*arguments)[0]
+    _BUILDERS[f"{_module}._reconstruct"] = _numpy_array
 # These are given a class that their builders do not need.
 _WITHOUT_ARGUMENTS = (".defaultdict", "._reconstruct")
 

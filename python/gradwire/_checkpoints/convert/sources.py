@@ -37,7 +37,11 @@ class _WithoutClasses(DeferringContext):
 
 def read(source: Source, losses: Losses, key: bytes | None) -> tuple[str, Any]:
     if source.is_checkpoint_folder:
-        return "folder", _read_checkpoint_folder(source.path, losses, key)
+        from gradwire._checkpoints.folders.reading import read_whole
+
+        options = ReadOptions("cpu", key=key, context=lambda *_: _WithoutClasses(losses))
+        with folders.reading_checkpoint(TypeError, ValueError):
+            return "folder", read_whole(str(source.path), options)
     if not source.is_sharded:
         return _read_file(source.path, losses, key)
     joined: dict[str, Any] = {}
@@ -60,15 +64,6 @@ def read(source: Source, losses: Losses, key: bytes | None) -> tuple[str, Any]:
     if len(formats) > 1:
         raise FormatError(f"the shards of {source.path} are in several formats")
     return formats.pop(), with_versions(dict.fromkeys(source.places) | joined, versions)
-
-
-def _read_checkpoint_folder(path: Path, losses: Losses, key: bytes | None) -> dict[str, Any]:
-    from gradwire._checkpoints.folders.reading import read_whole
-
-    options = ReadOptions("cpu", key=key, context=lambda *_: _WithoutClasses(losses))
-    with folders.reading_checkpoint(TypeError, ValueError):
-        checkpoint, notes = read_whole(str(path), options)
-    return checkpoint | {"notes": notes}
 
 
 def _read_appended(path: Path, losses: Losses, key: bytes | None) -> Any:

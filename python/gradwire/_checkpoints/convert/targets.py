@@ -77,10 +77,7 @@ def _without_graphs(value: Any, path: str, losses: Losses, seen: dict[int, Any])
         losses.add("namespaces (written as dicts)", path)
         value = vars(value)
     if isinstance(value, dict | list | tuple) and type(value) is not torch.Size:
-        items = {
-            key: _without_graphs(item, name, losses, seen)
-            for key, name, item in _items(value, path)
-        }
+        items = {key: _without_graphs(x, at, losses, seen) for key, at, x in _items(value, path)}
         if isinstance(value, dict):
             versions = versions_of(value) or None
             return with_versions(items, _without_graphs(versions, path, losses, seen))

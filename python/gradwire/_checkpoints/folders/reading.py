@@ -5,13 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
 
 from gradwire._checkpoints import layout, lazy_tensors, ranks, source
 from gradwire._checkpoints.folders import resizing, storing
@@ -21,10 +16,8 @@ from gradwire._format import folders
 from gradwire.errors import FormatError
 
 
-def read_folder(
-    path: str, options: ReadOptions, group: Any
-) -> tuple[dict[str, Any], list[ranks.Note]]:
-    """Verifies a folder, and returns this rank's checkpoint with notes on what was lost.
+def read_folder(path: str, options: ReadOptions, group: Any) -> dict[str, Any]:
+    """Verifies a folder, and returns this rank's checkpoint, whose "notes" say what was lost.
 
     The ranks of a group share the work of verifying. Without a group, this process does all of it.
     """
@@ -42,7 +35,7 @@ def read_folder(
         return folder.checkpoint_for(rank, size)
 
 
-def read_whole(path: str, options: ReadOptions) -> tuple[dict[str, Any], list[ranks.Note]]:
+def read_whole(path: str, options: ReadOptions) -> dict[str, Any]:
     """Reads a folder as a single process would, whatever rank this process has."""
     folder = _Folder(path, options)
     folder.verify(range(folder.ranks))
@@ -68,16 +61,13 @@ class _Folder:
             except FormatError as error:
                 raise FormatError(f"{path}: {error}") from None
 
-    def checkpoint_for(self, rank: int, size: int) -> tuple[dict[str, Any], list[ranks.Note]]:
-        notes: list[ranks.Note] = []
-        if size == self.ranks:
-            checkpoint = self._description(rank)
-        if size != self.ranks or resizing.is_partitioned(checkpoint):
-            descriptions = [self._description(writer) for writer in range(self.ranks)]
-            checkpoint, notes = resizing.fit(descriptions, rank, size)
+    def checkpoint_for(self, rank: int, size: int) -> dict[str, Any]:
+        checkpoint = self._description(rank) if size == self.ranks else None
+        if checkpoint is None or any(map(layout.is_partitioned, checkpoint["members"].values())):
+            checkpoint = resizing.fit(list(map(self._description, range(self.ranks))), rank, size)
         for name, holder, key in layout.bulk_of(checkpoint):
             holder[key] = storing.map_places(self._find, holder[key], name)
-        return checkpoint, notes
+        return checkpoint
 
     def _open(self, path: str) -> OpenFile:
         if path not in self._files:
@@ -113,7 +103,7 @@ class _Folder:
 
         for name, holder, key in layout.bulk_of(found):
             holder[key] = storing.map_places(rename, holder[key], name)
-        return found  # type: ignore[no-any-return]
+        return {**found, "notes": []}
 
     def _find(self, value: Any, path: str) -> Any:
         """The tensor that a reference stands for."""
@@ -122,34 +112,29 @@ class _Folder:
         name, dimensions = value[2:]
         sizes, dtype, chunks = self._tensors[name]
         # Finding every piece now leaves nothing to fail while the model is being written.
-        pieces = {
-            offsets: self._data_of(writer)["pieces"][name, offsets] for offsets, _, writer in chunks
-        }
+        pieces = {at: self._data_of(writer)["pieces"][name, at] for at, _, writer in chunks}
         if dimensions is None:
             return next(iter(pieces.values()))
         fill = functools.partial(_fill, name, sizes, dtype, pieces)
-        return self._sharded.setdefault(
-            name, lazy_tensors.sharded_value(sizes, dtype, dimensions, fill)
-        )
+        value = lazy_tensors.sharded_value(sizes, dtype, dimensions, fill)
+        return self._sharded.setdefault(name, value)  # A tied weight stays one object.
 
 
 def _is_stored(value: Any) -> bool:
     return not isinstance(value, Tensor) and value[:2] == (TAG, storing.STORED)
 
 
-def _fill(
-    name: str, sizes: Any, dtype: torch.dtype, pieces: dict[Any, Tensor], target: Tensor
-) -> None:
+def _fill(name: str, sizes: Any, dtype: Any, pieces: dict[Any, Tensor], target: Tensor) -> None:
     """Copies a tensor's saved pieces into the target, or into this rank's shard of it.
 
     torch's load planner says which part of which piece goes where.
     """
-    chunks = [ChunkStorageMetadata(torch.Size(at), each.shape) for at, each in pieces.items()]
-    stored = TensorStorageMetadata(TensorProperties(dtype), torch.Size(sizes), chunks)
+    chunks = [dcp.ChunkStorageMetadata(torch.Size(at), each.shape) for at, each in pieces.items()]
+    stored = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(sizes), chunks)
     is_direct = lazy_tensors.is_distributed(target) or type(target.detach()) is Tensor
     whole = target.detach() if is_direct else torch.empty(sizes, dtype=dtype)
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner({name: whole}, Metadata({name: stored}))
+    planner.set_up_planner({name: whole}, dcp.Metadata({name: stored}))
     with torch.no_grad():
         for item in planner.create_local_plan().items:
             piece = pieces[tuple(item.storage_index.offset or ())]

@@ -2,27 +2,19 @@
 
 from typing import Any
 
-from gradwire._checkpoints import missing_classes, ranks
+from gradwire._checkpoints import layout, missing_classes, ranks
 from gradwire._messages.encoding import encode
 from gradwire.errors import GraphError
 
+_OTHER_DRAWS = "their random states cannot carry over, so later random draws will differ"
 _SHARDED_EXTRA = (
     "extra holds a DTensor, which cannot be resharded. Load the checkpoint on as many ranks as "
     "saved it, or take its weights with `gradwire convert`"
 )
 
 
-def is_partitioned(checkpoint: dict[str, Any]) -> bool:
-    members = checkpoint["members"].values()
-    return any(
-        x.get("partitioned") for member in members for x in member.get("insides", {}).values()
-    )
-
-
-def fit(
-    saved: list[dict[str, Any]], rank: int, size: int
-) -> tuple[dict[str, Any], list[ranks.Note]]:
-    """The checkpoint for rank `rank` of `size`, and notes on what could not carry over."""
+def fit(saved: list[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
+    """The checkpoint for rank `rank` of `size`, with "notes" on what could not carry over."""
     checkpoint, notes = saved[rank if size == len(saved) else 0], list[ranks.Note]()
     for name, member in checkpoint["members"].items():
         members = [each["members"].get(name, {}) for each in saved]
@@ -35,17 +27,15 @@ def fit(
         if size != len(saved):
             notes += _fit_member(name, members, name in checkpoint.get("local", ()))
     if size == len(saved):
-        return checkpoint, []
+        return checkpoint
     if "extra" in checkpoint.get("local", ()):
         checkpoint["extra"] = missing_classes.Unbuilt(GraphError(_SHARDED_EXTRA))
     elif _differ([each["extra"] for each in saved]):
         notes.append(("state", "extra differed between them, and is rank 0's"))
     checkpoint["random"] = saved[rank]["random"] if rank < len(saved) else None
-    notes.append(
-        ("random", "their random states cannot carry over, so later random draws will differ")
-    )
+    notes.append(("random", _OTHER_DRAWS))
     opening = f"the checkpoint was saved by {len(saved)} ranks, and is loaded by {size}: "
-    return checkpoint, [(part, opening + note) for part, note in notes]
+    return checkpoint | {"notes": [(part, opening + note) for part, note in notes]}
 
 
 def _differ(values: list[Any]) -> bool:
@@ -55,8 +45,7 @@ def _differ(values: list[Any]) -> bool:
 
 
 def _fit_member(name: str, members: list[dict[str, Any]], is_local: bool) -> list[ranks.Note]:
-    member, notes = members[0], list[ranks.Note]()
-    part = {"model": "weights", "optimizer": "optimizer"}.get(name, "state")
+    member, part, notes = members[0], layout.part_of(name), list[ranks.Note]()
     member.pop("synchronized", None)
     member.pop("bucket_orders", None)
     if is_local or not all(members):

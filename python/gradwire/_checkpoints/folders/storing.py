@@ -71,12 +71,10 @@ def take_out_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
             return tensor
         identity = (id(tensor),) if is_sharded or not local.numel() else _identity(local)
         if identity not in references:
-            dimensions = (
-                [getattr(x, "dim", None) for x in tensor.placements] if is_sharded else None
-            )
+            dims = [getattr(x, "dim", None) for x in tensor.placements] if is_sharded else None
             while path in tensors:  # Keys that differ may print alike.
                 path += "'"
-            tensors[path], references[identity] = tensor.detach(), (TAG, STORED, path, dimensions)
+            tensors[path], references[identity] = tensor.detach(), (TAG, STORED, path, dims)
         return references[identity]
 
     originals = []  # No id may be used again meanwhile.

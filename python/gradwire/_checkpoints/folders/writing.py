@@ -51,12 +51,19 @@ def prepare_folder(
             with ranks.naming_lost_ranks():
                 _side_groups[group] = _torch.unregistered_group(group, f"gradwire/{save}")
         group = _side_groups[group]
-    writer = _FolderWriter(folders.Manifest(folder, save, size), rank, key)
-    return functools.partial(_save, description, tensors, writer, group)
+    manifest = folders.Manifest(folder, save, size)
+    return functools.partial(_save, description, tensors, manifest, group, key)
 
 
-def _save(description: bytes, tensors: dict[str, Any], writer: "_FolderWriter", group: Any) -> None:
-    is_first, size = group.rank() == 0, group.size()
+def _save(
+    description: bytes, tensors: Any, manifest: folders.Manifest, group: Any, key: Key | None
+) -> None:
+    """Writes this rank's files. Rank 0 also makes the save's subfolder, and commits it.
+
+    If a rank fails or is killed before the manifest is replaced, the previous save stays whole.
+    """
+    folder, save, size = manifest
+    is_first = (rank := group.rank()) == 0
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     with ranks.together(group):
         names = {path: storing.shared_name(path, each, size > 1) for path, each in tensors.items()}
@@ -70,19 +77,29 @@ def _save(description: bytes, tensors: dict[str, Any], writer: "_FolderWriter", 
         if is_first:
             _check_covered(plans)
             plans, _ = planner.create_global_plan(plans)
-            writer.begin()
+            _begin(folder, save)
     own: list[Any] = [None]
     with ranks.naming_lost_ranks():
         dist.scatter_object_list(own, plans, group=group, group_src=0)
     with ranks.together(group):
-        items = planner.finish_plan(own[0]).items
+        if not os.path.isdir(os.path.join(folder, save)):
+            raise Error(
+                f"{folder} is not the folder of rank 0: all ranks must name the same one, on a "
+                "file system that they share"
+            )
         pieces = {
-            (x.index.fqn, tuple(x.index.offset or ())): planner.resolve_data(x) for x in items
+            (item.index.fqn, tuple(item.index.offset or ())): planner.resolve_data(item)
+            for item in planner.finish_plan(own[0]).items
         }
-        writer.write(description, names, pieces)
+        data = {"save": save, "writer": rank, "names": names, "pieces": pieces}
+        files.write_all(manifest.files_of(rank).description, description, durable=True)
+        _write(data, manifest.files_of(rank).data, key)
     with ranks.together(group):
         if is_first:
-            writer.commit(_table_of(plans))
+            content = {"format": folders.FORMAT, "version": folders.VERSION, "save": save}
+            content |= {"ranks": size, "tensors": _table_of(plans)}
+            _write(content, os.path.join(folder, folders.MANIFEST), key)
+            _remove_saves_but(folder, save)
 
 
 def _table_of(plans: list[SavePlan]) -> dict[str, Any]:
@@ -107,56 +124,23 @@ def _check_covered(plans: list[SavePlan]) -> None:
             )
 
 
-class _FolderWriter:
-    """Writes one rank's files of a save. Only rank 0 calls `begin` and `commit`.
+def _begin(folder: str, save: str) -> None:
+    """Removes what killed saves have left, and makes the subfolder for this one."""
+    os.makedirs(folder, exist_ok=True)
+    files.refuse_read_only(path := os.path.join(folder, folders.MANIFEST))
+    # If the manifest cannot be read, any save may be the current one, so none is removed.
+    with contextlib.suppress(Error, OSError, LookupError, TypeError):
+        _remove_saves_but(folder, folders.listing_of(path)["save"] if os.path.exists(path) else "")
+    os.mkdir(os.path.join(folder, save))
+    files.sync_folder(folder)
+    files.sync_folder(os.path.dirname(os.path.realpath(folder)))
 
-    If a rank fails or is killed before the manifest is replaced, the previous save stays whole.
-    """
 
-    def __init__(self, manifest: folders.Manifest, rank: int, key: Key | None) -> None:
-        self._manifest, self._rank, self._key = manifest, rank, key
-        self._folder, self._save = manifest.folder, manifest.save
-        self._manifest_path = os.path.join(self._folder, folders.MANIFEST)
+def _write(content: dict[str, Any], path: str, key: Key | None) -> None:
+    encode(content, graph=False, key=key, replies=False).save(path, durable=True)
 
-    def begin(self) -> None:
-        os.makedirs(self._folder, exist_ok=True)
-        files.refuse_read_only(self._manifest_path)
-        # If the manifest cannot be read, any save may be the current one, so none is removed.
-        with contextlib.suppress(Error, OSError, LookupError, TypeError):
-            exists = os.path.exists(self._manifest_path)
-            self._remove_saves_but(
-                folders.listing_of(self._manifest_path)["save"] if exists else ""
-            )
-        os.mkdir(os.path.join(self._folder, self._save))
-        files.sync_folder(self._folder)
-        files.sync_folder(os.path.dirname(os.path.realpath(self._folder)))
 
-    def write(self, description: bytes, names: dict[str, str], pieces: dict[Any, Any]) -> None:
-        if not os.path.isdir(os.path.join(self._folder, self._save)):
-            raise Error(
-                f"{self._folder} is not the folder of rank 0: all ranks must name the same one, "
-                "on a file system that they share"
-            )
-        paths = self._manifest.files_of(self._rank)
-        files.write_all(paths.description, description, durable=True)
-        data = {"save": self._save, "writer": self._rank, "names": names, "pieces": pieces}
-        self._write(data, paths.data)
-
-    def commit(self, tensors: dict[str, Any]) -> None:
-        content = {
-            "format": folders.FORMAT,
-            "version": folders.VERSION,
-            "save": self._save,
-            "ranks": self._manifest.ranks,
-            "tensors": tensors,
-        }
-        self._write(content, self._manifest_path)
-        self._remove_saves_but(self._save)
-
-    def _write(self, content: dict[str, Any], path: str) -> None:
-        encode(content, graph=False, key=self._key, replies=False).save(path, durable=True)
-
-    def _remove_saves_but(self, kept: str) -> None:
-        for name in os.listdir(self._folder):
-            if name != kept and folders.SAVE_NAME.fullmatch(name):
-                shutil.rmtree(os.path.join(self._folder, name), ignore_errors=True)
+def _remove_saves_but(folder: str, kept: str) -> None:
+    for name in os.listdir(folder):
+        if name != kept and folders.SAVE_NAME.fullmatch(name):
+            shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
