@@ -83,6 +83,28 @@ def test_the_ends_win_on_the_slowest_and_the_fastest_links():
         assert json.loads(json.dumps(plan.to_dict()))["tiers"] == plan.tiers
 
 
+def test_no_two_rows_of_the_table_have_the_same_name():
+    plan = gw.plan(hourglass(), X, flops=[1e8, 1e9, 1e9, 1e10], mbit=[10, 100, 1])
+    rows = plan.to_table(full=True).splitlines()[1 : len(plan.alternatives) + 1]
+    names = [row.partition("  ")[0] for row in rows]
+    assert len({(*way.after, way.tiers[0]) for way in plan.alternatives}) < len(names)
+    assert len(set(names)) == len(names)
+
+
+def test_an_alternative_says_whether_the_input_leaves_the_device():
+    class Skipping(nn.Sequential):
+        def forward(self, x):
+            return self[3](self[0](x) + self[2](self[1](self[0](x))))
+
+    layers = nn.Flatten(), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 2)
+    x = torch.randn(2, 2, 3)
+    for model in nn.Sequential(*layers), Skipping(*layers):
+        for way in gw.plan(model, x, flops=[1e7, 1e11], mbit=100).alternatives:
+            sent = gw.split(model, x, after=way.after, free=())[0](x) if way.after else ()
+            crossing = torch.utils._pytree.tree_leaves([sent, () if way.tiers[0] == 0 else x])
+            assert way.sends_input == any(torch.equal(x.ravel(), y.ravel()) for y in crossing)
+
+
 def test_split_takes_the_plan_and_sends_the_planned_bytes():
     model, x = resnet18(classes=10, width=4).eval(), torch.randn(2, 3, 64, 64)
     plan = gw.plan(model, (x,), flops=[1e7, 2e7, 1e12], mbit=[2, 0.5])

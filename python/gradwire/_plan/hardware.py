@@ -12,9 +12,7 @@ class Hardware:
     def __init__(self, flops: Any, mbit: Any, latency_ms: Any, training: bool) -> None:
         self.flops = _numbers("flops", flops)
         if (links := len(self.flops) - 1) < 1:
-            raise ValueError(
-                "flops needs a number for each tier, and at least two: the device's first"
-            )
+            raise ValueError("flops needs a number for the device and each tier, so at least two")
         self.mbit = _for_each_link("mbit", _numbers("mbit", mbit), links)
         latencies = _for_each_link("latency_ms", _numbers("latency_ms", latency_ms, True), links)
         # For each link, the seconds of all round trips of one call. A training step makes two.

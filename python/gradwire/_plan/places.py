@@ -12,7 +12,7 @@ from gradwire import _torch
 from gradwire._capture.modules.module_trace import shape_of
 from gradwire._capture.recorder.record import recording
 from gradwire._describe import analysis
-from gradwire._describe.network import PARAMETER, Network, Op, Value, value_with
+from gradwire._describe.network import INPUT, PARAMETER, Network, Op, Value, value_with
 from gradwire._describe.sources.example import Example, leaving_no_trace
 from gradwire._describe.sources.record import read_record
 from gradwire._format import codecs
@@ -35,6 +35,8 @@ class Place(NamedTuple):
     """The floating-point operations of all that comes before it."""
     size: int | None
     """The bytes that a link here carries, both ways together. None at the last place."""
+    sends_input: bool = False
+    """Whether one of `_raw_inputs` would cross it."""
 
 
 def _work(op: Op, training: bool) -> int:
@@ -121,6 +123,18 @@ def _tied_spans(network: Network) -> dict[Value, range]:
     return {value: span for value, span in spans.items() if span}
 
 
+def _raw_inputs(network: Network) -> set[Value]:
+    """The inputs, and what is computed from them with no parameter, such as a flattened image."""
+    given = {value for op in network.ops for value in op.inputs if value.role == INPUT}
+    learned: set[Value] = set()
+    for op in network.ops:
+        if op.parameters or not learned.isdisjoint(op.inputs):
+            learned.update(op.outputs)
+        elif not given.isdisjoint(op.inputs):
+            given.update(op.outputs)
+    return given
+
+
 def survey(
     model: nn.Module, example: Example, codec: str | None, training: bool
 ) -> tuple[list[Place], list[str]]:
@@ -143,14 +157,16 @@ def survey(
     returned = sum(filter(None, outputs))
     work = [0, *accumulate(_work(op, training) for op in network.ops)]
     sizes = analysis.crossing_bytes(network, size_of)
+    raw_counts = analysis.crossing_bytes(network, _raw_inputs(network).__contains__)
     tied = _tied_spans(network) if training else {}
-    places = [Place(None, 0, 0, sum(filter(None, inputs)) + returned)]
+    places = [Place(None, 0, 0, sum(filter(None, inputs)) + returned, True)]
     # Of the calls that end after the same op, the outermost comes last, and is the one kept.
     calls = sorted(network.calls, key=lambda call: (call.end or 0, -call.depth))
     calls = [call for call in calls if call.path and call.cut_bytes is not None]
     for end, call in {call.end: call for call in calls if call.end}.items():
         if (size := sizes[end - 1]) is not None and not any(end in each for each in tied.values()):
-            places.append(Place(call.name, call.depth, work[end], size + returned))
+            is_raw = bool(raw_counts[end - 1])
+            places.append(Place(call.name, call.depth, work[end], size + returned, is_raw))
     places.append(Place(None, 0, work[-1], None))
 
     notes = list(network.notes)

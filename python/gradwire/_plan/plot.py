@@ -37,15 +37,11 @@ def _draw_link(panel: "Axes", curve: list[Alternative], best: Alternative) -> No
     edges, below = [at - 0.5 for at in range(len(curve) + 1)], [0.0] * len(curve)
     for label, colour, times in zip(labels, colours, layers, strict=True):
         above = [start + time for start, time in zip(below, times, strict=True)]
-        panel.stairs(
-            above, edges, baseline=below, fill=True, color=colour, label=label, linewidth=0
-        )
+        panel.stairs(above, edges, baseline=below, fill=True, color=colour, label=label, lw=0)
         below = above
     at = curve.index(best) if best in curve else below.index(min(below))
     label = f"the plan: {seconds_text(best.seconds)}"
-    panel.plot(
-        at, best.seconds, "o", color="black", markeredgecolor="white", label=label, clip_on=False
-    )
+    panel.plot(at, best.seconds, "ko", markeredgecolor="white", label=label, clip_on=False)
     panel.axhline(best.seconds, color="black", linewidth=0.6, linestyle=":")
     panel.set(xlim=(edges[0], edges[-1]), ylim=(0, None), ylabel="seconds")
     panel.spines[["top", "right"]].set_visible(False)

@@ -20,9 +20,12 @@ _SPARE = {(">Bytes",): 44, (">Tier", ">Link"): 24}
 
 
 def _label(option: Alternative) -> str:
+    """An alternative's name. It lists the tiers if the stages skip one."""
     first, links = option.tiers[0], len(option.link_seconds)
     start = [] if first == 0 else ["send the input" + (f" to tier {first}" if links > 1 else "")]
     cuts = [f"after {', '.join(option.after)}"] if option.after else []
+    if option.tiers[-1] - first > len(option.after):  # Another plan may have the same cuts.
+        cuts[0] += f" (tiers {', '.join(map(str, option.tiers))})"
     return "; ".join(start + cuts) or "stay at home"
 
 

@@ -11,6 +11,9 @@ from typing import NamedTuple
 from gradwire._plan.hardware import Hardware
 from gradwire._plan.places import Place
 
+Positions = tuple[int, ...]
+"""For each link, the index of its place."""
+
 
 class Alternative(NamedTuple):
     """One way to spread the model."""
@@ -24,6 +27,8 @@ class Alternative(NamedTuple):
     link_seconds: list[float]
     link_bytes: list[int]
     """The bytes that each link carries, both ways together."""
+    sends_input: bool
+    """Whether an input leaves the device before any parameter has been applied to it."""
 
 
 class _Choice(NamedTuple):
@@ -32,15 +37,13 @@ class _Choice(NamedTuple):
     picoseconds: int
     """An integer, so that rounding cannot break a tie between plans."""
     depth: int
-    positions: tuple[int, ...]
+    positions: Positions
 
     def then(self, other: "_Choice") -> "_Choice":
         return _Choice(self[0] + other[0], self[1] + other[1], self[2] + other[2])
 
 
-def alternative_at(
-    positions: tuple[int, ...], places: list[Place], hardware: Hardware
-) -> Alternative:
+def alternative_at(positions: Positions, places: list[Place], hardware: Hardware) -> Alternative:
     """The plan that has each link at the index in `places` that `positions` gives."""
     stretches = list(pairwise((0, *positions, len(places) - 1)))
     computing = [
@@ -56,20 +59,21 @@ def alternative_at(
         computing,
         sending,
         [size or 0 for size in sizes],
+        places[positions[0]].sends_input,
     )
 
 
 def _terms(link: int, places: list[Place], hardware: Hardware) -> list[_Choice]:
-    def seconds(place: Place) -> float:
+    """What a link adds to a plan's time at each place."""
+    terms = []
+    for at, place in enumerate(places):
         moved = hardware.computing(link, place.work) - hardware.computing(link + 1, place.work)
-        return moved + hardware.sending(link, place.size)
-
-    return [
-        _Choice(round(seconds(each) * 1e12), each.depth, (at,)) for at, each in enumerate(places)
-    ]
+        seconds = moved + hardware.sending(link, place.size)
+        terms.append(_Choice(round(seconds * 1e12), place.depth, (at,)))
+    return terms
 
 
-def best_by_place(places: list[Place], hardware: Hardware) -> list[list[tuple[int, ...]]]:
+def best_by_place(places: list[Place], hardware: Hardware) -> list[list[Positions]]:
     """For each link and each place, the positions of the quickest plan that has the link there."""
     terms = [_terms(link, places, hardware) for link in range(len(hardware.mbit))]
     nothing = [_Choice(0, 0, ())] * len(places)
