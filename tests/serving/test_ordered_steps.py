@@ -151,6 +151,33 @@ def test_an_op_that_has_failed_stops_the_next_step_before_anything_changes():
         assert everything_of(optimizer, front, back) == before
 
 
+@pytest.mark.parametrize("lost", ["state", "gradients"])
+def test_a_step_on_what_a_closed_session_held_changes_nothing_until_a_state_is_loaded(lost):
+    whole, (front, back) = nn.Sequential(*small_halves()), small_halves()
+    reference = adam(whole)
+    with serving_for("client", back) as address, gw.Remote(address) as remote:
+        model = nn.Sequential(front, remote)
+        optimizer = adam(model)
+        if lost == "state":
+            train_step(optimizer, small_loss(model))
+            train_step(reference, small_loss(whole))
+            remote.close()
+            optimizer.zero_grad()
+        small_loss(model).backward()
+        if lost == "gradients":
+            remote.close()
+        with pytest.raises(gw.LinkError, match="nothing has stepped"):
+            optimizer.step()
+        assert (weights_of(front), weights_of(back)) == tuple(map(weights_of, whole))
+        remote.close()
+        optimizer.load_state_dict(copy.deepcopy(reference.state_dict()))
+        optimizer.zero_grad()
+        for _ in range(2):
+            train_step(optimizer, small_loss(model))
+            train_step(reference, small_loss(whole))
+    assert (weights_of(front), weights_of(back)) == tuple(map(weights_of, whole))
+
+
 def test_no_server_steps_if_another_of_the_model_refuses():
     first, second = nn.Linear(4, 4), nn.Linear(4, 4)
     with (

@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 
 from gradwire import _torch
 from gradwire._links.bodies import accelerator_of
+from gradwire._objects.walking import instances_in
 from gradwire._remote_tensors import optimizers
 from gradwire._remote_tensors.optimizers import parameters_of
 from gradwire._remote_tensors.sealed import is_sealed
@@ -33,7 +34,7 @@ from gradwire._serving.client.coupled_updates import couples_parameters
 from gradwire._serving.client.proxy import ServerProxy
 from gradwire._serving.client.steps import Gradients, is_fixed, step_servers
 from gradwire._sessions.requests import StepPart
-from gradwire.errors import Error, GraphError
+from gradwire.errors import Error, GraphError, LinkError
 
 Held = dict[ServerProxy, list[RemoteTensor]]
 
@@ -184,12 +185,26 @@ def _following(step: Callable[..., Any]) -> Callable[..., Any]:
             for server in held.keys() - this_thread.stepping.keys():
                 writes = any(each.requires_grad and not is_sealed(each) for each in held[server])
                 steps.enter_context(_step_of(server, writes))
+                if writes and server.any_lost(_operands_of(optimizer, held[server])):
+                    raise LinkError(
+                        "this optimizer's state or gradients were lost when a session with "
+                        f"{server.peer} ended, so nothing has stepped. Load a checkpoint or make a "
+                        "new optimizer, and zero the gradients"
+                    )
             if sealed and _is_innermost(step, optimizer) and not this_thread.has_stepped_below:
                 return _SealedStep(optimizer, sealed).run(step, args, kwargs)
             return step(*args, **kwargs)
 
     follow_step.follows_remotes = True  # type: ignore[attr-defined]
     return follow_step
+
+
+def _operands_of(optimizer: Optimizer, parameters: list[RemoteTensor]) -> Iterator[Any]:
+    """The gradients and the state that a step of these parameters reads."""
+    for parameter in parameters:
+        if parameter.requires_grad:
+            yield parameter.grad
+            yield from instances_in(getattr(optimizer, "state", {}).get(parameter), RemoteTensor)
 
 
 def _trained_by_server(server: ServerProxy, parameters: list[RemoteTensor]) -> list[RemoteTensor]:

@@ -1,10 +1,12 @@
 """The proxy of a served module: its description, its current session, and its steps."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from gradwire._remote_tensors import operators
 from gradwire._remote_tensors.proxy import OnSubmit, Proxy
+from gradwire._remote_tensors.tensor import is_on
 from gradwire._serving.description import Description, Training
 from gradwire._sessions import lifetime, requests
 from gradwire._sessions.client import Accept, ClientSession, ServerStatus, SessionEnded
@@ -36,6 +38,8 @@ class ServerProxy(Proxy):
         # The instance of the server that the description is of.
         self._described: str | None = "none"
         self._closed_by_user, self._ops_before_step = False, 0
+        # The count of ops that had run, and the next handle's number, when a session last ended.
+        self._ops_lost = self._handles_lost = 0
         self.step_is_due = False
         """Whether its own optimizer has had gradients since it last stepped."""
         self.has_kept_gradients = False
@@ -108,6 +112,7 @@ class ServerProxy(Proxy):
             if isinstance(self.target, Connection):
                 raise LinkError(session.ending)
             self._session = None
+            self._ops_lost, self._handles_lost = self._confirmed_ops, self.queue.reserve(1)
             if self._written_ops > self._confirmed_ops:
                 self._confirmed_ops = self._sent_ops
                 raise LinkError(f"{session.ending}, so the last write may not have been applied")
@@ -120,6 +125,13 @@ class ServerProxy(Proxy):
         if self._described != self.status.instance:
             self._read_description(session)
         return session
+
+    def any_lost(self, values: Iterable[Any]) -> bool:
+        """Whether any of these is a tensor that the server dropped with an earlier session."""
+        handles = (each._handle for each in values if is_on(self, each))
+        older = (x for x in handles if x.number < self._handles_lost and not x.memory.is_weight)
+        # An op that was still queued then has made its result in the present session.
+        return bool(self._handles_lost) and any(x.made_by <= self._ops_lost for x in older)
 
     def _read_description(self, session: ClientSession) -> None:
         found = Description.from_plain(session.wait(session.submit(requests.Describe()), self.read))
