@@ -29,6 +29,7 @@ def test_a_graph_is_refused_and_both_sides_hear_why():
         assert far.recv() == "still open"
 
 
+@pytest.mark.filterwarnings("ignore:a Ticket was dropped")
 def test_a_program_is_refused_unless_accepted():
     x = torch.randn(2, 3)
     stage = gw.stage(nn.Linear(3, 2), (x,))

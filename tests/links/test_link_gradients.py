@@ -231,6 +231,7 @@ def test_a_local_loss_joins_the_pass(pair):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.filterwarnings("ignore:a Ticket was dropped")
 def test_double_backward_raises(pair):
     near, far = pair
     near.send(leaf(3) * 2)
@@ -268,6 +269,7 @@ def test_a_timeout_leaves_the_link_usable(pair):
     assert far.recv() == "late"
 
 
+@pytest.mark.filterwarnings("ignore:a Ticket was dropped")
 def test_what_was_sent_before_a_close_arrives(ends):
     near, far = ends
     for _ in range(3):
@@ -287,6 +289,7 @@ def test_an_exception_in_a_with_block_reaches_the_peer(pair):
         ticket.backward()
 
 
+@pytest.mark.filterwarnings("ignore:a Ticket was dropped")
 def test_a_sender_that_drops_its_tickets_hoards_nothing(pair):
     near, far = pair
     for _ in range(50):
@@ -346,3 +349,13 @@ def test_a_message_received_in_inference_mode_keeps_its_way_home(pair, grad_mode
     h.sin().sum().backward()
     assert ticket.backward()
     assert_bit_equal(x.grad, x.cos())
+
+
+def test_dropping_a_ticket_warns_only_if_a_gradient_could_have_come(ends, recwarn):
+    near, _ = ends
+    weight = torch.ones(2, requires_grad=True)
+    near.send(weight.detach())
+    assert not [each for each in recwarn if "Ticket" in str(each.message)]
+    with pytest.warns(UserWarning, match="dropped before its backward") as caught:
+        near.send(weight * 2)
+    assert caught[-1].filename == __file__

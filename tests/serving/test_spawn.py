@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import os
 import re
 import signal
@@ -102,6 +103,22 @@ def test_it_trains_as_one_process_does_and_ends_in_good_order(tmp_path, options)
     assert ((tmp_path / "farewell").exists(), folder.exists()) == (True, False)
     with pytest.raises(gw.LinkError, match="factories:linear has been closed"):
         remote(x)
+
+
+def test_a_state_dict_outlives_the_child():
+    with gw.spawn("torch.nn:Linear", args=(300, 300), trainable=True) as remote:
+        state = remote.state_dict()
+        train_step(sgd(remote), remote(torch.ones(300)).sum())
+        expected = {name: each.detach().cpu() for name, each in remote.named_parameters()}
+    with pytest.raises(gw.LinkError, match="has been closed"):
+        remote(torch.ones(300))
+    local = nn.Linear(300, 300)
+    local.load_state_dict(state)
+    assert_bit_equal(dict(local.state_dict()), expected)
+    assert_bit_equal(dict(gw.loads(gw.dumps(state))), expected)
+    file = io.BytesIO()
+    torch.save(state, file)
+    assert_bit_equal(dict(torch.load(io.BytesIO(file.getvalue()))), expected)
 
 
 @pytest.mark.parametrize("step", ["auto", pytest.param("manual", marks=pytest.mark.slow)])

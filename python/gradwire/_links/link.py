@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
+import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
@@ -33,13 +34,14 @@ if TYPE_CHECKING:
 
 
 class Ticket:
-    """The claim on a sent message's gradient. Dropping it drops the gradient."""
+    """The claim on a sent message's gradient. Dropping it drops the gradient, with a warning."""
 
     def __init__(self, link: "Link", number: int, targets: Targets) -> None:
         self._link, self._number = link, number
         self._targets: Targets | None = targets
         self._passes: list[Gradients] = []
         self._complete = not targets
+        self._was_awaited = False
 
     def backward(
         self,
@@ -60,6 +62,7 @@ class Ticket:
             raise TypeError("loss must be a tensor of one element; the peer sends the gradient")
         if loss is not None and not (loss.requires_grad and loss.is_floating_point()):
             raise ValueError("loss must be real, and require grad")
+        self._was_awaited = True
         if not self._complete:
             self._collect(self._link._settings.seconds(timeout))
         targets, passes = self._targets, self._passes
@@ -108,6 +111,12 @@ class Ticket:
     def __del__(self) -> None:
         if not self._complete:
             self._link._mailboxes.abandon_box(self._number)
+            if not (self._was_awaited or self._link.closed):
+                warnings.warn(
+                    "a Ticket was dropped before its backward(), so its message's gradient is "
+                    "lost. If no gradient is wanted, detach or freeze what you send",
+                    stacklevel=2,
+                )
 
 
 class _GradientSender(cuts.GradientSink):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from gradwire._remote_tensors import operators
 from gradwire._remote_tensors.proxy import OnSubmit, Proxy
-from gradwire._remote_tensors.tensor import is_on
+from gradwire._remote_tensors.tensor import is_on, update_copies
 from gradwire._serving.description import Description, Training
 from gradwire._sessions import lifetime, requests
 from gradwire._sessions.client import Accept, ClientSession, ServerStatus, SessionEnded
@@ -178,7 +178,8 @@ class ServerProxy(Proxy):
         """A request that needs no particular session, and had no effect, moves on to a new one."""
         if session is not None and session.ending is not None:
             raise LinkError(f"{session.ending}, and with it what this needs there")
-        self.change_count += not isinstance(request, _CHANGES_NOTHING)
+        has_exited = self._closed_by_user and self.after_close is not None
+        self.change_count += not (has_exited or isinstance(request, _CHANGES_NOTHING))
         tries_left, written_ops = 0 if session else _MOST_SESSIONS, self._written_ops
         while True:
             try:
@@ -261,6 +262,10 @@ class ServerProxy(Proxy):
         with self._lock:
             try:
                 self.synchronize()
+                if self.after_close is not None:
+                    # A spawned server ends now, and state dicts that are alive need their values.
+                    with contextlib.suppress(LinkError):
+                        update_copies(list(self.entries.values()))
             finally:
                 self._closed_by_user, self._written_ops = True, 0
                 if self._session is not None:
