@@ -39,7 +39,7 @@ def gradient_errors(model: CutModel, tokens: Tensor) -> dict[str, float]:
     exact = model.backpropagate(tokens, None, None)
     return {
         codec: ((model.backpropagate(tokens, codec, codec) - exact).norm() / exact.norm()).item()
-        for codec in ("int8", "rot8", "rot4")
+        for codec in ("bf16", "int8", "rot8", "rot4")
     }
 
 
@@ -54,8 +54,8 @@ def main() -> None:
     )
     errors = gradient_errors(model, rows[:4])
     print_table(
-        "The gradient at the cut for 512 tokens, coded both ways",
-        ["Codec", "relative error", "error / `int8`'s"],
+        "The gradient at the cut for 512 tokens, with activations and gradients coded",
+        ["Codec", "the error's norm / the gradient's", "error / `int8`'s"],
         [
             [f"`{codec}`", f"{error:.2%}", f"{error / errors['int8']:.2f}"]
             for codec, error in errors.items()

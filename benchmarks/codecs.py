@@ -42,7 +42,13 @@ def main() -> None:
     results = {codec: measure(x, codec) for codec in CODECS}
     print_table(
         "64 MiB of float32 after a ReLU",
-        ["Codec", "size", "encode, speed / memcpy", "decode, speed / memcpy", "error / largest"],
+        [
+            "Codec",
+            "size / uncoded",
+            "encode, speed / memcpy",
+            "decode, speed / memcpy",
+            "largest error / largest element",
+        ],
         [
             [f"`{codec}`", f"{size:.3f}", f"{encoding:.2f}", f"{decoding:.2f}", f"{error:.2g}"]
             for codec, (size, encoding, decoding, error) in results.items()

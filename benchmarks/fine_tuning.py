@@ -24,7 +24,8 @@ class Codecs(NamedTuple):
 
 RUNS = {
     "uncoded": Codecs(None, None),
-    "`rot4` there, `rot8` back": Codecs("rot4", "rot8"),
+    "`rot8` both ways": Codecs("rot8", "rot8"),
+    "`rot4` activations, `rot8` gradients": Codecs("rot4", "rot8"),
     "`rot4` both ways": Codecs("rot4", "rot4"),
 }
 

@@ -38,7 +38,7 @@ def save_random_model(folder: Path, width: int, layers: int) -> int:
 
 
 def read_once(model: nn.Module) -> float:
-    """On the CPU, both ways of loading only map the files, so the weights have yet to be read."""
+    """`from_pretrained` only maps the files, so the weights have yet to be read."""
     with torch.no_grad():
         return float(sum(each.sum() for each in model.parameters()))
 
@@ -65,7 +65,12 @@ def measure_loading(folder: Path, size: int, worker: Server, rounds: int) -> Non
         milliseconds(times["worker"]),
         f"{times['worker'] / times['here']:.2f}",
     )
-    header = ["KB on the link", "MB of the client's memory", "ms", "time / `from_pretrained`"]
+    header = [
+        "KB on the link",
+        "MB of the client's memory",
+        "ms",
+        "time / the same with `from_pretrained`",
+    ]
     print_table(
         f"`offload_pretrained` of {size / 2**30:.1f} GiB, and one read of it", header, [row]
     )

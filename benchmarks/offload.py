@@ -17,7 +17,7 @@ from benchmarks.servers import Ready, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN = "benchmark"
-LOCAL, LOOPBACK, DISTANT = "in one process", "on loopback", "at 40 ms and 20 Mbit/s"
+LOCAL, LOOPBACK, DISTANT = "in one process", "on loopback", "at a 40 ms round trip and 20 Mbit/s"
 
 
 def work(ready: Ready) -> None:
@@ -54,8 +54,8 @@ def measure_memory(name: str, address: str, worker: psutil.Process) -> None:
             generate(model, 8)
             added = worker.memory_info().rss - before[1]
             rows.append((client, *(f"{size / moved:.2%}" for size in (uploaded, freed, added))))
-    header = ["Client", "Uploads", "Its memory falls by", "The worker's rises by"]
-    print_table(f"Shares of the {moved / 1e6:.0f} MB of weights that move", header, rows)
+    header = ["Client", "Uploads", "Its memory falls by", "The worker's memory rises by"]
+    print_table(f"As a percentage of the {moved / 1e6:.0f} MB of weights that move", header, rows)
 
 
 def measure_traffic(model: nn.Module, session: gw.Offload, prompts: tuple[int, ...]) -> None:
@@ -72,6 +72,13 @@ def measure_traffic(model: nn.Module, session: gw.Offload, prompts: tuple[int, .
         trips, size = ((cost(12, prompt) - cost(2, prompt)) / 10).tolist()
         rows.append((prompt, f"{trips:g}", f"{size / 1000:.1f}"))
     print_table("A generated token", ["Tokens before it", "Round trips", "KB, both ways"], rows)
+
+
+def measure_step_traffic(step: Callable[[], None], session: gw.Offload) -> None:
+    trips, size = session.round_trips, session.sent_bytes + session.received_bytes
+    step()
+    trips, size = session.round_trips - trips, session.sent_bytes + session.received_bytes - size
+    print_table("An AdamW step", ["Round trips", "KB, both ways"], [(trips, f"{size / 1000:.0f}")])
 
 
 def make_step(model: nn.Module, tokens: int) -> Callable[[], None]:
@@ -103,6 +110,7 @@ def main(
         times = {"A token": {k: v / tokens for k, v in best_times(calls, rounds=rounds).items()}}
         steps = {place: make_step(model, batch) for place, model in models.items()}
         times[f"An AdamW step on {batch} tokens"] = best_times(steps, rounds=rounds)
+        measure_step_traffic(steps[LOOPBACK], session)
         steps = {
             place: make_step(get_peft_model(model, LoraConfig(target_modules="all-linear")), batch)
             for place, model in models.items()

@@ -125,7 +125,7 @@ def report(results: dict[str, dict[float, tuple[gw.Plan, dict[str, float]]]]) ->
         "Planned",
         "Predicted ms",
         "Measured ms",
-        "Best measured",
+        "Quickest when measured",
         "time / the best's",
     ]
     any_way, true_cuts, errors = [], [], []
@@ -141,7 +141,7 @@ def report(results: dict[str, dict[float, tuple[gw.Plan, dict[str, float]]]]) ->
                 for way in plan.alternatives
                 if name_of(way) in times
             ]
-    print_table("Any way of running it", header, any_way)
+    print_table("All plans: each cut, sending the input, or running on the device", header, any_way)
     print_table("Only cuts that lie inside the model", header, true_cuts)
     errors.sort()
     print(

@@ -133,7 +133,14 @@ def main(layers: int = 32, rounds: int = 40, with_rgpu: bool = True) -> None:
         saving = [row for n in (10, 100) for row in measure_checkpoints(worker.address, n * layers)]
     if with_rgpu:
         rows.append(("llama", "a token with rgpu", *in_new_process(measure_rgpu, layers, rounds)))
-    header = ["Model", "", "ms in one process", "Client / that", "Worker / that", "KB sent"]
+    header = [
+        "Model",
+        "",
+        "ms in one process",
+        "client / one process",
+        "worker / one process",
+        "KB sent",
+    ]
     print_table(f"Median CPU time, with {layers} layers of width 32 on a worker", header, rows)
     header = ["", "Layers", "Round trips", "The client's ms for a layer"]
     print_table("A checkpoint of offloaded linear layers, with Adam's state", header, saving)

@@ -80,6 +80,12 @@ def test_an_unknown_part(file):
         gw.load_checkpoint(file, network(), only=["gradients"])
 
 
+def test_a_part_that_has_no_object_to_load_into(file):
+    gw.save_checkpoint(file, model := network(), torch.optim.Adam(model.parameters()))
+    with pytest.raises(gw.GraphError, match="no optimizer was given"):
+        gw.load_checkpoint(file, network(), only="optimizer")
+
+
 def test_without_strict_what_is_passed_over_is_named(file):
     gw.save_checkpoint(file, first := network())
     second = network()[:2].append(nn.Identity()).append(nn.PReLU())

@@ -198,6 +198,16 @@ def test_without_a_record_parameters_tell_what_they_can():
     }
 
 
+def test_an_earlier_record_and_a_tied_weight_lead_to_no_guess():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 3), nn.Linear(3, 5, bias=False))
+    model[2].weight, x = model[0].weight, torch.tensor([1, 2])
+    with gw.record(model):
+        assert gw.module_of(model(x).grad_fn) is model[2]
+    assert gw.module_of(model[:2](x).grad_fn) is None
+    assert gw.module_of(model[:2](x).grad_fn, model=model) is model[1]
+    assert gw.module_of(model(x).grad_fn, model=model) is None
+
+
 def test_a_tensor_is_no_node():
     with pytest.raises(TypeError, match=r"such as tensor\.grad_fn, not Tensor"):
         gw.module_of(torch.ones(1))

@@ -158,6 +158,26 @@ def test_joined_weights_against_separate_ones(dtype):
     assert place_of(gw.diff(a, run(other)))[:3] == ("program", "forward", "")
 
 
+@pytest.mark.parametrize("joins_weights", [True, False])
+def test_gradients_that_are_views_of_joined_or_transposed_ones(joins_weights):
+    class Parts(nn.Module):
+        def __init__(self, weight, count):
+            super().__init__()
+            self.parts = nn.ParameterList(part.clone() for part in weight.chunk(count))
+
+        def forward(self, x):
+            if joins_weights:
+                return x @ torch.cat([*self.parts]).T
+            return torch.cat([x @ part.T for part in self.parts], 1)
+
+    weight = torch.randn(4, 16)
+    whole, halves, wrong = (Parts(weight, count) for count in (1, 2, 2))
+    wrong.parts[1].register_hook(lambda gradient: gradient * 1.001)
+    a = recorded(whole)
+    assert_harmless(a, recorded(halves))
+    assert place_of(gw.diff(a, recorded(wrong)))[:2] == ("program", "backward")
+
+
 def test_what_b_lacks_is_put_in_a_module_of_b():
     skipping, frozen = nn.Sequential(mlp(lambda x: x)), nn.Sequential(mlp())
     frozen[0][2].weight.requires_grad_(False)
@@ -526,7 +546,18 @@ def test_an_overflow_is_rounding_and_is_named():
     found = gw.diff(recorded(mlp(middle)), recorded(mlp(middle, torch.float16)))
     worst = found.to_dict()["error_sources"][0]
     assert (found.kind, worst["op"], worst["module"]) == ("rounding", "exp", "1")
-    assert "not finite" in str(found)
+    assert found.overflows
+    assert str(found).startswith("Rounding that ends in NaN or infinity")
+
+
+def test_an_overflow_that_reaches_no_result_is_only_rounding():
+    def middle(x):
+        return x * (x.detach() * 20).exp().clamp(max=1)
+
+    found = gw.diff(recorded(mlp(middle)), recorded(mlp(middle, torch.float16)))
+    assert "NaN or infinite, but finite in float64" in str(found)
+    assert str(found).startswith("Only rounding")
+    assert not found.overflows
 
 
 @pytest.mark.parametrize(

@@ -239,6 +239,7 @@ def test_a_truncated_last_message_costs_no_earlier_row(path):
         with pytest.warns(UserWarning, match=f"message 3 is truncated.* to {second} bytes") as said:
             store = gw.open(path)
         assert store.truncation in str(said[0].message)
+        assert store.file_size == second
         assert_bit_equal(store[:], joined(batches[:2]))
     os.truncate(path, second)
     with warnings.catch_warnings(action="error"):

@@ -78,6 +78,8 @@ def load_checkpoint(
         if strict and state is not None and "state" in parts:
             surplus = [name for name in saved if name not in members and name.startswith("state.")]
             problems += [f"{name}: in the file, but not given" for name in surplus]
+        if "optimizer" in parts and "optimizer" in saved and optimizer is None:
+            problems.append("optimizer: only= names it, but no optimizer was given")
         if problems:
             raise GraphError(
                 "the checkpoint does not fit, and nothing was changed:\n  " + "\n  ".join(problems)

@@ -56,7 +56,7 @@ def _summarize_file(source: Source) -> dict[str, Any]:
     """Summarizes all messages of a file, or only the first of a pipe, which cannot seek."""
     if source.size < 0:
         return summarize(source.read_metadata(), source.header)
-    starts, truncation = appended.find_messages(source.fileno(), source.size)
+    starts, _, truncation = appended.find_messages(source.fileno(), source.size)
     summaries = []
     for number, start in enumerate(starts, 1):
         source.seek(start)

@@ -56,7 +56,8 @@ class Description:
                     return result.producer
             raise KeyError(
                 f"{key.name()} is the node of no op in the description. Describe a tensor whose "
-                "graph has it, or the gw.record(model) that it was made under"
+                "graph has it, or the gw.record(model) that it was made under. An AccumulateGrad "
+                "never has an op"
             )
         call = self._calls.get(key) or self._calls.get(f"{key}#1")
         if call is None:

@@ -179,7 +179,8 @@ class Flow:
             if step.role_of(memory) in (steps.PARAMETER, steps.BUFFER):
                 found |= {value: Result(value, WEIGHT, memory) for value in values}
         covered = {self.sources[value] for value in found}
-        for value in self._other_results(writes, has_gradients=bool(gradients)):
+        of_gradients = {step.values[value].memory for value in gradients.values()}
+        for value in self._other_results(writes, of_gradients):
             if self.sources[value] not in covered and step.geometry_of(value):
                 covered.add(self.sources[value])
                 kind = STATE if self.phase_of(value) == UPDATE else OTHER
@@ -188,15 +189,20 @@ class Flow:
         tensors = [value for value in range(len(step.values)) if step.geometry_of(value)]
         return sorted(found.values()) or [Result(value, OTHER, NONE) for value in tensors[-1:]]
 
-    def _other_results(self, writes: dict[int, list[int]], has_gradients: bool) -> list[int]:
-        """Losses, what the update and `autograd.grad` leave behind, and whatever no op reads."""
+    def _other_results(self, writes: dict[int, list[int]], of_gradients: set[int]) -> list[int]:
+        """Losses, what the update and `autograd.grad` leave behind, and whatever no op reads.
+
+        `of_gradients` has the values whose memory holds a gradient. A gradient may be a slice or a
+        transpose of such a value, which outlives the step only for that reason.
+        """
         step = self.step
         read = {self.sources[each] for value in self._computed() for each in self.parents[value]}
         found = []
         for op, following in zip(step.ops, step.places[1:], strict=False):
             if op.name == "aten::ones_like" and following.phase == BACKWARD:
                 found += op.operands
-        for memory in {row.memory for row in step.values if row.survives} | {*step.roles}:
+        surviving = {row.memory for row in step.values if row.survives} - of_gradients
+        for memory in surviving | {*step.roles}:
             for value in writes.get(memory, [memory]):
                 is_kept = self.phase_of(value) != FORWARD or value != memory in step.roles
                 if is_kept and self.depends[value] and not self.is_given(value):
@@ -205,7 +211,7 @@ class Flow:
             is_first = value == self.op_of(value).results[0]
             is_final = writes.get(step.values[value].memory, [value])[-1] <= value
             phase, is_main = self.stream_of(value)
-            counts = {UPDATE: self.depends[value], BACKWARD: is_main and not has_gradients}
+            counts = {UPDATE: self.depends[value], BACKWARD: is_main and not of_gradients}
             if value not in read and is_first and is_final and self.parents[value]:
                 found += [value] if counts.get(phase, True) else []
         return found

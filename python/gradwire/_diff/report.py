@@ -101,7 +101,7 @@ def _added_errors(run: Run) -> Iterator[tuple[float, int, str]]:
     flow, errors = run.flow, run.errors
     overflowed = run.as_run.not_finite - run.exact.not_finite
     if overflowed:
-        yield math.inf, min(overflowed), "it is not finite, and is in float64"
+        yield math.inf, min(overflowed), "it is NaN or infinite, but finite in float64"
     for value, kind, owner in flow.results:
         if kind == WEIGHT and flow.phase_of(value) == UPDATE and not overflowed:
             change = run.rows[value] - run.rows[owner]
@@ -118,6 +118,12 @@ def _added_errors(run: Run) -> Iterator[tuple[float, int, str]]:
         inherited = [errors[each] for each in flow.parents[value]]
         if error and flow.sources[value] == value and inherited and None not in inherited:
             yield math.sqrt(max(error**2 - max(inherited) ** 2, 0)), value, ""  # type: ignore[type-var, operator]
+
+
+def _overflows(run: Run) -> bool:
+    """Whether a result, such as the loss or a new weight, is finite only in float64."""
+    overflowed = run.as_run.not_finite - run.exact.not_finite if run.is_replayed else set()
+    return any({value, run.flow.sources[value]} & overflowed for value, _, _ in run.flow.results)
 
 
 def _error_sources(verdict: Verdict) -> list[dict[str, Any]]:
@@ -144,7 +150,7 @@ def _notes(verdict: Verdict) -> Iterator[str]:
     if lacking := [run.label for run in verdict.runs if not run.step.has_values]:
         yield (
             f"No values were recorded for {' and '.join(lacking)}, so no kernel was checked, and "
-            "the bits are those of a replay here. Record with values=True for the run's own."
+            "the bits are those of a replay here. Record with values=True to compare the run's own."
         )
     phases = [{place.phase for place in run.step.places} for run in verdict.runs]
     for run, own in zip(verdict.runs, phases, strict=True):
@@ -202,6 +208,7 @@ def to_data(verdict: Verdict) -> dict[str, Any]:
         "size": verdict.size,
         "noise": verdict.noise,
         "undecided": verdict.undecided,
+        "overflows": any(map(_overflows, both)),
         "runs": runs,
         "ops": ops,
         "error_sources": _error_sources(verdict) if verdict.kind == ROUNDING else [],
@@ -229,7 +236,8 @@ def _headline(data: dict[str, Any]) -> str:
         return f"Equal: every compared value has the same bits{other}."
     if data["kind"] == ROUNDING:
         subject = "both runs compute the same function" if is_pair else "every op's result is right"
-        return f"Only rounding: {subject}. The bits first differ in {place}."
+        title = "Rounding that ends in NaN or infinity" if data["overflows"] else "Only rounding"
+        return f"{title}: {subject}. The bits first differ in {place}."
     if data["kind"] == INPUT:
         return f"Different input: {data['name']} differs by more than a change of dtype."
     if data["kind"] == KERNEL:
@@ -321,5 +329,5 @@ def to_text(data: dict[str, Any]) -> str:
         lines += ["", *_table(module_columns(rows))]
         if len(rows) < len(data["modules"]):
             total = len(data["modules"])
-            lines.append(f"These are {len(rows)} of {total:,} rows. The page has all.")
+            lines.append(f"These are {len(rows)} of {total:,} rows. The HTML page has them all.")
     return "\n".join(map(printable, lines))

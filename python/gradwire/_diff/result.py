@@ -33,6 +33,8 @@ class Diff:
         name: For "input", the weight, buffer, argument or random draw that differs.
         undecided: None, or the reason why it is not known whether the runs compute the same
             function. With a reason, `kind` is "program" or "input", and is only a suspicion.
+        overflows: Whether an output, the loss, a gradient or a new weight is NaN or infinite in a
+            run and finite in float64. That can happen with any `kind` but "equal".
     """
 
     def __init__(self, verdict: comparison.Verdict) -> None:
@@ -46,6 +48,7 @@ class Diff:
         self.line: int | None = data["line"]
         self.name: str | None = data["name"]
         self.undecided: str | None = data["undecided"]
+        self.overflows: bool = data["overflows"]
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, with `ops`, `error_sources` and `modules` as lists of rows for pandas."""

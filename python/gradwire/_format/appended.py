@@ -21,10 +21,10 @@ def naming_errors(number: int, start: int) -> Iterator[None]:
         raise FormatError(f"message {number}, at byte {start}: {error}") from None
 
 
-def find_messages(descriptor: int, size: int) -> tuple[list[int], str | None]:
-    """Where the whole messages in the first `size` bytes of a regular file begin.
+def find_messages(descriptor: int, size: int) -> tuple[list[int], int, str | None]:
+    """Where the whole messages in the first `size` bytes of a regular file begin and end.
 
-    The second result is None, or reports a last message that is cut short, as a writer that is
+    The last result is None, or reports a last message that is cut short, as a writer that is
     killed leaves it. A file must have one whole message.
     """
     first = os.pread(descriptor, _C.HEADER_SIZE, 0)
@@ -51,4 +51,4 @@ def find_messages(descriptor: int, size: int) -> tuple[list[int], str | None]:
         f"message {len(starts) + 1} is truncated, so its {size - end} bytes are left out. The "
         f"messages before it are whole; to append more, first truncate the file to {end} bytes"
     )
-    return starts, truncation if end < size else None
+    return starts, end, truncation if end < size else None

@@ -141,6 +141,7 @@ class Store(Dataset[Any]):
     Attributes:
         columns: Each column by its key, which need not be a string. A tensor alone has None.
         truncation: None, or the report of a last message that is cut short and left out.
+        file_size: The bytes of the whole messages. Truncate the file to this before you append.
         has_graph: Whether a message also holds a backward graph, which a store never reads.
     """
 
@@ -154,7 +155,8 @@ class Store(Dataset[Any]):
         try:
             status = os.fstat(self._file.fileno())
             size = status.st_size if size is None else min(size, status.st_size)
-            starts, self.truncation = appended.find_messages(self._file.fileno(), size)
+            found = appended.find_messages(self._file.fileno(), size)
+            starts, self.file_size, self.truncation = found
             checksums = []
             for number, start in enumerate(starts, 1):
                 with appended.naming_errors(number, start):

@@ -181,8 +181,8 @@ class RemoteTensor(Tensor):
         if (copy := self._local_copy) is None:
             raise GraphError(
                 f"{call} of a remote tensor: its memory is on the server. Read a copy with .cpu(), "
-                "and write with .copy_(). A nested (jagged) tensor needs memory too, so pad such "
-                "a batch"
+                "and write with .copy_(). If a library needs an offloaded weight's memory, call "
+                "recall() first. A nested (jagged) tensor needs memory too, so pad such a batch"
             )
         self._check_readable(call)
         update_copies([copy])

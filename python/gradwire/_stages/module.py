@@ -110,7 +110,10 @@ class Stage(_torch.ConvertibleModule):
         return dict(self._plan.tied)
 
     def untie(self) -> Self:
-        """Lets this stage train its copies of tied tensors, independently of the other stages."""
+        """Lets this stage train its copies of tied tensors, independently of the other stages.
+
+        It only turns off the check, and copies no tensor that the stages still share.
+        """
         self._plan = StagePlan(self._plan.payload | {"tied": {}})
         return self
 

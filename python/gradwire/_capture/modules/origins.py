@@ -27,6 +27,8 @@ live_trees: weakref.WeakSet[Tree] = weakref.WeakSet()
 """The trees that nodes may be marked with. If there are none, no node has a module."""
 _models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _owners: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+_tied: set[int] = set()
+"""The ids of the parameters that several modules have. `_owners` has only the first of those."""
 
 
 def remember(model: nn.Module | None) -> None:
@@ -71,10 +73,13 @@ def _known_owner(leaf: Tensor) -> nn.Module | None:
 def _owner(leaf: Tensor) -> nn.Module | None:
     if isinstance(leaf, nn.Parameter) and _known_owner(leaf) is None:
         found: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        _tied.clear()
         for model in known_models():
             for _, module in named_layers(model):
                 for name, parameter in own_parameters(module).items():
-                    found.setdefault(id(parameter), (weakref.ref(module), name))
+                    first, _ = found.setdefault(id(parameter), (weakref.ref(module), name))
+                    if first() is not module:
+                        _tied.add(id(parameter))
         _owners.clear()
         _owners.update(found)
     return _known_owner(leaf)
@@ -87,7 +92,8 @@ def module_of(grad_fn: Any, *, model: nn.Module | None = None) -> nn.Module | No
     parameter's accumulator belongs to the parameter's owner.
 
     For a graph that was built with no record, pass `model`. A node that takes the parameters of
-    just one module is then taken to be that module's, and any other is unknown: None.
+    just one module is then taken to be that module's. Any other is unknown, and gives None. So does
+    one that takes a tied weight.
 
     The logger "gradwire" says at the level INFO why an answer is None.
     """
@@ -97,13 +103,13 @@ def module_of(grad_fn: Any, *, model: nn.Module | None = None) -> nn.Module | No
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     remember(model)
-    module, reason = _find_module(grad_fn)
+    module, reason = _find_module(grad_fn, model)
     if module is None:
         logger.info("module_of gives None for %s: %s", grad_fn and grad_fn.name(), reason)
     return module
 
 
-def _find_module(node: Any) -> tuple[nn.Module | None, str]:
+def _find_module(node: Any, model: nn.Module | None) -> tuple[nn.Module | None, str]:
     """The module, and the reason that holds if it is None."""
     if node is None:
         return None, "the tensor has no grad_fn, since it is a leaf or needs no gradient"
@@ -112,10 +118,12 @@ def _find_module(node: Any) -> tuple[nn.Module | None, str]:
     if ORIGIN_KEY not in node.metadata:
         flush()
     if (origin := origin_of(node)) is None:
-        owners = {id(owner): owner for owner in map(_owner, _weights_of(node))}
-        return owners.popitem()[1] if len(owners) == 1 else None, (
-            "it was not made under gw.record(model), and it does not take the parameters of just "
-            "one module of a known model"
+        weights = [] if model is None else _weights_of(node)
+        owners = {id(owner): owner for owner in map(_owner, weights)}
+        is_certain = len(owners) == 1 and _tied.isdisjoint(map(id, weights))
+        return owners.popitem()[1] if is_certain else None, (
+            "it was not made under gw.record(model). With model=, such a node has a module only if "
+            "it takes the parameters of just one"
         )
     if origin.call == NO_CALL:
         return None, "it was made outside the model's modules, as a loss is, or by model.forward()"

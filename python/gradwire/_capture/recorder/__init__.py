@@ -7,5 +7,5 @@ graph. `private_writes` lets ops run again without changing their inputs.
 
 The mode also feeds a module trace, which has the block's forward, backward and update as one
 program. The `step_log` adds what `replay` and `diff` need, and `step_inputs` keeps that program's
-inputs as they were.
+inputs as they were. `unread_rows` erases what the block did not read of a data set.
 """

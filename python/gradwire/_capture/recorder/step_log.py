@@ -23,12 +23,13 @@ from gradwire._capture.modules.module_trace import ModuleTrace
 from gradwire._capture.modules.observations import Observation, copy_of
 from gradwire._capture.recorder import op_traits
 from gradwire._capture.recorder.step_inputs import StepInputs, span_of
+from gradwire._capture.recorder.unread_rows import LOOKUPS, Lookups, erase_unread_rows
 from gradwire._contract import StepTraits
 from gradwire._format import masks, steps
 from gradwire._format.outline import NO_CALL, Outline
 from gradwire._format.steps import BACKWARD, FORWARD, NONE, PARAMETER, UPDATE, Place, Step
 from gradwire._objects.keras import own_parameters
-from gradwire._objects.walking import tensors_in
+from gradwire._objects.walking import map_instances, tensors_in
 from gradwire._replay.context import STEP_RESOLVER
 from gradwire.errors import GraphError
 
@@ -88,7 +89,7 @@ def _traits(overload: Any, keeps_values: bool) -> StepTraits:
         ignores_first=bool(flags & _C.TRAIT_IGNORES_VALUES),
         fills_lists=name.startswith(_FILLING_LISTS),
         needs_preparing=writes or name.startswith(_STRIDING),
-        needs_keeping=keeps_values or draws or _chooses(overload),
+        needs_keeping=keeps_values or draws or _chooses(overload) or name in LOOKUPS,
     )
 
 
@@ -117,6 +118,7 @@ class StepLog:
         self.stored: dict[int, Any] = {}
         self._masks: dict[int, tuple[Tensor, torch.Size, torch.dtype]] = {}
         """Dropout masks, with a bit for each element."""
+        self._lookups: Lookups = {}
         self._names: list[tuple[int, str, str]] = []
         self._outputs: list[int] = []
         self._optimizers: dict[Optimizer, None] = {}
@@ -220,6 +222,9 @@ class StepLog:
             self._observe(overload, args, numbered[:described])
         if self._problem is not None:
             return
+        may_be_data = overload.name() in LOOKUPS and not args[0].requires_grad
+        if may_be_data and self._inputs.in_storage_of(args[0]):
+            self._lookups[first] = map_instances(copy_of, args[1:])
         if torch.Tag.nondeterministic_seeded in overload.tags:
             if not op_traits.draws_nothing(overload, args, kwargs or {}):
                 # Dropout's first result is computed again from its second, the mask.
@@ -326,6 +331,8 @@ class StepLog:
         )
         _place_ops(step, [row[-1] for row in self._trace.ops], self._first_sequence)
         _find_updates_and_constants(step)
+        with _torch.unobserved():
+            erase_unread_rows(step, map_instances(Tensor.cpu, self._lookups))
         return step
 
 
