@@ -104,13 +104,13 @@ class TierFiles:
         return state
 
     def _load_checkpoint(self, path: Path, optimizer: Optimizer) -> None:
-        parts = "weights", "optimizer", "random"
-        load = functools.partial(gw.load_checkpoint, path, self._module, only=parts, key=self._key)
+        parts = "weights", "random"
+        load = functools.partial(gw.load_checkpoint, path, self._module, key=self._key)
         try:
-            extra = load(optimizer)
+            extra = load(optimizer, only=(*parts, "optimizer") if optimizer else parts)
         except gw.GraphError:
             # Try without the optimizer. If the module is what does not fit, this raises again.
-            extra = load(None)
+            extra = load(only=parts)
             _say(f"{path} has no optimizer like that of these flags, so this one starts afresh")
         extra = extra if isinstance(extra, dict) else {"seed": self._seed}
         for group in optimizer.param_groups if optimizer else ():

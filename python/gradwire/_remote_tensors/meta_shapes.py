@@ -50,8 +50,9 @@ def run_on_meta(call: OpCall) -> tuple[OpCall, Any] | None:
 def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
     """torch's meta kernel for `cat` is slow Python, and a language model's cache of keys and values
     calls it with new sizes at each token. This handles the usual case, and leaves to torch the
-    tensors that need promotion, that do not match, or that are all channels-last."""
-    first = tensors[0]
+    tensors that need promotion, that do not match, or that are all channels-last. A new cache does
+    not match: it is an empty tensor with one dimension."""
+    first = max(tensors, key=Tensor.dim)
     dim = range(first.dim())[dim] if dim < 0 else dim
     kinds = {(x.dtype, x.shape[:dim], x.shape[dim + 1 :], x.dim()) for x in tensors}
     if len(kinds) > 1 or not any(

@@ -56,6 +56,7 @@ def _force_eager(undo: contextlib.ExitStack) -> None:
 
 
 never_compile(_force_eager)
+never_compile(SharedPatch.__exit__)
 without_compiling = SharedPatch(_force_eager)
 """Runs compiled functions eagerly, in every thread. Without it, one that is called under a dispatch
 mode would fall back on eager code for the rest of its life."""
