@@ -8,7 +8,7 @@ from torch import nn
 
 import gradwire as gw
 from support.compare import assert_bit_equal
-from support.steps import mlp, replayed_weights
+from support.steps import Apply, mlp, replayed_weights
 
 SECRET = 12345.678
 PICKED = torch.tensor([3, 40, 7, 3])
@@ -68,6 +68,35 @@ def test_a_stream_of_tokens():
     record, model = record_step(tokens, lambda each: each[100:132].float().view(2, 16) / 1000)
     assert tokens[900:910].numpy().tobytes() not in gw.dumps(record)
     assert_holds_only_the_batch(record, model)
+
+
+def test_rows_that_a_replay_in_another_dtype_may_read_are_kept():
+    data, fractions = data_set(), torch.tensor([0.7, 0.9])
+    record, _ = record_step(data, lambda each: each[(fractions * 100).long()])
+    model = mlp().double()
+    model(data.double()[(fractions.double() * 100).long()]).square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    replayed = replayed_weights(gw.replay(record, dtype=torch.float64))
+    assert_bit_equal(replayed["0.weight"], model[0].weight.detach())
+
+
+def test_overlapping_windows_are_not_saved_one_by_one():
+    model, series = nn.Linear(256, 1), torch.randn(1000, 4)
+    windows = series.unfold(0, 64, 1).transpose(1, 2)
+    with gw.record(model) as record:
+        model(windows[2:6].flatten(1))
+    assert len(gw.dumps(record)) < 2 * series.nbytes
+
+
+def test_rows_that_the_model_only_returns_are_kept():
+    model = Apply(lambda x: (x[:3].exp(), x[3:6]))
+    records, first, second = [], data_set(), data_set()
+    second[4] += 1
+    for data in first, second:
+        with gw.record(model) as record:
+            model(data)
+        records.append(record)
+    assert gw.diff(*records).kind == "input"
 
 
 def test_diff_tells_another_batch_from_another_slice_of_one_batch():

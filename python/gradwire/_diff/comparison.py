@@ -10,12 +10,11 @@ from torch import Tensor
 
 from gradwire._diff import branches, fingerprints
 from gradwire._diff.execution import Options
-from gradwire._diff.flow import is_floating
 from gradwire._diff.locating import Matching, Start, settings_of
 from gradwire._diff.pairing import Pairing
 from gradwire._diff.runs import Run
 from gradwire._format import steps
-from gradwire._format.steps import NONE, Step
+from gradwire._format.steps import NONE, Step, is_floating
 from gradwire.errors import GraphError
 
 EQUAL, ROUNDING, INPUT, PROGRAM, KERNEL = "equal", "rounding", "input", "program", "kernel"

@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from gradwire._describe.sources.arguments import short_name
 from gradwire._format import steps
-from gradwire._format.steps import BACKWARD, FORWARD, NONE, UPDATE, Step, StepOp, values_in
+from gradwire._format.steps import (
+    BACKWARD,
+    FORWARD,
+    NONE,
+    UPDATE,
+    Step,
+    StepOp,
+    is_floating,
+    values_in,
+)
 
 OUTPUT, GRADIENT, WEIGHT, STATE, OTHER = "output", "gradient", "weight", "state", "result"
 
@@ -27,11 +36,6 @@ class Result(NamedTuple):
     kind: str
     owner: int
     """The input that it is the gradient or the new value of, or that it belongs to; or NONE."""
-
-
-def is_floating(step: Step, value: int) -> bool:
-    geometry = step.geometry_of(value)
-    return geometry is not None and ("float" in geometry.dtype or "complex" in geometry.dtype)
 
 
 class Flow:

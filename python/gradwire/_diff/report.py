@@ -11,7 +11,7 @@ from gradwire._describe.sources.arguments import known_defaults, short_name
 from gradwire._describe.views.fitting import fit
 from gradwire._diff import fingerprints
 from gradwire._diff.comparison import EQUAL, INPUT, KERNEL, PROGRAM, ROUNDING, Verdict, relative
-from gradwire._diff.flow import WEIGHT, is_floating
+from gradwire._diff.flow import WEIGHT
 from gradwire._diff.locating import kind_of, settings_of
 from gradwire._diff.runs import Run
 from gradwire._format import steps
@@ -67,7 +67,7 @@ def _last_values(run: Run) -> dict[tuple[Any, ...], int]:
     for value, source in enumerate(flow.sources):
         place = flow.place_of(value)
         is_own = value == source == flow.op_of(value).results[0] and not flow.is_given(value)
-        if is_own and place.phase != UPDATE and is_floating(step, value) and flow.depends[value]:
+        if is_own and place.phase != UPDATE and steps.is_floating(step, value) and flow.depends[value]:
             number = 0 if place.call < 0 else step.outline.calls[place.call].number
             found[place.phase, flow.module_of(value), number] = value
     for value, kind, owner in flow.results:

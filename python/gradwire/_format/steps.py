@@ -149,6 +149,11 @@ class Step:
         return {"version": _VERSION, **payload}
 
 
+def is_floating(step: Step, value: int) -> bool:
+    geometry = step.geometry_of(value)
+    return geometry is not None and ("float" in geometry.dtype or "complex" in geometry.dtype)
+
+
 def _rows(rows: Any, *types: Any) -> list[Any]:
     if type(rows) is not list or not all(
         type(row) is tuple and len(row) == len(types) and all(map(isinstance, row, types))

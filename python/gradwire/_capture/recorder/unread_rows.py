@@ -4,8 +4,8 @@ A block that takes its batch as `data[i]` or `data[indices]` has the whole data 
 saved record must disclose only the batch, so the other rows become zeros. To find them, the block's
 views and lookups run again on a tensor in which each element holds the number of its row.
 
-An input of which most rows are read is the batch itself, and stays whole. Two runs that slice it
-differently then still have the same input, and `diff` blames the slice.
+An input of which half the rows or more are read is the batch itself, and stays whole. Two runs that
+slice it differently then still have the same input, and `diff` blames the slice.
 """
 
 from collections import defaultdict
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwire._capture.recorder.step_inputs import span_of
 from gradwire._format import steps
 from gradwire._format.steps import Step, StepOp
 from gradwire._objects.walking import tensors_in
@@ -33,40 +34,47 @@ Lookups = dict[int, Any]
 
 
 def erase_unread_rows(step: Step, lookups: Lookups) -> None:
-    """Changes each stored input of which the step reads at most half of the rows."""
+    """Changes each stored input of which the step reads less than half of the rows."""
     readers: dict[int, list[StepOp]] = defaultdict(list)
-    chosen = {value for value in step.roles if step.role_of(value) == steps.CHOICE}
+    # Indices that come from floating-point numbers, as by `argmin` or `long()`, may be other ones
+    # in a replay with another dtype. Every row is then kept.
+    inexact = {value for value in range(len(step.values)) if steps.is_floating(step, value)}
     for op in step.ops:
         for operand in op.operands:
             readers[operand].append(op)
-        if not chosen.isdisjoint(op.operands):
-            chosen.update(op.results)
-    # If `argmin` or the like chose the indices, then `diff` may replay the lookup with other ones.
-    lookups = {value: arguments for value, arguments in lookups.items() if value not in chosen}
+        if op.name in LOOKUPS and not inexact.isdisjoint(op.operands[1:]):
+            lookups.pop(op.results.start, None)
+        if not inexact.isdisjoint(op.operands):
+            inexact.update(op.results)
     for value in (each for each in step.roles if step.role_of(each) == steps.INPUT):
         data, ops = step.stored[value], readers[value]
         is_indexed = ops and all(op.name in _VIEWS or op.results.start in lookups for op in ops)
-        if is_indexed and data.layout == torch.strided and data.dim() and all(data.stride()):
-            is_read = _rows_read(value, data, readers, lookups)
-            if 0 < 2 * is_read.sum() <= len(data):
+        # Rows that overlap in memory, as those of `unfold` do, cannot be erased one by one.
+        if is_indexed and data.layout == torch.strided and len(span_of(data)) >= data.nbytes:
+            is_read = _rows_read(step, value, readers, lookups)
+            if 0 < 2 * is_read.sum() < is_read.numel():
                 step.stored[value] = data.where(is_read.to(data.device), data.new_zeros(()))
 
 
 def _rows_read(
-    value: int, data: Tensor, readers: dict[int, list[StepOp]], lookups: Lookups
+    step: Step, value: int, readers: dict[int, list[StepOp]], lookups: Lookups
 ) -> Tensor:
-    """A mask of the rows of `data`, which is the input `value`. It broadcasts to that shape."""
-    numbers = torch.arange(len(data), device="cpu").view(-1, *[1] * (data.dim() - 1))
-    is_read = torch.zeros_like(numbers, dtype=torch.bool)
-    pending = [(value, torch.empty_like(data, dtype=torch.int32, device="cpu").copy_(numbers))]
+    """A mask of the rows of the input `value`, which broadcasts to that input's shape."""
+    shape = step.stored[value].shape
+    is_read = torch.zeros(shape[:1].numel(), dtype=torch.bool, device="cpu")
+    column = *shape[:1], *[1] * (len(shape) - 1)
+    pending = [(value, torch.arange(len(is_read), device="cpu").view(column).expand(shape))]
     while pending:
         value, rows = pending.pop()
+        if value in step.outputs:
+            is_read[rows] = True
         for op in readers[value]:
             if op.name in _VIEWS:
-                views = find_overload(op.name)(rows, *op.args[1:])
-                pending += zip(op.results, tensors_in(views), strict=True)
+                # `rows` has other strides than the input, so a `view` of it may need a copy.
+                view = torch.reshape if op.name == "aten::view" else find_overload(op.name)
+                pending += zip(op.results, tensors_in(view(rows, *op.args[1:])), strict=True)
             elif op.results.start in lookups and value not in op.operands[1:]:
                 is_read[find_overload(op.name)(rows, *lookups[op.results.start])] = True
             else:
                 is_read[rows] = True
-    return is_read
+    return is_read.view(column)
