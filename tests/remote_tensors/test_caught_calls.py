@@ -175,6 +175,44 @@ def test_linear_has_torch_s_gradients_of_the_first_and_second_order(upload, has_
     assert_bit_equal(gradients(upload), gradients(torch.clone))
 
 
+@pytest.mark.parametrize("is_leaf", [False, True])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_linear_of_a_local_input_has_torch_s_gradients(upload, is_leaf, rows):
+    tensors = [torch.randn(3, rows, 7), torch.randn(7, 7), torch.randn(7)]
+
+    def gradients(place):
+        leaves = [each.requires_grad_() for each in (tensors[0].clone(), *map(place, tensors[1:]))]
+        x, *weights = leaves
+        x = x if is_leaf else x.sin()
+        y = functional.linear(x, *weights).tanh() + functional.linear(x, weights[0]) * x
+        loss = y.square().sum()
+        plain = torch.autograd.grad(loss, leaves, retain_graph=True)
+        assert type(plain[0]) is torch.Tensor
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        second = torch.autograd.grad(loss + sum(each.square().sum() for each in first), leaves)
+        return [each.detach().cpu() for each in (*plain, *first, *second)]
+
+    assert_bit_equal(gradients(upload), gradients(torch.clone))
+
+
+def test_layers_that_read_one_local_input_wait_once_for_its_gradient(worker):
+    layers, encoder = nn.ModuleList(nn.Linear(8, 8) for _ in range(6)), nn.Linear(8, 8)
+    with discarding(worker.offload(layers)) as session:
+        memory = encoder(torch.randn(2, 3, 8))
+        outputs = [layer(memory) for layer in layers]
+        before = session.round_trips
+        torch.autograd.backward(outputs, [torch.ones(2, 3, 8)] * 6)
+        assert session.round_trips - before == 1
+    assert type(encoder.weight.grad) is torch.Tensor
+
+
+def test_a_batched_backward_passes_through_linear(worker):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(2, 3, 4)
+    expected = torch.autograd.functional.jacobian(model, x, vectorize=True)
+    with discarding(worker.offload(model)):
+        assert_bit_equal(torch.autograd.functional.jacobian(model, x, vectorize=True), expected)
+
+
 def test_linear_is_one_op_forward_and_one_backward(upload):
     x, weight = (upload(torch.randn(size)).requires_grad_() for size in [(2, 3, 4), (4, 4)])
 

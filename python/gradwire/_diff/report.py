@@ -67,7 +67,12 @@ def _last_values(run: Run) -> dict[tuple[Any, ...], int]:
     for value, source in enumerate(flow.sources):
         place = flow.place_of(value)
         is_own = value == source == flow.op_of(value).results[0] and not flow.is_given(value)
-        if is_own and place.phase != UPDATE and steps.is_floating(step, value) and flow.depends[value]:
+        if (
+            is_own
+            and place.phase != UPDATE
+            and steps.is_floating(step, value)
+            and flow.depends[value]
+        ):
             number = 0 if place.call < 0 else step.outline.calls[place.call].number
             found[place.phase, flow.module_of(value), number] = value
     for value, kind, owner in flow.results:

@@ -66,9 +66,10 @@ def place(proxy: Any, call: OpCall) -> Any:
 
 def copy_for_reading(proxy: Any, tensor: Tensor) -> Tensor | None:
     """A short cut for the commonest case, which each layer meets: an op that writes nothing reads
-    a plain local tensor."""
+    a plain local tensor. A batched gradient has no storage until torch has unwrapped it."""
     is_weight = type(_torch.base_of(tensor)) is nn.Parameter
-    if not (tensor.is_cpu and proxy.takes_local_operands) or is_weight:
+    is_plain = tensor.is_cpu and _torch.has_storage(tensor)
+    if not (is_plain and proxy.takes_local_operands) or is_weight:
         return None
     download_gradient_of(tensor)
     return proxy.uploads.find(proxy, tensor)  # type: ignore[no-any-return]
