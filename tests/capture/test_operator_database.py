@@ -16,6 +16,9 @@ ROUNDED_IF_REMOTE = (
 )
 
 
+ROUTES = "worker", "server", "saved", "recorded"
+
+
 def check(folder, suite, *options, operators):
     """No operator is wrong, crashes or raises a stray error, and the manual lists the others."""
     done = run_python(SURVEY, suite, *options, "--json", folder / "found.json", timeout=3600)
@@ -39,8 +42,11 @@ def test_a_few_samples_of_each_operator(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_all_samples_of_each_operator(tmp_path):
-    assert check(tmp_path, "float32", operators=520) >= 0.99
+@pytest.mark.parametrize("route", ROUTES)
+def test_all_samples_of_each_operator(route, tmp_path):
+    # A remote tensor is a subclass, for which torch has other formulas for some samples.
+    least = 0.98 if route in ("worker", "server") else 0.99
+    assert check(tmp_path, "float32", "--route", route, operators=520) >= least
 
 
 @pytest.mark.slow
@@ -57,8 +63,9 @@ def test_all_samples_of_each_operator(tmp_path):
         ("modules", 100),
     ],
 )
-def test_other_dtypes_variants_and_orders(suite, operators, tmp_path):
-    assert check(tmp_path, suite, operators=operators) >= 0.97
+@pytest.mark.parametrize("route", ROUTES)
+def test_other_dtypes_variants_and_orders(route, suite, operators, tmp_path):
+    assert check(tmp_path, suite, "--route", route, operators=operators) >= 0.97
 
 
 @pytest.mark.slow

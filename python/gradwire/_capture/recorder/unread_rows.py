@@ -29,6 +29,9 @@ _VIEWS = {
 LOOKUPS = {"aten::embedding", "aten::gather", "aten::index.Tensor", "aten::index_select"}
 """These read the elements of their first argument that their other arguments select."""
 
+# Tokens are often stored as uint16, and torch 2.11's `where` lacks these dtypes.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 Lookups = dict[int, Any]
 """For the result of each lookup in an input, the op's arguments after the first."""
 
@@ -53,7 +56,9 @@ def erase_unread_rows(step: Step, lookups: Lookups) -> None:
         if is_indexed and data.layout == torch.strided and len(span_of(data)) >= data.nbytes:
             is_read = _rows_read(step, value, readers, lookups)
             if 0 < 2 * is_read.sum() < is_read.numel():
-                step.stored[value] = data.where(is_read.to(data.device), data.new_zeros(()))
+                bits = data.resolve_conj().resolve_neg().view(_SIGNED.get(data.dtype, data.dtype))
+                erased = bits.where(is_read.to(data.device), bits.new_zeros(()))
+                step.stored[value] = erased.view(data.dtype)
 
 
 def _rows_read(
