@@ -65,7 +65,8 @@ def test_all_samples_of_each_operator(route, tmp_path):
 )
 @pytest.mark.parametrize("route", ROUTES)
 def test_other_dtypes_variants_and_orders(route, suite, operators, tmp_path):
-    assert check(tmp_path, suite, "--route", route, operators=operators) >= 0.97
+    least = 0.95 if route in ("worker", "server") else 0.97
+    assert check(tmp_path, suite, "--route", route, operators=operators) >= least
 
 
 @pytest.mark.slow

@@ -14,8 +14,9 @@ from torch import nn
 import gradwire as gw
 from gradwire._format.files import check_writable
 from gradwire._format.inspection.text import printable
+from gradwire._format.storages import have_same_bytes
 from gradwire._serving.server.weights import STEP_COUNT
-from gradwire._stages import Stage, same_values
+from gradwire._stages import Stage
 
 Optimizer = torch.optim.Optimizer | None
 
@@ -143,4 +144,4 @@ def _shapes(state: dict[str, Any]) -> dict[str, Any]:
 
 def _same(saved: dict[str, Any], live: dict[str, Any]) -> bool:
     tensors = ((each, live[name]) for name, each in saved.items() if torch.is_tensor(each))
-    return all(same_values(first, second.to(first.dtype)) for first, second in tensors)
+    return all(have_same_bytes(first, second.to(first.dtype)) for first, second in tensors)

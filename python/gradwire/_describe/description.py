@@ -55,9 +55,8 @@ class Description:
                 if result.producer is not None:
                     return result.producer
             raise KeyError(
-                f"{key.name()} is the node of no op in the description. Describe a tensor whose "
-                "graph has it, or the gw.record(model) that it was made under. An AccumulateGrad "
-                "never has an op"
+                f"{key.name()} is the node of no op in the description. Unless it is a leaf's, "
+                "describe a tensor whose graph has it, or the record that it was made under"
             )
         call = self._calls.get(key) or self._calls.get(f"{key}#1")
         if call is None:

@@ -24,8 +24,7 @@ _ITEM_MARGIN = 4
 def are_same(first: object, second: object) -> bool:
     """Of two stored tensors or numbers."""
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-        return is_alike and storages.have_same_bytes(first.cpu(), second.cpu())
+        return storages.have_same_bytes(first, second)
     return type(first) is type(second) and repr(first) == repr(second)
 
 

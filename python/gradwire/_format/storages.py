@@ -200,11 +200,14 @@ def without_repeats(*tensors: Tensor) -> list[Tensor]:
 
 
 def have_same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors of one shape and dtype have the same bits.
+    """Whether two tensors have the same shape, dtype and bits, on whichever devices they are.
 
     Elements that both repeat, as after `expand`, are compared once.
     """
-    return torch.equal(*map(value_bytes, without_repeats(first, second)))
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    ours, theirs = map(value_bytes, without_repeats(first, second))
+    return torch.equal(ours, theirs.to(ours.device))
 
 
 def fingerprint(tensor: Tensor) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import torch
 
@@ -187,7 +187,7 @@ class LoadsOptions(TypedDict, total=False):
     allow: Collection[Any]
 
 
-class Link:
+class Link(contextlib.AbstractContextManager["Link"]):
     """One end of a connection. `connect`, `Listener.accept` and `Link.from_group` make one.
 
     Several threads may use it at once. It closes when it, its tickets and the graphs that came
@@ -325,9 +325,6 @@ class Link:
                 if self._connection.goodbye:
                     return
                 raise
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:

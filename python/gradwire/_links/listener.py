@@ -6,7 +6,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from gradwire._links.link import Link
 from gradwire._transport import handshake, sockets
@@ -50,7 +50,7 @@ class _Backlog:
         self.ready.put(None)
 
 
-class Listener:
+class Listener(contextlib.AbstractContextManager["Listener"]):
     """Accepts links. `address` is where, with the port filled in if it was 0."""
 
     def __init__(self, address: Address, settings: Settings) -> None:
@@ -74,9 +74,6 @@ class Listener:
     def close(self) -> None:
         """Stops listening. The links that were accepted stay open."""
         self._close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -61,8 +61,7 @@ def dumps(
     Raises:
         GraphError: Something cannot travel. The error says what, and what would work.
     """
-    if codec is not None:
-        _warn_if_unused(codec, graph)
+    _warn_if_unused(codec, graph)
     return encode(
         obj,
         record=record,
@@ -78,9 +77,8 @@ def dumps(
 
 
 def _context(map_location: MapLocation, allow: Iterable[Any]) -> LoadContext:
-    return (
-        DEFAULT_CONTEXT if map_location is None and not allow else LoadContext(map_location, allow)
-    )
+    is_default = map_location is None and not allow
+    return DEFAULT_CONTEXT if is_default else LoadContext(map_location, allow)
 
 
 def loads(

@@ -5,7 +5,8 @@ import os
 import stat
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from torch.utils.data import Dataset
 
 from gradwire import _C
 from gradwire._contract import TensorRow
-from gradwire._format import appended, files, signing
+from gradwire._format import files, signing
+from gradwire._format.appended import find_messages, naming_errors
 from gradwire._format.inspection import listings
 from gradwire._torch import CPU
 from gradwire.errors import FormatError
@@ -131,7 +133,7 @@ def _absent_rows(message: _C.Message) -> set[int]:
     return rows and rows | {each.row for each in message.flagged(False) if each.anchor in rows}
 
 
-class Store(Dataset[Any]):
+class Store(Dataset[Any], AbstractContextManager["Store"]):
     """The tensors of a file's messages, joined along the first dimension. `gw.open` makes one.
 
     `store[name]` is a column, and `store[i]` is one sample: a tensor if the messages are tensors,
@@ -155,11 +157,10 @@ class Store(Dataset[Any]):
         try:
             status = os.fstat(self._file.fileno())
             size = status.st_size if size is None else min(size, status.st_size)
-            found = appended.find_messages(self._file.fileno(), size)
-            starts, self.file_size, self.truncation = found
+            starts, self.file_size, self.truncation = find_messages(self._file.fileno(), size)
             checksums = []
             for number, start in enumerate(starts, 1):
-                with appended.naming_errors(number, start):
+                with naming_errors(number, start):
                     checksums.append(self._add_message(start, key, limits))
                 check_limit(limits, "tensors", number * len(self.columns))
         except BaseException:
@@ -219,9 +220,6 @@ class Store(Dataset[Any]):
     def close(self) -> None:
         """Closes the file. Rows that have been read stay valid."""
         self._file.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -17,7 +17,7 @@ from torch import Tensor
 from gradwire import _C, _torch
 from gradwire._contract import RemoteCallbacks
 from gradwire._objects.walking import map_instances
-from gradwire._remote_tensors import call_planner, functions, operators
+from gradwire._remote_tensors import call_planner, functions, operators, reshaping
 from gradwire._remote_tensors.functions import Kind
 from gradwire._remote_tensors.operators import OpCall
 from gradwire._remote_tensors.tensor import (
@@ -121,6 +121,8 @@ def _add_quick_members() -> None:
         else:
             continue
         QUICK_MEMBERS.add(name)
+    for name in reshaping.METHODS:
+        setattr(RemoteTensor, name, functools.partialmethod(reshaping.reshape_in_place, name))
 
 
 @functools.cache

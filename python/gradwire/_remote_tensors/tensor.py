@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from gradwire import _C, _torch
 from gradwire._objects.subclasses import PART_OF
 from gradwire._remote_tensors.failures import lost_tensor
+from gradwire._replay.checks import last_offset
 from gradwire.errors import GraphError
 
 T = TypeVar("T", bound=Tensor)
@@ -74,8 +75,7 @@ class Geometry(NamedTuple):
     @property
     def end(self) -> int:
         """The number of bytes that a storage needs for such a tensor."""
-        steps = zip(self.sizes, self.strides, strict=True)
-        count = self.offset + 1 + sum((size - 1) * step for size, step in steps)
+        count = self.offset + 1 + last_offset(self.sizes, self.strides)
         return count * self.dtype.itemsize if all(self.sizes) else 0
 
     def wrapper_arguments(self) -> tuple[Any, ...]:

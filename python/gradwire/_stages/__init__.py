@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from gradwire._format.storages import have_same_bytes
 from gradwire._stages.module import Stage
 from gradwire.errors import GraphError
 
@@ -81,7 +82,7 @@ def merge(stages: Iterable[Stage]) -> dict[str, torch.Tensor]:
             merged[name] = value
             aliases = part.tied_names.get(name, (name,))
             other = seen.setdefault(aliases[0], value)
-            if other is not value and not same_values(other, value):
+            if other is not value and not have_same_bytes(other, value):
                 drifted.add(" = ".join(aliases))
     if drifted:
         raise GraphError(
@@ -89,9 +90,3 @@ def merge(stages: Iterable[Stage]) -> dict[str, torch.Tensor]:
             "Freeze what is tied across a cut, or copy one value over the others before merging"
         )
     return merged
-
-
-def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return False
-    return torch.allclose(first, second.to(first.device), rtol=0, atol=0, equal_nan=True)

@@ -72,16 +72,14 @@ def _known_owner(leaf: Tensor) -> nn.Module | None:
 
 def _owner(leaf: Tensor) -> nn.Module | None:
     if isinstance(leaf, nn.Parameter) and _known_owner(leaf) is None:
-        found: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        _owners.clear()
         _tied.clear()
         for model in known_models():
             for _, module in named_layers(model):
                 for name, parameter in own_parameters(module).items():
-                    first, _ = found.setdefault(id(parameter), (weakref.ref(module), name))
+                    first, _ = _owners.setdefault(id(parameter), (weakref.ref(module), name))
                     if first() is not module:
                         _tied.add(id(parameter))
-        _owners.clear()
-        _owners.update(found)
     return _known_owner(leaf)
 
 

@@ -222,8 +222,7 @@ class StepLog:
             self._observe(overload, args, numbered[:described])
         if self._problem is not None:
             return
-        may_be_data = overload.name() in LOOKUPS and not args[0].requires_grad
-        if may_be_data and self._inputs.in_storage_of(args[0]):
+        if overload.name() in LOOKUPS and self._inputs.in_storage_of(args[0]):
             self._lookups[first] = map_instances(copy_of, args[1:])
         if torch.Tag.nondeterministic_seeded in overload.tags:
             if not op_traits.draws_nothing(overload, args, kwargs or {}):

@@ -34,11 +34,13 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 Lookups = dict[int, Any]
 """For the result of each lookup in an input, the op's arguments after the first."""
+_Readers = dict[int, list[StepOp]]
+"""For each value, the ops that take it."""
 
 
 def erase_unread_rows(step: Step, lookups: Lookups) -> None:
     """Changes each stored input of which the step reads less than half of the rows."""
-    readers: dict[int, list[StepOp]] = defaultdict(list)
+    readers: _Readers = defaultdict(list)
     # Indices that come from floating-point numbers, as by `argmin` or `long()`, may be other ones
     # in a replay with another dtype. Every row is then kept.
     inexact = {value for value in range(len(step.values)) if steps.is_floating(step, value)}
@@ -61,9 +63,7 @@ def erase_unread_rows(step: Step, lookups: Lookups) -> None:
                 step.stored[value] = erased.view(data.dtype)
 
 
-def _rows_read(
-    step: Step, value: int, readers: dict[int, list[StepOp]], lookups: Lookups
-) -> Tensor:
+def _rows_read(step: Step, value: int, readers: _Readers, lookups: Lookups) -> Tensor:
     """A mask of the rows of the input `value`, which broadcasts to that input's shape."""
     shape = step.stored[value].shape
     is_read = torch.zeros(shape[:1].numel(), dtype=torch.bool, device="cpu")
