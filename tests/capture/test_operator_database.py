@@ -36,6 +36,11 @@ def check(folder, suite, *options, operators):
     return min(shares)
 
 
+def limits_of(suite):
+    """A Transformer has dozens of parameters, and each alone in each sample would take hours."""
+    return ("--alone", 2) if suite.startswith("modules") else ()
+
+
 def test_a_few_samples_of_each_operator(tmp_path):
     assert check(tmp_path, "float32", "--samples", 3, "--alone", 1, operators=520) >= 0.99
 
@@ -66,7 +71,7 @@ def test_all_samples_of_each_operator(route, tmp_path):
 @pytest.mark.parametrize("route", ROUTES)
 def test_other_dtypes_variants_and_orders(route, suite, operators, tmp_path):
     least = 0.95 if route in ("worker", "server") else 0.97
-    assert check(tmp_path, suite, "--route", route, operators=operators) >= least
+    assert check(tmp_path, suite, "--route", route, *limits_of(suite), operators=operators) >= least
 
 
 @pytest.mark.slow
@@ -76,4 +81,5 @@ def test_other_dtypes_variants_and_orders(route, suite, operators, tmp_path):
     [("no-grad", 520), ("inference", 520), ("on-views-no-grad", 120), ("modules-inference", 100)],
 )
 def test_a_worker_without_gradients(suite, operators, tmp_path):
-    assert check(tmp_path, suite, "--route", "worker", operators=operators) >= 0.97
+    options = "--route", "worker", *limits_of(suite)
+    assert check(tmp_path, suite, *options, operators=operators) >= 0.97

@@ -46,7 +46,7 @@ class Session:
     """One offloaded or served module, beside which samples are put."""
 
     def __init__(self, route, address):
-        self.is_served = route == "server"
+        self.is_served, self.address, self.latest = route == "server", address, None
         if self.is_served:
             self.holder = gw.Remote(address, timeout=10)
         else:
@@ -66,8 +66,12 @@ class Session:
     def module(self, module):
         module = copy.deepcopy(module)
         if not self.is_served:
-            self.holder.surveyed = module
-            self.holder(None)  # Its new parameters move now.
+            # An offload keeps every module that it has had, so each gets a new one.
+            if self.latest is not None:
+                self.latest.close(discard=True)
+            self.latest = gw.offload(holder := _holder(), self.address, timeout=10)
+            holder.surveyed = module
+            holder(None)  # Its new parameters move now.
             return module
         for layer in module.modules():
             for name, parameter in list(layer.named_parameters(recurse=False)):
