@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from gradwire._remote_tensors import batches
 from support.architectures import llama
 from support.processes import in_fresh_process
 from support.workers import WorkerProcess, discarding, offload_to, resident_bytes
@@ -15,6 +16,9 @@ pytestmark = pytest.mark.unsanitized
 
 def long_run(address, worker_process, tokens, steps):
     """How far each side's memory, and the client's count of objects, rise after a warm-up."""
+    # Adam's constants change at each step, so each step adds an op record to those that the worker
+    # keeps. That cache is bounded, and with this bound the warm-up fills it.
+    batches._MOST_KEPT_BYTES = 64 << 10
     model, ids = llama(max_position_embeddings=4096), torch.ones(1, 8, dtype=torch.int64)
     optimizer = torch.optim.AdamW(model.parameters())
 
