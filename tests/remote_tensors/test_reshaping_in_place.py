@@ -55,6 +55,13 @@ def reshape_without_grad(y):
     return view * W
 
 
+def reshape_in_inference_mode(y):
+    view = y[1]
+    with torch.inference_mode():
+        view.t_()
+    return view * W
+
+
 def add_and_drop_a_dimension(y):
     y[1].unsqueeze_(0).mul_(W[None]).squeeze_(0).add_(1)
     return y * y
@@ -68,6 +75,7 @@ CASES = [
     write_to_a_buffer,
     write_through_a_view_of_the_view,
     reshape_without_grad,
+    reshape_in_inference_mode,
     add_and_drop_a_dimension,
 ]
 

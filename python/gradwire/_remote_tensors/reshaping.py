@@ -23,7 +23,7 @@ def reshape_in_place(tensor: Any, name: str, /, *args: Any, **kwargs: Any) -> An
         return getattr(torch.Tensor, name)(tensor, *args, **kwargs)
     if tensor.retains_grad:
         raise GraphError(f"{name} cannot follow retain_grad() on a remote tensor: use {name[:-1]}")
-    with torch.enable_grad():
+    with _torch.outside_inference(), torch.enable_grad():
         other = getattr(tensor, name[:-1])(*args, **kwargs)
     _torch.swap_contents(tensor, other, stale=id)
     tensor._handle, other._handle = other._handle, tensor._handle
