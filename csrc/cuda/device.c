@@ -3,6 +3,7 @@
 
 #include "base/array.h"
 
+/* NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see that GW_SCOPED frees. */
 gw_status gw_device_open(const char *driver, int ordinal, gw_device **opened, gw_error *error) {
     GW_SCOPED gw_device *device = calloc(1, sizeof *device);
     GW_TRY_MEMORY(device, error);
@@ -17,6 +18,7 @@ gw_status gw_device_open(const char *driver, int ordinal, gw_device **opened, gw
     device = NULL; /* So that it is not freed. */
     return GW_OK;
 }
+/* NOLINTEND(clang-analyzer-unix.Malloc) */
 
 gw_status gw_device_capability(gw_device *device, int *capability, gw_error *error) {
     int major = 0;

@@ -63,6 +63,7 @@ PyObject *gw_message_locate(gw_message *self, PyObject *arguments) {
                          gw_crc32c(0, self->trailer, size - GW_CHECKSUM_SIZE));
 }
 
+/* NOLINTBEGIN(clang-analyzer-unix.Malloc): the analyzer does not see that GW_SCOPED frees. */
 /* Continues a checksum over bytes of the data that the caller did not ask for. */
 static int add_to_checksum(const gw_row_reader *reader, uint64_t start, uint64_t end,
                            uint32_t *checksum) {
@@ -76,6 +77,7 @@ static int add_to_checksum(const gw_row_reader *reader, uint64_t start, uint64_t
     }
     return 0;
 }
+/* NOLINTEND(clang-analyzer-unix.Malloc) */
 
 /* `bytes` holds the data from `start` to `end`, so only the rest of the chunk is read. */
 static int verify_chunk(const gw_row_reader *reader, uint64_t chunk, uint64_t start, uint64_t end,

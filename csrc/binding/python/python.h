@@ -207,16 +207,16 @@ void gw_free_instance(PyObject *self);
  * may be a pointer to the instance's struct. */
 #define GW_METHOD(prefix, name, flags, doc) {#name, (PyCFunction)prefix##_##name, flags, doc}
 
-/* Creates the type and adds it to the module. Returns a reference that is kept for ever. */
-PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec);
+/* Creates the type and adds it to the module. Unless `kept` is NULL, it gets a reference that is
+ * never released. */
+int gw_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **kept);
 /* The same for the type gw_state.types.`member`, from its name, the struct of an instance, flags
  * beside the default ones, and slots. It yields 0 or -1. */
 #define GW_ADD_TYPE(module, member, name, instance, flags, slots)                                  \
-    ((gw_state.types.member =                                                                      \
-          gw_add_type(module, &(PyType_Spec){"gradwire._C." name, sizeof(instance), 0,             \
-                                             Py_TPFLAGS_DEFAULT | (flags), slots}))                \
-         ? 0                                                                                       \
-         : -1)
+    gw_add_type(module,                                                                            \
+                &(PyType_Spec){"gradwire._C." name, sizeof(instance), 0,                           \
+                               Py_TPFLAGS_DEFAULT | (flags), slots},                               \
+                &gw_state.types.member)
 
 /* A stream over a Python file object, which sees our memory as memoryviews. It holds no references
  * of its own, and must not move once opened. */

@@ -7,9 +7,11 @@ void gw_free_instance(PyObject *self) {
     Py_DECREF(type);
 }
 
-PyTypeObject *gw_add_type(PyObject *module, PyType_Spec *spec) {
+int gw_add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **kept) {
     GW_OWNED *type = PyType_FromSpec(spec);
-    GW_REQUIRE_OR_NULL(type);
-    GW_CHECK_OR_NULL(PyModule_AddType(module, (PyTypeObject *)type));
-    return (PyTypeObject *)gw_steal(&type);
+    GW_REQUIRE(type);
+    if (kept != NULL) {
+        *kept = (PyTypeObject *)Py_NewRef(type);
+    }
+    return PyModule_AddType(module, (PyTypeObject *)type);
 }

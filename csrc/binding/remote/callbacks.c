@@ -226,6 +226,6 @@ int gw_remote_init(PyObject *module) {
         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_METHOD_DESCRIPTOR | Py_TPFLAGS_IMMUTABLETYPE, slots};
     GW_CHECK(pthread_key_create(&gw_state.remote.hidden, NULL) == 0 ? 0 : gw_no_memory());
     GW_CHECK(gw_queue_init(module));
-    GW_REQUIRE(gw_add_type(module, &spec));
+    GW_CHECK(gw_add_type(module, &spec, NULL));
     return PyModule_AddFunctions(module, functions);
 }

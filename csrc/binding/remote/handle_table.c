@@ -348,6 +348,5 @@ int gw_handle_table_init(PyObject *module) {
     };
     static PyType_Spec spec = {"gradwire._C.HandleTable", sizeof(handle_table), 0,
                                Py_TPFLAGS_DEFAULT, slots};
-    GW_REQUIRE(gw_add_type(module, &spec));
-    return 0;
+    return gw_add_type(module, &spec, NULL);
 }
