@@ -17,7 +17,7 @@ from gradwire._diff.runs import Run
 from gradwire._format import steps
 from gradwire._format.inspection.listings import as_json
 from gradwire._format.inspection.text import printable, shape_text, table_lines
-from gradwire._format.steps import NONE, UPDATE, values_in
+from gradwire._format.steps import NONE, UPDATE, is_floating, values_in
 
 _MOST_SOURCES = 5
 _MOST_ROWS = 12
@@ -67,12 +67,7 @@ def _last_values(run: Run) -> dict[tuple[Any, ...], int]:
     for value, source in enumerate(flow.sources):
         place = flow.place_of(value)
         is_own = value == source == flow.op_of(value).results[0] and not flow.is_given(value)
-        if (
-            is_own
-            and place.phase != UPDATE
-            and steps.is_floating(step, value)
-            and flow.depends[value]
-        ):
+        if is_own and place.phase != UPDATE and is_floating(step, value) and flow.depends[value]:
             number = 0 if place.call < 0 else step.outline.calls[place.call].number
             found[place.phase, flow.module_of(value), number] = value
     for value, kind, owner in flow.results:

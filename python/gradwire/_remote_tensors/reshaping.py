@@ -17,7 +17,8 @@ METHODS = "as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_
 
 def reshape_in_place(tensor: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     is_view, is_held = _torch.base_of(tensor) is not tensor, _torch.has_other_holders(tensor)
-    # A leaf that is a weight or another tensor's `.grad` must keep its contents.
+    # A weight, or a tensor that is another one's `.grad`, must stay the same tensor to torch. A
+    # leaf that only its views hold cannot be told from a `.grad`, so it stays too.
     must_stay = tensor.is_leaf and (is_held or tensor.requires_grad)
     if must_stay or not (is_view or is_held):
         return getattr(torch.Tensor, name)(tensor, *args, **kwargs)
