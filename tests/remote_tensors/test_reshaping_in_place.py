@@ -107,15 +107,53 @@ def test_a_view_still_shares_its_memory_without_gradients(upload, mode):
         assert_bit_equal(found.cpu(), expected)
 
 
-def test_a_retained_gradient_is_refused(upload):
-    view = (upload(X).requires_grad_() * 1)[1]
+def retained_view(x):
+    view = (x.requires_grad_() * 1)[1]
     view.retain_grad()
-    with pytest.raises(gw.GraphError, match=r"t_ cannot follow retain_grad.*use t$"):
-        view.t_()
+    return view, x
+
+
+def buffer_with_a_view(x):
+    """A later write through the view may need a gradient."""
+    return x, x[1]
+
+
+def weight_with_a_view(x):
+    return x.requires_grad_(), x[1]
+
+
+def view_that_is_a_gradient(x):
+    owner = x[0].clone().requires_grad_()
+    owner.grad = x[1]
+    return owner.grad, owner
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize(
+    "case", [retained_view, buffer_with_a_view, weight_with_a_view, view_that_is_a_gradient]
+)
+def test_a_tensor_that_cannot_be_replaced_is_refused_and_unchanged(upload, case, mode):
+    tensor, _holder = case(upload(X))
+    strides = tensor.stride()
+    with mode(), pytest.raises(gw.GraphError, match=r"transpose_ cannot .* Use transpose "):
+        tensor.transpose_(-1, -2)
+    assert tensor.stride() == strides
 
 
 def test_a_gradient_stays_with_its_tensor(upload):
     x = upload(W).requires_grad_()
-    x.grad = upload(X)[1]
+    (x * X[1]).sum().backward()
     x.grad.t_()
     assert_bit_equal(x.grad.cpu().contiguous(), X[1].t().contiguous())
+
+
+def test_a_weight_without_views_keeps_its_place_in_the_graph(upload):
+    def run(place):
+        x = place(W).requires_grad_()
+        earlier = x * X[0]
+        with torch.no_grad():
+            x.t_()
+        (earlier + x * X[1]).sum().backward()
+        return x.detach().cpu().contiguous(), x.grad.cpu().contiguous()
+
+    assert_bit_equal(run(upload), run(torch.clone))
