@@ -1,4 +1,4 @@
-"""In-place changes to the geometry of a view, or of its base, give torch's gradients."""
+"""In-place changes to the geometry of a view, or of its base, give torch's gradients or raise."""
 
 import pytest
 import torch
@@ -20,19 +20,6 @@ def write_to_the_base(y):
     view = y[1].t_()
     y.mul_(2)
     return view * W
-
-
-def reshape_the_base(y):
-    view = y[1]
-    y.transpose_(1, 2)
-    return view * W + y
-
-
-def reshape_the_base_and_write(y):
-    view = y[1]
-    y.swapaxes_(1, 2)
-    view.mul_(W)
-    return y * y * W
 
 
 def write_to_a_buffer(y):
@@ -70,8 +57,6 @@ def add_and_drop_a_dimension(y):
 CASES = [
     write_through_the_view,
     write_to_the_base,
-    reshape_the_base,
-    reshape_the_base_and_write,
     write_to_a_buffer,
     write_through_a_view_of_the_view,
     reshape_without_grad,
@@ -122,22 +107,92 @@ def weight_with_a_view(x):
     return x.requires_grad_(), x[1]
 
 
+def result_with_a_view(x):
+    result = x.requires_grad_() * 1
+    return result, result[1]
+
+
 def view_that_is_a_gradient(x):
     owner = x[0].clone().requires_grad_()
     owner.grad = x[1]
     return owner.grad, owner
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def view_with_a_gradient(x):
+    view = x[1]
+    view.grad = view.clone()
+    return view, x
+
+
+def assert_refused(tensor, reshape):
+    before = tensor.shape, tensor.stride(), tensor._version
+    with pytest.raises(gw.GraphError, match="is a view or has live views"):
+        reshape(tensor)
+    assert (tensor.shape, tensor.stride(), tensor._version) == before
+
+
 @pytest.mark.parametrize(
-    "case", [retained_view, buffer_with_a_view, weight_with_a_view, view_that_is_a_gradient]
+    "case",
+    [
+        retained_view,
+        buffer_with_a_view,
+        weight_with_a_view,
+        result_with_a_view,
+        view_that_is_a_gradient,
+        view_with_a_gradient,
+    ],
 )
-def test_a_tensor_that_cannot_be_replaced_is_refused_and_unchanged(upload, case, mode):
+def test_a_tensor_that_cannot_be_replaced_is_refused_and_unchanged(upload, case):
     tensor, _holder = case(upload(X))
-    strides = tensor.stride()
-    with mode(), pytest.raises(gw.GraphError, match=r"transpose_ cannot .* Use transpose "):
-        tensor.transpose_(-1, -2)
-    assert tensor.stride() == strides
+    with torch.no_grad():
+        assert_refused(tensor, lambda x: x.transpose_(-1, -2))
+
+
+VIEWS = {
+    "row": lambda x: x[1],
+    "ellipsis": lambda x: x[...],
+    "same shape": lambda x: x.view_as(x),
+    "alias": torch.ops.aten.alias,
+    "split": lambda x: x.split(1)[0],
+    "view of a view": lambda x: x.mT[0].diagonal(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_base_is_refused_only_while_its_view_is_alive(upload, name, mode):
+    # The second time, the ops have plans and take the path in C.
+    for _ in range(2):
+        base = upload(X).clone()
+        with mode():
+            view = VIEWS[name](base)
+            assert_refused(base, lambda x: x.unsqueeze_(0))
+            del view
+            assert_bit_equal(base.unsqueeze_(0).cpu(), X[None])
+
+
+OTHER_SPELLINGS = {
+    "unbound": lambda x: torch.Tensor.unsqueeze_(x, 0),
+    "aten": lambda x: torch.ops.aten.transpose_(x, -1, -2),
+    "function": lambda x: torch.as_strided_(x, (3,), (2,)),
+    "resize_": lambda x: x.resize_(x.numel()),
+    "resize_as_": lambda x: x.resize_as_(x.flatten().clone()),
+    "set_": lambda x: x.set_(x.flatten().clone()),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_SPELLINGS)
+def test_every_other_way_to_reshape_a_view_or_its_base_is_refused(upload, name):
+    base = upload(X)
+    view = base[1]
+    assert_refused(view, OTHER_SPELLINGS[name])
+    assert_refused(base, OTHER_SPELLINGS[name])
+
+
+def test_an_alias_that_is_not_a_view_keeps_its_shape(upload):
+    weight = upload(X[0]).requires_grad_()
+    assert_bit_equal(weight.data.t_().cpu().contiguous(), X[0].t().contiguous())
+    assert_bit_equal(weight.detach().cpu(), X[0])
 
 
 def test_a_gradient_stays_with_its_tensor(upload):

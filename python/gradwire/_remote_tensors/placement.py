@@ -15,6 +15,7 @@ from gradwire._objects.walking import map_instances, tensors_in
 from gradwire._remote_tensors import backends, failures, operators, planner, uploads
 from gradwire._remote_tensors.gradient_hooks import download_gradient_of
 from gradwire._remote_tensors.operators import OpCall, Route
+from gradwire._remote_tensors.reshaping import set_geometry
 from gradwire._remote_tensors.tensor import (
     Flag,
     Geometry,
@@ -22,7 +23,6 @@ from gradwire._remote_tensors.tensor import (
     fetch,
     is_on,
     make_remote,
-    rebind,
     update_copies,
     without_repeats,
 )
@@ -151,22 +151,17 @@ def _check_indices(call: OpCall) -> None:
     count = table.size(0 if ignored is None else min(table.dim() - 1, 1))
     is_outside = (indices < 0) | (indices >= count)
     if len(wrong := indices[is_outside if ignored is None else is_outside & (indices != ignored)]):
-        problem = (
-            f"{call.op.name()}: the index {int(wrong[0])} is out of range for a size of {count}"
-        )
-        raise failures.make_error(IndexError.__name__, problem)
+        problem = f"the index {int(wrong[0])} is out of range for a size of {count}"
+        raise failures.make_error(IndexError.__name__, f"{call.op.name()}: {problem}")
 
 
 def _run_on_server(proxy: Any, call: OpCall) -> Any:
     # An op may write to a local tensor too, as a GradScaler's does to `found_inf`.
     changed = [each for each in call.written if not is_on(proxy, each)]
     copies = {id(each): proxy.upload(each) for each in changed}
+    is_copy = call.op is _aten.copy_.default
     for tensor in call.tensors:
-        if (
-            call.op is _aten.copy_.default
-            and not is_on(proxy, tensor)
-            and tensor.layout == torch.strided
-        ):
+        if is_copy and not is_on(proxy, tensor) and tensor.layout == torch.strided:
             copies[id(tensor)] = proxy.upload(tensor)  # It will not be read again.
         elif not any(tensor is each for each in call.written):
             copies[id(tensor)] = operand_for(proxy, tensor)
@@ -208,7 +203,7 @@ def _run_and_wait(proxy: Any, call: OpCall) -> Any:
         return result
     written = call.args[place] if isinstance(place, int) else call.kwargs[place]
     if written.shape != result.shape:
-        rebind(written, result)
+        set_geometry(written, result)
     return written
 
 
@@ -306,7 +301,7 @@ def _resize(tensor: Any, sizes: Any) -> Any:
         is_same_memory = tensor.numel() == torch.Size(sizes).numel() and tensor.is_contiguous()
         if tensor.numel() and not is_same_memory:
             raise GraphError("resize_ would change the memory of a remote tensor: make a new one")
-        rebind(tensor, tensor.view(sizes) if tensor.numel() else _new_empty(tensor, sizes))
+        set_geometry(tensor, tensor.view(sizes) if tensor.numel() else _new_empty(tensor, sizes))
     return tensor
 
 
@@ -318,16 +313,15 @@ def _reshape_in_place(proxy: Any, call: OpCall) -> Any:
     op, (tensor, *rest), kwargs = call[:3]
     name = op.name().removeprefix("aten::").partition(".")[0]
     if name in ("resize_", "resize_as_"):
-        if kwargs.get("memory_format") not in (None, torch.contiguous_format) and is_on(
-            proxy, tensor
-        ):
+        keeps_layout = kwargs.get("memory_format") in (None, torch.contiguous_format)
+        if is_on(proxy, tensor) and not keeps_layout:
             raise GraphError(f"{name} cannot change a remote tensor's layout: use contiguous()")
         sizes = rest[0] if name == "resize_" else rest[0].shape
         return _resize(tensor, sizes) if is_on(proxy, tensor) else tensor.resize_(sizes, **kwargs)
     if op is _aten.set_.source_Tensor and is_on(proxy, tensor) and is_on(proxy, rest[0]):
-        rebind(tensor, rest[0])
+        set_geometry(tensor, rest[0])
     elif name != "set_" and is_on(proxy, tensor):
-        rebind(tensor, getattr(_aten, name.removesuffix("_"))(tensor, *rest, **kwargs))
+        set_geometry(tensor, getattr(_aten, name.removesuffix("_"))(tensor, *rest, **kwargs))
     else:
         raise GraphError(f"{op.name()} cannot share memory across the link: use copy_()")
     return tensor

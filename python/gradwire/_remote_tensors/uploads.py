@@ -63,12 +63,10 @@ def upload(proxy: Any, tensor: Tensor, progress: Any = None) -> RemoteTensor:
         else:
             values = values if is_dense(values) else values.clone()
             remote, count = allocate(proxy, values), proxy.piece_bytes // values.itemsize
-            for place, piece in zip(
-                as_run(remote).split(count), as_run(values).split(count), strict=True
-            ):
-                _queue(
-                    proxy, _aten.copy_.default, place, piece.to(_torch.CPU, copy=progress is None)
-                )
+            places, pieces = as_run(remote).split(count), as_run(values).split(count)
+            for place, piece in zip(places, pieces, strict=True):
+                source = piece.to(_torch.CPU, copy=progress is None)
+                _queue(proxy, _aten.copy_.default, place, source)
                 if progress is not None:
                     progress.update(piece.nbytes)
         return remote if remote.shape == tensor.shape else remote.expand(tensor.shape)  # type: ignore[no-any-return]

@@ -12,9 +12,9 @@ _use_count = private("TensorBase._use_count", "offload")
 _lazy_clone = private("torch:_lazy_clone", "workers")
 
 
-def has_other_holders(tensor: Tensor) -> bool:
-    """Whether anything in C++ holds it, as a graph and a view do."""
-    return bool(_use_count(tensor) > 1)
+def has_other_holders(tensor: Tensor, besides: int = 0) -> bool:
+    """Whether anything in C++ holds it, as a graph and a view do, `besides` so many holders."""
+    return bool(_use_count(tensor) > 1 + besides)
 
 
 def swap_contents(tensor: Tensor, other: Tensor, stale: Callable[[Any], Any]) -> None:
