@@ -43,6 +43,7 @@ class _RehearsalProxy:
     make_plan, place = planner.make_plan, placement.place
     copy_for_reading, upload = placement.copy_for_reading, uploads.upload
     runs = staticmethod(operators.runs_on_a_worker)
+    live_tensors = tuple  # A rehearsal has no backward, so its views need not be found.
 
     def __init__(self) -> None:
         self.queue = _C.OpQueue()
