@@ -11,6 +11,7 @@ import argparse
 import collections
 import concurrent.futures
 import functools
+import inspect
 import itertools
 import json
 import multiprocessing
@@ -88,7 +89,12 @@ def samples_of(entry, suite):
 
     def on_view(first, *args, **kwargs):
         base = torch.stack([first * 2, first], dim=-1)
-        entry.inplace_variant(base[..., 1], *args, **kwargs)
+        view, variant = base[..., 1], entry.inplace_variant
+        # A remote view can be reshaped in place only by its own method: see reshaping.py.
+        if inspect.ismethoddescriptor(variant):
+            getattr(view, variant.__name__)(*args, **kwargs)
+        else:
+            variant(view, *args, **kwargs)
         return base
 
     function = {"in-place": in_place, "on-views": on_view}.get(suite.variant, entry)
