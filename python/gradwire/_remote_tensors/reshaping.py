@@ -19,7 +19,7 @@ METHODS = "as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_
 
 
 def reshape_in_place(tensor: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """The method of this name."""
+    """Implements `RemoteTensor.t_` and the other `METHODS`. `name` says which one was called."""
     if _torch.base_of(tensor) is tensor or _must_stay(tensor):
         return getattr(torch.Tensor, name)(tensor, *args, **kwargs)
     with _torch.outside_inference(), torch.enable_grad():

@@ -13,7 +13,7 @@ _lazy_clone = private("torch:_lazy_clone", "workers")
 
 
 def has_other_holders(tensor: Tensor, besides: int = 0) -> bool:
-    """Whether anything in C++ holds it, as a graph and a view do, `besides` so many holders."""
+    """Whether anything in C++ holds it, as a graph or a view does. It ignores `besides` holders."""
     return bool(_use_count(tensor) > 1 + besides)
 
 
